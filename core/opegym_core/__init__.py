@@ -1,0 +1,1 @@
+"""The shared vocabulary: logs, spaces, policies, tabular models and errors."""

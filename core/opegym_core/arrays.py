@@ -1,0 +1,104 @@
+"""Array types, and the few array operations that every layer needs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opegym_core.errors import OpegymError, whole_number
+
+Array = NDArray[Any]
+FloatArray = NDArray[np.float64]
+IntArray = NDArray[np.int64]
+BoolArray = NDArray[np.bool_]
+
+# Float32 rows from a network miss 1 by about 1e-7 for each action.
+SUM_TOLERANCE = 1e-5
+
+
+def numbers(what: str, values: object) -> FloatArray:
+    """Return a copy of `values` as finite floats, or raise."""
+    try:
+        array = np.array(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise OpegymError(f"{what} must be numbers in rows of one length: {error}") from error
+    if not np.isfinite(array).all():
+        raise OpegymError(f"{what} must be finite; found {array[~np.isfinite(array)][0]}.")
+    return array
+
+
+def distributions(what: str, values: object) -> FloatArray:
+    """Return `values` as probabilities whose last axis sums to 1, or raise."""
+    array = numbers(what, values)
+    if array.ndim == 0 or array.size == 0:
+        raise OpegymError(f"{what} must be rows of probabilities; found {values!r}.")
+    if array.min() < 0:
+        raise OpegymError(f"{what} must be probabilities; found {array.min():g}.")
+    sums = array.sum(axis=-1, keepdims=True)
+    wrong = np.abs(sums - 1) > SUM_TOLERANCE
+    if wrong.any():
+        row = tuple(np.argwhere(wrong)[0][:-1].tolist())
+        where = f"row {list(row)}" if row else "it"
+        raise OpegymError(f"{what} must sum to 1 in each row; {where} sums to {sums[row][0]:.6g}.")
+    array /= sums
+    return array
+
+
+def ratio(top: Array, bottom: Array | float) -> FloatArray:
+    """Return top / bottom, and 0 where bottom is 0."""
+    result = np.zeros(np.broadcast_shapes(np.shape(top), np.shape(bottom)))
+    np.divide(top, bottom, out=result, where=np.not_equal(bottom, 0))
+    return result
+
+
+def totals(groups: Array, values: Array, size: int) -> FloatArray:
+    """Return the sum of `values` in each of `size` groups."""
+    return np.asarray(np.bincount(groups, values, size), dtype=np.float64)
+
+
+def renumber(keys: Array) -> tuple[IntArray, IntArray]:
+    """Return the distinct non-negative keys in order, and each key's place among them."""
+    if len(keys) and keys.max() < 4 * len(keys) + 1024:
+        present = np.bincount(keys) > 0  # Counting is several times as fast as sorting.
+        return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
+    distinct, places = np.unique(keys, return_inverse=True)
+    return distinct, places
+
+
+def generator(seed: int | np.random.Generator | None) -> np.random.Generator:
+    """Return the generator for a user's seed."""
+    if seed is None or isinstance(seed, np.random.Generator):
+        return np.random.default_rng(seed)
+    return np.random.default_rng(whole_number("seed", seed, 0))
+
+
+class Categorical:
+    """Draws from any rows of a table of probabilities, by binary search on all draws at once."""
+
+    def __init__(self, probabilities: FloatArray) -> None:
+        rows = probabilities.reshape(-1, probabilities.shape[-1])
+        self._width = 1 << (rows.shape[1] - 1).bit_length()
+        edges = np.ones((len(rows), self._width))
+        np.cumsum(rows, axis=1, out=edges[:, : rows.shape[1]])
+        # Dividing by the total puts the last possible outcome's edge at exactly 1.
+        edges[:, : rows.shape[1]] /= edges[:, rows.shape[1] - 1, None].copy()
+        self._edges = edges.ravel()
+
+    def draw(self, rows: IntArray, rng: np.random.Generator) -> IntArray:
+        """Return one outcome for each of the given rows."""
+        uniform = rng.random(len(rows))
+        place = rows * self._width
+        half = self._width // 2
+        while half > 1:
+            place += half * (uniform >= self._edges.take(place + (half - 1)))
+            half //= 2
+        place += uniform >= self._edges.take(place)
+        place &= self._width - 1
+        return place
+
+
+def draw_each(probabilities: FloatArray, rng: np.random.Generator) -> IntArray:
+    """Return one outcome from each row."""
+    edges = np.cumsum(probabilities, axis=1)
+    passed = rng.random((len(edges), 1)) >= edges / edges[:, -1:]
+    return np.asarray(passed.sum(axis=1), dtype=np.int64)

@@ -1,0 +1,15 @@
+"""Stated limits. Past one, input is refused before any large allocation."""
+
+from opegym_core.errors import NotApplicableError
+
+HORIZON = 1_000_000
+TABLE_ENTRIES = 50_000_000
+MEMORY_STATES = 10_000
+
+
+def check_table(what: str, entries: float, instead: str) -> None:
+    """Refuse a table past the limit, and say what would work."""
+    if entries > TABLE_ENTRIES:
+        raise NotApplicableError(
+            f"{what} would have {entries:,.0f} entries; the limit is {TABLE_ENTRIES:,}. {instead}"
+        )

@@ -1,0 +1,199 @@
+"""The log: the one thing that environments and estimators share."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.errors import OpegymError
+from opegym_core.spaces import Space
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+STEP_FIELDS = (
+    "observation",
+    "action",
+    "reward",
+    "propensity",
+    "policy_version",
+    "hidden_state",
+    "action_mask",
+)
+EPISODE_FIELDS = (
+    "lengths",
+    "terminated",
+    "truncated",
+    "final_observation",
+    "final_known",
+    "prior_observation",
+    "env_index",
+)
+
+
+@dataclass(frozen=True)
+class LogInfo:
+    """What a log says besides its rows.
+
+    `notes` tell how a user's file was understood. `ordered` is False when the episodes are not
+    known to be in collection order.
+    """
+
+    observation_space: Space
+    action_space: Space
+    horizon: int | None = None
+    reward_range: tuple[float, float] | None = None
+    environment: str | None = None
+    environment_keywords: Mapping[str, Any] | None = None
+    seed: int | None = None
+    ordered: bool = True
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Log:
+    """Immutable episodes in collection order. `len(log)` counts them and `log[:n]` slices them.
+
+    Step arrays hold all episodes end to end, without padding. Observations and actions are the
+    rows of `info`'s spaces; `to_pandas()` gives them as labels. A propensity is NaN where it is
+    unknown. An episode with neither end flag is unfinished.
+    """
+
+    info: LogInfo
+    # One entry a step.
+    observation: Array
+    action: Array
+    reward: FloatArray
+    propensity: FloatArray | None = None
+    policy_version: IntArray | None = None
+    hidden_state: Array | None = None
+    action_mask: BoolArray | None = None
+    extras: pa.Table | None = field(default=None)  # A user's other columns.
+    # One entry an episode.
+    lengths: IntArray
+    terminated: BoolArray
+    truncated: BoolArray
+    final_observation: Array
+    final_known: BoolArray
+    prior_observation: IntArray | None = None
+    env_index: IntArray | None = None
+
+    def __post_init__(self) -> None:
+        for names, expected in ((STEP_FIELDS, self.steps), (EPISODE_FIELDS, len(self))):
+            for name, array in self._arrays(names).items():
+                if len(array) != expected:
+                    raise OpegymError(f"Expected {expected} values of {name}; found {len(array)}.")
+                array.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def steps(self) -> int:
+        """The number of rows."""
+        return int(self.lengths.sum())
+
+    @cached_property
+    def first_rows(self) -> IntArray:
+        """Each episode's first row."""
+        return _frozen(np.cumsum(self.lengths) - self.lengths)
+
+    @cached_property
+    def last_rows(self) -> IntArray:
+        """Each episode's last row."""
+        return _frozen(np.cumsum(self.lengths) - 1)
+
+    @cached_property
+    def episode(self) -> IntArray:
+        """Each row's episode, from 0."""
+        return _frozen(np.repeat(np.arange(len(self)), self.lengths))
+
+    @cached_property
+    def step(self) -> IntArray:
+        """Each row's step, from 0."""
+        return _frozen(np.arange(self.steps) - np.repeat(self.first_rows, self.lengths))
+
+    @property
+    def finished(self) -> BoolArray:
+        """Whether each episode reached its end."""
+        return self.terminated | self.truncated
+
+    @property
+    def next_observation(self) -> Array:
+        """Each row's next observation. At an episode's end it counts only if `final_known`."""
+        following = np.roll(self.observation, -1, axis=0)
+        following[self.last_rows] = self.final_observation
+        return following
+
+    def returns(self, gamma: float = 1.0) -> FloatArray:
+        """Return the discounted return of each finished episode."""
+        discounted = self.reward if gamma == 1 else self.reward * gamma**self.step
+        return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
+
+    def rows_of(self, episodes: IntArray) -> IntArray:
+        """Return the rows of the given episodes, end to end."""
+        lengths = self.lengths[episodes]
+        shift = self.first_rows[episodes] - (np.cumsum(lengths) - lengths)
+        return np.asarray(np.arange(lengths.sum()) + np.repeat(shift, lengths))
+
+    def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Log:
+        """Return the episodes that a slice, index, list of indices or mask selects."""
+        episodes = np.atleast_1d(np.arange(len(self))[key])
+        rows = self.rows_of(episodes)
+        changes: dict[str, Any] = {
+            **{name: array[rows] for name, array in self._arrays(STEP_FIELDS).items()},
+            **{name: array[episodes] for name, array in self._arrays(EPISODE_FIELDS).items()},
+            "extras": None if self.extras is None else self.extras.take(rows),
+        }
+        return dataclasses.replace(self, **changes)
+
+    def _arrays(self, names: Sequence[str]) -> dict[str, Array]:
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
+
+    def to_arrow(self) -> pa.Table:
+        """Return one row a step, with labels, and with the log's metadata in the schema."""
+        from opegym_core.storage import to_arrow
+
+        return to_arrow(self)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """Return one row a step, with labels."""
+        frame: pd.DataFrame = self.to_arrow().to_pandas()
+        return frame
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the log as Parquet. A failure leaves any earlier file at `path` as it was."""
+        from opegym_core.storage import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        unfinished = int((~self.finished).sum())
+        running = f" ({unfinished:,} unfinished)" if unfinished else ""
+        source = f" from {self.info.environment}" if self.info.environment else ""
+        return f"<Log of {len(self):,} episodes{running}, {self.steps:,} steps{source}>"
+
+
+def concatenate(logs: Sequence[Log]) -> Log:
+    """Return logs with the same spaces and columns as one, under the first one's `info`."""
+    first = logs[0]
+    if len(logs) == 1:
+        return first
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(log, name) for log in logs])
+        for name in first._arrays(STEP_FIELDS + EPISODE_FIELDS)
+    }
+    return Log(info=first.info, **arrays)
+
+
+def _frozen(array: IntArray) -> IntArray:
+    array.flags.writeable = False
+    return array

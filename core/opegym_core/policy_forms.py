@@ -1,0 +1,106 @@
+"""The forms in which users give a policy, and the `Policy` that each stands for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, FloatArray, distributions, numbers
+from opegym_core.errors import OpegymError, unknown
+from opegym_core.policy import (
+    AnyPolicy,
+    ConstantPolicy,
+    ContinuousPolicy,
+    FunctionPolicy,
+    Policy,
+    StatePolicy,
+    TablePolicy,
+    by_label,
+)
+from opegym_core.spaces import Box, Space
+
+
+def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
+    """Return the policy for a table, a dict by label, a function, "uniform" or a `Policy`."""
+    if isinstance(given, StatePolicy):
+        raise OpegymError(
+            "This policy acts on the hidden state, which a log does not show, so it cannot be "
+            "a target. Give a policy that acts on observations."
+        )
+    if isinstance(given, type):
+        raise OpegymError(f"Expected a policy; found the class {given.__name__}. Call it first.")
+    if isinstance(given, str) and given != "uniform":
+        raise unknown("policy", given, ["uniform"])
+    if isinstance(actions, Box):
+        return _continuous(given, actions)
+    if isinstance(given, ContinuousPolicy):
+        raise OpegymError(f"The policy takes continuous actions, but the actions are {actions}.")
+    if isinstance(given, Policy):
+        return given
+    count = spaces.size(actions)
+    if isinstance(given, str):
+        return ConstantPolicy(np.full(count, 1 / count))
+    if isinstance(given, Mapping):
+        return _keyed(given, observations, actions)
+    if callable(given):
+        return FunctionPolicy(given, observations, actions)
+    if not hasattr(given, "__len__"):
+        raise OpegymError(
+            "A policy must be a table, a dict, a function, a Policy, a Stable-Baselines3 model "
+            f"or a name; found {given!r}."
+        )
+    table = numbers("The policy's table", given)
+    if table.shape == (count,):
+        return ConstantPolicy(distributions("The policy's probabilities", table))
+    return TablePolicy(table, observations, count)
+
+
+def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Policy:
+    """Read {observation: {action: p}} or {observation: action}; without observations, {action: p}."""
+    if observations == spaces.CONSTANT and not any(isinstance(v, Mapping) for v in table.values()):
+        return ConstantPolicy(by_label(table, actions))
+
+    def row(observation: Any) -> Any:
+        parts = observation.values() if isinstance(observation, dict) else observation
+        key = tuple(parts) if isinstance(observations, spaces.Product) else observation
+        if key not in table:
+            raise OpegymError(f"The policy has no entry for the observation {key!r}.")
+        return (
+            table[key]
+            if np.ndim(table[key]) or isinstance(table[key], Mapping)
+            else {table[key]: 1}
+        )
+
+    spaces.table_shape(observations)
+    return FunctionPolicy(row, observations, actions)
+
+
+def _continuous(given: object, actions: Box) -> ContinuousPolicy:
+    if isinstance(given, ContinuousPolicy):
+        return given
+    if isinstance(given, str):
+        return _UniformOnBox(actions)
+    raise OpegymError(
+        f"The actions are continuous ({actions}), so the policy must be a Stable-Baselines3 "
+        f"model or 'uniform'; found {type(given).__name__}."
+    )
+
+
+class _UniformOnBox(ContinuousPolicy):
+    def __init__(self, actions: Box) -> None:
+        if (
+            actions.low is None
+            or actions.high is None
+            or np.isinf(actions.low + actions.high).any()
+        ):
+            raise OpegymError("A uniform policy needs actions with finite bounds.")
+        self._actions = actions
+        self._low, self._high = np.array(actions.low), np.array(actions.high)
+
+    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
+        shape = (len(memory), self._actions.width)
+        return np.asarray(self._actions.decode(rng.uniform(self._low, self._high, shape)))
+
+    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
+        return np.full(len(action), 1 / np.prod(self._high - self._low))

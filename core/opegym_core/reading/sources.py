@@ -1,0 +1,64 @@
+"""Opening what a user points to: a Parquet, CSV or JSON Lines file, or a data frame."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
+
+from opegym_core.errors import OpegymError
+from opegym_core.reading.table import Table
+from opegym_core.reading.text import TextFormat, read_text
+
+# Damaged bytes surface from Arrow as any of these.
+_READ_ERRORS = (pa.ArrowException, OSError, EOFError, UnicodeDecodeError)
+
+
+def open_table(source: object, header: Sequence[str], text: TextFormat) -> Table:
+    """Return the source as a table. `header` names columns that a text file's header must have."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise OpegymError(f"There is no file {path}.")
+        try:
+            return _open_file(path, header, text)
+        except _READ_ERRORS as error:
+            raise OpegymError(f"Cannot read {path}: {error}") from error
+    if not isinstance(source, Mapping) and not hasattr(source, "__arrow_c_stream__"):
+        raise OpegymError(
+            "A log must be a path, or a pandas, Polars or Arrow table; "
+            f"found {type(source).__name__}."
+        )
+    try:
+        if isinstance(source, pd.DataFrame):
+            named_index = any(name is not None for name in source.index.names)
+            return Table(pa.Table.from_pandas(source, preserve_index=named_index))
+        return Table(source if isinstance(source, pa.Table) else pa.table(source))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise OpegymError(f"Each column must hold values of one type: {error}") from error
+
+
+def _open_file(path: Path, header: Sequence[str], text: TextFormat) -> Table:
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet or kind in (".parquet", ".pq"):
+        with pq.ParquetFile(path, page_checksum_verification=True) as parquet:
+            data = parquet.read()
+        data.validate(full=True)
+        return Table(data)
+    if kind in (".xlsx", ".xls", ".ods"):
+        raise OpegymError(f"{path} is a spreadsheet. Save the sheet as CSV (UTF-8) first.")
+    if kind in (".jsonl", ".ndjson", ".json"):
+        try:
+            data = pyarrow.json.read_json(path)
+        except pa.ArrowInvalid as error:
+            raise OpegymError(
+                f"Cannot read {path} as JSON Lines (UTF-8, one object for each step): {error}"
+            ) from error
+        return Table(data, np.arange(data.num_rows) + 1)
+    return read_text(path, header, text)

@@ -1,0 +1,68 @@
+"""A user's table, with the means to name its columns and rows in a message."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.errors import OpegymError
+
+
+def plain_name(name: object) -> str:
+    """Return a column's name without the differences in case and spacing that people type."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+@dataclass
+class Table:
+    """`lines` holds each row's line number if the table came from text that a person may edit."""
+
+    data: pa.Table
+    lines: IntArray | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def find(self, name: object) -> str | None:
+        """Return the column with this name, or else with this name in another case or spacing."""
+        names = self.data.column_names
+        matches = [n for n in names if n == str(name)] or [
+            n for n in names if plain_name(n) == plain_name(name)
+        ]
+        if len(matches) > 1:
+            raise OpegymError(f"Several columns are named {name!r}: {matches}. Rename all but one.")
+        return matches[0] if matches else None
+
+    def column(self, name: str) -> pa.Array:
+        """Return a column in one piece, with categories as their labels."""
+        column = self.data[name].combine_chunks()
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(pa.dictionary(pa.int64(), _storable(column.type.value_type)))
+            column = column.dictionary_decode()
+        return column.cast(_storable(column.type))
+
+    def where(self, row: int) -> str:
+        return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
+
+    def refuse(self, name: str, wrong: BoolArray, problem: str, rows: Array | None = None) -> None:
+        """Raise for the first wrong value, if any. `rows` maps `wrong` to the table's rows."""
+        if wrong.any():
+            row = int(np.argmax(wrong) if rows is None else rows[np.argmax(wrong)])
+            value = self.data[name][row].as_py()
+            others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
+            found = "no value" if value is None else repr(value)
+            raise OpegymError(f"Column {name!r}, {self.where(row)}{others}, has {found}. {problem}")
+
+
+def is_text(column: pa.Array) -> bool:
+    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+
+
+def is_missing(column: pa.Array) -> BoolArray:
+    return np.asarray(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+
+
+def _storable(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.float64() if pa.types.is_decimal(kind) or pa.types.is_null(kind) else kind

@@ -1,0 +1,203 @@
+"""One column at a time: numbers, flags, labels and features, each checked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opegym_core import storage
+from opegym_core.arrays import Array, BoolArray, FloatArray
+from opegym_core.errors import OpegymError, listing
+from opegym_core.reading.table import Table, is_missing, is_text
+from opegym_core.spaces import Box, Finite, Label, Product, Space
+
+_TRUE = ["true", "t", "yes", "y", "1", "1.0"]
+_FALSE = ["false", "f", "no", "n", "0", "0.0"]
+_MISSING_LABEL = "(missing)"
+
+
+def floats(table: Table, name: str) -> FloatArray:
+    """Return a column of numbers, with NaN where one is missing."""
+    column = table.column(name)
+    if is_text(column):
+        text = pd.Series(column.to_pandas())
+        if text.str.fullmatch("(?i)true|false|yes|no").all():
+            return flags(table, name).astype(np.float64)
+        percent = text.str.endswith("%", na=False).to_numpy()
+        table.refuse(name, percent, "Percentages are ambiguous: write 25% as 0.25.")
+        # A decimal comma is not the cell to blame when another holds a word.
+        unreadable = pd.to_numeric(text.str.replace(",", "."), errors="coerce").isna()
+        table.refuse(name, unreadable.to_numpy() & ~is_missing(column), "Expected a number.")
+        commas = text.str.contains(",", na=False).to_numpy()
+        table.refuse(name, commas, "Expected numbers with one kind of decimal mark.")
+        return np.asarray(pd.to_numeric(text), dtype=np.float64)
+    if not _is_number(column.type):
+        raise OpegymError(f"Column {name!r} must hold numbers; found {column.type}.")
+    return storage.to_numpy(column.cast(pa.float64(), safe=False))
+
+
+def flags(table: Table, name: str) -> BoolArray:
+    """Return a column of true and false. An empty cell is false."""
+    column = table.column(name)
+    if pa.types.is_boolean(column.type):
+        return storage.to_numpy(column.fill_null(False))
+    if pa.types.is_nested(column.type):
+        raise OpegymError(f"Column {name!r} must hold true or false; found {column.type}.")
+    text = pc.utf8_lower(column.cast(pa.large_string()))
+    known = storage.to_numpy(pc.is_in(text, pa.array(_TRUE + _FALSE))) | is_missing(column)
+    table.refuse(name, ~known, "Expected true or false, yes or no, or 1 or 0.")
+    return storage.to_numpy(pc.is_in(text, pa.array(_TRUE)))
+
+
+def propensities(table: Table, name: str, densities: bool) -> FloatArray | None:
+    """Return the propensities, or None if none is known."""
+    values = floats(table, name)
+    table.refuse(name, values < 0, "These look like log-probabilities: take their exponential.")
+    table.refuse(
+        name,
+        values == 0,
+        "An action that was taken cannot have probability 0. It may have been rounded, be a "
+        "log-probability, or stand for unknown: leave unknown ones empty.",
+    )
+    table.refuse(name, np.isinf(values), "A propensity must be finite.")
+    if not densities:
+        table.refuse(
+            name,
+            values > 1 + 1e-6,
+            "A probability is at most 1. These may be percentages (divide by 100), or inverse "
+            "weights (take 1 / weight).",
+        )
+    return None if np.isnan(values).all() else values
+
+
+def codes(table: Table, name: str) -> Array:
+    """Return a column of numbers or vectors as it is, and labels numbered in sorted order."""
+    column = table.column(name)
+    table.refuse(name, is_missing(column), "Every row needs one.")
+    if _is_number(column.type) or pa.types.is_nested(column.type):
+        return storage.to_numpy(column)
+    return np.asarray(pd.factorize(column.to_pandas(), sort=True)[0])
+
+
+def infer_space(
+    table: Table, names: Sequence[str], following: Sequence[str], declared: Sequence[Label] | None
+) -> tuple[Space, Array]:
+    """Return the space and rows of some columns, followed by the known rows of `following`."""
+    columns = [table.column(name) for name in names]
+    if len(names) == 1:
+        table.refuse(names[0], is_missing(columns[0]), "Every row needs one.")
+    if following:
+        known = known_rows(table, following)
+        columns = [
+            _stacked(name, column, later, table.column(later).filter(known))
+            for name, column, later in zip(names, columns, following, strict=True)
+        ]
+    if len(names) == 1:
+        return _space_of(table, names[0], columns[0], declared)
+    if declared is not None:
+        raise OpegymError(f"Labels can be declared for one column only; found {listing(names)}.")
+    return _product(table, names, columns)
+
+
+def known_rows(table: Table, names: Sequence[str]) -> BoolArray:
+    """Return which rows have a value in any of the columns."""
+    return np.asarray(~np.all([is_missing(table.column(name)) for name in names], axis=0))
+
+
+def _stacked(name: str, column: pa.Array, later_name: str, later: pa.Array) -> pa.Array:
+    if _is_number(column.type) and _is_number(later.type) and column.type != later.type:
+        column = column.cast(pa.float64())
+    try:
+        return pa.concat_arrays([column, later.cast(column.type)])
+    except pa.ArrowException as error:
+        raise OpegymError(
+            f"Columns {name!r} and {later_name!r} must hold the same kind of value; "
+            f"found {column.type} and {later.type}."
+        ) from error
+
+
+def _product(
+    table: Table, names: Sequence[str], columns: Sequence[pa.Array]
+) -> tuple[Space, Array]:
+    parts = [
+        _space_of(table, name, column, None) for name, column in zip(names, columns, strict=True)
+    ]
+    space = Product(tuple(part for part, _ in parts), "dict", tuple(names))
+    return space, np.column_stack([rows for _, rows in parts])
+
+
+def _space_of(
+    table: Table, name: str, column: pa.Array, declared: Sequence[Label] | None
+) -> tuple[Space, Array]:
+    if pa.types.is_struct(column.type):
+        return _product(table, [field.name for field in column.type], column.flatten())
+    if pa.types.is_nested(column.type):
+        return _vectors(table, name, column)
+    gaps = int(is_missing(column).sum())
+    if gaps:
+        table.notes.append(f"Column {name!r} has {gaps:,} missing values, kept as missing.")
+    if not _is_number(column.type) or (gaps and pa.types.is_boolean(column.type)):
+        column = column.cast(pa.large_string()).fill_null(_MISSING_LABEL)
+    elif pa.types.is_floating(column.type) or gaps:
+        values = storage.to_numpy(column.cast(pa.float64(), safe=False))
+        table.refuse(name, np.isinf(values[: len(table.data)]), "Expected a finite number.")
+        whole = not gaps and (values == np.round(values)).all() and np.abs(values).max() < 2**53
+        if whole:
+            column = pa.array(values.astype(np.int64))
+        elif declared is None:
+            return Box(()), values[:, None]
+    return _labels(table, name, column, declared)
+
+
+def _labels(
+    table: Table, name: str, column: pa.Array, declared: Sequence[Label] | None
+) -> tuple[Space, Array]:
+    encoded = column.dictionary_encode()
+    seen, rows = encoded.dictionary.to_pylist(), storage.to_numpy(encoded.indices)
+    if declared is None and table.lines is not None and is_text(column):
+        _refuse_near_twins(name, seen)
+    labels = sorted(seen if declared is None else declared)
+    by_text = {str(label).casefold(): place for place, label in enumerate(labels)}
+    exact = {label: place for place, label in enumerate(labels)}
+    places = np.array([exact.get(x, by_text.get(str(x).casefold(), -1)) for x in seen])
+    if (places < 0).any():
+        problem = f"That is not among the declared values: {listing(labels)}."
+        table.refuse(name, places[rows[: len(table.data)]] < 0, problem)
+        raise OpegymError(f"A next observation is {seen[int(np.argmin(places))]!r}. {problem}")
+    return Finite(labels), places[rows]
+
+
+def _refuse_near_twins(name: str, labels: Sequence[str]) -> None:
+    first_spelling: dict[str, str] = {}
+    for label in labels:
+        if (twin := first_spelling.setdefault(label.casefold(), label)) != label:
+            raise OpegymError(
+                f"Column {name!r} has both {twin!r} and {label!r}, which differ only in case. "
+                "Use one spelling, or declare the labels with actions= or observations=."
+            )
+
+
+def _vectors(table: Table, name: str, column: pa.Array) -> tuple[Space, Array]:
+    if pa.types.is_map(column.type):
+        raise OpegymError(f"Column {name!r} must hold labels, numbers or vectors; found maps.")
+    sizes = storage.to_numpy(pc.list_value_length(column))
+    if (sizes != sizes[0]).any() or sizes[0] == 0:
+        problem = f"Vectors must have one length, and the first has {sizes[0]}."
+        table.refuse(name, sizes[: len(table.data)] != sizes[0], problem)
+        raise OpegymError(f"Column {name!r}: {problem}")
+    values = storage.to_numpy(column)
+    if values.dtype.kind not in "iubf":
+        raise OpegymError(f"Column {name!r} must hold vectors of numbers; found {column.type}.")
+    if values.dtype.kind == "f":
+        return Box(values.shape[1:], values.dtype.name), values
+    parts = tuple(Finite(np.unique(part).tolist()) for part in values.T)
+    space = Product(parts, "vector")
+    return space, space.encode(values)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    )

@@ -1,0 +1,151 @@
+"""The log's own Parquet format, which docs/log-format.md describes."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, BoolArray
+from opegym_core.errors import OpegymError
+from opegym_core.files import atomic_write
+from opegym_core.log import Log, LogInfo
+from opegym_core.spaces import Box, Finite, Product, Space
+
+FORMAT_VERSION = 1
+METADATA_KEY = b"opegym"
+_OPTIONAL_BY_STEP = ("policy_version", "hidden_state", "action_mask")
+_OPTIONAL_BY_EPISODE = ("env_index", "prior_observation")
+COLUMNS = (
+    *("episode", "step", "observation", "action", "reward", "next_observation"),
+    *("terminated", "truncated", "propensity", *_OPTIONAL_BY_STEP, *_OPTIONAL_BY_EPISODE),
+)
+
+
+def check_name(path: str | os.PathLike[str]) -> None:
+    """Refuse a file name that promises another format."""
+    if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".gz", ".xlsx"):
+        raise OpegymError(
+            f"Logs are saved as Parquet, so {path} would mislead. Name it .parquet, "
+            "or export log.to_pandas()."
+        )
+
+
+def save(log: Log, path: str | os.PathLike[str]) -> None:
+    """Write a log atomically."""
+    check_name(path)
+    table = to_arrow(log)
+    with atomic_write(path) as file:
+        pq.write_table(
+            table,
+            file,
+            compression="zstd",
+            use_dictionary=[name for name in table.column_names if name != "episode"],
+            column_encoding={"episode": "DELTA_BINARY_PACKED"},
+            write_page_checksum=True,
+        )
+
+
+def to_arrow(log: Log) -> pa.Table:
+    """Return a log as a table of one row a step."""
+    info = log.info
+
+    def on_last_rows(flags: BoolArray) -> BoolArray:
+        column = np.zeros(log.steps, dtype=bool)
+        column[log.last_rows] = flags
+        return column
+
+    propensity = np.full(log.steps, np.nan) if log.propensity is None else log.propensity
+    unknown = on_last_rows(~log.final_known)
+    columns = {
+        "episode": log.episode,
+        "step": log.step,
+        "observation": _to_column(info.observation_space, log.observation),
+        "action": _to_column(info.action_space, log.action),
+        "reward": log.reward,
+        "next_observation": _to_column(info.observation_space, log.next_observation, unknown),
+        "terminated": on_last_rows(log.terminated),
+        "truncated": on_last_rows(log.truncated),
+        "propensity": pa.array(propensity, mask=np.isnan(propensity)),
+    }
+    for name in _OPTIONAL_BY_STEP + _OPTIONAL_BY_EPISODE:
+        if (array := getattr(log, name)) is not None:
+            columns[name] = _plain(array if name in _OPTIONAL_BY_STEP else array[log.episode])
+    if log.extras is not None:
+        columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        **{field.name: getattr(info, field.name) for field in dataclasses.fields(info)},
+        "observation_space": spaces.to_json(info.observation_space),
+        "action_space": spaces.to_json(info.action_space),
+    }
+    return pa.table(columns, metadata={METADATA_KEY: json.dumps(metadata)})
+
+
+def stored_info(schema: pa.Schema) -> LogInfo | None:
+    """Return the metadata that opegym wrote, or None for anybody else's table."""
+    if METADATA_KEY not in (schema.metadata or {}):
+        return None
+    try:
+        data = json.loads(schema.metadata[METADATA_KEY])
+        version = data.pop("format_version")
+        if version <= FORMAT_VERSION:
+            data["observation_space"] = spaces.from_json(data["observation_space"])
+            data["action_space"] = spaces.from_json(data["action_space"])
+            data["reward_range"] = data["reward_range"] and tuple(data["reward_range"])
+            data["notes"] = tuple(data["notes"])
+            return LogInfo(**data)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise OpegymError(f"The log's metadata is damaged: {error!r}.") from error
+    raise OpegymError(
+        f"This log has format version {version}, and this opegym reads up to "
+        f"{FORMAT_VERSION}. Upgrade opegym."
+    )
+
+
+def from_column(space: Space, column: pa.Array | pa.ChunkedArray) -> Array:
+    """Return the rows of a stored observation or action column that has no nulls."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if isinstance(space, Product) and space.form != "vector":
+        parts = zip(space.parts, column.flatten(), strict=True)
+        return np.column_stack([from_column(part, child) for part, child in parts])
+    return space.encode(to_numpy(column))
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
+    """Return a column of scalars as shape (n,), or of equally long lists as (n, width)."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if pa.types.is_nested(column.type):
+        width = len(column[0]) if len(column) else getattr(column.type, "list_size", 1)
+        return to_numpy(column.flatten()).reshape(len(column), width)
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def _to_column(space: Space, rows: Array, missing: BoolArray | None = None) -> pa.Array:
+    if missing is not None and not missing.any():
+        missing = None
+    if isinstance(space, Product) and space.form != "vector":
+        children = [_to_column(*pair) for pair in zip(space.parts, space.split(rows), strict=True)]
+        mask = None if missing is None else pa.array(missing)
+        return pa.StructArray.from_arrays(children, [str(key) for key in space.keys], mask=mask)
+    values: Any = space.decode(rows)
+    scalar = isinstance(space, Finite) or (isinstance(space, Box) and not space.shape)
+    return _plain(values if scalar else values.reshape(len(rows), space.width), missing)
+
+
+def _plain(array: Array, missing: BoolArray | None = None) -> pa.Array:
+    if array.ndim == 1:
+        return pa.array(array, mask=missing)
+    # Parquet readers mishandle nulls in fixed-size lists, so these are ordinary lists.
+    kept = array if missing is None else array[~missing]
+    sizes = np.full(len(array), array.shape[1]) * (1 if missing is None else ~missing)
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    mask = None if missing is None else pa.array(missing)
+    return pa.LargeListArray.from_arrays(offsets, pa.array(kept.ravel()), mask=mask)

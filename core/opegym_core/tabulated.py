@@ -1,0 +1,93 @@
+"""Any policy over finitely many observations, written out as one table for each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opegym_core import limits, spaces
+from opegym_core.arrays import Array, FloatArray, IntArray, totals
+from opegym_core.errors import NotApplicableError
+from opegym_core.policy import Policy, checked_probabilities
+from opegym_core.spaces import Space
+
+_INSTEAD = "Weighted methods such as 'wpdis' need no table."
+
+
+@dataclass(frozen=True)
+class StepTable:
+    """One step of a policy. Both arrays have shape (memory states, observations, actions)."""
+
+    probabilities: FloatArray
+    next_memory: IntArray
+    next_memories: int
+
+    def carry(self, mass: FloatArray) -> FloatArray:
+        """Move mass of shape (memory, observation, action) on to the memory that follows."""
+        if self.next_memories == 1:
+            return np.asarray(mass.sum(axis=0, keepdims=True))
+        cells = self.next_memory[0].size
+        places = self.next_memory.reshape(-1, cells) * cells + np.arange(cells)
+        moved = totals(places.ravel(), mass.ravel(), self.next_memories * cells)
+        return moved.reshape(self.next_memories, *mass.shape[1:])
+
+
+class TabulatedPolicy:
+    """Tables made on demand. Memory states are numbered as they are reached, from one at step 0.
+
+    `index` limits the tables to some observations, and `masks` gives each one's allowed actions.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        observations: Space,
+        actions: Space,
+        index: IntArray | None = None,
+        masks: Array | None = None,
+    ) -> None:
+        self._policy, self._observations, self._actions = policy, observations, actions
+        count = spaces.size(observations) if index is None else len(index)
+        limits.check_table("The policy's table", count * spaces.size(actions), _INSTEAD)
+        self._index = np.arange(count) if index is None else index
+        self._masks = masks
+        self._memory = np.asarray(policy.initial_memory(1))
+        self._tables: list[StepTable] = []
+        self.has_memory = policy.has_memory
+        self.stationary = not (policy.uses_step or policy.has_memory)
+
+    def at(self, step: int) -> StepTable:
+        """Return the table for a step."""
+        step = 0 if self.stationary else step
+        while len(self._tables) <= step:
+            self._tables.append(self._next_table())
+        return self._tables[step]
+
+    def _next_table(self) -> StepTable:
+        shape = (len(self._memory), len(self._index), spaces.size(self._actions))
+        width = self._memory[0].size
+        limits.check_table("The policy's table", float(np.prod(shape)) * width, _INSTEAD)
+        memory, place = np.indices(shape[:2]).reshape(2, -1)
+        probabilities = checked_probabilities(
+            self._policy,
+            spaces.values_at(self._observations, self._index[place]),
+            np.full(len(place), len(self._tables)),
+            self._memory[memory],
+            shape[2],
+            None if self._masks is None else self._masks[place],
+        ).reshape(shape)
+        if not self.has_memory:
+            return StepTable(probabilities, np.broadcast_to(np.int64(0), shape), 1)
+        memory, place, action = np.indices(shape).reshape(3, -1)
+        following = self._policy.remember(
+            self._memory[memory],
+            spaces.values_at(self._observations, self._index[place]),
+            spaces.values_at(self._actions, action),
+        )
+        reached, numbers = np.unique(following, axis=0, return_inverse=True)
+        if len(reached) > limits.MEMORY_STATES:
+            raise NotApplicableError(
+                f"The policy's memory takes {len(reached):,} values after step "
+                f"{len(self._tables)}; the limit is {limits.MEMORY_STATES:,}. {_INSTEAD}"
+            )
+        self._memory = reached
+        return StepTable(probabilities, numbers.reshape(shape), len(reached))
