@@ -1,0 +1,20 @@
+"""Gymnasium environments with exact values, and wrappers that record any agent."""
+
+import gymnasium as gym
+
+ENVIRONMENTS = {
+    "Maintenance-POMDP-v0": "maintenance:MaintenanceEnv",
+    "Nonstationary-MDP-v0": "nonstationary:NonstationaryEnv",
+    "Confounded-Bandit-v0": "bandit:ConfoundedBanditEnv",
+    "Tabular-v0": "tabular:TabularEnv",
+}
+
+for _name, _path in ENVIRONMENTS.items():
+    # Each environment checks its own use, so gym.make need add no wrapper to slow it.
+    gym.register(
+        _name,
+        entry_point=f"opegym_envs.{_path}",
+        vector_entry_point=f"opegym_envs.{_path.partition(':')[0]}:make_vector",
+        order_enforce=False,
+        disable_env_checker=True,
+    )

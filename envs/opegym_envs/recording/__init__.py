@@ -1,0 +1,1 @@
+"""Recording what any agent really did."""

@@ -1,0 +1,161 @@
+"""The growing record behind every recorder."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, BoolArray
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log, LogInfo
+from opegym_core.spaces import Space
+
+Block = dict[str, Array]
+PathLike = str | os.PathLike[str]
+NO_VALUE = -1
+#: The order of the values in a row that `Tape.rows` takes.
+ROW = (
+    *("episode", "observation", "action", "reward", "next_observation", "terminated", "truncated"),
+    *("propensity", "policy_version", "prior_observation", "env_index", "action_mask"),
+)
+ROWS_IN_BLOCK = 2048
+_TYPES = {"reward": np.float64, "propensity": np.float64, "terminated": bool, "truncated": bool}
+
+
+def copier(space: Space) -> Callable[[Any], Any]:
+    """Return the cheapest way to copy a value, since environments may reuse their buffers."""
+    if isinstance(space, spaces.Finite):
+        return _whole
+    nested = isinstance(space, spaces.Product) and space.form != "vector"
+    return copy.deepcopy if nested else np.array
+
+
+def _whole(value: Any) -> Any:
+    return value if type(value) is int else np.asarray(value).item()
+
+
+def checked_propensities(given: object, count: int, actions: Space) -> list[float]:
+    """Return `count` probabilities or densities, with NaN where one is unknown."""
+    try:
+        values = np.array(given, dtype=np.float64).reshape(count)
+    except (TypeError, ValueError) as error:
+        raise OpegymError(
+            f"Expected {count} propensities, each of the action to be taken; found {given!r}."
+        ) from error
+    wrong = (values <= 0) | (values > (1 + 1e-6 if actions.counts else np.finfo(float).max))
+    if wrong.any():
+        raise OpegymError(
+            "A propensity is the probability (or density) of the action taken; found "
+            f"{values[wrong][0]:g}. If that is a log-probability, take its exponential."
+        )
+    return list(values.tolist())
+
+
+class Tape:
+    """Steps of any number of interleaved episodes. New steps are plain tuples, packed in blocks."""
+
+    def __init__(self, info: LogInfo) -> None:
+        self.info = info
+        self.rows: list[tuple[Any, ...]] = []
+        self.episodes_begun = 0
+        self._blocks: list[Block] = []
+
+    def pack(self) -> None:
+        """Move the new rows into a block of arrays."""
+        if self.rows:
+            block = self._block(dict(zip(ROW, zip(*self.rows, strict=True), strict=True)))
+            self._blocks.append(block)
+            self.rows.clear()
+
+    def _block(self, columns: dict[str, Any]) -> Block:
+        block: Block = {}
+        for name, values in columns.items():
+            if name in ("observation", "next_observation", "action"):
+                space = self.info.action_space if name == "action" else self.info.observation_space
+                try:
+                    block[name] = space.encode(space.stack(values))
+                except ValueError as error:
+                    raise OpegymError(f"A recorded {name} is outside its space. {error}") from error
+            elif name != "action_mask":
+                block[name] = np.array(values, dtype=_TYPES.get(name, np.int64))
+            elif values and values[0] is not None:
+                block[name] = np.array(values, dtype=bool)
+        return block
+
+    @property
+    def log(self) -> Log:
+        """Everything so far, running episodes included."""
+        self.pack()
+        return _to_log(_joined(self._blocks or [self._block(dict.fromkeys(ROW, ()))]), self.info)
+
+
+def _joined(blocks: list[Block]) -> Block:
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def _to_log(block: Block, info: LogInfo) -> Log:
+    """Return interleaved steps as episodes in the order that they began."""
+    order = np.argsort(block["episode"], kind="stable")
+    lengths = np.unique(block["episode"], return_counts=True)[1]
+    last = order[np.cumsum(lengths) - 1]
+
+    def known(name: str, rows: Array) -> Array | None:
+        values = block[name][rows]
+        return values if len(values) and (values != NO_VALUE).all() else None
+
+    propensity = block["propensity"][order]
+    versions = block["policy_version"][order]
+    return Log(
+        info=info,
+        observation=block["observation"][order],
+        action=block["action"][order],
+        reward=block["reward"][order],
+        propensity=None if np.isnan(propensity).all() else propensity,
+        policy_version=versions if (versions != NO_VALUE).any() else None,
+        action_mask=block["action_mask"][order] if "action_mask" in block else None,
+        lengths=lengths,
+        terminated=block["terminated"][last],
+        truncated=block["truncated"][last],
+        final_observation=block["next_observation"][last],
+        final_known=np.ones(len(last), dtype=bool),
+        prior_observation=known("prior_observation", last),
+        env_index=known("env_index", last),
+    )
+
+
+class Streams:
+    """The running episode of each of several parallel environments, written to one tape."""
+
+    def __init__(self, tape: Tape, count: int) -> None:
+        self.tape = tape
+        self._running: list[tuple[int, Any, int]] = [(NO_VALUE, None, NO_VALUE)] * count
+
+    def begin(self, stream: int, observation: Any, prior: int = NO_VALUE) -> None:
+        """Start an episode. The caller gives up ownership of every value that it passes."""
+        self._running[stream] = (self.tape.episodes_begun, observation, prior)
+        self.tape.episodes_begun += 1
+
+    def add(
+        self,
+        stream: int,
+        action: Any,
+        reward: float,
+        following: Any,
+        terminated: bool,
+        truncated: bool,
+        propensity: float,
+        version: int = NO_VALUE,
+        mask: BoolArray | None = None,
+    ) -> None:
+        """Record one step."""
+        episode, observation, prior = self._running[stream]
+        outcome = (action, reward, following, terminated, truncated)
+        self.tape.rows.append(
+            (episode, observation, *outcome, propensity, version, prior, stream, mask)
+        )
+        self._running[stream] = (episode, following, prior)
+        if len(self.tape.rows) >= ROWS_IN_BLOCK:
+            self.tape.pack()

@@ -1,0 +1,203 @@
+"""Wrappers that record any agent's own loop."""
+
+import copy
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from opegym_core.arrays import Array
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.log import Log
+from opegym_envs.base import NEEDS_RESET
+from opegym_envs.describe import log_info
+from opegym_envs.recording.destination import Destination, claim
+from opegym_envs.recording.tape import (
+    NO_VALUE,
+    ROWS_IN_BLOCK,
+    PathLike,
+    Streams,
+    Tape,
+    checked_propensities,
+    copier,
+)
+
+
+class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Records every step. Call `set_propensity` before a step whose probability you know.
+
+    With a `path`, the log is saved on `close()` and when Python exits.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], path: PathLike | None = None, *, overwrite: bool = False
+    ) -> None:
+        if not isinstance(env, gym.Env):
+            raise OpegymError(
+                f"Expected one Gymnasium environment; found {type(env).__name__}. For a vector "
+                "environment use RecordVectorTrajectories, and for SB3's use RecordCallback."
+            )
+        # The path is left out, so that an environment remade from the spec cannot claim it too.
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+        self._tape = Tape(log_info(env))
+        self._destination = Destination(self, self._tape, claim(path, overwrite), overwrite)
+        self._copy_observation = copier(self._tape.info.observation_space)
+        self._copy_action = copier(self._tape.info.action_space)
+        self._observation: Any = None
+        self._propensity, self._version = math.nan, NO_VALUE
+        self._mask: Array | None = None
+
+    @property
+    def log(self) -> Log:
+        """The record so far, with the running episode marked as unfinished."""
+        return self._tape.log
+
+    def set_propensity(
+        self,
+        propensity: float | None,
+        *,
+        policy_version: int | None = None,
+        action_mask: Array | None = None,
+    ) -> None:
+        """Give the probability (or density) of the coming action. It holds for one step.
+
+        Change `policy_version` whenever the agent's policy changes; it holds until then.
+        """
+        if not (type(propensity) is float and 0 < propensity <= 1):
+            (propensity,) = checked_propensities(propensity, 1, self._tape.info.action_space)
+        if policy_version is not None:
+            self._version = whole_number("policy_version", policy_version, 0)
+        self._propensity, self._mask = propensity, copy.copy(action_mask)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._tape.episodes_begun += 1
+        self._observation = self._copy_observation(observation)
+        self._prior = info.get("prior_observation", NO_VALUE)
+        self._propensity = math.nan
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self._observation is None:
+            raise OpegymError(NEEDS_RESET)
+        try:
+            taken = self._copy_action(action)
+        except ValueError as error:
+            raise OpegymError(
+                f"The action must be in {self.action_space}; found {action!r}."
+            ) from error
+        observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        following, tape = self._copy_observation(observation), self._tape
+        tape.rows.append((
+            tape.episodes_begun, self._observation, taken, float(reward), following, terminated,
+            truncated, self._propensity, self._version, self._prior, NO_VALUE, self._mask,
+        ))  # fmt: skip
+        self._observation = None if terminated or truncated else following
+        self._propensity = math.nan
+        if len(tape.rows) >= ROWS_IN_BLOCK:
+            tape.pack()
+        return result
+
+    def close(self) -> None:
+        try:
+            self._destination.save()
+        finally:
+            super().close()
+
+
+class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Records a vector environment in any of its three autoreset modes."""
+
+    def __init__(
+        self,
+        envs: VectorEnv[Any, Any, Any],
+        path: PathLike | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        if not isinstance(envs, VectorEnv):
+            raise OpegymError(
+                f"Expected a Gymnasium vector environment; found {type(envs).__name__}. For one "
+                "environment use RecordTrajectories, and for SB3's use RecordCallback."
+            )
+        gym.utils.RecordConstructorArgs.__init__(self)
+        VectorWrapper.__init__(self, envs)
+        self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._tape = Tape(log_info(envs))
+        self._destination = Destination(self, self._tape, claim(path, overwrite), overwrite)
+        self._streams = Streams(self._tape, self.num_envs)
+        self._ended: Array | None = None
+        self._propensities = [math.nan] * self.num_envs
+        self._version = NO_VALUE
+
+    @property
+    def log(self) -> Log:
+        """The record so far, with running episodes marked as unfinished."""
+        return self._tape.log
+
+    def set_propensity(self, propensity: object, *, policy_version: int | None = None) -> None:
+        """Give each environment's probability (or density) of its coming action."""
+        checked = checked_propensities(propensity, self.num_envs, self._tape.info.action_space)
+        if policy_version is not None:
+            self._version = whole_number("policy_version", policy_version, 0)
+        self._propensities = checked
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        # Gymnasium removes the mask from the options that it is given.
+        mask = (options or {}).get("reset_mask")
+        observation, info = self.env.reset(seed=seed, options=options)
+        if mask is None or self._ended is None:
+            mask = self._ended = np.ones(self.num_envs, dtype=bool)
+        self._begin(mask, self._values(observation), info)
+        self._ended = self._ended & ~mask
+        self._propensities = [math.nan] * self.num_envs
+        return observation, info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._ended is None or (self.mode is AutoresetMode.DISABLED and self._ended.any()):
+            raise OpegymError(NEEDS_RESET)
+        taken = copy.deepcopy(actions) if isinstance(actions, dict | tuple) else np.array(actions)
+        observation, reward, terminated, truncated, info = result = self.env.step(actions)
+        ended, values = terminated | truncated, self._values(observation)
+        following = list(values)
+        if self.mode is AutoresetMode.SAME_STEP:
+            for stream in np.flatnonzero(ended).tolist():
+                following[stream] = copy.deepcopy(info["final_obs"][stream])
+        steps = zip(
+            self._tape.info.action_space.unstack(taken),
+            *(np.asarray(reward).tolist(), following, terminated.tolist(), truncated.tolist()),
+            self._propensities,
+            [self._version] * self.num_envs,
+            strict=True,
+        )
+        for stream, (restarting, step) in enumerate(zip(self._ended.tolist(), steps, strict=True)):
+            if not restarting:  # In NEXT_STEP mode, the step after an end is no transition.
+                self._streams.add(stream, *step)
+        same_step = self.mode is AutoresetMode.SAME_STEP
+        self._begin(ended if same_step else self._ended, values, info)
+        self._ended = np.zeros_like(ended) if same_step else ended
+        self._propensities = [math.nan] * self.num_envs
+        return result
+
+    def _values(self, batch: Any) -> list[Any]:
+        return self._tape.info.observation_space.unstack(copy.deepcopy(batch))
+
+    def _begin(self, mask: Array, observations: list[Any], info: dict[str, Any]) -> None:
+        priors = info.get("prior_observation")
+        for stream in np.flatnonzero(mask).tolist():
+            self._streams.begin(
+                stream, observations[stream], NO_VALUE if priors is None else priors[stream]
+            )
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            self._destination.save()
+        finally:
+            super().close(**kwargs)

@@ -1,0 +1,102 @@
+"""Ground truth: a policy's value from the environment's own tables."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.errors import OpegymError
+from opegym_core.model import TabularModel, exact_value
+from opegym_core.policy import Policy, StatePolicy, checked_probabilities
+from opegym_core.tabulated import TabulatedPolicy
+from opegym_envs import describe
+from opegym_envs.bandit import ConfoundedBanditEnv
+from opegym_envs.tabular import TabularEnv
+
+_BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
+
+
+def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
+    """Return a `Policy`'s or `StatePolicy`'s expected discounted return."""
+    if changed := describe.changing_wrappers(env):
+        raise OpegymError(
+            f"The wrapper {changed[0]} may change the environment, so its tables no longer give "
+            "the value. Pass the environment without it."
+        )
+    inner = describe.innermost(env)
+    if isinstance(inner, ConfoundedBanditEnv) and isinstance(policy, Policy):
+        return _bandit_value(inner, policy)
+    model = tables_of(env)
+    assert isinstance(policy, Policy | StatePolicy)
+    if isinstance(policy, StatePolicy):
+        return exact_value(model, policy, gamma)
+    if isinstance(inner, TabularEnv) and inner.observe_step:
+        policy = _WithStep(policy, inner)
+    tables = TabulatedPolicy(policy, model.observation_space, spaces.grid(model.actions))
+    return exact_value(model, tables, gamma)
+
+
+def tables_of(env: describe.AnyEnv) -> TabularModel:
+    """Return the tables of one of ours, or of a toy-text environment, under its time limit."""
+    inner, horizon = describe.innermost(env), describe.time_limit(env)
+    if isinstance(inner, TabularEnv):
+        model = copy.copy(inner.model)
+        model.horizon = horizon
+        return model
+    has_tables = hasattr(inner, "P") and hasattr(inner, "initial_state_distrib")
+    if not has_tables or getattr(inner, "fickle_passenger", False):
+        raise OpegymError(
+            f"{type(inner).__name__} has no tables, so its values are not known exactly. "
+            "Estimate one with collect(env, policy, episodes).returns().mean()."
+        )
+    states, actions = len(inner.P), len(inner.P[0])
+    transitions, rewards = np.zeros((states, actions, states)), np.zeros((states, actions))
+    terminal = set()
+    for state, action in np.ndindex(states, actions):
+        for chance, following, reward, ended in inner.P[state][action]:
+            transitions[state, action, following] += chance
+            rewards[state, action] += chance * reward
+            terminal |= {int(following)} if ended else set()
+    return TabularModel(
+        start=inner.initial_state_distrib,
+        transitions=transitions,
+        rewards=rewards,
+        terminal=sorted(terminal),
+        horizon=horizon,
+    )
+
+
+def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> float:
+    """Average the mean reward over a million fixed contexts."""
+    rng, total = np.random.default_rng(_BANDIT_SEED), 0.0
+    step, memory = np.zeros(_BANDIT_BLOCK, dtype=np.int64), policy.initial_memory(_BANDIT_BLOCK)
+    for _ in range(_BANDIT_BLOCKS):
+        contexts = env.contexts(_BANDIT_BLOCK, rng)
+        chances = checked_probabilities(policy, contexts, step, memory, env.arms)
+        total += float((chances * (contexts @ env.weights.T)).sum())
+    return total / (_BANDIT_BLOCKS * _BANDIT_BLOCK)
+
+
+class _WithStep(Policy):
+    """A policy over (reading, step), presented as a by-step policy over readings."""
+
+    def __init__(self, policy: Policy, env: TabularEnv) -> None:
+        self._policy, self._env = policy, env
+
+    def _observe(self, observation: Any, step: IntArray) -> Array:
+        return self._env.observe(
+            spaces.to_index(self._env.model.observation_space, observation), step
+        )
+
+    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        self._step = int(step[0])  # Tables are made one step at a time, `remember` second.
+        return self._policy.probabilities(self._observe(observation, step), step, memory)
+
+    def initial_memory(self, episodes: int) -> Array:
+        return self._policy.initial_memory(episodes)
+
+    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
+        seen = self._observe(observation, np.full(len(memory), self._step))
+        return self._policy.remember(memory, seen, action)
