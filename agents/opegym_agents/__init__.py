@@ -1,0 +1,1 @@
+"""Agents that write logs: `collect` and the Stable-Baselines3 adapter."""

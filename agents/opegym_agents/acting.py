@@ -1,0 +1,86 @@
+"""Drawing a policy's actions, with the probability of each."""
+
+from typing import Any
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, Categorical, FloatArray, IntArray, draw_each
+from opegym_core.errors import OpegymError
+from opegym_core.log import LogInfo
+from opegym_core.policy import (
+    AnyPolicy,
+    ConstantPolicy,
+    ContinuousPolicy,
+    StatePolicy,
+    TablePolicy,
+    checked_probabilities,
+)
+from opegym_envs.tabular import TabularEnv
+
+
+class Actor:
+    """A policy acting in batches. `simulator` is needed only by one that sees hidden state."""
+
+    def __init__(self, policy: AnyPolicy | StatePolicy, info: LogInfo, simulator: object) -> None:
+        self.policy, self._actions = policy, info.action_space
+        self._observations = info.observation_space
+        self._table: FloatArray | None = None
+        if isinstance(policy, StatePolicy):
+            if not isinstance(simulator, TabularEnv):
+                raise OpegymError(
+                    "A policy that sees the hidden state needs one of our tabular environments, "
+                    "without wrappers that change it."
+                )
+            model, self._simulator = simulator.model, simulator
+            self._table = policy.table(model.states, model.observations, model.actions).copy()
+        elif isinstance(policy, ConstantPolicy):
+            self._table = policy.row
+        elif isinstance(policy, TablePolicy) and policy.observation_space == self._observations:
+            self._table = policy.table
+        if self._table is not None and self._table.shape[-1] != spaces.size(self._actions):
+            self._table = None  # The general path reports the mismatch.
+        self._sampler = None if self._table is None else Categorical(self._table)
+
+    def initial_memory(self, episodes: int) -> Array:
+        if isinstance(self.policy, StatePolicy):
+            return np.zeros(episodes)
+        return np.array(self.policy.initial_memory(episodes))
+
+    def act(
+        self,
+        observation: Any,
+        step: IntArray,
+        memory: Array,
+        rng: np.random.Generator,
+        state: Any = None,
+        mask: Array | None = None,
+    ) -> tuple[Any, FloatArray, Array]:
+        """Return a batch of actions, their propensities and the next memory."""
+        policy = self.policy
+        if self._sampler is not None and self._table is not None:
+            rows = self._table_rows(observation, step, state)
+            index = self._sampler.draw(rows, rng)
+            propensity = self._table.take(rows * self._table.shape[-1] + index)
+            return spaces.values_at(self._actions, index), propensity, memory
+        assert not isinstance(policy, StatePolicy)
+        if isinstance(policy, ContinuousPolicy):
+            action = policy.sample(observation, memory, rng)
+            propensity = policy.density(observation, memory, action)
+        else:
+            count = spaces.size(self._actions)
+            chances = checked_probabilities(policy, observation, step, memory, count, mask)
+            index = draw_each(chances, rng)
+            action = spaces.values_at(self._actions, index)
+            propensity = chances[np.arange(len(index)), index]
+        return action, propensity, np.array(policy.remember(memory, observation, action))
+
+    def _table_rows(self, observation: Any, step: IntArray, state: Any) -> IntArray:
+        policy = self.policy
+        if isinstance(policy, StatePolicy):
+            reading = self._simulator.reading_of(observation)
+            return np.asarray(state * self._simulator.model.observations + reading)
+        if not isinstance(policy, TablePolicy):
+            return np.zeros_like(step)
+        index = spaces.to_index(self._observations, self._observations.encode(observation))
+        return policy.layer(step) * policy.table.shape[1] + index if policy.uses_step else index

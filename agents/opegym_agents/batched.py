@@ -1,0 +1,94 @@
+"""Collecting from one of our environments, thousands of episodes at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from opegym_agents.acting import Actor
+from opegym_core import limits
+from opegym_core.arrays import Array
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log, LogInfo, concatenate
+from opegym_envs.base import SimulatedEnv
+
+_BATCH = 8192  # Small enough for the processor's cache.
+
+
+def collect_batched(
+    env: SimulatedEnv,
+    actor: Actor,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    keep_state: bool,
+) -> Log:
+    """Return a log with propensities, and with the state if asked."""
+    sizes = [min(_BATCH, episodes - done) for done in range(0, episodes, _BATCH)]
+    return concatenate([_batch(env, actor, size, info, rng, keep_state) for size in sizes])
+
+
+def _batch(
+    env: SimulatedEnv,
+    actor: Actor,
+    count: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    keep_state: bool,
+) -> Log:
+    state, observation, start_info = env.start_many(count, rng)
+    memory, running = actor.initial_memory(count), np.arange(count)
+    lengths, terminated = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
+    truncated, final = np.zeros(count, dtype=bool), np.empty_like(observation)
+    steps: list[dict[str, Array]] = []
+    present: list[Array] = []
+    while len(running):
+        step = np.full(len(running), len(steps))
+        action, propensity, memory = actor.act(observation, step, memory, rng, state)
+        outcome = env.step_many(state, step, action, rng)
+        row = {"observation": observation, "action": action, "reward": outcome.reward}
+        steps.append(
+            row | {"propensity": propensity} | ({"hidden_state": state} if keep_state else {})
+        )
+        present.append(running)
+        state, observation = outcome.state, outcome.observation
+        cut = len(steps) == info.horizon != env.horizon  # By a TimeLimit wrapper.
+        ended = outcome.terminated | cut
+        if ended.any():
+            done, going = running[ended], ~ended
+            lengths[done], final[done] = len(steps), observation[ended]
+            terminated[done], truncated[done] = outcome.terminated[ended], cut
+            running, state, observation, memory = (
+                a[going] for a in (running, state, observation, memory)
+            )
+        endless = len(steps) >= limits.HORIZON or len(steps) * len(running) > limits.TABLE_ENTRIES
+        if info.horizon is None and endless:
+            raise OpegymError(f"Episodes still run after {len(steps):,} steps. Give a horizon.")
+
+    first_rows = np.cumsum(lengths) - lengths
+    equal = len(present[-1]) == count
+    places = (
+        None if equal else np.concatenate([first_rows[ids] + t for t, ids in enumerate(present)])
+    )
+    columns: dict[str, Any] = {
+        name: _by_episode([s[name] for s in steps], places) for name in steps[0]
+    }
+    return Log(
+        info=info,
+        lengths=lengths,
+        terminated=terminated,
+        truncated=truncated,
+        final_observation=final,
+        final_known=np.ones(count, dtype=bool),
+        prior_observation=start_info.get("prior_observation"),
+        **columns,
+    )
+
+
+def _by_episode(by_step: list[Array], places: Array | None) -> Array:
+    """Reorder one array a step into whole episodes, end to end."""
+    if places is None:
+        return np.array(by_step).swapaxes(0, 1).reshape(-1, *by_step[0].shape[1:])
+    values = np.concatenate(by_step)
+    ordered = np.empty_like(values)
+    ordered[places] = values
+    return ordered

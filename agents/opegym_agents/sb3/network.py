@@ -1,0 +1,103 @@
+"""Reading a model's network without disturbing it: no sampling, no gradients, no updates."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from opegym_agents.sb3.densities import BoundedGaussian
+from opegym_core.arrays import Array, FloatArray
+
+
+class Network:
+    """One interface to the policy networks of Stable-Baselines3 and sb3-contrib."""
+
+    def __init__(self, model: Any, normalizer: Any = None) -> None:
+        self.model, self._normalizer = model, normalizer
+        self._policy = policy = model.policy
+        self.greedy = hasattr(model, "exploration_rate")
+        self.recurrent = hasattr(policy, "lstm_actor")
+        self.maskable = "maskable" in type(policy).__module__
+        self._squashed_actor = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
+        self.has_distribution = self._squashed_actor or hasattr(policy, "get_distribution")
+
+    @contextmanager
+    def _reading(self, observation: Any) -> Iterator[Any]:
+        if self._normalizer is not None:
+            observation = self._normalizer.normalize_obs(observation)
+        was_training = self._policy.training
+        if was_training:
+            self._policy.set_training_mode(False)
+        try:
+            with torch.no_grad():
+                yield self._policy.obs_to_tensor(
+                    observation if isinstance(observation, dict) else np.array(observation)
+                )[0]
+        finally:
+            if was_training:
+                self._policy.set_training_mode(True)
+
+    def initial_memory(self, episodes: int) -> Array:
+        """Return LSTM states of shape (episodes, 2, layers, units)."""
+        lstm = self._policy.lstm_actor
+        return np.zeros((episodes, 2, lstm.num_layers, lstm.hidden_size), dtype=np.float32)
+
+    def next_memory(self, observation: Any, memory: Array) -> Array:
+        with self._reading(observation) as tensor:
+            return np.asarray(
+                torch.stack(self._lstm_step(tensor, memory)[1]).permute(2, 0, 1, 3).cpu()
+            )
+
+    def _lstm_step(self, tensor: Any, memory: Array) -> Any:
+        states = torch.tensor(memory, device=self._policy.device).permute(1, 2, 0, 3).contiguous()
+        starts = torch.zeros(len(memory), device=self._policy.device)
+        return self._policy.get_distribution(tensor, tuple(states), starts)
+
+    def _distribution(self, tensor: Any, memory: Array) -> Any:
+        """Return the shared distribution object, which the next call will change."""
+        if self._squashed_actor:
+            mean, log_deviation, extra = self._policy.actor.get_action_dist_params(tensor)
+            return self._policy.actor.action_dist.proba_distribution(mean, log_deviation, **extra)
+        return (
+            self._lstm_step(tensor, memory)[0]
+            if self.recurrent
+            else self._policy.get_distribution(tensor)
+        )
+
+    def best_action(self, observation: Any) -> Array:
+        """Return the network's own action, for models without a distribution."""
+        with self._reading(observation) as tensor:
+            action = self._policy._predict(tensor, deterministic=True).cpu().numpy()
+        space = self.model.action_space
+        if hasattr(space, "low"):
+            action = action.reshape(-1, *space.shape)
+            squashed = self._policy.squash_output
+            action = np.clip(
+                self._policy.unscale_action(action) if squashed else action, space.low, space.high
+            )
+        return np.asarray(action)
+
+    def probabilities(self, observation: Any, memory: Array) -> FloatArray:
+        """Return the joint probability of every combination of the action's parts."""
+        with self._reading(observation) as tensor:
+            found = self._distribution(tensor, memory)
+            parts = getattr(found, "distributions", None) or found.distribution
+            if isinstance(parts, torch.distributions.Bernoulli):
+                logits = [torch.stack([0 * bit, bit], dim=1) for bit in parts.logits.T]
+            else:
+                logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
+            joint = np.ones((len(memory), 1))
+            for part in logits:
+                chances = torch.softmax(part.cpu().double(), dim=1).numpy()
+                joint = (joint[:, :, None] * chances[:, None, :]).reshape(len(memory), -1)
+        return joint
+
+    def gaussian(self, observation: Any, memory: Array) -> BoundedGaussian:
+        with self._reading(observation) as tensor:
+            normal = self._distribution(tensor, memory).distribution
+            mean, deviation = (x.cpu().double().numpy() for x in (normal.loc, normal.scale))
+        space = self.model.action_space
+        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
+        return BoundedGaussian(mean, deviation, low, high, self._policy.squash_output)

@@ -1,0 +1,96 @@
+"""Collecting from any Gymnasium environment, through `reset` and `step`."""
+
+import dataclasses
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from opegym_agents.acting import Actor
+from opegym_core import limits
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log, LogInfo
+from opegym_core.spaces import joint_mask
+from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
+
+ENDLESS = (
+    f"An episode is still running after {limits.HORIZON:,} steps. "
+    "Give the environment a time limit: gym.make(id, max_episode_steps=...)."
+)
+
+
+def environment_seed(rng: np.random.Generator) -> int:
+    """Return a seed for `reset` whose stream is apart from `rng`'s own."""
+    return int(rng.integers(2**31))
+
+
+def collect_stepwise(
+    env: gym.Env[Any, Any],
+    actor: Actor,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    keep_state: bool,
+) -> Log:
+    """Return a log of one environment, run one episode after another."""
+    recorder, inner = RecordTrajectories(env), env.unwrapped
+    masked = getattr(actor.policy, "obeys_masks", False) and env.has_wrapper_attr("action_masks")
+    states: list[Any] = []
+    for episode in range(episodes):
+        observation, _ = recorder.reset(seed=None if episode else environment_seed(rng))
+        memory = actor.initial_memory(1)
+        for step in range(limits.HORIZON):
+            mask = (
+                joint_mask(env.get_wrapper_attr("action_masks")(), info.action_space)
+                if masked
+                else None
+            )
+            state = getattr(inner, "state", None)
+            batch = info.observation_space.stack([observation])
+            action, propensity, memory = actor.act(
+                batch, np.array([step]), memory, rng, state, mask
+            )
+            states += [state] * keep_state
+            recorder.set_propensity(float(propensity[0]), action_mask=mask)
+            observation, _, terminated, truncated, _ = recorder.step(
+                info.action_space.unstack(action)[0]
+            )
+            if terminated or truncated:
+                break
+        else:
+            raise OpegymError(ENDLESS)
+    hidden = np.array(states) if keep_state else None
+    return dataclasses.replace(recorder.log, info=info, hidden_state=hidden)
+
+
+def collect_vectorised(
+    envs: VectorEnv[Any, Any, Any],
+    actor: Actor,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+) -> Log:
+    """Return the first episodes to begin. The first to end would be biased towards short ones."""
+    recorder, count = RecordVectorTrajectories(envs), envs.num_envs
+    observation, _ = recorder.reset(seed=environment_seed(rng))
+    memory, step = actor.initial_memory(count), np.zeros(count, dtype=np.int64)
+    wanted, begun = np.arange(count) < episodes, count
+    waiting = np.zeros(count, dtype=bool)
+    while wanted.any() or begun < episodes:
+        action, propensity, memory = actor.act(observation, step, memory, rng)
+        recorder.set_propensity(propensity)
+        observation, _, terminated, truncated, _ = recorder.step(action)
+        ended = terminated | truncated
+        if recorder.mode is AutoresetMode.DISABLED and ended.any():
+            observation, _ = recorder.reset(options={"reset_mask": ended})
+        fresh = waiting if recorder.mode is AutoresetMode.NEXT_STEP else ended
+        waiting = ended
+        step = np.where(ended | fresh, 0, step + 1)
+        memory[fresh] = actor.initial_memory(int(fresh.sum()))
+        wanted &= ~ended
+        wanted[fresh] = begun + np.arange(fresh.sum()) < episodes
+        begun += int(fresh.sum())
+        if step.max() >= limits.HORIZON:
+            raise OpegymError(ENDLESS)
+    return dataclasses.replace(recorder.log[:episodes], info=info)
