@@ -1,0 +1,1 @@
+"""Estimators, checks and intervals. They see a log and never a simulator."""

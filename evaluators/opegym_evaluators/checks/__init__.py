@@ -1,0 +1,1 @@
+"""Questions that a log can answer about itself, whatever the target."""

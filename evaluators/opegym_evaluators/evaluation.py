@@ -1,0 +1,13 @@
+"""The evaluators' entry point."""
+
+from opegym_core.errors import unknown
+from opegym_evaluators import auto
+from opegym_evaluators.judging import Result, run_method
+from opegym_evaluators.methods import METHODS
+from opegym_evaluators.question import Question
+
+
+def answer(question: Question, method: str) -> Result:
+    if method not in ["auto", *METHODS]:
+        raise unknown("method", method, ["auto", *METHODS])
+    return auto.choose(question) if method == "auto" else run_method(question, method)

@@ -1,0 +1,21 @@
+"""The table of methods. A new estimator is one new file and one new row."""
+
+from collections.abc import Callable
+from functools import partial
+
+from opegym_evaluators.classical.model import estimate_model
+from opegym_evaluators.classical.weighted import estimate_weighted
+from opegym_evaluators.classical.weights import Weights
+from opegym_evaluators.question import Answer, Question
+
+METHODS: dict[str, Callable[[Question], Answer]] = {
+    "is": partial(estimate_weighted, weighting=Weights.whole_episode),
+    "pdis": partial(estimate_weighted, weighting=Weights.per_decision),
+    "wis": partial(estimate_weighted, weighting=Weights.normalised_whole_episode),
+    "wpdis": partial(estimate_weighted, weighting=Weights.normalised_per_decision),
+    "model": estimate_model,
+    "dr": partial(estimate_weighted, weighting=Weights.per_decision, doubly_robust=True),
+    "wdr": partial(
+        estimate_weighted, weighting=Weights.normalised_per_decision, doubly_robust=True
+    ),
+}

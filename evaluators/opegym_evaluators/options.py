@@ -1,0 +1,61 @@
+"""Every option of `evaluate`, checked in one place."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opegym_core.errors import OpegymError, flag, number, number_range, unknown, whole_number
+
+_CHOICES = {
+    "propensity": ("recorded", "estimated"),
+    "interval": ("influence", "bootstrap"),
+    "unvisited": ("backoff", "zero"),
+}
+_FLAGS = ("pool", "learned")
+_LEAST_COUNTS = {"seed": 0, "resamples": 20}
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/api.md describes each. None leaves the choice to the evidence."""
+
+    gamma: float = 1.0
+    level: float = 0.95
+    seed: int = 0
+    propensity: str | None = None
+    pool: bool | None = None
+    learned: bool = False
+    reward_range: tuple[float, float] | None = None
+    clip: float | None = None
+    interval: str = "influence"
+    resamples: int = 400
+    unvisited: str = "backoff"
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    """Return the options, or raise for an unknown name or a bad value."""
+    names = [field.name for field in dataclasses.fields(Options)]
+    values = {}
+    for name, value in given.items():
+        if name not in names:
+            raise unknown("option", name, names)
+        if value is not None:
+            values[name] = _checked(name, value)
+    return Options(**values)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _CHOICES and (not isinstance(value, str) or value not in _CHOICES[name]):
+        raise unknown(f"{name} option", value, _CHOICES[name])
+    if name in _FLAGS:
+        return flag(name, value)
+    if name in _LEAST_COUNTS:
+        return whole_number(name, value, _LEAST_COUNTS[name])
+    if name == "reward_range":
+        return number_range(name, value)
+    if name == "level" and not 0 < number(name, value) < 1:
+        raise OpegymError(f"level must be between 0 and 1, such as 0.95; found {value!r}.")
+    if name == "gamma":
+        return number(name, value, 0, 1)
+    return number(name, value, 1) if name == "clip" else value

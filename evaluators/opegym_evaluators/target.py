@@ -1,0 +1,151 @@
+"""A target policy, as it would have acted at each step of a log."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opegym_core import limits, spaces
+from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.errors import NotApplicableError
+from opegym_core.policy import (
+    AnyPolicy,
+    ConstantPolicy,
+    ContinuousPolicy,
+    Policy,
+    TablePolicy,
+    checked_probabilities,
+)
+from opegym_core.tabulated import TabulatedPolicy
+from opegym_evaluators.evidence import Evidence
+
+_ROWS_AT_ONCE = 16_384
+
+
+class Target:
+    def __init__(self, evidence: Evidence, policy: AnyPolicy) -> None:
+        self.evidence, self.log, self.policy = evidence, evidence.log, policy
+
+    @cached_property
+    def tables(self) -> TabulatedPolicy:
+        """The policy over the log's states."""
+        cells, info = self.evidence.cells, self.log.info
+        assert isinstance(self.policy, Policy)
+        masks = self.log.action_mask if self.policy.obeys_masks else None
+        if masks is not None:
+            by_state = np.ones((cells.states, cells.actions), dtype=bool)
+            by_state[cells.state] = masks
+            if (by_state[cells.state] != masks).any():
+                raise NotApplicableError(
+                    "The allowed actions vary within one observation, so the target is no table. "
+                    "Weighted methods such as 'wpdis' work."
+                )
+            masks = by_state
+        return TabulatedPolicy(
+            self.policy, info.observation_space, info.action_space, cells.index, masks
+        )
+
+    @cached_property
+    def memory_states(self) -> IntArray:
+        """Each row's memory state, as `tables` numbers them."""
+        memory, cells = np.zeros(self.log.steps, dtype=np.int64), self.evidence.cells
+        if self.policy.has_memory:
+            for step, rows in enumerate(self._rows_by_step(skip_last=True)):
+                following = self.tables.at(step).next_memory
+                memory[rows + 1] = following[memory[rows], cells.state[rows], cells.action[rows]]
+        return memory
+
+    @cached_property
+    def taken(self) -> FloatArray:
+        """The probability (or density) that the target gives each logged action."""
+        log, policy, space = self.log, self.policy, self.log.info.action_space
+        taken = np.empty(log.steps)
+        if isinstance(policy, ContinuousPolicy):
+            if policy.deterministic:
+                raise NotApplicableError(
+                    "A deterministic target never repeats a logged continuous action, so weights "
+                    "cannot evaluate it."
+                )
+            for rows, observation, memory in self.situations():
+                taken[rows] = policy.density(observation, memory, space.decode(log.action[rows]))
+            return taken
+        action = spaces.to_index(space, log.action)
+        if (lookup := self._lookup) is not None:
+            return np.asarray(lookup[0].take(lookup[1] * lookup[0].shape[1] + action))
+        for rows, chances in self.probability_blocks():
+            taken[rows] = chances[np.arange(len(rows)), action[rows]]
+        return taken
+
+    def probability_blocks(self) -> Iterator[tuple[IntArray, FloatArray]]:
+        """Yield rows of the log, and the target's probability of every action on them."""
+        log, policy = self.log, self.policy
+        assert isinstance(policy, Policy)
+        if (lookup := self._lookup) is not None:
+            yield from ((rows, lookup[0][lookup[1][rows]]) for rows in self._blocks())
+            return
+        actions = spaces.size(log.info.action_space)
+        for rows, observation, memory in self.situations():
+            mask = None if log.action_mask is None else log.action_mask[rows]
+            yield (
+                rows,
+                checked_probabilities(policy, observation, log.step[rows], memory, actions, mask),
+            )
+
+    @cached_property
+    def _lookup(self) -> tuple[FloatArray, IntArray] | None:
+        """A table of probabilities and each row's place in it, where that saves calls."""
+        log, policy, space = self.log, self.policy, self.log.info.observation_space
+        assert isinstance(policy, Policy)
+        actions = spaces.size(log.info.action_space)
+        if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:
+            return policy.row[None], np.zeros(log.steps, dtype=np.int64)
+        if isinstance(policy, TablePolicy) and (
+            policy.observation_space,
+            policy.table.shape[2],
+        ) == (space, actions):
+            place = spaces.to_index(space, log.observation)
+            if policy.uses_step:
+                place = policy.layer(log.step) * policy.table.shape[1] + place
+            return policy.table.reshape(-1, actions), place
+        if (
+            policy.uses_step
+            or policy.has_memory
+            or policy.obeys_masks
+            or not self.evidence.discrete
+        ):
+            return None
+        if self.evidence.cells.states * actions > limits.TABLE_ENTRIES:
+            return None
+        return self.tables.at(0).probabilities[0], self.evidence.cells.state
+
+    def situations(self) -> Iterator[tuple[IntArray, Any, Array]]:
+        """Yield rows of the log, their observations, and the memory that the target has there."""
+        log, policy, info = self.log, self.policy, self.log.info
+        if not policy.has_memory:
+            for rows in self._blocks():
+                yield (
+                    rows,
+                    info.observation_space.decode(log.observation[rows]),
+                    policy.initial_memory(len(rows)),
+                )
+            return
+        memory = policy.initial_memory(len(log))
+        for rows in self._rows_by_step(skip_last=False):
+            memory = memory[: len(rows)]
+            observation = info.observation_space.decode(log.observation[rows])
+            yield rows, observation, memory
+            memory = np.asarray(
+                policy.remember(memory, observation, info.action_space.decode(log.action[rows]))
+            )
+
+    def _blocks(self) -> Iterator[IntArray]:
+        for start in range(0, self.log.steps, _ROWS_AT_ONCE):
+            yield np.arange(start, min(start + _ROWS_AT_ONCE, self.log.steps))
+
+    def _rows_by_step(self, skip_last: bool) -> Iterator[IntArray]:
+        """Yield each step's rows, longest episode first, so that each is a prefix of the last."""
+        order = np.argsort(-self.log.lengths, kind="stable")
+        first_rows, lengths = self.log.first_rows[order], self.log.lengths[order] - skip_last
+        for step, running in enumerate(np.searchsorted(-lengths, -np.arange(lengths[0]))):
+            yield first_rows[:running] + step
