@@ -1,0 +1,89 @@
+"""The front door: thin functions that resolve names and models, then call the layers below."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from opegym_agents.resolve import resolve, resolve_in
+from opegym_core.errors import OpegymError, number
+from opegym_core.log import Log, LogInfo
+from opegym_core.policy import AnyPolicy
+from opegym_envs import ENVIRONMENTS, describe
+from opegym_envs.truth import policy_value
+from opegym_evaluators.estimate import Estimate
+
+
+def read_log(source: object, **columns: Any) -> Log:
+    """Read a Parquet, CSV, TSV or JSON Lines file, or a pandas, Polars or Arrow table.
+
+    Keywords name your columns, as in `action="item_id"` or `observation=["age", "sex"]`; False
+    ignores a column that has the standard name. `horizon`, `reward_range`, and the full sets of
+    `actions` and `observations` declare what the file does not say. `ordered=False` says that
+    the episodes are not in the order of collection. `encoding` and `decimal` apply to text.
+    """
+    from opegym_core.reading.read import read
+
+    return read(source, **columns)
+
+
+def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> AnyPolicy:
+    """Return a Stable-Baselines3 model, or the path of a saved one, as a policy.
+
+    By default it acts as `model.predict` does; `deterministic=True` is another policy, the one
+    that `evaluate_policy` runs. `normalize` is the `VecNormalize` that the model was trained
+    under, or its saved file, if the model no longer has it. Loading either file unpickles it.
+    """
+    from opegym_agents.sb3.frozen import freeze
+
+    return freeze(model, deterministic=deterministic, normalize=normalize)
+
+
+def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> float:
+    """Return a policy's expected discounted return.
+
+    It is exact for tabular environments, Gymnasium's toy-text ones included. For the bandit it
+    is the mean over a million fixed contexts.
+    """
+    return policy_value(env, resolve_in(env, policy), number("gamma", gamma, 0, 1))
+
+
+def evaluate(
+    log: Log,
+    policy: object,
+    *,
+    method: str = "auto",
+    gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    **options: Any,
+) -> Estimate:
+    """Estimate a policy's expected discounted return from a log, or say why the log cannot tell.
+
+    `policy` is a table, a dict by label, a function, a `Policy`, a Stable-Baselines3 model,
+    "uniform", or a name from the log's environment. docs/api.md lists the options.
+    """
+    from opegym_evaluators.evaluation import answer
+    from opegym_evaluators.evidence import Evidence
+    from opegym_evaluators.options import checked_options
+    from opegym_evaluators.question import Question
+
+    checked = checked_options({"gamma": gamma, "level": level, "seed": seed, **options})
+    evidence = Evidence(log)
+    return answer(Question(evidence, target_policy(log, policy), checked), method).estimate
+
+
+def target_policy(log: Log, given: object) -> AnyPolicy:
+    """Return the core policy for anything that `evaluate` accepts."""
+    if isinstance(given, str) and given != "uniform":
+        given = _named_policy(log.info, given)
+    return resolve(given, log.info.observation_space, log.info.action_space)
+
+
+def _named_policy(info: LogInfo, name: str) -> object:
+    # Only our own ids are made: a foreign one could import any module that a file names.
+    if info.environment not in ENVIRONMENTS or info.environment_keywords is None:
+        raise OpegymError(
+            f"Unknown policy {name!r}. This log names no environment with policies of its own, so "
+            "give 'uniform' or the policy itself."
+        )
+    return describe.named_policy(gym.make(info.environment, **info.environment_keywords), name)

@@ -1,0 +1,27 @@
+"""The command line. Results go to standard output, and bad input exits with status 2."""
+
+import sys
+
+import typer
+
+from opegym.cli import collect, demo, evaluate, inspect
+from opegym.cli.output import printable
+from opegym_core.errors import OpegymError
+
+app = typer.Typer(
+    help="What a policy is worth before you run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (demo.demo, collect.collect, inspect.inspect, evaluate.evaluate):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opegym")
+    except OpegymError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,44 @@
+"""`opegym collect`."""
+
+from typing import Annotated
+
+import typer
+
+from opegym.cli import flags, inputs
+from opegym.cli.output import say
+from opegym_agents import collecting
+from opegym_envs import describe
+from opegym_envs.recording.destination import claim
+
+
+def collect(
+    environment: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id.")],
+    output: Annotated[
+        str, typer.Option("--output", "--out", "-o", help="The Parquet file to write.")
+    ],
+    policy: Annotated[str, typer.Option("--policy", "--agent", help=flags.POLICY_HELP)] = "uniform",
+    episodes: Annotated[int, typer.Option(help="How many episodes to run.")] = 1000,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same log.")] = None,
+    oracle: Annotated[
+        bool, typer.Option("--oracle", help="Also log what the agent saw in secret.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="A keyword of the environment."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an existing file.")
+    ] = False,
+    deterministic: flags.Deterministic = False,
+    normalize: flags.Normalize = None,
+) -> None:
+    """Run a policy in an environment and save the log."""
+    claim(output, overwrite)
+    with inputs.make_env(environment, flags.keywords(settings)) as env:
+        agent = inputs.open_policy(policy, describe.log_info(env), deterministic, normalize)
+        log = collecting.collect(env, agent, episodes, seed=seed, oracle=oracle)
+    log.save(output)
+    say(
+        f"Saved {len(log):,} episodes ({log.steps:,} steps) to {output}. "
+        f"Mean return {log.returns().mean():.6g}."
+    )

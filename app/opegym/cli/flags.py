@@ -1,0 +1,113 @@
+"""Groups of flags that several commands share."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from opegym_core.errors import OpegymError
+
+Command = Callable[..., None]
+Flags = dict[str, tuple[Any, str]]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LogPath = Annotated[
+    str, typer.Argument(metavar="LOG", help="A Parquet, CSV, TSV or JSON Lines file.")
+]
+POLICY_HELP = (
+    "A name, a table in a CSV, JSON or .npy file, or a Stable-Baselines3 .zip file "
+    "(loading one unpickles it, so it must come from someone you trust)."
+)
+Deterministic = Annotated[
+    bool, typer.Option("--deterministic", help="Run an SB3 model without sampling.")
+]
+Normalize = Annotated[
+    str | None, typer.Option(metavar="FILE", help="An SB3 model's VecNormalize file.")
+]
+
+_SEVERAL = "Repeat the flag, or separate names by commas."
+READING: Flags = {
+    "action": (list[str], "The column of actions."),
+    "reward": (str, "The column of rewards."),
+    "observation": (list[str], f"The columns that the policy sees. {_SEVERAL}"),
+    "next_observation": (list[str], "The columns of what it sees next."),
+    "propensity": (str, "The column with the probability of the action taken."),
+    "episode": (str, "The column of episode ids."),
+    "step": (str, "The column of step numbers or times."),
+    "terminated": (str, "The column that marks a real ending."),
+    "truncated": (str, "The column that marks a time limit."),
+    "done": (str, "The column that marks any ending."),
+    "policy_version": (str, "The column that changes when the logger does."),
+    "prior_observation": (str, "The column with a reading from before the episode."),
+    "env_index": (str, "The column that tells parallel environments apart."),
+    "horizon": (int, "The most steps that an episode can have."),
+    "actions": (str, "All actions, as a count or separated by commas."),
+    "observations": (str, "All observations, as a count or separated by commas."),
+    "reward_range": (tuple[float, float], "The least and greatest possible reward."),
+    "ordered": (bool, "Whether the episodes are in the order of collection."),
+    "encoding": (str, "A text file's encoding, if not UTF-8."),
+    "decimal": (str, "A text file's decimal mark, where that is ambiguous."),
+}
+ESTIMATING: Flags = {
+    "method": (str, "The estimator. The default, auto, picks a valid one."),
+    "gamma": (float, "The discount. Default 1."),
+    "level": (float, "The interval's level. Default 0.95."),
+    "seed": (int, "The seed for resampling and fitting. Default 0."),
+    "propensities": (str, "'recorded' or 'estimated'. By default, recorded if the log has them."),
+    "pool": (bool, "Whether steps share one model. By default, unless they differ."),
+    "learned": (bool, "Whether the policy was trained on this log."),
+    "clip": (float, "The largest weight to allow."),
+    "interval": (str, "'influence' (the default) or 'bootstrap'."),
+    "resamples": (int, "The number of bootstrap resamples."),
+    "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
+}
+
+
+def with_flags(**groups: Flags) -> Callable[[Command], Command]:
+    """Give a command each group's flags. It receives those that were set as one dict a group."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for group, flags in groups.items():
+                values = {name: given.pop(name) for name in flags}
+                given[group] = {name: value for name, value in values.items() if value is not None}
+            command(**given)
+
+        parameters = [
+            p for p in inspect.signature(command).parameters.values() if p.name not in groups
+        ]
+        parameters += [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=typer.Option(None, help=text, show_default=False),
+                annotation=kind | None,
+            )
+            for flags in groups.values()
+            for name, (kind, text) in flags.items()
+        ]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        return run
+
+    return decorate
+
+
+def literal(text: str) -> Any:
+    """Return a number, list, true or false for text that spells one, and other text as it is."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def keywords(settings: list[str] | None) -> dict[str, Any]:
+    """Return repeated NAME=VALUE flags as a dict."""
+    pairs = [setting.partition("=") for setting in settings or ()]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise OpegymError(f"Expected NAME=VALUE; found {name!r}.")
+    return {name.strip().replace("-", "_"): literal(value) for name, _, value in pairs}

@@ -1,0 +1,51 @@
+"""From what a user types to logs, environments and policies."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from opegym import api
+from opegym.cli.flags import literal
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log, LogInfo
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".npy", ".parquet")
+
+
+def open_log(path: str, reading: dict[str, Any]) -> Log:
+    keywords = dict(reading)
+    for name in reading.keys() & {"action", "observation", "next_observation"}:
+        keywords[name] = [part.strip() for text in reading[name] for part in text.split(",")]
+    for name in reading.keys() & {"actions", "observations"}:
+        labels = [literal(part.strip()) for part in reading[name].split(",")]
+        keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
+    return api.read_log(path, **keywords)
+
+
+def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags under `evaluate`'s names. The flag --propensity already names a column."""
+    return {("propensity" if name == "propensities" else name): x for name, x in estimating.items()}
+
+
+def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
+    try:
+        return gym.make(name, **keywords)
+    except (gym.error.Error, TypeError, KeyError, ImportError) as error:
+        raise OpegymError(f"Cannot make {name}: {error}") from error
+
+
+def open_policy(
+    text: str, info: LogInfo, deterministic: bool = False, normalize: str | None = None
+) -> object:
+    """Return a file's policy, or the text itself if it is a name."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() == ".zip":
+        return api.from_sb3(path, deterministic=deterministic, normalize=normalize)
+    if deterministic or normalize:
+        raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        from opegym_core.reading.policies import read_policy
+
+        return read_policy(path, info.observation_space, info.action_space)
+    return text

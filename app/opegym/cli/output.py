@@ -1,0 +1,44 @@
+"""Writing to a terminal. Users' text is never read as markup or as control codes."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: object = "") -> None:
+    print(printable(str(text)))
+
+
+def say_json(data: object) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def say_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Show a progress bar on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    return track(
+        items, description, total, console=console, transient=True, disable=not console.is_terminal
+    )

@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pytest
+
+import opegym
+from support import FIX_IF_HOT, maintenance, run_python
+
+
+@pytest.fixture
+def saved(tmp_path):
+    opegym.collect(maintenance(horizon=3), "uniform", 500, seed=0).save(tmp_path / "log.parquet")
+    return tmp_path / "log.parquet"
+
+
+def test_import_loads_nothing_heavy():
+    script = (
+        "import opegym, sys; print({'torch', 'numba', 'sklearn', 'matplotlib'} & set(sys.modules))"
+    )
+    assert run_python("-c", script).stdout.strip() == "set()"
+
+
+def test_collect_inspect_evaluate(cli, tmp_path):
+    path = tmp_path / "log.parquet"
+    collect = ("collect", "Nonstationary-MDP-v0", "-o", path, "--seed", 0, "--set", "horizon=4")
+    assert cli(*collect).status == 0
+    assert "already exists" in cli(*collect).err
+    assert json.loads(cli("inspect", path, "--json").out)["steps"] == 4000
+    assert "changing dynamics found" in " ".join(cli("inspect", path).out.split())
+    result = json.loads(cli("evaluate", path, "--policy", "optimal", "--gamma", 0.9, "--json").out)
+    assert result["value"] == opegym.evaluate(opegym.read_log(path), "optimal", gamma=0.9).value
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.json", "[[1, 0], [0, 1]]"),
+        ("p.json", '{"0": {"0": 1}, "1": 1}'),
+        ("p.csv", "1,0\n0,1\n"),
+        ("p.csv", "1,0;0,0\n0,0;1,0\n"),
+        ("p.csv", "0,1\n1,0\n0,1\n"),
+        ("p.csv", "observation,1,0\n1,1,0\n0,0,1\n"),
+        ("p.csv", ",0,1\n0,1,0\n1,0,1\n"),
+        ("p.csv", "My policy\n\nObservation;Action\n1;1\n0;0\n"),
+        ("p.npy", None),
+    ],
+)
+def test_policy_files(cli, saved, name, text):
+    path = saved.with_name(name)
+    path.write_text(text) if text else np.save(path, FIX_IF_HOT)
+    found = cli("evaluate", saved, "--policy", path, "--method", "pdis", "--json")
+    assert (
+        json.loads(found.out)["value"]
+        == opegym.evaluate(opegym.read_log(saved), FIX_IF_HOT, method="pdis").value
+    )
+
+
+def test_sb3_file_as_policy(cli, saved):
+    model = pytest.importorskip("stable_baselines3").A2C("MlpPolicy", maintenance(), seed=0)
+    model.save(saved.with_name("model.zip"))
+    found = cli(
+        "evaluate", saved, "--policy", saved.with_name("model.zip"), "--method", "pdis", "--json"
+    )
+    assert (
+        json.loads(found.out)["value"]
+        == opegym.evaluate(opegym.read_log(saved), model, method="pdis").value
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("evaluate nowhere.csv --policy uniform", "no file"),
+        ("evaluate LOG --policy fix", "Unknown policy"),
+        ("evaluate LOG --policy expert", "hidden state"),
+        ("evaluate LOG --policy nowhere.json", "nowhere.json"),
+        ("evaluate LOG --policy nowhere.csv", "nowhere.csv"),
+        ("evaluate LOG --policy uniform --reward click", "Unknown reward column 'click'"),
+        ("evaluate LOG --policy uniform --method best", "Unknown method"),
+        ("evaluate LOG", "--policy"),
+        ("collect Nothing-v0 -o x.parquet", "Cannot make"),
+        ("collect Maintenance-POMDP-v0 -o x.parquet --set horizon", "NAME=VALUE"),
+        ("collect Maintenance-POMDP-v0 -o x.parquet --seed -1", "seed"),
+        ("collect Maintenance-POMDP-v0 -o x.csv", "Parquet"),
+    ],
+)
+def test_bad_input_gets_one_message(cli, saved, arguments, message):
+    found = cli(*(saved if word == "LOG" else word for word in arguments.split()))
+    assert (found.status, found.out) == (2, "")
+    assert message in found.err

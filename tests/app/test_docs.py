@@ -1,0 +1,50 @@
+"""The README's code, the docs' code and the examples all run."""
+
+import doctest
+import importlib.util
+import re
+
+import pytest
+
+import opegym_core.model
+import opegym_core.policy
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = ("stable_baselines3", "minari", "dask")
+
+
+def skip_without_extras(code):
+    for name in OPTIONAL:
+        if name in code and importlib.util.find_spec(name) is None:
+            pytest.skip(f"{name} is not installed.")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python\n" in p.read_text()], ids=lambda p: p.name
+)
+def test_code_on_page(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    skip_without_extras(code)
+    run = run_python("-c", code, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(example, tmp_path):
+    skip_without_extras(example.read_text())
+    run = run_python(example, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout
+    assert "In the interval: False" not in run.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", [opegym_core.model, opegym_core.policy])
+def test_docstring_examples(module):
+    assert doctest.testmod(module).failed == 0

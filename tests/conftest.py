@@ -1,0 +1,31 @@
+import os
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+# Tests already run in parallel, and threads on top of that only contend.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process."""
+    from opegym.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["opegym", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Run(stopped.value.code or 0, *capsys.readouterr())
+
+    return run

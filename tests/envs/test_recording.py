@@ -1,0 +1,138 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+
+import opegym
+from support import assert_same_rows, maintenance, run_python
+
+
+class Counter(gym.Env):
+    """Counts in a buffer that it reuses. Action 2 ends the episode."""
+
+    def __init__(self):
+        parts = {
+            "count": gym.spaces.Box(0, 99, (1,)),
+            "pair": gym.spaces.Tuple([gym.spaces.Discrete(3, start=-1), gym.spaces.MultiBinary(2)]),
+        }
+        self.observation_space = gym.spaces.Dict(parts)
+        self.action_space = gym.spaces.Discrete(2, start=1)
+        self.buffer = {"count": np.zeros(1, np.float32), "pair": (-1, np.array([0, 1], np.int8))}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        # In SAME_STEP mode Gymnasium resets before anyone can copy the final observation.
+        self.buffer = {**self.buffer, "count": np.zeros(1, np.float32)}
+        return self.buffer, {}
+
+    def step(self, action):
+        self.buffer["count"] += 1
+        count = float(self.buffer["count"][0])
+        return self.buffer, count, bool(action == 2), count == 3, {}
+
+
+def assert_counts_up(log):
+    frame = log.to_pandas()
+    assert [o["count"][0] for o in frame.observation] == list(frame.step)
+    assert (
+        [o["count"][0] for o in frame.next_observation]
+        == list(frame.reward)
+        == list(frame.step + 1)
+    )
+    assert list(frame.terminated) == list(frame.action == 2)
+    assert list(frame.truncated) == list(frame.step == 2)
+
+
+def test_records_foreign_spaces_buffers_and_running_episodes(tmp_path):
+    env = opegym.RecordTrajectories(Counter())
+    assert len(env.log) == 0
+    for actions in ([1, 1, 2], [1], [2], [1, 1]):
+        env.reset()
+        env.set_propensity(0.25)
+        for action in actions:
+            env.step(action)
+    log = env.log
+    assert_counts_up(log)
+    assert list(log.finished) == [True, False, True, False]
+    assert list(np.isnan(log.propensity)) == list(log.step > 0)
+    log.save(tmp_path / "log.parquet")
+    assert_same_rows(opegym.read_log(tmp_path / "log.parquet"), log)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_each_autoreset_mode(mode):
+    envs = gym.vector.SyncVectorEnv([Counter] * 3, autoreset_mode=mode, copy=False)
+    log = opegym.collect(envs, [0.7, 0.3], 200, seed=0)
+    assert len(log) == 200
+    assert log.finished.all()
+    assert set(log.env_index) == {0, 1, 2}
+    assert log.propensity == pytest.approx(np.array([0.7, 0.3])[log.action])
+    assert_counts_up(log)
+
+
+@pytest.mark.parametrize("mode", ["vector_entry_point", "sync", "async"])
+def test_a_bandits_reset_steps_are_not_transitions(mode):
+    envs = opegym.RecordVectorTrajectories(gym.make_vec("Confounded-Bandit-v0", 2, mode))
+    envs.reset(seed=0)
+    for _ in range(6):
+        envs.step(np.array([0, 1]))
+    envs.close()
+    assert (len(envs.log), envs.log.steps) == (6, 6)
+    assert (envs.log.observation[:, 0] > 0).all()
+
+
+def test_onlookers_lose_what_the_agent_saw_in_secret():
+    for env in (maintenance(), gym.wrappers.RecordEpisodeStatistics(maintenance())):
+        plain, oracle = (opegym.collect(env, "expert", 50, seed=0, oracle=o) for o in (False, True))
+        assert plain.propensity is None
+        assert plain.hidden_state is None
+        assert plain.prior_observation is not None
+        assert (plain.action == oracle.action).all()
+        assert oracle.propensity == pytest.approx(
+            np.where(oracle.action == oracle.hidden_state, 0.9, 0.1)
+        )
+    bandit = gym.make("Confounded-Bandit-v0")
+    plain, oracle = (opegym.collect(bandit, "behavior", 9, seed=0, oracle=o) for o in (False, True))
+    assert (plain.observation.shape, plain.propensity, oracle.hidden_state.shape) == (
+        (9, 15),
+        None,
+        (9, 5),
+    )
+    with pytest.raises(opegym.OpegymError, match="cannot use what the log hides"):
+        opegym.evaluate(oracle, "behavior")
+
+
+@pytest.mark.parametrize("propensity", [0, -0.7, 1.5, [0.5, 0.5], "half"])
+def test_bad_propensity_is_refused(propensity):
+    with pytest.raises(opegym.OpegymError, match="ropensit"):
+        opegym.RecordTrajectories(maintenance()).set_propensity(propensity)
+
+
+def test_never_overwrites_unasked(tmp_path):
+    path = tmp_path / "run.parquet"
+    first, rival = (opegym.RecordTrajectories(maintenance(), path) for _ in range(2))
+    opegym.collect(first, "uniform", 3), opegym.collect(rival, "uniform", 4)
+    first.close()
+    with pytest.raises(opegym.OpegymError, match="Another run"):
+        rival.close()
+    with pytest.raises(opegym.OpegymError, match="already exists"):
+        opegym.RecordTrajectories(maintenance(), path)
+    assert len(opegym.read_log(path)) == 3
+    with opegym.RecordTrajectories(maintenance(), path, overwrite=True) as env:
+        opegym.collect(env, "uniform", 5)
+    assert len(opegym.read_log(path)) == 5
+    path.unlink()
+    rival.close()
+    assert len(opegym.read_log(path)) == 4
+
+
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "RuntimeError"])
+def test_episodes_survive_an_exception(tmp_path, error):
+    script = f"""
+import gymnasium as gym, opegym
+env = opegym.RecordTrajectories(gym.make("Maintenance-POMDP-v0"), "run.parquet")
+opegym.collect(env, "uniform", 7)
+raise {error}
+"""
+    assert error in run_python("-c", script, cwd=tmp_path).stderr
+    assert len(opegym.read_log(tmp_path / "run.parquet")) == 7

@@ -1,0 +1,123 @@
+import itertools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opegym
+from support import SecondHot, assert_mean_near, maintenance, random_table
+
+ODD_STEPS = [[[1 - t % 2, t % 2]] * 2 for t in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("policy", "value", "discounted"),
+    [
+        ("expert", -13.080991736, None),
+        ("fix-if-hot", -13.080991736, -7.861881221),
+        ("always-fix", -13.0, -8.175704635),
+        ("never-fix", -55.418658283, -28.167035761),
+        ("uniform", -17.074368768, -10.264005580),
+        ([[0.9, 0.1], [0.1, 0.9]], -13.874509172, -8.338574097),
+        (ODD_STEPS, -13.9, None),
+        (SecondHot(), -22.063403357, None),
+        (lambda hot: [1 - hot, hot], -13.080991736, None),
+        ({0: 0, 1: {1: 1}}, -13.080991736, None),
+    ],
+)
+def test_maintenance_values(policy, value, discounted):
+    assert opegym.true_value(maintenance(), policy) == pytest.approx(value, abs=1e-9)
+    if discounted is not None:
+        assert opegym.true_value(maintenance(), policy, gamma=0.9) == pytest.approx(
+            discounted, abs=1e-9
+        )
+
+
+@pytest.mark.parametrize("observe_step", [False, True])
+def test_nonstationary_values(observe_step):
+    env = gym.make("Nonstationary-MDP-v0", observe_step=observe_step)
+    values = {
+        "optimal": 1.712787648,
+        "uniform": 0.355186658767578,
+        "always-0": -0.229554432,
+        "always-1": 1.0198697472,
+    }
+    assert {name: opegym.true_value(env, name) for name in values} == pytest.approx(
+        values, abs=1e-9
+    )
+
+
+def test_an_observed_step_serves_as_a_clock():
+    value = opegym.true_value(maintenance(observe_step=True), lambda o: [1 - o[1] % 2, o[1] % 2])
+    assert value == pytest.approx(-13.9)
+
+
+@given(st.integers(0, 10**6))
+def test_memory_policy_value_equals_a_sum_over_all_trajectories(seed):
+    rng = np.random.default_rng(seed)
+    start, moves, seen = (
+        random_table(rng, 2),
+        random_table(rng, 3, 2, 2, 2),
+        random_table(rng, 2, 2),
+    )
+    rewards, choice, update = (
+        rng.normal(size=(3, 2, 2)),
+        random_table(rng, 3, 2, 2),
+        rng.integers(3, size=(3, 2, 2)),
+    )
+
+    class Machine(opegym.Policy):
+        def probabilities(self, observation, step, memory):
+            return choice[memory, observation]
+
+        def remember(self, memory, observation, action):
+            return update[memory, observation, action]
+
+    def value(step, state, memory):
+        return step < 3 and sum(
+            seen[state, o] * choice[memory, o, a] * moves[step, state, a, s]
+            * (rewards[step, state, a] + 0.9 * value(step + 1, s, update[memory, o, a]))
+            for o, a, s in itertools.product(range(2), repeat=3)
+        )  # fmt: skip
+
+    model = opegym.TabularModel(start=start, transitions=moves, rewards=rewards, emissions=seen)
+    found = opegym.true_value(gym.make("Tabular-v0", model=model), Machine(), gamma=0.9)
+    assert found == pytest.approx(sum(start[s] * value(0, s, 0) for s in range(2)))
+
+
+def test_time_limits_count():
+    limited = gym.make("Maintenance-POMDP-v0", max_episode_steps=3)
+    assert opegym.true_value(limited, "always-fix") == pytest.approx(-4)
+    log = opegym.collect(limited, "always-fix", 5, seed=0)
+    assert log.steps == 15
+    assert log.truncated.all()
+    assert not log.terminated.any()
+
+
+def test_frozen_lake_from_its_own_table():
+    env = gym.make("FrozenLake-v1", max_episode_steps=15)
+    down_or_right = [0, 0.5, 0.5, 0]
+    assert_mean_near(
+        opegym.collect(env, down_or_right, 2500, seed=0).returns(),
+        opegym.true_value(env, down_or_right),
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "message"),
+    [
+        (gym.make("CartPole-v1"), "uniform", "no tables"),
+        (gym.wrappers.TransformReward(maintenance(), abs), "uniform", "TransformReward"),
+        (maintenance(), "fix-if-cold", "Did you mean 'fix-if-hot'"),
+        (maintenance(), [[1, 0]] * 3, r"shape \(2, 2\).*found \(3, 2\)"),
+        (maintenance(), [[1, 0], [0.5, 0.4]], r"row \[1\] sums to 0.9"),
+        (maintenance(), ODD_STEPS[:5], "covers 5 steps"),
+        (maintenance(), lambda hot: hot, "probability for each action"),
+        ("Maintenance-POMDP-v0", "uniform", "gym.make"),
+    ],
+)
+def test_refusals(env, policy, message):
+    with pytest.raises(opegym.OpegymError, match=message):
+        opegym.true_value(env, policy)

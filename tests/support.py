@@ -1,0 +1,80 @@
+"""Builders and slow, obvious oracles that several test modules share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+import opegym
+
+ROOT = Path(__file__).parents[1]
+FIX_IF_HOT = [[1, 0], [0, 1]]
+
+
+class SecondHot(opegym.Policy):
+    """Fix on the second hot reading in a row since the last fix."""
+
+    def probabilities(self, observation, step, memory):
+        return np.eye(2)[observation & memory]
+
+    def remember(self, memory, observation, action):
+        return observation & (action == 0)
+
+
+def public_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"The public data set {name} is absent.")
+    return path
+
+
+def maintenance(**keywords):
+    return gym.make("Maintenance-POMDP-v0", **keywords)
+
+
+def random_table(rng, *shape, concentration=3.0):
+    return rng.dirichlet(np.full(shape[-1], concentration), shape[:-1])
+
+
+def random_mdp(rng, states=3, actions=2, horizon=4, ends=True, **keywords):
+    """An MDP whose last state, if it `ends`, is terminal."""
+    start = random_table(rng, states) * (np.arange(states) < states - ends)
+    model = opegym.TabularModel(
+        start=start / start.sum(),
+        transitions=random_table(rng, states, actions, states),
+        rewards=rng.uniform(-1, 1, (states, actions)),
+        terminal=[states - 1] * ends,
+        horizon=horizon,
+        **{"reward_noise": 0.5, **keywords},
+    )
+    return gym.make("Tabular-v0", model=model)
+
+
+def log_of(episodes, **keywords):
+    """A log from lists of (observation, action, reward, propensity)."""
+    rows = [(i, t, *step) for i, episode in enumerate(episodes) for t, step in enumerate(episode)]
+    names = ["episode", "step", "observation", "action", "reward", "propensity"]
+    return opegym.read_log(pd.DataFrame(rows, columns=names), **keywords)
+
+
+def codes(estimate):
+    return {warning.code for warning in estimate.warnings}
+
+
+def assert_mean_near(samples, expected, sigmas=4.5):
+    samples = np.asarray(samples, dtype=float)
+    assert abs(samples.mean() - expected) <= sigmas * samples.std() / len(samples) ** 0.5 + 1e-9
+
+
+def assert_same_rows(first, second):
+    assert first.to_arrow().equals(second.to_arrow())
+
+
+def run_python(*arguments, cwd=None):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd
+    )
