@@ -1,6 +1,6 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
@@ -11,6 +11,9 @@ from opegym_core.policy import AnyPolicy
 from opegym_envs import ENVIRONMENTS, describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators.estimate import Estimate
+
+if TYPE_CHECKING:
+    from opegym_evaluators.confounded.latent.fit import LatentFit
 
 
 def read_log(source: object, **columns: Any) -> Log:
@@ -70,6 +73,16 @@ def evaluate(
     checked = checked_options({"gamma": gamma, "level": level, "seed": seed, **options})
     evidence = Evidence(log)
     return answer(Question(evidence, target_policy(log, policy), checked), method).estimate
+
+
+def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":
+    """Fit the hidden-state model that the method `latent` uses, to look at, reuse or train in."""
+    from opegym_evaluators.confounded.latent.fit import LatentFit
+    from opegym_evaluators.evidence import Evidence
+    from opegym_evaluators.options import checked_options
+
+    options = checked_options({"hidden_states": hidden_states, "seed": seed})
+    return LatentFit(Evidence(log), options.hidden_states, options.seed)
 
 
 def target_policy(log: Log, given: object) -> AnyPolicy:

@@ -5,6 +5,7 @@ from opegym_core.errors import NotApplicableError
 HORIZON = 1_000_000
 TABLE_ENTRIES = 50_000_000
 MEMORY_STATES = 10_000
+HIDDEN_STATES = 32
 
 
 def check_table(what: str, entries: float, instead: str) -> None:

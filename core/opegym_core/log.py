@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -143,6 +143,13 @@ class Log:
         lengths = self.lengths[episodes]
         shift = self.first_rows[episodes] - (np.cumsum(lengths) - lengths)
         return np.asarray(np.arange(lengths.sum()) + np.repeat(shift, lengths))
+
+    def rows_by_step(self, skip_last: bool = False) -> Iterator[IntArray]:
+        """Yield each step's rows, longest episode first, so each step's episodes start the last's."""
+        order = np.argsort(-self.lengths, kind="stable")
+        first_rows, lengths = self.first_rows[order], self.lengths[order] - skip_last
+        for step, running in enumerate(np.searchsorted(-lengths, -np.arange(lengths[0]))):
+            yield first_rows[:running] + step
 
     def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Log:
         """Return the episodes that a slice, index, list of indices or mask selects."""

@@ -6,6 +6,7 @@ ENVIRONMENTS = {
     "Maintenance-POMDP-v0": "maintenance:MaintenanceEnv",
     "Nonstationary-MDP-v0": "nonstationary:NonstationaryEnv",
     "Confounded-Bandit-v0": "bandit:ConfoundedBanditEnv",
+    "Decoupled-POMDP-v0": "decoupled:DecoupledEnv",
     "Tabular-v0": "tabular:TabularEnv",
 }
 

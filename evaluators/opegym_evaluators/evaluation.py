@@ -10,4 +10,6 @@ from opegym_evaluators.question import Question
 def answer(question: Question, method: str) -> Result:
     if method not in ["auto", *METHODS]:
         raise unknown("method", method, ["auto", *METHODS])
+    if method == "auto" and question.options.fit is not None:
+        method = "latent"
     return auto.choose(question) if method == "auto" else run_method(question, method)

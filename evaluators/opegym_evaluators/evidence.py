@@ -78,7 +78,7 @@ class Evidence:
         if not self.discrete:
             raise NotApplicableError(
                 "This needs discrete observations and actions, and the log's are continuous. "
-                "Weighted methods such as 'wpdis' work with recorded propensities."
+                "'wpdis' works with recorded propensities, and 'bounds' without."
             )
         return number_cells(self.log, self.horizon)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_core.errors import NotApplicableError
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators import intervals
 from opegym_evaluators.estimate import Estimate, Interval, Notice, Verdict
 from opegym_evaluators.evidence import Evidence
@@ -106,6 +106,8 @@ def _resampled_values(question: Question, method: str) -> FloatArray:
     """Refit everything on resampled episodes, so that normalised weights are normalised anew."""
     log, options = question.log, question.options
     rng = np.random.default_rng(options.seed)
+    if options.fit is not None:
+        raise OpegymError("The bootstrap refits the model, so it cannot use a given fit.")
     values = []
     for _ in range(options.resamples):
         sample = Evidence(log[rng.integers(len(log), size=len(log))], checked_as=question.evidence)

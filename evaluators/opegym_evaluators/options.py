@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opegym_core import limits
 from opegym_core.errors import OpegymError, flag, number, number_range, unknown, whole_number
 
 _CHOICES = {
     "propensity": ("recorded", "estimated"),
     "interval": ("influence", "bootstrap"),
+    "confounder": ("persistent", "memoryless"),
     "unvisited": ("backoff", "zero"),
 }
 _FLAGS = ("pool", "learned")
-_LEAST_COUNTS = {"seed": 0, "resamples": 20}
+_LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Options:
     interval: str = "influence"
     resamples: int = 400
     unvisited: str = "backoff"
+    hidden_states: int | None = None
+    fit: object = None
+    proxy: int | None = None
+    odds_ratio: float | None = None
+    confounder: str = "persistent"
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:
@@ -52,10 +59,12 @@ def _checked(name: str, value: Any) -> Any:
         return flag(name, value)
     if name in _LEAST_COUNTS:
         return whole_number(name, value, _LEAST_COUNTS[name])
+    if name == "hidden_states":
+        return whole_number(name, value, 1, limits.HIDDEN_STATES)
     if name == "reward_range":
         return number_range(name, value)
     if name == "level" and not 0 < number(name, value) < 1:
         raise OpegymError(f"level must be between 0 and 1, such as 0.95; found {value!r}.")
     if name == "gamma":
         return number(name, value, 0, 1)
-    return number(name, value, 1) if name == "clip" else value
+    return number(name, value, 1) if name in ("clip", "odds_ratio") else value

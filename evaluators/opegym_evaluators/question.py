@@ -87,6 +87,8 @@ class Answer:
     extra_variance: float = 0.0
     slack: tuple[float, float] = (0.0, 0.0)
     interval: Interval | None = None
+    #: If set, term i of `influence` stands for all episodes whose number is i modulo this.
+    blocks: int | None = None
     warnings: list[Notice] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     diagnostics: dict[str, Any] = field(default_factory=dict)

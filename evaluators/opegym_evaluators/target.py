@@ -51,7 +51,7 @@ class Target:
         """Each row's memory state, as `tables` numbers them."""
         memory, cells = np.zeros(self.log.steps, dtype=np.int64), self.evidence.cells
         if self.policy.has_memory:
-            for step, rows in enumerate(self._rows_by_step(skip_last=True)):
+            for step, rows in enumerate(self.log.rows_by_step(skip_last=True)):
                 following = self.tables.at(step).next_memory
                 memory[rows + 1] = following[memory[rows], cells.state[rows], cells.action[rows]]
         return memory
@@ -131,7 +131,7 @@ class Target:
                 )
             return
         memory = policy.initial_memory(len(log))
-        for rows in self._rows_by_step(skip_last=False):
+        for rows in log.rows_by_step():
             memory = memory[: len(rows)]
             observation = info.observation_space.decode(log.observation[rows])
             yield rows, observation, memory
@@ -142,10 +142,3 @@ class Target:
     def _blocks(self) -> Iterator[IntArray]:
         for start in range(0, self.log.steps, _ROWS_AT_ONCE):
             yield np.arange(start, min(start + _ROWS_AT_ONCE, self.log.steps))
-
-    def _rows_by_step(self, skip_last: bool) -> Iterator[IntArray]:
-        """Yield each step's rows, longest episode first, so that each is a prefix of the last."""
-        order = np.argsort(-self.log.lengths, kind="stable")
-        first_rows, lengths = self.log.first_rows[order], self.log.lengths[order] - skip_last
-        for step, running in enumerate(np.searchsorted(-lengths, -np.arange(lengths[0]))):
-            yield first_rows[:running] + step

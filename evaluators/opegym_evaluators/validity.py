@@ -23,7 +23,7 @@ def require_no_confounding(question: Question, answer: Answer) -> None:
                 "hidden-state",
                 "The step before predicts what happens next, so the observation is not the whole "
                 f"state (p = {evidence.hidden_state_p:.2g}), and this estimate may be far off with "
-                "any amount of data. Record the logger's propensities, or what it saw.",
+                "any amount of data. Try 'latent', or record the logger's propensities.",
             )
         )
     if evidence.logger_saw_more:

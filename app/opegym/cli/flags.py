@@ -61,6 +61,10 @@ ESTIMATING: Flags = {
     "clip": (float, "The largest weight to allow."),
     "interval": (str, "'influence' (the default) or 'bootstrap'."),
     "resamples": (int, "The number of bootstrap resamples."),
+    "hidden_states": (int, "The number of hidden states. By default it is estimated."),
+    "proxy": (int, "For 'decoupled': which part of the observation reads the hidden state."),
+    "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
+    "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
 }
 

@@ -1,5 +1,6 @@
 """One column at a time: numbers, flags, labels and features, each checked."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -159,9 +160,9 @@ def _labels(
     if declared is None and table.lines is not None and is_text(column):
         _refuse_near_twins(name, seen)
     labels = sorted(seen if declared is None else declared)
-    by_text = {str(label).casefold(): place for place, label in enumerate(labels)}
+    by_text = {_spelling(label): place for place, label in enumerate(labels)}
     exact = {label: place for place, label in enumerate(labels)}
-    places = np.array([exact.get(x, by_text.get(str(x).casefold(), -1)) for x in seen])
+    places = np.array([exact.get(x, by_text.get(_spelling(x), -1)) for x in seen])
     if (places < 0).any():
         problem = f"That is not among the declared values: {listing(labels)}."
         table.refuse(name, places[rows[: len(table.data)]] < 0, problem)
@@ -169,12 +170,17 @@ def _labels(
     return Finite(labels), places[rows]
 
 
+def _spelling(label: object) -> str:
+    """Return a label without what typing varies: case, spacing, Unicode form and a final stop."""
+    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
+
+
 def _refuse_near_twins(name: str, labels: Sequence[str]) -> None:
     first_spelling: dict[str, str] = {}
     for label in labels:
-        if (twin := first_spelling.setdefault(label.casefold(), label)) != label:
+        if (twin := first_spelling.setdefault(_spelling(label), label)) != label:
             raise OpegymError(
-                f"Column {name!r} has both {twin!r} and {label!r}, which differ only in case. "
+                f"Column {name!r} has both {twin!r} and {label!r}, which look like one label. "
                 "Use one spelling, or declare the labels with actions= or observations=."
             )
 

@@ -86,7 +86,7 @@ def _explain_mean_weight(
 ) -> None:
     if (
         mean < 1
-        and (share := _uncovered_share(question, weights, recorded)) > coverage.MOST_UNCOVERED
+        and (share := uncovered_share(question, weights, recorded)) > coverage.MOST_UNCOVERED
     ):
         # Episodes that the weights do not account for could have earned anything.
         final, returns = weights.values[weights.log.last_rows], weights.log.returns(question.gamma)
@@ -107,7 +107,7 @@ def _explain_mean_weight(
     )
 
 
-def _uncovered_share(question: Question, weights: Weights, recorded: bool) -> float:
+def uncovered_share(question: Question, weights: Weights, recorded: bool) -> float:
     """Return the share of the target's episodes that reach an action the logger never takes."""
     log, evidence = question.log, question.evidence
     if log.info.action_space.counts is None:

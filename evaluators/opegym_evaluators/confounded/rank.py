@@ -1,0 +1,45 @@
+"""Tests of a count table's rank, which is how many hidden states link its rows and columns."""
+
+import numpy as np
+from scipy.special import chdtrc
+
+from opegym_core import limits
+from opegym_core.arrays import FloatArray, IntArray, renumber
+
+_LEAST_MARGIN = 50
+
+
+def beyond_rank(counts: FloatArray, rank: int) -> tuple[float, int]:
+    """Return the χ² statistic for dependence beyond `rank`, and its degrees of freedom."""
+    counts = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
+    if min(counts.shape) <= rank:
+        return 0.0, 0
+    scaled = counts / np.sqrt(np.outer(counts.sum(axis=1), counts.sum(axis=0)))
+    singular = np.linalg.svd(scaled, compute_uv=False)[rank:]
+    return float(counts.sum() * (singular @ singular)), (counts.shape[0] - rank) * (
+        counts.shape[1] - rank
+    )
+
+
+def p_value(statistic: float, freedom: int) -> float:
+    return float(chdtrc(freedom, statistic)) if freedom else 1.0
+
+
+def count_tables(group: IntArray, row: IntArray, column: IntArray) -> list[FloatArray]:
+    """Return a table for each group, without the rows and columns too rare for a χ² test."""
+    tables = []
+    for number in np.unique(group):
+        (rows, down), (columns, across) = (renumber(key[group == number]) for key in (row, column))
+        limits.check_table("The proxy's table", len(rows) * len(columns), "Try 'latent'.")
+        counts = np.bincount(down * len(columns) + across, minlength=len(rows) * len(columns))
+        table = counts.reshape(len(rows), -1).astype(np.float64)
+        tables.append(
+            table[table.sum(axis=1) >= _LEAST_MARGIN][:, table.sum(axis=0) >= _LEAST_MARGIN]
+        )
+    return tables
+
+
+def rank_at_most_p(tables: list[FloatArray], rank: int) -> float:
+    """Return the p-value that no table's rank exceeds `rank`."""
+    tests = [beyond_rank(table, rank) for table in tables]
+    return p_value(sum(statistic for statistic, _ in tests), sum(freedom for _, freedom in tests))
