@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opegym.api import evaluate, fit_latent, from_sb3, read_log, true_value
+from opegym.api import evaluate, fit_latent, from_sb3, read_log, study, true_value
 from opegym_agents.collecting import collect
 from opegym_core.errors import OpegymError
 from opegym_core.log import Log
@@ -29,6 +29,7 @@ __all__ = [
     "fit_latent",
     "from_sb3",
     "read_log",
+    "study",
     "true_value",
 ]
 

@@ -1,9 +1,11 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from opegym import studies
 from opegym_agents.resolve import resolve, resolve_in
 from opegym_core.errors import OpegymError, number
 from opegym_core.log import Log, LogInfo
@@ -13,7 +15,9 @@ from opegym_envs.truth import policy_value
 from opegym_evaluators.estimate import Estimate
 
 if TYPE_CHECKING:
+    from opegym.studies.runner import StudyResult
     from opegym_evaluators.confounded.latent.fit import LatentFit
+    from opegym_evaluators.question import Question
 
 
 def read_log(source: object, **columns: Any) -> Log:
@@ -66,13 +70,37 @@ def evaluate(
     "uniform", or a name from the log's environment. docs/api.md lists the options.
     """
     from opegym_evaluators.evaluation import answer
+
+    options |= {"gamma": gamma, "level": level, "seed": seed}
+    return answer(questions(log, {"": policy}, options)[""], method).estimate
+
+
+def questions(
+    log: Log, policies: Mapping[str, object], options: Mapping[str, Any]
+) -> dict[str, "Question"]:
+    """Return one question for each policy. They share the log's checks and fits."""
     from opegym_evaluators.evidence import Evidence
     from opegym_evaluators.options import checked_options
     from opegym_evaluators.question import Question
 
-    checked = checked_options({"gamma": gamma, "level": level, "seed": seed, **options})
-    evidence = Evidence(log)
-    return answer(Question(evidence, target_policy(log, policy), checked), method).estimate
+    checked, evidence = checked_options(options), Evidence(log)
+    return {
+        name: Question(evidence, target_policy(log, x), checked) for name, x in policies.items()
+    }
+
+
+def study(
+    name: str,
+    *,
+    replications: int | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    only: Mapping[str, Any] | None = None,
+) -> "StudyResult":
+    """Run one of the studies of `opegym study`. The result has `table`, `summary` and `figure`."""
+    from opegym.studies.runner import run
+
+    return run(studies.find(name), replications, seed, workers, only)
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":

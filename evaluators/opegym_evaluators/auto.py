@@ -1,7 +1,9 @@
-"""`auto`: the most precise method that is valid for this log."""
+"""`auto`: the most precise method that is valid for this log, checked against the others."""
 
 import dataclasses
+from collections.abc import Iterator
 
+from opegym_core import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.judging import Result, run_method
 from opegym_evaluators.question import Question
@@ -18,24 +20,24 @@ def valid_methods(question: Question) -> tuple[list[str], str]:
             "wdr",
         ], "Nothing suggests that the observation is less than the whole state."
     if evidence.has_true_propensities:
-        return [
-            "wdr",
-            "wpdis",
-        ], "The log hides part of the state, but true propensities keep weights valid."
+        return ["wdr", "latent"], "The log hides part of the state, but has true propensities."
+    several_parts = isinstance(question.log.info.observation_space, spaces.Product)
     return [
-        "model"
-    ], "The log hides part of the state and has no true propensities, so no method is valid."
+        "latent",
+        "decoupled" if several_parts else "proximal-history",
+    ], "The log hides part of the state."
+
+
+def _results(question: Question, methods: list[str]) -> Iterator[Result]:
+    for method in methods:
+        try:
+            yield run_method(question, method)
+        except NotApplicableError:
+            continue
 
 
 def choose(question: Question) -> Result:
     methods, reason = valid_methods(question)
-    results, refusals = [], []
-    for method in methods:
-        try:
-            results.append(run_method(question, method))
-        except NotApplicableError as refusal:
-            refusals.append(refusal)
-    if not results:
-        raise refusals[0]
+    results = list(_results(question, methods)) or [run_method(question, "bounds")]
     best = next((r for r in results if r.estimate.verdict == "supported"), results[0])
     return Result(dataclasses.replace(best.estimate, explanation=reason), best.answer)

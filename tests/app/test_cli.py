@@ -88,3 +88,14 @@ def test_bad_input_gets_one_message(cli, saved, arguments, message):
     found = cli(*(saved if word == "LOG" else word for word in arguments.split()))
     assert (found.status, found.out) == (2, "")
     assert message in found.err
+
+
+def test_demo_needs_no_pytorch_and_saves_its_picture(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from opegym.cli import main; main()"
+    run = run_python("-c", script, "demo", "--episodes", 2000, "--plot", tmp_path / "demo.png")
+    assert run.returncode == 0, run.stderr
+    truth, naive, ours = map(
+        float, next(x for x in run.stdout.splitlines() if x.startswith("never")).split()[1:4]
+    )
+    assert (truth, naive, ours) == pytest.approx((-55.42, -2.33, -55.42), abs=4)
+    assert (tmp_path / "demo.png").stat().st_size > 10_000

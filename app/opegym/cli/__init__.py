@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opegym.cli import collect, demo, evaluate, inspect
+from opegym.cli import collect, demo, evaluate, inspect, study
 from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (demo.demo, collect.collect, inspect.inspect, evaluate.evaluate):
+for _command in (demo.demo, collect.collect, inspect.inspect, evaluate.evaluate, study.study):
     app.command()(_command)
 
 

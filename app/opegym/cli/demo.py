@@ -8,6 +8,7 @@ import typer
 from opegym import api
 from opegym.cli.output import progress, say, say_table
 from opegym_agents.collecting import collect
+from opegym_evaluators.estimate import Estimate
 
 _POLICIES = ("always-fix", "fix-if-hot", "uniform", "never-fix")
 
@@ -15,16 +16,70 @@ _POLICIES = ("always-fix", "fix-if-hot", "uniform", "never-fix")
 def demo(
     episodes: Annotated[int, typer.Option(help="How many episodes the expert logs.")] = 10_000,
     seed: Annotated[int, typer.Option(help="The same seed gives the same log.")] = 0,
+    plot: Annotated[
+        str | None, typer.Option("--plot", "--save", metavar="FILE", help="Save the picture.")
+    ] = None,
 ) -> None:
-    """See standard evaluation go wrong on a confounded log."""
+    """See standard evaluation go wrong on a confounded log, and opegym get it right."""
+    from opegym_evaluators.evaluation import answer
+
     env = gym.make("Maintenance-POMDP-v0")
     log = collect(env, "expert", episodes, seed=seed)
-    rows = []
-    for name in progress(_POLICIES, "Evaluating"):
-        naive, ours = api.evaluate(log, name, method="pdis"), api.evaluate(log, name)
-        rows.append((name, f"{api.true_value(env, name):.2f}", f"{naive.value:.2f}", ours.verdict))
     say(
         f"An expert maintained a machine for {episodes:,} episodes. The expert could see whether it"
     )
     say("was broken; the log shows only whether it ran hot. What are other policies worth?\n")
-    say_table(("policy", "truth", "naive estimate", "verdict"), rows)
+    questions = api.questions(log, {name: name for name in _POLICIES}, {})
+    rows = [
+        (
+            name,
+            api.true_value(env, name),
+            answer(question, "pdis").estimate.value,
+            answer(question, "auto").estimate,
+        )
+        for name, question in progress(questions.items(), "Fitting", len(questions))
+    ]
+    say_table(
+        ("policy", "truth", "naive", "opegym", "95% interval", "verdict", "method"),
+        (
+            (
+                name,
+                f"{truth:.2f}",
+                f"{naive:.2f}",
+                f"{e.value:.2f}",
+                "[{:.2f}, {:.2f}]".format(*e.interval),
+                e.verdict,
+                e.method,
+            )
+            for name, truth, naive, e in rows
+        ),
+    )
+    favourite = max(rows, key=lambda row: row[2])
+    say(
+        f"\nNaive importance sampling ranks {favourite[0]} first, at {favourite[2]:.1f}. "
+        f"It is worth {favourite[1]:.1f}."
+    )
+    if plot is not None:
+        _draw(rows, plot)
+        say(f"Saved {plot}")
+
+
+def _draw(rows: list[tuple[str, float, float, Estimate]], path: str) -> None:
+    from opegym import plots
+
+    figure, (axes,) = plots.panels(1, 7.5, 3.2)
+    for place, (_, truth, naive, ours) in enumerate(rows):
+        axes.plot([truth] * 2, [place - 0.35, place + 0.35], color="black", label="truth")
+        axes.plot(naive, place - 0.12, "X", ms=9, color=plots.RED, label="naive estimate")
+        axes.plot(ours.interval, [place + 0.12] * 2, color=plots.BLUE, lw=2)
+        axes.plot(
+            ours.value, place + 0.12, "o", ms=5, color=plots.BLUE, label="opegym, with 95% interval"
+        )
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.invert_yaxis()
+    axes.set(
+        xlabel="value (higher is better)",
+        title="Four policies, valued from an expert's confounded log",
+    )
+    plots.legend(figure)
+    plots.save(figure, path)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 from rich.text import Text
+
+from opegym_evaluators.estimate import short
 
 T = TypeVar("T")
 
@@ -34,6 +36,15 @@ def say_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+
+
+def say_frame(frame: Any) -> None:
+    """Print a pandas table with short numbers."""
+    rows = (
+        [short(x) if isinstance(x, float) else str(x) for x in row]
+        for row in frame.itertuples(index=False)
+    )
+    say_table([name.replace("_", " ") for name in frame.columns], rows)
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

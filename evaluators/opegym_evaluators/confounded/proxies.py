@@ -87,9 +87,9 @@ def _estimate(
 ) -> Answer:
     log, answer = question.log, Answer(0.0)
     _require_proxy(design)
-    states = _hidden_states(question, design, answer)
-    if design.pooled and _misfit_p(design, states, by_step=True) < _MISFIT_LEVEL <= _misfit_p(
-        design, states
+    most = min(question.options.hidden_states or design.shape[3], design.shape[3])
+    if design.pooled and _misfit_p(design, most, by_step=True) < _MISFIT_LEVEL <= _misfit_p(
+        replace(design, pooled=False), most
     ):
         if question.options.pool is None and unpooled and log.prior_observation is not None:
             design = replace(unpooled, pooled=False)
@@ -97,6 +97,7 @@ def _estimate(
             answer.warnings.append(
                 validity.changing_dynamics("Log a prior reading, and use pool=False.")
             )
+    states = _hidden_states(question, design, answer)
     if design.pooled:
         answer.assumptions.append(validity.SAME_EVERY_STEP)
 

@@ -40,6 +40,25 @@ def count_tables(group: IntArray, row: IntArray, column: IntArray) -> list[Float
 
 
 def rank_at_most_p(tables: list[FloatArray], rank: int) -> float:
-    """Return the p-value that no table's rank exceeds `rank`."""
-    tests = [beyond_rank(table, rank) for table in tables]
-    return p_value(sum(statistic for statistic, _ in tests), sum(freedom for _, freedom in tests))
+    """Return the p-value that no table's rank exceeds `rank`.
+
+    Above rank 1 a cell's variance no longer follows its margins, so the statistic's mean and
+    variance are estimated, and matched to a scaled χ².
+    """
+    statistic = mean = variance = 0.0
+    for table in tables:
+        counts = table[table.sum(axis=1) > 0][:, table.sum(axis=0) > 0]
+        if min(counts.shape) <= rank:
+            continue
+        margins = np.outer(counts.sum(axis=1), counts.sum(axis=0))
+        left, singular, right = np.linalg.svd(counts / np.sqrt(margins), full_matrices=False)
+        rows, columns = (np.eye(len(v)) - v[:, :rank] @ v[:, :rank].T for v in (left, right.T))
+        noise = counts.sum() * counts / margins
+        statistic += counts.sum() * (singular[rank:] @ singular[rank:])
+        mean += rows.diagonal() @ noise @ columns.diagonal()
+        variance += 2 * (noise * (rows**2 @ noise @ columns**2)).sum()
+    return (
+        float(chdtrc(2 * mean**2 / variance, 2 * mean * statistic / variance))
+        if variance > 1e-9
+        else 1.0
+    )

@@ -1,15 +1,50 @@
 """The forward-backward pass, for eight starts at once: they fill the processor's vector lanes."""
 
+from typing import Any
+
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 
 from opegym_core.arrays import FloatArray, IntArray
 
 LANES = 8
-_u = np.uint64  # Unsigned indices need no check for wrapping round.
 
 
-@njit(cache=True, fastmath=True, error_model="numpy", nogil=True)
+def _lane_operation(accumulate: bool) -> Any:
+    """Return f(out, i, a, j, b, k), which sets or adds a[j] * b[k] to out[i] for rows of LANES.
+
+    Numba unrolls a loop this short instead of vectorising it, which is several times slower.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        row = ir.VectorType(ir.DoubleType(), LANES).as_pointer()
+        out, a, b = (
+            builder.gep(
+                builder.bitcast(context.make_array(kind)(context, builder, array).data, row),
+                [index],
+            )
+            for kind, array, index in zip(
+                signature.args[::2], arguments[::2], arguments[1::2], strict=True
+            )
+        )
+        result = builder.fmul(builder.load(a, align=8), builder.load(b, align=8))
+        builder.store(
+            builder.fadd(builder.load(out, align=8), result) if accumulate else result, out, align=8
+        )
+
+    def operation(_: Any, out: Any, i: Any, a: Any, j: Any, b: Any, k: Any) -> Any:
+        assert out.layout == a.layout == b.layout == "C"
+        return types.void(out, types.intp, a, types.intp, b, types.intp), generate
+
+    return intrinsic(operation)
+
+
+_multiply, _add_product = _lane_operation(False), _lane_operation(True)
+
+
+@njit(cache=True, error_model="numpy", nogil=True)
 def expected_counts(
     symbol: IntArray,
     lengths: IntArray,
@@ -23,94 +58,71 @@ def expected_counts(
 
     Those are (states, lanes), (actions, states, states, lanes) and (symbols, states, lanes).
     """
-    states = len(start)
-    # Flat local copies let the compiler see that nothing overlaps and that rows are LANES long.
-    first, move, emit = start.copy().ravel(), moves.copy().ravel(), emitted.copy().ravel()
-    first_count, move_count, emit_count = (
-        np.zeros(first.size),
-        np.zeros(move.size),
-        np.zeros(emit.size),
+    k = len(start)
+    start_count, move_count, emit_count = (
+        np.zeros(start.shape),
+        np.zeros(moves.shape),
+        np.zeros(emitted.shape),
     )
-    width = states * LANES
-    forward, scales = np.empty(lengths.max() * width), np.empty(lengths.max() * LANES)
-    backward, ahead = np.empty(width), np.empty(width)
-    likelihood, product, total = np.zeros(LANES), np.empty(LANES), np.empty(LANES)
-    row = 0
+    forward, scales = np.empty((lengths.max(), k, LANES)), np.empty((lengths.max(), LANES))
+    backward, ahead = np.empty((k, LANES)), np.empty((k, LANES))
+    likelihood, product, total, one = (
+        np.zeros(LANES),
+        np.ones(LANES),
+        np.empty(LANES),
+        np.ones(LANES),
+    )
+    first = 0
     for episode in range(len(lengths)):
         length, times = lengths[episode], weight[episode]
-        for lane in range(LANES):
-            product[lane] = 1.0
         for step in range(length):
-            here, seen = _u(step * width), _u(symbol[row + step] * width)
-            for lane in range(LANES):
-                total[lane] = 1e-100
-            for j in range(states):
-                to = _u(j * LANES)
-                if step == 0:
-                    for lane in range(LANES):
-                        ahead[to + _u(lane)] = first[to + _u(lane)]
-                else:
-                    for lane in range(LANES):
-                        ahead[to + _u(lane)] = 0.0
-                    table = action_of[symbol[row + step - 1]] * states * width
-                    for i in range(states):
-                        before, link = (
-                            _u((step - 1) * width + i * LANES),
-                            _u(table + i * width) + to,
+            seen = symbol[first + step] * k
+            if step:
+                table = action_of[symbol[first + step - 1]] * k * k
+                for j in range(k):
+                    _multiply(ahead, j, forward, (step - 1) * k, moves, table + j)
+                    for i in range(1, k):
+                        _add_product(
+                            ahead, j, forward, (step - 1) * k + i, moves, table + i * k + j
                         )
-                        for lane in range(LANES):
-                            ahead[to + _u(lane)] += (
-                                forward[before + _u(lane)] * move[link + _u(lane)]
-                            )
-                for lane in range(LANES):
-                    ahead[to + _u(lane)] *= emit[seen + to + _u(lane)]
-                    total[lane] += ahead[to + _u(lane)]
-            least = 1.0
+            for j in range(k):
+                if not step:
+                    _multiply(ahead, j, start, j, one, 0)
+                _multiply(ahead, j, ahead, j, emitted, seen + j)
+            _multiply(total, 0, ahead, 0, one, 0)
+            for j in range(1, k):
+                _add_product(total, 0, ahead, j, one, 0)
+            _multiply(product, 0, product, 0, total, 0)
+            tiny = False
             for lane in range(LANES):
-                product[lane] *= total[lane]
-                least = min(least, product[lane])
-                total[lane] = 1.0 / total[lane]
-                scales[_u(step * LANES + lane)] = total[lane]
-            for j in range(states):
-                to = _u(j * LANES)
+                scales[step, lane] = 1.0 / (total[lane] + 1e-200)
+                tiny |= product[lane] < 1e-150
+            for j in range(k):
+                _multiply(forward, step * k + j, ahead, j, scales, step)
+            # Logarithms are dear, so the product runs on until it is tiny or the weight changes.
+            last = step == length - 1
+            if tiny or (last and (episode == len(lengths) - 1 or weight[episode + 1] != times)):
                 for lane in range(LANES):
-                    forward[here + to + _u(lane)] = ahead[to + _u(lane)] * total[lane]
-            if least < 1e-150 or step == length - 1:  # Logarithms are dear, so take few.
-                for lane in range(LANES):
-                    likelihood[lane] += times * np.log(product[lane])
+                    likelihood[lane] += times * np.log(product[lane] + 1e-300)
                     product[lane] = 1.0
 
-        for place in range(width):
-            backward[place] = times
-        for step in range(length - 1, -1, -1):
-            here, seen, scale = _u(step * width), _u(symbol[row + step] * width), _u(step * LANES)
-            for j in range(states):
-                to = _u(j * LANES)
-                for lane in range(LANES):
-                    at = to + _u(lane)
-                    emit_count[seen + at] += forward[here + at] * backward[at]
-                    ahead[at] = backward[at] * emit[seen + at] * scales[scale + _u(lane)]
-            if step == 0:
-                break
-            table = action_of[symbol[row + step - 1]] * states * width
-            for i in range(states):
-                before = _u((step - 1) * width + i * LANES)
-                for lane in range(LANES):
-                    total[lane] = 0.0
-                for j in range(states):
-                    to, link = _u(j * LANES), _u(table + i * width + j * LANES)
-                    for lane in range(LANES):
-                        onward = move[link + _u(lane)] * ahead[to + _u(lane)]
-                        total[lane] += onward
-                        move_count[link + _u(lane)] += forward[before + _u(lane)] * onward
-                for lane in range(LANES):
-                    backward[_u(i * LANES + lane)] = total[lane]
-        for place in range(width):
-            first_count[place] += forward[place] * backward[place]
-        row += length
-    return (
-        likelihood,
-        first_count.reshape(start.shape),
-        move_count.reshape(moves.shape),
-        emit_count.reshape(emitted.shape),
-    )
+        backward[:] = times
+        for step in range(length - 1, 0, -1):
+            seen, table = symbol[first + step] * k, action_of[symbol[first + step - 1]] * k * k
+            for j in range(k):
+                _add_product(emit_count, seen + j, forward, step * k + j, backward, j)
+                _multiply(total, 0, emitted, seen + j, scales, step)
+                _multiply(ahead, j, backward, j, total, 0)
+            for i in range(k):
+                _multiply(backward, i, moves, table + i * k, ahead, 0)
+                for j in range(1, k):
+                    _add_product(backward, i, moves, table + i * k + j, ahead, j)
+                for j in range(k):
+                    _add_product(
+                        move_count, table + i * k + j, forward, (step - 1) * k + i, ahead, j
+                    )
+        for j in range(k):
+            _add_product(emit_count, symbol[first] * k + j, forward, j, backward, j)
+            _add_product(start_count, j, forward, j, backward, j)
+        first += length
+    return likelihood, start_count, move_count * moves, emit_count

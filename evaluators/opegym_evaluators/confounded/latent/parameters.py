@@ -84,13 +84,15 @@ class Family:
         s, count = self.symbols, len(tables["start"])
         result, scaling = np.ones((count, self.states, s.count)), np.zeros((count, s.count))
         if s.gaussian:
-            mean, deviation = (tables[name][:, :, s.action] for name in GAUSSIAN)
+            mean, deviation = (tables[name].take(s.action, axis=2) for name in GAUSSIAN)
             squares = (s.reward_mean / s.scale - mean) ** 2 + s.reward_variance / s.scale**2
-            logs = -0.5 * squares / deviation**2 - np.log(tables["deviation"])[:, :, s.action]
+            logs = -0.5 * squares / deviation**2 - np.log(tables["deviation"]).take(
+                s.action, axis=2
+            )
             scaling = logs.max(axis=1)
             result = np.exp(np.maximum(logs - scaling[:, None], -80))
         for name, (_, place) in self.emissions.items():
-            factor = tables[name].reshape(count, self.states, -1)[:, :, place]
+            factor = tables[name].reshape(count, self.states, -1).take(place, axis=2)
             result *= np.where(place < 0, 1, factor) if name == "ending" else factor
         return result, scaling
 

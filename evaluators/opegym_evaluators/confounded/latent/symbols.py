@@ -11,7 +11,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, renumber, totals
 from opegym_evaluators.cells import UNKNOWN, Cells, combine, few_values
 
-_BINS = 96
+_BINS = 40
 CONTINUES, ENDS, UNSEEN = 0, 1, 2
 
 
@@ -67,5 +67,6 @@ class Symbols:
                 )
                 prefix = renumber(prefix * (self.count + 1) + symbol)[1]
             _, kept, counts = np.unique(prefix, return_index=True, return_counts=True)
-            episodes, weight = episodes[kept], counts.astype(np.float64)
+            order = np.argsort(counts, kind="stable")  # The kernel is faster on runs of one weight.
+            episodes, weight = episodes[kept[order]], counts[order].astype(np.float64)
         return Sequences(self.of_row[log.rows_of(episodes)], log.lengths[episodes], weight)

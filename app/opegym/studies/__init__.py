@@ -1,0 +1,21 @@
+"""Seeded experiments with known answers. One runner serves them all."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from opegym_core.errors import unknown
+
+if TYPE_CHECKING:
+    from opegym.studies.runner import Study
+
+STUDIES = {
+    "confounding": "error against log size on the maintenance example",
+    "hidden-state": "error and coverage of the hidden-state methods",
+}
+
+
+def find(name: str) -> "Study":
+    if name not in STUDIES:
+        raise unknown("study", name, STUDIES)
+    study: Study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").STUDY
+    return study

@@ -1,0 +1,46 @@
+"""Random problems with exact answers."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.model import TabularModel
+from opegym_core.policy import StatePolicy
+
+Env = gym.Env[Any, Any]
+
+
+def random_table(rng: np.random.Generator, *shape: int, concentration: float = 1.0) -> FloatArray:
+    return rng.dirichlet(np.full(shape[-1], concentration), shape[:-1])
+
+
+def random_pomdp(rng: np.random.Generator, states: int, horizon: int = 8) -> Env:
+    """Return a POMDP with unit reward noise, whose named `logger` acts on the hidden state."""
+    observations = states + 1
+    model = TabularModel(
+        start=random_table(rng, states, concentration=3),
+        transitions=0.3 * np.eye(states)[:, None] + 0.7 * random_table(rng, states, 2, states),
+        rewards=rng.normal(0, 2, (states, 2)),
+        reward_noise=1,
+        emissions=0.4 * np.eye(states, observations)
+        + 0.6 * random_table(rng, states, observations),
+        horizon=horizon,
+    )
+    logger = (
+        0.6 * np.eye(2)[np.arange(states) % 2] + 0.2 + rng.uniform(-0.1, 0.1, (states, 1)) * [1, -1]
+    )
+    return gym.make("Tabular-v0", model=model, policies={"logger": StatePolicy(logger)})
+
+
+def strong_proxy_maintenance() -> Env:
+    """Repairs often fail and the expert is lax, so one state says much about the next."""
+    return gym.make(
+        "Maintenance-POMDP-v0",
+        horizon=6,
+        fix_success=0.3,
+        start_broken=0.4,
+        expert_fixes_working=0.3,
+        expert_fixes_broken=0.7,
+    )

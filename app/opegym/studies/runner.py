@@ -1,0 +1,116 @@
+"""Running a study's replications in parallel."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from opegym import plots
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.files import atomic_write
+from opegym_evaluators.estimate import Estimate
+
+Row = dict[str, Any]
+Case = Mapping[str, Any]
+Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Study:
+    """`replicate` runs one case once and returns rows; `summarise` and `plot` see them all."""
+
+    cases: Sequence[Case]
+    replications: int
+    replicate: Callable[[Case, np.random.Generator], list[Row]]
+    summarise: Callable[[pd.DataFrame], pd.DataFrame]
+    plot: Callable[[pd.DataFrame], Figure]
+
+
+@dataclass(frozen=True)
+class StudyResult:
+    """A tidy `table` with one row for each result, its `summary`, and a `figure`."""
+
+    table: pd.DataFrame
+    summary: pd.DataFrame
+    figure: Figure
+
+    def save(self, folder: str | os.PathLike[str], name: str) -> list[Path]:
+        paths = [Path(folder, name + end) for end in (".csv", "-summary.csv", ".png")]
+        for path, frame in zip(paths, (self.table, self.summary), strict=False):
+            with atomic_write(path) as file:
+                frame.to_csv(file, index=False)
+        plots.save(self.figure, paths[2])
+        return paths
+
+
+def run(
+    study: Study,
+    replications: int | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    only: Case | None = None,
+    track: Track | None = None,
+) -> StudyResult:
+    """Each replication's seed follows from its case and number, so workers change nothing."""
+    count = whole_number(
+        "replications", study.replications if replications is None else replications
+    )
+    cases = [case for case in study.cases if all(case.get(k) == x for k, x in (only or {}).items())]
+    if not cases:
+        raise OpegymError(f"No case matches {only}. The cases look like {dict(study.cases[0])}.")
+    whole_number("seed", seed, 0)
+    jobs = [(study.replicate, case, seed, number) for number in range(count) for case in cases]
+    parallel = joblib.Parallel(
+        -1 if workers is None else whole_number("workers", workers), return_as="generator"
+    )
+    done = parallel(joblib.delayed(_replicate)(*job) for job in jobs)
+    table = pd.DataFrame(
+        [row for rows in (track(done, "Replicating", len(jobs)) if track else done) for row in rows]
+    )
+    summary = study.summarise(table)
+    return StudyResult(table, summary, study.plot(summary))
+
+
+def _replicate(
+    replicate: Callable[[Case, np.random.Generator], list[Row]], case: Case, seed: int, number: int
+) -> list[Row]:
+    from threadpoolctl import threadpool_limits
+
+    rng = np.random.default_rng([seed, zlib.crc32(repr(dict(case)).encode()), number])
+    with threadpool_limits(1):  # Sums must not depend on how many threads share them.
+        return [{**case, "replication": number, **row} for row in replicate(case, rng)]
+
+
+def scored(estimate: Estimate, truth: float) -> Row:
+    """Return an estimate beside the truth, as a row."""
+    return {
+        "truth": truth,
+        "error": estimate.value - truth,
+        "width": estimate.interval.width,
+        "covered": truth in estimate.interval,
+        "supported": estimate.verdict == "supported",
+    }
+
+
+def accuracy(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Summarise `scored` rows for each combination of `keys`."""
+    table = table.assign(
+        squared=table.error**2, absolute=table.error.abs(), wrong=table.supported & ~table.covered
+    )
+    summary = table.groupby(keys, sort=False).agg(
+        logs=("covered", "size"),
+        rmse=("squared", "mean"),
+        median_error=("absolute", "median"),
+        coverage=("covered", "mean"),
+        width=("width", "mean"),
+        supported=("supported", "mean"),
+        supported_and_wrong=("wrong", "mean"),
+    )
+    return summary.assign(rmse=np.sqrt(summary.rmse)).reset_index()

@@ -1,0 +1,49 @@
+"""Running a peer library in its own virtual environment, on arrays that both sides read."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+HOME = Path(__file__).resolve().parents[1] / ".peers"
+# What to install, in order. PyTorch goes first so that a peer takes the build that is already there.
+PACKAGES = {
+    "hmmlearn": [["hmmlearn==0.3.3"]],
+}
+
+
+def python_of(peer):
+    """Return the peer's interpreter, installing it first if need be, or None if that fails."""
+    folder = HOME / peer
+    python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    if not (folder / "installed").exists():
+        steps = [[sys.executable, "-m", "venv", folder]]
+        steps += [[python, "-m", "pip", "install", "--quiet", *names] for names in PACKAGES[peer]]
+        if any(subprocess.run(step, capture_output=True).returncode for step in steps):
+            return None
+        (folder / "installed").touch()
+    return python
+
+
+def run(peer, job, **arrays):
+    """Return what a function of peer_jobs.py reports, or None if the peer cannot be installed."""
+    if (python := python_of(peer)) is None:
+        print(f"{peer}: not run, because it could not be installed")
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "arrays.npz"), **arrays)
+        script = Path(__file__).with_name("peer_jobs.py")
+        done = subprocess.run(
+            [python, script, job, "arrays.npz"], capture_output=True, text=True, cwd=folder
+        )
+    if done.returncode:
+        raise RuntimeError(f"{peer} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def same(what, ours, theirs, tolerance=1e-9):
+    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance):
+        raise AssertionError(f"{what}: we give {ours}, and the peer gives {theirs}")
