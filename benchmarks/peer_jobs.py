@@ -13,6 +13,7 @@ def em_pass(symbol, lengths, start, moves, emitted):
 
     def model():
         hmm = CategoricalHMM(len(start), n_iter=1, init_params="", implementation="scaling")
+        hmm.n_features = emitted.shape[1]
         hmm.startprob_, hmm.transmat_, hmm.emissionprob_ = start, moves, emitted
         return hmm
 

@@ -1,18 +1,24 @@
 """`collect`: any agent, any environment, one log."""
 
 import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
 from opegym_agents.batched import collect_batched
+from opegym_agents.learners.history import History, InTurn
+from opegym_agents.learners.tabular import LEARNERS, TabularLearner
 from opegym_agents.resolve import resolve_in
-from opegym_agents.stepping import collect_stepwise, collect_vectorised
+from opegym_agents.stepping import collect_learning, collect_stepwise, collect_vectorised
 from opegym_core import spaces
 from opegym_core.arrays import generator
 from opegym_core.errors import OpegymError, flag, whole_number
-from opegym_core.log import Log
+from opegym_core.learner import Learner
+from opegym_core.log import Log, LogInfo, concatenate
 from opegym_core.policy import StatePolicy
 from opegym_envs import describe
 from opegym_envs.tabular import TabularEnv
@@ -28,16 +34,93 @@ def collect(
 ) -> Log:
     """Run an agent for a number of whole episodes, and return their log.
 
-    If the agent acts on something hidden, the log is what an onlooker would have: no hidden part
-    and no propensities. `oracle=True` adds both.
+    The agent is a policy, a learner, or a list of policies that take turns. If it acts on something
+    hidden, the log is what an onlooker would have: no hidden part and no propensities.
+    `oracle=True` adds both.
     """
     episodes, oracle = whole_number("episodes", episodes), flag("oracle", oracle)
     rng = generator(seed)
     info = describe.log_info(env, seed if isinstance(seed, int) else None)
-    policy = resolve_in(env, agent)
-    inner = None if describe.changing_wrappers(env) else describe.innermost(env)
-    actor = Actor(policy, info, inner)
-    keep_state = oracle and isinstance(inner, TabularEnv) and inner.model.emissions is not None
+    if isinstance(agent, str) and agent in LEARNERS.keys() - getattr(
+        describe.innermost(env), "policies", {}
+    ):
+        agent = LEARNERS[agent]()
+    if isinstance(agent, Learner):
+        return _learning(env, agent, episodes, info, rng, oracle)
+    if isinstance(agent, History):
+        if not len(agent) or agent.best.shape[1:] != (
+            info.horizon,
+            spaces.size(info.observation_space),
+            spaces.size(info.action_space),
+        ):
+            raise OpegymError("These policies come from an environment of another size or horizon.")
+        return _with_turns(_acting(env, InTurn(agent), episodes, info, rng, oracle), len(agent))
+    if not _is_list_of_policies(agent, info):
+        return _acting(env, agent, episodes, info, rng, oracle)
+    turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
+    logs = [
+        _acting(env, each, len(turn), info, rng, oracle)
+        for each, turn in zip(agent, turns, strict=False)
+    ]
+    if len({log.info.observation_space for log in logs}) > 1:
+        raise OpegymError("Policies that take turns must leave the same features in the log.")
+    return _with_turns(concatenate(logs)[np.argsort(np.concatenate(turns))], len(agent))
+
+
+def _is_list_of_policies(agent: object, info: LogInfo) -> TypeGuard[Sequence[object]]:
+    """Tell a list of policies from one table. A list of tables as long as the horizon is by-step."""
+    if not isinstance(agent, list | tuple) or not agent:
+        return False
+    if not all(isinstance(item, list | tuple | np.ndarray | numbers.Number) for item in agent):
+        return True
+    axes = len(info.observation_space.counts or ()) + 1
+    depths = {np.array(item, dtype=object).ndim for item in agent}
+    return max(depths) > axes or (depths == {axes} and info.horizon not in (None, len(agent)))
+
+
+def _with_turns(log: Log, policies: int) -> Log:
+    return dataclasses.replace(log, policy_version=log.episode % policies)
+
+
+def _keeps_state(env: describe.AnyEnv, oracle: bool) -> bool:
+    inner = describe.innermost(env)
+    hidden = isinstance(inner, TabularEnv) and inner.model.emissions is not None
+    return oracle and hidden and not describe.changing_wrappers(env)
+
+
+def _learning(
+    env: describe.AnyEnv,
+    learner: Learner,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    oracle: bool,
+) -> Log:
+    if isinstance(env, VectorEnv):
+        raise OpegymError("A learner runs one episode after another: pass a single environment.")
+    learner.prepare(info, episodes)
+    simulator = describe.batch_simulator(env)
+    if (
+        isinstance(learner, TabularLearner)
+        and isinstance(simulator, TabularEnv)
+        and not simulator.observe_step
+    ):
+        return learner.run_compiled(simulator, episodes, rng, _keeps_state(env, oracle))
+    return collect_learning(env, learner, episodes, info, rng)
+
+
+def _acting(
+    env: describe.AnyEnv,
+    agent: object,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    oracle: bool,
+) -> Log:
+    policy, keep_state = resolve_in(env, agent), _keeps_state(env, oracle)
+    actor = Actor(
+        policy, info, None if describe.changing_wrappers(env) else describe.innermost(env)
+    )
     if (simulator := describe.batch_simulator(env)) is not None:
         log = collect_batched(simulator, actor, episodes, info, rng, keep_state)
     elif not isinstance(env, VectorEnv):

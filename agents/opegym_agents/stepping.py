@@ -10,8 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from opegym_agents.acting import Actor
 from opegym_core import limits
 from opegym_core.errors import OpegymError
+from opegym_core.learner import Learner
 from opegym_core.log import Log, LogInfo
 from opegym_core.spaces import joint_mask
+from opegym_envs.recording.tape import copier
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
 
 ENDLESS = (
@@ -94,3 +96,23 @@ def collect_vectorised(
         if step.max() >= limits.HORIZON:
             raise OpegymError(ENDLESS)
     return dataclasses.replace(recorder.log[:episodes], info=info)
+
+
+def collect_learning(
+    env: gym.Env[Any, Any], learner: Learner, episodes: int, info: LogInfo, rng: np.random.Generator
+) -> Log:
+    """Return the log of a prepared learner, which sees each outcome before its next action."""
+    recorder, keep = RecordTrajectories(env), copier(info.observation_space)
+    for episode in range(episodes):
+        following, _ = recorder.reset(seed=None if episode else environment_seed(rng))
+        for step in range(limits.HORIZON):
+            observation = keep(following)
+            action, propensity = learner.act(observation, step, rng)
+            recorder.set_propensity(propensity, policy_version=learner.version)
+            following, reward, terminated, truncated, _ = recorder.step(action)
+            learner.learn(observation, action, float(reward), terminated or truncated)
+            if terminated or truncated:
+                break
+        else:
+            raise OpegymError(ENDLESS)
+    return dataclasses.replace(recorder.log, info=info)

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opegym.api import evaluate, fit_latent, from_sb3, read_log, study, true_value
+from opegym.api import evaluate, exploration, fit_latent, from_sb3, read_log, study, true_value
 from opegym_agents.collecting import collect
+from opegym_agents.learners.tabular import SARSA, UCBVI
 from opegym_core.errors import OpegymError
 from opegym_core.log import Log
 from opegym_core.model import TabularModel
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # RecordCallback is left out so that `import *` works without PyTorch.
 __all__ = [
+    "SARSA",
+    "UCBVI",
     "Estimate",
     "Log",
     "OpegymError",
@@ -26,6 +29,7 @@ __all__ = [
     "TabularModel",
     "collect",
     "evaluate",
+    "exploration",
     "fit_latent",
     "from_sb3",
     "read_log",

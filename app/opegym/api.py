@@ -16,6 +16,7 @@ from opegym_evaluators.estimate import Estimate
 
 if TYPE_CHECKING:
     from opegym.studies.runner import StudyResult
+    from opegym_evaluators.adaptive.exploration import Exploration
     from opegym_evaluators.confounded.latent.fit import LatentFit
     from opegym_evaluators.question import Question
 
@@ -87,6 +88,15 @@ def questions(
     return {
         name: Question(evidence, target_policy(log, x), checked) for name, x in policies.items()
     }
+
+
+def exploration(
+    log: Log, policy: object, *, gamma: float = 1.0, level: float = 0.95
+) -> "Exploration":
+    """Return visit counts, exploration parameters and predicted errors for the per-step model."""
+    from opegym_evaluators.adaptive.exploration import explore
+
+    return explore(questions(log, {"": policy}, {"gamma": gamma, "level": level})[""])
 
 
 def study(

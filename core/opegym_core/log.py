@@ -190,14 +190,20 @@ class Log:
 
 
 def concatenate(logs: Sequence[Log]) -> Log:
-    """Return logs with the same spaces and columns as one, under the first one's `info`."""
+    """Return logs with the same spaces as one, under the first one's `info`."""
     first = logs[0]
     if len(logs) == 1:
         return first
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(log, name) for log in logs])
-        for name in first._arrays(STEP_FIELDS + EPISODE_FIELDS)
+        for name in STEP_FIELDS + EPISODE_FIELDS
+        if all(getattr(log, name) is not None for log in logs)
     }
+    if "propensity" not in arrays and any(log.propensity is not None for log in logs):
+        known = [
+            np.full(log.steps, np.nan) if log.propensity is None else log.propensity for log in logs
+        ]
+        arrays["propensity"] = np.concatenate(known)
     return Log(info=first.info, **arrays)
 
 

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 
 from opegym_core import spaces
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.adaptive import certified
 from opegym_evaluators.judging import Result, run_method
 from opegym_evaluators.question import Question
+
+_CHEAP_CERTIFICATE = 1e8
 
 
 def valid_methods(question: Question) -> tuple[list[str], str]:
@@ -15,6 +18,8 @@ def valid_methods(question: Question) -> tuple[list[str], str]:
     if not evidence.discrete:
         return ["wpdis"], "The observations or actions are continuous, so only weights apply."
     if not (evidence.hides_state or evidence.logger_saw_more):
+        if evidence.adapts or question.options.learned:
+            return ["adaptive"], "The logger or the target learned from these episodes."
         return [
             "model",
             "wdr",
@@ -40,4 +45,11 @@ def choose(question: Question) -> Result:
     methods, reason = valid_methods(question)
     results = list(_results(question, methods)) or [run_method(question, "bounds")]
     best = next((r for r in results if r.estimate.verdict == "supported"), results[0])
+    if best.estimate.method == "adaptive" and certified.work(question) < _CHEAP_CERTIFICATE:
+        for proven in _results(question, ["certified"]):
+            diagnostics = {
+                **best.estimate.diagnostics,
+                "certified_interval": proven.estimate.interval,
+            }
+            best = Result(dataclasses.replace(best.estimate, diagnostics=diagnostics), best.answer)
     return Result(dataclasses.replace(best.estimate, explanation=reason), best.answer)

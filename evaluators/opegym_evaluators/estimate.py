@@ -79,9 +79,9 @@ class Estimate:
         ]
         details += [("assumes", assumption) for assumption in self.assumptions]
         numbers = [
-            f"{name.replace('_', ' ')} {short(value)}"
+            f"{name.replace('_', ' ')} {value if isinstance(value, Interval) else short(value)}"
             for name, value in self.diagnostics.items()
-            if isinstance(value, int | float)
+            if isinstance(value, int | float | Interval)
         ]
         return [*details, ("checks", "; ".join(numbers))]
 

@@ -15,7 +15,14 @@ from opegym_evaluators.estimate import Notice
 
 T = TypeVar("T")
 _PILE_UP_LEVEL = 1e-3
-_CHECKS = ("horizon", "homogeneity_p", "hidden_state_p", "propensity_problem", "logger_saw_more")
+_CHECKS = (
+    "adapts",
+    "horizon",
+    "homogeneity_p",
+    "hidden_state_p",
+    "propensity_problem",
+    "logger_saw_more",
+)
 
 
 class Evidence:
@@ -112,8 +119,30 @@ class Evidence:
 
     @cached_property
     def logger_saw_more(self) -> bool:
-        known = self.has_true_propensities and self.discrete
-        return known and propensities.differ_in_one_situation(self.cells)
+        if not (self.has_true_propensities and self.discrete):
+            return False
+        # Without versions, a learner's propensities differ too, but do not predict outcomes.
+        excused = self.log.policy_version is None and self.adapts
+        if not excused and propensities.differ_in_one_situation(self.cells):
+            return True
+        return (
+            self.adapts and independence.propensity_predicts_p(self.cells) < independence.LEVEL / 10
+        )
+
+    @cached_property
+    def drift_p(self) -> float:
+        return independence.drift_p(self.cells)
+
+    @cached_property
+    def adapts(self) -> bool:
+        """Whether the logger may have learned as it went. Loggers that take turns did not."""
+        log, version = self.log, self.log.policy_version
+        versioned = version is not None and bool(np.ptp(version))
+        if not log.info.ordered or not self.discrete:
+            return versioned or not log.info.ordered
+        first = np.zeros(1) if version is None else version[log.first_rows]
+        never_returns = versioned and bool((np.diff(first) >= 0).all())
+        return self.drift_p < (0.1 if never_returns else independence.LEVEL)
 
     @cached_property
     def observed_rewards(self) -> tuple[float, float]:

@@ -36,11 +36,11 @@ def run_method(question: Question, method: str) -> Result:
                 "few-episodes", f"{len(log)} episodes are too few to judge an interval by. {advice}"
             )
         )
-    if question.options.learned:
+    if question.options.learned and method not in ("adaptive", "certified"):
         answer.warnings.append(
             Notice(
                 "learned-target",
-                "The target was trained on this log, which flatters it. Evaluate it on other episodes.",
+                "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes.",
             )
         )
     if question.target.policy.description:
@@ -123,7 +123,7 @@ def _resampled_values(question: Question, method: str) -> FloatArray:
 def _within_possible(question: Question, answer: Answer, interval: Interval) -> Interval:
     """Cut the interval to the returns that are possible, and doubt a value far outside them."""
     possible = question.possible_returns
-    if possible.width == 0:
+    if possible.width == 0 or answer.proven:
         return interval
     nearest = min(max(answer.value, possible.low), possible.high)
     rounding = 1e-9 * possible.width

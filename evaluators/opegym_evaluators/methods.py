@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from opegym_evaluators.adaptive.certified import estimate_certified
+from opegym_evaluators.adaptive.drift_widened import estimate_adaptive
 from opegym_evaluators.classical.model import estimate_model
 from opegym_evaluators.classical.weighted import estimate_weighted
 from opegym_evaluators.classical.weights import Weights
@@ -32,4 +34,6 @@ METHODS: dict[str, Callable[[Question], Answer]] = {
     "decoupled": proxies.estimate_decoupled,
     "latent": _latent,
     "bounds": estimate_bounds,
+    "adaptive": estimate_adaptive,
+    "certified": estimate_certified,
 }

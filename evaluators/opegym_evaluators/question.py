@@ -89,6 +89,8 @@ class Answer:
     interval: Interval | None = None
     #: If set, term i of `influence` stands for all episodes whose number is i modulo this.
     blocks: int | None = None
+    #: Whether `interval` is proven, so that no observed range may cut it.
+    proven: bool = False
     warnings: list[Notice] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     diagnostics: dict[str, Any] = field(default_factory=dict)

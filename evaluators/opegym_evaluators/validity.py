@@ -59,3 +59,24 @@ def changing_dynamics(advice: str) -> Notice:
         "changing-dynamics",
         f"Rewards or transitions change with the step, and this estimate pools the steps. {advice}",
     )
+
+
+def require_fixed_logger(question: Question, answer: Answer) -> None:
+    """Add the check for a method that takes the episodes for independent."""
+    if question.evidence.adapts:
+        answer.warnings.append(
+            Notice(
+                "adaptive-log",
+                "The logger changed as it went, and a learner abandons what looked unlucky, so this "
+                "interval may be too narrow. Use 'adaptive' or 'certified'.",
+            )
+        )
+
+
+def unvisited_cells(mass: float, serious: bool) -> Notice:
+    return Notice(
+        "unvisited-cells",
+        f"The target would take {mass:.2g} steps an episode on observations and actions that "
+        "the log never shows together. The interval allows for them; explore more to narrow it.",
+        serious,
+    )

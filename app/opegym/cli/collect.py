@@ -7,6 +7,7 @@ import typer
 from opegym.cli import flags, inputs
 from opegym.cli.output import say
 from opegym_agents import collecting
+from opegym_agents.learners.tabular import LEARNERS
 from opegym_envs import describe
 from opegym_envs.recording.destination import claim
 
@@ -16,7 +17,12 @@ def collect(
     output: Annotated[
         str, typer.Option("--output", "--out", "-o", help="The Parquet file to write.")
     ],
-    policy: Annotated[str, typer.Option("--policy", "--agent", help=flags.POLICY_HELP)] = "uniform",
+    policy: Annotated[
+        str,
+        typer.Option(
+            "--policy", "--agent", help=f"{flags.POLICY_HELP} Or a learner: {', '.join(LEARNERS)}."
+        ),
+    ] = "uniform",
     episodes: Annotated[int, typer.Option(help="How many episodes to run.")] = 1000,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same log.")] = None,
     oracle: Annotated[

@@ -57,6 +57,8 @@ def summary(log: Log) -> dict[str, Any]:
     if evidence.discrete and evidence.longest > 1:
         facts["hidden_state"] = _finding(evidence.hides_state, evidence.hidden_state_p)
         facts["changing_dynamics"] = _finding(not evidence.homogeneous, evidence.homogeneity_p)
+    if evidence.discrete:
+        facts["logger_drift"] = _finding(evidence.adapts, evidence.drift_p)
     return facts
 
 

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from opegym.studies.runner import Study
 
 STUDIES = {
+    "adaptive": "error on adaptive and shadow logs",
+    "fixed-loggers": "predicted against measured error without adaptivity",
+    "coverage": "intervals on logs that a learner collected",
     "confounding": "error against log size on the maintenance example",
     "hidden-state": "error and coverage of the hidden-state methods",
 }

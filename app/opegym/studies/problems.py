@@ -44,3 +44,32 @@ def strong_proxy_maintenance() -> Env:
         expert_fixes_working=0.3,
         expert_fixes_broken=0.7,
     )
+
+
+def random_mdp(
+    rng: np.random.Generator, states: int, actions: int, horizon: int, by_step: bool = False
+) -> Env:
+    """Return an MDP with rewards in [-1, 1]."""
+    cells = (horizon,) * by_step + (states, actions)
+    model = TabularModel(
+        start=random_table(rng, states),
+        transitions=random_table(rng, *cells, states),
+        rewards=rng.uniform(-0.5, 0.5, cells),
+        reward_noise=0.5,
+        noise="uniform",
+        horizon=horizon,
+    )
+    return gym.make("Tabular-v0", model=model)
+
+
+def flat(horizon: int, states: int = 2) -> Env:
+    """Every policy is worth 0, so whatever a learner prefers is luck."""
+    model = TabularModel(
+        start=np.full(states, 1 / states),
+        transitions=np.full((states, 2, states), 1 / states),
+        rewards=np.zeros((states, 2)),
+        reward_noise=1,
+        noise="uniform",
+        horizon=horizon,
+    )
+    return gym.make("Tabular-v0", model=model)

@@ -63,3 +63,22 @@ def hidden_state_p(cells: Cells, pooled: bool) -> float:
         cells.pair[later - 1],
         combine(cells.reward_class[later], outcome),
     )
+
+
+def drift_p(cells: Cells) -> float:
+    """Return the p-value that the logger's actions ignore how far into the log an episode comes."""
+    log = cells.log
+    # Learners change fastest at first, so the early periods are short.
+    period = np.searchsorted(
+        np.array([1, 4, 16, 32, 48]) / 64 * len(log), log.episode, side="right"
+    )
+    return independence_p(combine(log.step, cells.state), period, cells.action)
+
+
+def propensity_predicts_p(cells: Cells) -> float:
+    """Return the p-value that outcomes ignore the propensity, given step, state and action."""
+    assert cells.log.propensity is not None
+    level = np.rint(-3 * np.log(np.clip(cells.log.propensity, 1e-4, 1))).astype(np.int64)
+    return independence_p(
+        combine(cells.log.step, cells.pair), level, combine(cells.reward_class, cells.outcome)
+    )

@@ -74,7 +74,9 @@ def reachable(question: Question, values: FloatArray) -> FloatArray:
 
 def estimate_model(question: Question) -> Answer:
     rollout = roll_out(question)
-    return model_answer(question, rollout, first_order_errors(question, rollout))
+    answer = model_answer(question, rollout, first_order_errors(question, rollout))
+    validity.require_fixed_logger(question, answer)
+    return answer
 
 
 def model_answer(question: Question, rollout: Rollout, errors: Errors) -> Answer:
@@ -107,14 +109,7 @@ def _allow_for_unvisited(question: Question, rollout: Rollout, answer: Answer, m
         above += float((stage.unvisited * np.maximum(high + ahead.max() - q, 0)).sum())
     answer.slack = (below, above)
     answer.assumptions += question.range_assumptions()
-    answer.warnings.append(
-        Notice(
-            "unvisited-cells",
-            f"The target would take {mass:.2g} steps an episode on observations and actions that "
-            "the log never shows together. The interval allows for them; explore more to narrow it.",
-            serious=mass > _MOST_UNVISITED_MASS,
-        )
-    )
+    answer.warnings.append(validity.unvisited_cells(mass, serious=mass > _MOST_UNVISITED_MASS))
     if mass <= coverage.MOST_UNCOVERED or question.options.unvisited == "zero":
         return
     # Stopping at the first unvisited cell counts each episode once.

@@ -65,6 +65,7 @@ def estimate_weighted(
             "The logger's probabilities are its frequencies by step and observation."
         )
         validity.require_no_confounding(question, answer)
+        validity.require_fixed_logger(question, answer)
     if evidence.propensity_problem is not None:
         answer.warnings.append(replace(evidence.propensity_problem, serious=counted is None))
     if not finished.all():

@@ -129,6 +129,7 @@ def _estimate(
     ]
     if question.evidence.horizon is None:
         answer.assumptions += question.range_assumptions()
+    validity.require_fixed_logger(question, answer)
     _check_strength(tallies.counts[0], used, states, answer)
     return answer
 

@@ -1,0 +1,1 @@
+"""Loggers that learn, and the policies that they leave behind."""

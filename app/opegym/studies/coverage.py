@@ -1,0 +1,98 @@
+"""Coverage and width of intervals on logs that a learner collected."""
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from opegym import api, plots
+from opegym.studies import problems
+from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym_agents.collecting import collect
+from opegym_agents.learners.tabular import UCBVI
+from opegym_core.arrays import ratio
+from opegym_core.log import Log
+from opegym_evaluators.adaptive.plug_in import PlugIn
+from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.evaluation import answer
+from opegym_evaluators.intervals import around
+
+_KEYS = ["problem", "logger", "target", "episodes"]
+_CASES = [
+    ("nonstationary", "uniform", "optimal", 1000),
+    ("nonstationary", "ucb-vi", "optimal", 1000),
+    ("nonstationary", "ucb-vi", "uniform", 1000),
+    ("nonstationary", "sarsa", "optimal", 1000),
+    ("bandit", "greedy", "always-0", 1000),
+    ("bandit", "thompson", "uniform", 1000),
+    ("flat", "ucb-vi", "uniform", 1000),
+    ("flat", "sarsa", "uniform", 1000),
+    ("flat", "thompson", "uniform", 1000),
+    ("flat", "uniform", "learned", 1000),
+    ("flat-30", "timid", "uniform", 1000),
+    ("flat", "timid", "uniform", 10_000),
+    ("flat", "thompson", "uniform", 10_000),
+    ("nonstationary", "ucb-vi", "optimal", 10_000),
+    ("random-5x3", "stops-when-best", "uniform", 3000),
+]
+
+
+def _plug_in(log: Log, target: object) -> PlugIn:
+    return PlugIn(api.questions(log, {"": target}, {})[""])
+
+
+def _wald(model: PlugIn, episodes: int) -> Estimate:
+    """The textbook interval, which takes each cell's visits for independent."""
+    cells = ratio(
+        model.occupancy(model.start[None])[0] ** 2 * model.outcome_variance,
+        np.maximum(model.visits - 1, 1),
+    )
+    half_width = 1.96 * np.sqrt(model.start_variance / episodes + cells.sum())
+    return Estimate(model.value, around(model.value, half_width), "wald", "supported", 0.95)
+
+
+def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
+    makers = {
+        "nonstationary": lambda: gym.make("Nonstationary-MDP-v0"),
+        "bandit": lambda: problems.flat(1, states=1),
+        "flat": lambda: problems.flat(10),
+        "flat-30": lambda: problems.flat(30),
+        "random-5x3": lambda: problems.random_mdp(rng, 5, 3, 4),
+    }
+    env, target = makers[case["problem"]](), case["target"]
+    logger = UCBVI(0.5) if case["logger"] in ("timid", "stops-when-best") else case["logger"]
+    log = collect(env, logger, case["episodes"], seed=rng)
+    if case["logger"] == "stops-when-best":
+        log = max(
+            (log[:n] for n in range(300, len(log) + 1, 300)),
+            key=lambda part: _plug_in(part, target).value,
+        )
+    learned = target == "learned"
+    target = (
+        _plug_in(log, "uniform").optimal_policy()
+        if learned
+        else [1, 0]
+        if target == "always-0"
+        else target
+    )
+    question = api.questions(log, {"": target}, {"pool": False, "learned": learned})[""]
+    found = [
+        _wald(PlugIn(question), len(log)),
+        *(answer(question, m).estimate for m in ("adaptive", "certified")),
+    ]
+    truth = api.true_value(env, target)
+    return [{"method": estimate.method, **scored(estimate, truth)} for estimate in found]
+
+
+def plot(summary: pd.DataFrame) -> Figure:
+    named = summary.assign(name=summary[_KEYS].astype(str).agg(", ".join, axis=1))
+    return plots.dots(named, "name", ["coverage", "width"], "method")
+
+
+STUDY = Study(
+    [dict(zip(_KEYS, case, strict=True)) for case in _CASES],
+    500,
+    replicate,
+    lambda table: accuracy(table, [*_KEYS, "method"]),
+    plot,
+)

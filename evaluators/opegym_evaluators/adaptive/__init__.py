@@ -1,0 +1,1 @@
+"""What is a policy worth, if the logger learned as it went?"""
