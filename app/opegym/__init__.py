@@ -1,8 +1,10 @@
 """What a policy is worth before you run it. Importing this registers the environments."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from opegym.api import evaluate, exploration, fit_latent, from_sb3, read_log, study, true_value
+from opegym.bandits import run_oful
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
 from opegym_core.errors import OpegymError
@@ -14,9 +16,17 @@ from opegym_evaluators.estimate import Estimate
 
 if TYPE_CHECKING:
     from opegym_agents.sb3.callback import RecordCallback as RecordCallback
+    from opegym_evaluators.bandits.learner import OFUL
+
+# These load PyTorch or Numba, so they are imported on first use.
+_HEAVY = {
+    "RecordCallback": "opegym_agents.sb3.callback",
+    "OFUL": "opegym_evaluators.bandits.learner",
+}
 
 # RecordCallback is left out so that `import *` works without PyTorch.
 __all__ = [
+    "OFUL",
     "SARSA",
     "UCBVI",
     "Estimate",
@@ -33,14 +43,13 @@ __all__ = [
     "fit_latent",
     "from_sb3",
     "read_log",
+    "run_oful",
     "study",
     "true_value",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "RecordCallback":
+    if name not in _HEAVY:
         raise AttributeError(f"module 'opegym' has no attribute {name!r}")
-    from opegym_agents.sb3.callback import RecordCallback
-
-    return RecordCallback
+    return getattr(importlib.import_module(_HEAVY[name]), name)

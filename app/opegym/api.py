@@ -126,11 +126,11 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
 def target_policy(log: Log, given: object) -> AnyPolicy:
     """Return the core policy for anything that `evaluate` accepts."""
     if isinstance(given, str) and given != "uniform":
-        given = _named_policy(log.info, given)
+        given = named_policy(log.info, given)
     return resolve(given, log.info.observation_space, log.info.action_space)
 
 
-def _named_policy(info: LogInfo, name: str) -> object:
+def named_policy(info: LogInfo, name: str) -> object:
     # Only our own ids are made: a foreign one could import any module that a file names.
     if info.environment not in ENVIRONMENTS or info.environment_keywords is None:
         raise OpegymError(

@@ -14,7 +14,17 @@ from opegym_core.errors import OpegymError
 from opegym_core.files import atomic_write
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#000000",
+    "#8c6d31",
+    "#999999",
+)
 BLUE, RED, GREEN, GREY = *COLOURS[:3], COLOURS[-1]
 _MARKERS = "osD^vP*X"
 

@@ -214,6 +214,17 @@ def values_at(space: Space, index: IntArray) -> Any:
     return space.decode(from_index(space, index))
 
 
+def to_numbers(space: Space, rows: Array) -> Array:
+    """Return rows as a matrix of floats, with numeric labels as their values."""
+    if isinstance(space, Product):
+        return np.column_stack(
+            [to_numbers(*pair) for pair in zip(space.parts, space.split(rows), strict=True)]
+        )
+    if isinstance(space, Finite) and isinstance(space.labels[0], str):
+        raise OpegymError(f"Expected numeric features; found {space}.")
+    return np.asarray(space.decode(rows), dtype=np.float64).reshape(len(rows), space.width)
+
+
 def joint_mask(allowed: object, actions: Space) -> Array:
     """Return which actions are allowed, from one mask for each part of the action, end to end."""
     parts = np.split(np.array(allowed, dtype=bool).ravel(), np.cumsum(table_shape(actions))[:-1])

@@ -1,10 +1,11 @@
 """The command line. Results go to standard output, and bad input exits with status 2."""
 
 import sys
+import warnings
 
 import typer
 
-from opegym.cli import collect, demo, evaluate, inspect, study
+from opegym.cli import collect, demo, evaluate, inspect, oful, study
 from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
@@ -15,13 +16,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (demo.demo, collect.collect, inspect.inspect, evaluate.evaluate, study.study):
+for _command in (
+    demo.demo,
+    collect.collect,
+    inspect.inspect,
+    evaluate.evaluate,
+    oful.oful,
+    study.study,
+):
     app.command()(_command)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {printable(str(message))}", file=sys.stderr)
 
 
 def main() -> None:
     try:
-        app(prog_name="opegym")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="opegym")
     except OpegymError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -28,10 +28,7 @@ def collect(
     oracle: Annotated[
         bool, typer.Option("--oracle", help="Also log what the agent saw in secret.")
     ] = False,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="A keyword of the environment."),
-    ] = None,
+    settings: flags.Settings = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing file.")
     ] = False,

@@ -27,6 +27,11 @@ Normalize = Annotated[
     str | None, typer.Option(metavar="FILE", help="An SB3 model's VecNormalize file.")
 ]
 
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="A keyword of the environment."),
+]
+
 _SEVERAL = "Repeat the flag, or separate names by commas."
 READING: Flags = {
     "action": (list[str], "The column of actions."),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opegym.cli import flags, inputs
-from opegym.cli.output import say, say_json, say_table
+from opegym.cli.output import say, say_facts, say_json
 from opegym_core.errors import listing
 from opegym_core.log import Log
 from opegym_evaluators.estimate import plain
@@ -19,14 +19,7 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
     if as_json:
         say_json(plain(facts | {"notes": log.info.notes}))
         return
-    shown = {
-        name: f"{x:,}" if isinstance(x, int) else f"{x:.6g}" if isinstance(x, float) else x
-        for name, x in facts.items()
-    }
-    say_table(
-        ("log", path),
-        ((name.replace("_", " "), str(x)) for name, x in shown.items() if x is not None),
-    )
+    say_facts(("log", path), facts)
     for note in log.info.notes:
         say(note)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -36,6 +36,21 @@ def say_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+
+
+def say_facts(heading: Sequence[str], facts: Mapping[str, object]) -> None:
+    def shown(fact: object) -> str:
+        return (
+            f"{fact:,}"
+            if isinstance(fact, int)
+            else f"{fact:.6g}"
+            if isinstance(fact, float)
+            else str(fact)
+        )
+
+    say_table(
+        heading, ((name.replace("_", " "), shown(x)) for name, x in facts.items() if x is not None)
+    )
 
 
 def say_frame(frame: Any) -> None:

@@ -30,6 +30,7 @@ def study(
     """Run a seeded experiment, and write a tidy table and a plot."""
     from opegym.studies.runner import run
 
-    result = run(studies.find(name), replications, seed, workers, flags.keywords(only), progress)
-    say_frame(result.summary)
+    chosen = studies.find(name)
+    result = run(chosen, replications, seed, workers, flags.keywords(only), progress)
+    say_frame(chosen.headline(result.summary))
     say("\nSaved " + ", ".join(map(str, result.save(output, name))))

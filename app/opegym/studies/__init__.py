@@ -12,6 +12,7 @@ STUDIES = {
     "adaptive": "error on adaptive and shadow logs",
     "fixed-loggers": "predicted against measured error without adaptivity",
     "coverage": "intervals on logs that a learner collected",
+    "regret": "the bandit learners, by observed features and log size",
     "confounding": "error against log size on the maintenance example",
     "hidden-state": "error and coverage of the hidden-state methods",
 }

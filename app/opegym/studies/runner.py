@@ -31,6 +31,8 @@ class Study:
     replicate: Callable[[Case, np.random.Generator], list[Row]]
     summarise: Callable[[pd.DataFrame], pd.DataFrame]
     plot: Callable[[pd.DataFrame], Figure]
+    #: The part of the summary to print.
+    headline: Callable[[pd.DataFrame], pd.DataFrame] = pd.DataFrame.copy
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,94 @@
+"""`run_oful`: resolves names and sizes, then hands over to the bandit learner."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+
+from opegym import api
+from opegym_agents.stepping import environment_seed
+from opegym_core.arrays import generator
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.log import Log
+from opegym_core.spaces import Finite
+from opegym_envs import describe
+
+if TYPE_CHECKING:
+    from opegym_evaluators.bandits.running import BanditRun
+
+
+def run_oful(
+    log: Log | None,
+    online: gym.Env[Any, Any] | Log,
+    *,
+    rounds: int | None,
+    constraints: str = "soft",
+    behavior: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> "BanditRun":
+    """Learn a linear bandit online, helped by a log that shows only the first features.
+
+    `online` is a bandit environment, or a log with all features and propensities to replay.
+    `behavior` is the old logger, if it can be queried. In replay, "logged" takes queries from the
+    replayed log itself, and `rounds=None` goes on until the log runs out.
+    """
+    return run_tracked(
+        log,
+        online,
+        rounds,
+        seed,
+        {"constraints": constraints, "behavior": behavior, **options},
+        iter,
+    )
+
+
+def run_tracked(
+    log: Log | None,
+    online: gym.Env[Any, Any] | Log,
+    rounds: int | None,
+    seed: int,
+    options: dict[str, Any],
+    track: Callable[[range], Iterable[int]],
+) -> "BanditRun":
+    from opegym_evaluators.bandits import querying, running
+    from opegym_evaluators.bandits.learner import OFUL
+
+    rng, behavior = generator(seed), options.pop("behavior", None)
+    if not isinstance(online, gym.Env | Log):
+        raise OpegymError(f"online must be one Gymnasium environment or a Log; found {online!r}.")
+    if rounds is not None or not isinstance(online, Log):
+        rounds = whole_number("rounds", rounds)
+    info = online.info if isinstance(online, Log) else describe.log_info(online)
+    arms = info.action_space
+    if not isinstance(arms, Finite):
+        raise OpegymError(f"A bandit needs discrete arms; found {arms}.")
+    if isinstance(online, Log):
+        logged = isinstance(behavior, str) and behavior == "logged"
+        replay = running.Replay(online, options.pop("floor", None), logged)
+        if isinstance(behavior, str):
+            behavior = querying.SUPPLIED if logged else api.named_policy(info, behavior)
+        learner = OFUL(
+            log,
+            features=replay.contexts.shape[1],
+            arms=arms.labels,
+            behavior=behavior,
+            seed=rng,
+            **options,
+        )
+        return replay.run(learner, arms, rounds, rng)
+    if info.observation_space.counts is not None:
+        raise OpegymError(
+            f"A linear bandit needs a vector of features; found {info.observation_space}."
+        )
+    if isinstance(behavior, str):
+        behavior = describe.named_policy(online, behavior)
+    learner = OFUL(
+        log,
+        features=info.observation_space.width,
+        arms=arms.labels,
+        behavior=behavior,
+        seed=rng,
+        **options,
+    )
+    return running.run_online(learner, online, track(range(rounds or 0)), environment_seed(rng))

@@ -1,0 +1,74 @@
+"""Each arm's estimate and confidence ellipsoid, under hard or soft constraints."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_evaluators.bandits.offline import (
+    OfflineFit,
+    QueryMoments,
+    constraint_matrices,
+    whitened_b,
+)
+
+_DISTRUSTS = np.append(0, 10 ** np.arange(-4, 0.1, 0.5))
+
+
+class Belief(NamedTuple):
+    """By arm: ŵ, the matrix A of the bonus √(xᵀAx), and the information gain γ."""
+
+    weights: FloatArray
+    shape: FloatArray
+    gain: FloatArray
+
+
+def hard(
+    gram: FloatArray, response: FloatArray, ridge: float, matrices: FloatArray, values: FloatArray
+) -> Belief:
+    """Line 5 of the slides' Algorithm 1: ridge regression subject to M w = b, for M of any rank."""
+    identity, inverse = np.eye(gram.shape[1]), np.linalg.pinv(matrices, rtol=1e-10)
+    anchor, kernel = np.matvec(inverse, values), identity - inverse @ matrices
+    information = identity + kernel @ gram @ kernel / ridge
+    shape = kernel @ np.linalg.inv(information) @ kernel / ridge
+    weights = anchor + np.matvec(shape, response - np.matvec(gram, anchor))
+    return Belief(weights, shape, np.linalg.slogdet(information)[1])
+
+
+def soft(
+    gram: FloatArray, response: FloatArray, variance: float, fit: OfflineFit, queries: QueryMoments
+) -> Belief:
+    """Treat b as a noisy measurement of M w, and distrust it as far as the online data disagree.
+
+    Its covariance C adds b's sampling error, M's error and a distrust ρ chosen by likelihood.
+    """
+    (matrices, shrink), values = constraint_matrices(fit, queries), whitened_b(fit)
+    observed, features = matrices.shape[1:]
+    identity, residual = (
+        np.eye(observed),
+        np.maximum(fit.residual_variance, 1e-9 * variance)[:, None, None],
+    )
+    rows = np.maximum(fit.counts, observed + 1)[:, None, None]
+    hidden_signal = np.maximum(residual - variance, 0) + residual * np.sqrt(2 / (rows - observed))
+    spread = fit.whitening.mT @ queries.squared @ fit.whitening + identity
+    covariance = residual / rows * identity + hidden_signal * shrink @ spread @ shrink
+    per_distrust = ratio(residual, observed) * identity * fit.known[:, None]
+
+    ridge = variance * np.eye(features)
+    projected = matrices @ np.linalg.inv(ridge + gram)
+    surprise = values - np.matvec(projected, response)
+    expected = (
+        covariance
+        + variance * projected @ matrices.mT
+        + _DISTRUSTS[:, None, None, None] * per_distrust
+    )
+    misfit = np.linalg.slogdet(expected)[1] + (
+        surprise * np.linalg.solve(expected, surprise[..., None])[..., 0]
+    ).sum(-1)
+    covariance = covariance + _DISTRUSTS[misfit.sum(axis=1).argmin()] * per_distrust
+
+    trusted = variance * np.linalg.solve(covariance, matrices).mT
+    prior = ridge + trusted @ matrices
+    shape: Array = np.linalg.inv(prior + gram)
+    gain = np.linalg.slogdet(prior + gram)[1] - np.linalg.slogdet(prior)[1]
+    return Belief(np.matvec(shape, response + np.matvec(trusted, values)), shape, gain)

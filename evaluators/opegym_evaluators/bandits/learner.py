@@ -1,0 +1,318 @@
+"""OFUL with linear side information, as an object that a live service can use."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opegym_core import limits
+from opegym_core.arrays import Array, FloatArray, generator, numbers
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.learner import Learner
+from opegym_core.log import Log, LogInfo
+from opegym_core.spaces import Finite, Label
+from opegym_evaluators.bandits import beliefs, kernels, offline, querying, state
+from opegym_evaluators.bandits.settings import checked_settings
+
+_NO_LUCK = np.zeros(0)
+_PRIOR_ROUNDS = 20  # What the first guess of the noise counts for.
+
+
+class OFUL(Learner):
+    """A linear bandit learner, helped by a `log` that shows only the first of its `features`.
+
+    docs/bandits.md describes the options. A call that raises leaves the learner as it was.
+    """
+
+    def __init__(
+        self,
+        log: Log | None = None,
+        *,
+        features: int,
+        arms: int | Sequence[Label] | None = None,
+        behavior: Any = None,
+        observed: int | None = None,
+        matrices: object = None,
+        values: object = None,
+        seed: int | np.random.Generator | None = 0,
+        **options: Any,
+    ) -> None:
+        settings = checked_settings(options)
+        features, labels = whole_number("features", features), _arm_labels(log, arms)
+        limits.check_table(
+            "The learner", 2 * len(labels.labels) * features**2, "Use fewer features or arms."
+        )
+        kind = settings.constraints
+        if (matrices is not None) != (kind == "known") or (values is not None and matrices is None):
+            raise OpegymError(
+                "constraints='known' needs matrices=, and no other kind takes matrices= or values=."
+            )
+        if kind == "estimated" and behavior is None:
+            raise OpegymError(
+                "constraints='estimated' needs behavior= to query. 'soft' works without."
+            )
+        if log is None and kind != "none" and values is None:
+            raise OpegymError(
+                f"constraints={kind!r} needs a log. Without one, use constraints='none'."
+            )
+        querying.check_behavior(behavior)
+        fit = _fit_log(log, labels, features, observed)
+        self._state = state.initial(
+            settings, labels, features, fit, behavior is not None, generator(seed)
+        )
+        if kind == "known":
+            self._state.matrices, self._state.values = _given_constraints(
+                matrices, values, fit, features
+            )
+        elif kind == "naive":
+            self._estimate_constraints()
+        self._attach(behavior)
+        self._refit()
+
+    def _attach(self, behavior: Any) -> None:
+        s = self._state
+        self._behavior = behavior
+        self._asks = (
+            s.settings.constraints in ("soft", "estimated") and behavior != querying.SUPPLIED
+        )
+        self._arm_numbers = {label: arm for arm, label in enumerate(s.arms.labels)}
+        self._shape = (s.features,)
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        """The number of rounds learned from."""
+        return self._state.rounds
+
+    @property
+    def weights(self) -> FloatArray:
+        """The estimate of each arm's weights."""
+        return self._state.view("weights").copy()
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the reward's noise, as given or as estimated so far."""
+        return float(self._state.tuning[0])
+
+    def choose(self, context: Any) -> Label:
+        """Return the action to take for a context."""
+        s, x = self._state, self._context(context)
+        if s.settings.thompson and not np.abs(x).max() <= kernels.LARGEST_VALUE:
+            raise _unusable("context", context)
+        luck = s.rng.standard_normal(len(s.table)) if s.settings.thompson else _NO_LUCK
+        arm = kernels.choose(s.table, s.tuning, x, luck)
+        if arm == kernels.REFUSED:
+            raise _unusable("context", context)
+        return s.arms.labels[arm]
+
+    def update(self, context: Any, action: Label, reward: float) -> None:
+        """Learn from the reward that an action earned in a context."""
+        s, x = self._state, self._context(context)
+        try:
+            arm, earned = self._arm_numbers[action], float(reward)
+        except (KeyError, TypeError, ValueError):
+            raise OpegymError(
+                f"Expected an action among {s.arms} and a number; found {action!r} and {reward!r}."
+            ) from None
+        earlier = s.copy() if s.rounds + 1 == s.next_pause else None
+        if not kernels.update(s.table, x, arm, earned):
+            raise _unusable("context and reward", (context, reward))
+        s.waiting[s.waiting_count] = x
+        self._advance(1, earlier)
+
+    def add_query(self, context: Any, answer: Any) -> None:
+        """Tell a learner with `behavior="supplied"` the logger's action, or its probabilities."""
+        s, x = self._state, self._context(context)
+        if self._behavior != querying.SUPPLIED:
+            raise OpegymError(
+                f"add_query needs a learner made with behavior={querying.SUPPLIED!r}."
+            )
+        if not np.abs(x).max() <= kernels.LARGEST_VALUE:
+            raise _unusable("context", context)
+        s.queries = s.queries.plus(x[None], querying.as_chances([answer], s.arms))
+
+    def run(self, contexts: object, rewards: object) -> Array:
+        """Play contexts drawn in advance, given every arm's reward on each. Return the actions."""
+        s, x, table = self._state, numbers("contexts", contexts), numbers("rewards", rewards)
+        if x.shape[1:] != self._shape or table.shape != (len(x), len(s.table)):
+            raise OpegymError(
+                f"Expected shapes (rounds, {s.features}) and (rounds, {len(s.table)}); "
+                f"found {x.shape} and {table.shape}."
+            )
+        if (
+            largest := max(np.abs(x).max(initial=0), np.abs(table).max(initial=0))
+        ) > kernels.LARGEST_VALUE:
+            raise _unusable("contexts and rewards", largest)
+        earlier, arms, done = s.copy(), np.zeros(len(x), dtype=np.int64), 0
+        while done < len(x):
+            count = min(len(x) - done, s.next_pause - s.rounds)
+            part = slice(done, done := done + count)
+            luck = s.rng.standard_normal((count, len(s.table) * s.settings.thompson))
+            arms[part] = kernels.play(
+                s.table,
+                s.tuning,
+                np.ascontiguousarray(x[part]),
+                np.ascontiguousarray(table[part]),
+                luck,
+            )
+            s.waiting[s.waiting_count : s.waiting_count + count] = x[part]
+            self._advance(count, earlier)
+        return np.asarray(s.arms.decode(arms))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole state atomically, without pickle. The behaviour policy is not in it."""
+        state.save(self._state, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, behavior: Any = None) -> "OFUL":
+        """Restore a saved learner, which then acts exactly as it would have."""
+        learner = cls.__new__(cls)
+        learner._state = state.load(path)
+        querying.check_behavior(behavior)
+        if learner._state.has_behavior != (behavior is not None):
+            had = (
+                "a behaviour policy: pass it again as"
+                if behavior is None
+                else "no behaviour policy, so leave out"
+            )
+            raise OpegymError(f"This learner was made with {had} behavior=.")
+        learner._attach(behavior)
+        return learner
+
+    def prepare(self, info: LogInfo, episodes: int) -> None:
+        if (
+            info.observation_space.width != self._state.features
+            or info.action_space != self._state.arms
+        ):
+            raise OpegymError(
+                f"The learner has {self._state.features} features and arms of {self._state.arms}; the "
+                f"environment has {info.observation_space} and {info.action_space}."
+            )
+
+    def act(self, observation: Any, step: int, rng: np.random.Generator) -> tuple[Any, float]:
+        return self.choose(observation), math.nan if self._state.settings.thompson else 1.0
+
+    def learn(self, observation: Any, action: Any, reward: float, ended: bool) -> None:
+        self.update(observation, action, reward)
+
+    def _context(self, context: Any) -> FloatArray:
+        try:
+            x = np.ascontiguousarray(context, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise _unusable("context", context) from None
+        if x.shape != self._shape:
+            raise OpegymError(
+                f"Expected a context of {self._shape[0]} features; found shape {x.shape}."
+            )
+        return x
+
+    def _advance(self, rounds: int, earlier: state.State | None) -> None:
+        """Count rounds that the table has taken in, and do the slow work that falls due."""
+        s = self._state
+        s.rounds += rounds
+        s.waiting_count += rounds
+        if s.rounds < s.next_pause:
+            return
+        try:
+            if self._asks:
+                contexts = s.waiting[: s.waiting_count]
+                s.queries = s.queries.plus(contexts, querying.ask(self._behavior, contexts, s.arms))
+            s.waiting_count = 0
+            self._refit()
+        except BaseException:
+            assert earlier is not None
+            self._state = earlier
+            raise
+
+    def _refit(self) -> None:
+        """Recompute from the sums when due, which also clears the rank-one updates' rounding."""
+        s, epoch_end = self._state, 2 ** (self._state.rounds + 1).bit_length() - 1
+        new_epoch = s.settings.constraints == "estimated" and s.rounds == epoch_end // 2
+        if new_epoch:
+            self._estimate_constraints()
+            if s.settings.restart:
+                s.forgotten = s.table.copy()
+        if new_epoch or s.rounds == s.next_refit:
+            variance = self._noise_variance() if s.settings.noise is None else s.settings.noise**2
+            gram, response = (
+                s.view(name) - s.view(name, s.forgotten) for name in ("gram", "response")
+            )
+            if s.settings.constraints == "soft":
+                s.believe(beliefs.soft(gram, response, variance, s.fit, s.queries))
+            else:
+                s.believe(beliefs.hard(gram, response, variance, s.matrices, s.values))
+            norm = math.sqrt(s.features) if s.settings.norm is None else s.settings.norm
+            noise, confidence = math.sqrt(variance), 2 * math.log(len(s.table) / s.settings.delta)
+            s.tuning = np.array([noise, s.settings.alpha, confidence, noise * norm])
+            s.next_refit = max(s.rounds + 1, math.ceil(1.25 * s.rounds))
+        s.next_pause = min(s.next_refit, epoch_end, s.rounds + len(s.waiting))
+
+    def _estimate_constraints(self) -> None:
+        s = self._state
+        s.matrices = offline.constraint_matrices(s.fit, s.queries, regress=not s.settings.restart)[
+            0
+        ]
+        s.values = offline.whitened_b(s.fit)
+
+    def _noise_variance(self) -> float:
+        """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size."""
+        s = self._state
+        squares, counts = s.table[:, -2], s.table[:, -1]
+        guess = s.fit.pooled_variance or float(squares.sum()) / max(s.rounds, 1) or 1.0
+        scales, directions = np.linalg.eigh(s.view("gram"))
+        kept = scales > 1e-10 * scales[:, -1:]
+        explained = (
+            np.matvec(directions.mT, s.view("response")) ** 2 / np.where(kept, scales, np.inf)
+        ).sum(axis=1)
+        residual = np.maximum(squares - explained, 0).sum()
+        return float(
+            (_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + counts.sum() - kept.sum())
+        )
+
+
+def _unusable(what: str, found: object) -> OpegymError:
+    return OpegymError(
+        f"The {what} must be finite numbers of size at most {kernels.LARGEST_VALUE:g}; found {found!r}."
+    )
+
+
+def _arm_labels(log: Log | None, arms: int | Sequence[Label] | None) -> Finite:
+    if isinstance(arms, Sequence):
+        return Finite(sorted(arms))
+    if arms is not None:
+        return Finite(range(whole_number("arms", arms)))
+    if not isinstance(log, Log) or not isinstance(log.info.action_space, Finite):
+        raise OpegymError("Give arms=, or a Log with one column of discrete actions.")
+    return log.info.action_space
+
+
+def _fit_log(
+    log: Log | None, arms: Finite, features: int, observed: int | None
+) -> offline.OfflineFit:
+    if log is None:
+        return offline.fit_offline(np.zeros((0, 0)), np.zeros(0, dtype=np.int64), np.zeros(0), arms)
+    contexts = offline.contexts_of(log, with_hidden=observed is not None)
+    if observed is not None:
+        contexts = contexts[:, : whole_number("observed", observed, 0, contexts.shape[1])]
+    if contexts.shape[1] > features:
+        raise OpegymError(
+            f"The log has {contexts.shape[1]} features, more than the {features} seen online."
+        )
+    return offline.fit_offline(contexts, offline.arms_of(log, arms), log.reward, arms)
+
+
+def _given_constraints(
+    matrices: object, values: object, fit: offline.OfflineFit, features: int
+) -> tuple[FloatArray, FloatArray]:
+    given, b = numbers("matrices", matrices), fit.b if values is None else numbers("values", values)
+    if given.shape != (*b.shape, features) or b.shape[:-1] != fit.counts.shape:
+        raise OpegymError(
+            f"Expected matrices of shape ({len(fit.counts)}, L, {features}) and values of shape "
+            f"({len(fit.counts)}, L), where the log gives L; found {given.shape} and {b.shape}."
+        )
+    return (
+        (given, b)
+        if values is not None
+        else (fit.whitening.mT @ fit.r11 @ given, offline.whitened_b(fit))
+    )

@@ -1,0 +1,172 @@
+"""What a partial log and queries of its logger say about each arm's weights.
+
+Least squares on the L observed features tends to b = (I, R11⁻¹R12) w: L linear constraints on w.
+The log gives b and R11. R12 involves the hidden features, so it takes queries of the logger.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
+from opegym_core.errors import OpegymError, listing
+from opegym_core.log import Log
+from opegym_core.spaces import Finite
+
+_SPARE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class OfflineFit:
+    """By arm. `whitening` T has TᵀR11T = I, with a zero column for each direction that is unknown."""
+
+    counts: IntArray
+    b: FloatArray
+    r11: FloatArray
+    residual_variance: FloatArray
+    whitening: FloatArray
+
+    @property
+    def known(self) -> BoolArray:
+        return np.asarray(self.whitening.any(axis=1))
+
+    @property
+    def inverse_r11(self) -> FloatArray:
+        return np.asarray(self.whitening @ self.whitening.mT)
+
+    @property
+    def covariance(self) -> FloatArray:
+        """The sampling covariance of b."""
+        return np.asarray(
+            ratio(self.residual_variance, self.counts)[:, None, None] * self.inverse_r11
+        )
+
+    @property
+    def pooled_variance(self) -> float:
+        """The mean squared residual, which overstates the noise; 0 if no arm has enough rows."""
+        used = self.counts * (self.residual_variance > 0)
+        return float(ratio(used @ self.residual_variance, used.sum()))
+
+
+def contexts_of(log: Log, with_hidden: bool) -> FloatArray:
+    """Return a bandit log's features, followed by any hidden ones if asked."""
+    if not isinstance(log, Log):
+        raise OpegymError(f"Expected a Log, as from read_log(path); found {type(log).__name__}.")
+    if log.steps != len(log):
+        raise OpegymError("A bandit log has one step an episode. Read it with episode=False.")
+    space = log.info.observation_space
+    contexts = (
+        np.zeros((log.steps, 0))
+        if space == spaces.CONSTANT
+        else spaces.to_numbers(space, log.observation)
+    )
+    if with_hidden and log.hidden_state is not None:
+        contexts = np.column_stack([contexts, log.hidden_state])
+    if not np.isfinite(contexts).all():
+        row = int(np.argmin(np.isfinite(contexts).all(axis=1)))
+        raise OpegymError(
+            f"The log's features must be finite; row {row} has {contexts[row].tolist()}."
+        )
+    return contexts
+
+
+def arms_of(log: Log, arms: Finite) -> IntArray:
+    try:
+        return arms.encode(log.info.action_space.decode(log.action))
+    except OpegymError as error:
+        raise OpegymError(f"The log's actions do not match the arms. {error}") from error
+
+
+def fit_offline(
+    contexts: FloatArray, arm: IntArray, reward: FloatArray, arms: Finite
+) -> OfflineFit:
+    """Fit each arm. One with too few rows, or a direction without variation, gives no constraint."""
+    count, observed = len(arms.labels), contexts.shape[1]
+    r11, whitening = np.zeros((2, count, observed, observed))
+    fit = OfflineFit(
+        np.bincount(arm, minlength=count),
+        np.zeros((count, observed)),
+        r11,
+        np.zeros(count),
+        whitening,
+    )
+    enough = fit.counts >= observed + _SPARE_ROWS
+    for each in np.flatnonzero(enough):
+        x, y = contexts[arm == each], reward[arm == each]
+        r11[each] = x.T @ x / len(x)
+        scale = ratio(np.ones(1), np.sqrt(r11[each].diagonal()))
+        variances, directions = np.linalg.eigh(r11[each] * np.outer(scale, scale))
+        whitening[each] = (
+            scale[:, None] * directions * (variances > 1e-9) / np.sqrt(np.maximum(variances, 1e-9))
+        )
+        fit.b[each] = whitening[each] @ (whitening[each].T @ (x.T @ y)) / len(x)
+        fit.residual_variance[each] = ((y - x @ fit.b[each]) ** 2).sum() / (len(x) - observed)
+    problems = {
+        f"have fewer than {observed + _SPARE_ROWS} rows in the log, so they use plain OFUL": ~enough,
+        "have collinear features in the log, so only the other directions are constrained": enough
+        & ~fit.known.all(axis=1),
+    }
+    for problem, affected in problems.items():
+        if len(arm) and observed and affected.any():
+            warnings.warn(
+                f"Arms {listing(arms.decode(np.flatnonzero(affected)).tolist())} {problem}.",
+                stacklevel=4,
+            )
+    return fit
+
+
+@dataclass(frozen=True)
+class QueryMoments:
+    """Sums over queried contexts x with observed part o, weighted by the logger's p(arm | x)."""
+
+    count: FloatArray
+    cross: FloatArray  # Σ p·o xᵀ
+    squared: FloatArray  # Σ p²·o oᵀ
+
+    @classmethod
+    def empty(cls, arms: int, observed: int, features: int) -> "QueryMoments":
+        return cls(
+            np.zeros(()), np.zeros((arms, observed, features)), np.zeros((arms, observed, observed))
+        )
+
+    def plus(self, contexts: FloatArray, chances: FloatArray) -> "QueryMoments":
+        """Add queries. A sampled action is a row of `chances` with a single 1."""
+        arms, observed, features = self.cross.shape
+        outer = contexts[:, :observed, None] * contexts[:, None, :]
+        cross = chances.T @ outer.reshape(len(outer), observed * features)
+        squared = (chances**2).T @ outer[:, :, :observed].reshape(len(outer), observed * observed)
+        return QueryMoments(
+            self.count + len(contexts),
+            self.cross + cross.reshape(self.cross.shape),
+            self.squared + squared.reshape(arms, observed, observed),
+        )
+
+    def r12(self, fit: OfflineFit) -> FloatArray:
+        """The slides' estimator: the weighted mean of o hᵀ, over the arm's share of the log."""
+        share = ratio(fit.counts * self.count, float(fit.counts.sum()))
+        return ratio(self.cross[:, :, fit.b.shape[1] :], share[:, None, None])
+
+
+def constraint_matrices(
+    fit: OfflineFit, queries: QueryMoments, regress: bool = True
+) -> tuple[FloatArray, FloatArray]:
+    """Return each arm's M in whitened coordinates, and the F that its error scales with.
+
+    Regressing the hidden features on the observed ones is much less noisy than the slides' R11⁻¹R12.
+    """
+    observed, transposed = fit.b.shape[1], fit.whitening.mT
+    pinned = np.zeros_like(queries.cross)
+    pinned[:, :, :observed] = transposed @ fit.r11
+    shrink: Array = np.linalg.inv(
+        transposed @ queries.cross[:, :, :observed] @ fit.whitening + np.eye(observed)
+    )
+    if regress:
+        return shrink @ (transposed @ queries.cross + pinned), shrink
+    pinned[:, :, observed:] = transposed @ queries.r12(fit)
+    return pinned, shrink
+
+
+def whitened_b(fit: OfflineFit) -> FloatArray:
+    return np.asarray(np.matvec(fit.whitening.mT @ fit.r11, fit.b))

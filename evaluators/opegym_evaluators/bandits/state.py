@@ -1,0 +1,162 @@
+"""Everything that a bandit learner knows, and its file: NumPy arrays with a JSON header."""
+
+import copy
+import dataclasses
+import json
+import os
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opegym_core import spaces
+from opegym_core.arrays import FloatArray
+from opegym_core.errors import OpegymError
+from opegym_core.files import atomic_write
+from opegym_core.spaces import Finite
+from opegym_evaluators.bandits.beliefs import Belief
+from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
+from opegym_evaluators.bandits.settings import Settings
+
+FORMAT_VERSION = 1
+_QUERIES_AT_ONCE = 512
+_ARRAYS = ("table", "forgotten", "tuning", "matrices", "values", "waiting")
+_SCALARS = ("features", "has_behavior", "rounds", "waiting_count", "next_refit", "next_pause")
+
+
+@dataclass
+class State:
+    settings: Settings
+    arms: Finite
+    features: int
+    has_behavior: bool
+    fit: OfflineFit
+    queries: QueryMoments
+    rng: np.random.Generator
+    table: FloatArray  # As `kernels` lays it out.
+    forgotten: FloatArray  # The table at the last restart.
+    tuning: FloatArray
+    matrices: FloatArray  # The hard constraints M w = b.
+    values: FloatArray
+    waiting: FloatArray  # Contexts on which the logger has yet to be queried.
+    waiting_count: int = 0
+    rounds: int = 0
+    next_refit: int = 0
+    next_pause: int = 0
+
+    def view(self, name: str, table: FloatArray | None = None) -> FloatArray:
+        d = self.features
+        parts = np.split(
+            self.table if table is None else table,
+            np.cumsum([d * (d + 1) // 2, d, d, d * d]),
+            axis=1,
+        )
+        return (
+            parts[3].reshape(-1, d, d)
+            if name == "gram"
+            else parts[("triangle", "weights", "response").index(name)]
+        )
+
+    def believe(self, belief: Belief) -> None:
+        self.view("triangle")[:] = belief.shape[:, *np.triu_indices(self.features)]
+        self.view("weights")[:] = belief.weights
+        self.table[:, -3] = np.maximum(belief.gain, 0)
+
+    def copy(self) -> "State":
+        """Only these three change in place."""
+        return dataclasses.replace(
+            self, table=self.table.copy(), waiting=self.waiting.copy(), rng=copy.deepcopy(self.rng)
+        )
+
+
+def initial(
+    settings: Settings,
+    arms: Finite,
+    features: int,
+    fit: OfflineFit,
+    has_behavior: bool,
+    rng: np.random.Generator,
+) -> State:
+    count, observed = fit.b.shape
+    table = np.zeros((count, features * (features + 1) // 2 + features * (features + 2) + 3))
+    waiting = np.zeros((max(1, min(_QUERIES_AT_ONCE, 2**20 // features**2)), features))
+    return State(
+        *(
+            settings,
+            arms,
+            features,
+            has_behavior,
+            fit,
+            QueryMoments.empty(count, observed, features),
+        ),
+        rng=np.random.default_rng(rng.integers(2**63)),
+        table=table,
+        forgotten=table.copy(),
+        tuning=np.zeros(4),
+        matrices=np.zeros((count, 1, features)),
+        values=np.zeros((count, 1)),
+        waiting=waiting,
+    )
+
+
+def save(state: State, path: str | os.PathLike[str]) -> None:
+    header = {
+        "format_version": FORMAT_VERSION,
+        "settings": dataclasses.asdict(state.settings),
+        "arms": spaces.to_json(state.arms),
+        "rng": state.rng.bit_generator.state,
+        **{name: getattr(state, name) for name in _SCALARS},
+    }
+    arrays = (
+        {name: getattr(state, name) for name in _ARRAYS} | vars(state.fit) | vars(state.queries)
+    )
+    with atomic_write(path) as file:
+        np.savez(file, header=json.dumps(header), **arrays)
+
+
+def load(path: str | os.PathLike[str]) -> State:
+    try:
+        with np.load(Path(path).expanduser(), allow_pickle=False) as file:
+            header = json.loads(str(file["header"]))
+            if (version := header["format_version"]) <= FORMAT_VERSION:
+                return _checked(_from_parts(header, dict(file)))
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        EOFError,
+        zipfile.BadZipFile,
+        NotImplementedError,
+    ) as error:
+        raise OpegymError(f"Cannot read {path} as a saved learner: {error}") from error
+    raise OpegymError(
+        f"{path} has format version {version}, and this opegym reads up to {FORMAT_VERSION}. Upgrade opegym."
+    )
+
+
+def _from_parts(header: dict[str, Any], arrays: dict[str, Any]) -> State:
+    rng, arms = np.random.default_rng(0), spaces.from_json(header["arms"])
+    rng.bit_generator.state = header["rng"]
+    assert isinstance(arms, Finite)
+    return State(
+        settings=Settings(**header["settings"]),
+        arms=arms,
+        fit=OfflineFit(*(arrays[field.name] for field in dataclasses.fields(OfflineFit))),
+        queries=QueryMoments(*(arrays[field.name] for field in dataclasses.fields(QueryMoments))),
+        rng=rng,
+        **{name: arrays[name] for name in _ARRAYS},
+        **{name: header[name] for name in _SCALARS},
+    )
+
+
+def _checked(state: State) -> State:
+    """The compiled code trusts these shapes."""
+    fresh = initial(
+        state.settings, state.arms, state.features, state.fit, False, np.random.default_rng(0)
+    )
+    if (state.table.shape, state.tuning.shape) != (fresh.table.shape, fresh.tuning.shape):
+        raise ValueError("its arrays do not match its header")
+    return state
