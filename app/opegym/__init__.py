@@ -3,8 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opegym.api import evaluate, exploration, fit_latent, from_sb3, read_log, study, true_value
+from opegym.api import (
+    evaluate,
+    exploration,
+    fit_latent,
+    from_sb3,
+    read_log,
+    return_distribution,
+    study,
+    true_value,
+)
 from opegym.bandits import run_oful
+from opegym.minari_io import from_minari, to_minari
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
 from opegym_core.errors import OpegymError
@@ -41,10 +51,13 @@ __all__ = [
     "evaluate",
     "exploration",
     "fit_latent",
+    "from_minari",
     "from_sb3",
     "read_log",
+    "return_distribution",
     "run_oful",
     "study",
+    "to_minari",
     "true_value",
 ]
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 
 from opegym import studies
 from opegym_agents.resolve import resolve, resolve_in
+from opegym_core.column_policy import from_columns
 from opegym_core.errors import OpegymError, number
 from opegym_core.log import Log, LogInfo
 from opegym_core.policy import AnyPolicy
@@ -17,6 +18,7 @@ from opegym_evaluators.estimate import Estimate
 if TYPE_CHECKING:
     from opegym.studies.runner import StudyResult
     from opegym_evaluators.adaptive.exploration import Exploration
+    from opegym_evaluators.classical.risk import ReturnDistribution
     from opegym_evaluators.confounded.latent.fit import LatentFit
     from opegym_evaluators.question import Question
 
@@ -68,7 +70,8 @@ def evaluate(
     """Estimate a policy's expected discounted return from a log, or say why the log cannot tell.
 
     `policy` is a table, a dict by label, a function, a `Policy`, a Stable-Baselines3 model,
-    "uniform", or a name from the log's environment. docs/api.md lists the options.
+    a scikit-learn classifier, "uniform", a name from the log's environment, an action to always
+    take, or columns of the log. docs/api.md lists the options.
     """
     from opegym_evaluators.evaluation import answer
 
@@ -125,9 +128,30 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
 
 def target_policy(log: Log, given: object) -> AnyPolicy:
     """Return the core policy for anything that `evaluate` accepts."""
-    if isinstance(given, str) and given != "uniform":
-        given = named_policy(log.info, given)
-    return resolve(given, log.info.observation_space, log.info.action_space)
+    info = log.info
+    if (
+        isinstance(given, str)
+        and info.environment in ENVIRONMENTS
+        and from_columns(given, log) is None
+    ):
+        given = given if given == "uniform" or given.isdigit() else named_policy(info, given)
+    return from_columns(given, log) or resolve(given, info.observation_space, info.action_space)
+
+
+def return_distribution(
+    log: Log,
+    policy: object,
+    *,
+    gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    **options: Any,
+) -> "ReturnDistribution":
+    """Estimate the distribution of a policy's returns, with its `quantile`, `cvar` and `cdf`."""
+    from opegym_evaluators.classical.risk import ReturnDistribution
+
+    options |= {"gamma": gamma, "level": level, "seed": seed}
+    return ReturnDistribution(questions(log, {"": policy}, options)[""])
 
 
 def named_policy(info: LogInfo, name: str) -> object:

@@ -14,3 +14,7 @@ def check_table(what: str, entries: float, instead: str) -> None:
         raise NotApplicableError(
             f"{what} would have {entries:,.0f} entries; the limit is {TABLE_ENTRIES:,}. {instead}"
         )
+
+
+def too_many(what: str, count: int, limit: int, instead: str) -> NotApplicableError:
+    return NotApplicableError(f"There are {count:,} {what}; the limit is {limit:,}. {instead}")

@@ -128,6 +128,12 @@ class FunctionPolicy(Policy):
         self._function, self._observations, self._actions = function, observations, actions
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        space, places = self._observations, np.arange(len(step))
+        if spaces.is_finite(space):  # One call serves all the rows with the same observation.
+            index, places = np.unique(
+                spaces.to_index(space, space.encode(observation)), return_inverse=True
+            )
+            observation = spaces.values_at(space, index)
         rows = [self._function(value) for value in self._observations.unstack(observation)]
         rows = [by_label(row, self._actions) if isinstance(row, Mapping) else row for row in rows]
         if np.ndim(rows[0]) == 0:
@@ -135,7 +141,7 @@ class FunctionPolicy(Policy):
                 f"A policy function must return a probability for each action; found {rows[0]!r}. "
                 "To take one action for certain, return {action: 1}."
             )
-        return distributions("The policy function's result", rows)
+        return distributions("The policy function's result", rows)[places]
 
 
 class StatePolicy:

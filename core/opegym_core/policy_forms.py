@@ -1,12 +1,14 @@
 """The forms in which users give a policy, and the `Policy` that each stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray, distributions, numbers
+from opegym_core.column_policy import ClassifierPolicy
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policy import (
     AnyPolicy,
@@ -31,9 +33,12 @@ def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
     if isinstance(given, type):
         raise OpegymError(f"Expected a policy; found the class {given.__name__}. Call it first.")
     if isinstance(given, str) and given != "uniform":
-        raise unknown("policy", given, ["uniform"])
+        labels = {str(label): label for label in getattr(actions, "labels", ())}
+        if given not in labels:
+            raise unknown("policy", given, ["uniform", *labels])
+        return ConstantPolicy(by_label({labels[given]: 1}, actions))
     if isinstance(actions, Box):
-        return _continuous(given, actions)
+        return _continuous(given, observations, actions)
     if isinstance(given, ContinuousPolicy):
         raise OpegymError(f"The policy takes continuous actions, but the actions are {actions}.")
     if isinstance(given, Policy):
@@ -41,6 +46,12 @@ def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
     count = spaces.size(actions)
     if isinstance(given, str):
         return ConstantPolicy(np.full(count, 1 / count))
+    if hasattr(given, "fit") and hasattr(given, "predict"):
+        return ClassifierPolicy(given, observations, actions)
+    if hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame"):
+        from opegym_core.reading.policies import from_frame
+
+        given = from_frame(given, observations, actions)
     if isinstance(given, Mapping):
         return _keyed(given, observations, actions)
     if callable(given):
@@ -57,8 +68,10 @@ def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
 
 
 def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Policy:
-    """Read {observation: {action: p}} or {observation: action}; without observations, {action: p}."""
-    if observations == spaces.CONSTANT and not any(isinstance(v, Mapping) for v in table.values()):
+    """Read {observation: {action: p}} or {observation: action}, or {action: p} where that is clear."""
+    chances = all(isinstance(value, Real) for value in table.values())
+    text_actions = isinstance(actions, spaces.Finite) and isinstance(actions.labels[0], str)
+    if chances and (text_actions or observations == spaces.CONSTANT or observations.counts is None):
         return ConstantPolicy(by_label(table, actions))
 
     def row(observation: Any) -> Any:
@@ -76,15 +89,30 @@ def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Pol
     return FunctionPolicy(row, observations, actions)
 
 
-def _continuous(given: object, actions: Box) -> ContinuousPolicy:
+def _continuous(given: object, observations: Space, actions: Box) -> ContinuousPolicy:
     if isinstance(given, ContinuousPolicy):
         return given
     if isinstance(given, str):
         return _UniformOnBox(actions)
+    if callable(given):
+        return _ActionFunction(given, observations, actions)
     raise OpegymError(
         f"The actions are continuous ({actions}), so the policy must be a Stable-Baselines3 "
-        f"model or 'uniform'; found {type(given).__name__}."
+        f"model, a function that returns the action, or 'uniform'; found {type(given).__name__}."
     )
+
+
+class _ActionFunction(ContinuousPolicy):
+    deterministic = True
+
+    def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Box) -> None:
+        self._function, self._observations, self._actions = function, observations, actions
+
+    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
+        chosen = [self._function(value) for value in self._observations.unstack(observation)]
+        return np.asarray(
+            self._actions.decode(self._actions.encode(numbers("The policy's actions", chosen)))
+        )
 
 
 class _UniformOnBox(ContinuousPolicy):

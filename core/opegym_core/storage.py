@@ -78,21 +78,27 @@ def to_arrow(log: Log) -> pa.Table:
             columns[name] = _plain(array if name in _OPTIONAL_BY_STEP else array[log.episode])
     if log.extras is not None:
         columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
-    metadata = {
+    return pa.table(columns, metadata={METADATA_KEY: json.dumps(info_to_json(info))})
+
+
+def info_to_json(info: LogInfo) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         **{field.name: getattr(info, field.name) for field in dataclasses.fields(info)},
         "observation_space": spaces.to_json(info.observation_space),
         "action_space": spaces.to_json(info.action_space),
     }
-    return pa.table(columns, metadata={METADATA_KEY: json.dumps(metadata)})
 
 
 def stored_info(schema: pa.Schema) -> LogInfo | None:
     """Return the metadata that opegym wrote, or None for anybody else's table."""
-    if METADATA_KEY not in (schema.metadata or {}):
-        return None
+    text = (schema.metadata or {}).get(METADATA_KEY)
+    return None if text is None else info_from_json(text)
+
+
+def info_from_json(text: str | bytes) -> LogInfo:
     try:
-        data = json.loads(schema.metadata[METADATA_KEY])
+        data = json.loads(text)
         version = data.pop("format_version")
         if version <= FORMAT_VERSION:
             data["observation_space"] = spaces.from_json(data["observation_space"])

@@ -15,8 +15,12 @@ _CHEAP_CERTIFICATE = 1e8
 def valid_methods(question: Question) -> tuple[list[str], str]:
     """Return the methods to try, most precise first, and the reason for them."""
     evidence = question.evidence
-    if not evidence.discrete:
-        return ["wpdis"], "The observations or actions are continuous, so only weights apply."
+    if not question.has_tables:
+        return [
+            "wdr",
+            "wpdis",
+            "fqe",
+        ], "The observations are features, or the actions are continuous."
     if not (evidence.hides_state or evidence.logger_saw_more):
         if evidence.adapts or question.options.learned:
             return ["adaptive"], "The logger or the target learned from these episodes."

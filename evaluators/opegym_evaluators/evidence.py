@@ -7,15 +7,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opegym_core import spaces
+from opegym_core.arrays import BoolArray
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.log import Log
 from opegym_evaluators.cells import Cells, number_cells
 from opegym_evaluators.checks import independence, propensities
 from opegym_evaluators.estimate import Notice
+from opegym_evaluators.options import Options
 
 T = TypeVar("T")
 _PILE_UP_LEVEL = 1e-3
+_FEW_STATES, _ROWS_A_STATE = 50, 20
 _CHECKS = (
+    "discrete",
     "adapts",
     "horizon",
     "homogeneity_p",
@@ -76,16 +80,31 @@ class Evidence:
         return bool((self.log.finished & (self.log.lengths != self.horizon)).any())
 
     @property
-    def discrete(self) -> bool:
+    def finite(self) -> bool:
         info = self.log.info
         return spaces.is_finite(info.observation_space) and spaces.is_finite(info.action_space)
 
     @cached_property
+    def discrete(self) -> bool:
+        """Whether tables suit the log. Whole numbers such as ages, which seldom repeat, are features."""
+        space = self.log.info.observation_space
+        numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
+        few = max(_FEW_STATES, self.log.steps / _ROWS_A_STATE)
+        return self.finite and (
+            numbered_states or spaces.size(space) <= few or self.cells.states <= few
+        )
+
+    def splits(self, folds: int, seed: int) -> list[tuple[BoolArray, BoolArray]]:
+        """Return which episodes to fit on and to predict, for each fold. One fold is in sample."""
+        fold = np.random.default_rng(seed).permutation(len(self.log)) % folds
+        return [((fold != k) | (folds == 1), fold == k) for k in range(min(folds, len(self.log)))]
+
+    @cached_property
     def cells(self) -> Cells:
-        if not self.discrete:
+        if not self.finite:
             raise NotApplicableError(
-                "This needs discrete observations and actions, and the log's are continuous. "
-                "'wpdis' works with recorded propensities, and 'bounds' without."
+                "This method needs discrete observations and actions, and the log's are continuous. "
+                "'wpdis', 'wdr' and 'fqe' work, and 'bounds' if the actions are discrete."
             )
         return number_cells(self.log, self.horizon)
 
@@ -111,6 +130,17 @@ class Evidence:
     def propensity_problem(self) -> Notice | None:
         if self.log.propensity is None:
             return None
+        if (
+            not self.discrete
+            and self.log.info.action_space.counts
+            and (self.log.propensity == 1).all()
+        ):
+            from opegym_evaluators.features.propensities import fitted_chances
+
+            # Features never repeat, so a deterministic logger shows by being predictable.
+            action = spaces.to_index(self.log.info.action_space, self.log.action)
+            predictable = (fitted_chances(self, Options()).argmax(axis=1) == action).mean() > 0.9
+            return None if predictable else propensities.PLACEHOLDER
         return propensities.why_not_believed(self.log, self.cells if self.discrete else None)
 
     @property

@@ -67,7 +67,7 @@ def _interval(question: Question, method: str, answer: Answer) -> Interval:
         return answer.interval
     assert answer.influence is not None
     level, possible = question.options.level, question.possible_returns
-    half_width = intervals.margin(answer.influence, level, answer.extra_variance)
+    half_width = intervals.margin(answer.influence[: answer.blocks], level, answer.extra_variance)
     answer.diagnostics["standard_error"] = math.sqrt(
         answer.influence @ answer.influence + answer.extra_variance
     )

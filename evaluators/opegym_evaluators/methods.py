@@ -5,6 +5,7 @@ from functools import partial
 
 from opegym_evaluators.adaptive.certified import estimate_certified
 from opegym_evaluators.adaptive.drift_widened import estimate_adaptive
+from opegym_evaluators.classical.fqe import estimate_fqe
 from opegym_evaluators.classical.model import estimate_model
 from opegym_evaluators.classical.weighted import estimate_weighted
 from opegym_evaluators.classical.weights import Weights
@@ -25,6 +26,7 @@ METHODS: dict[str, Callable[[Question], Answer]] = {
     "wis": partial(estimate_weighted, weighting=Weights.normalised_whole_episode),
     "wpdis": partial(estimate_weighted, weighting=Weights.normalised_per_decision),
     "model": estimate_model,
+    "fqe": estimate_fqe,
     "dr": partial(estimate_weighted, weighting=Weights.per_decision, doubly_robust=True),
     "wdr": partial(
         estimate_weighted, weighting=Weights.normalised_per_decision, doubly_robust=True

@@ -15,7 +15,7 @@ _CHOICES = {
     "unvisited": ("backoff", "zero"),
 }
 _FLAGS = ("pool", "learned")
-_LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0}
+_LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Options:
     proxy: int | None = None
     odds_ratio: float | None = None
     confounder: str = "persistent"
+    propensity_model: Any = None
+    q_model: Any = None
+    folds: int = 5
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:

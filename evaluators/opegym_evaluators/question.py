@@ -1,19 +1,23 @@
 """One evaluation to be made, and a method's answer before it is judged."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray
+from opegym_core.column_policy import ColumnPolicy
 from opegym_core.errors import OpegymError
 from opegym_core.policy import AnyPolicy
 from opegym_evaluators.estimate import Interval, Notice
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.options import Options
 from opegym_evaluators.target import Target
+
+T = TypeVar("T")
 
 
 class Question:
@@ -23,6 +27,7 @@ class Question:
         self.evidence, self.log, self.options = evidence, evidence.log, options
         self.target = Target(evidence, policy)
         self.gamma = options.gamma
+        self._found: dict[str, Any] = {}
         self.declared_rewards = options.reward_range or self.log.info.reward_range
         if self.declared_rewards is not None:
             (low, high), (least, most) = self.declared_rewards, evidence.observed_rewards
@@ -31,6 +36,13 @@ class Question:
                     f"The log has a reward of {least if least < low else most:g}, outside the "
                     f"declared reward_range ({low:g}, {high:g})."
                 )
+
+    def once(self, key: str, work: "Callable[[Question], T]") -> T:
+        """Return `work(self)`, shared among the methods that answer this question."""
+        if key not in self._found:
+            self._found[key] = work(self)
+        found: T = self._found[key]
+        return found
 
     @property
     def rewards(self) -> tuple[float, float]:
@@ -41,6 +53,10 @@ class Question:
     def steps(self) -> int:
         """The horizon, or the longest episode if there is none."""
         return self.evidence.horizon or self.evidence.longest
+
+    @property
+    def has_tables(self) -> bool:
+        return self.evidence.discrete and not isinstance(self.target.policy, ColumnPolicy)
 
     @property
     def pooled(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from opegym_core import limits, spaces
 from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.column_policy import ColumnActions, ColumnPolicy
 from opegym_core.errors import NotApplicableError
 from opegym_core.policy import (
     AnyPolicy,
@@ -65,7 +66,7 @@ class Target:
             if policy.deterministic:
                 raise NotApplicableError(
                     "A deterministic target never repeats a logged continuous action, so weights "
-                    "cannot evaluate it."
+                    "cannot evaluate it. Use 'fqe'."
                 )
             for rows, observation, memory in self.situations():
                 taken[rows] = policy.density(observation, memory, space.decode(log.action[rows]))
@@ -77,10 +78,51 @@ class Target:
             taken[rows] = chances[np.arange(len(rows)), action[rows]]
         return taken
 
+    @cached_property
+    def chances(self) -> FloatArray:
+        """The probability of every action on each row."""
+        shape = (self.log.steps, spaces.size(self.log.info.action_space))
+        limits.check_table(
+            "The target's probabilities",
+            shape[0] * shape[1],
+            "Use 'wpdis' with recorded propensities.",
+        )
+        chances = np.empty(shape)
+        for rows, block in self.probability_blocks():
+            chances[rows] = block
+        return chances
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return one continuous action of the target's for each row."""
+        policy, actions = self.policy, np.empty(self.log.action.shape)
+        if isinstance(policy, ColumnActions):
+            return policy.on_rows(self.log)
+        assert isinstance(policy, ContinuousPolicy)
+        for rows, observation, memory in self.situations():
+            actions[rows] = policy.sample(observation, memory, rng).reshape(len(rows), -1)
+        return actions
+
+    @cached_property
+    def depends_on_step(self) -> bool:
+        """Whether a policy that may use the step acts otherwise when told that it is step 0."""
+        policy = self.policy
+        if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
+            return False
+        for rows, seen, memory in self.situations():
+            now, first = (
+                policy.probabilities(seen, self.log.step[rows] * k, memory) for k in (1, 0)
+            )
+            if not np.allclose(now, first):
+                return True
+        return False
+
     def probability_blocks(self) -> Iterator[tuple[IntArray, FloatArray]]:
         """Yield rows of the log, and the target's probability of every action on them."""
         log, policy = self.log, self.policy
         assert isinstance(policy, Policy)
+        if isinstance(policy, ColumnPolicy):
+            yield np.arange(log.steps), policy.on_rows(log)
+            return
         if (lookup := self._lookup) is not None:
             yield from ((rows, lookup[0][lookup[1][rows]]) for rows in self._blocks())
             return
@@ -98,6 +140,8 @@ class Target:
         log, policy, space = self.log, self.policy, self.log.info.observation_space
         assert isinstance(policy, Policy)
         actions = spaces.size(log.info.action_space)
+        if isinstance(policy, ColumnPolicy):
+            return None
         if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:
             return policy.row[None], np.zeros(log.steps, dtype=np.int64)
         if isinstance(policy, TablePolicy) and (

@@ -17,7 +17,8 @@ LogPath = Annotated[
     str, typer.Argument(metavar="LOG", help="A Parquet, CSV, TSV or JSON Lines file.")
 ]
 POLICY_HELP = (
-    "A name, a table in a CSV, JSON or .npy file, or a Stable-Baselines3 .zip file "
+    "A name, an action to always take, columns of the log (separated by commas), "
+    "a table in a CSV, JSON or .npy file, or a Stable-Baselines3 .zip file "
     "(loading one unpickles it, so it must come from someone you trust)."
 )
 Deterministic = Annotated[
@@ -70,6 +71,7 @@ ESTIMATING: Flags = {
     "proxy": (int, "For 'decoupled': which part of the observation reads the hidden state."),
     "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
+    "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
     "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
 }
 

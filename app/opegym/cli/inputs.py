@@ -38,7 +38,7 @@ def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
 def open_policy(
     text: str, info: LogInfo, deterministic: bool = False, normalize: str | None = None
 ) -> object:
-    """Return a file's policy, or the text itself if it is a name."""
+    """Return a file's policy, or else a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
         return api.from_sb3(path, deterministic=deterministic, normalize=normalize)
@@ -48,4 +48,4 @@ def open_policy(
         from opegym_core.reading.policies import read_policy
 
         return read_policy(path, info.observation_space, info.action_space)
-    return text
+    return [name.strip() for name in text.split(",")] if "," in text else text

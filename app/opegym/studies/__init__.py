@@ -13,6 +13,7 @@ STUDIES = {
     "fixed-loggers": "predicted against measured error without adaptivity",
     "coverage": "intervals on logs that a learner collected",
     "regret": "the bandit learners, by observed features and log size",
+    "features": "the doubly robust estimate when one of its models is wrong",
     "confounding": "error against log size on the maintenance example",
     "hidden-state": "error and coverage of the hidden-state methods",
 }

@@ -5,7 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from opegym import api
 from opegym_core.arrays import FloatArray
+from opegym_core.log import Log
 from opegym_core.model import TabularModel
 from opegym_core.policy import StatePolicy
 
@@ -73,3 +75,27 @@ def flat(horizon: int, states: int = 2) -> Env:
         horizon=horizon,
     )
     return gym.make("Tabular-v0", model=model)
+
+
+def feature_log(rng: np.random.Generator, rows: int, recorded: bool = False) -> tuple[Log, float]:
+    """Return a one-step log with features, and the value of always treating.
+
+    Both the logger and the outcome depend on x0², so a model that is linear in x is wrong.
+    """
+    x, group = rng.uniform(-1.5, 1.5, (rows, 3)), rng.choice(["a", "b", "c"], rows)
+    treats = 1 / (1 + np.exp(1 - 1.2 * x[:, 0] ** 2 - 0.5 * x[:, 1] - 0.5 * (group == "a")))
+    treated = rng.random(rows) < treats
+    outcome = (
+        2 * x[:, 0] ** 2
+        + x[:, 2]
+        + (group == "b")
+        + treated * (1 + x[:, 1])
+        + rng.normal(size=rows)
+    )
+    table = {f"x{i}": x[:, i] for i in range(3)} | {
+        "group": group,
+        "action": np.where(treated, "treat", "wait"),
+        "reward": outcome,
+    }
+    table |= {"propensity": np.where(treated, treats, 1 - treats)} if recorded else {}
+    return api.read_log(table, observation=["x0", "x1", "x2", "group"]), 2 * 0.75 + 1 / 3 + 1

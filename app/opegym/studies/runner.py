@@ -108,6 +108,7 @@ def accuracy(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     )
     summary = table.groupby(keys, sort=False).agg(
         logs=("covered", "size"),
+        bias=("error", "mean"),
         rmse=("squared", "mean"),
         median_error=("absolute", "median"),
         coverage=("covered", "mean"),

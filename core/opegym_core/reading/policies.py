@@ -31,6 +31,17 @@ def read_policy(path: Path, observations: Space, actions: Space) -> object:
     return from_table(table, observations, actions)
 
 
+def from_frame(frame: Any, observations: Space, actions: Space) -> object:
+    """A pandas table with a column for each action and no other is keyed by its index."""
+    if hasattr(frame, "to_frame") and hasattr(frame, "index"):
+        return dict(frame.items())
+    labels = {plain_name(label) for label in getattr(actions, "labels", ())}
+    if hasattr(frame, "index") and {plain_name(name) for name in frame.columns} <= labels:
+        keyed = frame.index.name or list(frame.index) != list(range(len(frame)))
+        frame = frame.reset_index() if keyed else frame
+    return from_table(open_table(frame, (), TextFormat()), observations, actions)
+
+
 def _is_data(first_line: Sequence[str], rows: int, observations: Space) -> bool:
     """Tell a first row of probabilities from a header, which may well be "0,1"."""
     try:

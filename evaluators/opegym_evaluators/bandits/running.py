@@ -90,7 +90,8 @@ class Replay:
         if (rounds or 1) > self.supported_rounds:
             raise OpegymError(
                 f"This log supports about {self.supported_rounds:,} rounds, since each costs "
-                f"{1 / self.floor:.0f} rows. Ask for fewer, or log {(rounds or 1) / self.floor:,.0f} rows or more."
+                f"{1 / self.floor:.0f} rows. Ask for fewer, or log "
+                f"{(rounds or 1) / self.floor:,.0f} rows or more."
             )
         logged, accepted = arms.decode(arm).tolist(), list[int]()
         lucky = np.flatnonzero(rng.random(len(log)) <= self.floor / self._propensity)

@@ -12,6 +12,11 @@ from opegym_evaluators.estimate import Notice
 _FALSE_ALARMS = 1e-4
 _TOLERATED_EXCESS = 1.05
 _ROUNDING = 0.01
+PLACEHOLDER = Notice(
+    "placeholder-propensities",
+    "Every propensity is 1, yet the logger took different actions in the same "
+    "situation. Record the real probabilities, or leave the column empty.",
+)
 
 
 def why_not_believed(log: Log, cells: Cells | None) -> Notice | None:
@@ -26,11 +31,7 @@ def why_not_believed(log: Log, cells: Cells | None) -> Notice | None:
     actions = log.info.action_space
     if (propensity == 1).all():
         if actions.counts is None or (cells and _varies(_situation(cells), cells.action, 0)):
-            return Notice(
-                "placeholder-propensities",
-                "Every propensity is 1, yet the logger took different actions in the same "
-                "situation. Record the real probabilities, or leave the column empty.",
-            )
+            return PLACEHOLDER
     elif actions.counts is not None:
         action = spaces.to_index(actions, log.action)
         excess = _excess(np.zeros_like(action), action, propensity)

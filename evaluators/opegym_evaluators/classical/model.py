@@ -52,9 +52,8 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
     for stage, cells, following in rollout.layer_cells():
         mass = stage.mass.sum(axis=0).ravel()
         occupancy[cells] += mass
-        swing[cells] += mass * (
-            reward_span + rollout.gamma * np.ptp(reachable(question, following))
-        )
+        ahead_span = rollout.gamma * np.ptp(reachable(question, following))
+        swing[cells] += mass * min(reward_span + ahead_span, question.possible_returns.width)
         ahead = rollout.flows(stage) * following[:, stage.layer.destination]
         worth[stage.layer.span] += rollout.gamma * ahead.sum(axis=0)
     worth -= totals(model.origin, worth * model.chance, model.size)[model.origin]

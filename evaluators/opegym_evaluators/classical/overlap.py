@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import FloatArray
 from opegym_evaluators import coverage
-from opegym_evaluators.cells import combine
+from opegym_evaluators.classical.weighing import Weighing
 from opegym_evaluators.classical.weights import Weights
 from opegym_evaluators.estimate import Interval, Notice, short
 from opegym_evaluators.intervals import margin, mean_interval
@@ -27,8 +27,9 @@ def deciding_weights(question: Question, weights: Weights) -> FloatArray:
     return weights.logs[np.minimum(log.last_rows, log.first_rows + last_step)]
 
 
-def check_overlap(question: Question, weights: Weights, answer: Answer, recorded: bool) -> None:
+def check_overlap(weighing: Weighing, answer: Answer) -> None:
     """Add the weights' diagnostics and warnings, and give up if the target leaves the log."""
+    question, weights = weighing.question, weighing.weights
     logs = deciding_weights(question, weights)
     final = np.exp(np.minimum(logs, 300))
     scaled = np.exp(logs - logs.max()) if logs.max() > -np.inf else final
@@ -62,7 +63,7 @@ def check_overlap(question: Question, weights: Weights, answer: Answer, recorded
     if question.options.clip is not None:
         _allow_for_missing_mass(question, answer, 1 - mean)
     elif abs(mean - 1) > margin((final - mean) / count, _MEAN_WEIGHT_LEVEL) + 1e-6:
-        _explain_mean_weight(question, weights, answer, mean, recorded)
+        _explain_mean_weight(weighing, answer, mean)
 
 
 def _tail_index(logs: FloatArray) -> float:
@@ -81,20 +82,16 @@ def _allow_for_missing_mass(question: Question, answer: Answer, missing: float) 
         answer.assumptions += question.range_assumptions()
 
 
-def _explain_mean_weight(
-    question: Question, weights: Weights, answer: Answer, mean: float, recorded: bool
-) -> None:
-    if (
-        mean < 1
-        and (share := uncovered_share(question, weights, recorded)) > coverage.MOST_UNCOVERED
-    ):
+def _explain_mean_weight(weighing: Weighing, answer: Answer, mean: float) -> None:
+    question, weights = weighing.question, weighing.weights
+    if mean < 1 and (share := weighing.uncovered_share()) > coverage.MOST_UNCOVERED:
         # Episodes that the weights do not account for could have earned anything.
         final, returns = weights.values[weights.log.last_rows], weights.log.returns(question.gamma)
         low, high = (
             mean_interval(final * (returns - end) + end, question.options.level)
             for end in question.possible_returns
         )
-        coverage.give_up(question, answer, Interval(low.low, high.high), min(share, 1.0))
+        coverage.give_up(question, answer, Interval(low.low, high.high), share)
         return
     _allow_for_missing_mass(question, answer, min(1 - mean, 1))
     answer.warnings.append(
@@ -105,26 +102,3 @@ def _explain_mean_weight(
             serious=abs(mean - 1) > coverage.MOST_UNCOVERED,
         )
     )
-
-
-def uncovered_share(question: Question, weights: Weights, recorded: bool) -> float:
-    """Return the share of the target's episodes that reach an action the logger never takes."""
-    log, evidence = question.log, question.evidence
-    if log.info.action_space.counts is None:
-        return 0.0
-    before = np.roll(weights.values, 1)
-    before[weights.log.first_rows] = 1
-    off_log = np.zeros(log.steps)
-    if evidence.discrete:
-        cells = evidence.cells
-        for group in (cells.state, combine(log.step, cells.state)):
-            visits, seen = np.bincount(group), np.unique(group * cells.actions + cells.action)
-            for rows, chances in question.target.probability_blocks():
-                tried: BoolArray = np.isin(
-                    group[rows, None] * cells.actions + np.arange(cells.actions), seen
-                )
-                shunned = ~tried & coverage.is_shunned(visits[group[rows], None], chances)
-                off_log[rows] = np.maximum(off_log[rows], (chances * shunned).sum(axis=1))
-    if recorded and log.propensity is not None and (log.propensity == 1).all():
-        off_log = 1 - question.target.taken
-    return float(before @ off_log[log.finished[log.episode]]) / len(weights.log)

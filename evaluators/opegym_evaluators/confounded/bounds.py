@@ -6,8 +6,6 @@ import numpy as np
 from scipy.special import ndtri
 
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.classical.overlap import uncovered_share
-from opegym_evaluators.classical.weights import Weights
 from opegym_evaluators.confounded.sensitivity import Bound, Sensitivity
 from opegym_evaluators.estimate import Interval, Notice
 from opegym_evaluators.question import Answer, Question
@@ -24,7 +22,7 @@ def estimate_bounds(question: Question) -> Answer:
     sensitivity, answer = Sensitivity(question), Answer(math.nan)
     answer.assumptions += question.range_assumptions()
     bounds: dict[str, Bound] = {"assumption_free": sensitivity.assumption_free}
-    if (bound := usable_bound(question, sensitivity, kind)) is None:
+    if (bound := usable_bound(sensitivity, kind)) is None:
         message = "The log never shows some of the target's actions, so no odds ratio helps. Explore more."
         answer.warnings.append(Notice("no-overlap", message))
     else:
@@ -63,15 +61,11 @@ def estimate_bounds(question: Question) -> Answer:
     return answer
 
 
-def usable_bound(question: Question, sensitivity: Sensitivity, kind: str) -> Bound | None:
+def usable_bound(sensitivity: Sensitivity, kind: str) -> Bound | None:
     """Return the bound of this kind. The persistent one needs the logger to try the target's actions."""
     if kind == "memoryless":
         return sensitivity.memoryless
-    if not question.evidence.discrete:
-        return None
-    finished = question.log.finished[question.log.episode]
-    ratios = question.target.taken[finished] / sensitivity.frequencies(sensitivity.ones)
-    covered = uncovered_share(question, Weights(sensitivity.log, ratios), False) <= _MOST_UNCOVERED
+    covered = sensitivity.weighing.uncovered_share() <= _MOST_UNCOVERED
     return sensitivity.persistent if covered else None
 
 

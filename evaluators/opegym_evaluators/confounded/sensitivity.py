@@ -13,7 +13,8 @@ import numpy as np
 from opegym_core import limits, spaces
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.cells import UNKNOWN, combine
+from opegym_evaluators.cells import UNKNOWN
+from opegym_evaluators.classical.weighing import Weighing
 from opegym_evaluators.classical.weights import Weights
 from opegym_evaluators.estimate import Interval
 from opegym_evaluators.question import Question
@@ -26,13 +27,8 @@ class Sensitivity:
     """The finished episodes of a log. One that ends early stays in a state that pays 0."""
 
     def __init__(self, question: Question) -> None:
-        whole = question.log
-        if not whole.finished.any():
-            raise NotApplicableError(
-                "Bounds need finished episodes. Mark endings, or declare horizon=."
-            )
-        self._question, self._rows = question, whole.finished[whole.episode]
-        self.log = whole if whole.finished.all() else whole[whole.finished]
+        self.weighing = Weighing(question, "counted" if question.evidence.discrete else "fitted")
+        self._question, self._rows, self.log = question, self.weighing.rows, self.weighing.log
         self.ones = np.ones(len(self.log))
         self._taken = question.target.taken[self._rows]
         low, high = question.rewards
@@ -46,17 +42,6 @@ class Sensitivity:
         """Each step's rows, in order of reward."""
         order = np.lexsort((self.log.reward, self.log.step))
         return np.split(order, np.cumsum(np.bincount(self.log.step, minlength=self._steps))[:-1])
-
-    @cached_property
-    def _groups(self) -> tuple[IntArray, IntArray]:
-        cells = self._question.evidence.cells
-        situation = combine(self.log.step, cells.state[self._rows])
-        return situation, combine(situation, cells.action[self._rows])
-
-    def frequencies(self, weight: FloatArray) -> FloatArray:
-        """Return each row's p: its action's share of the weight at its step and observation."""
-        situation, cell = (totals(g, weight[self.log.episode], 0)[g] for g in self._groups)
-        return np.where(cell > 0, ratio(cell, situation), 1.0)
 
     def assumption_free(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Episodes that stray from the target could have earned anything from then on."""
@@ -73,7 +58,7 @@ class Sensitivity:
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """The least weighted mean of each step's reward, whatever the confounder remembers."""
-        log, p = self.log, self.frequencies(weight)
+        log, p = self.log, self.weighing.propensities(weight)
         lows, highs = (
             Weights(log, self._taken * (1 + (1 / p - 1) * factor)).values * weight[log.episode]
             for factor in (1 / odds_ratio, odds_ratio)

@@ -1,0 +1,165 @@
+"""Logs to and from Minari datasets. Minari has no field for propensities, so they go in `infos`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from opegym import api
+from opegym_core.arrays import Array
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log, LogInfo
+from opegym_core.spaces import Box, Finite, Product, Space
+from opegym_envs.describe import core_space
+
+_BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
+_BY_EPISODE = ("final_known", "prior_observation", "env_index")
+
+
+def _minari() -> Any:
+    try:
+        import minari
+    except ImportError as error:
+        raise OpegymError("This needs Minari: install opegym with its 'minari' extra.") from error
+    return minari
+
+
+def _gym_space(space: Space) -> gym.Space[Any]:
+    """Labels other than a run of whole numbers become their places in sorted order."""
+    if isinstance(space, Finite):
+        return gym.spaces.Discrete(len(space.labels), start=getattr(space.labels, "start", 0))
+    if isinstance(space, Box):
+        kind = np.dtype(space.dtype)
+        ends = (-np.inf, np.inf) if kind.kind == "f" else (np.iinfo(kind).min, np.iinfo(kind).max)
+        low, high = (
+            np.reshape(given, space.shape) if given else np.full(space.shape, end)
+            for given, end in zip((space.low, space.high), ends, strict=True)
+        )
+        return gym.spaces.Box(low.astype(kind), high.astype(kind), dtype=kind.type)
+    parts: list[Any] = [_gym_space(part) for part in space.parts]
+    if space.form == "vector":
+        return gym.spaces.MultiDiscrete(
+            [part.n for part in parts], start=[part.start for part in parts]
+        )
+    return (
+        gym.spaces.Tuple(parts)
+        if space.form == "tuple"
+        else gym.spaces.Dict(list(zip(space.names, parts, strict=True)))
+    )
+
+
+def _numbered(space: Space) -> Space:
+    """Return the space with the same rows whose values are those of `_gym_space`."""
+    if isinstance(space, Product):
+        return dataclasses.replace(space, parts=tuple(map(_numbered, space.parts)))
+    return (
+        Finite(range(len(space.labels)))
+        if isinstance(space, Finite) and not isinstance(space.labels, range)
+        else space
+    )
+
+
+def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
+    """Save a log as a local Minari dataset and return it. Keywords go to Minari, such as `author`."""
+    from opegym_core import storage
+
+    minari, info, buffers = _minari(), log.info, []
+    observations, actions = _numbered(info.observation_space), _numbered(info.action_space)
+    for episode, (first, length) in enumerate(zip(log.first_rows, log.lengths, strict=True)):
+        rows, last = slice(first, first + length), np.arange(length) == length - 1
+        # Infos have a row for the reset, and then one for each step.
+        infos = {
+            name: np.concatenate([x[rows][:1], x[rows]])
+            for name in _BY_STEP
+            if (x := getattr(log, name)) is not None
+        }
+        infos |= {
+            name: np.full(length + 1, x[episode])
+            for name in _BY_EPISODE
+            if (x := getattr(log, name)) is not None
+        }
+        buffers.append(
+            minari.data_collector.EpisodeBuffer(
+                observations=observations.decode(
+                    np.concatenate([log.observation[rows], log.final_observation[episode, None]])
+                ),
+                actions=actions.decode(log.action[rows]),
+                rewards=log.reward[rows].tolist(),
+                terminations=(last & log.terminated[episode]).tolist(),
+                truncations=(last & log.truncated[episode]).tolist(),
+                # Minari's Arrow storage cannot read back infos without a second axis.
+                infos={name: x.reshape(length + 1, -1) for name, x in infos.items()},
+            )
+        )
+    try:
+        dataset = minari.create_dataset_from_buffers(
+            dataset_id,
+            buffers,
+            observation_space=_gym_space(observations),
+            action_space=_gym_space(actions),
+            **metadata,
+        )
+    except (ValueError, TypeError) as error:
+        raise OpegymError(f"Minari cannot create {dataset_id!r}: {error}") from error
+    dataset.storage.update_metadata({"opegym": json.dumps(storage.info_to_json(info))})
+    return dataset
+
+
+def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
+    """Return a Minari dataset, or the local one with this id, as a log.
+
+    `propensity` is the key in `infos` whose row t + 1 is the probability of action t.
+    """
+    from opegym_core import storage
+
+    if isinstance(dataset, str):
+        try:
+            dataset = _minari().load_dataset(dataset)
+        except (FileNotFoundError, ValueError) as error:
+            raise OpegymError(f"Minari cannot load {dataset!r}: {error}") from error
+    if not isinstance(dataset, _minari().MinariDataset) or not dataset.total_episodes:
+        raise OpegymError(f"Expected a Minari dataset with episodes, or its id; found {dataset!r}.")
+    spec, episodes = dataset.spec.env_spec, list(dataset.iterate_episodes())
+    if stored := dataset.storage.metadata.get("opegym"):
+        info = storage.info_from_json(stored)
+    else:
+        info = LogInfo(
+            core_space(dataset.observation_space),
+            core_space(dataset.action_space, bounds=True),
+            horizon=spec and spec.max_episode_steps,
+            environment=spec and spec.id,
+        )
+    observations, actions = _numbered(info.observation_space), _numbered(info.action_space)
+    seen = [observations.encode(episode.observations) for episode in episodes]
+
+    def from_infos(key: str, rows: slice) -> Array | None:
+        if not all(key in (episode.infos or {}) for episode in episodes):
+            return None
+        found = np.concatenate([np.asarray(episode.infos[key])[rows] for episode in episodes])
+        return found[:, 0] if found.shape[1:] == (1,) and key != "action_mask" else found
+
+    arrays: dict[str, Any] = {
+        name: from_infos(name, slice(1, None)) for name in _BY_STEP[1:] if stored
+    }
+    arrays |= {name: from_infos(name, slice(1)) for name in _BY_EPISODE if stored}
+    chances = from_infos(propensity, slice(1, None))
+    if chances is None and propensity != "propensity":
+        raise OpegymError(
+            f"Not every episode has {propensity!r} in its infos: "
+            f"the first has {list(episodes[0].infos or ())}."
+        )
+    log = Log(
+        info=info,
+        observation=np.concatenate([rows[:-1] for rows in seen]),
+        action=np.concatenate([actions.encode(episode.actions) for episode in episodes]),
+        reward=np.concatenate([episode.rewards for episode in episodes], dtype=np.float64),
+        propensity=None if chances is None else chances.astype(np.float64),
+        lengths=np.array([len(episode) for episode in episodes]),
+        terminated=np.array([bool(episode.terminations[-1]) for episode in episodes]),
+        truncated=np.array([bool(episode.truncations[-1]) for episode in episodes]),
+        final_observation=np.array([rows[-1] for rows in seen]),
+        **{"final_known": np.ones(len(episodes), dtype=bool), **arrays},
+    )
+    return log if stored else api.read_log(log)  # Reading checks foreign rewards and propensities.

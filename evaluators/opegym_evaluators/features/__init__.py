@@ -1,0 +1,1 @@
+"""What is a policy worth, if observations are features or actions are continuous?"""

@@ -1,0 +1,56 @@
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+import opegym
+from support import assert_same_rows
+
+minari = pytest.importorskip("minari")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for authors and links.
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("name", ["Decoupled-POMDP-v0", "Pendulum-v1", "Blackjack-v1"])
+def test_round_trip(name, data_format):
+    log = opegym.collect(gym.make(name), "uniform", 4, seed=0, oracle=True)
+    dataset = opegym.to_minari(log, "test/log-v0", data_format=data_format)
+    assert dataset.total_steps == log.steps
+    assert_same_rows(again := opegym.from_minari("test/log-v0"), log)
+    assert again.info == log.info
+    with pytest.raises(opegym.OpegymError, match="test/log-v0"):
+        opegym.to_minari(log, "test/log-v0")
+
+
+def test_labels_survive():
+    frame = pd.DataFrame(
+        {"age": [30.5, 41.0], "sex": ["f", "m"], "action": ["wait", "treat"], "reward": [1, 0]}
+    )
+    log = opegym.read_log(frame, observation=["age", "sex"])
+    assert_same_rows(opegym.from_minari(opegym.to_minari(log, "test/labels-v0")), log)
+
+
+def test_a_dataset_that_minari_made():
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.array([0, 4, 5]),
+        actions=np.array([1, 2]),
+        rewards=[0.0, 1.0],
+        terminations=[False, True],
+        truncations=[False, False],
+        infos={"p": np.array([1, 0.5, 0.25])},
+    )
+    minari.create_dataset_from_buffers("test/lake-v0", [episode], env="FrozenLake-v1")
+    log = opegym.from_minari("test/lake-v0", propensity="p")
+    assert (list(log.propensity), list(log.next_observation), log.info.horizon) == (
+        [0.5, 0.25],
+        [4, 5],
+        100,
+    )
+    assert opegym.from_minari("test/lake-v0").propensity is None
+    with pytest.raises(opegym.OpegymError, match="cannot load"):
+        opegym.from_minari("test/nothing-v0")
