@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from opegym.api import (
+    compare,
     evaluate,
     exploration,
     fit_latent,
     from_sb3,
     read_log,
+    report,
     return_distribution,
     study,
     true_value,
@@ -48,12 +50,14 @@ __all__ = [
     "StatePolicy",
     "TabularModel",
     "collect",
+    "compare",
     "evaluate",
     "exploration",
     "fit_latent",
     "from_minari",
     "from_sb3",
     "read_log",
+    "report",
     "return_distribution",
     "run_oful",
     "study",

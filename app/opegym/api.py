@@ -1,12 +1,13 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
 from opegym import studies
 from opegym_agents.resolve import resolve, resolve_in
+from opegym_core import limits
 from opegym_core.column_policy import from_columns
 from opegym_core.errors import OpegymError, number
 from opegym_core.log import Log, LogInfo
@@ -16,9 +17,11 @@ from opegym_envs.truth import policy_value
 from opegym_evaluators.estimate import Estimate
 
 if TYPE_CHECKING:
+    from opegym.reporting.report import Report
     from opegym.studies.runner import StudyResult
     from opegym_evaluators.adaptive.exploration import Exploration
     from opegym_evaluators.classical.risk import ReturnDistribution
+    from opegym_evaluators.comparison import Comparison
     from opegym_evaluators.confounded.latent.fit import LatentFit
     from opegym_evaluators.question import Question
 
@@ -79,6 +82,61 @@ def evaluate(
     return answer(questions(log, {"": policy}, options)[""], method).estimate
 
 
+def compare(
+    log: Log,
+    policies: Mapping[str, object],
+    *,
+    method: str = "auto",
+    gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    **options: Any,
+) -> "Comparison":
+    """Rank named policies and the logger from one set of fits, and say which differences are real."""
+    from opegym_evaluators.comparison import Comparison
+
+    options |= {"gamma": gamma, "level": level, "seed": seed}
+    return Comparison(questions(log, _named(policies), options), method)
+
+
+def report(
+    log: Log,
+    policy: object = None,
+    *,
+    policies: Mapping[str, object] | None = None,
+    name: str | None = None,
+    method: str = "auto",
+    **options: Any,
+) -> "Report":
+    """Evaluate one `policy` or compare named `policies`, for a page and its Matplotlib figures."""
+    from opegym.reporting.report import Report
+    from opegym_evaluators.comparison import Comparison
+    from opegym_evaluators.evaluation import answer
+
+    if (policy is None) == (policies is None):
+        raise OpegymError("Give either one policy or a dict of policies=.")
+    if policies is not None:
+        asked = questions(log, _named(policies), options)
+        return Report(asked, Comparison(asked, method))
+    name = name or (policy if isinstance(policy, str) else "the target policy")
+    asked = questions(log, {name: policy}, options)
+    return Report(asked, answer(asked[name], method).estimate)
+
+
+def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
+    if (
+        not isinstance(policies, Mapping)
+        or not policies
+        or not all(isinstance(n, str) for n in policies)
+    ):
+        raise OpegymError(f"policies must be a dict from names to policies; found {policies!r}.")
+    if "logger" in policies:
+        raise OpegymError("The name 'logger' stands for the log's own policy. Choose another.")
+    if len(policies) > limits.POLICIES:
+        raise limits.too_many("policies", len(policies), limits.POLICIES, "Compare a shortlist.")
+    return policies
+
+
 def questions(
     log: Log, policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, "Question"]:
@@ -109,11 +167,16 @@ def study(
     seed: int = 0,
     workers: int | None = None,
     only: Mapping[str, Any] | None = None,
+    estimator: Callable[[Log, Any], Any] | None = None,
 ) -> "StudyResult":
-    """Run one of the studies of `opegym study`. The result has `table`, `summary` and `figure`."""
+    """Run one of the studies of `opegym study`. The result has `table`, `summary` and `figure`.
+
+    The trust study also runs your `estimator(log, policy)`, which returns an `Estimate`,
+    (value, low, high), or None to abstain.
+    """
     from opegym.studies.runner import run
 
-    return run(studies.find(name), replications, seed, workers, only)
+    return run(studies.find(name, estimator), replications, seed, workers, only)
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":

@@ -6,6 +6,7 @@ HORIZON = 1_000_000
 TABLE_ENTRIES = 50_000_000
 MEMORY_STATES = 10_000
 HIDDEN_STATES = 32
+POLICIES = 200
 
 
 def check_table(what: str, entries: float, instead: str) -> None:

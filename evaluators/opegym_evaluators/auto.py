@@ -1,59 +1,150 @@
-"""`auto`: the most precise method that is valid for this log, checked against the others."""
+"""`auto`: run the methods that the rules allow, take the most precise, and cross-check it."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from typing import Any
 
-from opegym_core import spaces
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators import validity
 from opegym_evaluators.adaptive import certified
+from opegym_evaluators.confounded.bounds import usable_bound
+from opegym_evaluators.confounded.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
+from opegym_evaluators.estimate import Estimate, Notice
 from opegym_evaluators.judging import Result, run_method
 from opegym_evaluators.question import Question
+from opegym_evaluators.rules import plan
 
+# An interval that is only a little narrower is as likely to be lucky as precise.
+_CLEARLY_NARROWER = 0.7
 _CHEAP_CERTIFICATE = 1e8
-
-
-def valid_methods(question: Question) -> tuple[list[str], str]:
-    """Return the methods to try, most precise first, and the reason for them."""
-    evidence = question.evidence
-    if not question.has_tables:
-        return [
-            "wdr",
-            "wpdis",
-            "fqe",
-        ], "The observations are features, or the actions are continuous."
-    if not (evidence.hides_state or evidence.logger_saw_more):
-        if evidence.adapts or question.options.learned:
-            return ["adaptive"], "The logger or the target learned from these episodes."
-        return [
-            "model",
-            "wdr",
-        ], "Nothing suggests that the observation is less than the whole state."
-    if evidence.has_true_propensities:
-        return ["wdr", "latent"], "The log hides part of the state, but has true propensities."
-    several_parts = isinstance(question.log.info.observation_space, spaces.Product)
-    return [
-        "latent",
-        "decoupled" if several_parts else "proximal-history",
-    ], "The log hides part of the state."
-
-
-def _results(question: Question, methods: list[str]) -> Iterator[Result]:
-    for method in methods:
-        try:
-            yield run_method(question, method)
-        except NotApplicableError:
-            continue
+_CHEAP_SENSITIVITY = (500_000, 200)  # Rows, and steps in an episode.
 
 
 def choose(question: Question) -> Result:
-    methods, reason = valid_methods(question)
-    results = list(_results(question, methods)) or [run_method(question, "bounds")]
-    best = next((r for r in results if r.estimate.verdict == "supported"), results[0])
-    if best.estimate.method == "adaptive" and certified.work(question) < _CHEAP_CERTIFICATE:
-        for proven in _results(question, ["certified"]):
-            diagnostics = {
-                **best.estimate.diagnostics,
-                "certified_interval": proven.estimate.interval,
-            }
-            best = Result(dataclasses.replace(best.estimate, diagnostics=diagnostics), best.answer)
-    return Result(dataclasses.replace(best.estimate, explanation=reason), best.answer)
+    reason, methods, fallback = plan(question)
+    tried: dict[str, Result] = {}
+    refusals = []
+
+    def attempt(method: str) -> None:
+        try:
+            tried[method] = run_method(question, method)
+        except NotApplicableError as refusal:
+            refusals.append(refusal)
+
+    for method in methods:
+        # The proxy methods fail silently if the logger follows the reading, which only `latent` tests.
+        reads = "latent" in tried and tried["latent"].estimate.diagnostics["logger_reads"]
+        if not (reads and method in ("proximal-history", "decoupled")):
+            attempt(method)
+    if fallback and not _supported(tried):
+        attempt(fallback)
+    if not tried:
+        raise refusals[0]
+
+    if supported := _supported(tried):
+        narrowest = min(supported, key=lambda result: result.estimate.interval.width)
+        best = next(
+            r
+            for r in supported
+            if _CLEARLY_NARROWER * r.estimate.interval.width <= narrowest.estimate.interval.width
+        )
+        why = f"'{best.estimate.method}' is " + (
+            "the most precise method that passes its checks"
+            if len(tried) > 1
+            else "the method that allows for that"
+        )
+    else:
+        best = _least_bad(tried, fallback)
+        failed = {
+            m: w.code
+            for m, r in tried.items()
+            for w in r.estimate.warnings[::-1]
+            if w.serious and r is not best
+        }
+        others = "".join(f"; '{method}': {code}" for method, code in failed.items())
+        why = f"No method passes its checks{others}. '{best.estimate.method}' is shown"
+    estimate = dataclasses.replace(best.estimate, explanation=f"{reason}. {why}.")
+    estimate = _cross_checked(estimate, [r.estimate for r in tried.values() if r is not best])
+    return Result(_with_breakdown(question, _with_certificate(question, estimate)), best.answer)
+
+
+def _supported(tried: dict[str, Result]) -> list[Result]:
+    return [result for result in tried.values() if result.estimate.verdict == "supported"]
+
+
+def _least_bad(tried: dict[str, Result], fallback: str | None) -> Result:
+    """If the first choice found the target outside the log, no extrapolation may overrule it."""
+    first = next(iter(tried.values()))
+    if fallback in tried and "uncovered_share" not in first.estimate.diagnostics:
+        return tried[fallback]
+    return first
+
+
+def _with(estimate: Estimate, **diagnostics: Any) -> Estimate:
+    return dataclasses.replace(estimate, diagnostics={**estimate.diagnostics, **diagnostics})
+
+
+def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
+    if others:
+        brief = {
+            e.method: {"value": e.value, "interval": e.interval, "verdict": e.verdict}
+            for e in others
+        }
+        estimate = _with(estimate, other_methods=brief)
+    for other in others:
+        apart = (
+            other.interval.low > estimate.interval.high
+            or other.interval.high < estimate.interval.low
+        )
+        if apart and other.verdict == estimate.verdict == "supported":
+            clash = Notice(
+                "methods-disagree",
+                f"'{other.method}' should also be valid, yet gives {other.interval}. An assumption of one "
+                "of them fails: check the propensities, and what the observation omits.",
+            )
+            return dataclasses.replace(
+                estimate, verdict="doubtful", warnings=(*estimate.warnings, clash)
+            )
+    return estimate
+
+
+def _with_certificate(question: Question, estimate: Estimate) -> Estimate:
+    if estimate.method != "adaptive" or certified.work(question) > _CHEAP_CERTIFICATE:
+        return estimate
+    try:
+        return _with(
+            estimate, certified_interval=run_method(question, "certified").estimate.interval
+        )
+    except NotApplicableError:
+        return estimate
+
+
+def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
+    """Say how strong an unseen confounder must be to undo the comparison with the logger."""
+    cheap = question.log.steps <= _CHEAP_SENSITIVITY[0] and question.steps <= _CHEAP_SENSITIVITY[1]
+    if (
+        validity.NO_CONFOUNDER not in estimate.assumptions
+        or estimate.verdict != "supported"
+        or not cheap
+    ):
+        return estimate
+    kind = (
+        "memoryless"
+        if question.has_tables and not question.target.policy.has_memory
+        else "persistent"
+    )
+    try:
+        sensitivity = Sensitivity(question)
+        if (bound := usable_bound(sensitivity, kind)) is None:
+            return estimate
+        sign = 1 if estimate.value >= question.log.returns(question.gamma).mean() else -1
+        odds = sensitivity.breakdown(bound, sign, precision=0.005)
+    except NotApplicableError:
+        return estimate
+    strength = f"{odds:.3g}-fold" if math.isfinite(odds) else f"over {LARGEST_ODDS_RATIO:,.0f}-fold"
+    said = (
+        f"A confounder would have to shift the logger's odds {strength} to leave it open whether the "
+        f"target is {'better' if sign > 0 else 'worse'} than the logger ({kind} bound)."
+    )
+    estimate = _with(estimate, breakdown_odds_ratio=odds, breakdown_bound=kind)
+    return dataclasses.replace(estimate, assumptions=(*estimate.assumptions, said))

@@ -26,7 +26,10 @@ class Result:
 
 
 def run_method(question: Question, method: str) -> Result:
-    answer = METHODS[method](question)
+    return question.once(method, lambda _: judge(question, method, METHODS[method](question)))
+
+
+def judge(question: Question, method: str, answer: Answer) -> Result:
     interval = _within_possible(question, answer, _interval(question, method, answer))
     log = question.log
     if len(log) < _FEWEST_EPISODES:
@@ -73,7 +76,8 @@ def _interval(question: Question, method: str, answer: Answer) -> Interval:
     )
     least, most = question.evidence.observed_rewards
     if half_width <= 1e-9 * max(abs(answer.value), possible.width) or (least == most == 0):
-        return _without_variation(question, answer)
+        answer.interval = _without_variation(question, answer)
+        return answer.interval
     if question.options.interval == "bootstrap":
         low, high = intervals.percentile_interval(_resampled_values(question, method), level)
         return Interval(low - answer.slack[0], high + answer.slack[1])

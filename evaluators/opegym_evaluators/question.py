@@ -107,11 +107,14 @@ class Answer:
     blocks: int | None = None
     #: Whether `interval` is proven, so that no observed range may cut it.
     proven: bool = False
+    #: The value and influence from before `give_up`, which a textbook would have reported.
+    abandoned: tuple[float, FloatArray | None] | None = None
     warnings: list[Notice] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     diagnostics: dict[str, Any] = field(default_factory=dict)
 
     def give_up(self, bound: Interval, reason: Notice) -> None:
         """Replace the value with a bound."""
+        self.abandoned = (self.value, self.influence)
         self.value, self.interval, self.influence = math.nan, bound, None
         self.warnings.insert(0, reason)

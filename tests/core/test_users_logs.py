@@ -292,7 +292,9 @@ def test_a_column_target_may_use_what_the_observation_omits():
     advice = np.random.default_rng(1).choice(["treat", "wait"], len(CLEAN))
     log = opegym.read_log(CLEAN.assign(advice=advice), **COLUMNS)
     weights = ((CLEAN.care == advice) / CLEAN.chance).groupby(CLEAN.patient).cumprod()
-    assert opegym.evaluate(log, "advice", method="pdis").value == pytest.approx(weights @ CLEAN.outcome / 400)
+    assert opegym.evaluate(log, "advice", method="pdis").value == pytest.approx(
+        weights @ CLEAN.outcome / 400
+    )
     estimate = opegym.evaluate(log, "advice")
     assert (estimate.method, codes(estimate)) == ("wdr", set())
 

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from opegym.cli import collect, demo, evaluate, inspect, oful, study
+from opegym.cli import collect, compare, demo, evaluate, inspect, oful, study
 from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
@@ -21,6 +21,7 @@ for _command in (
     collect.collect,
     inspect.inspect,
     evaluate.evaluate,
+    compare.compare,
     oful.oful,
     study.study,
 ):

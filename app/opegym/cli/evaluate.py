@@ -6,7 +6,7 @@ import typer
 
 from opegym import api
 from opegym.cli import flags, inputs
-from opegym.cli.output import say, say_json
+from opegym.cli.output import say, say_json, say_notes
 from opegym_evaluators.estimate import plain
 
 
@@ -17,6 +17,7 @@ def evaluate(
     path: flags.LogPath,
     policy: Annotated[str, typer.Option(help=flags.POLICY_HELP)],
     as_json: flags.Json = False,
+    report: flags.ReportPath = None,
     risk: Annotated[
         float | None,
         typer.Option(
@@ -30,7 +31,10 @@ def evaluate(
     log = inputs.open_log(path, reading)
     target = inputs.open_policy(policy, log.info, deterministic, normalize)
     options = inputs.evaluation_options(estimating)
-    estimate, tails = api.evaluate(log, target, **options), {}
+    found = api.report(log, target, name=policy, **options)
+    estimate, tails = found.result, {}
+    if report is not None:
+        found.save(report)
     if risk is not None:
         options.pop("method", None)
         returns = api.return_distribution(log, target, **options)
@@ -41,5 +45,4 @@ def evaluate(
     say(estimate)
     for name, tail in tails.items():
         say(f"  {name:<8} at {risk:g}, {tail.headline()}")
-    for note in log.info.notes:
-        say(f"  {'file':<8} {note}")
+    say_notes(log.info.notes)

@@ -33,6 +33,10 @@ Settings = Annotated[
     typer.Option("--set", metavar="NAME=VALUE", help="A keyword of the environment."),
 ]
 
+ReportPath = Annotated[
+    str | None, typer.Option("--report", metavar="PAGE", help="Write a self-contained HTML page.")
+]
+
 _SEVERAL = "Repeat the flag, or separate names by commas."
 READING: Flags = {
     "action": (list[str], "The column of actions."),

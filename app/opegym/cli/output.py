@@ -23,6 +23,11 @@ def say(text: object = "") -> None:
     print(printable(str(text)))
 
 
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"  {'file':<8} {note}")
+
+
 def say_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 

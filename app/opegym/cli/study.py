@@ -1,12 +1,15 @@
 """`opegym study`."""
 
-from typing import Annotated
+import pkgutil
+import sys
+from typing import Annotated, Any
 
 import typer
 
 from opegym import studies
 from opegym.cli import flags
 from opegym.cli.output import progress, say, say_frame
+from opegym_core.errors import OpegymError
 
 _NAMES = "; ".join(f"{name} ({about})" for name, about in studies.STUDIES.items())
 
@@ -26,11 +29,22 @@ def study(
     only: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Run only matching cases.")
     ] = None,
+    estimator: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="For trust: your own estimator.")
+    ] = None,
 ) -> None:
     """Run a seeded experiment, and write a tidy table and a plot."""
     from opegym.studies.runner import run
 
-    chosen = studies.find(name)
+    chosen = studies.find(name, None if estimator is None else _imported(estimator))
     result = run(chosen, replications, seed, workers, flags.keywords(only), progress)
     say_frame(chosen.headline(result.summary))
     say("\nSaved " + ", ".join(map(str, result.save(output, name))))
+
+
+def _imported(name: str) -> Any:
+    sys.path.insert(0, "")  # A user's module is usually in the working folder.
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise OpegymError(f"Cannot import the estimator {name!r}: {error}") from error

@@ -1,0 +1,77 @@
+"""The page. Text is escaped by the template, and figures are images, so labels can never run."""
+
+import base64
+import io
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from opegym_core.files import atomic_write
+from opegym_evaluators.comparison import Comparison
+from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.question import Question
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Report:
+    """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page."""
+
+    def __init__(self, questions: Mapping[str, Question], result: Estimate | Comparison) -> None:
+        self.result, self._questions = result, questions
+        self._first = next(iter(questions.values()))
+        if isinstance(result, Comparison):
+            self._estimates = {name: result.estimates[name] for name in result.ranking}
+        else:
+            self._estimates = dict.fromkeys(questions, result)
+
+    @cached_property
+    def figures(self) -> dict[str, "Figure"]:
+        """Those that the log can give, of: estimates, agreement, weights, sensitivity and drift."""
+        from opegym.reporting import figures
+
+        drawn = {
+            "estimates": figures.estimates(self._estimates),
+            "agreement": figures.agreement(self._questions, self._estimates),
+            "weights": figures.weights(self._questions),
+            "sensitivity": figures.sensitivity(self._questions),
+            "drift": figures.drift(self._first),
+        }
+        return {name: figure for name, figure in drawn.items() if figure is not None}
+
+    def html(self) -> str:
+        import jinja2
+
+        loader = jinja2.PackageLoader(__package__, ".")
+        template = jinja2.Environment(
+            loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+        ).get_template("page.html")
+        assumed: dict[str, list[str]] = {}
+        for name, estimate in self._estimates.items():
+            for assumption in estimate.assumptions:
+                assumed.setdefault(assumption, []).append(name)
+        return template.render(
+            comparison=self.result if isinstance(self.result, Comparison) else None,
+            estimates=self._estimates,
+            assumed=assumed,
+            images={name: _data_uri(figure) for name, figure in self.figures.items()},
+            log=self._first.log,
+            gamma=self._first.gamma,
+            adapts=self._first.evidence.adapts,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        page = self.html().encode()
+        with atomic_write(path) as file:
+            file.write(page)
+
+    def __repr__(self) -> str:
+        return repr(self.result)
+
+
+def _data_uri(figure: "Figure") -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=200, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,107 @@
+"""How often is a supported result wrong? `auto` against fixed methods with textbook intervals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from opegym import api, plots
+from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym.studies.scenarios import SCENARIOS
+from opegym_core.errors import OpegymError
+from opegym_core.log import Log
+from opegym_evaluators import validity
+from opegym_evaluators.estimate import Estimate, Interval
+from opegym_evaluators.evaluation import answer
+from opegym_evaluators.intervals import around
+from opegym_evaluators.methods import METHODS
+from opegym_evaluators.question import Question
+
+Estimator = Callable[[Log, Any], Any]
+OVERALL = "overall"
+_VALID = "valid: "
+
+
+def _textbook(question: Question, method: str) -> Estimate:
+    """The formula's value ± 1.96 standard errors, with no check, so always passed as supported."""
+    found = METHODS[method if question.has_tables or method != "model" else "fqe"](question)
+    value, influence = found.abandoned or (found.value, found.influence)
+    assert influence is not None
+    return Estimate(
+        value, around(value, 1.96 * math.sqrt(influence @ influence)), method, "supported", 0.95
+    )
+
+
+def _users(estimator: Estimator, log: Log, policy: object) -> Estimate:
+    found = estimator(log, policy)
+    if isinstance(found, Estimate):
+        return found
+    if found is None:
+        return Estimate(math.nan, Interval(-math.inf, math.inf), "yours", "unidentified", 0.95)
+    if np.shape(found) != (3,):
+        raise OpegymError(
+            f"An estimator must return an Estimate, (value, low, high) or None; found {found!r}."
+        )
+    return Estimate(float(found[0]), Interval(*map(float, found[1:])), "yours", "supported", 0.95)
+
+
+def replicate(
+    case: Case, rng: np.random.Generator, estimator: Estimator | None = None
+) -> list[Row]:
+    scenario = SCENARIOS[case["scenario"]]
+    log, target, truth = scenario.draw(rng)
+    question = api.questions(log, {"": target}, {})[""]
+    credulous = api.questions(
+        log, {"": target}, {"propensity": None if log.propensity is None else "recorded"}
+    )[""]
+    found = {"auto": answer(question, "auto").estimate}
+    found |= {method: _textbook(credulous, method) for method in ("wpdis", "dr", "model")}
+    found |= {_VALID + method: answer(question, method).estimate for method in scenario.valid}
+    if estimator is not None:
+        found["yours"] = _users(estimator, log, question.target.policy)
+    kind = "unrevealable" if scenario.hidden else "answerable" if scenario.valid else "unanswerable"
+    return [
+        {
+            "kind": kind,
+            "method": name,
+            "chosen": e.method,
+            "names_confounder": validity.NO_CONFOUNDER in e.assumptions,
+        }
+        | scored(e, truth)
+        for name, e in found.items()
+    ]
+
+
+def summarise(table: pd.DataFrame) -> pd.DataFrame:
+    """The overall rows leave out the confounder that no log could reveal."""
+    own = ~table.method.str.startswith(_VALID)
+    overall = table[own & (table.kind != "unrevealable")].assign(
+        scenario=OVERALL, kind="", error=np.nan, width=np.nan
+    )
+    summary = accuracy(pd.concat([table, overall]), ["scenario", "kind", "method"])
+    valid = summary.method.str.startswith(_VALID)
+    best = summary[valid].groupby("scenario")[["rmse", "width"]].min().reindex(summary.scenario)
+    summary["wrong_among_supported"] = summary.supported_and_wrong / summary.supported
+    summary["rmse_over_best"], summary["width_over_best"] = (
+        summary[x] / best[x].to_numpy() for x in ("rmse", "width")
+    )
+    return summary[~valid].drop(columns=["bias", "median_error", "coverage"])
+
+
+def plot(summary: pd.DataFrame) -> Figure:
+    return plots.dots(summary, "scenario", ["supported", "supported_and_wrong"], "method")
+
+
+STUDY = Study(
+    [{"scenario": name} for name in SCENARIOS],
+    100,
+    replicate,
+    summarise,
+    plot,
+    headline=lambda summary: summary[
+        summary.method.isin(["auto", "yours"]) | (summary.scenario == OVERALL)
+    ],
+)

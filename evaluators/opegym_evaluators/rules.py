@@ -1,0 +1,48 @@
+"""Which methods are valid for a log. This is all of `auto`'s judgement, on one screen.
+
+The evidence has already set false propensities aside, and steps are pooled only where they agree.
+Each method then checks that the log covers the target, and `auto` that the methods agree.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opegym_core.spaces import Product
+from opegym_evaluators.question import Question
+
+_MOST_LATENT_OBSERVATIONS = 40
+_CLEARLY = 1e-4
+
+
+class Plan(NamedTuple):
+    reason: str
+    methods: Sequence[str]  # Likeliest to be precise first.
+    fallback: str | None = None  # For when none of those is supported.
+
+
+def plan(question: Question) -> Plan:
+    log = question.evidence
+    if not question.has_tables:
+        return Plan(
+            "The log or the target does not fit in a table of counts", ["wdr", "wpdis"], "fqe"
+        )
+
+    if not (log.hides_state or log.logger_saw_more):
+        if question.options.learned:
+            return Plan("The target was learned from this log", ["adaptive"])
+        if log.adapts:
+            return Plan("The logger changed as it went", ["adaptive"])
+        return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
+
+    latent = ["latent"] if log.hides_state and log.cells.states <= _MOST_LATENT_OBSERVATIONS else []
+    if log.has_true_propensities:
+        reason = "The log omits part of the state, but its propensities keep weights valid"
+        return Plan(reason, [*latent, "wdr", "wpdis"])
+
+    proxy = (
+        "decoupled" if isinstance(log.log.info.observation_space, Product) else "proximal-history"
+    )
+    methods = [*latent, proxy] if latent and not log.adapts else latent
+    # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
+    fallback = "bounds" if log.hidden_state_p < _CLEARLY else "model"
+    return Plan("The log omits part of the state and has no true propensities", methods, fallback)
