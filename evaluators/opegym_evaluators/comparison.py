@@ -110,7 +110,7 @@ class Comparison:
 
     def rows(self) -> list[tuple[str, ...]]:
         """Return the ranking as text, under a row of headings."""
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 "policy",
                 "value",

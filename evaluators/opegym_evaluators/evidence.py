@@ -163,6 +163,10 @@ class Evidence:
     def drift_p(self) -> float:
         return independence.drift_p(self.cells)
 
+    @property
+    def clearly_adapts(self) -> bool:
+        return self.adapts and self.drift_p < independence.LEVEL**2
+
     @cached_property
     def adapts(self) -> bool:
         """Whether the logger may have learned as it went. Loggers that take turns did not."""

@@ -1,5 +1,7 @@
 """The warnings and assumptions that several methods share."""
 
+import dataclasses
+
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.question import Answer, Question
 
@@ -37,6 +39,8 @@ def require_no_confounding(question: Question, answer: Answer) -> None:
         )
     if not evidence.has_true_propensities:
         answer.assumptions.append(NO_CONFOUNDER)
+    if evidence.propensity_problem is not None:
+        answer.warnings.append(dataclasses.replace(evidence.propensity_problem, serious=False))
 
 
 def require_markov(question: Question, answer: Answer) -> None:

@@ -36,11 +36,11 @@ def random_pomdp(rng: np.random.Generator, states: int, horizon: int = 8) -> Env
     return gym.make("Tabular-v0", model=model, policies={"logger": StatePolicy(logger)})
 
 
-def strong_proxy_maintenance() -> Env:
+def strong_proxy_maintenance(horizon: int = 6) -> Env:
     """Repairs often fail and the expert is lax, so one state says much about the next."""
     return gym.make(
         "Maintenance-POMDP-v0",
-        horizon=6,
+        horizon=horizon,
         fix_success=0.3,
         start_broken=0.4,
         expert_fixes_working=0.3,

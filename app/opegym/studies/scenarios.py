@@ -11,7 +11,7 @@ from opegym import api
 from opegym.studies import problems
 from opegym.studies.problems import Env, random_mdp, random_pomdp, random_table
 from opegym_agents.collecting import collect
-from opegym_core.log import Log, concatenate
+from opegym_core.log import Log, LogInfo, concatenate
 from opegym_core.model import TabularModel
 from opegym_core.policy import StatePolicy
 
@@ -27,19 +27,22 @@ class Scenario(NamedTuple):
     hidden: bool = False
 
 
+def _anonymous(log: Log) -> LogInfo:
+    """The log names no environment, so that no estimator could look one up."""
+    return dataclasses.replace(log.info, environment=None, environment_keywords=None)
+
+
 def _logged(
     rng: Rng, env: Env, logger: object, episodes: int, target: object = None, **changes: Any
 ) -> Problem:
-    """The log names no environment, so that no estimator could look one up."""
     log = collect(env, logger, episodes, seed=rng, oracle=changes.pop("oracle", False))
     if target is None:
         target = random_table(
             rng, *(log.info.observation_space.counts or ()), *(log.info.action_space.counts or ())
         )
     policy = api.target_policy(log, target)
-    info = dataclasses.replace(log.info, environment=None, environment_keywords=None)
     return (
-        dataclasses.replace(log, info=info, hidden_state=None, **changes),
+        dataclasses.replace(log, info=_anonymous(log), hidden_state=None, **changes),
         policy,
         api.true_value(env, policy),
     )
@@ -83,7 +86,7 @@ def _memoryless(rng: Rng, recorded: bool) -> Problem:
 
 def _confounded_learner(rng: Rng, recorded: bool) -> Problem:
     """The logger sees the state, and after each batch leans towards the actions that paid best."""
-    env, lean, logs = random_pomdp(rng, 2, horizon=4), np.zeros(2), list[Log]()
+    env, lean, logs = problems.strong_proxy_maintenance(3), np.zeros(2), list[Log]()
     for version in range(15):
         fixes = 0.5 + 0.3 * np.tanh(lean)
         log = collect(
@@ -95,7 +98,7 @@ def _confounded_learner(rng: Rng, recorded: bool) -> Problem:
             np.bincount(log.hidden_state, (log.action - fixes[log.hidden_state]) * log.reward, 2)
             / 400
         )
-    whole, target = concatenate(logs), random_table(rng, 3, 2)
+    whole, target = concatenate(logs), random_table(rng, 2, 2)
     unrecorded: dict[str, Any] = {} if recorded else {"propensity": None, "policy_version": None}
     return (
         dataclasses.replace(whole, hidden_state=None, **unrecorded),

@@ -54,8 +54,12 @@ def estimate_adaptive(question: Question) -> Answer:
     shortfall = _shortfalls(rollout)
     excess = np.maximum(np.abs(shortfall) - _REACH_OF_LUCK * errors_by_cell, 0)
     luck = np.minimum(exposure, 1) * np.maximum(np.abs(shortfall) - _FADE * excess, 0)
+    # The Wald term already covers some of these cells' luck.
     below, above = (
-        max(allowance, float(luck[side].sum())) for side in (shortfall < 0, shortfall > 0)
+        max(
+            allowance, float(luck[side].sum() - np.sqrt(cell_variance[side & (luck > 0)].sum()) / 2)
+        )
+        for side in (shortfall < 0, shortfall > 0)
     )
     answer.slack = (answer.slack[0] + below, answer.slack[1] + above)
     answer.diagnostics["drift_allowance"] = max(below, above)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import chdtrc
 
-from opegym_core.arrays import IntArray, totals
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.cells import UNKNOWN, Cells, combine
 
 LEVEL = 0.01
@@ -58,11 +58,39 @@ def hidden_state_p(cells: Cells, pooled: bool) -> float:
     later = np.flatnonzero(cells.log.step > 0)
     outcome = cells.outcome[later]
     layer = (outcome == UNKNOWN).astype(np.int64) + (0 if pooled else 2 * cells.log.step[later])
-    return independence_p(
+    broad = independence_p(
         combine(layer, cells.pair[later]),
         cells.pair[later - 1],
         combine(cells.reward_class[later], outcome),
     )
+    return min(1.0, 2 * broad, 2 * _reward_echo_p(cells, later))
+
+
+def _reward_echo_p(cells: Cells, later: IntArray) -> float:
+    """Test whether a surprising reward or action foretells the next reward's surprise.
+
+    The broad test spreads its power over thousands of degrees of freedom, and this one has few.
+    """
+    log = cells.log
+    situation = combine(log.step, cells.state)
+    cell = combine(situation, cells.action)
+
+    def surprise(values: FloatArray, group: IntArray) -> FloatArray:
+        return values - ratio(totals(group, values, 0), np.bincount(group))[group]
+
+    reward = surprise(log.reward, cell)
+    reward[np.abs(reward) < 1e-9 * np.abs(log.reward).max()] = 0
+    actions = cells.action[later - 1] * cells.actions + cells.action[later]
+    group = actions if cells.actions <= 4 else 0 * actions
+    statistic, freedom = 0.0, 0
+    for before in (reward, surprise(cells.action.astype(np.float64), situation)):
+        terms = reward[later] * surprise(before[later - 1], cell[later])
+        squares = totals(group, terms**2, 0)
+        # Sums that a few rows dominate are far from normal.
+        steady = squares**2 > 20 * totals(group, terms**4, 0)
+        statistic += float((totals(group, terms, 0)[steady] ** 2 / squares[steady]).sum())
+        freedom += int(steady.sum())
+    return float(chdtrc(freedom, statistic)) if freedom else 1.0
 
 
 def drift_p(cells: Cells) -> float:

@@ -13,7 +13,7 @@ from opegym_evaluators.intervals import margin, mean_interval
 from opegym_evaluators.question import Answer, Question
 
 _LEAST_SAMPLE_SIZE = 50
-_HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 500
+_HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
 _NEGLIGIBLE_DISCOUNT = 0.01
 

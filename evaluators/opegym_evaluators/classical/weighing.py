@@ -1,7 +1,5 @@
 """A question's importance weights, from recorded, counted or fitted propensities."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from opegym_core import spaces
@@ -88,8 +86,8 @@ class Weighing:
         """Add the assumptions and checks that these propensities bring."""
         question, recorded = self.question, self.source == "recorded"
         answer.diagnostics["propensities"] = "recorded" if recorded else "estimated"
-        if (problem := question.evidence.propensity_problem) is not None:
-            answer.warnings.append(replace(problem, serious=recorded))
+        if recorded and (problem := question.evidence.propensity_problem) is not None:
+            answer.warnings.append(problem)
         if recorded:
             answer.assumptions.append(validity.TRUE_PROPENSITIES)
             return

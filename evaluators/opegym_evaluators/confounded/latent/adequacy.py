@@ -10,6 +10,7 @@ from opegym_evaluators.confounded.latent.posterior import Posterior
 from opegym_evaluators.confounded.latent.symbols import UNSEEN
 from opegym_evaluators.confounded.rank import p_value
 
+LEVEL = 0.01
 _LEAST_EXPECTED = 5
 _REWARD_BINS = 4
 

@@ -6,12 +6,12 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray
 from opegym_core.errors import OpegymError
 from opegym_evaluators import validity
+from opegym_evaluators.confounded.latent import adequacy
 from opegym_evaluators.confounded.latent.fit import LatentFit
 from opegym_evaluators.confounded.latent.parameters import GAUSSIAN, Tables, normalised
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.question import Answer, Question
 
-MISFIT_LEVEL = 0.01
 _NUDGE = 1e-6
 _EQUAL_LIKELIHOOD = 2.0
 _FEWEST_VISITS, _MOST_THIN_MASS = 20, 0.05
@@ -48,7 +48,7 @@ def estimate_latent(question: Question) -> Answer:
         f"{fit.hidden_states} hidden states explain the observations, the rewards and the logger's actions.",
         validity.SAME_EVERY_STEP,
     ]
-    if fit.fit_p < MISFIT_LEVEL:
+    if fit.fit_p < adequacy.LEVEL:
         answer.warnings.append(
             Notice(
                 "poor-fit",

@@ -10,7 +10,7 @@ from opegym_core.policy import StatePolicy
 from opegym_evaluators.confounded.latent import adequacy
 from opegym_evaluators.confounded.latent.parameters import Tables
 from opegym_evaluators.confounded.latent.posterior import Posterior
-from opegym_evaluators.confounded.latent.search import search
+from opegym_evaluators.confounded.latent.search import Candidates, search
 from opegym_evaluators.confounded.latent.symbols import Symbols
 from opegym_evaluators.evidence import Evidence
 
@@ -33,10 +33,23 @@ class LatentFit:
             "The latent model", (symbols.observations * symbols.actions * 8) ** 2, "Use 'bounds'."
         )
         self.log, self._horizon = evidence.log, evidence.horizon
-        self.candidates, self.bic = search(symbols, hidden_states, np.random.default_rng(seed))
-        self.family = self.candidates.family
+        rng = np.random.default_rng(seed)
+        chosen, self.bic = search(symbols, hidden_states, rng)
+        self._adopt(chosen)
+        if hidden_states is None and self.fit_p < adequacy.LEVEL and "before" in self.worst_fitted:
+            # BIC is sparing, and too few states show as memory that the model lacks.
+            for more in (1, 2, 3):
+                larger, scores = search(symbols, chosen.family.states + more, rng)
+                self.bic |= scores
+                self._adopt(larger)
+                if self.fit_p >= adequacy.LEVEL:
+                    return
+            self._adopt(chosen)
+
+    def _adopt(self, candidates: Candidates) -> None:
+        self.candidates, self.family = candidates, candidates.family
         self.hidden_states = self.family.states
-        self.posterior = Posterior(self.family, self.candidates.best)
+        self.posterior = Posterior(self.family, candidates.best)
         self.fit_p, self.worst_fitted = adequacy.misfit(self.posterior)
 
     def mean_rewards(self, tables: Tables) -> FloatArray:
