@@ -12,6 +12,7 @@ from opegym.api import (
     read_log,
     report,
     return_distribution,
+    scan_log,
     study,
     true_value,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "report",
     "return_distribution",
     "run_oful",
+    "scan_log",
     "study",
     "to_minari",
     "true_value",

@@ -1,5 +1,6 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from opegym_evaluators.estimate import Estimate
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
     from opegym.studies.runner import StudyResult
+    from opegym_core.shards import ShardedLog
     from opegym_evaluators.adaptive.exploration import Exploration
     from opegym_evaluators.classical.risk import ReturnDistribution
     from opegym_evaluators.comparison import Comparison
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def read_log(source: object, **columns: Any) -> Log:
-    """Read a Parquet, CSV, TSV or JSON Lines file, or a pandas, Polars or Arrow table.
+    """Read a folder of shards, a Parquet, CSV, TSV or JSON Lines file, or a pandas, Polars or Arrow table.
 
     Keywords name your columns, as in `action="item_id"` or `observation=["age", "sex"]`; False
     ignores a column that has the standard name. `horizon`, `reward_range`, and the full sets of
@@ -37,6 +39,13 @@ def read_log(source: object, **columns: Any) -> Log:
     from opegym_core.reading.read import read
 
     return read(source, **columns)
+
+
+def scan_log(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> "ShardedLog":
+    """Open a folder of shards without loading it, for `evaluate` and `compare` to go shard by shard."""
+    from opegym_core.shards import ShardedLog
+
+    return ShardedLog(path, skip_damaged)
 
 
 def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> AnyPolicy:
@@ -61,7 +70,7 @@ def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> f
 
 
 def evaluate(
-    log: Log,
+    log: "Log | ShardedLog",
     policy: object,
     *,
     method: str = "auto",
@@ -83,7 +92,7 @@ def evaluate(
 
 
 def compare(
-    log: Log,
+    log: "Log | ShardedLog",
     policies: Mapping[str, object],
     *,
     method: str = "auto",
@@ -100,7 +109,7 @@ def compare(
 
 
 def report(
-    log: Log,
+    log: "Log | ShardedLog",
     policy: object = None,
     *,
     policies: Mapping[str, object] | None = None,
@@ -138,14 +147,15 @@ def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
 
 
 def questions(
-    log: Log, policies: Mapping[str, object], options: Mapping[str, Any]
+    log: "Log | ShardedLog", policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, "Question"]:
     """Return one question for each policy. They share the log's checks and fits."""
     from opegym_evaluators.evidence import Evidence
     from opegym_evaluators.options import checked_options
     from opegym_evaluators.question import Question
 
-    checked, evidence = checked_options(options), Evidence(log)
+    checked = checked_options(options)
+    evidence = Evidence(log, checked.scheduler, checked.workers)
     return {
         name: Question(evidence, target_policy(log, x), checked) for name, x in policies.items()
     }
@@ -167,6 +177,7 @@ def study(
     seed: int = 0,
     workers: int | None = None,
     only: Mapping[str, Any] | None = None,
+    scheduler: str | None = None,
     estimator: Callable[[Log, Any], Any] | None = None,
 ) -> "StudyResult":
     """Run one of the studies of `opegym study`. The result has `table`, `summary` and `figure`.
@@ -176,7 +187,9 @@ def study(
     """
     from opegym.studies.runner import run
 
-    return run(studies.find(name, estimator), replications, seed, workers, only)
+    return run(
+        studies.find(name, estimator), replications, seed, workers, only, scheduler=scheduler
+    )
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":
@@ -189,20 +202,23 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     return LatentFit(Evidence(log), options.hidden_states, options.seed)
 
 
-def target_policy(log: Log, given: object) -> AnyPolicy:
+def target_policy(log: "Log | ShardedLog", given: object) -> AnyPolicy:
     """Return the core policy for anything that `evaluate` accepts."""
     info = log.info
+    if isinstance(log, Log) and (columns := from_columns(given, log)) is not None:
+        return columns
     if (
         isinstance(given, str)
         and info.environment in ENVIRONMENTS
-        and from_columns(given, log) is None
+        and given != "uniform"
+        and not given.isdigit()
     ):
-        given = given if given == "uniform" or given.isdigit() else named_policy(info, given)
-    return from_columns(given, log) or resolve(given, info.observation_space, info.action_space)
+        given = named_policy(info, given)
+    return resolve(given, info.observation_space, info.action_space)
 
 
 def return_distribution(
-    log: Log,
+    log: "Log | ShardedLog",
     policy: object,
     *,
     gamma: float = 1.0,

@@ -204,6 +204,12 @@ def concatenate(logs: Sequence[Log]) -> Log:
             np.full(log.steps, np.nan) if log.propensity is None else log.propensity for log in logs
         ]
         arrays["propensity"] = np.concatenate(known)
+    if first.extras is not None and all(
+        log.extras is not None and log.extras.schema == first.extras.schema for log in logs
+    ):
+        import pyarrow as pa
+
+        arrays["extras"] = pa.concat_tables(log.extras for log in logs)
     return Log(info=first.info, **arrays)
 
 

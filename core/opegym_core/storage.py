@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from opegym_core.spaces import Box, Finite, Product, Space
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"opegym"
+_CHECK_KEY = b"opegym_crc32"  # Parquet's own checksums cover the rows alone.
 _OPTIONAL_BY_STEP = ("policy_version", "hidden_state", "action_mask")
 _OPTIONAL_BY_EPISODE = ("env_index", "prior_observation")
 COLUMNS = (
@@ -78,7 +80,8 @@ def to_arrow(log: Log) -> pa.Table:
             columns[name] = _plain(array if name in _OPTIONAL_BY_STEP else array[log.episode])
     if log.extras is not None:
         columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
-    return pa.table(columns, metadata={METADATA_KEY: json.dumps(info_to_json(info))})
+    text = json.dumps(info_to_json(info)).encode()
+    return pa.table(columns, metadata={METADATA_KEY: text, _CHECK_KEY: str(zlib.crc32(text))})
 
 
 def info_to_json(info: LogInfo) -> dict[str, Any]:
@@ -93,6 +96,11 @@ def info_to_json(info: LogInfo) -> dict[str, Any]:
 def stored_info(schema: pa.Schema) -> LogInfo | None:
     """Return the metadata that opegym wrote, or None for anybody else's table."""
     text = (schema.metadata or {}).get(METADATA_KEY)
+    if (
+        text is not None
+        and schema.metadata.get(_CHECK_KEY, check := b"%d" % zlib.crc32(text)) != check
+    ):
+        raise OpegymError("The log's metadata is damaged: its checksum does not match.")
     return None if text is None else info_from_json(text)
 
 

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from opegym_core.errors import NotApplicableError
+from opegym_core.log import Log
 from opegym_evaluators import validity
 from opegym_evaluators.adaptive import certified
 from opegym_evaluators.confounded.bounds import usable_bound
@@ -63,6 +64,8 @@ def choose(question: Question) -> Result:
         }
         others = "".join(f"; '{method}': {code}" for method, code in failed.items())
         why = f"No method passes its checks{others}. '{best.estimate.method}' is shown"
+    if "latent" in methods and not isinstance(question.evidence.source, Log):
+        why += ". 'latent' may be more precise, but needs the log in memory"
     estimate = dataclasses.replace(best.estimate, explanation=f"{reason}. {why}.")
     estimate = _cross_checked(estimate, [r.estimate for r in tried.values() if r is not best])
     return Result(_with_breakdown(question, _with_certificate(question, estimate)), best.answer)
@@ -121,7 +124,9 @@ def _with_certificate(question: Question, estimate: Estimate) -> Estimate:
 
 def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
     """Say how strong an unseen confounder must be to undo the comparison with the logger."""
-    cheap = question.log.steps <= _CHEAP_SENSITIVITY[0] and question.steps <= _CHEAP_SENSITIVITY[1]
+    cheap = (
+        question.evidence.steps <= _CHEAP_SENSITIVITY[0] and question.steps <= _CHEAP_SENSITIVITY[1]
+    )
     if (
         validity.NO_CONFOUNDER not in estimate.assumptions
         or estimate.verdict != "supported"

@@ -16,6 +16,7 @@ from opegym_evaluators.estimate import Estimate, Interval, Verdict, plain
 from opegym_evaluators.evaluation import answer
 from opegym_evaluators.judging import Result, judge, run_method
 from opegym_evaluators.question import Answer, Question
+from opegym_evaluators.returns import logged_returns
 
 LOGGER = "logger"
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
@@ -33,7 +34,7 @@ class Comparison:
         first = next(iter(questions.values()))
         self._questions = {**questions, LOGGER: first}
         self._results = {name: answer(question, method) for name, question in questions.items()}
-        if first.log.finished.any():
+        if first.evidence.finished:
             self._results[LOGGER] = _logger(first)
         self.level = first.options.level
         self._pair_level = 1 - (1 - self.level) / max(math.comb(len(self._results), 2), 1)
@@ -165,10 +166,7 @@ class Comparison:
 
 
 def _logger(question: Question) -> Result:
-    log = question.log
-    returns, influence = log.returns(question.gamma), np.zeros(len(log))
-    influence[log.finished] = (returns - returns.mean()) / len(returns)
-    found = Answer(float(returns.mean()), influence)
+    found = Answer(*logged_returns(question.evidence, question.gamma))
     if question.evidence.adapts:
         found.assumptions.append(
             "The logger's value is its average over the whole log, not its latest."

@@ -1,5 +1,9 @@
 """What a log shows, whatever the target. Each fact is worked out once, when first needed."""
 
+import dataclasses
+import functools
+import itertools
+import os
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -7,17 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opegym_core import spaces
-from opegym_core.arrays import BoolArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.log import Log
-from opegym_evaluators.cells import Cells, number_cells
+from opegym_core.parallel import ordered_map
+from opegym_core.shards import Part, ShardedLog
+from opegym_evaluators.cells import Cells, Numbering, Visits, number_log
+from opegym_evaluators.census import Census, take_census
 from opegym_evaluators.checks import independence, propensities
 from opegym_evaluators.estimate import Notice
-from opegym_evaluators.options import Options
+from opegym_evaluators.merging import folded, merged
 
 T = TypeVar("T")
 _PILE_UP_LEVEL = 1e-3
 _FEW_STATES, _ROWS_A_STATE = 50, 20
+_MOST_THREADS = 4  # Each holds a part in memory.
+_SHARED_WITH_PARTS = ("episodes", "steps", "census", "numbering", "visits")
 _CHECKS = (
     "discrete",
     "adapts",
@@ -30,20 +39,62 @@ _CHECKS = (
 
 
 class Evidence:
-    """A resample takes its checks from the log that it is `checked_as`, since it repeats episodes."""
+    """Facts come from `total`, so they are the same for a log in memory and for its shards.
 
-    def __init__(self, log: Log, checked_as: "Evidence | None" = None) -> None:
-        if not isinstance(log, Log):
+    The evidence of a part has that part's `log` and `cells`, and the facts of the whole.
+    """
+
+    def __init__(
+        self, log: Log | ShardedLog, scheduler: str | None = None, workers: int | None = None
+    ) -> None:
+        if not isinstance(log, Log | ShardedLog):
             raise OpegymError(
                 f"Expected a Log, as from read_log(path); found {type(log).__name__}."
             )
         if not len(log):
             raise OpegymError("The log has no episodes.")
-        self.log = log
-        self.longest = int(log.lengths.max())
+        if isinstance(log, Log) and (scheduler or workers):
+            raise OpegymError(
+                "scheduler and workers share out shards: open a folder with scan_log."
+            )
+        self.source, self.info, self.episodes, self.steps = log, log.info, len(log), log.steps
+        self.first_episode, self._is_part = 0, False
+        self._scheduler, self._workers = (
+            scheduler,
+            workers or min(os.cpu_count() or 1, _MOST_THREADS),
+        )
         self._fits: dict[Hashable, Any] = {}
-        if checked_as is not None:
-            vars(self).update({k: v for k, v in vars(checked_as).items() if k in _CHECKS})
+
+    @property
+    def log(self) -> Log:
+        """The rows themselves. Asking for them is how a method says that it needs them all."""
+        if isinstance(self.source, ShardedLog):
+            raise self.source.needs_memory()
+        return self.source
+
+    def total(self, summarise: Callable[..., T], *arguments: Any) -> T:
+        """Return the sum of `summarise(part, *arguments)` over the parts of the log.
+
+        A summary that needs `cells` or `visit` needs `numbering` or `visits` to be known first.
+        """
+        assert not self._is_part, "A part lacks a fact that only the whole log can give."
+        if isinstance(self.source, Log):
+            return summarise(self, *arguments)
+        facts = {name: x for name, x in vars(self).items() if name in _SHARED_WITH_PARTS}
+        jobs = [(part, facts, summarise, arguments) for part in self.source.parts]
+        found = ordered_map(_on_part, jobs, self._scheduler, self._workers, threads=True)
+        total: T = functools.reduce(merged, found)
+        return total
+
+    def total_over_cells(self, summarise: Callable[..., T], *arguments: Any) -> T:
+        _ = self.numbering
+        return self.total(summarise, *arguments)
+
+    def resampled(self, episodes: IntArray) -> "Evidence":
+        """A resample keeps this log's checks, since it repeats episodes."""
+        sample = Evidence(self.log[episodes])
+        vars(sample).update({name: x for name, x in vars(self).items() if name in _CHECKS})
+        return sample
 
     def once(self, key: Hashable, fit: Callable[[], T]) -> T:
         """Return `fit()`, shared among all the methods and targets that ask with the same key."""
@@ -53,45 +104,51 @@ class Evidence:
         return found
 
     @cached_property
+    def census(self) -> Census:
+        return self.total(_census)
+
+    @cached_property
+    def longest(self) -> int:
+        return len(self.census.by_length) - 1
+
+    @cached_property
+    def finished(self) -> int:
+        return int(self.census.by_length[:, 1].sum())
+
+    @cached_property
     def horizon(self) -> int | None:
         """The declared horizon, or else the longest episode's length if endings pile up there."""
-        log = self.log
-        if log.info.horizon is not None:
-            return log.info.horizon
-        at_longest = log.lengths == self.longest
-        earlier = int((log.finished & ~at_longest).sum())
-        piled = int((log.finished & at_longest).sum())
+        if self.info.horizon is not None:
+            return self.info.horizon
+        episodes, finished, truncated = self.census.by_length.T
+        earlier, piled = int(finished[:-1].sum()), int(finished[-1])
         if not piled:
             return None
-        if not earlier or (log.truncated & at_longest).any():
+        if not earlier or truncated[-1]:
             return self.longest
         # Compare with the chance of ending at a step, overall and just before.
-        recent = log.lengths >= self.longest - 3
-        hazard = max(
-            earlier / (log.steps - piled),
-            (recent & ~at_longest).sum()
-            / (np.minimum(log.lengths[recent] - self.longest + 4, 3).sum()),
-        )
+        recent = episodes[-4:]
+        at_risk = recent @ np.array([1, 2, 3, 3])[-len(recent) :]
+        hazard = max(earlier / (self.steps - piled), recent[:-1].sum() / at_risk)
         return self.longest if hazard**piled < _PILE_UP_LEVEL else None
 
     @cached_property
     def ends_early(self) -> bool:
         """Whether anything but the horizon ends episodes."""
-        return bool((self.log.finished & (self.log.lengths != self.horizon)).any())
+        return bool(self.census.by_length[: self.horizon, 1].any())
 
     @property
     def finite(self) -> bool:
-        info = self.log.info
-        return spaces.is_finite(info.observation_space) and spaces.is_finite(info.action_space)
+        return all(map(spaces.is_finite, (self.info.observation_space, self.info.action_space)))
 
     @cached_property
     def discrete(self) -> bool:
         """Whether tables suit the log. Whole numbers such as ages, which seldom repeat, are features."""
-        space = self.log.info.observation_space
+        space = self.info.observation_space
         numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
-        few = max(_FEW_STATES, self.log.steps / _ROWS_A_STATE)
+        few = max(_FEW_STATES, self.steps / _ROWS_A_STATE)
         return self.finite and (
-            numbered_states or spaces.size(space) <= few or self.cells.states <= few
+            numbered_states or spaces.size(space) <= few or self.numbering.states <= few
         )
 
     def splits(self, folds: int, seed: int) -> list[tuple[BoolArray, BoolArray]]:
@@ -100,17 +157,40 @@ class Evidence:
         return [((fold != k) | (folds == 1), fold == k) for k in range(min(folds, len(self.log)))]
 
     @cached_property
-    def cells(self) -> Cells:
+    def numbering(self) -> Numbering:
         if not self.finite:
             raise NotApplicableError(
                 "This method needs discrete observations and actions, and the log's are continuous. "
                 "'wpdis', 'wdr' and 'fqe' work, and 'bounds' if the actions are discrete."
             )
-        return number_cells(self.log, self.horizon)
+        _ = self.census
+        return number_log(self)
+
+    @cached_property
+    def cells(self) -> Cells:
+        return Cells(self.log, self.numbering, self.horizon)
+
+    @cached_property
+    def visits(self) -> Visits:
+        _ = self.numbering
+        return Visits(self)
+
+    @cached_property
+    def visit(self) -> IntArray:
+        """Each row's entry in `visits`."""
+        return self.visits.tally.find(self.log.step, self.cells.state, self.cells.action)
+
+    @property
+    def episode(self) -> IntArray:
+        """Each row's episode, as the whole log numbers them."""
+        return self.log.episode + self.first_episode if self.first_episode else self.log.episode
+
+    def folded(self, by_episode: FloatArray | BoolArray) -> FloatArray:
+        return folded(by_episode, self.first_episode)
 
     @cached_property
     def homogeneity_p(self) -> float:
-        return 1.0 if self.longest == 1 else independence.homogeneity_p(self.cells)
+        return 1.0 if self.longest == 1 else independence.homogeneity_p(self)
 
     @property
     def homogeneous(self) -> bool:
@@ -118,9 +198,7 @@ class Evidence:
 
     @cached_property
     def hidden_state_p(self) -> float:
-        return (
-            1.0 if self.longest == 1 else independence.hidden_state_p(self.cells, self.homogeneous)
-        )
+        return 1.0 if self.longest == 1 else independence.hidden_state_p(self)
 
     @property
     def hides_state(self) -> bool:
@@ -128,40 +206,25 @@ class Evidence:
 
     @cached_property
     def propensity_problem(self) -> Notice | None:
-        if self.log.propensity is None:
-            return None
-        if (
-            not self.discrete
-            and self.log.info.action_space.counts
-            and (self.log.propensity == 1).all()
-        ):
-            from opegym_evaluators.features.propensities import fitted_chances
-
-            # Features never repeat, so a deterministic logger shows by being predictable.
-            action = spaces.to_index(self.log.info.action_space, self.log.action)
-            predictable = (fitted_chances(self, Options()).argmax(axis=1) == action).mean() > 0.9
-            return None if predictable else propensities.PLACEHOLDER
-        return propensities.why_not_believed(self.log, self.cells if self.discrete else None)
+        return propensities.why_not_believed(self) if self.census.known_propensities else None
 
     @property
     def has_true_propensities(self) -> bool:
-        return self.log.propensity is not None and self.propensity_problem is None
+        return self.census.known_propensities > 0 and self.propensity_problem is None
 
     @cached_property
     def logger_saw_more(self) -> bool:
         if not (self.has_true_propensities and self.discrete):
             return False
         # Without versions, a learner's propensities differ too, but do not predict outcomes.
-        excused = self.log.policy_version is None and self.adapts
-        if not excused and propensities.differ_in_one_situation(self.cells):
+        excused = "policy_version" in self.census.lacks and self.adapts
+        if not excused and propensities.differ_in_one_situation(self):
             return True
-        return (
-            self.adapts and independence.propensity_predicts_p(self.cells) < independence.LEVEL / 10
-        )
+        return self.adapts and independence.propensity_predicts_p(self) < independence.LEVEL / 10
 
     @cached_property
     def drift_p(self) -> float:
-        return independence.drift_p(self.cells)
+        return independence.drift_p(self)
 
     @property
     def clearly_adapts(self) -> bool:
@@ -170,20 +233,36 @@ class Evidence:
     @cached_property
     def adapts(self) -> bool:
         """Whether the logger may have learned as it went. Loggers that take turns did not."""
-        log, version = self.log, self.log.policy_version
-        versioned = version is not None and bool(np.ptp(version))
-        if not log.info.ordered or not self.discrete:
-            return versioned or not log.info.ordered
-        first = np.zeros(1) if version is None else version[log.first_rows]
-        never_returns = versioned and bool((np.diff(first) >= 0).all())
-        return self.drift_p < (0.1 if never_returns else independence.LEVEL)
+        parts = [] if "policy_version" in self.census.lacks else self.census.versions
+        versioned = len({version for part in parts for version in (part.least, part.most)}) > 1
+        if not self.info.ordered or not self.discrete:
+            return versioned or not self.info.ordered
+        never_returns = all(part.rising for part in parts) and all(
+            before.last <= after.first for before, after in itertools.pairwise(parts)
+        )
+        return self.drift_p < (0.1 if versioned and never_returns else independence.LEVEL)
 
-    @cached_property
+    @property
     def observed_rewards(self) -> tuple[float, float]:
-        return float(self.log.reward.min()), float(self.log.reward.max())
+        return self.census.rewards
 
-    @cached_property
+    @property
     def pays_only_at_the_end(self) -> bool:
         """Whether every reward but an episode's last is 0, as in a game that is won or lost."""
-        paid = np.count_nonzero(self.log.reward[self.log.last_rows])
-        return self.longest > 1 and bool(10 <= paid == np.count_nonzero(self.log.reward))
+        return self.longest > 1 and 10 <= self.census.paying_last_steps == self.census.paying_steps
+
+
+def _census(part: Evidence) -> Census:
+    return take_census(part.log)
+
+
+def _on_part(
+    part: Part, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
+) -> T:
+    log = part.load()
+    if "census" in facts:
+        lacking: dict[str, Any] = dict.fromkeys(facts["census"].lacks)
+        log = dataclasses.replace(log, **lacking)
+    evidence = Evidence(log)
+    vars(evidence).update(facts, first_episode=part.first_episode, _is_part=True)
+    return summarise(evidence, *arguments)

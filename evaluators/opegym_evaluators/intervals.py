@@ -45,11 +45,6 @@ def around(value: float, half_width: float, slack: tuple[float, float] = (0.0, 0
     return Interval(value - half_width - slack[0], value + half_width + slack[1])
 
 
-def mean_interval(values: FloatArray, level: float) -> Interval:
-    mean = float(values.mean())
-    return around(mean, margin((values - mean) / len(values), level))
-
-
 def percentile_interval(values: FloatArray, level: float) -> Interval:
     low, high = np.quantile(values, [(1 - level) / 2, (1 + level) / 2])
     return Interval(float(low), float(high))

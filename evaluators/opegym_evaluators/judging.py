@@ -9,8 +9,8 @@ from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators import intervals
 from opegym_evaluators.estimate import Estimate, Interval, Notice, Verdict
-from opegym_evaluators.evidence import Evidence
-from opegym_evaluators.methods import METHODS
+from opegym_evaluators.merging import folded
+from opegym_evaluators.methods import METHODS, NEED_MEMORY
 from opegym_evaluators.question import Answer, Question
 
 _FEWEST_EPISODES = 20
@@ -26,17 +26,22 @@ class Result:
 
 
 def run_method(question: Question, method: str) -> Result:
+    if method in NEED_MEMORY or question.options.interval == "bootstrap":
+        _ = question.log  # Refuses shards before any is read.
+    _ = question.declared_rewards
     return question.once(method, lambda _: judge(question, method, METHODS[method](question)))
 
 
 def judge(question: Question, method: str, answer: Answer) -> Result:
+    if answer.influence is not None:
+        answer.influence = folded(answer.influence)
     interval = _within_possible(question, answer, _interval(question, method, answer))
-    log = question.log
-    if len(log) < _FEWEST_EPISODES:
-        advice = f"Collect at least {_FEWEST_EPISODES - len(log)} more."
+    evidence, episodes = question.evidence, question.evidence.episodes
+    if episodes < _FEWEST_EPISODES:
+        advice = f"Collect at least {_FEWEST_EPISODES - episodes} more."
         answer.warnings.append(
             Notice(
-                "few-episodes", f"{len(log)} episodes are too few to judge an interval by. {advice}"
+                "few-episodes", f"{episodes} episodes are too few to judge an interval by. {advice}"
             )
         )
     if question.options.learned and method not in ("adaptive", "certified"):
@@ -49,8 +54,8 @@ def judge(question: Question, method: str, answer: Answer) -> Result:
     if question.target.policy.description:
         answer.assumptions.append(question.target.policy.description)
     verdict: Verdict = "doubtful" if any(w.serious for w in answer.warnings) else "supported"
-    counts = {"episodes": len(log), "steps": log.steps}
-    if unfinished := len(log) - int(log.finished.sum()):
+    counts = {"episodes": episodes, "steps": evidence.steps}
+    if unfinished := episodes - evidence.finished:
         counts["unfinished_episodes"] = unfinished
     estimate = Estimate(
         value=float(answer.value),
@@ -99,7 +104,7 @@ def _without_variation(question: Question, answer: Answer) -> Interval:
             )
         )
         return Interval(-math.inf, math.inf)
-    size = answer.diagnostics.get("effective_sample_size", len(question.log))
+    size = answer.diagnostics.get("effective_sample_size", question.evidence.episodes)
     rare = min(1.0, math.log(2 / (1 - question.options.level)) / max(size, 1))
     answer.assumptions += question.range_assumptions()
     below, above = rare * (answer.value - possible.low), rare * (possible.high - answer.value)
@@ -114,7 +119,7 @@ def _resampled_values(question: Question, method: str) -> FloatArray:
         raise OpegymError("The bootstrap refits the model, so it cannot use a given fit.")
     values = []
     for _ in range(options.resamples):
-        sample = Evidence(log[rng.integers(len(log), size=len(log))], checked_as=question.evidence)
+        sample = question.evidence.resampled(rng.integers(len(log), size=len(log)))
         try:
             values.append(METHODS[method](Question(sample, question.target.policy, options)).value)
         except NotApplicableError:

@@ -15,7 +15,7 @@ _CHOICES = {
     "unvisited": ("backoff", "zero"),
 }
 _FLAGS = ("pool", "learned")
-_LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1}
+_LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 1}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Options:
     confounder: str = "persistent"
     propensity_model: Any = None
     q_model: Any = None
+    q: object = None
     folds: int = 5
+    scheduler: str | None = None
+    workers: int | None = None
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:

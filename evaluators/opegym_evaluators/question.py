@@ -1,7 +1,7 @@
 """One evaluation to be made, and a method's answer before it is judged."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray
 from opegym_core.column_policy import ColumnPolicy
 from opegym_core.errors import OpegymError
+from opegym_core.log import Log
 from opegym_core.policy import AnyPolicy
 from opegym_evaluators.estimate import Interval, Notice
 from opegym_evaluators.evidence import Evidence
@@ -24,25 +25,41 @@ class Question:
     """A log, a target and the options, with what follows from them for every method."""
 
     def __init__(self, evidence: Evidence, policy: AnyPolicy, options: Options) -> None:
-        self.evidence, self.log, self.options = evidence, evidence.log, options
+        self.evidence, self.options, self.gamma = evidence, options, options.gamma
         self.target = Target(evidence, policy)
-        self.gamma = options.gamma
-        self._found: dict[str, Any] = {}
-        self.declared_rewards = options.reward_range or self.log.info.reward_range
-        if self.declared_rewards is not None:
-            (low, high), (least, most) = self.declared_rewards, evidence.observed_rewards
-            if least < low or most > high:
-                raise OpegymError(
-                    f"The log has a reward of {least if least < low else most:g}, outside the "
-                    f"declared reward_range ({low:g}, {high:g})."
-                )
+        self._found: dict[Hashable, Any] = {}
 
-    def once(self, key: str, work: "Callable[[Question], T]") -> T:
+    @property
+    def log(self) -> Log:
+        return self.evidence.log
+
+    def total(self, summarise: Callable[..., T], *arguments: Any) -> T:
+        """Like `Evidence.total`, but each part comes as this question about its episodes."""
+        if isinstance(self.evidence.source, Log):
+            return summarise(self, *arguments)
+        _ = self.evidence.discrete and self.evidence.numbering
+        total: T = self.evidence.total(
+            _on_part, self.target.policy, self.options, summarise, *arguments
+        )
+        return total
+
+    def once(self, key: Hashable, work: "Callable[[Question], T]") -> T:
         """Return `work(self)`, shared among the methods that answer this question."""
         if key not in self._found:
             self._found[key] = work(self)
         found: T = self._found[key]
         return found
+
+    @cached_property
+    def declared_rewards(self) -> tuple[float, float] | None:
+        declared = self.options.reward_range or self.evidence.info.reward_range
+        least, most = self.evidence.observed_rewards
+        if declared is not None and (least < declared[0] or most > declared[1]):
+            raise OpegymError(
+                f"The log has a reward of {least if least < declared[0] else most:g}, outside the "
+                f"declared reward_range ({declared[0]:g}, {declared[1]:g})."
+            )
+        return declared
 
     @property
     def rewards(self) -> tuple[float, float]:
@@ -89,13 +106,23 @@ class Question:
         return found
 
 
+def _on_part(
+    part: Evidence,
+    policy: AnyPolicy,
+    options: Options,
+    summarise: Callable[..., T],
+    *arguments: Any,
+) -> T:
+    return summarise(Question(part, policy, options), *arguments)
+
+
 @dataclass
 class Answer:
     """What a method found.
 
-    `influence` has one term for each episode of the log, whose sum is the estimate's error to
-    first order. `extra_variance` adds what those terms cannot show, and `slack` is how far bias
-    could put the truth below and above. A method with an `interval` of its own gives that instead.
+    `influence` has one term for each episode of the log, or those terms `folded`. Their sum is the
+    estimate's error to first order. `extra_variance` adds what those terms cannot show, and `slack`
+    is how far bias could put the truth below and above. A method may give an `interval` instead.
     """
 
     value: float

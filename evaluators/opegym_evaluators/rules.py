@@ -35,16 +35,16 @@ def plan(question: Question) -> Plan:
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     modelled = (
-        log.hides_state and not log.clearly_adapts and log.cells.states <= _MOST_LATENT_OBSERVATIONS
+        log.hides_state
+        and not log.clearly_adapts
+        and log.numbering.states <= _MOST_LATENT_OBSERVATIONS
     )
     latent = ["latent"] if modelled else []
     if log.has_true_propensities:
         reason = "The log omits part of the state, but its propensities keep weights valid"
         return Plan(reason, [*latent, "wdr", "wpdis"])
 
-    proxy = (
-        "decoupled" if isinstance(log.log.info.observation_space, Product) else "proximal-history"
-    )
+    proxy = "decoupled" if isinstance(log.info.observation_space, Product) else "proximal-history"
     methods = [*latent, proxy] if modelled else []
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
     fallback = "bounds" if log.hidden_state_p < _CLEARLY else "model"

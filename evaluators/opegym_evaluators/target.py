@@ -10,6 +10,7 @@ from opegym_core import limits, spaces
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.column_policy import ColumnActions, ColumnPolicy
 from opegym_core.errors import NotApplicableError
+from opegym_core.log import Log
 from opegym_core.policy import (
     AnyPolicy,
     ConstantPolicy,
@@ -26,15 +27,20 @@ _ROWS_AT_ONCE = 16_384
 
 class Target:
     def __init__(self, evidence: Evidence, policy: AnyPolicy) -> None:
-        self.evidence, self.log, self.policy = evidence, evidence.log, policy
+        self.evidence, self.policy = evidence, policy
+
+    @property
+    def log(self) -> Log:
+        return self.evidence.log
 
     @cached_property
     def tables(self) -> TabulatedPolicy:
         """The policy over the log's states."""
-        cells, info = self.evidence.cells, self.log.info
+        index, info = self.evidence.numbering.index, self.evidence.info
         assert isinstance(self.policy, Policy)
         masks = self.log.action_mask if self.policy.obeys_masks else None
         if masks is not None:
+            cells = self.evidence.cells
             by_state = np.ones((cells.states, cells.actions), dtype=bool)
             by_state[cells.state] = masks
             if (by_state[cells.state] != masks).any():
@@ -43,9 +49,7 @@ class Target:
                     "Weighted methods such as 'wpdis' work."
                 )
             masks = by_state
-        return TabulatedPolicy(
-            self.policy, info.observation_space, info.action_space, cells.index, masks
-        )
+        return TabulatedPolicy(self.policy, info.observation_space, info.action_space, index, masks)
 
     @cached_property
     def memory_states(self) -> IntArray:
@@ -72,8 +76,9 @@ class Target:
                 taken[rows] = policy.density(observation, memory, space.decode(log.action[rows]))
             return taken
         action = spaces.to_index(space, log.action)
-        if (lookup := self._lookup) is not None:
-            return np.asarray(lookup[0].take(lookup[1] * lookup[0].shape[1] + action))
+        if (lookup := self.lookup) is not None:
+            table, place = lookup
+            return np.asarray(table.take(self._flat(table, place) * table.shape[2] + action))
         for rows, chances in self.probability_blocks():
             taken[rows] = chances[np.arange(len(rows)), action[rows]]
         return taken
@@ -123,8 +128,9 @@ class Target:
         if isinstance(policy, ColumnPolicy):
             yield np.arange(log.steps), policy.on_rows(log)
             return
-        if (lookup := self._lookup) is not None:
-            yield from ((rows, lookup[0][lookup[1][rows]]) for rows in self._blocks())
+        if (lookup := self.lookup) is not None:
+            table, place = lookup[0].reshape(-1, lookup[0].shape[2]), self._flat(*lookup)
+            yield from ((rows, table[place[rows]]) for rows in self._blocks())
             return
         actions = spaces.size(log.info.action_space)
         for rows, observation, memory in self.situations():
@@ -134,24 +140,26 @@ class Target:
                 checked_probabilities(policy, observation, log.step[rows], memory, actions, mask),
             )
 
+    def _flat(self, table: FloatArray, place: IntArray) -> IntArray:
+        return place if len(table) == 1 else self.log.step * table.shape[1] + place
+
     @cached_property
-    def _lookup(self) -> tuple[FloatArray, IntArray] | None:
-        """A table of probabilities and each row's place in it, where that saves calls."""
+    def lookup(self) -> tuple[FloatArray, IntArray] | None:
+        """A table by (step or 0, place, action) and each row's place, where that saves calls."""
         log, policy, space = self.log, self.policy, self.log.info.observation_space
-        assert isinstance(policy, Policy)
-        actions = spaces.size(log.info.action_space)
-        if isinstance(policy, ColumnPolicy):
+        if not isinstance(policy, Policy) or isinstance(policy, ColumnPolicy):
             return None
+        actions = spaces.size(log.info.action_space)
         if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:
-            return policy.row[None], np.zeros(log.steps, dtype=np.int64)
+            return policy.row[None, None], np.zeros(log.steps, dtype=np.int64)
         if isinstance(policy, TablePolicy) and (
             policy.observation_space,
             policy.table.shape[2],
         ) == (space, actions):
-            place = spaces.to_index(space, log.observation)
-            if policy.uses_step:
-                place = policy.layer(log.step) * policy.table.shape[1] + place
-            return policy.table.reshape(-1, actions), place
+            policy.layer(
+                np.array([self.evidence.longest - 1])
+            )  # Refuses a table that is too short.
+            return policy.table, spaces.to_index(space, log.observation)
         if (
             policy.uses_step
             or policy.has_memory
@@ -159,9 +167,9 @@ class Target:
             or not self.evidence.discrete
         ):
             return None
-        if self.evidence.cells.states * actions > limits.TABLE_ENTRIES:
+        if self.evidence.numbering.states * actions > limits.TABLE_ENTRIES:
             return None
-        return self.tables.at(0).probabilities[0], self.evidence.cells.state
+        return self.tables.at(0).probabilities, self.evidence.cells.state
 
     def situations(self) -> Iterator[tuple[IntArray, Any, Array]]:
         """Yield rows of the log, their observations, and the memory that the target has there."""

@@ -13,6 +13,7 @@ from opegym.studies import problems
 from opegym_evaluators.adaptive import concentration
 from opegym_evaluators.adaptive.drift_widened import drifts
 from opegym_evaluators.adaptive.plug_in import PlugIn
+from opegym_evaluators.merging import Tally
 from support import codes, random_mdp, random_table
 
 NONSTATIONARY = gym.make("Nonstationary-MDP-v0")
@@ -56,7 +57,9 @@ def test_drift_equals_its_definition(episodes):
     gone = np.arange(1, len(episodes) + 1)[:, None] / len(episodes)
     expected = np.abs(counts / np.maximum(counts[-1], 1) - gone).max(axis=0) * (counts[-1] > 0)
     episode = np.repeat(np.arange(len(episodes)), [len(cells) for cells in episodes])
-    assert drifts(np.concatenate(episodes), episode, 3) == pytest.approx(expected)
+    assert drifts(Tally.of((np.concatenate(episodes), episode)), 3, len(episodes)) == pytest.approx(
+        expected
+    )
 
 
 def test_adaptive_covers_where_the_textbook_interval_fails():

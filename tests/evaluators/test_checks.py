@@ -22,7 +22,9 @@ def test_moments_are_those_of_all_permutations():
     every = [pearson(shuffled) for shuffled in set(itertools.permutations(column))]
     mean, variance = np.mean(every), np.var(every)
     expected = stats.chi2.sf(2 * mean * pearson(column) / variance, 2 * mean**2 / variance)
-    assert independence_p(np.zeros(7, dtype=int), row, column) == pytest.approx(expected)
+    assert independence_p(np.zeros(7, dtype=int), row, column, np.ones(7)) == pytest.approx(
+        expected
+    )
 
 
 def test_sparse_logs_without_hidden_state_raise_few_alarms():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import opegym
 from opegym_core.policy_forms import as_policy
-from opegym_evaluators.classical.baseline import cross_fitted_values
+from opegym_evaluators.classical.baseline import fit_baseline
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.options import Options
 from opegym_evaluators.question import Question
@@ -31,7 +31,8 @@ def test_weighted_methods_equal_their_formulas_on_padded_arrays(seed, gamma):
     w = padded(log, target[log.observation, log.action] / log.propensity, 1).cumprod(axis=1)
     before = np.column_stack([np.ones(len(log)), w[:, :-1]])
     policy = as_policy(target, log.info.observation_space, log.info.action_space)
-    fitted = cross_fitted_values(Question(Evidence(log), policy, Options(gamma=gamma)))
+    question = Question(Evidence(log), policy, Options(gamma=gamma))
+    fitted = fit_baseline(question)(question)
     r, q, v = (padded(log, values * gamma**log.step, 0) for values in (log.reward, *fitted))
     expected = {
         "is": np.mean(w[:, -1] * r.sum(axis=1)),

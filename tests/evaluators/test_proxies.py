@@ -65,8 +65,8 @@ def random_problem(rng, readings, knowns=1):
 
 def on_exact_probabilities(log, chances, policy, make_design, pooled):
     question = questions(log, {"": policy}, {})[""]
-    design = dataclasses.replace(make_design(question.evidence.cells), pooled=pooled)
-    tallies = bridge.tally(design, log.reward[:, None], 1, chances)
+    design = dataclasses.replace(make_design(question.evidence), pooled=pooled)
+    tallies = bridge.tally(design, 1, weight=chances)
     return bridge.run(design, tallies, question.target.tables, 2, HORIZON)[0].sum()
 
 

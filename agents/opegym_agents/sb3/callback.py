@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from opegym_agents.sb3.greedy import GreedyWatcher
 from opegym_agents.sb3.network import Network
 from opegym_core.arrays import Array, FloatArray
 from opegym_core.errors import OpegymError
@@ -22,7 +23,7 @@ class RecordCallback(BaseCallback):
 
     The trained weights are bit-identical to those of an unrecorded run. Transitions are taken
     beneath `VecNormalize`. Propensities are null for TD3, DDPG, action noise and gSDE. With a
-    `path`, the log is saved when training ends and when Python exits.
+    folder as `path`, finished episodes are added to it every few seconds.
     """
 
     _info: LogInfo
@@ -34,17 +35,21 @@ class RecordCallback(BaseCallback):
         self._policy_key: object = None
         self._version = NO_VALUE
         self._stopped_at: object = None
+        self._greedy: GreedyWatcher | None = None
 
     @property
     def log(self) -> Log:
         """The record so far, with running episodes marked as unfinished."""
         if self._tape is None:
             raise OpegymError("Nothing is recorded yet: call model.learn(n, callback=recorder).")
-        return self._tape.log
+        return self._destination.log
 
     def _on_training_start(self) -> None:
         model: Any = self.model
         self._network = Network(model)
+        if self._greedy is not None:
+            self._greedy.stop()  # The last run ended in an exception.
+        self._greedy = GreedyWatcher(self._network) if self._network.greedy else None
         normalizer, self._tap = model.get_vec_normalize_env(), None
         if normalizer is not None:
             if not isinstance(normalizer.venv, _Tap):
@@ -103,6 +108,8 @@ class RecordCallback(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
+        if self._greedy is not None:
+            self._greedy.stop()
         if self._tap is not None:
             normalizer: Any = self.model.get_vec_normalize_env()
             normalizer.venv = self._tap.venv
@@ -137,8 +144,8 @@ class RecordCallback(BaseCallback):
         self._version += key != self._policy_key
         self._policy_key = key
 
-        if network.greedy:
-            best = warming_up or network.best_action(model._last_obs) == received
+        if self._greedy is not None:
+            best = warming_up or self._greedy.action(model._last_obs) == received
             return np.asarray(np.full(count, exploration / space.n) + (1 - exploration) * best)
         if getattr(model, "action_noise", None) is not None:
             return np.full(count, np.nan)

@@ -1,5 +1,6 @@
 """`opegym collect`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,8 +9,9 @@ from opegym.cli import flags, inputs
 from opegym.cli.output import say
 from opegym_agents import collecting
 from opegym_agents.learners.tabular import LEARNERS
+from opegym_core import storage
+from opegym_core.errors import OpegymError
 from opegym_envs import describe
-from opegym_envs.recording.destination import claim
 
 
 def collect(
@@ -36,7 +38,11 @@ def collect(
     normalize: flags.Normalize = None,
 ) -> None:
     """Run a policy in an environment and save the log."""
-    claim(output, overwrite)
+    if Path(output).exists() and not (overwrite and Path(output).is_file()):
+        raise OpegymError(
+            f"{output} already exists. Choose another name, or pass --overwrite to replace a file."
+        )
+    storage.check_name(output)
     with inputs.make_env(environment, flags.keywords(settings)) as env:
         agent = inputs.open_policy(policy, describe.log_info(env), deterministic, normalize)
         log = collecting.collect(env, agent, episodes, seed=seed, oracle=oracle)

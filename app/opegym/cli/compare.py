@@ -26,7 +26,7 @@ def compare(
     normalize: flags.Normalize = None,
 ) -> None:
     """Rank policies and the logger, and say which is safe to deploy."""
-    log, policies = inputs.open_log(path, reading), {}
+    log, policies = inputs.open_or_scan(path, reading, estimating), {}
     for text in policy:
         name, _, given = (
             ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")

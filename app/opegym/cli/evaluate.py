@@ -28,7 +28,7 @@ def evaluate(
     normalize: flags.Normalize = None,
 ) -> None:
     """Estimate a policy's value from a log."""
-    log = inputs.open_log(path, reading)
+    log = inputs.open_or_scan(path, reading, estimating)
     target = inputs.open_policy(policy, log.info, deterministic, normalize)
     options = inputs.evaluation_options(estimating)
     found = api.report(log, target, name=policy, **options)

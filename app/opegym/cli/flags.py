@@ -14,7 +14,10 @@ Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LogPath = Annotated[
-    str, typer.Argument(metavar="LOG", help="A Parquet, CSV, TSV or JSON Lines file.")
+    str,
+    typer.Argument(
+        metavar="LOG", help="A Parquet, CSV, TSV or JSON Lines file, or a folder of shards."
+    ),
 ]
 POLICY_HELP = (
     "A name, an action to always take, columns of the log (separated by commas), "
@@ -57,6 +60,7 @@ READING: Flags = {
     "observations": (str, "All observations, as a count or separated by commas."),
     "reward_range": (tuple[float, float], "The least and greatest possible reward."),
     "ordered": (bool, "Whether the episodes are in the order of collection."),
+    "skip_damaged": (bool, "In a folder, leave out shards that cannot be read."),
     "encoding": (str, "A text file's encoding, if not UTF-8."),
     "decimal": (str, "A text file's decimal mark, where that is ambiguous."),
 }
@@ -76,6 +80,8 @@ ESTIMATING: Flags = {
     "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
+    "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
+    "workers": (int, "For a folder of shards: how many local threads to use."),
     "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
 }
 

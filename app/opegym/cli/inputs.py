@@ -1,5 +1,6 @@
 """From what a user types to logs, environments and policies."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from opegym import api
 from opegym.cli.flags import literal
 from opegym_core.errors import OpegymError
 from opegym_core.log import Log, LogInfo
+from opegym_core.shards import ShardedLog, header, shard_files
 
+_MOST_STEPS_IN_MEMORY = 5_000_000
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".npy", ".parquet")
 
 
@@ -21,6 +24,31 @@ def open_log(path: str, reading: dict[str, Any]) -> Log:
         labels = [literal(part.strip()) for part in reading[name].split(",")]
         keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
     return api.read_log(path, **keywords)
+
+
+def open_or_scan(
+    path: str, reading: dict[str, Any], estimating: dict[str, Any]
+) -> "Log | ShardedLog":
+    """Go shard by shard if asked to, or if a folder is large and needs no declarations."""
+    asked = bool(estimating.keys() & {"scheduler", "workers"})
+    declares = bool(reading.keys() - {"skip_damaged"})
+    if asked and declares:
+        raise OpegymError(
+            "Shards describe themselves, so --scheduler and --workers take no column flags."
+        )
+    if asked or (
+        not declares and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
+    ):
+        return api.scan_log(path, **reading)
+    return open_log(path, reading)
+
+
+def _steps_in(folder: Path) -> int:
+    steps = 0
+    for shard in shard_files(folder):
+        with contextlib.suppress(OpegymError):  # Reading the folder reports it.
+            steps += header(shard)[1]
+    return steps
 
 
 def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:

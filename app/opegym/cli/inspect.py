@@ -8,13 +8,14 @@ from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_facts, say_json
 from opegym_core.errors import listing
 from opegym_core.log import Log
+from opegym_core.shards import ShardedLog
 from opegym_evaluators.estimate import plain
 
 
 @flags.with_flags(reading=flags.READING)
 def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = False) -> None:
     """Show how a log was understood, and what its checks find."""
-    log = inputs.open_log(path, reading)
+    log = inputs.open_or_scan(path, reading, {})
     facts = summary(log)
     if as_json:
         say_json(plain(facts | {"notes": log.info.notes}))
@@ -24,28 +25,30 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
         say(note)
 
 
-def summary(log: Log) -> dict[str, Any]:
+def summary(log: Log | ShardedLog) -> dict[str, Any]:
     from opegym_evaluators.evidence import Evidence
+    from opegym_evaluators.returns import logged_returns
 
-    evidence, info, returns = Evidence(log), log.info, log.returns()
-    propensities = "none"
-    if log.propensity is not None:
+    evidence, info = Evidence(log), log.info
+    census, propensities = evidence.census, "none"
+    if census.known_propensities:
         problem = evidence.propensity_problem
-        found = f"recorded, {np.nanmin(log.propensity):.3g} to {np.nanmax(log.propensity):.3g}"
+        found = "recorded, {:.3g} to {:.3g}".format(*census.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
+    extras = log.extras if isinstance(log, Log) else None
     facts = {
         "environment": info.environment,
         "episodes": len(log),
-        "unfinished_episodes": len(log) - len(returns),
+        "unfinished_episodes": len(log) - evidence.finished,
         "steps": log.steps,
-        "episode_lengths": f"{log.lengths.min():,} to {evidence.longest:,}",
+        "episode_lengths": f"{np.flatnonzero(census.by_length[:, 0])[0]:,} to {evidence.longest:,}",
         "horizon": evidence.horizon,
         "observations": str(info.observation_space),
         "actions": str(info.action_space),
         "rewards": "{:.6g} to {:.6g}".format(*evidence.observed_rewards),
-        "mean_return": float(returns.mean()) if len(returns) else None,
+        "mean_return": logged_returns(evidence, 1.0)[0] if evidence.finished else None,
         "propensities": propensities,
-        "other_columns": None if log.extras is None else listing(log.extras.column_names),
+        "other_columns": None if extras is None else listing(extras.column_names),
     }
     if evidence.discrete and evidence.longest > 1:
         facts["hidden_state"] = _finding(evidence.hides_state, evidence.hidden_state_p)

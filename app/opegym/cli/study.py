@@ -29,6 +29,9 @@ def study(
     only: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Run only matching cases.")
     ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")
+    ] = None,
     estimator: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="For trust: your own estimator.")
     ] = None,
@@ -37,7 +40,7 @@ def study(
     from opegym.studies.runner import run
 
     chosen = studies.find(name, None if estimator is None else _imported(estimator))
-    result = run(chosen, replications, seed, workers, flags.keywords(only), progress)
+    result = run(chosen, replications, seed, workers, flags.keywords(only), progress, scheduler)
     say_frame(chosen.headline(result.summary))
     say("\nSaved " + ", ".join(map(str, result.save(output, name))))
 

@@ -11,7 +11,8 @@ from opegym import plots
 from opegym_core import spaces
 from opegym_core.arrays import ratio, totals
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.classical.weighing import Weighing
+from opegym_evaluators.classical.weighing import propensity_source, weigh
+from opegym_evaluators.classical.weights import plain_weights
 from opegym_evaluators.confounded.bounds import usable_bound
 from opegym_evaluators.confounded.sensitivity import Sensitivity
 from opegym_evaluators.estimate import Estimate
@@ -91,8 +92,8 @@ def weights(questions: Mapping[str, Question]) -> Figure | None:
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
         with contextlib.suppress(NotApplicableError):
-            found = Weighing(question).weights
-            log, final = found.log, np.sort(found.values[found.log.last_rows])[::-1]
+            log, found = question.log, plain_weights(weigh(question, propensity_source(question)))
+            final = np.sort(found[log.last_rows])[::-1]
             shown = np.unique(np.geomspace(1, len(final), 200).astype(int))
             spread.plot(
                 shown,
@@ -104,7 +105,7 @@ def weights(questions: Mapping[str, Question]) -> Figure | None:
             first, second = (
                 totals(log.step, w, steps)
                 + np.cumsum(totals(log.lengths, w[log.last_rows], steps + 1))[:-1]
-                for w in (found.values, found.values**2)
+                for w in (found, found**2)
             )
             sizes.plot(
                 np.maximum(ratio(first**2, second), 1),
@@ -128,7 +129,7 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     for (name, question), colour in zip(
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
-        if question.log.info.action_space.counts is None:
+        if question.evidence.info.action_space.counts is None:
             return None
         with contextlib.suppress(NotApplicableError):
             bounds = Sensitivity(question)

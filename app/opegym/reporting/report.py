@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from opegym_core.files import atomic_write
+from opegym_core.log import Log
 from opegym_evaluators.comparison import Comparison
 from opegym_evaluators.estimate import Estimate
 from opegym_evaluators.question import Question
@@ -37,7 +38,9 @@ class Report:
             "agreement": figures.agreement(self._questions, self._estimates),
             "weights": figures.weights(self._questions),
             "sensitivity": figures.sensitivity(self._questions),
-            "drift": figures.drift(self._first),
+            "drift": figures.drift(self._first)
+            if isinstance(self._first.evidence.source, Log)
+            else None,
         }
         return {name: figure for name, figure in drawn.items() if figure is not None}
 
@@ -57,7 +60,7 @@ class Report:
             estimates=self._estimates,
             assumed=assumed,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
-            log=self._first.log,
+            log=self._first.evidence.source,
             gamma=self._first.gamma,
             adapts=self._first.evidence.adapts,
         )

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -15,6 +14,7 @@ from matplotlib.figure import Figure
 from opegym import plots
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files import atomic_write
+from opegym_core.parallel import ordered_map
 from opegym_evaluators.estimate import Estimate
 
 Row = dict[str, Any]
@@ -59,6 +59,7 @@ def run(
     workers: int | None = None,
     only: Case | None = None,
     track: Track | None = None,
+    scheduler: str | None = None,
 ) -> StudyResult:
     """Each replication's seed follows from its case and number, so workers change nothing."""
     count = whole_number(
@@ -69,10 +70,7 @@ def run(
         raise OpegymError(f"No case matches {only}. The cases look like {dict(study.cases[0])}.")
     whole_number("seed", seed, 0)
     jobs = [(study.replicate, case, seed, number) for number in range(count) for case in cases]
-    parallel = joblib.Parallel(
-        -1 if workers is None else whole_number("workers", workers), return_as="generator"
-    )
-    done = parallel(joblib.delayed(_replicate)(*job) for job in jobs)
+    done = ordered_map(_replicate, jobs, scheduler, workers and whole_number("workers", workers))
     table = pd.DataFrame(
         [row for rows in (track(done, "Replicating", len(jobs)) if track else done) for row in rows]
     )

@@ -101,7 +101,7 @@ def _confounded_learner(rng: Rng, recorded: bool) -> Problem:
     whole, target = concatenate(logs), random_table(rng, 2, 2)
     unrecorded: dict[str, Any] = {} if recorded else {"propensity": None, "policy_version": None}
     return (
-        dataclasses.replace(whole, hidden_state=None, **unrecorded),
+        dataclasses.replace(whole, info=_anonymous(whole), hidden_state=None, **unrecorded),
         target,
         api.true_value(env, target),
     )

@@ -1,13 +1,15 @@
 """`read_log`: which column plays which part, and the `Log` that they make."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from opegym_core import limits, spaces, storage
+from opegym_core import limits, shards, spaces, storage
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.log import Log, LogInfo
@@ -38,6 +40,7 @@ def read(
     ordered: bool | None = None,
     encoding: str = "utf-8-sig",
     decimal: str | None = None,
+    skip_damaged: bool = False,
     **columns: str | Sequence[str] | bool | None,
 ) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
@@ -45,6 +48,11 @@ def read(
         if role not in ROLES:
             declarations = ("horizon", "actions", "observations", "reward_range", "ordered")
             raise unknown("keyword", role, (*ROLES, *declarations, "encoding", "decimal"))
+    if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
+        source = _folder(folder, skip_damaged)
+        declared = (horizon, actions, observations, reward_range, ordered)
+        if isinstance(source, Log) and not columns and all(value is None for value in declared):
+            return source
     if isinstance(source, Log):
         source = source.to_arrow()
     header = [name for role in ROLES for name in _names(columns.get(role) or role)]
@@ -80,6 +88,25 @@ def read(
         changes["ordered"] = flag("ordered", ordered)
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
     return _assemble(table, roles, info, observation, following, action)
+
+
+def _folder(folder: Path, skip_damaged: bool) -> Log | pa.Table:
+    """Return our own shards as a log, and anybody else's Parquet files as one table."""
+    tables = shards.readable(folder, _shard_or_table, flag("skip_damaged", skip_damaged))
+    if all(isinstance(found, Log) for found in tables.values()):
+        return shards.joined(tables)
+    try:
+        return pa.concat_tables(tables.values(), promote_options="permissive")
+    except (pa.ArrowException, TypeError) as error:
+        raise OpegymError(f"The files in {folder} do not have the same columns: {error}") from error
+
+
+def _shard_or_table(path: Path) -> Any:
+    table = open_table(path, (), TextFormat()).data
+    try:
+        return table if storage.stored_info(table.schema) is None else read(table)
+    except OpegymError as error:
+        raise OpegymError(f"Cannot read {path}: {error}") from error
 
 
 def _names(given: object) -> list[str]:

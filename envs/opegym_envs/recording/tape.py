@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ ROW = (
     *("episode", "observation", "action", "reward", "next_observation", "terminated", "truncated"),
     *("propensity", "policy_version", "prior_observation", "env_index", "action_mask"),
 )
-ROWS_IN_BLOCK = 2048
+_BYTES_IN_SHARD = 16 * 2**20
 _TYPES = {"reward": np.float64, "propensity": np.float64, "terminated": bool, "truncated": bool}
 
 
@@ -57,18 +58,55 @@ def checked_propensities(given: object, count: int, actions: Space) -> list[floa
 class Tape:
     """Steps of any number of interleaved episodes. New steps are plain tuples, packed in blocks."""
 
+    #: Shared by all tapes, so that an environment with a recorder can still be copied.
+    lock = threading.RLock()
+
     def __init__(self, info: LogInfo) -> None:
         self.info = info
         self.rows: list[tuple[Any, ...]] = []
         self.episodes_begun = 0
+        #: Called by `pack` when much has gathered, or when another thread has set `urgent`.
+        self.when_full: Callable[[], None] | None = None
+        self.urgent = False
+        # Large observations fill memory in fewer rows.
+        self.rows_in_block = int(np.clip(2**20 // max(info.observation_space.width, 1), 16, 2048))
         self._blocks: list[Block] = []
+        self._new_bytes = 0
 
     def pack(self) -> None:
-        """Move the new rows into a block of arrays."""
-        if self.rows:
-            block = self._block(dict(zip(ROW, zip(*self.rows, strict=True), strict=True)))
-            self._blocks.append(block)
-            self.rows.clear()
+        """Move the new rows into a block of arrays, and have them saved if it is time."""
+        self._pack()
+        if self.when_full is not None and (self.urgent or self._new_bytes > _BYTES_IN_SHARD):
+            self.urgent = False
+            self.when_full()
+
+    def _pack(self) -> None:
+        with self.lock:
+            if rows := self.rows[:]:
+                block = self._block(dict(zip(ROW, zip(*rows, strict=True), strict=True)))
+                self._blocks.append(block)
+                self._new_bytes += sum(array.nbytes for array in block.values())
+                del self.rows[: len(rows)]  # The recording thread may have added more since.
+
+    def hand_over_ended(self, keep: Callable[[Log], None]) -> None:
+        """Pass on the episodes that ended or were abandoned, and forget them if that succeeds."""
+        with self.lock:
+            self._pack()
+            if not self._blocks:
+                return
+            block = _joined(self._blocks)
+            episode, stream = block["episode"], block["env_index"] + 1
+            latest = np.full(stream.max() + 1, NO_VALUE)
+            np.maximum.at(latest, stream, episode)
+            running = np.isin(
+                episode, np.setdiff1d(latest, episode[block["terminated"] | block["truncated"]])
+            )
+            if not running.all():
+                keep(_to_log({name: array[~running] for name, array in block.items()}, self.info))
+            self._blocks = [{name: array[running] for name, array in block.items()}] * bool(
+                running.any()
+            )
+            self._new_bytes = 0
 
     def _block(self, columns: dict[str, Any]) -> Block:
         block: Block = {}
@@ -88,8 +126,11 @@ class Tape:
     @property
     def log(self) -> Log:
         """Everything so far, running episodes included."""
-        self.pack()
-        return _to_log(_joined(self._blocks or [self._block(dict.fromkeys(ROW, ()))]), self.info)
+        with self.lock:
+            self._pack()
+            return _to_log(
+                _joined(self._blocks or [self._block(dict.fromkeys(ROW, ()))]), self.info
+            )
 
 
 def _joined(blocks: list[Block]) -> Block:
@@ -157,5 +198,5 @@ class Streams:
             (episode, observation, *outcome, propensity, version, prior, stream, mask)
         )
         self._running[stream] = (episode, following, prior)
-        if len(self.tape.rows) >= ROWS_IN_BLOCK:
+        if len(self.tape.rows) >= self.tape.rows_in_block:
             self.tape.pack()

@@ -16,7 +16,6 @@ from opegym_envs.describe import log_info
 from opegym_envs.recording.destination import Destination, claim
 from opegym_envs.recording.tape import (
     NO_VALUE,
-    ROWS_IN_BLOCK,
     PathLike,
     Streams,
     Tape,
@@ -28,7 +27,8 @@ from opegym_envs.recording.tape import (
 class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """Records every step. Call `set_propensity` before a step whose probability you know.
 
-    With a `path`, the log is saved on `close()` and when Python exits.
+    With a folder as `path`, finished episodes are added to it every few seconds. A name that ends
+    in .parquet gives one file instead.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
     @property
     def log(self) -> Log:
         """The record so far, with the running episode marked as unfinished."""
-        return self._tape.log
+        return self._destination.log
 
     def set_propensity(
         self,
@@ -99,13 +99,13 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         ))  # fmt: skip
         self._observation = None if terminated or truncated else following
         self._propensity = math.nan
-        if len(tape.rows) >= ROWS_IN_BLOCK:
+        if len(tape.rows) >= tape.rows_in_block:
             tape.pack()
         return result
 
     def close(self) -> None:
         try:
-            self._destination.save()
+            self._destination.close()
         finally:
             super().close()
 
@@ -138,7 +138,7 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
     @property
     def log(self) -> Log:
         """The record so far, with running episodes marked as unfinished."""
-        return self._tape.log
+        return self._destination.log
 
     def set_propensity(self, propensity: object, *, policy_version: int | None = None) -> None:
         """Give each environment's probability (or density) of its coming action."""
@@ -198,6 +198,6 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._destination.save()
+            self._destination.close()
         finally:
             super().close(**kwargs)

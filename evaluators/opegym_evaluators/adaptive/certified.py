@@ -94,7 +94,7 @@ def _pairs(outcomes: int) -> int:
 
 def work(question: Question) -> float:
     """Return about how many operations the pointwise bound takes. It depends on no outcome."""
-    info = question.log.info
+    info = question.evidence.info
     states, steps = spaces.size(info.observation_space), question.steps
     cells = steps * states * spaces.size(info.action_space)
     return steps * _pairs(states + 1) * cells / 2 * len(GRID) * concentration.SEARCH_STEPS

@@ -8,32 +8,37 @@ import math
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, totals
-from opegym_evaluators.classical.counted import Rollout
+from opegym_core.arrays import FloatArray, totals
+from opegym_evaluators.classical.counted import CountedModel, Rollout
 from opegym_evaluators.classical.model import first_order_errors, model_answer, roll_out
+from opegym_evaluators.evidence import Evidence
+from opegym_evaluators.merging import Tally
 from opegym_evaluators.question import Answer, Question
 
-_DRIFT_GAIN = 5
+_DRIFT_GAIN, _MOST_PERIODS = 5, 2000
 _REACH_OF_LUCK, _FADE = 3.0, 4.0  # In standard errors; past the reach, a shortfall fades out.
 
 
-def drifts(cell: IntArray, episode: IntArray, cells: int) -> FloatArray:
-    """Return how far each cell's share of its visits ever runs from the share of episodes gone."""
-    order = np.argsort(cell, kind="stable")
-    cell, episode, episodes = cell[order], episode[order], int(episode[-1]) + 1
-    visits = np.bincount(cell, minlength=cells)
-    before = np.arange(len(cell)) - (np.cumsum(visits) - visits)[cell]
+def drifts(visits: Tally, cells: int, periods: int) -> FloatArray:
+    """Return how far each cell's share of its visits ever runs from the share of periods gone."""
+    (cell, period), counts = visits.keys, visits.counts
+    whole = totals(cell, counts, cells)
+    so_far = np.cumsum(counts) - (np.cumsum(whole) - whole)[cell]
     gaps = np.maximum(
-        (before + 1) / visits[cell] - (episode + 1) / episodes,
-        episode / episodes - before / visits[cell],
+        so_far / whole[cell] - (period + 1) / periods,
+        period / periods - (so_far - counts) / whole[cell],
     )
     drift = np.zeros(cells)
     np.maximum.at(drift, cell, gaps)
     return drift
 
 
+def _visits_by_period(part: Evidence, model: CountedModel, periods: int) -> Tally:
+    return Tally.of((model.cells_of(part), part.episode * periods // part.episodes))
+
+
 def estimate_adaptive(question: Question) -> Answer:
-    rollout, log = roll_out(question), question.log
+    rollout, evidence = roll_out(question), question.evidence
     model, errors = rollout.model, first_order_errors(question, rollout)
     answer = model_answer(question, rollout, errors)
     answer.assumptions.append(
@@ -41,9 +46,10 @@ def estimate_adaptive(question: Question) -> Answer:
     )
     if answer.interval is not None:
         return answer
-    cell_variance = totals(model.cell, errors.by_row**2, model.size) + errors.unseen_variance
-    drift = drifts(model.cell, log.episode, model.size)
-    exposure = np.minimum(1, _DRIFT_GAIN * drift) if log.info.ordered else np.ones(model.size)
+    cell_variance = errors.cell_variance + errors.unseen_variance
+    periods = min(evidence.episodes, _MOST_PERIODS)
+    drift = drifts(evidence.total(_visits_by_period, model, periods), model.size, periods)
+    exposure = np.minimum(1, _DRIFT_GAIN * drift) if evidence.info.ordered else np.ones(model.size)
     if question.options.learned:
         # The best of several actions is flattered more than the better of two.
         exposure = np.full(model.size, math.sqrt(math.log2(max(model.shape[2], 2))))

@@ -1,82 +1,87 @@
 """Are the recorded propensities real, and do they betray something that the log omits?"""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from scipy.special import ndtri
 
 from opegym_core import spaces
-from opegym_core.arrays import FloatArray, IntArray, totals
-from opegym_core.log import Log
-from opegym_evaluators.cells import Cells, combine
+from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_evaluators.estimate import Notice
+from opegym_evaluators.merging import Spreads
+from opegym_evaluators.options import Options
+
+if TYPE_CHECKING:
+    from opegym_evaluators.evidence import Evidence
 
 _FALSE_ALARMS = 1e-4
 _TOLERATED_EXCESS = 1.05
 _ROUNDING = 0.01
-PLACEHOLDER = Notice(
+_PLACEHOLDER = Notice(
     "placeholder-propensities",
     "Every propensity is 1, yet the logger took different actions in the same "
     "situation. Record the real probabilities, or leave the column empty.",
 )
 
 
-def why_not_believed(log: Log, cells: Cells | None) -> Notice | None:
+def why_not_believed(evidence: "Evidence") -> Notice | None:
     """Return the reason to disbelieve a log's propensities, if there is one."""
-    propensity = log.propensity
-    assert propensity is not None
-    if unknown := int(np.isnan(propensity).sum()):
+    census = evidence.census
+    if unknown := evidence.steps - census.known_propensities:
         return Notice(
             "missing-propensities",
-            f"{unknown:,} of {log.steps:,} steps have no propensity. Record one for every step.",
+            f"{unknown:,} of {evidence.steps:,} steps have no propensity. Record one for every step.",
         )
-    actions = log.info.action_space
-    if (propensity == 1).all():
-        if actions.counts is None or (cells and _varies(_situation(cells), cells.action, 0)):
-            return PLACEHOLDER
-    elif actions.counts is not None:
-        action = spaces.to_index(actions, log.action)
-        excess = _excess(np.zeros_like(action), action, propensity)
-        if cells is not None and cells.states > 1:
-            excess = max(excess, _excess(cells.state, action, propensity))
-        if excess:
-            return Notice(
-                "wrong-propensities",
-                f"An action was taken {excess:.2f} times as often as its propensities allow. "
-                "Check that the column holds the probability of the action that was taken.",
-            )
+    if census.propensities == (1, 1):
+        return None if _deterministic(evidence) else _PLACEHOLDER
+    sums = census.inverse_propensities
+    if excess := max(_excess(sums), _excess(sums.sum(axis=0, keepdims=True))):
+        return Notice(
+            "wrong-propensities",
+            f"An action was taken {excess:.2f} times as often as its propensities allow. "
+            "Check that the column holds the probability of the action that was taken.",
+        )
     return None
 
 
-def differ_in_one_situation(cells: Cells) -> bool:
+def _deterministic(evidence: "Evidence") -> bool:
+    if evidence.info.action_space.counts is None:
+        return False
+    if evidence.discrete:
+        return evidence.total_over_cells(_actions).widest == 0
+    from opegym_evaluators.features.propensities import fitted_chances  # Loads scikit-learn.
+
+    # Features never repeat, so a deterministic logger shows by being predictable.
+    action = spaces.to_index(evidence.info.action_space, evidence.log.action)
+    return bool((fitted_chances(evidence, Options()).argmax(axis=1) == action).mean() > 0.9)
+
+
+def differ_in_one_situation(evidence: "Evidence") -> bool:
     """Return whether one step, observation, action and policy version has several propensities."""
-    assert cells.log.propensity is not None
-    return _varies(
-        combine(_situation(cells), cells.action), np.log(cells.log.propensity), _ROUNDING
-    )
+    return evidence.total_over_cells(_log_propensities).widest > _ROUNDING
 
 
-def _situation(cells: Cells) -> IntArray:
-    version = cells.log.policy_version
-    if version is None:
-        return combine(cells.log.step, cells.state)
-    return combine(cells.log.step, cells.state, np.unique(version, return_inverse=True)[1])
+def _situation(part: "Evidence") -> list[Array]:
+    keys = (part.log.policy_version, part.log.step, part.cells.state)
+    return [key for key in keys if key is not None]
 
 
-def _varies(group: IntArray, values: FloatArray | IntArray, tolerance: float) -> bool:
-    one_of_group = np.zeros(group.max() + 1)
-    one_of_group[group] = values
-    return bool((np.abs(values - one_of_group[group]) > tolerance).any())
+def _actions(part: "Evidence") -> Spreads:
+    return Spreads.of(_situation(part), part.cells.action)
 
 
-def _excess(state: IntArray, action: IntArray, propensity: FloatArray) -> float:
+def _log_propensities(part: "Evidence") -> Spreads:
+    assert part.log.propensity is not None
+    return Spreads.of([*_situation(part), part.cells.action], np.log(part.log.propensity))
+
+
+def _excess(sums: FloatArray) -> float:
     """Return the largest mean of 1{action} / propensity that is clearly above 1, or else 0.
 
     Whatever the logger saw, that mean is the share of steps on which the action was possible.
     """
-    pair = combine(state, action)
-    pairs = int(pair.max()) + 1
-    visits = np.ones(pairs)
-    visits[pair] = np.bincount(state)[state]
-    total = totals(pair, 1 / propensity, pairs)
-    spread = np.sqrt(totals(pair, np.maximum(1 - propensity, 0) / propensity**2, pairs))
+    taken, total, squares = sums.transpose(2, 0, 1)
+    visits, pairs = taken.sum(axis=1, keepdims=True), max(int(np.count_nonzero(taken)), 1)
+    spread = np.sqrt(np.maximum(squares - total, 0))
     clear = total - _TOLERATED_EXCESS * visits > -ndtri(_FALSE_ALARMS / pairs) * spread
-    return float((total / visits)[clear].max(initial=0))
+    return float(ratio(total, visits)[clear].max(initial=0))

@@ -1,5 +1,6 @@
 """The tabular model of counted transitions and mean rewards, and a policy's value in it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, renumber, totals
+from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
 from opegym_core.tabulated import StepTable, TabulatedPolicy
-from opegym_evaluators.cells import UNKNOWN, Cells
+from opegym_evaluators.cells import UNKNOWN
+from opegym_evaluators.evidence import Evidence
+from opegym_evaluators.merging import Tally
 
 _INSTEAD = "Use a weighted method such as 'wpdis', or fewer distinct observations."
 _NEGLIGIBLE_MASS = 1e-13
@@ -32,32 +35,46 @@ class Layer:
     span: slice  # Of these moves among all the model's.
 
 
-class CountedModel:
-    """Counts from all episodes of a log, or from the `chosen` ones."""
+def count_moves(part: Evidence, pooled: bool, folds: int) -> tuple[Tally, Tally]:
+    """Tally rewards by (fold, step or 0, pair, outcome), and episodes by (fold, first state)."""
+    log, cells = part.log, part.cells
+    fold, first = part.episode % folds, log.first_rows
+    moves = Tally.of((fold, log.step * (not pooled), cells.pair, cells.outcome), log.reward)
+    return moves, Tally.of((fold[first], cells.state[first]))
 
-    def __init__(self, cells: Cells, pooled: bool, chosen: BoolArray | None = None) -> None:
-        log = cells.log
-        rows = slice(None) if chosen is None else chosen[log.episode]
-        self.pooled, self.states = pooled, cells.states
-        self.shape = (1 if pooled else int(log.lengths.max()), cells.states, cells.actions)
-        self.size = int(np.prod(self.shape))
+
+class CountedModel:
+    """Counts from all episodes of a log, or from all but one fold of them."""
+
+    def __init__(
+        self, evidence: Evidence, pooled: bool, folds: int = 1, left_out: int | None = None
+    ) -> None:
+        states, actions = evidence.numbering.states, evidence.numbering.actions
+        self.pooled, self.states = pooled, states
+        self.shape = (1 if pooled else evidence.longest, states, actions)
+        self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, _INSTEAD)
-        #: Each counted row's cell, and the move of each that has a known outcome.
-        self.cell = (
-            cells.pair if pooled else log.step * (self.size // self.shape[0]) + cells.pair
-        )[rows]
-        self.moved = cells.outcome[rows] != UNKNOWN
-        keys, self.move = renumber(
-            (self.cell * (cells.states + 1) + cells.outcome[rows])[self.moved]
+        moves, starts = evidence.once(
+            ("moves", pooled, folds), lambda: evidence.total(count_moves, pooled, folds)
         )
-        self.origin, self.destination = np.divmod(keys, cells.states + 1)
-        self.visits = np.bincount(self.cell, minlength=self.size).astype(np.float64)
-        self.mean_reward = ratio(totals(self.cell, log.reward[rows], self.size), self.visits)
-        self.moves = np.bincount(self.cell[self.moved], minlength=self.size).astype(np.float64)
-        self.chance = np.bincount(self.move) / self.moves[self.origin]
-        first = cells.state[log.first_rows if chosen is None else log.first_rows[chosen]]
-        self.start = np.bincount(first, minlength=cells.states) / max(len(first), 1)
+        kept = moves.keys[0] != left_out
+        _, step, pair, outcome, count, reward = (x[kept] for x in (*moves.keys, *moves.sums))
+        cell, moved = step * states * actions + pair, outcome != UNKNOWN
+        #: Each move that occurs, as origin × (states + 1) + destination.
+        self.keys, move = renumber((cell * (states + 1) + outcome)[moved])
+        self.origin, self.destination = np.divmod(self.keys, states + 1)
+        self.visits = totals(cell, count, self.size)
+        self.mean_reward = ratio(totals(cell, reward, self.size), self.visits)
+        self.moves = totals(cell[moved], count[moved], self.size)
+        self.chance = totals(move, count[moved], 0) / self.moves[self.origin]
+        first = totals(starts.keys[1], starts.counts * (starts.keys[0] != left_out), states)
+        self.start = ratio(first, first.sum())
         self._layers: dict[int, Layer] = {}
+
+    def cells_of(self, part: Evidence) -> IntArray:
+        """Return each row's cell."""
+        pair = part.cells.pair
+        return pair if self.pooled else part.log.step * (self.size // self.shape[0]) + pair
 
     def layer(self, step: int) -> Layer:
         """Return a step's counts. Those past the longest episode are empty."""

@@ -3,7 +3,6 @@
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.classical.model import estimate_model
 from opegym_evaluators.classical.weighted import allow_for_gap, estimate_weighted
-from opegym_evaluators.classical.weights import Weights
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.question import Answer, Question
 
@@ -11,11 +10,12 @@ from opegym_evaluators.question import Answer, Question
 def estimate_fqe(question: Question) -> Answer:
     if question.has_tables and question.options.q_model is None:
         return estimate_model(question)
+    _ = question.log  # Refuses shards.
     from opegym_evaluators.features.fitted_q import estimate_with_features  # Loads scikit-learn.
 
     answer = estimate_with_features(question)
     try:
-        corrected = estimate_weighted(question, Weights.normalised_per_decision, doubly_robust=True)
+        corrected = estimate_weighted(question, normalised=True, doubly_robust=True)
     except NotApplicableError:
         corrected = None
     if corrected is not None and not any(warning.serious for warning in corrected.warnings):

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, ratio, totals
+from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators import coverage, validity
+from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.classical.counted import CountedModel, Rollout
 from opegym_evaluators.estimate import Interval, Notice
+from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.intervals import margin
+from opegym_evaluators.merging import places
 from opegym_evaluators.question import Answer, Question
 
 _MOST_UNVISITED_MASS = 0.25
@@ -19,33 +22,34 @@ _MOST_ENDLESS_MASS = 1e-3
 class Errors:
     """How each part of the log moves the estimate, to first order."""
 
-    by_row: FloatArray
-    by_start: FloatArray
+    influence: FloatArray
+    cell_variance: FloatArray
     #: By cell: the variance that one more extreme outcome would add. It keeps a cell that was
     #: seen once, or always alike, from passing for certain.
     unseen_variance: FloatArray
 
-    def by_episode(self, question: Question) -> FloatArray:
-        return np.asarray(np.add.reduceat(self.by_row, question.log.first_rows) + self.by_start)
-
 
 def roll_out(
-    question: Question, chosen: BoolArray | None = None, backoff: bool | None = None
+    question: Question,
+    backoff: bool | None = None,
+    left_out: int | None = None,
+    most_steps: int | None = None,
 ) -> Rollout:
-    """Run the target in the model counted from all episodes, or from the chosen ones."""
+    """Run the target in the model counted from all episodes, or from all but one fold."""
     evidence, pooled = question.evidence, question.pooled
-    key = ("counted", pooled, None if chosen is None else np.packbits(chosen).tobytes())
-    model = evidence.once(key, lambda: CountedModel(evidence.cells, pooled, chosen))
+    key = (pooled, 1 if left_out is None else question.options.folds, left_out)
+    model = evidence.once(("counted", *key), lambda: CountedModel(evidence, *key))
     backoff = question.options.unvisited == "backoff" if backoff is None else backoff
     longest_run = max(2000, 2 * evidence.longest) if pooled else evidence.longest
-    return Rollout(
-        model, question.target.tables, question.gamma, evidence.horizon, longest_run, backoff
-    )
+    horizon = evidence.horizon
+    if most_steps is not None and most_steps < evidence.longest:
+        horizon, longest_run = None, most_steps
+    return Rollout(model, question.target.tables, question.gamma, horizon, longest_run, backoff)
 
 
 def first_order_errors(question: Question, rollout: Rollout) -> Errors:
-    """Return each row's term D_c (r + γV(s') − its cell's mean) / n_c, with D the occupancy."""
-    model, log = rollout.model, question.log
+    """Each row adds the term D_c (r + γV(s') − its cell's mean) / n_c, with D the occupancy."""
+    model = rollout.model
     occupancy, swing = np.zeros(model.size), np.zeros(model.size)
     worth = np.zeros(len(model.origin))
     reward_span = question.rewards[1] - question.rewards[0]
@@ -57,13 +61,30 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
         ahead = rollout.flows(stage) * following[:, stage.layer.destination]
         worth[stage.layer.span] += rollout.gamma * ahead.sum(axis=0)
     worth -= totals(model.origin, worth * model.chance, model.size)[model.origin]
-    by_row = ratio(occupancy, model.visits)[model.cell] * (
-        log.reward - model.mean_reward[model.cell]
+    first_values = rollout.values[0][0, :-1]
+    influence, cell_variance = question.evidence.total(
+        _summed_errors,
+        model,
+        ratio(occupancy, model.visits),
+        worth / model.moves[model.origin],
+        (first_values - model.start @ first_values) / question.evidence.episodes,
     )
-    by_row[model.moved] += (worth / model.moves[model.origin])[model.move]
-    first_values = rollout.values[0][0, question.evidence.cells.state[log.first_rows]]
-    by_start = (first_values - first_values.mean()) / len(log)
-    return Errors(by_row, by_start, ratio(swing / 2, model.visits) ** 2)
+    return Errors(influence, cell_variance, ratio(swing / 2, model.visits) ** 2)
+
+
+def _summed_errors(
+    part: Evidence,
+    model: CountedModel,
+    by_reward: FloatArray,
+    by_move: FloatArray,
+    by_start: FloatArray,
+) -> tuple[FloatArray, FloatArray]:
+    log, cells, cell = part.log, part.cells, model.cells_of(part)
+    moved = cells.outcome != UNKNOWN
+    by_row = by_reward[cell] * (log.reward - model.mean_reward[cell])
+    by_row[moved] += by_move[places(model.keys, (cell * (cells.states + 1) + cells.outcome)[moved])]
+    by_episode = np.add.reduceat(by_row, log.first_rows) + by_start[cells.state[log.first_rows]]
+    return part.folded(by_episode), totals(cell, by_row**2, model.size)
 
 
 def reachable(question: Question, values: FloatArray) -> FloatArray:
@@ -80,7 +101,7 @@ def estimate_model(question: Question) -> Answer:
 
 def model_answer(question: Question, rollout: Rollout, errors: Errors) -> Answer:
     """Return the plug-in value, with room for what unvisited cells could hide."""
-    answer = Answer(rollout.value, errors.by_episode(question), float(errors.unseen_variance.sum()))
+    answer = Answer(rollout.value, errors.influence, float(errors.unseen_variance.sum()))
     validity.require_markov(question, answer)
     unvisited = float(sum(stage.unvisited.sum() for stage in rollout.stages))
     answer.diagnostics["unvisited_mass"] = unvisited
@@ -126,13 +147,11 @@ def _allow_for_unvisited(question: Question, rollout: Rollout, answer: Answer, m
         noise = first_order_errors(question, covered)
         share = float(lost.sum())
         # The covered part is uncertain, and so is the share that leaves it.
-        room = margin(
-            noise.by_episode(question), question.options.level, float(noise.unseen_variance.sum())
-        )
+        room = margin(noise.influence, question.options.level, float(noise.unseen_variance.sum()))
         room += (
             2
             * question.possible_returns.width
-            * np.sqrt(max(share * (1 - share), 0) / len(question.log))
+            * np.sqrt(max(share * (1 - share), 0) / question.evidence.episodes)
         )
         bound = Interval(covered.value + lost @ worst - room, covered.value + lost @ best + room)
         coverage.give_up(question, answer, bound, share)

@@ -6,40 +6,32 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_evaluators import coverage
-from opegym_evaluators.classical.weighing import Weighing
-from opegym_evaluators.classical.weights import Weights
+from opegym_evaluators.classical.terms import Terms
+from opegym_evaluators.classical.weighing import uncovered_share, weigh
+from opegym_evaluators.classical.weights import plain_weights
 from opegym_evaluators.estimate import Interval, Notice, short
-from opegym_evaluators.intervals import margin, mean_interval
+from opegym_evaluators.intervals import around, margin
 from opegym_evaluators.question import Answer, Question
+from opegym_evaluators.returns import mean_and_influence
 
 _LEAST_SAMPLE_SIZE = 50
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
-_NEGLIGIBLE_DISCOUNT = 0.01
 
 
-def deciding_weights(question: Question, weights: Weights) -> FloatArray:
-    """Return each episode's log-weight at its last step that the discount leaves any say."""
-    log, gamma = weights.log, question.gamma
-    if gamma == 1:
-        return weights.logs[log.last_rows]
-    last_step = int(math.log(_NEGLIGIBLE_DISCOUNT) / math.log(gamma)) if gamma else 0
-    return weights.logs[np.minimum(log.last_rows, log.first_rows + last_step)]
-
-
-def check_overlap(weighing: Weighing, answer: Answer) -> None:
+def check_overlap(question: Question, source: str, terms: Terms, answer: Answer) -> None:
     """Add the weights' diagnostics and warnings, and give up if the target leaves the log."""
-    question, weights = weighing.question, weighing.weights
-    logs = deciding_weights(question, weights)
-    final = np.exp(np.minimum(logs, 300))
-    scaled = np.exp(logs - logs.max()) if logs.max() > -np.inf else final
-    count, mean = len(final), float(final.mean())
-    size = float(scaled.sum() ** 2 / max(scaled @ scaled, 1))
-    tail = _tail_index(logs)
+    count, (mean, errors) = (
+        question.evidence.finished,
+        mean_and_influence(terms.deciding, terms.members),
+    )
+    log_sum, log_squares = terms.moments.log_weight
+    size = math.exp(2 * log_sum - log_squares) if log_sum > -np.inf else 0.0
+    tail = _tail_index(terms.largest_logs.value)
     answer.diagnostics |= {
         "effective_sample_size": size,
         "mean_weight": mean,
-        "largest_weight": float(final.max()),
+        "largest_weight": float(plain_weights(terms.largest_logs.value.max())),
         "weight_tail_index": tail,
     }
     if size < _LEAST_SAMPLE_SIZE:
@@ -62,8 +54,8 @@ def check_overlap(weighing: Weighing, answer: Answer) -> None:
         )
     if question.options.clip is not None:
         _allow_for_missing_mass(question, answer, 1 - mean)
-    elif abs(mean - 1) > margin((final - mean) / count, _MEAN_WEIGHT_LEVEL) + 1e-6:
-        _explain_mean_weight(weighing, answer, mean)
+    elif abs(mean - 1) > margin(errors, _MEAN_WEIGHT_LEVEL) + 1e-6:
+        _explain_mean_weight(question, source, terms.members, answer, mean)
 
 
 def _tail_index(logs: FloatArray) -> float:
@@ -82,14 +74,24 @@ def _allow_for_missing_mass(question: Question, answer: Answer, missing: float) 
         answer.assumptions += question.range_assumptions()
 
 
-def _explain_mean_weight(weighing: Weighing, answer: Answer, mean: float) -> None:
-    question, weights = weighing.question, weighing.weights
-    if mean < 1 and (share := weighing.uncovered_share()) > coverage.MOST_UNCOVERED:
-        # Episodes that the weights do not account for could have earned anything.
-        final, returns = weights.values[weights.log.last_rows], weights.log.returns(question.gamma)
+def _completed_returns(part: Question, source: str, rest: float) -> FloatArray:
+    """Episodes that the weights do not account for are taken to earn `rest`."""
+    log, returns = part.log, np.zeros(len(part.log))
+    final = plain_weights(weigh(part, source)[log.last_rows[log.finished]])
+    returns[log.finished] = final * (log.returns(part.gamma) - rest) + rest
+    return part.evidence.folded(returns)
+
+
+def _explain_mean_weight(
+    question: Question, source: str, members: FloatArray, answer: Answer, mean: float
+) -> None:
+    if mean < 1 and (share := uncovered_share(question, source)) > coverage.MOST_UNCOVERED:
+        ends = (
+            question.total(_completed_returns, source, end) for end in question.possible_returns
+        )
         low, high = (
-            mean_interval(final * (returns - end) + end, question.options.level)
-            for end in question.possible_returns
+            around(value, margin(errors, question.options.level))
+            for value, errors in (mean_and_influence(sums, members) for sums in ends)
         )
         coverage.give_up(question, answer, Interval(low.low, high.high), share)
         return

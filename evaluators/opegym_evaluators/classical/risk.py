@@ -8,7 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_core.errors import OpegymError, number
-from opegym_evaluators.classical.weighing import Weighing
+from opegym_evaluators.classical.weighing import propensity_source, weigh
 from opegym_evaluators.estimate import Estimate, Interval, Notice
 from opegym_evaluators.intervals import percentile_interval
 from opegym_evaluators.judging import run_method
@@ -24,12 +24,10 @@ class ReturnDistribution:
     """
 
     def __init__(self, question: Question) -> None:
-        self._question, self.mean = question, run_method(question, "wis").estimate
-        weighing = Weighing(question)
-        returns, logs = (
-            weighing.log.returns(question.gamma),
-            weighing.weights.logs[weighing.log.last_rows],
-        )
+        self._question, log = question, question.log
+        self.mean = run_method(question, "wis").estimate
+        logs = weigh(question, propensity_source(question))[log.last_rows[log.finished]]
+        returns = log.returns(question.gamma)
         possible = np.flatnonzero(logs > -np.inf)
         order = possible[np.argsort(returns[possible], kind="stable")]
         weights = np.exp(logs[order] - logs.max())

@@ -5,51 +5,75 @@ becomes `dr` and `wpdis` becomes `wdr`. All are valid if the propensities are th
 logger really used, whatever it could see.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.classical.baseline import cross_fitted_values
+from opegym_evaluators.classical import weighing
+from opegym_evaluators.classical.baseline import fit_baseline
 from opegym_evaluators.classical.overlap import check_overlap
-from opegym_evaluators.classical.weighing import Weighing
-from opegym_evaluators.classical.weights import Terms, Weights
+from opegym_evaluators.classical.terms import Scales, Scheme, episode_terms, step_means
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.intervals import margin
+from opegym_evaluators.merging import Means, share
 from opegym_evaluators.question import Answer, Question
-
-Weighting = Callable[[Weights, FloatArray], Terms]
+from opegym_evaluators.returns import logged_returns, mean_and_influence
 
 
 def estimate_weighted(
-    question: Question, weighting: Weighting, doubly_robust: bool = False
+    question: Question,
+    *,
+    whole_episodes: bool = False,
+    normalised: bool = False,
+    doubly_robust: bool = False,
 ) -> Answer:
-    weighing = Weighing(question)
-    whole, log, rows, weights = question.log, weighing.log, weighing.rows, weighing.weights
-    payoff, start = log.reward, np.zeros(len(log))
-    if doubly_robust:
-        q, v = (values[rows] for values in question.once("baseline", cross_fitted_values))
-        following = np.roll(v, -1)
-        following[log.last_rows] = 0
-        payoff, start = log.reward - q + question.gamma * following, v[log.first_rows]
-    terms = weighting(weights, payoff if question.gamma == 1 else payoff * question.gamma**log.step)
-    influence = terms.influence + (start - start.mean()) / len(log)
-    if weighing.source == "counted":
-        influence += weighing.counting_influence(terms.by_row)
+    """Return the mean of Σ γ^t w_t · payoff_t, with the last weight for each w_t if `whole_episodes`.
 
-    answer = Answer(terms.value + float(start.mean()), influence)
-    weighing.vouch(answer)
-    if log is not whole:
-        answer.influence = np.zeros(len(whole))
-        answer.influence[whole.finished] = influence
+    `normalised` divides by each step's total weight. A finished episode keeps its weight and earns 0.
+    """
+    evidence, source = question.evidence, weighing.propensity_source(question)
+    baseline = question.once("baseline", fit_baseline) if doubly_robust else None
+    scheme = Scheme(source, whole_episodes and evidence.longest > 1, baseline)
+    if normalised:
+        value, scales = _normalise(question, scheme)
+    else:
+        scales = Scales(
+            np.full(evidence.longest, np.log(evidence.finished)), np.zeros(evidence.longest)
+        )
+    terms = question.total(episode_terms, scheme, scales)
+    influence = terms.scaled
+    if not normalised:
+        value, influence = mean_and_influence(terms.scaled * evidence.finished, terms.members)
+    start, start_influence = mean_and_influence(terms.first_values, terms.members)
+    influence = influence + start_influence
+    if terms.downstream is not None:
+        influence += weighing.counting_influence(evidence, terms.downstream)
+
+    answer = Answer(value + start, influence)
+    weighing.vouch(question, source, answer)
+    if doubly_robust and question.options.q is not None:
+        answer.assumptions.append("The given Q was not fitted on this log.")
+    if evidence.finished < evidence.episodes:
         _allow_for_unfinished(question, answer, influence)
-    check_overlap(weighing, answer)
-    if weighing.source == "fitted" and not doubly_robust and answer.interval is None:
+    check_overlap(question, source, terms, answer)
+    if source == "fitted" and not doubly_robust and answer.interval is None:
         # An error in the classifier moves this estimate at first order, and the robust one not.
         allow_for_gap(
-            answer, estimate_weighted(question, Weights.normalised_per_decision, True).value
+            answer, estimate_weighted(question, normalised=True, doubly_robust=True).value
         )
     return answer
+
+
+def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
+    (running, ended), steps = question.total(step_means, scheme), question.evidence.longest
+    if scheme.whole_episodes:
+        every = Means.of(np.zeros(steps, dtype=np.int64), ended.log_weight, ended.mean, 1)
+        return float(every.mean[0]), Scales(
+            every.log_weight.repeat(steps), every.mean.repeat(steps)
+        )
+    finished = np.append(-np.inf, np.logaddexp.accumulate(ended.log_weight)[:-1])
+    total = np.logaddexp(running.log_weight, finished)
+    means = share(running.log_weight, total) * running.mean
+    return float(means @ question.gamma ** np.arange(steps)), Scales(total, means)
 
 
 def allow_for_gap(answer: Answer, robust_value: float) -> None:
@@ -61,15 +85,16 @@ def allow_for_gap(answer: Answer, robust_value: float) -> None:
 
 def _allow_for_unfinished(question: Question, answer: Answer, influence: FloatArray) -> None:
     """Long episodes are the likeliest to be cut off, so leaving them out is a bias."""
-    log = question.log
-    unfinished = len(log) - len(influence)
-    equal_lengths = not question.evidence.ends_early
-    bias = 0 if equal_lengths else unfinished / len(log) * float(log.returns(question.gamma).std())
+    evidence, bias = question.evidence, 0.0
+    unfinished = evidence.episodes - evidence.finished
+    if evidence.ends_early:
+        errors = logged_returns(evidence, question.gamma)[1]
+        bias = unfinished / evidence.episodes * float(np.sqrt(evidence.finished * errors @ errors))
     answer.warnings.append(
         Notice(
             "unfinished-episodes",
-            f"{unfinished:,} of {len(log):,} episodes have no ending and are left out of the weighted "
-            "returns. If they ran into a time limit, declare horizon=; otherwise let them finish.",
+            f"{unfinished:,} of {evidence.episodes:,} episodes have no ending and are left out of the "
+            "weighted returns. If they ran into a time limit, declare horizon=; otherwise let them finish.",
             serious=bias > margin(influence, question.options.level) / 4,
         )
     )

@@ -65,7 +65,7 @@ def usable_bound(sensitivity: Sensitivity, kind: str) -> Bound | None:
     """Return the bound of this kind. The persistent one needs the logger to try the target's actions."""
     if kind == "memoryless":
         return sensitivity.memoryless
-    covered = sensitivity.weighing.uncovered_share() <= _MOST_UNCOVERED
+    covered = sensitivity.uncovered_share() <= _MOST_UNCOVERED
     return sensitivity.persistent if covered else None
 
 

@@ -8,37 +8,72 @@ and are never clipped. This is Theorem 1 of Tennenholtz, Mannor and Shalit, line
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.tabulated import TabulatedPolicy
-from opegym_evaluators.cells import UNKNOWN, Cells
+from opegym_evaluators.cells import UNKNOWN
+from opegym_evaluators.evidence import Evidence
+from opegym_evaluators.merging import Tally, places
 
 NO_PROXY = -1
 
 
 @dataclass(frozen=True)
 class Design:
-    """How a log is read: each state's (z, o), and each row's proxy."""
+    """How a log is read: each state's (z, o), and the proxy that each step leaves for the next.
 
-    cells: Cells
+    A first step's proxy is the prior observation, if the design `uses_prior`.
+    """
+
+    evidence: Evidence
     known: IntArray
     reading: IntArray
-    proxy: IntArray
+    trace: IntArray | None  # By state. None stands for the state, action and reward class together.
     pooled: bool
+    uses_prior: bool = True
+
+    @property
+    def seen(self) -> Tally:
+        """Rows that have a proxy, by (proxy, step, state, action, reward class, outcome)."""
+        key = ("proxies", None if self.trace is None else self.trace.tobytes(), self.uses_prior)
+        return self.evidence.once(
+            key, lambda: self.evidence.total(_seen, self.trace, self.uses_prior)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
         """(layers, z, actions, o, x)."""
-        layers = 1 if self.pooled else int(self.cells.log.lengths.max())
-        z, o, x = (int(key.max()) + 1 for key in (self.known, self.reading, self.proxy))
-        return layers, z, self.cells.actions, o, x
+        z, o = (int(key.max()) + 1 for key in (self.known, self.reading))
+        layers, actions = (
+            1 if self.pooled else self.evidence.longest,
+            self.evidence.numbering.actions,
+        )
+        return layers, z, actions, o, len(np.unique(self.seen.keys[0]))
 
 
-@dataclass(frozen=True)
-class Tallies:
+def _proxies(part: Evidence, trace: IntArray | None, uses_prior: bool) -> IntArray:
+    cells, prior, numbering = part.cells, part.log.prior_observation, part.numbering
+    classes = len(numbering.reward_edges) + 1
+    proxy = np.roll(
+        cells.pair * classes + cells.reward_class if trace is None else trace[cells.state], 1
+    )
+    proxy[part.log.first_rows] = (
+        places(numbering.priors, prior) if uses_prior and prior is not None else NO_PROXY
+    )
+    return proxy
+
+
+def _seen(part: Evidence, trace: IntArray | None, uses_prior: bool) -> Tally:
+    cells, proxy = part.cells, _proxies(part, trace, uses_prior)
+    keys = (proxy, part.log.step, cells.state, cells.action, cells.reward_class, cells.outcome)
+    return Tally.of([key[proxy != NO_PROXY] for key in keys])
+
+
+class Tallies(NamedTuple):
     """Sums over the rows, with a leading axis for versions of the log, then the design's shape."""
 
     start: FloatArray  # Only (versions, states).
@@ -48,34 +83,57 @@ class Tallies:
 
     def whole_and_leaving_out_each(self) -> "Tallies":
         """Turn tallies of blocks into those of the whole log, then of all blocks but one."""
-        sums = [(table, table.sum(axis=0, keepdims=True)) for table in vars(self).values()]
+        sums = [(table, table.sum(axis=0, keepdims=True)) for table in self]
         return Tallies(*(np.concatenate([whole, whole - table]) for table, whole in sums))
 
 
-def tally(design: Design, payoffs: FloatArray, blocks: int, weight: FloatArray) -> Tallies:
-    """Sum weighted episodes into `blocks` blocks. `payoffs` has a column for each quantity to value."""
-    cells, log, shape = design.cells, design.cells.log, (blocks, *design.shape)
-    size, outcomes = int(np.prod(shape)), cells.states + 1
-    limits.check_table("The proxy's table", size * max(outcomes, payoffs.shape[1]), "Try 'latent'.")
-    rows = design.proxy != NO_PROXY
-    state, mass, outcome = cells.state[rows], weight[log.episode[rows]], cells.outcome[rows]
-    keys = (log.episode[rows] % blocks, log.step[rows] * (not design.pooled), design.known[state])
-    cell = np.asarray(
-        np.ravel_multi_index(
-            (*keys, cells.action[rows], design.reading[state], design.proxy[rows]), shape
-        )
+def tally(
+    design: Design, blocks: int, edges: FloatArray | None = None, weight: FloatArray | None = None
+) -> Tallies:
+    """Sum episodes into blocks. The payoffs are the reward, and whether it falls up to each edge."""
+    shape, outcomes = (blocks, *design.shape), design.evidence.numbering.states + 1
+    entries = np.prod(shape, dtype=float) * max(outcomes, 1 if edges is None else len(edges) + 1)
+    limits.check_table("The proxy's table", entries, "Try 'latent'.")
+    keys = (design.known, design.reading, design.trace, design.uses_prior)
+    return design.evidence.total(
+        _tally, *keys, np.unique(design.seen.keys[0]), shape, edges, weight
     )
-    first = np.arange(len(log)) % blocks * cells.states + cells.state[log.first_rows]
-    moved = outcome != UNKNOWN
+
+
+def _tally(
+    part: Evidence,
+    known: IntArray,
+    reading: IntArray,
+    trace: IntArray | None,
+    uses_prior: bool,
+    proxies: IntArray,
+    shape: tuple[int, ...],
+    edges: FloatArray | None,
+    weight: FloatArray | None,
+) -> Tallies:
+    cells, log, proxy = part.cells, part.log, _proxies(part, trace, uses_prior)
+    weight = np.ones(len(log)) if weight is None else weight
+    block, rows = part.episode % shape[0], proxy != NO_PROXY
+    state, mass, outcome = cells.state[rows], weight[log.episode[rows]], cells.outcome[rows]
+    keys = (block[rows], log.step[rows] * (shape[1] > 1), known[state], cells.action[rows])
+    cell = np.asarray(
+        np.ravel_multi_index((*keys, reading[state], places(proxies, proxy[rows])), shape)
+    )
+
+    def table(values: FloatArray, last: IntArray | int = 0, width: int = 1) -> FloatArray:
+        return totals(cell * width + last, values, int(np.prod(shape)) * width).reshape(
+            *shape, width
+        )
+
+    payoffs = [table(mass * log.reward[rows])]
+    if edges is not None:
+        payoffs.append(table(mass, np.searchsorted(edges, log.reward[rows]), len(edges)))
+    first = (block * cells.states + cells.state)[log.first_rows]
     return Tallies(
-        totals(first, weight, blocks * cells.states).reshape(blocks, -1),
-        totals(cell, mass, size).reshape(shape),
-        np.stack(
-            [totals(cell, mass * payoff, size).reshape(shape) for payoff in payoffs[rows].T], -1
-        ),
-        totals((cell * outcomes + outcome)[moved], mass[moved], size * outcomes).reshape(
-            *shape, -1
-        ),
+        totals(first, weight, shape[0] * cells.states).reshape(shape[0], -1),
+        table(mass)[..., 0],
+        np.concatenate(payoffs, axis=-1),
+        table(mass * (outcome != UNKNOWN), np.maximum(outcome, 0), cells.states + 1),
     )
 
 

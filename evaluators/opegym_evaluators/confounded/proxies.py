@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_core import spaces
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import validity
-from opegym_evaluators.cells import UNKNOWN, Cells, combine, few_values
+from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.confounded import bridge, rank
-from opegym_evaluators.confounded.bridge import NO_PROXY, Design
+from opegym_evaluators.confounded.bridge import Design
 from opegym_evaluators.estimate import Notice
+from opegym_evaluators.evidence import Evidence
+from opegym_evaluators.merging import TERMS, combine
 from opegym_evaluators.question import Answer, Question
 
 BLOCKS = 100
@@ -20,23 +22,26 @@ _RANK_LEVEL, _MISFIT_LEVEL = 0.01, 0.001
 _STRONG_STATISTIC = 10
 
 
-def proximal_design(cells: Cells) -> Design:
+def proximal_design(evidence: Evidence) -> Design:
     """The proxy is the previous observation, as in the theorem."""
-    states = np.arange(cells.states)
-    return Design(cells, 0 * states, states, _previous(cells, cells.state), pooled=False)
+    states = np.arange(evidence.numbering.states)
+    return Design(evidence, 0 * states, states, states, pooled=False)
 
 
-def history_design(cells: Cells) -> Design:
+def history_design(evidence: Evidence) -> Design:
     """The proxy is the previous observation, action and reward class."""
-    proxy = _previous(cells, combine(cells.pair, cells.reward_class))
-    return replace(proximal_design(cells), proxy=proxy, pooled=True)
+    return replace(proximal_design(evidence), trace=None, pooled=True)
 
 
-def decoupled_design(cells: Cells, part: int | None = None) -> Design:
+def decoupled_design(evidence: Evidence, part: int | None = None) -> Design:
     """One part of the observation is the reading, by default the last that is not a clock."""
-    log, space = cells.log, cells.log.info.observation_space
-    parts = spaces.from_index(space, cells.index).reshape(cells.states, -1)
-    candidates = [p for p in range(parts.shape[1]) if (parts[cells.state, p] != log.step).any()]
+    index, visits, space = (
+        evidence.numbering.index,
+        evidence.visits,
+        evidence.info.observation_space,
+    )
+    parts = spaces.from_index(space, index).reshape(len(index), -1)
+    candidates = [p for p in range(parts.shape[1]) if (parts[visits.state, p] != visits.step).any()]
     if len(candidates) < 2 or (part is not None and part >= parts.shape[1]):
         raise NotApplicableError(
             "'decoupled' needs an observation of several parts, one of them a reading of the hidden "
@@ -45,33 +50,24 @@ def decoupled_design(cells: Cells, part: int | None = None) -> Design:
     part = candidates[-1] if part is None else part
     known = np.unique(np.delete(parts, part, axis=1), axis=0, return_inverse=True)[1].ravel()
     reading = np.unique(parts[:, part], return_inverse=True)[1]
-    return Design(cells, known, reading, _previous(cells, known[cells.state]), pooled=True)
-
-
-def _previous(cells: Cells, values: IntArray) -> IntArray:
-    previous, prior = np.roll(values, 1), cells.log.prior_observation
-    previous[cells.log.first_rows] = (
-        NO_PROXY if prior is None else np.unique(prior, return_inverse=True)[1]
-    )
-    return previous
+    return Design(evidence, known, reading, known, pooled=True)
 
 
 def estimate_proximal(question: Question) -> Answer:
-    design = proximal_design(question.evidence.cells)
+    design = proximal_design(question.evidence)
     return _estimate(question, replace(design, pooled=bool(question.options.pool)), True)
 
 
 def estimate_proximal_history(question: Question) -> Answer:
-    design = history_design(question.evidence.cells)
+    design = history_design(question.evidence)
     if question.options.pool is not False:
         # A prior reading is another kind of proxy than a whole previous step.
-        later = np.where(question.log.step > 0, design.proxy, NO_PROXY)
-        return _estimate(question, replace(design, proxy=later), False, unpooled=design)
+        return _estimate(question, replace(design, uses_prior=False), False, unpooled=design)
     return _estimate(question, replace(design, pooled=False), False)
 
 
 def estimate_decoupled(question: Question) -> Answer:
-    design = decoupled_design(question.evidence.cells, question.options.proxy)
+    design = decoupled_design(question.evidence, question.options.proxy)
     design = replace(design, pooled=question.options.pool is not False)
     answer = _estimate(question, design, False, unpooled=design)
     if answer.diagnostics["rank_test_p"] > _RANK_LEVEL:
@@ -85,13 +81,13 @@ def estimate_decoupled(question: Question) -> Answer:
 def _estimate(
     question: Question, design: Design, distribution: bool, unpooled: Design | None = None
 ) -> Answer:
-    log, answer = question.log, Answer(0.0)
+    evidence, answer = question.evidence, Answer(0.0)
     _require_proxy(design)
     most = min(question.options.hidden_states or design.shape[3], design.shape[3])
     if design.pooled and _misfit_p(design, most, by_step=True) < _MISFIT_LEVEL <= _misfit_p(
         replace(design, pooled=False), most
     ):
-        if question.options.pool is None and unpooled and log.prior_observation is not None:
+        if question.options.pool is None and unpooled and len(evidence.numbering.priors):
             design = replace(unpooled, pooled=False)
         else:
             answer.warnings.append(
@@ -101,13 +97,12 @@ def _estimate(
     if design.pooled:
         answer.assumptions.append(validity.SAME_EVERY_STEP)
 
-    edges, payoffs = None, log.reward[:, None]
-    if distribution:
-        values = few_values(log.reward)
-        edges = np.quantile(log.reward, np.arange(1, 11) / 10) if values is None else values
-        payoffs = np.column_stack([payoffs, np.eye(len(edges))[np.searchsorted(edges, log.reward)]])
-    blocks = min(BLOCKS, len(log))
-    tallies = bridge.tally(design, payoffs, blocks, np.ones(len(log))).whole_and_leaving_out_each()
+    edges = evidence.numbering.reward_values if distribution else None
+    if distribution and edges is None:
+        deciles = np.quantile(evidence.numbering.reward_sample, np.arange(1, 10) / 10)
+        edges = np.append(deciles, evidence.observed_rewards[1])
+    blocks = min(BLOCKS, evidence.episodes)
+    tallies = bridge.tally(design, blocks, edges).whole_and_leaving_out_each()
     steps = question.steps if design.pooled else question.evidence.longest
     means, used = bridge.run(design, tallies, question.target.tables, states, steps)
     values = np.nan_to_num(means[..., 0] @ question.gamma ** np.arange(steps), nan=1e100).clip(
@@ -115,7 +110,11 @@ def _estimate(
     )
 
     # The jackknife over blocks. Each block's term stands on its first episode.
-    answer.value, answer.influence, answer.blocks = float(values[0]), np.zeros(len(log)), blocks
+    answer.value, answer.influence, answer.blocks = (
+        float(values[0]),
+        np.zeros(min(evidence.episodes, TERMS)),
+        blocks,
+    )
     answer.influence[:blocks] = (values[1:].mean() - values[1:]) * np.sqrt(1 - 1 / blocks)
     answer.diagnostics |= {"hidden_states": states, "pooled": design.pooled}
     if edges is not None:
@@ -135,14 +134,12 @@ def _estimate(
 
 
 def _require_proxy(design: Design) -> None:
-    if design.cells.log.prior_observation is None and not (
-        design.pooled and design.proxy.max() >= 0
-    ):
+    if not len(design.evidence.numbering.priors) and not (design.pooled and len(design.seen)):
         raise NotApplicableError(
             "This method needs a reading from before the first step (the column prior_observation). "
             "Without one, 'latent' works, and so does 'proximal-history' with steps pooled."
         )
-    if design.proxy.max() < 0:
+    if not len(design.seen):
         raise NotApplicableError(
             "Episodes of one step have no history. Try 'proximal' or 'bounds'."
         )
@@ -150,13 +147,10 @@ def _require_proxy(design: Design) -> None:
 
 def _misfit_p(design: Design, states: int, by_step: bool = False) -> float:
     """Return the p-value that so many states explain all that links the past to what follows."""
-    cells, rows = design.cells, design.proxy != NO_PROXY
-    step = cells.log.step
-    layer = (cells.outcome == UNKNOWN) + (0 if design.pooled else 2 * step)
-    group = combine(layer, design.known[cells.state], cells.action)
-    past = combine(design.proxy, step * by_step)
-    ahead = combine(design.reading[cells.state], cells.reward_class, cells.outcome)
-    return rank.rank_at_most_p(rank.count_tables(group[rows], past[rows], ahead[rows]), states)
+    (proxy, step, state, action, reward, outcome), counts = design.seen.keys, design.seen.counts
+    group = combine(outcome == UNKNOWN, step * (not design.pooled), design.known[state], action)
+    past, ahead = combine(proxy, step * by_step), combine(design.reading[state], reward, outcome)
+    return rank.rank_at_most_p(rank.count_tables(group, past, ahead, counts), states)
 
 
 def _hidden_states(question: Question, design: Design, answer: Answer) -> int:

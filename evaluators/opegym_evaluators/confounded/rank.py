@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, renumber
+from opegym_core.arrays import FloatArray, IntArray, renumber, totals
 
 _LEAST_MARGIN = 50
 
@@ -25,14 +25,16 @@ def p_value(statistic: float, freedom: int) -> float:
     return float(chdtrc(freedom, statistic)) if freedom else 1.0
 
 
-def count_tables(group: IntArray, row: IntArray, column: IntArray) -> list[FloatArray]:
+def count_tables(
+    group: IntArray, row: IntArray, column: IntArray, counts: FloatArray
+) -> list[FloatArray]:
     """Return a table for each group, without the rows and columns too rare for a χ² test."""
     tables = []
     for number in np.unique(group):
         (rows, down), (columns, across) = (renumber(key[group == number]) for key in (row, column))
         limits.check_table("The proxy's table", len(rows) * len(columns), "Try 'latent'.")
-        counts = np.bincount(down * len(columns) + across, minlength=len(rows) * len(columns))
-        table = counts.reshape(len(rows), -1).astype(np.float64)
+        cell, size = down * len(columns) + across, len(rows) * len(columns)
+        table = totals(cell, counts[group == number], size).reshape(len(rows), -1)
         tables.append(
             table[table.sum(axis=1) >= _LEAST_MARGIN][:, table.sum(axis=0) >= _LEAST_MARGIN]
         )

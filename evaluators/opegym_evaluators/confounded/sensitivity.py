@@ -14,8 +14,8 @@ from opegym_core import limits, spaces
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.cells import UNKNOWN
-from opegym_evaluators.classical.weighing import Weighing
-from opegym_evaluators.classical.weights import Weights
+from opegym_evaluators.classical import weighing
+from opegym_evaluators.classical.weights import log_weights, plain_weights
 from opegym_evaluators.estimate import Interval
 from opegym_evaluators.question import Question
 
@@ -27,8 +27,14 @@ class Sensitivity:
     """The finished episodes of a log. One that ends early stays in a state that pays 0."""
 
     def __init__(self, question: Question) -> None:
-        self.weighing = Weighing(question, "counted" if question.evidence.discrete else "fitted")
-        self._question, self._rows, self.log = question, self.weighing.rows, self.weighing.log
+        whole, finished = question.log, question.log.finished
+        weighing.require_finished(question.evidence)
+        self._question, self._source = (
+            question,
+            "counted" if question.evidence.discrete else "fitted",
+        )
+        self._rows = slice(None) if finished.all() else finished[whole.episode]
+        self.log = whole if finished.all() else whole[finished]
         self.ones = np.ones(len(self.log))
         self._taken = question.target.taken[self._rows]
         low, high = question.rewards
@@ -36,6 +42,18 @@ class Sensitivity:
         self._floor = {1: min(low, 0) if early else low, -1: min(-high, 0) if early else -high}
         self._steps = question.steps
         self._discount = question.gamma ** np.arange(self._steps)
+
+    def uncovered_share(self) -> float:
+        return weighing.uncovered_share(self._question, self._source)
+
+    def _propensities(self, weight: FloatArray) -> FloatArray:
+        if self._source == "fitted":
+            return weighing.propensities(self._question, "fitted")[self._rows]
+        evidence = self._question.evidence
+        counts = totals(
+            evidence.visit[self._rows], weight[self.log.episode], len(evidence.visits.rows)
+        )
+        return weighing.frequencies(evidence, counts)[self._rows]
 
     @cached_property
     def _by_step(self) -> list[IntArray]:
@@ -54,13 +72,14 @@ class Sensitivity:
 
     @cached_property
     def _agreement(self) -> FloatArray:
-        return Weights(self.log, self._taken).values
+        return plain_weights(log_weights(self.log, self._taken))
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """The least weighted mean of each step's reward, whatever the confounder remembers."""
-        log, p = self.log, self.weighing.propensities(weight)
+        log, p = self.log, self._propensities(weight)
         lows, highs = (
-            Weights(log, self._taken * (1 + (1 / p - 1) * factor)).values * weight[log.episode]
+            plain_weights(log_weights(log, self._taken * (1 + (1 / p - 1) * factor)))
+            * weight[log.episode]
             for factor in (1 / odds_ratio, odds_ratio)
         )
         ended = [

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.special import ndtr
 
 from opegym_core.arrays import FloatArray, IntArray, renumber
-from opegym_evaluators.cells import combine
 from opegym_evaluators.confounded.latent.parameters import indicator
 from opegym_evaluators.confounded.latent.posterior import Posterior
 from opegym_evaluators.confounded.latent.symbols import UNSEEN
 from opegym_evaluators.confounded.rank import p_value
+from opegym_evaluators.merging import combine
 
 LEVEL = 0.01
 _LEAST_EXPECTED = 5

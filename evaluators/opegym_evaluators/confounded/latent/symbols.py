@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, renumber, totals
-from opegym_evaluators.cells import UNKNOWN, Cells, combine, few_values
+from opegym_evaluators.cells import UNKNOWN, Cells, few_values
+from opegym_evaluators.merging import combine
 
 _BINS = 40
 CONTINUES, ENDS, UNSEEN = 0, 1, 2

@@ -1,0 +1,160 @@
+"""Loops over every row, compiled. Each reads its inputs once and builds nothing of their size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+
+# Within these, weights and their squares are safe as plain numbers.
+_TINY, _HUGE = 1e-100, 1e100
+_loop: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
+    cache=True, nogil=True, error_model="numpy"
+)
+
+
+def fixed(array: Array | None, dtype: type = np.float64) -> Array:
+    """Return an array in the one form that the loops are compiled for. None becomes empty."""
+    view: Array = np.ascontiguousarray(() if array is None else array, dtype=dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+def index(array: Array | None) -> Array:
+    """Unsigned indices save a test for negative ones at each use."""
+    return fixed(array, np.int64).view(np.uint64)
+
+
+@_loop
+def count_endings(
+    lengths: IntArray,
+    terminated: BoolArray,
+    truncated: BoolArray,
+    reward: FloatArray,
+    by_length: IntArray,
+) -> int:
+    """Count all, finished and truncated episodes by length. Return how many last steps pay."""
+    paid, end = 0, 0
+    for episode, length in enumerate(lengths):
+        end += length
+        paid += reward[end - 1] != 0
+        by_length[length, 0] += 1
+        by_length[length, 1] += terminated[episode] | truncated[episode]
+        by_length[length, 2] += truncated[episode]
+    return paid
+
+
+@_loop
+def survey_rows(
+    reward: FloatArray, propensity: FloatArray, state: Array, action: Array, inverse: FloatArray
+) -> tuple[float, float, int, float, float, int]:
+    """Return the rewards' range and how many pay, and the propensities' range and how many are known.
+
+    Adds 1, 1/p and 1/p² to `inverse` by state and action. An empty array of those stands for 0.
+    """
+    low, high, least, most, paid, known = np.inf, -np.inf, np.inf, -np.inf, 0, 0
+    s = a = np.uint64(0)
+    for row in range(len(reward)):
+        low, high = min(low, reward[row]), max(high, reward[row])
+        paid += reward[row] != 0
+    for row in range(len(propensity)):
+        p = propensity[row]
+        if p > 0:
+            least, most, known = min(least, p), max(most, p), known + 1
+            if len(state):
+                s = state[row]
+            if len(action):
+                a = action[row]
+            w = 1 / p
+            inverse[s, a, 0] += 1
+            inverse[s, a, 1] += w
+            inverse[s, a, 2] += w * w
+    return low, high, paid, least, most, known
+
+
+@_loop
+def sum_weights(
+    lengths: IntArray,
+    finished: BoolArray,
+    state: Array,
+    action: Array,
+    reward: FloatArray,
+    propensity: FloatArray,
+    target: FloatArray,
+    q: FloatArray,
+    v: FloatArray,
+    gamma: float,
+    sums: FloatArray,
+) -> bool:
+    """Add up by step: w, w · payoff, and the w of episodes that end there. False if w is extreme.
+
+    The payoff is r − Q + γV′, or r if `q` is empty. Tables are by (step or 0, state, action).
+    """
+    first, safe = 0, True
+    for episode, length in enumerate(lengths):
+        if finished[episode]:
+            w = 1.0
+            for step in range(length):
+                row = np.uint64(first + step)
+                w *= target[min(step, len(target) - 1), state[row], action[row]] / propensity[row]
+                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                payoff = reward[row]
+                if len(q):
+                    payoff -= q[min(step, len(q) - 1), state[row], action[row]]
+                    if step + 1 < length:
+                        payoff += gamma * v[min(step + 1, len(v) - 1), state[first + step + 1]]
+                sums[step, 0] += w
+                sums[step, 1] += w * payoff
+            sums[length - 1, 2] += w
+        first += length
+    return safe
+
+
+@_loop
+def weigh_episodes(
+    lengths: IntArray,
+    finished: BoolArray,
+    state: Array,
+    action: Array,
+    reward: FloatArray,
+    propensity: FloatArray,
+    target: FloatArray,
+    q: FloatArray,
+    v: FloatArray,
+    gamma: float,
+    by_step: FloatArray,
+    deciding_step: int,
+    term: int,
+    terms: FloatArray,
+) -> bool:
+    """Add each finished episode to its row of `terms`, from row `term` round. False if w is extreme.
+
+    With `by_step` as (scale, mean, tail), an episode adds Σ w · scale · (payoff − mean) − w · tail
+    at its end; its first V; 1; its deciding weight and that squared; and keeps the largest of those.
+    """
+    first, safe = 0, True
+    for episode, length in enumerate(lengths):
+        if finished[episode]:
+            w, deciding, total = 1.0, 1.0, 0.0
+            for step in range(length):
+                row = np.uint64(first + step)
+                w *= target[min(step, len(target) - 1), state[row], action[row]] / propensity[row]
+                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                payoff = reward[row]
+                if len(q):
+                    payoff -= q[min(step, len(q) - 1), state[row], action[row]]
+                    if step + 1 < length:
+                        payoff += gamma * v[min(step + 1, len(v) - 1), state[first + step + 1]]
+                total += w * by_step[step, 0] * (payoff - by_step[step, 1])
+                deciding = w if step <= deciding_step else deciding
+            terms[term, 0] += total - w * by_step[length - 1, 2]
+            terms[term, 1] += v[0, state[first]] if len(q) else 0.0
+            terms[term, 2] += 1
+            terms[term, 3] += deciding
+            terms[term, 4] += deciding * deciding
+            terms[term, 5] = max(terms[term, 5], deciding)
+        first += length
+        term = term + 1 if term + 1 < len(terms) else 0
+    return safe
