@@ -77,7 +77,7 @@ def take_census(log: Log) -> Census:
         paid,
         last_paid,
         known,
-        inverse * (action is not None),
+        np.zeros_like(inverse) if action is None else inverse,
         np.array([getattr(log, name) is None for name in OPTIONAL], dtype=np.int64),
         versions,
     )

@@ -86,7 +86,7 @@ AGENTS = {
     "noisy-SAC": (
         continuous,
         lambda e: sb3.SAC(
-            "MlpPolicy", e, action_noise=NormalActionNoise(np.zeros(1), np.ones(1)), **OFF
+            "MlpPolicy", e, action_noise=NormalActionNoise(np.zeros(1), np.ones(1)), **fresh(OFF)
         ),
     ),
 }

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pandas as pd
 import pytest
 
@@ -26,3 +29,28 @@ def test_the_table_follows_the_seed_and_not_the_workers():
     )
     assert one.equals(two)
     assert not one.equals(other)
+
+
+def test_a_cluster_gives_the_same_table(scheduler):
+    here, there = (
+        opegym.study("fixed-loggers", replications=3, **where).table
+        for where in ({"workers": 1}, {"scheduler": scheduler})
+    )
+    assert here.equals(there)
+
+
+@pytest.mark.parametrize("cluster", [False, True])
+def test_a_study_finishes_if_a_worker_is_killed(request, tmp_path, cluster):
+    mark, parent = tmp_path / "killed", os.getpid()
+
+    def dies_once(log, policy):
+        if os.getpid() != parent and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return log.reward.mean(), -9, 9
+
+    common = {"replications": 4, "only": {"scenario": "tiny"}, "estimator": dies_once}
+    where = {"scheduler": request.getfixturevalue("scheduler")} if cluster else {"workers": 2}
+    survived = opegym.study("trust", **common, **where).table
+    assert mark.exists()
+    assert survived.equals(opegym.study("trust", **common, workers=1).table)

@@ -87,7 +87,12 @@ def test_memory_policies(method):
     logs = (opegym.collect(env, "uniform", 2000, seed=seed) for seed in range(60))
     values = [opegym.evaluate(log, SecondHot(), method=method).value for log in logs]
     assert_mean_near(values, opegym.true_value(env, SecondHot()))
-    assert np.std(values) < 2
+    if method == "is":  # One episode in 32 follows the target, and has weight 32.
+        returns = opegym.collect(env, SecondHot(), 20_000, seed=0).returns(1)
+        variance = (32 * np.mean(returns**2) - returns.mean() ** 2) / 2000
+        assert np.std(values) == pytest.approx(variance**0.5, rel=0.25)
+    else:
+        assert np.std(values) < 2
 
 
 def test_naive_methods_reach_their_wrong_limits_and_are_doubted():

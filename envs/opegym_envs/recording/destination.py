@@ -2,7 +2,7 @@
 
 import threading
 import time
-import weakref
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 from opegym_core.errors import OpegymError
@@ -45,7 +45,7 @@ class Destination:
     def __init__(self, owner: object, tape: Tape, path: Path | None, overwrite: bool) -> None:
         self._tape, self._path, self._ours = tape, path, overwrite
         self._saved_steps = 0
-        self._shards: list[Path] = []
+        self._shards: dict[int, Path] = {}
         if path is None:
             return
         from opegym_core import shards
@@ -62,17 +62,19 @@ class Destination:
         tape.log.to_arrow()  # Saving imports modules, which is impossible once Python exits.
         self._stopped = threading.Event()
         threading.Thread(target=self._keep_saving, daemon=True).start()
-        weakref.finalize(owner, self.close)
+        # Unlike weakref.finalize, this runs when a forked worker exits, and only in our own process.
+        Finalize(owner, self.close, exitpriority=0)
 
     @property
     def log(self) -> Log:
         """This run's episodes, on disk and in memory."""
         with self._tape.lock:
-            if not self._shards:
+            if not self._tape.handovers:
                 return self._tape.log
             from opegym_core.shards import read_shard
 
-            logs = [*map(read_shard, self._shards), self._tape.log]
+            logs = [read_shard(self._shards[n]) for n in range(self._tape.handovers)]
+            logs.append(self._tape.log)
         return concatenate([log for log in logs if len(log)])
 
     def _keep_saving(self) -> None:
@@ -104,8 +106,8 @@ class Destination:
         from opegym_core.shards import new_shard
 
         assert self._path is not None
-        log.save(shard := new_shard(self._path))
-        self._shards.append(shard)
+        # A save that was interrupted keeps its name, so doing it again repeats no episode.
+        log.save(self._shards.setdefault(self._tape.handovers, new_shard(self._path)))
 
     def _save_file(self, path: Path) -> None:
         if (log := self._tape.log).steps == self._saved_steps:

@@ -64,7 +64,7 @@ class Tape:
     def __init__(self, info: LogInfo) -> None:
         self.info = info
         self.rows: list[tuple[Any, ...]] = []
-        self.episodes_begun = 0
+        self.episodes_begun = self.handovers = 0
         #: Called by `pack` when much has gathered, or when another thread has set `urgent`.
         self.when_full: Callable[[], None] | None = None
         self.urgent = False
@@ -84,9 +84,11 @@ class Tape:
         with self.lock:
             if rows := self.rows[:]:
                 block = self._block(dict(zip(ROW, zip(*rows, strict=True), strict=True)))
-                self._blocks.append(block)
+                packed = slice(len(rows))  # The recording thread may have added more since.
+                # Ctrl-C strikes at calls, so there is none here that could leave rows in both places.
+                self._blocks += [block]
+                del self.rows[packed]
                 self._new_bytes += sum(array.nbytes for array in block.values())
-                del self.rows[: len(rows)]  # The recording thread may have added more since.
 
     def hand_over_ended(self, keep: Callable[[Log], None]) -> None:
         """Pass on the episodes that ended or were abandoned, and forget them if that succeeds."""
@@ -103,9 +105,8 @@ class Tape:
             )
             if not running.all():
                 keep(_to_log({name: array[~running] for name, array in block.items()}, self.info))
-            self._blocks = [{name: array[running] for name, array in block.items()}] * bool(
-                running.any()
-            )
+                left = [{name: x[running] for name, x in block.items()}] if running.any() else []
+                self._blocks, self.handovers = left, self.handovers + 1
             self._new_bytes = 0
 
     def _block(self, columns: dict[str, Any]) -> Block:
@@ -131,6 +132,14 @@ class Tape:
             return _to_log(
                 _joined(self._blocks or [self._block(dict.fromkeys(ROW, ()))]), self.info
             )
+
+
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock of a saving thread.
+    os.register_at_fork(
+        before=Tape.lock.acquire,
+        after_in_parent=Tape.lock.release,
+        after_in_child=Tape.lock.release,
+    )
 
 
 def _joined(blocks: list[Block]) -> Block:
