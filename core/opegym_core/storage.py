@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ import pyarrow.parquet as pq
 
 from opegym_core import spaces
 from opegym_core.arrays import Array, BoolArray
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, flag, number_range, whole_number
 from opegym_core.files import atomic_write
 from opegym_core.log import Log, LogInfo
 from opegym_core.spaces import Box, Finite, Product, Space
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"opegym"
-_CHECK_KEY = b"opegym_crc32"  # Parquet's own checksums cover the rows alone.
+# Parquet's own checksums leave out page headers and the footer, where damage changes values too.
+_CHECK_KEY, _BLANK_CHECK = b"opegym_crc32", b"crc32:00000000"
+_CHECK = re.compile(_CHECK_KEY + rb"..(crc32:[0-9a-f]{8})", re.DOTALL)
 _OPTIONAL_BY_STEP = ("policy_version", "hidden_state", "action_mask")
 _OPTIONAL_BY_EPISODE = ("env_index", "prior_observation")
 COLUMNS = (
@@ -41,16 +44,47 @@ def check_name(path: str | os.PathLike[str]) -> None:
 def save(log: Log, path: str | os.PathLike[str]) -> None:
     """Write a log atomically."""
     check_name(path)
-    table = to_arrow(log)
+    table, sink = to_arrow(log), pa.BufferOutputStream()
+    try:
+        _write(table, sink)
+    except pa.ArrowNotImplementedError as error:
+        raise OpegymError(f"Cannot write {path}: {error}") from error
+    data = sink.getvalue().to_pybytes()
+    before, _, after = data.rpartition(_BLANK_CHECK)
     with atomic_write(path) as file:
-        pq.write_table(
-            table,
-            file,
-            compression="zstd",
-            use_dictionary=[name for name in table.column_names if name != "episode"],
-            column_encoding={"episode": "DELTA_BINARY_PACKED"},
-            write_page_checksum=True,
-        )
+        file.writelines([before, _checksum(before, after), after])
+
+
+def _write(table: pa.Table, sink: pa.BufferOutputStream) -> None:
+    with pq.ParquetWriter(
+        sink,
+        table.schema,
+        compression="zstd",
+        use_dictionary=[name for name in table.column_names if name != "episode"],
+        column_encoding={"episode": "DELTA_BINARY_PACKED"},
+        write_page_checksum=True,
+    ) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({_CHECK_KEY: _BLANK_CHECK})
+
+
+def _checksum(before: bytes, after: bytes) -> bytes:
+    return b"crc32:%08x" % zlib.crc32(after, zlib.crc32(before))
+
+
+def read_parquet(path: Path) -> pa.Table:
+    """Read anybody's Parquet file, and verify the checksum of one of ours."""
+    data = path.read_bytes()
+    # The checksum is sought in the bytes, since a damaged footer may parse without it.
+    check = _CHECK.search(data, max(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0))
+    with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
+        # A tool that rewrites the file may copy the checksum, but then into the schema too.
+        ours = _CHECK_KEY not in (file.schema_arrow.metadata or {})
+        if ours and check and _checksum(data[: check.start(1)], data[check.end(1) :]) != check[1]:
+            raise OpegymError(f"Cannot read {path}: it is damaged, by its checksum.")
+        table = file.read()
+    table.validate(full=True)
+    return table
 
 
 def to_arrow(log: Log) -> pa.Table:
@@ -81,7 +115,7 @@ def to_arrow(log: Log) -> pa.Table:
     if log.extras is not None:
         columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
     text = json.dumps(info_to_json(info)).encode()
-    return pa.table(columns, metadata={METADATA_KEY: text, _CHECK_KEY: str(zlib.crc32(text))})
+    return pa.table(columns, metadata={METADATA_KEY: text})
 
 
 def info_to_json(info: LogInfo) -> dict[str, Any]:
@@ -96,11 +130,6 @@ def info_to_json(info: LogInfo) -> dict[str, Any]:
 def stored_info(schema: pa.Schema) -> LogInfo | None:
     """Return the metadata that opegym wrote, or None for anybody else's table."""
     text = (schema.metadata or {}).get(METADATA_KEY)
-    if (
-        text is not None
-        and schema.metadata.get(_CHECK_KEY, check := b"%d" % zlib.crc32(text)) != check
-    ):
-        raise OpegymError("The log's metadata is damaged: its checksum does not match.")
     return None if text is None else info_from_json(text)
 
 
@@ -111,10 +140,17 @@ def info_from_json(text: str | bytes) -> LogInfo:
         if version <= FORMAT_VERSION:
             data["observation_space"] = spaces.from_json(data["observation_space"])
             data["action_space"] = spaces.from_json(data["action_space"])
-            data["reward_range"] = data["reward_range"] and tuple(data["reward_range"])
-            data["notes"] = tuple(data["notes"])
+            if data["reward_range"] is not None:
+                data["reward_range"] = number_range("reward_range", data["reward_range"])
+            if data["horizon"] is not None:
+                whole_number("horizon", data["horizon"])
+            for name, kind in (("environment", str), ("environment_keywords", dict)):
+                if not isinstance(data[name], kind | None):
+                    raise TypeError(f"{name} is {data[name]!r}")
+            data["ordered"] = flag("ordered", data["ordered"])
+            data["notes"] = tuple(map(str, data["notes"]))
             return LogInfo(**data)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise OpegymError(f"The log's metadata is damaged: {error!r}.") from error
     raise OpegymError(
         f"This log has format version {version}, and this opegym reads up to "

@@ -43,11 +43,10 @@ def choose(question: Question) -> Result:
         raise refusals[0]
 
     if supported := _supported(tried):
-        narrowest = min(supported, key=lambda result: result.estimate.interval.width)
         best = next(
-            r
-            for r in supported
-            if _CLEARLY_NARROWER * r.estimate.interval.width <= narrowest.estimate.interval.width
+            result
+            for result in supported
+            if not any(_clearly_sharper(other.estimate, result.estimate) for other in supported)
         )
         why = f"'{best.estimate.method}' is " + (
             "the most precise method that passes its checks"
@@ -71,16 +70,23 @@ def choose(question: Question) -> Result:
     return Result(_with_breakdown(question, _with_certificate(question, estimate)), best.answer)
 
 
+def _clearly_sharper(one: Estimate, other: Estimate) -> bool:
+    """Room for the worst case can make the less noisy estimate the wider one, so both count."""
+    noise = [e.diagnostics.get("standard_error", e.interval.width) for e in (one, other)]
+    return bool(
+        one.interval.width < _CLEARLY_NARROWER * other.interval.width and noise[0] < noise[1]
+    )
+
+
 def _supported(tried: dict[str, Result]) -> list[Result]:
     return [result for result in tried.values() if result.estimate.verdict == "supported"]
 
 
 def _least_bad(tried: dict[str, Result], fallback: str | None) -> Result:
-    """If the first choice found the target outside the log, no extrapolation may overrule it."""
+    """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
     first = next(iter(tried.values()))
-    if fallback in tried and "uncovered_share" not in first.estimate.diagnostics:
-        return tried[fallback]
-    return first
+    overruled = fallback == "fqe" and "uncovered_share" in first.estimate.diagnostics
+    return first if overruled else tried.get(fallback or "", first)
 
 
 def _with(estimate: Estimate, **diagnostics: Any) -> Estimate:

@@ -223,6 +223,13 @@ class Evidence:
         return self.adapts and independence.propensity_predicts_p(self) < independence.LEVEL / 10
 
     @cached_property
+    def logger_remembers(self) -> bool:
+        """Without propensities, the sign that the logger saw more: the step before predicts it."""
+        if self.has_true_propensities or self.longest < 3:
+            return False
+        return independence.logger_memory_p(self) < independence.LEVEL
+
+    @cached_property
     def drift_p(self) -> float:
         return independence.drift_p(self)
 

@@ -7,10 +7,13 @@ Each method then checks that the log covers the target, and `auto` that the meth
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opegym_core.log import Log
 from opegym_core.spaces import Product
+from opegym_evaluators.confounded.latent.estimate import fit_for
 from opegym_evaluators.question import Question
 
-_MOST_LATENT_OBSERVATIONS = 40
+_FEW_OBSERVATIONS, _MOST_LATENT_OBSERVATIONS = 8, 40
+_QUICK_FIT = 500_000  # Steps.
 _CLEARLY = 1e-4
 
 
@@ -32,8 +35,13 @@ def plan(question: Question) -> Plan:
             return Plan("The target was learned from this log", ["adaptive"])
         if log.adapts:
             return Plan("The logger changed as it went", ["adaptive"])
+        if _hidden_state_explains_logger(question):
+            return Plan("The logger acted on a state that the log omits", ["latent"], "model")
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
+    # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
+    near_miss = log.hidden_state_p >= _CLEARLY and not log.logger_saw_more
+    plain = ("adaptive" if log.adapts else "model") if near_miss else None
     modelled = (
         log.hides_state
         and not log.clearly_adapts
@@ -42,10 +50,18 @@ def plan(question: Question) -> Plan:
     latent = ["latent"] if modelled else []
     if log.has_true_propensities:
         reason = "The log omits part of the state, but its propensities keep weights valid"
-        return Plan(reason, [*latent, "wdr", "wpdis"])
+        return Plan(reason, [*latent, "wdr", "wpdis"], plain)
 
     proxy = "decoupled" if isinstance(log.info.observation_space, Product) else "proximal-history"
     methods = [*latent, proxy] if modelled else []
-    # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
-    fallback = "bounds" if log.hidden_state_p < _CLEARLY else "model"
-    return Plan("The log omits part of the state and has no true propensities", methods, fallback)
+    return Plan(
+        "The log omits part of the state and has no true propensities", methods, plain or "bounds"
+    )
+
+
+def _hidden_state_explains_logger(question: Question) -> bool:
+    """A logger's mere habits need more hidden states than there are observations."""
+    log, states = question.evidence, question.evidence.numbering.states
+    quick = isinstance(log.source, Log) and log.steps <= _QUICK_FIT
+    small = max(states, log.numbering.actions) <= _FEW_OBSERVATIONS
+    return quick and small and log.logger_remembers and fit_for(question).hidden_states <= states

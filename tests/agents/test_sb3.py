@@ -19,7 +19,8 @@ SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
 ON = {"n_steps": 32, "n_epochs": 2, "batch_size": 32, "learning_rate": 0.01, **SMALL}
 OFF = {"learning_starts": 200, "train_freq": 16, "batch_size": 16, "learning_rate": 0.01, **SMALL}
 GREEDY = {"exploration_fraction": 0.8, "exploration_final_eps": 0.3, **OFF}
-LSTM = {**ON, "policy_kwargs": {"net_arch": [8], "lstm_hidden_size": 4}}
+# Faster learning leaves actions too rare to be drawn, which frequencies cannot check.
+LSTM = {**ON, "learning_rate": 0.003, "policy_kwargs": {"net_arch": [8], "lstm_hidden_size": 4}}
 
 
 fresh = copy.deepcopy  # SB3 writes into the policy_kwargs that it is given.

@@ -14,9 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opegym
+from opegym_core import storage
+from opegym_core.reading.policies import read_policy
 from support import assert_same_rows, maintenance
 
-many = settings(max_examples=int(__import__("os").environ.get("N", 150)))
+many = settings(max_examples=150)
 #: Where to cut, as a share of the file; how many bytes to drop; what to put there.
 edits = st.lists(
     st.tuples(st.integers(0, 9999), st.integers(0, 3), st.binary(max_size=3)),
@@ -26,28 +28,9 @@ edits = st.lists(
 overwrites = st.lists(
     st.tuples(st.integers(0, 9999), st.binary(min_size=1, max_size=2)), min_size=1, max_size=2
 ).map(lambda found: [(place, len(new), new) for place, new in found])
-CELLS = [
-    "",
-    " ",
-    "0",
-    "1",
-    "2",
-    "-1",
-    "0.5",
-    "1,5",
-    "1e400",
-    "nan",
-    "inf",
-    "true",
-    "a",
-    '"',
-    "é",
-    "9" * 25,
-    "[1]",
-    "2026-01-02",
-]
-NAMES = ["episode", "step", "observation", "next_observation", "propensity", "terminated", "truncated", "done",
-         "policy_version", "env_index", "prior_observation", "action_mask", "hidden_state", "Reward", "", "x"]  # fmt: skip
+CELLS = ["", " ", "0", "1", "2", "-1", "0.5", "1,5", "1e400", "nan", "inf", "9" * 25]
+CELLS += ["true", "a", '"', "é", "[1]", "2026-01-02"]
+NAMES = [*storage.COLUMNS, "done", "Reward", "", "x"]
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.sampled_from(CELLS),
     lambda inner: (
@@ -198,7 +181,6 @@ def test_damaged_learner_states(changes):
 @many
 @given(edits, st.sampled_from(["policy.csv", "policy.json"]))
 def test_damaged_policy_files(changes, name):
-    from opegym_core.reading.policies import read_policy
 
     log = sample()[0]
     text = (
@@ -209,3 +191,10 @@ def test_damaged_policy_files(changes, name):
     with file_of(edited(text, changes), name) as path:
         policy = read_policy(path, log.info.observation_space, log.info.action_space)
         assert np.isfinite(opegym.evaluate(log, policy, method="pdis").diagnostics["mean_weight"])
+
+
+def test_a_log_that_another_tool_rewrote_is_not_taken_for_damaged(tmp_path):
+    log, path = sample()[0], tmp_path / "log.parquet"
+    log.save(path)
+    pq.write_table(pq.ParquetFile(path).read()[:30], path)
+    assert_same_rows(opegym.read_log(path), log[:10])

@@ -60,11 +60,10 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     log, path = opegym.collect(maintenance(), "uniform", 3), tmp_path / "log.parquet"
     log.save(path)
 
-    def fail(table, file, **keywords):
-        file.write(b"half")
+    def fail(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(pq, "write_table", fail)
+    monkeypatch.setattr("os.fsync", fail)
     with pytest.raises(opegym.OpegymError, match=r"log\.parquet: No space"):
         log[:1].save(path)
     assert list(tmp_path.iterdir()) == [path]

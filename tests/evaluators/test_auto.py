@@ -146,3 +146,29 @@ def test_users_run_their_own_estimator_through_the_trust_study():
         "trust", replications=3, workers=1, only={"scenario": "clean"}, estimator=credulous
     ).summary
     assert summary.set_index(["scenario", "method"]).supported_and_wrong["clean", "yours"] > 0.5
+
+
+def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show():
+    model = opegym.TabularModel(
+        start=[0.5, 0.5],
+        transitions=[[[0.3, 0.7], [0.7, 0.3]]] * 2,
+        rewards=[[0, 0.6], [0, -0.6]],
+        reward_noise=1,
+        emissions=[[0.6, 0.3, 0.1], [0.1, 0.3, 0.6]],
+        horizon=4,
+    )
+    env = gym.make("Tabular-v0", model=model)
+    logger = opegym.StatePolicy([[0.9, 0.1], [0.1, 0.9]])
+    estimates = [
+        opegym.evaluate(opegym.collect(env, logger, 700, seed=s), [0, 1]) for s in range(12)
+    ]
+    assert {estimate.method for estimate in estimates} == {"latent"}
+    assert any("acted on a state" in estimate.explanation for estimate in estimates)
+    assert sum(opegym.true_value(env, [0, 1]) in e.interval for e in estimates) >= 10
+
+
+def test_a_loggers_habit_is_not_taken_for_hidden_state():
+    for seed in range(3):
+        log, target, _ = SCENARIOS["habitual-logger"].draw(np.random.default_rng(seed))
+        assert opegym.evaluate(log, target).method == "model"
+        assert opegym.evaluate(log, target, method="latent").verdict == "doubtful"

@@ -11,9 +11,10 @@ from opegym import api
 from opegym.studies import problems
 from opegym.studies.problems import Env, random_mdp, random_pomdp, random_table
 from opegym_agents.collecting import collect
+from opegym_core.arrays import Array, FloatArray
 from opegym_core.log import Log, LogInfo, concatenate
 from opegym_core.model import TabularModel
-from opegym_core.policy import StatePolicy
+from opegym_core.policy import Policy, StatePolicy
 
 Rng = np.random.Generator
 Problem = tuple[Log, object, float]
@@ -66,6 +67,16 @@ def _unequal(rng: Rng) -> Problem:
         horizon=30,
     )
     return _logged(rng, gym.make("Tabular-v0", model=model), "uniform", 1000)
+
+
+class _Habitual(Policy):
+    """Repeats its last action half the time: memory in the logger, but no confounder."""
+
+    def probabilities(self, observation: Any, step: Array, memory: Array) -> FloatArray:
+        return np.asarray(0.5 * np.eye(2)[memory] + 0.25)
+
+    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
+        return np.asarray(action)
 
 
 def _memoryless(rng: Rng, recorded: bool) -> Problem:
@@ -125,6 +136,10 @@ _REPAIRS = ["fix-if-hot", "never-fix", "uniform"]
 SCENARIOS = {
     "clean": Scenario(lambda rng: _random(rng, 5, 1000), _ALL),
     "no-propensities": Scenario(lambda rng: _random(rng, 5, 1000, propensity=None), _ALL),
+    "habitual-logger": Scenario(
+        lambda rng: _logged(rng, random_mdp(rng, 3, 2, 5), _Habitual(), 1000, propensity=None),
+        ("model",),
+    ),
     "unequal-episodes": Scenario(_unequal, _ALL),
     "long-horizon": Scenario(lambda rng: _random(rng, 100, 200), ("model",)),
     "time-varying": Scenario(lambda rng: _random(rng, 5, 2000, by_step=True), _ALL),

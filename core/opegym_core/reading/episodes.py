@@ -116,7 +116,7 @@ def _split_rows(
 ) -> IntArray:
     count = len(table.data)
     order = np.argsort(times, kind="stable") if times is not None and is_clock else np.arange(count)
-    if times is not None and not is_clock and (np.diff(times) < 0).mean() > 0.5:
+    if times is not None and not is_clock and 2 * (np.diff(times) < 0).sum() > count - 1:
         order = order[::-1]
     starts = np.zeros(count, dtype=bool)
     if stream is not None:

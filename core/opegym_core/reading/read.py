@@ -254,7 +254,7 @@ def _assemble(
         arrays["propensity"] = None if found is None else found[order]
     for role in ("policy_version", "hidden_state", "action_mask"):
         if role in name:
-            arrays[role] = values.codes(table, name[role])[order]
+            arrays[role] = values.codes(table, name[role], role != "policy_version")[order]
     for role in ("env_index", "prior_observation"):
         if role in name:
             arrays[role] = _by_episode(table, name[role], order[np.cumsum(lengths) - lengths])
@@ -315,7 +315,7 @@ def _check_chain(
 
 def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
     firsts = Table(table.data.select([name]).take(first_rows))
-    found = values.codes(firsts, name)
+    found = values.codes(firsts, name, vectors=True)
     if found.dtype.kind == "i" and found.ndim == 1 and found.min(initial=0) >= 0:
         return found
     return np.unique(found, axis=0, return_inverse=True)[1].ravel()

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.json
-import pyarrow.parquet as pq
 
 from opegym_core.errors import OpegymError
 from opegym_core.reading.table import Table
 from opegym_core.reading.text import TextFormat, read_text
+from opegym_core.storage import read_parquet
 
 # Damaged bytes surface from Arrow as any of these.
 _READ_ERRORS = (pa.ArrowException, OSError, EOFError, UnicodeDecodeError)
@@ -47,10 +47,7 @@ def _open_file(path: Path, header: Sequence[str], text: TextFormat) -> Table:
     with path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1"
     if is_parquet or kind in (".parquet", ".pq"):
-        with pq.ParquetFile(path, page_checksum_verification=True) as parquet:
-            data = parquet.read()
-        data.validate(full=True)
-        return Table(data)
+        return Table(read_parquet(path))
     if kind in (".xlsx", ".xls", ".ods"):
         raise OpegymError(f"{path} is a spreadsheet. Save the sheet as CSV (UTF-8) first.")
     if kind in (".jsonl", ".ndjson", ".json"):

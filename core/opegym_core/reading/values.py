@@ -73,12 +73,18 @@ def propensities(table: Table, name: str, densities: bool) -> FloatArray | None:
     return None if np.isnan(values).all() else values
 
 
-def codes(table: Table, name: str) -> Array:
-    """Return a column of numbers or vectors as it is, and labels numbered in sorted order."""
+def codes(table: Table, name: str, vectors: bool = False) -> Array:
+    """Return a column of numbers (or `vectors`) as it is, and labels numbered in sorted order."""
     column = table.column(name)
     table.refuse(name, is_missing(column), "Every row needs one.")
-    if _is_number(column.type) or pa.types.is_nested(column.type):
-        return storage.to_numpy(column)
+    if pa.types.is_nested(column.type):
+        if not vectors or pa.types.is_struct(column.type):
+            raise OpegymError(f"Column {name!r} cannot hold values of type {column.type}.")
+        return _vector_values(table, name, column)
+    if _is_number(column.type):
+        found = storage.to_numpy(column)
+        table.refuse(name, np.isinf(found), "Expected a finite number.")
+        return found
     return np.asarray(pd.factorize(column.to_pandas(), sort=True)[0])
 
 
@@ -132,7 +138,7 @@ def _product(
 def _space_of(
     table: Table, name: str, column: pa.Array, declared: Sequence[Label] | None
 ) -> tuple[Space, Array]:
-    if pa.types.is_struct(column.type):
+    if pa.types.is_struct(column.type) and len(column.type):
         return _product(table, [field.name for field in column.type], column.flatten())
     if pa.types.is_nested(column.type):
         return _vectors(table, name, column)
@@ -185,17 +191,26 @@ def _refuse_near_twins(name: str, labels: Sequence[str]) -> None:
             )
 
 
-def _vectors(table: Table, name: str, column: pa.Array) -> tuple[Space, Array]:
-    if pa.types.is_map(column.type):
-        raise OpegymError(f"Column {name!r} must hold labels, numbers or vectors; found maps.")
+def _vector_values(table: Table, name: str, column: pa.Array) -> Array:
+    inner = getattr(column.type, "value_type", None)
+    if inner is None or pa.types.is_map(column.type) or pa.types.is_struct(inner):
+        raise OpegymError(
+            f"Column {name!r} must hold labels, numbers or vectors; found {column.type}."
+        )
+    if not len(column):
+        return storage.to_numpy(column)
     sizes = storage.to_numpy(pc.list_value_length(column))
     if (sizes != sizes[0]).any() or sizes[0] == 0:
         problem = f"Vectors must have one length, and the first has {sizes[0]}."
         table.refuse(name, sizes[: len(table.data)] != sizes[0], problem)
         raise OpegymError(f"Column {name!r}: {problem}")
-    values = storage.to_numpy(column)
-    if values.dtype.kind not in "iubf":
+    if not _is_number(inner) or (values := storage.to_numpy(column)).dtype.kind not in "iubf":
         raise OpegymError(f"Column {name!r} must hold vectors of numbers; found {column.type}.")
+    return values
+
+
+def _vectors(table: Table, name: str, column: pa.Array) -> tuple[Space, Array]:
+    values = _vector_values(table, name, column)
     if values.dtype.kind == "f":
         return Box(values.shape[1:], values.dtype.name), values
     parts = tuple(Finite(np.unique(part).tolist()) for part in values.T)

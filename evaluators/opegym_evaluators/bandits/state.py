@@ -129,7 +129,7 @@ def load(path: str | os.PathLike[str]) -> State:
         TypeError,
         EOFError,
         zipfile.BadZipFile,
-        NotImplementedError,
+        RuntimeError,
     ) as error:
         raise OpegymError(f"Cannot read {path} as a saved learner: {error}") from error
     raise OpegymError(

@@ -118,11 +118,27 @@ def _echoes(part: "Evidence", usual_past: FloatArray) -> tuple[FloatArray, ...]:
             for before, usual in zip(surprises, usual_past, strict=True)
         ]
     )
-    squares = terms * terms
+    # Each surprise is measured from a mean that includes it, which hides some of its variance.
+    rows = part.visits.rows[part.visit[later]]
+    squares = terms * terms * rows / np.maximum(rows - 1, 1)
     return tuple(
         np.array([totals(group, row, 16) for row in power])
         for power in (terms, squares, squares * squares)
     )
+
+
+def logger_memory_p(evidence: "Evidence") -> float:
+    """Return the p-value that the logger's action ignores the step before, given the observation."""
+    tally = evidence.total_over_cells(_actions_by_past)
+    (step, state, before, reward, action), counts = tally.keys, tally.counts
+    by_step = independence_p(state, step, action, counts) < LEVEL
+    return independence_p(combine(step * by_step, state), combine(before, reward), action, counts)
+
+
+def _actions_by_past(part: "Evidence") -> Tally:
+    cells, later = part.cells, np.flatnonzero(part.log.step)
+    past = (cells.pair[later - 1], cells.reward_class[later - 1])
+    return Tally.of((part.log.step[later], cells.state[later], *past, cells.action[later]))
 
 
 def drift_p(evidence: "Evidence") -> float:

@@ -65,6 +65,15 @@ def estimate_latent(question: Question) -> Answer:
                 "Collect more episodes, or log a better reading of the state.",
             )
         )
+    symbols = fit.family.symbols
+    if symbols.gaussian and fit.hidden_states > max(2 * symbols.observations, 4):
+        answer.warnings.append(
+            Notice(
+                "ambiguous-fit",
+                f"{fit.hidden_states} states for {symbols.observations} observations rest on rewards being "
+                "Gaussian, and may only mimic another shape. Log a better reading, or use 'bounds'.",
+            )
+        )
     thin = float(occupancy[posterior.visits < _FEWEST_VISITS].sum())
     answer.diagnostics["unvisited_mass"] = thin
     if thin > _MOST_THIN_MASS:
