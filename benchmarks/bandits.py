@@ -61,7 +61,3 @@ def main():
         1e-9,
         True,
     )
-
-
-if __name__ == "__main__":
-    main()

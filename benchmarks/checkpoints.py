@@ -58,7 +58,3 @@ def main():
         seed=1,
     )
     compare("Pendulum-v1", dict(enumerate(checkpoints(sac, 1500, 4), 1)), 3, 200)
-
-
-if __name__ == "__main__":
-    main()

@@ -58,7 +58,3 @@ def main():
             8,
             at_most=True,
         )
-
-
-if __name__ == "__main__":
-    main()

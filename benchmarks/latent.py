@@ -37,7 +37,3 @@ def main():
         peers.same("log-likelihood", ours, theirs["likelihood"])
         speed = theirs["seconds"] / seconds(lambda: family.improve(tables, data))
         report("One EM pass (ours for 8 starts at once) / hmmlearn (for one)", speed, 10)
-
-
-if __name__ == "__main__":
-    main()

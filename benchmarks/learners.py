@@ -24,7 +24,3 @@ def main():
             f"  mean total reward {np.mean(totals, axis=1).round(1)}, "
             f"KS test p = {stats.ks_2samp(*totals).pvalue:.2f}"
         )
-
-
-if __name__ == "__main__":
-    main()

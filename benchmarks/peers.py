@@ -26,6 +26,7 @@ def python_of(peer):
         steps = [[sys.executable, "-m", "venv", folder]]
         steps += [[python, "-m", "pip", "install", "--quiet", *names] for names in PACKAGES[peer]]
         if any(subprocess.run(step, capture_output=True).returncode for step in steps):
+            print(f"{peer}: not run, because it could not be installed")
             return None
         (folder / "installed").touch()
     return python
@@ -34,7 +35,6 @@ def python_of(peer):
 def run(peer, job, **arrays):
     """Return what a function of peer_jobs.py reports, or None if the peer cannot be installed."""
     if (python := python_of(peer)) is None:
-        print(f"{peer}: not run, because it could not be installed")
         return None
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "arrays.npz"), **arrays)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from opegym_core import storage
@@ -32,17 +33,13 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def header(path: Path) -> tuple[LogInfo, int, int]:
-    """Return a shard's metadata, steps and episodes, without reading its rows."""
+    """Return a shard's metadata, steps and episodes, from its footer and one small column."""
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             info, steps = storage.stored_info(file.schema_arrow), file.metadata.num_rows
-            episodes = (
-                file.metadata.row_group(file.metadata.num_row_groups - 1).column(0).statistics.max
-                + 1
-                if steps
-                else 0
-            )
-    except (pa.ArrowException, OSError, ValueError, AttributeError, TypeError) as error:
+            # The column's statistics would be quicker, but damaged ones crash Arrow.
+            episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py() if info else 0
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise OpegymError(f"Cannot read {path}: {error}") from error
     if info is None:
         raise OpegymError(f"{path} was not written by opegym. Read it with read_log, and save it.")

@@ -80,7 +80,7 @@ class RecordCallback(BaseCallback):
         found, tap = self.locals, self._tap
         received = found["clipped_actions"] if "clipped_actions" in found else found["actions"]
         actions = self._info.action_space.unstack(np.array(received))
-        propensities = self._propensities(received).tolist()
+        propensities = self._propensities(received)
         observations = self._values(found["new_obs"] if tap is None else tap.observation)
         rewards = (found["rewards"] if tap is None else tap.reward).tolist()
         masks = found.get("action_masks")
@@ -126,17 +126,19 @@ class RecordCallback(BaseCallback):
 
     def _in_range(self, reward: float) -> float:
         """Undo the rounding by which a float32 reward can leave the environment's range."""
-        low, high = self._info.reward_range or (reward, reward)
+        if self._info.reward_range is None:
+            return reward
+        low, high = self._info.reward_range
         nearest = min(max(reward, low), high)
         return nearest if abs(nearest - reward) <= 1e-6 * abs(reward) else reward
 
-    def _propensities(self, received: Array) -> FloatArray:
+    def _propensities(self, received: Array) -> list[float]:
         """Return each action's probability, and advance the version if the policy has changed.
 
         Inside `on_step`, the weights and `model._last_obs` are still those that chose the action.
         """
         model: Any = self.model
-        count, network, space = model.n_envs, self._network, model.action_space
+        count = model.n_envs
         warming_up = model.num_timesteps - count < getattr(model, "learning_starts", 0)
         warming_up &= not (model.use_sde and getattr(model, "use_sde_at_warmup", False))
         exploration = 1.0 if warming_up else getattr(model, "exploration_rate", 0.0)
@@ -144,9 +146,15 @@ class RecordCallback(BaseCallback):
         self._version += key != self._policy_key
         self._policy_key = key
 
-        if self._greedy is not None:
-            best = warming_up or self._greedy.action(model._last_obs) == received
-            return np.asarray(np.full(count, exploration / space.n) + (1 - exploration) * best)
+        if self._greedy is None:
+            return list(self._sampled_chances(received, warming_up).tolist())
+        taken, floor = received.tolist(), exploration / int(model.action_space.n)
+        best = taken if warming_up else self._greedy.actions(model._last_obs)
+        return [floor + (1 - exploration) * (a == b) for a, b in zip(taken, best, strict=True)]
+
+    def _sampled_chances(self, received: Array, warming_up: bool) -> FloatArray:
+        model: Any = self.model
+        count, network, space = model.n_envs, self._network, model.action_space
         if getattr(model, "action_noise", None) is not None:
             return np.full(count, np.nan)
         if warming_up:

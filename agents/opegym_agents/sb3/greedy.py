@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
 from opegym_agents.sb3.network import Network
-from opegym_core.arrays import Array
 
 
 class GreedyWatcher:
@@ -23,18 +20,19 @@ class GreedyWatcher:
         # Passes made for training come from weights that are about to change.
         self._seen = None if module.training else (inputs[0], output)
 
-    def action(self, observation: Any) -> Array:
+    def actions(self, observation: Any) -> list[int]:
+        """This runs on every step, where lists cost less than small arrays."""
         seen, self._seen = self._seen, None
         if (
             seen is not None
             and not isinstance(observation, dict)
-            and np.array_equal(seen[0].cpu().numpy(), observation)
+            and seen[0].numpy(force=True).tobytes() == observation.tobytes()
         ):
             values = seen[1] if seen[1].ndim == 2 else seen[1].mean(dim=1)
-            return np.asarray(values.cpu().numpy().argmax(axis=1))
-        action = self._network.best_action(observation)
+            return [row.index(max(row)) for row in values.tolist()]
+        best: list[int] = self._network.best_action(observation).tolist()
         self._seen = None
-        return action
+        return best
 
     def stop(self) -> None:
         self._hook.remove()

@@ -1,0 +1,38 @@
+"""Run the benchmarks: `python benchmarks/run.py`, or name some of them.
+
+Peers are installed from PyPI into `.peers/`, each in its own environment, and must give our numbers
+before they are timed. Times are processor time on one thread.
+"""
+
+import argparse
+import importlib
+import os
+
+NAMES = [
+    "estimators",
+    "recording",
+    "environments",
+    "latent",
+    "learners",
+    "bandits",
+    "scaling",
+    "kills",
+    "checkpoints",
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    names = parser.parse_args().names
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    for name in names or NAMES:
+        benchmark = importlib.import_module(name)
+        print(f"\n{name}: {benchmark.__doc__}", flush=True)
+        benchmark.main()
+
+
+if __name__ == "__main__":
+    main()
