@@ -61,6 +61,7 @@ class Report:
             assumed=assumed,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
             log=self._first.evidence.source,
+            sharded=not isinstance(self._first.evidence.source, Log),
             gamma=self._first.gamma,
             adapts=self._first.evidence.adapts,
         )

@@ -63,16 +63,23 @@ class Sensitivity:
 
     def assumption_free(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Episodes that stray from the target could have earned anything from then on."""
-        log, share = self.log, weight / weight.sum()
-        agreeing = self._agreement * share[log.episode]
-        ended = np.cumsum(totals(log.lengths, agreeing[log.last_rows], self._steps + 1))[:-1]
-        strayed = 1 - totals(log.step, agreeing, self._steps) - ended
-        earned = totals(log.step, agreeing * sign * log.reward, self._steps)
-        return float(self._discount @ (earned + strayed * self._floor[sign]))
+        earned, strayed = self._agreement
+        return float(weight @ (sign * earned + strayed * self._floor[sign]) / weight.sum())
 
     @cached_property
-    def _agreement(self) -> FloatArray:
-        return plain_weights(log_weights(self.log, self._taken))
+    def _agreement(self) -> tuple[FloatArray, FloatArray]:
+        """By episode: what the target would have earned with it, and the discounted steps apart."""
+        log = self.log
+        agreeing = plain_weights(log_weights(log, self._taken))
+        discounted, left = (
+            agreeing * self._discount[log.step],
+            np.cumsum(self._discount[::-1])[::-1],
+        )
+        after_end = agreeing[log.last_rows] * np.append(left, 0)[log.lengths]
+        earned, together = (
+            np.add.reduceat(discounted * x, log.first_rows) for x in (log.reward, 1)
+        )
+        return earned, left[0] - together - after_end
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """The least weighted mean of each step's reward, whatever the confounder remembers."""
