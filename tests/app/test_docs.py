@@ -8,6 +8,7 @@ import pytest
 
 import opegym_core.model
 import opegym_core.policy
+from opegym_evaluators.options import Options
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,3 +49,18 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", [opegym_core.model, opegym_core.policy])
 def test_docstring_examples(module):
     assert doctest.testmod(module).failed == 0
+
+
+def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^opegym (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert lines
+    for line in lines:
+        assert cli(*line.split()).status == 0, line
+
+
+def test_the_references_are_complete():
+    api, index = ((ROOT / "docs" / name).read_text() for name in ("api.md", "index.md"))
+    names = [*opegym.__all__, *Options.__dataclass_fields__]
+    assert [name for name in names if not re.search(rf"[` ]{name}[`(=]", api)] == []
+    assert [page.name for page in PAGES[1:] if f"({page.name})" not in index] == ["index.md"]

@@ -191,3 +191,11 @@ def test_a_given_q_enters_the_doubly_robust_formula():
     assert estimate.value == pytest.approx(np.mean(values), abs=1e-12)
     with pytest.raises(opegym.OpegymError, match="q must have shape"):
         opegym.evaluate(log, target, method="dr", q=q.T)
+
+
+def test_the_command_line_scans_a_large_folder_unless_told_to_load_it(tmp_path, cli, monkeypatch):
+    sharded(problem("hidden")[0], tmp_path)
+    monkeypatch.setattr("opegym.cli.inputs._MOST_STEPS_IN_MEMORY", 100)
+    command = ("evaluate", tmp_path, "--policy", "never-fix", "--method", "bounds")
+    assert "--in-memory" in cli(*command).err
+    assert cli(*command, "--in-memory").status == 0

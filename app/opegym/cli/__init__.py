@@ -1,7 +1,9 @@
 """The command line. Results go to standard output, and bad input exits with status 2."""
 
+import importlib.metadata
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -10,7 +12,6 @@ from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
 app = typer.Typer(
-    help="What a policy is worth before you run it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -26,6 +27,22 @@ for _command in (
     study.study,
 ):
     app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("opegym"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """What a policy is worth before you run it."""
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -20,7 +20,7 @@ def demo(
         str | None, typer.Option("--plot", "--save", metavar="FILE", help="Save the picture.")
     ] = None,
 ) -> None:
-    """See standard evaluation go wrong on a confounded log, and opegym get it right."""
+    """See naive evaluation fail on a confounded log, and ours work."""
     from opegym_evaluators.evaluation import answer
 
     env = gym.make("Maintenance-POMDP-v0")

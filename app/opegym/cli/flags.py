@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from opegym_core.errors import OpegymError
+from opegym_core.reading.read import ROLES
 
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]
@@ -65,7 +66,11 @@ READING: Flags = {
     "decimal": (str, "A text file's decimal mark, where that is ambiguous."),
 }
 ESTIMATING: Flags = {
-    "method": (str, "The estimator. The default, auto, picks a valid one."),
+    "method": (
+        str,
+        "auto (the default) picks a valid one of is, pdis, wis, wpdis, model, fqe, dr, wdr, proximal, "
+        "proximal-history, decoupled, latent, bounds, adaptive and certified.",
+    ),
     "gamma": (float, "The discount. Default 1."),
     "level": (float, "The interval's level. Default 0.95."),
     "seed": (int, "The seed for resampling and fitting. Default 0."),
@@ -80,6 +85,7 @@ ESTIMATING: Flags = {
     "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
+    "in_memory": (bool, "Load a large folder of shards whole, for methods that need that."),
     "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
     "workers": (int, "For a folder of shards: how many local threads to use."),
     "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
@@ -104,7 +110,9 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
             inspect.Parameter(
                 name,
                 inspect.Parameter.KEYWORD_ONLY,
-                default=typer.Option(None, help=text, show_default=False),
+                default=typer.Option(
+                    None, help=text, show_default=False, metavar=_metavar(name, kind)
+                ),
                 annotation=kind | None,
             )
             for flags in groups.values()
@@ -115,6 +123,12 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def _metavar(name: str, kind: type) -> str | None:
+    if name in ROLES:
+        return "COLUMN"
+    return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)
 
 
 def literal(text: str) -> Any:

@@ -37,7 +37,9 @@ def open_or_scan(
             "Shards describe themselves, so --scheduler and --workers take no column flags."
         )
     if asked or (
-        not declares and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
+        not (declares or estimating.get("in_memory"))
+        and Path(path).is_dir()
+        and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
     ):
         return api.scan_log(path, **reading)
     return open_log(path, reading)
@@ -53,7 +55,8 @@ def _steps_in(folder: Path) -> int:
 
 def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
     """Return the flags under `evaluate`'s names. The flag --propensity already names a column."""
-    return {("propensity" if name == "propensities" else name): x for name, x in estimating.items()}
+    options = {name: value for name, value in estimating.items() if name != "in_memory"}
+    return {("propensity" if name == "propensities" else name): x for name, x in options.items()}
 
 
 def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:

@@ -40,7 +40,7 @@ def oful(
         str | None, typer.Option(metavar="LOG", help="Replay this log, which has all features.")
     ] = None,
     replay_observation: Annotated[
-        list[str] | None, typer.Option(help="The replayed log's feature columns.")
+        list[str] | None, typer.Option(metavar="COLUMN", help="The replayed log's feature columns.")
     ] = None,
     rounds: Annotated[
         int | None, typer.Option(help="By default 10,000, or all that a replay supports.")
