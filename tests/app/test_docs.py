@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import opegym
 import opegym_core.model
 import opegym_core.policy
 from opegym_evaluators.options import Options
