@@ -23,13 +23,17 @@ class Belief(NamedTuple):
     gain: FloatArray
 
 
+def solutions(matrices: FloatArray, values: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the shortest w with M w = b, and the projection on M's kernel, for M of any rank."""
+    inverse = np.linalg.pinv(matrices, rtol=1e-10)
+    return np.matvec(inverse, values), np.eye(matrices.shape[-1]) - inverse @ matrices
+
+
 def hard(
-    gram: FloatArray, response: FloatArray, ridge: float, matrices: FloatArray, values: FloatArray
+    gram: FloatArray, response: FloatArray, ridge: float, anchor: FloatArray, kernel: FloatArray
 ) -> Belief:
-    """Line 5 of the slides' Algorithm 1: ridge regression subject to M w = b, for M of any rank."""
-    identity, inverse = np.eye(gram.shape[1]), np.linalg.pinv(matrices, rtol=1e-10)
-    anchor, kernel = np.matvec(inverse, values), identity - inverse @ matrices
-    information = identity + kernel @ gram @ kernel / ridge
+    """Line 5 of the slides' Algorithm 1: ridge regression among the `solutions` of M w = b."""
+    information = np.eye(gram.shape[1]) + kernel @ gram @ kernel / ridge
     shape = kernel @ np.linalg.inv(information) @ kernel / ridge
     weights = anchor + np.matvec(shape, response - np.matvec(gram, anchor))
     return Belief(weights, shape, np.linalg.slogdet(information)[1])

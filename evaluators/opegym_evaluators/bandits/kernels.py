@@ -10,6 +10,7 @@ from opegym_core.arrays import FloatArray, IntArray
 
 LARGEST_VALUE = 1e12
 REFUSED = -1
+_BLOCK = 64
 _REORDER = {"reassoc", "contract"}  # Lets sums vectorise, and still notices NaN.
 
 
@@ -21,51 +22,78 @@ def _usable(x: FloatArray) -> bool:
     return fine
 
 
-@njit(cache=True, fastmath=_REORDER, error_model="numpy")
-def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, luck: FloatArray) -> int:
-    """Return the arm with the best score. `luck` is empty, or one normal draw an arm for Thompson."""
-    if not _usable(x):
-        return REFUSED
-    features, triangle = len(x), len(x) * (len(x) + 1) // 2
-    noise, alpha, confidence, bias = tuning[0], tuning[1], tuning[2], tuning[3]
-    products, start = np.empty(triangle), 0
-    for i in range(features):
-        line, rest = products[start : start + features - i], x[i:]
+@njit(cache=True, fastmath=_REORDER)
+def _dot(short: FloatArray, long: FloatArray) -> float:
+    total = 0.0
+    for i in range(len(short)):
+        total += short[i] * long[i]
+    return total
+
+
+@njit(cache=True)
+def _fill_products(x: FloatArray, products: FloatArray) -> None:
+    """Write the terms whose dot product with A's upper triangle is xᵀAx."""
+    start = 0
+    for i in range(len(x)):
+        line, rest = products[start:], x[i:]
         for j in range(len(rest)):
             line[j] = 2 * rest[0] * rest[j]
         line[0] /= 2
         start += len(rest)
-    best, best_score = 0, -np.inf
-    for arm in range(len(table)):
-        row, weights = table[arm], table[arm, triangle:]
-        variance = mean = 0.0
-        for i in range(triangle):
-            variance += row[i] * products[i]
-        for i in range(features):
-            mean += weights[i] * x[i]
-        radius = (
-            0.5 * noise * luck[arm]
-            if len(luck)
-            else alpha * (noise * np.sqrt(confidence + row[-3]) + bias)
-        )
-        score = mean + radius * np.sqrt(max(variance, 0.0))
-        if score > best_score:
-            best, best_score = arm, score
+
+
+@njit(cache=True)
+def _radius(tuning: FloatArray, gain: float) -> float:
+    noise, alpha, confidence, bias = tuning[0], tuning[1], tuning[2], tuning[3]
+    return float(alpha * (noise * np.sqrt(confidence + gain) + bias))
+
+
+@njit(cache=True)
+def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
+    """A tie, up to rounding, goes to the first arm, so that `choose` and `play` agree."""
+    best, to_beat = 0, -np.inf
+    for arm in range(len(means)):
+        score = means[arm] + radii[arm] * np.sqrt(max(variances[arm], 0.0))
+        if score > to_beat:
+            best, to_beat = arm, score + 1e-12 * abs(score)
     return best
 
 
-@njit(cache=True, fastmath=_REORDER, error_model="numpy")
+@njit(cache=True)
+def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, luck: FloatArray) -> int:
+    """Return the arm with the best score. `luck` is empty, or one normal draw an arm for Thompson."""
+    if not _usable(x):
+        return REFUSED
+    products, scores = np.empty(len(x) * (len(x) + 1) // 2), np.empty((3, len(table)))
+    _fill_products(x, products)
+    for arm in range(len(table)):
+        row = table[arm]
+        scores[0, arm], scores[1, arm] = _dot(x, row[len(products) :]), _dot(products, row)
+        scores[2, arm] = 0.5 * tuning[0] * luck[arm] if len(luck) else _radius(tuning, row[-3])
+    return _best(scores[0], scores[1], scores[2])
+
+
+@njit(cache=True)
 def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
-    """Apply one observation by a rank-one update, or change nothing and return False."""
+    """Apply one observation, or change nothing and return False."""
     if not (_usable(x) and abs(reward) <= LARGEST_VALUE):
         return False
-    features, triangle, row = len(x), len(x) * (len(x) + 1) // 2, table[arm]
+    _rank_one(table[arm], x, reward, np.empty(len(x)))
+    return True
+
+
+@njit(cache=True, fastmath=_REORDER, error_model="numpy")
+def _rank_one(
+    row: FloatArray, x: FloatArray, reward: float, direction: FloatArray
+) -> tuple[float, float]:
+    """Set `direction` to u = Ax. Return the multiples of u added to ŵ and of uuᵀ taken from A."""
+    features, triangle = len(x), len(x) * (len(x) + 1) // 2
     weights, response, gram = (
         row[triangle:],
         row[triangle + features :],
         row[triangle + 2 * features :],
     )
-    direction, start = np.zeros(features), 0
+    direction[:], start = 0.0, 0
     for i in range(features):
         line, rest, later, total = row[start:], x[i:], direction[i:], 0.0
         for j in range(len(rest)):
@@ -95,7 +123,7 @@ def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
     row[-3] += np.log1p(leverage)
     row[-2] += reward * reward
     row[-1] += 1
-    return True
+    return error / (1 + leverage), 1 / (1 + leverage)
 
 
 @njit(cache=True)
@@ -106,9 +134,34 @@ def play(
     rewards: FloatArray,
     luck: FloatArray,
 ) -> IntArray:
-    """Choose and update on checked contexts. Only the chosen arm's reward is read."""
-    arms = np.empty(len(contexts), np.int64)
-    for t in range(len(contexts)):
-        arms[t] = choose(table, tuning, contexts[t], luck[t])
-        update(table, contexts[t], arms[t], rewards[t, arms[t]])
+    """Choose and update on checked contexts. Only the chosen arm's reward is read.
+
+    Two matrix products score a block of rounds, and each update corrects its arm's later scores.
+    """
+    rounds, features = contexts.shape
+    triangle = features * (features + 1) // 2
+    arms, direction = np.empty(rounds, np.int64), np.empty(features)
+    products = np.empty((min(rounds, _BLOCK), triangle))
+    radii = np.array([_radius(tuning, gain) for gain in table[:, -3]])
+    shapes = table[:, :triangle].copy()
+    for first in range(0, rounds, _BLOCK):
+        block = contexts[first : first + _BLOCK]
+        for i in range(len(block)):
+            _fill_products(block[i], products[i])
+        means = block @ table[:, triangle : triangle + features].copy().T
+        variances = products[: len(block)] @ shapes.T
+        for i in range(len(block)):
+            t = first + i
+            for each in range(luck.shape[1]):
+                radii[each] = 0.5 * tuning[0] * luck[t, each]
+            arms[t] = arm = _best(means[i], variances[i], radii)
+            gain, shrink = _rank_one(table[arm], block[i], rewards[t, arm], direction)
+            radii[arm] = _radius(tuning, table[arm, -3])
+            for later in range(i + 1, len(block)):
+                along = _dot(direction, block[later])
+                means[later, arm] += gain * along
+                variances[later, arm] -= shrink * along * along
+        for arm in range(len(table)):
+            for i in range(triangle):
+                shapes[arm, i] = table[arm, i]
     return arms

@@ -241,11 +241,12 @@ class OFUL(Learner):
             if s.settings.constraints == "soft":
                 s.believe(beliefs.soft(gram, response, variance, s.fit, s.queries))
             else:
-                s.believe(beliefs.hard(gram, response, variance, s.matrices, s.values))
+                s.solutions = s.solutions or beliefs.solutions(s.matrices, s.values)
+                s.believe(beliefs.hard(gram, response, variance, *s.solutions))
             norm = math.sqrt(s.features) if s.settings.norm is None else s.settings.norm
             noise, confidence = math.sqrt(variance), 2 * math.log(len(s.table) / s.settings.delta)
             s.tuning = np.array([noise, s.settings.alpha, confidence, noise * norm])
-            s.next_refit = max(s.rounds + 1, math.ceil(1.25 * s.rounds))
+            s.next_refit = max(s.rounds + 1, math.ceil(1.5 * s.rounds))
         s.next_pause = min(s.next_refit, epoch_end, s.rounds + len(s.waiting))
 
     def _estimate_constraints(self) -> None:
@@ -253,22 +254,21 @@ class OFUL(Learner):
         s.matrices = offline.constraint_matrices(s.fit, s.queries, regress=not s.settings.restart)[
             0
         ]
-        s.values = offline.whitened_b(s.fit)
+        s.values, s.solutions = offline.whitened_b(s.fit), None
 
     def _noise_variance(self) -> float:
         """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size."""
         s = self._state
         squares, counts = s.table[:, -2], s.table[:, -1]
         guess = s.fit.pooled_variance or float(squares.sum()) / max(s.rounds, 1) or 1.0
-        scales, directions = np.linalg.eigh(s.view("gram"))
-        kept = scales > 1e-10 * scales[:, -1:]
-        explained = (
-            np.matvec(directions.mT, s.view("response")) ** 2 / np.where(kept, scales, np.inf)
-        ).sum(axis=1)
-        residual = np.maximum(squares - explained, 0).sum()
-        return float(
-            (_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + counts.sum() - kept.sum())
-        )
+        spare = counts > s.features
+        gram, response = s.view("gram")[spare], s.view("response")[spare]
+        # A slight ridge makes collinear features solvable.
+        gram += 1e-10 * (gram + (gram == 0)) * np.eye(s.features)
+        explained = np.vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
+        residual = np.maximum(squares[spare] - explained, 0).sum()
+        freedom = (counts[spare] - s.features).sum()
+        return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + freedom))
 
 
 def _unusable(what: str, found: object) -> OpegymError:

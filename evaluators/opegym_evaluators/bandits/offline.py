@@ -133,14 +133,18 @@ class QueryMoments:
 
     def plus(self, contexts: FloatArray, chances: FloatArray) -> "QueryMoments":
         """Add queries. A sampled action is a row of `chances` with a single 1."""
-        arms, observed, features = self.cross.shape
-        outer = contexts[:, :observed, None] * contexts[:, None, :]
-        cross = chances.T @ outer.reshape(len(outer), observed * features)
-        squared = (chances**2).T @ outer[:, :, :observed].reshape(len(outer), observed * observed)
+        observed = self.cross.shape[1]
+        cross, squared = np.empty_like(self.cross), np.empty_like(self.squared)
+        columns, squares = np.ascontiguousarray(contexts.T), chances**2
+        for i in range(observed):  # Row by row, to stay in the cache and use the symmetry.
+            products = columns[i] * columns[i:]
+            cross[:, i, i:] = (products @ chances).T
+            squared[:, i, i:] = (products[: observed - i] @ squares).T
+            cross[:, i, :i], squared[:, i, :i] = cross[:, :i, i], squared[:, :i, i]
         return QueryMoments(
             self.count + len(contexts),
-            self.cross + cross.reshape(self.cross.shape),
-            self.squared + squared.reshape(arms, observed, observed),
+            self.cross + cross,
+            self.squared + squared,
         )
 
     def r12(self, fit: OfflineFit) -> FloatArray:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import os
 import zipfile
@@ -45,19 +46,14 @@ class State:
     rounds: int = 0
     next_refit: int = 0
     next_pause: int = 0
+    solutions: tuple[FloatArray, FloatArray] | None = None  # Of M w = b; a cache, never saved.
 
     def view(self, name: str, table: FloatArray | None = None) -> FloatArray:
         d = self.features
-        parts = np.split(
-            self.table if table is None else table,
-            np.cumsum([d * (d + 1) // 2, d, d, d * d]),
-            axis=1,
-        )
-        return (
-            parts[3].reshape(-1, d, d)
-            if name == "gram"
-            else parts[("triangle", "weights", "response").index(name)]
-        )
+        ends = [0, *itertools.accumulate([d * (d + 1) // 2, d, d, d * d])]
+        index = ("triangle", "weights", "response", "gram").index(name)
+        part = (self.table if table is None else table)[:, ends[index] : ends[index + 1]]
+        return part.reshape(-1, d, d) if name == "gram" else part
 
     def believe(self, belief: Belief) -> None:
         self.view("triangle")[:] = belief.shape[:, *np.triu_indices(self.features)]
