@@ -225,8 +225,6 @@ class Evidence:
     @cached_property
     def logger_remembers(self) -> bool:
         """Without propensities, the sign that the logger saw more: the step before predicts it."""
-        if self.has_true_propensities or self.longest < 3:
-            return False
         return independence.logger_memory_p(self) < independence.LEVEL
 
     @cached_property

@@ -14,7 +14,7 @@ from opegym_evaluators.question import Question
 
 _FEW_OBSERVATIONS, _MOST_LATENT_OBSERVATIONS = 8, 40
 _QUICK_FIT = 500_000  # Steps.
-_CLEARLY = 1e-4
+_CLEARLY, _HINT = 1e-4, 0.05
 
 
 class Plan(NamedTuple):
@@ -30,18 +30,19 @@ def plan(question: Question) -> Plan:
             "The log or the target does not fit in a table of counts", ["wdr", "wpdis"], "fqe"
         )
 
+    plain = "adaptive" if log.adapts else "model"
     if not (log.hides_state or log.logger_saw_more):
         if question.options.learned:
             return Plan("The target was learned from this log", ["adaptive"])
+        if not log.clearly_adapts and _hidden_state_explains_logger(question):
+            return Plan("The logger acted on a state that the log omits", ["latent"], plain)
         if log.adapts:
             return Plan("The logger changed as it went", ["adaptive"])
-        if _hidden_state_explains_logger(question):
-            return Plan("The logger acted on a state that the log omits", ["latent"], "model")
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
     near_miss = log.hidden_state_p >= _CLEARLY and not log.logger_saw_more
-    plain = ("adaptive" if log.adapts else "model") if near_miss else None
+    fallback = plain if near_miss else None
     modelled = (
         log.hides_state
         and not log.clearly_adapts
@@ -50,12 +51,14 @@ def plan(question: Question) -> Plan:
     latent = ["latent"] if modelled else []
     if log.has_true_propensities:
         reason = "The log omits part of the state, but its propensities keep weights valid"
-        return Plan(reason, [*latent, "wdr", "wpdis"], plain)
+        return Plan(reason, [*latent, "wdr", "wpdis"], fallback)
 
     proxy = "decoupled" if isinstance(log.info.observation_space, Product) else "proximal-history"
     methods = [*latent, proxy] if modelled else []
     return Plan(
-        "The log omits part of the state and has no true propensities", methods, plain or "bounds"
+        "The log omits part of the state and has no true propensities",
+        methods,
+        fallback or "bounds",
     )
 
 
@@ -64,4 +67,9 @@ def _hidden_state_explains_logger(question: Question) -> bool:
     log, states = question.evidence, question.evidence.numbering.states
     quick = isinstance(log.source, Log) and log.steps <= _QUICK_FIT
     small = max(states, log.numbering.actions) <= _FEW_OBSERVATIONS
-    return quick and small and log.logger_remembers and fit_for(question).hidden_states <= states
+    if not (quick and small and log.longest >= 3) or log.has_true_propensities:
+        return False
+    if log.logger_remembers:
+        return fit_for(question).hidden_states <= states
+    # A mere hint needs more from the fit: fewer states than observations explain the whole log.
+    return log.hidden_state_p < _HINT and 1 < fit_for(question).hidden_states < states

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import zlib
 
 import gymnasium as gym
 import numpy as np
@@ -172,3 +173,24 @@ def test_a_loggers_habit_is_not_taken_for_hidden_state():
         log, target, _ = SCENARIOS["habitual-logger"].draw(np.random.default_rng(seed))
         assert opegym.evaluate(log, target).method == "model"
         assert opegym.evaluate(log, target, method="latent").verdict == "doubtful"
+
+
+@pytest.mark.parametrize(("ceiling", "heavy"), [(np.inf, True), (150, False)])
+def test_weights_that_crowd_under_a_ceiling_are_not_a_heavy_tail(ceiling, heavy):
+    quantiles = (np.arange(4000) + 0.5) / 4000
+    weights = quantiles**-0.75 if heavy else np.minimum(quantiles**-1.6 / 100, ceiling)
+    weights = np.maximum(weights / weights.mean(), 0.01)
+    rows = {"observation": np.zeros(4000), "action": np.arange(4000) % 2, "reward": quantiles}
+    log = opegym.read_log(rows | {"propensity": np.minimum(0.5 / weights, 1)})
+    found = opegym.evaluate(log, "uniform", method="wis", propensity="recorded")
+    assert (found.diagnostics["weight_tail_index"] > 0.7) == heavy
+
+
+def test_a_chance_sign_of_drift_does_not_hide_a_logger_that_sees_the_state():
+    log, target, truth = SCENARIOS["random-hidden-state"].draw(
+        np.random.default_rng([3, zlib.crc32(b"{'scenario': 'random-hidden-state'}"), 52])
+    )
+    found = opegym.evaluate(log, target)
+    assert found.method == "latent"
+    assert truth in found.interval
+    assert truth not in opegym.evaluate(log, target, method="adaptive").interval

@@ -64,8 +64,11 @@ def _tail_index(logs: FloatArray) -> float:
     top = int(min(len(positive) / 5, 3 * math.sqrt(len(positive))))
     if top < 5:
         return 0.0
-    largest = np.partition(positive, -top - 1)[-top - 1 :]
-    return float(largest[1:].mean() - largest[0])
+    largest = np.sort(np.partition(positive, -top - 1)[-top - 1 :])
+    # Weights that crowd under a ceiling have no tail, however widely the lesser ones spread. In a
+    # real tail, the ten largest alone give under half the index only 3% of the time.
+    wide, tip = (float(part[1:].mean() - part[0]) for part in (largest, largest[-11:]))
+    return min(wide, 2 * tip)
 
 
 def _allow_for_missing_mass(question: Question, answer: Answer, missing: float) -> None:
