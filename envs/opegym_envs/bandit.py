@@ -1,5 +1,6 @@
 """Confounded-Bandit-v0: what is an old log worth, if it shows only some of the features?"""
 
+import math
 from array import array
 from typing import Any
 
@@ -44,6 +45,18 @@ class LinearPolicy(Policy):
         odds = np.exp(scores - scores.max(axis=1, keepdims=True))
         odds *= (1 - self._exploration) / odds.sum(axis=1, keepdims=True)
         return np.asarray(odds + self._exploration / arms)
+
+
+def _gaussians(count: int, rng: np.random.Generator) -> Array:
+    """Box and Muller's transform in single precision, which vectorises where NumPy's sampler cannot."""
+    bits = rng.integers(2**64, size=(count + 1) // 2, dtype=np.uint64).view(np.int32)
+    pairs = bits.astype(np.float32).reshape(2, -1)
+    pairs *= 2.0**-31
+    radius, angle = np.sqrt(-2 * np.log(np.abs(pairs[0]) + 2.0**-32)), np.pi * pairs[1]
+    np.cos(angle, out=pairs[0])
+    np.sin(angle, out=pairs[1])
+    pairs *= radius
+    return pairs.ravel()[:count]
 
 
 class ConfoundedBanditEnv(SimulatedEnv):
@@ -102,15 +115,16 @@ class ConfoundedBanditEnv(SimulatedEnv):
 
     def contexts(self, count: int, rng: np.random.Generator) -> FloatArray:
         """Draw contexts: an intercept, then equally correlated Gaussians, all over √features."""
-        draws = rng.standard_normal((count, self.features))
-        shared = draws[:, :1] * np.sqrt(self._correlation / self.features)
-        draws *= np.sqrt((1 - self._correlation) / self.features)
+        draws = _gaussians(count * self.features, rng).reshape(self.features, count)
+        shared = draws[0] * math.sqrt(self._correlation / self.features)
+        draws *= math.sqrt((1 - self._correlation) / self.features)
         draws += shared
-        draws[:, 0] = 1 / np.sqrt(self.features)
-        return draws
+        contexts = draws.astype(np.float64)
+        contexts[0] = 1 / math.sqrt(self.features)
+        return contexts.T
 
     def _draw_rounds(self, count: int) -> list[tuple[Any, ...]]:
-        contexts = self.contexts(count, self.np_random)
+        contexts = np.ascontiguousarray(self.contexts(count, self.np_random))
         means = contexts @ self.weights.T
         noises = self.noise * self.np_random.standard_normal(count)
         shared = array("d", means.tobytes())  # Indexing it gives a float sooner than NumPy does.
@@ -151,12 +165,11 @@ class ConfoundedBanditEnv(SimulatedEnv):
         self, state: Array, step: IntArray, action: IntArray, rng: np.random.Generator
     ) -> Outcome:
         means = self.weights @ state.T
-        mean = means[action, np.arange(len(action))]
+        mean = means.take(action * len(action) + np.arange(len(action)))
         reward = mean + self.noise * rng.standard_normal(len(action))
         ended = np.ones(len(action), dtype=bool)
-        return Outcome(
-            state, np.zeros(state.shape), reward, ended, {"regret": means.max(axis=0) - mean}
-        )
+        blank = np.zeros(state.shape, order="F")  # Laid out as the contexts are.
+        return Outcome(state, blank, reward, ended, {"regret": means.max(axis=0) - mean})
 
     def scene(self, state: Any, step: int, observation: Any) -> Scene:
         return Scene(f"Context for {self.arms} arms", bars=tuple(state), visible_bars=self.observed)

@@ -42,7 +42,7 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
             self._step = np.zeros(self.num_envs, dtype=np.int64)
             self._ended = np.zeros(self.num_envs, dtype=bool)
             info = _with_masks(found, ~self._ended)
-        return self._observation.copy(), info
+        return np.copy(self._observation), info
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         if self._state is None:
@@ -71,7 +71,7 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         if restarts:
             outcome.reward[restarting] = 0
             info |= self._restart(self._state, restarting)
-        return self._observation.copy(), outcome.reward, self._ended.copy(), nothing, info
+        return np.copy(self._observation), outcome.reward, self._ended.copy(), nothing, info
 
     def _restart(self, state: Array, mask: BoolArray) -> dict[str, Array]:
         places = np.flatnonzero(mask)

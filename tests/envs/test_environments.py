@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from scipy import stats
 
 import opegym
 from opegym_envs import ENVIRONMENTS
@@ -130,3 +131,17 @@ def test_bandit_weights_follow_the_instance_alone_and_regret_is_noise_free():
     contexts = opegym.collect(env, "uniform", 40_000, seed=0).observation * np.sqrt(20)
     assert contexts[:, 0] == pytest.approx(1)
     assert np.cov(contexts[:, 1:3].T) == pytest.approx(np.array([[1, 0.3], [0.3, 1]]), abs=0.03)
+
+
+def test_bandit_contexts_are_equally_correlated_gaussians():
+    env = gym.make("Confounded-Bandit-v0", features=5, correlation=0.3).unwrapped
+    contexts = env.contexts(200_001, np.random.default_rng(0)) * np.sqrt(5)
+    assert contexts[:, 0] == pytest.approx(1)
+    varying = contexts[:, 1:]
+    assert np.cov(varying.T) == pytest.approx(0.3 + 0.7 * np.eye(4), abs=0.015)
+    for direction in np.random.default_rng(1).normal(size=(4, 4)):
+        assert stats.normaltest(varying @ direction).pvalue > 1e-3
+        assert_mean_near(varying @ direction, 0)
+    # Draws that share a radius must still be independent.
+    squares = np.column_stack([varying[:100_000], varying[100_000:200_000]]) ** 2
+    assert np.abs(np.corrcoef(squares.T)[:4, 4:]).max() < 0.015
