@@ -77,6 +77,11 @@ def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Pol
     def row(observation: Any) -> Any:
         parts = observation.values() if isinstance(observation, dict) else observation
         key = tuple(parts) if isinstance(observations, spaces.Product) else observation
+        if key not in table and observations == spaces.CONSTANT:
+            raise OpegymError(
+                "The policy depends on the observation, but the log has no observation column. "
+                "Name yours with observation= (--observation on the command line)."
+            )
         if key not in table:
             raise OpegymError(f"The policy has no entry for the observation {key!r}.")
         return (

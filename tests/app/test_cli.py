@@ -42,6 +42,8 @@ def test_collect_inspect_evaluate(cli, tmp_path):
         ("p.csv", "observation,1,0\n1,1,0\n0,0,1\n"),
         ("p.csv", ",0,1\n0,1,0\n1,0,1\n"),
         ("p.csv", "My policy\n\nObservation;Action\n1;1\n0;0\n"),
+        ("p.csv", "observation,0,1,\n0,1,0,\n1,0,1,\n"),
+        ("p.csv", "observation,0,1,Remarks\n0,1,0,checked\n1,0,1,\n"),
         ("p.npy", None),
     ],
 )
@@ -53,6 +55,21 @@ def test_policy_files(cli, saved, name, text):
         json.loads(found.out)["value"]
         == opegym.evaluate(opegym.read_log(saved), FIX_IF_HOT, method="pdis").value
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("wait,treat\n1,0\n0,1\n", "which observation each is for"),
+        ("observation,wait,treat\nlow,1,0\nhigh,,0.5\n", "line 3 sum to 0.5"),
+        ("observation,wait,treet\nlow,1,0\nhigh,0,1\n", "'treet'"),
+        ("observation,wait,treat\n", "no rows"),
+    ],
+)
+def test_unclear_policy_files_are_refused(cli, tmp_path, text, message):
+    (tmp_path / "log.csv").write_text("observation,action,reward\nlow,wait,0\nhigh,treat,1\n")
+    (tmp_path / "p.csv").write_text(text)
+    assert message in cli("evaluate", tmp_path / "log.csv", "--policy", tmp_path / "p.csv").err
 
 
 def test_sb3_file_as_policy(cli, saved):

@@ -59,4 +59,5 @@ def summary(log: Log | ShardedLog) -> dict[str, Any]:
 
 
 def _finding(found: bool, p_value: float) -> str:
-    return f"{'found' if found else 'no sign'} (p = {p_value:.2g})"
+    size = "< 1e-10" if p_value < 1e-10 else f"= {p_value:.2g}"
+    return f"{'found' if found else 'no sign'} (p {size})"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opegym_core import spaces
+from opegym_core.arrays import SUM_TOLERANCE
 from opegym_core.errors import OpegymError, listing
 from opegym_core.reading import values
 from opegym_core.reading.sources import open_table
@@ -54,6 +55,8 @@ def _is_data(first_line: Sequence[str], rows: int, observations: Space) -> bool:
 
 def from_table(table: Table, observations: Space, actions: Space) -> object:
     """Read observation columns, then either one column for each action or a column of actions."""
+    if not len(table.data):
+        raise OpegymError("The policy's table has a header but no rows.")
     names = table.data.column_names
     labels = list(actions.labels) if isinstance(actions, Finite) else []
     by_action = {label: found for label in labels if (found := table.find(label)) is not None}
@@ -66,6 +69,11 @@ def from_table(table: Table, observations: Space, actions: Space) -> object:
         order = list(by_action.values()) if len(by_action) == len(names) else names
         if len(by_action) == len(names) or table.data.column_names[0] == "column_1":
             numbers = np.column_stack([values.floats(table, name) for name in order])
+            if len(numbers) > 1 and table.lines is not None and _has_text_labels(observations):
+                raise OpegymError(
+                    "The policy's rows do not say which observation each is for. Add a first "
+                    f"column with the observations, which are {observations}."
+                )
             shape = (*spaces.table_shape(observations), -1) if len(numbers) > 1 else (-1,)
             return (
                 numbers.reshape(shape)
@@ -75,6 +83,10 @@ def from_table(table: Table, observations: Space, actions: Space) -> object:
     key_names = [name for name in names if name not in by_action.values()]
     chosen = None if by_action else table.find("action") or key_names[-1]
     key_names = [name for name in key_names if name != chosen]
+    # Remarks and empty columns may follow. Numbers there may be a misspelt action, so they stay.
+    last = max(names.index(name) for name in [*by_action.values(), chosen] if name is not None)
+    if len([name for name in key_names if name in names[:last]]) == keys:
+        key_names = [n for n in key_names if n in names[:last] or _has_numbers(table, n)]
     if len(key_names) != keys and not (observations == spaces.CONSTANT and not key_names):
         raise OpegymError(
             f"A policy's table needs {keys} observation column(s), then a column for each action "
@@ -85,7 +97,14 @@ def from_table(table: Table, observations: Space, actions: Space) -> object:
     rows: list[Any]
     if chosen is None:
         chances = np.column_stack([values.floats(table, name) for name in by_action.values()])
-        rows = [dict(zip(by_action, row, strict=True)) for row in np.nan_to_num(chances)]
+        chances[np.isnan(chances)] = 0
+        if (wrong := np.abs(chances.sum(axis=1) - 1) > SUM_TOLERANCE).any():
+            first = int(wrong.argmax())
+            raise OpegymError(
+                f"The policy's probabilities in {table.where(first)} sum to "
+                f"{chances[first].sum():.6g}, and must sum to 1. A blank counts as 0."
+            )
+        rows = [dict(zip(by_action, row, strict=True)) for row in chances]
     else:
         rows = [{_typed(x, actions): 1.0} for x in table.column(chosen).to_pylist()]
     if not key_names:
@@ -100,6 +119,18 @@ def from_table(table: Table, observations: Space, actions: Space) -> object:
         if policy.setdefault(key, row) != row:
             raise OpegymError(f"The policy's table has two different rows for {key!r}.")
     return policy
+
+
+def _has_text_labels(space: Space) -> bool:
+    parts = space.parts if isinstance(space, Product) else [space]
+    return any(isinstance(part, Finite) and isinstance(part.labels[0], str) for part in parts)
+
+
+def _has_numbers(table: Table, name: str) -> bool:
+    try:
+        return not np.isnan(values.floats(table, name)).all()
+    except OpegymError:
+        return False
 
 
 def _typed(text: object, space: Space) -> object:
