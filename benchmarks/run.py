@@ -18,6 +18,7 @@ NAMES = [
     "scaling",
     "kills",
     "checkpoints",
+    "training_logs",
 ]
 
 
