@@ -5,10 +5,12 @@ import dataclasses
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.question import Answer, Question
 
+UNTESTABLE = "No log can rule out a confounder without memory."
 NO_CONFOUNDER = (
     "The logger acted on nothing that affects outcomes and is missing from the observation. "
-    "No log can rule out a confounder without memory."
+    + UNTESTABLE
 )
+NO_OTHER_CONFOUNDER = "Nothing else moved both the logger and the outcomes. " + UNTESTABLE
 WHOLE_STATE = "The observation is the whole state."
 SAME_EVERY_STEP = "The dynamics are the same at every step."
 TRUE_PROPENSITIES = "The recorded propensities are the probabilities that the logger really used."

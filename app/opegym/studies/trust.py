@@ -68,7 +68,7 @@ def replicate(
             "kind": kind,
             "method": name,
             "chosen": e.method,
-            "names_confounder": validity.NO_CONFOUNDER in e.assumptions,
+            "names_confounder": any(validity.UNTESTABLE in said for said in e.assumptions),
         }
         | scored(e, truth)
         for name, e in found.items()

@@ -125,6 +125,7 @@ def _estimate(
     answer.assumptions += [
         f"There are {states} hidden states, and the reading depends on nothing but the present one.",
         "The logger acted on the hidden state, never on the reading or on earlier steps.",
+        validity.NO_OTHER_CONFOUNDER,
     ]
     if question.evidence.horizon is None:
         answer.assumptions += question.range_assumptions()

@@ -46,6 +46,7 @@ def estimate_latent(question: Question) -> Answer:
     }
     answer.assumptions += [
         f"{fit.hidden_states} hidden states explain the observations, the rewards and the logger's actions.",
+        validity.NO_OTHER_CONFOUNDER,
         validity.SAME_EVERY_STEP,
     ]
     if fit.fit_p < adequacy.LEVEL:
