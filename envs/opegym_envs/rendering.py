@@ -57,6 +57,7 @@ class Scene:
                     ha="center",
                     va="center",
                     parse_math=False,
+                    fontsize=10 if len(shown) <= 4 else 8,
                     color="white" if choice == now else _INK,
                     bbox={
                         "boxstyle": "round,pad=0.6",
