@@ -21,7 +21,7 @@ def checkpoints(model, steps, count):
         yield frozen
 
 
-def compare(name, models, logger, episodes):
+def compare(name, models, logger, episodes, runs):
     log = opegym.collect(gym.make_vec(name, 50, "sync"), models[logger], episodes, seed=0)
     targets = {
         f"checkpoint {n}" + " (logger)" * (n == logger): model for n, model in models.items()
@@ -29,9 +29,7 @@ def compare(name, models, logger, episodes):
     targets["logger, deterministic"] = opegym.from_sb3(models[logger], deterministic=True)
     print(f"{name}: {log}")
     for label, target in targets.items():
-        returns = opegym.collect(gym.make_vec(name, 100, "sync"), target, 1000, seed=1).returns(
-            GAMMA
-        )
+        returns = opegym.collect(gym.make_vec(name, 500), target, runs, seed=1).returns(GAMMA)
         truth, noise = returns.mean(), 2 * returns.std() / np.sqrt(len(returns))
         line = f"  {label:<24} Monte Carlo {truth:7.1f} ± {noise:4.1f}"
         for method in ("auto", "fqe"):
@@ -48,7 +46,7 @@ def main():
     saved = dict(
         enumerate(checkpoints(PPO("MlpPolicy", "CartPole-v1", n_steps=1024, seed=1), 1024, 10), 1)
     )
-    compare("CartPole-v1", {n: saved[n] for n in (1, 3, 4, 5, 6, 10)}, 5, 600)
+    compare("CartPole-v1", {n: saved[n] for n in (1, 3, 4, 5, 6, 10)}, 5, 600, 50_000)
     sac = SAC(
         "MlpPolicy",
         "Pendulum-v1",
@@ -57,4 +55,4 @@ def main():
         policy_kwargs={"net_arch": [64, 64]},
         seed=1,
     )
-    compare("Pendulum-v1", dict(enumerate(checkpoints(sac, 1500, 4), 1)), 3, 200)
+    compare("Pendulum-v1", dict(enumerate(checkpoints(sac, 1500, 4), 1)), 3, 200, 3000)
