@@ -1,5 +1,7 @@
 """OFUL against Open Bandit Pipeline's LinUCB at 30 features and 30 arms, and drift over long runs."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 
@@ -11,7 +13,7 @@ from timing import report, seconds
 
 
 def drawn(env, rounds, rng):
-    contexts = env.contexts(rounds, rng)
+    contexts = np.ascontiguousarray(env.contexts(rounds, rng))
     return contexts, contexts @ env.weights.T + env.noise * rng.standard_normal((rounds, 1))
 
 
@@ -28,25 +30,35 @@ def main():
         "Algorithm 1": {"constraints": "known", "matrices": true_matrices(env, rng, 100_000)},
         "soft": {"behavior": env.policies["behavior"]},
     }
-    if theirs := peers.run("obp", "linucb", contexts=contexts[:3000], rewards=rewards[:3000]):
-        ridge = opegym.OFUL(features=30, arms=30, constraints="none", noise=1)
+
+    def one_at_a_time(options):
+        learner = opegym.OFUL(log, features=30, **options)
+        for x, paid in zip(contexts, rewards, strict=True):
+            action = learner.choose(x)
+            learner.update(x, action, paid[action])
+
+    def whole(options):
+        opegym.OFUL(log, features=30, **options).run(contexts, rewards)
+
+    def timed():
+        return {
+            (f"{name}, {way} / LinUCB", goal): seconds(partial(play, options), 2) / len(contexts)
+            for way, play, goal in (
+                ("whole run", whole, 30),
+                ("one round at a time", one_at_a_time, 10),
+            )
+            for name, options in kinds.items()
+        }
+
+    given = {"contexts": contexts[:3000], "rewards": rewards[:3000]}
+    if pairs := peers.in_turns("obp", "linucb", timed, **given):
+        theirs, ridge = pairs[0][0], opegym.OFUL(features=30, arms=30, constraints="none", noise=1)
         for x, paid, action in zip(contexts, rewards, theirs["actions"], strict=False):
             ridge.update(x, action, paid[action])
         peers.same("ridge weights", ridge.weights, theirs["weights"])
-        for name, options in kinds.items():
-
-            def one_at_a_time(options=options):
-                learner = opegym.OFUL(log, features=30, **options)
-                for x, paid in zip(contexts, rewards, strict=True):
-                    action = learner.choose(x)
-                    learner.update(x, action, paid[action])
-
-            def whole(options=options):
-                opegym.OFUL(log, features=30, **options).run(contexts, rewards)
-
-            peer = theirs["seconds"] / 3000 * len(contexts)
-            report(f"{name}, one round at a time / LinUCB", peer / seconds(one_at_a_time, 2), 10)
-            report(f"{name}, whole run / LinUCB", peer / seconds(whole, 3), 30)
+        for what, goal in pairs[0][1]:
+            ratios = [found["seconds"] / 3000 / spent[what, goal] for found, spent in pairs]
+            report(what, np.median(ratios), goal)
 
     # The worst case: a million rank-one updates with none of the learner's periodic refits.
     state = opegym.OFUL(features=30, arms=30, constraints="none", noise=2)._state

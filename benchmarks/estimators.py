@@ -1,6 +1,7 @@
 """Estimates with their intervals against SCOPE-RL's and Open Bandit Pipeline's bare point estimates."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 
@@ -20,25 +21,28 @@ def against(peer, job, episodes, horizon, actions, goal, **settings):
     q = rng.normal(size=target.shape)
     rows = {"action": log.action, "reward": log.reward, "propensity": log.propensity}
     settings |= {"horizon": horizon} if horizon > 1 else {}
-    found = peers.run(peer, job, state=log.observation, target=target, q=q, **rows, **settings)
-    for method, theirs in (found or {}).items():
 
-        def ours(method=method):
-            # A new Log each time, so that nothing is kept from the run before.
-            fresh = dataclasses.replace(log)
-            return opegym.evaluate(
-                fresh, target, method=method, q=q, gamma=settings.get("gamma", 1)
-            )
+    def ours(method):
+        # A new Log each time, so that nothing is kept from the run before.
+        fresh = dataclasses.replace(log)
+        return opegym.evaluate(fresh, target, method=method, q=q, gamma=settings.get("gamma", 1))
 
-        peers.same(method, ours().value, theirs["value"])
-        spent = seconds(ours, 15)
-        report(
-            f"{method}, {episodes:,} × {horizon}, with interval / {peer}'s point",
-            theirs["seconds"] / spent,
-            goal,
+    def timed():
+        return {method: seconds(partial(ours, method), 5) for method in methods}
+
+    methods = ("pdis", "wpdis", "dr") if horizon > 1 else ("is", "wis", "dr")
+    given = {"state": log.observation, "target": target, "q": q, **rows, **settings}
+    pairs = peers.in_turns(peer, job, timed, **given)
+    for method in methods if pairs else ():
+        first = pairs[0][0][method]
+        peers.same(method, ours(method).value, first["value"])
+        point, bootstrap = (
+            np.median([theirs[method][kind] / spent[method] for theirs, spent in pairs])
+            for kind in ("seconds", "bootstrap")
         )
-        print(f"    against its bootstrap: {theirs['bootstrap'] / spent:.0f} times as fast")
-        report_memory(peak_bytes(ours), theirs["bytes"])
+        report(f"{method}, {episodes:,} × {horizon}, with interval / {peer}'s point", point, goal)
+        print(f"    against its bootstrap: {bootstrap:.0f} times as fast")
+        report_memory(peak_bytes(partial(ours, method)), first["bytes"])
 
 
 def main():

@@ -47,6 +47,16 @@ def run(peer, job, **arrays):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def in_turns(peer, job, ours, rounds=5, **arrays):
+    """Return pairs of the peer's report and of `ours()`, or none if the peer cannot be installed.
+
+    A shared machine's speed drifts, so callers take the median ratio of these pairs.
+    """
+    if python_of(peer) is None:
+        return []
+    return [(run(peer, job, **arrays), ours()) for _ in range(rounds)]
+
+
 def same(what, ours, theirs, tolerance=1e-9):
     if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance):
         raise AssertionError(f"{what}: we give {ours}, and the peer gives {theirs}")

@@ -25,9 +25,13 @@ def against_minari(folders):
             walk(env, actions.tolist())
         return env
 
-    if theirs := peers.run("minari", "minari_recording", actions=actions):
+    if pairs := peers.in_turns(
+        "minari", "minari_recording", partial(seconds, record), actions=actions
+    ):
+        theirs = pairs[0][0]
         peers.same("recorded observations", record().log.next_observation, theirs["value"])
-        report("Recording FrozenLake to disk / Minari", theirs["seconds"] / seconds(record), 50)
+        speed = np.median([found["seconds"] / spent for found, spent in pairs])
+        report("Recording FrozenLake to disk / Minari", speed, 50)
         report_memory(peak_bytes(record), theirs["bytes"])
 
 

@@ -47,6 +47,7 @@ class TabularEnv(SimulatedEnv):
         self.observe_step = flag("observe_step", observe_step)
         axes = spaces.table_shape(model.observation_space)
         self._readings = spaces.from_index(model.observation_space, np.arange(model.observations))
+        self._reading_rows: list[Array] = list(self._readings) if len(axes) > 1 else []
         self._plain = len(axes) == 1 and not observe_step
         if observe_step:
             if model.horizon is None:
@@ -116,7 +117,7 @@ class TabularEnv(SimulatedEnv):
     def _compound_observation(self) -> Array:
         if self.observe_step:
             return np.append(self._readings[self._reading], self._step)
-        return np.asarray(self._readings[self._reading].copy())
+        return self._reading_rows[self._reading].copy()
 
     def _draw_uniforms(self, count: int) -> list[float]:
         return list(self.np_random.random(count).tolist())

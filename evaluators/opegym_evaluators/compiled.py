@@ -1,4 +1,7 @@
-"""Loops over every row, compiled. Each reads its inputs once and builds nothing of their size."""
+"""Loops over every row, compiled. Each reads its inputs once and builds nothing of their size.
+
+Logs of one-step episodes have loops of their own, since an inner loop would cost more than its step.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +40,14 @@ def count_endings(
 ) -> int:
     """Count all, finished and truncated episodes by length. Return how many last steps pay."""
     paid, end = 0, 0
+    if len(lengths) == len(reward) > 0:
+        finished = cut = 0
+        for row in range(len(reward)):
+            paid += reward[row] != 0
+            finished += terminated[row] | truncated[row]
+            cut += truncated[row]
+        by_length[1] += np.array([len(reward), finished, cut])
+        return paid
     for episode, length in enumerate(lengths):
         end += length
         paid += reward[end - 1] != 0
@@ -93,6 +104,16 @@ def sum_weights(
     The payoff is r − Q + γV′, or r if `q` is empty. Tables are by (step or 0, state, action).
     """
     first, safe = 0, True
+    if len(lengths) == len(reward):
+        weight = paid = 0.0
+        for i in range(len(reward)):
+            if finished[i]:
+                w = target[0, state[i], action[i]] / propensity[i]
+                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                weight += w
+                paid += w * (reward[i] - q[0, state[i], action[i]] if len(q) else reward[i])
+        sums[0] += np.array([weight, paid, weight])
+        return safe
     for episode, length in enumerate(lengths):
         if finished[episode]:
             w = 1.0
@@ -110,6 +131,17 @@ def sum_weights(
             sums[length - 1, 2] += w
         first += length
     return safe
+
+
+@_loop
+def _add_term(terms: FloatArray, term: int, total: float, start: float, weight: float) -> None:
+    row = np.uint64(term)
+    terms[row, 0] += total
+    terms[row, 1] += start
+    terms[row, 2] += 1
+    terms[row, 3] += weight
+    terms[row, 4] += weight * weight
+    terms[row, 5] = max(terms[row, 5], weight)
 
 
 @_loop
@@ -135,6 +167,17 @@ def weigh_episodes(
     at its end; its first V; 1; its deciding weight and that squared; and keeps the largest of those.
     """
     first, safe = 0, True
+    if len(lengths) == len(reward):
+        scale, mean, tail = by_step[0, 0], by_step[0, 1], by_step[0, 2]
+        for i in range(len(reward)):
+            if finished[i]:
+                w = target[0, state[i], action[i]] / propensity[i]
+                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                payoff = reward[i] - q[0, state[i], action[i]] if len(q) else reward[i]
+                total = w * scale * (payoff - mean) - w * tail
+                _add_term(terms, term, total, v[0, state[i]] if len(q) else 0.0, w)
+            term = term + 1 if term + 1 < len(terms) else 0
+        return safe
     for episode, length in enumerate(lengths):
         if finished[episode]:
             w, deciding, total = 1.0, 1.0, 0.0
@@ -149,12 +192,8 @@ def weigh_episodes(
                         payoff += gamma * v[min(step + 1, len(v) - 1), state[first + step + 1]]
                 total += w * by_step[step, 0] * (payoff - by_step[step, 1])
                 deciding = w if step <= deciding_step else deciding
-            terms[term, 0] += total - w * by_step[length - 1, 2]
-            terms[term, 1] += v[0, state[first]] if len(q) else 0.0
-            terms[term, 2] += 1
-            terms[term, 3] += deciding
-            terms[term, 4] += deciding * deciding
-            terms[term, 5] = max(terms[term, 5], deciding)
+            total -= w * by_step[length - 1, 2]
+            _add_term(terms, term, total, v[0, state[first]] if len(q) else 0.0, deciding)
         first += length
         term = term + 1 if term + 1 < len(terms) else 0
     return safe
