@@ -15,7 +15,7 @@ def main():
     stepped = gym.wrappers.RecordEpisodeStatistics(env)  # Any wrapper forces real steps.
     for name in ("ucb-vi", "thompson", "sarsa"):
         runs = [partial(opegym.collect, runner, name, 1000, seed=0) for runner in (env, stepped)]
-        report(f"{name}: compiled / stepping", ratio(*runs, repeats=2), 30)
+        report(f"{name}: compiled / stepping", ratio(*runs, repeats=5), 30)
         totals = [
             [opegym.collect(e, name, 50, seed=s).reward.sum() for s in range(150)]
             for e in (env, stepped)

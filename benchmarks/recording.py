@@ -46,7 +46,7 @@ def in_training(folders):
             recorder = opegym.RecordCallback(next(folders)) if record else None
             agent("MlpPolicy", "CartPole-v1", seed=0).learn(4096, callback=recorder)
 
-        slowdown = ratio(partial(train, False), partial(train, True), repeats=8) - 1
+        slowdown = ratio(partial(train, False), partial(train, True)) - 1
         report(
             f"{agent.__name__} on CartPole: share of time that recording adds", slowdown, 0.1, True
         )

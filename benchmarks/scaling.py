@@ -39,7 +39,7 @@ def ten_times_the_steps():
             runs = (evaluating(x, method, "uniform") for x in (log[: len(log) // 10], log))
             report(
                 f"{method}: time for {log.steps:,} steps / for a tenth",
-                ratio(*runs, repeats=2),
+                ratio(*runs, repeats=3),
                 12,
                 True,
             )
@@ -60,7 +60,7 @@ def one_long_episode():
         runs = (evaluating(log, method, target) for log in logs)
         report(
             f"{method}: with one episode of 100,000 steps / all short, same steps",
-            ratio(*runs, repeats=2),
+            ratio(*runs, repeats=3),
             2,
             True,
         )

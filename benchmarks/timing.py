@@ -1,24 +1,29 @@
 """Timing and reporting for the benchmarks. Only ratios from one run mean anything."""
 
+import statistics
 import time
 import tracemalloc
+
+
+def _once(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
 def seconds(work, repeats=5):
     """Return the least processor time that `work` takes, after one run to warm up."""
     work()
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return min(times)
+    return min(_once(work) for _ in range(repeats))
 
 
-def ratio(ours, theirs, repeats=7):
-    """Return the seconds of `theirs` over those of `ours`, taking turns so that load hits both."""
-    pairs = [(seconds(ours, 1), seconds(theirs, 1)) for _ in range(repeats)]
-    return min(pair[1] for pair in pairs) / min(pair[0] for pair in pairs)
+def ratio(ours, theirs, repeats=21):
+    """Return the median, over turns, of the seconds of `theirs` over those of `ours`.
+
+    A shared machine's speed drifts, so only times taken side by side are compared.
+    """
+    ours(), theirs()
+    return statistics.median(_once(theirs) / _once(ours) for _ in range(repeats))
 
 
 def peak_bytes(work):

@@ -82,19 +82,18 @@ class Categorical:
         np.cumsum(rows, axis=1, out=edges[:, : rows.shape[1]])
         # Dividing by the total puts the last possible outcome's edge at exactly 1.
         edges[:, : rows.shape[1]] /= edges[:, rows.shape[1] - 1, None].copy()
-        self._edges = edges.ravel()
+        # A level holds the middle edge of each row, then of each half row, and so on.
+        halves = (self._width >> depth for depth in range(1, self._width.bit_length()))
+        self._levels = [edges[:, half - 1 :: 2 * half].ravel() for half in halves]
 
     def draw(self, rows: IntArray, rng: np.random.Generator) -> IntArray:
         """Return one outcome for each of the given rows."""
-        uniform = rng.random(len(rows))
-        place = rows * self._width
-        half = self._width // 2
-        while half > 1:
-            place += half * (uniform >= self._edges.take(place + (half - 1)))
-            half //= 2
-        place += uniform >= self._edges.take(place)
-        place &= self._width - 1
-        return place
+        uniform, place = rng.random(len(rows)), rows
+        for level in self._levels:
+            above = uniform >= level.take(place)
+            place = place + place
+            place += above
+        return place & (self._width - 1)
 
 
 def draw_each(probabilities: FloatArray, rng: np.random.Generator) -> IntArray:

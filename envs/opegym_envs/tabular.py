@@ -47,7 +47,9 @@ class TabularEnv(SimulatedEnv):
         self.observe_step = flag("observe_step", observe_step)
         axes = spaces.table_shape(model.observation_space)
         self._readings = spaces.from_index(model.observation_space, np.arange(model.observations))
-        self._reading_rows: list[Array] = list(self._readings) if len(axes) > 1 else []
+        self._reading_rows: list[Array] = (
+            list(self._readings) if len(axes) > 1 and not observe_step else []
+        )
         self._plain = len(axes) == 1 and not observe_step
         if observe_step:
             if model.horizon is None:
@@ -110,8 +112,10 @@ class TabularEnv(SimulatedEnv):
         self._step += 1
         if self._step == self.horizon:
             self._choices, ended = self._stopped, True
-        if not self._plain:
-            observation = self._compound_observation()
+        if self._plain:
+            return observation, reward, ended, False, {}
+        rows = self._reading_rows  # Used here directly, to save a call.
+        observation = rows[observation].copy() if rows else self._compound_observation()
         return observation, reward, ended, False, {}
 
     def _compound_observation(self) -> Array:

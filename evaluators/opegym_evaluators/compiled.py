@@ -70,8 +70,7 @@ def survey_rows(
     for row in range(len(reward)):
         low, high = min(low, reward[row]), max(high, reward[row])
         paid += reward[row] != 0
-    for row in range(len(propensity)):
-        p = propensity[row]
+        p = propensity[row] if len(propensity) else 0.0
         if p > 0:
             least, most, known = min(least, p), max(most, p), known + 1
             if len(state):
@@ -83,6 +82,16 @@ def survey_rows(
             inverse[s, a, 1] += w
             inverse[s, a, 2] += w * w
     return low, high, paid, least, most, known
+
+
+@_loop
+def _extreme(w: float) -> bool:
+    return not w < _HUGE or (w <= _TINY and w != 0)
+
+
+@_loop
+def _layer(step: int, layers: int) -> np.uint64:
+    return np.uint64(min(step, layers - 1))
 
 
 @_loop
@@ -103,34 +112,38 @@ def sum_weights(
 
     The payoff is r − Q + γV′, or r if `q` is empty. Tables are by (step or 0, state, action).
     """
-    first, safe = 0, True
+    first = 0
     if len(lengths) == len(reward):
         weight = paid = 0.0
         for i in range(len(reward)):
             if finished[i]:
                 w = target[0, state[i], action[i]] / propensity[i]
-                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                if _extreme(w):
+                    return False
                 weight += w
                 paid += w * (reward[i] - q[0, state[i], action[i]] if len(q) else reward[i])
         sums[0] += np.array([weight, paid, weight])
-        return safe
+        return True
     for episode, length in enumerate(lengths):
         if finished[episode]:
             w = 1.0
             for step in range(length):
                 row = np.uint64(first + step)
-                w *= target[min(step, len(target) - 1), state[row], action[row]] / propensity[row]
-                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                w *= target[_layer(step, len(target)), state[row], action[row]] / propensity[row]
+                if _extreme(w):
+                    return False
                 payoff = reward[row]
                 if len(q):
-                    payoff -= q[min(step, len(q) - 1), state[row], action[row]]
+                    payoff -= q[_layer(step, len(q)), state[row], action[row]]
                     if step + 1 < length:
-                        payoff += gamma * v[min(step + 1, len(v) - 1), state[first + step + 1]]
+                        payoff += (
+                            gamma * v[_layer(step + 1, len(v)), state[np.uint64(first + step + 1)]]
+                        )
                 sums[step, 0] += w
                 sums[step, 1] += w * payoff
             sums[length - 1, 2] += w
         first += length
-    return safe
+    return True
 
 
 @_loop
@@ -166,34 +179,38 @@ def weigh_episodes(
     With `by_step` as (scale, mean, tail), an episode adds Σ w · scale · (payoff − mean) − w · tail
     at its end; its first V; 1; its deciding weight and that squared; and keeps the largest of those.
     """
-    first, safe = 0, True
+    first = 0
     if len(lengths) == len(reward):
         scale, mean, tail = by_step[0, 0], by_step[0, 1], by_step[0, 2]
         for i in range(len(reward)):
             if finished[i]:
                 w = target[0, state[i], action[i]] / propensity[i]
-                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                if _extreme(w):
+                    return False
                 payoff = reward[i] - q[0, state[i], action[i]] if len(q) else reward[i]
                 total = w * scale * (payoff - mean) - w * tail
                 _add_term(terms, term, total, v[0, state[i]] if len(q) else 0.0, w)
             term = term + 1 if term + 1 < len(terms) else 0
-        return safe
+        return True
     for episode, length in enumerate(lengths):
         if finished[episode]:
             w, deciding, total = 1.0, 1.0, 0.0
             for step in range(length):
                 row = np.uint64(first + step)
-                w *= target[min(step, len(target) - 1), state[row], action[row]] / propensity[row]
-                safe &= (w < _HUGE) & ((w > _TINY) | (w == 0))
+                w *= target[_layer(step, len(target)), state[row], action[row]] / propensity[row]
+                if _extreme(w):
+                    return False
                 payoff = reward[row]
                 if len(q):
-                    payoff -= q[min(step, len(q) - 1), state[row], action[row]]
+                    payoff -= q[_layer(step, len(q)), state[row], action[row]]
                     if step + 1 < length:
-                        payoff += gamma * v[min(step + 1, len(v) - 1), state[first + step + 1]]
+                        payoff += (
+                            gamma * v[_layer(step + 1, len(v)), state[np.uint64(first + step + 1)]]
+                        )
                 total += w * by_step[step, 0] * (payoff - by_step[step, 1])
                 deciding = w if step <= deciding_step else deciding
             total -= w * by_step[length - 1, 2]
             _add_term(terms, term, total, v[0, state[first]] if len(q) else 0.0, deciding)
         first += length
         term = term + 1 if term + 1 < len(terms) else 0
-    return safe
+    return True
