@@ -3,6 +3,7 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
+from scipy import stats
 
 import opegym
 from support import assert_mean_near, maintenance
@@ -13,6 +14,8 @@ import torch  # noqa: E402
 from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
 from stable_baselines3.common.noise import NormalActionNoise  # noqa: E402
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize  # noqa: E402
+
+from opegym_agents.sb3.densities import BoundedGaussian  # noqa: E402
 
 torch.set_num_threads(1)
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
@@ -160,6 +163,28 @@ def test_frozen_model_gives_the_probabilities_that_training_used(name):
     diagnostics = opegym.evaluate(recorder.log, model, method="is").diagnostics
     assert diagnostics["mean_weight"] == pytest.approx(1, abs=1e-3)
     assert diagnostics["largest_weight"] == pytest.approx(1, abs=1e-3)
+
+
+def squashed(mean, deviation, count):
+    shape = np.ones((count, 1))
+    return BoundedGaussian(mean * shape, deviation * shape, np.array([-1.0]), np.array([2.0]), True)
+
+
+@pytest.mark.parametrize("mean", [0, -7.3, 8, 15])
+@pytest.mark.parametrize("deviation", [0.001, 1])
+def test_squashed_weights_hold_where_rounding_hides_the_gaussian(mean, deviation):
+    logger, target = (squashed(mean + shift * deviation, deviation, 20_000) for shift in (0, 0.5))
+    noise = np.random.default_rng(0).standard_normal((20_000, 1))
+    action = logger.action(noise).astype(np.float32)
+    assert logger.density(action).min() > 1e-6
+    assert np.mean(target.density(action) / logger.density(action)) == pytest.approx(1, abs=0.02)
+
+
+def test_squashed_density_is_the_change_of_variables():
+    raw = np.linspace(-4, 4, 9)
+    expected = stats.norm.pdf(raw, 0.3, 0.4) * np.cosh(raw) ** 2 / 1.5
+    found = squashed(0.3, 0.4, 9).density(0.5 + 1.5 * np.tanh(raw))
+    assert found == pytest.approx(expected, rel=1e-4, abs=0)
 
 
 def test_dqn_takes_its_greedy_action_as_often_as_recorded():

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from opegym_core.arrays import Array, FloatArray
 
-_LARGEST_TANH = 1 - float(np.finfo(np.float32).eps)
+_ROUNDING = float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,29 @@ class BoundedGaussian:
         return np.clip(raw, self.low, self.high)
 
     def density(self, action: Array) -> FloatArray:
-        value, stretch = action.reshape(self.mean.shape).astype(np.float64), np.ones(1)
-        if self.squashed:
-            half_range = (self.high - self.low) / 2
-            unit = np.clip((value - self.low) / half_range - 1, -_LARGEST_TANH, _LARGEST_TANH)
-            value, stretch = np.arctanh(unit), (1 - unit**2) * half_range
-        z = (value - self.mean) / self.deviation
-        parts = np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * self.deviation * stretch)
-        if not self.squashed:
-            # An action on a bound carries the mass of the whole tail beyond it.
-            parts = np.where(
-                value <= self.low, ndtr(z), np.where(value >= self.high, ndtr(-z), parts)
-            )
+        value = action.reshape(self.mean.shape).astype(np.float64)
+        parts = self._squashed_density(value) if self.squashed else self._clipped_density(value)
         return np.asarray(parts.prod(axis=1))
+
+    def _clipped_density(self, value: FloatArray) -> FloatArray:
+        """An action on a bound carries the mass of the whole tail beyond it."""
+        z = (value - self.mean) / self.deviation
+        inside = np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * self.deviation)
+        tail = ndtr(np.where(value <= self.low, z, -z))
+        return np.asarray(np.where((value <= self.low) | (value >= self.high), tail, inside))
+
+    def _squashed_density(self, value: FloatArray) -> FloatArray:
+        """Average over the actions that single precision cannot tell from this one.
+
+        Near a bound these span many deviations, so the density at the rounded point means nothing.
+        """
+        half_range = (self.high - self.low) / 2
+        reach = _ROUNDING * (half_range + np.maximum(abs(self.low), abs(self.high)))
+        ends = np.clip(
+            (np.stack([value - reach, value + reach]) - self.low) / half_range - 1, -1, 1
+        )
+        with np.errstate(divide="ignore"):
+            below, above = (np.arctanh(ends) - self.mean) / self.deviation
+        # Differences keep their digits only in the lower tail.
+        mass = np.where(below > 0, ndtr(-below) - ndtr(-above), ndtr(above) - ndtr(below))
+        return np.asarray(mass / (2 * reach))
