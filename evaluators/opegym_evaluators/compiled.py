@@ -1,6 +1,7 @@
 """Loops over every row, compiled. Each reads its inputs once and builds nothing of their size.
 
 Logs of one-step episodes have loops of their own, since an inner loop would cost more than its step.
+Each loop spells out the payoff: a helper that takes the arrays makes it over ten times slower.
 """
 
 from collections.abc import Callable

@@ -49,6 +49,11 @@ def _radius(tuning: FloatArray, gain: float) -> float:
 
 
 @njit(cache=True)
+def _drawn_radius(tuning: FloatArray, luck: float) -> float:
+    return float(0.5 * tuning[0] * luck)
+
+
+@njit(cache=True)
 def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
     """A tie, up to rounding, goes to the first arm, so that `choose` and `play` agree."""
     best, to_beat = 0, -np.inf
@@ -69,7 +74,7 @@ def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, luck: FloatArra
     for arm in range(len(table)):
         row = table[arm]
         scores[0, arm], scores[1, arm] = _dot(x, row[len(products) :]), _dot(products, row)
-        scores[2, arm] = 0.5 * tuning[0] * luck[arm] if len(luck) else _radius(tuning, row[-3])
+        scores[2, arm] = _drawn_radius(tuning, luck[arm]) if len(luck) else _radius(tuning, row[-3])
     return _best(scores[0], scores[1], scores[2])
 
 
@@ -153,13 +158,13 @@ def play(
         for i in range(len(block)):
             t = first + i
             for each in range(luck.shape[1]):
-                radii[each] = 0.5 * tuning[0] * luck[t, each]
+                radii[each] = _drawn_radius(tuning, luck[t, each])
             arms[t] = arm = _best(means[i], variances[i], radii)
-            gain, shrink = _rank_one(table[arm], block[i], rewards[t, arm], direction)
+            shift, shrink = _rank_one(table[arm], block[i], rewards[t, arm], direction)
             radii[arm] = _radius(tuning, table[arm, -3])
             for later in range(i + 1, len(block)):
                 along = _dot(direction, block[later])
-                means[later, arm] += gain * along
+                means[later, arm] += shift * along
                 variances[later, arm] -= shrink * along * along
         for arm in range(len(table)):
             for i in range(triangle):
