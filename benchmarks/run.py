@@ -19,6 +19,7 @@ NAMES = [
     "kills",
     "checkpoints",
     "training_logs",
+    "release",
 ]
 
 
