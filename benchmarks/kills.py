@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import opegym
-from opegym_core.shards import shard_files
+from opegym_core.files.folders import shard_files
 from timing import report
 
 RECORD = """

@@ -4,25 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, Categorical, FloatArray, IntArray, draw_each
+from opegym_core.data import spaces
+from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
-from opegym_core.log import LogInfo
-from opegym_core.policy import (
-    AnyPolicy,
-    ConstantPolicy,
-    ContinuousPolicy,
-    StatePolicy,
-    TablePolicy,
-    checked_probabilities,
-)
+from opegym_core.policies.base import BasePolicy, Policy, Situations
+from opegym_core.policies.tables import ConstantPolicy, StatePolicy, TablePolicy
 from opegym_envs.tabular import TabularEnv
 
 
 class Actor:
     """A policy acting in batches. `simulator` is needed only by one that sees hidden state."""
 
-    def __init__(self, policy: AnyPolicy | StatePolicy, info: LogInfo, simulator: object) -> None:
+    def __init__(self, policy: BasePolicy | StatePolicy, info: LogInfo, simulator: object) -> None:
         self.policy, self._actions = policy, info.action_space
         self._observations = info.observation_space
         self._table: FloatArray | None = None
@@ -64,15 +58,16 @@ class Actor:
             propensity = self._table.take(rows * self._table.shape[-1] + index)
             return spaces.values_at(self._actions, index), propensity, memory
         assert not isinstance(policy, StatePolicy)
-        if isinstance(policy, ContinuousPolicy):
-            action = policy.sample(observation, memory, rng)
-            propensity = policy.density(observation, memory, action)
-        else:
-            count = spaces.size(self._actions)
-            chances = checked_probabilities(policy, observation, step, memory, count, mask)
+        situations = Situations(observation, step, memory, self._actions, mask)
+        if isinstance(policy, Policy):  # One pass of a network then serves for both.
+            chances = policy.probability_rows(situations)
             index = draw_each(chances, rng)
-            action = spaces.values_at(self._actions, index)
+            drawn = spaces.from_index(self._actions, index)
             propensity = chances[np.arange(len(index)), index]
+        else:
+            drawn = policy.draw_actions(situations, rng)
+            propensity = policy.action_probability(situations, drawn)
+        action = self._actions.decode(drawn)
         return action, propensity, np.array(policy.remember(memory, observation, action))
 
     def _table_rows(self, observation: Any, step: IntArray, state: Any) -> IntArray:

@@ -7,8 +7,8 @@ import numpy as np
 from opegym_agents.acting import Actor
 from opegym_core import limits
 from opegym_core.arrays import Array
+from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, LogInfo, concatenate
 from opegym_envs.base import SimulatedEnv
 
 _BATCH = 8192  # Small enough for the processor's cache.

@@ -14,12 +14,12 @@ from opegym_agents.learners.history import History, InTurn
 from opegym_agents.learners.tabular import LEARNERS, TabularLearner
 from opegym_agents.resolve import resolve_in
 from opegym_agents.stepping import collect_learning, collect_stepwise, collect_vectorised
-from opegym_core import spaces
 from opegym_core.arrays import generator
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError, flag, whole_number
-from opegym_core.learner import Learner
-from opegym_core.log import Log, LogInfo, concatenate
-from opegym_core.policy import StatePolicy
+from opegym_core.policies.learner import Learner
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs import describe
 from opegym_envs.tabular import TabularEnv
 

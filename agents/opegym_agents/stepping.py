@@ -9,10 +9,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from opegym_agents.acting import Actor
 from opegym_core import limits
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import joint_mask
 from opegym_core.errors import OpegymError
-from opegym_core.learner import Learner
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import joint_mask
+from opegym_core.policies.learner import Learner
 from opegym_envs.recording.tape import copier
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
 

@@ -20,10 +20,11 @@ from opegym.bandits import run_oful
 from opegym.minari_io import from_minari, to_minari
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log
-from opegym_core.model import TabularModel
-from opegym_core.policy import Policy, StatePolicy
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
 from opegym_evaluators.estimate import Estimate
 

@@ -9,10 +9,10 @@ import gymnasium as gym
 from opegym import studies
 from opegym_agents.resolve import resolve, resolve_in
 from opegym_core import limits
-from opegym_core.column_policy import from_columns
+from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, number
-from opegym_core.log import Log, LogInfo
-from opegym_core.policy import AnyPolicy
+from opegym_core.policies.base import BasePolicy
+from opegym_core.policies.columns import from_columns
 from opegym_envs import ENVIRONMENTS, describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators.estimate import Estimate
@@ -20,7 +20,7 @@ from opegym_evaluators.estimate import Estimate
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
     from opegym.studies.runner import StudyResult
-    from opegym_core.shards import ShardedLog
+    from opegym_core.files.shards import ShardedLog
     from opegym_evaluators.adaptive.exploration import Exploration
     from opegym_evaluators.classical.risk import ReturnDistribution
     from opegym_evaluators.comparison import Comparison
@@ -36,19 +36,19 @@ def read_log(source: object, **columns: Any) -> Log:
     `actions` and `observations` declare what the file does not say. `ordered=False` says that
     the episodes are not in the order of collection. `encoding` and `decimal` apply to text.
     """
-    from opegym_core.reading.read import read
+    from opegym_core.files.reading.read import read
 
     return read(source, **columns)
 
 
 def scan_log(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> "ShardedLog":
     """Open a folder of shards without loading it, for `evaluate` and `compare` to go shard by shard."""
-    from opegym_core.shards import ShardedLog
+    from opegym_core.files.shards import ShardedLog
 
     return ShardedLog(path, skip_damaged)
 
 
-def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> AnyPolicy:
+def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
     """Return a Stable-Baselines3 model, or the path of a saved one, as a policy.
 
     By default it acts as `model.predict` does; `deterministic=True` is another policy, the one
@@ -202,7 +202,7 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     return LatentFit(Evidence(log), options.hidden_states, options.seed)
 
 
-def target_policy(log: "Log | ShardedLog", given: object) -> AnyPolicy:
+def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
     """Return the core policy for anything that `evaluate` accepts."""
     info = log.info
     if isinstance(log, Log) and (columns := from_columns(given, log)) is not None:

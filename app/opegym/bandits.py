@@ -8,9 +8,9 @@ import gymnasium as gym
 from opegym import api
 from opegym_agents.stepping import environment_seed
 from opegym_core.arrays import generator
+from opegym_core.data.log import Log
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, whole_number
-from opegym_core.log import Log
-from opegym_core.spaces import Finite
 from opegym_envs import describe
 
 if TYPE_CHECKING:

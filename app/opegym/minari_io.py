@@ -9,9 +9,9 @@ import numpy as np
 
 from opegym import api
 from opegym_core.arrays import Array
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import Box, Finite, Product, Space
 from opegym_envs.describe import core_space
 
 _BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
@@ -63,7 +63,7 @@ def _numbered(space: Space) -> Space:
 
 def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     """Save a log as a local Minari dataset and return it. Keywords go to Minari, such as `author`."""
-    from opegym_core import storage
+    from opegym_core.files import storage
 
     minari, info, buffers = _minari(), log.info, []
     observations, actions = _numbered(info.observation_space), _numbered(info.action_space)
@@ -112,7 +112,7 @@ def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
 
     `propensity` is the key in `infos` whose row t + 1 is the probability of action t.
     """
-    from opegym_core import storage
+    from opegym_core.files import storage
 
     if isinstance(dataset, str):
         try:

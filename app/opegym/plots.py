@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from opegym_core.errors import OpegymError
-from opegym_core.files import atomic_write
+from opegym_core.files.atomic import atomic_write
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = (

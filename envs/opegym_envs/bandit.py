@@ -10,7 +10,8 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.errors import OpegymError, number, whole_number
-from opegym_core.policy import ConstantPolicy, Policy
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import ConstantPolicy
 from opegym_envs.base import NEEDS_RESET, Draws, Outcome, SimulatedEnv
 from opegym_envs.rendering import Scene
 from opegym_envs.vector import vector_maker

@@ -11,7 +11,8 @@ import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.errors import OpegymError, unknown
-from opegym_core.policy import Policy, StatePolicy
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs.rendering import Scene
 
 NEEDS_RESET = "No episode is running: call reset() before step()."

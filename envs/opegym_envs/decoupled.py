@@ -4,8 +4,8 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, distributions, numbers
 from opegym_core.errors import OpegymError, number
-from opegym_core.model import TabularModel
-from opegym_core.policy import StatePolicy
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs.tabular import TabularEnv
 from opegym_envs.vector import vector_maker
 

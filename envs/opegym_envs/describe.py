@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv
 
-from opegym_core import spaces
+from opegym_core.data import spaces
+from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError, unknown
-from opegym_core.log import LogInfo
 from opegym_envs.base import SimulatedEnv
 from opegym_envs.vector import SimulatedVectorEnv
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opegym_core.errors import number
-from opegym_core.model import TabularModel
-from opegym_core.policy import StatePolicy
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs.tabular import TabularEnv
 from opegym_envs.vector import vector_maker
 

@@ -5,7 +5,7 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, numbers
 from opegym_core.errors import OpegymError, number, whole_number
-from opegym_core.model import TabularModel
+from opegym_core.models.tabular import TabularModel
 from opegym_envs.tabular import TabularEnv
 from opegym_envs.vector import vector_maker
 

@@ -8,12 +8,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, Categorical, IntArray
+from opegym_core.data import spaces
 from opegym_core.errors import OpegymError, flag
-from opegym_core.model import TabularModel
-from opegym_core.policy import Policy, StatePolicy, TablePolicy
-from opegym_core.policy_forms import as_policy
+from opegym_core.files.given_policy import as_policy
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import StatePolicy, TablePolicy
 from opegym_envs.base import NEEDS_RESET, Draws, Outcome, SimulatedEnv
 from opegym_envs.rendering import Scene
 from opegym_envs.vector import vector_maker

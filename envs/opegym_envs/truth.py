@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_core.model import TabularModel, exact_value
-from opegym_core.policy import Policy, StatePolicy, checked_probabilities
-from opegym_core.tabulated import TabulatedPolicy
+from opegym_core.models.tabular import TabularModel, exact_value
+from opegym_core.policies.base import Policy, checked_probabilities
+from opegym_core.policies.tables import StatePolicy
+from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_envs import describe
 from opegym_envs.bandit import ConfoundedBanditEnv
 from opegym_envs.tabular import TabularEnv

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
-from opegym_core.log import Log
 from opegym_evaluators import validity
 from opegym_evaluators.adaptive import certified
 from opegym_evaluators.confounded.bounds import usable_bound

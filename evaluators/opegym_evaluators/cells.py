@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, renumber
-from opegym_core.log import Log
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_evaluators.merging import Tally, combine, places
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.log import Log
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_evaluators import compiled
 from opegym_evaluators.compiled import fixed, index
 from opegym_evaluators.merging import Peak

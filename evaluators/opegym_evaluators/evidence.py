@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.log import Log
+from opegym_core.files.shards import Part, ShardedLog
 from opegym_core.parallel import ordered_map
-from opegym_core.shards import Part, ShardedLog
 from opegym_evaluators.cells import Cells, Numbering, Visits, number_log
 from opegym_evaluators.census import Census, take_census
 from opegym_evaluators.checks import independence, propensities

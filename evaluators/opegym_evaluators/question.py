@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray
-from opegym_core.column_policy import ColumnPolicy
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log
-from opegym_core.policy import AnyPolicy
+from opegym_core.policies.base import BasePolicy
+from opegym_core.policies.columns import ColumnPolicy
 from opegym_evaluators.estimate import Interval, Notice
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.options import Options
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Question:
     """A log, a target and the options, with what follows from them for every method."""
 
-    def __init__(self, evidence: Evidence, policy: AnyPolicy, options: Options) -> None:
+    def __init__(self, evidence: Evidence, policy: BasePolicy, options: Options) -> None:
         self.evidence, self.options, self.gamma = evidence, options, options.gamma
         self.target = Target(evidence, policy)
         self._found: dict[Hashable, Any] = {}
@@ -108,7 +108,7 @@ class Question:
 
 def _on_part(
     part: Evidence,
-    policy: AnyPolicy,
+    policy: BasePolicy,
     options: Options,
     summarise: Callable[..., T],
     *arguments: Any,

@@ -7,8 +7,8 @@ Each method then checks that the log covers the target, and `auto` that the meth
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opegym_core.log import Log
-from opegym_core.spaces import Product
+from opegym_core.data.log import Log
+from opegym_core.data.spaces import Product
 from opegym_evaluators.confounded.latent.estimate import fit_for
 from opegym_evaluators.question import Question
 

@@ -6,27 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray
-from opegym_core.column_policy import ColumnActions, ColumnPolicy
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
-from opegym_core.log import Log
-from opegym_core.policy import (
-    AnyPolicy,
-    ConstantPolicy,
+from opegym_core.policies.base import (
+    BasePolicy,
     ContinuousPolicy,
     Policy,
-    TablePolicy,
+    Situations,
     checked_probabilities,
 )
-from opegym_core.tabulated import TabulatedPolicy
+from opegym_core.policies.columns import ColumnActions, ColumnPolicy
+from opegym_core.policies.tables import ConstantPolicy, TablePolicy
+from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.evidence import Evidence
 
 _ROWS_AT_ONCE = 16_384
 
 
 class Target:
-    def __init__(self, evidence: Evidence, policy: AnyPolicy) -> None:
+    def __init__(self, evidence: Evidence, policy: BasePolicy) -> None:
         self.evidence, self.policy = evidence, policy
 
     @property
@@ -58,6 +59,7 @@ class Target:
         if self.policy.has_memory:
             for step, rows in enumerate(self.log.rows_by_step(skip_last=True)):
                 following = self.tables.at(step).next_memory
+                assert following is not None
                 memory[rows + 1] = following[memory[rows], cells.state[rows], cells.action[rows]]
         return memory
 
@@ -101,7 +103,17 @@ class Target:
         """Return one continuous action of the target's for each row."""
         policy, actions = self.policy, np.empty(self.log.action.shape)
         if isinstance(policy, ColumnActions):
-            return policy.on_rows(self.log)
+            return policy.draw_actions(
+                Situations(
+                    None,
+                    self.log.step,
+                    self.log.step,
+                    self.log.info.action_space,
+                    None,
+                    (self.log, np.arange(self.log.steps)),
+                ),
+                rng,
+            )
         assert isinstance(policy, ContinuousPolicy)
         for rows, observation, memory in self.situations():
             actions[rows] = policy.sample(observation, memory, rng).reshape(len(rows), -1)
@@ -126,7 +138,7 @@ class Target:
         log, policy = self.log, self.policy
         assert isinstance(policy, Policy)
         if isinstance(policy, ColumnPolicy):
-            yield np.arange(log.steps), policy.on_rows(log)
+            yield np.arange(log.steps), policy.on_rows(log, np.arange(log.steps))
             return
         if (lookup := self.lookup) is not None:
             table, place = lookup[0].reshape(-1, lookup[0].shape[2]), self._flat(*lookup)

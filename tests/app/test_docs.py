@@ -7,8 +7,8 @@ import re
 import pytest
 
 import opegym
-import opegym_core.model
-import opegym_core.policy
+import opegym_core.models.tabular
+import opegym_core.policies.base
 from opegym_evaluators.options import Options
 from support import ROOT, run_python
 
@@ -47,7 +47,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [opegym_core.model, opegym_core.policy])
+@pytest.mark.parametrize("module", [opegym_core.models.tabular, opegym_core.policies.base])
 def test_docstring_examples(module):
     assert doctest.testmod(module).failed == 0
 

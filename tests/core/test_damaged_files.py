@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opegym
-from opegym_core import storage
-from opegym_core.reading.policies import read_policy
+from opegym_core.files import storage
+from opegym_core.files.reading.policies import read_policy
 from support import assert_same_rows, maintenance
 
 many = settings(max_examples=150)

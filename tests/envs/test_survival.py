@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import opegym
-from opegym_core.shards import shard_files
+from opegym_core.files.folders import shard_files
 from opegym_envs.recording import destination, tape
 from support import assert_same_rows, maintenance, run_python
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import opegym
 from opegym.studies.regret import true_matrices
-from opegym_core.spaces import Finite
+from opegym_core.data.spaces import Finite
 from opegym_evaluators.bandits import offline
 from opegym_evaluators.bandits.querying import ask
 from support import ROOT, assert_mean_near

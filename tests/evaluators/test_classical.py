@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opegym
-from opegym_core.policy_forms import as_policy
+from opegym_core.files.given_policy import as_policy
 from opegym_evaluators.classical.baseline import fit_baseline
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.options import Options

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opegym
-from opegym_core.shards import ShardedLog
+from opegym_core.files.shards import ShardedLog
 from opegym_evaluators import merging
 from opegym_evaluators.classical import terms
 from support import FIX_IF_HOT, SecondHot, codes, maintenance, random_mdp, random_table

@@ -5,10 +5,10 @@ from typing import Any, overload
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
-from opegym_core.policy import Policy
-from opegym_core.spaces import Space
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Space
+from opegym_core.policies.base import Policy
 
 
 class History(Sequence[FloatArray]):

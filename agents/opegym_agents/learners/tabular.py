@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opegym_agents.learners.history import History
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, flag, number
-from opegym_core.learner import Learner
-from opegym_core.log import Log, LogInfo
+from opegym_core.policies.learner import Learner
 from opegym_envs.tabular import TabularEnv
 
 if TYPE_CHECKING:

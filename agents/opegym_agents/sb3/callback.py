@@ -10,9 +10,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from opegym_agents.sb3.greedy import GreedyWatcher
 from opegym_agents.sb3.network import Network
 from opegym_core.arrays import Array, FloatArray
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import joint_mask
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import joint_mask
 from opegym_envs import describe
 from opegym_envs.recording.destination import Destination, claim
 from opegym_envs.recording.tape import NO_VALUE, PathLike, Streams, Tape, copier

@@ -16,11 +16,11 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from opegym_agents.sb3.network import Network
-from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError, flag
-from opegym_core.policy import AnyPolicy, ContinuousPolicy, Policy, Remembering
-from opegym_core.spaces import Space
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
 from opegym_envs.describe import core_space
 
 # By the module of a saved model's policy class. PPO loads any plain actor-critic.
@@ -42,7 +42,7 @@ def is_model(given: object) -> bool:
     return isinstance(given, BaseAlgorithm)
 
 
-def freeze(model: Any, *, deterministic: bool = False, normalize: Any = None) -> AnyPolicy:
+def freeze(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
     """Return a model or its file as a policy. `opegym.from_sb3` describes the keywords."""
     if isinstance(model, str | os.PathLike):
         model = _load(Path(model).expanduser())
@@ -72,7 +72,7 @@ def freeze(model: Any, *, deterministic: bool = False, normalize: Any = None) ->
     return kinds[network.recurrent](network, flag("deterministic", deterministic))
 
 
-def check_spaces(policy: Remembering, observations: Space, actions: Space) -> None:
+def check_spaces(policy: BasePolicy, observations: Space, actions: Space) -> None:
     """Refuse a model that was built for other observations or actions."""
     if not isinstance(policy, _Frozen):
         return
@@ -95,7 +95,7 @@ def _fits(expected: Space, found: Space) -> bool:
     return isinstance(found, spaces.Box) and expected.width == found.width
 
 
-class _Frozen(Remembering):
+class _Frozen(BasePolicy):
     def __init__(self, network: Network, deterministic: bool) -> None:
         self.network = network
         self.exploration = (

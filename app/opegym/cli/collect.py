@@ -9,8 +9,8 @@ from opegym.cli import flags, inputs
 from opegym.cli.output import say
 from opegym_agents import collecting
 from opegym_agents.learners.tabular import LEARNERS
-from opegym_core import storage
 from opegym_core.errors import OpegymError
+from opegym_core.files import storage
 from opegym_envs import describe
 
 

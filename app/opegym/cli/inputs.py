@@ -8,9 +8,10 @@ import gymnasium as gym
 
 from opegym import api
 from opegym.cli.flags import literal
+from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, LogInfo
-from opegym_core.shards import ShardedLog, header, shard_files
+from opegym_core.files.folders import header, shard_files
+from opegym_core.files.shards import ShardedLog
 
 _MOST_STEPS_IN_MEMORY = 5_000_000
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".npy", ".parquet")
@@ -76,7 +77,7 @@ def open_policy(
     if deterministic or normalize:
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
     if path.suffix.lower() in _TABLE_SUFFIXES:
-        from opegym_core.reading.policies import read_policy
+        from opegym_core.files.reading.policies import read_policy
 
         return read_policy(path, info.observation_space, info.action_space)
     return [name.strip() for name in text.split(",")] if "," in text else text

@@ -6,9 +6,9 @@ import numpy as np
 
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_facts, say_json
+from opegym_core.data.log import Log
 from opegym_core.errors import listing
-from opegym_core.log import Log
-from opegym_core.shards import ShardedLog
+from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimate import plain
 
 

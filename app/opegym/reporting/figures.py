@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from opegym import plots
-from opegym_core import spaces
 from opegym_core.arrays import ratio, totals
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.classical.weighing import propensity_source, weigh
 from opegym_evaluators.classical.weights import plain_weights

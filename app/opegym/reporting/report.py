@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from opegym_core.files import atomic_write
-from opegym_core.log import Log
+from opegym_core.data.log import Log
+from opegym_core.files.atomic import atomic_write
 from opegym_evaluators.comparison import Comparison
 from opegym_evaluators.estimate import Estimate
 from opegym_evaluators.question import Question

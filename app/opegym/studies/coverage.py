@@ -11,7 +11,7 @@ from opegym.studies.runner import Case, Row, Study, accuracy, scored
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import UCBVI
 from opegym_core.arrays import ratio
-from opegym_core.log import Log
+from opegym_core.data.log import Log
 from opegym_evaluators.adaptive.plug_in import PlugIn
 from opegym_evaluators.estimate import Estimate
 from opegym_evaluators.evaluation import answer

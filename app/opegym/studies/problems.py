@@ -7,9 +7,9 @@ import numpy as np
 
 from opegym import api
 from opegym_core.arrays import FloatArray
-from opegym_core.log import Log
-from opegym_core.model import TabularModel
-from opegym_core.policy import StatePolicy
+from opegym_core.data.log import Log
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.tables import StatePolicy
 
 Env = gym.Env[Any, Any]
 

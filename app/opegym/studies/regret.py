@@ -11,8 +11,8 @@ from opegym import plots
 from opegym.studies.runner import Case, Row, Study
 from opegym_agents.collecting import collect
 from opegym_core.arrays import FloatArray
-from opegym_core.policy import Policy
-from opegym_core.spaces import Finite
+from opegym_core.data.spaces import Finite
+from opegym_core.policies.base import Policy
 from opegym_envs.bandit import ConfoundedBanditEnv
 from opegym_evaluators.bandits.learner import OFUL
 from opegym_evaluators.bandits.querying import ask

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from opegym import plots
 from opegym_core.errors import OpegymError, whole_number
-from opegym_core.files import atomic_write
+from opegym_core.files.atomic import atomic_write
 from opegym_core.parallel import ordered_map
 from opegym_evaluators.estimate import Estimate
 

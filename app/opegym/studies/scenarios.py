@@ -12,9 +12,10 @@ from opegym.studies import problems
 from opegym.studies.problems import Env, random_mdp, random_pomdp, random_table
 from opegym_agents.collecting import collect
 from opegym_core.arrays import Array, FloatArray
-from opegym_core.log import Log, LogInfo, concatenate
-from opegym_core.model import TabularModel
-from opegym_core.policy import Policy, StatePolicy
+from opegym_core.data.log import Log, LogInfo, concatenate
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import StatePolicy
 
 Rng = np.random.Generator
 Problem = tuple[Log, object, float]

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from opegym import api, plots
 from opegym.studies.runner import Case, Row, Study, accuracy, scored
 from opegym.studies.scenarios import SCENARIOS
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log
 from opegym_evaluators import validity
 from opegym_evaluators.estimate import Estimate, Interval
 from opegym_evaluators.evaluation import answer

@@ -5,8 +5,8 @@ import time
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, concatenate
 from opegym_envs.recording.tape import PathLike, Tape
 
 SECONDS_BETWEEN_SAVES = 4.0
@@ -21,7 +21,7 @@ def claim(path: PathLike | None, overwrite: bool) -> Path | None:
     """Refuse a path now, before the run, if the log could not or should not go there."""
     if path is None:
         return None
-    from opegym_core.storage import check_name
+    from opegym_core.files.storage import check_name
 
     target = Path(path).expanduser().absolute()
     check_name(target)
@@ -48,15 +48,15 @@ class Destination:
         self._shards: dict[int, Path] = {}
         if path is None:
             return
-        from opegym_core import shards
+        from opegym_core.files import folders
 
         if not is_file(path):
-            for shard in shards.shard_files(path)[::-1]:
+            for shard in folders.shard_files(path)[::-1]:
                 try:
-                    earlier = shards.header(shard)[0]
+                    earlier = folders.header(shard)[0]
                 except OpegymError:
                     continue  # A damaged shard must not stop a new run.
-                shards.check_fits(tape.info, shard, earlier)
+                folders.check_fits(tape.info, shard, earlier)
                 break
             tape.when_full = self.save
         tape.log.to_arrow()  # Saving imports modules, which is impossible once Python exits.
@@ -71,7 +71,7 @@ class Destination:
         with self._tape.lock:
             if not self._tape.handovers:
                 return self._tape.log
-            from opegym_core.shards import read_shard
+            from opegym_core.files.shards import read_shard
 
             logs = [read_shard(self._shards[n]) for n in range(self._tape.handovers)]
             logs.append(self._tape.log)
@@ -103,7 +103,7 @@ class Destination:
         self.save()
 
     def _save_shard(self, log: Log) -> None:
-        from opegym_core.shards import new_shard
+        from opegym_core.files.folders import new_shard
 
         assert self._path is not None
         # A save that was interrupted keeps its name, so doing it again repeats no episode.

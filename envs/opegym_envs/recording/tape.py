@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, BoolArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import Space
 
 Block = dict[str, Array]
 PathLike = str | os.PathLike[str]

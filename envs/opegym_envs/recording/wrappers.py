@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from opegym_core.arrays import Array
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, whole_number
-from opegym_core.log import Log
 from opegym_envs.base import NEEDS_RESET
 from opegym_envs.describe import log_info
 from opegym_envs.recording.destination import Destination, claim

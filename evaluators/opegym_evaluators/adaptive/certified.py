@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import validity
 from opegym_evaluators.adaptive import concentration

@@ -4,11 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, ratio, totals
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_core.policy import Policy
-from opegym_core.tabulated import TabulatedPolicy
+from opegym_core.policies.base import Policy
+from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.question import Question
 

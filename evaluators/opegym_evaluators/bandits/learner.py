@@ -9,10 +9,10 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, generator, numbers
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Finite, Label
 from opegym_core.errors import OpegymError, whole_number
-from opegym_core.learner import Learner
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import Finite, Label
+from opegym_core.policies.learner import Learner
 from opegym_evaluators.bandits import beliefs, kernels, offline, querying, state
 from opegym_evaluators.bandits.settings import checked_settings
 

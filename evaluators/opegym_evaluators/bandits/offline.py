@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, listing
-from opegym_core.log import Log
-from opegym_core.spaces import Finite
 
 _SPARE_ROWS = 10
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray, distributions
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError
-from opegym_core.policy import Policy, checked_probabilities
-from opegym_core.spaces import Finite
+from opegym_core.policies.base import Policy, checked_probabilities
 
 #: A `behavior` whose answers arrive through `add_query`.
 SUPPLIED = "supplied"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray
+from opegym_core.data.log import Log
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, number
-from opegym_core.log import Log
-from opegym_core.spaces import Finite
 from opegym_evaluators.bandits.learner import OFUL
 from opegym_evaluators.bandits.offline import arms_of, contexts_of
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError
-from opegym_core.files import atomic_write
-from opegym_core.spaces import Finite
+from opegym_core.files.atomic import atomic_write
 from opegym_evaluators.bandits.beliefs import Belief
 from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
 from opegym_evaluators.bandits.settings import Settings

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_core.data import spaces
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.merging import Spreads
 from opegym_evaluators.options import Options

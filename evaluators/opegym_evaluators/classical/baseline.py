@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray, IntArray, numbers
+from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.classical.model import roll_out
 from opegym_evaluators.question import Question

@@ -9,7 +9,7 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
-from opegym_core.tabulated import StepTable, TabulatedPolicy
+from opegym_core.policies.tabulated import StepTable, TabulatedPolicy
 from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.merging import Tally
@@ -168,9 +168,7 @@ class Rollout:
             ahead = _sum_by(
                 layer.origin, values[-1][:, layer.destination] * layer.chance, states * actions
             )
-            ahead = np.take_along_axis(
-                ahead.reshape(-1, states, actions), stage.table.next_memory, 0
-            )
+            ahead = stage.table.look_ahead(ahead.reshape(-1, states, actions))
             q = (layer.mean_reward + self.gamma * ahead) * (known > 0)
             if self._backoff and not known.all():
                 sums, by_state = (q * known).sum(axis=2), known.sum(axis=1)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.data import spaces
 from opegym_evaluators import compiled
 from opegym_evaluators.classical.baseline import Baseline, GivenQ
 from opegym_evaluators.classical.weighing import weigh

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import coverage, validity
 from opegym_evaluators.classical.weights import log_weights, plain_weights

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_core.log import Log
+from opegym_core.data.log import Log
 
 # Far above any usable weight, and low enough that squares stay finite.
 LARGEST_LOG_WEIGHT = 300.0

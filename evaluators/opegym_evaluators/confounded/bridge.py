@@ -14,7 +14,7 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
-from opegym_core.tabulated import TabulatedPolicy
+from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.evidence import Evidence
 from opegym_evaluators.merging import Tally, places
@@ -172,9 +172,7 @@ def run(
         choice = np.zeros(
             (len(table.probabilities), knowns, readings, actions, table.next_memories)
         )
-        choice[:, design.known, design.reading] = (
-            table.probabilities[..., None] * np.eye(table.next_memories)[table.next_memory]
-        )
+        choice[:, design.known, design.reading] = table.joint()
         flow = np.einsum("bmzp,mzoaf->bfzapo", split, choice)
         used[layer] |= np.abs(flow[0]).sum(axis=(0, 3, 4)) > 1e-9
         means.append(np.einsum("bfzapo,bzapok->bk", flow, pay[:, layer]))

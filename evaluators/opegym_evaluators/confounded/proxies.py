@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import validity
 from opegym_evaluators.cells import UNKNOWN

@@ -10,8 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.cells import UNKNOWN
 from opegym_evaluators.classical import weighing

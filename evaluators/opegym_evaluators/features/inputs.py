@@ -11,7 +11,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray
-from opegym_core.column_policy import as_frame
+from opegym_core.data.columns import as_frame
 from opegym_core.errors import OpegymError
 from opegym_evaluators.evidence import Evidence
 

@@ -11,8 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, totals
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.estimate import Notice
 from opegym_evaluators.evidence import Evidence

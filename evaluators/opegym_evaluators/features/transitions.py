@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
 from opegym_evaluators.question import Question
 
 _LONGEST_BY_STEP = 20

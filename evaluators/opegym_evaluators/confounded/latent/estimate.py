@@ -119,7 +119,7 @@ def _values(question: Question, fit: LatentFit, tables: Tables) -> tuple[FloatAr
             table.probabilities.size + len(table.probabilities) * rewards.size
         )
         limits.check_table("The target's memory", entries, "Use a weighted method.")
-        choice = table.probabilities[..., None] * np.eye(table.next_memories)[table.next_memory]
+        choice = table.joint()
         acted = np.einsum("bms,bsmaf->bfsa", mass, np.tensordot(tables["reading"], choice, (2, 1)))
         values += np.einsum("bfsa,bsa->b", acted, rewards)
         occupancy += acted[0].sum(axis=0)

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_core.model import TabularModel
-from opegym_core.policy import StatePolicy
+from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.tables import StatePolicy
 from opegym_evaluators.confounded.latent import adequacy
 from opegym_evaluators.confounded.latent.parameters import Tables
 from opegym_evaluators.confounded.latent.posterior import Posterior

@@ -4,31 +4,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Space
 from opegym_core.errors import NotApplicableError
-from opegym_core.policy import Policy, checked_probabilities
-from opegym_core.spaces import Space
+from opegym_core.policies.base import Policy, checked_probabilities
 
 _INSTEAD = "Weighted methods such as 'wpdis' need no table."
 
 
 @dataclass(frozen=True)
 class StepTable:
-    """One step of a policy. Both arrays have shape (memory states, observations, actions)."""
+    """One step of a policy. Both arrays have shape (memory states, observations, actions).
+
+    `next_memory` is None for a policy without memory.
+    """
 
     probabilities: FloatArray
-    next_memory: IntArray
-    next_memories: int
+    next_memory: IntArray | None = None
+    next_memories: int = 1
 
     def carry(self, mass: FloatArray) -> FloatArray:
         """Move mass of shape (memory, observation, action) on to the memory that follows."""
-        if self.next_memories == 1:
-            return np.asarray(mass.sum(axis=0, keepdims=True))
+        if self.next_memory is None:
+            return mass
         cells = self.next_memory[0].size
         places = self.next_memory.reshape(-1, cells) * cells + np.arange(cells)
         moved = totals(places.ravel(), mass.ravel(), self.next_memories * cells)
         return moved.reshape(self.next_memories, *mass.shape[1:])
+
+    def joint(self) -> FloatArray:
+        """Return the probability of each (action, next memory), given (memory, observation)."""
+        if self.next_memory is None:
+            return self.probabilities[..., None]
+        return self.probabilities[..., None] * np.eye(self.next_memories)[self.next_memory]
+
+    def look_ahead(self, values: FloatArray) -> FloatArray:
+        """The transpose of `carry`: turn values by the memory that follows into values by this one."""
+        if self.next_memory is None:
+            return values
+        return np.take_along_axis(values, self.next_memory, axis=0)
 
 
 class TabulatedPolicy:
@@ -76,7 +92,7 @@ class TabulatedPolicy:
             None if self._masks is None else self._masks[place],
         ).reshape(shape)
         if not self.has_memory:
-            return StepTable(probabilities, np.broadcast_to(np.int64(0), shape), 1)
+            return StepTable(probabilities)
         memory, place, action = np.indices(shape).reshape(3, -1)
         following = self._policy.remember(
             self._memory[memory],

@@ -1,17 +1,19 @@
 """A finite MDP or POMDP as tables, and a policy's exact value in it."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from opegym_core import limits, spaces
+from opegym_core import limits
 from opegym_core.arrays import FloatArray, distributions, numbers
+from opegym_core.data import spaces
 from opegym_core.errors import OpegymError, whole_number
-from opegym_core.policy import StatePolicy
-from opegym_core.tabulated import TabulatedPolicy
+from opegym_core.models.recursion import Dynamics, forward
+from opegym_core.policies.tables import StatePolicy
+from opegym_core.policies.tabulated import StepTable, TabulatedPolicy
 
-_NEGLIGIBLE_MASS = 1e-15
 _LONGEST_RUN = 100_000
 
 
@@ -135,41 +137,35 @@ class TabularModel:
         )
 
 
-def occupancies(model: TabularModel, policy: TabulatedPolicy | StatePolicy) -> Iterator[FloatArray]:
-    """Yield, step by step, the probability of each (state, action) in a running episode."""
-    mass = model.start[None]  # By memory state and state.
-    for step in range(model.horizon or _LONGEST_RUN):
-        if isinstance(policy, StatePolicy):
-            table = policy.table(model.states, model.observations, model.actions)
-            seen = np.eye(model.states) if model.emissions is None else model.emissions
-            acted = np.einsum("ms,so,soa->msa", mass, seen, table)
-        elif model.emissions is None:
-            acted = policy.at(step).carry(mass[:, :, None] * policy.at(step).probabilities)
-        else:
-            choice = policy.at(step)
-            by_state = [
-                choice.carry(mass[:, state, None, None] * seen[:, None] * choice.probabilities)
-                for state, seen in enumerate(model.emissions)
-            ]
-            acted = np.stack(by_state, axis=1).sum(axis=2)
-        yield acted.sum(axis=0)
-        mass = np.tensordot(acted, model.transitions[model.layer(step)], 2) * ~model.terminal
-        if mass.sum() < _NEGLIGIBLE_MASS:
-            return
-
-
 def exact_value(
     model: TabularModel, policy: TabulatedPolicy | StatePolicy, gamma: float = 1.0
 ) -> float:
     """Return the expected sum of gamma^t * r_t, by forward recursion."""
+    emissions = model.emissions
+    if isinstance(policy, StatePolicy):
+        table = policy.table(model.states, model.observations, model.actions)
+        seen = np.eye(model.states) if emissions is None else emissions
+        by_state = StepTable(np.einsum("so,soa->sa", seen, table)[None])
+        emissions = None
+
+    @functools.lru_cache(maxsize=1)
+    def dynamics(layer: int) -> Dynamics:
+        running = model.transitions[layer] * ~model.terminal
+        return Dynamics(model.mean_rewards[layer], running.reshape(-1, model.states), emissions)
+
+    stages = forward(
+        model.start[None],
+        lambda step: dynamics(model.layer(step)),
+        lambda step: by_state if isinstance(policy, StatePolicy) else policy.at(step),
+        range(model.horizon or _LONGEST_RUN),
+        gamma,
+    )
     value = 0.0
-    for step, occupancy in enumerate(occupancies(model, policy)):
-        value += gamma**step * float((occupancy * model.mean_rewards[model.layer(step)]).sum())
-        if gamma**step < _NEGLIGIBLE_MASS:
-            break
+    for step, stage in enumerate(stages):
+        value += stage.reward
         if model.horizon is None and step == _LONGEST_RUN - 1:
             raise OpegymError(
-                f"Under this policy {occupancy.sum():.2g} of episodes still run after "
+                f"Under this policy {stage.mass.sum():.2g} of episodes still run after "
                 f"{_LONGEST_RUN:,} steps. Give a horizon, or gamma below 1."
             )
     return value

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from opegym_core import limits, shards, spaces, storage
+from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Label, Space
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
-from opegym_core.log import Log, LogInfo
-from opegym_core.reading import episodes, values
-from opegym_core.reading.sources import open_table
-from opegym_core.reading.table import Table, is_missing
-from opegym_core.reading.text import TextFormat
-from opegym_core.spaces import Label, Space
+from opegym_core.files import folders, storage
+from opegym_core.files.reading import episodes, values
+from opegym_core.files.reading.sources import open_table
+from opegym_core.files.reading.table import Table, is_missing
+from opegym_core.files.reading.text import TextFormat
 
 ROLES = (*storage.COLUMNS, "done")
 _OTHER_NAMES = {
@@ -92,9 +94,9 @@ def read(
 
 def _folder(folder: Path, skip_damaged: bool) -> Log | pa.Table:
     """Return our own shards as a log, and anybody else's Parquet files as one table."""
-    tables = shards.readable(folder, _shard_or_table, flag("skip_damaged", skip_damaged))
+    tables = folders.readable(folder, _shard_or_table, flag("skip_damaged", skip_damaged))
     if all(isinstance(found, Log) for found in tables.values()):
-        return shards.joined(tables)
+        return folders.joined(tables)
     try:
         return pa.concat_tables(tables.values(), promote_options="permissive")
     except (pa.ArrowException, TypeError) as error:

@@ -6,24 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, FloatArray, distributions, numbers
-from opegym_core.column_policy import ClassifierPolicy
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Box, Space
 from opegym_core.errors import OpegymError, unknown
-from opegym_core.policy import (
-    AnyPolicy,
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
+from opegym_core.policies.classifier import ClassifierPolicy
+from opegym_core.policies.tables import (
     ConstantPolicy,
-    ContinuousPolicy,
     FunctionPolicy,
-    Policy,
     StatePolicy,
     TablePolicy,
     by_label,
 )
-from opegym_core.spaces import Box, Space
 
 
-def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
+def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
     """Return the policy for a table, a dict by label, a function, "uniform" or a `Policy`."""
     if isinstance(given, StatePolicy):
         raise OpegymError(
@@ -41,17 +39,13 @@ def as_policy(given: object, observations: Space, actions: Space) -> AnyPolicy:
         return _continuous(given, observations, actions)
     if isinstance(given, ContinuousPolicy):
         raise OpegymError(f"The policy takes continuous actions, but the actions are {actions}.")
-    if isinstance(given, Policy):
+    if isinstance(given, BasePolicy):
         return given
     count = spaces.size(actions)
     if isinstance(given, str):
         return ConstantPolicy(np.full(count, 1 / count))
     if hasattr(given, "fit") and hasattr(given, "predict"):
         return ClassifierPolicy(given, observations, actions)
-    if hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame"):
-        from opegym_core.reading.policies import from_frame
-
-        given = from_frame(given, observations, actions)
     if isinstance(given, Mapping):
         return _keyed(given, observations, actions)
     if callable(given):

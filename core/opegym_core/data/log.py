@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-from opegym_core.spaces import Space
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -167,7 +167,7 @@ class Log:
 
     def to_arrow(self) -> pa.Table:
         """Return one row a step, with labels, and with the log's metadata in the schema."""
-        from opegym_core.storage import to_arrow
+        from opegym_core.files.storage import to_arrow
 
         return to_arrow(self)
 
@@ -178,7 +178,7 @@ class Log:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the log as Parquet. A failure leaves any earlier file at `path` as it was."""
-        from opegym_core.storage import save
+        from opegym_core.files.storage import save
 
         save(self, path)
 

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opegym_core import spaces
 from opegym_core.arrays import Array, BoolArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, flag, number_range, whole_number
-from opegym_core.files import atomic_write
-from opegym_core.log import Log, LogInfo
-from opegym_core.spaces import Box, Finite, Product, Space
+from opegym_core.files.atomic import atomic_write
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"opegym"

@@ -1,83 +1,21 @@
-"""Policies: batched rules from what an agent has seen to its next action."""
+"""Policies over discrete actions that are given as tables or functions."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
-from opegym_core.arrays import Array, FloatArray, IntArray, distributions, ratio
+from opegym_core.arrays import Array, FloatArray, IntArray, distributions
+from opegym_core.data import spaces
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-from opegym_core.spaces import Space
-
-
-class Remembering:
-    """The memory of an episode so far. By default there is none."""
-
-    #: Said in results where the same object could stand for more than one policy.
-    description: str = ""
-
-    def initial_memory(self, episodes: int) -> Array:
-        """Return the memory at step 0: an array with one row for each episode."""
-        return np.zeros(episodes, dtype=np.int64)
-
-    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
-        """Return the memory for the next step."""
-        return memory
-
-    @property
-    def has_memory(self) -> bool:
-        """Whether `remember` is overridden."""
-        return type(self).remember is not Remembering.remember
-
-
-class Policy(Remembering, ABC):
-    """Action probabilities for many episodes at once, perhaps with a memory of each.
-
-    Subclass it and define `probabilities`. For a memory, also define `remember`. Observations
-    and actions come stacked, as a vector environment stacks them. Exact values need the memory
-    to take finitely many values.
-
-    >>> class FixAfterTwoHot(Policy):
-    ...     def probabilities(self, observation, step, memory):
-    ...         return np.eye(2)[observation & memory]
-    ...     def remember(self, memory, observation, action):
-    ...         return observation & (action == 0)
-    """
-
-    #: False promises that `probabilities` ignores the step, so that it is tabulated once.
-    uses_step: bool = True
-    #: True if the probabilities are to be renormalised over the actions that are allowed.
-    obeys_masks: bool = False
-    #: True if the policy always takes the likeliest of the allowed actions.
-    takes_likeliest: bool = False
-
-    @abstractmethod
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        """Return an array of shape (episodes, actions), with the actions in sorted order."""
-
-
-class ContinuousPolicy(Remembering, ABC):
-    """A policy over `Box` actions."""
-
-    #: A deterministic policy has no density, so weights cannot evaluate it.
-    deterministic: bool = False
-
-    @abstractmethod
-    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
-        """Return the actions that the environment would receive, after any clipping."""
-
-    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
-        """Return each action's density, or NaN if unknown. A clipped part has its tail's mass."""
-        return np.full(len(action), np.nan)
-
-
-AnyPolicy = Policy | ContinuousPolicy
+from opegym_core.policies.base import Policy
 
 
 class TablePolicy(Policy):
     """A table of shape (*observation axes, actions), with an optional leading axis for the step."""
+
+    _checked_when_made = True
 
     def __init__(self, table: object, observation_space: Space, actions: int) -> None:
         array = distributions("The policy's table", table)
@@ -111,6 +49,7 @@ class ConstantPolicy(Policy):
     """The same probabilities whatever is observed."""
 
     uses_step = False
+    _checked_when_made = True
 
     def __init__(self, row: FloatArray) -> None:
         self.row = row
@@ -181,27 +120,3 @@ def by_label(probabilities: Mapping[Any, Any], actions: Space) -> FloatArray:
         ) from error
     row[places] = distributions("The policy's probabilities", list(probabilities.values()))
     return row
-
-
-def checked_probabilities(
-    policy: Policy,
-    observation: Any,
-    step: IntArray,
-    memory: Array,
-    actions: int,
-    mask: Array | None = None,
-) -> FloatArray:
-    """Return a policy's probabilities, once they are shown to be such."""
-    result = policy.probabilities(observation, step, memory)
-    if not isinstance(policy, TablePolicy | ConstantPolicy):
-        result = distributions("The policy's probabilities", result)
-    if result.shape != (len(step), actions):
-        raise OpegymError(
-            f"The policy must give {actions} probabilities for each of {len(step)} observations; "
-            f"found shape {result.shape}."
-        )
-    if policy.obeys_masks and mask is not None:
-        result = ratio(result * mask, (result * mask).sum(axis=1, keepdims=True))
-    if policy.takes_likeliest:
-        result = (np.arange(actions) == result.argmax(axis=1)[:, None]).astype(np.float64)
-    return result

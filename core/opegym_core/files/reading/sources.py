@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from opegym_core.errors import OpegymError
-from opegym_core.reading.table import Table
-from opegym_core.reading.text import TextFormat, read_text
-from opegym_core.storage import read_parquet
+from opegym_core.files.reading.table import Table
+from opegym_core.files.reading.text import TextFormat, read_text
+from opegym_core.files.storage import read_parquet
 
 # Damaged bytes surface from Arrow as any of these.
 _READ_ERRORS = (pa.ArrowException, OSError, EOFError, UnicodeDecodeError)

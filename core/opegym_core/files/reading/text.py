@@ -16,8 +16,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opegym_core.data.columns import plain_name
 from opegym_core.errors import OpegymError
-from opegym_core.reading.table import Table, plain_name
+from opegym_core.files.reading.table import Table
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.log import LogInfo
+from opegym_core.data.log import LogInfo
 
 
 class Learner(ABC):

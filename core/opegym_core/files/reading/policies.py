@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core import spaces
 from opegym_core.arrays import SUM_TOLERANCE
+from opegym_core.data import spaces
+from opegym_core.data.columns import plain_name
+from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.reading import values
-from opegym_core.reading.sources import open_table
-from opegym_core.reading.table import Table, plain_name
-from opegym_core.reading.text import TextFormat, read_text
-from opegym_core.spaces import Finite, Product, Space
+from opegym_core.files.reading import values
+from opegym_core.files.reading.sources import open_table
+from opegym_core.files.reading.table import Table
+from opegym_core.files.reading.text import TextFormat, read_text
 
 
 def read_policy(path: Path, observations: Space, actions: Space) -> object:

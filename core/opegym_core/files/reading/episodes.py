@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from opegym_core import storage
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.errors import OpegymError
-from opegym_core.reading import values
-from opegym_core.reading.table import Table, is_missing, is_text
+from opegym_core.files import storage
+from opegym_core.files.reading import values
+from opegym_core.files.reading.table import Table, is_missing, is_text
 
 
 def arrange(

@@ -1,18 +1,13 @@
 """A user's table, with the means to name its columns and rows in a message."""
 
-import re
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.data.columns import find_column
 from opegym_core.errors import OpegymError
-
-
-def plain_name(name: object) -> str:
-    """Return a column's name without the differences in case and spacing that people type."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 @dataclass
@@ -25,13 +20,7 @@ class Table:
 
     def find(self, name: object) -> str | None:
         """Return the column with this name, or else with this name in another case or spacing."""
-        names = self.data.column_names
-        matches = [n for n in names if n == str(name)] or [
-            n for n in names if plain_name(n) == plain_name(name)
-        ]
-        if len(matches) > 1:
-            raise OpegymError(f"Several columns are named {name!r}: {matches}. Rename all but one.")
-        return matches[0] if matches else None
+        return find_column(self.data.column_names, name)
 
     def column(self, name: str) -> pa.Array:
         """Return a column in one piece, with categories as their labels."""

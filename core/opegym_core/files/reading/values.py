@@ -8,11 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opegym_core import storage
 from opegym_core.arrays import Array, BoolArray, FloatArray
+from opegym_core.data.spaces import Box, Finite, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.reading.table import Table, is_missing, is_text
-from opegym_core.spaces import Box, Finite, Label, Product, Space
+from opegym_core.files import storage
+from opegym_core.files.reading.table import Table, is_missing, is_text
 
 _TRUE = ["true", "t", "yes", "y", "1", "1.0"]
 _FALSE = ["false", "f", "no", "n", "0", "0.0"]

@@ -1,0 +1,1 @@
+"""Logs, and the spaces that their observations and actions come from."""

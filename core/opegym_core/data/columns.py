@@ -1,0 +1,38 @@
+"""Columns: finding one by the name that a user typed, and giving rows a column for each part."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from opegym_core.arrays import Array
+from opegym_core.data.spaces import Product, Space
+from opegym_core.errors import OpegymError
+
+
+def plain_name(name: object) -> str:
+    """Return a column's name without the differences in case and spacing that people type."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def find_column(names: Sequence[str], wanted: object) -> str | None:
+    """Return the column with this name, or else with this name in another case or spacing."""
+    matches = [name for name in names if name == str(wanted)]
+    if not matches:
+        matches = [name for name in names if plain_name(name) == plain_name(wanted)]
+    if len(matches) > 1:
+        raise OpegymError(f"Several columns are named {wanted!r}: {matches}. Rename all but one.")
+    return matches[0] if matches else None
+
+
+def as_frame(space: Space, rows: Array, name: str = "observation") -> Any:
+    """Return rows as a pandas table with one column for each label or number."""
+    import pandas as pd
+
+    if isinstance(space, Product):
+        names = space.names or [f"{name}_{place}" for place in range(len(space.parts))]
+        return pd.concat(
+            [as_frame(*part) for part in zip(space.parts, space.split(rows), names, strict=True)],
+            axis=1,
+        )
+    columns = [name] if space.width == 1 else [f"{name}_{place}" for place in range(space.width)]
+    return pd.DataFrame(space.decode(rows).reshape(len(rows), space.width), columns=columns)

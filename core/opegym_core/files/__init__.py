@@ -1,0 +1,1 @@
+"""Users' formats in, Parquet out, and folders of shards."""

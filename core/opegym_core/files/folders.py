@@ -1,0 +1,82 @@
+"""The files of a folder of shards: their names and headers, and whether they belong together."""
+
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from opegym_core.data.log import Log, LogInfo, concatenate
+from opegym_core.errors import OpegymError
+from opegym_core.files import storage
+
+T = TypeVar("T")
+
+
+def new_shard(folder: Path) -> Path:
+    """Names sort by time, and never collide between processes."""
+    return folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:12]}.parquet"
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
+
+
+def header(path: Path) -> tuple[LogInfo, int, int]:
+    """Return a shard's metadata, steps and episodes, from its footer and one small column."""
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            info, steps = storage.stored_info(file.schema_arrow), file.metadata.num_rows
+            # The column's statistics would be quicker, but damaged ones crash Arrow.
+            episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py() if info else 0
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise OpegymError(f"Cannot read {path}: {error}") from error
+    if info is None:
+        raise OpegymError(f"{path} was not written by opegym. Read it with read_log, and save it.")
+    return info, steps, episodes
+
+
+def check_fits(info: LogInfo, path: Path, other: LogInfo) -> None:
+    """Refuse to mix episodes of different problems in one log."""
+    for name in (
+        "observation_space",
+        "action_space",
+        "horizon",
+        "reward_range",
+        "environment",
+        "environment_keywords",
+    ):
+        if getattr(info, name) != getattr(other, name):
+            raise OpegymError(
+                f"{path} has the {name.replace('_', ' ')} {getattr(other, name)}, where "
+                f"{getattr(info, name)} is expected. Keep each problem in a folder of its own."
+            )
+
+
+def readable(folder: Path, read: Callable[[Path], T], skip_damaged: bool) -> dict[Path, T]:
+    """Return `read` of each shard that the folder has now."""
+    found = {}
+    for path in shard_files(folder):
+        try:
+            found[path] = read(path)
+        except OpegymError as error:
+            if not skip_damaged:
+                raise OpegymError(
+                    f"{error} Move that file away, or pass skip_damaged=True, to read the rest."
+                ) from error
+            warnings.warn(f"Skipped a damaged shard. {error}", stacklevel=4)
+    if not found:
+        raise OpegymError(f"{folder} holds no readable .parquet file yet.")
+    return found
+
+
+def joined(logs: dict[Path, Log]) -> Log:
+    first = next(iter(logs.values()))
+    for path, log in logs.items():
+        check_fits(first.info, path, log.info)
+    return concatenate(list(logs.values()))

@@ -1,0 +1,1 @@
+"""Tabular models, and the recursions that value a policy in one."""

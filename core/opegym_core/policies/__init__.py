@@ -1,0 +1,1 @@
+"""Policies, and the forms in which users give them."""

@@ -1,0 +1,151 @@
+"""Policies: batched rules from what an agent has seen to its next action."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import (
+    Array,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    distributions,
+    draw_each,
+    ratio,
+)
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
+from opegym_core.data.spaces import Space
+from opegym_core.errors import OpegymError
+
+
+class Situations(NamedTuple):
+    """A batch of moments at which a policy must act."""
+
+    observation: Any
+    step: IntArray
+    memory: Array
+    actions: Space
+    allowed: BoolArray | None = None
+    #: The log and rows that they come from, if any. A target given as columns needs them.
+    logged: tuple[Log, IntArray] | None = None
+
+
+class BasePolicy(ABC):
+    """A policy gives the probability of an action, and draws one.
+
+    Neither needs a row over all actions, which thousands of items or a dose do not have. Actions
+    come and go as a `Log` holds them. By default a policy has no memory of its episode.
+    """
+
+    #: Said in results where the same object could stand for more than one policy.
+    description: str = ""
+
+    @abstractmethod
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        """Return the probability, or for continuous actions the density, of one action in each."""
+
+    @abstractmethod
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        """Return one action for each situation."""
+
+    def initial_memory(self, episodes: int) -> Array:
+        """Return the memory at step 0: an array with one row for each episode."""
+        return np.zeros(episodes, dtype=np.int64)
+
+    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
+        """Return the memory for the next step."""
+        return memory
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether `remember` is overridden."""
+        return type(self).remember is not BasePolicy.remember
+
+
+class Policy(BasePolicy):
+    """Action probabilities for many episodes at once, perhaps with a memory of each.
+
+    Subclass it and define `probabilities`. For a memory, also define `remember`. Observations
+    and actions come stacked, as a vector environment stacks them. Exact values need the memory
+    to take finitely many values.
+
+    >>> class FixAfterTwoHot(Policy):
+    ...     def probabilities(self, observation, step, memory):
+    ...         return np.eye(2)[observation & memory]
+    ...     def remember(self, memory, observation, action):
+    ...         return observation & (action == 0)
+    """
+
+    #: False promises that `probabilities` ignores the step, so that it is tabulated once.
+    uses_step: bool = True
+    #: True if the probabilities are to be renormalised over the actions that are allowed.
+    obeys_masks: bool = False
+    #: True if the policy always takes the likeliest of the allowed actions.
+    takes_likeliest: bool = False
+    _checked_when_made: bool = False
+
+    @abstractmethod
+    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        """Return an array of shape (episodes, actions), with the actions in sorted order."""
+
+    def probability_rows(self, situations: Situations) -> FloatArray:
+        """Return every action's probability in each situation, after any mask."""
+        observation, step, memory, actions, allowed, _ = situations
+        return checked_probabilities(self, observation, step, memory, spaces.size(actions), allowed)
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        index = spaces.to_index(situations.actions, action)
+        return self.probability_rows(situations)[np.arange(len(index)), index]
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        index = draw_each(self.probability_rows(situations), rng)
+        return spaces.from_index(situations.actions, index)
+
+
+class ContinuousPolicy(BasePolicy):
+    """A policy over `Box` actions."""
+
+    #: A deterministic policy has no density, so weights cannot evaluate it.
+    deterministic: bool = False
+
+    @abstractmethod
+    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
+        """Return the actions that the environment would receive, after any clipping."""
+
+    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
+        """Return each action's density, or NaN if unknown. A clipped part has its tail's mass."""
+        return np.full(len(action), np.nan)
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        values = situations.actions.decode(action)
+        return self.density(situations.observation, situations.memory, values)
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        values = self.sample(situations.observation, situations.memory, rng)
+        return situations.actions.encode(values)
+
+
+def checked_probabilities(
+    policy: Policy,
+    observation: Any,
+    step: IntArray,
+    memory: Array,
+    actions: int,
+    mask: Array | None = None,
+) -> FloatArray:
+    """Return a policy's probabilities, once they are shown to be such."""
+    result = policy.probabilities(observation, step, memory)
+    if not policy._checked_when_made:
+        result = distributions("The policy's probabilities", result)
+    if result.shape != (len(step), actions):
+        raise OpegymError(
+            f"The policy must give {actions} probabilities for each of {len(step)} observations; "
+            f"found shape {result.shape}."
+        )
+    if policy.obeys_masks and mask is not None:
+        result = ratio(result * mask, (result * mask).sum(axis=1, keepdims=True))
+    if policy.takes_likeliest:
+        result = (np.arange(actions) == result.argmax(axis=1)[:, None]).astype(np.float64)
+    return result
