@@ -34,9 +34,38 @@ def collect(
 ) -> Log:
     """Run an agent for a number of whole episodes, and return their log.
 
-    The agent is a policy, a learner, or a list of policies that take turns. If it acts on something
-    hidden, the log is what an onlooker would have: no hidden part and no propensities.
-    `oracle=True` adds both.
+    Parameters
+    ----------
+    env : gymnasium.Env or gymnasium.vector.VectorEnv
+        The environment. A learner needs a single one.
+    agent : policy, learner or list of policies
+        A policy as for `evaluate`, a `StatePolicy`, a list of policies that take turns, a learner
+        such as `UCBVI`, or one of the learners' names "ucb-vi", "greedy", "thompson" and "sarsa".
+    episodes : int
+        The number of episodes.
+    seed : int or numpy.random.Generator, optional
+        The seed of both the agent and the environment.
+    oracle : bool, default False
+        If the agent acts on something hidden, the log is by default what an onlooker would have,
+        with no hidden part and no propensities. True adds both.
+
+    Returns
+    -------
+    Log
+        The episodes, in the order of collection.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("Maintenance-POMDP-v0")
+    >>> opegym.collect(env, "uniform", 100, seed=0)
+    <Log of 100 episodes, 1,200 steps from Maintenance-POMDP-v0>
+
+    The expert sees the hidden state, so its propensities are left out.
+
+    >>> opegym.collect(env, "expert", 100, seed=0).propensity is None
+    True
     """
     episodes, oracle = whole_number("episodes", episodes), flag("oracle", oracle)
     rng = generator(seed)

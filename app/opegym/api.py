@@ -29,12 +29,75 @@ if TYPE_CHECKING:
 
 
 def read_log(source: object, **columns: Any) -> Log:
-    """Read a folder of shards, a Parquet, CSV, TSV or JSON Lines file, or a pandas, Polars or Arrow table.
+    """Read a table with one row for each decision as a log.
 
-    Keywords name your columns, as in `action="item_id"` or `observation=["age", "sex"]`; False
-    ignores a column that has the standard name. `horizon`, `reward_range`, and the full sets of
-    `actions` and `observations` declare what the file does not say. `ordered=False` says that
-    the episodes are not in the order of collection. `encoding` and `decimal` apply to text.
+    A keyword such as `action="item_id"` names the column that plays a part. A column that already
+    has the keyword's name needs no keyword, and False ignores it. Only the action and the reward
+    are required. Other columns are kept, so that they can describe a target policy.
+
+    Parameters
+    ----------
+    source : path, data frame or Log
+        A Parquet, CSV, TSV or JSON Lines file, a folder of shards, or a pandas, Polars or Arrow table.
+    episode : str, optional
+        The episode's id. Without it, end flags or a step that starts again split the rows, and
+        without those each row is an episode.
+    step : str, optional
+        A number or date that orders an episode's rows. By default they are in file order.
+    observation, next_observation : str or list of str, optional
+        What was seen before and after the action. Without an observation, all steps look the same.
+    action : str or list of str
+        The action that was taken.
+    reward : str
+        The reward that followed.
+    terminated, truncated, done : str, optional
+        Flags for an episode that ended, was cut short, or did either. Without flags, each episode's
+        last row ends it.
+    propensity : str, optional
+        The logger's probability, or density, of the action taken. Without it, methods that need
+        propensities estimate them.
+    policy_version : str, optional
+        A value that changes whenever the logger does.
+    env_index : str, optional
+        Which parallel environment ran the episode.
+    prior_observation : str, optional
+        A reading from before the episode, which the method "proximal" needs.
+    hidden_state : str, optional
+        What the logger saw besides the observation. Only bandit replay reads it.
+    action_mask : str, optional
+        Which actions were allowed.
+    horizon : int, optional
+        The time limit of an episode, in steps.
+    actions, observations : int or sequence of labels, optional
+        All possible values, or their number, in case the table does not show them all.
+    reward_range : (float, float), optional
+        The least and greatest reward that one step can pay.
+    ordered : bool, optional
+        False says that the episodes are not in the order of collection.
+    encoding : str, optional
+        The encoding of a text file, if it is not UTF-8.
+    decimal : str, optional
+        The decimal mark of a text file, for numbers such as 1,234 that could be read in two ways.
+    skip_damaged : bool, default False
+        Whether to leave out a folder's damaged shards, with a warning, instead of raising.
+
+    Returns
+    -------
+    Log
+        The episodes. Its `info.notes` say how the table was understood.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import opegym
+    >>> visits = pd.DataFrame(
+    ...     {"patient": [1, 1, 2], "care": ["wait", "treat", "treat"], "outcome": [0, 1, 3]}
+    ... )
+    >>> log = opegym.read_log(visits, episode="patient", action="care", reward="outcome")
+    >>> log
+    <Log of 2 episodes, 3 steps>
+    >>> log.returns().tolist()
+    [1.0, 3.0]
     """
     from opegym_core.files.reading.read import read
 
@@ -42,18 +105,69 @@ def read_log(source: object, **columns: Any) -> Log:
 
 
 def scan_log(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> "ShardedLog":
-    """Open a folder of shards without loading it, for `evaluate` and `compare` to go shard by shard."""
+    """Open a folder of shards without loading it, so that a log may be larger than memory.
+
+    Parameters
+    ----------
+    path : str or path-like
+        A folder of Parquet shards, such as a recorder writes.
+    skip_damaged : bool, default False
+        Whether to leave out damaged shards, with a warning, instead of raising.
+
+    Returns
+    -------
+    ShardedLog
+        A log that `evaluate` and `compare` go through shard by shard.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("Nonstationary-MDP-v0")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for shard in range(2):
+    ...         opegym.collect(env, "uniform", 1000, seed=shard).save(f"{folder}/{shard}.parquet")
+    ...     estimate = opegym.evaluate(opegym.scan_log(folder), "optimal")
+    >>> opegym.true_value(env, "optimal") in estimate.interval
+    True
+    """
     from opegym_core.files.shards import ShardedLog
 
     return ShardedLog(path, skip_damaged)
 
 
 def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
-    """Return a Stable-Baselines3 model, or the path of a saved one, as a policy.
+    """Return a Stable-Baselines3 model as a policy.
 
-    By default it acts as `model.predict` does; `deterministic=True` is another policy, the one
-    that `evaluate_policy` runs. `normalize` is the `VecNormalize` that the model was trained
-    under, or its saved file, if the model no longer has it. Loading either file unpickles it.
+    `evaluate` and `collect` also take a model as it is, so this is needed only for its options.
+    Loading a file unpickles it, so load only files that you trust.
+
+    Parameters
+    ----------
+    model : Stable-Baselines3 model or path
+        The model, or the file that it was saved to.
+    deterministic : bool, default False
+        By default the policy acts as `model.predict` does, so a DQN keeps exploring. True gives
+        another policy, the one that `evaluate_policy` runs.
+    normalize : VecNormalize or path, optional
+        The statistics that the model was trained under, if the model no longer has them.
+
+    Returns
+    -------
+    policy
+        A target for `evaluate`, or a logger for `collect`.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> from stable_baselines3 import PPO
+    >>> env = gym.make("CartPole-v1")
+    >>> model = PPO("MlpPolicy", env, seed=0, device="cpu")
+    >>> greedy = opegym.from_sb3(model, deterministic=True)
+    >>> set(opegym.collect(env, greedy, 3, seed=0).propensity.tolist())
+    {1.0}
     """
     from opegym_agents.sb3.frozen import freeze
 
@@ -61,10 +175,30 @@ def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) 
 
 
 def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> float:
-    """Return a policy's expected discounted return.
+    """Return a policy's expected discounted return, computed from the environment's own model.
 
-    It is exact for tabular environments, Gymnasium's toy-text ones included. For the bandit it
-    is the mean over a million fixed contexts.
+    Parameters
+    ----------
+    env : gymnasium.Env
+        One of opegym's environments, or FrozenLake, CliffWalking or Taxi.
+    policy : policy
+        A policy as for `evaluate`, or a `StatePolicy`.
+    gamma : float, default 1.0
+        The discount, from 0 to 1.
+
+    Returns
+    -------
+    float
+        The value. It is exact for tabular environments. For the bandit it is the mean over a
+        million fixed contexts.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> fix_if_hot = [[1, 0], [0, 1]]
+    >>> round(opegym.true_value(gym.make("Maintenance-POMDP-v0"), fix_if_hot), 2)
+    -13.08
     """
     return policy_value(env, resolve_in(env, policy), number("gamma", gamma, 0, 1))
 
@@ -81,9 +215,99 @@ def evaluate(
 ) -> Estimate:
     """Estimate a policy's expected discounted return from a log, or say why the log cannot tell.
 
-    `policy` is a table, a dict by label, a function, a `Policy`, a Stable-Baselines3 model,
-    a scikit-learn classifier, "uniform", a name from the log's environment, an action to always
-    take, or columns of the log. docs/api.md lists the options.
+    Parameters
+    ----------
+    log : Log or ShardedLog
+        The episodes, from `collect`, a recorder, `read_log` or `scan_log`.
+    policy : policy
+        The target. It is a table of shape (observations, actions), perhaps with a leading axis for
+        the step, a dict by label, a function of one observation, a `Policy`, a Stable-Baselines3
+        model, a scikit-learn classifier, "uniform", a name from the log's environment, an action to
+        always take, or columns of the log.
+    method : str, default "auto"
+        "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
+        and "wdr", and the direct ones are "model" and "fqe". "adaptive" and "certified" allow for a
+        logger that learned. "latent", "proximal", "proximal-history", "decoupled" and "bounds" allow
+        for one that saw hidden state. docs/methods.md says what each needs.
+    gamma : float, default 1.0
+        The discount, from 0 to 1.
+    level : float, default 0.95
+        The confidence level of the interval.
+    seed : int, default 0
+        The seed of the random parts of the fits and of resampling.
+    **options
+        Any of the other parameters below.
+
+    Returns
+    -------
+    Estimate
+        The `value` and its `interval`, with a `verdict` of "supported", "doubtful" or
+        "unidentified", and the `explanation`, `warnings` and `assumptions` behind it.
+
+    Other Parameters
+    ----------------
+    propensity : {"recorded", "estimated"}, optional
+        Which propensities to weight by. By default the recorded ones serve if they are believable.
+    pool : bool, optional
+        Whether all steps share one model. By default they do, unless a test shows that they differ.
+    learned : bool, default False
+        Whether the target was trained on this log, which makes the usual estimates optimistic.
+    reward_range : (float, float), optional
+        The least and greatest reward of one step. It defaults to the log's declared range, or else
+        to the observed one.
+    clip : float, optional
+        The largest importance weight. The interval allows for the mass that is lost.
+    interval : {"influence", "bootstrap"}, default "influence"
+        Whether the interval comes from the influence function or from refits on resampled episodes.
+    resamples : int, default 400
+        The number of bootstrap resamples.
+    unvisited : {"backoff", "zero"}, default "backoff"
+        What the counted model does with a cell that the log never visits. "backoff" gives it the
+        average of its state's visited cells, and "zero" makes it pay nothing and end the episode.
+    q : array-like, optional
+        For "dr" and "wdr", a Q-table that is shaped like a policy's table and was not fitted on this
+        log. By default Q is cross-fitted.
+    propensity_model : scikit-learn classifier, optional
+        The model of the logger when observations are features. The default is the better of logistic
+        regression and shallow boosted trees, by held-out log loss.
+    q_model : scikit-learn regressor, optional
+        The model of Q when observations are features. The default is ridge regression on the inputs
+        and on radial basis functions, for each action.
+    folds : int, default 5
+        The number of folds of episodes for cross-fitting those models. 1 fits in sample.
+    hidden_states : int, optional
+        For "latent", the number of hidden states. By default BIC chooses it.
+    fit : LatentFit, optional
+        For "latent", a result of `fit_latent` to reuse.
+    proxy : int, optional
+        For "decoupled", the index of the part of the observation that reads the hidden state. It
+        defaults to the last part.
+    odds_ratio : float, optional
+        For "bounds", the most by which hidden state can multiply the logger's odds of an action.
+        Without it, the bounds assume only that rewards stay in their range.
+    confounder : {"persistent", "memoryless"}, default "persistent"
+        For "bounds", whether the confounder may last or is drawn afresh at each step.
+    scheduler : str, optional
+        For a log from `scan_log`, the address of a Dask scheduler to use instead of local threads.
+    workers : int, optional
+        For a log from `scan_log`, the number of local threads.
+
+    Raises
+    ------
+    OpegymError
+        If an argument is invalid, or if the method that you name cannot use this log.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("Nonstationary-MDP-v0")
+    >>> log = opegym.collect(env, "uniform", 2000, seed=0)
+    >>> estimate = opegym.evaluate(log, "optimal")
+    >>> print(estimate.method, estimate.verdict)
+    model supported
+    >>> opegym.true_value(env, "optimal") in estimate.interval
+    True
     """
     from opegym_evaluators.evaluation import answer
 
@@ -101,7 +325,38 @@ def compare(
     seed: int = 0,
     **options: Any,
 ) -> "Comparison":
-    """Rank named policies and the logger from one set of fits, and say which differences are real."""
+    """Rank named policies and the logger from one set of fits, and say which differences are real.
+
+    The intervals of all differences hold together at `level`, by Bonferroni's correction. A
+    difference is real if it is supported and its interval excludes 0.
+
+    Parameters
+    ----------
+    log : Log or ShardedLog
+        The episodes.
+    policies : dict of str to policy
+        The targets, each in any form that `evaluate` takes. The name "logger" is reserved.
+    method, gamma, level, seed, **options
+        These are as for `evaluate`, and apply to every policy.
+
+    Returns
+    -------
+    Comparison
+        It has `estimates` by name, with the log's mean return as "logger", their `ranking`,
+        `difference(a, b)` and `to_dict()`. `best` names the one that really beats all the others,
+        or is None. `safe` lists those that really beat the logger, and `deploy` is the first of them.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 2000, seed=0)
+    >>> comparison = opegym.compare(log, {"new": "optimal", "old": "always-0"})
+    >>> list(comparison.ranking)
+    ['new', 'logger', 'old']
+    >>> comparison.deploy
+    'new'
+    """
     from opegym_evaluators.comparison import Comparison
 
     options |= {"gamma": gamma, "level": level, "seed": seed}
@@ -117,7 +372,39 @@ def report(
     method: str = "auto",
     **options: Any,
 ) -> "Report":
-    """Evaluate one `policy` or compare named `policies`, for a page and its Matplotlib figures."""
+    """Evaluate one policy or compare several, and present the result as a page with figures.
+
+    Parameters
+    ----------
+    log : Log or ShardedLog
+        The episodes.
+    policy : policy, optional
+        One target, in any form that `evaluate` takes.
+    policies : dict of str to policy, optional
+        Named targets to compare. Give either this or `policy`.
+    name : str, optional
+        What the page calls `policy`.
+    method, **options
+        These are as for `evaluate`. The options include `gamma`, `level` and `seed`.
+
+    Returns
+    -------
+    Report
+        Its `result` is that of `evaluate` or `compare`, `figures` holds Matplotlib figures by name,
+        and `save(path)` writes the HTML page.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 2000, seed=0)
+    >>> page = opegym.report(log, "optimal")
+    >>> print(page.result.verdict)
+    supported
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     page.save(f"{folder}/report.html")
+    """
     from opegym.reporting.report import Report
     from opegym_evaluators.comparison import Comparison
     from opegym_evaluators.evaluation import answer
@@ -164,7 +451,39 @@ def questions(
 def exploration(
     log: Log, policy: object, *, gamma: float = 1.0, level: float = 0.95
 ) -> "Exploration":
-    """Return visit counts, exploration parameters and predicted errors for the per-step model."""
+    """Measure how well a log explores the cells (step, state, action) that a policy needs.
+
+    The quantities are those of Madhow, Qiao, Yin and Wang (2022), "Offline Policy Evaluation for
+    Reinforcement Learning with Adaptively Collected Data", for a model with tables for each step.
+
+    Parameters
+    ----------
+    log : Log
+        Episodes with discrete observations and actions.
+    policy : policy
+        The target, as for `evaluate`.
+    gamma : float, default 1.0
+        The discount, from 0 to 1.
+    level : float, default 0.95
+        The confidence level in the predicted errors.
+
+    Returns
+    -------
+    Exploration
+        `visits` counts each cell's visits, and `unvisited_mass` is the target's occupancy of cells
+        without any. `d_m` is the least share of episodes in a visited cell, and `mean_d_m` in any
+        cell. `theorem_1_mse` plus `start_mse` predicts the squared error if the logger did not
+        adapt. `theorem_3_scale` and `theorem_5_scale` show how error scales, and are not bounds.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 1000, seed=0)
+    >>> explored = opegym.exploration(log, "optimal")
+    >>> explored.visits.shape, explored.unvisited_mass
+    ((10, 2, 2), 0.0)
+    """
     from opegym_evaluators.adaptive.exploration import explore
 
     return explore(questions(log, {"": policy}, {"gamma": gamma, "level": level})[""])
@@ -180,10 +499,42 @@ def study(
     scheduler: str | None = None,
     estimator: Callable[[Log, Any], Any] | None = None,
 ) -> "StudyResult":
-    """Run one of the studies of `opegym study`. The result has `table`, `summary` and `figure`.
+    """Run one of the seeded experiments of `opegym study`, whose true answers are known.
 
-    The trust study also runs your `estimator(log, policy)`, which returns an `Estimate`,
-    (value, low, high), or None to abstain.
+    Parameters
+    ----------
+    name : str
+        One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "regret", "features",
+        "confounding" and "hidden-state". docs/commands.md says what each measures.
+    replications : int, optional
+        How often to run each case. Each study has its own default.
+    seed : int, default 0
+        The seed, from which each replication's own follows.
+    workers : int, optional
+        How many replications run at once. It does not change the results.
+    only : dict, optional
+        Settings that a case must have in order to be run.
+    scheduler : str, optional
+        The address of a Dask scheduler to run the replications on.
+    estimator : callable, optional
+        For the trust study, your own `estimator(log, policy)` to score beside opegym's. It returns
+        an `Estimate`, a tuple (value, low, high), or None to abstain.
+
+    Returns
+    -------
+    StudyResult
+        It has a data frame `table` with one row for each result, its `summary`, and a `figure`.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> result = opegym.study("fixed-loggers", replications=3, only={"logger": "uniform"}, workers=1)
+    >>> result.summary[["target", "source"]]
+        target     source
+    0  uniform   measured
+    1  uniform  predicted
+    2  optimal   measured
+    3  optimal  predicted
     """
     from opegym.studies.runner import run
 
@@ -193,7 +544,36 @@ def study(
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":
-    """Fit the hidden-state model that the method `latent` uses, to look at, reuse or train in."""
+    """Fit the hidden-state model that the method "latent" uses, to look at, reuse or train in.
+
+    Parameters
+    ----------
+    log : Log
+        Episodes of three or more steps, with discrete observations and actions.
+    hidden_states : int, optional
+        The number of hidden states. By default BIC chooses it.
+    seed : int, default 0
+        The seed of the fit's random starts.
+
+    Returns
+    -------
+    LatentFit
+        Its `model` is a `TabularModel` and its `logger` a `StatePolicy`. It also has `hidden_states`,
+        `bic`, and the p-value `fit_p` of a test of fit. Pass it to `evaluate` as `fit=`.
+
+    Examples
+    --------
+    The expert sees whether the machine is broken, and the log shows only a noisy reading.
+
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "expert", 2000, seed=0)
+    >>> fit = opegym.fit_latent(log)
+    >>> fit.hidden_states
+    2
+    >>> round(opegym.true_value(gym.make("Tabular-v0", model=fit.model), "uniform"))
+    -17
+    """
     from opegym_evaluators.confounded.latent.fit import LatentFit
     from opegym_evaluators.evidence import Evidence
     from opegym_evaluators.options import checked_options
@@ -226,7 +606,38 @@ def return_distribution(
     seed: int = 0,
     **options: Any,
 ) -> "ReturnDistribution":
-    """Estimate the distribution of a policy's returns, with its `quantile`, `cvar` and `cdf`."""
+    """Estimate the distribution of a policy's returns, by importance weighting of whole episodes.
+
+    Parameters
+    ----------
+    log : Log
+        The episodes.
+    policy : policy
+        The target, in any form that `evaluate` takes.
+    gamma, level, seed, **options
+        These are as for `evaluate`.
+
+    Returns
+    -------
+    ReturnDistribution
+        Its `quantile(share)`, `cvar(share)` and `cdf(value)` each return an `Estimate`. `cvar` is the
+        mean return over the worst `share` of episodes.
+
+    Examples
+    --------
+    Action 1 pays 1 plus standard normal noise, so always taking it has a median return of 1.
+
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("Tabular-v0", model=opegym.TabularModel(
+    ...     start=[1], transitions=[[[1], [1]]], rewards=[[0, 1]], reward_noise=1, horizon=1
+    ... ))
+    >>> returns = opegym.return_distribution(opegym.collect(env, "uniform", 4000, seed=0), [[0, 1]])
+    >>> 1 in returns.quantile(0.5).interval
+    True
+    >>> returns.cvar(0.1).value < 0
+    True
+    """
     from opegym_evaluators.classical.risk import ReturnDistribution
 
     options |= {"gamma": gamma, "level": level, "seed": seed}

@@ -29,9 +29,42 @@ def run_oful(
 ) -> "BanditRun":
     """Learn a linear bandit online, helped by a log that shows only the first features.
 
-    `online` is a bandit environment, or a log with all features and propensities to replay.
-    `behavior` is the old logger, if it can be queried. In replay, "logged" takes queries from the
-    replayed log itself, and `rounds=None` goes on until the log runs out.
+    Parameters
+    ----------
+    log : Log or None
+        The old log, with one step an episode. Use None with `constraints="none"`.
+    online : gymnasium.Env or Log
+        A bandit environment, or a log with all features and propensities to replay by rejection
+        sampling.
+    rounds : int or None
+        The number of rounds. In replay, None goes on until the log runs out.
+    constraints : {"soft", "none", "naive", "known", "estimated"}, default "soft"
+        How the old log constrains the weights, as for `OFUL`.
+    behavior : str, Policy or callable, optional
+        The old logger, if it can be queried. It may be the name of one of the environment's
+        policies. In replay, "logged" takes queries from the replayed log itself.
+    seed : int, default 0
+        The seed of the learner, and of the environment or the replay.
+    **options
+        The other keywords of `OFUL`. Replay also takes `floor`, the logger's least probability of
+        any arm in any context, which defaults to the least logged propensity.
+
+    Returns
+    -------
+    BanditRun
+        It has each round's `rewards` and `actions`, and the `learner` as it ended. A simulator adds
+        the cumulative `regret`, and replay adds about how many `supported_rounds` the log can give.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("Confounded-Bandit-v0")
+    >>> log = opegym.collect(env, "behavior", 20_000, seed=0)
+    >>> helped = opegym.run_oful(log, env, rounds=1000, behavior="behavior")
+    >>> plain = opegym.run_oful(None, env, rounds=1000, constraints="none")
+    >>> bool(helped.regret[-1] < plain.regret[-1])
+    True
     """
     return run_tracked(
         log,

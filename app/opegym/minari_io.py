@@ -62,7 +62,35 @@ def _numbered(space: Space) -> Space:
 
 
 def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
-    """Save a log as a local Minari dataset and return it. Keywords go to Minari, such as `author`."""
+    """Save a log as a local Minari dataset. This needs the `minari` extra.
+
+    Propensities go in `infos`, whose row t + 1 belongs to action t.
+
+    Parameters
+    ----------
+    log : Log
+        The episodes.
+    dataset_id : str
+        A Minari id that is not yet in use, such as "machine/uniform-v0".
+    **metadata
+        Keywords for `minari.create_dataset_from_buffers`, such as `author`.
+
+    Returns
+    -------
+    minari.MinariDataset
+        The dataset, stored under MINARI_DATASETS_PATH or else in Minari's default folder.
+
+    Examples
+    --------
+    >>> import os, tempfile, unittest.mock
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "uniform", 5, seed=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with unittest.mock.patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
+    ...         print(opegym.to_minari(log, "machine/uniform-v0").total_steps)
+    60
+    """
     from opegym_core.files import storage
 
     minari, info, buffers = _minari(), log.info, []
@@ -108,9 +136,33 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
 
 
 def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
-    """Return a Minari dataset, or the local one with this id, as a log.
+    """Return a Minari dataset as a log. This needs the `minari` extra.
 
-    `propensity` is the key in `infos` whose row t + 1 is the probability of action t.
+    Parameters
+    ----------
+    dataset : minari.MinariDataset or str
+        The dataset, or the id of a local one.
+    propensity : str, default "propensity"
+        The key in `infos` whose row t + 1 is the probability of action t. If the default key is
+        absent, the log has no propensities.
+
+    Returns
+    -------
+    Log
+        The dataset's episodes.
+
+    Examples
+    --------
+    >>> import os, tempfile, unittest.mock
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "uniform", 5, seed=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with unittest.mock.patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
+    ...         dataset = opegym.to_minari(log, "machine/uniform-v0")
+    ...         restored = opegym.from_minari("machine/uniform-v0")
+    >>> len(restored), float(restored.propensity[0])
+    (5, 0.5)
     """
     from opegym_core.files import storage
 

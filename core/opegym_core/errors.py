@@ -7,7 +7,17 @@ from collections.abc import Iterable
 
 
 class OpegymError(ValueError):
-    """Base of every error that bad input raises."""
+    """The error that bad input raises. It is a `ValueError`, and its message says what was wrong.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> try:
+    ...     opegym.SARSA(epsilon=2)
+    ... except opegym.OpegymError as error:
+    ...     print(error)
+    epsilon must be a finite number in [0, 1]; found 2.
+    """
 
 
 class NotApplicableError(OpegymError):

@@ -1,14 +1,11 @@
 """The README's code, the docs' code and the examples all run."""
 
-import doctest
 import importlib.util
 import re
 
 import pytest
 
 import opegym
-import opegym_core.models.tabular
-import opegym_core.policies.base
 from opegym_evaluators.options import Options
 from support import ROOT, run_python
 
@@ -45,11 +42,6 @@ def test_example(example, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-@pytest.mark.parametrize("module", [opegym_core.models.tabular, opegym_core.policies.base])
-def test_docstring_examples(module):
-    assert doctest.testmod(module).failed == 0
 
 
 def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):

@@ -172,10 +172,38 @@ class TabularLearner(Learner):
 
 
 class UCBVI(TabularLearner):
-    """Optimistic value iteration (Azar, Osband and Munos). `bonus=0` is the greedy variant.
+    """A logger that learns by optimistic value iteration (Azar, Osband and Munos, 2017).
 
-    The bonus is `bonus` · √(ln(episode + 1) / visits), or with `thompson` a fresh normal draw over
-    √(3 · visits), in units of the environment's largest reward.
+    It needs a discrete environment with a time limit, and goes on learning from one `collect` to
+    the next.
+
+    Parameters
+    ----------
+    bonus : float, default 1.0
+        The exploration bonus is `bonus` · √(ln(episode + 1) / visits), in units of the environment's
+        largest reward. 0 gives the greedy variant.
+    thompson : bool, default False
+        Whether the bonus is instead a fresh normal draw over √(3 · visits).
+    keep_policies : bool, default True
+        Whether to keep each episode's policy. False saves memory.
+
+    Attributes
+    ----------
+    greedy_policy : ndarray of shape (steps, observations, actions)
+        The best policy so far, without exploration. Evaluate it with `learned=True`.
+    policies : sequence of policies
+        Each episode's policy, which `collect` can run afresh.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env, learner = gym.make("Nonstationary-MDP-v0"), opegym.UCBVI()
+    >>> log = opegym.collect(env, learner, 1000, seed=0)
+    >>> len(learner.policies)
+    1000
+    >>> opegym.true_value(env, learner.greedy_policy) > opegym.true_value(env, "always-1")
+    True
     """
 
     def __init__(
@@ -186,7 +214,36 @@ class UCBVI(TabularLearner):
 
 
 class SARSA(TabularLearner):
-    """On-policy temporal differences from Q = 0, acting ε-greedily with ties shared."""
+    """A logger that learns by on-policy temporal differences from Q = 0, and acts ε-greedily.
+
+    It needs a discrete environment with a time limit, and goes on learning from one `collect` to
+    the next.
+
+    Parameters
+    ----------
+    step_size : float, default 0.1
+        The learning rate, from 0 to 1.
+    epsilon : float, default 0.1
+        The probability of a uniformly random action. Actions that tie for best share the rest.
+    keep_policies : bool, default True
+        Whether to keep each episode's policy. False saves memory.
+
+    Attributes
+    ----------
+    greedy_policy : ndarray of shape (steps, observations, actions)
+        The best policy so far, without exploration. Evaluate it with `learned=True`.
+    policies : sequence of policies
+        Each episode's policy, which `collect` can run afresh.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env, learner = gym.make("Nonstationary-MDP-v0"), opegym.SARSA(epsilon=0.2)
+    >>> log = opegym.collect(env, learner, 1000, seed=0)
+    >>> opegym.true_value(env, learner.greedy_policy) > opegym.true_value(env, "uniform")
+    True
+    """
 
     def __init__(
         self, *, step_size: float = 0.1, epsilon: float = 0.1, keep_policies: bool = True

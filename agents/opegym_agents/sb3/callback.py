@@ -19,11 +19,33 @@ from opegym_envs.recording.tape import NO_VALUE, PathLike, Streams, Tape, copier
 
 
 class RecordCallback(BaseCallback):
-    """Records training: `model.learn(n, callback=recorder)`, then `recorder.log`.
+    """A Stable-Baselines3 callback that records training, with each action's propensity.
 
     The trained weights are bit-identical to those of an unrecorded run. Transitions are taken
-    beneath `VecNormalize`. Propensities are null for TD3, DDPG, action noise and gSDE. With a
-    folder as `path`, finished episodes are added to it every few seconds.
+    beneath `VecNormalize`. Propensities are null for TD3, DDPG, action noise and gSDE.
+
+    Parameters
+    ----------
+    path : str or path-like, optional
+        A folder, to which finished episodes are added every few seconds, or a name that ends in
+        .parquet for one file. By default the record stays in memory.
+    overwrite : bool, default False
+        Whether an existing file may be replaced.
+
+    Attributes
+    ----------
+    log : Log
+        The record so far, with running episodes marked as unfinished.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> from stable_baselines3 import PPO
+    >>> recorder = opegym.RecordCallback()
+    >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0, device="cpu")
+    >>> model = model.learn(128, callback=recorder)
+    >>> recorder.log.steps, round(float(recorder.log.propensity[0]), 1)
+    (128, 0.5)
     """
 
     _info: LogInfo

@@ -62,9 +62,45 @@ class LogInfo:
 class Log:
     """Immutable episodes in collection order. `len(log)` counts them and `log[:n]` slices them.
 
-    Step arrays hold all episodes end to end, without padding. Observations and actions are the
-    rows of `info`'s spaces; `to_pandas()` gives them as labels. A propensity is NaN where it is
-    unknown. An episode with neither end flag is unfinished.
+    A log comes from `collect`, `read_log` or a recorder. Step arrays hold all episodes end to end,
+    without padding. Observations and actions are encoded as rows of `info`'s spaces, and
+    `to_pandas()` gives them as labels.
+
+    Attributes
+    ----------
+    info : LogInfo
+        The spaces, horizon, reward range and environment, and notes on how a file was understood.
+    steps : int
+        The number of steps in all episodes.
+    observation, action, reward : ndarray
+        What was seen, done and earned at each step.
+    propensity : ndarray or None
+        The logger's probability, or density, of each step's action. It is NaN where unknown.
+    episode, step : ndarray
+        Each step's episode and its place in that episode, both from 0.
+    policy_version, hidden_state, action_mask : ndarray or None
+        Each step's version of the logger, hidden state and allowed actions, if they were recorded.
+    extras : pyarrow.Table or None
+        The other columns of a table that was read.
+    lengths, terminated, truncated : ndarray
+        Each episode's number of steps and its end flags. An episode with neither is unfinished.
+    final_observation, final_known : ndarray
+        The observation after each episode's last step, and whether it is known.
+    prior_observation, env_index : ndarray or None
+        A reading from before each episode, and which parallel environment ran it.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"episode": [0, 0, 1], "action": [0, 1, 1], "reward": [1, 2, 5]})
+    >>> log = opegym.read_log(table)
+    >>> len(log), log.steps
+    (2, 3)
+    >>> log.returns(gamma=0.5).tolist()
+    [2.0, 5.0]
+    >>> log[:1].to_pandas()["action"].tolist()
+    [0, 1]
     """
 
     info: LogInfo
@@ -134,7 +170,18 @@ class Log:
         return following
 
     def returns(self, gamma: float = 1.0) -> FloatArray:
-        """Return the discounted return of each finished episode."""
+        """Return the sum of gamma^t * r_t over each finished episode.
+
+        Parameters
+        ----------
+        gamma : float, default 1.0
+            The discount.
+
+        Returns
+        -------
+        ndarray
+            One return for each finished episode, in order.
+        """
         discounted = self.reward if gamma == 1 else self.reward * gamma**self.step
         return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
 
@@ -166,18 +213,36 @@ class Log:
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def to_arrow(self) -> pa.Table:
-        """Return one row a step, with labels, and with the log's metadata in the schema."""
+        """Return the log as an Arrow table.
+
+        Returns
+        -------
+        pyarrow.Table
+            One row for each step, with labels, and with the log's metadata in the schema.
+        """
         from opegym_core.files.storage import to_arrow
 
         return to_arrow(self)
 
     def to_pandas(self) -> pd.DataFrame:
-        """Return one row a step, with labels."""
+        """Return the log as a data frame.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One row for each step, with labels, in the columns of docs/log-format.md.
+        """
         frame: pd.DataFrame = self.to_arrow().to_pandas()
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the log as Parquet. A failure leaves any earlier file at `path` as it was."""
+        """Write the log as Parquet, for `read_log` to read back.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write. A failure leaves any earlier file there as it was.
+        """
         from opegym_core.files.storage import save
 
         save(self, path)

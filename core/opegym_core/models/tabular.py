@@ -18,20 +18,54 @@ _LONGEST_RUN = 100_000
 
 
 class TabularModel:
-    """The tables of a finite MDP, or of a POMDP if `emissions` is given.
+    """The tables of a finite MDP or POMDP, which `gym.make("Tabular-v0", model=...)` runs.
 
-    With S states, A actions and O observations:
+    The shapes are for S states, A actions and O observations. For dynamics that change,
+    `transitions` and `rewards` both get a leading axis for the step.
 
-    - `start` (S,) and `transitions` (S, A, S) are probabilities.
-    - `rewards` is (S, A), or (S, A, S) if it depends on the next state. With `reward_values`
-      (K,), it is instead (S, A, K): the probability of each value.
-    - For dynamics that change, `transitions` and `rewards` both get a leading axis for the step.
-    - `horizon` is the number of steps. It may be None if entering a `terminal` state ends episodes.
-    - `emissions` is (S, O), or (S, *nvec) for a `MultiDiscrete` observation. `prior_emissions`
-      (S, P) gives a reading from before the start, and defaults to a second draw of `emissions`.
-    - `reward_noise`, a number or (S, A), is a Gaussian's standard deviation or a uniform's half-width.
+    Parameters
+    ----------
+    start : array-like of shape (S,)
+        The probability of starting in each state.
+    transitions : array-like of shape (S, A, S)
+        The probability of each next state.
+    rewards : array-like of shape (S, A), (S, A, S) or (S, A, K)
+        The mean reward, which may depend on the next state. With `reward_values`, it is instead the
+        probability of each of the K values.
+    horizon : int, optional
+        The number of steps. It may be left out if there are terminal states or tables for each step.
+    terminal : sequence of int, optional
+        The states that end an episode when they are entered.
+    emissions : array-like of shape (S, O), optional
+        The probability of each observation, which makes the model a POMDP. The shape (S, *nvec)
+        gives a `MultiDiscrete` observation.
+    prior_emissions : array-like of shape (S, P), optional
+        The probability of each reading from before the start. It defaults to `emissions`.
+    reward_values : array-like of shape (K,), optional
+        The values that a reward can take.
+    reward_noise : float or array-like of shape (S, A), default 0
+        The standard deviation of Gaussian noise on the reward, or the half-width of uniform noise.
+    noise : {"gaussian", "uniform"}, default "gaussian"
+        The distribution of that noise.
 
-    >>> coin = TabularModel(start=[1], transitions=[[[1], [1]]], rewards=[[0, 1]], horizon=3)
+    Attributes
+    ----------
+    states, actions, observations : int
+        The sizes S, A and O.
+    transitions : ndarray of shape (steps or 1, S, A, S)
+        The transition probabilities, always with an axis for the step.
+    mean_rewards : ndarray of shape (steps or 1, S, A)
+        The expected reward.
+    reward_range : (float, float) or None
+        The least and greatest reward, or None if Gaussian noise leaves it unbounded.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> coin = opegym.TabularModel(start=[1], transitions=[[[1], [1]]], rewards=[[0, 1]], horizon=3)
+    >>> opegym.true_value(gym.make("Tabular-v0", model=coin), "uniform")
+    1.5
     """
 
     def __init__(

@@ -51,11 +51,35 @@ class BasePolicy(ABC):
         """Return one action for each situation."""
 
     def initial_memory(self, episodes: int) -> Array:
-        """Return the memory at step 0: an array with one row for each episode."""
+        """Return the memory at step 0, which by default is the integer 0 for each episode.
+
+        Parameters
+        ----------
+        episodes : int
+            The number of episodes in the batch.
+
+        Returns
+        -------
+        ndarray
+            An array with one row for each episode.
+        """
         return np.zeros(episodes, dtype=np.int64)
 
     def remember(self, memory: Array, observation: Any, action: Any) -> Array:
-        """Return the memory for the next step."""
+        """Return the memory for the next step. By default it does not change.
+
+        Parameters
+        ----------
+        memory : ndarray
+            Each episode's memory before this step.
+        observation, action : array-like
+            What each episode saw and did at this step.
+
+        Returns
+        -------
+        ndarray
+            The new memory, with one row for each episode.
+        """
         return memory
 
     @property
@@ -65,30 +89,60 @@ class BasePolicy(ABC):
 
 
 class Policy(BasePolicy):
-    """Action probabilities for many episodes at once, perhaps with a memory of each.
+    """The base class of policies that act in many episodes at once, perhaps with a memory of each.
 
     Subclass it and define `probabilities`. For a memory, also define `remember`. Observations
     and actions come stacked, as a vector environment stacks them. Exact values need the memory
     to take finitely many values.
 
-    >>> class FixAfterTwoHot(Policy):
+    Attributes
+    ----------
+    uses_step : bool, default True
+        False promises that `probabilities` ignores the step, so that it is tabulated once.
+    obeys_masks : bool, default False
+        Whether the probabilities are renormalised over the actions that are allowed.
+    takes_likeliest : bool, default False
+        Whether the policy always takes the likeliest of the allowed actions.
+
+    Examples
+    --------
+    This policy fixes the machine after two hot readings in a row.
+
+    >>> import numpy as np
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> class FixAfterTwoHot(opegym.Policy):
     ...     def probabilities(self, observation, step, memory):
     ...         return np.eye(2)[observation & memory]
     ...     def remember(self, memory, observation, action):
     ...         return observation & (action == 0)
+    >>> round(opegym.true_value(gym.make("Maintenance-POMDP-v0"), FixAfterTwoHot()), 1)
+    -22.1
     """
 
-    #: False promises that `probabilities` ignores the step, so that it is tabulated once.
     uses_step: bool = True
-    #: True if the probabilities are to be renormalised over the actions that are allowed.
     obeys_masks: bool = False
-    #: True if the policy always takes the likeliest of the allowed actions.
     takes_likeliest: bool = False
     _checked_when_made: bool = False
 
     @abstractmethod
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        """Return an array of shape (episodes, actions), with the actions in sorted order."""
+        """Return the probability of every action in each episode of a batch.
+
+        Parameters
+        ----------
+        observation : array-like
+            Each episode's current observation.
+        step : ndarray of shape (episodes,)
+            Each episode's step, from 0.
+        memory : ndarray
+            Each episode's memory, from `initial_memory` or `remember`.
+
+        Returns
+        -------
+        ndarray of shape (episodes, actions)
+            Rows that sum to 1, with the actions in sorted order.
+        """
 
     def probability_rows(self, situations: Situations) -> FloatArray:
         """Return every action's probability in each situation, after any mask."""

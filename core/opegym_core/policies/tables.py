@@ -84,9 +84,24 @@ class FunctionPolicy(Policy):
 
 
 class StatePolicy:
-    """An agent that sees a tabular environment's hidden state. It can log, but is no target.
+    """An agent that sees a tabular environment's hidden state, and so collects a confounded log.
 
-    The table has shape (states, actions), or (states, observations, actions).
+    `collect` and `true_value` take it. It cannot be the target of `evaluate`.
+
+    Parameters
+    ----------
+    table : array-like of shape (states, actions) or (states, observations, actions)
+        The probability of each action.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> fix_if_broken = opegym.StatePolicy([[1, 0], [0, 1]])
+    >>> env = gym.make("Maintenance-POMDP-v0")
+    >>> log = opegym.collect(env, fix_if_broken, 10, seed=0, oracle=True)
+    >>> bool((log.action == log.hidden_state).all())
+    True
     """
 
     def __init__(self, table: object) -> None:

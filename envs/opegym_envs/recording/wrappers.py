@@ -25,10 +25,36 @@ from opegym_envs.recording.tape import (
 
 
 class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Records every step. Call `set_propensity` before a step whose probability you know.
+    """A wrapper that records every step of your own loop.
 
-    With a folder as `path`, finished episodes are added to it every few seconds. A name that ends
-    in .parquet gives one file instead.
+    Call `set_propensity` before each step whose probability you know.
+
+    Parameters
+    ----------
+    env : gymnasium.Env
+        The environment, whose spaces must have a fixed size.
+    path : str or path-like, optional
+        A folder, to which finished episodes are added every few seconds and on `close`, or a name
+        that ends in .parquet for one file. By default the record stays in memory.
+    overwrite : bool, default False
+        Whether an existing file may be replaced.
+
+    Attributes
+    ----------
+    log : Log
+        The record so far, with the running episode marked as unfinished.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = opegym.RecordTrajectories(gym.make("Maintenance-POMDP-v0"))
+    >>> observation, info = env.reset(seed=0)
+    >>> for _ in range(12):
+    ...     env.set_propensity(1.0)
+    ...     observation, reward, terminated, truncated, info = env.step(observation)
+    >>> env.log
+    <Log of 1 episodes, 12 steps from Maintenance-POMDP-v0>
     """
 
     def __init__(
@@ -62,9 +88,16 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         policy_version: int | None = None,
         action_mask: Array | None = None,
     ) -> None:
-        """Give the probability (or density) of the coming action. It holds for one step.
+        """Describe how the coming action was chosen.
 
-        Change `policy_version` whenever the agent's policy changes; it holds until then.
+        Parameters
+        ----------
+        propensity : float or None
+            The action's probability or density, or None if it is unknown. It holds for one step.
+        policy_version : int, optional
+            A number to change whenever the agent's policy changes. It holds until then.
+        action_mask : ndarray, optional
+            Which actions are allowed.
         """
         if not (type(propensity) is float and 0 < propensity <= 1):
             (propensity,) = checked_propensities(propensity, 1, self._tape.info.action_space)
@@ -111,7 +144,35 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
 
 
 class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Records a vector environment in any of its three autoreset modes."""
+    """A wrapper that records a vector environment in any of its three autoreset modes.
+
+    Parameters
+    ----------
+    envs : gymnasium.vector.VectorEnv
+        The environments, whose spaces must have a fixed size.
+    path : str or path-like, optional
+        A folder, to which finished episodes are added every few seconds and on `close`, or a name
+        that ends in .parquet for one file. By default the record stays in memory.
+    overwrite : bool, default False
+        Whether an existing file may be replaced.
+
+    Attributes
+    ----------
+    log : Log
+        The record so far, with running episodes marked as unfinished.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> envs = opegym.RecordVectorTrajectories(gym.make_vec("Maintenance-POMDP-v0", num_envs=3))
+    >>> observations, info = envs.reset(seed=0)
+    >>> for _ in range(12):
+    ...     envs.set_propensity([1.0, 1.0, 1.0])
+    ...     observations, *_ = envs.step(observations)
+    >>> len(envs.log), envs.log.steps
+    (3, 36)
+    """
 
     def __init__(
         self,
@@ -141,7 +202,15 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
         return self._destination.log
 
     def set_propensity(self, propensity: object, *, policy_version: int | None = None) -> None:
-        """Give each environment's probability (or density) of its coming action."""
+        """Describe how the coming actions were chosen.
+
+        Parameters
+        ----------
+        propensity : array-like of shape (num_envs,)
+            Each environment's probability or density of its action. It holds for one step.
+        policy_version : int, optional
+            A number to change whenever the agent's policy changes. It holds until then.
+        """
         checked = checked_propensities(propensity, self.num_envs, self._tape.info.action_space)
         if policy_version is not None:
             self._version = whole_number("policy_version", policy_version, 0)

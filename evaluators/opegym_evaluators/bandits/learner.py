@@ -21,9 +21,83 @@ _PRIOR_ROUNDS = 20  # What the first guess of the noise counts for.
 
 
 class OFUL(Learner):
-    """A linear bandit learner, helped by a `log` that shows only the first of its `features`.
+    """A linear bandit learner, helped by a log that shows only the first L of its d features.
 
-    docs/bandits.md describes the options. A call that raises leaves the learner as it was.
+    Each of the K arms pays xᵀw plus noise in the context x. The learner takes the arm with the
+    highest upper confidence bound
+
+        xᵀŵ + α · (σ · √(2 ln(K / δ) + γ) + σ · S) · √(xᵀAx),
+
+    where σ is the noise and S bounds the norm of w. Without a log, ŵ is the arm's ridge estimate,
+    A = (σ²I + Σxxᵀ)⁻¹ and γ = ln det(I + Σxxᵀ / σ²). Least squares on the log tends to b = M w with
+    M = (I, R11⁻¹R12), where R11 and R12 are the second moments of the observed features with
+    themselves and with the hidden ones. These L constraints on w shrink A, and so the exploration.
+
+    A call that raises leaves the learner as it was.
+
+    Parameters
+    ----------
+    log : Log, optional
+        The old log, with one step an episode.
+    features : int
+        The number d of features in an online context.
+    arms : int or sequence of labels, optional
+        The arms, or their number. They default to the log's actions.
+    behavior : Policy, callable or "supplied", optional
+        The old logger, which is queried to estimate R12. A function maps a context to an action or
+        to probabilities. With "supplied", you pass its answers to `add_query`.
+    observed : int, optional
+        How many of the log's first features to use. By default all observed ones are used.
+    matrices : array-like of shape (K, L, d), optional
+        For `constraints="known"`, each arm's M, of any rank.
+    values : array-like of shape (K, L), optional
+        For `constraints="known"`, each arm's b, if it is not to come from the log.
+    seed : int or numpy.random.Generator, default 0
+        The seed of Thompson sampling.
+    constraints : {"soft", "none", "naive", "known", "estimated"}, default "soft"
+        "soft" treats b as a noisy measurement, and distrusts it as far as online data disagree.
+        "none" is plain OFUL, and "naive" pins the first L weights to b, which confounding defeats.
+        "known" and "estimated" impose M w = b exactly, with M from `matrices` or from queries.
+    restart : bool, default False
+        For "estimated", whether to forget the online data at each doubling of the rounds and to use
+        the talk's own estimator of R12.
+    thompson : bool, default False
+        Whether to explore by sampling instead of by optimism.
+    alpha, delta, norm : float, default 0.25, 0.05 and √d
+        The α, δ and S of the bound. It is proven for `alpha=1` and exact constraints.
+    noise : float, optional
+        The σ of the bound. By default it is estimated.
+
+    Attributes
+    ----------
+    weights : ndarray of shape (K, d)
+        The estimate ŵ for each arm.
+    noise : float
+        The standard deviation of the reward's noise, as given or as estimated so far.
+    version : int
+        The number of rounds learned from.
+
+    References
+    ----------
+    OFUL is from Abbasi-Yadkori, Pál and Szepesvári (2011), "Improved Algorithms for Linear
+    Stochastic Bandits". "known" and "estimated" are Algorithms 1 and 2 of Mannor, Tennenholtz, Shalit
+    and Efroni's talk "Online Learning with A Lot of Batch Data". Soft constraints are opegym's own,
+    and have no proven regret bound.
+
+    Examples
+    --------
+    Arm 0 pays the first feature, and arm 1 pays the second.
+
+    >>> import numpy as np
+    >>> import opegym
+    >>> learner = opegym.OFUL(features=2, arms=2, constraints="none", noise=0.1)
+    >>> for context in np.random.default_rng(0).normal(size=(200, 2)):
+    ...     arm = learner.choose(context)
+    ...     learner.update(context, arm, reward=context[arm])
+    >>> learner.weights.diagonal().round(2).tolist()
+    [1.0, 1.0]
+    >>> learner.choose([0.2, 0.9])
+    1
     """
 
     def __init__(
@@ -96,7 +170,18 @@ class OFUL(Learner):
         return float(self._state.tuning[0])
 
     def choose(self, context: Any) -> Label:
-        """Return the action to take for a context."""
+        """Return the action to take in a context.
+
+        Parameters
+        ----------
+        context : array-like of shape (features,)
+            All the features, with those that the log shows first.
+
+        Returns
+        -------
+        label
+            The arm with the highest upper confidence bound, or with the highest Thompson sample.
+        """
         s, x = self._state, self._context(context)
         if s.settings.thompson and not np.abs(x).max() <= kernels.LARGEST_VALUE:
             raise _unusable("context", context)
@@ -107,7 +192,17 @@ class OFUL(Learner):
         return s.arms.labels[arm]
 
     def update(self, context: Any, action: Label, reward: float) -> None:
-        """Learn from the reward that an action earned in a context."""
+        """Learn from one round. Now and then this also queries the old logger and refits.
+
+        Parameters
+        ----------
+        context : array-like of shape (features,)
+            The round's features.
+        action : label
+            The arm that was played.
+        reward : float
+            What it earned.
+        """
         s, x = self._state, self._context(context)
         try:
             arm, earned = self._arm_numbers[action], float(reward)
@@ -122,7 +217,15 @@ class OFUL(Learner):
         self._advance(1, earlier)
 
     def add_query(self, context: Any, answer: Any) -> None:
-        """Tell a learner with `behavior="supplied"` the logger's action, or its probabilities."""
+        """Tell a learner with `behavior="supplied"` what the old logger would do in a context.
+
+        Parameters
+        ----------
+        context : array-like of shape (features,)
+            The features that the logger was asked about.
+        answer : label or array-like of shape (arms,)
+            The logger's action, or its probability of each arm.
+        """
         s, x = self._state, self._context(context)
         if self._behavior != querying.SUPPLIED:
             raise OpegymError(
@@ -133,7 +236,20 @@ class OFUL(Learner):
         s.queries = s.queries.plus(x[None], querying.as_chances([answer], s.arms))
 
     def run(self, contexts: object, rewards: object) -> Array:
-        """Play contexts drawn in advance, given every arm's reward on each. Return the actions."""
+        """Choose and update on contexts drawn in advance, faster than a loop would.
+
+        Parameters
+        ----------
+        contexts : array-like of shape (rounds, features)
+            Each round's features.
+        rewards : array-like of shape (rounds, arms)
+            What every arm would earn. The learner sees only the reward of the arm that it takes.
+
+        Returns
+        -------
+        ndarray of shape (rounds,)
+            The actions that it took.
+        """
         s, x, table = self._state, numbers("contexts", contexts), numbers("rewards", rewards)
         if x.shape[1:] != self._shape or table.shape != (len(x), len(s.table)):
             raise OpegymError(
@@ -161,12 +277,31 @@ class OFUL(Learner):
         return np.asarray(s.arms.decode(arms))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole state atomically, without pickle. The behaviour policy is not in it."""
+        """Write the whole state atomically, without pickle. The behaviour policy is not in it.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write, in NumPy's .npz format.
+        """
         state.save(self._state, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, behavior: Any = None) -> "OFUL":
-        """Restore a saved learner, which then acts exactly as it would have."""
+        """Restore a saved learner.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A file that `save` wrote.
+        behavior : Policy, callable or "supplied", optional
+            The behaviour policy again, if the learner was made with one.
+
+        Returns
+        -------
+        OFUL
+            A learner that acts exactly as the saved one would have.
+        """
         learner = cls.__new__(cls)
         learner._state = state.load(path)
         querying.check_behavior(behavior)
