@@ -66,14 +66,8 @@ def run_oful(
     >>> bool(helped.regret[-1] < plain.regret[-1])
     True
     """
-    return run_tracked(
-        log,
-        online,
-        rounds,
-        seed,
-        {"constraints": constraints, "behavior": behavior, **options},
-        iter,
-    )
+    options = {"constraints": constraints, "behavior": behavior, **options}
+    return run_tracked(log, online, rounds, seed, options, track=iter)
 
 
 def run_tracked(
@@ -84,10 +78,12 @@ def run_tracked(
     options: dict[str, Any],
     track: Callable[[range], Iterable[int]],
 ) -> "BanditRun":
+    """Do as `run_oful` does. `track` wraps an environment's rounds, as a progress bar would."""
     from opegym_evaluators.bandits import querying, running
     from opegym_evaluators.bandits.learner import OFUL
 
-    rng, behavior = generator(seed), options.pop("behavior", None)
+    rng = generator(seed)
+    behavior = options.pop("behavior", None)
     if not isinstance(online, gym.Env | Log):
         raise OpegymError(f"online must be one Gymnasium environment or a Log; found {online!r}.")
     if rounds is not None or not isinstance(online, Log):
@@ -96,19 +92,18 @@ def run_tracked(
     arms = info.action_space
     if not isinstance(arms, Finite):
         raise OpegymError(f"A bandit needs discrete arms; found {arms}.")
-    if isinstance(online, Log):
-        logged = isinstance(behavior, str) and behavior == "logged"
-        replay = running.Replay(online, options.pop("floor", None), logged)
-        if isinstance(behavior, str):
-            behavior = querying.SUPPLIED if logged else api.named_policy(info, behavior)
-        learner = OFUL(
-            log,
-            features=replay.contexts.shape[1],
-            arms=arms.labels,
-            behavior=behavior,
-            seed=rng,
-            **options,
+
+    def new_learner(features: int, behavior: Any) -> OFUL:
+        return OFUL(
+            log, features=features, arms=arms.labels, behavior=behavior, seed=rng, **options
         )
+
+    if isinstance(online, Log):
+        queries_from_log = isinstance(behavior, str) and behavior == "logged"
+        replay = running.Replay(online, options.pop("floor", None), queries_from_log)
+        if isinstance(behavior, str):
+            behavior = querying.SUPPLIED if queries_from_log else api.named_policy(info, behavior)
+        learner = new_learner(replay.contexts.shape[1], behavior)
         return replay.run(learner, arms, rounds, rng)
     if info.observation_space.counts is not None:
         raise OpegymError(
@@ -116,12 +111,5 @@ def run_tracked(
         )
     if isinstance(behavior, str):
         behavior = describe.named_policy(online, behavior)
-    learner = OFUL(
-        log,
-        features=info.observation_space.width,
-        arms=arms.labels,
-        behavior=behavior,
-        seed=rng,
-        **options,
-    )
+    learner = new_learner(info.observation_space.width, behavior)
     return running.run_online(learner, online, track(range(rounds or 0)), environment_seed(rng))

@@ -5,13 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, ratio
-from opegym_evaluators.bandits.offline import (
-    OfflineFit,
-    QueryMoments,
-    constraint_matrices,
-    whitened_b,
-)
+from opegym_evaluators.bandits import offline
+from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
 
+# The candidates for ρ, as multiples of the log's residual variance per observed feature.
 _DISTRUSTS = np.append(0, 10 ** np.arange(-4, 0.1, 0.5))
 
 
@@ -32,7 +29,11 @@ def solutions(matrices: FloatArray, values: FloatArray) -> tuple[FloatArray, Flo
 def hard(
     gram: FloatArray, response: FloatArray, ridge: float, anchor: FloatArray, kernel: FloatArray
 ) -> Belief:
-    """Line 5 of the slides' Algorithm 1: ridge regression among the `solutions` of M w = b."""
+    """Line 5 of the slides' Algorithm 1: ridge regression among the `solutions` of M w = b.
+
+    With the shortest solution w₀ (`anchor`) and the projection P (`kernel`),
+    A = P (λI + P Σxxᵀ P)⁻¹ P and ŵ = w₀ + A (Σxr − Σxxᵀ w₀).
+    """
     information = np.eye(gram.shape[1]) + kernel @ gram @ kernel / ridge
     shape = kernel @ np.linalg.inv(information) @ kernel / ridge
     weights = anchor + np.matvec(shape, response - np.matvec(gram, anchor))
@@ -44,34 +45,33 @@ def soft(
 ) -> Belief:
     """Treat b as a noisy measurement of M w, and distrust it as far as the online data disagree.
 
-    Its covariance C adds b's sampling error, M's error and a distrust ρ chosen by likelihood.
+    Its covariance C adds b's sampling error, M's error and a distrust ρ chosen by likelihood. Then
+    A = (σ²I + σ² MᵀC⁻¹M + Σxxᵀ)⁻¹ and ŵ = A (Σxr + σ² MᵀC⁻¹b).
     """
-    (matrices, shrink), values = constraint_matrices(fit, queries), whitened_b(fit)
+    matrices, shrink = offline.constraint_matrices(fit, queries)
+    values = offline.whitened_b(fit)
     observed, features = matrices.shape[1:]
-    identity, residual = (
-        np.eye(observed),
-        np.maximum(fit.residual_variance, 1e-9 * variance)[:, None, None],
-    )
+    identity = np.eye(observed)
+
+    # C without distrust. M's error matters as far as the hidden features move the reward.
+    residual = np.maximum(fit.residual_variance, 1e-9 * variance)[:, None, None]
     rows = np.maximum(fit.counts, observed + 1)[:, None, None]
     hidden_signal = np.maximum(residual - variance, 0) + residual * np.sqrt(2 / (rows - observed))
     spread = fit.whitening.mT @ queries.squared @ fit.whitening + identity
     covariance = residual / rows * identity + hidden_signal * shrink @ spread @ shrink
     per_distrust = ratio(residual, observed) * identity * fit.known[:, None]
 
+    # Choose ρ by the Gaussian likelihood of the gap between b and the online estimate of M w.
     ridge = variance * np.eye(features)
     projected = matrices @ np.linalg.inv(ridge + gram)
-    surprise = values - np.matvec(projected, response)
-    expected = (
-        covariance
-        + variance * projected @ matrices.mT
-        + _DISTRUSTS[:, None, None, None] * per_distrust
-    )
-    misfit = np.linalg.slogdet(expected)[1] + (
-        surprise * np.linalg.solve(expected, surprise[..., None])[..., 0]
-    ).sum(-1)
-    covariance = covariance + _DISTRUSTS[misfit.sum(axis=1).argmin()] * per_distrust
+    gap = values - np.matvec(projected, response)
+    distrusts = _DISTRUSTS[:, None, None, None] * per_distrust
+    gap_covariance = covariance + variance * projected @ matrices.mT + distrusts
+    mahalanobis = (gap * np.linalg.solve(gap_covariance, gap[..., None])[..., 0]).sum(-1)
+    deviance = np.linalg.slogdet(gap_covariance)[1] + mahalanobis
+    covariance = covariance + distrusts[deviance.sum(axis=1).argmin()]
 
-    trusted = variance * np.linalg.solve(covariance, matrices).mT
+    trusted = variance * np.linalg.solve(covariance, matrices).mT  # σ² MᵀC⁻¹
     prior = ridge + trusted @ matrices
     shape: Array = np.linalg.inv(prior + gram)
     gain = np.linalg.slogdet(prior + gram)[1] - np.linalg.slogdet(prior)[1]

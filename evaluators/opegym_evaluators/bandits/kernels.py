@@ -1,6 +1,7 @@
 """One round of OFUL, compiled. All of a learner's changing numbers sit in one array.
 
 Each arm has a row: the upper triangle of A, then ŵ, Σxr, all of Σxxᵀ, and γ, Σr² and the count.
+`tuning` holds σ, α, 2 ln(K / δ) and σS. The docstring of `OFUL` defines these symbols.
 """
 
 import numpy as np
@@ -10,12 +11,14 @@ from opegym_core.arrays import FloatArray, IntArray
 
 LARGEST_VALUE = 1e12
 REFUSED = -1
+GAIN, SQUARED_REWARDS, PULLS = -3, -2, -1  # The last columns of an arm's row.
 _BLOCK = 64
 _REORDER = {"reassoc", "contract"}  # Lets sums vectorise, and still notices NaN.
 
 
 @njit(cache=True)
-def _usable(x: FloatArray) -> bool:
+def usable(x: FloatArray) -> bool:
+    """Return whether no value is NaN or larger in size than `LARGEST_VALUE`."""
     fine = True
     for value in x:
         fine &= abs(value) <= LARGEST_VALUE
@@ -44,13 +47,14 @@ def _fill_products(x: FloatArray, products: FloatArray) -> None:
 
 @njit(cache=True)
 def _radius(tuning: FloatArray, gain: float) -> float:
+    """Return α · (σ · √(2 ln(K / δ) + γ) + σS), the radius of the confidence ellipsoid."""
     noise, alpha, confidence, bias = tuning[0], tuning[1], tuning[2], tuning[3]
     return float(alpha * (noise * np.sqrt(confidence + gain) + bias))
 
 
 @njit(cache=True)
-def _drawn_radius(tuning: FloatArray, luck: float) -> float:
-    return float(0.5 * tuning[0] * luck)
+def _sampled_radius(tuning: FloatArray, draw: float) -> float:
+    return float(0.5 * tuning[0] * draw)
 
 
 @njit(cache=True)
@@ -65,23 +69,26 @@ def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
 
 
 @njit(cache=True)
-def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, luck: FloatArray) -> int:
-    """Return the arm with the best score. `luck` is empty, or one normal draw an arm for Thompson."""
-    if not _usable(x):
+def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, draws: FloatArray) -> int:
+    """Return the arm with the best score. `draws` is empty, or one normal draw an arm for Thompson."""
+    if not usable(x):
         return REFUSED
-    products, scores = np.empty(len(x) * (len(x) + 1) // 2), np.empty((3, len(table)))
+    products = np.empty(len(x) * (len(x) + 1) // 2)
     _fill_products(x, products)
+    means, variances, radii = np.empty((3, len(table)))
     for arm in range(len(table)):
         row = table[arm]
-        scores[0, arm], scores[1, arm] = _dot(x, row[len(products) :]), _dot(products, row)
-        scores[2, arm] = _drawn_radius(tuning, luck[arm]) if len(luck) else _radius(tuning, row[-3])
-    return _best(scores[0], scores[1], scores[2])
+        means[arm] = _dot(x, row[len(products) :])
+        variances[arm] = _dot(products, row)
+        gain = row[GAIN]
+        radii[arm] = _sampled_radius(tuning, draws[arm]) if len(draws) else _radius(tuning, gain)
+    return _best(means, variances, radii)
 
 
 @njit(cache=True)
 def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
     """Apply one observation, or change nothing and return False."""
-    if not (_usable(x) and abs(reward) <= LARGEST_VALUE):
+    if not (usable(x) and abs(reward) <= LARGEST_VALUE):
         return False
     _rank_one(table[arm], x, reward, np.empty(len(x)))
     return True
@@ -91,16 +98,20 @@ def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
 def _rank_one(
     row: FloatArray, x: FloatArray, reward: float, direction: FloatArray
 ) -> tuple[float, float]:
-    """Set `direction` to u = Ax. Return the multiples of u added to ŵ and of uuᵀ taken from A."""
-    features, triangle = len(x), len(x) * (len(x) + 1) // 2
-    weights, response, gram = (
-        row[triangle:],
-        row[triangle + features :],
-        row[triangle + 2 * features :],
-    )
-    direction[:], start = 0.0, 0
+    """Apply the Sherman–Morrison update A −= uuᵀ / (1 + xᵀu), where u = Ax, and add to the sums.
+
+    Set `direction` to u. Return the multiples of u added to ŵ and of uuᵀ taken from A.
+    """
+    features = len(x)
+    triangle = features * (features + 1) // 2
+    weights = row[triangle:]
+    response = weights[features:]
+    gram = response[features:]
+    direction[:] = 0.0
+    start = 0
     for i in range(features):
-        line, rest, later, total = row[start:], x[i:], direction[i:], 0.0
+        line, rest, later = row[start:], x[i:], direction[i:]  # Each from the diagonal onwards.
+        total = 0.0
         for j in range(len(rest)):
             total += line[j] * rest[j]
             later[j] += line[j] * rest[0]
@@ -110,24 +121,22 @@ def _rank_one(
     for i in range(features):
         leverage += x[i] * direction[i]
         error -= x[i] * weights[i]
-    leverage, start = max(leverage, 0.0), 0
+    leverage = max(leverage, 0.0)
+    start = 0
     for i in range(features):
-        line, later, sums, step = (
-            row[start:],
-            direction[i:],
-            gram[i * features :],
-            direction[i] / (1 + leverage),
-        )
+        line, later = row[start:], direction[i:]
+        gram_row = gram[i * features :]
+        step = direction[i] / (1 + leverage)
         for j in range(len(later)):
             line[j] -= step * later[j]
         for j in range(features):
-            sums[j] += x[i] * x[j]
+            gram_row[j] += x[i] * x[j]
         weights[i] += step * error
         response[i] += x[i] * reward
         start += len(later)
-    row[-3] += np.log1p(leverage)
-    row[-2] += reward * reward
-    row[-1] += 1
+    row[GAIN] += np.log1p(leverage)
+    row[SQUARED_REWARDS] += reward * reward
+    row[PULLS] += 1
     return error / (1 + leverage), 1 / (1 + leverage)
 
 
@@ -137,7 +146,7 @@ def play(
     tuning: FloatArray,
     contexts: FloatArray,
     rewards: FloatArray,
-    luck: FloatArray,
+    draws: FloatArray,
 ) -> IntArray:
     """Choose and update on checked contexts. Only the chosen arm's reward is read.
 
@@ -145,9 +154,10 @@ def play(
     """
     rounds, features = contexts.shape
     triangle = features * (features + 1) // 2
-    arms, direction = np.empty(rounds, np.int64), np.empty(features)
+    arms = np.empty(rounds, np.int64)
+    direction = np.empty(features)
     products = np.empty((min(rounds, _BLOCK), triangle))
-    radii = np.array([_radius(tuning, gain) for gain in table[:, -3]])
+    radii = np.array([_radius(tuning, gain) for gain in table[:, GAIN]])
     shapes = table[:, :triangle].copy()
     for first in range(0, rounds, _BLOCK):
         block = contexts[first : first + _BLOCK]
@@ -157,11 +167,11 @@ def play(
         variances = products[: len(block)] @ shapes.T
         for i in range(len(block)):
             t = first + i
-            for each in range(luck.shape[1]):
-                radii[each] = _drawn_radius(tuning, luck[t, each])
+            for each in range(draws.shape[1]):
+                radii[each] = _sampled_radius(tuning, draws[t, each])
             arms[t] = arm = _best(means[i], variances[i], radii)
             shift, shrink = _rank_one(table[arm], block[i], rewards[t, arm], direction)
-            radii[arm] = _radius(tuning, table[arm, -3])
+            radii[arm] = _radius(tuning, table[arm, GAIN])
             for later in range(i + 1, len(block)):
                 along = _dot(direction, block[later])
                 means[later, arm] += shift * along

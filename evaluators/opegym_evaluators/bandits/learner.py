@@ -13,10 +13,11 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Finite, Label
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.policies.learner import Learner
-from opegym_evaluators.bandits import beliefs, kernels, offline, querying, state
+from opegym_evaluators.bandits import beliefs, kernels, offline, querying
+from opegym_evaluators.bandits import state as states
 from opegym_evaluators.bandits.settings import checked_settings
 
-_NO_LUCK = np.zeros(0)
+_NO_DRAWS = np.zeros(0)
 _PRIOR_ROUNDS = 20  # What the first guess of the noise counts for.
 
 
@@ -114,7 +115,8 @@ class OFUL(Learner):
         **options: Any,
     ) -> None:
         settings = checked_settings(options)
-        features, labels = whole_number("features", features), _arm_labels(log, arms)
+        features = whole_number("features", features)
+        labels = _arm_labels(log, arms)
         limits.check_table(
             "The learner", 2 * len(labels.labels) * features**2, "Use fewer features or arms."
         )
@@ -133,26 +135,24 @@ class OFUL(Learner):
             )
         querying.check_behavior(behavior)
         fit = _fit_log(log, labels, features, observed)
-        self._state = state.initial(
+        self._state = states.initial(
             settings, labels, features, fit, behavior is not None, generator(seed)
         )
         if kind == "known":
-            self._state.matrices, self._state.values = _given_constraints(
-                matrices, values, fit, features
-            )
+            given = _given_constraints(matrices, values, fit, features)
+            self._state.matrices, self._state.values = given
         elif kind == "naive":
             self._estimate_constraints()
         self._attach(behavior)
         self._refit()
 
     def _attach(self, behavior: Any) -> None:
-        s = self._state
+        state = self._state
         self._behavior = behavior
-        self._asks = (
-            s.settings.constraints in ("soft", "estimated") and behavior != querying.SUPPLIED
-        )
-        self._arm_numbers = {label: arm for arm, label in enumerate(s.arms.labels)}
-        self._shape = (s.features,)
+        needs_queries = state.settings.constraints in ("soft", "estimated")
+        self._asks = needs_queries and behavior != querying.SUPPLIED
+        self._arm_numbers = {label: arm for arm, label in enumerate(state.arms.labels)}
+        self._shape = (state.features,)
 
     @property
     def version(self) -> int:  # type: ignore[override]
@@ -182,14 +182,16 @@ class OFUL(Learner):
         label
             The arm with the highest upper confidence bound, or with the highest Thompson sample.
         """
-        s, x = self._state, self._context(context)
-        if s.settings.thompson and not np.abs(x).max() <= kernels.LARGEST_VALUE:
-            raise _unusable("context", context)
-        luck = s.rng.standard_normal(len(s.table)) if s.settings.thompson else _NO_LUCK
-        arm = kernels.choose(s.table, s.tuning, x, luck)
+        state, x = self._state, self._context(context)
+        draws = _NO_DRAWS
+        if state.settings.thompson:
+            if not kernels.usable(x):  # A refused call must not advance the generator.
+                raise _unusable("context", context)
+            draws = state.rng.standard_normal(len(state.table))
+        arm = kernels.choose(state.table, state.tuning, x, draws)
         if arm == kernels.REFUSED:
             raise _unusable("context", context)
-        return s.arms.labels[arm]
+        return state.arms.labels[arm]
 
     def update(self, context: Any, action: Label, reward: float) -> None:
         """Learn from one round. Now and then this also queries the old logger and refits.
@@ -203,18 +205,18 @@ class OFUL(Learner):
         reward : float
             What it earned.
         """
-        s, x = self._state, self._context(context)
+        state, x = self._state, self._context(context)
         try:
             arm, earned = self._arm_numbers[action], float(reward)
         except (KeyError, TypeError, ValueError):
             raise OpegymError(
-                f"Expected an action among {s.arms} and a number; found {action!r} and {reward!r}."
+                f"Expected an action among {state.arms} and a number; found {action!r} and {reward!r}."
             ) from None
-        earlier = s.copy() if s.rounds + 1 == s.next_pause else None
-        if not kernels.update(s.table, x, arm, earned):
+        checkpoint = state.copy() if state.rounds + 1 == state.next_pause else None
+        if not kernels.update(state.table, x, arm, earned):
             raise _unusable("context and reward", (context, reward))
-        s.waiting[s.waiting_count] = x
-        self._advance(1, earlier)
+        state.waiting[state.waiting_count] = x
+        self._advance(1, checkpoint)
 
     def add_query(self, context: Any, answer: Any) -> None:
         """Tell a learner with `behavior="supplied"` what the old logger would do in a context.
@@ -226,14 +228,14 @@ class OFUL(Learner):
         answer : label or array-like of shape (arms,)
             The logger's action, or its probability of each arm.
         """
-        s, x = self._state, self._context(context)
+        state, x = self._state, self._context(context)
         if self._behavior != querying.SUPPLIED:
             raise OpegymError(
                 f"add_query needs a learner made with behavior={querying.SUPPLIED!r}."
             )
-        if not np.abs(x).max() <= kernels.LARGEST_VALUE:
+        if not kernels.usable(x):
             raise _unusable("context", context)
-        s.queries = s.queries.plus(x[None], querying.as_chances([answer], s.arms))
+        state.queries = state.queries.plus(x[None], querying.as_probabilities([answer], state.arms))
 
     def run(self, contexts: object, rewards: object) -> Array:
         """Choose and update on contexts drawn in advance, faster than a loop would.
@@ -250,31 +252,30 @@ class OFUL(Learner):
         ndarray of shape (rounds,)
             The actions that it took.
         """
-        s, x, table = self._state, numbers("contexts", contexts), numbers("rewards", rewards)
-        if x.shape[1:] != self._shape or table.shape != (len(x), len(s.table)):
+        state = self._state
+        x = numbers("contexts", contexts)
+        payoffs = numbers("rewards", rewards)
+        if x.shape[1:] != self._shape or payoffs.shape != (len(x), len(state.table)):
             raise OpegymError(
-                f"Expected shapes (rounds, {s.features}) and (rounds, {len(s.table)}); "
-                f"found {x.shape} and {table.shape}."
+                f"Expected shapes (rounds, {state.features}) and (rounds, {len(state.table)}); "
+                f"found {x.shape} and {payoffs.shape}."
             )
-        if (
-            largest := max(np.abs(x).max(initial=0), np.abs(table).max(initial=0))
-        ) > kernels.LARGEST_VALUE:
+        largest = max(np.abs(x).max(initial=0), np.abs(payoffs).max(initial=0))
+        if largest > kernels.LARGEST_VALUE:
             raise _unusable("contexts and rewards", largest)
-        earlier, arms, done = s.copy(), np.zeros(len(x), dtype=np.int64), 0
+        x, payoffs = np.ascontiguousarray(x), np.ascontiguousarray(payoffs)
+        checkpoint = state.copy()
+        arms = np.zeros(len(x), dtype=np.int64)
+        done = 0
         while done < len(x):
-            count = min(len(x) - done, s.next_pause - s.rounds)
-            part = slice(done, done := done + count)
-            luck = s.rng.standard_normal((count, len(s.table) * s.settings.thompson))
-            arms[part] = kernels.play(
-                s.table,
-                s.tuning,
-                np.ascontiguousarray(x[part]),
-                np.ascontiguousarray(table[part]),
-                luck,
-            )
-            s.waiting[s.waiting_count : s.waiting_count + count] = x[part]
-            self._advance(count, earlier)
-        return np.asarray(s.arms.decode(arms))
+            count = min(len(x) - done, state.next_pause - state.rounds)
+            part = slice(done, done + count)
+            draws = state.rng.standard_normal((count, len(state.table) * state.settings.thompson))
+            arms[part] = kernels.play(state.table, state.tuning, x[part], payoffs[part], draws)
+            state.waiting[state.waiting_count : state.waiting_count + count] = x[part]
+            self._advance(count, checkpoint)
+            done += count
+        return np.asarray(state.arms.decode(arms))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole state atomically, without pickle. The behaviour policy is not in it.
@@ -284,7 +285,7 @@ class OFUL(Learner):
         path : str or path-like
             The file to write, in NumPy's .npz format.
         """
-        state.save(self._state, path)
+        states.save(self._state, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, behavior: Any = None) -> "OFUL":
@@ -303,25 +304,22 @@ class OFUL(Learner):
             A learner that acts exactly as the saved one would have.
         """
         learner = cls.__new__(cls)
-        learner._state = state.load(path)
+        learner._state = states.load(path)
         querying.check_behavior(behavior)
         if learner._state.has_behavior != (behavior is not None):
-            had = (
-                "a behaviour policy: pass it again as"
+            raise OpegymError(
+                "This learner was made with a behaviour policy: pass it again as behavior=."
                 if behavior is None
-                else "no behaviour policy, so leave out"
+                else "This learner was made with no behaviour policy, so leave out behavior=."
             )
-            raise OpegymError(f"This learner was made with {had} behavior=.")
         learner._attach(behavior)
         return learner
 
     def prepare(self, info: LogInfo, episodes: int) -> None:
-        if (
-            info.observation_space.width != self._state.features
-            or info.action_space != self._state.arms
-        ):
+        state = self._state
+        if info.observation_space.width != state.features or info.action_space != state.arms:
             raise OpegymError(
-                f"The learner has {self._state.features} features and arms of {self._state.arms}; the "
+                f"The learner has {state.features} features and arms of {state.arms}; the "
                 f"environment has {info.observation_space} and {info.action_space}."
             )
 
@@ -342,68 +340,78 @@ class OFUL(Learner):
             )
         return x
 
-    def _advance(self, rounds: int, earlier: state.State | None) -> None:
-        """Count rounds that the table has taken in, and do the slow work that falls due."""
-        s = self._state
-        s.rounds += rounds
-        s.waiting_count += rounds
-        if s.rounds < s.next_pause:
+    def _advance(self, rounds: int, checkpoint: states.State | None) -> None:
+        """Count rounds that the table has taken in, and query and refit if that falls due.
+
+        If either raises, the learner goes back to the `checkpoint`.
+        """
+        state = self._state
+        state.rounds += rounds
+        state.waiting_count += rounds
+        if state.rounds < state.next_pause:
             return
         try:
             if self._asks:
-                contexts = s.waiting[: s.waiting_count]
-                s.queries = s.queries.plus(contexts, querying.ask(self._behavior, contexts, s.arms))
-            s.waiting_count = 0
+                contexts = state.waiting[: state.waiting_count]
+                answers = querying.ask(self._behavior, contexts, state.arms)
+                state.queries = state.queries.plus(contexts, answers)
+            state.waiting_count = 0
             self._refit()
         except BaseException:
-            assert earlier is not None
-            self._state = earlier
+            assert checkpoint is not None
+            self._state = checkpoint
             raise
 
     def _refit(self) -> None:
         """Recompute from the sums when due, which also clears the rank-one updates' rounding."""
-        s, epoch_end = self._state, 2 ** (self._state.rounds + 1).bit_length() - 1
-        new_epoch = s.settings.constraints == "estimated" and s.rounds == epoch_end // 2
+        state = self._state
+        settings = state.settings
+        # Epochs double in length, and end at rounds 1, 3, 7, 15 and so on.
+        epoch_end = 2 ** (state.rounds + 1).bit_length() - 1
+        new_epoch = settings.constraints == "estimated" and state.rounds == epoch_end // 2
         if new_epoch:
             self._estimate_constraints()
-            if s.settings.restart:
-                s.forgotten = s.table.copy()
-        if new_epoch or s.rounds == s.next_refit:
-            variance = self._noise_variance() if s.settings.noise is None else s.settings.noise**2
-            gram, response = (
-                s.view(name) - s.view(name, s.forgotten) for name in ("gram", "response")
-            )
-            if s.settings.constraints == "soft":
-                s.believe(beliefs.soft(gram, response, variance, s.fit, s.queries))
+            if settings.restart:
+                state.forgotten = state.table.copy()
+        if new_epoch or state.rounds == state.next_refit:
+            variance = self._noise_variance() if settings.noise is None else settings.noise**2
+            remembered = state.table - state.forgotten
+            gram = state.view("gram", remembered)
+            response = state.view("response", remembered)
+            if settings.constraints == "soft":
+                state.believe(beliefs.soft(gram, response, variance, state.fit, state.queries))
             else:
-                s.solutions = s.solutions or beliefs.solutions(s.matrices, s.values)
-                s.believe(beliefs.hard(gram, response, variance, *s.solutions))
-            norm = math.sqrt(s.features) if s.settings.norm is None else s.settings.norm
-            noise, confidence = math.sqrt(variance), 2 * math.log(len(s.table) / s.settings.delta)
-            s.tuning = np.array([noise, s.settings.alpha, confidence, noise * norm])
-            s.next_refit = max(s.rounds + 1, math.ceil(1.5 * s.rounds))
-        s.next_pause = min(s.next_refit, epoch_end, s.rounds + len(s.waiting))
+                state.solutions = state.solutions or beliefs.solutions(state.matrices, state.values)
+                state.believe(beliefs.hard(gram, response, variance, *state.solutions))
+            norm = math.sqrt(state.features) if settings.norm is None else settings.norm
+            noise = math.sqrt(variance)
+            confidence = 2 * math.log(len(state.table) / settings.delta)
+            state.tuning = np.array([noise, settings.alpha, confidence, noise * norm])
+            state.next_refit = max(state.rounds + 1, math.ceil(1.5 * state.rounds))
+        state.next_pause = min(state.next_refit, epoch_end, state.rounds + len(state.waiting))
 
     def _estimate_constraints(self) -> None:
-        s = self._state
-        s.matrices = offline.constraint_matrices(s.fit, s.queries, regress=not s.settings.restart)[
-            0
-        ]
-        s.values, s.solutions = offline.whitened_b(s.fit), None
+        state = self._state
+        regress = not state.settings.restart
+        state.matrices, _ = offline.constraint_matrices(state.fit, state.queries, regress)
+        state.values = offline.whitened_b(state.fit)
+        state.solutions = None
 
     def _noise_variance(self) -> float:
         """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size."""
-        s = self._state
-        squares, counts = s.table[:, -2], s.table[:, -1]
-        guess = s.fit.pooled_variance or float(squares.sum()) / max(s.rounds, 1) or 1.0
-        spare = counts > s.features
-        gram, response = s.view("gram")[spare], s.view("response")[spare]
+        state = self._state
+        squares = state.table[:, kernels.SQUARED_REWARDS]
+        counts = state.table[:, kernels.PULLS]
+        guess = state.fit.pooled_variance or float(squares.sum()) / max(state.rounds, 1) or 1.0
+        overdetermined = counts > state.features
+        gram = state.view("gram")[overdetermined]
+        response = state.view("response")[overdetermined]
         # A slight ridge makes collinear features solvable.
-        gram += 1e-10 * (gram + (gram == 0)) * np.eye(s.features)
+        gram += 1e-10 * (gram + (gram == 0)) * np.eye(state.features)
         explained = np.vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
-        residual = np.maximum(squares[spare] - explained, 0).sum()
-        freedom = (counts[spare] - s.features).sum()
-        return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + freedom))
+        residual = np.maximum(squares[overdetermined] - explained, 0).sum()
+        degrees_of_freedom = (counts[overdetermined] - state.features).sum()
+        return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + degrees_of_freedom))
 
 
 def _unusable(what: str, found: object) -> OpegymError:
@@ -440,14 +448,14 @@ def _fit_log(
 def _given_constraints(
     matrices: object, values: object, fit: offline.OfflineFit, features: int
 ) -> tuple[FloatArray, FloatArray]:
-    given, b = numbers("matrices", matrices), fit.b if values is None else numbers("values", values)
+    """Return the user's M and b. If b comes from the log, both are in whitened coordinates."""
+    given = numbers("matrices", matrices)
+    b = fit.b if values is None else numbers("values", values)
     if given.shape != (*b.shape, features) or b.shape[:-1] != fit.counts.shape:
         raise OpegymError(
             f"Expected matrices of shape ({len(fit.counts)}, L, {features}) and values of shape "
             f"({len(fit.counts)}, L), where the log gives L; found {given.shape} and {b.shape}."
         )
-    return (
-        (given, b)
-        if values is not None
-        else (fit.whitening.mT @ fit.r11 @ given, offline.whitened_b(fit))
-    )
+    if values is not None:
+        return given, b
+    return fit.whitening.mT @ fit.r11 @ given, offline.whitened_b(fit)

@@ -39,9 +39,8 @@ class OfflineFit:
     @property
     def covariance(self) -> FloatArray:
         """The sampling covariance of b."""
-        return np.asarray(
-            ratio(self.residual_variance, self.counts)[:, None, None] * self.inverse_r11
-        )
+        scale = ratio(self.residual_variance, self.counts)
+        return np.asarray(scale[:, None, None] * self.inverse_r11)
 
     @property
     def pooled_variance(self) -> float:
@@ -57,11 +56,10 @@ def contexts_of(log: Log, with_hidden: bool) -> FloatArray:
     if log.steps != len(log):
         raise OpegymError("A bandit log has one step an episode. Read it with episode=False.")
     space = log.info.observation_space
-    contexts = (
-        np.zeros((log.steps, 0))
-        if space == spaces.CONSTANT
-        else spaces.to_numbers(space, log.observation)
-    )
+    if space == spaces.CONSTANT:
+        contexts = np.zeros((log.steps, 0))
+    else:
+        contexts = spaces.to_numbers(space, log.observation)
     if with_hidden and log.hidden_state is not None:
         contexts = np.column_stack([contexts, log.hidden_state])
     if not np.isfinite(contexts).all():
@@ -84,36 +82,30 @@ def fit_offline(
 ) -> OfflineFit:
     """Fit each arm. One with too few rows, or a direction without variation, gives no constraint."""
     count, observed = len(arms.labels), contexts.shape[1]
+    counts = np.bincount(arm, minlength=count)
+    b = np.zeros((count, observed))
     r11, whitening = np.zeros((2, count, observed, observed))
-    fit = OfflineFit(
-        np.bincount(arm, minlength=count),
-        np.zeros((count, observed)),
-        r11,
-        np.zeros(count),
-        whitening,
-    )
-    enough = fit.counts >= observed + _SPARE_ROWS
+    residual_variance = np.zeros(count)
+    enough = counts >= observed + _SPARE_ROWS
     for each in np.flatnonzero(enough):
         x, y = contexts[arm == each], reward[arm == each]
         r11[each] = x.T @ x / len(x)
         scale = ratio(np.ones(1), np.sqrt(r11[each].diagonal()))
         variances, directions = np.linalg.eigh(r11[each] * np.outer(scale, scale))
-        whitening[each] = (
-            scale[:, None] * directions * (variances > 1e-9) / np.sqrt(np.maximum(variances, 1e-9))
-        )
-        fit.b[each] = whitening[each] @ (whitening[each].T @ (x.T @ y)) / len(x)
-        fit.residual_variance[each] = ((y - x @ fit.b[each]) ** 2).sum() / (len(x) - observed)
+        varying = directions * (variances > 1e-9)
+        whitening[each] = scale[:, None] * varying / np.sqrt(np.maximum(variances, 1e-9))
+        b[each] = whitening[each] @ (whitening[each].T @ (x.T @ y)) / len(x)
+        residual_variance[each] = ((y - x @ b[each]) ** 2).sum() / (len(x) - observed)
+    fit = OfflineFit(counts, b, r11, residual_variance, whitening)
+    collinear = enough & ~fit.known.all(axis=1)
     problems = {
         f"have fewer than {observed + _SPARE_ROWS} rows in the log, so they use plain OFUL": ~enough,
-        "have collinear features in the log, so only the other directions are constrained": enough
-        & ~fit.known.all(axis=1),
+        "have collinear features in the log, so only the other directions are constrained": collinear,
     }
     for problem, affected in problems.items():
         if len(arm) and observed and affected.any():
-            warnings.warn(
-                f"Arms {listing(arms.decode(np.flatnonzero(affected)).tolist())} {problem}.",
-                stacklevel=4,
-            )
+            labels = arms.decode(np.flatnonzero(affected)).tolist()
+            warnings.warn(f"Arms {listing(labels)} {problem}.", stacklevel=4)
     return fit
 
 
@@ -131,21 +123,19 @@ class QueryMoments:
             np.zeros(()), np.zeros((arms, observed, features)), np.zeros((arms, observed, observed))
         )
 
-    def plus(self, contexts: FloatArray, chances: FloatArray) -> "QueryMoments":
-        """Add queries. A sampled action is a row of `chances` with a single 1."""
+    def plus(self, contexts: FloatArray, probabilities: FloatArray) -> "QueryMoments":
+        """Add queries. A sampled action is a row of `probabilities` with a single 1."""
         observed = self.cross.shape[1]
         cross, squared = np.empty_like(self.cross), np.empty_like(self.squared)
-        columns, squares = np.ascontiguousarray(contexts.T), chances**2
+        columns = np.ascontiguousarray(contexts.T)
+        squares = probabilities**2
         for i in range(observed):  # Row by row, to stay in the cache and use the symmetry.
             products = columns[i] * columns[i:]
-            cross[:, i, i:] = (products @ chances).T
+            cross[:, i, i:] = (products @ probabilities).T
             squared[:, i, i:] = (products[: observed - i] @ squares).T
-            cross[:, i, :i], squared[:, i, :i] = cross[:, :i, i], squared[:, :i, i]
-        return QueryMoments(
-            self.count + len(contexts),
-            self.cross + cross,
-            self.squared + squared,
-        )
+            cross[:, i, :i] = cross[:, :i, i]
+            squared[:, i, :i] = squared[:, :i, i]
+        return QueryMoments(self.count + len(contexts), self.cross + cross, self.squared + squared)
 
     def r12(self, fit: OfflineFit) -> FloatArray:
         """The slides' estimator: the weighted mean of o hᵀ, over the arm's share of the log."""
@@ -160,15 +150,15 @@ def constraint_matrices(
 
     Regressing the hidden features on the observed ones is much less noisy than the slides' R11⁻¹R12.
     """
-    observed, transposed = fit.b.shape[1], fit.whitening.mT
+    observed = fit.b.shape[1]
+    whiten = fit.whitening.mT
     pinned = np.zeros_like(queries.cross)
-    pinned[:, :, :observed] = transposed @ fit.r11
-    shrink: Array = np.linalg.inv(
-        transposed @ queries.cross[:, :, :observed] @ fit.whitening + np.eye(observed)
-    )
+    pinned[:, :, :observed] = whiten @ fit.r11
+    queried_r11 = whiten @ queries.cross[:, :, :observed] @ fit.whitening
+    shrink: Array = np.linalg.inv(queried_r11 + np.eye(observed))
     if regress:
-        return shrink @ (transposed @ queries.cross + pinned), shrink
-    pinned[:, :, observed:] = transposed @ queries.r12(fit)
+        return shrink @ (whiten @ queries.cross + pinned), shrink
+    pinned[:, :, observed:] = whiten @ queries.r12(fit)
     return pinned, shrink
 
 

@@ -47,13 +47,14 @@ class BanditRun:
 
 def run_online(learner: OFUL, env: Any, rounds: Iterable[int], seed: int) -> BanditRun:
     """The environment is reached only through `reset` and `step`."""
-    rewards, actions, regrets, ended = [], [], [], True
-    for number_so_far in rounds:
+    rewards, actions, regrets = [], [], []
+    ended = True
+    for round_number in rounds:
         if ended:
-            following, _ = env.reset(seed=None if number_so_far else seed)
-        context = np.array(following)
+            observation, _ = env.reset(seed=None if round_number else seed)
+        context = np.array(observation)
         actions.append(learner.choose(context))
-        following, reward, terminated, truncated, info = env.step(actions[-1])
+        observation, reward, terminated, truncated, info = env.step(actions[-1])
         learner.update(context, actions[-1], reward)
         rewards.append(reward)
         regrets.append(info.get("regret"))
@@ -71,12 +72,14 @@ class Replay:
     """
 
     def __init__(self, log: Log, floor: float | None, queries: bool) -> None:
-        self.contexts, self._log = contexts_of(log, with_hidden=True), log
+        self.contexts = contexts_of(log, with_hidden=True)
+        self._log = log
         if log.propensity is None or not len(log) or np.isnan(log.propensity).any():
             raise OpegymError(
                 "Replay needs a propensity on every row, as from collect(..., oracle=True)."
             )
-        self._propensity, least = log.propensity, float(log.propensity.min())
+        self._propensity = log.propensity
+        least = float(log.propensity.min())
         self.floor = least if floor is None else number("floor", floor, 1e-12, least)
         self.reserved = int(np.ceil(len(log) * self.floor / (1 + self.floor))) if queries else 0
         self.supported_rounds = int((len(log) - self.reserved) * self.floor)
@@ -84,7 +87,8 @@ class Replay:
     def run(
         self, learner: OFUL, arms: Finite, rounds: int | None, rng: np.random.Generator
     ) -> BanditRun:
-        log, arm = self._log, arms_of(self._log, arms)
+        log = self._log
+        arm = arms_of(log, arms)
         if self.floor * len(arms.labels) > 1 + 1e-6 or len(np.unique(arm)) < len(arms.labels):
             raise OpegymError("Replay needs a logger that can take every arm in every context.")
         if (rounds or 1) > self.supported_rounds:
@@ -93,9 +97,10 @@ class Replay:
                 f"{1 / self.floor:.0f} rows. Ask for fewer, or log "
                 f"{(rounds or 1) / self.floor:,.0f} rows or more."
             )
-        logged, accepted = arms.decode(arm).tolist(), list[int]()
-        lucky = np.flatnonzero(rng.random(len(log)) <= self.floor / self._propensity)
-        for row in lucky[lucky >= self.reserved].tolist():
+        logged = arms.decode(arm).tolist()
+        accepted: list[int] = []
+        passed_coin = np.flatnonzero(rng.random(len(log)) <= self.floor / self._propensity)
+        for row in passed_coin[passed_coin >= self.reserved].tolist():
             if learner.choose(self.contexts[row]) == logged[row]:
                 if len(accepted) < self.reserved:
                     learner.add_query(self.contexts[len(accepted)], logged[len(accepted)])

@@ -6,10 +6,13 @@ from typing import Any
 from opegym_core.errors import OpegymError, flag, number, unknown
 
 CONSTRAINTS = ("none", "naive", "known", "estimated", "soft")
+_RANGES = {"alpha": (0, 1e12), "delta": (1e-300, 1), "noise": (1e-12, 1e12), "norm": (0, 1e12)}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The docstring of `OFUL` describes each option."""
+
     constraints: str = "soft"
     restart: bool = False
     thompson: bool = False
@@ -23,16 +26,12 @@ class Settings:
             raise unknown("constraints", self.constraints, CONSTRAINTS)
         if flag("restart", self.restart) and self.constraints != "estimated":
             raise OpegymError("restart=True applies to constraints='estimated' only.")
-        least = {"alpha": 0, "delta": 1e-300, "noise": 1e-12, "norm": 0}
         for name in ("restart", "thompson"):
             object.__setattr__(self, name, flag(name, getattr(self, name)))
-        for name, low in least.items():
-            if getattr(self, name) is not None or name in ("alpha", "delta"):
-                object.__setattr__(
-                    self,
-                    name,
-                    number(name, getattr(self, name), low, 1 if name == "delta" else 1e12),
-                )
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name in ("alpha", "delta"):
+                object.__setattr__(self, name, number(name, value, low, high))
 
 
 def checked_settings(given: dict[str, Any]) -> Settings:

@@ -18,6 +18,7 @@ from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators.bandits.beliefs import Belief
+from opegym_evaluators.bandits.kernels import GAIN
 from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
 from opegym_evaluators.bandits.settings import Settings
 
@@ -25,6 +26,7 @@ FORMAT_VERSION = 1
 _QUERIES_AT_ONCE = 512
 _ARRAYS = ("table", "forgotten", "tuning", "matrices", "values", "waiting")
 _SCALARS = ("features", "has_behavior", "rounds", "waiting_count", "next_refit", "next_pause")
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, RuntimeError)
 
 
 @dataclass
@@ -38,17 +40,18 @@ class State:
     rng: np.random.Generator
     table: FloatArray  # As `kernels` lays it out.
     forgotten: FloatArray  # The table at the last restart.
-    tuning: FloatArray
+    tuning: FloatArray  # The constants of the bonus, as `kernels` lists them.
     matrices: FloatArray  # The hard constraints M w = b.
     values: FloatArray
     waiting: FloatArray  # Contexts on which the logger has yet to be queried.
     waiting_count: int = 0
     rounds: int = 0
-    next_refit: int = 0
-    next_pause: int = 0
+    next_refit: int = 0  # The round at which to recompute the estimates from the sums.
+    next_pause: int = 0  # The round at which to query the logger, and perhaps refit.
     solutions: tuple[FloatArray, FloatArray] | None = None  # Of M w = b; a cache, never saved.
 
     def view(self, name: str, table: FloatArray | None = None) -> FloatArray:
+        """Return each arm's "triangle" of A, "weights" ŵ, "response" Σxr or "gram" Σxxᵀ, uncopied."""
         d = self.features
         ends = [0, *itertools.accumulate([d * (d + 1) // 2, d, d, d * d])]
         index = ("triangle", "weights", "response", "gram").index(name)
@@ -58,10 +61,10 @@ class State:
     def believe(self, belief: Belief) -> None:
         self.view("triangle")[:] = belief.shape[:, *np.triu_indices(self.features)]
         self.view("weights")[:] = belief.weights
-        self.table[:, -3] = np.maximum(belief.gain, 0)
+        self.table[:, GAIN] = np.maximum(belief.gain, 0)
 
     def copy(self) -> "State":
-        """Only these three change in place."""
+        """Return a state to go back to. Only the three fields that change in place are copied."""
         return dataclasses.replace(
             self, table=self.table.copy(), waiting=self.waiting.copy(), rng=copy.deepcopy(self.rng)
         )
@@ -79,14 +82,12 @@ def initial(
     table = np.zeros((count, features * (features + 1) // 2 + features * (features + 2) + 3))
     waiting = np.zeros((max(1, min(_QUERIES_AT_ONCE, 2**20 // features**2)), features))
     return State(
-        *(
-            settings,
-            arms,
-            features,
-            has_behavior,
-            fit,
-            QueryMoments.empty(count, observed, features),
-        ),
+        settings,
+        arms,
+        features,
+        has_behavior,
+        fit,
+        queries=QueryMoments.empty(count, observed, features),
         rng=np.random.default_rng(rng.integers(2**63)),
         table=table,
         forgotten=table.copy(),
@@ -105,9 +106,8 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "rng": state.rng.bit_generator.state,
         **{name: getattr(state, name) for name in _SCALARS},
     }
-    arrays = (
-        {name: getattr(state, name) for name in _ARRAYS} | vars(state.fit) | vars(state.queries)
-    )
+    arrays = {name: getattr(state, name) for name in _ARRAYS}
+    arrays |= vars(state.fit) | vars(state.queries)
     with atomic_write(path) as file:
         np.savez(file, header=json.dumps(header), **arrays)
 
@@ -118,15 +118,7 @@ def load(path: str | os.PathLike[str]) -> State:
             header = json.loads(str(file["header"]))
             if (version := header["format_version"]) <= FORMAT_VERSION:
                 return _checked(_from_parts(header, dict(file)))
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        EOFError,
-        zipfile.BadZipFile,
-        RuntimeError,
-    ) as error:
+    except _UNREADABLE as error:
         raise OpegymError(f"Cannot read {path} as a saved learner: {error}") from error
     raise OpegymError(
         f"{path} has format version {version}, and this opegym reads up to {FORMAT_VERSION}. Upgrade opegym."
@@ -134,7 +126,8 @@ def load(path: str | os.PathLike[str]) -> State:
 
 
 def _from_parts(header: dict[str, Any], arrays: dict[str, Any]) -> State:
-    rng, arms = np.random.default_rng(0), spaces.from_json(header["arms"])
+    rng = np.random.default_rng(0)
+    arms = spaces.from_json(header["arms"])
     rng.bit_generator.state = header["rng"]
     assert isinstance(arms, Finite)
     return State(
