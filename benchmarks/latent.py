@@ -5,17 +5,17 @@ import numpy as np
 
 import opegym
 import peers
-from opegym_evaluators.confounded.latent.kernel import LANES
-from opegym_evaluators.confounded.latent.parameters import Family, normalised
-from opegym_evaluators.confounded.latent.symbols import Sequences, Symbols
-from opegym_evaluators.evidence import Evidence
+from opegym_evaluators.fits.latent.kernel import LANES
+from opegym_evaluators.fits.latent.parameters import Family, normalised
+from opegym_evaluators.fits.latent.symbols import Sequences, Symbols
+from opegym_evaluators.sample.sample import Sample
 from timing import report, seconds
 
 
 def main():
     # With one action the model is a plain hidden Markov model, which hmmlearn can fit.
     log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "never-fix", 10_000, seed=0)
-    family, rng = Family(Symbols(Evidence(log).cells), 2, False), np.random.default_rng(0)
+    family, rng = Family(Symbols(Sample(log).cells), 2, False), np.random.default_rng(0)
     tables = {
         name: normalised(rng.random((LANES, *shape))) for name, shape in family.shapes.items()
     }

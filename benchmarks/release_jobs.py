@@ -87,7 +87,7 @@ def problems():
     yield "no propensities", dataclasses.replace(clean, propensity=None), table
     yield "false propensities", dataclasses.replace(clean, propensity=np.full(3000, 0.1)), table
     yield "placeholders", dataclasses.replace(clean, propensity=np.ones(3000)), table
-    yield "constant rewards", dataclasses.replace(clean, reward=np.ones(3000)), table
+    yield "constant rewards", dataclasses.replace(clean, reward=np.full(3000, 0.5)), table
     yield "unequal", unequal, table
     yield "unfinished", dataclasses.replace(unequal, terminated=unfinished), table
     yield "no horizon", collect(random_mdp(rng, 4, 3, None, ends=True), "uniform", 400), table

@@ -70,6 +70,19 @@ def assert_mean_near(samples, expected, sigmas=4.5):
     assert abs(samples.mean() - expected) <= sigmas * samples.std() / len(samples) ** 0.5 + 1e-9
 
 
+def assert_close(ours, theirs):
+    if isinstance(ours, dict):
+        assert ours.keys() == theirs.keys()
+        ours, theirs = list(ours.values()), [theirs[key] for key in ours]
+    if isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_close(*pair)
+    elif isinstance(ours, float):
+        assert ours == pytest.approx(theirs, rel=1e-9, abs=1e-9)
+    else:
+        assert ours == theirs
+
+
 def assert_same_rows(first, second):
     assert first.to_arrow().equals(second.to_arrow())
 

@@ -13,11 +13,11 @@ from opegym.api import (
     report,
     return_distribution,
     scan_log,
-    study,
     true_value,
 )
 from opegym.bandits import run_oful
 from opegym.minari_io import from_minari, to_minari
+from opegym.studies import study
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
 from opegym_core.data.log import Log
@@ -26,7 +26,7 @@ from opegym_core.models.tabular import TabularModel
 from opegym_core.policies.base import Policy
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
-from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.results.estimate import Estimate
 
 if TYPE_CHECKING:
     from opegym_agents.sb3.callback import RecordCallback as RecordCallback

@@ -1,12 +1,11 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from opegym import studies
 from opegym_agents.resolve import resolve, resolve_in
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
@@ -15,17 +14,16 @@ from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import from_columns
 from opegym_envs import ENVIRONMENTS, describe
 from opegym_envs.truth import policy_value
-from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.results.estimate import Estimate
 
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
-    from opegym.studies.runner import StudyResult
     from opegym_core.files.shards import ShardedLog
-    from opegym_evaluators.adaptive.exploration import Exploration
-    from opegym_evaluators.classical.risk import ReturnDistribution
-    from opegym_evaluators.comparison import Comparison
-    from opegym_evaluators.confounded.latent.fit import LatentFit
-    from opegym_evaluators.question import Question
+    from opegym_evaluators.decisions.comparison import Comparison
+    from opegym_evaluators.decisions.risk import ReturnDistribution
+    from opegym_evaluators.estimators.exploration import Exploration
+    from opegym_evaluators.fits.latent.fit import LatentFit
+    from opegym_evaluators.sample.question import Question
 
 
 def read_log(source: object, **columns: Any) -> Log:
@@ -309,10 +307,10 @@ def evaluate(
     >>> opegym.true_value(env, "optimal") in estimate.interval
     True
     """
-    from opegym_evaluators.evaluation import answer
+    from opegym_evaluators import evaluation
 
     options |= {"gamma": gamma, "level": level, "seed": seed}
-    return answer(questions(log, {"": policy}, options)[""], method).estimate
+    return evaluation.evaluate(questions(log, {"": policy}, options)[""], method).estimate
 
 
 def compare(
@@ -357,10 +355,10 @@ def compare(
     >>> comparison.deploy
     'new'
     """
-    from opegym_evaluators.comparison import Comparison
+    from opegym_evaluators import evaluation
 
     options |= {"gamma": gamma, "level": level, "seed": seed}
-    return Comparison(questions(log, _named(policies), options), method)
+    return evaluation.compare(questions(log, _named(policies), options), method)
 
 
 def report(
@@ -406,17 +404,16 @@ def report(
     ...     page.save(f"{folder}/report.html")
     """
     from opegym.reporting.report import Report
-    from opegym_evaluators.comparison import Comparison
-    from opegym_evaluators.evaluation import answer
+    from opegym_evaluators import evaluation
 
     if (policy is None) == (policies is None):
         raise OpegymError("Give either one policy or a dict of policies=.")
     if policies is not None:
         asked = questions(log, _named(policies), options)
-        return Report(asked, Comparison(asked, method))
+        return Report(asked, method, evaluation.compare(asked, method))
     name = name or (policy if isinstance(policy, str) else "the target policy")
     asked = questions(log, {name: policy}, options)
-    return Report(asked, answer(asked[name], method).estimate)
+    return Report(asked, method, evaluation.evaluate(asked[name], method).estimate)
 
 
 def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
@@ -437,15 +434,13 @@ def questions(
     log: "Log | ShardedLog", policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, "Question"]:
     """Return one question for each policy. They share the log's checks and fits."""
-    from opegym_evaluators.evidence import Evidence
     from opegym_evaluators.options import checked_options
-    from opegym_evaluators.question import Question
+    from opegym_evaluators.sample.question import Question
+    from opegym_evaluators.sample.sample import Sample
 
     checked = checked_options(options)
-    evidence = Evidence(log, checked.scheduler, checked.workers)
-    return {
-        name: Question(evidence, target_policy(log, x), checked) for name, x in policies.items()
-    }
+    sample = Sample(log, checked.scheduler, checked.workers)
+    return {name: Question(sample, target_policy(log, x), checked) for name, x in policies.items()}
 
 
 def exploration(
@@ -484,63 +479,9 @@ def exploration(
     >>> explored.visits.shape, explored.unvisited_mass
     ((10, 2, 2), 0.0)
     """
-    from opegym_evaluators.adaptive.exploration import explore
+    from opegym_evaluators.estimators.exploration import explore
 
     return explore(questions(log, {"": policy}, {"gamma": gamma, "level": level})[""])
-
-
-def study(
-    name: str,
-    *,
-    replications: int | None = None,
-    seed: int = 0,
-    workers: int | None = None,
-    only: Mapping[str, Any] | None = None,
-    scheduler: str | None = None,
-    estimator: Callable[[Log, Any], Any] | None = None,
-) -> "StudyResult":
-    """Run one of the seeded experiments of `opegym study`, whose true answers are known.
-
-    Parameters
-    ----------
-    name : str
-        One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "regret", "features",
-        "confounding" and "hidden-state". docs/commands.md says what each measures.
-    replications : int, optional
-        How often to run each case. Each study has its own default.
-    seed : int, default 0
-        The seed, from which each replication's own follows.
-    workers : int, optional
-        How many replications run at once. It does not change the results.
-    only : dict, optional
-        Settings that a case must have in order to be run.
-    scheduler : str, optional
-        The address of a Dask scheduler to run the replications on.
-    estimator : callable, optional
-        For the trust study, your own `estimator(log, policy)` to score beside opegym's. It returns
-        an `Estimate`, a tuple (value, low, high), or None to abstain.
-
-    Returns
-    -------
-    StudyResult
-        It has a data frame `table` with one row for each result, its `summary`, and a `figure`.
-
-    Examples
-    --------
-    >>> import opegym
-    >>> result = opegym.study("fixed-loggers", replications=3, only={"logger": "uniform"}, workers=1)
-    >>> result.summary[["target", "source"]]
-        target     source
-    0  uniform   measured
-    1  uniform  predicted
-    2  optimal   measured
-    3  optimal  predicted
-    """
-    from opegym.studies.runner import run
-
-    return run(
-        studies.find(name, estimator), replications, seed, workers, only, scheduler=scheduler
-    )
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":
@@ -574,12 +515,12 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     >>> round(opegym.true_value(gym.make("Tabular-v0", model=fit.model), "uniform"))
     -17
     """
-    from opegym_evaluators.confounded.latent.fit import LatentFit
-    from opegym_evaluators.evidence import Evidence
+    from opegym_evaluators.fits.latent.fit import LatentFit
     from opegym_evaluators.options import checked_options
+    from opegym_evaluators.sample.sample import Sample
 
     options = checked_options({"hidden_states": hidden_states, "seed": seed})
-    return LatentFit(Evidence(log), options.hidden_states, options.seed)
+    return LatentFit(Sample(log), options.hidden_states, options.seed)
 
 
 def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
@@ -638,10 +579,11 @@ def return_distribution(
     >>> returns.cvar(0.1).value < 0
     True
     """
-    from opegym_evaluators.classical.risk import ReturnDistribution
+    from opegym_evaluators import evaluation
+    from opegym_evaluators.decisions.risk import ReturnDistribution
 
     options |= {"gamma": gamma, "level": level, "seed": seed}
-    return ReturnDistribution(questions(log, {"": policy}, options)[""])
+    return ReturnDistribution(questions(log, {"": policy}, options)[""], evaluation.run)
 
 
 def named_policy(info: LogInfo, name: str) -> object:

@@ -1,15 +1,50 @@
-"""The evaluators' entry point."""
+"""The whole path: sample → checks → choice → fits → score → interval → verdict."""
+
+from collections.abc import Mapping
 
 from opegym_core.errors import unknown
-from opegym_evaluators import auto
-from opegym_evaluators.judging import Result, run_method
-from opegym_evaluators.methods import METHODS
-from opegym_evaluators.question import Question
+from opegym_evaluators.decisions import auto, verdict
+from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.decisions.confirmation import confirm
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.intervals.reported import report_interval
+from opegym_evaluators.results import Assessment, Result
+from opegym_evaluators.sample import Question, cached
 
 
-def answer(question: Question, method: str) -> Result:
-    if method not in ["auto", *METHODS]:
-        raise unknown("method", method, ["auto", *METHODS])
-    if method == "auto" and question.options.fit is not None:
-        method = "latent"
-    return auto.choose(question) if method == "auto" else run_method(question, method)
+@cached
+def evaluate(question: Question, name: str) -> Result:
+    """Answer by the named method, or by the one that the log's checks point to."""
+    if name not in ["auto", *METHODS]:
+        raise unknown("method", name, ["auto", *METHODS])
+    if name == "auto" and question.options.fit is not None:
+        name = "latent"
+    return auto.choose(question, run) if name == "auto" else run(question, METHODS[name])
+
+
+def compare(questions: Mapping[str, Question], name: str) -> Comparison:
+    results = {policy: evaluate(question, name) for policy, question in questions.items()}
+    return Comparison(questions, results, run)
+
+
+@cached
+def run(question: Question, method: Method) -> Result:
+    """Hold a method to its record: it sees only its options, and each of its assumptions is checked."""
+    method = method.for_question(question)
+    unread = method.unread(question.options)
+    if unread:
+        question = question.with_options(question.options.without(unread))
+    assessment = _assess(question, method)
+    reported = report_interval(question, verdict.allow_for(assessment), method.estimator)
+    return verdict.conclude(question, method, reported, assessment.findings, unread)
+
+
+@cached
+def _assess(question: Question, method: Method) -> Assessment:
+    score = method.estimator(question)  # It asks for the fits, which are shared.
+    findings = (finding for check in method.assumptions for finding in check(question, score))
+    assessment = Assessment(score, tuple(findings))
+    if (reference := method.confirmed_by) is not None:
+        return confirm(question, assessment, lambda: _assess(question, reference))
+    return assessment

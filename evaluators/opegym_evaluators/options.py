@@ -20,7 +20,7 @@ _LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/api.md describes each. None leaves the choice to the evidence."""
+    """docs/api.md describes each. None leaves the choice to the log."""
 
     gamma: float = 1.0
     level: float = 0.95
@@ -44,18 +44,27 @@ class Options:
     folds: int = 5
     scheduler: str | None = None
     workers: int | None = None
+    #: The options that the user set, so that one which nothing reads can be named.
+    given: frozenset[str] = frozenset()
+
+    def without(self, names: frozenset[str]) -> "Options":
+        """Return these options with some back at their defaults."""
+        defaults = {name: getattr(Options, name) for name in names}
+        return dataclasses.replace(self, **defaults, given=self.given - names)
+
+
+NAMES = [field.name for field in dataclasses.fields(Options) if field.name != "given"]
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:
     """Return the options, or raise for an unknown name or a bad value."""
-    names = [field.name for field in dataclasses.fields(Options)]
     values = {}
     for name, value in given.items():
-        if name not in names:
-            raise unknown("option", name, names)
+        if name not in NAMES:
+            raise unknown("option", name, NAMES)
         if value is not None:
             values[name] = _checked(name, value)
-    return Options(**values)
+    return Options(**values, given=frozenset(values))
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import opegym
-from opegym_evaluators.options import Options
+from opegym_evaluators.options import NAMES
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -54,6 +54,6 @@ def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):
 
 def test_the_references_are_complete():
     api, index = ((ROOT / "docs" / name).read_text() for name in ("api.md", "index.md"))
-    names = [*opegym.__all__, *Options.__dataclass_fields__]
+    names = [*opegym.__all__, *NAMES]
     assert [name for name in names if not re.search(rf"[` ]{name}[`(=]", api)] == []
     assert [page.name for page in PAGES[1:] if f"({page.name})" not in index] == ["index.md"]

@@ -9,7 +9,7 @@ import pytest
 
 import opegym
 from opegym_core.files.reading.read import ROLES, read
-from opegym_evaluators.options import Options
+from opegym_evaluators import options
 
 NAMES = [*opegym.__all__, "RecordCallback"]
 EXTRAS = {
@@ -47,7 +47,7 @@ def test_examples_give_what_they_show(name):
 
 @pytest.mark.parametrize(
     ("name", "keywords"),
-    [("evaluate", Options.__dataclass_fields__), ("read_log", [*ROLES, *read.__kwdefaults__])],
+    [("evaluate", options.NAMES), ("read_log", [*ROLES, *read.__kwdefaults__])],
 )
 def test_every_keyword_is_described(name, keywords):
     entries = re.findall(r"^(\w[\w, ]*) : ", inspect.getdoc(exported(name)), re.MULTILINE)

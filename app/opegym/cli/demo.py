@@ -8,7 +8,7 @@ import typer
 from opegym import api
 from opegym.cli.output import progress, say, say_table
 from opegym_agents.collecting import collect
-from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.results.estimate import Estimate
 
 _POLICIES = ("always-fix", "fix-if-hot", "uniform", "never-fix")
 
@@ -21,7 +21,7 @@ def demo(
     ] = None,
 ) -> None:
     """See naive evaluation fail on a confounded log, and ours work."""
-    from opegym_evaluators.evaluation import answer
+    from opegym_evaluators import evaluation
 
     env = gym.make("Maintenance-POMDP-v0")
     log = collect(env, "expert", episodes, seed=seed)
@@ -34,8 +34,8 @@ def demo(
         (
             name,
             api.true_value(env, name),
-            answer(question, "pdis").estimate.value,
-            answer(question, "auto").estimate,
+            evaluation.evaluate(question, "pdis").estimate.value,
+            evaluation.evaluate(question, "auto").estimate,
         )
         for name, question in progress(questions.items(), "Fitting", len(questions))
     ]

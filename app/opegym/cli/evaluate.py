@@ -7,7 +7,7 @@ import typer
 from opegym import api
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
-from opegym_evaluators.estimate import plain
+from opegym_evaluators.results.formatting import plain
 
 
 @flags.with_flags(reading=flags.READING, estimating=flags.ESTIMATING)

@@ -5,59 +5,72 @@ from typing import Any
 import numpy as np
 
 from opegym.cli import flags, inputs
-from opegym.cli.output import say, say_facts, say_json
+from opegym.cli.output import say, say_facts, say_json, say_table
 from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.estimate import plain
+from opegym_evaluators.results.check import Check
+from opegym_evaluators.results.formatting import plain, short
+
+#: The checks that also stand among the facts, and their keys there.
+_SIGNS = {
+    "hidden-state": "hidden_state",
+    "changing-dynamics": "changing_dynamics",
+    "adaptive-log": "logger_drift",
+}
 
 
 @flags.with_flags(reading=flags.READING)
 def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = False) -> None:
     """Show how a log was understood, and what its checks find."""
     log = inputs.open_or_scan(path, reading, {})
-    facts = summary(log)
+    facts, checks = summary(log)
     if as_json:
-        say_json(plain(facts | {"notes": log.info.notes}))
+        say_json(plain(facts | {"checks": checks, "notes": log.info.notes}))
         return
     say_facts(("log", path), facts)
+    say()
+    rows = [
+        (c.name, c.outcome, "" if c.statistic is None else short(c.statistic), c.reason)
+        for c in checks
+    ]
+    say_table(("check for", "outcome", "statistic", "reason"), rows)
     for note in log.info.notes:
         say(note)
 
 
-def summary(log: Log | ShardedLog) -> dict[str, Any]:
-    from opegym_evaluators.evidence import Evidence
-    from opegym_evaluators.returns import logged_returns
+def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
+    from opegym_evaluators.checks.assumptions import check_log
+    from opegym_evaluators.fits.recorded import audit_propensities
+    from opegym_evaluators.sample.returns import logged_returns
+    from opegym_evaluators.sample.sample import Sample
 
-    evidence, info = Evidence(log), log.info
-    census, propensities = evidence.census, "none"
+    sample, info = Sample(log), log.info
+    census, propensities = sample.census, "none"
     if census.known_propensities:
-        problem = evidence.propensity_problem
+        problem = audit_propensities(sample).fault
         found = "recorded, {:.3g} to {:.3g}".format(*census.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
     extras = log.extras if isinstance(log, Log) else None
     facts = {
         "environment": info.environment,
         "episodes": len(log),
-        "unfinished_episodes": len(log) - evidence.finished,
+        "unfinished_episodes": len(log) - census.finished,
         "steps": log.steps,
-        "episode_lengths": f"{np.flatnonzero(census.by_length[:, 0])[0]:,} to {evidence.longest:,}",
-        "horizon": evidence.horizon,
+        "episode_lengths": f"{np.flatnonzero(census.by_length[:, 0])[0]:,} to {census.longest:,}",
+        "horizon": sample.horizon,
         "observations": str(info.observation_space),
         "actions": str(info.action_space),
-        "rewards": "{:.6g} to {:.6g}".format(*evidence.observed_rewards),
-        "mean_return": logged_returns(evidence, 1.0)[0] if evidence.finished else None,
+        "rewards": "{:.6g} to {:.6g}".format(*census.rewards),
+        "mean_return": logged_returns(sample, 1.0)[0] if census.finished else None,
         "propensities": propensities,
         "other_columns": None if extras is None else listing(extras.column_names),
     }
-    if evidence.discrete and evidence.longest > 1:
-        facts["hidden_state"] = _finding(evidence.hides_state, evidence.hidden_state_p)
-        facts["changing_dynamics"] = _finding(not evidence.homogeneous, evidence.homogeneity_p)
-    if evidence.discrete:
-        facts["logger_drift"] = _finding(evidence.adapts, evidence.drift_p)
-    return facts
-
-
-def _finding(found: bool, p_value: float) -> str:
-    size = "< 1e-10" if p_value < 1e-10 else f"= {p_value:.2g}"
-    return f"{'found' if found else 'no sign'} (p {size})"
+    checks = [finding.check for finding in check_log(sample)]
+    for check in checks:
+        if check.name in _SIGNS and check.statistic is not None:
+            size = "< 1e-10" if check.statistic < 1e-10 else f"= {check.statistic:.2g}"
+            facts[_SIGNS[check.name]] = (
+                f"{'found' if check.outcome == 'failed' else 'no sign'} (p {size})"
+            )
+    return facts, checks

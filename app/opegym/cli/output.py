@@ -10,7 +10,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from opegym_evaluators.estimate import short
+from opegym_evaluators.results.formatting import short
 
 T = TypeVar("T")
 

@@ -11,13 +11,12 @@ from opegym import plots
 from opegym_core.arrays import ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.classical.weighing import propensity_source, weigh
-from opegym_evaluators.classical.weights import plain_weights
-from opegym_evaluators.confounded.bounds import usable_bound
-from opegym_evaluators.confounded.sensitivity import Sensitivity
-from opegym_evaluators.estimate import Estimate
-from opegym_evaluators.judging import run_method
-from opegym_evaluators.question import Question
+from opegym_evaluators import evaluation
+from opegym_evaluators.fits.propensities import fit_propensities
+from opegym_evaluators.fits.weights import log_weights, plain_weights
+from opegym_evaluators.intervals.sensitivity import Sensitivity
+from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.sample.question import Question
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {
@@ -72,17 +71,15 @@ def estimates(found: Mapping[str, Estimate]) -> Figure:
     return intervals([(_label(name), estimate) for name, estimate in found.items()])
 
 
-def agreement(questions: Mapping[str, Question], found: Mapping[str, Estimate]) -> Figure:
+def agreement(questions: Mapping[str, Question], asked: str) -> Figure:
     rows = []
     for name, question in list(questions.items())[:_MOST_LINES]:
-        chosen = found[name]
+        chosen = evaluation.evaluate(question, asked)
         usual = ["wpdis", "wdr", "model" if question.has_tables else "fqe"]
-        for method in dict.fromkeys(
-            [chosen.method, *chosen.diagnostics.get("other_methods", ()), *usual]
-        ):
+        for method in dict.fromkeys([chosen.estimate.method, *chosen.alternatives, *usual]):
             with contextlib.suppress(NotApplicableError):
                 label = f"{_label(name)}: " * (len(questions) > 1) + method
-                rows.append((label, run_method(question, method).estimate))
+                rows.append((label, evaluation.evaluate(question, method).estimate))
     return intervals(rows)
 
 
@@ -92,7 +89,8 @@ def weights(questions: Mapping[str, Question]) -> Figure | None:
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
         with contextlib.suppress(NotApplicableError):
-            log, found = question.log, plain_weights(weigh(question, propensity_source(question)))
+            log, propensities = question.log, fit_propensities(question)
+            found = plain_weights(log_weights(question, propensities, question.options.clip))
             final = np.sort(found[log.last_rows])[::-1]
             shown = np.unique(np.geomspace(1, len(final), 200).astype(int))
             spread.plot(
@@ -129,11 +127,11 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     for (name, question), colour in zip(
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
-        if question.evidence.info.action_space.counts is None:
+        if question.sample.info.action_space.counts is None:
             return None
         with contextlib.suppress(NotApplicableError):
             bounds = Sensitivity(question)
-            if (bound := usable_bound(bounds, question.options.confounder)) is not None:
+            if (bound := bounds.bound(question.options.confounder)) is not None:
                 low, high = np.transpose([bounds.both_ends(bound, odds) for odds in _ODDS_RATIOS])
                 axes.fill_between(_ODDS_RATIOS, low, high, color=colour, alpha=0.12, lw=0)
                 axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=_label(name))

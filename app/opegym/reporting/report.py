@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from opegym_core.data.log import Log
 from opegym_core.files.atomic import atomic_write
-from opegym_evaluators.comparison import Comparison
-from opegym_evaluators.estimate import Estimate
-from opegym_evaluators.question import Question
+from opegym_evaluators.checks.drift import check_drift
+from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.sample.question import Question
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 class Report:
     """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page."""
 
-    def __init__(self, questions: Mapping[str, Question], result: Estimate | Comparison) -> None:
-        self.result, self._questions = result, questions
+    def __init__(
+        self, questions: Mapping[str, Question], method: str, result: Estimate | Comparison
+    ) -> None:
+        self.result, self._questions, self._method = result, questions, method
         self._first = next(iter(questions.values()))
         if isinstance(result, Comparison):
             self._estimates = {name: result.estimates[name] for name in result.ranking}
@@ -35,12 +37,10 @@ class Report:
 
         drawn = {
             "estimates": figures.estimates(self._estimates),
-            "agreement": figures.agreement(self._questions, self._estimates),
+            "agreement": figures.agreement(self._questions, self._method),
             "weights": figures.weights(self._questions),
             "sensitivity": figures.sensitivity(self._questions),
-            "drift": figures.drift(self._first)
-            if isinstance(self._first.evidence.source, Log)
-            else None,
+            "drift": figures.drift(self._first) if self._first.sample.in_memory else None,
         }
         return {name: figure for name, figure in drawn.items() if figure is not None}
 
@@ -60,10 +60,10 @@ class Report:
             estimates=self._estimates,
             assumed=assumed,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
-            log=self._first.evidence.source,
-            sharded=not isinstance(self._first.evidence.source, Log),
+            log=self._first.sample.source,
+            sharded=not self._first.sample.in_memory,
             gamma=self._first.gamma,
-            adapts=self._first.evidence.adapts,
+            drift=check_drift(self._first.sample),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

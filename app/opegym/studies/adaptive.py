@@ -9,7 +9,7 @@ from opegym import api, plots
 from opegym.studies.runner import Case, Row, Study
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
-from opegym_evaluators.adaptive.plug_in import PlugIn
+from opegym_evaluators.fits.per_step import PerStepModel
 
 _SIZES = (100, 300, 1000)
 
@@ -30,7 +30,7 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
         if isinstance(learner, SARSA):
             targets["learned"] = np.eye(2)[learner.policies[n].argmax(axis=-1)]
         else:
-            targets["learned"] = PlugIn(
+            targets["learned"] = PerStepModel(
                 api.questions(logs["adaptive"][:n], {"": "uniform"}, {})[""]
             ).optimal_policy()
         truths["learned"] = api.true_value(env, targets["learned"])
@@ -39,7 +39,7 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
                 "target": name,
                 "log": kind,
                 "episodes": n,
-                "error": PlugIn(question).value - truths[name],
+                "error": PerStepModel(question).value - truths[name],
             }
             for kind, log in logs.items()
             for name, question in api.questions(log[:n], targets, {}).items()

@@ -12,10 +12,10 @@ from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import UCBVI
 from opegym_core.arrays import ratio
 from opegym_core.data.log import Log
-from opegym_evaluators.adaptive.plug_in import PlugIn
-from opegym_evaluators.estimate import Estimate
-from opegym_evaluators.evaluation import answer
-from opegym_evaluators.intervals import around
+from opegym_evaluators import evaluation
+from opegym_evaluators.fits.per_step import PerStepModel
+from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.results.interval import around
 
 _KEYS = ["problem", "logger", "target", "episodes"]
 _CASES = [
@@ -37,14 +37,14 @@ _CASES = [
 ]
 
 
-def _plug_in(log: Log, target: object) -> PlugIn:
-    return PlugIn(api.questions(log, {"": target}, {})[""])
+def _plug_in(log: Log, target: object) -> PerStepModel:
+    return PerStepModel(api.questions(log, {"": target}, {})[""])
 
 
-def _wald(model: PlugIn, episodes: int) -> Estimate:
+def _wald(model: PerStepModel, episodes: int) -> Estimate:
     """The textbook interval, which takes each cell's visits for independent."""
     cells = ratio(
-        model.occupancy(model.start[None])[0] ** 2 * model.outcome_variance,
+        model.target_occupancy**2 * model.outcome_variance,
         np.maximum(model.visits - 1, 1),
     )
     half_width = 1.96 * np.sqrt(model.start_variance / episodes + cells.sum())
@@ -77,8 +77,8 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
     )
     question = api.questions(log, {"": target}, {"pool": False, "learned": learned})[""]
     found = [
-        _wald(PlugIn(question), len(log)),
-        *(answer(question, m).estimate for m in ("adaptive", "certified")),
+        _wald(PerStepModel(question), len(log)),
+        *(evaluation.evaluate(question, m).estimate for m in ("adaptive", "certified")),
     ]
     truth = api.true_value(env, target)
     return [{"method": estimate.method, **scored(estimate, truth)} for estimate in found]

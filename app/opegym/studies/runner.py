@@ -15,7 +15,7 @@ from opegym import plots
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files.atomic import atomic_write
 from opegym_core.parallel import ordered_map
-from opegym_evaluators.estimate import Estimate
+from opegym_evaluators.results.estimate import Estimate
 
 Row = dict[str, Any]
 Case = Mapping[str, Any]

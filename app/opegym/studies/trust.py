@@ -13,12 +13,12 @@ from opegym.studies.runner import Case, Row, Study, accuracy, scored
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_evaluators import validity
-from opegym_evaluators.estimate import Estimate, Interval
-from opegym_evaluators.evaluation import answer
-from opegym_evaluators.intervals import around
-from opegym_evaluators.methods import METHODS
-from opegym_evaluators.question import Question
+from opegym_evaluators import evaluation
+from opegym_evaluators.checks.private_information import UNTESTABLE
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.results.interval import Interval, around
+from opegym_evaluators.sample.question import Question
 
 Estimator = Callable[[Log, Any], Any]
 OVERALL = "overall"
@@ -27,8 +27,10 @@ _VALID = "valid: "
 
 def _textbook(question: Question, method: str) -> Estimate:
     """The formula's value ± 1.96 standard errors, with no check, so always passed as supported."""
-    found = METHODS[method if question.has_tables or method != "model" else "fqe"](question)
-    value, influence = found.abandoned or (found.value, found.influence)
+    found = METHODS[method if question.has_tables or method != "model" else "fqe"].estimator(
+        question
+    )
+    value, influence = found.value, found.influence
     assert influence is not None
     return Estimate(
         value, around(value, 1.96 * math.sqrt(influence @ influence)), method, "supported", 0.95
@@ -57,9 +59,11 @@ def replicate(
     credulous = api.questions(
         log, {"": target}, {"propensity": None if log.propensity is None else "recorded"}
     )[""]
-    found = {"auto": answer(question, "auto").estimate}
+    found = {"auto": evaluation.evaluate(question, "auto").estimate}
     found |= {method: _textbook(credulous, method) for method in ("wpdis", "dr", "model")}
-    found |= {_VALID + method: answer(question, method).estimate for method in scenario.valid}
+    found |= {
+        _VALID + method: evaluation.evaluate(question, method).estimate for method in scenario.valid
+    }
     if estimator is not None:
         found["yours"] = _users(estimator, log, question.target.policy)
     kind = "unrevealable" if scenario.hidden else "answerable" if scenario.valid else "unanswerable"
@@ -68,7 +72,7 @@ def replicate(
             "kind": kind,
             "method": name,
             "chosen": e.method,
-            "names_confounder": any(validity.UNTESTABLE in said for said in e.assumptions),
+            "names_confounder": any(UNTESTABLE in said for said in e.assumptions),
         }
         | scored(e, truth)
         for name, e in found.items()

@@ -36,12 +36,13 @@ class Dynamics:
     def advance(self, occupancy: FloatArray) -> FloatArray:
         """Return the mass on each next state: Σ_{s,a} d(s, a) P(s′ | s, a)."""
         by_cell = occupancy.reshape(len(occupancy), -1)
-        return np.asarray((self._arrivals @ by_cell.T).T)
+        arrivals: FloatArray = self._arrivals @ by_cell.T
+        return arrivals.T
 
     def backup(self, next_values: FloatArray, gamma: float) -> FloatArray:
         """Return Q(s, a) = r(s, a) + γ Σ_{s′} P(s′ | s, a) V(s′)."""
-        expected = np.asarray(self.transitions @ next_values.T).T
-        return self.rewards + gamma * expected.reshape(-1, *self.rewards.shape)
+        expected: FloatArray = self.transitions @ next_values.T
+        return self.rewards + gamma * expected.T.reshape(-1, *self.rewards.shape)
 
     def redirect(self, occupancy: FloatArray) -> FloatArray:
         """Move mass off the cells that the model knows nothing of. By default it knows all."""

@@ -30,6 +30,10 @@ class TablePolicy(Policy):
         #: Always of shape (steps or 1, observations, actions).
         self.table = array.reshape(-1, spaces.size(observation_space), actions)
 
+    def is_over(self, observations: Space, actions: int) -> bool:
+        """Return whether the table was made for these observations and so many actions."""
+        return self.observation_space == observations and self.table.shape[2] == actions
+
     def layer(self, step: IntArray) -> IntArray:
         """Return the index on `table`'s first axis for each step."""
         if not self.uses_step:

@@ -1,1 +1,1 @@
-"""Questions that a log can answer about itself, whatever the target."""
+"""One file for each question about a log. Each answers with a `Finding`, which is a `Check`."""

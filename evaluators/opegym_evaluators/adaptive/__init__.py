@@ -1,1 +1,0 @@
-"""What is a policy worth, if the logger learned as it went?"""

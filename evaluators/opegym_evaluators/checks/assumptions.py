@@ -1,0 +1,67 @@
+"""The assumptions that several methods share. Each is a function that makes the checks for it.
+
+A `Method` lists its assumptions, and the runner calls them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from opegym_evaluators.checks.changing_dynamics import check_changing_dynamics
+from opegym_evaluators.checks.drift import check_drift
+from opegym_evaluators.checks.episodes import check_episode_count
+from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.checks.private_information import check_private_information
+from opegym_evaluators.checks.propensities import check_calibration, check_recorded
+from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.fits.pooling import pools_steps
+from opegym_evaluators.fits.propensities import propensity_source
+from opegym_evaluators.results import Finding, Score
+from opegym_evaluators.sample import Question, Sample
+
+Assumption = Callable[[Question, Score], Iterable[Finding]]
+
+
+def check_log(sample: Sample) -> list[Finding]:
+    """Make the checks that need no target."""
+    checks = [check_episode_count, check_hidden_state, check_changing_dynamics, check_drift]
+    checks += [check_private_information] + [check_recorded] * bool(
+        sample.census.known_propensities
+    )
+    return [check(sample) for check in checks]
+
+
+def no_confounding(question: Question, score: Score) -> Iterator[Finding]:
+    """The observation is all that the logger saw."""
+    yield check_hidden_state(question.sample)
+    yield check_private_information(question.sample)
+
+
+def observed_state(question: Question, score: Score) -> Iterator[Finding]:
+    """The observation is the whole state, so that its dynamics can be modelled."""
+    if question.sample.census.longest > 1:
+        yield replace(
+            check_hidden_state(question.sample), assumes=("The observation is the whole state.",)
+        )
+
+
+def constant_dynamics(question: Question, score: Score) -> Iterator[Finding]:
+    """If steps are pooled, they have the same rewards and transitions."""
+    if question.sample.census.longest > 1 and pools_steps(question):
+        yield check_changing_dynamics(question.sample)
+
+
+def fixed_logger(question: Question, score: Score) -> Iterator[Finding]:
+    """The logger did not learn, so the episodes are independent."""
+    yield check_drift(question.sample)
+
+
+def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
+    """The propensities are the logger's. Estimated ones are only if it was fixed and saw no more."""
+    sample, source = question.sample, propensity_source(question)
+    if source == "recorded":
+        yield check_recorded(sample)
+        return
+    if source == "fitted":
+        yield check_calibration(sample, fitted_probabilities(sample, question.options))
+    yield from no_confounding(question, score)
+    yield from fixed_logger(question, score)

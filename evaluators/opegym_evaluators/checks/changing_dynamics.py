@@ -1,0 +1,24 @@
+"""Do rewards and transitions stay the same from step to step?"""
+
+from opegym_evaluators.fits.pooling import homogeneity_p, steps_agree
+from opegym_evaluators.results import Finding, passed, tested, untested
+from opegym_evaluators.sample import Sample
+
+SAME_EVERY_STEP = "The dynamics are the same at every step."
+
+
+def changing_dynamics(p_value: float, fails: bool, advice: str = "Use pool=False.") -> Finding:
+    message = (
+        f"Rewards or transitions change with the step, and this estimate pools the steps. {advice}"
+    )
+    return tested(
+        "changing-dynamics", p_value, fails=fails, message=message, assumes=(SAME_EVERY_STEP,)
+    )
+
+
+def check_changing_dynamics(sample: Sample) -> Finding:
+    if sample.census.longest == 1:
+        return passed("changing-dynamics", "Episodes have one step.")
+    if not sample.finite:
+        return untested("changing-dynamics", "The test needs discrete observations and actions.")
+    return changing_dynamics(homogeneity_p(sample), fails=not steps_agree(sample))

@@ -1,0 +1,47 @@
+"""Did the logger learn as it went?"""
+
+import itertools
+
+import numpy as np
+
+from opegym_evaluators.results import Finding, tested, untested
+from opegym_evaluators.sample import LEVEL, Sample, Tally, cached, combine, independence_p
+
+_LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
+
+
+def check_drift(sample: Sample) -> Finding:
+    """Loggers that take turns have several versions, but did not learn."""
+    parts = [] if "policy_version" in sample.census.lacks else sample.census.versions
+    versioned = len({version for part in parts for version in (part.least, part.most)}) > 1
+    message = (
+        "The logger changed as it went, and a learner abandons what looked unlucky, so this "
+        "interval may be too narrow. Use 'adaptive' or 'certified'."
+    )
+    if not sample.info.ordered or (versioned and not sample.discrete):
+        return tested("adaptive-log", None, fails=True, message=message)
+    if not sample.discrete:
+        return untested("adaptive-log", "The test needs discrete observations and actions.")
+    rising_across_parts = all(a.last <= b.first for a, b in itertools.pairwise(parts))
+    never_returns = rising_across_parts and all(part.rising for part in parts)
+    level = _LEVEL_WITH_VERSIONS if versioned and never_returns else LEVEL
+    return tested("adaptive-log", drift_p(sample), fails=drift_p(sample) < level, message=message)
+
+
+def logger_adapts(sample: Sample) -> bool:
+    return check_drift(sample).outcome == "failed"
+
+
+@cached
+def drift_p(sample: Sample) -> float:
+    """Return the p-value that the logger's actions ignore how far into the log an episode comes."""
+    tally = sample.sum_over_parts(_actions_by_period)
+    step, state, period, action = tally.keys
+    return independence_p(combine(step, state), period, action, tally.counts)
+
+
+def _actions_by_period(part: Sample) -> Tally:
+    # Learners change fastest at first, so the early periods are short.
+    edges = np.array([1, 4, 16, 32, 48]) / 64 * part.episodes
+    period = np.searchsorted(edges, part.episode, side="right")
+    return Tally.of((part.log.step, part.cells.state, period, part.cells.action))

@@ -1,0 +1,122 @@
+"""Does the log cover the target? What the importance weights say."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_evaluators.fits.propensities import Propensities, fit_propensities
+from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share
+from opegym_evaluators.fits.weights import log_weights, plain_weights, weight_sums
+from opegym_evaluators.results import (
+    Allowance,
+    Finding,
+    Interval,
+    Score,
+    WeightSummary,
+    around,
+    short,
+    tested,
+)
+from opegym_evaluators.sample import Question, margin, mean_and_influence
+
+_LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
+_HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
+_MEAN_WEIGHT_LEVEL = 0.999
+
+
+def overlap(question: Question, score: Score) -> Iterator[Finding]:
+    """The logger often enough does what the target would. A clip hides nothing from this check."""
+    propensities, clip = fit_propensities(question), question.options.clip
+    used = score.weights or question.sum_over_parts(weight_sums, propensities, clip).summary()
+    yield from _sample_size(used, question.sample.census.finished)
+    unclipped = used
+    if clip is not None and question.sum_over_parts(_clipped_rows, propensities):
+        unclipped = question.sum_over_parts(weight_sums, propensities, None).summary()
+    off = abs(unclipped.mean - 1) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
+    share = uncovered_share(question, propensities) if off and unclipped.mean < 1 else 0.0
+    if share > MOST_UNCOVERED:
+        yield no_overlap(question, share, _bound(question, propensities))
+        return
+    finding = tested(
+        "mean-weight",
+        unclipped.mean,
+        fails=off and abs(unclipped.mean - 1) > MOST_UNCOVERED,
+        notable=off,
+        message=f"The weights average {unclipped.mean:.3g} and should average 1: the log misses some of what "
+        "the target does, or the propensities are wrong. Check them, and explore more.",
+    )
+    if used.mean < 1 and (off or unclipped is not used):
+        room = (1 - used.mean) * question.returns.possible.width
+        finding = dataclasses.replace(
+            finding, allowance=Allowance(room, room), assumes=question.returns.assumes
+        )
+    yield finding
+
+
+def no_overlap(question: Question, share: float, bound: Interval) -> Finding:
+    return tested(
+        "no-overlap",
+        share,
+        fails=True,
+        message=f"In {share:.0%} of its episodes the target takes an action that the logger never takes "
+        "there, so the log gives only a bound. Let the logger try those actions.",
+        assumes=question.returns.assumes,
+        diagnostics={"uncovered_share": share},
+        bound=bound,
+    )
+
+
+def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
+    size, tail = weights.effective_sample_size, weights.tail_index
+    needed = episodes * (4 * _LEAST_SAMPLE_SIZE / max(size, 1) - 1)
+    yield tested(
+        "low-sample-size",
+        size,
+        fails=size < _LEAST_SAMPLE_SIZE,
+        message=f"The weights leave an effective sample size of {size:.1f} from {episodes:,} episodes. "
+        f"Log with a policy nearer the target, or collect at least {short(float(f'{needed:.1g}'))} "
+        "more episodes.",
+        diagnostics={
+            "effective_sample_size": size,
+            "mean_weight": weights.mean,
+            "largest_weight": weights.largest,
+            "weight_tail_index": tail,
+        },
+    )
+    if size >= _LEAST_SAMPLE_SIZE:
+        yield tested(
+            "heavy-tailed-weights",
+            tail,
+            fails=tail > _HEAVY_TAIL and size < min(_SAMPLE_SIZE_FOR_HEAVY_TAIL, episodes / 4),
+            message=f"The weights have a heavy tail (index {tail:.2f}), so the episodes that matter most "
+            "may be missing. Log with a policy nearer the target.",
+        )
+
+
+def _clipped_rows(part: Question, propensities: Propensities) -> int:
+    return int(
+        (log_weights(part, propensities, None) > math.log(part.options.clip or math.inf)).sum()
+    )
+
+
+def _bound(question: Question, propensities: Propensities) -> Interval:
+    """Episodes that the weights do not account for earn the least, and then the most, that is possible."""
+    ends = []
+    for rest in question.returns.possible:
+        value, influence = mean_and_influence(
+            *question.sum_over_parts(_completed, propensities, rest)
+        )
+        ends.append(around(value, margin(influence, question.options.level)))
+    return Interval(ends[0].low, ends[1].high)
+
+
+def _completed(
+    part: Question, propensities: Propensities, rest: float
+) -> tuple[FloatArray, FloatArray]:
+    log, returns = part.log, np.zeros(len(part.log))
+    final = plain_weights(log_weights(part, propensities, None)[log.last_rows[log.finished]])
+    returns[log.finished] = final * (log.returns(part.gamma) - rest) + rest
+    return part.sample.units.terms(returns), part.sample.units.terms(log.finished)

@@ -1,0 +1,52 @@
+"""Does the proxy tell the hidden states apart?"""
+
+from collections.abc import Iterator
+
+from opegym_evaluators.checks.assumptions import Assumption
+from opegym_evaluators.checks.changing_dynamics import changing_dynamics
+from opegym_evaluators.checks.private_information import NO_OTHER_CONFOUNDER
+from opegym_evaluators.fits.proxies import MISFIT_LEVEL, solve
+from opegym_evaluators.results import Finding, Score, tested, untested
+from opegym_evaluators.sample import Question
+
+_RANK_LEVEL = 0.01
+_STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
+
+
+def strong_proxy_for(method: str) -> Assumption:
+    def strong_proxy(question: Question, score: Score) -> Iterator[Finding]:
+        fit, _, rank_test_p, strength = solve(question, method)
+        if fit.design.pooled:
+            advice = "Log a prior reading, and use pool=False."
+            yield changing_dynamics(fit.steps_p, fit.steps_differ, advice)
+        yield tested(
+            "too-few-states",
+            fit.misfit_p,
+            fails=fit.misfit_p < MISFIT_LEVEL,
+            message=f"{fit.states} hidden states cannot explain how the past predicts the future. "
+            "Try 'latent'.",
+            assumes=(
+                f"There are {fit.states} hidden states, and the reading depends on nothing "
+                "but the present one.",
+                "The logger acted on the hidden state, never on the reading or on earlier steps.",
+                NO_OTHER_CONFOUNDER,
+            ),
+        )
+        yield untested(
+            "logger-saw-more", "Only 'latent' tests whether the logger followed the reading."
+        )
+        # Without full rank, the decoupled model has no value at all.
+        singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
+        yield tested(
+            "weak-proxy",
+            strength,
+            fails=rank_test_p > _RANK_LEVEL or strength < _STRONG_STATISTIC,
+            message=f"The proxy barely tells {fit.states} hidden states apart (rank test p = "
+            f"{rank_test_p:.2g}, strength {strength:.2g} where {_STRONG_STATISTIC} is needed), so the "
+            "matrices are nearly singular. Try 'latent', or collect many more episodes.",
+            diagnostics={"rank_test_p": rank_test_p, "proxy_strength": strength},
+            assumes=question.returns.assumes if singular or question.sample.horizon is None else (),
+            bound=question.returns.possible if singular else None,
+        )
+
+    return strong_proxy

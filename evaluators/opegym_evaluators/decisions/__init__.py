@@ -1,0 +1,1 @@
+"""Verdicts, the choice among methods, and the comparison of policies."""

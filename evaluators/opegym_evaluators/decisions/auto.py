@@ -1,0 +1,154 @@
+"""`auto`: run the methods that the rules allow, take the most precise, and cross-check it."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.decisions.rules import Plan, plan
+from opegym_evaluators.decisions.verdict import with_finding
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.fits.latent.value import latent_fit_for
+from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.intervals.certified import pointwise_work
+from opegym_evaluators.intervals.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
+from opegym_evaluators.results import Estimate, Result, intersection, tested
+from opegym_evaluators.sample import Question
+
+Runner = Callable[[Question, Method], Result]
+# An interval that is only a little narrower is as likely to be lucky as precise.
+_CLEARLY_NARROWER = 0.7
+_CHEAP_CERTIFICATE = 1e8
+_CHEAP_ROWS, _CHEAP_STEPS = 500_000, 200  # For the breakdown odds ratio.
+_PROXY_METHODS = ("proximal-history", "decoupled")
+
+
+def choose(question: Question, run: Runner) -> Result:
+    steps = plan(question)
+    tried = _try_methods(question, steps, run)
+    if supported := _supported(tried):
+        best = next(
+            one for one in supported if not any(_clearly_sharper(x, one) for x in supported)
+        )
+        role = (
+            "most precise method that passes its checks"
+            if len(tried) > 1
+            else "method that allows for that"
+        )
+        why = f"'{best.estimate.method}' is the {role}"
+    else:
+        best = _least_bad(tried, steps.fallback)
+        faults = "".join(
+            _first_fault(result.estimate) for result in tried.values() if result is not best
+        )
+        why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
+    if "latent" in steps.methods and not question.sample.in_memory:
+        why += ". 'latent' may be more precise, but needs the log in memory"
+    others = [result.estimate for result in tried.values() if result is not best]
+    estimate = _cross_checked(replace(best.estimate, explanation=f"{steps.reason}. {why}."), others)
+    if estimate.method == "adaptive" and pointwise_work(question) <= _CHEAP_CERTIFICATE:
+        with suppress(NotApplicableError):
+            certified = run(question, METHODS["certified"]).estimate
+            estimate = _with(estimate, certified_interval=certified.interval)
+    with suppress(NotApplicableError):
+        estimate = _with_breakdown(question, estimate)
+    return replace(best, estimate=estimate, alternatives=tuple(other.method for other in others))
+
+
+def _try_methods(question: Question, steps: Plan, run: Runner) -> dict[str, Result]:
+    tried: dict[str, Result] = {}
+    refusals = []
+    for name in filter(None, [*steps.methods, steps.fallback]):
+        if name == steps.fallback and _supported(tried):
+            break
+        # The proxy methods fail silently if the logger follows the reading, which only `latent` tests.
+        if (
+            name in _PROXY_METHODS
+            and "latent" in tried
+            and latent_fit_for(question).family.logger_reads
+        ):
+            continue
+        try:
+            tried[name] = run(question, METHODS[name])
+        except NotApplicableError as refusal:
+            refusals.append(refusal)
+    if not tried:
+        raise refusals[0]
+    return tried
+
+
+def _supported(tried: dict[str, Result]) -> list[Result]:
+    return [result for result in tried.values() if result.estimate.verdict == "supported"]
+
+
+def _clearly_sharper(one: Result, other: Result) -> bool:
+    """Room for the worst case can make the less noisy estimate the wider one, so both count."""
+    ours, theirs = one.estimate.interval.width, other.estimate.interval.width
+    less_noisy = (one.standard_error or ours) < (other.standard_error or theirs)
+    return ours < _CLEARLY_NARROWER * theirs and less_noisy
+
+
+def _least_bad(tried: dict[str, Result], fallback: str | None) -> Result:
+    """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
+    first = next(iter(tried.values()))
+    overruled = fallback == "fqe" and first.estimate.verdict == "unidentified"
+    return first if overruled else tried.get(fallback or "", first)
+
+
+def _first_fault(estimate: Estimate) -> str:
+    return next((f"; '{estimate.method}': {w.code}" for w in estimate.warnings if w.serious), "")
+
+
+def _with(estimate: Estimate, **diagnostics: Any) -> Estimate:
+    return replace(estimate, diagnostics={**estimate.diagnostics, **diagnostics})
+
+
+def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
+    if others:
+        brief = {
+            e.method: {"value": e.value, "interval": e.interval, "verdict": e.verdict}
+            for e in others
+        }
+        estimate = _with(estimate, other_methods=brief)
+    valid = [other for other in others if other.verdict == estimate.verdict == "supported"]
+    if not valid:
+        return estimate
+    gaps = [-intersection([estimate.interval, other.interval]).width for other in valid]
+    farthest = valid[gaps.index(max(gaps))]
+    message = (
+        f"'{farthest.method}' should also be valid, yet gives {farthest.interval}. An assumption of one "
+        "of them fails: check the propensities, and what the observation omits."
+    )
+    return with_finding(
+        estimate, tested("methods-disagree", max(gaps), fails=max(gaps) > 0, message=message)
+    )
+
+
+def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
+    """Say how strong an unseen confounder must be to undo the comparison with the logger."""
+    sample, policy = question.sample, question.target.policy
+    models_confounder = estimate.method in ("latent", *_PROXY_METHODS)
+    cheap = sample.steps <= _CHEAP_ROWS and question.returns.steps <= _CHEAP_STEPS
+    if (
+        estimate.verdict != "supported"
+        or has_true_propensities(sample)
+        or models_confounder
+        or not cheap
+    ):
+        return estimate
+    kind = "memoryless" if question.has_tables and not policy.has_memory else "persistent"
+    sensitivity = Sensitivity(question)
+    if (bound := sensitivity.bound(kind)) is None:
+        return estimate
+    sign = 1 if estimate.value >= question.log.returns(question.gamma).mean() else -1
+    odds = sensitivity.breakdown(bound, sign, precision=0.005)
+    strength = f"{odds:.3g}-fold" if math.isfinite(odds) else f"over {LARGEST_ODDS_RATIO:,.0f}-fold"
+    said = (
+        f"A confounder would have to shift the logger's odds {strength} to leave it open whether the "
+        f"target is {'better' if sign > 0 else 'worse'} than the logger ({kind} bound)."
+    )
+    estimate = _with(estimate, breakdown_odds_ratio=odds, breakdown_bound=kind)
+    return replace(estimate, assumptions=(*estimate.assumptions, said))

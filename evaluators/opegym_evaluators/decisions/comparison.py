@@ -1,0 +1,176 @@
+"""Many policies and the logger, from one set of fits, with paired intervals."""
+
+import dataclasses
+import html
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opegym_core.errors import unknown
+from opegym_evaluators.checks.drift import logger_adapts
+from opegym_evaluators.decisions.auto import Runner
+from opegym_evaluators.estimators.logger import LOGGERS_MEAN
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.intervals.student import student_interval
+from opegym_evaluators.options import Options
+from opegym_evaluators.results import Allowance, Estimate, Interval, Result, Score, Verdict, plain
+from opegym_evaluators.sample import Question, Units
+
+LOGGER = "logger"
+_VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
+
+
+class Comparison:
+    """`estimates` by name, with the logger's mean return as "logger", and their `ranking`.
+
+    The intervals of all differences hold together at the stated level (Bonferroni). A difference
+    is real if it is supported and excludes 0. `best` is really better than all others, `safe` lists
+    the policies that are really better than the logger, and `deploy` is the first of those.
+    """
+
+    def __init__(
+        self, questions: Mapping[str, Question], results: Mapping[str, Result], run: Runner
+    ) -> None:
+        first = next(iter(questions.values()))
+        self._questions, self._results, self._run = {**questions}, {**results}, run
+        if first.sample.census.finished:
+            self._questions[LOGGER], self._results[LOGGER] = _logger(first, run)
+        self.level = first.options.level
+        self._pair_level = 1 - (1 - self.level) / max(math.comb(len(self._results), 2), 1)
+        self._stricter: dict[str, Interval] = {}
+        self.estimates = {name: result.estimate for name, result in self._results.items()}
+        values = {name: np.nan_to_num(e.value, nan=-np.inf) for name, e in self.estimates.items()}
+        self.ranking = sorted(values, key=values.__getitem__, reverse=True)
+        self._differences = {
+            pair: self.difference(*pair) for pair in itertools.combinations(self.ranking, 2)
+        }
+        self.real_differences = [pair for pair, e in self._differences.items() if _is_real(e)]
+        wins = [winner for winner, _ in self.real_differences].count(self.ranking[0])
+        self.best = self.ranking[0] if 0 < wins == len(self.ranking) - 1 else None
+        self.safe = [winner for winner, loser in self.real_differences if loser == LOGGER]
+        self.deploy = self.safe[0] if self.safe else None
+
+    def difference(self, a: str, b: str) -> Estimate:
+        """Estimate the value of `a` less that of `b`. Errors that they share cancel."""
+        for name in (a, b):
+            if name not in self._results:
+                raise unknown("policy", name, self._results)
+        ours, theirs = self._results[a], self._results[b]
+        value = ours.estimate.value - theirs.estimate.value
+        if not ours.score.bounds and not theirs.score.bounds:
+            paired = _paired(self._questions[a].sample.units, ours.score, theirs.score)
+            interval = student_interval(paired, self._pair_level)
+        else:
+            left, right = self._strict_interval(a), self._strict_interval(b)
+            interval = Interval(left.low - right.high, left.high - right.low)
+        both = (ours.estimate, theirs.estimate)
+        return Estimate(
+            value=value,
+            interval=interval,
+            method=" − ".join(dict.fromkeys(e.method for e in both)),
+            verdict=max((e.verdict for e in both), key=_VERDICTS.index),
+            level=self.level,
+            warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
+            assumptions=tuple(dict.fromkeys(x for e in both for x in e.assumptions)),
+            diagnostics={"level_of_this_pair": self._pair_level},
+            checks=tuple(dict.fromkeys(check for e in both for check in e.checks)),
+        )
+
+    def _strict_interval(self, name: str) -> Interval:
+        """A result without influence terms cannot be paired, so it is redone at a stricter level."""
+        if name not in self._stricter:
+            question = self._questions[name]
+            options = dataclasses.replace(question.options, level=(1 + self._pair_level) / 2)
+            method = LOGGERS_MEAN if name == LOGGER else METHODS[self.estimates[name].method]
+            result = self._run(question.with_options(options), method)
+            self._stricter[name] = result.estimate.interval
+        return self._stricter[name]
+
+    def conclusion(self) -> str:
+        best = "No policy clearly beats all the others."
+        if self.best is not None:
+            best = f"{self.best!r} clearly beats all the others."
+        if self.deploy is None:
+            return f"{best} None is shown to beat the logger, so none is safe to deploy on this log alone."
+        gain = self.difference(self.deploy, LOGGER).interval
+        return (
+            f"{best} {self.deploy!r} is safe to deploy, given its assumptions: "
+            f"it beats the logger by {gain.low:.3g} to {gain.high:.3g}."
+        )
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """Return the ranking as text, under a row of headings."""
+        interval = f"{100 * self.level:g}% interval"
+        rows: list[tuple[str, ...]] = [
+            ("policy", "value", interval, "verdict", "method", "really beats")
+        ]
+        for name in self.ranking:
+            e = self.estimates[name]
+            beaten = [loser for winner, loser in self.real_differences if winner == name]
+            value = "none" if math.isnan(e.value) else f"{e.value:.6g}"
+            rows.append((name, value, str(e.interval), e.verdict, e.method, ", ".join(beaten)))
+        return rows
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{name}: {w.code}: {w.message}"
+            for name, e in self.estimates.items()
+            for w in e.warnings
+            if w.serious
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        differences = [
+            {
+                "a": a,
+                "b": b,
+                "value": e.value,
+                "interval": e.interval,
+                "verdict": e.verdict,
+                "real": _is_real(e),
+            }
+            for (a, b), e in self._differences.items()
+        ]
+        names = ("estimates", "ranking", "best", "safe", "deploy", "level")
+        summary = {name: getattr(self, name) for name in names}
+        return dict(plain(summary | {"differences": differences}))
+
+    def __repr__(self) -> str:
+        rows = self.rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, "", self.conclusion(), *self.warnings()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _is_real(difference: Estimate) -> bool:
+    return difference.verdict == "supported" and difference.interval.low > 0
+
+
+def _logger(asked: Question, run: Runner) -> tuple[Question, Result]:
+    """The logger's mean return takes none of the targets' options or assumptions."""
+    options = asked.options
+    question = asked.with_options(
+        Options(options.gamma, options.level, reward_range=options.reward_range)
+    )
+    result = run(question, LOGGERS_MEAN)
+    averaged = "The logger's value is its average over the whole log, not its latest."
+    estimate = dataclasses.replace(
+        result.estimate, assumptions=(averaged,) * logger_adapts(question.sample)
+    )
+    return question, dataclasses.replace(result, estimate=estimate)
+
+
+def _paired(units: Units, a: Score, b: Score) -> Score:
+    assert a.influence is not None and b.influence is not None
+    rounding = 1e-9 * max(abs(a.value), abs(b.value))
+    allowance = a.allowance.plus(
+        Allowance(b.allowance.above + rounding, b.allowance.below + rounding)
+    )
+    influence = units.difference(a.influence, b.influence)
+    return Score(a.value - b.value, influence, a.extra_variance + b.extra_variance, allowance)

@@ -1,0 +1,106 @@
+"""The target's distribution of returns, from whole episodes with self-normalised weights."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.errors import OpegymError, number
+from opegym_evaluators.decisions.auto import Runner
+from opegym_evaluators.decisions.verdict import with_finding
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.fits.propensities import fit_propensities
+from opegym_evaluators.fits.weights import log_weights
+from opegym_evaluators.intervals.resampling import bootstrap, percentile_interval
+from opegym_evaluators.results import Estimate, Interval, tested
+from opegym_evaluators.sample import Question
+
+Statistic = Callable[[FloatArray], float]
+_FEWEST_IN_TAIL = 20
+
+
+class ReturnDistribution:
+    """`returns` in order with their `probabilities`. `mean` is the `wis` estimate.
+
+    `quantile`, `cvar` and `cdf` give estimates with the mean's verdict and bootstrap intervals.
+    """
+
+    def __init__(self, question: Question, run: Runner) -> None:
+        self._question, log, options = question, question.log, question.options
+        # The tails read `resamples` even if the mean does not.
+        for_mean = dataclasses.replace(options, given=options.given - {"resamples"})
+        self.mean = run(question.with_options(for_mean), METHODS["wis"]).estimate
+        logs = log_weights(question, fit_propensities(question), options.clip)[log.last_rows]
+        returns = np.zeros(len(log))
+        returns[log.finished] = log.returns(question.gamma)
+        weighted = np.flatnonzero(logs > -np.inf)
+        self._episodes = weighted[np.argsort(returns[weighted], kind="stable")]
+        weights = np.exp(logs[self._episodes] - logs.max())
+        self.returns: FloatArray = returns[self._episodes]
+        self.probabilities: FloatArray = weights / weights.sum()
+
+    def cdf(self, value: float) -> Estimate:
+        """Estimate the probability that a return is at most `value`."""
+        below = self.returns <= number("value", value)
+        share = float(self.probabilities @ below)
+        rarer_side = below if share < 0.5 else ~below
+        return self._estimate(lambda p: float(p @ below), rarer_side, Interval(0, 1))
+
+    def quantile(self, share: float) -> Estimate:
+        """Estimate the least return that at least `share` of episodes do not exceed."""
+        edges = np.cumsum(self.probabilities)
+        tail = edges - self.probabilities < share if _checked(share) <= 0.5 else edges > share
+        return self._estimate(
+            lambda p: float(self.returns[np.argmax(np.cumsum(p) >= share - 1e-12)]), tail
+        )
+
+    def cvar(self, share: float) -> Estimate:
+        """Estimate the mean return over the worst `share` of episodes."""
+
+        def worst(p: FloatArray) -> FloatArray:
+            return np.clip(share - (np.cumsum(p) - p), 0, p)
+
+        tail = _checked(share) * worst(self.probabilities) > 0
+        return self._estimate(lambda p: float(worst(p) @ self.returns) / share, tail)
+
+    def _estimate(
+        self, statistic: Statistic, tail: BoolArray, possible: Interval | None = None
+    ) -> Estimate:
+        mean, options = self.mean, self._question.options
+        possible = possible or self._question.returns.possible
+        if mean.verdict == "unidentified" or not len(self.returns):
+            return dataclasses.replace(
+                mean, value=math.nan, interval=possible, verdict="unidentified"
+            )
+
+        def resampled(counts: IntArray) -> float:
+            weights = self.probabilities * counts[self._episodes]
+            return statistic(weights / weights.sum()) if weights.any() else math.nan
+
+        values = bootstrap(self._question, resampled, options.resamples)
+        in_tail = self.probabilities[tail]
+        size = float(in_tail.sum() ** 2 / max(in_tail @ in_tail, 1e-300))
+        diagnostics = {name: x for name, x in mean.diagnostics.items() if name != "standard_error"}
+        diagnostics["tail_sample_size"] = size
+        value, interval = (
+            statistic(self.probabilities),
+            percentile_interval(values, options.level, possible),
+        )
+        found = dataclasses.replace(mean, value=value, interval=interval, diagnostics=diagnostics)
+        message = (
+            f"Only about {size:.0f} episodes decide this. Ask for a larger share, or collect more."
+        )
+        return with_finding(
+            found, tested("thin-tail", size, fails=size < _FEWEST_IN_TAIL, message=message)
+        )
+
+    def __repr__(self) -> str:
+        return f"<ReturnDistribution of {len(self.returns):,} weighted episodes; mean {self.mean.headline()}>"
+
+
+def _checked(share: float) -> float:
+    if not 0 < number("share", share) <= 1:
+        raise OpegymError(f"share must be above 0 and at most 1, such as 0.1; found {share!r}.")
+    return share

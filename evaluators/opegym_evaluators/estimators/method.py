@@ -1,0 +1,45 @@
+"""The record in which a method declares what it needs. The runner enforces it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from opegym_evaluators.checks.assumptions import Assumption
+from opegym_evaluators.intervals.reported import Estimator
+from opegym_evaluators.options import Options
+from opegym_evaluators.sample import Question
+
+_READ_FOR_ALL = {"gamma", "level", "seed", "reward_range", "learned", "scheduler", "workers"}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    estimator: Estimator
+    assumptions: tuple[Assumption, ...]
+    #: The options that it reads, besides those that the runner does. It never sees the others.
+    options: tuple[str, ...] = ()
+    on_shards: bool = False
+    #: Whether its interval holds for a target that was trained on the log.
+    allows_learned_target: bool = False
+    #: Whether it gives bounds of its own, so that there is nothing to bootstrap.
+    gives_bounds: bool = False
+    #: A method that must confirm this one's value.
+    confirmed_by: "Method | None" = None
+    #: Returns the record for one question, where that depends on the kind of log.
+    tailor: "Callable[[Method, Question], Method] | None" = None
+
+    def for_question(self, question: Question) -> "Method":
+        """Return the record that applies, or refuse a log in shards before any row is read."""
+        if question.options.interval == "bootstrap":
+            question.sample.require_memory()
+        method = self.tailor(self, question) if self.tailor else self
+        if not method.on_shards:
+            question.sample.require_memory()
+        return method
+
+    def unread(self, options: Options) -> frozenset[str]:
+        """Return the options that the user set and that this method does not read."""
+        read = _READ_FOR_ALL | set(self.options)
+        if not self.gives_bounds:
+            read |= {"interval", "resamples"} if options.interval == "bootstrap" else {"interval"}
+        return options.given - read

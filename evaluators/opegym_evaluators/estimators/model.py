@@ -1,0 +1,52 @@
+"""`model` and `adaptive`: the target's exact value in the counted model."""
+
+from dataclasses import replace
+
+from opegym_evaluators.checks.assumptions import (
+    constant_dynamics,
+    fixed_logger,
+    no_confounding,
+    observed_state,
+)
+from opegym_evaluators.checks.visits import visited_cells
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.fits.pooling import homogeneity_p
+from opegym_evaluators.fits.rollout import first_order_errors, roll_out
+from opegym_evaluators.intervals.drift import drift_allowance
+from opegym_evaluators.results import Score
+from opegym_evaluators.sample import Question
+
+
+def estimate_model(question: Question) -> Score:
+    """Return Σ_t γ^t Σ_{s,a} d_t(s, a) r̂(s, a), where d_t is the target's occupancy under P̂.
+
+    P̂ and r̂ are the counted transitions and mean rewards: by step, as in Yin and Wang (2020), or
+    pooled over the steps.
+    """
+    sample, rollout = question.sample, roll_out(question)
+    errors = first_order_errors(question, rollout)
+    diagnostics = {"unvisited_mass": rollout.unvisited_mass}
+    if sample.discrete and sample.census.longest > 1:
+        diagnostics |= {"pooled": rollout.model.pooled, "homogeneity_p": homogeneity_p(sample)}
+    unseen_variance = float(errors.unseen_variance.sum())
+    return Score(rollout.value, errors.influence, unseen_variance, diagnostics=diagnostics)
+
+
+def estimate_adaptive(question: Question) -> Score:
+    """Return `model`'s value, with room of Σ_c exposure_c · standard error_c on each side.
+
+    A cell's exposure grows with how unevenly its visits fall through the log. The estimator is that
+    of Madhow, Qiao, Yin and Wang, and the room is our own heuristic: see docs/adaptive.md.
+    """
+    score, allowance = estimate_model(question), drift_allowance(question, roll_out(question))
+    heuristic = "A learner biases each cell by about a standard error. This is no guarantee; 'certified' is."
+    diagnostics = {**score.diagnostics, "drift_allowance": max(allowance)}
+    return replace(score, allowance=allowance, assumes=(heuristic,), diagnostics=diagnostics)
+
+
+_MARKOV = (no_confounding, observed_state, constant_dynamics, visited_cells)
+_OPTIONS = ("pool", "unvisited")
+MODEL = Method("model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_shards=True)
+ADAPTIVE = Method(
+    "adaptive", estimate_adaptive, _MARKOV, _OPTIONS, on_shards=True, allows_learned_target=True
+)

@@ -1,0 +1,43 @@
+"""`proximal`, `proximal-history` and `decoupled`: one recursion, three choices of proxy."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opegym_evaluators.checks.assumptions import fixed_logger
+from opegym_evaluators.checks.proxies import strong_proxy_for
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.fits.proxies import solve
+from opegym_evaluators.results import Score
+from opegym_evaluators.sample import Question
+
+
+def estimate_by_proxy(question: Question, method: str) -> Score:
+    """Return Σ_t γ^t E[w_t r_t], where w_t solves M_t w_t = m_t for the target's readings m_t.
+
+    M_t is the logged table of readings against the proxy (Tennenholtz, Mannor and Shalit, 2020,
+    Theorem 1). The influence terms come from a jackknife over blocks of episodes.
+    """
+    fit, payoffs, _, _ = solve(question, method)
+    returns = payoffs[..., 0] @ question.gamma ** np.arange(payoffs.shape[1])
+    value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
+    influence = (np.mean(left_out) - np.array(left_out)) * np.sqrt(1 - 1 / len(left_out))
+    diagnostics: dict[str, Any] = {"hidden_states": fit.states, "pooled": fit.design.pooled}
+    if fit.reward_edges is not None:
+        diagnostics["reward_distribution"] = {
+            "up_to": fit.reward_edges,
+            "probabilities": payoffs[0, :, 1:],
+        }
+    return Score(float(value), influence, diagnostics=diagnostics)
+
+
+def _record(name: str, *options: str) -> Method:
+    estimator, assumptions = (
+        partial(estimate_by_proxy, method=name),
+        (strong_proxy_for(name), fixed_logger),
+    )
+    return Method(name, estimator, assumptions, ("pool", "hidden_states", *options), on_shards=True)
+
+
+PROXY_METHODS = (_record("proximal"), _record("proximal-history"), _record("decoupled", "proxy"))

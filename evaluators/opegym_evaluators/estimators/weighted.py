@@ -1,0 +1,126 @@
+"""The weighted estimators. Each is one way of weighting, applied to rewards or to residuals."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opegym_evaluators.checks.assumptions import known_propensities
+from opegym_evaluators.checks.episodes import finished_episodes
+from opegym_evaluators.checks.overlap import overlap
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
+from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
+from opegym_evaluators.fits.q_functions import fit_q_function
+from opegym_evaluators.results import Score, towards
+from opegym_evaluators.sample import Means, Question, mean_and_influence, share
+
+_ASSUMES = {
+    "recorded": "The recorded propensities are the probabilities that the logger really used.",
+    "counted": "The logger's probabilities are its frequencies by step and observation.",
+    "fitted": "The logger's probabilities are estimated by a classifier on the observation.",
+}
+_WEIGHT_OPTIONS = ("propensity", "clip")
+_CLASSIFIER_OPTIONS = ("propensity_model", "folds")
+_Q_OPTIONS = ("q_model", "pool", "folds")
+
+
+def estimate_weighted(
+    question: Question,
+    *,
+    whole_episodes: bool = False,
+    normalised: bool = False,
+    doubly_robust: bool = False,
+) -> Score:
+    """Return the mean over episodes of Σ γ^t w_t r_t, where w_t = Π_{k≤t} π(a_k|o_k) / μ(a_k|o_k).
+
+    That is `pdis`. `whole_episodes` puts the last weight in place of each w_t (`is`). `normalised`
+    divides by each step's mean weight, in which a finished episode keeps its own (`wis`, `wpdis`;
+    Precup, Sutton and Singh, 2000). `doubly_robust` weighs r_t − Q(o_t, a_t) + γV(o_{t+1}) in place
+    of r_t, and adds V(o_0) (`dr`: Jiang and Li, 2016; `wdr`: Thomas and Brunskill, 2016). All are
+    valid if μ is what the logger really used, whatever it could see.
+    """
+    sample, census, source = question.sample, question.sample.census, propensity_source(question)
+    propensities = fit_propensities(question)
+    q_function = fit_q_function(question) if doubly_robust else None
+    scheme = Scheme(propensities, whole_episodes and census.longest > 1, q_function)
+    if normalised:
+        value, scales = _normalise(question, scheme)
+        terms = question.sum_over_parts(episode_terms, scheme, scales)
+        influence = terms.scaled
+    else:
+        scales = Scales(np.full(census.longest, np.log(census.finished)), np.zeros(census.longest))
+        terms = question.sum_over_parts(episode_terms, scheme, scales)
+        value, influence = mean_and_influence(terms.scaled * census.finished, terms.weights.members)
+    start, start_influence = mean_and_influence(terms.first_values, terms.weights.members)
+    influence = influence + start_influence
+    if isinstance(propensities, Counted) and terms.downstream is not None:
+        influence += propensities.influence(sample, terms.downstream)
+
+    given_q = doubly_robust and question.options.q is not None
+    score = Score(
+        value + start,
+        influence,
+        weights=terms.weights.summary(),
+        assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
+        diagnostics={"propensities": "recorded" if source == "recorded" else "estimated"},
+    )
+    if source == "fitted" and not doubly_robust:
+        # An error in the classifier moves this estimate at first order, and the robust one not.
+        return reaching(
+            score, estimate_weighted(question, normalised=True, doubly_robust=True).value
+        )
+    return score
+
+
+def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
+    """Return the self-normalised value, and each step's total weight and mean."""
+    (running, ended), steps = (
+        question.sum_over_parts(step_means, scheme),
+        question.sample.census.longest,
+    )
+    if scheme.whole_episodes:
+        every = Means.of(np.zeros(steps, dtype=np.int64), ended.log_weight, ended.mean, 1)
+        return float(every.mean[0]), Scales(
+            every.log_weight.repeat(steps), every.mean.repeat(steps)
+        )
+    finished = np.append(-np.inf, np.logaddexp.accumulate(ended.log_weight)[:-1])
+    log_total = np.logaddexp(running.log_weight, finished)
+    means = share(running.log_weight, log_total) * running.mean
+    return float(means @ question.gamma ** np.arange(steps)), Scales(log_total, means)
+
+
+def reaching(score: Score, robust_value: float) -> Score:
+    """Stretch the interval towards a doubly robust estimate, whose distance measures the bias."""
+    allowance = towards(float(np.nan_to_num(robust_value - score.value)))
+    diagnostics = {**score.diagnostics, "doubly_robust_value": robust_value}
+    return replace(score, allowance=allowance, diagnostics=diagnostics)
+
+
+def _record(name: str, *, doubly_robust: bool = False, **weighting: Any) -> Method:
+    def with_options_in_use(method: Method, question: Question) -> Method:
+        fitted = propensity_source(question) == "fitted"
+        for_q = _Q_OPTIONS if question.options.q is None else ("q",)
+        options = _WEIGHT_OPTIONS + _CLASSIFIER_OPTIONS * fitted + for_q * (fitted or doubly_robust)
+        return replace(method, options=options)
+
+    return Method(
+        name,
+        partial(estimate_weighted, doubly_robust=doubly_robust, **weighting),
+        (known_propensities, finished_episodes, overlap),
+        options=(*_WEIGHT_OPTIONS, *_CLASSIFIER_OPTIONS, *("q", *_Q_OPTIONS) * doubly_robust),
+        on_shards=True,
+        tailor=with_options_in_use,
+    )
+
+
+WDR = _record("wdr", normalised=True, doubly_robust=True)
+WEIGHTED_METHODS = (
+    _record("is", whole_episodes=True),
+    _record("pdis"),
+    _record("wis", whole_episodes=True, normalised=True),
+    _record("wpdis", normalised=True),
+    _record("dr", doubly_robust=True),
+    WDR,
+)

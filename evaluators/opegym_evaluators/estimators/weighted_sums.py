@@ -1,0 +1,164 @@
+"""One part's sums for a weighted estimate.
+
+A compiled loop serves the usual case: recorded propensities, tables, and weights that fit in
+plain numbers. Logarithms serve all the rest, and the tests hold the two equal.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.data import spaces
+from opegym_evaluators.estimators import weighted_loops
+from opegym_evaluators.fits.propensities import Counted, Propensities, Recorded
+from opegym_evaluators.fits.q_functions import GivenQ, QFunction
+from opegym_evaluators.fits.weights import (
+    LARGEST_LOG_WEIGHT,
+    WeightSums,
+    deciding_step,
+    log_weights,
+    plain_weights,
+    running_sum,
+    weight_sums,
+)
+from opegym_evaluators.sample import Means, Peak, Question, cached, entries, share
+from opegym_evaluators.sample.compiling import read_only, unsigned
+
+
+class Scheme(NamedTuple):
+    propensities: Propensities
+    whole_episodes: bool  # Whether the last weight applies to the whole return.
+    q_function: QFunction | None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """By step: a row counts as w / exp(`log_total`) · (payoff − `mean`)."""
+
+    log_total: FloatArray
+    mean: FloatArray
+
+    def log_tails(self, discount: FloatArray) -> list[FloatArray]:
+        """After its end an episode falls short of each later mean, by w · Σ γ^t mean_t / total_t.
+
+        Return the logarithms of that sum's positive and negative parts, by the episode's last step.
+        """
+        tails = []
+        for paid in (discount * self.mean, -discount * self.mean):
+            terms, some = np.full(len(paid) + 1, -np.inf), paid > 0
+            terms[:-1][some] = np.log(paid[some]) - self.log_total[some]
+            tails.append(np.logaddexp.accumulate(terms[::-1])[::-1][1:])
+        return tails
+
+
+class Terms(NamedTuple):
+    """Sums over finished episodes, by influence term."""
+
+    scaled: FloatArray
+    first_values: FloatArray
+    weights: WeightSums
+    #: For counted propensities, by entry of their visits: the sum of all that its weight scales.
+    downstream: FloatArray | None = None
+
+
+def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
+    """Return the weighted payoffs by step, and the weighted returns by the step that ends them."""
+    log, steps = part.log, part.sample.census.longest
+    sums = np.zeros((steps, 3))
+    if (tables := _tables(part, scheme)) and weighted_loops.sum_weights(*tables, sums):
+        weight, paid, ending = sums.T
+        return Means(_log(weight), ratio(paid, weight)), Means(_log(ending), np.zeros(steps))
+    logs = log_weights(part, scheme.propensities, part.options.clip)
+    payoff = _payoffs(part, scheme.q_function)[0]
+    ended = Means.of(log.lengths - 1, logs[log.last_rows], _returns(part, payoff), steps)
+    return Means.of(log.step, logs, payoff, steps), ended
+
+
+def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
+    """Return each episode's Σ γ^t · w_t / total_t · (payoff_t − mean_t), summed into terms."""
+    log, units, propensities = part.log, part.sample.units, scheme.propensities
+    discount = part.gamma ** np.arange(part.sample.census.longest, dtype=np.float64)
+    if (compiled := _compiled_terms(part, scheme, scales, discount)) is not None:
+        return compiled
+    logs = log_weights(part, propensities, part.options.clip)
+    (payoff, first_values), last = _payoffs(part, scheme.q_function), logs[log.last_rows]
+    if scheme.whole_episodes:
+        rows, excess = np.zeros(log.steps), _returns(part, payoff) - scales.mean[0]
+        rows[log.last_rows] = _shares(last, scales.log_total[0]) * excess
+    else:
+        excess = payoff - scales.mean[log.step]
+        rows = discount[log.step] * _shares(logs, scales.log_total[log.step]) * excess
+        positive, negative = (tail[log.lengths - 1] for tail in scales.log_tails(discount))
+        rows[log.last_rows] -= np.exp(last + positive) - np.exp(last + negative)
+    by_episode, downstream = np.add.reduceat(rows, log.first_rows), None
+    if isinstance(propensities, Counted):
+        from_here_on = by_episode[log.episode] - running_sum(log, rows) + rows
+        entry = entries(part.sample, propensities.visits)
+        downstream = totals(entry, from_here_on, len(propensities.counts))
+    weights = weight_sums(part, propensities, part.options.clip)
+    return Terms(
+        units.terms(by_episode), units.terms(first_values * log.finished), weights, downstream
+    )
+
+
+def _compiled_terms(
+    part: Question, scheme: Scheme, scales: Scales, discount: FloatArray
+) -> Terms | None:
+    if not (tables := _tables(part, scheme)):
+        return None
+    positive, negative = map(plain_weights, scales.log_tails(discount))
+    scale = discount * plain_weights(-scales.log_total)
+    by_step = np.column_stack([scale, scales.mean, positive - negative])
+    units = part.sample.units
+    terms = np.zeros((units.term_count, 6))
+    if not weighted_loops.weigh_episodes(*tables, by_step, deciding_step(part), units.term, terms):
+        return None
+    scaled, first_values, members, weights, squares, largest = terms.T
+    moments = Means(_log(np.array([weights.sum(), squares.sum()])), np.zeros(2))
+    return Terms(scaled, first_values, WeightSums(members, weights, Peak(_log(largest)), moments))
+
+
+def _shares(logs: FloatArray, log_total: FloatArray) -> FloatArray:
+    return share(np.minimum(logs, log_total + LARGEST_LOG_WEIGHT), log_total)
+
+
+def _log(values: FloatArray) -> FloatArray:
+    return np.asarray(np.log(values, out=np.full(len(values), -np.inf), where=values > 0))
+
+
+def _returns(part: Question, payoff: FloatArray) -> FloatArray:
+    discounted = payoff if part.gamma == 1 else payoff * part.gamma**part.log.step
+    return np.add.reduceat(discounted, part.log.first_rows)
+
+
+@cached
+def _payoffs(part: Question, q_function: QFunction | None) -> tuple[FloatArray, FloatArray]:
+    """Return each row's reward or residual, and each episode's first value."""
+    log = part.log
+    if q_function is None:
+        return log.reward, np.zeros(len(log))
+    q, v = q_function.on_rows(part)
+    following = np.roll(v, -1)
+    following[log.last_rows] = 0
+    return log.reward - q + part.gamma * following, v[log.first_rows]
+
+
+def _tables(part: Question, scheme: Scheme) -> tuple[Any, ...]:
+    """Return the compiled loops' first arguments, or nothing if they do not apply."""
+    log, q_function = part.log, scheme.q_function
+    plain = isinstance(scheme.propensities, Recorded) and part.options.clip is None
+    if not plain or scheme.whole_episodes or part.target.lookup is None:
+        return ()
+    (target, place), q, v = part.target.lookup, np.zeros((0, 0, 0)), np.zeros((0, 0))
+    if isinstance(q_function, GivenQ) and target.shape[1:] == q_function.table.shape[1:]:
+        q = q_function.table
+        steps = min(max(len(q), len(target)), part.sample.census.longest)
+        v = (q[:steps] * target[:steps]).sum(axis=2)
+    elif q_function is not None:
+        return ()
+    episodes = (read_only(log.lengths, np.int64), read_only(log.finished, bool))
+    cells = (unsigned(place), unsigned(spaces.to_index(log.info.action_space, log.action)))
+    numbers = map(read_only, (log.reward, log.propensity, target, q, v))
+    return (*episodes, *cells, *numbers, float(part.gamma))

@@ -1,1 +1,0 @@
-"""What is a policy worth, if observations are features or actions are continuous?"""

@@ -1,0 +1,98 @@
+"""Fitted Q-evaluation on features, whole or cross-fitted. Backups take the target's expectation."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.fits.iterated_q import iterate
+from opegym_evaluators.fits.linear_q import Basis, LinearQ, Sums
+from opegym_evaluators.fits.transitions import Transitions
+from opegym_evaluators.sample import Question, cached
+
+_SUBSAMPLES = 8
+_MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
+MOST_IMPOSSIBLE = 0.02  # The share of rows whose values may overshoot by more.
+
+
+class FittedQ(NamedTuple):
+    """The target's value by a regressor, and by a weaker one, whose distance hints at the bias."""
+
+    data: Transitions
+    value: float
+    influence: FloatArray
+    weaker_value: float
+    impossible_share: float
+    # Only the linear regressor gives these.
+    effective_steps: float | None = None
+    reward_residual: FloatArray | None = None
+
+
+@cached
+def fit_whole(question: Question) -> FittedQ:
+    if question.target.policy.has_memory:
+        raise NotApplicableError("'fqe' needs a target without memory. Use 'wpdis' or 'wdr'.")
+    data = Transitions(question)
+    return _linear(data) if question.options.q_model is None else _iterated(data)
+
+
+def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
+    """Return Q(o, a) and V(o) for each row, from models that never saw its episode."""
+    data, log, options = Transitions(question), question.log, question.options
+    splits = question.sample.units.splits(options.folds, options.seed)
+    q, v = np.zeros((2, log.steps))
+    if options.q_model is None:
+        basis = Basis(data)
+        parts = [Sums.of(data, basis, test) for _, test in splits]
+        whole = reduce(Sums.plus, parts)
+    for fold, (train, test) in enumerate(splits):
+        rows = np.flatnonzero(test[log.episode])
+        if options.q_model is None:
+            others = whole.plus(parts[fold], -1) if len(splits) > 1 else whole
+            q[rows], v[rows] = LinearQ(data, basis, others).predict(rows)
+        else:
+            q[rows], v[rows] = (values[rows] for values in iterate(data, options.q_model, train))
+    # Any Q is valid in a doubly robust estimate, but one that diverged only adds noise.
+    return (0 * q, 0 * v) if _impossible_share(question, v) > MOST_IMPOSSIBLE else (q, v)
+
+
+def _impossible_share(question: Question, values: FloatArray) -> float:
+    low, high = question.returns.possible
+    room = _MOST_OVERSHOOT * max(high - low, 1e-9 * abs(high))
+    return float(np.mean((values < min(low, 0) - room) | (values > max(high, 0) + room)))
+
+
+def _linear(data: Transitions) -> FittedQ:
+    """The weaker regressor has half of the radial features."""
+    log, basis, units = data.log, Basis(data), data.sample.units
+    sums = Sums.of(data, basis, np.ones(len(log), dtype=bool))
+    fit = LinearQ(data, basis, sums)
+    values = fit.predict(np.arange(log.steps))[1]
+    value, influence = units.mean(values[log.first_rows])
+    weight, row_influence, residual = fit.row_terms()
+    influence += units.terms(np.add.reduceat(row_influence, log.first_rows))
+    weaker = float(LinearQ(data, basis, sums, coarse=True).predict(log.first_rows)[1].mean())
+    scaled = ratio(weight, np.abs(weight).max())
+    effective_steps = float(ratio(scaled.sum() ** 2, float(scaled @ scaled)))
+    impossible = _impossible_share(data.question, values)
+    return FittedQ(
+        data, value, influence.clip(-1e70, 1e70), weaker, impossible, effective_steps, residual
+    )
+
+
+def _iterated(data: Transitions) -> FittedQ:
+    """Refits on disjoint parts of the log show the regressor's own variance, and its bias on less data."""
+    log, model, units = data.log, data.question.options.q_model, data.sample.units
+    values = iterate(data, model, np.ones(len(log), dtype=bool))[1]
+    count = min(_SUBSAMPLES, units.term_count)
+    parts = [units.blocks(count) == block for block in range(count)]
+    refits = np.array(
+        [iterate(data, model, part)[1][log.first_rows[part]].mean() for part in parts]
+    )
+    influence = (refits - refits.mean()) / np.sqrt(count * max(count - 1, 1))
+    value = float(values[log.first_rows].mean())
+    return FittedQ(
+        data, value, influence, float(refits.mean()), _impossible_share(data.question, values)
+    )

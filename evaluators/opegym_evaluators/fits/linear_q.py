@@ -1,0 +1,188 @@
+"""The default fitted Q-evaluation: ridge regression on fixed radial features.
+
+With fixed features a backup is θ_t = b + γ M θ_{t+1}, so hundreds of steps cost no more passes over
+the log, and the estimate is a weighted sum of rewards whose weights show how far it extrapolates.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core import limits
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_evaluators.fits.features import numeric, standardised
+from opegym_evaluators.fits.transitions import Transitions
+
+_MOST_CENTRES, _MOST_WEIGHTS, _ROWS_A_CENTRE = 250, 600, 25
+_ROWS_AT_ONCE = 4096
+_BANDWIDTH = 0.35
+_RIDGES = 10.0 ** np.arange(-2, 5)
+_POOLED_RIDGE = 0.01
+
+
+class Basis:
+    """A constant, the standardised inputs and bumps around logged points, in a block for each action."""
+
+    def __init__(self, data: Transitions) -> None:
+        log, self._data = data.log, data
+        self._logged = self._wanted = standardised(numeric(data.sample).to_numpy())
+        if not data.discrete:
+            taken = log.action.astype(np.float64)
+            self._logged, self._wanted = (
+                np.hstack([self._logged, standardised(a, taken)]) for a in (taken, data.drawn)
+            )
+        self.plain = 1 + self._logged.shape[1]
+        rows = log.steps if data.pooled else int((log.lengths == log.lengths.max()).sum())
+        affordable = min(_MOST_CENTRES, _MOST_WEIGHTS // data.actions)
+        count = min(affordable, rows // (_ROWS_A_CENTRE * data.actions))
+        shuffled = np.random.default_rng(data.question.options.seed).permutation(log.steps)
+        self._centres = self._logged[shuffled[:count]]
+        self.width = self.plain + count
+        self.size = self.width * data.actions
+        self.layers = 1 if data.pooled else data.steps
+        limits.check_table("The Q-function's sums", self.layers * self.size**2, "Pass q_model=.")
+
+    def _bumps(self, x: FloatArray) -> FloatArray:
+        centres = self._centres
+        distances = (x**2).sum(axis=1)[:, None] - 2 * x @ centres.T + (centres**2).sum(axis=1)
+        bumps = np.exp(-distances / (2 * _BANDWIDTH * x.shape[1]))
+        return np.column_stack([np.ones(len(x)), x, bumps])
+
+    def taken(self, rows: IntArray) -> FloatArray:
+        features = np.zeros((len(rows), self._data.actions, self.width))
+        features[np.arange(len(rows)), self._data.action[rows]] = self._bumps(self._logged[rows])
+        return features.reshape(len(rows), self.size)
+
+    def expected(self, rows: IntArray) -> FloatArray:
+        """The features' mean over the target's actions."""
+        by_action = self._data.chances[rows, :, None] * self._bumps(self._wanted[rows])[:, None]
+        return by_action.reshape(len(rows), self.size)
+
+    def following(self, rows: IntArray) -> FloatArray:
+        goes_on = self._data.continues[rows]
+        return np.asarray(self.expected(rows + goes_on) * goes_on[:, None])
+
+    def blocks(self, chosen: BoolArray) -> Iterator[tuple[int, IntArray]]:
+        """Yield the chosen rows in blocks that lie within one layer."""
+        log = self._data.log
+        layers = [np.arange(log.steps)] if self._data.pooled else log.rows_by_step()
+        for layer, rows in enumerate(layers):
+            rows = rows[chosen[rows]]
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                yield layer, rows[start : start + _ROWS_AT_ONCE]
+
+
+class Sums(NamedTuple):
+    """By layer: Σφφᵀ, Σφφ′ᵀ, Σφr, and the count, Σr and Σr²."""
+
+    gram: FloatArray
+    cross: FloatArray
+    response: FloatArray
+    moments: FloatArray
+
+    @classmethod
+    def of(cls, data: Transitions, basis: Basis, episodes: BoolArray) -> "Sums":
+        size, width = basis.size, basis.width
+        shapes = ((size, size), (size, size), (size,), (3,))
+        sums = cls(*(np.zeros((basis.layers, *shape)) for shape in shapes))
+        for layer, block in basis.blocks(data.usable & episodes[data.log.episode]):
+            for action in np.unique(data.action[block]):
+                rows = block[data.action[block] == action]
+                own = slice(action * width, (action + 1) * width)
+                features, reward = basis.taken(rows)[:, own], data.log.reward[rows]
+                sums.gram[layer, own, own] += features.T @ features
+                sums.response[layer, own] += reward @ features
+                sums.moments[layer] += len(rows), reward.sum(), reward @ reward
+                if data.continues[rows].any():
+                    sums.cross[layer, own] += features.T @ basis.following(rows)
+        return sums
+
+    def plus(self, other: "Sums", sign: int = 1) -> "Sums":
+        return Sums(*(ours + sign * theirs for ours, theirs in zip(self, other, strict=True)))
+
+
+class LinearQ:
+    """Q at every step. `coarse` leaves out half of the bumps, to show what they decide."""
+
+    def __init__(self, data: Transitions, basis: Basis, sums: Sums, coarse: bool = False) -> None:
+        self._data, self._basis, self._gamma = data, basis, data.question.gamma
+        place = np.arange(basis.size) % basis.width
+        dropped = coarse & (place >= (basis.plain + basis.width) / 2)
+        # Intercepts shrink only towards each other, so that an untried action gets the average.
+        constant = (place == 0).astype(np.float64)
+        fixed = np.diag(np.where(dropped, 1e15, 1e-9 + 1e-3 * (place < basis.plain) * (place > 0)))
+        fixed += 1e-3 * (np.diag(constant) - np.outer(constant, constant) / data.actions)
+        bumps = np.diag((place >= basis.plain).astype(np.float64))
+        ridges = [_POOLED_RIDGE] if data.pooled else _RIDGES
+        self._inverse, self.reward_weights, self._backup = [], [], []
+        for gram, cross, response, moments in zip(*sums, strict=True):
+            inverse = _best_inverse(gram + fixed, bumps, gram, response, moments, ridges)
+            self._inverse.append(inverse)
+            self.reward_weights.append(inverse @ response)
+            self._backup.append(self._gamma * inverse @ cross)
+        self.weights = np.zeros((data.steps + 1, basis.size))
+        for step in reversed(range(data.steps)):
+            layer = self._layer(step)
+            backed_up = self.reward_weights[layer] + self._backup[layer] @ self.weights[step + 1]
+            self.weights[step] = np.clip(backed_up, -1e100, 1e100)
+
+    def _layer(self, step: int) -> int:
+        return 0 if self._data.pooled else step
+
+    def predict(self, rows: IntArray) -> tuple[FloatArray, FloatArray]:
+        """Return Q(o, a) and V(o)."""
+        data, (q, v) = self._data, np.zeros((2, len(rows)))
+        step = np.minimum(data.log.step[rows], 0 if data.timeless else data.steps)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            weights = self.weights[step[part]]
+            q[part] = np.vecdot(self._basis.taken(rows[part]), weights)
+            v[part] = np.vecdot(self._basis.expected(rows[part]), weights)
+        return q, v
+
+    def row_terms(self) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return each row's weight in the estimate, its influence, and its reward's residual."""
+        data, basis, log = self._data, self._basis, self._data.log
+        starts = basis.blocks(log.step == 0)
+        mass = sum(basis.expected(rows).sum(axis=0) for _, rows in starts) / len(log)
+        duals: list[Array] = []
+        for step in range(data.steps):
+            duals.append(self._inverse[self._layer(step)] @ mass)
+            mass = np.clip(mass @ self._backup[self._layer(step)], -1e100, 1e100)
+        weight, influence, residual = np.zeros((3, log.steps))
+        dual = np.array(duals)
+        now, later = dual.T @ self.weights[:-1], dual.T @ self.weights[1:]
+        for layer, rows in basis.blocks(data.usable):
+            features, following = basis.taken(rows), self._gamma * basis.following(rows)
+            weight[rows] = features @ (dual.sum(axis=0) if data.pooled else dual[layer])
+            residual[rows] = log.reward[rows] - features @ self.reward_weights[layer]
+            if data.pooled:
+                ahead, here = (
+                    np.vecdot(features @ later, following),
+                    np.vecdot(features @ now, features),
+                )
+            else:
+                ahead = weight[rows] * (following @ self.weights[layer + 1])
+                here = weight[rows] * (features @ self.weights[layer])
+            influence[rows] = weight[rows] * log.reward[rows] + ahead - here
+        return weight, influence, residual
+
+
+def _best_inverse(
+    base: FloatArray,
+    bumps: FloatArray,
+    gram: FloatArray,
+    response: FloatArray,
+    moments: FloatArray,
+    ridges: Array | list[float],
+) -> Array:
+    """Choose the bumps' ridge by generalised cross-validation on the rewards."""
+
+    def score(inverse: Array) -> float:
+        weights = inverse @ response
+        count, _, squares = moments
+        residual = max(squares - 2 * weights @ response + weights @ gram @ weights, 1e-6 * squares)
+        return float(residual / max(count - (inverse * gram).sum(), 1) ** 2)
+
+    return min((np.linalg.inv(base + ridge * bumps) for ridge in ridges), key=score)

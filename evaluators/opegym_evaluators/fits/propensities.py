@@ -1,0 +1,99 @@
+"""The logger's probability of each logged action: recorded, counted or fitted."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio
+from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.sample import Question, Sample, Visits, cached, count_visits, entries
+
+Source = Literal["recorded", "counted", "fitted"]
+
+
+class Propensities(Protocol):
+    def on_rows(self, part: Sample) -> FloatArray: ...
+
+
+class Recorded:
+    def on_rows(self, part: Sample) -> FloatArray:
+        assert part.log.propensity is not None
+        return part.log.propensity
+
+
+@dataclass(frozen=True, eq=False)
+class Counted:
+    """Each action's share of its (step, state), given a count for each entry of `visits`."""
+
+    visits: Visits
+    counts: FloatArray
+
+    def on_rows(self, part: Sample) -> FloatArray:
+        shares = ratio(self.counts, self.visits.in_situation(self.counts))
+        return np.where(self.counts > 0, shares, 1.0)[entries(part, self.visits)]
+
+    def influence(self, sample: Sample, downstream: FloatArray) -> FloatArray:
+        """Return an estimate's influence through the counts, from the terms that each one scales.
+
+        Counting removes the noise of the logger's own draws, so without this intervals are too wide.
+        """
+        usual = ratio(self.visits.in_situation(downstream), self.visits.in_situation(self.counts))
+        by_entry = usual - ratio(downstream, self.counts)
+        return sample.sum_over_parts(_sum_over_finished, self.visits, by_entry)
+
+
+def _sum_over_finished(part: Sample, visits: Visits, by_entry: FloatArray) -> FloatArray:
+    by_episode = np.add.reduceat(by_entry[entries(part, visits)], part.log.first_rows)
+    return part.units.terms(by_episode * part.log.finished)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A classifier's probability of every action on each row."""
+
+    probabilities: FloatArray
+
+    def on_rows(self, part: Sample) -> FloatArray:
+        action = spaces.to_index(part.info.action_space, part.log.action)
+        return self.probabilities[np.arange(len(action)), action]
+
+
+def propensity_source(question: Question) -> Source:
+    """By default, recorded propensities are used if the log has believable ones."""
+    options, sample = question.options, question.sample
+    if options.propensity == "recorded":
+        if sample.census.known_propensities < sample.steps:
+            raise NotApplicableError(
+                "The log lacks a propensity on some or all steps. Name their column with "
+                "read_log(..., propensity=), or use propensity='estimated'."
+            )
+        return "recorded"
+    if options.propensity_model is not None:
+        return "fitted"
+    if options.propensity is None and has_true_propensities(sample):
+        return "recorded"
+    return estimated_source(sample)
+
+
+def estimated_source(sample: Sample) -> Source:
+    return "counted" if sample.discrete else "fitted"
+
+
+@cached
+def fit_propensities(question: Question, source: Source | None = None) -> Propensities:
+    if not question.sample.census.finished:
+        raise NotApplicableError(
+            "No episode in the log has finished, so there is no whole return to weigh. Mark "
+            "endings as terminated or truncated, declare horizon=, or use the method 'model'."
+        )
+    source = source or propensity_source(question)
+    if source == "counted":
+        visits = count_visits(question.sample)
+        return Counted(visits, visits.finished_rows)
+    if source == "fitted":
+        return Fitted(fitted_probabilities(question.sample, question.options))
+    return Recorded()

@@ -1,0 +1,155 @@
+"""Three choices of proxy for the hidden state, and the bridge's solution for each."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.fits import bridge
+from opegym_evaluators.fits.bridge import Design, Tallies
+from opegym_evaluators.sample import UNKNOWN, Question, Sample, cached, combine, count_visits, rank
+
+_BLOCKS = 100
+MISFIT_LEVEL = 0.001
+
+
+def proximal_design(sample: Sample) -> Design:
+    """The proxy is the previous observation, as in the theorem."""
+    states = np.arange(sample.numbering.states)
+    return Design(sample, 0 * states, states, states, pooled=False)
+
+
+def history_design(sample: Sample) -> Design:
+    """The proxy is the previous observation, action and reward class."""
+    return replace(proximal_design(sample), trace=None, pooled=True)
+
+
+def decoupled_design(sample: Sample, part: int | None = None) -> Design:
+    """One part of the observation is the reading, by default the last that is not a clock."""
+    index, space, visits = (
+        sample.numbering.index,
+        sample.info.observation_space,
+        count_visits(sample),
+    )
+    parts = spaces.from_index(space, index).reshape(len(index), -1)
+    candidates = [p for p in range(parts.shape[1]) if (parts[visits.state, p] != visits.step).any()]
+    if len(candidates) < 2 or (part is not None and part >= parts.shape[1]):
+        raise NotApplicableError(
+            "'decoupled' needs an observation of several parts, one of them a reading of the hidden "
+            f"state (the last, or number proxy=); found {space}. Try 'latent' or 'proximal-history'."
+        )
+    part = candidates[-1] if part is None else part
+    known = np.unique(np.delete(parts, part, axis=1), axis=0, return_inverse=True)[1].ravel()
+    reading = np.unique(parts[:, part], return_inverse=True)[1]
+    return Design(sample, known, reading, known, pooled=True)
+
+
+class ProxyFit:
+    """The design that suits the log, the number of hidden `states`, and the jackknife's tallies.
+
+    `misfit_p` is the p-value that so many states explain the log. If steps are pooled, `steps_p`
+    is that for all steps at once.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        method: str,
+        pool: bool | None,
+        given_states: int | None,
+        part: int | None,
+    ) -> None:
+        if method == "proximal":
+            design, unpooled = replace(proximal_design(sample), pooled=bool(pool)), None
+        else:
+            whole = (
+                decoupled_design(sample, part) if method == "decoupled" else history_design(sample)
+            )
+            design = unpooled = replace(whole, pooled=False)
+            if pool is not False:
+                # A prior reading is another kind of proxy than a whole previous step.
+                design = replace(whole, uses_prior=method == "decoupled")
+        _require_proxy(design)
+        most = min(given_states or design.shape.readings, design.shape.readings)
+        self.steps_p = _misfit_p(design, most, by_step=True) if design.pooled else 1.0
+        self.steps_differ = (
+            self.steps_p < MISFIT_LEVEL <= _misfit_p(replace(design, pooled=False), most)
+        )
+        if self.steps_differ and pool is None and unpooled and len(sample.numbering.priors):
+            design, self.steps_differ = unpooled, False
+        self.design = design
+        self.states, self.misfit_p = _hidden_states(design, given_states)
+        self.reward_edges = _reward_edges(sample) if method == "proximal" else None
+        blocks = min(_BLOCKS, sample.units.term_count)
+        self.tallies: Tallies = bridge.tally(
+            design, blocks, self.reward_edges
+        ).whole_and_leaving_out_each()
+
+
+@cached
+def _fit(sample: Sample, *settings: Any) -> ProxyFit:
+    return ProxyFit(sample, *settings)
+
+
+class Solution(NamedTuple):
+    fit: ProxyFit
+    #: Each payoff's mean by (version of the log, step). The first version is the whole log.
+    payoffs: FloatArray
+    #: Over the tables that the target uses: the weakest test that their rank reaches `fit.states`.
+    rank_test_p: float
+    strength: float
+
+
+@cached
+def solve(question: Question, method: str) -> Solution:
+    options, sample = question.options, question.sample
+    fit = _fit(sample, method, options.pool, options.hidden_states, options.proxy)
+    steps = question.returns.steps if fit.design.pooled else sample.census.longest
+    payoffs, used = bridge.run(fit.design, fit.tallies, question.target.tables, fit.states, steps)
+    tests = [rank.beyond_rank(table, fit.states - 1) for table in fit.tallies.counts[0][used]]
+    strength = min(statistic / max(freedom, 1) for statistic, freedom in tests)
+    return Solution(fit, payoffs, max(rank.p_value(*test) for test in tests), strength)
+
+
+def _reward_edges(sample: Sample) -> FloatArray:
+    if sample.numbering.reward_values is not None:
+        return sample.numbering.reward_values
+    deciles = np.quantile(sample.numbering.reward_sample, np.arange(1, 10) / 10)
+    return np.append(deciles, sample.census.rewards[1])
+
+
+def _require_proxy(design: Design) -> None:
+    if not len(design.sample.numbering.priors) and not (design.pooled and len(design.seen)):
+        raise NotApplicableError(
+            "This method needs a reading from before the first step (the column prior_observation). "
+            "Without one, 'latent' works, and so does 'proximal-history' with steps pooled."
+        )
+    if not len(design.seen):
+        raise NotApplicableError(
+            "Episodes of one step have no history. Try 'proximal' or 'bounds'."
+        )
+
+
+def _misfit_p(design: Design, states: int, by_step: bool = False) -> float:
+    """Return the p-value that so many states explain all that links the past to what follows."""
+    (proxy, step, state, action, reward, outcome), counts = design.seen.keys, design.seen.counts
+    group = combine(outcome == UNKNOWN, step * (not design.pooled), design.known[state], action)
+    past, ahead = combine(proxy, step * by_step), combine(design.reading[state], reward, outcome)
+    return rank.rank_at_most_p(rank.count_tables(group, past, ahead, counts), states)
+
+
+def _hidden_states(design: Design, given: int | None) -> tuple[int, float]:
+    """Return the given number of states or the fewest that the log allows, and its p-value."""
+    readings = design.shape.readings
+    if readings < (given or 2):
+        raise NotApplicableError(
+            f"The reading takes {readings} value(s), too few to tell {given or 2} hidden states "
+            "apart. 'latent' can also use actions and rewards, and 'bounds' needs no reading."
+        )
+    for states in [given] if given else range(2, readings + 1):
+        if (p_value := _misfit_p(design, states)) >= MISFIT_LEVEL:
+            break
+    return states, p_value

@@ -1,0 +1,104 @@
+"""Q and V for the doubly robust estimators: given, or fitted on other episodes than they correct."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray, numbers
+from opegym_core.data import spaces
+from opegym_core.errors import OpegymError
+from opegym_evaluators.fits.counted import Folds, counted_model
+from opegym_evaluators.fits.fitted_q import cross_fitted
+from opegym_evaluators.fits.pooling import pools_steps
+from opegym_evaluators.fits.rollout import Rollout
+from opegym_evaluators.sample import Question, cached
+
+_FEWEST_RUNNING = 5
+
+
+class QFunction(Protocol):
+    def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
+        """Return Q(o_t, a_t) and V(o_t) for each row."""
+
+
+@cached
+def fit_q_function(question: Question) -> QFunction:
+    if question.options.q is not None:
+        return GivenQ(question)
+    if question.has_tables and question.options.q_model is None:
+        return CountedQ(question)
+    return RegressedQ(question)
+
+
+class GivenQ:
+    """The option `q`: a table shaped like a policy's."""
+
+    def __init__(self, question: Question) -> None:
+        info, table = question.sample.info, numbers("q", question.options.q)
+        shape = (*spaces.table_shape(info.observation_space), spaces.size(info.action_space))
+        steps = question.sample.census.longest
+        if table.shape != shape and (table.shape[1:] != shape or len(table) < steps):
+            raise OpegymError(
+                f"q must have shape {shape}, or that with a leading axis for {steps} steps; "
+                f"found {table.shape}."
+            )
+        self.table = table.reshape(-1, spaces.size(info.observation_space), shape[-1])
+
+    def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
+        log, v = part.log, np.empty(part.log.steps)
+        layer = np.minimum(log.step, len(self.table) - 1)
+        state = spaces.to_index(log.info.observation_space, log.observation)
+        for rows, target in part.target.probability_blocks():
+            v[rows] = (target * self.table[layer[rows], state[rows]]).sum(axis=1)
+        return self.table[layer, state, spaces.to_index(log.info.action_space, log.action)], v
+
+
+class RegressedQ:
+    """From regressors on the features, which need the whole log in memory."""
+
+    def __init__(self, question: Question) -> None:
+        self._values = cross_fitted(question)
+
+    def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
+        return self._values
+
+
+class _Tables(NamedTuple):
+    """Q and V with the memory states of all steps end to end, and where each step's begin."""
+
+    first_memory: IntArray
+    q: FloatArray
+    v: FloatArray
+
+
+class CountedQ:
+    """For each fold, the target's values in the model counted from the other folds."""
+
+    def __init__(self, question: Question) -> None:
+        sample, pooled = question.sample, pools_steps(question)
+        self._folds = folds = Folds(question.options.folds, question.options.seed)
+        self._timeless = sample.horizon is None and pooled and question.target.tables.stationary
+        # Any Q is valid, and a step's own model is no use where a few long episodes run alone.
+        running = np.cumsum(sample.census.by_length[:0:-1, 0])
+        steps = None if pooled else max(int((running >= _FEWEST_RUNNING).sum()), 1)
+        self._tables = []
+        for fold in range(min(folds.number, sample.units.term_count)):
+            model = counted_model(sample, pooled, folds, None if folds.number == 1 else fold)
+            q, v = zip(*Rollout(question, model, True, steps).values[:-1], strict=True)
+            sizes = np.array([len(table) for table in q])
+            self._tables.append(
+                _Tables(np.cumsum(sizes) - sizes, np.concatenate(q), np.concatenate(v))
+            )
+
+    def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
+        log, cells = part.log, part.sample.cells
+        fold = part.sample.units.folds(*self._folds)[log.episode]
+        step = np.zeros_like(log.step) if self._timeless else log.step
+        q, v = np.zeros((2, log.steps))
+        for held_out, tables in enumerate(self._tables):
+            # Past the rollout's end the target has no mass left, and 0 is as valid as any Q.
+            rows = np.flatnonzero((fold == held_out) & (step < len(tables.first_memory)))
+            memory = tables.first_memory[step[rows]] + part.target.memory_states[rows]
+            q[rows] = tables.q[memory, cells.state[rows], cells.action[rows]]
+            v[rows] = tables.v[memory, cells.state[rows]]
+        return q, v

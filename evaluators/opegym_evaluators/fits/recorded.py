@@ -1,0 +1,88 @@
+"""Whether a log's recorded propensities can be believed, and so used in place of a fit."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_core.data import spaces
+from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.options import Options
+from opegym_evaluators.results import Notice
+from opegym_evaluators.sample import Sample, Spreads, cached
+
+_FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
+_TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
+_PREDICTABLE = 0.9
+_PLACEHOLDER = Notice(
+    "placeholder-propensities",
+    "Every propensity is 1, yet the logger took different actions in the same "
+    "situation. Record the real probabilities, or leave the column empty.",
+)
+
+
+class Audit(NamedTuple):
+    """The reason to disbelieve the propensities, if any, and the clear excess that `_excess` found."""
+
+    fault: Notice | None
+    excess: float | None = None
+
+
+def has_true_propensities(sample: Sample) -> bool:
+    sample = sample.resampled_from or sample
+    return sample.census.known_propensities > 0 and audit_propensities(sample).fault is None
+
+
+@cached
+def audit_propensities(sample: Sample) -> Audit:
+    census = sample.census
+    if not census.known_propensities:
+        return Audit(None)
+    if unknown := sample.steps - census.known_propensities:
+        message = (
+            f"{unknown:,} of {sample.steps:,} steps have no propensity. Record one for every step."
+        )
+        return Audit(Notice("missing-propensities", message))
+    if census.propensities == (1, 1):
+        return Audit(None if _is_deterministic(sample) else _PLACEHOLDER)
+    sums = census.inverse_propensities
+    excess = max(_excess(sums), _excess(sums.sum(axis=0, keepdims=True)))
+    message = (
+        f"An action was taken {excess:.2f} times as often as its propensities allow. "
+        "Check that the column holds the probability of the action that was taken."
+    )
+    return Audit(Notice("wrong-propensities", message) if excess else None, excess)
+
+
+def _is_deterministic(sample: Sample) -> bool:
+    if sample.info.action_space.counts is None:
+        return False
+    if sample.discrete:
+        return sample.sum_over_parts(_actions).widest == 0
+    # Features never repeat, so a deterministic logger shows by being predictable.
+    action = spaces.to_index(sample.info.action_space, sample.log.action)
+    predicted = fitted_probabilities(sample, Options()).argmax(axis=1)
+    return bool((predicted == action).mean() > _PREDICTABLE)
+
+
+def situation_keys(part: Sample) -> list[Array]:
+    """Return all that the log shows of what the logger acted on."""
+    keys = (part.log.policy_version, part.log.step, part.cells.state)
+    return [key for key in keys if key is not None]
+
+
+def _actions(part: Sample) -> Spreads:
+    return Spreads.of(situation_keys(part), part.cells.action)
+
+
+def _excess(sums: FloatArray) -> float:
+    """Return the largest mean of 1{action} / propensity that is clearly above 1, or else 0.
+
+    Whatever the logger saw, that mean is the share of steps on which the action was possible.
+    """
+    taken, total, squares = sums.transpose(2, 0, 1)
+    visits, pairs = taken.sum(axis=1, keepdims=True), max(int(np.count_nonzero(taken)), 1)
+    spread = np.sqrt(np.maximum(squares - total, 0))
+    clear = total - _TOLERATED_EXCESS * visits > -ndtri(_FALSE_ALARMS / pairs) * spread
+    return float(ratio(total, visits)[clear].max(initial=0))

@@ -1,0 +1,53 @@
+"""How much of what the target does, the logger never does."""
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, totals
+from opegym_core.policies.base import Policy
+from opegym_evaluators.fits.propensities import Fitted, Propensities, Recorded
+from opegym_evaluators.fits.weights import log_weights, plain_weights
+from opegym_evaluators.sample import Question, Visits, cached, count_visits, entries, is_shunned
+
+#: Up to this share of the target's episodes may leave the log, and a wider interval allows for them.
+MOST_UNCOVERED = 0.05
+MOST_UNCOVERED_FOR_BOUNDS = 0.01
+_NEVER = 0.01  # A fitted propensity below this stands for an action that the logger avoids.
+
+
+@cached
+def uncovered_share(question: Question, propensities: Propensities) -> float:
+    """Return the share of the target's episodes that reach an action the logger never takes."""
+    sample = question.sample
+    if not isinstance(question.target.policy, Policy):
+        return 0.0
+    visits = count_visits(sample) if sample.discrete else None
+    return min(
+        question.sum_over_parts(_uncovered, propensities, visits) / sample.census.finished, 1.0
+    )
+
+
+def _uncovered(part: Question, propensities: Propensities, visits: Visits | None) -> float:
+    if isinstance(propensities, Recorded) and part.sample.census.propensities == (1, 1):
+        leaving = 1 - part.target.taken
+    elif isinstance(propensities, Fitted):
+        leaving = (part.target.probabilities * (propensities.probabilities < _NEVER)).sum(axis=1)
+    elif visits is not None:
+        leaving = _mass_on_shunned_actions(part, visits)
+    else:
+        return 0.0
+    weight_on_arrival = np.roll(plain_weights(log_weights(part, propensities, None)), 1)
+    weight_on_arrival[part.log.first_rows] = part.log.finished
+    return float(weight_on_arrival @ leaving)
+
+
+def _mass_on_shunned_actions(part: Question, visits: Visits) -> FloatArray:
+    """An action may be shunned in a state, or in that state at one step."""
+    mass, actions = np.zeros(part.log.steps), part.sample.numbering.actions
+    for group in (visits.state, visits.situation):
+        times, seen = totals(group, visits.rows, 0), np.unique(group * actions + visits.action)
+        for rows, target in part.target.probability_blocks():
+            place = group[entries(part.sample, visits)[rows], None]
+            tried = np.isin(place * actions + np.arange(actions), seen)
+            shunned = ~tried & is_shunned(times[place], target)
+            mass[rows] = np.maximum(mass[rows], (target * shunned).sum(axis=1))
+    return mass

@@ -1,0 +1,65 @@
+"""What fitted Q-evaluation needs of a log and a target, whatever the regressor."""
+
+from functools import cached_property
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
+from opegym_evaluators.fits.pooling import pools_steps
+from opegym_evaluators.sample import Question
+
+_LONGEST_BY_STEP = 20
+_ROWS_FOR_A_STEP = 100
+_NEGLIGIBLE_DISCOUNT = 1e-4
+
+
+class Transitions:
+    """A row's next state is the next row's. A `usable` row has that, or really ends its episode."""
+
+    def __init__(self, question: Question) -> None:
+        log, sample = question.log, question.sample
+        self.question, self.log, self.sample = question, log, sample
+        self.discrete = log.info.action_space.counts is not None
+        self.actions, self.action = 1, np.zeros_like(log.step)
+        if self.discrete:
+            self.actions = spaces.size(log.info.action_space)
+            self.action = spaces.to_index(log.info.action_space, log.action)
+        self.pooled = self._pools()
+        self.continues = np.ones(log.steps, dtype=bool)
+        self.continues[log.last_rows] = False
+        self.usable = self.continues.copy()
+        # An ending at the horizon is the clock, which a pooled model must not learn.
+        by_the_clock = self.pooled & (log.lengths == sample.horizon)
+        self.usable[log.last_rows] = log.finished & ~by_the_clock
+        self.steps = sample.census.longest
+        if self.pooled:
+            self.steps = sample.horizon or 3 * self.steps
+        if self.pooled and question.gamma < 1:
+            faded = np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(question.gamma, 1e-9)) + 1
+            self.steps = int(min(self.steps, faded))
+        #: Where the discount, not a horizon, set the steps, Q does not depend on the step.
+        self.timeless = self.pooled and self.steps != sample.horizon
+
+    def _pools(self) -> bool:
+        """Short episodes get a model for each step if there are enough, which assumes less."""
+        question, sample = self.question, self.sample
+        if sample.census.longest == 1 or question.target.depends_on_step:
+            return False
+        if question.options.pool is not None or sample.discrete:
+            return pools_steps(question)
+        at_last_step = int((self.log.lengths == sample.census.longest).sum())
+        return (
+            sample.census.longest > _LONGEST_BY_STEP
+            or at_last_step < _ROWS_FOR_A_STEP * self.actions
+        )
+
+    @cached_property
+    def chances(self) -> FloatArray:
+        """The target's probabilities on each row; for continuous actions, one column of ones."""
+        return self.question.target.probabilities if self.discrete else np.ones((self.log.steps, 1))
+
+    @cached_property
+    def drawn(self) -> FloatArray:
+        """For continuous actions: one action of the target's on each row."""
+        return self.question.target.draw(np.random.default_rng(self.question.options.seed))

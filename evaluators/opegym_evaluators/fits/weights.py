@@ -1,0 +1,98 @@
+"""Importance weights over episodes of any lengths, without padding, underflow or overflow."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.data.log import Log
+from opegym_evaluators.fits.propensities import Propensities
+from opegym_evaluators.results import WeightSummary
+from opegym_evaluators.sample import Means, Peak, Question, cached, mean_and_influence
+
+# Far above any usable weight, and low enough that squares stay finite.
+LARGEST_LOG_WEIGHT = 300.0
+_NEGLIGIBLE_DISCOUNT = 0.01
+
+
+def running_sum(log: Log, values: FloatArray) -> FloatArray:
+    """Return cumulative sums that restart with each episode."""
+    restarting = values.copy()
+    restarting[log.first_rows[1:]] -= np.add.reduceat(values, log.first_rows)[:-1]
+    sums = np.cumsum(restarting)
+    # Rounding leaks from one episode into the next, so each takes its own leak back out.
+    return np.asarray(sums - (sums - values)[log.first_rows][log.episode])
+
+
+def log_products(log: Log, ratios: FloatArray) -> FloatArray:
+    """Return ln(ρ_0 … ρ_t) for each row."""
+    zero = ratios == 0
+    logs = running_sum(log, np.log(np.where(zero, 1.0, np.minimum(ratios, 1e300))))
+    if zero.any():
+        logs[running_sum(log, zero.astype(np.float64)) > 0.5] = -np.inf
+    return logs
+
+
+def plain_weights(logs: FloatArray) -> FloatArray:
+    return np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT))
+
+
+@cached
+def log_weights(part: Question, propensities: Propensities, clip: float | None) -> FloatArray:
+    """Return each row's log importance weight. Unfinished episodes weigh nothing."""
+    if clip is not None:
+        return np.minimum(log_weights(part, propensities, None), math.log(clip))
+    logs = log_products(part.log, part.target.taken / propensities.on_rows(part.sample))
+    logs[~part.log.finished[part.log.episode]] = -np.inf
+    return logs
+
+
+def deciding_step(question: Question) -> int:
+    """Return the last step that the discount leaves a say. Its weight stands for the episode."""
+    if question.gamma == 1:
+        return question.sample.census.longest
+    return int(math.log(_NEGLIGIBLE_DISCOUNT) / math.log(question.gamma)) if question.gamma else 0
+
+
+class WeightSums(NamedTuple):
+    """By influence term: the finished episodes, their deciding weights, and the largest log."""
+
+    members: FloatArray
+    weights: FloatArray
+    largest_logs: Peak
+    moments: Means  # Its log-weights are those of Σw and Σw².
+
+    def summary(self) -> WeightSummary:
+        log_sum, log_squares = self.moments.log_weight
+        effective_sample_size = math.exp(2 * log_sum - log_squares) if log_sum > -np.inf else 0.0
+        mean, influence = mean_and_influence(self.weights, self.members)
+        logs = self.largest_logs.value
+        largest = float(plain_weights(logs.max()))
+        return WeightSummary(effective_sample_size, mean, influence, largest, _tail_index(logs))
+
+
+def weight_sums(part: Question, propensities: Propensities, clip: float | None) -> WeightSums:
+    log, units = part.log, part.sample.units
+    deciding_rows = np.minimum(log.last_rows, log.first_rows + deciding_step(part))
+    logs = log_weights(part, propensities, clip)[deciding_rows]
+    largest = np.full(units.term_count, -np.inf)
+    np.maximum.at(largest, units.term, logs)
+    powers = np.concatenate([logs, 2 * logs])
+    moments = Means.of(np.arange(2).repeat(len(log)), powers, np.zeros(len(powers)), 2)
+    return WeightSums(
+        units.terms(log.finished), units.terms(plain_weights(logs)), Peak(largest), moments
+    )
+
+
+def _tail_index(logs: FloatArray) -> float:
+    """Return Hill's estimate for the largest weights. Above 0.5 their variance looks infinite."""
+    positive = logs[logs > -np.inf]
+    top = int(min(len(positive) / 5, 3 * math.sqrt(len(positive))))
+    if top < 5:
+        return 0.0
+    largest = np.sort(np.partition(positive, -top - 1)[-top - 1 :])
+    # Weights that crowd under a ceiling have no tail, however widely the lesser ones spread. In a
+    # real tail, the ten largest alone give under half the index only 3% of the time.
+    wide, tip = (float(part[1:].mean() - part[0]) for part in (largest, largest[-11:]))
+    return min(wide, 2 * tip)

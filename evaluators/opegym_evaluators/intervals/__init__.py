@@ -1,0 +1,1 @@
+"""From a score to an interval that holds the truth."""

@@ -1,0 +1,50 @@
+"""Warnings, and the table of their codes. docs/warnings.md says what to do about each."""
+
+from dataclasses import dataclass
+
+#: A check bears the code of the fault that it looks for. This is what it says if it finds none.
+CHECKS = {
+    "hidden-state": "The step before does not predict what happens next.",
+    "logger-saw-more": "The propensities show nothing that the log omits.",
+    "changing-dynamics": "Rewards and transitions do not change with the step.",
+    "adaptive-log": "The logger did not change as it went.",
+    "wrong-propensities": "No action is more frequent than its propensities allow.",
+    "miscalibrated-propensities": "Actions are as frequent as the classifier forecasts.",
+    "low-sample-size": "The weights leave enough episodes.",
+    "heavy-tailed-weights": "No heavy tail of the weights decides the estimate.",
+    "mean-weight": "The weights average about 1.",
+    "no-overlap": "The logger tries the target's actions.",
+    "unvisited-cells": "The log shows nearly all that the target would meet.",
+    "extrapolation": "The estimate rests on enough of the log.",
+    "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
+    "diverged": "The fitted Q-values are possible ones.",
+    "endless-episodes": "The target's episodes end in the fitted model.",
+    "unfinished-episodes": "Too few episodes are unfinished to move the estimate.",
+    "few-episodes": "There are enough episodes to judge an interval by.",
+    "no-variation": "The rewards' spread or range is known.",
+    "impossible-value": "The value is a possible return.",
+    "weak-proxy": "The proxy tells the hidden states apart.",
+    "too-few-states": "The hidden states explain how the past predicts the future.",
+    "poor-fit": "The fitted model forecasts the log well.",
+    "ambiguous-fit": "Models that fit equally well agree on the value.",
+    "empty-bound": "The bounds agree with each other.",
+    "thin-tail": "Enough episodes lie in the tail.",
+    "methods-disagree": "The intervals of the valid methods overlap.",
+}
+_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target")
+CODES = (*CHECKS, *_NEVER_PASSED, "bound-only", "unused-option")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning: a stable `code`, and a `message` that says what to do.
+
+    A `serious` one comes from a check that did not pass, and makes the result doubtful.
+    """
+
+    code: str
+    message: str
+    serious: bool = True
+
+    def __post_init__(self) -> None:
+        assert self.code in CODES, f"{self.code} is missing from the table of codes."

@@ -1,0 +1,20 @@
+"""Working a thing out once for each log or question."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cached(compute: Function) -> Function:
+    """Keep each result in the `cache` of the first argument, so that both are freed together."""
+
+    @functools.wraps(compute)
+    def look_up(owner: Any, *arguments: Any) -> Any:
+        key = (compute, *arguments)
+        if key not in owner.cache:
+            owner.cache[key] = compute(owner, *arguments)
+        return owner.cache[key]
+
+    return cast(Function, look_up)

@@ -1,0 +1,58 @@
+"""One evaluation to be made."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from opegym_core.data.log import Log
+from opegym_core.policies.base import BasePolicy, Policy
+from opegym_core.policies.columns import ColumnPolicy
+from opegym_evaluators.options import Options
+from opegym_evaluators.sample.returns import ReturnRange
+from opegym_evaluators.sample.sample import Sample
+from opegym_evaluators.sample.target import Target
+
+T = TypeVar("T")
+
+
+class Question:
+    """A sample, a target and the options."""
+
+    def __init__(self, sample: Sample, policy: BasePolicy, options: Options) -> None:
+        self.sample, self.options, self.gamma = sample, options, options.gamma
+        self.target = Target(sample, policy)
+        self.cache: dict[Hashable, Any] = {}
+
+    def with_options(self, options: Options) -> "Question":
+        question = Question(self.sample, self.target.policy, options)
+        question.target = self.target
+        return question
+
+    @property
+    def log(self) -> Log:
+        return self.sample.log
+
+    @cached_property
+    def returns(self) -> ReturnRange:
+        return ReturnRange(self.sample, self.options)
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether both the log and the target fit in tables by observation and action."""
+        policy = self.target.policy
+        has_rows = isinstance(policy, Policy) and not isinstance(policy, ColumnPolicy)
+        return has_rows and self.sample.discrete
+
+    def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
+        """Like the sample's, but each part comes as this question about its episodes."""
+        if self.sample.in_memory:
+            return summarise(self, *arguments)
+        asked = (self.target.policy, self.options)
+        total: T = self.sample.sum_over_parts(_ask_part, asked, summarise, *arguments)
+        return total
+
+
+def _ask_part(
+    part: Sample, asked: tuple[BasePolicy, Options], summarise: Callable[..., T], *arguments: Any
+) -> T:
+    return summarise(Question(part, *asked), *arguments)

@@ -1,0 +1,61 @@
+"""The returns that are possible, and the logger's own."""
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray
+from opegym_core.errors import OpegymError
+from opegym_evaluators.options import Options
+from opegym_evaluators.results import Interval
+from opegym_evaluators.sample.sample import Sample
+from opegym_evaluators.sample.units import mean_and_influence
+
+
+class ReturnRange:
+    """The range of one step's `rewards`, and of the `possible` returns over so many `steps`."""
+
+    def __init__(self, sample: Sample, options: Options) -> None:
+        self._sample, self._gamma = sample, options.gamma
+        declared = options.reward_range or sample.info.reward_range
+        least, most = observed = sample.census.rewards
+        if declared is not None and (least < declared[0] or most > declared[1]):
+            raise OpegymError(
+                f"The log has a reward of {least if least < declared[0] else most:g}, outside the "
+                f"declared reward_range ({declared[0]:g}, {declared[1]:g})."
+            )
+        self.is_declared, self.rewards = declared is not None, Interval(*(declared or observed))
+        self.steps = sample.horizon or sample.census.longest
+        low, high = self.remaining(np.zeros(1, dtype=np.int64))
+        self.possible = Interval(float(low[0]), float(high[0]))
+
+    def remaining(self, step: Array) -> tuple[FloatArray, FloatArray]:
+        """Return the least and most that can be earned from each step on, discounted to that step."""
+        (low, high), gamma = self.rewards, self._gamma
+        left = np.maximum(self.steps - step, 1)
+        if self._sample.census.pays_only_at_the_end:
+            return np.full(left.shape, min(low, 0.0)), np.full(left.shape, max(high, 0.0))
+        span = left if gamma == 1 else (1 - gamma**left) / (1 - gamma)
+        # The target may end episodes sooner than the logger ever did.
+        return np.minimum(low, low * span), np.maximum(high, high * span)
+
+    @property
+    def assumes(self) -> tuple[str, ...]:
+        """What `possible` takes on trust."""
+        found = []
+        if not self.is_declared:
+            found.append(f"Rewards stay within the observed range, {self.rewards}.")
+        if self._sample.census.pays_only_at_the_end:
+            found.append("Only an episode's last step pays, as in the log.")
+        elif self._sample.horizon is None:
+            found.append(f"No episode outlasts the longest in the log, {self.steps:,} steps.")
+        return tuple(found)
+
+
+def logged_returns(sample: Sample, gamma: float) -> tuple[float, FloatArray]:
+    """Return the mean return of the finished episodes, and its influence terms."""
+    return mean_and_influence(*sample.sum_over_parts(_returns, gamma))
+
+
+def _returns(part: Sample, gamma: float) -> tuple[FloatArray, FloatArray]:
+    returns = np.zeros(len(part.log))
+    returns[part.log.finished] = part.log.returns(gamma)
+    return part.units.terms(returns), part.units.terms(part.log.finished)

@@ -1,0 +1,150 @@
+"""A log as estimators see it, whether it is in memory or in shards."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from opegym_core.arrays import IntArray
+from opegym_core.data import spaces
+from opegym_core.data.log import Log
+from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.files.shards import Part, ShardedLog
+from opegym_core.parallel import ordered_map
+from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
+from opegym_evaluators.sample.census import Census, take_census
+from opegym_evaluators.sample.merging import merged
+from opegym_evaluators.sample.units import Units
+
+T = TypeVar("T")
+_FEW_STATES, _ROWS_A_STATE = 50, 20
+_MOST_THREADS = 4  # Each holds a part in memory.
+
+
+class Sample:
+    """Code reads rows through `sum_over_parts`, so it serves memory, shards and a cluster alike.
+
+    A part is a `Sample` too. Its `log`, `cells` and `units` are its own, and all else the whole's.
+    """
+
+    def __init__(
+        self, log: Log | ShardedLog, scheduler: str | None = None, workers: int | None = None
+    ) -> None:
+        if not isinstance(log, Log | ShardedLog):
+            found = type(log).__name__
+            raise OpegymError(f"Expected a Log, as from read_log(path); found {found}.")
+        if not len(log):
+            raise OpegymError("The log has no episodes.")
+        self.in_memory = isinstance(log, Log)
+        if self.in_memory and (scheduler or workers):
+            raise OpegymError(
+                "scheduler and workers share out shards: open a folder with scan_log."
+            )
+        self.source, self.info, self.episodes, self.steps = log, log.info, len(log), log.steps
+        self.units, self.first_episode = Units(len(log), 0, len(log)), 0
+        #: For a resample, the sample that it came from. Choices of model are made on that one.
+        self.resampled_from: Sample | None = None
+        self.cache: dict[Hashable, Any] = {}
+        self._pool = (scheduler, workers or min(os.cpu_count() or 1, _MOST_THREADS))
+
+    @property
+    def log(self) -> Log:
+        return self.require_memory()
+
+    def require_memory(self) -> Log:
+        """Return the rows themselves, which a log in shards refuses to give."""
+        if isinstance(self.source, ShardedLog):
+            raise self.source.needs_memory()
+        return self.source
+
+    def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
+        """Return the sum of `summarise(part, *arguments)` over the parts of the log."""
+        facts: dict[str, Any] = {"census": self.census}
+        if self.finite and not self.in_memory:
+            facts["numbering"] = self.numbering
+        return self._sum(facts, summarise, *arguments)
+
+    def _sum(self, facts: dict[str, Any], summarise: Callable[..., T], *arguments: Any) -> T:
+        if isinstance(self.source, Log):
+            assert len(self.source) == self.episodes, "Only the whole log can be summed over."
+            return summarise(self, *arguments)
+        facts = facts | {"episodes": self.episodes, "steps": self.steps}
+        jobs = [(part, facts, summarise, arguments) for part in self.source.parts]
+        summaries = ordered_map(_summarise_part, jobs, *self._pool, threads=True)
+        total: T = functools.reduce(merged, summaries)
+        return total
+
+    def resampled(self, episodes: IntArray) -> "Sample":
+        sample = Sample(self.log[episodes])
+        sample.resampled_from, sample.horizon, sample.discrete = self, self.horizon, self.discrete
+        return sample
+
+    @cached_property
+    def census(self) -> Census:
+        return self._sum({}, _census)
+
+    @cached_property
+    def horizon(self) -> int | None:
+        """The declared horizon, or else the one that the episodes' lengths show."""
+        return self.info.horizon or self.census.apparent_horizon(self.steps)
+
+    @property
+    def ends_early(self) -> bool:
+        """Whether anything but the horizon ends episodes."""
+        return bool(self.census.by_length[: self.horizon, 1].any())
+
+    @property
+    def finite(self) -> bool:
+        return all(map(spaces.is_finite, (self.info.observation_space, self.info.action_space)))
+
+    @cached_property
+    def discrete(self) -> bool:
+        """Whether tables suit the log. Whole numbers such as ages, which seldom repeat, are features."""
+        space = self.info.observation_space
+        numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
+        few = max(_FEW_STATES, self.steps / _ROWS_A_STATE)
+        return self.finite and (
+            numbered_states or spaces.size(space) <= few or self.numbering.states <= few
+        )
+
+    @cached_property
+    def numbering(self) -> Numbering:
+        if not self.finite:
+            raise NotApplicableError(
+                "This method needs discrete observations and actions, and the log's are continuous. "
+                "'wpdis', 'wdr' and 'fqe' work, and 'bounds' if the actions are discrete."
+            )
+        found = self._sum({"census": self.census}, _occurring)
+        return found.numbering(spaces.size(self.info.action_space))
+
+    @cached_property
+    def cells(self) -> Cells:
+        return Cells(self.log, self.numbering, self.horizon)
+
+    @property
+    def episode(self) -> IntArray:
+        """Each row's episode, by its place in the whole log."""
+        return self.log.episode + self.first_episode
+
+
+def _census(part: Sample) -> Census:
+    return take_census(part.log)
+
+
+def _occurring(part: Sample) -> Occurring:
+    return occurring(part.log, part.horizon, part.first_episode, part.steps)
+
+
+def _summarise_part(
+    shards: Part, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
+) -> T:
+    log = shards.load()
+    if "census" in facts:
+        lacking: dict[str, Any] = dict.fromkeys(facts["census"].lacks)
+        log = dataclasses.replace(log, **lacking)
+    part = Sample(log)
+    vars(part).update(facts, first_episode=shards.first_episode)
+    part.units = Units(part.episodes, shards.first_episode, len(log))
+    return summarise(part, *arguments)

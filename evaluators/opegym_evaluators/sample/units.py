@@ -1,0 +1,92 @@
+"""The sampling unit: which rows belong together, and so which are independent of each other.
+
+Folds, resampling, influence terms and paired differences all ask here. Today a unit is an episode.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtrit
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, totals
+
+#: Units whose numbers agree modulo this share one influence term, so the terms fit in memory.
+MOST_TERMS = 20_000
+
+
+@dataclass(frozen=True)
+class Units:
+    """The units of the `episodes` in hand, which start at number `first` of the log's `count`."""
+
+    count: int
+    first: int
+    episodes: int
+
+    @property
+    def term_count(self) -> int:
+        return min(self.count, MOST_TERMS)
+
+    @cached_property
+    def term(self) -> Array:
+        """Each episode's influence term."""
+        one_round = np.roll(np.arange(self.term_count, dtype=np.uint16), -self.first)
+        return np.resize(one_round, self.episodes)
+
+    def terms(self, by_episode: Array) -> FloatArray:
+        """Sum a value for each episode into independent terms."""
+        return totals(self.term, by_episode, self.term_count)
+
+    def mean(self, by_episode: Array) -> tuple[float, FloatArray]:
+        """Return the mean of a value for each episode of a whole log, and its influence terms."""
+        return mean_and_influence(self.terms(by_episode), self.terms(np.ones(self.episodes)))
+
+    def blocks(self, count: int) -> IntArray:
+        """Return each episode's block, for an estimator that can afford only `count` terms."""
+        return self.term.astype(np.int64) % count
+
+    def folds(self, count: int, seed: int) -> IntArray:
+        """Return each episode's fold. They are shuffled, since a log may take actions in rotation."""
+        return (np.random.default_rng(seed).permutation(self.term_count) % count)[self.term]
+
+    def splits(self, count: int, seed: int) -> list[tuple[BoolArray, BoolArray]]:
+        """Return which episodes to fit on and to predict, for each fold. One fold is in sample."""
+        fold = self.folds(count, seed)
+        held_out = [fold == number for number in range(min(count, self.term_count))]
+        return [(test if count == 1 else ~test, test) for test in held_out]
+
+    def resample(self, rng: np.random.Generator) -> IntArray:
+        """Draw as many units as there are, and return how often each episode is drawn."""
+        return np.bincount(rng.integers(self.count, size=self.count), minlength=self.count)
+
+    def difference(self, first: FloatArray, second: FloatArray) -> FloatArray:
+        """Subtract two estimates' influence terms, in the finest blocks that both have."""
+        coarse = [len(terms) for terms in (first, second) if len(terms) < self.term_count]
+        count = math.gcd(*coarse) or self.term_count
+        ours, theirs = (totals(np.arange(len(x)) % count, x, count) for x in (first, second))
+        return ours - theirs
+
+
+def mean_and_influence(sums: FloatArray, members: FloatArray) -> tuple[float, FloatArray]:
+    """Return a mean over episodes and its influence, from each term's sum and its episodes."""
+    mean = float(sums.sum() / members.sum())
+    return mean, (sums - mean * members) / members.sum()
+
+
+def margin(influence: FloatArray, level: float, extra_variance: float = 0.0) -> float:
+    """Return the half-width for an error that is the sum of the independent terms `influence`.
+
+    The quantile is Student's, with Satterthwaite's degrees of freedom, so it grows when a few
+    terms carry the variance.
+    """
+    count, scale = len(influence), float(np.abs(influence).max(initial=0))
+    if count < 2 or not math.isfinite(scale):
+        return math.inf
+    if scale < 1e-150:
+        return float(stdtrit(count - 1, (1 + level) / 2)) * math.sqrt(extra_variance)
+    squares = np.square(influence / scale)
+    variance = float(squares.sum()) * count / (count - 1) + extra_variance / scale / scale
+    unsteadiness = float(squares @ squares) - float(squares.sum()) ** 2 / count
+    freedom = min(count - 1, 2 * variance * variance / max(unsteadiness, 1e-300))
+    return float(stdtrit(freedom, (1 + level) / 2)) * math.sqrt(variance) * scale

@@ -1,0 +1,188 @@
+"""What every `Method` must do. A new record in `METHODS` is tested here with no more work."""
+
+import dataclasses
+import functools
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from sklearn.linear_model import LinearRegression, LogisticRegression
+
+import opegym
+from opegym_core.data.log import concatenate
+from opegym_core.files.shards import ShardedLog
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.options import NAMES
+from support import assert_close, codes, maintenance, random_mdp
+
+TARGET = [0.4, 0.6]
+SETTINGS = {
+    "propensity": "estimated",
+    "pool": False,
+    "clip": 1.2,
+    "resamples": 20,
+    "unvisited": "zero",
+    "hidden_states": 2,
+    "fit": "not a fit",
+    "proxy": 0,
+    "odds_ratio": 2,
+    "confounder": "memoryless",
+    "propensity_model": LogisticRegression(),
+    "q_model": LinearRegression(),
+    "q": "not a table",
+    "folds": 2,
+}
+every_method = pytest.mark.parametrize("name", METHODS)
+
+
+@functools.cache
+def usable_log():
+    """Every method can use it: it has a prior reading, observations in parts and bounded rewards."""
+    return opegym.collect(gym.make("Decoupled-POMDP-v0", horizon=4), "uniform", 1500, seed=0)
+
+
+def evaluate(log, name, target=TARGET, **options):
+    return opegym.evaluate(log, target, method=name, reward_range=(-20, 20), **options)
+
+
+@functools.cache
+def usual(name):
+    return evaluate(usable_log(), name)
+
+
+@every_method
+def test_the_same_seed_gives_the_same_result(name):
+    assert evaluate(usable_log(), name).to_dict() == usual(name).to_dict()
+
+
+@every_method
+def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
+    log, expected = usable_log(), usual(name)
+    shuffled = evaluate(log[np.random.default_rng(0).permutation(len(log))], name)
+    if name == "bounds":
+        assert shuffled.interval == pytest.approx(expected.interval, abs=0.1)
+    elif "q" in METHODS[name].options or name == "latent":  # Folds, or EM's starts.
+        assert abs(shuffled.value - expected.value) < expected.interval.width / 4
+    else:
+        assert shuffled.value == pytest.approx(expected.value)
+
+
+@every_method
+def test_shards_agree_with_memory_or_are_refused(name, tmp_path):
+    for number, episodes in enumerate((slice(700), slice(700, None))):
+        usable_log()[episodes].save(tmp_path / f"{number}.parquet")
+    shards = ShardedLog(tmp_path, rows_in_part=1)
+    if METHODS[name].on_shards or name == "fqe":  # On tables it is `model`.
+        assert_close(evaluate(shards, name).to_dict(), usual(name).to_dict())
+    else:
+        with pytest.raises(opegym.OpegymError, match="whole log in memory"):
+            evaluate(shards, name)
+
+
+@every_method
+def test_checks_are_listed_and_decide_the_verdict(name):
+    estimate = usual(name)
+    listed = json.loads(json.dumps(estimate.to_dict(), allow_nan=False))["checks"]
+    assert [list(check) for check in listed] == [["name", "outcome", "statistic", "reason"]] * len(
+        listed
+    )
+    assert len({check.name for check in estimate.checks}) == len(listed) > 0
+    assert all(check.reason for check in estimate.checks)
+    failed = [check for check in estimate.checks if check.outcome == "failed"]
+    assert {check.name for check in failed} <= codes(estimate)
+    assert not failed or estimate.verdict != "supported"
+
+
+@functools.cache
+def log_that_breaks(assumption):
+    """Return a log on which the assumption is plainly false, and the options to use it with."""
+    rng, decoupled = np.random.default_rng(0), gym.make("Decoupled-POMDP-v0", horizon=4)
+    plain = opegym.collect(random_mdp(rng), "uniform", 1000, seed=0)
+    if assumption in ("no_confounding", "observed_state"):
+        return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {}
+    if assumption == "known_propensities":
+        return dataclasses.replace(plain, propensity=plain.propensity / 2), {
+            "propensity": "recorded"
+        }
+    if assumption == "fixed_logger":
+        halves = [opegym.collect(decoupled, [p, 1 - p], 500, seed=rng) for p in (0.9, 0.1)]
+        return concatenate(halves), {}
+    if assumption == "constant_dynamics":
+        return dataclasses.replace(plain, reward=plain.reward + plain.step), {"pool": True}
+    if assumption == "finished_episodes":
+        return dataclasses.replace(plain, terminated=plain.terminated & (plain.lengths < 3)), {}
+    if assumption in ("overlap", "visited_cells", "limited_confounding", "sound_regressor"):
+        return opegym.collect(random_mdp(rng), [1, 0], 1000, seed=0), {}
+    if assumption == "strong_proxy":
+        noise = rng.permutation(usable_log().observation)
+        return dataclasses.replace(usable_log(), observation=noise), {}
+    assert assumption == "few_hidden_states", f"Add a log that breaks {assumption}."
+    return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {"hidden_states": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "assumption"),
+    [
+        (name, assumption.__name__)
+        for name, method in METHODS.items()
+        for assumption in method.assumptions
+        if assumption.__name__ != "allowed_for_cells"  # A note, which no log can fail.
+    ],
+)
+def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumption):
+    log, options = log_that_breaks(assumption)
+    if assumption == "sound_regressor":
+        options = {"q_model": LinearRegression()}
+    estimate = evaluate(log, name, **options)
+    assert estimate.verdict != "supported"
+    assert "failed" in {check.outcome for check in estimate.checks}
+
+
+@every_method
+def test_an_option_that_is_not_read_changes_nothing_and_is_named(name):
+    unread = {option: x for option, x in SETTINGS.items() if option not in METHODS[name].options}
+    if "propensity" in METHODS[name].options:
+        unread |= {"folds": 2} if "q" not in METHODS[name].options else {}
+    if name == "fqe":  # On tables it reads `model`'s options.
+        del unread["unvisited"]
+    found, expected = evaluate(usable_log(), name, **unread), usual(name)
+    notes = [warning for warning in found.warnings if warning.code == "unused-option"]
+    assert len(notes) == len(unread)
+    for option, note in zip(sorted(unread), notes, strict=True):
+        assert (f" {option} " in note.message, note.serious) == (True, False)
+    assert (found.interval, found.verdict) == (expected.interval, expected.verdict)
+
+
+@every_method
+def test_a_record_lists_only_real_options(name):
+    assert set(METHODS[name].options) <= set(NAMES)
+
+
+@every_method
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"target": [0.5, 0.6]},
+        {"target": np.full((7, 3), 1 / 3)},
+        {"target": lambda observation: [np.nan, 1]},
+        {"gamma": 2},
+        {"level": "high"},
+        {"no_such_option": 1},
+        {"log": "a path"},
+        {"log": usable_log()[:0]},
+    ],
+)
+def test_bad_input_is_an_opegym_error(name, bad):
+    with pytest.raises(opegym.OpegymError):
+        evaluate(**{"log": usable_log(), "name": name} | bad)
+
+
+@every_method
+@pytest.mark.parametrize("episodes", [1, 2])
+def test_a_tiny_log_is_refused_or_doubted(name, episodes):
+    try:
+        estimate = evaluate(usable_log()[:episodes], name)
+    except opegym.OpegymError:
+        return
+    assert estimate.verdict != "supported"
