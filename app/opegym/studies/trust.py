@@ -1,4 +1,8 @@
-"""How often is a supported result wrong? `auto` against fixed methods with textbook intervals."""
+"""How often is a supported result wrong?
+
+On the designed scenarios, `auto` stands beside fixed methods with textbook intervals. On the
+generator's problems it runs alone.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,6 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import api, plots
+from opegym.studies.generator import Problem, scoring
 from opegym.studies.runner import Case, Row, Study, accuracy, scored
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
@@ -22,7 +27,20 @@ from opegym_evaluators.sample.question import Question
 
 Estimator = Callable[[Log, Any], Any]
 OVERALL = "overall"
+DESIGNED = "designed"
 _VALID = "valid: "
+_HEADLINE = [
+    "scenario",
+    "kind",
+    "method",
+    "logs",
+    "answerable",
+    "supported",
+    "wrong_among_supported",
+    "far_wrong_among_supported",
+    "right_among_answerable",
+    "width_over_best",
+]
 
 
 def _textbook(question: Question, method: str) -> Estimate:
@@ -42,7 +60,7 @@ def _users(estimator: Estimator, log: Log, policy: object) -> Estimate:
     if isinstance(found, Estimate):
         return found
     if found is None:
-        return Estimate(math.nan, Interval(-math.inf, math.inf), "yours", "unidentified", 0.95)
+        return scoring.abstention("yours")
     if np.shape(found) != (3,):
         raise OpegymError(
             f"An estimator must return an Estimate, (value, low, high) or None; found {found!r}."
@@ -53,6 +71,18 @@ def _users(estimator: Estimator, log: Log, policy: object) -> Estimate:
 def replicate(
     case: Case, rng: np.random.Generator, estimator: Estimator | None = None
 ) -> list[Row]:
+    if case["scenario"] in SCENARIOS:
+        return _designed(case, rng, estimator)
+    if estimator is None:
+        return scoring.replicate(case, rng, {"auto": scoring.auto})
+
+    def yours(problem: Problem) -> Estimate:
+        return _users(estimator, problem.log, api.target_policy(problem.log, problem.target))
+
+    return scoring.replicate(case, rng, {"auto": scoring.auto, "yours": yours})
+
+
+def _designed(case: Case, rng: np.random.Generator, estimator: Estimator | None) -> list[Row]:
     scenario = SCENARIOS[case["scenario"]]
     log, target, truth = scenario.draw(rng)
     question = api.questions(log, {"": target}, {})[""]
@@ -69,6 +99,7 @@ def replicate(
     kind = "unrevealable" if scenario.hidden else "answerable" if scenario.valid else "unanswerable"
     return [
         {
+            "source": DESIGNED,
             "kind": kind,
             "method": name,
             "chosen": e.method,
@@ -80,6 +111,14 @@ def replicate(
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of the designed scenarios, and then the generator's."""
+    designed, generated = table[table.source == DESIGNED], table[table.source != DESIGNED]
+    parts = [_summarise_designed(designed).assign(source=DESIGNED)] if len(designed) else []
+    parts += [scoring.summarise(generated)] if len(generated) else []
+    return pd.concat(parts, ignore_index=True)
+
+
+def _summarise_designed(table: pd.DataFrame) -> pd.DataFrame:
     """The overall rows leave out the confounder that no log could reveal."""
     own = ~table.method.str.startswith(_VALID)
     overall = table[own & (table.kind != "unrevealable")].assign(
@@ -99,13 +138,20 @@ def plot(summary: pd.DataFrame) -> Figure:
     return plots.dots(summary, "scenario", ["supported", "supported_and_wrong"], "method")
 
 
+def headline(summary: pd.DataFrame) -> pd.DataFrame:
+    rows = summary[summary.method.isin(["auto", "yours"]) | (summary.scenario == OVERALL)]
+    if (rows.source == DESIGNED).all():
+        return rows.drop(columns="source")
+    # A family has logs of several kinds, so its source stands in that column.
+    rows = rows.assign(kind=rows.kind.where(rows.source.isin([DESIGNED, ""]), rows.source))
+    return rows.filter(_HEADLINE).astype(object).where(rows.notna(), "")
+
+
 STUDY = Study(
-    [{"scenario": name} for name in SCENARIOS],
+    [*({"scenario": name} for name in SCENARIOS), *scoring.CASES],
     100,
     replicate,
     summarise,
     plot,
-    headline=lambda summary: summary[
-        summary.method.isin(["auto", "yours"]) | (summary.scenario == OVERALL)
-    ],
+    headline,
 )

@@ -1,0 +1,129 @@
+"""The families to develop the estimators on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import special
+
+from opegym.studies.generator import one_step
+from opegym.studies.generator.chance import coin, log_uniform, pick
+from opegym.studies.generator.noise import everyday_noise, rare_heavy_noise
+from opegym.studies.generator.problem import Problem, Rng
+from opegym.studies.generator.random_worlds import (
+    random_world,
+    with_features,
+    with_labels,
+    with_tip,
+)
+from opegym.studies.generator.sequential import pose
+from opegym_core.arrays import FloatArray
+
+
+def sparse_mdp(rng: Rng) -> Problem:
+    """The log shows the whole state, which has up to 1,000 values."""
+    places, actions = log_uniform(rng, 2, 1000), log_uniform(rng, 2, 6)
+    return pose(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 4, 40)))
+
+
+def sparse_pomdp(rng: Rng) -> Problem:
+    """A few hidden states, seen through a noisy label that may not tell them all apart."""
+    hidden = pick(rng, 2, 3, 3, 4, 5)
+    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 20))
+    world, seen = with_labels(rng, world, aliased=hidden > 2 and coin(rng, 0.25))
+    return pose(rng, world, traits | seen)
+
+
+def noisy_features(rng: Rng) -> Problem:
+    """A few hidden states, seen through real-valued features."""
+    hidden = pick(rng, 2, 2, 3, 4)
+    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 4, 12))
+    world, seen = with_features(rng, world)
+    return pose(rng, world, traits | seen, recorded=0.4)
+
+
+def hidden_type(rng: Rng) -> Problem:
+    """A small hidden part that lasts, beside a large observed state."""
+    places, hidden = log_uniform(rng, 10, 300), pick(rng, 2, 2, 3)
+    world, traits = random_world(rng, places, hidden, log_uniform(rng, 2, 8), pick(rng, 4, 6, 10))
+    if coin(rng, 0.6):
+        world, seen = with_labels(rng, world)
+        traits |= seen
+    return pose(rng, world, traits, sees_state=0.7)
+
+
+def many_actions(rng: Rng) -> Problem:
+    """Short episodes with up to 200 actions, for people who may have a hidden taste."""
+    places, actions = log_uniform(rng, 2, 30), log_uniform(rng, 10, 200)
+    return pose(rng, *random_world(rng, places, pick(rng, 1, 1, 3), actions, pick(rng, 1, 1, 2, 3)))
+
+
+def rare_rewards(rng: Rng) -> Problem:
+    """Few steps pay, and the amounts have a heavy tail."""
+    places, actions = log_uniform(rng, 2, 20), pick(rng, 2, 2, 3, 5)
+    world, traits = random_world(rng, places, 1, actions, pick(rng, 1, 1, 3, 8))
+    return pose(rng, replace(world, pays=np.abs(world.pays), noise=rare_heavy_noise(rng)), traits)
+
+
+def private_tip(rng: Rng) -> Problem:
+    """The logger follows a fresh tip that the log omits, perhaps beside a lasting hidden state."""
+    lasting = coin(rng, 0.6)
+    places, hidden = (1, pick(rng, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
+    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 12))
+    if lasting:
+        world, seen = with_labels(rng, world)
+        traits |= seen
+    world = with_tip(rng, world)
+    return pose(rng, world, traits, recorded=0.8)
+
+
+_BENDS: dict[str, Callable[[FloatArray], FloatArray]] = {
+    "hinge": lambda z: 2 * np.maximum(z, 0),
+    "square": lambda z: z**2,
+    "wave": lambda z: 1.5 * np.sin(2 * z),
+    "threshold": lambda z: 2.0 * (z > 1),
+    "exponential": lambda z: np.exp(0.7 * z),
+    "product": lambda z: z * np.roll(z, 1, axis=1) + np.abs(z),
+}
+
+
+def nonlinear_outcomes(rng: Rng) -> Problem:
+    """One step with features. The outcome bends along the directions by which the logger chooses."""
+    shown, actions, private = log_uniform(rng, 2, 12), pick(rng, 2, 2, 3, 5), coin(rng, 0.15)
+    bend, spread = pick(rng, *_BENDS), pick(rng, "normal", "normal", "uniform")
+
+    def directions(features: int) -> FloatArray:
+        """Return a unit vector for each action, along at most three of the first features."""
+        used = min(features, 3)
+        slopes = np.zeros((shown + private, actions))
+        slopes[:used] = rng.normal(size=(used, actions))
+        return np.asarray(slopes / np.linalg.norm(slopes, axis=0))
+
+    logger_slopes = directions(shown)
+    logger_slopes[shown:] = np.linspace(-0.7, 0.7, actions)
+    # An action does something else for those who seldom get it.
+    outcome_slopes = 0.5 * directions(shown) - logger_slopes
+    target_slopes = directions(shown)
+    offsets = pick(rng, 0.0, 1.0, 5.0) * rng.normal(size=actions)
+    population = one_step.Population(
+        features=shown + private,
+        contexts=special.ndtri if spread == "normal" else lambda cube: 3.5 * (cube - 0.5),
+        outcomes=lambda x: _BENDS[bend](x @ outcome_slopes) + 0.5 * x[:, :1],
+        logger_scores=lambda x: 0.7 * x @ logger_slopes,
+        target_scores=lambda x: x @ target_slopes + offsets,
+        noise=rare_heavy_noise(rng) if coin(rng, 0.1) else everyday_noise(rng, exact=0),
+        private=private,
+    )
+    return one_step.pose(rng, population, {"features": shown, "bend": bend, "contexts": spread})
+
+
+DRAWS: dict[str, Callable[[Rng], Problem]] = {
+    "sparse-mdp": sparse_mdp,
+    "sparse-pomdp": sparse_pomdp,
+    "noisy-features": noisy_features,
+    "hidden-type": hidden_type,
+    "many-actions": many_actions,
+    "rare-rewards": rare_rewards,
+    "private-tip": private_tip,
+    "nonlinear-outcomes": nonlinear_outcomes,
+}

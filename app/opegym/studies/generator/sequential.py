@@ -1,0 +1,104 @@
+"""From a `World` to a problem: draw a logger and a target, and write the log as a user would."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from opegym import api
+from opegym.studies.generator.answerability import classify
+from opegym.studies.generator.chance import coin, log_size, pick
+from opegym.studies.generator.policies import draw_logger, draw_target
+from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.simulation import BATCHES, simulate
+from opegym.studies.generator.world import World
+from opegym_core.arrays import FloatArray
+
+_ALWAYS_LOGGED = ["episode", "step", "action", "reward", "terminated", "truncated"]
+
+
+def pose(
+    rng: Rng,
+    world: World,
+    traits: Traits,
+    *,
+    preferences: FloatArray | None = None,
+    sees_state: float = 0.6,
+    recorded: float = 0.5,
+) -> Problem:
+    """Return a problem in this world.
+
+    `preferences` scores each (state, action) for the logger and the target, and defaults to the
+    optimal action values. `sees_state` and `recorded` are the chances that the logger sees the
+    hidden part and that it records its propensities.
+    """
+    q = world.optimal_q() if preferences is None else preferences
+    logger = draw_logger(rng, world, q, sees_state)
+    table, target_traits = draw_target(rng, world, q)
+    mean_length = world.occupancy(logger.choices(world)).sum()
+    episodes = BATCHES * round(log_size(rng) / mean_length / BATCHES)
+    steps, loggers = simulate(world, logger, episodes, rng)
+
+    propensities = coin(rng, recorded)
+    versions = logger.learns and (propensities or coin(rng, 0.5))
+    kept = _ALWAYS_LOGGED + ["propensity"] * propensities + ["policy_version"] * versions
+    shown = _observation_columns(rng, world, steps)
+    one_label = list(shown) == ["observation"]
+    form = pick(rng, "function", "columns", *["table"] * one_label)
+    target, columns = _target(form, world, table, steps)
+    log = api.read_log(
+        pd.concat([steps[kept], shown, columns], axis=1),
+        observation=list(shown),
+        observations=table[..., 0].size if one_label else None,
+        actions=world.actions,
+        horizon=world.horizon,
+    )
+
+    kind, evidence = classify(
+        world, loggers, table, episodes, propensities=propensities, versions=versions
+    )
+    sizes: Traits = {
+        "steps": log.steps,
+        "horizon": world.horizon,
+        "observations": table[..., 0].size if world.gauge is None else "features",
+        "hidden": world.hidden,
+        "actions": world.actions,
+        "noise": world.noise.name,
+    }
+    logging: Traits = logger.traits() | {"propensities": propensities, "target": form}
+    traits = sizes | traits | logging | target_traits | evidence
+    return Problem(log, target, world.value(table), kind, traits)
+
+
+def _observation_columns(rng: Rng, world: World, steps: pd.DataFrame) -> pd.DataFrame:
+    readings = world.readings.shape[1]
+    if world.gauge is not None:
+        features = [f"x{i}" for i in range(len(world.gauge.axes))]
+        return steps[features + ["place"] * (world.places > 1)]
+    if world.places > 1 and readings > 1 and coin(rng, 0.6):
+        return steps[["place", "reading"]]
+    return pd.DataFrame({"observation": steps.place * readings + steps.reading})
+
+
+def _target(
+    form: str, world: World, table: FloatArray, steps: pd.DataFrame
+) -> tuple[object, pd.DataFrame]:
+    """Return the target in the given form, and any columns that the log needs for it."""
+    by_label = table.reshape(-1, world.actions)
+
+    def function(observation: Any) -> FloatArray:
+        if world.gauge is not None:
+            parts = observation if isinstance(observation, dict) else {"x0": observation}
+            features = np.array([parts[f"x{i}"] for i in range(len(world.gauge.axes))])
+            return np.asarray(table[parts.get("place", 0), world.gauge.read(features)])
+        if isinstance(observation, dict):
+            return np.asarray(table[observation["place"], observation["reading"]])
+        return np.asarray(by_label[observation])
+
+    if form != "columns":
+        return by_label if form == "table" else function, steps[[]]
+    rows = table[steps.place.to_numpy(), steps.reading.to_numpy()]
+    if (table.max(axis=2) == 1).all():
+        return "proposed", pd.DataFrame({"proposed": rows.argmax(axis=1)})
+    names = [f"p{action}" for action in range(world.actions)]
+    return names, pd.DataFrame(rows, columns=names)

@@ -1,0 +1,128 @@
+"""A sparse POMDP whose state is a place, which the log shows, and a hidden part."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from opegym.studies.generator.noise import Noise
+from opegym.studies.generator.problem import Rng
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
+
+_CEILING = 1e100  # Second moments of weights grow exponentially, and must not overflow.
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """Features in place of a label: along one axis, the state's level plus standard normal noise.
+
+    `axes` is an orthogonal matrix whose first row is that axis. The others hold only noise. Policies
+    act on the reading, which says between which `cuts` the gauge stands, so values stay exact.
+    """
+
+    levels: FloatArray
+    cuts: FloatArray
+    axes: FloatArray
+
+    def readings(self) -> FloatArray:
+        below = special.ndtr(self.cuts - self.levels[:, None])
+        return np.asarray(np.diff(below, prepend=0, append=1))
+
+    def draw(self, state: IntArray, rng: Rng) -> FloatArray:
+        along_axes = rng.normal(size=(len(state), len(self.axes)))
+        along_axes[:, 0] += self.levels[state]
+        return along_axes @ self.axes
+
+    def read(self, features: FloatArray) -> IntArray:
+        return np.asarray(np.searchsorted(self.cuts, features @ self.axes[0]))
+
+
+class Choices(NamedTuple):
+    """A factor for each (state, action): at the first step, after another action, after the same."""
+
+    first: FloatArray
+    changed: FloatArray
+    repeated: FloatArray
+
+
+@dataclass(frozen=True)
+class World:
+    """State s is place s // hidden with hidden part s % hidden. A policy sees (place, reading).
+
+    Each (state, action) has a few branches. `successors`, `chances`, `pays` and `ends` have shape
+    (states, actions, branches), and give a branch's next state, probability and mean reward, and
+    whether it ends the episode. `readings` has shape (states, readings). `tip` says that the hidden
+    part includes a coin that is tossed afresh at each step.
+    """
+
+    start: FloatArray
+    successors: IntArray
+    chances: FloatArray
+    pays: FloatArray
+    ends: BoolArray
+    readings: FloatArray
+    hidden: int
+    horizon: int
+    noise: Noise
+    gauge: Gauge | None = None
+    tip: bool = False
+
+    @property
+    def states(self) -> int:
+        return len(self.start)
+
+    @property
+    def places(self) -> int:
+        return self.states // self.hidden
+
+    @property
+    def actions(self) -> int:
+        return int(self.chances.shape[1])
+
+    def by_state(self, table: FloatArray) -> FloatArray:
+        """Turn a table by (place, reading, action) into one by (state, reading, action)."""
+        return np.repeat(table, self.hidden, axis=0)
+
+    def over_readings(self, table: FloatArray) -> FloatArray:
+        """Average a table by (state, reading, action) over each state's readings."""
+        return np.asarray(np.einsum("sr,sra->sa", self.readings, table))
+
+    def flows(self, choices: Choices) -> Iterator[FloatArray]:
+        """Yield the mass on each (state, action) at each step, if each choice multiplies it."""
+        # Mass is kept by the last action too, since a logger may have habits.
+        arrivals = (self.successors * self.actions + np.arange(self.actions)[:, None]).ravel()
+        going_on = self.chances * ~self.ends
+        flow = self.start[:, None] * choices.first
+        for _ in range(self.horizon):
+            yield flow
+            moved = np.bincount(arrivals, (flow[..., None] * going_on).ravel(), flow.size)
+            same = moved.reshape(flow.shape)
+            other = same.sum(axis=1, keepdims=True) - same
+            flow = np.minimum(other * choices.changed + same * choices.repeated, _CEILING)
+
+    def occupancy(self, choices: Choices) -> FloatArray:
+        """Return an episode's expected visits to each (state, action)."""
+        return np.asarray(sum(self.flows(choices)))
+
+    def target_occupancy(self, target: FloatArray) -> FloatArray:
+        chances = self.over_readings(self.by_state(target))
+        return self.occupancy(Choices(chances, chances, chances))
+
+    def value(self, target: FloatArray) -> float:
+        """Return the exact value of a table by (place, reading, action)."""
+        return float((self.target_occupancy(target)[..., None] * self.chances * self.pays).sum())
+
+    def optimal_q(self) -> FloatArray:
+        """Return the first step's action values for someone who sees the state."""
+        q = np.zeros((self.states, self.actions))
+        for _ in range(self.horizon):
+            later = q.max(axis=1)[self.successors] * ~self.ends
+            q = (self.chances * (self.pays + later)).sum(axis=2)
+        return q
+
+    def as_observed(self, q: FloatArray) -> FloatArray:
+        """Turn values by (state, action) into scores by (place, reading, action), by a flat prior."""
+        readings = self.readings.reshape(self.places, self.hidden, -1)
+        return np.asarray(readings.mT @ q.reshape(self.places, self.hidden, -1))
