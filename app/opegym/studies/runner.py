@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,12 @@ class Study:
     plot: Callable[[pd.DataFrame], Figure]
     #: The part of the summary to print.
     headline: Callable[[pd.DataFrame], pd.DataFrame] = pd.DataFrame.copy
+    #: Settings of the cases that do not state them. `only` matches them, and seeds ignore them.
+    defaults: Case = field(default_factory=dict)
+
+    def matches(self, case: Case, only: Case) -> bool:
+        settings = {**self.defaults, **case}
+        return all(settings.get(name) == wanted for name, wanted in only.items())
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ def run(
     count = whole_number(
         "replications", study.replications if replications is None else replications
     )
-    cases = [case for case in study.cases if all(case.get(k) == x for k, x in (only or {}).items())]
+    cases = [case for case in study.cases if study.matches(case, only or {})]
     if not cases:
         raise OpegymError(f"No case matches {only}. The cases look like {dict(study.cases[0])}.")
     whole_number("seed", seed, 0)
@@ -78,12 +84,17 @@ def run(
     return StudyResult(table, summary, study.plot(summary))
 
 
+def seeds(seed: int, case: Case, number: int) -> list[int]:
+    """Return what seeds one replication of a case."""
+    return [seed, zlib.crc32(repr(dict(case)).encode()), number]
+
+
 def _replicate(
     replicate: Callable[[Case, np.random.Generator], list[Row]], case: Case, seed: int, number: int
 ) -> list[Row]:
     from threadpoolctl import threadpool_limits
 
-    rng = np.random.default_rng([seed, zlib.crc32(repr(dict(case)).encode()), number])
+    rng = np.random.default_rng(seeds(seed, case, number))
     with threadpool_limits(1):  # Sums must not depend on how many threads share them.
         return [{**case, "replication": number, **row} for row in replicate(case, rng)]
 

@@ -1,7 +1,8 @@
 """How often is a supported result wrong?
 
 On the designed scenarios, `auto` stands beside fixed methods with textbook intervals. On the
-generator's problems it runs alone.
+generator's problems it runs alone. `only` selects a `scenario`, which may be a family, or a
+`source`: "designed", "development" or "held-out".
 """
 
 import math
@@ -154,4 +155,5 @@ STUDY = Study(
     summarise,
     plot,
     headline,
+    defaults={"source": DESIGNED},
 )

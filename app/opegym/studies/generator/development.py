@@ -22,14 +22,14 @@ from opegym_core.arrays import FloatArray
 
 def sparse_mdp(rng: Rng) -> Problem:
     """The log shows the whole state, which has up to 1,000 values."""
-    places, actions = log_uniform(rng, 2, 1000), log_uniform(rng, 2, 6)
-    return pose(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 4, 40)))
+    places, actions = log_uniform(rng, 2, 1000), pick(rng, 2, 2, 3, 4, 6)
+    return pose(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 4, 30)))
 
 
 def sparse_pomdp(rng: Rng) -> Problem:
     """A few hidden states, seen through a noisy label that may not tell them all apart."""
     hidden = pick(rng, 2, 3, 3, 4, 5)
-    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 20))
+    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 16))
     world, seen = with_labels(rng, world, aliased=hidden > 2 and coin(rng, 0.25))
     return pose(rng, world, traits | seen)
 
@@ -44,9 +44,9 @@ def noisy_features(rng: Rng) -> Problem:
 
 def hidden_type(rng: Rng) -> Problem:
     """A small hidden part that lasts, beside a large observed state."""
-    places, hidden = log_uniform(rng, 10, 300), pick(rng, 2, 2, 3)
-    world, traits = random_world(rng, places, hidden, log_uniform(rng, 2, 8), pick(rng, 4, 6, 10))
-    if coin(rng, 0.6):
+    places, hidden = log_uniform(rng, 9, 150), pick(rng, 2, 2, 3)
+    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3, 6), pick(rng, 3, 4, 4, 8))
+    if coin(rng, 0.7):
         world, seen = with_labels(rng, world)
         traits |= seen
     return pose(rng, world, traits, sees_state=0.7)
@@ -69,7 +69,7 @@ def private_tip(rng: Rng) -> Problem:
     """The logger follows a fresh tip that the log omits, perhaps beside a lasting hidden state."""
     lasting = coin(rng, 0.6)
     places, hidden = (1, pick(rng, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
-    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 12))
+    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 9))
     if lasting:
         world, seen = with_labels(rng, world)
         traits |= seen

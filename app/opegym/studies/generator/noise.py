@@ -62,4 +62,5 @@ def everyday_noise(rng: Rng, exact: float = 0.35) -> Noise:
 
 def rare_heavy_noise(rng: Rng) -> Noise:
     """Return rewards like purchases or claims: mostly nothing, and now and then a large amount."""
-    return Noise(paying=pick(rng, 0.005, 0.01, 0.03, 0.1, 0.2), tail=pick(rng, 0.5, 1.0, 1.5, 2.0))
+    paying = pick(rng, 0.005, 0.02, 0.05, 0.1, 0.2, 0.3)
+    return Noise(paying=paying, tail=pick(rng, 0.5, 1.0, 1.5, 2.0))

@@ -80,7 +80,7 @@ def epsilon_greedy(scores: FloatArray, exploration: float) -> FloatArray:
 def draw_logger(rng: Rng, world: World, q: FloatArray, sees_state: float) -> Logger:
     """Return a logger that mostly does what `q` favours, as far as it can see the state."""
     sees = world.tip or (world.hidden > 1 and coin(rng, sees_state))
-    exploration = pick(rng, 0.05, 0.2, 0.35, 0.5, 0.5, 0.7)
+    exploration = pick(rng, 0.05, 0.2, 0.35, 0.35, 0.5, 0.5, 0.5, 0.7, 0.7)
     if sees:
         scores = np.repeat(q[:, None], world.readings.shape[1], axis=1)
     else:

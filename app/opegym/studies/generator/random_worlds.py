@@ -19,7 +19,7 @@ def random_world(
     """Return a world whose hidden part has no reading yet."""
     slip = pick(rng, 0.02, 0.1, 0.2, 0.3)
     resets, absorbing = coin(rng, 0.35), coin(rng, 0.25)
-    timing = pick(rng, "each-step", "on-arrival", "at-end") if horizon > 3 else "each-step"
+    timing = pick(rng, "each-step", "on-arrival", "at-end") if horizon > 2 else "each-step"
     # Beside many places, the hidden part is a lasting type. Alone, it is what the actions move.
     drift = "lasting" if places > 1 else pick(rng, "lasting", "stages", "stages", "shuffled")
     states = places * hidden

@@ -7,7 +7,7 @@ import pandas as pd
 
 from opegym import api
 from opegym.studies.generator import FAMILIES
-from opegym.studies.generator.problem import Problem, Rng
+from opegym.studies.generator.problem import Kind, Problem, Rng, Traits
 from opegym.studies.runner import Case, Row, scored
 from opegym_core.errors import OpegymError
 from opegym_evaluators.results.estimate import Estimate
@@ -36,14 +36,21 @@ def replicate(
     case: Case, rng: Rng, estimators: Mapping[str, Callable[[Problem], Estimate]]
 ) -> list[Row]:
     problem = FAMILIES[case["scenario"]].draw(rng)
-    traits = " ".join(f"{name}={value}" for name, value in problem.traits.items())
-    found = {name: estimator(problem) for name, estimator in estimators.items()}
     return [
-        {"kind": problem.kind, "method": name, "chosen": estimate.method}
-        | scored(estimate, problem.truth)
-        | {"beyond": _beyond(estimate.interval, problem.truth), "traits": traits}
-        for name, estimate in found.items()
+        {"method": name} | graded(estimator(problem), problem.truth, problem.kind, problem.traits)
+        for name, estimator in estimators.items()
     ]
+
+
+def graded(estimate: Estimate, truth: float, kind: Kind, traits: Traits) -> Row:
+    """Return an estimate as a row. `beyond` is how far the truth lies outside its interval."""
+    return {
+        "kind": kind,
+        "chosen": estimate.method,
+        **scored(estimate, truth),
+        "beyond": max(estimate.interval.low - truth, truth - estimate.interval.high, 0.0),
+        "traits": " ".join(f"{name}={value}" for name, value in traits.items()),
+    }
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
@@ -79,7 +86,3 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         "right_among_answerable": shares.answered / shares.answerable,
     }
     return pd.DataFrame(summary).reset_index()
-
-
-def _beyond(interval: Interval, truth: float) -> float:
-    return max(interval.low - truth, truth - interval.high, 0.0)
