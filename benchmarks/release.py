@@ -18,10 +18,15 @@ PACKAGES = ("app", "agents", "envs", "evaluators", "core")
 TURNS = 9
 
 
-def start(checkout, job):
+def extract(folder):
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+def start(checkout, script, *arguments):
     path = os.pathsep.join(str(Path(checkout, package)) for package in PACKAGES)
     return subprocess.Popen(
-        [sys.executable, ROOT / "benchmarks/release_jobs.py", job],
+        [sys.executable, ROOT / "benchmarks" / script, *arguments],
         env=os.environ | {"PYTHONPATH": path},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -50,7 +55,7 @@ def differences(theirs, ours):
 
 
 def compare_results(release):
-    workers = [start(checkout, "results") for checkout in (release, ROOT)]
+    workers = [start(checkout, "release_jobs.py", "results") for checkout in (release, ROOT)]
     theirs, ours = (json.loads(worker.communicate()[0]) for worker in workers)
     print(f"{len(theirs):,} results. These differ from the release's by more than 1e-9:")
     for (run, field), logs in sorted(differences(theirs, ours).items()):
@@ -64,7 +69,7 @@ def ask(worker, line):
 
 def compare_speed(release):
     """The two checkouts take turns, since a shared machine's speed drifts."""
-    theirs, ours = (start(checkout, "times") for checkout in (release, ROOT))
+    theirs, ours = (start(checkout, "release_jobs.py", "times") for checkout in (release, ROOT))
     name, _ = theirs.stdout.readline().strip(), ours.stdout.readline()
     while name:
         ratios = [float(ask(ours, "run")) / float(ask(theirs, "run")) for _ in range(1 + TURNS)]
@@ -74,7 +79,6 @@ def compare_speed(release):
 
 def main():
     with tempfile.TemporaryDirectory() as release:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        extract(release)
         compare_results(release)
         compare_speed(release)

@@ -20,6 +20,7 @@ NAMES = [
     "checkpoints",
     "training_logs",
     "release",
+    "exam",
 ]
 
 
