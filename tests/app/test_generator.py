@@ -163,7 +163,7 @@ def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
 
 
 @pytest.mark.parametrize(
-    ("source", "count"), [("designed", 24), ("development", 8), ("held-out", 4)]
+    ("source", "count"), [("designed", len(SCENARIOS)), ("development", 8), ("held-out", 4)]
 )
 def test_a_source_selects_its_cases(source, count):
     assert sum(trust.STUDY.matches(case, {"source": source}) for case in trust.STUDY.cases) == count

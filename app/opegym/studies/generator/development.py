@@ -31,15 +31,15 @@ def sparse_pomdp(rng: Rng) -> Problem:
     hidden = pick(rng, 2, 3, 3, 4, 5)
     world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 16))
     world, seen = with_labels(rng, world, aliased=hidden > 2 and coin(rng, 0.25))
-    return pose(rng, world, traits | seen)
+    return pose(rng, world, traits | seen, recorded=0.35)
 
 
 def noisy_features(rng: Rng) -> Problem:
     """A few hidden states, seen through real-valued features."""
     hidden = pick(rng, 2, 2, 3, 4)
-    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 4, 12))
+    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 7))
     world, seen = with_features(rng, world)
-    return pose(rng, world, traits | seen, recorded=0.4)
+    return pose(rng, world, traits | seen, sees_state=0.85, recorded=0.2)
 
 
 def hidden_type(rng: Rng) -> Problem:
@@ -54,8 +54,10 @@ def hidden_type(rng: Rng) -> Problem:
 
 def many_actions(rng: Rng) -> Problem:
     """Short episodes with up to 200 actions, for people who may have a hidden taste."""
-    places, actions = log_uniform(rng, 2, 30), log_uniform(rng, 10, 200)
-    return pose(rng, *random_world(rng, places, pick(rng, 1, 1, 3), actions, pick(rng, 1, 1, 2, 3)))
+    places, actions = log_uniform(rng, 2, 20), log_uniform(rng, 10, 200)
+    hidden = pick(rng, 1, 1, 1, 2, 3)
+    horizon = pick(rng, 1, 1, 2, 3) if hidden == 1 else pick(rng, 2, 3, 4)
+    return pose(rng, *random_world(rng, places, hidden, actions, horizon), sees_state=0.85)
 
 
 def rare_rewards(rng: Rng) -> Problem:

@@ -23,7 +23,7 @@ from opegym_core.arrays import Array, FloatArray, IntArray, draw_each
 
 def queue(rng: Rng) -> Problem:
     """Staff a queue. Hidden demand drives its observed length, and each departure pays."""
-    places, hidden, actions = log_uniform(rng, 4, 25), pick(rng, 1, 2, 2, 2), pick(rng, 2, 3, 4)
+    places, hidden, actions = log_uniform(rng, 4, 15), pick(rng, 1, 2, 2, 2), pick(rng, 2, 3, 4)
     length, demand, staff, came, left, later = np.indices((places, hidden, actions, 3, 2, hidden))
     arrival_rate = np.linspace(rng.uniform(0.1, 0.3), rng.uniform(0.5, 0.8), hidden)[demand]
     service_rate = np.linspace(0.2, 0.9, actions)[staff] * (length + came > 0)
@@ -45,19 +45,19 @@ def queue(rng: Rng) -> Problem:
         ends=np.zeros(pays.shape, dtype=bool).reshape(shape),
         readings=np.ones((places * hidden, 1)),
         hidden=hidden,
-        horizon=log_uniform(rng, 4, 16),
+        horizon=log_uniform(rng, 3, 10),
         noise=everyday_noise(rng, exact=0.6),
     )
     traits: Traits = {"switch": switch}
     if hidden > 1 and coin(rng, 0.85):
-        world, seen = pick(rng, with_labels, with_labels, with_features)(rng, world)
+        world, seen = pick(rng, with_labels, with_features)(rng, world)
         traits |= seen
-    return pose(rng, world, traits)
+    return pose(rng, world, traits, sees_state=0.8, recorded=0.3)
 
 
 def river(rng: Rng) -> Problem:
     """Steer down a river. The distance is seen and the lane is not. Rocks may end the trip."""
-    places, lanes, slip = log_uniform(rng, 3, 8), pick(rng, 2, 3, 3), pick(rng, 0.05, 0.15, 0.25)
+    places, lanes, slip = log_uniform(rng, 3, 6), pick(rng, 2, 3, 3), pick(rng, 0.05, 0.15, 0.25)
     distance, lane, steer, drifts, sinks = np.indices((places, lanes, 3, 2, 2))
     next_lane = np.clip(lane + (steer - 1) * (1 - drifts), 0, lanes - 1)
     rocks = rng.uniform(0.1, 0.35, (places, 1)) * np.eye(lanes)[rng.integers(lanes, size=places)]
@@ -77,8 +77,8 @@ def river(rng: Rng) -> Problem:
         horizon=places,
         noise=everyday_noise(rng, exact=0.7),
     )
-    world, seen = pick(rng, with_labels, with_labels, with_features)(rng, world)
-    return pose(rng, world, {"slip": slip} | seen)
+    world, seen = pick(rng, with_labels, with_features)(rng, world)
+    return pose(rng, world, {"slip": slip} | seen, sees_state=0.8, recorded=0.3)
 
 
 # The truth's standard error is then at most a sixth of that of the mean of the largest log.
@@ -130,10 +130,10 @@ def dosing(rng: Rng) -> Problem:
         horizon=pick(rng, 3, 3, 4, 6),
         persistence=rng.uniform(0.7, 1),
         potency=rng.uniform(0.5, 1.5),
-        error=pick(rng, 0.0, 0.5, 1.0),
+        error=pick(rng, 0.0, 0.5, 1.0, 1.0),
         noise=everyday_noise(rng),
     )
-    sees_state, propensities = patients.error > 0 and coin(rng, 0.6), coin(rng, 0.55)
+    sees_state, propensities = patients.error > 0 and coin(rng, 0.75), coin(rng, 0.5)
     sharpness, exploration = pick(rng, 1.0, 2.0, 4.0), pick(rng, 0.0, 0.2, 0.5)
     usual, proposed = rng.uniform([-1, 1, 0], [1, 3, 2], (2, 3))
 

@@ -85,9 +85,9 @@ def draw_logger(rng: Rng, world: World, q: FloatArray, sees_state: float) -> Log
         scores = np.repeat(q[:, None], world.readings.shape[1], axis=1)
     else:
         scores = world.by_state(world.as_observed(q))
-    learns = coin(rng, 0.2)
+    learns = coin(rng, 0.15)
     table = epsilon_greedy(scores, 0.8 if learns else exploration)
-    habit = pick(rng, 0.3, 0.6) if world.horizon > 1 and coin(rng, 0.2) else 0.0
+    habit = pick(rng, 0.3, 0.6) if world.horizon > 1 and coin(rng, 0.15) else 0.0
     return Logger(table, exploration, sees, habit, learns)
 
 

@@ -78,7 +78,7 @@ def with_labels(rng: Rng, world: World, aliased: bool = False) -> tuple[World, T
 
 def with_features(rng: Rng, world: World) -> tuple[World, Traits]:
     """Show the hidden part through features. `gap` is in standard deviations of their noise."""
-    gap, count = pick(rng, 1.2, 2.0, 2.0, 3.0, 7.0), pick(rng, 1, 1, 2, 4, 8)
+    gap, count = pick(rng, 1.2, 1.5, 2.0, 2.0, 2.5, 3.0, 7.0), pick(rng, 1, 1, 2, 4, 8)
     levels = gap * np.arange(world.hidden, dtype=float)
     axes = np.linalg.qr(rng.normal(size=(count, count))).Q.astype(np.float64)
     gauge = Gauge(np.tile(levels, world.places), levels[1:] - gap / 2, axes)
