@@ -82,7 +82,7 @@ class CountedModel:
         self.shape = (1 if pooled else sample.census.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
-        moves, starts = _count_moves(sample, pooled, folds)
+        moves, starts = sample.shared_sum(_moves_and_starts, pooled, folds)
         kept = moves.keys[0] != left_out
         _, step, pair, outcome, count, reward = (x[kept] for x in (*moves.keys, *moves.sums))
         cell, moved = step * states * actions + pair, outcome != UNKNOWN
@@ -103,9 +103,8 @@ class CountedModel:
         places = (self.origin[running], self.destination[running])
         matrix = sparse.csr_array((self.chance[running], places), shape=(self.size, self.states))
         small_step = self.states**2 * self.actions <= _DENSE_STEP
-        return (
-            matrix.toarray() if small_step and self.size * self.states <= _DENSE_MODEL else matrix
-        )
+        small_model = self.size * self.states <= _DENSE_MODEL
+        return matrix.toarray() if small_step and small_model else matrix
 
     def cells_of(self, part: Sample) -> IntArray:
         """Return each row's cell."""
@@ -131,15 +130,8 @@ class CountedModel:
         )
 
 
-@cached
-def counted_model(sample: Sample, pooled: bool, folds: Folds, left_out: int | None) -> CountedModel:
-    """Return the model of all episodes, or of all but one fold of them."""
-    return CountedModel(sample, pooled, folds, left_out)
-
-
-@cached
-def _count_moves(sample: Sample, pooled: bool, folds: Folds) -> tuple[Tally, Tally]:
-    return sample.sum_over_parts(_moves_and_starts, pooled, folds)
+#: The model of all episodes, or of all but the fold that is `left_out`.
+counted_model = cached(CountedModel)
 
 
 def _moves_and_starts(part: Sample, pooled: bool, folds: Folds) -> tuple[Tally, Tally]:

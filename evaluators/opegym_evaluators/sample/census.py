@@ -34,7 +34,7 @@ class Census(NamedTuple):
     known_propensities: int
     #: Sums of 1, 1/p and 1/p² by observation and action. An axis that would be too long is pooled.
     inverse_propensities: FloatArray
-    parts_lacking: IntArray  # For each of OPTIONAL.
+    lacks: list[str]  # Of OPTIONAL, once for each part that lacks it.
     versions: list[Versions]
 
     @property
@@ -72,26 +72,19 @@ class Census(NamedTuple):
     def propensities(self) -> tuple[float, float]:
         return float(-self.extremes.value[3]), float(self.extremes.value[2])
 
-    @property
-    def lacks(self) -> list[str]:
-        return [name for name, parts in zip(OPTIONAL, self.parts_lacking, strict=True) if parts]
-
 
 def take_census(log: Log) -> Census:
     by_length = np.zeros((log.lengths.max() + 1, 3), dtype=np.int64)
-    reward, ends = (
-        read_only(log.reward),
-        (read_only(log.terminated, bool), read_only(log.truncated, bool)),
-    )
-    last_paid = _count_endings(read_only(log.lengths, np.int64), *ends, reward, by_length)
+    reward, lengths = read_only(log.reward), read_only(log.lengths, np.int64)
+    terminated, truncated = read_only(log.terminated, bool), read_only(log.truncated, bool)
+    last_paid = _count_endings(lengths, terminated, truncated, reward, by_length)
 
     seen, taken = log.info.observation_space, log.info.action_space
     states, actions = (spaces.size(x) if spaces.is_finite(x) else np.inf for x in (seen, taken))
     state = spaces.to_index(seen, log.observation) if states * actions <= _MOST_PAIRS else None
     action = spaces.to_index(taken, log.action) if actions <= _MOST_PAIRS else None
-    inverse = np.zeros(
-        (1 if state is None else int(states), 1 if action is None else int(actions), 3)
-    )
+    shape = (1 if state is None else int(states), 1 if action is None else int(actions))
+    inverse = np.zeros((*shape, 3))
     low, high, paid, least, most, known = _survey_rows(
         reward, read_only(log.propensity), unsigned(state), unsigned(action), inverse
     )
@@ -108,7 +101,7 @@ def take_census(log: Log) -> Census:
         last_paid,
         known,
         np.zeros_like(inverse) if action is None else inverse,
-        np.array([getattr(log, name) is None for name in OPTIONAL], dtype=np.int64),
+        [name for name in OPTIONAL if getattr(log, name) is None],
         versions,
     )
 

@@ -13,6 +13,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.shards import Part, ShardedLog
 from opegym_core.parallel import ordered_map
+from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
 from opegym_evaluators.sample.census import Census, take_census
 from opegym_evaluators.sample.merging import merged
@@ -65,6 +66,9 @@ class Sample:
         if self.finite and not self.in_memory:
             facts["numbering"] = self.numbering
         return self._sum(facts, summarise, *arguments)
+
+    #: The same sum, kept for the other fits that need it.
+    shared_sum = cached(sum_over_parts)
 
     def _sum(self, facts: dict[str, Any], summarise: Callable[..., T], *arguments: Any) -> T:
         if isinstance(self.source, Log):
