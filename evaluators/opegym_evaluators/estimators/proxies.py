@@ -33,10 +33,8 @@ def estimate_by_proxy(question: Question, method: str) -> Score:
 
 
 def _record(name: str, *options: str) -> Method:
-    estimator, assumptions = (
-        partial(estimate_by_proxy, method=name),
-        (strong_proxy_for(name), fixed_logger),
-    )
+    estimator = partial(estimate_by_proxy, method=name)
+    assumptions = (strong_proxy_for(name), fixed_logger)
     return Method(name, estimator, assumptions, ("pool", "hidden_states", *options), on_shards=True)
 
 

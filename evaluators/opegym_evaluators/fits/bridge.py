@@ -7,15 +7,17 @@ reweights logged steps to the target's distribution of hidden states. Weights ma
 and are never clipped. This is Theorem 1 of Tennenholtz, Mannor and Shalit, linear in the horizon.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.tabulated import TabulatedPolicy
-from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached, places
+from opegym_evaluators.sample import UNKNOWN, Sample, Tally, places
 
 NO_PROXY = -1
 
@@ -28,55 +30,57 @@ class Shape(NamedTuple):
     proxies: int
 
 
+class Proxy(NamedTuple):
+    """What each step leaves as the next one's proxy. The first step's is the prior observation."""
+
+    #: By state. None stands for the state, action and reward class together.
+    trace: tuple[int, ...] | None
+    uses_prior: bool = True
+
+    def on_rows(self, part: Sample) -> IntArray:
+        cells, prior, numbering = part.cells, part.log.prior_observation, part.numbering
+        if self.trace is None:
+            left = cells.pair * (len(numbering.reward_edges) + 1) + cells.reward_class
+        else:
+            left = np.array(self.trace)[cells.state]
+        proxy = np.roll(left, 1)
+        proxy[part.log.first_rows] = (
+            places(numbering.priors, prior) if self.uses_prior and prior is not None else NO_PROXY
+        )
+        return proxy
+
+
 @dataclass(frozen=True)
 class Design:
-    """How a log is read: each state's (z, o), and the proxy that each step leaves for the next.
-
-    A first step's proxy is the prior observation, if the design `uses_prior`.
-    """
+    """How a log is read: each state's (z, o), the proxy, and whether steps are pooled."""
 
     sample: Sample
     known: IntArray
     reading: IntArray
-    trace: IntArray | None  # By state. None stands for the state, action and reward class together.
+    proxy: Proxy
     pooled: bool
-    uses_prior: bool = True
 
     @property
     def seen(self) -> Tally:
         """Rows that have a proxy, by (proxy, step, state, action, reward class, outcome)."""
-        trace = None if self.trace is None else tuple(self.trace.tolist())
-        return _count_seen(self.sample, trace, self.uses_prior)
+        return self.sample.shared_sum(_seen, self.proxy)
+
+    @cached_property
+    def proxy_values(self) -> IntArray:
+        return np.unique(self.seen.keys[0])
 
     @property
     def shape(self) -> Shape:
         layers = 1 if self.pooled else self.sample.census.longest
         knowns, readings = int(self.known.max()) + 1, int(self.reading.max()) + 1
-        proxies = len(np.unique(self.seen.keys[0]))
-        return Shape(layers, knowns, self.sample.numbering.actions, readings, proxies)
+        actions = self.sample.numbering.actions
+        return Shape(layers, knowns, actions, readings, len(self.proxy_values))
 
 
-@cached
-def _count_seen(sample: Sample, trace: tuple[int, ...] | None, uses_prior: bool) -> Tally:
-    return sample.sum_over_parts(_seen, None if trace is None else np.array(trace), uses_prior)
-
-
-def _proxies(part: Sample, trace: IntArray | None, uses_prior: bool) -> IntArray:
-    cells, prior, numbering = part.cells, part.log.prior_observation, part.numbering
-    classes = len(numbering.reward_edges) + 1
-    left = cells.pair * classes + cells.reward_class if trace is None else trace[cells.state]
-    proxy = np.roll(left, 1)
-    has_prior = uses_prior and prior is not None
-    proxy[part.log.first_rows] = (
-        places(numbering.priors, np.asarray(prior)) if has_prior else NO_PROXY
-    )
-    return proxy
-
-
-def _seen(part: Sample, trace: IntArray | None, uses_prior: bool) -> Tally:
-    cells, proxy = part.cells, _proxies(part, trace, uses_prior)
-    keys = (proxy, part.log.step, cells.state, cells.action, cells.reward_class, cells.outcome)
-    return Tally.of([key[proxy != NO_PROXY] for key in keys])
+def _seen(part: Sample, proxy: Proxy) -> Tally:
+    cells, x = part.cells, proxy.on_rows(part)
+    keys = (x, part.log.step, cells.state, cells.action, cells.reward_class, cells.outcome)
+    return Tally.of([key[x != NO_PROXY] for key in keys])
 
 
 class Tallies(NamedTuple):
@@ -93,53 +97,44 @@ class Tallies(NamedTuple):
         return Tallies(*(np.concatenate([whole, whole - table]) for table, whole in sums))
 
 
-def tally(
-    design: Design, blocks: int, edges: FloatArray | None = None, weight: FloatArray | None = None
-) -> Tallies:
+def tally(design: Design, blocks: int, edges: FloatArray | None = None) -> Tallies:
     """Sum episodes into blocks. The payoffs are the reward, and whether it falls up to each edge."""
     shape, outcomes = (blocks, *design.shape), design.sample.numbering.states + 1
-    entries = np.prod(shape, dtype=float) * max(outcomes, 1 if edges is None else len(edges) + 1)
+    entries = math.prod(shape) * max(outcomes, 1 if edges is None else len(edges) + 1)
     limits.check_table("The proxy's table", entries, "Try 'latent'.")
-    keys = (design.known, design.reading, design.trace, design.uses_prior)
-    return design.sample.sum_over_parts(
-        _tally, *keys, np.unique(design.seen.keys[0]), shape, edges, weight
-    )
+    keys = (design.known, design.reading, design.proxy, design.proxy_values)
+    return design.sample.sum_over_parts(_tally, *keys, shape, edges)
 
 
 def _tally(
     part: Sample,
     known: IntArray,
     reading: IntArray,
-    trace: IntArray | None,
-    uses_prior: bool,
-    proxies: IntArray,
+    proxy: Proxy,
+    proxy_values: IntArray,
     shape: tuple[int, ...],
     edges: FloatArray | None,
-    weight: FloatArray | None,
 ) -> Tallies:
-    cells, log, proxy = part.cells, part.log, _proxies(part, trace, uses_prior)
-    weight = np.ones(len(log)) if weight is None else weight
-    block, rows = part.units.blocks(shape[0])[log.episode], proxy != NO_PROXY
-    state, mass, outcome = cells.state[rows], weight[log.episode[rows]], cells.outcome[rows]
-    keys = (block[rows], log.step[rows] * (shape[1] > 1), known[state], cells.action[rows])
-    cell = np.asarray(
-        np.ravel_multi_index((*keys, reading[state], places(proxies, proxy[rows])), shape)
-    )
+    cells, log, x = part.cells, part.log, proxy.on_rows(part)
+    (blocks, layers, *_), rows = shape, x != NO_PROXY
+    block = part.units.blocks(blocks)[log.episode]
+    state, reward, outcome = cells.state[rows], log.reward[rows], cells.outcome[rows]
+    keys = (block[rows], log.step[rows] * (layers > 1), known[state], cells.action[rows])
+    cell = np.ravel_multi_index((*keys, reading[state], places(proxy_values, x[rows])), shape)
 
-    def table(values: FloatArray, last: IntArray | int = 0, width: int = 1) -> FloatArray:
-        return totals(cell * width + last, values, int(np.prod(shape)) * width).reshape(
-            *shape, width
-        )
+    def table(values: Array, last: IntArray | int = 0, width: int = 1) -> FloatArray:
+        sums = totals(np.asarray(cell * width + last), values, math.prod(shape) * width)
+        return sums.reshape(*shape, width)
 
-    payoffs = [table(mass * log.reward[rows])]
+    ones, payoffs = np.ones(len(state)), [table(reward)]
     if edges is not None:
-        payoffs.append(table(mass, np.searchsorted(edges, log.reward[rows]), len(edges)))
+        payoffs.append(table(ones, np.searchsorted(edges, reward), len(edges)))
     first = (block * cells.states + cells.state)[log.first_rows]
     return Tallies(
-        totals(first, weight, shape[0] * cells.states).reshape(shape[0], -1),
-        table(mass)[..., 0],
+        totals(first, np.ones(len(log)), blocks * cells.states).reshape(blocks, -1),
+        table(ones)[..., 0],
         np.concatenate(payoffs, axis=-1),
-        table(mass * (outcome != UNKNOWN), np.maximum(outcome, 0), cells.states + 1),
+        table(outcome != UNKNOWN, np.maximum(outcome, 0), cells.states + 1),
     )
 
 
@@ -157,9 +152,8 @@ def run(
 ) -> tuple[FloatArray, BoolArray]:
     """Return each payoff's mean by (version, step), and which (layer, z, action) the target uses."""
     # "p" is the reading whose mass is given, and "o" the reading on the reweighted logged step.
-    inverse, moving_inverse = (
-        _right_inverse(x, rank) for x in (tallies.counts, tallies.moves.sum(-1))
-    )
+    inverse = _right_inverse(tallies.counts, rank)
+    moving_inverse = _right_inverse(tallies.moves.sum(-1), rank)
     pay = np.einsum("blzapx,blzaoxk->blzapok", inverse, tallies.payoffs)
     move = np.einsum("blzapx,blzaoxn->blzapon", moving_inverse, tallies.moves[..., :-1])
     layers, knowns, actions, readings, _ = design.shape

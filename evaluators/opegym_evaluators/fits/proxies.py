@@ -1,7 +1,7 @@
 """Three choices of proxy for the hidden state, and the bridge's solution for each."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.fits import bridge
-from opegym_evaluators.fits.bridge import Design, Tallies
+from opegym_evaluators.fits.bridge import Design, Proxy
 from opegym_evaluators.sample import UNKNOWN, Question, Sample, cached, combine, count_visits, rank
 
 _BLOCKS = 100
@@ -19,21 +19,18 @@ MISFIT_LEVEL = 0.001
 def proximal_design(sample: Sample) -> Design:
     """The proxy is the previous observation, as in the theorem."""
     states = np.arange(sample.numbering.states)
-    return Design(sample, 0 * states, states, states, pooled=False)
+    return Design(sample, 0 * states, states, Proxy(tuple(states)), pooled=False)
 
 
 def history_design(sample: Sample) -> Design:
     """The proxy is the previous observation, action and reward class."""
-    return replace(proximal_design(sample), trace=None, pooled=True)
+    return replace(proximal_design(sample), proxy=Proxy(None), pooled=True)
 
 
 def decoupled_design(sample: Sample, part: int | None = None) -> Design:
     """One part of the observation is the reading, by default the last that is not a clock."""
-    index, space, visits = (
-        sample.numbering.index,
-        sample.info.observation_space,
-        count_visits(sample),
-    )
+    index, space = sample.numbering.index, sample.info.observation_space
+    visits = count_visits(sample)
     parts = spaces.from_index(space, index).reshape(len(index), -1)
     candidates = [p for p in range(parts.shape[1]) if (parts[visits.state, p] != visits.step).any()]
     if len(candidates) < 2 or (part is not None and part >= parts.shape[1]):
@@ -44,7 +41,7 @@ def decoupled_design(sample: Sample, part: int | None = None) -> Design:
     part = candidates[-1] if part is None else part
     known = np.unique(np.delete(parts, part, axis=1), axis=0, return_inverse=True)[1].ravel()
     reading = np.unique(parts[:, part], return_inverse=True)[1]
-    return Design(sample, known, reading, known, pooled=True)
+    return Design(sample, known, reading, Proxy(tuple(known)), pooled=True)
 
 
 class ProxyFit:
@@ -55,43 +52,33 @@ class ProxyFit:
     """
 
     def __init__(
-        self,
-        sample: Sample,
-        method: str,
-        pool: bool | None,
-        given_states: int | None,
-        part: int | None,
+        self, sample: Sample, method: str, pool: bool | None, states: int | None, part: int | None
     ) -> None:
         if method == "proximal":
-            design, unpooled = replace(proximal_design(sample), pooled=bool(pool)), None
+            design = replace(proximal_design(sample), pooled=bool(pool))
+        elif method == "decoupled":
+            design = replace(decoupled_design(sample, part), pooled=pool is not False)
         else:
-            whole = (
-                decoupled_design(sample, part) if method == "decoupled" else history_design(sample)
-            )
-            design = unpooled = replace(whole, pooled=False)
-            if pool is not False:
-                # A prior reading is another kind of proxy than a whole previous step.
-                design = replace(whole, uses_prior=method == "decoupled")
+            # A prior reading is another kind of proxy than a whole previous step, so they never pool.
+            proxy = Proxy(None, uses_prior=pool is False)
+            design = replace(history_design(sample), proxy=proxy, pooled=pool is not False)
         _require_proxy(design)
-        most = min(given_states or design.shape.readings, design.shape.readings)
+        most = min(states or design.shape.readings, design.shape.readings)
         self.steps_p = _misfit_p(design, most, by_step=True) if design.pooled else 1.0
         self.steps_differ = (
             self.steps_p < MISFIT_LEVEL <= _misfit_p(replace(design, pooled=False), most)
         )
-        if self.steps_differ and pool is None and unpooled and len(sample.numbering.priors):
-            design, self.steps_differ = unpooled, False
+        if self.steps_differ and pool is None and len(sample.numbering.priors):
+            design = replace(design, proxy=Proxy(design.proxy.trace), pooled=False)
+            self.steps_differ = False
         self.design = design
-        self.states, self.misfit_p = _hidden_states(design, given_states)
+        self.states, self.misfit_p = _hidden_states(design, states)
         self.reward_edges = _reward_edges(sample) if method == "proximal" else None
         blocks = min(_BLOCKS, sample.units.term_count)
-        self.tallies: Tallies = bridge.tally(
-            design, blocks, self.reward_edges
-        ).whole_and_leaving_out_each()
+        self.tallies = bridge.tally(design, blocks, self.reward_edges).whole_and_leaving_out_each()
 
 
-@cached
-def _fit(sample: Sample, *settings: Any) -> ProxyFit:
-    return ProxyFit(sample, *settings)
+_fit = cached(ProxyFit)
 
 
 class Solution(NamedTuple):

@@ -1,7 +1,6 @@
 """Tests of a count table's rank, which is how many hidden states link its rows and columns."""
 
 import numpy as np
-from scipy.special import chdtrc
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, renumber, totals
@@ -10,9 +9,14 @@ from opegym_evaluators.sample.independence import matched_chi_square_p
 _LEAST_MARGIN = 50
 
 
+def _trimmed(counts: FloatArray, least: int = 1) -> FloatArray:
+    """Return the table without the rows and columns that have fewer than `least` counts."""
+    return np.asarray(counts[counts.sum(axis=1) >= least][:, counts.sum(axis=0) >= least])
+
+
 def beyond_rank(counts: FloatArray, rank: int) -> tuple[float, int]:
     """Return the χ² statistic for dependence beyond `rank`, and its degrees of freedom."""
-    counts = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
+    counts = _trimmed(counts)
     if min(counts.shape) <= rank:
         return 0.0, 0
     scaled = counts / np.sqrt(np.outer(counts.sum(axis=1), counts.sum(axis=0)))
@@ -22,7 +26,7 @@ def beyond_rank(counts: FloatArray, rank: int) -> tuple[float, int]:
 
 
 def p_value(statistic: float, freedom: int) -> float:
-    return float(chdtrc(freedom, statistic)) if freedom else 1.0
+    return matched_chi_square_p(statistic, freedom, 2 * freedom)
 
 
 def count_tables(
@@ -35,9 +39,7 @@ def count_tables(
         limits.check_table("The proxy's table", len(rows) * len(columns), "Try 'latent'.")
         cell, size = down * len(columns) + across, len(rows) * len(columns)
         table = totals(cell, counts[group == number], size).reshape(len(rows), -1)
-        tables.append(
-            table[table.sum(axis=1) >= _LEAST_MARGIN][:, table.sum(axis=0) >= _LEAST_MARGIN]
-        )
+        tables.append(_trimmed(table, _LEAST_MARGIN))
     return tables
 
 
@@ -49,7 +51,7 @@ def rank_at_most_p(tables: list[FloatArray], rank: int) -> float:
     """
     statistic = mean = variance = 0.0
     for table in tables:
-        counts = table[table.sum(axis=1) > 0][:, table.sum(axis=0) > 0]
+        counts = _trimmed(table)
         if min(counts.shape) <= rank:
             continue
         margins = np.outer(counts.sum(axis=1), counts.sum(axis=0))

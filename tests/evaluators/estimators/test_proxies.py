@@ -66,7 +66,8 @@ def random_problem(rng, readings, knowns=1):
 def on_exact_probabilities(log, chances, policy, make_design, pooled):
     question = questions(log, {"": policy}, {})[""]
     design = dataclasses.replace(make_design(question.sample), pooled=pooled)
-    tallies = bridge.tally(design, 1, weight=chances)
+    by_episode = bridge.tally(design, blocks=len(log))
+    tallies = bridge.Tallies(*(np.tensordot(chances[None], table, 1) for table in by_episode))
     return bridge.run(design, tallies, question.target.tables, 2, HORIZON)[0].sum()
 
 
