@@ -4,6 +4,8 @@ Logs of one-step episodes have loops of their own, since an inner loop would cos
 Each loop spells out the payoff: a helper that takes the arrays makes it over ten times slower.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
@@ -11,6 +13,21 @@ from opegym_evaluators.sample.compiling import compiled
 
 # Within these, weights and their squares are safe as plain numbers.
 _TINY, _HUGE = 1e-100, 1e100
+
+
+class Tables(NamedTuple):
+    """The log's columns, then tables by (step or 0, state, action). `q` and `v` may be empty."""
+
+    lengths: IntArray
+    finished: BoolArray
+    state: Array
+    action: Array
+    reward: FloatArray
+    propensity: FloatArray
+    target: FloatArray
+    q: FloatArray
+    v: FloatArray
+    gamma: float
 
 
 @compiled
@@ -24,23 +41,12 @@ def _layer(step: int, layers: int) -> np.uint64:
 
 
 @compiled
-def sum_weights(
-    lengths: IntArray,
-    finished: BoolArray,
-    state: Array,
-    action: Array,
-    reward: FloatArray,
-    propensity: FloatArray,
-    target: FloatArray,
-    q: FloatArray,
-    v: FloatArray,
-    gamma: float,
-    sums: FloatArray,
-) -> bool:
+def sum_weights(tables: Tables, sums: FloatArray) -> bool:
     """Add up by step: w, w · payoff, and the w of episodes that end there. False if w is extreme.
 
-    The payoff is r − Q + γV′, or r if `q` is empty. Tables are by (step or 0, state, action).
+    The payoff is r − Q + γV′, or r if `q` is empty.
     """
+    lengths, finished, state, action, reward, propensity, target, q, v, gamma = tables
     first = 0
     if len(lengths) == len(reward):
         weight = paid = 0.0
@@ -65,9 +71,8 @@ def sum_weights(
                 if len(q):
                     payoff -= q[_layer(step, len(q)), state[row], action[row]]
                     if step + 1 < length:
-                        payoff += (
-                            gamma * v[_layer(step + 1, len(v)), state[np.uint64(first + step + 1)]]
-                        )
+                        following = state[np.uint64(first + step + 1)]
+                        payoff += gamma * v[_layer(step + 1, len(v)), following]
                 sums[step, 0] += w
                 sums[step, 1] += w * payoff
             sums[length - 1, 2] += w
@@ -87,26 +92,14 @@ def _add_term(terms: FloatArray, term: int, total: float, start: float, weight: 
 
 @compiled
 def weigh_episodes(
-    lengths: IntArray,
-    finished: BoolArray,
-    state: Array,
-    action: Array,
-    reward: FloatArray,
-    propensity: FloatArray,
-    target: FloatArray,
-    q: FloatArray,
-    v: FloatArray,
-    gamma: float,
-    by_step: FloatArray,
-    deciding_step: int,
-    term: Array,
-    terms: FloatArray,
+    tables: Tables, by_step: FloatArray, deciding_step: int, term: Array, terms: FloatArray
 ) -> bool:
     """Add each finished episode to the row of `terms` that `term` names. False if w is extreme.
 
     With `by_step` as (scale, mean, tail), an episode adds Σ w · scale · (payoff − mean) − w · tail
     at its end; its first V; 1; its deciding weight and that squared; and keeps the largest of those.
     """
+    lengths, finished, state, action, reward, propensity, target, q, v, gamma = tables
     first = 0
     if len(lengths) == len(reward):
         scale, mean, tail = by_step[0, 0], by_step[0, 1], by_step[0, 2]
@@ -131,9 +124,8 @@ def weigh_episodes(
                 if len(q):
                     payoff -= q[_layer(step, len(q)), state[row], action[row]]
                     if step + 1 < length:
-                        payoff += (
-                            gamma * v[_layer(step + 1, len(v)), state[np.uint64(first + step + 1)]]
-                        )
+                        following = state[np.uint64(first + step + 1)]
+                        payoff += gamma * v[_layer(step + 1, len(v)), following]
                 total += w * by_step[step, 0] * (payoff - by_step[step, 1])
                 deciding = w if step <= deciding_step else deciding
             total -= w * by_step[length - 1, 2]

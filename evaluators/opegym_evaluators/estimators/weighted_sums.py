@@ -4,14 +4,13 @@ A compiled loop serves the usual case: recorded propensities, tables, and weight
 plain numbers. Logarithms serve all the rest, and the tests hold the two equal.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_core.data import spaces
-from opegym_evaluators.estimators import weighted_loops
+from opegym_evaluators.estimators.weighted_loops import Tables, sum_weights, weigh_episodes
 from opegym_evaluators.fits.propensities import Counted, Propensities, Recorded
 from opegym_evaluators.fits.q_functions import GivenQ, QFunction
 from opegym_evaluators.fits.weights import (
@@ -33,8 +32,7 @@ class Scheme(NamedTuple):
     q_function: QFunction | None
 
 
-@dataclass(frozen=True)
-class Scales:
+class Scales(NamedTuple):
     """By step: a row counts as w / exp(`log_total`) · (payoff − `mean`)."""
 
     log_total: FloatArray
@@ -67,7 +65,7 @@ def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
     """Return the weighted payoffs by step, and the weighted returns by the step that ends them."""
     log, steps = part.log, part.sample.census.longest
     sums = np.zeros((steps, 3))
-    if (tables := _tables(part, scheme)) and weighted_loops.sum_weights(*tables, sums):
+    if (tables := _tables(part, scheme)) and sum_weights(tables, sums):
         weight, paid, ending = sums.T
         return Means(_log(weight), ratio(paid, weight)), Means(_log(ending), np.zeros(steps))
     logs = log_weights(part, scheme.propensities, part.options.clip)
@@ -98,9 +96,8 @@ def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
         entry = entries(part.sample, propensities.visits)
         downstream = totals(entry, from_here_on, len(propensities.counts))
     weights = weight_sums(part, propensities, part.options.clip)
-    return Terms(
-        units.terms(by_episode), units.terms(first_values * log.finished), weights, downstream
-    )
+    first_values = units.terms(first_values * log.finished)
+    return Terms(units.terms(by_episode), first_values, weights, downstream)
 
 
 def _compiled_terms(
@@ -113,7 +110,7 @@ def _compiled_terms(
     by_step = np.column_stack([scale, scales.mean, positive - negative])
     units = part.sample.units
     terms = np.zeros((units.term_count, 6))
-    if not weighted_loops.weigh_episodes(*tables, by_step, deciding_step(part), units.term, terms):
+    if not weigh_episodes(tables, by_step, deciding_step(part), units.term, terms):
         return None
     scaled, first_values, members, weights, squares, largest = terms.T
     moments = Means(_log(np.array([weights.sum(), squares.sum()])), np.zeros(2))
@@ -145,20 +142,21 @@ def _payoffs(part: Question, q_function: QFunction | None) -> tuple[FloatArray, 
     return log.reward - q + part.gamma * following, v[log.first_rows]
 
 
-def _tables(part: Question, scheme: Scheme) -> tuple[Any, ...]:
-    """Return the compiled loops' first arguments, or nothing if they do not apply."""
+def _tables(part: Question, scheme: Scheme) -> Tables | None:
+    """Return what the compiled loops read, or None if they do not apply."""
     log, q_function = part.log, scheme.q_function
     plain = isinstance(scheme.propensities, Recorded) and part.options.clip is None
     if not plain or scheme.whole_episodes or part.target.lookup is None:
-        return ()
+        return None
     (target, place), q, v = part.target.lookup, np.zeros((0, 0, 0)), np.zeros((0, 0))
     if isinstance(q_function, GivenQ) and target.shape[1:] == q_function.table.shape[1:]:
         q = q_function.table
         steps = min(max(len(q), len(target)), part.sample.census.longest)
         v = (q[:steps] * target[:steps]).sum(axis=2)
     elif q_function is not None:
-        return ()
-    episodes = (read_only(log.lengths, np.int64), read_only(log.finished, bool))
-    cells = (unsigned(place), unsigned(spaces.to_index(log.info.action_space, log.action)))
-    numbers = map(read_only, (log.reward, log.propensity, target, q, v))
-    return (*episodes, *cells, *numbers, float(part.gamma))
+        return None
+    lengths, finished = read_only(log.lengths, np.int64), read_only(log.finished, bool)
+    state, action = unsigned(place), unsigned(spaces.to_index(log.info.action_space, log.action))
+    reward, propensity, target, q, v = map(read_only, (log.reward, log.propensity, target, q, v))
+    gamma = float(part.gamma)
+    return Tables(lengths, finished, state, action, reward, propensity, target, q, v, gamma)
