@@ -33,16 +33,6 @@ class OfflineFit:
         return np.asarray(self.whitening.any(axis=1))
 
     @property
-    def inverse_r11(self) -> FloatArray:
-        return np.asarray(self.whitening @ self.whitening.mT)
-
-    @property
-    def covariance(self) -> FloatArray:
-        """The sampling covariance of b."""
-        scale = ratio(self.residual_variance, self.counts)
-        return np.asarray(scale[:, None, None] * self.inverse_r11)
-
-    @property
     def pooled_variance(self) -> float:
         """The mean squared residual, which overstates the noise; 0 if no arm has enough rows."""
         used = self.counts * (self.residual_variance > 0)

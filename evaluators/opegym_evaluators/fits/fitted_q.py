@@ -45,13 +45,13 @@ def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
     q, v = np.zeros((2, log.steps))
     if options.q_model is None:
         basis = Basis(data)
-        parts = [Sums.of(data, basis, test) for _, test in splits]
+        parts = [Sums.of(basis, test) for _, test in splits]
         whole = reduce(Sums.plus, parts)
     for fold, (train, test) in enumerate(splits):
         rows = np.flatnonzero(test[log.episode])
         if options.q_model is None:
             others = whole.plus(parts[fold], -1) if len(splits) > 1 else whole
-            q[rows], v[rows] = LinearQ(data, basis, others).predict(rows)
+            q[rows], v[rows] = LinearQ(basis, others).predict(rows)
         else:
             q[rows], v[rows] = (values[rows] for values in iterate(data, options.q_model, train))
     # Any Q is valid in a doubly robust estimate, but one that diverged only adds noise.
@@ -67,19 +67,18 @@ def _impossible_share(question: Question, values: FloatArray) -> float:
 def _linear(data: Transitions) -> FittedQ:
     """The weaker regressor has half of the radial features."""
     log, basis, units = data.log, Basis(data), data.sample.units
-    sums = Sums.of(data, basis, np.ones(len(log), dtype=bool))
-    fit = LinearQ(data, basis, sums)
+    sums = Sums.of(basis, np.ones(len(log), dtype=bool))
+    fit = LinearQ(basis, sums)
     values = fit.predict(np.arange(log.steps))[1]
     value, influence = units.mean(values[log.first_rows])
     weight, row_influence, residual = fit.row_terms()
     influence += units.terms(np.add.reduceat(row_influence, log.first_rows))
-    weaker = float(LinearQ(data, basis, sums, coarse=True).predict(log.first_rows)[1].mean())
+    weaker = float(LinearQ(basis, sums, coarse=True).predict(log.first_rows)[1].mean())
     scaled = ratio(weight, np.abs(weight).max())
     effective_steps = float(ratio(scaled.sum() ** 2, float(scaled @ scaled)))
     impossible = _impossible_share(data.question, values)
-    return FittedQ(
-        data, value, influence.clip(-1e70, 1e70), weaker, impossible, effective_steps, residual
-    )
+    influence = influence.clip(-1e70, 1e70)
+    return FittedQ(data, value, influence, weaker, impossible, effective_steps, residual)
 
 
 def _iterated(data: Transitions) -> FittedQ:
@@ -93,6 +92,5 @@ def _iterated(data: Transitions) -> FittedQ:
     )
     influence = (refits - refits.mean()) / np.sqrt(count * max(count - 1, 1))
     value = float(values[log.first_rows].mean())
-    return FittedQ(
-        data, value, influence, float(refits.mean()), _impossible_share(data.question, values)
-    )
+    impossible = _impossible_share(data.question, values)
+    return FittedQ(data, value, influence, float(refits.mean()), impossible)

@@ -5,6 +5,7 @@ the log, and the estimate is a weighted sum of rewards whose weights show how fa
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Basis:
     """A constant, the standardised inputs and bumps around logged points, in a block for each action."""
 
     def __init__(self, data: Transitions) -> None:
-        log, self._data = data.log, data
+        log, self.data = data.log, data
         self._logged = self._wanted = standardised(numeric(data.sample).to_numpy())
         if not data.discrete:
             taken = log.action.astype(np.float64)
@@ -49,24 +50,28 @@ class Basis:
         bumps = np.exp(-distances / (2 * _BANDWIDTH * x.shape[1]))
         return np.column_stack([np.ones(len(x)), x, bumps])
 
+    def own(self, rows: IntArray) -> FloatArray:
+        """The one block of each row's features that is not zero: that of its logged action."""
+        return self._bumps(self._logged[rows])
+
     def taken(self, rows: IntArray) -> FloatArray:
-        features = np.zeros((len(rows), self._data.actions, self.width))
-        features[np.arange(len(rows)), self._data.action[rows]] = self._bumps(self._logged[rows])
+        features = np.zeros((len(rows), self.data.actions, self.width))
+        features[np.arange(len(rows)), self.data.action[rows]] = self.own(rows)
         return features.reshape(len(rows), self.size)
 
     def expected(self, rows: IntArray) -> FloatArray:
         """The features' mean over the target's actions."""
-        by_action = self._data.chances[rows, :, None] * self._bumps(self._wanted[rows])[:, None]
+        by_action = self.data.chances[rows, :, None] * self._bumps(self._wanted[rows])[:, None]
         return by_action.reshape(len(rows), self.size)
 
     def following(self, rows: IntArray) -> FloatArray:
-        goes_on = self._data.continues[rows]
+        goes_on = self.data.continues[rows]
         return np.asarray(self.expected(rows + goes_on) * goes_on[:, None])
 
     def blocks(self, chosen: BoolArray) -> Iterator[tuple[int, IntArray]]:
         """Yield the chosen rows in blocks that lie within one layer."""
-        log = self._data.log
-        layers = [np.arange(log.steps)] if self._data.pooled else log.rows_by_step()
+        log = self.data.log
+        layers = [np.arange(log.steps)] if self.data.pooled else log.rows_by_step()
         for layer, rows in enumerate(layers):
             rows = rows[chosen[rows]]
             for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -74,7 +79,7 @@ class Basis:
 
 
 class Sums(NamedTuple):
-    """By layer: Σφφᵀ, Σφφ′ᵀ, Σφr, and the count, Σr and Σr²."""
+    """By layer: Σφφᵀ, Σφφ′ᵀ, Σφr, and the count and Σr²."""
 
     gram: FloatArray
     cross: FloatArray
@@ -82,18 +87,18 @@ class Sums(NamedTuple):
     moments: FloatArray
 
     @classmethod
-    def of(cls, data: Transitions, basis: Basis, episodes: BoolArray) -> "Sums":
-        size, width = basis.size, basis.width
-        shapes = ((size, size), (size, size), (size,), (3,))
+    def of(cls, basis: Basis, episodes: BoolArray) -> "Sums":
+        data, size, width = basis.data, basis.size, basis.width
+        shapes = ((size, size), (size, size), (size,), (2,))
         sums = cls(*(np.zeros((basis.layers, *shape)) for shape in shapes))
         for layer, block in basis.blocks(data.usable & episodes[data.log.episode]):
             for action in np.unique(data.action[block]):
                 rows = block[data.action[block] == action]
                 own = slice(action * width, (action + 1) * width)
-                features, reward = basis.taken(rows)[:, own], data.log.reward[rows]
+                features, reward = basis.own(rows), data.log.reward[rows]
                 sums.gram[layer, own, own] += features.T @ features
                 sums.response[layer, own] += reward @ features
-                sums.moments[layer] += len(rows), reward.sum(), reward @ reward
+                sums.moments[layer] += len(rows), reward @ reward
                 if data.continues[rows].any():
                     sums.cross[layer, own] += features.T @ basis.following(rows)
         return sums
@@ -105,8 +110,8 @@ class Sums(NamedTuple):
 class LinearQ:
     """Q at every step. `coarse` leaves out half of the bumps, to show what they decide."""
 
-    def __init__(self, data: Transitions, basis: Basis, sums: Sums, coarse: bool = False) -> None:
-        self._data, self._basis, self._gamma = data, basis, data.question.gamma
+    def __init__(self, basis: Basis, sums: Sums, coarse: bool = False) -> None:
+        data, self._basis = basis.data, basis
         place = np.arange(basis.size) % basis.width
         dropped = coarse & (place >= (basis.plain + basis.width) / 2)
         # Intercepts shrink only towards each other, so that an untried action gets the average.
@@ -117,10 +122,11 @@ class LinearQ:
         ridges = [_POOLED_RIDGE] if data.pooled else _RIDGES
         self._inverse, self.reward_weights, self._backup = [], [], []
         for gram, cross, response, moments in zip(*sums, strict=True):
-            inverse = _best_inverse(gram + fixed, bumps, gram, response, moments, ridges)
+            inverses = (np.linalg.inv(gram + fixed + ridge * bumps) for ridge in ridges)
+            inverse = min(inverses, key=partial(_cross_validation_error, gram, response, moments))
             self._inverse.append(inverse)
             self.reward_weights.append(inverse @ response)
-            self._backup.append(self._gamma * inverse @ cross)
+            self._backup.append(data.question.gamma * inverse @ cross)
         self.weights = np.zeros((data.steps + 1, basis.size))
         for step in reversed(range(data.steps)):
             layer = self._layer(step)
@@ -128,11 +134,11 @@ class LinearQ:
             self.weights[step] = np.clip(backed_up, -1e100, 1e100)
 
     def _layer(self, step: int) -> int:
-        return 0 if self._data.pooled else step
+        return 0 if self._basis.data.pooled else step
 
     def predict(self, rows: IntArray) -> tuple[FloatArray, FloatArray]:
         """Return Q(o, a) and V(o)."""
-        data, (q, v) = self._data, np.zeros((2, len(rows)))
+        data, (q, v) = self._basis.data, np.zeros((2, len(rows)))
         step = np.minimum(data.log.step[rows], 0 if data.timeless else data.steps)
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
@@ -143,7 +149,7 @@ class LinearQ:
 
     def row_terms(self) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Return each row's weight in the estimate, its influence, and its reward's residual."""
-        data, basis, log = self._data, self._basis, self._data.log
+        basis, data, log = self._basis, self._basis.data, self._basis.data.log
         starts = basis.blocks(log.step == 0)
         mass = sum(basis.expected(rows).sum(axis=0) for _, rows in starts) / len(log)
         duals: list[Array] = []
@@ -154,14 +160,12 @@ class LinearQ:
         dual = np.array(duals)
         now, later = dual.T @ self.weights[:-1], dual.T @ self.weights[1:]
         for layer, rows in basis.blocks(data.usable):
-            features, following = basis.taken(rows), self._gamma * basis.following(rows)
+            features, following = basis.taken(rows), data.question.gamma * basis.following(rows)
             weight[rows] = features @ (dual.sum(axis=0) if data.pooled else dual[layer])
             residual[rows] = log.reward[rows] - features @ self.reward_weights[layer]
             if data.pooled:
-                ahead, here = (
-                    np.vecdot(features @ later, following),
-                    np.vecdot(features @ now, features),
-                )
+                ahead = np.vecdot(features @ later, following)
+                here = np.vecdot(features @ now, features)
             else:
                 ahead = weight[rows] * (following @ self.weights[layer + 1])
                 here = weight[rows] * (features @ self.weights[layer])
@@ -169,20 +173,10 @@ class LinearQ:
         return weight, influence, residual
 
 
-def _best_inverse(
-    base: FloatArray,
-    bumps: FloatArray,
-    gram: FloatArray,
-    response: FloatArray,
-    moments: FloatArray,
-    ridges: Array | list[float],
-) -> Array:
-    """Choose the bumps' ridge by generalised cross-validation on the rewards."""
-
-    def score(inverse: Array) -> float:
-        weights = inverse @ response
-        count, _, squares = moments
-        residual = max(squares - 2 * weights @ response + weights @ gram @ weights, 1e-6 * squares)
-        return float(residual / max(count - (inverse * gram).sum(), 1) ** 2)
-
-    return min((np.linalg.inv(base + ridge * bumps) for ridge in ridges), key=score)
+def _cross_validation_error(
+    gram: FloatArray, response: FloatArray, moments: FloatArray, inverse: Array
+) -> float:
+    """Return the generalised cross-validation error on the rewards, which chooses the bumps' ridge."""
+    weights, (count, squares) = inverse @ response, moments
+    residual = max(squares - 2 * weights @ response + weights @ gram @ weights, 1e-6 * squares)
+    return float(residual / max(count - (inverse * gram).sum(), 1) ** 2)

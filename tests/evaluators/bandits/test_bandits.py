@@ -55,9 +55,10 @@ def test_least_squares_converges_to_the_constraint_with_the_stated_covariance():
     assert errors[0] > errors[1] > 3 * errors[2]
     assert errors[2] < 0.02 < 0.1 < np.abs(limit - ENV.weights[:, :4]).max()
     parts = [fit(big[n : n + 2000]) for n in range(0, 400_000, 2000)]
-    assert np.var([part.b[0] for part in parts], axis=0) == pytest.approx(
-        parts[0].covariance[0].diagonal(), rel=0.35
-    )
+    first = parts[0]
+    covariance = first.residual_variance[0] / first.counts[0] * np.linalg.inv(first.r11[0])
+    spread = np.var([part.b[0] for part in parts], axis=0)
+    assert spread == pytest.approx(covariance.diagonal(), rel=0.35)
 
 
 @pytest.mark.parametrize("sampled", [False, True])
