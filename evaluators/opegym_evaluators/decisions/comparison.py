@@ -1,10 +1,10 @@
 """Many policies and the logger, from one set of fits, with paired intervals."""
 
-import dataclasses
 import html
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,9 @@ class Comparison:
             pair: self.difference(*pair) for pair in itertools.combinations(self.ranking, 2)
         }
         self.real_differences = [pair for pair, e in self._differences.items() if _is_real(e)]
-        wins = [winner for winner, _ in self.real_differences].count(self.ranking[0])
-        self.best = self.ranking[0] if 0 < wins == len(self.ranking) - 1 else None
+        first_ranked, *rest = self.ranking
+        beats_all = all((first_ranked, other) in self.real_differences for other in rest)
+        self.best = first_ranked if rest and beats_all else None
         self.safe = [winner for winner, loser in self.real_differences if loser == LOGGER]
         self.deploy = self.safe[0] if self.safe else None
 
@@ -83,7 +84,7 @@ class Comparison:
         """A result without influence terms cannot be paired, so it is redone at a stricter level."""
         if name not in self._stricter:
             question = self._questions[name]
-            options = dataclasses.replace(question.options, level=(1 + self._pair_level) / 2)
+            options = replace(question.options, level=(1 + self._pair_level) / 2)
             method = LOGGERS_MEAN if name == LOGGER else METHODS[self.estimates[name].method]
             result = self._run(question.with_options(options), method)
             self._stricter[name] = result.estimate.interval
@@ -101,12 +102,10 @@ class Comparison:
             f"it beats the logger by {gain.low:.3g} to {gain.high:.3g}."
         )
 
-    def rows(self) -> list[tuple[str, ...]]:
+    def rows(self) -> Sequence[tuple[str, ...]]:
         """Return the ranking as text, under a row of headings."""
         interval = f"{100 * self.level:g}% interval"
-        rows: list[tuple[str, ...]] = [
-            ("policy", "value", interval, "verdict", "method", "really beats")
-        ]
+        rows = [("policy", "value", interval, "verdict", "method", "really beats")]
         for name in self.ranking:
             e = self.estimates[name]
             beaten = [loser for winner, loser in self.real_differences if winner == name]
@@ -154,23 +153,19 @@ def _is_real(difference: Estimate) -> bool:
 
 def _logger(asked: Question, run: Runner) -> tuple[Question, Result]:
     """The logger's mean return takes none of the targets' options or assumptions."""
-    options = asked.options
-    question = asked.with_options(
-        Options(options.gamma, options.level, reward_range=options.reward_range)
-    )
+    given = asked.options
+    options = Options(given.gamma, given.level, reward_range=given.reward_range)
+    question = asked.with_options(options)
     result = run(question, LOGGERS_MEAN)
     averaged = "The logger's value is its average over the whole log, not its latest."
-    estimate = dataclasses.replace(
-        result.estimate, assumptions=(averaged,) * logger_adapts(question.sample)
-    )
-    return question, dataclasses.replace(result, estimate=estimate)
+    assumptions = (averaged,) if logger_adapts(question.sample) else ()
+    return question, replace(result, estimate=replace(result.estimate, assumptions=assumptions))
 
 
 def _paired(units: Units, a: Score, b: Score) -> Score:
     assert a.influence is not None and b.influence is not None
     rounding = 1e-9 * max(abs(a.value), abs(b.value))
-    allowance = a.allowance.plus(
-        Allowance(b.allowance.above + rounding, b.allowance.below + rounding)
-    )
+    subtracted = Allowance(b.allowance.above + rounding, b.allowance.below + rounding)
+    allowance = a.allowance.plus(subtracted)
     influence = units.difference(a.influence, b.influence)
     return Score(a.value - b.value, influence, a.extra_variance + b.extra_variance, allowance)

@@ -1,8 +1,8 @@
 """The target's distribution of returns, from whole episodes with self-normalised weights."""
 
-import dataclasses
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class ReturnDistribution:
     def __init__(self, question: Question, run: Runner) -> None:
         self._question, log, options = question, question.log, question.options
         # The tails read `resamples` even if the mean does not.
-        for_mean = dataclasses.replace(options, given=options.given - {"resamples"})
+        for_mean = replace(options, given=options.given - {"resamples"})
         self.mean = run(question.with_options(for_mean), METHODS["wis"]).estimate
         logs = log_weights(question, fit_propensities(question), options.clip)[log.last_rows]
         returns = np.zeros(len(log))
@@ -50,19 +50,23 @@ class ReturnDistribution:
 
     def quantile(self, share: float) -> Estimate:
         """Estimate the least return that at least `share` of episodes do not exceed."""
+        _check_share(share)
+
+        def least_return(p: FloatArray) -> float:
+            return float(self.returns[np.argmax(np.cumsum(p) >= share - 1e-12)])
+
         edges = np.cumsum(self.probabilities)
-        tail = edges - self.probabilities < share if _checked(share) <= 0.5 else edges > share
-        return self._estimate(
-            lambda p: float(self.returns[np.argmax(np.cumsum(p) >= share - 1e-12)]), tail
-        )
+        tail = edges - self.probabilities < share if share <= 0.5 else edges > share
+        return self._estimate(least_return, tail)
 
     def cvar(self, share: float) -> Estimate:
         """Estimate the mean return over the worst `share` of episodes."""
+        _check_share(share)
 
         def worst(p: FloatArray) -> FloatArray:
             return np.clip(share - (np.cumsum(p) - p), 0, p)
 
-        tail = _checked(share) * worst(self.probabilities) > 0
+        tail = worst(self.probabilities) > 0
         return self._estimate(lambda p: float(worst(p) @ self.returns) / share, tail)
 
     def _estimate(
@@ -71,9 +75,7 @@ class ReturnDistribution:
         mean, options = self.mean, self._question.options
         possible = possible or self._question.returns.possible
         if mean.verdict == "unidentified" or not len(self.returns):
-            return dataclasses.replace(
-                mean, value=math.nan, interval=possible, verdict="unidentified"
-            )
+            return replace(mean, value=math.nan, interval=possible, verdict="unidentified")
 
         def resampled(counts: IntArray) -> float:
             weights = self.probabilities * counts[self._episodes]
@@ -84,23 +86,18 @@ class ReturnDistribution:
         size = float(in_tail.sum() ** 2 / max(in_tail @ in_tail, 1e-300))
         diagnostics = {name: x for name, x in mean.diagnostics.items() if name != "standard_error"}
         diagnostics["tail_sample_size"] = size
-        value, interval = (
-            statistic(self.probabilities),
-            percentile_interval(values, options.level, possible),
-        )
-        found = dataclasses.replace(mean, value=value, interval=interval, diagnostics=diagnostics)
-        message = (
-            f"Only about {size:.0f} episodes decide this. Ask for a larger share, or collect more."
-        )
-        return with_finding(
-            found, tested("thin-tail", size, fails=size < _FEWEST_IN_TAIL, message=message)
-        )
+        value = statistic(self.probabilities)
+        interval = percentile_interval(values, options.level, possible)
+        found = replace(mean, value=value, interval=interval, diagnostics=diagnostics)
+        advice = "Ask for a larger share, or collect more."
+        message = f"Only about {size:.0f} episodes decide this. {advice}"
+        thin_tail = tested("thin-tail", size, fails=size < _FEWEST_IN_TAIL, message=message)
+        return with_finding(found, thin_tail)
 
     def __repr__(self) -> str:
         return f"<ReturnDistribution of {len(self.returns):,} weighted episodes; mean {self.mean.headline()}>"
 
 
-def _checked(share: float) -> float:
+def _check_share(share: float) -> None:
     if not 0 < number("share", share) <= 1:
         raise OpegymError(f"share must be above 0 and at most 1, such as 0.1; found {share!r}.")
-    return share

@@ -86,9 +86,8 @@ class CountedQ:
             model = counted_model(sample, pooled, folds, None if folds.number == 1 else fold)
             q, v = zip(*Rollout(question, model, True, steps).values[:-1], strict=True)
             sizes = np.array([len(table) for table in q])
-            self._tables.append(
-                _Tables(np.cumsum(sizes) - sizes, np.concatenate(q), np.concatenate(v))
-            )
+            first_memory = np.cumsum(sizes) - sizes
+            self._tables.append(_Tables(first_memory, np.concatenate(q), np.concatenate(v)))
 
     def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
         log, cells = part.log, part.sample.cells

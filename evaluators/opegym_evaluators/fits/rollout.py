@@ -34,10 +34,8 @@ class Rollout:
         if most_steps is not None and most_steps < longest:
             self._horizon, steps = None, most_steps
         self.stages: list[Stage] = []
-        entries = 0
-        for stage in forward(
-            model.start[None], self.counts, self._policy, range(steps), self.gamma
-        ):
+        start, entries = model.start[None], 0
+        for stage in forward(start, self.counts, self._policy, range(steps), self.gamma):
             entries += stage.occupancy.size
             limits.check_table("The policy's values over all steps", entries, INSTEAD)
             self.stages.append(stage)
@@ -53,11 +51,8 @@ class Rollout:
     def endless(self) -> float:
         """The mass that still ran when the rollout had to stop, with no horizon to end it."""
         last = self.stages[-1]
-        return (
-            0.0
-            if self._horizon
-            else self.gamma * float(last.dynamics.advance(last.occupancy).sum())
-        )
+        still_running = float(last.dynamics.advance(last.occupancy).sum())
+        return 0.0 if self._horizon else self.gamma * still_running
 
     @cached_property
     def values(self) -> list[Values]:
@@ -87,9 +82,8 @@ class Rollout:
 def roll_out(question: Question, backoff: bool | None = None) -> Rollout:
     """Run the target in the model counted from all episodes."""
     model = counted_model(question.sample, pools_steps(question), ONE_FOLD, None)
-    return Rollout(
-        question, model, question.options.unvisited == "backoff" if backoff is None else backoff
-    )
+    backoff = question.options.unvisited == "backoff" if backoff is None else backoff
+    return Rollout(question, model, backoff)
 
 
 class Errors(NamedTuple):
@@ -112,9 +106,8 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
         counts, by_memory = rollout.counts(step), stage.occupancy.reshape(len(stage.occupancy), -1)
         mass, (least, most) = by_memory.sum(axis=0), rollout.value_range_after(step)
         occupancy[counts.cells] += mass
-        swing[counts.cells] += mass * min(
-            returns.rewards.width + most - least, returns.possible.width
-        )
+        widest_swing = min(returns.rewards.width + most - least, returns.possible.width)
+        swing[counts.cells] += mass * widest_swing
         ahead = np.zeros((len(by_memory), model.states + 1))
         ahead[:, :-1] = rollout.gamma * rollout.values[step + 1].v
         flows = by_memory[:, model.origin[counts.moves] - counts.cells.start]

@@ -48,11 +48,9 @@ class Transitions:
             return False
         if question.options.pool is not None or sample.discrete:
             return pools_steps(question)
-        at_last_step = int((self.log.lengths == sample.census.longest).sum())
-        return (
-            sample.census.longest > _LONGEST_BY_STEP
-            or at_last_step < _ROWS_FOR_A_STEP * self.actions
-        )
+        longest = sample.census.longest
+        at_last_step = int((self.log.lengths == longest).sum())
+        return longest > _LONGEST_BY_STEP or at_last_step < _ROWS_FOR_A_STEP * self.actions
 
     @cached_property
     def chances(self) -> FloatArray:

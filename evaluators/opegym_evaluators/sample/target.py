@@ -27,9 +27,8 @@ class Lookup(NamedTuple):
     def by_row(self, step: IntArray) -> tuple[FloatArray, IntArray]:
         """Return the table with its first two axes as one, and each row's place on that axis."""
         layers, places, actions = self.table.shape
-        return self.table.reshape(
-            -1, actions
-        ), self.place if layers == 1 else step * places + self.place
+        place = self.place if layers == 1 else step * places + self.place
+        return self.table.reshape(-1, actions), place
 
 
 class Target:
@@ -143,9 +142,8 @@ class Target:
         if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:
             return Lookup(policy.row[None, None], np.zeros(sample.log.steps, dtype=np.int64))
         if isinstance(policy, TablePolicy) and policy.is_over(observations, actions):
-            policy.layer(
-                np.array([sample.census.longest - 1])
-            )  # Refuses a table that is too short.
+            last_step = np.array([sample.census.longest - 1])
+            policy.layer(last_step)  # Refuses a table that is too short.
             return Lookup(policy.table, spaces.to_index(observations, sample.log.observation))
         if policy.uses_step or policy.has_memory or policy.obeys_masks or not sample.discrete:
             return None
