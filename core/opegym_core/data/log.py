@@ -44,7 +44,8 @@ class LogInfo:
     """What a log says besides its rows.
 
     `notes` tell how a user's file was understood. `ordered` is False when the episodes are not
-    known to be in collection order.
+    known to be in collection order. `observations_declared` is False when the observation space
+    was read off the rows, so that other observations may exist.
     """
 
     observation_space: Space
@@ -56,6 +57,7 @@ class LogInfo:
     seed: int | None = None
     ordered: bool = True
     notes: tuple[str, ...] = ()
+    observations_declared: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -21,6 +21,8 @@ from opegym_core.files.atomic import atomic_write
 
 FORMAT_VERSION = 1
 METADATA_KEY = b"opegym"
+# A key of its own, since readers of version 1 refuse a field that they do not know.
+_DECLARED_KEY = b"opegym_observations_declared"
 # Parquet's own checksums leave out page headers and the footer, where damage changes values too.
 _CHECK_KEY, _BLANK_CHECK = b"opegym_crc32", b"crc32:00000000"
 _CHECK = re.compile(_CHECK_KEY + rb"..(crc32:[0-9a-f]{8})", re.DOTALL)
@@ -114,14 +116,16 @@ def to_arrow(log: Log) -> pa.Table:
             columns[name] = _plain(array if name in _OPTIONAL_BY_STEP else array[log.episode])
     if log.extras is not None:
         columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
-    text = json.dumps(info_to_json(info)).encode()
-    return pa.table(columns, metadata={METADATA_KEY: text})
+    metadata = {METADATA_KEY: info_to_json(info), _DECLARED_KEY: info.observations_declared}
+    return pa.table(columns, metadata={key: json.dumps(x) for key, x in metadata.items()})
 
 
 def info_to_json(info: LogInfo) -> dict[str, Any]:
+    fields = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
+    del fields["observations_declared"]
     return {
         "format_version": FORMAT_VERSION,
-        **{field.name: getattr(info, field.name) for field in dataclasses.fields(info)},
+        **fields,
         "observation_space": spaces.to_json(info.observation_space),
         "action_space": spaces.to_json(info.action_space),
     }
@@ -129,8 +133,13 @@ def info_to_json(info: LogInfo) -> dict[str, Any]:
 
 def stored_info(schema: pa.Schema) -> LogInfo | None:
     """Return the metadata that opegym wrote, or None for anybody else's table."""
-    text = (schema.metadata or {}).get(METADATA_KEY)
-    return None if text is None else info_from_json(text)
+    metadata = schema.metadata or {}
+    if METADATA_KEY not in metadata:
+        return None
+    info = info_from_json(metadata[METADATA_KEY])
+    if _DECLARED_KEY not in metadata:
+        return info
+    return dataclasses.replace(info, observations_declared=metadata[_DECLARED_KEY] == b"true")
 
 
 def info_from_json(text: str | bytes) -> LogInfo:
@@ -149,7 +158,7 @@ def info_from_json(text: str | bytes) -> LogInfo:
                     raise TypeError(f"{name} is {data[name]!r}")
             data["ordered"] = flag("ordered", data["ordered"])
             data["notes"] = tuple(map(str, data["notes"]))
-            return LogInfo(**data)
+            return LogInfo(**data, observations_declared=data["environment"] is not None)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise OpegymError(f"The log's metadata is damaged: {error!r}.") from error
     raise OpegymError(

@@ -82,6 +82,8 @@ def read(
         action_space, action = _actions(table, roles["action"], _labels("actions", actions))
 
     changes: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
+    if known is None:
+        changes["observations_declared"] = observations is not None or "observation" not in roles
     if horizon is not None:
         changes["horizon"] = whole_number("horizon", horizon, 1, limits.HORIZON)
     if reward_range is not None:
