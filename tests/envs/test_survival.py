@@ -71,6 +71,7 @@ def test_ctrl_c_loses_no_finished_episode(tmp_path):
         finally:
             process.kill()
     log = opegym.read_log(tmp_path / "run")
+    log = log if log.finished[-1] else log[:-1]
     assert_whole_and_in_order(log)
     assert len(log) - int((tmp_path / "run.count").read_text() or len(log)) in (0, 1)
 
@@ -145,8 +146,24 @@ def test_saved_episodes_leave_memory_and_vector_episodes_stay_whole(tmp_path, mo
     assert envs._tape.log.steps < 3000
     envs.close()
     log = opegym.read_log(tmp_path)
-    assert (len(log), log.finished.all()) == (ended, True)
+    assert log.finished.sum() == ended < len(log)
+    assert_same_rows(log, envs.log)
     assert not log.observation[log.first_rows].any()
+
+
+def test_a_running_episode_is_saved_once_even_if_it_goes_on(tmp_path):
+    env = opegym.RecordTrajectories(maintenance(), tmp_path)
+    opegym.collect(env, "uniform", 30)
+    env.reset(), env.step(0), env.close()
+    earlier, written = opegym.scan_log(tmp_path), shard_files(tmp_path)[-1].stat().st_ino
+    env.close()
+    assert (earlier.steps, shard_files(tmp_path)[-1].stat().st_ino) == (361, written)
+    for steps in (3, 8):
+        [env.step(0) for _ in range(steps)], env.close()
+        assert_same_rows(opegym.read_log(tmp_path), env.log)
+    assert env.log.finished.tolist() == [True] * 31
+    with pytest.raises(opegym.OpegymError, match="scan_log again"):
+        opegym.evaluate(earlier, "uniform")
 
 
 def test_a_full_disk_names_the_file_and_loses_nothing(tmp_path, monkeypatch):

@@ -31,11 +31,16 @@ class Part:
     paths: Sequence[Path]
     first_episode: int
     info: LogInfo
+    steps: int = 0
 
     def load(self) -> Log:
-        return dataclasses.replace(
-            concatenate([read_shard(path) for path in self.paths]), info=self.info
-        )
+        log = concatenate([read_shard(path) for path in self.paths])
+        if log.steps != self.steps:
+            raise OpegymError(
+                f"A shard in {self.paths[0].parent} has changed, as when a run resumes. "
+                "Call scan_log again."
+            )
+        return dataclasses.replace(log, info=self.info)
 
 
 class ShardedLog:
@@ -66,7 +71,7 @@ class ShardedLog:
                 rows = 0
             if steps:
                 self.parts[-1] = dataclasses.replace(
-                    self.parts[-1], paths=[*self.parts[-1].paths, shard]
+                    self.parts[-1], paths=[*self.parts[-1].paths, shard], steps=rows + steps
                 )
             rows, self.steps, self._episodes = (
                 rows + steps,

@@ -44,7 +44,7 @@ class Destination:
 
     def __init__(self, owner: object, tape: Tape, path: Path | None, overwrite: bool) -> None:
         self._tape, self._path, self._ours = tape, path, overwrite
-        self._saved_steps = 0
+        self._saved_steps = 0  # Of those that are still on the tape.
         self._shards: dict[int, Path] = {}
         if path is None:
             return
@@ -97,10 +97,23 @@ class Destination:
             else:
                 self._tape.hand_over_ended(self._save_shard)
 
+    def save_all(self) -> None:
+        """Save the running episodes too: they are the longer ones, so a log without them is biased.
+
+        They stay on the tape. If they go on, the next shard takes the place of theirs.
+        """
+        with self._tape.lock:
+            self.save()
+            if self._path is None or is_file(self._path):
+                return
+            if (running := self._tape.log).steps > self._saved_steps:
+                self._save_shard(running)
+                self._saved_steps = running.steps
+
     def close(self) -> None:
         if self._path is not None:
             self._stopped.set()
-        self.save()
+        self.save_all()
 
     def _save_shard(self, log: Log) -> None:
         from opegym_core.files.folders import new_shard
@@ -108,6 +121,7 @@ class Destination:
         assert self._path is not None
         # A save that was interrupted keeps its name, so doing it again repeats no episode.
         log.save(self._shards.setdefault(self._tape.handovers, new_shard(self._path)))
+        self._saved_steps = 0
 
     def _save_file(self, path: Path) -> None:
         if (log := self._tape.log).steps == self._saved_steps:

@@ -34,8 +34,8 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
     env : gymnasium.Env
         The environment, whose spaces must have a fixed size.
     path : str or path-like, optional
-        A folder, to which finished episodes are added every few seconds and on `close`, or a name
-        that ends in .parquet for one file. By default the record stays in memory.
+        A folder, to which finished episodes are added every few seconds and the rest on `close`, or
+        a name that ends in .parquet for one file. By default the record stays in memory.
     overwrite : bool, default False
         Whether an existing file may be replaced.
 
@@ -151,8 +151,8 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
     envs : gymnasium.vector.VectorEnv
         The environments, whose spaces must have a fixed size.
     path : str or path-like, optional
-        A folder, to which finished episodes are added every few seconds and on `close`, or a name
-        that ends in .parquet for one file. By default the record stays in memory.
+        A folder, to which finished episodes are added every few seconds and the rest on `close`, or
+        a name that ends in .parquet for one file. By default the record stays in memory.
     overwrite : bool, default False
         Whether an existing file may be replaced.
 
