@@ -135,7 +135,7 @@ class RecordCallback(BaseCallback):
         if self._tap is not None:
             normalizer: Any = self.model.get_vec_normalize_env()
             normalizer.venv = self._tap.venv
-        self._destination.save()
+        self._destination.save_all()
 
     def _values(self, batch: Any) -> list[Any]:
         return self._info.observation_space.unstack(
