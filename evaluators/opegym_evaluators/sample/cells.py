@@ -78,7 +78,9 @@ class Cells:
     """Each row's state, action and outcome.
 
     An outcome is the next state, `states` for an ending, or UNKNOWN. An ending at the horizon
-    is UNKNOWN: it is the clock, and says nothing of the dynamics.
+    is UNKNOWN: it is the clock, and says nothing of the dynamics. So is that of the `cut` rows,
+    whose episodes went on to a state that the log omits. They still show that no ending came, so
+    a model that leaves them out ends episodes too soon.
     """
 
     def __init__(self, log: Log, numbering: Numbering, horizon: int | None) -> None:
@@ -92,6 +94,7 @@ class Cells:
         last[continues] = numbers[log.steps :]
         self.outcome = np.roll(self.state, -1)
         self.outcome[log.last_rows] = last
+        self.cut = log.last_rows[(last == UNKNOWN) & (log.lengths != horizon)]
 
     @cached_property
     def pair(self) -> IntArray:

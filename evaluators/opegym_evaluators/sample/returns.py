@@ -1,5 +1,7 @@
 """The returns that are possible, and the logger's own."""
 
+from functools import cached_property
+
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray
@@ -29,10 +31,18 @@ class ReturnRange:
 
     def remaining(self, step: Array) -> tuple[FloatArray, FloatArray]:
         """Return the least and most that can be earned from each step on, discounted to that step."""
-        (low, high), gamma = self.rewards, self._gamma
-        left = np.maximum(self.steps - step, 1)
         if self._sample.census.pays_only_at_the_end:
-            return np.full(left.shape, min(low, 0.0)), np.full(left.shape, max(high, 0.0))
+            low, high = self.rewards
+            return np.full(step.shape, min(low, 0.0)), np.full(step.shape, max(high, 0.0))
+        return self._over(np.maximum(self.steps - step, 1))
+
+    @cached_property
+    def extremes(self) -> FloatArray:
+        """`remaining` as two rows if any step may pay, with a last column of zeros."""
+        return np.column_stack([self._over(np.arange(self.steps, 0, -1)), np.zeros(2)])
+
+    def _over(self, left: Array) -> tuple[FloatArray, FloatArray]:
+        (low, high), gamma = self.rewards, self._gamma
         span = left if gamma == 1 else (1 - gamma**left) / (1 - gamma)
         # The target may end episodes sooner than the logger ever did.
         return np.minimum(low, low * span), np.maximum(high, high * span)
@@ -44,9 +54,26 @@ class ReturnRange:
         if not self.is_declared:
             found.append(f"Rewards stay within the observed range, {self.rewards}.")
         if self._sample.census.pays_only_at_the_end:
-            found.append("Only an episode's last step pays, as in the log.")
-        elif self._sample.horizon is None:
-            found.append(f"No episode outlasts the longest in the log, {self.steps:,} steps.")
+            return (*found, "Only an episode's last step pays, as in the log.")
+        return (*found, *self._assumed_horizon)
+
+    @property
+    def _assumed_horizon(self) -> tuple[str, ...]:
+        if self._sample.info.horizon is not None:
+            return ()
+        steps = f"{self.steps:,} step{'s' * (self.steps > 1)}"
+        return (f"No episode outlasts the longest in the log, {steps}.",)
+
+    @property
+    def assumes_of_episodes(self) -> tuple[str, ...]:
+        """What a bound that follows the logged episodes to their ends takes on trust."""
+        found = [*self._assumed_horizon]
+        if self._sample.ends_early:
+            found.append("An episode that the log shows as ended was not merely cut off.")
+        if self.steps > 1:
+            found.append(
+                "No episode was left out of the log for how it went, or for still running."
+            )
         return tuple(found)
 
 
