@@ -82,7 +82,7 @@ class CountedModel:
         self.shape = (1 if pooled else sample.census.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
-        moves, starts = sample.shared_sum(_moves_and_starts, pooled, folds)
+        moves, starts, cuts = sample.shared_sum(_moves_and_starts, pooled, folds)
         kept = moves.keys[0] != left_out
         _, step, pair, outcome, count, reward = (x[kept] for x in (*moves.keys, *moves.sums))
         cell, moved = step * states * actions + pair, outcome != UNKNOWN
@@ -91,8 +91,14 @@ class CountedModel:
         self.origin, self.destination = np.divmod(self.keys, states + 1)
         self.visits = totals(cell, count, self.size)
         self.mean_reward = ratio(totals(cell, reward, self.size), self.visits)
-        self.departures = totals(cell[moved], count[moved], self.size)
-        self.chance = totals(move, count[moved], 0) / self.departures[self.origin]
+        seen, running = totals(move, count[moved], 0), self.destination < states
+        onward = totals(self.origin, seen * running, self.size)
+        cut = totals(cuts.keys[1], cuts.counts * (cuts.keys[0] != left_out), self.size)
+        #: The rows that each row of a move stands for. A cut row went on as its cell's others did.
+        self.stands_for = 1 + running * ratio(cut, onward)[self.origin]
+        self.departures = totals(self.origin, seen * self.stands_for, self.size)
+        self.departures[(cut > 0) & (onward == 0)] = 0
+        self.chance = ratio(seen * self.stands_for, self.departures[self.origin])
         first = totals(starts.keys[1], starts.counts * (starts.keys[0] != left_out), states)
         self.start = ratio(first, first.sum())
         self.cache: dict[Any, CountedStep] = {}
@@ -134,8 +140,12 @@ class CountedModel:
 counted_model = cached(CountedModel)
 
 
-def _moves_and_starts(part: Sample, pooled: bool, folds: Folds) -> tuple[Tally, Tally]:
-    """Tally rewards by (fold, step or 0, pair, outcome), and episodes by (fold, first state)."""
+def _moves_and_starts(part: Sample, pooled: bool, folds: Folds) -> tuple[Tally, Tally, Tally]:
+    """Tally rewards by (fold, step or 0, pair, outcome), episodes by (fold, first state), and cut
+    rows by (fold, cell).
+    """
     log, cells, fold = part.log, part.cells, part.units.folds(*folds)
     keys = (fold[log.episode], log.step * (not pooled), cells.pair, cells.outcome)
-    return Tally.of(keys, log.reward), Tally.of((fold, cells.state[log.first_rows]))
+    cut_fold, layer, pair = (key[cells.cut] for key in keys[:3])
+    cuts = Tally.of((cut_fold, layer * cells.states * cells.actions + pair))
+    return Tally.of(keys, log.reward), Tally.of((fold, cells.state[log.first_rows])), cuts

@@ -113,12 +113,17 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
         flows = by_memory[:, model.origin[counts.moves] - counts.cells.start]
         worth[counts.moves] += (flows * ahead[:, model.destination[counts.moves]]).sum(axis=0)
     worth -= totals(model.origin, worth * model.chance, model.size)[model.origin]
+    # A cut row is worth the mean of its cell's moves to a state, so those rows count for more.
+    onward = model.chance * (model.destination < model.states)
+    if_cut = ratio(*(totals(model.origin, onward * x, model.size) for x in (worth, 1)))
+    worth += (model.stands_for - 1) * (worth - if_cut[model.origin])
     first_values = rollout.values[0].v[0]
     influence, cell_variance = question.sample.sum_over_parts(
         _summed_errors,
         model,
         ratio(occupancy, model.visits),
-        worth / model.departures[model.origin],
+        ratio(worth, model.departures[model.origin]),
+        ratio(if_cut, model.departures),
         (first_values - model.start @ first_values) / question.sample.episodes,
     )
     return Errors(influence, cell_variance, ratio(swing / 2, model.visits) ** 2)
@@ -129,6 +134,7 @@ def _summed_errors(
     model: CountedModel,
     by_reward: FloatArray,
     by_move: FloatArray,
+    by_cut: FloatArray,
     by_start: FloatArray,
 ) -> tuple[FloatArray, FloatArray]:
     log, cells, cell = part.log, part.cells, model.cells_of(part)
@@ -136,5 +142,6 @@ def _summed_errors(
     move = places(model.keys, (cell * (cells.states + 1) + cells.outcome)[moved])
     by_row = by_reward[cell] * (log.reward - model.mean_reward[cell])
     by_row[moved] += by_move[move]
+    by_row[cells.cut] += by_cut[cell[cells.cut]]
     by_episode = np.add.reduceat(by_row, log.first_rows) + by_start[cells.state[log.first_rows]]
     return part.units.terms(by_episode), totals(cell, by_row**2, model.size)
