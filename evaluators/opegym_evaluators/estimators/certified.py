@@ -5,6 +5,7 @@ from opegym_evaluators.checks.assumptions import no_confounding, observed_state
 from opegym_evaluators.checks.visits import allowed_for_cells
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.per_step import per_step_model
+from opegym_evaluators.fits.support import MOST_UNCOVERED
 from opegym_evaluators.intervals.certified import pointwise_bound, pointwise_work, uniform_bound
 from opegym_evaluators.results import Score
 from opegym_evaluators.sample import Question
@@ -24,14 +25,17 @@ def estimate_certified(question: Question) -> Score:
             "'certified' needs the range that rewards can take: pass reward_range=(low, high). "
             "'adaptive' works without it."
         )
-    if question.sample.horizon is None:
+    if not _has_horizon(question):
         raise NotApplicableError(
-            "'certified' needs a horizon: pass horizon= to read_log, or use 'adaptive'."
+            "'certified' needs a horizon, and the log does not show how long the target's episodes "
+            "can last. Pass horizon= to read_log, give the environment a time limit, or use 'adaptive'."
         )
     model, delta = per_step_model(question), 1 - question.options.level
-    assumes = [f"Rewards lie in {returns.rewards}."]
-    if not question.sample.ends_early:
-        assumes.append("Only the horizon ends an episode.")
+    assumes = [f"Rewards lie in {returns.rewards}.", *returns.assumes_of_episodes]
+    if not model.knows_all_states:
+        assumes.append(
+            "Episodes start in, and the logged actions lead to, only observations that the log shows."
+        )
     if question.options.learned or pointwise_work(question) > _MOST_POINTWISE_WORK:
         bounds = {"uniform_bound": uniform_bound(model, delta)}
     else:
@@ -45,6 +49,21 @@ def estimate_certified(question: Question) -> Score:
         assumes=tuple(assumes),
         diagnostics={**bounds, "unvisited_mass": model.unvisited_mass},
     )
+
+
+def _has_horizon(question: Question) -> bool:
+    """Whether a horizon is declared, or the log's own can be listed as an assumption.
+
+    Episodes of one length may be the logger's doing. Unless they are marked as truncated or have
+    one step, that length says nothing of a target that leaves the log.
+    """
+    sample = question.sample
+    if sample.horizon is None:
+        return False
+    truncated = sample.census.by_length[-1, 2] > 0
+    if sample.info.horizon is not None or truncated or sample.horizon == 1:
+        return True
+    return per_step_model(question).unvisited_mass <= MOST_UNCOVERED
 
 
 CERTIFIED = Method(

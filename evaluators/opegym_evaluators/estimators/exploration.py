@@ -14,6 +14,8 @@ from opegym_evaluators.sample import Question
 class Exploration:
     """The paper's quantities, with counts from the log in place of the loggers' occupancies.
 
+    - `value` is the paper's estimate, in which an unvisited cell ends the episode and pays 0, or the
+      possible reward nearest 0. `unvisited_mass` is the target's chance of reaching one.
     - `d_m` is the least share of episodes in any visited cell, and `mean_d_m` (d̄_m) in any cell.
     - `first_n` is the least count, and `first_n_value` the estimate from only that many visits
       to each cell. That count depends on the data, so those visits need not be independent.
@@ -48,10 +50,12 @@ def explore(question: Question) -> Exploration:
     order = np.argsort(model.cell, kind="stable")
     visit_number = np.arange(len(order)) - (np.cumsum(visits) - visits.ravel())[model.cell[order]]
     early = np.zeros(question.log.steps, dtype=bool)
-    early[np.flatnonzero(model.rows)[order[visit_number < least]]] = True
+    early[order[visit_number < least]] = True
     confidence = ratio(np.log([visits.size * episodes / (1 - question.options.level)]), visits)
-    next_variance = model.cell_variances(model.values[model.step + 1, model.outcome])
-    half_range = horizon * (model.high - model.low) / 2
+    next_variance = model.cell_variances(model.next_values)
+    half_range = (
+        horizon * float(np.ptp([model.low, model.high] + [0] * question.sample.ends_early)) / 2
+    )
     return Exploration(
         visits=visits,
         value=model.value,

@@ -1,5 +1,6 @@
 """The per-step plug-in of Madhow, Qiao, Yin and Wang, in dense tables over the declared states."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -17,49 +18,51 @@ from opegym_evaluators.sample import UNKNOWN, Question, cached
 class PerStepModel:
     """Tables by (step, state, action). Values are discounted to step 0.
 
-    If episodes end early, one more next state stands for the ending, and is worth 0. An unvisited
-    cell pays the middle of the reward range and moves uniformly.
+    One more outcome stands for an ending, which is worth 0 and which any action may bring. An
+    unvisited cell pays the reward nearest 0 and ends the episode. A `cut` row goes on as its cell's
+    other rows do, or uniformly if none does.
     """
 
     def __init__(self, question: Question, rows: BoolArray | None = None) -> None:
         log, cells, policy = question.log, question.sample.cells, question.target.policy
         if not isinstance(policy, Policy) or policy.has_memory or policy.obeys_masks:
             raise NotApplicableError("This needs a target without memory or masks. Use 'adaptive'.")
-        self.states = spaces.size(log.info.observation_space)
-        self.outcomes = self.states + question.sample.ends_early
-        self.shape = (question.returns.steps, self.states, cells.actions)
+        self.states, steps = spaces.size(log.info.observation_space), question.returns.steps
+        self.outcomes = self.states + 1
+        self.shape = (steps, self.states, cells.actions)
         entries = np.prod(self.shape, dtype=float) * self.outcomes
         limits.check_table("The per-step model", entries, "Use 'adaptive'.")
         self._tables = tables = TabulatedPolicy(
             policy, log.info.observation_space, log.info.action_space
         )
-        self.policy = np.array(
-            [tables.at(step).probabilities[0] for step in range(question.returns.steps)]
-        )
-        self.discount = question.gamma ** np.arange(question.returns.steps)
-        low, high = question.returns.rewards
-        if question.sample.ends_early:
-            low, high = min(low, 0), max(high, 0)
-        self.low, self.high = low, high
+        self.policy = np.array([tables.at(step).probabilities[0] for step in range(steps)])
+        self.discount = question.gamma ** np.arange(steps)
+        self.low, self.high = question.returns.rewards
+        #: The least and most that can be earned from each step on, whatever the states.
+        self.extremes = question.returns.extremes * np.append(self.discount, 0)
+        self.knows_all_states = log.info.observations_declared
 
+        rows = np.ones(log.steps, dtype=bool) if rows is None else rows
+        self.step, self.reward = log.step[rows], log.reward[rows]
+        state = cells.index[cells.state[rows]]
+        self.cell = (self.step * self.states + state) * cells.actions + cells.action[rows]
         # Nothing follows the horizon, so any outcome serves there.
-        usable = (cells.outcome != UNKNOWN) | (log.step == question.returns.steps - 1)
-        self.rows = usable if rows is None else usable & rows
-        self.step, self.reward = log.step[self.rows], log.reward[self.rows]
-        state = cells.index[cells.state[self.rows]]
-        self.cell = (self.step * self.states + state) * cells.actions + cells.action[self.rows]
-        self.outcome = np.append(cells.index, self.outcomes - 1)[cells.outcome[self.rows]]
-        move = self.cell * self.outcomes + self.outcome
+        self._is_cut = (cells.outcome[rows] == UNKNOWN) & (self.step < steps - 1)
+        self._outcome = np.append(cells.index, self.states)[cells.outcome[rows]]
+        move = (self.cell * self.outcomes + self._outcome)[~self._is_cut]
         self.moves = np.bincount(move, minlength=int(entries)).reshape(*self.shape, -1)
-        self.visits = self.moves.sum(axis=-1)
-        self.starts = np.bincount(cells.index[cells.state[log.first_rows]], minlength=self.outcomes)
+        self.visits = np.bincount(self.cell, minlength=math.prod(self.shape)).reshape(self.shape)
+        self.cut = self.visits - self.moves.sum(axis=-1)
+        self.starts = np.bincount(cells.index[cells.state[log.first_rows]], minlength=self.states)
         self.start = self.starts / len(log)
-        visits, middle = self.visits[..., None], (self.low + self.high) / 2
-        self.mean_reward = np.where(self.visits > 0, self.cell_means(self.reward), middle)
-        self._chances = np.where(visits > 0, ratio(self.moves, visits), 1 / self.outcomes)
+        nothing = np.clip(0, self.low, self.high)
+        self.mean_reward = np.where(self.visits > 0, self.cell_means(self.reward), nothing)
+        onward = self.moves[..., :-1].sum(axis=-1, keepdims=True)
+        self._onward = np.where(onward > 0, ratio(self.moves[..., :-1], onward), 1 / self.states)
+        self._goes_on = ratio(self.visits - self.moves[..., -1], self.visits)
 
     def at(self, step: int) -> Dynamics:
-        running = self._chances[step].reshape(-1, self.outcomes)[:, : self.states]
+        running = (self._goes_on[step, ..., None] * self._onward[step]).reshape(-1, self.states)
         return Dynamics(self.discount[step] * self.mean_reward[step], running)
 
     def cell_means(self, values: FloatArray) -> FloatArray:
@@ -79,17 +82,23 @@ class PerStepModel:
 
     @property
     def value(self) -> float:
-        return float(self.start @ self.values[0])
+        return float(self.start @ self.values[0, :-1])
 
     @property
     def start_variance(self) -> float:
-        return float(self.start @ (self.values[0] - self.value) ** 2)
+        return float(self.start @ (self.values[0, :-1] - self.value) ** 2)
+
+    @cached_property
+    def next_values(self) -> FloatArray:
+        """Each row's V(s′)."""
+        if_cut = np.einsum("tsan,tn->tsa", self._onward, self.values[1:, :-1]).ravel()[self.cell]
+        return np.asarray(np.where(self._is_cut, if_cut, self.values[self.step + 1, self._outcome]))
 
     @cached_property
     def outcome_variance(self) -> FloatArray:
         """Each cell's variance of r + V(s′)."""
         paid = self.discount[self.step] * self.reward
-        return self.cell_variances(paid + self.values[self.step + 1, self.outcome])
+        return self.cell_variances(paid + self.next_values)
 
     def occupancy(self, mass: FloatArray, first_step: int = 0) -> FloatArray:
         """Return the target's (start, step, state, action) probabilities from rows of state masses."""

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray
+from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.data import spaces
 from opegym_evaluators.fits.per_step import PerStepModel
 from opegym_evaluators.intervals import concentration
@@ -26,13 +26,18 @@ def uniform_bound(model: PerStepModel, delta: float) -> Interval:
     def upper(sign: int) -> float:
         ceiling = max(sign * model.low, sign * model.high)
         best = np.minimum(sign * model.mean_reward + radius, ceiling)
+        anything = (sign * model.extremes).max(axis=0)
         value = np.zeros(model.outcomes)
         for step in reversed(range(model.shape[0])):
-            moves = model.moves[step].reshape(-1, model.outcomes)
-            ahead = concentration.greatest_mean(moves, value, delta)
+            moves, cut = model.moves[step].reshape(-1, model.outcomes), model.cut[step].ravel()
+            to_best_state = np.eye(1, model.outcomes, int(value[:-1].argmax()))
+            moves = moves + cut[:, None] * to_best_state
+            ahead = concentration.greatest_mean(moves, value, delta, guessed=cut > 0)
+            if not model.knows_all_states:
+                ahead[model.visits[step].ravel() == 0] = max(anything[step + 1], 0)
             q = model.discount[step] * best[step] + ahead.reshape(model.shape[1:])
-            value[: model.states] = (model.policy[step] * q).sum(axis=1)
-        return float(concentration.greatest_mean(model.starts[None], value, delta)[0])
+            value[:-1] = (model.policy[step] * q).sum(axis=1)
+        return float(concentration.greatest_mean(model.starts[None], value[:-1], delta)[0])
 
     return Interval(-upper(-1), upper(1))
 
@@ -41,29 +46,46 @@ def pointwise_bound(model: PerStepModel, delta: float) -> Interval:
     """Holds for a target fixed before the log was collected. Works in half-ranges of the reward."""
     unit, horizon = (model.high - model.low) / 2, model.shape[0]
     errors, wealth = np.zeros((0, len(GRID) - 1)), np.zeros((0, len(GRID) - 1))
-    value_error = value_span = 0.0
+    # Bounds on the spans of V − V̂ and of V at the next step: over states, then with the ending.
+    value_error, value_span = np.zeros((2, 2))
 
-    def prepare(count: Array, bound: float, variance: FloatArray) -> None:
+    def prepare(count: Array, bound: float, deviation: FloatArray, unseen: FloatArray) -> None:
+        """Add cells, whose error may exceed what the bets see by `unseen`."""
         nonlocal errors, wealth
-        deviation = np.minimum(bound / 2, np.sqrt(variance) / unit + value_error / 2)
-        grid = bound * GRID
+        grid, deviation = bound * GRID, np.minimum(bound / 2, deviation)
         added = concentration.log_wealth(count, bound, deviation, grid[:-1], grid[1:])
-        errors = np.vstack([np.tile(grid[1:], (len(count), 1)), errors])
+        errors = np.vstack([grid[1:] + unseen[:, None], errors])
         wealth = np.vstack([added, wealth])
 
-    used = model.policy > 0
-    first, second = np.array([*itertools.combinations(range(model.outcomes), 2)] or [(0, 0)]).T
+    used, values = model.policy > 0, model.values / unit
+    least, most = model.extremes / unit
+    widest = np.array([most - least, np.maximum(most, 0) - np.minimum(least, 0)]).T
+    first, second = np.array([*itertools.combinations(range(model.outcomes), 2)]).T
     for step in reversed(range(horizon)):
-        bound = 2 * model.discount[step] + value_span
+        bound = 2 * model.discount[step] + value_span[1]
         if bound * CELL_BETS.min() >= 1:
             return _EVERYTHING
-        prepare(model.visits[step][used[step]], bound, model.outcome_variance[step][used[step]])
+        count, cut, variance = (
+            x[step][used[step]] for x in (model.visits, model.cut, model.outcome_variance)
+        )
+        # A cut row's real next state may be worth more or less than the one imputed.
+        share = ratio(cut, count)
+        deviation = np.sqrt(variance) / unit + value_error[1] / 2 + np.sqrt(share) * value_span[0]
+        unseen = share * value_span[0]
+        if not model.knows_all_states:
+            unseen[count == 0] = widest[step + 1, 1] - value_span[1]
+        prepare(count, bound, deviation, unseen)
         occupancy = model.occupancy(np.eye(model.outcomes), step)[:, step:][:, used[step:]]
         differences = occupancy[first] - occupancy[second]
         budget = math.log(2 * horizon / delta)
-        value_error = float(concentration.greatest_sum(differences, errors, wealth, budget).max())
-        value_span = min(bound, float(np.ptp(model.values[step])) / unit + value_error)
-    prepare(np.array([model.starts.sum()]), value_span, np.array([model.start_variance]))
+        by_pair = concentration.greatest_sum(differences, errors, wealth, budget)
+        value_error = np.array([by_pair[second < model.states].max(initial=0), by_pair.max()])
+        fitted_span = np.array([np.ptp(values[step, :-1]), np.ptp(values[step])])
+        value_span = np.minimum(widest[step], fitted_span + value_error)
+    deviation = np.sqrt([model.start_variance]) / unit + value_error[0] / 2
+    if value_span[0] * CELL_BETS.min() >= 1:
+        return _EVERYTHING
+    prepare(np.array([model.starts.sum()]), value_span[0], deviation, np.zeros(1))
     weights = np.append(1, model.target_occupancy[used])
     error = concentration.greatest_sum(weights[None], errors, wealth, math.log(2 / delta))[0]
     return around(model.value, unit * error)

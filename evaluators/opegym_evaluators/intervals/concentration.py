@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, ratio
 
 _REWARD_BETS = 2.0 ** -np.arange(1, 9)
 CELL_BETS = 2.0 ** -np.arange(2, 10)
@@ -59,13 +59,22 @@ def log_mixture(counts: Array) -> FloatArray:
     return np.asarray(gammaln(counts + 0.5).sum(axis=-1) + whole)
 
 
-def greatest_mean(counts: Array, values: FloatArray, delta: float) -> FloatArray:
-    """Return, for each row of counts, the most that `values` can average in its confidence set."""
+def greatest_mean(
+    counts: Array, values: FloatArray, delta: float, guessed: BoolArray | bool = False
+) -> FloatArray:
+    """Return, for each row of counts, the most that `values` can average in its confidence set.
+
+    A row whose counts are partly `guessed` gets the largest radius that any counts could have,
+    which is that of one outcome alone.
+    """
     total, span = counts.sum(axis=1), float(np.ptp(values))
     if span == 0:
         return np.full(len(counts), values[0])
     shares, gaps = ratio(counts, total[:, None]), (values.max() - values) / span
-    radius = ratio(xlogy(counts, shares).sum(axis=1) - log_mixture(counts) - np.log(delta), total)
+    regret = xlogy(counts, shares).sum(axis=1) - log_mixture(counts)
+    if np.any(guessed):
+        regret = np.where(guessed, -log_mixture(total[:, None] * np.eye(1, len(values))), regret)
+    radius = ratio(regret - np.log(delta), total)
 
     def dual(log_excess: FloatArray) -> FloatArray:
         excess = np.exp(log_excess)
