@@ -11,7 +11,7 @@ from opegym_evaluators.sample import Question, Visits, cached, count_visits, ent
 #: Up to this share of the target's episodes may leave the log, and a wider interval allows for them.
 MOST_UNCOVERED = 0.05
 MOST_UNCOVERED_FOR_BOUNDS = 0.01
-_NEVER = 0.01  # A fitted propensity below this stands for an action that the logger avoids.
+NEVER = 0.01  # A fitted propensity below this stands for an action that the logger avoids.
 
 
 @cached
@@ -30,7 +30,7 @@ def _uncovered(part: Question, propensities: Propensities, visits: Visits | None
     if isinstance(propensities, Recorded) and part.sample.census.propensities == (1, 1):
         leaving = 1 - part.target.taken
     elif isinstance(propensities, Fitted):
-        leaving = (part.target.probabilities * (propensities.probabilities < _NEVER)).sum(axis=1)
+        leaving = (part.target.probabilities * (propensities.probabilities < NEVER)).sum(axis=1)
     elif visits is not None:
         leaving = _mass_on_shunned_actions(part, visits)
     else:
