@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core.arrays import IntArray
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
+from opegym_core.policies.base import Policy
 from opegym_evaluators.checks.bounds import limited_confounding
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.intervals.resampling import bootstrap
@@ -27,7 +28,8 @@ def estimate_bounds(question: Question) -> Score:
     if question.log.info.action_space.counts is None:
         raise NotApplicableError("Bounds need discrete actions. Record densities and use 'wpdis'.")
     odds_ratio, kind = question.options.odds_ratio, question.options.confounder
-    sensitivity, assumes = Sensitivity(question), list(question.returns.assumes)
+    sensitivity = Sensitivity(question)
+    assumes = [*question.returns.assumes, *question.returns.assumes_of_episodes]
     bounds: dict[str, Bound] = {"assumption_free": sensitivity.assumption_free}
     diagnostics: dict[str, Any] = {}
     if (bound := sensitivity.bound(kind)) is not None:
@@ -40,11 +42,15 @@ def estimate_bounds(question: Question) -> Score:
             assumes.append(
                 f"What the logger saw in secret changed its odds of any action at most {odds_ratio:g}-fold."
             )
-            assumes += ["The confounder is drawn afresh at each step."] * (kind == "memoryless")
+            if kind == "memoryless":
+                assumes.append("The confounder is drawn afresh at each step.")
+                assumes.append("Apart from the confounder, the observation is the whole state.")
+            elif not isinstance(question.target.policy, Policy):
+                assumes.append("The logger tries every action that the target takes.")
     widened = []
     for name, each in bounds.items():
         diagnostics[f"{name}_bound"] = ends = sensitivity.both_ends(each, odds_ratio or 1)
-        widened.append(_with_sampling_error(question, sensitivity, each, ends))
+        widened.append(_with_sampling_error(question, sensitivity, name, each, ends))
     advice = "Record propensities for a value."
     if odds_ratio is None:
         advice = "Give odds_ratio= to limit the confounding and narrow it."
@@ -59,19 +65,29 @@ def estimate_bounds(question: Question) -> Score:
 
 
 def _with_sampling_error(
-    question: Question, sensitivity: Sensitivity, bound: Bound, ends: Interval
+    question: Question, sensitivity: Sensitivity, kind: str, bound: Bound, ends: Interval
 ) -> Interval:
     def resampled_ends(counts: IntArray) -> Interval:
-        weight = counts[question.log.finished].astype(np.float64)
-        if not weight.any():
-            return question.returns.possible
-        return sensitivity.both_ends(bound, question.options.odds_ratio or 1, weight)
+        odds_ratio = question.options.odds_ratio or 1
+        return sensitivity.both_ends(bound, odds_ratio, counts.astype(np.float64))
 
     deviation = bootstrap(question, resampled_ends, _RESAMPLES).std(axis=0)
-    # One episode's worth of the range stands for outcomes that no resample can show.
-    spread = np.hypot(deviation, question.returns.possible.width / len(sensitivity.log))
-    below, above = ndtri((1 + question.options.level) / 2) * spread
+    seen = ndtri((1 + question.options.level) / 2) * deviation
+    below, above = np.hypot(seen, _unseen(question, sensitivity.episode_shares(kind)))
     return Interval(ends.low - below, ends.high + above)
+
+
+def _unseen(question: Question, episode_shares: FloatArray) -> float:
+    """Return the room for outcomes that no resample can show, at the step that needs the most.
+
+    An outcome of chance ln(2/δ) / n may be absent from the n episodes that carry a step, and it
+    could change all that follows.
+    """
+    steps = np.arange(len(episode_shares))
+    shares = np.maximum(episode_shares, 1 / len(question.log))
+    rare = np.minimum(math.log(2 / (1 - question.options.level)) * shares, 1)
+    least, most = question.returns.remaining(steps)
+    return float((rare * question.gamma**steps * (most - least)).max())
 
 
 _OPTIONS = ("odds_ratio", "confounder", "propensity_model", "folds")

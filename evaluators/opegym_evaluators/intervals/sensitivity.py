@@ -14,32 +14,34 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.fits.propensities import Counted, estimated_source, fit_propensities
-from opegym_evaluators.fits.support import MOST_UNCOVERED_FOR_BOUNDS, uncovered_share
+from opegym_core.policies.base import Policy
+from opegym_evaluators.fits.propensities import Counted, Fitted, estimated_source, fit_propensities
+from opegym_evaluators.fits.support import MOST_UNCOVERED_FOR_BOUNDS, NEVER, uncovered_share
 from opegym_evaluators.fits.weights import log_products, plain_weights
 from opegym_evaluators.results import Interval
-from opegym_evaluators.sample import UNKNOWN, Question, entries
+from opegym_evaluators.sample import UNKNOWN, Question, count_visits, entries
 
 Bound = Callable[[float, int, FloatArray], float]
 LARGEST_ODDS_RATIO = 1000.0
 
 
 class Sensitivity:
-    """The finished episodes of a log. One that ends early stays in a state that pays 0."""
+    """An episode that ends stays in a state that pays 0, and any action may end one.
+
+    Where the log stops showing what the target would meet, because an episode is unfinished or
+    the logger never tried an action, the rest of the episode earns the least that it could.
+    """
 
     def __init__(self, question: Question) -> None:
-        whole, finished = question.log, question.log.finished
-        self._question = question
+        self._question, self.log = question, question.log
         self._logger = fit_propensities(question, estimated_source(question.sample))
-        self._rows = slice(None) if finished.all() else finished[whole.episode]
-        self.log = whole if finished.all() else whole[finished]
         self.ones = np.ones(len(self.log))
-        self._taken = question.target.taken[self._rows]
+        self._taken = question.target.taken
         low, high = question.returns.rewards
-        early = question.sample.ends_early
-        self._floor = {1: min(low, 0) if early else low, -1: min(-high, 0) if early else -high}
+        self._floor = {1: low, -1: -high}
+        self._worst = {1: question.returns.extremes[0], -1: -question.returns.extremes[1]}
         self._steps = question.returns.steps
-        self._discount = question.gamma ** np.arange(self._steps)
+        self._discount = question.gamma ** np.arange(self._steps + 1)
 
     def bound(self, kind: str) -> Bound | None:
         """Return the bound of this kind. The persistent one needs the logger to try the target's actions."""
@@ -51,11 +53,11 @@ class Sensitivity:
     def _propensities(self, weight: FloatArray) -> FloatArray:
         logger, sample = self._logger, self._question.sample
         if isinstance(logger, Counted):
-            entry = entries(sample, logger.visits)[self._rows]
+            entry = entries(sample, logger.visits)
             logger = Counted(
                 logger.visits, totals(entry, weight[self.log.episode], len(logger.counts))
             )
-        return logger.on_rows(sample)[self._rows]
+        return logger.on_rows(sample)
 
     @cached_property
     def _by_step(self) -> list[IntArray]:
@@ -65,47 +67,80 @@ class Sensitivity:
 
     def assumption_free(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Episodes that stray from the target could have earned anything from then on."""
-        earned, strayed = self._agreement
-        return float(weight @ (sign * earned + strayed * self._floor[sign]) / weight.sum())
+        return float(weight @ self._until_straying[sign] / weight.sum())
 
     @cached_property
-    def _agreement(self) -> tuple[FloatArray, FloatArray]:
-        """By episode: what the target would have earned with it, and the discounted steps apart."""
+    def _until_straying(self) -> dict[int, FloatArray]:
+        """By episode: what the target would have earned with it, and then the least that it could."""
         log = self.log
         agreeing = plain_weights(log_products(log, self._taken))
-        discounted = agreeing * self._discount[log.step]
-        left = np.cumsum(self._discount[::-1])[::-1]
-        after_end = agreeing[log.last_rows] * np.append(left, 0)[log.lengths]
-        earned = np.add.reduceat(discounted * log.reward, log.first_rows)
-        together = np.add.reduceat(discounted, log.first_rows)
-        return earned, left[0] - together - after_end
+        straying = self._on_arrival(agreeing, self.ones) - agreeing
+        found = {}
+        for sign, worst in self._worst.items():
+            by_row = agreeing * sign * log.reward + straying * worst[log.step]
+            unfinished = ~log.finished * (self._discount * worst)[log.lengths]
+            found[sign] = np.add.reduceat(self._discount[log.step] * by_row, log.first_rows)
+            found[sign] += agreeing[log.last_rows] * unfinished
+        return found
+
+    def _on_arrival(self, weights: FloatArray, first: FloatArray) -> FloatArray:
+        """Return each row's weight before its action."""
+        before = np.roll(weights, 1)
+        before[self.log.first_rows] = first
+        return before
+
+    @cached_property
+    def _coverage(self) -> tuple[FloatArray, FloatArray]:
+        """By row: the target's chance of the logged action, and of those that the logger never tries."""
+        target, logger, untried = self._question.target, self._logger, np.zeros(self.log.steps)
+        if not isinstance(target.policy, Policy):
+            return self._taken, untried
+        sample = self._question.sample
+        if isinstance(logger, Fitted):
+            untried = (target.probabilities * (logger.probabilities < NEVER)).sum(axis=1)
+            return self._taken * (logger.on_rows(sample) >= NEVER), untried
+        visits, actions = count_visits(sample), sample.numbering.actions
+        situation = visits.situation[entries(sample, visits)]
+        tried = visits.situation * actions + visits.action
+        for rows, chances in target.probability_blocks():
+            wanted = situation[rows, None] * actions + np.arange(actions)
+            untried[rows] = (chances * ~np.isin(wanted, tried)).sum(axis=1)
+        return self._taken, untried
+
+    def _weights(
+        self, factor: float, p: FloatArray, weight: FloatArray
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return each row's weight if the odds against its action are `factor` times the logged ones.
+
+        Also return, by step, the weight that has ended and the weight that the log has lost.
+        """
+        log, (taken, untried) = self.log, self._coverage
+        rows = plain_weights(log_products(log, taken * (1 + (1 / p - 1) * factor)))
+        rows *= weight[log.episode]
+        last, size = rows[log.last_rows], self._steps + 1
+        ended, lost = (totals(log.lengths, last * x, size) for x in (log.finished, ~log.finished))
+        lost += totals(log.step, self._on_arrival(rows, weight) * untried, size)
+        return rows, np.cumsum(ended), np.cumsum(lost)
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """The least weighted mean of each step's reward, whatever the confounder remembers."""
-        log, p = self.log, self._propensities(weight)
-        lows, highs = (
-            plain_weights(log_products(log, self._taken * (1 + (1 / p - 1) * factor)))
-            * weight[log.episode]
-            for factor in (1 / odds_ratio, odds_ratio)
-        )
-        ended = [
-            np.cumsum(totals(log.lengths, w[log.last_rows], self._steps + 1)) for w in (lows, highs)
-        ]
+        p = self._propensities(weight)
+        extremes = [self._weights(factor, p, weight) for factor in (1 / odds_ratio, odds_ratio)]
         total = 0.0
         for step, by_reward in enumerate(self._by_step):
-            rows = by_reward[::sign]
-            reward = sign * log.reward[rows]
-            place = int(np.searchsorted(reward, 0))
+            rows, floor = by_reward[::sign], self._floor[sign]
+            floor = min(floor, 0) if step else floor
+            reward = sign * self.log.reward[rows]
+            places = [0, int(np.searchsorted(reward, 0))]
             low, high = (
-                np.insert(w[rows], place, done[step])
-                for w, done in zip((lows, highs), ended, strict=True)
+                np.insert(w[rows], places, [lost[step], ended[step]]) for w, ended, lost in extremes
             )
-            reward = np.insert(reward, place, 0)
+            reward = np.insert(reward, places, [floor, 0])
             # The lowest rewards get their highest weights, up to the best cut.
             mass = low.sum() + np.cumsum(high - low)
             earned = low @ reward + np.cumsum((high - low) * reward)
             means = earned[mass > 0] / mass[mass > 0]
-            total += self._discount[step] * (means.min() if len(means) else self._floor[sign])
+            total += self._discount[step] * (means.min() if len(means) else floor)
         return float(total)
 
     def memoryless(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
@@ -118,24 +153,44 @@ class Sensitivity:
             )
         size = cells.states * cells.actions
         limits.check_table("The memoryless bound", size * self._steps, "Use the persistent one.")
-        pair, outcome = cells.pair[self._rows], cells.outcome[self._rows]
+        space = log.info.observation_space
+        all_states = log.info.observations_declared and cells.states == spaces.size(space)
         value = np.zeros(cells.states + 1)
         for step in reversed(range(self._steps)):
             rows = self._by_step[step]
-            ahead = np.where(outcome[rows] == UNKNOWN, 0, value[outcome[rows]])
+            worst_state = value[:-1].min() if all_states else self._worst[sign][step + 1]
+            ahead = np.where(
+                cells.outcome[rows] == UNKNOWN, worst_state, value[cells.outcome[rows]]
+            )
             y = sign * log.reward[rows] + question.gamma * ahead
             row_weight, share = weight[log.episode[rows]], 1 / (1 + odds_ratio)
-            mass, mean, tail = _lower_tails(pair[rows], y, row_weight, size, share)
+            mass, mean, tail = _lower_tails(cells.pair[rows], y, row_weight, size, share)
             by_state = mass.reshape(cells.states, -1)
             p = ratio(by_state, by_state.sum(axis=1, keepdims=True)).ravel()
             alpha = p + (1 - p) / odds_ratio
-            worst = self._floor[sign] * self._discount[: self._steps - step].sum()
-            if cells.states == spaces.size(log.info.observation_space):
-                reachable = value if question.sample.ends_early else value[:-1]
-                worst = self._floor[sign] + question.gamma * reachable.min()
+            worst = self._floor[sign] + question.gamma * min(worst_state, 0)
             q = np.where(mass > 0, alpha * mean + (1 - alpha) * tail, worst).reshape(by_state.shape)
             value[:-1] = (tables.at(step).probabilities[0] * q).sum(axis=1)
-        return float(np.average(value[cells.state[self._rows][log.first_rows]], weights=weight))
+        return float(np.average(value[cells.state[log.first_rows]], weights=weight))
+
+    def episode_shares(self, kind: str) -> FloatArray:
+        """Return Σw² / (Σw)² over each step's rows: the share of a bound that one episode carries."""
+        log, steps = self.log, self._steps
+        if kind == "persistent":
+            rows, ended, lost = self._weights(1, self._propensities(self.ones), self.ones)
+            total = totals(log.step, rows, steps) + (ended + lost)[:-1]
+            return totals(log.step, ratio(rows, total[log.step]) ** 2, steps)
+        shares = np.zeros(steps)
+        if kind == "memoryless":
+            cells, tables = self._question.sample.cells, self._question.target.tables
+            mass = totals(cells.state[log.first_rows], self.ones / len(log), cells.states)
+            for step, in_step in enumerate(self._by_step):
+                pair, outcome = cells.pair[in_step], cells.outcome[in_step]
+                occupancy = (mass[:, None] * tables.at(step).probabilities[0]).ravel()
+                rows, known = occupancy[pair] / np.bincount(pair)[pair], outcome != UNKNOWN
+                shares[step] = rows @ rows
+                mass = totals(outcome[known], rows[known], cells.states + 1)[:-1]
+        return shares
 
     def both_ends(
         self, bound: Bound, odds_ratio: float, weight: FloatArray | None = None
