@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaincinv
 
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, generator, numbers
@@ -65,9 +66,12 @@ class OFUL(Learner):
     thompson : bool, default False
         Whether to explore by sampling instead of by optimism.
     alpha, delta, norm : float, default 0.25, 0.05 and √d
-        The α, δ and S of the bound. It is proven for `alpha=1` and exact constraints.
+        The α, δ and S of the bound. It is proven for `alpha=1`, a given `noise`, exact constraints
+        and weights within `norm`.
     noise : float, optional
-        The σ of the bound. By default it is estimated.
+        The σ of the bound, for which the noise must be σ-sub-Gaussian: a Gaussian's deviation, or
+        half the range of bounded rewards. By default it is estimated, which proves nothing. With
+        `alpha` of 1 or more, the estimate is an upper confidence limit.
 
     Attributes
     ----------
@@ -383,10 +387,9 @@ class OFUL(Learner):
             else:
                 state.solutions = state.solutions or beliefs.solutions(state.matrices, state.values)
                 state.believe(beliefs.hard(gram, response, variance, *state.solutions))
-            norm = math.sqrt(state.features) if settings.norm is None else settings.norm
             noise = math.sqrt(variance)
             confidence = 2 * math.log(len(state.table) / settings.delta)
-            state.tuning = np.array([noise, settings.alpha, confidence, noise * norm])
+            state.tuning = np.array([noise, settings.alpha, confidence, noise * self._norm])
             state.next_refit = max(state.rounds + 1, math.ceil(1.5 * state.rounds))
         state.next_pause = min(state.next_refit, epoch_end, state.rounds + len(state.waiting))
 
@@ -397,8 +400,17 @@ class OFUL(Learner):
         state.values = offline.whitened_b(state.fit)
         state.solutions = None
 
+    @property
+    def _norm(self) -> float:
+        norm = self._state.settings.norm
+        return math.sqrt(self._state.features) if norm is None else norm
+
     def _noise_variance(self) -> float:
-        """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size."""
+        """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size.
+
+        A bonus that is meant to hold the weights cannot trust a few rewards that happen to be
+        small. Its guess is at least the largest mean reward, and it takes χ²'s upper limit.
+        """
         state = self._state
         squares = state.table[:, kernels.SQUARED_REWARDS]
         counts = state.table[:, kernels.PULLS]
@@ -411,7 +423,12 @@ class OFUL(Learner):
         explained = np.vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
         residual = np.maximum(squares[overdetermined] - explained, 0).sum()
         degrees_of_freedom = (counts[overdetermined] - state.features).sum()
-        return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + degrees_of_freedom))
+        if state.settings.alpha < 1:
+            return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + degrees_of_freedom))
+        squared_context = np.einsum("aii->", state.view("gram")) / max(state.rounds, 1)
+        guess = max(guess, self._norm**2 * squared_context)
+        quantile = 2 * gammaincinv(max(degrees_of_freedom, 1) / 2, state.settings.delta / 2)
+        return float((_PRIOR_ROUNDS * guess + residual) / max(quantile, 1))
 
 
 def _unusable(what: str, found: object) -> OpegymError:

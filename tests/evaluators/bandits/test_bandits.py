@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import opegym
 from opegym.studies.regret import true_matrices
 from opegym_core.data.spaces import Finite
-from opegym_evaluators.bandits import offline
+from opegym_evaluators.bandits import kernels, offline
 from opegym_evaluators.bandits.querying import ask
 from support import ROOT, assert_mean_near
 
@@ -288,3 +288,23 @@ def test_command_line(cli, tmp_path):
     )
     assert "supported rounds" in run.out
     assert opegym.OFUL.load(tmp_path / "state.npz").version > 150
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_the_confidence_set_holds_the_weights_when_the_noise_is_estimated(rare):
+    rng, weights, misses = np.random.default_rng(0), np.array([[0.6, 0.2], [0.1, 0.7]]), 0
+    for _ in range(40):
+        learner = opegym.OFUL(features=2, arms=2, constraints="none", alpha=1, norm=1)
+        state, missed = learner._state, False
+        for context in rng.dirichlet([1, 1], 30):
+            arm = learner.choose(context)
+            mean = weights[arm] @ context
+            paid = 8 * mean * (rng.random() < 1 / 8) + 1e-3 if rare else rng.normal(mean, 3)
+            learner.update(context, arm, paid)
+            radii = [kernels._radius(state.tuning, gain) for gain in state.table[:, kernels.GAIN]]
+            bonus = radii * np.sqrt(state.view("triangle")[:, 0])
+            missed |= (np.abs(learner.weights - weights)[:, 0] > bonus).any()
+        misses += missed
+    assert misses <= 2
+    learner.run(rng.dirichlet([1, 1], 20_000), rng.normal(size=(20_000, 2)))
+    assert learner.noise == pytest.approx(1, abs=0.1)
