@@ -2,12 +2,12 @@
 
 import gymnasium as gym
 import numpy as np
+from opegym_evaluators.fits.latent.parameters import Family, normalised
+from opegym_evaluators.fits.latent.symbols import Sequences, Symbols
 
 import opegym
 import peers
 from opegym_evaluators.fits.latent.kernel import LANES
-from opegym_evaluators.fits.latent.parameters import Family, normalised
-from opegym_evaluators.fits.latent.symbols import Sequences, Symbols
 from opegym_evaluators.sample.sample import Sample
 from timing import report, seconds
 

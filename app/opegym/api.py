@@ -225,8 +225,8 @@ def evaluate(
     method : str, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
         and "wdr", and the direct ones are "model" and "fqe". "adaptive" and "certified" allow for a
-        logger that learned. "latent", "proximal", "proximal-history", "decoupled" and "bounds" allow
-        for one that saw hidden state. docs/methods.md says what each needs.
+        logger that learned. "latent", "weighted-model", "proximal", "proximal-history", "decoupled"
+        and "bounds" allow for one that saw hidden state. docs/methods.md says what each needs.
     gamma : float, default 1.0
         The discount, from 0 to 1.
     level : float, default 0.95
@@ -490,7 +490,7 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     Parameters
     ----------
     log : Log
-        Episodes of three or more steps, with discrete observations and actions.
+        Episodes of three or more steps, with discrete actions. Observations may be real-valued.
     hidden_states : int, optional
         The number of hidden states. By default BIC chooses it.
     seed : int, default 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from opegym_core.errors import unknown
+from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions import auto, verdict
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.confirmation import confirm
@@ -46,5 +47,8 @@ def _assess(question: Question, method: Method) -> Assessment:
     findings = (finding for check in method.assumptions for finding in check(question, score))
     assessment = Assessment(score, tuple(findings))
     if (reference := method.confirmed_by) is not None:
-        return confirm(question, assessment, lambda: _assess(question, reference))
+        assessment = confirm(question, assessment, lambda: _assess(question, reference))
+    if assessment.score.influence is not None and not assessment.score.bounds:
+        tail = check_tail(question, assessment.score)
+        return Assessment(assessment.score, (*assessment.findings, tail))
     return assessment

@@ -6,10 +6,12 @@ import json
 
 import gymnasium as gym
 import numpy as np
+import pyarrow as pa
 import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import opegym
+from opegym import api
 from opegym_core.data.log import concatenate
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimators.methods import METHODS
@@ -17,6 +19,7 @@ from opegym_evaluators.options import NAMES
 from support import assert_close, codes, maintenance, random_mdp
 
 TARGET = [0.4, 0.6]
+BOUNDED = {"reward_range": (-20, 20)}
 SETTINGS = {
     "propensity": "estimated",
     "pool": False,
@@ -43,7 +46,7 @@ def usable_log():
 
 
 def evaluate(log, name, target=TARGET, **options):
-    return opegym.evaluate(log, target, method=name, reward_range=(-20, 20), **options)
+    return opegym.evaluate(log, target, method=name, **BOUNDED, **options)
 
 
 @functools.cache
@@ -91,7 +94,20 @@ def test_checks_are_listed_and_decide_the_verdict(name):
     assert all(check.reason for check in estimate.checks)
     failed = [check for check in estimate.checks if check.outcome == "failed"]
     assert {check.name for check in failed} <= codes(estimate)
-    assert not failed or estimate.verdict != "supported"
+    assert estimate.verdict != "supported" or {c.outcome for c in estimate.checks} == {"passed"}
+
+
+def unidentified_log():
+    """Nothing is observed and nothing lasts, so many splits into two states fit equally well."""
+    model = opegym.TabularModel(
+        start=[0.5, 0.5],
+        transitions=np.full((2, 2, 2), 0.5),
+        rewards=[[0, 5], [5, 0]],
+        emissions=[[1], [1]],
+        horizon=3,
+    )
+    logger = opegym.StatePolicy([[0.2, 0.8], [0.8, 0.2]])
+    return opegym.collect(gym.make("Tabular-v0", model=model), logger, 5000, seed=0)
 
 
 @functools.cache
@@ -101,7 +117,7 @@ def log_that_breaks(assumption):
     plain = opegym.collect(random_mdp(rng), "uniform", 1000, seed=0)
     if assumption in ("no_confounding", "observed_state"):
         return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {}
-    if assumption == "known_propensities":
+    if assumption in ("known_propensities", "true_propensities"):
         return dataclasses.replace(plain, propensity=plain.propensity / 2), {
             "propensity": "recorded"
         }
@@ -112,7 +128,18 @@ def log_that_breaks(assumption):
         return dataclasses.replace(plain, reward=plain.reward + plain.step), {"pool": True}
     if assumption == "finished_episodes":
         return dataclasses.replace(plain, terminated=plain.terminated & (plain.lengths < 3)), {}
-    if assumption in ("overlap", "visited_cells", "limited_confounding", "sound_regressor"):
+    if assumption == "target_of_the_observation":
+        expert = opegym.collect(maintenance(horizon=5), "expert", 1000, seed=0, oracle=True)
+        return dataclasses.replace(expert, extras=pa.table({"state": expert.hidden_state})), {
+            "target": "state"
+        }
+    if assumption == "identified_value":
+        return unidentified_log(), {"hidden_states": 2}
+    if assumption.startswith("visited") or assumption in (
+        "overlap",
+        "limited_confounding",
+        "sound_regressor",
+    ):
         return opegym.collect(random_mdp(rng), [1, 0], 1000, seed=0), {}
     if assumption == "strong_proxy":
         noise = rng.permutation(usable_log().observation)
@@ -132,11 +159,21 @@ def log_that_breaks(assumption):
 )
 def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumption):
     log, options = log_that_breaks(assumption)
+    options = dict(options)
     if assumption == "sound_regressor":
         options = {"q_model": LinearRegression()}
     estimate = evaluate(log, name, **options)
     assert estimate.verdict != "supported"
-    assert "failed" in {check.outcome for check in estimate.checks}
+    method = METHODS[name]
+    question = api.questions(log, {"": options.pop("target", TARGET)}, options | BOUNDED)[""]
+    (broken,) = (each for each in method.assumptions if each.__name__ == assumption)
+    assert "failed" in {found.outcome for found in broken(question, method.estimator(question))}
+
+
+def test_a_record_that_lists_no_assumptions_is_never_supported(monkeypatch):
+    monkeypatch.setitem(METHODS, "model", dataclasses.replace(METHODS["model"], assumptions=()))
+    estimate = evaluate(usable_log(), "model")
+    assert (estimate.verdict, codes(estimate)) == ("doubtful", {"untested"})
 
 
 @every_method
@@ -144,6 +181,8 @@ def test_an_option_that_is_not_read_changes_nothing_and_is_named(name):
     unread = {option: x for option, x in SETTINGS.items() if option not in METHODS[name].options}
     if "propensity" in METHODS[name].options:
         unread |= {"folds": 2} if "q" not in METHODS[name].options else {}
+    if name == "bounds":  # On tables it fits no classifier.
+        unread |= {option: SETTINGS[option] for option in ("propensity_model", "folds")}
     if name == "fqe":  # On tables it reads `model`'s options.
         del unread["unvisited"]
     found, expected = evaluate(usable_log(), name, **unread), usual(name)

@@ -69,7 +69,7 @@ ESTIMATING: Flags = {
     "method": (
         str,
         "auto (the default) picks a valid one of is, pdis, wis, wpdis, model, fqe, dr, wdr, proximal, "
-        "proximal-history, decoupled, latent, bounds, adaptive and certified.",
+        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive and certified.",
     ),
     "gamma": (float, "The discount. Default 1."),
     "level": (float, "The interval's level. Default 0.95."),

@@ -94,7 +94,7 @@ def _occupancy(mass: FloatArray, dynamics: Dynamics, table: StepTable) -> FloatA
     if dynamics.emissions is None:
         return table.carry(dynamics.redirect(mass[:, :, None] * table.probabilities))
     if table.next_memory is None:
-        return np.asarray(mass[:, :, None] * (dynamics.emissions @ table.probabilities))
+        return np.asarray(mass[:, :, None] * (dynamics.emissions @ table.probabilities[0]))
     by_state = [
         table.carry(np.outer(mass[:, state], seen)[:, :, None] * table.probabilities).sum(axis=1)
         for state, seen in enumerate(dynamics.emissions)

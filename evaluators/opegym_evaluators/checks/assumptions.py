@@ -10,15 +10,22 @@ from opegym_evaluators.checks.changing_dynamics import check_changing_dynamics
 from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.checks.episodes import check_episode_count
 from opegym_evaluators.checks.hidden_state import check_hidden_state
-from opegym_evaluators.checks.private_information import check_private_information
+from opegym_evaluators.checks.private_information import (
+    NO_CONFOUNDER,
+    check_logger_memory,
+    check_private_information,
+    logger_memory_p,
+)
 from opegym_evaluators.checks.propensities import check_calibration, check_recorded
-from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.fits.classifier import batches, fitted_probabilities
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.fits.propensities import propensity_source
-from opegym_evaluators.results import Finding, Score
+from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.results import Finding, Score, assumed, passed
 from opegym_evaluators.sample import Question, Sample
 
 Assumption = Callable[[Question, Score], Iterable[Finding]]
+_NO_HINT = 0.1
 
 
 def check_log(sample: Sample) -> list[Finding]:
@@ -55,6 +62,11 @@ def fixed_logger(question: Question, score: Score) -> Iterator[Finding]:
     yield check_drift(question.sample)
 
 
+def true_propensities(question: Question, score: Score) -> Iterator[Finding]:
+    """The recorded propensities are the probabilities that the logger really used."""
+    yield check_recorded(question.sample)
+
+
 def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
     """The propensities are the logger's. Estimated ones are only if it was fixed and saw no more."""
     sample, source = question.sample, propensity_source(question)
@@ -63,5 +75,16 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
         return
     if source == "fitted":
         yield check_calibration(sample, fitted_probabilities(sample, question.options))
-    yield from no_confounding(question, score)
-    yield from fixed_logger(question, score)
+    if sample.discrete or not has_true_propensities(sample):
+        yield check_private_information(sample)
+    else:
+        yield assumed("logger-saw-more", NO_CONFOUNDER)
+    if sample.census.longest > 1:
+        yield check_logger_memory(sample)
+        # A hidden state is harmless if the logger clearly did not act on it.
+        if logger_memory_p(sample) < _NO_HINT:
+            yield check_hidden_state(sample)
+    if source == "fitted" and batches(sample) is not None:
+        yield passed("adaptive-log", "The propensities are fitted for each version of the logger.")
+    else:
+        yield check_drift(sample)

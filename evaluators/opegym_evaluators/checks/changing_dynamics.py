@@ -9,7 +9,7 @@ SAME_EVERY_STEP = "The dynamics are the same at every step."
 
 def changing_dynamics(p_value: float, fails: bool, advice: str = "Use pool=False.") -> Finding:
     message = (
-        f"Rewards or transitions change with the step, and this estimate pools the steps. {advice}"
+        f"Rewards or transitions change with the step, so pooling the steps is wrong. {advice}"
     )
     return tested(
         "changing-dynamics", p_value, fails=fails, message=message, assumes=(SAME_EVERY_STEP,)
@@ -20,5 +20,5 @@ def check_changing_dynamics(sample: Sample) -> Finding:
     if sample.census.longest == 1:
         return passed("changing-dynamics", "Episodes have one step.")
     if not sample.finite:
-        return untested("changing-dynamics", "The test needs discrete observations and actions.")
+        return untested("changing-dynamics", "With features, 'fqe' makes it for its own regressor.")
     return changing_dynamics(homogeneity_p(sample), fails=not steps_agree(sample))

@@ -4,12 +4,15 @@ import itertools
 
 import numpy as np
 
-from opegym_evaluators.results import Finding, tested, untested
+from opegym_evaluators.checks.partial import actions_on_time
+from opegym_evaluators.fits.logger import policy_is_constant
+from opegym_evaluators.results import Finding, passed, tested, untested
 from opegym_evaluators.sample import LEVEL, Sample, Tally, cached, combine, independence_p
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
 
 
+@cached
 def check_drift(sample: Sample) -> Finding:
     """Loggers that take turns have several versions, but did not learn."""
     parts = [] if "policy_version" in sample.census.lacks else sample.census.versions
@@ -18,10 +21,18 @@ def check_drift(sample: Sample) -> Finding:
         "The logger changed as it went, and a learner abandons what looked unlucky, so this "
         "interval may be too narrow. Use 'adaptive' or 'certified'."
     )
-    if not sample.info.ordered or (versioned and not sample.discrete):
+    if policy_is_constant(sample):
+        return passed("adaptive-log", "The recorded propensities never change.")
+    if not sample.info.ordered:
         return tested("adaptive-log", None, fails=True, message=message)
     if not sample.discrete:
-        return untested("adaptive-log", "The test needs discrete observations and actions.")
+        if not sample.in_memory:
+            return untested(
+                "adaptive-log", "With features it needs the log in memory: use read_log."
+            )
+        found = actions_on_time(sample)
+        fails = found.matters or (versioned and found.p_value < _LEVEL_WITH_VERSIONS)
+        return tested("adaptive-log", found.p_value, fails=fails, message=message)
     rising_across_parts = all(a.last <= b.first for a, b in itertools.pairwise(parts))
     never_returns = rising_across_parts and all(part.rising for part in parts)
     level = _LEVEL_WITH_VERSIONS if versioned and never_returns else LEVEL

@@ -1,52 +1,81 @@
 """Is the observation the whole state?"""
 
 import numpy as np
-from scipy.special import chdtrc
 
-from opegym_core.arrays import FloatArray, totals
+from opegym_evaluators.checks.echoes import echo
+from opegym_evaluators.checks.partial import outcomes_on_the_past
+from opegym_evaluators.checks.private_information import logger_remembers, remembers_further
+from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.fits.pooling import steps_agree
-from opegym_evaluators.results import Finding, passed, tested, untested
-from opegym_evaluators.sample import (
-    LEVEL,
-    UNKNOWN,
-    Sample,
-    Tally,
-    Visits,
-    cached,
-    combine,
-    count_visits,
-    entries,
-    independence_p,
-)
+from opegym_evaluators.results import Allowance, Finding, passed, tested, untested
+from opegym_evaluators.sample import LEVEL, UNKNOWN, Sample, Tally, cached, combine, dependence
+
+# With fewer rows to compare, a fault that moves the answer would pass unseen.
+_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
+# A departure is tiny below these: Pearson's X² for each row, and a share of the rewards' range.
+_TINY_DEPENDENCE, _TINY_ECHO = 0.002, 0.005
+_ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
 
 
+@cached
 def check_hidden_state(sample: Sample) -> Finding:
     if sample.census.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")
     if not sample.discrete:
-        return untested("hidden-state", "The test needs discrete observations and actions.")
-    p_value = hidden_state_p(sample)
+        if not sample.in_memory:
+            return untested(
+                "hidden-state", "With features it needs the log in memory: use read_log."
+            )
+        found = outcomes_on_the_past(sample)
+        return _tested(found.p_value, found.matters)
+
+    tally, sharp = sample.sum_over_parts(_outcomes_by_past, steps_agree(sample)), echo(sample)
+    step, pair, before, reward, outcome = tally.keys
+    present = combine(outcome == UNKNOWN, step, pair)
+    broad = dependence(present, before, combine(reward, outcome), tally.counts)
+    p_value = min(1.0, 3 * broad.p_value, 1.5 * sharp.p_value)
+    room = _ATTENUATION * sharp.size * sample.steps / sample.episodes
+    saw_only_the_log = propensities_follow_the_log(sample)
+    if p_value < LEVEL:
+        tiny = broad.size < _TINY_DEPENDENCE and sharp.size < _TINY_ECHO * np.ptp(
+            sample.census.rewards
+        )
+        # A faint echo of a state that the logger acts on may be all that shows of a large bias.
+        if tiny and (saw_only_the_log or not logger_remembers(sample)):
+            return _widened(p_value, room, "The step before faintly predicts what happens next.")
+        return _tested(p_value, True)
+    later_rows = sample.steps - sample.episodes
+    if sharp.comparisons < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later_rows):
+        reason = "Too few observations recur to compare their pasts. Collect more episodes."
+        return untested("hidden-state", reason)
+    if not saw_only_the_log and remembers_further(sample):
+        sign = "The logger acts on something that lasts, with no sign that it affects the outcomes."
+        return _widened(p_value, room, sign)
+    return _tested(p_value, False)
+
+
+def _tested(p_value: float, fails: bool) -> Finding:
     return tested(
         "hidden-state",
         p_value,
-        fails=p_value < LEVEL,
+        fails=fails,
         message="The step before predicts what happens next, so the observation is not the whole "
-        f"state (p = {p_value:.2g}), and this estimate may be far off with "
+        f"state (p = {p_value:.2g}), and an estimate that takes it for that may be far off with "
         "any amount of data. Try 'latent', or record the logger's propensities.",
         diagnostics={"hidden_state_p": p_value},
     )
 
 
-@cached
-def hidden_state_p(sample: Sample) -> float:
-    """Return the p-value that reward and next state ignore the step before, given the present."""
-    if sample.census.longest == 1:
-        return 1.0
-    tally = sample.sum_over_parts(_outcomes_by_past, steps_agree(sample))
-    step, pair, before, reward, outcome = tally.keys
-    present = combine(outcome == UNKNOWN, step, pair)
-    broad = independence_p(present, before, combine(reward, outcome), tally.counts)
-    return min(1.0, 2 * broad, 2 * _reward_echo_p(sample))
+def _widened(p_value: float, room: float, sign: str) -> Finding:
+    return tested(
+        "hidden-state",
+        p_value,
+        fails=False,
+        notable=True,
+        message=f"{sign} The interval allows for an effect of the size that the log leaves open.",
+        allowance=Allowance(room, room),
+        diagnostics={"hidden_state_p": p_value},
+    )
 
 
 def _outcomes_by_past(part: Sample, pooled: bool) -> Tally:
@@ -54,47 +83,3 @@ def _outcomes_by_past(part: Sample, pooled: bool) -> Tally:
     step = part.log.step[later] * (not pooled)
     pairs = (cells.pair[later], cells.pair[later - 1])
     return Tally.of((step, *pairs, cells.reward_class[later], cells.outcome[later]))
-
-
-def _reward_echo_p(sample: Sample) -> float:
-    """Test whether a surprising reward or action foretells the next reward's surprise.
-
-    The broad test spreads its power over thousands of degrees of freedom, and this one has few.
-    """
-    visits = count_visits(sample)
-    usual_past = sample.sum_over_parts(_past_surprises, visits) / visits.rows
-    sums, squares, fourths = sample.sum_over_parts(_echoes, visits, usual_past)
-    # Sums that a few rows dominate are far from normal.
-    steady = squares**2 > 20 * fourths
-    statistic = (sums[steady] ** 2 / squares[steady]).sum()
-    return float(chdtrc(steady.sum(), statistic)) if steady.any() else 1.0
-
-
-def _surprises(part: Sample, visits: Visits) -> tuple[FloatArray, FloatArray]:
-    """Return how far each row's reward and action are from what is usual there."""
-    entry = entries(part, visits)
-    reward = part.log.reward - (visits.rewards / visits.rows)[entry]
-    reward[np.abs(reward) < 1e-9 * np.abs(part.census.rewards).max()] = 0
-    usual_action = visits.in_situation(visits.rows * visits.action) / visits.in_situation(
-        visits.rows
-    )
-    return reward, (visits.action - usual_action)[entry]
-
-
-def _past_surprises(part: Sample, visits: Visits) -> FloatArray:
-    later = np.flatnonzero(part.log.step)
-    entry, size = entries(part, visits)[later], len(visits.rows)
-    return np.array([totals(entry, x[later - 1], size) for x in _surprises(part, visits)])
-
-
-def _echoes(part: Sample, visits: Visits, usual_past: FloatArray) -> tuple[FloatArray, ...]:
-    """Return the sums of the products of surprises, their squares and their fourth powers."""
-    cells, later = part.cells, np.flatnonzero(part.log.step)
-    entry, surprises = entries(part, visits)[later], np.array(_surprises(part, visits))
-    actions = cells.action[later - 1] * cells.actions + cells.action[later]
-    group = actions if cells.actions <= 4 else 0 * actions
-    terms = surprises[0, later] * (surprises[:, later - 1] - usual_past[:, entry])
-    # Each surprise is measured from a mean that includes it, which hides some of its variance.
-    squares = terms * terms * visits.rows[entry] / np.maximum(visits.rows[entry] - 1, 1)
-    powers = (terms, squares, squares * squares)
-    return tuple(np.array([totals(group, row, 16) for row in power]) for power in powers)

@@ -7,55 +7,101 @@ import numpy as np
 from opegym_evaluators.checks.changing_dynamics import SAME_EVERY_STEP
 from opegym_evaluators.checks.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.fits.latent import adequacy
-from opegym_evaluators.fits.latent.value import LatentValue, latent_value
-from opegym_evaluators.results import Finding, Score, tested
-from opegym_evaluators.sample import Question
+from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
+from opegym_evaluators.fits.latent.value import latent_value
+from opegym_evaluators.results import Allowance, Finding, Score, tested
+from opegym_evaluators.sample import Question, margin
 
-_FEWEST_VISITS, _MOST_THIN_MASS = 20, 0.05
-_FARTHEST_RIVAL = 2.5  # In standard errors.
+_FEWEST_VISITS, _MOST_THIN_SHARE = 2, 0.02
+_LEAST_SAMPLE_SIZE = 20
+_FARTHEST_RIVAL = 3  # In half-widths of the interval.
+_MOST_UNEXPLAINED = 0.005  # As a share of the variance of the target's probabilities.
 
 
 def few_hidden_states(question: Question, score: Score) -> Iterator[Finding]:
-    found = latent_value(question)
-    fit = found.fit
+    """A few hidden states explain the log. A misfit too faint to reject the model widens it."""
+    fit = latent_value(question).fit
+    misfit, excess = fit.choice.misfit, fit.choice.candidate.excess
+    faint = misfit.p_value < adequacy.LEVEL and not misfit.matters
+    steps = question.sample.steps / question.sample.episodes
+    room = faint * float(np.sqrt(max(misfit.share, 0)) * question.log.reward.std()) * steps
+    explained = "the observations, the rewards and the logger's actions"
+    if not fit.structure.logger_sees_state:
+        explained = "the observations and the rewards, and the logger saw only what is logged"
     yield tested(
         "poor-fit",
-        fit.fit_p,
-        fails=fit.fit_p < adequacy.LEVEL,
-        message=f"The fitted model misses how outcomes depend on {fit.worst_fitted} (p = {fit.fit_p:.2g}). "
-        "Try other hidden_states=, or use 'bounds'.",
+        misfit.p_value,
+        fails=misfit.matters,
+        message=f"The fitted model misses how outcomes depend on {misfit.pattern} "
+        f"(p = {misfit.p_value:.2g}). Try other hidden_states=, or use 'bounds'.",
+        allowance=Allowance(room, room),
         assumes=(
-            f"{fit.hidden_states} hidden states explain the observations, the rewards "
-            "and the logger's actions.",
-            NO_OTHER_CONFOUNDER,
+            f"{fit.hidden_states} hidden states explain {explained}.",
+            *[NO_OTHER_CONFOUNDER] * (not fit.steps.has_propensities),
             SAME_EVERY_STEP,
         ),
     )
-    yield _ambiguity(found)
-    thin = float(found.occupancy[fit.posterior.visits < _FEWEST_VISITS].sum())
+    if fit.steps.has_propensities:
+        yield tested(
+            "contradicted-propensities",
+            excess,
+            fails=excess > MOST_EXCESS,
+            message="In one fitted state an action is more frequent than its recorded propensities "
+            "allow, so the states are not what the logger saw. Use 'wdr'.",
+        )
+
+
+def identified_value(question: Question, score: Score) -> Iterator[Finding]:
+    """The models that the log cannot tell apart roughly agree, and the interval holds them all."""
+    found = latent_value(question)
+    low, high = float(found.rivals.min()), float(found.rivals.max())
+    allowance = Allowance(found.value - low, high - found.value)
+    half_width = margin(found.influence, question.options.level, found.simulation_variance)
+    yield tested(
+        "ambiguous-fit",
+        max(allowance),
+        fails=max(allowance) > _FARTHEST_RIVAL * half_width + 1e-9 * abs(found.value),
+        message=f"Models that fit equally well give values from {low:.4g} to {high:.4g}. "
+        "Collect more episodes, or log a better reading of the state.",
+        allowance=allowance,
+    )
+
+
+def visited_states(question: Question, score: Score) -> Iterator[Finding]:
+    """In each hidden state, the logger often enough did what the target would."""
+    found = latent_value(question)
+    occupancy, visits = found.occupancy, found.fit.models.visits
+    thin = float(occupancy[visits < _FEWEST_VISITS].sum())
+    size = float(occupancy.sum() / (occupancy**2 / np.maximum(visits, _FEWEST_VISITS)).sum())
+    room = float(occupancy[visits < 1].sum() * np.ptp(question.sample.census.rewards)) / 2
     yield tested(
         "unvisited-cells",
         thin,
-        fails=thin > _MOST_THIN_MASS,
-        message=f"The target would take {thin:.2g} steps an episode with actions that the logger hardly "
-        "ever took in that hidden state. Let the logger explore more.",
+        fails=thin > _MOST_THIN_SHARE * occupancy.sum() or size < _LEAST_SAMPLE_SIZE,
+        message="The target often takes actions that the logger hardly ever took in that hidden "
+        f"state, which leaves the worth of about {size:.0f} episodes. Let the logger explore more.",
+        allowance=Allowance(room, room),
         diagnostics={"unvisited_mass": thin},
     )
 
 
-def _ambiguity(found: LatentValue) -> Finding:
-    states, symbols = found.fit.hidden_states, found.fit.family.symbols
-    if symbols.gaussian and states > max(2 * symbols.observations, 4):
-        message = (
-            f"{states} states for {symbols.observations} observations rest on rewards being "
-            "Gaussian, and may only mimic another shape. Log a better reading, or use 'bounds'."
-        )
-        return tested("ambiguous-fit", states, fails=True, message=message)
-    gap = np.abs(found.rivals - found.value).max()
-    return tested(
-        "ambiguous-fit",
-        gap,
-        fails=gap > _FARTHEST_RIVAL * found.standard_error,
-        message=f"Models that fit equally well give values from {found.rivals.min():.4g} to "
-        f"{found.rivals.max():.4g}. Collect more episodes, or log a better reading of the state.",
+def target_of_the_observation(question: Question, score: Score) -> Iterator[Finding]:
+    """A target that is known only on the log's rows acts on the observation and the step alone."""
+    found = latent_value(question)
+    if found.averaged_target is None:
+        return
+    steps, unexplained = found.fit.steps, found.averaged_target.unexplained
+    groups = adequacy.groupings(steps) | {
+        "the hidden state": found.fit.choice.forecasts.smoothed.argmax(axis=1)
+    }
+    chances = question.target.probabilities
+    varied = np.argsort(-unexplained.var(axis=0))[:2]
+    misfit = adequacy.clearest(list(adequacy.follows(unexplained[:, varied], groups)))
+    share = misfit.share * unexplained.var(axis=0).sum() / (chances.var(axis=0).sum() or 1)
+    yield tested(
+        "target-saw-more",
+        misfit.p_value,
+        fails=misfit.matters and share > _MOST_UNEXPLAINED,
+        message=f"Given the observation, the target's probabilities still follow {misfit.pattern}. "
+        "Add what it acts on to the observation, or give it as a Policy.",
     )

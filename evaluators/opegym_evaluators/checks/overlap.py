@@ -1,14 +1,14 @@
 """Does the log cover the target? What the importance weights say."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.fits.propensities import Propensities, fit_propensities
-from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share
+from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
+from opegym_evaluators.fits.propensities import Counted, Propensities, fit_propensities
+from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share, untried_share
 from opegym_evaluators.fits.weights import log_weights, plain_weights, weight_sums
 from opegym_evaluators.results import (
     Allowance,
@@ -22,7 +22,6 @@ from opegym_evaluators.results import (
 )
 from opegym_evaluators.sample import Question, margin, mean_and_influence
 
-_LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
 
@@ -32,28 +31,32 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
     propensities, clip = fit_propensities(question), question.options.clip
     used = score.weights or question.sum_over_parts(weight_sums, propensities, clip).summary()
     yield from _sample_size(used, question.sample.census.finished)
+    yield check_improbable_actions(question, score, propensities, used)
     unclipped = used
     if clip is not None and question.sum_over_parts(_clipped_rows, propensities):
         unclipped = question.sum_over_parts(weight_sums, propensities, None).summary()
-    off = abs(unclipped.mean - 1) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
-    share = uncovered_share(question, propensities) if off and unclipped.mean < 1 else 0.0
+    gap = 1 - unclipped.mean
+    off = abs(gap) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
+    # With counted propensities, what the untried actions take from the weights is no accident.
+    if isinstance(propensities, Counted) and not off:
+        gap = untried_share(question, propensities)
+        off = gap > 0
+    share = uncovered_share(question, propensities) if off and gap > 0 else 0.0
     if share > MOST_UNCOVERED:
         yield no_overlap(question, share, _bound(question, propensities))
         return
-    finding = tested(
+    lost = max(gap * off, (1 - used.mean) * (unclipped is not used), 0)
+    room = lost * question.returns.possible.width
+    yield tested(
         "mean-weight",
         unclipped.mean,
-        fails=off and abs(unclipped.mean - 1) > MOST_UNCOVERED,
+        fails=off and abs(gap) > MOST_UNCOVERED,
         notable=off,
-        message=f"The weights average {unclipped.mean:.3g} and should average 1: the log misses some of what "
+        message=f"The weights are off their total by {abs(gap):.1%}: the log misses some of what "
         "the target does, or the propensities are wrong. Check them, and explore more.",
+        allowance=Allowance(room, room),
+        assumes=question.returns.assumes if lost else (),
     )
-    if used.mean < 1 and (off or unclipped is not used):
-        room = (1 - used.mean) * question.returns.possible.width
-        finding = dataclasses.replace(
-            finding, allowance=Allowance(room, room), assumes=question.returns.assumes
-        )
-    yield finding
 
 
 def no_overlap(question: Question, share: float, bound: Interval) -> Finding:
@@ -71,11 +74,11 @@ def no_overlap(question: Question, share: float, bound: Interval) -> Finding:
 
 def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
     size, tail = weights.effective_sample_size, weights.tail_index
-    needed = episodes * (4 * _LEAST_SAMPLE_SIZE / max(size, 1) - 1)
+    needed = episodes * (4 * LEAST_SAMPLE_SIZE / max(size, 1) - 1)
     yield tested(
         "low-sample-size",
         size,
-        fails=size < _LEAST_SAMPLE_SIZE,
+        fails=size < LEAST_SAMPLE_SIZE,
         message=f"The weights leave an effective sample size of {size:.1f} from {episodes:,} episodes. "
         f"Log with a policy nearer the target, or collect at least {short(float(f'{needed:.1g}'))} "
         "more episodes.",
@@ -86,7 +89,7 @@ def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
             "weight_tail_index": tail,
         },
     )
-    if size >= _LEAST_SAMPLE_SIZE:
+    if size >= LEAST_SAMPLE_SIZE:
         yield tested(
             "heavy-tailed-weights",
             tail,

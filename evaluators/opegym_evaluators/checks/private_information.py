@@ -5,21 +5,27 @@ import dataclasses
 import numpy as np
 
 from opegym_evaluators.checks.drift import logger_adapts
-from opegym_evaluators.fits.recorded import (
-    audit_propensities,
-    has_true_propensities,
-    situation_keys,
+from opegym_evaluators.checks.partial import actions_on_the_past
+from opegym_evaluators.fits.logger import ROUNDING, propensities_follow_the_log, propensity_spread
+from opegym_evaluators.fits.recorded import audit_propensities, has_true_propensities
+from opegym_evaluators.results import Finding, assumed, tested, untested
+from opegym_evaluators.sample import (
+    LEVEL,
+    Sample,
+    Tally,
+    agreement_p,
+    cached,
+    combine,
+    independence_p,
 )
-from opegym_evaluators.results import Finding, tested, untested
-from opegym_evaluators.sample import LEVEL, Sample, Spreads, Tally, cached, combine, independence_p
 
+_FAINT_MEMORY = 0.05  # It only widens the interval, so false alarms cost little.
 UNTESTABLE = "No log can rule out a confounder without memory."
 NO_CONFOUNDER = (
     "The logger acted on nothing that affects outcomes and is missing from the observation. "
     + UNTESTABLE
 )
 NO_OTHER_CONFOUNDER = "Nothing else moved both the logger and the outcomes. " + UNTESTABLE
-_ROUNDING = 0.01  # Log-propensities closer than this are the same one, rounded.
 
 
 @cached
@@ -27,13 +33,16 @@ def check_private_information(sample: Sample) -> Finding:
     if not has_true_propensities(sample):
         fault = audit_propensities(sample).fault
         note = fault and dataclasses.replace(fault, serious=False)
-        reason = "Only true propensities could show it."
-        return untested("logger-saw-more", reason, warning=note, assumes=(NO_CONFOUNDER,))
+        return assumed("logger-saw-more", NO_CONFOUNDER, warning=note)
     if not sample.discrete:
-        return untested("logger-saw-more", "The test needs discrete observations and actions.")
-    spread, adapts = sample.sum_over_parts(_log_propensities).widest, logger_adapts(sample)
+        reason = "Features never repeat. Use the recorded propensities, which allow for it."
+        return untested("logger-saw-more", reason)
+    if propensities_follow_the_log(sample):
+        return tested("logger-saw-more", 0, fails=False, message="")
+    spread = propensity_spread(sample, "version", "step", "previous action").widest
+    adapts = logger_adapts(sample)
     # Without versions, a learner's propensities differ too, but do not predict outcomes.
-    differ = spread > _ROUNDING and not (adapts and "policy_version" in sample.census.lacks)
+    differ = spread > ROUNDING and not (adapts and "policy_version" in sample.census.lacks)
     return tested(
         "logger-saw-more",
         spread,
@@ -42,11 +51,6 @@ def check_private_information(sample: Sample) -> Finding:
         "the logger saw more than the log shows. Use a weighted method with the recorded "
         "propensities, or add what it saw to the observation.",
     )
-
-
-def _log_propensities(part: Sample) -> Spreads:
-    assert part.log.propensity is not None
-    return Spreads.of([*situation_keys(part), part.cells.action], np.log(part.log.propensity))
 
 
 def _propensity_predicts_p(sample: Sample) -> float:
@@ -63,16 +67,62 @@ def _outcomes_by_propensity(part: Sample) -> Tally:
     return Tally.of((log.step, cells.pair, level, cells.reward_class, cells.outcome))
 
 
+def check_logger_memory(sample: Sample) -> Finding:
+    """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
+    return tested(
+        "logger-remembers",
+        logger_memory_p(sample),
+        fails=logger_remembers(sample),
+        message="The step before predicts the logger's action, so it remembers, or sees a state that "
+        "the log omits, and estimated propensities miss that. Record the propensities, or try 'latent'.",
+    )
+
+
+def logger_remembers(sample: Sample) -> bool:
+    if sample.census.longest == 1:
+        return False
+    return (
+        logger_memory_p(sample) < LEVEL if sample.discrete else actions_on_the_past(sample).matters
+    )
+
+
 @cached
 def logger_memory_p(sample: Sample) -> float:
     """Return the p-value that the logger's action ignores the step before, given the observation."""
+    if sample.census.longest == 1:
+        return 1.0
+    if not sample.discrete:
+        return actions_on_the_past(sample).p_value
     tally = sample.sum_over_parts(_actions_by_past)
-    (step, state, before, reward, action), counts = tally.keys, tally.counts
+    (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
     by_step = independence_p(state, step, action, counts) < LEVEL
-    return independence_p(combine(step * by_step, state), combine(before, reward), action, counts)
+    present = combine(step * by_step, state)
+    # The whole step before has many values, among which the sharper signs would be lost.
+    pasts = (combine(earlier_state, earlier_action, reward), earlier_action, reward)
+    p_values = [independence_p(present, past, action, counts) for past in pasts]
+    p_values.append(agreement_p(present, earlier_action, action, counts))
+    return min(1.0, len(p_values) * min(p_values))
+
+
+def remembers_further(sample: Sample) -> bool:
+    """Return whether the action two steps back matters too, as it would not for a mere habit."""
+    if sample.census.longest < 3 or not logger_remembers(sample) or logger_adapts(sample):
+        return False
+    tally = sample.sum_over_parts(_actions_in_a_row)
+    state, action, before, two_before = tally.keys
+    tests = (
+        test(combine(state, before), two_before, action, tally.counts)
+        for test in (independence_p, agreement_p)
+    )
+    return 2 * min(tests) < _FAINT_MEMORY
+
+
+def _actions_in_a_row(part: Sample) -> Tally:
+    cells, later = part.cells, np.flatnonzero(part.log.step > 1)
+    return Tally.of((cells.state[later], *(cells.action[later - back] for back in range(3))))
 
 
 def _actions_by_past(part: Sample) -> Tally:
     cells, later = part.cells, np.flatnonzero(part.log.step)
-    past = (cells.pair[later - 1], cells.reward_class[later - 1])
+    past = (cells.state[later - 1], cells.action[later - 1], cells.reward_class[later - 1])
     return Tally.of((part.log.step[later], cells.state[later], *past, cells.action[later]))

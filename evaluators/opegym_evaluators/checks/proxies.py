@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from opegym_evaluators.checks.assumptions import Assumption
 from opegym_evaluators.checks.changing_dynamics import changing_dynamics
 from opegym_evaluators.checks.private_information import NO_OTHER_CONFOUNDER
+from opegym_evaluators.fits.latent.fit import fit_latent
 from opegym_evaluators.fits.proxies import MISFIT_LEVEL, solve
-from opegym_evaluators.results import Finding, Score, tested, untested
+from opegym_evaluators.results import Finding, Score, assumed, tested
 from opegym_evaluators.sample import Question
 
+_FORBIDDEN = ("reading", "previous reading", "previous action")
 _RANK_LEVEL = 0.01
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
@@ -32,9 +34,7 @@ def strong_proxy_for(method: str) -> Assumption:
                 NO_OTHER_CONFOUNDER,
             ),
         )
-        yield untested(
-            "logger-saw-more", "Only 'latent' tests whether the logger followed the reading."
-        )
+        yield _ignored_the_reading(question)
         # Without full rank, the decoupled model has no value at all.
         singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
         yield tested(
@@ -50,3 +50,19 @@ def strong_proxy_for(method: str) -> Assumption:
         )
 
     return strong_proxy
+
+
+def _ignored_the_reading(question: Question) -> Finding:
+    """Only a fitted hidden-state model can tell the reading's sway on the logger from the state's."""
+    if question.sample.census.longest < 3:
+        return assumed(
+            "logger-follows-reading", "Episodes this short cannot show what the logger saw."
+        )
+    fit = fit_latent(question.sample.head, None, question.options.seed)
+    return tested(
+        "logger-follows-reading",
+        None,
+        fails=not fit.structure.factor("choice").extra.isdisjoint(_FORBIDDEN),
+        message="The logger acted on the reading or on the step before, which this method rules out. "
+        "Use 'latent'.",
+    )

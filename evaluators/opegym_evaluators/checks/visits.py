@@ -16,9 +16,9 @@ _MOST_UNVISITED_MASS = 0.25  # In steps an episode. Past it, the backoff decides
 _MOST_ENDLESS_MASS = 1e-3
 
 
-def visited_cells(question: Question, score: Score) -> Iterator[Finding]:
+def visited_cells(question: Question, score: Score, weighted: bool = False) -> Iterator[Finding]:
     """The log shows what follows each observation and action that the target would meet."""
-    rollout = roll_out(question)
+    rollout = roll_out(question, weighted)
     yield tested(
         "endless-episodes",
         rollout.endless,
@@ -27,14 +27,18 @@ def visited_cells(question: Question, score: Score) -> Iterator[Finding]:
         f"after {len(rollout.stages):,} steps. Declare horizon=, or use gamma below 1.",
     )
     mass = rollout.unvisited_mass
-    may_leave = mass > MOST_UNCOVERED and question.options.unvisited == "backoff"
-    if may_leave and (finding := _leaves_the_log(question)) is not None:
+    if mass > MOST_UNCOVERED and (finding := _leaves_the_log(question, weighted)) is not None:
         yield finding
     elif mass > 0:
         allowance, assumes = _worst_cases(question, rollout), question.returns.assumes
         yield _unvisited(mass, mass > _MOST_UNVISITED_MASS, allowance=allowance, assumes=assumes)
     else:
         yield _unvisited(mass, False)
+
+
+def visited_weighted_cells(question: Question, score: Score) -> Iterator[Finding]:
+    """Likewise, in the model whose rows count for their inverse propensities."""
+    return visited_cells(question, score, weighted=True)
 
 
 def allowed_for_cells(question: Question, score: Score) -> Iterator[Finding]:
@@ -62,11 +66,10 @@ def _worst_cases(question: Question, rollout: Rollout) -> Allowance:
     return Allowance(below, above)
 
 
-def _leaves_the_log(question: Question) -> Finding | None:
+def _leaves_the_log(question: Question, weighted: bool) -> Finding | None:
     """Return a bound if the target takes actions that the logger shuns."""
-    covered = roll_out(
-        question, False
-    )  # Stopping at the first unvisited cell counts each episode once.
+    # Stopping at the first unvisited cell counts each episode once.
+    covered = roll_out(question, weighted, False)
     shunned = 0.0
     for step, stage in enumerate(covered.stages):
         state_visits = covered.counts(step).known.sum(axis=1, keepdims=True)

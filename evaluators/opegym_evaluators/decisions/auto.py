@@ -1,17 +1,16 @@
 """`auto`: run the methods that the rules allow, take the most precise, and cross-check it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.decisions.rules import Plan, plan
-from opegym_evaluators.decisions.verdict import with_finding
+from opegym_evaluators.decisions.verdict import unused_options, with_finding
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.fits.latent.value import latent_fit_for
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.intervals.certified import pointwise_work
 from opegym_evaluators.intervals.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
@@ -40,7 +39,7 @@ def choose(question: Question, run: Runner) -> Result:
         )
         why = f"'{best.estimate.method}' is the {role}"
     else:
-        best = _least_bad(tried, steps.fallback)
+        best = _least_bad(tried, steps.fallbacks)
         faults = "".join(
             _first_fault(result.estimate) for result in tried.values() if result is not best
         )
@@ -48,29 +47,30 @@ def choose(question: Question, run: Runner) -> Result:
     if "latent" in steps.methods and not question.sample.in_memory:
         why += ". 'latent' may be more precise, but needs the log in memory"
     others = [result.estimate for result in tried.values() if result is not best]
-    estimate = _cross_checked(replace(best.estimate, explanation=f"{steps.reason}. {why}."), others)
+    unread = frozenset.intersection(*(result.unread for result in tried.values()))
+    warnings = [warning for warning in best.estimate.warnings if warning.code != "unused-option"]
+    warnings += unused_options(best.estimate.method, unread)
+    estimate = replace(
+        best.estimate, explanation=f"{steps.reason}. {why}.", warnings=tuple(warnings)
+    )
+    estimate = _cross_checked(estimate, others)
     if estimate.method == "adaptive" and pointwise_work(question) <= _CHEAP_CERTIFICATE:
         with suppress(NotApplicableError):
             certified = run(question, METHODS["certified"]).estimate
             estimate = _with(estimate, certified_interval=certified.interval)
     with suppress(NotApplicableError):
         estimate = _with_breakdown(question, estimate)
-    return replace(best, estimate=estimate, alternatives=tuple(other.method for other in others))
+    return replace(
+        best, estimate=estimate, unread=unread, alternatives=tuple(other.method for other in others)
+    )
 
 
 def _try_methods(question: Question, steps: Plan, run: Runner) -> dict[str, Result]:
     tried: dict[str, Result] = {}
     refusals = []
-    for name in filter(None, [*steps.methods, steps.fallback]):
-        if name == steps.fallback and _supported(tried):
+    for name in [*steps.methods, *steps.fallbacks]:
+        if name in steps.fallbacks and _supported(tried):
             break
-        # The proxy methods fail silently if the logger follows the reading, which only `latent` tests.
-        if (
-            name in _PROXY_METHODS
-            and "latent" in tried
-            and latent_fit_for(question).family.logger_reads
-        ):
-            continue
         try:
             tried[name] = run(question, METHODS[name])
         except NotApplicableError as refusal:
@@ -91,11 +91,12 @@ def _clearly_sharper(one: Result, other: Result) -> bool:
     return ours < _CLEARLY_NARROWER * theirs and less_noisy
 
 
-def _least_bad(tried: dict[str, Result], fallback: str | None) -> Result:
+def _least_bad(tried: dict[str, Result], fallbacks: Sequence[str]) -> Result:
     """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
     first = next(iter(tried.values()))
-    overruled = fallback == "fqe" and first.estimate.verdict == "unidentified"
-    return first if overruled else tried.get(fallback or "", first)
+    last_resort = fallbacks[-1] if fallbacks else ""
+    overruled = last_resort == "fqe" and first.estimate.verdict == "unidentified"
+    return first if overruled or last_resort == "wdr" else tried.get(last_resort, first)
 
 
 def _first_fault(estimate: Estimate) -> str:

@@ -77,7 +77,11 @@ class Comparison:
             warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
             assumptions=tuple(dict.fromkeys(x for e in both for x in e.assumptions)),
             diagnostics={"level_of_this_pair": self._pair_level},
-            checks=tuple(dict.fromkeys(check for e in both for check in e.checks)),
+            checks=tuple(
+                replace(check, reason=f"{name}: {check.reason}")
+                for name, estimate in zip((a, b), both, strict=True)
+                for check in estimate.checks
+            ),
         )
 
     def _strict_interval(self, name: str) -> Interval:
@@ -118,7 +122,7 @@ class Comparison:
             f"{name}: {w.code}: {w.message}"
             for name, e in self.estimates.items()
             for w in e.warnings
-            if w.serious
+            if w.serious or w.code == "unused-option"
         ]
 
     def to_dict(self) -> dict[str, Any]:

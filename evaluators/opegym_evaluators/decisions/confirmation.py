@@ -23,10 +23,12 @@ def confirm(
         robust, findings = assess_reference()
     except NotApplicableError:
         return Assessment(model.score, (*model.findings, unconfirmed))
-    if all(finding.outcome != "failed" for finding in findings):
+    if all(finding.outcome == "passed" for finding in findings if finding.testable):
         score = reaching(replace(model.score, influence=robust.influence), robust.value)
         confirmed = tested("unchecked-model", robust.value - score.value, fails=False, message="")
-        return Assessment(score, (*model.findings, confirmed))
+        # The interval now holds by the weights alone, so their checks replace any that did not run.
+        settled = (finding for finding in model.findings if finding.outcome != "untested")
+        return Assessment(score, (*settled, *findings, confirmed))
     # With one step there is no later state to extrapolate from, so the weights' bound stands.
     bounds = [f for f in findings if f.bound is not None and question.sample.census.longest == 1]
     return Assessment(model.score, (*model.findings, *(bounds or [unconfirmed])))

@@ -8,69 +8,66 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opegym_core.data.spaces import Product
-from opegym_evaluators.checks.drift import drift_p, logger_adapts
-from opegym_evaluators.checks.hidden_state import hidden_state_p
-from opegym_evaluators.checks.private_information import check_private_information, logger_memory_p
+from opegym_evaluators.checks.drift import logger_adapts
+from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.checks.private_information import check_private_information, logger_remembers
 from opegym_evaluators.fits.latent.value import latent_fit_for
 from opegym_evaluators.fits.recorded import has_true_propensities
-from opegym_evaluators.sample import LEVEL, Question
+from opegym_evaluators.sample import Question
 
-_FEW_OBSERVATIONS, _MOST_LATENT_OBSERVATIONS = 8, 40
 _QUICK_FIT = 500_000  # Steps.
+_MOST_PROXY_OBSERVATIONS = 40
+_LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
 _CLEARLY, _HINT = 1e-4, 0.05
 
 
 class Plan(NamedTuple):
     reason: str
     methods: Sequence[str]  # Likeliest to be precise first.
-    fallback: str | None = None  # For when none of those is supported.
+    fallbacks: Sequence[str] = ()  # Tried in turn while nothing is supported.
 
 
 def plan(question: Question) -> Plan:
     sample = question.sample
     if not question.has_tables:
-        return Plan(
-            "The log or the target does not fit in a table of counts", ["wdr", "wpdis"], "fqe"
-        )
+        short = sample.census.longest <= _LONGEST_WITH_FEATURES and sample.steps <= _QUICK_FIT
+        reason = "The log or the target does not fit in a table of counts"
+        return Plan(reason, ["wdr", "wpdis"], [*["latent"] * short, "fqe"])
 
-    hides_state, adapts = hidden_state_p(sample) < LEVEL, logger_adapts(sample)
+    hidden_state, adapts = check_hidden_state(sample), logger_adapts(sample)
+    p_value = 1.0 if hidden_state.statistic is None else hidden_state.statistic
     saw_more = check_private_information(sample).outcome == "failed"
-    clearly_adapts = adapts and drift_p(sample) < _CLEARLY
     plain = "adaptive" if adapts else "model"
-    if not (hides_state or saw_more):
+    if hidden_state.outcome != "failed" and not saw_more:
         if question.options.learned:
             return Plan("The target was learned from this log", ["adaptive"])
-        if not clearly_adapts and _hidden_state_explains_logger(question):
-            return Plan("The logger acted on a state that the log omits", ["latent"], plain)
+        if _fit_finds_a_state(question, p_value):
+            return Plan("The logger acted on a state that the log omits", ["latent"])
         if adapts:
-            return Plan("The logger changed as it went", ["adaptive"])
+            return Plan("The logger changed as it went", ["adaptive"], ["wdr"])
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
-    fallback = plain if hidden_state_p(sample) >= _CLEARLY and not saw_more else None
-    modelled = (
-        hides_state and not clearly_adapts and sample.numbering.states <= _MOST_LATENT_OBSERVATIONS
-    )
-    latent = ["latent"] if modelled else []
+    fallbacks = [plain] if p_value >= _CLEARLY and not saw_more else []
     if has_true_propensities(sample):
         reason = "The log omits part of the state, but its propensities keep weights valid"
-        return Plan(reason, [*latent, "wdr", "wpdis"], fallback)
+        if hidden_state.outcome != "failed":
+            return Plan(reason, ["weighted-model", "wdr", "wpdis"])
+        return Plan(reason, ["wdr", "wpdis", "latent"], fallbacks)
 
-    proxy = (
-        "decoupled" if isinstance(sample.info.observation_space, Product) else "proximal-history"
-    )
     reason = "The log omits part of the state and has no true propensities"
-    return Plan(reason, [*latent, proxy] if modelled else [], fallback or "bounds")
+    has_parts = isinstance(sample.info.observation_space, Product)
+    proxies = ["decoupled" if has_parts else "proximal-history"]
+    if adapts or sample.numbering.states > _MOST_PROXY_OBSERVATIONS:
+        proxies = []
+    return Plan(reason, ["latent", "wdr", *proxies], fallbacks or ["bounds"])
 
 
-def _hidden_state_explains_logger(question: Question) -> bool:
-    """A logger's mere habits need more hidden states than there are observations."""
-    sample, states = question.sample, question.sample.numbering.states
+def _fit_finds_a_state(question: Question, p_value: float) -> bool:
+    """A logger that seems to remember may only have habits, which the hidden-state model allows."""
+    sample = question.sample
     quick = sample.in_memory and sample.steps <= _QUICK_FIT
-    small = max(states, sample.numbering.actions) <= _FEW_OBSERVATIONS
-    if not (quick and small and sample.census.longest >= 3) or has_true_propensities(sample):
+    if not quick or sample.census.longest < 3 or has_true_propensities(sample):
         return False
-    if logger_memory_p(sample) < LEVEL:
-        return latent_fit_for(question).hidden_states <= states
-    # A mere hint needs more from the fit: fewer states than observations explain the whole log.
-    return hidden_state_p(sample) < _HINT and 1 < latent_fit_for(question).hidden_states < states
+    suspect = p_value < _HINT or logger_remembers(sample)
+    return suspect and latent_fit_for(question).structure.logger_sees_state

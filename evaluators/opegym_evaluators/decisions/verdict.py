@@ -22,8 +22,15 @@ from opegym_evaluators.results import (
     Verdict,
     most_telling,
     tested,
+    untested,
 )
 from opegym_evaluators.sample import Question
+
+#: Any check of a group settles it.
+_ALWAYS_AT_STAKE = (
+    ("logger-saw-more", "wrong-propensities", "poor-fit", "too-few-states"),
+    ("no-overlap", "low-sample-size", "unvisited-cells", "extrapolation", "weak-proxy"),
+)
 
 
 def allow_for(assessment: Assessment) -> Score:
@@ -40,38 +47,53 @@ def conclude(
     method: Method,
     reported: Reported,
     found: Iterable[Finding],
-    unread: Iterable[str],
+    unread: frozenset[str],
 ) -> Result:
     score, interval, _, standard_error = reported
     every = [*found, *reported.findings, check_episode_count(question.sample)]
     if question.options.learned and not method.allows_learned_target:
         message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
         every.append(tested("learned-target", None, fails=True, message=message))
+    if method.off_policy and not method.gives_bounds:
+        every += _omitted({finding.name for finding in every})
     findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)
     warnings = [*(finding.warning for finding in findings if finding.warning), *score.notes]
-    for name in sorted(unread):
-        message = f"'{method.name}' does not read the option {name} here, so it has no effect."
-        warnings.append(Notice("unused-option", message, serious=False))
+    warnings += unused_options(method.name, unread)
     assumptions = [*score.assumes, *(text for finding in every for text in finding.assumes)]
     assumptions += filter(None, [question.target.policy.description])
+    checks = tuple(finding.check for finding in findings if finding.testable)
     estimate = Estimate(
         value=float(score.value),
         interval=Interval(float(interval.low), float(interval.high)),
         method=method.name,
-        verdict=verdict_of(score.value, findings),
+        verdict=verdict_of(score.value, checks),
         level=question.options.level,
         warnings=tuple(warnings),
         assumptions=tuple(dict.fromkeys(assumptions)),
         diagnostics=_diagnostics(question, reported, every),
-        checks=tuple(finding.check for finding in findings),
+        checks=checks,
     )
-    return Result(estimate, score, standard_error)
+    return Result(estimate, score, standard_error, unread)
+
+
+def _omitted(made: set[str]) -> list[Finding]:
+    """A record that leaves out confounding or overlap gets no benefit of the doubt."""
+    reason = "The method's record lists no assumption that makes it."
+    return [untested(names[0], reason) for names in _ALWAYS_AT_STAKE if made.isdisjoint(names)]
+
+
+def unused_options(method: str, unread: frozenset[str]) -> list[Notice]:
+    message = "'{}' does not read the option {} here, so it has no effect."
+    return [
+        Notice("unused-option", message.format(method, x), serious=False) for x in sorted(unread)
+    ]
 
 
 def verdict_of(value: float, checks: Iterable[Check]) -> Verdict:
+    """The burden of proof is on the result: a check that did not run has not passed."""
     if math.isnan(value):
         return "unidentified"
-    return "doubtful" if any(check.outcome == "failed" for check in checks) else "supported"
+    return "supported" if all(check.outcome == "passed" for check in checks) else "doubtful"
 
 
 def with_finding(estimate: Estimate, finding: Finding) -> Estimate:

@@ -1,6 +1,7 @@
 """`bounds`: what the value could be under confounding of a given strength, with sampling error."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,5 +91,17 @@ def _unseen(question: Question, episode_shares: FloatArray) -> float:
     return float((rare * question.gamma**steps * (most - least)).max())
 
 
+def _with_options_in_use(method: Method, question: Question) -> Method:
+    """Only features need a classifier."""
+    return replace(method, options=method.options[:2]) if question.sample.discrete else method
+
+
 _OPTIONS = ("odds_ratio", "confounder", "propensity_model", "folds")
-BOUNDS = Method("bounds", estimate_bounds, (limited_confounding,), _OPTIONS, gives_bounds=True)
+BOUNDS = Method(
+    "bounds",
+    estimate_bounds,
+    (limited_confounding,),
+    _OPTIONS,
+    gives_bounds=True,
+    tailor=_with_options_in_use,
+)

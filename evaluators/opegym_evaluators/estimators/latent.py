@@ -1,8 +1,11 @@
-"""`latent`: the target's exact value in the fitted hidden-state model, with its logger discarded."""
+"""`latent`: the target's value in the fitted hidden-state model, with its logger discarded."""
 
-import numpy as np
-
-from opegym_evaluators.checks.latent import few_hidden_states
+from opegym_evaluators.checks.latent import (
+    few_hidden_states,
+    identified_value,
+    target_of_the_observation,
+    visited_states,
+)
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.latent.value import latent_value
 from opegym_evaluators.results import Score
@@ -12,24 +15,29 @@ from opegym_evaluators.sample import Question
 def estimate_latent(question: Question) -> Score:
     """Return Σ_t γ^t Σ_{s,a} d_t(s, a) r̂(s, a) over the hidden states s of the likeliest model.
 
-    EM fits the model (Baum and others, 1970). By the delta method the variance is
-    gᵀ(Σ sᵢsᵢᵀ + Λ)⁻¹g, with sᵢ an episode's score, g the value's gradient and Λ a weak prior.
+    EM fits the model (Baum and others, 1970). The influence terms come from refits on reweighted
+    episodes.
     """
     found = latent_value(question)
-    fit, posterior = found.fit, found.fit.posterior
-    by_episode = np.concatenate(
-        [posterior.scores(block) @ found.direction for block in posterior.blocks()]
-    )
+    if question.sample.resampled_from is not None:  # The bootstrap needs only the value.
+        return Score(found.value)
+    fit = found.fit
     return Score(
         found.value,
-        question.sample.units.terms(by_episode),
-        extra_variance=float(posterior.prior @ found.direction**2),
+        found.influence,
+        extra_variance=found.simulation_variance,
         diagnostics={
             "hidden_states": fit.hidden_states,
-            "logger_reads": fit.family.logger_reads,
+            "logger_sees_state": fit.structure.logger_sees_state,
+            "logger_reads": fit.logger_reads,
             "fit_p": fit.fit_p,
         },
     )
 
 
-LATENT = Method("latent", estimate_latent, (few_hidden_states,), options=("hidden_states", "fit"))
+LATENT = Method(
+    "latent",
+    estimate_latent,
+    (few_hidden_states, identified_value, visited_states, target_of_the_observation),
+    options=("hidden_states", "fit"),
+)

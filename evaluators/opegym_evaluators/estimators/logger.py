@@ -10,4 +10,6 @@ def estimate_logger(question: Question) -> Score:
     return Score(*logged_returns(question.sample, question.gamma))
 
 
-LOGGERS_MEAN = Method("mean", estimate_logger, (), on_shards=True, allows_learned_target=True)
+LOGGERS_MEAN = Method(
+    "mean", estimate_logger, (), on_shards=True, off_policy=False, allows_learned_target=True
+)

@@ -13,6 +13,8 @@ _READ_FOR_ALL = {"gamma", "level", "seed", "reward_range", "learned", "scheduler
 
 @dataclass(frozen=True)
 class Method:
+    """An estimator, the assumptions that the runner checks for it, and what it may read."""
+
     name: str
     estimator: Estimator
     assumptions: tuple[Assumption, ...]
@@ -23,6 +25,8 @@ class Method:
     allows_learned_target: bool = False
     #: Whether it gives bounds of its own, so that there is nothing to bootstrap.
     gives_bounds: bool = False
+    #: Whether it values another policy than the logger, and so must check confounding and overlap.
+    off_policy: bool = True
     #: A method that must confirm this one's value.
     confirmed_by: "Method | None" = None
     #: Returns the record for one question, where that depends on the kind of log.

@@ -4,9 +4,19 @@ from opegym_evaluators.estimators.bounds import BOUNDS
 from opegym_evaluators.estimators.certified import CERTIFIED
 from opegym_evaluators.estimators.fqe import FQE
 from opegym_evaluators.estimators.latent import LATENT
-from opegym_evaluators.estimators.model import ADAPTIVE, MODEL
+from opegym_evaluators.estimators.model import ADAPTIVE, MODEL, WEIGHTED_MODEL
 from opegym_evaluators.estimators.proxies import PROXY_METHODS
 from opegym_evaluators.estimators.weighted import WEIGHTED_METHODS
 
-_RECORDS = (*WEIGHTED_METHODS, MODEL, FQE, ADAPTIVE, CERTIFIED, *PROXY_METHODS, LATENT, BOUNDS)
+_RECORDS = (
+    *WEIGHTED_METHODS,
+    MODEL,
+    WEIGHTED_MODEL,
+    FQE,
+    ADAPTIVE,
+    CERTIFIED,
+    *PROXY_METHODS,
+    LATENT,
+    BOUNDS,
+)
 METHODS = {method.name: method for method in _RECORDS}

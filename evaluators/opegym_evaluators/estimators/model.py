@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.assumptions import (
     constant_dynamics,
     fixed_logger,
     no_confounding,
     observed_state,
+    true_propensities,
 )
-from opegym_evaluators.checks.visits import visited_cells
+from opegym_evaluators.checks.visits import visited_cells, visited_weighted_cells
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.pooling import homogeneity_p
 from opegym_evaluators.fits.rollout import first_order_errors, roll_out
@@ -17,13 +19,13 @@ from opegym_evaluators.results import Score
 from opegym_evaluators.sample import Question
 
 
-def estimate_model(question: Question) -> Score:
+def estimate_model(question: Question, weighted: bool = False) -> Score:
     """Return Σ_t γ^t Σ_{s,a} d_t(s, a) r̂(s, a), where d_t is the target's occupancy under P̂.
 
     P̂ and r̂ are the counted transitions and mean rewards: by step, as in Yin and Wang (2020), or
     pooled over the steps.
     """
-    sample, rollout = question.sample, roll_out(question)
+    sample, rollout = question.sample, roll_out(question, weighted)
     errors = first_order_errors(question, rollout)
     diagnostics = {"unvisited_mass": rollout.unvisited_mass}
     if sample.discrete and sample.census.longest > 1:
@@ -32,13 +34,27 @@ def estimate_model(question: Question) -> Score:
     return Score(rollout.value, errors.influence, unseen_variance, diagnostics=diagnostics)
 
 
+def estimate_weighted_model(question: Question) -> Score:
+    """Return `model`'s value when each row counts for 1 / μ(a_t), its inverse propensity.
+
+    Within a cell, that undoes whatever else the logger saw at that step, so the model is right
+    even with a confounder that has no memory (Kallus and Zhou, 2020).
+    """
+    if question.sample.census.known_propensities < question.sample.steps:
+        raise NotApplicableError("'weighted-model' needs a propensity on every step. Use 'model'.")
+    return estimate_model(question, weighted=True)
+
+
 def estimate_adaptive(question: Question) -> Score:
     """Return `model`'s value, with room of Σ_c exposure_c · standard error_c on each side.
 
     A cell's exposure grows with how unevenly its visits fall through the log. The estimator is that
     of Madhow, Qiao, Yin and Wang, and the room is our own heuristic: see docs/adaptive.md.
     """
-    score, allowance = estimate_model(question), drift_allowance(question, roll_out(question))
+    score, allowance = (
+        estimate_model(question),
+        drift_allowance(question, roll_out(question, False)),
+    )
     heuristic = "A learner biases each cell by about a standard error. This is no guarantee; 'certified' is."
     diagnostics = {**score.diagnostics, "drift_allowance": max(allowance)}
     return replace(score, allowance=allowance, assumes=(heuristic,), diagnostics=diagnostics)
@@ -47,6 +63,13 @@ def estimate_adaptive(question: Question) -> Score:
 _MARKOV = (no_confounding, observed_state, constant_dynamics, visited_cells)
 _OPTIONS = ("pool", "unvisited")
 MODEL = Method("model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_shards=True)
+WEIGHTED_MODEL = Method(
+    "weighted-model",
+    estimate_weighted_model,
+    (true_propensities, observed_state, constant_dynamics, visited_weighted_cells),
+    _OPTIONS,
+    on_shards=True,
+)
 ADAPTIVE = Method(
     "adaptive", estimate_adaptive, _MARKOV, _OPTIONS, on_shards=True, allows_learned_target=True
 )

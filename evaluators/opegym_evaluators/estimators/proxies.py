@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opegym_evaluators.checks.assumptions import fixed_logger
+from opegym_evaluators.checks.episodes import finished_episodes
 from opegym_evaluators.checks.proxies import strong_proxy_for
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.proxies import solve
@@ -34,7 +35,7 @@ def estimate_by_proxy(question: Question, method: str) -> Score:
 
 def _record(name: str, *options: str) -> Method:
     estimator = partial(estimate_by_proxy, method=name)
-    assumptions = (strong_proxy_for(name), fixed_logger)
+    assumptions = (strong_proxy_for(name), fixed_logger, finished_episodes)
     return Method(name, estimator, assumptions, ("pool", "hidden_states", *options), on_shards=True)
 
 

@@ -74,26 +74,37 @@ class CountedModel:
 
     Move i goes from cell `origin[i]` to `destination[i]`, a state or the ending, with probability
     `chance[i]`. Unpooled, an empty last layer stands for the steps past the longest episode.
+    If `weighted`, a row counts for the inverse of its recorded propensity.
     """
 
-    def __init__(self, sample: Sample, pooled: bool, folds: Folds, left_out: int | None) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        pooled: bool,
+        folds: Folds,
+        left_out: int | None,
+        weighted: bool = False,
+    ) -> None:
+        self.weighted = weighted
         states, actions = sample.numbering.states, sample.numbering.actions
         self.pooled, self.states, self.actions = pooled, states, actions
         self.shape = (1 if pooled else sample.census.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
-        moves, starts, cuts = sample.shared_sum(_moves_and_starts, pooled, folds)
+        moves, starts, cuts = sample.shared_sum(_moves_and_starts, pooled, folds, weighted)
         kept = moves.keys[0] != left_out
-        _, step, pair, outcome, count, reward = (x[kept] for x in (*moves.keys, *moves.sums))
+        _, step, pair, outcome = (key[kept] for key in moves.keys)
+        count, weight, reward = (sums[kept] for sums in moves.sums)
         cell, moved = step * states * actions + pair, outcome != UNKNOWN
         #: Each move that occurs, as origin × (states + 1) + destination.
         self.keys, move = renumber((cell * (states + 1) + outcome)[moved])
         self.origin, self.destination = np.divmod(self.keys, states + 1)
         self.visits = totals(cell, count, self.size)
-        self.mean_reward = ratio(totals(cell, reward, self.size), self.visits)
-        seen, running = totals(move, count[moved], 0), self.destination < states
+        self.weight = totals(cell, weight, self.size)
+        self.mean_reward = ratio(totals(cell, reward, self.size), self.weight)
+        seen, running = totals(move, weight[moved], 0), self.destination < states
         onward = totals(self.origin, seen * running, self.size)
-        cut = totals(cuts.keys[1], cuts.counts * (cuts.keys[0] != left_out), self.size)
+        cut = totals(cuts.keys[1], cuts.sums[1] * (cuts.keys[0] != left_out), self.size)
         #: The rows that each row of a move stands for. A cut row went on as its cell's others did.
         self.stands_for = 1 + running * ratio(cut, onward)[self.origin]
         self.departures = totals(self.origin, seen * self.stands_for, self.size)
@@ -140,12 +151,24 @@ class CountedModel:
 counted_model = cached(CountedModel)
 
 
-def _moves_and_starts(part: Sample, pooled: bool, folds: Folds) -> tuple[Tally, Tally, Tally]:
+def _moves_and_starts(
+    part: Sample, pooled: bool, folds: Folds, weighted: bool
+) -> tuple[Tally, Tally, Tally]:
     """Tally rewards by (fold, step or 0, pair, outcome), episodes by (fold, first state), and cut
     rows by (fold, cell).
     """
     log, cells, fold = part.log, part.cells, part.units.folds(*folds)
     keys = (fold[log.episode], log.step * (not pooled), cells.pair, cells.outcome)
     cut_fold, layer, pair = (key[cells.cut] for key in keys[:3])
-    cuts = Tally.of((cut_fold, layer * cells.states * cells.actions + pair))
-    return Tally.of(keys, log.reward), Tally.of((fold, cells.state[log.first_rows])), cuts
+    weight = row_weights(part, weighted)
+    cuts = Tally.of((cut_fold, layer * cells.states * cells.actions + pair), weight[cells.cut])
+    starts = Tally.of((fold, cells.state[log.first_rows]))
+    return Tally.of(keys, weight, weight * log.reward), starts, cuts
+
+
+def row_weights(part: Sample, weighted: bool) -> FloatArray:
+    """Weighted rows stand for those of a logger that picks its actions uniformly."""
+    if not weighted:
+        return np.ones(part.log.steps)
+    assert part.log.propensity is not None
+    return np.asarray(1 / (part.log.propensity * part.numbering.actions))

@@ -66,14 +66,17 @@ def _is_deterministic(sample: Sample) -> bool:
     return bool((predicted == action).mean() > _PREDICTABLE)
 
 
-def situation_keys(part: Sample) -> list[Array]:
-    """Return all that the log shows of what the logger acted on."""
-    keys = (part.log.policy_version, part.log.step, part.cells.state)
-    return [key for key in keys if key is not None]
-
-
 def _actions(part: Sample) -> Spreads:
-    return Spreads.of(situation_keys(part), part.cells.action)
+    return Spreads.of(situation_keys(part, "version", "step"), part.cells.action)
+
+
+def situation_keys(part: Sample, *names: str) -> list[Array]:
+    """Return the observation, and the named other things that a logger may have acted on."""
+    log = part.log
+    keys = {"version": log.policy_version, "step": log.step}
+    if "previous action" in names:
+        keys["previous action"] = np.roll(part.cells.action, 1) * (log.step > 0)
+    return [*(key for name in names if (key := keys[name]) is not None), part.cells.state]
 
 
 def _excess(sums: FloatArray) -> float:

@@ -14,6 +14,7 @@ from opegym_evaluators.fits.counted import (
     CountedModel,
     CountedStep,
     counted_model,
+    row_weights,
 )
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.sample import UNKNOWN, Question, Sample, cached, places
@@ -79,9 +80,9 @@ class Rollout:
 
 
 @cached
-def roll_out(question: Question, backoff: bool | None = None) -> Rollout:
+def roll_out(question: Question, weighted: bool, backoff: bool | None = None) -> Rollout:
     """Run the target in the model counted from all episodes."""
-    model = counted_model(question.sample, pools_steps(question), ONE_FOLD, None)
+    model = counted_model(question.sample, pools_steps(question), ONE_FOLD, None, weighted)
     backoff = question.options.unvisited == "backoff" if backoff is None else backoff
     return Rollout(question, model, backoff)
 
@@ -121,7 +122,7 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
     influence, cell_variance = question.sample.sum_over_parts(
         _summed_errors,
         model,
-        ratio(occupancy, model.visits),
+        ratio(occupancy, model.weight),
         ratio(worth, model.departures[model.origin]),
         ratio(if_cut, model.departures),
         (first_values - model.start @ first_values) / question.sample.episodes,
@@ -143,5 +144,6 @@ def _summed_errors(
     by_row = by_reward[cell] * (log.reward - model.mean_reward[cell])
     by_row[moved] += by_move[move]
     by_row[cells.cut] += by_cut[cell[cells.cut]]
+    by_row *= row_weights(part, model.weighted)
     by_episode = np.add.reduceat(by_row, log.first_rows) + by_start[cells.state[log.first_rows]]
     return part.units.terms(by_episode), totals(cell, by_row**2, model.size)

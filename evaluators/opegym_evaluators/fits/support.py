@@ -4,7 +4,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, totals
 from opegym_core.policies.base import Policy
-from opegym_evaluators.fits.propensities import Fitted, Propensities, Recorded
+from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded
 from opegym_evaluators.fits.weights import log_weights, plain_weights
 from opegym_evaluators.sample import Question, Visits, cached, count_visits, entries, is_shunned
 
@@ -35,9 +35,38 @@ def _uncovered(part: Question, propensities: Propensities, visits: Visits | None
         leaving = _mass_on_shunned_actions(part, visits)
     else:
         return 0.0
-    weight_on_arrival = np.roll(plain_weights(log_weights(part, propensities, None)), 1)
-    weight_on_arrival[part.log.first_rows] = part.log.finished
-    return float(weight_on_arrival @ leaving)
+    return float(weight_on_arrival(part, propensities) @ leaving)
+
+
+def weight_on_arrival(part: Question, propensities: Propensities) -> FloatArray:
+    """Return each row's importance weight before its own action."""
+    weight = np.roll(plain_weights(log_weights(part, propensities, None)), 1)
+    weight[part.log.first_rows] = part.log.finished
+    return weight
+
+
+def untried_share(question: Question, propensities: Counted) -> float:
+    """Return the share of the target's episodes that reach an action with no count in its situation."""
+    if not isinstance(question.target.policy, Policy):
+        return 0.0
+    share = question.sum_over_parts(_untried, propensities) / question.sample.census.finished
+    return min(share, 1.0) if share > 1e-9 else 0.0
+
+
+def _untried(part: Question, propensities: Counted) -> float:
+    visits, actions = propensities.visits, np.arange(part.sample.numbering.actions)
+    tried = (visits.situation * len(actions) + visits.action)[propensities.counts > 0]
+    situation, arrival = (
+        visits.situation[entries(part.sample, visits)],
+        weight_on_arrival(part, propensities),
+    )
+    return sum(
+        float(
+            arrival[rows]
+            @ np.vecdot(target, ~np.isin(situation[rows, None] * len(actions) + actions, tried))
+        )
+        for rows, target in part.target.probability_blocks()
+    )
 
 
 def _mass_on_shunned_actions(part: Question, visits: Visits) -> FloatArray:

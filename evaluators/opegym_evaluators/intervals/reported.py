@@ -34,6 +34,10 @@ class Reported(NamedTuple):
 
 
 def report_interval(question: Question, score: Score, estimator: Estimator) -> Reported:
+    if math.isnan(score.value) and not score.bounds:
+        score = replace(
+            score, bounds=(question.returns.possible,), assumes=question.returns.assumes
+        )
     if score.bounds:
         common = intersection(score.bounds)
         reported = Reported(score, common if common.width > 0 else score.bounds[0])
@@ -45,7 +49,7 @@ def report_interval(question: Question, score: Score, estimator: Estimator) -> R
 
 
 def _from_influence(question: Question, score: Score, estimator: Estimator) -> Reported:
-    assert score.influence is not None
+    assert score.influence is not None, "A Score needs influence terms or bounds."
     level, returns = question.options.level, question.returns
     standard_error = math.sqrt(score.influence @ score.influence + score.extra_variance)
     rounding = 1e-9 * max(abs(score.value), returns.possible.width)

@@ -8,7 +8,7 @@ from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval
 from opegym_evaluators.results.warnings import CHECKS, Notice
 
 Outcome = Literal["passed", "failed", "untested"]
-_BY_WEIGHT: tuple[Outcome, ...] = ("untested", "passed", "failed")
+_BY_WEIGHT: tuple[Outcome, ...] = ("passed", "untested", "failed")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Finding(Check):
     allowance: Allowance = NO_ALLOWANCE
     #: Takes the value's place, for a fault that leaves it unidentified.
     bound: Interval | None = None
+    testable: bool = True
 
     @property
     def check(self) -> Check:
@@ -63,11 +64,20 @@ def passed(name: str, reason: str, **effects: Any) -> Finding:
 
 
 def untested(name: str, reason: str, **effects: Any) -> Finding:
-    return Finding(name, "untested", None, reason, **effects)
+    """Return a check that could not be made here. `reason` says what would settle it."""
+    warning = Notice("untested", f"The check for {name} could not be made. {reason}")
+    return Finding(name, "untested", None, reason, warning, **effects)
+
+
+def assumed(name: str, assumption: str, **effects: Any) -> Finding:
+    """Return an assumption that no log of this kind could check. It is named, and is no check."""
+    return Finding(
+        name, "untested", None, assumption, assumes=(assumption,), testable=False, **effects
+    )
 
 
 def most_telling(findings: Iterable[Finding]) -> list[Finding]:
-    """Keep one finding of each name: a failure before a pass, and a test that ran before none."""
+    """Keep one finding of each name: a failure, or else one that is untested."""
     kept: dict[str, Finding] = {}
     for finding in findings:
         rivals = (kept.get(finding.name, finding), finding)

@@ -27,8 +27,8 @@ class Estimate:
     method : str
         The method that gave the value.
     verdict : str
-        `supported` if the checks raise no doubt, given the `assumptions`. `doubtful` if one does,
-        and a warning says which. `unidentified` if the log cannot give a value.
+        `supported` if every check passed, given the `assumptions`. `doubtful` if one
+        failed or could not be made, and a warning says which. `unidentified` if the log cannot give a value.
     level : float
         How often such an interval holds the truth.
     warnings : tuple
@@ -86,11 +86,6 @@ class Estimate:
         ]
         if passed := [check.name for check in self.checks if check.outcome == "passed"]:
             details.append(("passed", f"the checks for {', '.join(passed)}"))
-        details += [
-            ("untested", f"{check.name}: {check.reason}")
-            for check in self.checks
-            if check.outcome == "untested"
-        ]
         details += [("assumes", assumption) for assumption in self.assumptions]
         numbers = [
             f"{name.replace('_', ' ')} {value if isinstance(value, Interval) else short(value)}"
@@ -101,7 +96,13 @@ class Estimate:
 
     def __str__(self) -> str:
         lines = [
-            textwrap.fill(text, 100, initial_indent=f"  {label:<8} ", subsequent_indent=" " * 11)
+            textwrap.fill(
+                text,
+                100,
+                initial_indent=f"  {label:<8} ",
+                subsequent_indent=" " * 11,
+                break_on_hyphens=False,
+            )
             for label, text in self._details()
         ]
         return "\n".join([self.headline(), *lines])

@@ -58,5 +58,7 @@ class Result:
     estimate: Estimate
     score: Score
     standard_error: float | None
+    #: The options that the user set and that no method read.
+    unread: frozenset[str] = frozenset()
     #: The other methods that `auto` tried.
     alternatives: tuple[str, ...] = ()

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 #: A check bears the code of the fault that it looks for. This is what it says if it finds none.
 CHECKS = {
-    "hidden-state": "The step before does not predict what happens next.",
-    "logger-saw-more": "The propensities show nothing that the log omits.",
+    "hidden-state": "There is no sign that the step before predicts what happens next.",
+    "logger-saw-more": "There is no sign that the logger acted on anything that the log omits.",
+    "logger-remembers": "There is no sign that the step before predicts the logger's action.",
     "changing-dynamics": "Rewards and transitions do not change with the step.",
     "adaptive-log": "The logger did not change as it went.",
     "wrong-propensities": "No action is more frequent than its propensities allow.",
@@ -20,10 +21,15 @@ CHECKS = {
     "diverged": "The fitted Q-values are possible ones.",
     "endless-episodes": "The target's episodes end in the fitted model.",
     "unfinished-episodes": "Too few episodes are unfinished to move the estimate.",
+    "few-rewards": "No handful of rewards carries the estimate.",
+    "improbable-actions": "The target seldom takes actions that the logger all but never does.",
+    "contradicted-propensities": "The fitted logger agrees with the recorded propensities.",
+    "target-saw-more": "The target's probabilities follow from the observation and the step.",
     "few-episodes": "There are enough episodes to judge an interval by.",
     "no-variation": "The rewards' spread or range is known.",
     "impossible-value": "The value is a possible return.",
     "weak-proxy": "The proxy tells the hidden states apart.",
+    "logger-follows-reading": "The logger acted on neither the reading nor the step before.",
     "too-few-states": "The hidden states explain how the past predicts the future.",
     "poor-fit": "The fitted model forecasts the log well.",
     "ambiguous-fit": "Models that fit equally well agree on the value.",
@@ -31,7 +37,7 @@ CHECKS = {
     "thin-tail": "Enough episodes lie in the tail.",
     "methods-disagree": "The intervals of the valid methods overlap.",
 }
-_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target")
+_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target", "untested")
 CODES = (*CHECKS, *_NEVER_PASSED, "bound-only", "unused-option")
 
 

@@ -12,7 +12,7 @@ def cached(compute: Function) -> Function:
 
     @functools.wraps(compute)
     def look_up(owner: Any, *arguments: Any) -> Any:
-        key = (compute, *arguments)
+        key = (look_up, *arguments)
         if key not in owner.cache:
             owner.cache[key] = compute(owner, *arguments)
         return owner.cache[key]

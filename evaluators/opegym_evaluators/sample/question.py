@@ -23,6 +23,10 @@ class Question:
         self.target = Target(sample, policy)
         self.cache: dict[Hashable, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Results that hold a question can be pickled, and work out again what they need."""
+        return vars(self) | {"cache": {}}
+
     def with_options(self, options: Options) -> "Question":
         question = Question(self.sample, self.target.policy, options)
         question.target = self.target

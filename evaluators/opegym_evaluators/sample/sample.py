@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from opegym_core.arrays import IntArray
 from opegym_core.data import spaces
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.shards import Part, ShardedLog
 from opegym_core.parallel import ordered_map
@@ -21,6 +21,7 @@ from opegym_evaluators.sample.units import Units
 
 T = TypeVar("T")
 _FEW_STATES, _ROWS_A_STATE = 50, 20
+_HEAD_STEPS = 100_000
 _MOST_THREADS = 4  # Each holds a part in memory.
 
 
@@ -86,6 +87,14 @@ class Sample:
         return sample
 
     @cached_property
+    def head(self) -> "Sample":
+        """The first episodes, in memory, for a fit that need not see them all."""
+        if self.in_memory and self.steps <= _HEAD_STEPS:
+            return self
+        episodes = 1 + _HEAD_STEPS * self.episodes // self.steps
+        return Sample(concatenate(self.sum_over_parts(_first_episodes, episodes)))
+
+    @cached_property
     def census(self) -> Census:
         return self._sum({}, _census)
 
@@ -131,6 +140,10 @@ class Sample:
     def episode(self) -> IntArray:
         """Each row's episode, by its place in the whole log."""
         return self.log.episode + self.first_episode
+
+
+def _first_episodes(part: Sample, count: int) -> list[Log]:
+    return [part.log[: count - part.first_episode]] if count > part.first_episode else []
 
 
 def _census(part: Sample) -> Census:

@@ -1,16 +1,28 @@
+import dataclasses
 import itertools
+import pickle
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.special import ndtr
 
 import opegym
-from opegym_evaluators.fits.latent import search
-from opegym_evaluators.fits.latent.parameters import Family, normalised
-from opegym_evaluators.fits.latent.posterior import Posterior
-from opegym_evaluators.fits.latent.symbols import Symbols
+from opegym_core.data.log import concatenate
+from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
+from opegym_evaluators.fits.latent.readings import view_of
+from opegym_evaluators.fits.latent.steps import Steps
 from opegym_evaluators.sample.sample import Sample
-from support import SecondHot, assert_mean_near, codes, maintenance, random_mdp, random_table
+from support import (
+    FIX_IF_HOT,
+    SecondHot,
+    assert_mean_near,
+    codes,
+    maintenance,
+    random_mdp,
+    random_table,
+)
 
 
 @pytest.fixture(scope="module")
@@ -19,85 +31,99 @@ def expert():
     return log, opegym.fit_latent(log)
 
 
-def random_start(noise):
+def assert_right(estimate, truth, widest):
+    """Twice the half-width, so that no seed has to be lucky. The trust study measures coverage."""
+    assert (estimate.method, estimate.verdict) == ("latent", "supported")
+    assert abs(estimate.value - truth) < estimate.interval.width < widest
+
+
+@pytest.fixture(params=[False, True], ids=["untied", "tied"])
+def random_start(request):
     rng = np.random.default_rng(0)
-    log = opegym.collect(random_mdp(rng, reward_noise=noise), "uniform", 60, seed=0)
-    family = Family(Symbols(Sample(log).cells), 2, logger_reads=True)
-    return log, family, search._starts(family, rng, None), family.symbols.sequences(np.arange(60))
-
-
-def test_likelihood_equals_a_sum_over_hidden_paths():
-    log, family, tables, data = random_start(noise=0)
-    t, total = {name: table[3] for name, table in tables.items()}, 0
-    classes = np.unique(log.reward, return_inverse=True)[1]
-    for first, length in zip(log.first_rows, log.lengths, strict=True):
-        chance = 0
-        for path in itertools.product(range(2), repeat=length):
-            p = t["start"][path[0]]
-            for step, s in enumerate(path):
-                o, a = log.observation[first + step], log.action[first + step]
-                p *= (
-                    t["reading"][s, o]
-                    * t["logger"][s, o, a]
-                    * t["reward"][s, a, classes[first + step]]
-                )
-                p *= 1 if step == 3 else t["ending"][s, a, int(step == length - 1)]
-                p *= t["moves"][s, a, path[step + 1]] if step < length - 1 else 1
-            chance += p
-        total += np.log(chance)
-    assert family.improve(tables, data)[0][3] == pytest.approx(total)
-
-
-@pytest.mark.parametrize("noise", [0, 0.5])
-def test_em_climbs_and_scores_are_the_likelihoods_gradient(noise):
-    _, family, tables, data = random_start(noise)
-    likelihood, better = family.improve(tables, data)
-    assert (family.improve(better, data)[0] > likelihood).all()
-    scores = (
-        Posterior(family, {name: table[:1] for name, table in tables.items()})
-        .scores(np.arange(60))
-        .sum(axis=0)
+    sample = Sample(opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 60, seed=0))
+    steps = Steps(sample, view_of(sample, frozenset(), 0))
+    factors = (
+        Factor("reading"),
+        Factor("choice", extra=frozenset({"reading"})),
+        Factor("reward"),
+        Factor("ending", hidden=False),
     )
-    direction, moved, used = np.random.default_rng(1).normal(size=len(scores)), {}, 0
-    for name, shape in family.shapes.items():
-        nudge = 1e-6 * direction[used : (used := used + np.prod(shape))].reshape(shape)
-        moved[name] = tables[name] + nudge if name == "mean" else tables[name] * np.exp(nudge)
-        moved[name] = moved[name] if name in ("mean", "deviation") else normalised(moved[name])
-    slope = (family.improve(moved, data)[0][0] - likelihood[0]) / 1e-6
-    assert slope == pytest.approx(scores @ direction, rel=0.01 if noise else 1e-4)
+    family = Family(steps, Structure(2, factors, tied=request.param))
+    return family, family.normalised(rng.random((family.size, 8))), spans(steps, np.arange(60))
+
+
+def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start):
+    family, parameters, episodes = random_start
+    log, model = family.steps.log, parameters[:, 3]
+    rows = np.arange(log.steps)
+    emitted = np.prod([family.emitted(model, f.outcome, rows) for f in family.factors], axis=0)
+    moves, total, smoothed = family.moves_after(model, rows), 0, np.zeros((log.steps, 2))
+    for first, length in zip(log.first_rows, log.lengths, strict=True):
+        own = np.arange(first, first + length)
+        for path in itertools.product(range(2), repeat=length):
+            chance = model[path[0]] * emitted[own, path].prod()
+            smoothed[own, path] += chance * moves[own[:-1], path[:-1], path[1:]].prod()
+        total += np.log(smoothed[first].sum())
+    assert family.improve(parameters, episodes)[0][3] == pytest.approx(total)
+    (beliefs,) = family.beliefs(parameters, np.arange(60))
+    assert beliefs.smoothed[..., 3] == pytest.approx(smoothed / smoothed.sum(1, keepdims=True))
+
+
+def test_em_climbs_and_counts_are_the_likelihoods_gradient(random_start):
+    family, parameters, episodes = random_start
+    likelihood, better = family.improve(parameters, episodes)
+    assert (family.improve(better, episodes)[0] > likelihood).all()
+    direction = np.random.default_rng(1).normal(size=parameters.shape)
+    moved = family.expected_counts(parameters * np.exp(1e-6 * direction), episodes)[0]
+    counts = family.expected_counts(parameters, episodes)[1]
+    assert (moved - likelihood) / 1e-6 == pytest.approx((counts * direction).sum(0), rel=1e-3)
+
+
+def test_a_weight_of_two_equals_an_episode_twice(random_start):
+    family, parameters, _ = random_start
+    weights = np.array([[1.0] * 8, [2.0] * 8])
+    weighted = spans(family.steps, np.arange(60), (np.arange(60) < 20) * 1)
+    twice = spans(family.steps, np.append(np.arange(60), np.arange(20)))
+    ours = family.expected_counts(parameters, weighted, weights)
+    for found, expected in zip(ours, family.expected_counts(parameters, twice), strict=True):
+        assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("policy", ["fix-if-hot", "never-fix", SecondHot()])
 def test_one_fit_values_many_policies_and_runs_as_an_environment(expert, policy):
     log, fit = expert
     estimate = opegym.evaluate(log, policy, fit=fit, gamma=0.95)
-    assert (estimate.method, estimate.verdict, fit.hidden_states) == ("latent", "supported", 2)
     truth = opegym.true_value(maintenance(), policy, gamma=0.95)
-    assert abs(estimate.value - truth) < estimate.interval.width < 0.1 * abs(truth)
-    env, table = (
-        gym.make("Tabular-v0", model=fit.model),
-        maintenance().unwrapped.policies.get(policy, policy),
-    )
-    assert opegym.true_value(env, table, gamma=0.95) == pytest.approx(estimate.value)
+    assert_right(estimate, truth, 0.1 * abs(truth))
+    assert fit.hidden_states == 2
+    env = gym.make("Tabular-v0", model=fit.model)
+    table = maintenance().unwrapped.policies.get(policy, policy)
+    assert opegym.true_value(env, table, gamma=0.95) == pytest.approx(estimate.value, rel=1e-3)
     assert opegym.true_value(env, fit.logger) == pytest.approx(log.returns().mean(), abs=0.05)
     assert "mean reward -11" in str(fit)
 
 
 def test_auto_turns_to_it(expert):
-    estimate = opegym.evaluate(expert[0], "never-fix")
-    assert (estimate.method, estimate.value) == (
-        "latent",
-        opegym.evaluate(expert[0], "never-fix", fit=expert[1]).value,
+    log, fit = expert
+    estimate, with_fit = (
+        opegym.evaluate(log, "never-fix"),
+        opegym.evaluate(log, "never-fix", fit=fit),
     )
+    assert (estimate.method, estimate.value) == ("latent", with_fit.value)
     with pytest.raises(opegym.OpegymError, match="same Log"):
-        opegym.evaluate(expert[0][:9], "never-fix", fit=expert[1])
+        opegym.evaluate(log[:9], "never-fix", fit=fit)
+
+
+def test_fits_and_comparisons_can_be_pickled(expert):
+    log, fit = pickle.loads(pickle.dumps(expert))
+    found = opegym.compare(log, {"a": "never-fix", "b": "uniform"}, fit=fit)
+    assert pickle.loads(pickle.dumps(found)).difference("a", "b") == found.difference("a", "b")
 
 
 def test_unequal_episodes_gaussian_rewards_and_a_logger_that_reads():
     rng = np.random.default_rng(0)
-    env = random_mdp(
-        rng, horizon=8, emissions=[[0.8, 0.2], [0.2, 0.8], [0.5, 0.5]], reward_noise=0.2
-    )
+    emissions = [[0.8, 0.2], [0.2, 0.8], [0.5, 0.5]]
+    env = random_mdp(rng, horizon=8, emissions=emissions, reward_noise=0.2)
     logger = opegym.StatePolicy(
         [[[0.9, 0.1], [0.5, 0.5]], [[0.5, 0.5], [0.1, 0.9]], [[0.5, 0.5]] * 2]
     )
@@ -105,23 +131,18 @@ def test_unequal_episodes_gaussian_rewards_and_a_logger_that_reads():
     for seed in range(8):
         log = opegym.collect(env, logger, 3000, seed=seed)
         fit = opegym.fit_latent(log)
-        assert (fit.hidden_states, fit.family.logger_reads) == (2, True)
+        assert (fit.hidden_states, fit.logger_reads) == (2, True)
         estimate = opegym.evaluate(log, policy, fit=fit)
-        errors.append(
-            (estimate.value - opegym.true_value(env, policy))
-            / estimate.diagnostics["standard_error"]
-        )
+        error = estimate.value - opegym.true_value(env, policy)
+        errors.append(error / estimate.diagnostics["standard_error"])
     assert np.abs(errors).max() < 3.5
-    assert_mean_near(
-        opegym.collect(gym.make("Tabular-v0", model=fit.model), policy, 20_000, seed=0).returns(),
-        estimate.value,
-    )
+    simulated = opegym.collect(gym.make("Tabular-v0", model=fit.model), policy, 20_000, seed=0)
+    assert_mean_near(simulated.returns(), estimate.value)
 
 
 def test_too_few_states_are_doubtful(expert):
-    assert "poor-fit" in codes(
-        opegym.evaluate(expert[0], "never-fix", method="latent", hidden_states=1)
-    )
+    estimate = opegym.evaluate(expert[0], "never-fix", method="latent", hidden_states=1)
+    assert "poor-fit" in codes(estimate)
 
 
 def test_dynamics_that_change_with_time_are_doubtful():
@@ -132,15 +153,197 @@ def test_dynamics_that_change_with_time_are_doubtful():
         rewards=[early.mean_rewards[0]] * 12,
         emissions=early.emissions,
     )
-    log = opegym.collect(
-        gym.make("Tabular-v0", model=model),
-        opegym.StatePolicy([[0.9, 0.1], [0.1, 0.9]]),
-        3000,
-        seed=0,
-    )
+    logger = opegym.StatePolicy([[0.9, 0.1], [0.1, 0.9]])
+    log = opegym.collect(gym.make("Tabular-v0", model=model), logger, 3000, seed=0)
     assert opegym.evaluate(log, [1, 0], method="latent").verdict == "doubtful"
 
 
 def test_a_logger_that_never_leaves_a_broken_machine_cannot_value_never_fix():
     log = opegym.collect(maintenance(expert_fixes_broken=1), "expert", 2000, seed=0)
     assert opegym.evaluate(log, "never-fix").verdict != "supported"
+
+
+def test_rewards_that_are_paid_on_arrival():
+    """A coin decides both whether a ripe crop is sold and whether a new one is sown."""
+    moves, pays = np.zeros((2, 3, 2, 3))
+    moves[:, 0] = [[0.3, 0.7, 0], [0, 0.3, 0.7], [0, 0, 1]]
+    moves[:, 1] = [[1, 0, 0], [0, 1, 0], [0.5, 0, 0.5]]
+    pays[2, 1, 0] = 8
+    emissions = [[0.8, 0.1, 0.1], [0.15, 0.7, 0.15], [0.1, 0.1, 0.8]]
+    model = opegym.TabularModel(
+        start=[1, 0, 0], transitions=moves, rewards=pays, emissions=emissions, horizon=10
+    )
+    env, target = gym.make("Tabular-v0", model=model), [[1, 0], [1, 0], [0, 1]]
+    log = opegym.collect(env, [0.7, 0.3], 2000, seed=0)
+    fit = opegym.fit_latent(log)
+    assert (fit.hidden_states, fit.structure.tied) == (3, True)
+    assert_right(opegym.evaluate(log, target, fit=fit), opegym.true_value(env, target), 1.5)
+
+
+@pytest.mark.parametrize("shape", ["skewed", "two humps"])
+def test_continuous_rewards_that_are_not_gaussian(expert, shape):
+    log, rng = expert[0], np.random.default_rng(0)
+    noise = 4 * (rng.exponential(size=log.steps) - 1)
+    if shape == "two humps":
+        noise = rng.choice([-5, 5], log.steps) + rng.normal(size=log.steps)
+    estimate = opegym.evaluate(dataclasses.replace(log, reward=log.reward + noise), "never-fix")
+    assert_right(estimate, opegym.true_value(maintenance(), "never-fix"), 20)
+    assert estimate.diagnostics["hidden_states"] == 2
+
+
+def test_rewards_that_only_the_clock_pays():
+    log = opegym.collect(maintenance(horizon=6), "expert", 3000, seed=0)
+    at_the_end = dataclasses.replace(log, reward=log.reward * (log.step == 5))
+    values = [opegym.true_value(maintenance(horizon=h), "fix-if-hot") for h in (5, 6)]
+    estimate = opegym.evaluate(at_the_end, "fix-if-hot", method="latent")
+    assert_right(estimate, values[1] - values[0], 1)
+
+
+def tip_log(episodes=2500, horizon=5):
+    """The logger follows a fresh tip 65% of the time, beside a lasting state. The target cannot."""
+    rng, rows = np.random.default_rng(0), []
+    state = rng.integers(2, size=episodes)
+    for step in range(horizon):
+        tip, follows = rng.integers(2, size=episodes), rng.random(episodes) < 0.65
+        columns = {
+            "episode": range(episodes),
+            "step": step,
+            "observation": state ^ (rng.random(episodes) < 0.2),
+            "action": np.where(follows, tip, 1 - tip),
+            "reward": state + 2.0 * follows,
+            "propensity": np.where(follows, 0.65, 0.35),
+        }
+        rows.append(pd.DataFrame(columns))
+        state = state ^ (rng.random(episodes) < 0.1)
+    return opegym.read_log(pd.concat(rows), horizon=horizon), horizon * (0.5 + 1)
+
+
+def test_propensities_are_evidence_of_what_the_logger_saw():
+    """A state of "followed the tip" fits this log as well, and only the propensities refute it."""
+    log, truth = tip_log()
+    estimate = opegym.evaluate(log, [1, 0], method="latent")
+    assert_right(estimate, truth, 0.6)
+    assert estimate.diagnostics["hidden_states"] == 4
+    assert opegym.evaluate(log, [1, 0], method="latent", hidden_states=2).verdict == "doubtful"
+
+
+class FixesAfterAHotStreak(opegym.Policy):
+    def probabilities(self, observation, step, memory):
+        fix = 0.1 + 0.2 * np.minimum((memory + 1) * observation, 4)
+        return np.column_stack([1 - fix, fix])
+
+    def remember(self, memory, observation, action):
+        return (memory + 1) * observation
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("logger", ["learns", "remembers"])
+def test_loggers_that_see_only_the_log_drop_out(logger, recorded):
+    env, rng = maintenance(), np.random.default_rng(0)
+    if logger == "remembers":
+        log = opegym.collect(env, FixesAfterAHotStreak(), 2000, seed=rng)
+    else:
+        tables = [[[0.5 + lean, 0.5 - lean], [0.5, 0.5]] for lean in np.linspace(0, 0.45, 25)]
+        log = concatenate([opegym.collect(env, table, 80, seed=rng) for table in tables])
+        log = dataclasses.replace(log, policy_version=log.episode // 80)
+    if not recorded:
+        log = dataclasses.replace(log, propensity=None, policy_version=None)
+    estimate = opegym.evaluate(log, "never-fix")
+    assert_right(estimate, opegym.true_value(env, "never-fix"), 8)
+    assert not estimate.diagnostics["logger_sees_state"]
+
+
+def thermometer_log(noise_columns):
+    """The reading is the hidden state plus normal noise, turned among columns of pure noise."""
+    log = opegym.collect(maintenance(horizon=6), "expert", 2500, seed=0, oracle=True)
+    rng = np.random.default_rng(0)
+    along_axes = rng.normal(size=(log.steps, 1 + noise_columns))
+    along_axes[:, 0] += 2 * log.hidden_state
+    axes = np.linalg.qr(rng.normal(size=(1 + noise_columns,) * 2)).Q
+    names = [f"x{i}" for i in range(1 + noise_columns)]
+    frame = pd.DataFrame(along_axes @ axes, columns=names).assign(
+        episode=log.episode,
+        action=log.action,
+        reward=log.reward,
+        fix=(along_axes[:, 0] > 1.2) * 1,
+        oracle=log.hidden_state,
+    )
+    hot = ndtr(np.array([0, 2]) - 1.2)
+    by_state = opegym.StatePolicy(np.column_stack([1 - hot, hot]))
+    truth = opegym.true_value(maintenance(horizon=6), by_state)
+    return opegym.read_log(frame, observation=names, horizon=6), truth
+
+
+@pytest.mark.parametrize("noise_columns", [0, 5])
+def test_real_valued_readings_and_a_target_in_a_column(noise_columns):
+    log, truth = thermometer_log(noise_columns)
+    assert_right(opegym.evaluate(log, "fix"), truth, 1.5)
+
+
+def test_a_target_column_that_knows_the_state_is_doubtful():
+    log, _ = thermometer_log(0)
+    assert "target-saw-more" in codes(opegym.evaluate(log, "oracle", method="latent"))
+
+
+def test_a_small_hidden_part_beside_a_large_observed_state():
+    """People of a lasting type walk round 30 places. The logger mostly treats them by their type."""
+    rng, people, horizon, rows = np.random.default_rng(0), 3000, 6, []
+    kind, place = rng.integers(2, size=people), rng.integers(30, size=people)
+    for step in range(horizon):
+        action = kind ^ (rng.random(people) < 0.25)
+        columns = {
+            "episode": range(people),
+            "step": step,
+            "place": place,
+            "reading": kind ^ (rng.random(people) < 0.2),
+            "action": action,
+            "reward": np.sin(place) + (action == kind) + rng.exponential(size=people) - 1,
+        }
+        rows.append(pd.DataFrame(columns))
+        place = (place + 1 + action + rng.integers(2, size=people)) % 30
+    log = opegym.read_log(pd.concat(rows), observation=["place", "reading"], horizon=horizon)
+    estimate = opegym.evaluate(log, lambda seen: np.eye(2)[seen["reading"]])
+    assert_right(estimate, horizon * (np.sin(np.arange(30)).mean() + 0.8), 0.5)
+    assert estimate.diagnostics["hidden_states"] == 2
+
+
+class RunningMean(opegym.Policy):
+    """Its memory is a real number, so no table can hold it."""
+
+    def initial_memory(self, episodes):
+        return np.zeros(episodes)
+
+    def probabilities(self, observation, step, memory):
+        fix = np.clip(0.6 * observation + 0.5 * memory, 0, 1)
+        return np.column_stack([1 - fix, fix])
+
+    def remember(self, memory, observation, action):
+        return 0.71 * memory + 0.3 * observation - 0.13 * action
+
+
+def test_a_target_with_a_real_valued_memory_is_rolled_out(expert):
+    log, fit = expert
+    estimate = opegym.evaluate(log, RunningMean(), fit=fit)
+    in_the_fit = opegym.collect(
+        gym.make("Tabular-v0", model=fit.model), RunningMean(), 40_000, seed=0
+    )
+    assert estimate.value == pytest.approx(in_the_fit.returns().mean(), abs=0.2)
+    truth = opegym.collect(maintenance(), RunningMean(), 40_000, seed=0).returns().mean()
+    assert_right(estimate, truth, 1.5)
+
+
+def test_rollouts_agree_with_exact_values(expert, monkeypatch):
+    log, fit = expert
+    exact = opegym.evaluate(log, SecondHot(), fit=fit, gamma=0.9)
+    monkeypatch.setattr("opegym_core.limits.MEMORY_STATES", 1)
+    rolled = opegym.evaluate(log, SecondHot(), fit=fit, gamma=0.9)
+    assert rolled.value != exact.value
+    assert rolled.interval == pytest.approx(exact.interval, abs=exact.interval.width / 3)
+
+
+def test_the_interval_covers():
+    env = maintenance(horizon=5)
+    truth = opegym.true_value(env, FIX_IF_HOT)
+    logs = (opegym.collect(env, "expert", 400, seed=seed) for seed in range(40))
+    estimates = [opegym.evaluate(log, FIX_IF_HOT, method="latent", hidden_states=2) for log in logs]
+    assert sum(truth in estimate.interval for estimate in estimates) >= 35

@@ -1,83 +1,175 @@
-"""Does the fitted model explain the log? Its forecasts of each step against what happened."""
+"""Does the fitted model explain the log? The errors of its forecasts should follow nothing."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import chdtrc
 
-from opegym_core.arrays import FloatArray, IntArray, renumber
-from opegym_evaluators.fits.latent.parameters import indicator
-from opegym_evaluators.fits.latent.posterior import Posterior
-from opegym_evaluators.fits.latent.symbols import UNSEEN
-from opegym_evaluators.sample import combine
-from opegym_evaluators.sample.rank import p_value
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_evaluators.fits.latent.family import Family
+from opegym_evaluators.fits.latent.steps import UNSEEN, Steps
+from opegym_evaluators.sample import combine, indicator, mid_ranks
 
-LEVEL = 0.01
-_LEAST_EXPECTED = 5
-_REWARD_BINS = 4
-#: A misfit by either of these shows that the model lacks memory.
-BY_THE_PAST = ("the step before", "the two steps before")
+LEVEL = 0.005
+#: A misfit that explains less of an error's variance only widens the interval.
+NEGLIGIBLE_SHARE = 0.001
+_CLASSES = 4  # Of a column with more values, for a test with few degrees of freedom.
+_MOST_ACTIONS = 8
 
 
-def misfit(posterior: Posterior) -> tuple[float, str]:
-    """Return the least p-value, allowing for their number, and what the model fails to follow."""
-    symbols, tables = posterior.family.symbols, posterior.tables
-    cells, log = symbols.cells, symbols.cells.log
-    reward_class, reward_chances = _reward_classes(posterior)
-    acting = tables["reading"][:, :, None] * tables["logger"]
-    chances = (acting[..., None] * reward_chances[:, None]).reshape(len(acting), -1)
-    outcome = cells.pair * reward_chances.shape[-1] + reward_class
+class Misfit(NamedTuple):
+    """The clearest pattern: its p-value, allowing for their number, and the variance it explains."""
 
-    def back(values: IntArray, steps: int) -> IntArray:
-        return np.where(log.step >= steps, np.roll(values, steps), -1)
+    p_value: float
+    share: float
+    pattern: str
 
-    groupings = {
-        "the step": log.step if log.lengths.max() <= 24 else log.step * 24 // log.lengths.max(),
-        BY_THE_PAST[0]: combine(back(outcome, 1)),
-        BY_THE_PAST[1]: combine(back(cells.pair, 1), back(cells.pair, 2)),
-        "the order of the episodes": log.episode * 4 // len(log),
-    }
-    tests = {
-        name: _forecast_p(group, outcome, posterior.predicted, chances)
-        for name, group in groupings.items()
-    }
-    if "ending" in tables:
-        ending = symbols.ending[symbols.of_row]
-        seen, ends = (
-            ending != UNSEEN,
-            (acting.sum(axis=1)[..., None] * tables["ending"]).reshape(len(acting), -1),
+    @property
+    def matters(self) -> bool:
+        return self.p_value < LEVEL and self.share > NEGLIGIBLE_SHARE
+
+
+class Forecasts:
+    """One lane's beliefs as each row reveals its outcomes, all by (row, state)."""
+
+    def __init__(self, family: Family, parameters: FloatArray) -> None:
+        self.family, self.steps, self._model = family, family.steps, parameters[:, 0]
+        log = self.steps.log
+        self.predicted, self.smoothed = np.empty((2, log.steps, family.states))
+        for rows, predicted, smoothed in family.beliefs(parameters, np.arange(len(log))):
+            self.predicted[rows], self.smoothed[rows] = predicted[..., 0], smoothed[..., 0]
+        #: The belief just before each outcome.
+        self.before: dict[str, FloatArray] = {}
+        #: The log-probability of all of an outcome's values, each given all before it.
+        self.likelihood: dict[str, float] = {}
+        belief = self.predicted
+        for factor in family.factors:
+            self.before[factor.outcome] = belief
+            joint = belief * family.emitted(self._model, factor.outcome, np.arange(log.steps))
+            chance = joint.sum(axis=1, keepdims=True)
+            belief, self.likelihood[factor.outcome] = joint / chance, float(np.log(chance).sum())
+        self.filtered = belief
+
+    def errors(self, outcome: str, scores: Array) -> FloatArray:
+        """Return scores by (row, score) less their forecast. They must follow from the outcome."""
+        entries = self.steps.entries(outcome, self.family.structure.factor(outcome).given)
+        chances = self.family.emitted(self._model, outcome, entries.example)
+        collect, context = (
+            indicator(entries.context, len(entries.outcomes)),
+            entries.context[entries.of_row],
         )
-        tests["when episodes end"] = _forecast_p(
-            groupings["the step"][seen],
-            (2 * cells.action + ending)[seen],
-            posterior.predicted[seen],
-            ends,
+        expected = [
+            np.vecdot(
+                (collect @ (chances * score[entries.example, None]))[context], self.before[outcome]
+            )
+            for score in scores.T
+        ]
+        return np.asarray(
+            (scores - np.column_stack(expected)) * (entries.of_row != UNSEEN)[:, None]
         )
-    worst = min(tests, key=tests.__getitem__)
-    return min(1.0, tests[worst] * len(tests)), worst
 
 
-def _reward_classes(posterior: Posterior) -> tuple[IntArray, FloatArray]:
-    symbols, tables = posterior.family.symbols, posterior.tables
-    if not symbols.gaussian:
-        return symbols.reward_class[symbols.of_row], tables["reward"]
-    reward = symbols.cells.log.reward / symbols.scale
-    edges = np.quantile(reward, np.arange(1, _REWARD_BINS) / _REWARD_BINS)
-    below = ndtr((edges - tables["mean"][..., None]) / tables["deviation"][..., None])
-    return np.searchsorted(edges, reward), np.diff(below, prepend=0, append=1)
+def misfit(forecasts: Forecasts) -> Misfit:
+    return clearest(list(_patterns(forecasts)))
 
 
-def _forecast_p(
-    group: IntArray, outcome: IntArray, belief: FloatArray, chances: FloatArray
-) -> float:
-    """Pearson's test by group, with each group's rare outcomes taken together. It is conservative."""
-    groups, group = renumber(group)
-    expected = indicator(group, len(groups)) @ belief @ chances
-    found = np.bincount(group * chances.shape[1] + outcome, minlength=expected.size).reshape(
-        expected.shape
+def clearest(patterns: list[Misfit]) -> Misfit:
+    adjusted = [
+        found._replace(p_value=min(1.0, found.p_value * len(patterns))) for found in patterns
+    ]
+    return min(adjusted, key=lambda found: (not found.matters, found.p_value))
+
+
+def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
+    steps, columns = forecasts.steps, forecasts.steps.columns
+    past = groupings(steps)
+    reading, action = coarse(columns["reading"]), common(columns["action"])
+    present = {
+        "the reading": combine(reading, action),
+        "the propensity": common(columns["choice"], 4 * _MOST_ACTIONS),
+        "the actions in a row": combine(action, steps.earlier(action)),
+        "the reward before": combine(
+            action, steps.earlier(combine(action, coarse(columns["reward"])))
+        ),
+    }
+    yield from follows(forecasts.filtered[:, 1:] - forecasts.predicted[:, 1:], past)
+    for outcome in forecasts.before:
+        values = columns[outcome]
+        if outcome in ("reward", "ending"):
+            yield from follows(forecasts.errors(outcome, values[:, None]), past | present)
+        elif outcome == "place":
+            yield from follows(forecasts.errors(outcome, _place_scores(steps)), past)
+        else:
+            classes = reading if outcome == "reading" else common(columns["action"], _CLASSES)
+            indicators = classes[:, None] == np.arange(1, classes.max() + 1)
+            yield from follows(forecasts.errors(outcome, indicators), past)
+    if steps.varies("place"):
+        yield from follows(_reward_errors(forecasts), past | present)
+
+
+def _place_scores(steps: Steps) -> FloatArray:
+    """Return each row's place as its mean reward, and as whether it is among the commonest."""
+    place = steps.columns["place"]
+    mean_reward = totals(place, steps.log.reward, 0) / np.bincount(place)
+    return np.column_stack(
+        [mean_reward[place], common(place, _CLASSES)[:, None] == np.arange(_CLASSES - 1)]
     )
-    rare = expected < _LEAST_EXPECTED
-    rest = (expected * rare).sum(axis=1)
-    statistic = ((found - expected)[~rare] ** 2 / expected[~rare]).sum()
-    statistic += (
-        ((found * rare).sum(axis=1) - rest) ** 2 / np.maximum(rest, _LEAST_EXPECTED)
-    ).sum()
-    return p_value(float(statistic), max(int((~rare).sum() + (rest >= 1).sum()) - len(groups), 0))
+
+
+def _reward_errors(forecasts: Forecasts) -> FloatArray:
+    """Thin cells have one class of reward, so look at the rewards themselves."""
+    steps = forecasts.steps
+    cell = steps.contexts(forecasts.family.structure.factor("reward").given)
+    action, belief = steps.columns["action"], forecasts.before.get("reward", forecasts.filtered)
+
+    def centred(values: FloatArray) -> FloatArray:
+        collect = indicator(cell, int(cell.max()) + 1)
+        return np.asarray(values - (collect @ values / np.bincount(cell)[:, None])[cell])
+
+    errors, belief = centred(steps.log.reward[:, None]), centred(belief)
+    for rows in (action == taken for taken in np.unique(action)):
+        errors[rows] -= belief[rows] @ np.linalg.lstsq(belief[rows], errors[rows], rcond=1e-6)[0]
+    return errors
+
+
+def groupings(steps: Steps) -> dict[str, IntArray]:
+    """Return ways to group the rows by their past."""
+    columns = steps.columns
+    seen = combine(coarse(columns["reading"]), common(columns["action"], _CLASSES))
+    return {
+        "the step": columns["step"],
+        "the step before": steps.earlier(combine(seen, coarse(columns["reward"]))),
+        "the two steps before": combine(
+            steps.earlier(common(seen, 6)), steps.earlier(common(seen, 6), 2)
+        ),
+        "the order of the episodes": steps.log.episode * _CLASSES // len(steps.log),
+    }
+
+
+def follows(errors: FloatArray, groups: Mapping[str, IntArray]) -> Iterator[Misfit]:
+    """Test whether each column of errors has mean 0 in every group."""
+    squared = errors * errors
+    # A group that lacks the rare, large errors would otherwise seem to have no noise.
+    unseen = ratio(np.vecdot(squared.T, squared.T), squared.sum(axis=0)) + 1e-6
+    for name, group in groups.items():
+        collect, sizes = indicator(group, int(group.max()) + 1), np.bincount(group)[:, None]
+        sums, squares = collect @ errors, collect @ squared
+        statistics, expected = sums**2 / (squares + unseen), squares / (squares + unseen)
+        p_values = chdtrc(np.maximum(expected.sum(axis=0), 1), statistics.sum(axis=0))
+        explained = ((statistics - expected) * ratio(squares + unseen, sizes)).sum(axis=0)
+        for p_value, share in zip(p_values, ratio(explained, squares.sum(axis=0)), strict=True):
+            yield Misfit(float(p_value), float(share), name)
+
+
+def coarse(column: IntArray) -> IntArray:
+    """Merge neighbouring values into a few classes."""
+    if column.max() < _CLASSES:
+        return column
+    return combine((mid_ranks(column, np.zeros_like(column)) * _CLASSES).astype(np.int64))
+
+
+def common(column: IntArray, count: int = _MOST_ACTIONS) -> IntArray:
+    """Keep the commonest values apart, and merge the rest."""
+    rank = np.argsort(-totals(column, np.ones(len(column)), 0), kind="stable").argsort()
+    return np.minimum(rank, count - 1)[column]

@@ -3,136 +3,152 @@
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.tabular import TabularModel
 from opegym_core.policies.tables import StatePolicy
-from opegym_evaluators.fits.latent import adequacy
-from opegym_evaluators.fits.latent.parameters import Tables
-from opegym_evaluators.fits.latent.posterior import Posterior
-from opegym_evaluators.fits.latent.search import Candidates, search
-from opegym_evaluators.fits.latent.symbols import Symbols
-from opegym_evaluators.sample import Sample, cached
+from opegym_evaluators.fits.latent.choice import choose
+from opegym_evaluators.fits.latent.models import Models
+from opegym_evaluators.fits.latent.tables import dense
+from opegym_evaluators.fits.logger import propensities_follow_the_log
+from opegym_evaluators.sample import Sample, cached, indicator
 
 
 class LatentFit:
     """Print it to see the tables. Pass it to `evaluate(log, policy, fit=...)` to reuse it.
 
     `model` runs as `gym.make("Tabular-v0", model=fit.model)`, with observations and actions
-    numbered in sorted order. If episodes end early, its last state is the ending. `logger` is
-    the fitted `StatePolicy`, `bic` scores every model tried, and `fit_p` is the check of the fit.
+    numbered in sorted order. Real-valued observations are replaced by the numbers of their cells.
+    If the model has places, each has a state for each hidden one. If episodes end early, the last
+    state is the ending. `logger` is the logger's average behaviour as a `StatePolicy`, `bic` scores
+    every model tried, and `fit_p` is the check of the fit.
     """
 
     def __init__(self, sample: Sample, hidden_states: int | None, seed: int) -> None:
-        symbols = Symbols(sample.cells)
+        self.log = sample.log
+        if sample.info.action_space.counts is None:
+            raise NotApplicableError("'latent' needs discrete actions. Use 'wdr' or 'fqe'.")
         if sample.census.longest < 3:
             raise NotApplicableError(
                 "Episodes of under three steps cannot pin down hidden dynamics. Try 'bounds'."
             )
-        limits.check_table(
-            "The latent model", (symbols.observations * symbols.actions * 8) ** 2, "Use 'bounds'."
-        )
-        self.log, self._horizon = sample.log, sample.horizon
-        rng = np.random.default_rng(seed)
-        chosen, self.bic = search(symbols, hidden_states, rng)
-        self._adopt(chosen)
-        lacks_memory = self.fit_p < adequacy.LEVEL and self.worst_fitted in adequacy.BY_THE_PAST
-        if hidden_states is None and lacks_memory:
-            # BIC is sparing, and too few states show as memory that the model lacks.
-            for more in (1, 2, 3):
-                larger, scores = search(symbols, chosen.family.states + more, rng)
-                self.bic |= scores
-                self._adopt(larger)
-                if self.fit_p >= adequacy.LEVEL:
-                    return
-            self._adopt(chosen)
+        self.choice = choose(sample, hidden_states, propensities_follow_the_log(sample), seed)
+        self.models, self.steps = Models(self.choice, seed), self.choice.candidate.family.steps
+        self.structure = self.choice.candidate.structure
+        self.hidden_states, self.fit_p = self.structure.states, self.choice.misfit.p_value
+        self.bic = {candidate.name: -2 * candidate.evidence for candidate in self.choice.tried}
 
-    def _adopt(self, candidates: Candidates) -> None:
-        self.candidates, self.family = candidates, candidates.family
-        self.hidden_states = self.family.states
-        self.posterior = Posterior(self.family, candidates.best)
-        self.fit_p, self.worst_fitted = adequacy.misfit(self.posterior)
-
-    def mean_rewards(self, tables: Tables) -> FloatArray:
-        symbols = self.family.symbols
-        return (
-            tables["mean"] * symbols.scale
-            if symbols.reward_values is None
-            else tables["reward"] @ symbols.reward_values
-        )
+    @property
+    def logger_reads(self) -> bool:
+        """Whether the logger's choice depends on the observation itself."""
+        return not self.structure.factor("choice").extra.isdisjoint({"reading", "place"})
 
     @property
     def model(self) -> TabularModel:
-        tables, symbols = self.posterior.tables, self.family.symbols
-        start, moves = tables["start"], tables["moves"]
-        terminal = [self.hidden_states] if "ending" in tables else []
-        if terminal:
+        (start, usual, last), sample = self.models.best, self.steps.sample
+        states, actions = usual.rewards.shape
+        limits.check_table("The model's transitions", states**2 * actions, "Use evaluate(fit=).")
+        moves = dense(usual.transitions).reshape(states, actions, states)
+        if sample.ends_early:
             start = np.append(start, 0)
-            moves = np.concatenate(
-                [moves * tables["ending"][..., :1], tables["ending"][..., 1:]], axis=-1
+            moves = np.dstack([moves, np.maximum(1 - moves.sum(axis=2), 0)])
+        moves, horizon = self._with_ending(moves), sample.horizon
+        rewards, values, noise = self._reward_distribution()
+        if last is not usual and horizon:
+            rewards = np.array(
+                [self._with_ending(x.rewards) for x in [usual] * (horizon - 1) + [last]]
             )
-        axes = spaces.table_shape(self.log.info.observation_space)
+            moves, values = np.broadcast_to(moves, (horizon, *moves.shape)), None
+        emissions = self._with_ending(self._over_space(dense(usual.emissions), 0))
+        axes = spaces.table_shape(sample.info.observation_space) if sample.discrete else (-1,)
         return TabularModel(
             start=start,
-            transitions=self._with_ending(moves),
-            rewards=self._with_ending(
-                self.mean_rewards(tables) if symbols.gaussian else tables["reward"]
-            ),
-            reward_values=symbols.reward_values,
-            reward_noise=self._with_ending(tables["deviation"] * symbols.scale)
-            if symbols.gaussian
-            else 0,
-            emissions=self._with_ending(self._over_space(tables["reading"], 0)).reshape(-1, *axes),
-            terminal=terminal,
-            horizon=self._horizon or (None if terminal else int(self.log.lengths.max())),
+            transitions=moves,
+            rewards=rewards,
+            reward_values=values,
+            reward_noise=noise,
+            emissions=emissions.reshape(len(emissions), *axes),
+            terminal=[states] if sample.ends_early else [],
+            horizon=horizon or (None if sample.ends_early else sample.census.longest),
         )
+
+    def _reward_distribution(self) -> tuple[FloatArray, FloatArray | None, FloatArray | float]:
+        """Return the chance of each value if they are few, and otherwise means with normal noise."""
+        steps, means = self.steps, self.models.best.usual.rewards
+        action, values = steps.columns["action"], steps.reward_values
+        if len(means) > self.hidden_states:
+            return self._with_ending(means), None, 0.0
+        if values is not None:
+            counts = self._expected(
+                action * len(values) + steps.columns["reward"], means[0].size * len(values)
+            )
+            counts = counts.reshape(*means.shape, -1) + 1e-12
+            return self._with_ending(counts / counts.sum(axis=2, keepdims=True)), values, 0.0
+        squares = self.choice.forecasts.smoothed * (self.log.reward[:, None] - means.T[action]) ** 2
+        variance = ratio(
+            (indicator(action, steps.actions) @ squares).T, self._expected(action, steps.actions)
+        )
+        return self._with_ending(means), None, self._with_ending(np.sqrt(variance))
 
     @property
     def logger(self) -> StatePolicy:
-        table = self.posterior.tables["logger"]
-        table = (
-            self._over_space(table, 1 / table.shape[-1])
-            if self.family.logger_reads
-            else table[:, 0]
-        )
+        steps, sites = self.steps, len(self.models.layout.place_of_site)
+        observations = steps.observations if self.logger_reads else 1
+        cell = steps.observation * self.logger_reads * steps.actions + steps.columns["action"]
+        counts = self._expected(cell, observations * steps.actions) + 1e-12
+        counts = np.tile(counts.reshape(-1, observations, steps.actions), (sites, 1, 1))
+        table = counts / counts.sum(axis=2, keepdims=True)
+        table = self._over_space(table, 1 / steps.actions) if self.logger_reads else table[:, 0]
         return StatePolicy(self._with_ending(table))
+
+    def _expected(self, group: IntArray, size: int) -> FloatArray:
+        """Return the expected number of rows by (hidden state, group)."""
+        return np.asarray((indicator(group, size) @ self.choice.forecasts.smoothed).T)
 
     def _over_space(self, table: FloatArray, fill: float) -> FloatArray:
         """Widen axis 1 from the observations in the log to all in its space."""
-        size = spaces.size(self.log.info.observation_space)
+        sample = self.steps.sample
+        if not sample.discrete:
+            return table
+        size = spaces.size(sample.info.observation_space)
         limits.check_table("The model's emissions", size * table[:, 0].size, "Use evaluate(fit=).")
         wide = np.full((len(table), size, *table.shape[2:]), fill, dtype=np.float64)
-        wide[:, self.family.symbols.cells.index] = table
+        wide[:, sample.numbering.index] = table
         return wide
 
     def _with_ending(self, table: FloatArray) -> FloatArray:
         """Give the ending a row, which is never used."""
-        return np.concatenate([table, table[:1]]) if "ending" in self.posterior.tables else table
+        return np.concatenate([table, table[:1]]) if self.steps.sample.ends_early else table
 
     def __repr__(self) -> str:
-        tables, info, cells = self.posterior.tables, self.log.info, self.family.symbols.cells
-        seen = info.observation_space.unstack(spaces.values_at(info.observation_space, cells.index))
+        (start, usual, _), info, sample = self.models.best, self.log.info, self.steps.sample
+        lines = [f"{self.hidden_states} hidden states (check of the fit: p = {self.fit_p:.2g})"]
+        if len(start) > self.hidden_states:
+            return f"{lines[0]}, in each of {len(start) // self.hidden_states} observed situations"
+        emissions = dense(usual.emissions)
+        seen: list[object] = [f"cell {number}" for number in range(emissions.shape[1])]
+        if sample.discrete:
+            values = spaces.values_at(info.observation_space, sample.numbering.index)
+            seen = info.observation_space.unstack(values)
         actions = info.action_space.unstack(
-            spaces.values_at(info.action_space, np.arange(cells.actions))
+            spaces.values_at(info.action_space, np.arange(self.steps.actions))
         )
 
         def row(labels: list[object], values: FloatArray) -> str:
-            return ", ".join(
-                f"{label}: {value:.3f}" for label, value in zip(labels, values, strict=True)
-            )
+            return ", ".join(f"{label}: {x:.3f}" for label, x in zip(labels, values, strict=False))
 
-        acting = (tables["reading"][..., None] * tables["logger"]).sum(axis=1)
-        lines = [f"{self.hidden_states} hidden states (check of the fit: p = {self.fit_p:.2g})"]
+        acting = self._expected(self.steps.columns["action"], len(actions))
+        moves = dense(usual.transitions).reshape(len(start), len(actions), -1)
         for state in range(self.hidden_states):
             lines += [
-                f"state {state}, at the start with probability {tables['start'][state]:.3f}",
-                f"  observation {row(seen, tables['reading'][state])}",
-                f"  logged action {row(actions, acting[state])}",
+                f"state {state}, at the start with probability {start[state]:.3f}",
+                f"  observation {row(seen, emissions[state])}",
+                f"  logged action {row(actions, ratio(acting[state], acting[state].sum()))}",
             ]
             lines += [
-                f"  action {label}: mean reward {self.mean_rewards(tables)[state, a]:.4g}; "
-                f"next state {row(list(range(self.hidden_states)), tables['moves'][state, a])}"
+                f"  action {label}: mean reward {usual.rewards[state, a]:.4g}; "
+                f"next state {row(list(range(self.hidden_states)), moves[state, a])}"
                 for a, label in enumerate(actions)
             ]
         return "\n".join(lines)

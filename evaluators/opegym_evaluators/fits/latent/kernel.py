@@ -1,128 +1,100 @@
-"""The forward-backward pass, for eight starts at once: they fill the processor's vector lanes."""
-
-from typing import Any
+"""The forward-backward pass (Baum and others, 1970), for eight models at once."""
 
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.extending import intrinsic
+from numba import njit
 
 from opegym_core.arrays import FloatArray, IntArray
-
-LANES = 8
-
-
-def _lane_operation(accumulate: bool) -> Any:
-    """Return f(out, i, a, j, b, k), which sets or adds a[j] * b[k] to out[i] for rows of LANES.
-
-    Numba unrolls a loop this short instead of vectorising it, which is several times slower.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        row = ir.VectorType(ir.DoubleType(), LANES).as_pointer()
-        out, a, b = (
-            builder.gep(
-                builder.bitcast(context.make_array(kind)(context, builder, array).data, row),
-                [index],
-            )
-            for kind, array, index in zip(
-                signature.args[::2], arguments[::2], arguments[1::2], strict=True
-            )
-        )
-        result = builder.fmul(builder.load(a, align=8), builder.load(b, align=8))
-        builder.store(
-            builder.fadd(builder.load(out, align=8), result) if accumulate else result, out, align=8
-        )
-
-    def operation(_: Any, out: Any, i: Any, a: Any, j: Any, b: Any, k: Any) -> Any:
-        assert out.layout == a.layout == b.layout == "C"
-        return types.void(out, types.intp, a, types.intp, b, types.intp), generate
-
-    return intrinsic(operation)
-
-
-_multiply, _add_product = _lane_operation(False), _lane_operation(True)
+from opegym_evaluators.fits.latent.lanes import LANES, any_less, load, store
 
 
 @njit(cache=True, error_model="numpy", nogil=True)
-def expected_counts(
-    symbol: IntArray,
-    lengths: IntArray,
-    weight: FloatArray,
-    action_of: IntArray,
-    start: FloatArray,
-    moves: FloatArray,
-    emitted: FloatArray,
-) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
-    """Return the log-likelihood, and expected counts shaped like the last three arguments.
+def forward_backward(
+    parameters: FloatArray,
+    states: int,
+    symbols: IntArray,
+    emissions: IntArray,
+    strides: IntArray,
+    moves: IntArray,
+    episodes: IntArray,
+    weights: FloatArray,
+    beliefs: FloatArray,
+) -> tuple[FloatArray, FloatArray]:
+    """Return the log-likelihood by lane, and the expected count of each parameter.
 
-    Those are (states, lanes), (actions, states, states, lanes) and (symbols, states, lanes).
+    `parameters` is (parameters, lanes), and begins with the first state's distribution. Rows that
+    are alike share one of the `symbols`. In state j, a symbol's factor f is parameter
+    `emissions[symbol, f] + j * strides[f]`, and the move from i to j after it is
+    `moves[symbol] + i * states + j`. Each of the `episodes` is a first row, a length and a row of
+    `weights`. Unless it is empty, `beliefs` receives (row, predicted or smoothed, state, lane).
     """
-    k = len(start)
-    start_count, move_count, emit_count = (
-        np.zeros(start.shape),
-        np.zeros(moves.shape),
-        np.zeros(emitted.shape),
-    )
-    forward, scales = np.empty((lengths.max(), k, LANES)), np.empty((lengths.max(), LANES))
-    backward, ahead = np.empty((k, LANES)), np.empty((k, LANES))
-    likelihood, product, total, one = (
-        np.zeros(LANES),
-        np.ones(LANES),
-        np.empty(LANES),
-        np.ones(LANES),
-    )
-    first = 0
-    for episode in range(len(lengths)):
-        length, times = lengths[episode], weight[episode]
-        for step in range(length):
-            seen = symbol[first + step] * k
-            if step:
-                table = action_of[symbol[first + step - 1]] * k * k
-                for j in range(k):
-                    _multiply(ahead, j, forward, (step - 1) * k, moves, table + j)
-                    for i in range(1, k):
-                        _add_product(
-                            ahead, j, forward, (step - 1) * k + i, moves, table + i * k + j
-                        )
-            for j in range(k):
-                if not step:
-                    _multiply(ahead, j, start, j, one, 0)
-                _multiply(ahead, j, ahead, j, emitted, seen + j)
-            _multiply(total, 0, ahead, 0, one, 0)
-            for j in range(1, k):
-                _add_product(total, 0, ahead, j, one, 0)
-            _multiply(product, 0, product, 0, total, 0)
-            tiny = False
-            for lane in range(LANES):
-                scales[step, lane] = 1.0 / (total[lane] + 1e-200)
-                tiny |= product[lane] < 1e-150
-            for j in range(k):
-                _multiply(forward, step * k + j, ahead, j, scales, step)
-            # Logarithms are dear, so the product runs on until it is tiny or the weight changes.
-            last = step == length - 1
-            if tiny or (last and (episode == len(lengths) - 1 or weight[episode + 1] != times)):
-                for lane in range(LANES):
-                    likelihood[lane] += times * np.log(product[lane] + 1e-300)
-                    product[lane] = 1.0
-
-        backward[:] = times
-        for step in range(length - 1, 0, -1):
-            seen, table = symbol[first + step] * k, action_of[symbol[first + step - 1]] * k * k
-            for j in range(k):
-                _add_product(emit_count, seen + j, forward, step * k + j, backward, j)
-                _multiply(total, 0, emitted, seen + j, scales, step)
-                _multiply(ahead, j, backward, j, total, 0)
-            for i in range(k):
-                _multiply(backward, i, moves, table + i * k, ahead, 0)
-                for j in range(1, k):
-                    _add_product(backward, i, moves, table + i * k + j, ahead, j)
-                for j in range(k):
-                    _add_product(
-                        move_count, table + i * k + j, forward, (step - 1) * k + i, ahead, j
-                    )
+    k, longest = states, episodes[:, 1].max()
+    zero, one = load(np.zeros(LANES), 0), load(np.ones(LANES), 0)
+    tiny = load(np.full(LANES, 1e-150), 0)
+    emitted, seen = np.empty((len(moves), k, LANES)), np.zeros((len(moves), k, LANES))
+    for symbol in range(len(moves)):
         for j in range(k):
-            _add_product(emit_count, symbol[first] * k + j, forward, j, backward, j)
-            _add_product(start_count, j, forward, j, backward, j)
-        first += length
-    return likelihood, start_count, move_count * moves, emit_count
+            chance = one
+            for f in range(len(strides)):
+                chance = chance * load(parameters, emissions[symbol, f] + j * strides[f])
+            store(emitted, symbol * k + j, chance)
+
+    counts, likelihood = np.zeros(parameters.shape), np.zeros(LANES)
+    forward, scales = np.empty((longest, k, LANES)), np.empty((longest, LANES))
+    backward, ahead, pending = np.empty((k, LANES)), np.empty((k, LANES)), np.empty(LANES)
+    product, done, keep_beliefs = one, 0, len(beliefs) > 0
+    for episode in range(len(episodes)):
+        first, length, weight = episodes[episode, 0], episodes[episode, 1], episodes[episode, 2]
+        last_of_its_weight = episode == len(episodes) - 1 or episodes[episode + 1, 2] != weight
+        # forward[step] sums to 1 once it is multiplied by scales[step].
+        scale, move = one, 0
+        for step in range(length):
+            symbol, total = symbols[first + step], zero
+            for j in range(k):
+                predicted = zero if step else load(parameters, j)
+                for i in range(k if step else 0):
+                    flow = load(forward, (step - 1) * k + i) * load(parameters, move + i * k + j)
+                    predicted = predicted + flow
+                if keep_beliefs:
+                    store(beliefs, 2 * (done + step) * k + j, predicted * scale)
+                joint = predicted * load(emitted, symbol * k + j) * scale
+                store(forward, step * k + j, joint)
+                total = total + joint
+            scale, product, move = one / total, product * total, moves[symbol]
+            store(scales, step, scale)
+            # Logarithms are dear, so the product runs on until it is tiny or the weight changes.
+            if any_less(product, tiny) or (step == length - 1 and last_of_its_weight):
+                store(pending, 0, product)
+                for lane in range(LANES):
+                    likelihood[lane] += weights[weight, lane] * np.log(pending[lane])
+                product = one
+
+        for j in range(k):
+            store(backward, j, load(weights, weight) * scale)
+        for step in range(length - 1, -1, -1):
+            symbol = symbols[first + step]
+            for j in range(k):
+                smoothed = load(forward, step * k + j) * load(backward, j)
+                store(seen, symbol * k + j, load(seen, symbol * k + j) + smoothed)
+                if keep_beliefs:
+                    store(beliefs, (2 * (done + step) + 1) * k + j, smoothed)
+                if step:
+                    rescaled = load(emitted, symbol * k + j) * load(scales, step - 1)
+                    store(ahead, j, load(backward, j) * rescaled)
+                else:
+                    store(counts, j, load(counts, j) + smoothed)
+            for i in range(k if step else 0):
+                move, total = moves[symbols[first + step - 1]] + i * k, zero
+                origin = load(forward, (step - 1) * k + i)
+                for j in range(k):
+                    flow = load(parameters, move + j) * load(ahead, j)
+                    store(counts, move + j, load(counts, move + j) + origin * flow)
+                    total = total + flow
+                store(backward, i, total)
+        done += length
+
+    for symbol in range(len(moves)):
+        for j in range(k):
+            for f in range(len(strides)):
+                factor = emissions[symbol, f] + j * strides[f]
+                store(counts, factor, load(counts, factor) + load(seen, symbol * k + j))
+    return likelihood, counts

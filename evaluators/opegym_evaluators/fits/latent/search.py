@@ -1,137 +1,212 @@
-"""EM from several starts, and the choice of the number of states and the logger by BIC."""
+"""The choice of structure: the number of states, what the logger saw, and what depends on what."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core import limits
-from opegym_core.arrays import FloatArray
-from opegym_evaluators.fits.latent.kernel import LANES
-from opegym_evaluators.fits.latent.parameters import GAUSSIAN, Family, Tables, normalised
-from opegym_evaluators.fits.latent.symbols import Sequences, Symbols
+from opegym_core.arrays import FloatArray, IntArray
+from opegym_evaluators.fits.latent import calibration
+from opegym_evaluators.fits.latent.climbing import Effort, climb
+from opegym_evaluators.fits.latent.family import (
+    Factor,
+    Family,
+    Structure,
+    evidence,
+    spans,
+)
+from opegym_evaluators.fits.latent.lanes import LANES
+from opegym_evaluators.fits.latent.starts import splits
+from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
+from opegym_evaluators.sample import indicator
 
-_MOST_SEARCHED_STATES = 8
-_SEARCH_ROWS = 25_000
-# Rounds of three passes, and the gain in log-likelihood at which they stop.
-_ROUGH, _FINE = (25, 0.2), (80, 0.005)
+_SEARCH_ROWS = 30_000
+_ROUGH, _BRIEF, _FINE = Effort(15, 0.5), Effort(6, 0.5), Effort(50, 0.01)
+#: What else each outcome may depend on.
+_EXTRAS = {
+    "reading": ("previous action",),
+    "choice": ("place", "reading", "previous action", "period", "step", "previous reading"),
+    "reward": ("last",),
+}
+_HOPELESS = 300  # A kind of logger that trails by this much log-evidence is not tried again.
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """The fits from each start, best first."""
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """The fits of one structure from each start, best first."""
 
     family: Family
-    tables: Tables
+    parameters: FloatArray
+    #: Less a forfeit for contradicting the propensities.
     likelihood: FloatArray
+    #: The log-evidence of a logger that the likelihood leaves out.
+    logger_evidence: float
+    #: For the best start: the evidence's penalty, the parameters in use, and `calibration.excess`.
+    penalty: float
+    used: int
+    excess: float
 
     @property
-    def best(self) -> Tables:
-        return {name: table[:1] for name, table in self.tables.items()}
+    def structure(self) -> Structure:
+        return self.family.structure
 
     @property
-    def bic(self) -> float:
-        episodes = len(self.family.symbols.cells.log)
-        return float(self.family.free_parameters * np.log(episodes) - 2 * self.likelihood[0])
+    def best(self) -> FloatArray:
+        return self.parameters[:, 0]
 
+    @property
+    def evidence(self) -> float:
+        """The log-probability of the log under this structure, which is about −BIC / 2."""
+        return float(self.likelihood[0]) - self.penalty + self.logger_evidence
 
-def search(
-    symbols: Symbols, states: int | None, rng: np.random.Generator
-) -> tuple[Candidates, dict[str, float]]:
-    """Return the family that BIC prefers, fitted closely, and the BIC of each that was tried."""
-    log = symbols.cells.log
-    everything = sample = symbols.sequences(np.arange(len(log)))
-    if len(everything.symbol) > 1.5 * _SEARCH_ROWS:
-        sample = symbols.sequences(
-            rng.permutation(len(log))[: 1 + _SEARCH_ROWS * len(log) // log.steps]
-        )
-
-    def fit(family: Family, tables: Tables) -> Candidates:
-        limits.check_table(
-            "The latent model", family.free_parameters**2, "Use 'bounds', or fewer observations."
-        )
-        found = climb(family, tables, sample, *_ROUGH)
+    @property
+    def name(self) -> str:
+        structure = self.structure
+        reads = structure.logger_sees_state and "reading" in structure.factor("choice").extra
         return (
-            found if sample is everything else climb(family, found.tables, everything, 8, _ROUGH[1])
+            f"{structure.states} states"
+            + ", observed place" * self.family.steps.varies("place")
+            + ", logger reads" * reads
+            + ", logger sees no state" * (not structure.logger_sees_state)
+            + ", rewards tied to moves" * structure.tied
         )
 
-    tried: list[Candidates] = []
-    smaller = None
-    for count in [states] if states else range(1, _MOST_SEARCHED_STATES + 1):
-        family = Family(symbols, count, False)
-        blind = fit(family, _starts(family, rng, smaller))
-        tried.append(blind)
-        if symbols.observations > 1:
-            family = Family(symbols, count, True)
-            starts = _starts(family, rng, None)
-            for name, table in starts.items():
-                table[: LANES // 2] = blind.tables[name][: LANES // 2]
-            tried.append(fit(family, starts))
-        smaller = blind
-        if min(tried, key=lambda found: found.bic).family.states < count:
-            break
-    chosen = min(tried, key=lambda found: found.bic)
-    names = (f"{c.family.states} states" + ", logger reads" * c.family.logger_reads for c in tried)
-    return climb(chosen.family, chosen.tables, everything, *_FINE), dict(
-        zip(names, (c.bic for c in tried), strict=True)
-    )
 
+class Search:
+    """Each `grow` tries one more state, starting from the best fit so far with a state split in two."""
 
-def _starts(family: Family, rng: np.random.Generator, smaller: Candidates | None) -> Tables:
-    """Start at random, and also from a smaller model with one of its states split in two."""
-    s, k = family.symbols, family.states
-    tables = {
-        name: normalised(rng.gamma(2.0, size=(LANES, *shape)))
-        for name, shape in family.shapes.items()
-    }
-    if s.gaussian:
-        tables["mean"] = rng.choice(s.cells.log.reward, (LANES, k, s.actions)) / s.scale
-        tables["deviation"] = np.ones((LANES, k, s.actions))
-    for lane in range(min(k - 1, LANES // 2) if smaller else 0):
-        assert smaller is not None
-        source = np.append(np.arange(k - 1), lane if k - 1 <= LANES // 2 else rng.integers(k - 1))
-        for name, table in tables.items():
-            split = smaller.tables[name][0][source]
-            split = split[..., source] if name == "moves" else split
-            table[lane] = (
-                0.8 * (split if name in GAUSSIAN else normalised(split)) + 0.2 * table[lane]
-            )
-    return tables
-
-
-def climb(
-    family: Family, tables: Tables, data: Sequences, rounds: int, tolerance: float
-) -> Candidates:
-    """Run EM with squared extrapolation (Varadhan and Roland), never accepting a loss."""
-    reach, last = np.full(LANES, 4.0), np.full(LANES, -np.inf)
-    for number in range(rounds):
-        _, once = family.improve(tables, data)
-        plain, twice = family.improve(once, data)
-        first = {name: once[name] - tables[name] for name in tables}
-        second = {name: twice[name] - once[name] - first[name] for name in tables}
-        length = np.clip(np.sqrt(_squares(first) / (_squares(second) + 1e-300)), 1, reach)
-        leap = {}
-        for name, table in tables.items():
-            step = length.reshape(-1, *[1] * (table.ndim - 1))
-            moved = table + 2 * step * first[name] + step**2 * second[name]
-            moved = moved if name == "mean" else np.maximum(moved, twice[name] / 4)
-            leap[name] = moved if name in GAUSSIAN else normalised(moved)
-        leapt, after = family.improve(leap, data)
-        good = leapt >= plain
-        reach = np.where(
-            good, np.where(length == reach, 3 * reach, reach), np.maximum(length / 3, 2)
+    def __init__(self, steps: Steps, logger_is_blind: bool, rng: np.random.Generator) -> None:
+        self._steps, self._rng, log = steps, rng, steps.log
+        count = 1 + _SEARCH_ROWS * len(log) // log.steps
+        self._episodes = np.sort(rng.permutation(len(log))[:count])
+        self._rows = log.rows_of(self._episodes)
+        plainest = self._plainest()
+        certain = np.ones((len(self._rows), 1, LANES))
+        blind = self._revised(plainest, certain[..., 0])
+        self._logger_evidence = self._evidence(
+            blind.factor("choice"), np.arange(log.steps), np.ones((log.steps, 1))
         )
-        tables = {
-            name: np.where(good.reshape(-1, *[1] * (t.ndim - 1)), t, twice[name])
-            for name, t in after.items()
-        }
-        likelihood = np.where(good, leapt, plain)
-        # Go on while any start could still overtake the best at its present pace.
-        gain, behind, last = likelihood - last, likelihood.max() - likelihood, likelihood
-        if ((gain < tolerance) | (gain * (rounds - number) < behind)).all():
-            break
-    order = np.argsort(-last)
-    return Candidates(family, {name: table[order] for name, table in tables.items()}, last[order])
+        self.tried = [self._fit(blind, certain, Effort(1, 0))]
+        self._latest = {False: plainest.with_factor(blind.factor("choice"))}
+        if steps.varies("choice") and not logger_is_blind:
+            extra = blind.factor("choice").extra - {"reading", "previous reading"}
+            self._latest[True] = plainest.with_factor(Factor("choice", True, extra))
+        self.states = 1
 
+    @property
+    def best(self) -> Candidate:
+        return max(self.tried, key=lambda candidate: candidate.evidence)
 
-def _squares(tables: Tables) -> FloatArray:
-    return np.asarray(sum((table**2).reshape(LANES, -1).sum(axis=1) for table in tables.values()))
+    def with_states(self, states: int) -> list[Candidate]:
+        """Return the fits with so many states, best first."""
+        while self.states < states:
+            self.grow()
+        found = [candidate for candidate in self.tried if candidate.structure.states == states]
+        return sorted(found, key=lambda candidate: -candidate.evidence)
+
+    def grow(self) -> None:
+        starts = splits(
+            self._steps,
+            self._rows,
+            self._beliefs(self.with_states(self.states)[0])[..., 0],
+            self._rng,
+        )
+        self.states += 1
+        found: dict[bool, Candidate] = {}
+        for sees_state in sorted(self._latest, reverse=True):
+            structure = self._latest[sees_state]._replace(states=self.states)
+            found[sees_state] = self._polished(self._fit(structure, starts, _ROUGH))
+            # The other kind of logger also starts from this one's answer.
+            starts[..., -1] = self._beliefs(found[sees_state])[..., 0]
+        self._latest = {
+            sees_state: candidate.structure
+            for sees_state, candidate in found.items()
+            if candidate.evidence > self.best.evidence - _HOPELESS or self.states < 3
+        } or self._latest
+        leader = self.with_states(self.states)[0]
+        if self._steps.varies("reward") and not self._steps.varies("place"):
+            other = leader.structure._replace(tied=not leader.structure.tied)
+            self.tried.append(self._fit(other, self._beliefs(leader), _ROUGH))
+            if self.tried[-1].evidence > leader.evidence:
+                self._latest[other.logger_sees_state] = other
+
+    def finished(self, candidate: Candidate) -> Candidate:
+        """Return a candidate fitted closely."""
+        return self._climbed(candidate.family, candidate.parameters, _FINE, whole=True)
+
+    def _plainest(self) -> Structure:
+        """Beside many places, tables by hidden state are sparse, so they must earn their keep."""
+        steps = self._steps
+        hidden = {"reading", "reward", "ending"}
+        if steps.varies("place"):
+            hidden = {"reading"} if steps.varies("reading") else {"reward"}
+        outcomes = filter(steps.varies, ALWAYS_GIVEN)
+        return Structure(1, tuple(Factor(outcome, outcome in hidden) for outcome in outcomes))
+
+    def _polished(self, candidate: Candidate) -> Candidate:
+        """Refit while the fit's beliefs favour another structure (Friedman's structural EM, 1998)."""
+        for _ in range(2):
+            beliefs = self._beliefs(candidate)
+            structure = self._revised(candidate.structure, beliefs[..., 0])
+            if structure == candidate.structure:
+                break
+            revised = self._fit(structure, beliefs, _ROUGH)
+            if revised.evidence < candidate.evidence:
+                break
+            candidate = revised
+        self.tried.append(candidate)
+        return candidate
+
+    def _revised(self, structure: Structure, belief: FloatArray) -> Structure:
+        """Change one dependence at a time, while that adds evidence."""
+        for factor in structure.factors:
+            if factor.outcome == "choice" and not factor.hidden and structure.states > 1:
+                continue
+            scores: dict[Factor, float] = {}
+            while untried := [f for f in (factor, *self._variants(factor)) if f not in scores]:
+                scores |= {f: self._evidence(f, self._rows, belief) for f in untried}
+                factor = max(scores, key=scores.__getitem__)
+            structure = structure.with_factor(factor)
+        return structure
+
+    def _variants(self, factor: Factor) -> list[Factor]:
+        extras = filter(self._steps.varies, _EXTRAS.get(factor.outcome, ()))
+        variants = [factor._replace(extra=factor.extra ^ {name}) for name in extras]
+        if self._steps.varies("place") and factor.outcome not in ("reading", "choice"):
+            variants.append(factor._replace(hidden=not factor.hidden))
+        return variants
+
+    def _evidence(self, factor: Factor, rows: IntArray, belief: FloatArray) -> float:
+        entries = self._steps.entries(factor.outcome, factor.given)
+        seen = entries.of_row[rows] != UNSEEN
+        counts = indicator(entries.of_row[rows[seen]], len(entries.context)) @ belief[seen]
+        counts = counts if factor.hidden else counts.sum(axis=1, keepdims=True)
+        width = counts.shape[1]
+        group = entries.context[:, None] * width + np.arange(width)
+        return evidence(counts.ravel(), group.ravel(), entries.outcomes.repeat(width))
+
+    def _fit(self, structure: Structure, beliefs: FloatArray, effort: Effort) -> Candidate:
+        family = Family(self._steps, structure)
+        found = self._climbed(family, family.from_beliefs(self._rows, beliefs), effort, whole=False)
+        if len(self._episodes) == len(self._steps.log):
+            return found
+        return self._climbed(family, found.parameters, _BRIEF, whole=True)
+
+    def _climbed(
+        self, family: Family, parameters: FloatArray, effort: Effort, *, whole: bool
+    ) -> Candidate:
+        episodes = np.arange(len(self._steps.log)) if whole else self._episodes
+        data = spans(self._steps, episodes)
+        parameters = climb(family, parameters, data, effort)
+        likelihood, counts = family.expected_counts(parameters, data)
+        excess = calibration.excess(family, counts)
+        likelihood -= np.maximum(excess**2 - calibration.MOST_EXCESS**2, 0)
+        order = np.argsort(-likelihood)
+        left_out = 0.0 if family.structure.logger_sees_state else self._logger_evidence
+        judged = (*family.complexity(counts[:, order[0]]), float(excess[order[0]]))
+        return Candidate(
+            family, parameters.take(order, axis=1), likelihood[order], left_out, *judged
+        )
+
+    def _beliefs(self, candidate: Candidate) -> FloatArray:
+        blocks = candidate.family.beliefs(candidate.parameters, self._episodes)
+        return np.concatenate([block.smoothed for block in blocks])

@@ -1,29 +1,61 @@
-"""The target's value in the fitted hidden-state model, and how the log's noise moves it."""
+"""The target's value in the fitted hidden-state model, and how far the log leaves it open."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray
-from opegym_core.errors import OpegymError
-from opegym_core.models.recursion import Dynamics, Stage, backward, forward, values_by_observation
+from opegym_core.arrays import FloatArray
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.fits.latent.fit import LatentFit, fit_latent
-from opegym_evaluators.fits.latent.parameters import GAUSSIAN, Tables
-from opegym_evaluators.sample import Question, cached
+from opegym_evaluators.fits.latent.tables import Tables
+from opegym_evaluators.fits.latent.targets import AveragedTarget, Outcome, Rollouts, exact_outcome
+from opegym_evaluators.sample import Question, cached, indicator
 
-_EQUAL_LIKELIHOOD = 2.0
-_LONGEST_RUN = 5000
+#: Values a target in some tables. One known only on rows is averaged with these episodes' weights.
+Valuer = Callable[[Tables, FloatArray], Outcome]
 
 
-class LatentValue(NamedTuple):
-    fit: LatentFit
-    value: float
-    #: The information's inverse times the value's gradient. An episode's score times it is its influence.
-    direction: FloatArray
-    standard_error: float
-    occupancy: FloatArray  # By (state, action), over all steps.
-    rivals: FloatArray  # The values in the fits that are about as likely as the best.
+class LatentValue:
+    def __init__(self, question: Question) -> None:
+        self.fit = latent_fit_for(question)
+        self._models, self._equal = self.fit.models, np.ones(len(question.log))
+        self.averaged_target: AveragedTarget | None = None
+        self._outcome = self._valuer(question)
+        self.value, by_site, self.simulation_variance = self._outcome(
+            self._models.best, self._equal
+        )
+        place, visits = self._models.layout.place_of_site, self._models.visits
+        by_place = indicator(place, len(visits)) @ by_site.reshape(len(place), -1)
+        #: By (place, state, action), over all steps.
+        self.occupancy: FloatArray = by_place.reshape(visits.shape)
+
+    def _valuer(self, question: Question) -> Valuer:
+        steps, best = self.fit.steps, self._models.best
+        if not question.target.policy.has_memory:
+            if question.has_tables:
+                return lambda tables, _: exact_outcome(question, tables, question.target.tables.at)
+            self.averaged_target = target = AveragedTarget(question, steps)
+            return lambda tables, weights: exact_outcome(question, tables, target.tables(weights))
+        if question.has_tables and isinstance(best.emissions, np.ndarray):
+            with suppress(NotApplicableError):  # Its memory takes too many values for a table.
+                question.target.tables.at(question.returns.steps - 1)
+                return lambda tables, _: exact_outcome(question, tables, question.target.tables.at)
+        rollouts = Rollouts(question, steps, best)
+        return lambda tables, _: rollouts.outcome(tables)
+
+    @cached_property
+    def influence(self) -> FloatArray:
+        refits = zip(self._models.refits, self._models.refit_weights.T, strict=True)
+        values = np.array([self._outcome(tables, weights).value for tables, weights in refits])
+        return self._models.influence(values - self.value)
+
+    @cached_property
+    def rivals(self) -> FloatArray:
+        """The values in the best fit and in those that the log cannot tell from it."""
+        others = [self._outcome(tables, self._equal).value for tables in self._models.rivals]
+        return np.array([self.value, *others])
 
 
 def latent_fit_for(question: Question) -> LatentFit:
@@ -37,55 +69,4 @@ def latent_fit_for(question: Question) -> LatentFit:
 
 @cached
 def latent_value(question: Question) -> LatentValue:
-    fit = latent_fit_for(question)
-    likelihood, tables = fit.candidates.likelihood, fit.candidates.tables
-    rivals = [
-        _run(question, fit, {name: table[candidate] for name, table in tables.items()})
-        for candidate in np.flatnonzero(likelihood > likelihood[0] - _EQUAL_LIKELIHOOD)
-    ]
-    values = np.array([sum(stage.reward for stage in stages) for stages in rivals])
-    occupancy = np.sum([stage.occupancy.sum(axis=0) for stage in rivals[0]], axis=0)
-    gradient = _gradient(question, fit, rivals[0], occupancy)
-    direction: Array = np.linalg.solve(fit.posterior.information, gradient)
-    return LatentValue(
-        fit, float(values[0]), direction, math.sqrt(gradient @ direction), occupancy, values
-    )
-
-
-def _run(question: Question, fit: LatentFit, tables: Tables) -> list[Stage]:
-    moves, steps = tables["moves"], question.returns.steps
-    if "ending" in tables:
-        moves, steps = moves * tables["ending"][..., :1], question.sample.horizon or _LONGEST_RUN
-    dynamics = Dynamics(fit.mean_rewards(tables), moves.reshape(-1, len(moves)), tables["reading"])
-    policy = question.target.tables.at
-    return list(
-        forward(tables["start"][None], lambda _: dynamics, policy, range(steps), question.gamma)
-    )
-
-
-def _gradient(
-    question: Question, fit: LatentFit, stages: list[Stage], occupancy: FloatArray
-) -> FloatArray:
-    """Return the value's gradient in the logits, means and log-deviations, in `shapes` order."""
-    tables, symbols = fit.posterior.tables, fit.family.symbols
-    values = backward(
-        lambda _: stages[0].dynamics, question.target.tables.at, len(stages), question.gamma
-    )
-    slopes = {name: np.zeros(shape) for name, shape in fit.family.shapes.items()}
-    slopes["start"] = values[0].v[0]
-    for stage, now, following in zip(stages, values, values[1:], strict=False):
-        slopes["moves"] += question.gamma * np.einsum("msa,mn->san", stage.occupancy, following.v)
-        slopes["reading"] += np.einsum(
-            "ms,mso->so", stage.mass, values_by_observation(now.q, stage.policy)
-        )
-    if "ending" in tables:
-        slopes["ending"][..., 0] = (slopes["moves"] * tables["moves"]).sum(axis=-1)
-        slopes["moves"] *= tables["ending"][..., :1]
-    if symbols.reward_values is None:
-        slopes["mean"] = occupancy * symbols.scale
-    else:
-        slopes["reward"] = occupancy[..., None] * symbols.reward_values
-    for name in slopes.keys() - GAUSSIAN:
-        expected = (slopes[name] * tables[name]).sum(axis=-1, keepdims=True)
-        slopes[name] = tables[name] * (slopes[name] - expected)
-    return np.concatenate([slope.ravel() for slope in slopes.values()])
+    return LatentValue(question)

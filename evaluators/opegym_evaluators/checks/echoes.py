@@ -1,0 +1,151 @@
+"""Does one step's surprise foretell the next one's? Sharp tests for a log of tables.
+
+A test of independence spreads its power over thousands of cells. These have a few degrees of
+freedom, and ask about what a value is made of: the reward, alone and with the next state's worth.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_evaluators.fits.pooling import steps_agree
+from opegym_evaluators.fits.weights import running_sum
+from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached, indicator
+
+_STEADY = 20  # A sum that fewer rows dominate is far from normal.
+_FEW_ACTIONS = 4
+_PRIOR_VISITS = 5
+
+
+class Echo(NamedTuple):
+    p_value: float
+    #: The largest standardised covariance of a surprise with the past, in units of reward.
+    size: float
+    #: The number of rows that had another of their cell to be compared with.
+    comparisons: float
+
+
+@dataclass(frozen=True, eq=False)
+class _Usual:
+    """`means` has, by cell: the reward, the next state's worth, and how far the action's number and
+    its share are from what is usual in its state."""
+
+    cells: Tally
+    pooled: bool
+    worth: FloatArray  # By (half of the episodes, outcome).
+    means: FloatArray
+
+
+@cached
+def echo(sample: Sample) -> Echo:
+    usual = _usual(sample)
+    past_sums = sample.sum_over_parts(_past_sums, usual)
+    compared = past_sums[0]
+    sums, squares, fourths, past_squares = sample.sum_over_parts(
+        _products, usual, compared, ratio(past_sums[1:], compared)
+    )
+    steady = squares**2 > _STEADY * fourths
+    by_actions = chdtrc(steady.sum(axis=2), (ratio(sums**2, squares) * steady).sum(axis=2))
+    sums, squares, fourths = (x.sum(axis=2) for x in (sums, squares, fourths))
+    overall = chdtrc(1, ratio(sums**2, squares))[squares**2 > _STEADY * fourths]
+    p_values = np.append(overall, by_actions[:, :3][steady[:, :3].any(axis=2)])
+    size = ratio(np.abs(sums), np.sqrt(past_squares * compared.sum())).max()
+    p_value = min(1.0, p_values.min(initial=1) * max(len(p_values), 1))
+    return Echo(float(p_value), float(size), float(np.maximum(compared - 1, 0).sum()))
+
+
+def _usual(sample: Sample) -> _Usual:
+    visits, later_rewards = sample.sum_over_parts(_later_rewards)
+    average = later_rewards.sum() / visits.sum()
+    # Each half of the episodes uses the other's worths, so that no row is measured by its own past.
+    worth = (average + (later_rewards - average * visits) / (visits + _PRIOR_VISITS))[::-1]
+    worth = np.column_stack([worth, np.zeros(2)])
+    pooled = steps_agree(sample)
+    cells = sample.sum_over_parts(_cell_sums, pooled, worth)
+    state, action = np.divmod(cells.keys[1], sample.numbering.actions)
+    in_state = totals(state, cells.counts, 0)[state]
+    usual_action = totals(state, cells.counts * action, 0)[state] / in_state
+    share = totals(cells.keys[1], cells.counts, 0)[cells.keys[1]] / in_state
+    usual_share = totals(state, cells.counts * share, 0)[state] / in_state
+    means = [
+        *(x / cells.counts for x in cells.sums[1:]),
+        action - usual_action,
+        share - usual_share,
+    ]
+    return _Usual(cells, pooled, worth, np.array(means))
+
+
+def _later_rewards(part: Sample) -> tuple[IntArray, FloatArray]:
+    log, states = part.log, part.cells.states
+    so_far = running_sum(log, log.reward)
+    to_go = so_far[log.last_rows][log.episode] - so_far + log.reward
+    place = part.episode % 2 * states + part.cells.state
+    visits = np.bincount(place, minlength=2 * states).reshape(2, states)
+    return visits, totals(place, to_go, 2 * states).reshape(2, states)
+
+
+def _keys(part: Sample, pooled: bool) -> tuple[IntArray, IntArray]:
+    layer = part.log.step * (not pooled) * 2 + (part.cells.outcome == UNKNOWN)
+    return layer * 2 + part.episode % 2, part.cells.pair
+
+
+def _cell_sums(part: Sample, pooled: bool, worth: FloatArray) -> Tally:
+    return Tally.of(
+        _keys(part, pooled), part.log.reward, worth[part.episode % 2, part.cells.outcome]
+    )
+
+
+class _Rows(NamedTuple):
+    """The rows that are compared, with their surprises and their past by (kind, row)."""
+
+    cell: IntArray
+    actions: IntArray
+    surprises: FloatArray
+    past: FloatArray
+
+
+@cached
+def _rows(part: Sample, usual: _Usual) -> _Rows:
+    log, cells = part.log, part.cells
+    cell = usual.cells.find(*_keys(part, usual.pooled))
+    surprises = usual.means[:, cell]
+    surprises[0] = log.reward - surprises[0]
+    surprises[1] = surprises[0] + usual.worth[part.episode % 2, cells.outcome] - surprises[1]
+    surprises[:2][np.abs(surprises[:2]) < 1e-9 * np.abs(part.census.rewards).max()] = 0
+    # Two rows that share a small cell's mean are anticorrelated by that alone.
+    small = usual.cells.counts[cell] < np.sqrt(part.steps)
+    later = np.flatnonzero((log.step > 0) & ~(small & (cell == np.roll(cell, 1))))
+    action, before = cells.action[later], cells.action[later - 1]
+    past = surprises[:, later - 1]
+    past[3] *= surprises[3, later]
+    actions = (before * cells.actions + action) * (cells.actions <= _FEW_ACTIONS)
+    # Habits repeat actions too, but only something that lasts brings one back after a change.
+    returns = (action == cells.action[later - 2]) & (log.step[later] > 1) & (action != before)
+    past = np.vstack([past, action == before, returns])
+    return _Rows(cell[later], actions, surprises[:2, later], past)
+
+
+def _past_sums(part: Sample, usual: _Usual) -> FloatArray:
+    rows, size = _rows(part, usual), len(usual.cells)
+    return np.array([totals(rows.cell, x, size) for x in (np.ones(len(rows.cell)), *rows.past)])
+
+
+def _products(
+    part: Sample, usual: _Usual, compared: FloatArray, usual_past: FloatArray
+) -> tuple[FloatArray, ...]:
+    """Return the sums of the products, their squares and their fourth powers, by (surprise, past,
+    pair of actions), and the past's own squares."""
+    rows = _rows(part, usual)
+    past = rows.past - usual_past[:, rows.cell]
+    past[np.abs(past) < 1e-12] = 0
+    terms = (rows.surprises[:, None] * past).reshape(-1, len(rows.cell))
+    # Each surprise is measured from a mean that includes it, which hides some of its variance.
+    squares = terms * terms * (compared / np.maximum(compared - 1, 1))[rows.cell]
+    collect = indicator(rows.actions, _FEW_ACTIONS**2)
+    powers = (
+        (collect @ x.T).T.reshape(2, len(past), -1) for x in (terms, squares, squares * squares)
+    )
+    return (*powers, np.vecdot(past, past))

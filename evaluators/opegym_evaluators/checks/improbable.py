@@ -1,0 +1,91 @@
+"""Huge weights that never occurred look like good overlap, so ask what they would have been.
+
+Every logged row shows all that the target might do there, and not only what the logger did.
+"""
+
+import math
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.data import spaces
+from opegym_core.policies.base import Policy
+from opegym_evaluators.fits.classifier import rough_probabilities
+from opegym_evaluators.fits.propensities import Fitted, Propensities, Recorded
+from opegym_evaluators.fits.support import weight_on_arrival
+from opegym_evaluators.fits.weights import deciding_step
+from opegym_evaluators.results import Allowance, Finding, Score, WeightSummary, passed, tested
+from opegym_evaluators.sample import Question, margin
+
+LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
+_OFTEN = 30  # An action that is taken this many times is not one whose weights could be missing.
+_MOST_FITTED_ACTIONS = 30
+
+
+def check_improbable_actions(
+    question: Question, score: Score, propensities: Propensities, seen: WeightSummary
+) -> Finding:
+    if not _may_hide_weights(question, propensities):
+        return passed("improbable-actions", "No action is so improbable that its weights hide.")
+    episodes = question.sample.census.finished
+    sums = question.sum_over_parts(_expected_weights, propensities, seen.largest) / episodes
+    second_moment, beyond = sums[:, : deciding_step(question) + 1].max(axis=1)
+    size = episodes / max(second_moment, 1)
+    room = beyond * np.ptp(question.sample.census.rewards) / 2
+    if score.influence is not None:
+        inflation = math.sqrt(max(seen.effective_sample_size / max(size, LEAST_SAMPLE_SIZE), 1))
+        room += (inflation - 1) * margin(score.influence, question.options.level)
+    return tested(
+        "improbable-actions",
+        size,
+        fails=size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size,
+        message="The target often takes actions that the logger all but never does. Allowing for "
+        f"the weights that those would have, about {size:.0f} episodes are left. Explore more.",
+        allowance=Allowance(room, room),
+    )
+
+
+def _may_hide_weights(question: Question, propensities: Propensities) -> bool:
+    """Counted propensities have no improbable actions, only untried ones, which the mean weight shows."""
+    census = question.sample.census
+    if question.sample.info.action_space.counts is None:
+        return False
+    if isinstance(propensities, Recorded):
+        return census.finished * (1 - census.propensities[1]) < _OFTEN or _has_no_floor(question)
+    return isinstance(propensities, Fitted)
+
+
+def _has_no_floor(question: Question) -> bool:
+    """Return whether the propensities of a log with features thin out towards 0."""
+    sample = question.sample
+    if sample.discrete or not sample.in_memory or sample.log.propensity is None:
+        return False
+    return bool((sample.log.propensity < 2 * sample.census.propensities[0]).sum() < _OFTEN)
+
+
+def _expected_weights(part: Question, propensities: Propensities, largest: float) -> FloatArray:
+    """Return, by step, Σ E[W²] and the target's mass on weights above the `largest` seen."""
+    target, logger = _all_actions(part, propensities)
+    arrival, steps = weight_on_arrival(part, propensities), part.sample.census.longest
+    mass = arrival[:, None] * target
+    # No weight counts for more than the whole log.
+    weights = np.minimum(ratio(mass, logger), part.sample.census.finished)
+    by_row = (np.vecdot(mass, weights), np.vecdot(mass, weights > 1.01 * largest))
+    return np.array([totals(part.log.step, values, steps) for values in by_row])
+
+
+def _all_actions(part: Question, propensities: Propensities) -> tuple[FloatArray, FloatArray]:
+    """Return the target's and the logger's probabilities by (row, action or class of actions)."""
+    if isinstance(propensities, Fitted):
+        return part.target.probabilities, propensities.probabilities
+    # A propensity also gives the other actions' total. If that is 0, the mean weight shows it.
+    sample, taken, chance = part.sample, part.target.taken, propensities.on_rows(part.sample)
+    several = 2 < spaces.size(sample.info.action_space) <= _MOST_FITTED_ACTIONS
+    if not (several and isinstance(part.target.policy, Policy) and _has_no_floor(part)):
+        return np.column_stack([taken, 1 - taken]), np.column_stack([chance, 1 - chance])
+    logged = (np.arange(len(chance)), spaces.to_index(sample.info.action_space, part.log.action))
+    logger = rough_probabilities(sample).copy()
+    logger[logged] = 0
+    logger *= ((1 - chance) / logger.sum(axis=1))[:, None]
+    logger[logged] = chance
+    return part.target.probabilities, logger

@@ -1,0 +1,157 @@
+"""Tests of conditional independence for logs with features.
+
+The present is regressed out of both sides, so that a misfit of either regression alone raises no
+alarm. This is the generalised covariance measure of Shah and Peters (2020).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.data import spaces
+from opegym_evaluators.fits.features import numeric, standardised
+from opegym_evaluators.sample import LEVEL, Sample, cached, indicator, mid_ranks
+
+_MOST_ROWS = 100_000
+_MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
+_MOST_BUMPS, _ROWS_A_BUMP = 100, 50
+_MOST_ACTIONS = 6
+_STEP_CLASSES, _SCORE_CLASSES = 12, 12
+_BANDWIDTH = 0.35
+# Both regressions are a little off, which leaves correlations of up to about this size.
+_NEGLIGIBLE_CORRELATION = 0.02
+_EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
+
+
+class Correlation(NamedTuple):
+    """The clearest partial correlation, with a p-value that allows for the number looked at."""
+
+    p_value: float
+    size: float
+
+    @property
+    def matters(self) -> bool:
+        return self.p_value < LEVEL and self.size > _NEGLIGIBLE_CORRELATION
+
+
+class _Rows:
+    """Whole episodes from all through the log, as standardised numbers."""
+
+    def __init__(self, sample: Sample) -> None:
+        log = sample.log
+        rows = log.rows_of(np.arange(0, len(log), 1 + log.steps // _MOST_ROWS))
+        self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
+        features = standardised(numeric(sample).to_numpy()[rows])
+        axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
+        inputs = features @ axes[:, :_MOST_INPUTS]
+        self.features = inputs[:, :_MOST_DIRECTIONS]
+        self.reward = mid_ranks(log.reward[rows], np.zeros_like(rows))[:, None]
+        self.group = np.zeros_like(rows)
+        if log.info.action_space.counts is None:
+            self.action = standardised(log.action[rows].astype(np.float64))
+        else:
+            index = spaces.to_index(log.info.action_space, log.action[rows])
+            rank = np.argsort(-np.bincount(index), kind="stable").argsort()
+            self.group = np.minimum(rank[index], _MOST_ACTIONS - 1)
+            self.action = _indicators(self.group)
+        centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
+        distances = (
+            (inputs**2).sum(axis=1)[:, None] - 2 * inputs @ centres.T + (centres**2).sum(axis=1)
+        )
+        bumps = np.exp(-distances / (2 * _BANDWIDTH * inputs.shape[1]))
+        steps = _indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
+        self.present = np.hstack([inputs, bumps, steps])
+
+    def before(self, values: FloatArray) -> FloatArray:
+        return np.asarray(np.roll(values, 1, axis=0) * (self.step > 0)[:, None])
+
+
+@cached
+def _rows(sample: Sample) -> _Rows:
+    return _Rows(sample)
+
+
+@cached
+def outcomes_on_the_past(sample: Sample) -> Correlation:
+    """Do the reward and the next observation follow the step before, given the present?"""
+    rows = _rows(sample)
+    goes_on = np.roll(rows.step, -1) > 0
+    past = rows.before(
+        np.hstack([rows.features, rows.action, rows.reward, rows.action * rows.reward])
+    )
+    outcomes = (
+        (rows.reward, rows.step > 0),
+        (np.roll(rows.features, -1, axis=0), goes_on & (rows.step > 0)),
+    )
+    found = []
+    for group in np.unique(rows.group):
+        for outcome, usable in outcomes:
+            used = usable & (rows.group == group)
+            present = np.hstack([rows.present[used], rows.action[used]])
+            found += _correlations(present, outcome[used], past[used], rows.episode[used])
+    return _clearest(found)
+
+
+@cached
+def actions_on_the_past(sample: Sample) -> Correlation:
+    """Does the logger's action follow the step before, given the observation?"""
+    rows = _rows(sample)
+    later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
+    present = _with_thresholds(sample)[later]
+    return _clearest(_correlations(present, rows.action[later], past[later], rows.episode[later]))
+
+
+@cached
+def actions_on_time(sample: Sample) -> Correlation:
+    """Does the logger's rule change through the log? Learners change fastest at first."""
+    rows = _rows(sample)
+    share = (rows.episode[:, None] + 0.5) / rows.episodes
+    times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
+    trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
+    return _clearest(_correlations(_with_thresholds(sample), rows.action, trends, rows.episode))
+
+
+@cached
+def _with_thresholds(sample: Sample) -> FloatArray:
+    """Loggers often act by a threshold, so add classes of each action's predicted chance."""
+    rows = _rows(sample)
+    scores = rows.action - _residuals(rows.present, rows.action)
+    ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)
+    classes = (_indicators((rank * _SCORE_CLASSES).astype(np.int64)) for rank in ranks)
+    return np.hstack([rows.present, *classes])
+
+
+def _correlations(
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, episode: IntArray
+) -> list[Correlation]:
+    if len(present) < 2 * present.shape[1]:
+        return []
+    residuals = _residuals(present, np.hstack([outcomes, others]))
+    unexplained = (
+        residuals.var(axis=0) > _EXPLAINED * np.hstack([outcomes, others]).var(axis=0) + 1e-12
+    )
+    left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
+    collect = indicator(episode, int(episode.max()) + 1)
+    found: list[Correlation] = []
+    inflation = len(present) / (len(present) - present.shape[1])
+    for column in left.T[left.any(axis=0)]:
+        terms = collect @ (column[:, None] * right[:, right.any(axis=0)])
+        z = ratio(np.abs(terms.sum(axis=0)), np.sqrt(inflation * (terms**2).sum(axis=0)))
+        found += map(Correlation, 2 * ndtr(-z), np.abs(terms.sum(axis=0)) / len(present))
+    return found
+
+
+def _clearest(found: list[Correlation]) -> Correlation:
+    adjusted = [Correlation(min(1.0, float(p) * len(found)), float(size)) for p, size in found]
+    return min(adjusted, key=lambda c: (not c.matters, c.p_value), default=Correlation(1.0, 0.0))
+
+
+def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:
+    gram = inputs.T @ inputs + 1e-3 * np.eye(inputs.shape[1])
+    return np.asarray(outputs - inputs @ np.linalg.solve(gram, inputs.T @ outputs))
+
+
+def _indicators(classes: IntArray) -> FloatArray:
+    return np.asarray(classes[:, None] == np.unique(classes), dtype=np.float64)

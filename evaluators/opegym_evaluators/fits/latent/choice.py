@@ -1,0 +1,87 @@
+"""Which fit to adopt, and which others the log cannot tell from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_evaluators.fits.latent.adequacy import Forecasts, Misfit, misfit
+from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
+from opegym_evaluators.fits.latent.readings import choices_of_places, view_of
+from opegym_evaluators.fits.latent.search import Candidate, Search
+from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.sample import Sample
+
+_MOST_SEARCHED_STATES = 8
+_MORE_STATES_FOR_A_MISFIT = 2
+_CLOSE_EVIDENCE = 5.0  # In log-evidence.
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    forecasts: Forecasts
+    misfit: Misfit
+    tried: list[Candidate]
+
+    @property
+    def is_adequate(self) -> bool:
+        return not self.misfit.matters and self.candidate.excess <= MOST_EXCESS
+
+    @property
+    def rivals(self) -> list[Candidate]:
+        """The structures with about as much evidence, and those that fit clearly better."""
+        ours = self.candidate
+        return [
+            other
+            for other in self.tried
+            if other.structure != ours.structure
+            and (abs(other.evidence - ours.evidence) < _CLOSE_EVIDENCE or _fits_better(other, ours))
+        ]
+
+
+def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int) -> Choice:
+    """Return the first adequate fit, or else the one with most evidence for the likeliest places."""
+    choices = []
+    for places in choices_of_places(sample):
+        steps = Steps(sample, view_of(sample, places, seed))
+        choices.append(_choose(Search(steps, logger_is_blind, np.random.default_rng(seed)), states))
+        if choices[-1].is_adequate or states:
+            return choices[-1]
+    return choices[0]
+
+
+def _choose(search: Search, states: int | None) -> Choice:
+    if states:
+        return _judged(search, search.with_states(states))
+    while search.best.structure.states == search.states < _MOST_SEARCHED_STATES:
+        search.grow()
+    states = search.best.structure.states
+    likeliest = choice = _judged(search, search.with_states(states))
+    # The evidence is sparing, and too few states show as patterns that the model misses.
+    for more in range(1, _MORE_STATES_FOR_A_MISFIT + 1):
+        if not choice.is_adequate:
+            choice = _judged(search, search.with_states(states + more))
+    return choice if choice.is_adequate else likeliest
+
+
+def _judged(search: Search, candidates: list[Candidate]) -> Choice:
+    """A logger may remember in ways that no factor describes, and so pass for one that sees the state.
+
+    It shows when the model that conditions on its actions forecasts the outcomes clearly better.
+    """
+    best = search.finished(candidates[0])
+    forecasts = Forecasts(best.family, best.parameters)
+    blind = next((c for c in candidates if not c.structure.logger_sees_state), None)
+    if best.structure.logger_sees_state and blind and blind.structure.tied == best.structure.tied:
+        given_actions = best.likelihood[0] - forecasts.likelihood["choice"]
+        if blind.likelihood[0] > given_actions + max(blind.used / 2, _CLOSE_EVIDENCE):
+            best = search.finished(blind)
+            forecasts = Forecasts(best.family, best.parameters)
+    return Choice(best, forecasts, misfit(forecasts), search.tried)
+
+
+def _fits_better(larger: Candidate, ours: Candidate) -> bool:
+    """By Akaike's criterion, which a needless part of a model seldom meets."""
+    if larger.structure.logger_sees_state != ours.structure.logger_sees_state:
+        return False
+    more = larger.used - ours.used
+    return bool(larger.likelihood[0] - ours.likelihood[0] > max(more, 0) + _CLOSE_EVIDENCE)

@@ -1,0 +1,90 @@
+"""The models that a target is valued in: the best fit, its rivals, and refits that show its noise."""
+
+from functools import cached_property
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_evaluators.fits.latent.choice import Choice
+from opegym_evaluators.fits.latent.climbing import Effort, climb
+from opegym_evaluators.fits.latent.family import Family, spans
+from opegym_evaluators.fits.latent.lanes import LANES
+from opegym_evaluators.fits.latent.rewards import mean_rewards
+from opegym_evaluators.fits.latent.tables import Layout, Tables
+from opegym_evaluators.sample import indicator
+
+_BLOCKS = 5 * LANES
+_PERTURBATION = 0.65  # The design's entries reach √2, and weights must stay positive.
+_REFIT = Effort(25, 0.01)
+_JITTER = 0.01  # Lets a probability that was fitted as 0 grow again.
+_EQUAL_LIKELIHOOD = 2.0
+
+
+class Models:
+    """The refits are Fay's balanced replication (Judkins, 1990).
+
+    Each reweights blocks of episodes by one row of an orthogonal design, which moves the data about
+    as much as a new log would. Unlike the delta method, that holds up where probabilities are near 0.
+    """
+
+    def __init__(self, choice: Choice, seed: int) -> None:
+        self._choice, self._seed, self._family = choice, seed, choice.candidate.family
+        self._steps, self.layout = self._family.steps, Layout(choice.candidate.family)
+        self._block = self._steps.sample.units.blocks(_BLOCKS)
+        angles = 2 * np.pi * np.outer(np.arange(_BLOCKS), np.arange(_BLOCKS)) / _BLOCKS
+        signs = np.random.default_rng(seed).choice([-1, 1], _BLOCKS)
+        self._design = signs * (np.cos(angles) + np.sin(angles))  # By (block, refit): Hartley's.
+        self._equal = np.ones((len(self._block), LANES))
+        likelihood = choice.candidate.likelihood
+        as_likely = int((likelihood > likelihood[0] - _EQUAL_LIKELIHOOD).sum())
+        parameters = choice.candidate.parameters
+        self.best, *self._other_starts = _tables(self.layout, parameters, self._equal, as_likely)
+
+    @cached_property
+    def rivals(self) -> list[Tables]:
+        """The fits from other starts, and of other structures, that the log cannot tell from the best."""
+        others = [
+            _tables(Layout(c.family), c.parameters, self._equal, 1) for c in self._choice.rivals
+        ]
+        return [*self._other_starts, *(tables for (tables,) in others)]
+
+    @property
+    def refit_weights(self) -> FloatArray:
+        """By (episode, refit)."""
+        return np.asarray(1 + _PERTURBATION * self._design[self._block])
+
+    @cached_property
+    def refits(self) -> list[Tables]:
+        family, rng = self._family, np.random.default_rng(self._seed)
+        episodes = spans(self._steps, np.arange(len(self._block)), self._block)
+        refits = []
+        for design in np.split(self._design, _BLOCKS // LANES, axis=1):
+            weights = 1 + _PERTURBATION * design
+            start = _jittered(family, self._choice.candidate.best, rng)
+            parameters = climb(family, start, episodes, _REFIT, weights)
+            refits += _tables(self.layout, parameters, weights[self._block], LANES)
+        return refits
+
+    def influence(self, changes: FloatArray) -> FloatArray:
+        """Return each block's influence on a quantity, from how far each refit moves that."""
+        return np.asarray(self._design @ changes / (_BLOCKS * _PERTURBATION))
+
+    @cached_property
+    def visits(self) -> FloatArray:
+        """The expected number of rows by (place, state, action)."""
+        place, action = self._steps.columns["place"], self._steps.columns["action"]
+        shape = (int(place.max()) + 1, self._steps.actions)
+        collect = indicator(place * shape[1] + action, shape[0] * shape[1])
+        return np.asarray((collect @ self._choice.forecasts.smoothed).reshape(*shape, -1).mT)
+
+
+def _jittered(family: Family, model: FloatArray, rng: np.random.Generator) -> FloatArray:
+    noise = family.normalised(rng.exponential(size=(family.size, LANES)))
+    return (1 - _JITTER) * model[:, None] + _JITTER * noise
+
+
+def _tables(
+    layout: Layout, parameters: FloatArray, weights: FloatArray, lanes: int
+) -> list[Tables]:
+    rewards = mean_rewards(layout.family, parameters, weights)
+    return [layout.tables(parameters[:, lane], rewards[lane]) for lane in range(lanes)]

@@ -1,0 +1,58 @@
+"""What true propensities show of what the logger saw."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_evaluators.fits.recorded import has_true_propensities, situation_keys
+from opegym_evaluators.sample import Sample, Spreads, cached
+
+ROUNDING = 0.01  # Log-propensities closer than this are the same one, rounded.
+_DECAY = 0.15  # How far a schedule of exploration may move them within one version.
+_ENOUGH_REPEATS = 30
+
+
+class Spread(NamedTuple):
+    """How far log-propensities differ between rows that are alike, and how many rows repeat one."""
+
+    widest: float
+    repeats: int
+
+    def is_within(self, tolerance: float) -> bool:
+        return self.widest <= tolerance and self.repeats >= _ENOUGH_REPEATS
+
+
+@cached
+def propensity_spread(sample: Sample, *names: str) -> Spread:
+    """Rows are alike if they share the observation, the action and the named keys."""
+    spreads = sample.sum_over_parts(_log_propensities, names)
+    return Spread(spreads.widest, sample.steps - len(spreads))
+
+
+def _log_propensities(part: Sample, names: tuple[str, ...]) -> Spreads:
+    assert part.log.propensity is not None
+    keys = [*situation_keys(part, *names), part.cells.action]
+    return Spreads.of(keys, np.log(part.log.propensity))
+
+
+def policy_is_constant(sample: Sample) -> bool:
+    """Return whether the propensities show one rule, of the step and observation, all through."""
+    recorded = sample.discrete and has_true_propensities(sample)
+    return recorded and propensity_spread(sample, "step").is_within(ROUNDING)
+
+
+def propensities_follow_the_log(sample: Sample) -> bool:
+    """Return whether they show that the logger, which may learn or have habits, saw only the log."""
+    if not (sample.discrete and has_true_propensities(sample)):
+        return False
+    return (
+        policy_is_constant(sample)
+        or propensity_spread(sample, "version", "step", "previous action").is_within(ROUNDING)
+        or ("policy_version" not in sample.census.lacks and _constant_in_each_version(sample))
+    )
+
+
+def _constant_in_each_version(sample: Sample) -> bool:
+    """A version that lasts a few steps never meets one step twice."""
+    at_one_step = propensity_spread(sample, "version", "step").widest
+    return at_one_step <= ROUNDING and propensity_spread(sample, "version").is_within(_DECAY)
