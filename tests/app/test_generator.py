@@ -118,6 +118,23 @@ def test_the_kind_follows_from_how_the_log_was_built():
     assert kind(tipped, informed, propensities=True) == "answerable"
 
 
+def test_a_reading_that_is_almost_never_wrong_still_hides_the_state():
+    rng = np.random.default_rng(0)
+    world, _ = random_world(rng, places=1, hidden=2, actions=2, horizon=2)
+    target = np.full((1, 2, 2), 0.5)
+
+    def route(error, sees_state):
+        read = replace(world, readings=np.array([[1 - error, error], [error, 1 - error]]))
+        logger = uniform_logger(read, sees_state=sees_state)
+        return classify(read, [logger], target, 5000, propensities=False, versions=False)[1][
+            "route"
+        ]
+
+    assert route(0.0, sees_state=True) != "none"
+    assert route(0.001, sees_state=True) == "none"
+    assert route(0.001, sees_state=False) == "weights"
+
+
 def test_the_summary_sets_unrevealable_logs_apart():
     rows = [
         ("answerable", True, 0.0),

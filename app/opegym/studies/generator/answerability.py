@@ -9,14 +9,17 @@ Otherwise it is *answerable* if one of three routes identifies the value, and is
 1. Weights. The true propensities are recorded. Or they can be estimated: the logger saw only what
    is logged, its versions are marked, and the cells that the target needs are well visited.
    n episodes are worth n / E[W²], where W is an episode's importance weight.
-2. A model of the observed state. The log shows the state, or all of it but a fresh coin that the
-   recorded propensities allow for. At least 99% of the target's steps are in (state, action) cells
-   with 5 or more expected visits. n episodes are worth n / E[w²], where w is the ratio of the
-   target's visits to the logger's.
-3. A model of the hidden state. The emissions have full rank, and each step says enough about the
-   next hidden state. A logger that saw the state either kept to one rule without memory, or
-   recorded its propensities. Route 2's counts then apply, but each visit is discounted by the
-   square of the emissions' least singular value.
+2. A model of the observed state. The log shows the state without error, or all of it but a fresh
+   coin that the recorded propensities allow for. At least 99% of the target's steps are in (state,
+   action) cells with 5 or more expected visits. n episodes are worth n / E[w²], where w is the
+   ratio of the target's visits to the logger's.
+3. A model of the hidden state. The emissions have full rank, episodes can last three steps, and
+   each step says enough about the next hidden state. A logger that saw the state either kept to one
+   rule without memory, or recorded its propensities. Route 2's counts then apply, but each visit is
+   discounted by the square of the emissions' least singular value.
+
+A reading that is almost never wrong still hides the state. If the logger saw the state, the few
+misread steps gather among its rare actions, which carry the largest weights.
 
 Every other log is *unanswerable*. The routes are sufficient and not necessary, so a supported
 result on such a log is a fault only if it misses.
@@ -35,7 +38,7 @@ from opegym_core.arrays import FloatArray, ratio
 _EPISODES, _REWARDS = 50, 30
 _VISITS = 5  # A cell with this many expected visits is missed in under 1% of logs.
 _THIN_SHARE = 0.01
-_AS_GOOD_AS_SEEN = 0.99  # A least singular value at which a reading is almost never wrong.
+_VIEWS = 3  # A hidden state is identified by the steps before it, at it and after it.
 _ENOUGH_MEMORY, _NO_MEMORY = 0.2, 0.1  # Canonical correlations between one step and the next.
 
 
@@ -66,25 +69,33 @@ def classify(
     """Return the kind of a log in which each of the loggers ran an equal share of the episodes."""
     logger = loggers[0]
     needed = world.target_occupancy(target)
-    visits = episodes * np.mean([world.occupancy(x.choices(world)) for x in loggers], axis=0)
+    by_logger = [episodes / len(loggers) * world.occupancy(x.choices(world)) for x in loggers]
+    visits = np.sum(by_logger, axis=0)
     clarity, memory = _clarity(world, visits), _memory(world, visits)
-    state_seen = clarity >= _AS_GOOD_AS_SEEN
+    state_seen = clarity > 1 - 1e-12
     private = logger.sees_state and not state_seen
 
     routes = {}
+    counts = [
+        _as_logged(world, cells, (1 - x.habit) * x.table)
+        for x, cells in zip(loggers, by_logger, strict=True)
+    ]
     estimable = (
         not private
         and (versions or not logger.learns)
-        and _well_visited(_by_place(world, needed), _by_place(world, visits) / len(loggers))
+        and _well_visited(
+            _as_logged(world, needed, world.by_state(target)), np.mean(counts, axis=0)
+        )
     )
     if propensities or estimable:
         second_moment = np.mean([weights_second_moment(world, x, target) for x in loggers])
         routes["weights"] = episodes / float(second_moment)
     only_a_tip = world.tip and world.hidden == 2
     modelled_logger = propensities or not private or not (logger.learns or logger.habit)
+    identified = clarity > 0 and world.horizon >= _VIEWS and memory[-1] >= _ENOUGH_MEMORY
     if state_seen or (only_a_tip and propensities):
         routes["observed-state"] = _counted_episodes(needed, visits)
-    elif clarity > 0 and memory[-1] >= _ENOUGH_MEMORY and modelled_logger:
+    elif identified and modelled_logger:
         routes["hidden-state"] = _counted_episodes(needed, visits * clarity**2)
 
     unseen = private and not propensities and (world.tip or memory[0] < _NO_MEMORY)
@@ -99,8 +110,10 @@ def weights_second_moment(world: World, logger: Logger, target: FloatArray) -> f
     return float(sum((flow * ending).sum() for flow in flows[:-1]) + flows[-1].sum())
 
 
-def _by_place(world: World, cells: FloatArray) -> FloatArray:
-    return np.asarray(cells.reshape(world.places, world.hidden, -1).sum(axis=1))
+def _as_logged(world: World, cells: FloatArray, table: FloatArray) -> FloatArray:
+    """Return the visits to each (place, reading, action) of a policy with these visits and table."""
+    visits = (cells.sum(axis=1, keepdims=True) * world.readings)[..., None] * table
+    return np.asarray(visits.reshape(world.places, world.hidden, *table.shape[1:]).sum(axis=1))
 
 
 def _well_visited(needed: FloatArray, visits: FloatArray) -> bool:
