@@ -8,7 +8,7 @@ import pytest
 
 import opegym
 from opegym.studies import trust
-from opegym.studies.generator import FAMILIES, scoring
+from opegym.studies.generator import FAMILIES, classic, scoring
 from opegym.studies.generator.answerability import classify, weights_second_moment
 from opegym.studies.generator.noise import Noise
 from opegym.studies.generator.policies import Logger, draw_target
@@ -69,6 +69,18 @@ def test_exact_values_match_rollouts(seed):
     world = with_tip(rng, world) if seed % 3 == 1 else world
     target, _ = draw_target(rng, world, world.optimal_q())
     steps, _ = simulate(world, Logger(world.by_state(target), exploration=0.0), 20_000, rng)
+    assert_mean(steps.groupby("episode").reward.sum(), world.value(target))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_exact_values_of_classic_worlds_match_rollouts(seed):
+    rng = np.random.default_rng(seed)
+    world, _ = classic.prize_world(rng) if seed % 2 else classic.treatment_world(rng, 6, 2, 5)
+    assert world.chances.sum(axis=2) == pytest.approx(1)
+    world, _ = with_labels(rng, world)
+    logger = uniform_logger(world)
+    steps, _ = simulate(world, logger, 20_000, rng)
+    target = logger.table[:: world.hidden]
     assert_mean(steps.groupby("episode").reward.sum(), world.value(target))
 
 
@@ -180,7 +192,7 @@ def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
 
 
 @pytest.mark.parametrize(
-    ("source", "count"), [("designed", len(SCENARIOS)), ("development", 8), ("held-out", 4)]
+    ("source", "count"), [("designed", len(SCENARIOS)), ("development", 10), ("held-out", 4)]
 )
 def test_a_source_selects_its_cases(source, count):
     assert sum(trust.STUDY.matches(case, {"source": source}) for case in trust.STUDY.cases) == count

@@ -23,5 +23,8 @@ def log_uniform(rng: Rng, low: int, high: int) -> int:
 
 
 def log_size(rng: Rng) -> int:
-    """Return a log's expected steps. The margins keep it within 5,000 to 30,000."""
-    return log_uniform(rng, 5500, 28_000)
+    """Return a log's expected steps, half the time under 8,500.
+
+    The margins keep it within 5,000 to 30,000.
+    """
+    return int(5600 * 5 ** (rng.random() ** 2))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from opegym.studies.generator import one_step
+from opegym.studies.generator import classic, one_step
 from opegym.studies.generator.chance import coin, log_uniform, pick
 from opegym.studies.generator.noise import everyday_noise, rare_heavy_noise
 from opegym.studies.generator.problem import Problem, Rng
@@ -22,40 +22,60 @@ from opegym_core.arrays import FloatArray
 
 def sparse_mdp(rng: Rng) -> Problem:
     """The log shows the whole state, which has up to 1,000 values."""
-    places, actions = log_uniform(rng, 2, 1000), pick(rng, 2, 2, 3, 4, 6)
+    places, actions = log_uniform(rng, 2, pick(rng, 100, 1000)), pick(rng, 2, 2, 3, 4, 6)
     return pose(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 4, 30)))
 
 
 def sparse_pomdp(rng: Rng) -> Problem:
     """A few hidden states, seen through a noisy label that may not tell them all apart."""
-    hidden = pick(rng, 2, 3, 3, 4, 5)
+    hidden = pick(rng, 2, 2, 3, 3, 4, 5)
     world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 16))
     world, seen = with_labels(rng, world, aliased=hidden > 2 and coin(rng, 0.25))
     return pose(rng, world, traits | seen, recorded=0.35)
 
 
+def classic_pomdp(rng: Rng) -> Problem:
+    """A few hidden stages lead to a prize. It is paid on arrival, and then they start again."""
+    world, traits = classic.prize_world(rng)
+    if coin(rng, 0.3):
+        world, seen = with_features(rng, world)
+    else:
+        world, seen = with_labels(rng, world, aliased=world.hidden > 2 and coin(rng, 0.5))
+    return pose(rng, world, traits | seen, sees_state=0.4, recorded=0.2)
+
+
 def noisy_features(rng: Rng) -> Problem:
     """A few hidden states, seen through real-valued features."""
-    hidden = pick(rng, 2, 2, 3, 4)
-    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 7))
+    hidden = pick(rng, 2, 2, 2, 2, 3, 4)
+    world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 2, 3), log_uniform(rng, 3, 5))
     world, seen = with_features(rng, world)
-    return pose(rng, world, traits | seen, sees_state=0.85, recorded=0.2)
+    return pose(rng, world, traits | seen, sees_state=0.9, recorded=0.1)
 
 
 def hidden_type(rng: Rng) -> Problem:
     """A small hidden part that lasts, beside a large observed state."""
-    places, hidden = log_uniform(rng, 9, 150), pick(rng, 2, 2, 3)
-    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3, 6), pick(rng, 3, 4, 4, 8))
-    if coin(rng, 0.7):
-        world, seen = with_labels(rng, world)
+    places, hidden = log_uniform(rng, 9, pick(rng, 16, 16, 16, 150)), pick(rng, 2, 2, 2, 3)
+    world, traits = random_world(
+        rng, places, hidden, pick(rng, 2, 2, 2, 3, 3, 6), pick(rng, 3, 3, 4, 4, 8)
+    )
+    if coin(rng, 0.93):
+        world, seen = pick(rng, with_labels, with_features, with_features)(rng, world)
         traits |= seen
-    return pose(rng, world, traits, sees_state=0.7)
+    return pose(rng, world, traits, sees_state=0.85, recorded=0.2)
+
+
+def final_outcome(rng: Rng) -> Problem:
+    """Many observations and treatments, a lasting hidden type, and a reward only at the end."""
+    places, actions = log_uniform(rng, 8, 24), pick(rng, 5, 5, 5, 6, 8)
+    world, traits = classic.treatment_world(rng, places, pick(rng, 2, 2, 2, 3), actions)
+    world, seen = with_labels(rng, world)
+    return pose(rng, world, traits | seen, sees_state=0.9, recorded=0.1)
 
 
 def many_actions(rng: Rng) -> Problem:
     """Short episodes with up to 200 actions, for people who may have a hidden taste."""
-    places, actions = log_uniform(rng, 2, 20), log_uniform(rng, 10, 200)
-    hidden = pick(rng, 1, 1, 1, 2, 3)
+    places, actions = log_uniform(rng, 2, 20), log_uniform(rng, 10, pick(rng, 40, 200))
+    hidden = pick(rng, 1, 1, 1, 1, 1, 2, 3)
     horizon = pick(rng, 1, 1, 2, 3) if hidden == 1 else pick(rng, 2, 3, 4)
     return pose(rng, *random_world(rng, places, hidden, actions, horizon), sees_state=0.85)
 
@@ -69,14 +89,14 @@ def rare_rewards(rng: Rng) -> Problem:
 
 def private_tip(rng: Rng) -> Problem:
     """The logger follows a fresh tip that the log omits, perhaps beside a lasting hidden state."""
-    lasting = coin(rng, 0.6)
-    places, hidden = (1, pick(rng, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
-    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 3, 9))
+    lasting = coin(rng, 0.8)
+    places, hidden = (1, pick(rng, 2, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
+    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 4, 10))
     if lasting:
         world, seen = with_labels(rng, world)
         traits |= seen
     world = with_tip(rng, world)
-    return pose(rng, world, traits, recorded=0.8)
+    return pose(rng, world, traits, recorded=0.95)
 
 
 _BENDS: dict[str, Callable[[FloatArray], FloatArray]] = {
@@ -91,7 +111,7 @@ _BENDS: dict[str, Callable[[FloatArray], FloatArray]] = {
 
 def nonlinear_outcomes(rng: Rng) -> Problem:
     """One step with features. The outcome bends along the directions by which the logger chooses."""
-    shown, actions, private = log_uniform(rng, 2, 12), pick(rng, 2, 2, 3, 5), coin(rng, 0.15)
+    shown, actions, private = log_uniform(rng, 2, 12), pick(rng, 2, 2, 2, 3, 5), coin(rng, 0.08)
     bend, spread = pick(rng, *_BENDS), pick(rng, "normal", "normal", "uniform")
 
     def directions(features: int) -> FloatArray:
@@ -106,7 +126,7 @@ def nonlinear_outcomes(rng: Rng) -> Problem:
     # An action does something else for those who seldom get it.
     outcome_slopes = 0.5 * directions(shown) - logger_slopes
     target_slopes = directions(shown)
-    offsets = pick(rng, 0.0, 1.0, 5.0) * rng.normal(size=actions)
+    offsets = pick(rng, 0.0, 1.0, 5.0, 5.0) * rng.normal(size=actions)
     population = one_step.Population(
         features=shown + private,
         contexts=special.ndtri if spread == "normal" else lambda cube: 3.5 * (cube - 0.5),
@@ -122,8 +142,10 @@ def nonlinear_outcomes(rng: Rng) -> Problem:
 DRAWS: dict[str, Callable[[Rng], Problem]] = {
     "sparse-mdp": sparse_mdp,
     "sparse-pomdp": sparse_pomdp,
+    "classic-pomdp": classic_pomdp,
     "noisy-features": noisy_features,
     "hidden-type": hidden_type,
+    "final-outcome": final_outcome,
     "many-actions": many_actions,
     "rare-rewards": rare_rewards,
     "private-tip": private_tip,

@@ -52,7 +52,7 @@ class Noise:
         return rng.normal(size=count)
 
 
-def everyday_noise(rng: Rng, exact: float = 0.35) -> Noise:
+def everyday_noise(rng: Rng, exact: float = 0.7) -> Noise:
     """Return no noise with probability `exact`, and otherwise a continuous one, seldom Gaussian."""
     if rng.random() < exact:
         return Noise()

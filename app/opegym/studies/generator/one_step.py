@@ -47,9 +47,9 @@ class Population:
 
 def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     """Draw a logger and a target for the population, and return the problem."""
-    sharpness = pick(rng, 0.5, 1.0, 2.0, 4.0, 6.0)
-    floor = pick(rng, 0.0, 0.0, 0.02, 0.2)
-    learns, propensities = coin(rng, 0.2), coin(rng, 0.55)
+    sharpness = pick(rng, 1.0, 2.0, 2.0, 3.0, 4.0, 6.0)
+    floor = pick(rng, 0.0, 0.0, 0.0, 0.02, 0.02, 0.2)
+    learns, propensities = coin(rng, 0.1), coin(rng, 0.7)
     exploration = pick(rng, 0.0, 0.0, 0.2)
     batches = _BATCHES if learns else 1
     rows = log_size(rng) // batches * batches

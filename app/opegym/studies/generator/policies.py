@@ -80,14 +80,14 @@ def epsilon_greedy(scores: FloatArray, exploration: float) -> FloatArray:
 def draw_logger(rng: Rng, world: World, q: FloatArray, sees_state: float) -> Logger:
     """Return a logger that mostly does what `q` favours, as far as it can see the state."""
     sees = world.tip or (world.hidden > 1 and coin(rng, sees_state))
-    exploration = pick(rng, 0.05, 0.2, 0.35, 0.35, 0.5, 0.5, 0.5, 0.7, 0.7)
+    exploration = pick(rng, 0.05, 0.2, *[0.35, 0.5] * 5, 0.7, 0.7)
     if sees:
         scores = np.repeat(q[:, None], world.readings.shape[1], axis=1)
     else:
         scores = world.by_state(world.as_observed(q))
-    learns = coin(rng, 0.15)
+    learns = coin(rng, 0.08)
     table = epsilon_greedy(scores, 0.8 if learns else exploration)
-    habit = pick(rng, 0.3, 0.6) if world.horizon > 1 and coin(rng, 0.15) else 0.0
+    habit = pick(rng, 0.3, 0.6) if world.horizon > 1 and coin(rng, 0.08) else 0.0
     return Logger(table, exploration, sees, habit, learns)
 
 
@@ -97,6 +97,6 @@ def draw_target(rng: Rng, world: World, q: FloatArray) -> tuple[FloatArray, Trai
     changed = pick(rng, 0.0, 0.2, 0.5)
     elsewhere = rng.random((*scores.shape[:2], 1)) < changed
     scores = np.where(elsewhere, rng.random(scores.shape), scores)
-    exploration = pick(rng, 0.0, 0.0, 0.2, 0.5)
+    exploration = pick(rng, 0.0, 0.2, 0.5, 0.5, 0.8, 1.0)
     traits: Traits = {"target_changed": changed, "target_exploration": exploration}
     return epsilon_greedy(scores, exploration), traits

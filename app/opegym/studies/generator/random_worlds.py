@@ -69,7 +69,7 @@ def with_labels(rng: Rng, world: World, aliased: bool = False) -> tuple[World, T
     """Add a noisy label of the hidden part. If `aliased`, neighbouring values share a label."""
     count = (world.hidden + 1) // 2 if aliased else world.hidden + pick(rng, 0, 0, 1, 4)
     usual = np.arange(world.hidden) // 2 if aliased else np.arange(world.hidden)
-    accuracy = pick(rng, 0.5, 0.65, 0.8, 0.9)
+    accuracy = pick(rng, 0.5, 0.65, 0.65, 0.65, 0.8, 0.8, 0.9)
     errors = rng.dirichlet(np.full(count, 3.0), world.hidden)
     emissions = accuracy * np.eye(count)[usual] + (1 - accuracy) * errors
     readings = np.tile(emissions, (world.places, 1))
@@ -78,7 +78,7 @@ def with_labels(rng: Rng, world: World, aliased: bool = False) -> tuple[World, T
 
 def with_features(rng: Rng, world: World) -> tuple[World, Traits]:
     """Show the hidden part through features. `gap` is in standard deviations of their noise."""
-    gap, count = pick(rng, 1.2, 1.5, 2.0, 2.0, 2.5, 3.0, 7.0), pick(rng, 1, 1, 2, 4, 8)
+    gap, count = pick(rng, 1.2, 1.2, 1.5, 1.5, 2.0, 2.0, 2.5, 7.0), pick(rng, 1, 1, 2, 2, 4, 8)
     levels = gap * np.arange(world.hidden, dtype=float)
     axes = np.linalg.qr(rng.normal(size=(count, count))).Q.astype(np.float64)
     gauge = Gauge(np.tile(levels, world.places), levels[1:] - gap / 2, axes)
@@ -145,7 +145,7 @@ def _merit(rng: Rng, places: int, hidden: int, actions: int) -> FloatArray:
 
 
 def _noise(rng: Rng, timing: str) -> Noise:
-    if coin(rng, 0.07):
+    if coin(rng, 0.04):
         return rare_heavy_noise(rng)
     return Noise() if timing == "at-end" else everyday_noise(rng)
 

@@ -44,7 +44,7 @@ def pose(
     kept = _ALWAYS_LOGGED + ["propensity"] * propensities + ["policy_version"] * versions
     shown = _observation_columns(rng, world, steps)
     one_label = list(shown) == ["observation"]
-    form = pick(rng, "function", "columns", *["table"] * one_label)
+    form = "columns" if coin(rng, 0.25) else pick(rng, "function", *["table"] * one_label)
     target, columns = _target(form, world, table, steps)
     log = api.read_log(
         pd.concat([steps[kept], shown, columns], axis=1),
