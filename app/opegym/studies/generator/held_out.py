@@ -23,7 +23,11 @@ from opegym_core.arrays import Array, FloatArray, IntArray, draw_each
 
 def queue(rng: Rng) -> Problem:
     """Staff a queue. Hidden demand drives its observed length, and each departure pays."""
-    places, hidden, actions = log_uniform(rng, 4, 15), pick(rng, 1, 2, 2, 2), pick(rng, 2, 3, 4)
+    places, hidden, actions = (
+        log_uniform(rng, 4, 12),
+        pick(rng, 1, *[2] * 7),
+        pick(rng, 2, 2, 2, 3, 4),
+    )
     length, demand, staff, came, left, later = np.indices((places, hidden, actions, 3, 2, hidden))
     arrival_rate = np.linspace(rng.uniform(0.1, 0.3), rng.uniform(0.5, 0.8), hidden)[demand]
     service_rate = np.linspace(0.2, 0.9, actions)[staff] * (length + came > 0)
@@ -45,19 +49,19 @@ def queue(rng: Rng) -> Problem:
         ends=np.zeros(pays.shape, dtype=bool).reshape(shape),
         readings=np.ones((places * hidden, 1)),
         hidden=hidden,
-        horizon=log_uniform(rng, 3, 10),
-        noise=everyday_noise(rng, exact=0.6),
+        horizon=log_uniform(rng, 3, pick(rng, 4, 4, 10)),
+        noise=everyday_noise(rng, exact=0.8),
     )
     traits: Traits = {"switch": switch}
-    if hidden > 1 and coin(rng, 0.85):
-        world, seen = pick(rng, with_labels, with_features)(rng, world)
+    if hidden > 1 and coin(rng, 0.93):
+        world, seen = pick(rng, with_labels, with_features, with_features)(rng, world)
         traits |= seen
-    return pose(rng, world, traits, sees_state=0.8, recorded=0.3)
+    return pose(rng, world, traits, sees_state=0.9, recorded=0.15)
 
 
 def river(rng: Rng) -> Problem:
     """Steer down a river. The distance is seen and the lane is not. Rocks may end the trip."""
-    places, lanes, slip = log_uniform(rng, 3, 6), pick(rng, 2, 3, 3), pick(rng, 0.05, 0.15, 0.25)
+    places, lanes, slip = pick(rng, 3, 3, 3, 4, 6), pick(rng, 2, 2, 3), pick(rng, 0.05, 0.15, 0.25)
     distance, lane, steer, drifts, sinks = np.indices((places, lanes, 3, 2, 2))
     next_lane = np.clip(lane + (steer - 1) * (1 - drifts), 0, lanes - 1)
     rocks = rng.uniform(0.1, 0.35, (places, 1)) * np.eye(lanes)[rng.integers(lanes, size=places)]
@@ -75,10 +79,10 @@ def river(rng: Rng) -> Problem:
         readings=np.ones((places * lanes, 1)),
         hidden=lanes,
         horizon=places,
-        noise=everyday_noise(rng, exact=0.7),
+        noise=everyday_noise(rng, exact=0.85),
     )
-    world, seen = pick(rng, with_labels, with_features)(rng, world)
-    return pose(rng, world, {"slip": slip} | seen, sees_state=0.8, recorded=0.3)
+    world, seen = pick(rng, with_labels, with_features, with_features)(rng, world)
+    return pose(rng, world, {"slip": slip} | seen, sees_state=0.9, recorded=0.15)
 
 
 # The truth's standard error is then at most a sixth of that of the mean of the largest log.
@@ -126,15 +130,15 @@ def _taken(probabilities: FloatArray, action: IntArray) -> FloatArray:
 def dosing(rng: Rng) -> Problem:
     """Ordered doses for a state that is continuous. The truth comes from rollouts."""
     patients = _Patients(
-        doses=pick(rng, 2, 2, 3, 4),
-        horizon=pick(rng, 3, 3, 4, 6),
+        doses=pick(rng, 2, 2, 2, 3, 4),
+        horizon=pick(rng, 3, 3, 3, 4, 6),
         persistence=rng.uniform(0.7, 1),
         potency=rng.uniform(0.5, 1.5),
         error=pick(rng, 0.0, 0.5, 1.0, 1.0),
         noise=everyday_noise(rng),
     )
-    sees_state, propensities = patients.error > 0 and coin(rng, 0.75), coin(rng, 0.5)
-    sharpness, exploration = pick(rng, 1.0, 2.0, 4.0), pick(rng, 0.0, 0.2, 0.5)
+    sees_state, propensities = patients.error > 0 and coin(rng, 0.85), coin(rng, 0.4)
+    sharpness, exploration = pick(rng, 1.0, 2.0, 4.0, 4.0), pick(rng, 0.0, 0.2, 0.5, 0.8)
     usual, proposed = rng.uniform([-1, 1, 0], [1, 3, 2], (2, 3))
 
     def logger(severity: FloatArray, chart: FloatArray) -> FloatArray:
@@ -207,7 +211,11 @@ class _Clicks(Noise):
 
 def catalogue(rng: Rng) -> Problem:
     """Recommend one item to people in segments of unequal size, whose features are skewed."""
-    features, items, segments = pick(rng, 3, 4, 6), log_uniform(rng, 4, 24), pick(rng, 3, 5, 8)
+    features, items, segments = (
+        pick(rng, 3, 4, 6),
+        log_uniform(rng, 4, pick(rng, 10, 24)),
+        pick(rng, 3, 5, 8),
+    )
     edges = np.cumsum(rng.dirichlet(np.ones(segments)))[:-1]
     centres = rng.normal(size=(segments, features))
     tastes = rng.normal(size=(features, items)) / np.sqrt(features)
