@@ -2,38 +2,37 @@
 
 import gymnasium as gym
 import numpy as np
-from opegym_evaluators.fits.latent.parameters import Family, normalised
-from opegym_evaluators.fits.latent.symbols import Sequences, Symbols
 
 import opegym
 import peers
-from opegym_evaluators.fits.latent.kernel import LANES
-from opegym_evaluators.sample.sample import Sample
+from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
+from opegym_evaluators.fits.latent.lanes import LANES
+from opegym_evaluators.fits.latent.readings import view_of
+from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.sample import Sample, examples
 from timing import report, seconds
 
 
 def main():
-    # With one action the model is a plain hidden Markov model, which hmmlearn can fit.
+    # With one action, a model of the readings is a plain hidden Markov model, which hmmlearn can fit.
     log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "never-fix", 10_000, seed=0)
-    family, rng = Family(Symbols(Sample(log).cells), 2, False), np.random.default_rng(0)
-    tables = {
-        name: normalised(rng.random((LANES, *shape))) for name, shape in family.shapes.items()
-    }
-    data = Sequences(family.symbols.of_row, log.lengths.copy(), np.ones(len(log)))  # None merged.
-    emitted = family.emitted(tables)[0][0]
-    scale = emitted.sum(axis=1).max()
+    sample = Sample(log)
+    steps = Steps(sample, view_of(sample, frozenset(), seed=0))
+    family = Family(steps, Structure(2, (Factor("reading"),)))
+    parameters = family.normalised(np.random.default_rng(0).random((family.size, LANES)))
+    first, reading = parameters[:, 0], steps.columns["reading"]
     theirs = peers.run(
         "hmmlearn",
         "em_pass",
-        symbol=data.symbol,
-        lengths=data.lengths,
-        start=tables["start"][0],
-        moves=tables["moves"][0, :, 0],
-        # A last symbol, never seen, takes the probability of all that the log does not show.
-        emitted=np.column_stack([emitted / scale, np.maximum(1 - emitted.sum(axis=1) / scale, 0)]),
+        symbol=reading,
+        lengths=log.lengths,
+        start=first[:2],
+        moves=family.moves_after(first, np.array([0]))[0],
+        emitted=family.emitted(first, "reading", examples(reading)).T,
     )
     if theirs:
-        ours = family.improve(tables, data)[0][0] - log.steps * np.log(scale)
-        peers.same("log-likelihood", ours, theirs["likelihood"])
-        speed = theirs["seconds"] / seconds(lambda: family.improve(tables, data))
+        episodes = spans(steps, np.arange(len(log)))
+        likelihood, _ = family.improve(parameters, episodes)
+        peers.same("log-likelihood", likelihood[0], theirs["likelihood"])
+        speed = theirs["seconds"] / seconds(lambda: family.improve(parameters, episodes))
         report("One EM pass (ours for 8 starts at once) / hmmlearn (for one)", speed, 10)

@@ -19,6 +19,7 @@ NAMES = [
     "kills",
     "checkpoints",
     "training_logs",
+    "hidden_training_logs",
     "release",
     "exam",
 ]

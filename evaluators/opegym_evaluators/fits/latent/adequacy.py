@@ -97,6 +97,8 @@ def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
     for outcome in forecasts.before:
         values = columns[outcome]
         if outcome in ("reward", "ending"):
+            if _is_regressed(forecasts.family, outcome):
+                continue
             yield from follows(forecasts.errors(outcome, values[:, None]), past | present)
         elif outcome == "place":
             yield from follows(forecasts.errors(outcome, _place_scores(steps)), past)
@@ -106,6 +108,12 @@ def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
             yield from follows(forecasts.errors(outcome, indicators), past)
     if steps.varies("place"):
         yield from follows(_reward_errors(forecasts), past | present)
+
+
+def _is_regressed(family: Family, outcome: str) -> bool:
+    if outcome == "ending":
+        return family.regresses_endings
+    return family.steps.varies("place") and not family.structure.factor("reward").hidden
 
 
 def _place_scores(steps: Steps) -> FloatArray:
@@ -127,7 +135,12 @@ def _reward_errors(forecasts: Forecasts) -> FloatArray:
         collect = indicator(cell, int(cell.max()) + 1)
         return np.asarray(values - (collect @ values / np.bincount(cell)[:, None])[cell])
 
-    errors, belief = centred(steps.log.reward[:, None]), centred(belief)
+    outcomes = [steps.log.reward]
+    if forecasts.family.regresses_endings:
+        ending = steps.columns["ending"]
+        hazard = ratio(totals(cell, ending == 1, 0), totals(cell, ending != UNSEEN, 0))
+        outcomes.append(np.where(ending == UNSEEN, hazard[cell], ending))
+    errors, belief = centred(np.column_stack(outcomes)), centred(belief)
     for rows in (action == taken for taken in np.unique(action)):
         errors[rows] -= belief[rows] @ np.linalg.lstsq(belief[rows], errors[rows], rcond=1e-6)[0]
     return errors

@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_evaluators.fits.latent.adequacy import Forecasts, Misfit, misfit
 from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
-from opegym_evaluators.fits.latent.readings import choices_of_places, view_of
+from opegym_evaluators.fits.latent.readings import views
 from opegym_evaluators.fits.latent.search import Candidate, Search
 from opegym_evaluators.fits.latent.steps import Steps
 from opegym_evaluators.sample import Sample
@@ -41,8 +41,8 @@ class Choice(NamedTuple):
 def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int) -> Choice:
     """Return the first adequate fit, or else the one with most evidence for the likeliest places."""
     choices = []
-    for places in choices_of_places(sample):
-        steps = Steps(sample, view_of(sample, places, seed))
+    for view in views(sample, seed):
+        steps = Steps(sample, view)
         choices.append(_choose(Search(steps, logger_is_blind, np.random.default_rng(seed)), states))
         if choices[-1].is_adequate or states:
             return choices[-1]

@@ -9,17 +9,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, totals
+from opegym_evaluators.fits.latent.dirichlet import evidence
 from opegym_evaluators.fits.latent.kernel import forward_backward
 from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 from opegym_evaluators.sample import examples, indicator
 
 _PSEUDO_COUNT = 1e-3
-_CONCENTRATIONS = (0.03, 0.2, 1.0, 5.0)
 _ROWS_AT_ONCE = 50_000
 _EQUAL_WEIGHTS = np.ones((1, LANES))
 
@@ -104,6 +103,12 @@ class Family:
         limits.check_table("The latent model", self.size * LANES, "Use 'bounds'.")
         self._sum_groups = indicator(self._group, len(self._outcomes))
 
+    @property
+    def regresses_endings(self) -> bool:
+        """Whether the tables leave to a regression how the hidden state moves rewards and endings."""
+        by_state = self.steps.varies("reward") and self.structure.factor("reward").hidden
+        return self.steps.varies("ending") and self.steps.varies("place") and not by_state
+
     def normalised(self, counts: FloatArray) -> FloatArray:
         return np.asarray(counts / (self._sum_groups @ counts).take(self._group, axis=0))
 
@@ -156,14 +161,14 @@ class Family:
         return self.normalised(counts)
 
     def emitted(self, model: FloatArray, outcome: str, rows: IntArray) -> FloatArray:
-        """Return the probability of each row's outcome by (row, state), for one lane's parameters."""
+        """Return the probability of each row's outcome by (row, state), and by lane if `model` is."""
         for number, factor in enumerate(self.factors):
             if factor.outcome == outcome:
                 offsets = self._strides[number] * np.arange(self.states)
                 return np.asarray(
                     model[self._emissions[self._symbols[rows], number, None] + offsets]
                 )
-        return np.ones((len(rows), self.states))
+        return np.ones((len(rows), self.states, *model.shape[1:]))
 
     def table_of(self, outcome: str, values: FloatArray) -> FloatArray:
         """Return the part of the parameters, or of their counts, that belongs to one factor."""
@@ -189,16 +194,6 @@ class Family:
             penalty += fitted - evidence(found, group, self._outcomes[first:][: group.max() + 1])
             used += int((found > 0.5).sum()) - len(np.unique(group[found > 0.5]))
         return float(penalty), used
-
-
-def evidence(counts: FloatArray, group: IntArray, outcomes: FloatArray) -> float:
-    """Return the log-probability of counts in groups, under the Dirichlet prior that suits them."""
-    sizes = totals(group, counts, len(outcomes))
-    return max(
-        float((gammaln(counts + each) - gammaln(each)).sum())
-        - float((gammaln(sizes + each * outcomes) - gammaln(each * outcomes)).sum())
-        for each in _CONCENTRATIONS
-    )
 
 
 def spans(steps: Steps, episodes: IntArray, weight: IntArray | None = None) -> IntArray:

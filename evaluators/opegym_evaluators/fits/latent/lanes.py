@@ -5,6 +5,7 @@ Numba unrolls a loop this short instead of vectorising it, which is several time
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,12 +16,12 @@ LANES = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _LanesType(types.Type):
     pass
 
 
 _LANES = _LanesType("lanes")
-register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+register_model(_LanesType)(partial(models.PrimitiveModel, be_type=_VECTOR))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> Any:
@@ -61,7 +62,7 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return getattr(builder, instruction)(*arguments, flags=("contract",))
 
-    apply = intrinsic(lambda _, left, right: (_LANES(_LANES, _LANES), generate))
+    apply: Any = intrinsic(lambda _, left, right: (_LANES(_LANES, _LANES), generate))
 
     def choose(left: Any, right: Any) -> Any:
         return (lambda left, right: apply(left, right)) if left == right == _LANES else None

@@ -9,7 +9,7 @@ from opegym_evaluators.fits.latent.choice import Choice
 from opegym_evaluators.fits.latent.climbing import Effort, climb
 from opegym_evaluators.fits.latent.family import Family, spans
 from opegym_evaluators.fits.latent.lanes import LANES
-from opegym_evaluators.fits.latent.rewards import mean_rewards
+from opegym_evaluators.fits.latent.rewards import state_means
 from opegym_evaluators.fits.latent.tables import Layout, Tables
 from opegym_evaluators.sample import indicator
 
@@ -86,5 +86,5 @@ def _jittered(family: Family, model: FloatArray, rng: np.random.Generator) -> Fl
 def _tables(
     layout: Layout, parameters: FloatArray, weights: FloatArray, lanes: int
 ) -> list[Tables]:
-    rewards = mean_rewards(layout.family, parameters, weights)
-    return [layout.tables(parameters[:, lane], rewards[lane]) for lane in range(lanes)]
+    means = state_means(layout.family, parameters, weights)
+    return [layout.tables(parameters[:, lane], means[lane]) for lane in range(lanes)]

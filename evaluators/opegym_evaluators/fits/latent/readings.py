@@ -6,6 +6,7 @@ EM learns each state's emissions as a histogram, whatever their shape.
 """
 
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,10 @@ from scipy.special import chdtrc
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_evaluators.fits.features import standardised
+from opegym_evaluators.fits.latent.places import FEW_VALUES, Moves, split_label
 from opegym_evaluators.sample import Sample, combine
 
-_FEW_VALUES = 12  # A part with no more is first tried as a reading.
 _MOST_READINGS, _MOST_MIMICKED = 40, 8
-# A place has few successors, or far fewer than it has values.
-_LIKELY_REPEAT, _LIKELIER_REPEAT = 0.25, 4
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
 _DIRECTION_LEVEL = 1e-4
@@ -33,30 +32,30 @@ class View(NamedTuple):
     reading: IntArray
 
 
-def choices_of_places(sample: Sample) -> list[frozenset[int]]:
-    """Return which parts of the observation to take for the place, the likelier choice first."""
+def views(sample: Sample, seed: int) -> Iterator[View]:
+    """Yield the ways to read the observation that are worth a fit, the likeliest first."""
+    moves, parts = Moves(sample.log), _parts(sample)
     labels = {
         number: combine(*rows.T)
-        for number, (part, rows) in enumerate(_parts(sample))
+        for number, (part, rows) in enumerate(parts)
         if part.counts is not None and np.ptp(rows)
     }
-    repeats = {number: _repeats(sample, values) for number, values in labels.items()}
-    places = frozenset(
-        number
-        for number, (after_the_same, at_random) in repeats.items()
-        if labels[number].max() >= _FEW_VALUES
-        and after_the_same > min(_LIKELY_REPEAT, _LIKELIER_REPEAT * at_random)
-    )
-    if places:
-        few = sample.discrete and sample.numbering.states <= _MOST_READINGS
-        return [places, frozenset()] if few else [places]
-    steadiest = sorted(repeats, key=lambda number: np.subtract(*repeats[number]))[-1:]
+    one_label = len(parts) == len(labels) == 1
+    if one_label and (split := split_label(moves, labels[0])):
+        yield View(*split)
     # A few hidden states can stand in for one label with few values.
-    has_room = len(_parts(sample)) > 1 or any(x.max() >= _MOST_MIMICKED for x in labels.values())
-    return [places, frozenset(steadiest)] if steadiest and has_room else [places]
+    has_room = not one_label or labels[0].max() >= _MOST_MIMICKED
+    places = frozenset(n for n, values in labels.items() if has_room and moves.is_place(values))
+    yield view_of(sample, places, seed)
+    if places and sample.discrete and sample.numbering.states <= _MOST_READINGS:
+        yield view_of(sample, frozenset(), seed)
+    if labels and has_room and not places:
+        steadiest = max(labels, key=lambda number: np.subtract(*moves.repeats(labels[number])))
+        yield view_of(sample, frozenset([steadiest]), seed)
 
 
 def view_of(sample: Sample, places: frozenset[int], seed: int) -> View:
+    """Return the view in which the numbered parts of the observation are the place."""
     parts, nothing = _parts(sample), np.zeros(sample.steps, dtype=np.int64)
     place = combine(nothing, *(column for number in places for column in parts[number][1].T))
     others = [part for number, part in enumerate(parts) if number not in places]
@@ -73,22 +72,9 @@ def _parts(sample: Sample) -> list[tuple[spaces.Space, Array]]:
     return [(space, rows)]
 
 
-def _repeats(sample: Sample, values: IntArray) -> tuple[float, float]:
-    """Return the chance that two rows have one value: after the same value and action, and at all."""
-    later = np.flatnonzero(sample.log.step)
-    before = combine(values[later - 1], *sample.log.action[later - 1].reshape(len(later), -1).T)
-
-    def pairs(groups: IntArray) -> float:
-        sizes = np.bincount(groups).astype(np.float64)
-        return float(sizes @ (sizes - 1))
-
-    after_the_same = pairs(combine(before, values[later])) / max(pairs(before), 1)
-    return after_the_same, pairs(values[later]) / len(later) ** 2
-
-
 def _as_numbers(part: spaces.Space, rows: Array) -> FloatArray:
     """A few labels become indicators. A missing number becomes the mean, beside an indicator."""
-    if isinstance(part, spaces.Finite) and len(part.labels) <= _FEW_VALUES:
+    if isinstance(part, spaces.Finite) and len(part.labels) <= FEW_VALUES:
         return np.asarray(rows == np.arange(1, len(part.labels)), dtype=np.float64)
     missing = np.isnan(values := rows.astype(np.float64))
     means = ratio(np.nansum(values, axis=0), (~missing).sum(axis=0))

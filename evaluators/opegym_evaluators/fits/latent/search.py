@@ -7,13 +7,8 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_evaluators.fits.latent import calibration
 from opegym_evaluators.fits.latent.climbing import Effort, climb
-from opegym_evaluators.fits.latent.family import (
-    Factor,
-    Family,
-    Structure,
-    evidence,
-    spans,
-)
+from opegym_evaluators.fits.latent.dirichlet import evidence
+from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
 from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.starts import splits
 from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
@@ -23,7 +18,8 @@ _SEARCH_ROWS = 30_000
 _ROUGH, _BRIEF, _FINE = Effort(15, 0.5), Effort(6, 0.5), Effort(50, 0.01)
 #: What else each outcome may depend on.
 _EXTRAS = {
-    "reading": ("previous action",),
+    "place": ("previous reward",),
+    "reading": ("previous action", "place"),
     "choice": ("place", "reading", "previous action", "period", "step", "previous reading"),
     "reward": ("last",),
 }

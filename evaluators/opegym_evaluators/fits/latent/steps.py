@@ -68,7 +68,7 @@ class Steps:
             "step": log.step * _MOST_STEPS // max(sample.census.longest, _MOST_STEPS),
             "period": self._periods(),
         }
-        for name in ("place", "reading", "action"):
+        for name in ("place", "reading", "action", "reward"):
             self.columns[f"previous {name}"] = self.earlier(self.columns[name])
         self.cache: dict[Hashable, Any] = {}
 

@@ -12,6 +12,8 @@ from scipy import sparse
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
 from opegym_core.models.recursion import Dynamics
 from opegym_evaluators.fits.latent.family import Family
+from opegym_evaluators.fits.latent.rewards import Means
+from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN
 from opegym_evaluators.sample import examples, indicator
 
 _DENSE = 100_000  # Entries, below which dense arithmetic is faster than sparse.
@@ -36,7 +38,7 @@ class Layout:
     def __init__(self, family: Family) -> None:
         self.family, self._steps = family, (steps := family.steps)
         place, reading = steps.columns["place"], steps.columns["reading"]
-        given = {x: family.structure.factor(x).given for x in ("reading", "reward", "ending")}
+        given = {outcome: family.structure.factor(outcome).given for outcome in ALWAYS_GIVEN}
         self._shape = (int(place.max()) + 1, steps.actions)
         self._cell = place * steps.actions + steps.columns["action"]
         self._site = steps.contexts(("place", *given["reading"]))
@@ -50,8 +52,10 @@ class Layout:
         self._endings = endings[steps.columns["ending"][endings] == 1]
         self._before_ending = steps.contexts(given["ending"])
 
-        route = ("previous place", "previous action", "place", *given["reading"])
-        arrivals = examples(steps.contexts(route))
+        # A departure is what the next place depends on.
+        by_reward = "previous reward" in given["place"]
+        self._departure = steps.contexts(("place", "action", *["reward"] * by_reward))
+        arrivals = examples(steps.contexts((*given["place"], "place", *given["reading"])))
         self._starts = arrivals[steps.log.step[arrivals] == 0]
         self._arrivals = arrivals[steps.log.step[arrivals] > 0]
 
@@ -63,18 +67,19 @@ class Layout:
         observation[place, reading] = steps.observation
         self._observation = observation[self.place_of_site, None]
 
-    def tables(self, model: FloatArray, mean_rewards: FloatArray) -> Tables:
+    def tables(self, model: FloatArray, means: Means) -> Tables:
         """Return the tables of one lane's parameters."""
         family, events, k = self.family, self._events, self.family.states
         start = np.zeros((len(self.place_of_site), k))
         start[self._site[self._starts]] = model[:k] * family.emitted(model, "place", self._starts)
         chance = family.emitted(model, "reward", events)
-        going_on = (chance * self._survival(model))[:, :, None] * family.moves_after(model, events)
-        transitions = self._transitions(model, self._by_cell(going_on, ~self._at_last))
+        survival = self._survival(model) if means.survival is None else means.survival
+        going_on = (chance * survival)[:, :, None] * family.moves_after(model, events)
+        transitions = self._transitions(model, going_on)
         emissions = self._emissions(model)
 
         def dynamics(chosen: BoolArray) -> Dynamics:
-            rewards = self._by_cell(chance * mean_rewards, chosen)[self.place_of_site]
+            rewards = self._by_cell(chance * means.rewards, chosen)[self.place_of_site]
             return Dynamics(rewards.mT.reshape(-1, self._shape[1]), transitions, emissions)
 
         usual = dynamics(~self._at_last)
@@ -100,22 +105,34 @@ class Layout:
         average = np.where(known.any(axis=1, keepdims=True), in_place, overall)
         return np.where(known, sums, average).reshape(*self._shape, *values.shape[1:])
 
-    def _transitions(self, model: FloatArray, moves: FloatArray) -> Any:
-        """Chain the hidden move with the arrival at a site. An unvisited cell keeps its place."""
+    def _transitions(self, model: FloatArray, going_on: FloatArray) -> Any:
+        """Chain the hidden move with the arrival at a site. A cell never left keeps its place."""
         k, (places, actions) = self.family.states, self._shape
         left = self._cell[self._arrivals - 1]
         never_left = np.setdiff1d(np.arange(places * actions), left)
-        origin = np.append(left, never_left)[:, None] * k + np.arange(k)
+        cell = np.append(left, never_left)
         stays = examples(self.place_of_site)[never_left // actions]
-        site = np.append(self._site[self._arrivals], stays)[:, None] * k + np.arange(k)
-        chance = np.ones(site.shape)
-        chance[: len(left)] = self.family.emitted(model, "place", self._arrivals)
-        shape = (places * actions * k, len(self.place_of_site) * k)
-        arrive = sparse.csr_array((chance.ravel(), (origin.ravel(), site.ravel())), shape)
-        # Both have the axes site, state, action and next state.
-        landing = np.arange(shape[0]).reshape(places, 1, actions, k)[self.place_of_site]
-        move = _sparse_rows(moves[self.place_of_site].swapaxes(1, 2), landing, shape[0])
-        return _compact(move @ arrive)
+        site = np.append(self._site[self._arrivals], stays)
+        # The axes are arrival, state and next state.
+        chance = self._by_cell(going_on, ~self._at_last).reshape(-1, k, k)[cell]
+        chance[: len(left)] *= self._arrival_shares(model, going_on)
+        place, action = np.divmod(cell[:, None, None], actions)
+        states = np.arange(k)
+        origin, landing = np.broadcast_arrays(
+            (place * k + states[:, None]) * actions + action, site[:, None, None] * k + states
+        )
+        shape = (places * k * actions, len(self.place_of_site) * k)
+        by_place = sparse.csr_array((chance.ravel(), (origin.ravel(), landing.ravel())), shape)
+        rows_of_site = np.arange(shape[0]).reshape(places, -1)[self.place_of_site]
+        return _compact(by_place[rows_of_site.ravel()])
+
+    def _arrival_shares(self, model: FloatArray, going_on: FloatArray) -> FloatArray:
+        """Return each arrival's share of its cell's moves, by (arrival, state, next state)."""
+        before, usual = self._arrivals - 1, ~self._at_last
+        departing = _sums(self._departure[self._events[usual]], going_on[usual])
+        arriving = self.family.emitted(model, "place", self._arrivals)[:, None]
+        joint = departing[self._departure[before]] * arriving
+        return ratio(joint, _sums(self._cell[before], joint)[self._cell[before]])
 
     def _emissions(self, model: FloatArray) -> Any:
         context, rows = self._before_reading[self._readings], self._readings
@@ -124,6 +141,11 @@ class Layout:
         chances[context, :, reading] = self.family.emitted(model, "reading", rows)
         by_site = chances[self._before_reading_by_site]
         return _compact(_sparse_rows(by_site, self._observation, self._steps.observations))
+
+
+def _sums(group: IntArray, values: FloatArray) -> FloatArray:
+    sums = indicator(group, int(group.max()) + 1) @ values.reshape(len(group), -1)
+    return np.asarray(sums.reshape(-1, *values.shape[1:]))
 
 
 def _sparse_rows(values: FloatArray, columns: IntArray, width: int) -> sparse.csr_array:

@@ -121,7 +121,7 @@ class Rollouts:
 
     def outcome(self, tables: Tables) -> Outcome:
         belief, returns = np.tile(tables.start, (self._count, 1)), np.zeros(self._count)
-        occupancy, likelihood_ratio = np.zeros(tables.usual.rewards.shape), np.ones(self._count)
+        occupancy, likelihood_ratio = np.zeros_like(tables.usual.rewards), np.ones(self._count)
         for step, (seen, action, chance) in enumerate(self._history):
             before, belief = belief.sum(axis=1), _seeing(tables, belief, seen, chance)
             likelihood_ratio *= ratio(belief.sum(axis=1), before) + (before == 0)
