@@ -8,8 +8,9 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_evaluators.fits.latent.family import Family
+from opegym_evaluators.fits.latent.rewards import residuals
 from opegym_evaluators.fits.latent.steps import UNSEEN, Steps
-from opegym_evaluators.sample import combine, indicator, mid_ranks
+from opegym_evaluators.sample import combine, examples, indicator, mid_ranks
 
 LEVEL = 0.005
 #: A misfit that explains less of an error's variance only widens the interval.
@@ -129,21 +130,13 @@ def _reward_errors(forecasts: Forecasts) -> FloatArray:
     """Thin cells have one class of reward, so look at the rewards themselves."""
     steps = forecasts.steps
     cell = steps.contexts(forecasts.family.structure.factor("reward").given)
-    action, belief = steps.columns["action"], forecasts.before.get("reward", forecasts.filtered)
-
-    def centred(values: FloatArray) -> FloatArray:
-        collect = indicator(cell, int(cell.max()) + 1)
-        return np.asarray(values - (collect @ values / np.bincount(cell)[:, None])[cell])
-
-    outcomes = [steps.log.reward]
+    belief, outcomes = forecasts.before.get("reward", forecasts.filtered), [steps.log.reward]
     if forecasts.family.regresses_endings:
         ending = steps.columns["ending"]
         hazard = ratio(totals(cell, ending == 1, 0), totals(cell, ending != UNSEEN, 0))
         outcomes.append(np.where(ending == UNSEEN, hazard[cell], ending))
-    errors, belief = centred(np.column_stack(outcomes)), centred(belief)
-    for rows in (action == taken for taken in np.unique(action)):
-        errors[rows] -= belief[rows] @ np.linalg.lstsq(belief[rows], errors[rows], rcond=1e-6)[0]
-    return errors
+    action = steps.columns["action"][examples(cell)]
+    return np.column_stack([residuals(outcome, belief, cell, action) for outcome in outcomes])
 
 
 def groupings(steps: Steps) -> dict[str, IntArray]:

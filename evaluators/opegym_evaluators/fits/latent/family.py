@@ -83,7 +83,7 @@ class Family:
             return first
 
         self._strides = np.array([f.hidden for f in self.factors], dtype=np.int64)
-        before_moves = ("action", "reward") if structure.tied else ("action",)
+        before_moves = ("place", "action", "reward") if structure.tied else ("action",)
         read = {name for f in self.factors for name in (f.outcome, *f.given)}
         self._symbols = steps.contexts(tuple(sorted(read | set(before_moves))))
         rows = examples(self._symbols)

@@ -48,6 +48,17 @@ def state_means(family: Family, parameters: FloatArray, weights: FloatArray) -> 
     return list(map(Means, rewards, np.clip(1 - hazard, 0, 1)))
 
 
+def residuals(
+    outcome: FloatArray, belief: FloatArray, cell: IntArray, action_of_cell: IntArray
+) -> FloatArray:
+    """Return each row's outcome less its forecast by the regression on one lane's beliefs."""
+    collect = indicator(cell, len(action_of_cell))
+    gram = np.stack([collect @ (belief * column[:, None]) for column in belief.T], axis=1)
+    paid = collect @ (belief * outcome[:, None])
+    errors = outcome - np.vecdot(_regress(gram, paid, action_of_cell)[cell], belief)
+    return np.where(np.abs(errors) > 1e-9 * np.abs(outcome).max(), errors, 0)
+
+
 def _moments(
     family: Family,
     parameters: FloatArray,

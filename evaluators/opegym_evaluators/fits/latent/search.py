@@ -119,7 +119,9 @@ class Search:
             if candidate.evidence > self.best.evidence - _HOPELESS or self.states < 3
         } or self._latest
         leader = self.with_states(self.states)[0]
-        if self._steps.varies("reward") and not self._steps.varies("place"):
+        # A tie takes a table for each place, so it needs a sign that rewards are paid on arrival.
+        on_arrival = leader.structure.factor("place").extra or not self._steps.varies("place")
+        if self._steps.varies("reward") and on_arrival:
             other = leader.structure._replace(tied=not leader.structure.tied)
             self.tried.append(self._fit(other, self._beliefs(leader), _ROUGH))
             if self.tried[-1].evidence > leader.evidence:
