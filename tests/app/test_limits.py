@@ -25,7 +25,11 @@ def log():
 def test_policy_memory(log):
     with pytest.raises(opegym.OpegymError, match=r"limit is 10,000.*wpdis"):
         opegym.evaluate(log, WholeHistory(), method="model")
-    assert opegym.evaluate(log, WholeHistory()).value == pytest.approx(log.returns().mean())
+    weighted = opegym.evaluate(log, WholeHistory(), method="wpdis")
+    assert weighted.value == pytest.approx(log.returns().mean())
+    assert (
+        opegym.true_value(maintenance(), "uniform") in opegym.evaluate(log, WholeHistory()).interval
+    )
 
 
 def test_hidden_states(log):

@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opegym_core.arrays import totals
 from opegym_evaluators.fits.recorded import has_true_propensities, situation_keys
-from opegym_evaluators.sample import Sample, Spreads, cached
+from opegym_evaluators.sample import Sample, Spreads, cached, combine
 
 ROUNDING = 0.01  # Log-propensities closer than this are the same one, rounded.
+_ROUNDED_TOTAL = 0.05
 _DECAY = 0.15  # How far a schedule of exploration may move them within one version.
 _ENOUGH_REPEATS = 30
+_RECURRING_SHARE = 0.5
 
 
 class Spread(NamedTuple):
@@ -17,6 +20,8 @@ class Spread(NamedTuple):
 
     widest: float
     repeats: int
+    #: Of the propensities of the actions that were taken in one situation.
+    largest_total: float
 
     def is_within(self, tolerance: float) -> bool:
         return self.widest <= tolerance and self.repeats >= _ENOUGH_REPEATS
@@ -26,7 +31,8 @@ class Spread(NamedTuple):
 def propensity_spread(sample: Sample, *names: str) -> Spread:
     """Rows are alike if they share the observation, the action and the named keys."""
     spreads = sample.sum_over_parts(_log_propensities, names)
-    return Spread(spreads.widest, sample.steps - len(spreads))
+    total = totals(combine(*spreads.keys[:-1]), np.exp(spreads.sums[0]), 0)
+    return Spread(spreads.widest, sample.steps - len(spreads), float(total.max()))
 
 
 def _log_propensities(part: Sample, names: tuple[str, ...]) -> Spreads:
@@ -37,19 +43,29 @@ def _log_propensities(part: Sample, names: tuple[str, ...]) -> Spreads:
 
 def policy_is_constant(sample: Sample) -> bool:
     """Return whether the propensities show one rule, of the step and observation, all through."""
-    recorded = sample.discrete and has_true_propensities(sample)
-    return recorded and propensity_spread(sample, "step").is_within(ROUNDING)
+    if not (sample.discrete and has_true_propensities(sample)):
+        return False
+    spread = propensity_spread(sample, "step")
+    # A greedy learner gives every action that it takes the same propensity, but they sum past 1.
+    return spread.is_within(ROUNDING) and spread.largest_total < 1 + _ROUNDED_TOTAL
 
 
 def propensities_follow_the_log(sample: Sample) -> bool:
-    """Return whether they show that the logger, which may learn or have habits, saw only the log."""
+    """Return whether they show that the logger, which may learn or remember, saw only the log."""
     if not (sample.discrete and has_true_propensities(sample)):
         return False
     return (
         policy_is_constant(sample)
         or propensity_spread(sample, "version", "step", "previous action").is_within(ROUNDING)
         or ("policy_version" not in sample.census.lacks and _constant_in_each_version(sample))
+        or _constant_after_each_history(sample)
     )
+
+
+def _constant_after_each_history(sample: Sample) -> bool:
+    """Long histories never recur, and the first steps say little, so many later ones must."""
+    spread = propensity_spread(sample, "version", "history")
+    return spread.is_within(ROUNDING) and spread.repeats >= _RECURRING_SHARE * sample.steps
 
 
 def _constant_in_each_version(sample: Sample) -> bool:

@@ -76,7 +76,19 @@ def situation_keys(part: Sample, *names: str) -> list[Array]:
     keys = {"version": log.policy_version, "step": log.step}
     if "previous action" in names:
         keys["previous action"] = np.roll(part.cells.action, 1) * (log.step > 0)
+    if "history" in names:
+        keys["history"] = _histories(part)
     return [*(key for name in names if (key := keys[name]) is not None), part.cells.state]
+
+
+def _histories(part: Sample) -> Array:
+    """Return a hash of the observations and actions before each row, the same in every part."""
+    from pandas.util import hash_array
+
+    log = part.log
+    codes = hash_array(hash_array(part.cells.pair) + log.step.astype(np.uint64))
+    before = np.cumsum(codes) - codes
+    return np.asarray((before - before[log.first_rows][log.episode]) >> 2, dtype=np.int64)
 
 
 def _excess(sums: FloatArray) -> float:

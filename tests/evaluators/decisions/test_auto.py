@@ -17,7 +17,7 @@ CHOICES = {
     "long-horizon": {"model"},
     "wrong-propensities": {"model"},
     "maintenance": {"latent"},
-    "memoryless-with-propensities": {"wdr", "wpdis"},
+    "memoryless-with-propensities": {"weighted-model", "wdr", "wpdis"},
     "ucb-vi": {"adaptive"},
     "confounded-learner": {"wdr", "wpdis", "latent"},
     "features": {"wdr"},
@@ -84,8 +84,8 @@ def test_every_warning_code_is_documented():
 def test_compare_ranks_from_one_fit(monkeypatch):
     from opegym_evaluators.fits.latent import fit
 
-    searches, search = [], fit.search
-    monkeypatch.setattr(fit, "search", lambda *arguments: searches.append(1) or search(*arguments))
+    searches, search = [], fit.choose
+    monkeypatch.setattr(fit, "choose", lambda *arguments: searches.append(1) or search(*arguments))
     names = ("fix-if-hot", "always-fix", "uniform", "never-fix")
     found = opegym.compare(
         opegym.collect(maintenance(), "expert", 3000, seed=0), {name: name for name in names}
@@ -173,9 +173,11 @@ def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show():
 
 def test_a_loggers_habit_is_not_taken_for_hidden_state():
     for seed in range(3):
-        log, target, _ = SCENARIOS["habitual-logger"].draw(np.random.default_rng(seed))
+        log, target, truth = SCENARIOS["habitual-logger"].draw(np.random.default_rng(seed))
         assert opegym.evaluate(log, target).method == "model"
-        assert opegym.evaluate(log, target, method="latent").verdict == "doubtful"
+        latent = opegym.evaluate(log, target, method="latent")
+        assert truth in latent.interval
+        assert not latent.diagnostics["logger_sees_state"]
 
 
 @pytest.mark.parametrize(("ceiling", "heavy"), [(np.inf, True), (150, False)])

@@ -115,7 +115,10 @@ def test_a_learned_target_or_a_shuffled_log_gets_the_full_allowance():
         opegym.evaluate(log, target, method="adaptive", pool=False, learned=x)
         for x in (False, True)
     )
-    shuffled = opegym.evaluate(opegym.read_log(log.to_arrow(), ordered=False), target, pool=False)
+    unordered = opegym.read_log(log.to_arrow(), ordered=False)
+    # Propensities that never change show that the order does not matter.
+    assert opegym.evaluate(unordered, target).method == "model"
+    shuffled = opegym.evaluate(dataclasses.replace(unordered, propensity=None), target, pool=False)
     assert shuffled.interval == learned.interval
     assert learned.interval.width > 1.5 * fixed.interval.width
     assert 0 in learned.interval

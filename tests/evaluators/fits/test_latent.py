@@ -186,7 +186,9 @@ def test_continuous_rewards_that_are_not_gaussian(expert, shape):
     noise = 4 * (rng.exponential(size=log.steps) - 1)
     if shape == "two humps":
         noise = rng.choice([-5, 5], log.steps) + rng.normal(size=log.steps)
-    estimate = opegym.evaluate(dataclasses.replace(log, reward=log.reward + noise), "never-fix")
+    unbounded = dataclasses.replace(log.info, reward_range=None)
+    noisy = dataclasses.replace(log, reward=log.reward + noise, info=unbounded)
+    estimate = opegym.evaluate(noisy, "never-fix")
     assert_right(estimate, opegym.true_value(maintenance(), "never-fix"), 20)
     assert estimate.diagnostics["hidden_states"] == 2
 
@@ -305,6 +307,33 @@ def test_a_small_hidden_part_beside_a_large_observed_state():
     estimate = opegym.evaluate(log, lambda seen: np.eye(2)[seen["reading"]])
     assert_right(estimate, horizon * (np.sin(np.arange(30)).mean() + 0.8), 0.5)
     assert estimate.diagnostics["hidden_states"] == 2
+
+
+def clinic_log(paid, one_label):
+    """People of a lasting type walk round 10 places. Half are treated to suit it by the target."""
+    rng, people, horizon, rows = np.random.default_rng(0), 5000, 4, []
+    kind, place = rng.integers(2, size=people), rng.integers(10, size=people)
+    present = np.ones(people, dtype=bool)
+    for step in range(horizon):
+        action, reading = (kind ^ (rng.random(people) < error) for error in (0.25, 0.2))
+        lucky = rng.random(people) < 0.4
+        reward = 1.0 * lucky * (action == kind)
+        ends = (reward > 0) & (paid == "at the end")
+        seen = {"observation": 2 * place + reading} if one_label else {"a": place, "b": reading}
+        columns = {"episode": range(people), "step": step, "action": action, "reward": reward}
+        rows.append(pd.DataFrame(columns | seen | {"terminated": ends})[present])
+        place, present = (place + 1 + action + 2 * lucky) % 10, present & ~ends
+    truth = horizon * 0.4 / 2 if paid == "on arrival" else (1 - 0.6**horizon) / 2
+    return opegym.read_log(pd.concat(rows), observation=list(seen), horizon=horizon), truth
+
+
+@pytest.mark.parametrize("one_label", [False, True])
+@pytest.mark.parametrize("paid", ["on arrival", "at the end"])
+def test_places_with_rewards_that_the_move_decides(paid, one_label):
+    log, truth = clinic_log(paid, one_label)
+    fit = opegym.fit_latent(log)
+    assert (fit.hidden_states, fit.steps.columns["place"].max() + 1) == (2, 10)
+    assert_right(opegym.evaluate(log, lambda _: [1, 0], fit=fit), truth, 0.15)
 
 
 class RunningMean(opegym.Policy):

@@ -30,12 +30,30 @@ class Choice(NamedTuple):
     def rivals(self) -> list[Candidate]:
         """The structures with about as much evidence, and those that fit clearly better."""
         ours = self.candidate
-        return [
+        close = [
             other
             for other in self.tried
             if other.structure != ours.structure
             and (abs(other.evidence - ours.evidence) < _CLOSE_EVIDENCE or _fits_better(other, ours))
         ]
+        return close + self._seeing_rival()
+
+    def _seeing_rival(self) -> list[Candidate]:
+        """A blind logger with a memory can mimic one that sees the state, and the values differ."""
+        ours = self.candidate
+        if ours.structure.logger_sees_state:
+            return []
+        remembers = ours.structure.factor("choice").extra & {"previous action", "previous reading"}
+        plausible = [
+            other
+            for other in self.tried
+            if other.structure.logger_sees_state
+            and (
+                other.evidence > ours.evidence
+                or (remembers and other.structure.states == ours.structure.states)
+            )
+        ]
+        return sorted(plausible, key=lambda other: -other.evidence)[:1]
 
 
 def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int) -> Choice:
@@ -44,9 +62,11 @@ def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int)
     for view in views(sample, seed):
         steps = Steps(sample, view)
         choices.append(_choose(Search(steps, logger_is_blind, np.random.default_rng(seed)), states))
-        if choices[-1].is_adequate or states:
+        # A search that runs out of states may be spending them on places.
+        has_room = choices[-1].candidate.structure.states < _MOST_SEARCHED_STATES
+        if states or (choices[-1].is_adequate and has_room):
             return choices[-1]
-    return choices[0]
+    return next((choice for choice in choices if choice.is_adequate), choices[0])
 
 
 def _choose(search: Search, states: int | None) -> Choice:

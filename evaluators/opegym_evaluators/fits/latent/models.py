@@ -15,7 +15,7 @@ from opegym_evaluators.sample import indicator
 
 _BLOCKS = 5 * LANES
 _PERTURBATION = 0.65  # The design's entries reach √2, and weights must stay positive.
-_REFIT = Effort(25, 0.01)
+_REFIT = Effort(60, 0.002)  # Refits that stop early understate the noise.
 _JITTER = 0.01  # Lets a probability that was fitted as 0 grow again.
 _EQUAL_LIKELIHOOD = 2.0
 
@@ -71,11 +71,14 @@ class Models:
 
     @cached_property
     def visits(self) -> FloatArray:
-        """The expected number of rows by (place, state, action)."""
+        """The rows that are known to be in each (place, state, action), as Σ belief².
+
+        A faint belief on many rows adds up to some visits, even where the true count is 0.
+        """
         place, action = self._steps.columns["place"], self._steps.columns["action"]
         shape = (int(place.max()) + 1, self._steps.actions)
         collect = indicator(place * shape[1] + action, shape[0] * shape[1])
-        return np.asarray((collect @ self._choice.forecasts.smoothed).reshape(*shape, -1).mT)
+        return np.asarray((collect @ self._choice.forecasts.smoothed**2).reshape(*shape, -1).mT)
 
 
 def _jittered(family: Family, model: FloatArray, rng: np.random.Generator) -> FloatArray:

@@ -82,7 +82,7 @@ def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | No
         place, reading = place[label], _rank_within(place)[label]
         if (found := moves.evidence(place) + moves.evidence(reading)) > most:
             best, most = (place, reading), found
-    return best if best and moves.are_sparse(best[0]) else None
+    return best
 
 
 def _distances(moves: Moves, label: IntArray, count: int) -> FloatArray:

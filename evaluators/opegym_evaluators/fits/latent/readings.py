@@ -41,12 +41,16 @@ def views(sample: Sample, seed: int) -> Iterator[View]:
         if part.counts is not None and np.ptp(rows)
     }
     one_label = len(parts) == len(labels) == 1
-    if one_label and (split := split_label(moves, labels[0])):
+    split = split_label(moves, labels[0]) if one_label else None
+    is_clear = split is not None and moves.are_sparse(split[0])
+    if split and is_clear:
         yield View(*split)
     # A few hidden states can stand in for one label with few values.
     has_room = not one_label or labels[0].max() >= _MOST_MIMICKED
     places = frozenset(n for n, values in labels.items() if has_room and moves.is_place(values))
     yield view_of(sample, places, seed)
+    if split and not is_clear:
+        yield View(*split)
     if places and sample.discrete and sample.numbering.states <= _MOST_READINGS:
         yield view_of(sample, frozenset(), seed)
     if labels and has_room and not places:

@@ -23,7 +23,12 @@ _EXTRAS = {
     "choice": ("place", "reading", "previous action", "period", "step", "previous reading"),
     "reward": ("last",),
 }
+#: A logger that sees the state seems to depend on these, until the model has that state.
+_SIGNS_OF_A_STATE = frozenset({"reading", "previous reading", "previous action"})
 _HOPELESS = 300  # A kind of logger that trails by this much log-evidence is not tried again.
+_FAR_BEHIND = 100
+#: In log-evidence. To take a habit for a state costs some precision, but the reverse leaves a bias.
+_AGAINST_HABITS = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +57,9 @@ class Candidate:
     @property
     def evidence(self) -> float:
         """The log-probability of the log under this structure, which is about −BIC / 2."""
-        return float(self.likelihood[0]) - self.penalty + self.logger_evidence
+        has_habits = "previous action" in self.structure.factor("choice").extra
+        prior = -_AGAINST_HABITS * has_habits
+        return float(self.likelihood[0]) - self.penalty + self.logger_evidence + prior
 
     @property
     def name(self) -> str:
@@ -84,7 +91,7 @@ class Search:
         self.tried = [self._fit(blind, certain, Effort(1, 0))]
         self._latest = {False: plainest.with_factor(blind.factor("choice"))}
         if steps.varies("choice") and not logger_is_blind:
-            extra = blind.factor("choice").extra - {"reading", "previous reading"}
+            extra = blind.factor("choice").extra - _SIGNS_OF_A_STATE
             self._latest[True] = plainest.with_factor(Factor("choice", True, extra))
         self.states = 1
 
@@ -113,6 +120,8 @@ class Search:
             found[sees_state] = self._polished(self._fit(structure, starts, _ROUGH))
             # The other kind of logger also starts from this one's answer.
             starts[..., -1] = self._beliefs(found[sees_state])[..., 0]
+        if len(found) == 2:
+            found[True] = self._seeing_more(found[True], found[False], starts)
         self._latest = {
             sees_state: candidate.structure
             for sees_state, candidate in found.items()
@@ -126,6 +135,21 @@ class Search:
             self.tried.append(self._fit(other, self._beliefs(leader), _ROUGH))
             if self.tried[-1].evidence > leader.evidence:
                 self._latest[other.logger_sees_state] = other
+            tied = self.with_states(self.states)[0].structure.tied
+            self._latest = {kind: last._replace(tied=tied) for kind, last in self._latest.items()}
+
+    def _seeing_more(self, seeing: Candidate, blind: Candidate, starts: FloatArray) -> Candidate:
+        """Try a logger that sees the state as well as all that the blind one acts on.
+
+        Otherwise the states may be spent on mimicking a logger that reads or has habits.
+        """
+        choice = blind.structure.factor("choice")._replace(hidden=True)
+        is_new = not choice.extra <= seeing.structure.factor("choice").extra
+        if not is_new or blind.evidence < seeing.evidence - _FAR_BEHIND:
+            return seeing
+        starts[..., -2] = self._beliefs(seeing)[..., 0]
+        both = self._polished(self._fit(blind.structure.with_factor(choice), starts, _ROUGH))
+        return max(seeing, both, key=lambda candidate: candidate.evidence)
 
     def finished(self, candidate: Candidate) -> Candidate:
         """Return a candidate fitted closely."""
