@@ -69,5 +69,8 @@ def _fit_finds_a_state(question: Question, p_value: float) -> bool:
     quick = sample.in_memory and sample.steps <= _QUICK_FIT
     if not quick or sample.census.longest < 3 or has_true_propensities(sample):
         return False
-    suspect = p_value < _HINT or logger_remembers(sample)
-    return suspect and latent_fit_for(question).structure.logger_sees_state
+    if p_value >= _HINT and not logger_remembers(sample):
+        return False
+    fit = latent_fit_for(question)
+    # A learner's actions go together too, and a poor fit spends its states on that.
+    return fit.structure.logger_sees_state and (fit.choice.is_adequate or not logger_adapts(sample))

@@ -58,9 +58,9 @@ class Moves:
         ruled_out = np.average(1 - successors / count, weights=visits)
         return bool(count >= _FEWEST_PLACES and ruled_out > _LEAST_RULED_OUT)
 
-    def evidence(self, values: IntArray) -> float:
-        """Return the log-probability of the values as a Markov chain that the actions drive."""
-        origin = self.origins(values)
+    def evidence(self, values: IntArray, after: IntArray) -> float:
+        """Return the log-probability of the values, given the action and `after` of the row before."""
+        origin = self.origins(after)
         pair = combine(origin, values[self.later])
         outcomes = np.full(origin.max() + 1, values.max() + 1.0)
         return evidence(np.bincount(pair).astype(np.float64), origin[examples(pair)], outcomes)
@@ -75,12 +75,14 @@ def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | No
     if not FEW_VALUES <= count <= _MOST_LABELS:
         return None
     tree = hierarchy.linkage(_distances(moves, label, count), "average")
-    best, most = None, moves.evidence(label)
+    best, most = None, moves.evidence(label, label)
     for size in np.unique(np.geomspace(_FEWEST_PLACES, count * 0.75, _CUTS).round()):
         cut = combine(hierarchy.fcluster(tree, size, "maxclust"))
         place = _reassigned(moves, label, cut)
         place, reading = place[label], _rank_within(place)[label]
-        if (found := moves.evidence(place) + moves.evidence(reading)) > most:
+        # A hidden state that steers the moves makes them depend on the reading too.
+        of_places = max(moves.evidence(place, after) for after in (place, label))
+        if (found := of_places + moves.evidence(reading, reading)) > most:
             best, most = (place, reading), found
     return best
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_evaluators.fits.latent.readings import View
 from opegym_evaluators.fits.recorded import has_true_propensities
@@ -104,11 +104,18 @@ class Steps:
         return np.asarray(np.rint(-logs / _LOG_PROPENSITY_STEP), dtype=np.int64)
 
     def _reward_classes(self, cell: IntArray) -> IntArray:
-        """Class rewards by value if they take few, and otherwise by their quantile within a cell."""
+        """Class rewards by value if they take few, and otherwise by their position within a cell.
+
+        That is half quantile and half distance, since quantiles alone would bury a rare, distant hump.
+        """
         if self.reward_values is not None:
             return np.searchsorted(self.reward_values, self.log.reward)
         classes = np.clip(np.bincount(cell) // _ROWS_A_CLASS, 1, _MOST_REWARD_CLASSES)
-        return np.asarray(mid_ranks(self.log.reward, cell) * classes[cell], dtype=np.int64)
+        reward, (low, high) = self.log.reward, np.full((2, len(classes)), [[np.inf], [-np.inf]])
+        np.minimum.at(low, cell, reward)
+        np.maximum.at(high, cell, reward)
+        position = (mid_ranks(reward, cell) + ratio(reward - low[cell], (high - low)[cell])) / 2
+        return np.asarray(position * classes[cell], dtype=np.int64)
 
     def _periods(self) -> IntArray:
         versions = self.log.policy_version
