@@ -15,6 +15,7 @@ from opegym_evaluators.sample import combine, examples, indicator, mid_ranks
 LEVEL = 0.005
 #: A misfit that explains less of an error's variance only widens the interval.
 NEGLIGIBLE_SHARE = 0.001
+_LEAST_NOISE = 0.01
 _CLASSES = 4  # Of a column with more values, for a test with few degrees of freedom.
 _MOST_ACTIONS = 8
 
@@ -100,15 +101,16 @@ def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
         if outcome in ("reward", "ending"):
             if _is_regressed(forecasts.family, outcome):
                 continue
-            yield from follows(forecasts.errors(outcome, values[:, None]), past | present)
+            errors = forecasts.errors(outcome, values[:, None])
+            yield from follows(errors, past | present, float(values.var()))
         elif outcome == "place":
             yield from follows(forecasts.errors(outcome, _place_scores(steps)), past)
         else:
             classes = reading if outcome == "reading" else common(columns["action"], _CLASSES)
             indicators = classes[:, None] == np.arange(1, classes.max() + 1)
-            yield from follows(forecasts.errors(outcome, indicators), past)
+            yield from follows(forecasts.errors(outcome, indicators), past, float(indicators.var()))
     if steps.varies("place"):
-        yield from follows(_reward_errors(forecasts), past | present)
+        yield from follows(_reward_errors(forecasts), past | present, 1.0)
 
 
 def _is_regressed(family: Family, outcome: str) -> bool:
@@ -127,7 +129,7 @@ def _place_scores(steps: Steps) -> FloatArray:
 
 
 def _reward_errors(forecasts: Forecasts) -> FloatArray:
-    """Thin cells have one class of reward, so look at the rewards themselves."""
+    """Thin cells have one class of reward, so look at the rewards themselves, standardised."""
     steps = forecasts.steps
     cell = steps.contexts(forecasts.family.structure.factor("reward").given)
     belief, outcomes = forecasts.before.get("reward", forecasts.filtered), [steps.log.reward]
@@ -136,7 +138,7 @@ def _reward_errors(forecasts: Forecasts) -> FloatArray:
         hazard = ratio(totals(cell, ending == 1, 0), totals(cell, ending != UNSEEN, 0))
         outcomes.append(np.where(ending == UNSEEN, hazard[cell], ending))
     action = steps.columns["action"][examples(cell)]
-    return np.column_stack([residuals(outcome, belief, cell, action) for outcome in outcomes])
+    return np.column_stack([residuals(x / (x.std() or 1), belief, cell, action) for x in outcomes])
 
 
 def groupings(steps: Steps) -> dict[str, IntArray]:
@@ -153,9 +155,13 @@ def groupings(steps: Steps) -> dict[str, IntArray]:
     }
 
 
-def follows(errors: FloatArray, groups: Mapping[str, IntArray]) -> Iterator[Misfit]:
-    """Test whether each column of errors has mean 0 in every group."""
+def follows(
+    errors: FloatArray, groups: Mapping[str, IntArray], variance: float = 0.0
+) -> Iterator[Misfit]:
+    """Test whether each column of errors has mean 0 in every group. `variance` is the outcome's."""
     squared = errors * errors
+    # A forecast that is all but exact leaves only rounding, of which any share is harmless.
+    total = np.maximum(squared.sum(axis=0), _LEAST_NOISE * variance * len(errors))
     # A group that lacks the rare, large errors would otherwise seem to have no noise.
     unseen = ratio(np.vecdot(squared.T, squared.T), squared.sum(axis=0)) + 1e-6
     for name, group in groups.items():
@@ -164,7 +170,7 @@ def follows(errors: FloatArray, groups: Mapping[str, IntArray]) -> Iterator[Misf
         statistics, expected = sums**2 / (squares + unseen), squares / (squares + unseen)
         p_values = chdtrc(np.maximum(expected.sum(axis=0), 1), statistics.sum(axis=0))
         explained = ((statistics - expected) * ratio(squares + unseen, sizes)).sum(axis=0)
-        for p_value, share in zip(p_values, ratio(explained, squares.sum(axis=0)), strict=True):
+        for p_value, share in zip(p_values, ratio(explained, total), strict=True):
             yield Misfit(float(p_value), float(share), name)
 
 

@@ -55,8 +55,7 @@ def residuals(
     collect = indicator(cell, len(action_of_cell))
     gram = np.stack([collect @ (belief * column[:, None]) for column in belief.T], axis=1)
     paid = collect @ (belief * outcome[:, None])
-    errors = outcome - np.vecdot(_regress(gram, paid, action_of_cell)[cell], belief)
-    return np.where(np.abs(errors) > 1e-9 * np.abs(outcome).max(), errors, 0)
+    return np.asarray(outcome - np.vecdot(_regress(gram, paid, action_of_cell)[cell], belief))
 
 
 def _moments(
