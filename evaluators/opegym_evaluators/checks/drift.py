@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from opegym_evaluators.checks.partial import actions_on_time
+from opegym_evaluators.checks.partial import TOO_FEW_ROWS, actions_on_time
 from opegym_evaluators.fits.logger import policy_is_constant
 from opegym_evaluators.results import Finding, passed, tested, untested
 from opegym_evaluators.sample import LEVEL, Sample, Tally, cached, combine, independence_p
@@ -31,6 +31,8 @@ def check_drift(sample: Sample) -> Finding:
                 "adaptive-log", "With features it needs the log in memory: use read_log."
             )
         found = actions_on_time(sample)
+        if not found.ran:
+            return untested("adaptive-log", TOO_FEW_ROWS)
         fails = found.matters or (versioned and found.p_value < _LEVEL_WITH_VERSIONS)
         return tested("adaptive-log", found.p_value, fails=fails, message=message)
     rising_across_parts = all(a.last <= b.first for a, b in itertools.pairwise(parts))

@@ -18,6 +18,8 @@ from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached, indicator
 _STEADY = 20  # A sum that fewer rows dominate is far from normal.
 _FEW_ACTIONS = 4
 _PRIOR_VISITS = 5
+#: The kinds of surprise, in the order of `_Usual.means`. Those before _NUMBER are outcomes.
+_REWARD, _WORTH, _NUMBER, _SHARE = range(4)
 
 
 class Echo(NamedTuple):
@@ -51,7 +53,7 @@ def echo(sample: Sample) -> Echo:
     by_actions = chdtrc(steady.sum(axis=2), (ratio(sums**2, squares) * steady).sum(axis=2))
     sums, squares, fourths = (x.sum(axis=2) for x in (sums, squares, fourths))
     overall = chdtrc(1, ratio(sums**2, squares))[squares**2 > _STEADY * fourths]
-    p_values = np.append(overall, by_actions[:, :3][steady[:, :3].any(axis=2)])
+    p_values = np.append(overall, by_actions[:, :_SHARE][steady[:, :_SHARE].any(axis=2)])
     size = ratio(np.abs(sums), np.sqrt(past_squares * compared.sum())).max()
     p_value = min(1.0, p_values.min(initial=1) * max(len(p_values), 1))
     return Echo(float(p_value), float(size), float(np.maximum(compared - 1, 0).sum()))
@@ -112,20 +114,22 @@ def _rows(part: Sample, usual: _Usual) -> _Rows:
     log, cells = part.log, part.cells
     cell = usual.cells.find(*_keys(part, usual.pooled))
     surprises = usual.means[:, cell]
-    surprises[0] = log.reward - surprises[0]
-    surprises[1] = surprises[0] + usual.worth[part.episode % 2, cells.outcome] - surprises[1]
-    surprises[:2][np.abs(surprises[:2]) < 1e-9 * np.abs(part.census.rewards).max()] = 0
+    surprises[_REWARD] = log.reward - surprises[_REWARD]
+    worth = usual.worth[part.episode % 2, cells.outcome]
+    surprises[_WORTH] = surprises[_REWARD] + worth - surprises[_WORTH]
+    outcomes = surprises[:_NUMBER]
+    outcomes[np.abs(outcomes) < 1e-9 * np.abs(part.census.rewards).max()] = 0
     # Two rows that share a small cell's mean are anticorrelated by that alone.
     small = usual.cells.counts[cell] < np.sqrt(part.steps)
     later = np.flatnonzero((log.step > 0) & ~(small & (cell == np.roll(cell, 1))))
     action, before = cells.action[later], cells.action[later - 1]
     past = surprises[:, later - 1]
-    past[3] *= surprises[3, later]
+    past[_SHARE] *= surprises[_SHARE, later]
     actions = (before * cells.actions + action) * (cells.actions <= _FEW_ACTIONS)
     # Habits repeat actions too, but only something that lasts brings one back after a change.
     returns = (action == cells.action[later - 2]) & (log.step[later] > 1) & (action != before)
     past = np.vstack([past, action == before, returns])
-    return _Rows(cell[later], actions, surprises[:2, later], past)
+    return _Rows(cell[later], actions, outcomes[:, later], past)
 
 
 def _past_sums(part: Sample, usual: _Usual) -> FloatArray:
@@ -141,7 +145,7 @@ def _products(
     rows = _rows(part, usual)
     past = rows.past - usual_past[:, rows.cell]
     past[np.abs(past) < 1e-12] = 0
-    terms = (rows.surprises[:, None] * past).reshape(-1, len(rows.cell))
+    terms = (rows.surprises[:, None] * past).reshape(2 * len(past), len(rows.cell))
     # Each surprise is measured from a mean that includes it, which hides some of its variance.
     squares = terms * terms * (compared / np.maximum(compared - 1, 1))[rows.cell]
     collect = indicator(rows.actions, _FEW_ACTIONS**2)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opegym_evaluators.checks.echoes import echo
-from opegym_evaluators.checks.partial import outcomes_on_the_past
+from opegym_evaluators.checks.partial import TOO_FEW_ROWS, outcomes_on_the_past
 from opegym_evaluators.checks.private_information import logger_remembers, remembers_further
 from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.fits.pooling import steps_agree
@@ -27,6 +27,8 @@ def check_hidden_state(sample: Sample) -> Finding:
                 "hidden-state", "With features it needs the log in memory: use read_log."
             )
         found = outcomes_on_the_past(sample)
+        if not found.ran:
+            return untested("hidden-state", TOO_FEW_ROWS)
         return _tested(found.p_value, found.matters)
 
     tally, sharp = sample.sum_over_parts(_outcomes_by_past, steps_agree(sample)), echo(sample)

@@ -9,6 +9,7 @@ from opegym_evaluators.checks.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.fits.latent import adequacy
 from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
 from opegym_evaluators.fits.latent.value import latent_value
+from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.results import Allowance, Finding, Score, tested
 from opegym_evaluators.sample import Question, margin
 
@@ -25,6 +26,8 @@ def few_hidden_states(question: Question, score: Score) -> Iterator[Finding]:
     faint = misfit.p_value < adequacy.LEVEL and not misfit.matters
     steps = question.sample.steps / question.sample.episodes
     room = faint * float(np.sqrt(max(misfit.share, 0)) * question.log.reward.std()) * steps
+    models_propensities = fit.steps.has_propensities and fit.structure.logger_sees_state
+    logger_is_blind = propensities_follow_the_log(question.sample)
     explained = "the observations, the rewards and the logger's actions"
     if not fit.structure.logger_sees_state:
         explained = "the observations and the rewards, and the logger saw only what is logged"
@@ -37,11 +40,11 @@ def few_hidden_states(question: Question, score: Score) -> Iterator[Finding]:
         allowance=Allowance(room, room),
         assumes=(
             f"{fit.hidden_states} hidden states explain {explained}.",
-            *[NO_OTHER_CONFOUNDER] * (not fit.steps.has_propensities),
+            *[NO_OTHER_CONFOUNDER] * (not (models_propensities or logger_is_blind)),
             SAME_EVERY_STEP,
         ),
     )
-    if fit.steps.has_propensities:
+    if models_propensities:
         yield tested(
             "contradicted-propensities",
             excess,
@@ -104,4 +107,15 @@ def target_of_the_observation(question: Question, score: Score) -> Iterator[Find
         fails=misfit.matters and share > _MOST_UNEXPLAINED,
         message=f"Given the observation, the target's probabilities still follow {misfit.pattern}. "
         "Add what it acts on to the observation, or give it as a Policy.",
+    )
+    lean = unexplained[np.arange(len(unexplained)), steps.columns["action"]]
+    leaning = {"the target's lean": 1 + np.sign(lean.round(9)).astype(np.int64)}
+    errors = adequacy.outcome_errors(found.fit.choice.forecasts)
+    misfit = adequacy.clearest(list(adequacy.follows(errors, leaning, 1.0)))
+    yield tested(
+        "target-saw-more",
+        misfit.p_value,
+        fails=misfit.matters,
+        message="The target acts on something that the model does not read, and the outcomes follow "
+        "it. Use 'wdr'.",
     )

@@ -59,6 +59,26 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
     )
 
 
+def possible_actions(question: Question, score: Score) -> Iterator[Finding]:
+    """Whatever else the logger saw, it could take the target's actions. Then π / μ averages 1."""
+    mean, influence = mean_and_influence(*question.sum_over_parts(_step_ratios))
+    off = abs(1 - mean) > max(margin(influence, _MEAN_WEIGHT_LEVEL), MOST_UNCOVERED)
+    yield tested(
+        "mean-weight",
+        mean,
+        fails=off,
+        message=f"A step's weight averages {mean:.2f}, not 1: what the logger saw sometimes ruled "
+        "out the target's action, or the propensities are wrong. Check them, and explore more.",
+    )
+
+
+def _step_ratios(part: Question) -> tuple[FloatArray, FloatArray]:
+    log, units = part.log, part.sample.units
+    assert log.propensity is not None
+    sums = np.add.reduceat(part.target.taken / log.propensity, log.first_rows)
+    return units.terms(sums), units.terms(log.lengths)
+
+
 def no_overlap(question: Question, share: float, bound: Interval) -> Finding:
     return tested(
         "no-overlap",

@@ -12,12 +12,13 @@ from scipy.special import ndtr
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_evaluators.fits.features import numeric, standardised
-from opegym_evaluators.sample import LEVEL, Sample, cached, indicator, mid_ranks
+from opegym_evaluators.sample import LEVEL, Sample, cached, common, indicator, mid_ranks
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
 _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
+_FEWEST_SPARE_ROWS = 10
 _STEP_CLASSES, _SCORE_CLASSES = 12, 12
 _BANDWIDTH = 0.35
 # Both regressions are a little off, which leaves correlations of up to about this size.
@@ -30,10 +31,16 @@ class Correlation(NamedTuple):
 
     p_value: float
     size: float
+    #: False if there were too few rows to regress out the present.
+    ran: bool = True
 
     @property
     def matters(self) -> bool:
         return self.p_value < LEVEL and self.size > _NEGLIGIBLE_CORRELATION
+
+
+_NOT_RUN = Correlation(1.0, 0.0, ran=False)
+TOO_FEW_ROWS = "The log has too few rows for so many features. Collect more, or drop some features."
 
 
 class _Rows:
@@ -48,13 +55,16 @@ class _Rows:
         inputs = features @ axes[:, :_MOST_INPUTS]
         self.features = inputs[:, :_MOST_DIRECTIONS]
         self.reward = mid_ranks(log.reward[rows], np.zeros_like(rows))[:, None]
+        # A row at which the log was cut, or the clock ran out, does not show an ending.
+        ends = np.zeros(log.steps, dtype=bool)
+        ends[log.last_rows] = log.finished & (log.lengths != sample.horizon)
+        self.ends = ends[rows]
         self.group = np.zeros_like(rows)
         if log.info.action_space.counts is None:
             self.action = standardised(log.action[rows].astype(np.float64))
         else:
             index = spaces.to_index(log.info.action_space, log.action[rows])
-            rank = np.argsort(-np.bincount(index), kind="stable").argsort()
-            self.group = np.minimum(rank[index], _MOST_ACTIONS - 1)
+            self.group = common(index, _MOST_ACTIONS)
             self.action = _indicators(self.group)
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
         distances = (
@@ -75,7 +85,7 @@ def _rows(sample: Sample) -> _Rows:
 
 @cached
 def outcomes_on_the_past(sample: Sample) -> Correlation:
-    """Do the reward and the next observation follow the step before, given the present?"""
+    """Do the reward, the ending and the next observation follow the step before, given the present?"""
     rows = _rows(sample)
     goes_on = np.roll(rows.step, -1) > 0
     past = rows.before(
@@ -83,15 +93,18 @@ def outcomes_on_the_past(sample: Sample) -> Correlation:
     )
     outcomes = (
         (rows.reward, rows.step > 0),
+        (1.0 * rows.ends[:, None], (goes_on | rows.ends) & (rows.step > 0)),
         (np.roll(rows.features, -1, axis=0), goes_on & (rows.step > 0)),
     )
-    found = []
+    found, tested_rows = [], np.zeros_like(goes_on)
     for group in np.unique(rows.group):
         for outcome, usable in outcomes:
             used = usable & (rows.group == group)
             present = np.hstack([rows.present[used], rows.action[used]])
-            found += _correlations(present, outcome[used], past[used], rows.episode[used])
-    return _clearest(found)
+            if _has_enough_rows(present):
+                found += _correlations(present, outcome[used], past[used], rows.episode[used])
+                tested_rows |= used
+    return _clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else _NOT_RUN
 
 
 @cached
@@ -100,7 +113,7 @@ def actions_on_the_past(sample: Sample) -> Correlation:
     rows = _rows(sample)
     later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
     present = _with_thresholds(sample)[later]
-    return _clearest(_correlations(present, rows.action[later], past[later], rows.episode[later]))
+    return _test(present, rows.action[later], past[later], rows.episode[later])
 
 
 @cached
@@ -110,7 +123,7 @@ def actions_on_time(sample: Sample) -> Correlation:
     share = (rows.episode[:, None] + 0.5) / rows.episodes
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
     trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
-    return _clearest(_correlations(_with_thresholds(sample), rows.action, trends, rows.episode))
+    return _test(_with_thresholds(sample), rows.action, trends, rows.episode)
 
 
 @cached
@@ -123,19 +136,28 @@ def _with_thresholds(sample: Sample) -> FloatArray:
     return np.hstack([rows.present, *classes])
 
 
+def _has_enough_rows(present: FloatArray) -> bool:
+    return len(present) >= 2 * int(present.any(axis=0).sum()) + _FEWEST_SPARE_ROWS
+
+
+def _test(
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, episode: IntArray
+) -> Correlation:
+    if not _has_enough_rows(present):
+        return _NOT_RUN
+    return _clearest(_correlations(present, outcomes, others, episode))
+
+
 def _correlations(
     present: FloatArray, outcomes: FloatArray, others: FloatArray, episode: IntArray
 ) -> list[Correlation]:
-    if len(present) < 2 * present.shape[1]:
-        return []
-    residuals = _residuals(present, np.hstack([outcomes, others]))
-    unexplained = (
-        residuals.var(axis=0) > _EXPLAINED * np.hstack([outcomes, others]).var(axis=0) + 1e-12
-    )
+    columns = np.hstack([outcomes, others])
+    residuals = _residuals(present, columns - columns.mean(axis=0))
+    unexplained = residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12
     left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
     collect = indicator(episode, int(episode.max()) + 1)
     found: list[Correlation] = []
-    inflation = len(present) / (len(present) - present.shape[1])
+    inflation = len(present) / (len(present) - present.any(axis=0).sum())
     for column in left.T[left.any(axis=0)]:
         terms = collect @ (column[:, None] * right[:, right.any(axis=0)])
         z = ratio(np.abs(terms.sum(axis=0)), np.sqrt(inflation * (terms**2).sum(axis=0)))
@@ -144,7 +166,7 @@ def _correlations(
 
 
 def _clearest(found: list[Correlation]) -> Correlation:
-    adjusted = [Correlation(min(1.0, float(p) * len(found)), float(size)) for p, size in found]
+    adjusted = [Correlation(min(1.0, float(c.p_value) * len(found)), float(c.size)) for c in found]
     return min(adjusted, key=lambda c: (not c.matters, c.p_value), default=Correlation(1.0, 0.0))
 
 

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from opegym_evaluators.checks.drift import logger_adapts
-from opegym_evaluators.checks.partial import actions_on_the_past
-from opegym_evaluators.fits.logger import ROUNDING, propensities_follow_the_log, propensity_spread
+from opegym_evaluators.checks.partial import TOO_FEW_ROWS, actions_on_the_past
+from opegym_evaluators.fits.logger import propensities_follow_the_log, propensity_spread
 from opegym_evaluators.fits.recorded import audit_propensities, has_true_propensities
 from opegym_evaluators.results import Finding, assumed, tested, untested
 from opegym_evaluators.sample import (
@@ -39,17 +39,17 @@ def check_private_information(sample: Sample) -> Finding:
         return untested("logger-saw-more", reason)
     if propensities_follow_the_log(sample):
         return tested("logger-saw-more", 0, fails=False, message="")
-    spread = propensity_spread(sample, "version", "step", "previous action").widest
+    spread = propensity_spread(sample, "version", "step", "previous action")
     adapts = logger_adapts(sample)
     # Without versions, a learner's propensities differ too, but do not predict outcomes.
-    differ = spread > ROUNDING and not (adapts and "policy_version" in sample.census.lacks)
+    differ = not spread.fits_one_rule() and not (adapts and "policy_version" in sample.census.lacks)
     return tested(
         "logger-saw-more",
-        spread,
+        spread.widest,
         fails=differ or (adapts and _propensity_predicts_p(sample) < LEVEL / 10),
-        message="Propensities differ within one step, observation, action and policy version, so "
-        "the logger saw more than the log shows. Use a weighted method with the recorded "
-        "propensities, or add what it saw to the observation.",
+        message="Within one step, observation and policy version, an action's propensities differ, "
+        "or those of different actions sum past 1. So the logger saw more than the log shows. Use a "
+        "weighted method with the recorded propensities, or add what it saw to the observation.",
     )
 
 
@@ -69,6 +69,8 @@ def _outcomes_by_propensity(part: Sample) -> Tally:
 
 def check_logger_memory(sample: Sample) -> Finding:
     """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
+    if not sample.discrete and not actions_on_the_past(sample).ran:
+        return untested("logger-remembers", TOO_FEW_ROWS)
     return tested(
         "logger-remembers",
         logger_memory_p(sample),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opegym_core.data.spaces import Product
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.checks.private_information import check_private_information, logger_remembers
@@ -42,7 +43,7 @@ def plan(question: Question) -> Plan:
         if question.options.learned:
             return Plan("The target was learned from this log", ["adaptive"])
         if _fit_finds_a_state(question, p_value):
-            return Plan("The logger acted on a state that the log omits", ["latent"])
+            return Plan("The logger acted on a state that the log omits", ["latent", "wdr"])
         if adapts:
             return Plan("The logger changed as it went", ["adaptive"], ["wdr"])
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
@@ -71,6 +72,9 @@ def _fit_finds_a_state(question: Question, p_value: float) -> bool:
         return False
     if p_value >= _HINT and not logger_remembers(sample):
         return False
-    fit = latent_fit_for(question)
+    try:
+        fit = latent_fit_for(question)
+    except NotApplicableError:
+        return False
     # A learner's actions go together too, and a poor fit spends its states on that.
     return fit.structure.logger_sees_state and (fit.choice.is_adequate or not logger_adapts(sample))

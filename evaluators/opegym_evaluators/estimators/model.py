@@ -10,6 +10,7 @@ from opegym_evaluators.checks.assumptions import (
     observed_state,
     true_propensities,
 )
+from opegym_evaluators.checks.overlap import possible_actions
 from opegym_evaluators.checks.visits import visited_cells, visited_weighted_cells
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.pooling import homogeneity_p
@@ -66,7 +67,13 @@ MODEL = Method("model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_s
 WEIGHTED_MODEL = Method(
     "weighted-model",
     estimate_weighted_model,
-    (true_propensities, observed_state, constant_dynamics, visited_weighted_cells),
+    (
+        true_propensities,
+        observed_state,
+        constant_dynamics,
+        visited_weighted_cells,
+        possible_actions,
+    ),
     _OPTIONS,
     on_shards=True,
 )

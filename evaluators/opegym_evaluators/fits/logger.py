@@ -23,8 +23,12 @@ class Spread(NamedTuple):
     #: Of the propensities of the actions that were taken in one situation.
     largest_total: float
 
-    def is_within(self, tolerance: float) -> bool:
-        return self.widest <= tolerance and self.repeats >= _ENOUGH_REPEATS
+    def fits_one_rule(self) -> bool:
+        """A logger that switches between sets of actions shows only in the total."""
+        return self.widest <= ROUNDING and self.largest_total < 1 + _ROUNDED_TOTAL
+
+    def shows_one_rule(self) -> bool:
+        return self.fits_one_rule() and self.repeats >= _ENOUGH_REPEATS
 
 
 @cached
@@ -43,11 +47,8 @@ def _log_propensities(part: Sample, names: tuple[str, ...]) -> Spreads:
 
 def policy_is_constant(sample: Sample) -> bool:
     """Return whether the propensities show one rule, of the step and observation, all through."""
-    if not (sample.discrete and has_true_propensities(sample)):
-        return False
-    spread = propensity_spread(sample, "step")
-    # A greedy learner gives every action that it takes the same propensity, but they sum past 1.
-    return spread.is_within(ROUNDING) and spread.largest_total < 1 + _ROUNDED_TOTAL
+    recorded = sample.discrete and has_true_propensities(sample)
+    return recorded and propensity_spread(sample, "step").shows_one_rule()
 
 
 def propensities_follow_the_log(sample: Sample) -> bool:
@@ -56,7 +57,7 @@ def propensities_follow_the_log(sample: Sample) -> bool:
         return False
     return (
         policy_is_constant(sample)
-        or propensity_spread(sample, "version", "step", "previous action").is_within(ROUNDING)
+        or propensity_spread(sample, "version", "step", "previous action").shows_one_rule()
         or ("policy_version" not in sample.census.lacks and _constant_in_each_version(sample))
         or _constant_after_each_history(sample)
     )
@@ -65,10 +66,11 @@ def propensities_follow_the_log(sample: Sample) -> bool:
 def _constant_after_each_history(sample: Sample) -> bool:
     """Long histories never recur, and the first steps say little, so many later ones must."""
     spread = propensity_spread(sample, "version", "history")
-    return spread.is_within(ROUNDING) and spread.repeats >= _RECURRING_SHARE * sample.steps
+    return spread.shows_one_rule() and spread.repeats >= _RECURRING_SHARE * sample.steps
 
 
 def _constant_in_each_version(sample: Sample) -> bool:
     """A version that lasts a few steps never meets one step twice."""
-    at_one_step = propensity_spread(sample, "version", "step").widest
-    return at_one_step <= ROUNDING and propensity_spread(sample, "version").is_within(_DECAY)
+    across_steps = propensity_spread(sample, "version")
+    steady = across_steps.widest <= _DECAY and across_steps.repeats >= _ENOUGH_REPEATS
+    return steady and propensity_spread(sample, "version", "step").fits_one_rule()

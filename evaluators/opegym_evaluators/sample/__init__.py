@@ -2,7 +2,7 @@
 
 from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import UNKNOWN, Cells
-from opegym_evaluators.sample.groups import examples, indicator, mid_ranks
+from opegym_evaluators.sample.groups import common, examples, indicator, mid_ranks
 from opegym_evaluators.sample.independence import LEVEL, agreement_p, dependence, independence_p
 from opegym_evaluators.sample.merging import Means, Peak, share
 from opegym_evaluators.sample.question import Question

@@ -20,6 +20,12 @@ def examples(groups: IntArray) -> IntArray:
     return example
 
 
+def common(column: IntArray, count: int) -> IntArray:
+    """Number the commonest values from 0, and merge the rest into the last of `count` classes."""
+    rank = np.argsort(-np.bincount(column), kind="stable").argsort()
+    return np.asarray(np.minimum(rank, count - 1)[column])
+
+
 def mid_ranks(values: Array, group: IntArray) -> FloatArray:
     """Return each value's quantile within its group. Equal values share theirs."""
     distinct = combine(group, values)

@@ -241,3 +241,62 @@ def test_the_weighted_model_undoes_a_confounder_without_memory():
     assert covered >= 89
     assert opegym.evaluate(logs[0], [0, 1]).method == "weighted-model"
     assert truth not in opegym.evaluate(logs[0], [0, 1], method="model").interval
+
+
+def table_log(observation, action, reward, **columns):
+    """A log from arrays by (episode, step). Features have a third axis."""
+    episode, step = np.indices(action.shape)
+    seen = {f"x{i}": x for i, x in enumerate(np.moveaxis(np.atleast_3d(observation), 2, 0))}
+    columns |= seen | {"episode": episode, "step": step, "action": action, "reward": reward}
+    frame = pd.DataFrame({name: np.ravel(values) for name, values in columns.items()})
+    if "terminated" in frame:
+        frame = frame[frame.groupby("episode").terminated.cumsum() == frame.terminated]
+    return opegym.read_log(frame, observation=list(seen), horizon=action.shape[1])
+
+
+def test_a_test_with_too_few_rows_for_its_features_has_not_passed():
+    rng = np.random.default_rng(0)
+    kind = rng.integers(2, size=(200, 1)).repeat(2, axis=1)
+    action = kind ^ (rng.random(kind.shape) < 0.2)
+    log = table_log(rng.normal(size=(*kind.shape, 100)), action, rng.normal(3 * kind, 0.1))
+    found = outcomes(opegym.evaluate(log, "uniform", method="wdr"))
+    assert found["logger-remembers"] == "untested"
+    assert check_hidden_state(Sample(log)).outcome == "untested"
+
+
+@pytest.mark.parametrize(("hazards", "outcome"), [((0.2, 0.2), "passed"), ((0.03, 0.5), "failed")])
+def test_with_features_and_constant_rewards_the_endings_decide(hazards, outcome):
+    rng = np.random.default_rng(0)
+    kind = rng.integers(2, size=(2000, 1)).repeat(8, axis=1)
+    action = kind ^ (rng.random(kind.shape) < 0.2)
+    ends = rng.random(kind.shape) < np.array(hazards)[kind]
+    log = table_log(rng.normal(size=(*kind.shape, 2)), action, np.ones(kind.shape), terminated=ends)
+    assert check_hidden_state(Sample(log)).outcome == outcome
+
+
+def test_equal_propensities_that_sum_past_one_show_a_logger_that_saw_more():
+    rng = np.random.default_rng(0)
+    coin, observation, pick = rng.integers(2, size=(3, 2000, 3))
+    propensity = np.full(coin.shape, 0.5)
+    log = table_log(observation, 2 * coin + pick, rng.normal(coin, 0.3), propensity=propensity)
+    assert "logger-saw-more" in codes(opegym.evaluate(log, [0, 0, 0, 1], method="model"))
+    assert opegym.evaluate(log, [0, 0, 0, 1]).verdict != "supported"
+
+
+def test_latent_notices_a_feature_that_it_drops_and_rewards_follow():
+    rng = np.random.default_rng(0)
+    kind = rng.integers(2, size=(800, 1)).repeat(6, axis=1)
+    action, spare = rng.integers(2, size=kind.shape), rng.normal(size=kind.shape)
+    features = np.dstack([rng.normal(2 * kind), spare])
+    log = table_log(features, action, 1.0 * (action == (np.abs(spare) > 0.67)))
+    found = opegym.evaluate(log, lambda x: {int(abs(x["x1"]) > 0.67): 1}, method="latent")
+    assert {"poor-fit", "target-saw-more"} <= codes(found)
+
+
+def test_logs_with_nothing_to_compare_get_an_answer():
+    rows = {"episode": [0, 0, 1, 2, 3, 4], "observation": [0, 0, 1, 1, 0, 1]}
+    rows |= {"action": [0, 0, 1, 0, 1, 1], "reward": [0, 1, 1, 0, 1, 0]}
+    assert opegym.evaluate(opegym.read_log(rows), "uniform").verdict == "doubtful"
+    action = np.random.default_rng(0).integers(2, size=(200, 4))
+    constant = table_log(0 * action, action, 1.0 + 0 * action)
+    assert opegym.evaluate(constant, "uniform", method="latent").value == pytest.approx(4)

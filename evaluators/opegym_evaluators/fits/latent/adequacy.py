@@ -7,17 +7,18 @@ import numpy as np
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_evaluators.fits.features import numeric
 from opegym_evaluators.fits.latent.family import Family
 from opegym_evaluators.fits.latent.rewards import residuals
 from opegym_evaluators.fits.latent.steps import UNSEEN, Steps
-from opegym_evaluators.sample import combine, examples, indicator, mid_ranks
+from opegym_evaluators.sample import combine, common, examples, indicator, mid_ranks
 
 LEVEL = 0.005
 #: A misfit that explains less of an error's variance only widens the interval.
 NEGLIGIBLE_SHARE = 0.001
 _LEAST_NOISE = 0.01
 _CLASSES = 4  # Of a column with more values, for a test with few degrees of freedom.
-_MOST_ACTIONS = 8
+_MOST_ACTIONS, _MOST_FEATURES = 8, 50
 
 
 class Misfit(NamedTuple):
@@ -80,13 +81,14 @@ def clearest(patterns: list[Misfit]) -> Misfit:
     adjusted = [
         found._replace(p_value=min(1.0, found.p_value * len(patterns))) for found in patterns
     ]
-    return min(adjusted, key=lambda found: (not found.matters, found.p_value))
+    nothing = Misfit(1.0, 0.0, "nothing")
+    return min(adjusted, key=lambda found: (not found.matters, found.p_value), default=nothing)
 
 
 def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
     steps, columns = forecasts.steps, forecasts.steps.columns
     past = groupings(steps)
-    reading, action = coarse(columns["reading"]), common(columns["action"])
+    reading, action = coarse(columns["reading"]), common(columns["action"], _MOST_ACTIONS)
     present = {
         "the reading": combine(reading, action),
         "the propensity": common(columns["choice"], 4 * _MOST_ACTIONS),
@@ -110,7 +112,25 @@ def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
             indicators = classes[:, None] == np.arange(1, classes.max() + 1)
             yield from follows(forecasts.errors(outcome, indicators), past, float(indicators.var()))
     if steps.varies("place"):
-        yield from follows(_reward_errors(forecasts), past | present, 1.0)
+        yield from follows(reward_errors(forecasts), past | present, 1.0)
+    if not steps.sample.discrete:
+        yield from follows(outcome_errors(forecasts), _by_features(steps), 1.0)
+
+
+def outcome_errors(forecasts: Forecasts) -> FloatArray:
+    """Return each row's errors on the reward, the ending and the next state, on a scale of 1."""
+    has_past = (forecasts.steps.log.step > 0)[:, None]
+    news = (forecasts.filtered - forecasts.predicted)[:, 1:] * has_past
+    return np.hstack([reward_errors(forecasts), np.roll(news, -1, axis=0)])
+
+
+def _by_features(steps: Steps) -> dict[str, IntArray]:
+    """The reading keeps only part of the features, so outcomes must not follow the rest."""
+    features, action = numeric(steps.sample), common(steps.columns["action"], _CLASSES)
+    return {
+        f"the feature {name}": combine(action, coarse(combine(features[name].to_numpy())))
+        for name in features.columns[:_MOST_FEATURES]
+    }
 
 
 def _is_regressed(family: Family, outcome: str) -> bool:
@@ -128,7 +148,7 @@ def _place_scores(steps: Steps) -> FloatArray:
     )
 
 
-def _reward_errors(forecasts: Forecasts) -> FloatArray:
+def reward_errors(forecasts: Forecasts) -> FloatArray:
     """Thin cells have one class of reward, so look at the rewards themselves, standardised."""
     steps = forecasts.steps
     cell = steps.contexts(forecasts.family.structure.factor("reward").given)
@@ -179,9 +199,3 @@ def coarse(column: IntArray) -> IntArray:
     if column.max() < _CLASSES:
         return column
     return combine((mid_ranks(column, np.zeros_like(column)) * _CLASSES).astype(np.int64))
-
-
-def common(column: IntArray, count: int = _MOST_ACTIONS) -> IntArray:
-    """Keep the commonest values apart, and merge the rest."""
-    rank = np.argsort(-totals(column, np.ones(len(column)), 0), kind="stable").argsort()
-    return np.minimum(rank, count - 1)[column]

@@ -89,6 +89,7 @@ class Search:
             blind.factor("choice"), np.arange(log.steps), np.ones((log.steps, 1))
         )
         self.tried = [self._fit(blind, certain, Effort(1, 0))]
+        #: The structure to grow next, by whether its logger sees the state.
         self._latest = {False: plainest.with_factor(blind.factor("choice"))}
         if steps.varies("choice") and not logger_is_blind:
             extra = blind.factor("choice").extra - _SIGNS_OF_A_STATE
@@ -127,6 +128,10 @@ class Search:
             for sees_state, candidate in found.items()
             if candidate.evidence > self.best.evidence - _HOPELESS or self.states < 3
         } or self._latest
+        self._try_other_tie()
+
+    def _try_other_tie(self) -> None:
+        """Refit the leader with rewards tied to moves if they were not, and the reverse."""
         leader = self.with_states(self.states)[0]
         # A tie takes a table for each place, so it needs a sign that rewards are paid on arrival.
         on_arrival = leader.structure.factor("place").extra or not self._steps.varies("place")
