@@ -42,6 +42,7 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     from opegym_evaluators.checks.assumptions import check_log
     from opegym_evaluators.fits.recorded import audit_propensities
+    from opegym_evaluators.sample import LEVEL
     from opegym_evaluators.sample.returns import logged_returns
     from opegym_evaluators.sample.sample import Sample
 
@@ -70,7 +71,8 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     for check in checks:
         if check.name in _SIGNS and check.statistic is not None:
             size = "< 1e-10" if check.statistic < 1e-10 else f"= {check.statistic:.2g}"
+            sign = "no sign" if check.statistic >= LEVEL else "too faint to matter"
             facts[_SIGNS[check.name]] = (
-                f"{'found' if check.outcome == 'failed' else 'no sign'} (p {size})"
+                f"{'found' if check.outcome == 'failed' else sign} (p {size})"
             )
     return facts, checks

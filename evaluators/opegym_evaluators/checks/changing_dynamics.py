@@ -9,7 +9,8 @@ SAME_EVERY_STEP = "The dynamics are the same at every step."
 
 def changing_dynamics(p_value: float, fails: bool, advice: str = "Use pool=False.") -> Finding:
     message = (
-        f"Rewards or transitions change with the step, so pooling the steps is wrong. {advice}"
+        "Rewards or transitions change with the step, perhaps through a hidden state, so pooling "
+        f"the steps is wrong. {advice}"
     )
     return tested(
         "changing-dynamics", p_value, fails=fails, message=message, assumes=(SAME_EVERY_STEP,)

@@ -28,6 +28,7 @@ def few_hidden_states(question: Question, score: Score) -> Iterator[Finding]:
     room = faint * float(np.sqrt(max(misfit.share, 0)) * question.log.reward.std()) * steps
     models_propensities = fit.steps.has_propensities and fit.structure.logger_sees_state
     logger_is_blind = propensities_follow_the_log(question.sample)
+    verb = "state explains" if fit.hidden_states == 1 else "states explain"
     explained = "the observations, the rewards and the logger's actions"
     if not fit.structure.logger_sees_state:
         explained = "the observations and the rewards, and the logger saw only what is logged"
@@ -39,7 +40,7 @@ def few_hidden_states(question: Question, score: Score) -> Iterator[Finding]:
         f"(p = {misfit.p_value:.2g}). Try other hidden_states=, or use 'bounds'.",
         allowance=Allowance(room, room),
         assumes=(
-            f"{fit.hidden_states} hidden states explain {explained}.",
+            f"{fit.hidden_states} hidden {verb} {explained}.",
             *[NO_OTHER_CONFOUNDER] * (not (models_propensities or logger_is_blind)),
             SAME_EVERY_STEP,
         ),

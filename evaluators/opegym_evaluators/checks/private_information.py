@@ -35,7 +35,7 @@ def check_private_information(sample: Sample) -> Finding:
         note = fault and dataclasses.replace(fault, serious=False)
         return assumed("logger-saw-more", NO_CONFOUNDER, warning=note)
     if not sample.discrete:
-        reason = "Features never repeat. Use the recorded propensities, which allow for it."
+        reason = "Features never repeat. 'wdr' on the recorded propensities needs no such check."
         return untested("logger-saw-more", reason)
     if propensities_follow_the_log(sample):
         return tested("logger-saw-more", 0, fails=False, message="")

@@ -12,12 +12,13 @@ from opegym_evaluators.sample import Question
 
 _FORBIDDEN = ("reading", "previous reading", "previous action")
 _RANK_LEVEL = 0.01
+_MOST_UNREACHED = 0.1
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
 
 def strong_proxy_for(method: str) -> Assumption:
     def strong_proxy(question: Question, score: Score) -> Iterator[Finding]:
-        fit, _, rank_test_p, strength = solve(question, method)
+        fit, _, rank_test_p, strength, unreached = solve(question, method)
         if fit.design.pooled:
             advice = "Log a prior reading, and use pool=False."
             yield changing_dynamics(fit.steps_p, fit.steps_differ, advice)
@@ -33,6 +34,13 @@ def strong_proxy_for(method: str) -> Assumption:
                 "The logger acted on the hidden state, never on the reading or on earlier steps.",
                 NO_OTHER_CONFOUNDER,
             ),
+        )
+        yield tested(
+            "too-few-states",
+            unreached,
+            fails=unreached > _MOST_UNREACHED,
+            message="The first observations are no mixture of the hidden states that later steps "
+            "show. Try 'latent'.",
         )
         yield _ignored_the_reading(question)
         # Without full rank, the decoupled model has no value at all.

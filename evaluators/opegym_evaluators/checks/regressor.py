@@ -25,7 +25,8 @@ def sound_regressor(question: Question, score: Score) -> Iterator[Finding]:
         "diverged",
         fit.impossible_share,
         fails=fit.impossible_share > MOST_IMPOSSIBLE,
-        message="Fitted Q-values left the possible range. Try another q_model=, or a smaller gamma.",
+        message="Fitted Q-values left the possible range. Try another q_model=, or in long "
+        "episodes a smaller gamma.",
         assumes=(
             "The regressor can represent the target's Q-function, also where the log is thin.",
         ),

@@ -1,7 +1,7 @@
 """`auto`: run the methods that the rules allow, take the most precise, and cross-check it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -39,11 +39,12 @@ def choose(question: Question, run: Runner) -> Result:
         )
         why = f"'{best.estimate.method}' is the {role}"
     else:
-        best = _least_bad(tried, steps.fallbacks)
+        best = _least_bad(tried, steps.last_resort)
         faults = "".join(
             _first_fault(result.estimate) for result in tried.values() if result is not best
         )
         why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
+        why += ", and method= gives another's value and advice" * bool(faults)
     if "latent" in steps.methods and not question.sample.in_memory:
         why += ". 'latent' may be more precise, but needs the log in memory"
     others = [result.estimate for result in tried.values() if result is not best]
@@ -91,12 +92,11 @@ def _clearly_sharper(one: Result, other: Result) -> bool:
     return ours < _CLEARLY_NARROWER * theirs and less_noisy
 
 
-def _least_bad(tried: dict[str, Result], fallbacks: Sequence[str]) -> Result:
+def _least_bad(tried: dict[str, Result], last_resort: str | None) -> Result:
     """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
     first = next(iter(tried.values()))
-    last_resort = fallbacks[-1] if fallbacks else ""
     overruled = last_resort == "fqe" and first.estimate.verdict == "unidentified"
-    return first if overruled or last_resort == "wdr" else tried.get(last_resort, first)
+    return first if overruled or last_resort is None else tried.get(last_resort, first)
 
 
 def _first_fault(estimate: Estimate) -> str:

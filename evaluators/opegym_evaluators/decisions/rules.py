@@ -26,6 +26,8 @@ class Plan(NamedTuple):
     reason: str
     methods: Sequence[str]  # Likeliest to be precise first.
     fallbacks: Sequence[str] = ()  # Tried in turn while nothing is supported.
+    #: The method to show if none is supported, where that is not the first.
+    last_resort: str | None = None
 
 
 def plan(question: Question) -> Plan:
@@ -33,7 +35,9 @@ def plan(question: Question) -> Plan:
     if not question.has_tables:
         short = sample.census.longest <= _LONGEST_WITH_FEATURES and sample.steps <= _QUICK_FIT
         reason = "The log or the target does not fit in a table of counts"
-        return Plan(reason, ["wdr", "wpdis"], [*["latent"] * short, "fqe"])
+        # Over many steps, weights that fail their checks say less than a regression does.
+        last_resort = "fqe" if sample.census.longest > 1 else None
+        return Plan(reason, ["wdr", "wpdis"], [*["latent"] * short, "fqe"], last_resort)
 
     hidden_state, adapts = check_hidden_state(sample), logger_adapts(sample)
     p_value = 1.0 if hidden_state.statistic is None else hidden_state.statistic
@@ -49,19 +53,20 @@ def plan(question: Question) -> Plan:
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
-    fallbacks = [plain] if p_value >= _CLEARLY and not saw_more else []
+    near_miss = plain if p_value >= _CLEARLY and not saw_more else None
     if has_true_propensities(sample):
         reason = "The log omits part of the state, but its propensities keep weights valid"
         if hidden_state.outcome != "failed":
             return Plan(reason, ["weighted-model", "wdr", "wpdis"])
-        return Plan(reason, ["wdr", "wpdis", "latent"], fallbacks)
+        return Plan(reason, ["wdr", "wpdis", "latent"], [plain] * bool(near_miss), near_miss)
 
     reason = "The log omits part of the state and has no true propensities"
     has_parts = isinstance(sample.info.observation_space, Product)
     proxies = ["decoupled" if has_parts else "proximal-history"]
     if adapts or sample.numbering.states > _MOST_PROXY_OBSERVATIONS:
         proxies = []
-    return Plan(reason, ["latent", "wdr", *proxies], fallbacks or ["bounds"])
+    last_resort = near_miss or "bounds"
+    return Plan(reason, ["latent", "wdr", *proxies], [last_resort], last_resort)
 
 
 def _fit_finds_a_state(question: Question, p_value: float) -> bool:

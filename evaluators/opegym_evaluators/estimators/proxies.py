@@ -20,7 +20,7 @@ def estimate_by_proxy(question: Question, method: str) -> Score:
     M_t is the logged table of readings against the proxy (Tennenholtz, Mannor and Shalit, 2020,
     Theorem 1). The influence terms come from a jackknife over blocks of episodes.
     """
-    fit, payoffs, _, _ = solve(question, method)
+    fit, payoffs, *_ = solve(question, method)
     returns = payoffs[..., 0] @ question.gamma ** np.arange(payoffs.shape[1])
     value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
     influence = (np.mean(left_out) - np.array(left_out)) * np.sqrt(1 - 1 / len(left_out))

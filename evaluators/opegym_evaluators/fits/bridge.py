@@ -147,6 +147,18 @@ def _right_inverse(counts: FloatArray, rank: int) -> FloatArray:
     return np.asarray(inverse * scale)
 
 
+def unreached_start(design: Design, tallies: Tallies, rank: int, used: BoolArray) -> float:
+    """Return how far M w = m is from solved at the first step, in total variation.
+
+    Pooled tables have no first steps, so nothing else shows that these fit the same hidden states.
+    """
+    counts, start = tallies.counts[0, 0], np.zeros((design.shape.knowns, design.shape.readings))
+    start[design.known, design.reading] = tallies.start[0] / tallies.start[0].sum()
+    reached = np.einsum("zp,zapx,zaox->zao", start, _right_inverse(counts, rank), counts)
+    gaps = np.abs(reached - start[:, None]).sum(axis=2) / 2
+    return float((gaps * used[0]).max(axis=1).sum())
+
+
 def run(
     design: Design, tallies: Tallies, policy: TabulatedPolicy, rank: int, steps: int
 ) -> tuple[FloatArray, BoolArray]:

@@ -88,6 +88,7 @@ class Solution(NamedTuple):
     #: Over the tables that the target uses: the weakest test that their rank reaches `fit.states`.
     rank_test_p: float
     strength: float
+    unreached_start: float
 
 
 @cached
@@ -98,7 +99,8 @@ def solve(question: Question, method: str) -> Solution:
     payoffs, used = bridge.run(fit.design, fit.tallies, question.target.tables, fit.states, steps)
     tests = [rank.beyond_rank(table, fit.states - 1) for table in fit.tallies.counts[0][used]]
     strength = min(statistic / max(freedom, 1) for statistic, freedom in tests)
-    return Solution(fit, payoffs, max(rank.p_value(*test) for test in tests), strength)
+    unreached = bridge.unreached_start(fit.design, fit.tallies, fit.states, used)
+    return Solution(fit, payoffs, max(rank.p_value(*test) for test in tests), strength, unreached)
 
 
 def _reward_edges(sample: Sample) -> FloatArray:

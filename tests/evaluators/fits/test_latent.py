@@ -376,3 +376,43 @@ def test_the_interval_covers():
     logs = (opegym.collect(env, "expert", 400, seed=seed) for seed in range(40))
     estimates = [opegym.evaluate(log, FIX_IF_HOT, method="latent", hidden_states=2) for log in logs]
     assert sum(truth in estimate.interval for estimate in estimates) >= 35
+
+
+def frailty_log(steers):
+    """A lasting frailty lowers the chance of a cure at discharge, or else pushes patients downhill.
+
+    The observation has three values and no reading of it. The target treats everyone.
+    """
+
+    def run(people, treats):
+        rng, rows = np.random.default_rng(0), []
+        frail, level = rng.integers(2, size=people), rng.integers(3, size=people)
+        present = np.ones(people, dtype=bool)
+        for step in range(8):
+            action, ends = treats(frail, rng), rng.random(people) < 0.25
+            cured = rng.random(people) < 0.4 + 0.2 * level - 0.35 * frail * (not steers)
+            columns = {"episode": range(people), "step": step, "observation": level}
+            columns |= {"action": action, "reward": 1.0 * (cured & ends), "terminated": ends}
+            rows.append(pd.DataFrame(columns)[present])
+            rises = rng.random(people) < 0.5 + 0.4 * action - 0.45 * frail * steers
+            level, present = np.clip(level + 2 * rises - 1, 0, 2), present & ~ends
+        return opegym.read_log(pd.concat(rows), horizon=8)
+
+    log = run(4000, lambda frail, rng: frail ^ (rng.random(len(frail)) < 0.25))
+    return log, run(100_000, lambda frail, _: 1 + 0 * frail).returns().mean()
+
+
+@pytest.mark.parametrize("steers", [False, True])
+def test_a_hidden_part_beside_a_small_observed_state(steers):
+    log, truth = frailty_log(steers)
+    estimate = opegym.evaluate(log, [0, 1])
+    assert_right(estimate, truth, 0.15)
+    assert estimate.diagnostics["logger_sees_state"]
+
+
+def test_a_proxy_is_doubtful_if_first_observations_fit_none_of_its_states():
+    log = opegym.collect(maintenance(), "expert", 3000, seed=0)
+    frame = log.to_arrow().to_pandas()[["episode", "step", "observation", "action", "reward"]]
+    frame.loc[frame.step == 0, "observation"] = 2
+    found = opegym.evaluate(opegym.read_log(frame), "uniform", method="proximal-history")
+    assert "too-few-states" in codes(found)

@@ -9,10 +9,11 @@ from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
 from opegym_evaluators.fits.latent.readings import views
 from opegym_evaluators.fits.latent.search import Candidate, Search
 from opegym_evaluators.fits.latent.steps import Steps
-from opegym_evaluators.sample import Sample
+from opegym_evaluators.sample import Sample, indicator
 
 _MOST_SEARCHED_STATES = 8
 _MORE_STATES_FOR_A_MISFIT = 2
+_NOISELESS = 0.98
 _CLOSE_EVIDENCE = 5.0  # In log-evidence.
 
 
@@ -25,6 +26,16 @@ class Choice(NamedTuple):
     @property
     def is_adequate(self) -> bool:
         return not self.misfit.matters and self.candidate.excess <= MOST_EXCESS
+
+    @property
+    def mimics_places(self) -> bool:
+        """Whether the states seem spent on what is observed: they ran out, or are read without noise."""
+        steps, smoothed = self.forecasts.steps, self.forecasts.smoothed
+        if self.candidate.structure.states >= _MOST_SEARCHED_STATES:
+            return True
+        reading = steps.columns["reading"]
+        usual = (indicator(reading, int(reading.max()) + 1) @ smoothed).max(axis=0)
+        return not steps.varies("place") and bool(usual.sum() > _NOISELESS * len(reading))
 
     @property
     def rivals(self) -> list[Candidate]:
@@ -57,16 +68,18 @@ class Choice(NamedTuple):
 
 
 def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int) -> Choice:
-    """Return the first adequate fit, or else the one with most evidence for the likeliest places."""
+    """Return the best adequate fit, or else the one with most evidence for the likeliest places."""
     choices = []
     for view in views(sample, seed):
         steps = Steps(sample, view)
         choices.append(_choose(Search(steps, logger_is_blind, np.random.default_rng(seed)), states))
-        # A search that runs out of states may be spending them on places.
-        has_room = choices[-1].candidate.structure.states < _MOST_SEARCHED_STATES
-        if states or (choices[-1].is_adequate and has_room):
-            return choices[-1]
-    return next((choice for choice in choices if choice.is_adequate), choices[0])
+        if states or (choices[-1].is_adequate and not choices[-1].mimics_places):
+            break
+    adequate = [choice for choice in choices if choice.is_adequate] or choices[:1]
+    # Evidence can be compared only between fits that class the rewards alike.
+    classes = adequate[-1].forecasts.steps.columns["reward"]
+    alike = [c for c in adequate if np.array_equal(c.forecasts.steps.columns["reward"], classes)]
+    return max(alike, key=lambda choice: choice.candidate.evidence)
 
 
 def _choose(search: Search, states: int | None) -> Choice:
@@ -77,9 +90,13 @@ def _choose(search: Search, states: int | None) -> Choice:
     states = search.best.structure.states
     likeliest = choice = _judged(search, search.with_states(states))
     # The evidence is sparing, and too few states show as patterns that the model misses.
-    for more in range(1, _MORE_STATES_FOR_A_MISFIT + 1):
-        if not choice.is_adequate:
-            choice = _judged(search, search.with_states(states + more))
+    for more in range(states + 1, states + _MORE_STATES_FOR_A_MISFIT + 1):
+        if choice.is_adequate:
+            break
+        candidates = search.with_states(more)
+        if candidates[0] is search.best and more <= _MOST_SEARCHED_STATES:
+            return _choose(search, None)  # The search had stopped on a plateau.
+        choice = _judged(search, candidates)
     return choice if choice.is_adequate else likeliest
 
 

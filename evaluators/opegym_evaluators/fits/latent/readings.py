@@ -18,7 +18,7 @@ from opegym_evaluators.fits.features import standardised
 from opegym_evaluators.fits.latent.places import FEW_VALUES, Moves, split_label
 from opegym_evaluators.sample import Sample, combine
 
-_MOST_READINGS, _MOST_MIMICKED = 40, 8
+_MOST_READINGS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
 _DIRECTION_LEVEL = 1e-4
@@ -46,14 +46,14 @@ def views(sample: Sample, seed: int) -> Iterator[View]:
     if split and is_clear:
         yield View(*split)
     # A few hidden states can stand in for one label with few values.
-    has_room = not one_label or labels[0].max() >= _MOST_MIMICKED
+    has_room = not one_label or labels[0].max() >= MOST_MIMICKED
     places = frozenset(n for n, values in labels.items() if has_room and moves.is_place(values))
     yield view_of(sample, places, seed)
     if split and not is_clear:
         yield View(*split)
     if places and sample.discrete and sample.numbering.states <= _MOST_READINGS:
         yield view_of(sample, frozenset(), seed)
-    if labels and has_room and not places:
+    if labels and not places:
         steadiest = max(labels, key=lambda number: np.subtract(*moves.repeats(labels[number])))
         yield view_of(sample, frozenset([steadiest]), seed)
 

@@ -128,7 +128,21 @@ class Search:
             for sees_state, candidate in found.items()
             if candidate.evidence > self.best.evidence - _HOPELESS or self.states < 3
         } or self._latest
+        self._try_hidden_places(starts)
         self._try_other_tie()
+
+    def _try_hidden_places(self, starts: FloatArray) -> None:
+        """Let the state steer the moves between places. Beliefs fitted without that hardly show it."""
+        leader = self.with_states(self.states)[0]
+        place = leader.structure.factor("place")
+        if self._steps.varies("place") and not place.hidden:
+            starts[..., -1] = self._beliefs(leader)[..., 0]
+            steering = leader.structure.with_factor(place._replace(hidden=True))
+            self.tried.append(self._fit(steering, starts, _ROUGH))
+            if self.tried[-1].evidence > leader.evidence:
+                self._latest[steering.logger_sees_state] = self._polished(
+                    self.tried.pop()
+                ).structure
 
     def _try_other_tie(self) -> None:
         """Refit the leader with rewards tied to moves if they were not, and the reverse."""
@@ -165,7 +179,7 @@ class Search:
         steps = self._steps
         hidden = {"reading", "reward", "ending"}
         if steps.varies("place"):
-            hidden = {"reading"} if steps.varies("reading") else {"reward"}
+            hidden = {"reading"} if steps.varies("reading") else {"reward", "ending"}
         outcomes = filter(steps.varies, ALWAYS_GIVEN)
         return Structure(1, tuple(Factor(outcome, outcome in hidden) for outcome in outcomes))
 
@@ -193,6 +207,9 @@ class Search:
                 scores |= {f: self._evidence(f, self._rows, belief) for f in untried}
                 factor = max(scores, key=scores.__getitem__)
             structure = structure.with_factor(factor)
+        # Endings are modelled given the reward. If the state moves one, it must be free to move both.
+        if structure.factor("reward").hidden:
+            structure = structure.with_factor(structure.factor("ending")._replace(hidden=True))
         return structure
 
     def _variants(self, factor: Factor) -> list[Factor]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.data import spaces
-from opegym_evaluators.fits.latent.readings import View
+from opegym_evaluators.fits.latent.readings import MOST_MIMICKED, View
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.sample import Sample, cached, combine, examples, mid_ranks
 from opegym_evaluators.sample.cells import few_values
@@ -54,6 +54,8 @@ class Steps:
         self.observations = (
             sample.numbering.states if sample.discrete else int(self.observation.max()) + 1
         )
+        # With few places, the classes of reward are those of a view with none, so fits compare.
+        many_places = view.place.max() >= MOST_MIMICKED
         last = log.step + 1 == sample.horizon
         ending = np.zeros(log.steps, dtype=np.int64)
         ending[log.last_rows] = np.where(last[log.last_rows], UNSEEN, log.finished)
@@ -62,7 +64,7 @@ class Steps:
             "reading": view.reading,
             "action": action,
             "choice": combine(action, self._propensity_levels()),
-            "reward": self._reward_classes(combine(view.place, action)),
+            "reward": self._reward_classes(combine(view.place * many_places, action)),
             "ending": ending,
             "last": last.astype(np.int64),
             "step": log.step * _MOST_STEPS // max(sample.census.longest, _MOST_STEPS),
