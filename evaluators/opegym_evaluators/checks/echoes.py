@@ -50,7 +50,10 @@ def echo(sample: Sample) -> Echo:
         _products, usual, compared, ratio(past_sums[1:], compared)
     )
     steady = squares**2 > _STEADY * fourths
-    by_actions = chdtrc(steady.sum(axis=2), (ratio(sums**2, squares) * steady).sum(axis=2))
+    # A pair of actions that lacks the rare, large terms would otherwise seem to have no noise.
+    unseen = ratio(fourths.sum(axis=2), squares.sum(axis=2))[..., None]
+    statistics = ratio(sums**2, squares + unseen) * steady
+    by_actions = chdtrc(steady.sum(axis=2), statistics.sum(axis=2))
     sums, squares, fourths = (x.sum(axis=2) for x in (sums, squares, fourths))
     overall = chdtrc(1, ratio(sums**2, squares))[squares**2 > _STEADY * fourths]
     p_values = np.append(overall, by_actions[:, :_SHARE][steady[:, :_SHARE].any(axis=2)])

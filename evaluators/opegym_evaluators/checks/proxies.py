@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from opegym_evaluators.checks.assumptions import Assumption
 from opegym_evaluators.checks.changing_dynamics import changing_dynamics
 from opegym_evaluators.checks.private_information import NO_OTHER_CONFOUNDER
+from opegym_evaluators.fits.latent.choice import choose_in
 from opegym_evaluators.fits.latent.fit import fit_latent
-from opegym_evaluators.fits.proxies import MISFIT_LEVEL, solve
+from opegym_evaluators.fits.latent.readings import View
+from opegym_evaluators.fits.proxies import MISFIT_LEVEL, ProxyFit, solve
 from opegym_evaluators.results import Finding, Score, assumed, tested
-from opegym_evaluators.sample import Question
+from opegym_evaluators.sample import Question, combine, places
 
 _FORBIDDEN = ("reading", "previous reading", "previous action")
 _RANK_LEVEL = 0.01
@@ -42,7 +44,7 @@ def strong_proxy_for(method: str) -> Assumption:
             message="The first observations are no mixture of the hidden states that later steps "
             "show. Try 'latent'.",
         )
-        yield _ignored_the_reading(question)
+        yield from _agrees_with_a_latent_fit(question, fit)
         # Without full rank, the decoupled model has no value at all.
         singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
         yield tested(
@@ -60,17 +62,35 @@ def strong_proxy_for(method: str) -> Assumption:
     return strong_proxy
 
 
-def _ignored_the_reading(question: Question) -> Finding:
-    """Only a fitted hidden-state model can tell the reading's sway on the logger from the state's."""
-    if question.sample.census.longest < 3:
-        return assumed(
+def _agrees_with_a_latent_fit(question: Question, proxies: ProxyFit) -> Iterator[Finding]:
+    """Only a fitted hidden-state model can tell the reading's sway on the logger from the state's.
+
+    It also sees states that no reading tells apart.
+    """
+    sample, design, seed = question.sample, proxies.design, question.options.seed
+    if sample.census.longest < 3:
+        yield assumed(
             "logger-follows-reading", "Episodes this short cannot show what the logger saw."
         )
-    fit = fit_latent(question.sample.head, None, question.options.seed)
-    return tested(
+        return
+    if design.shape.knowns > 1:
+        state = places(sample.numbering.index, sample.head.numbering.index)[sample.head.cells.state]
+        view = View(combine(design.known[state]), combine(design.reading[state]))
+        fit = choose_in(sample.head, view, proxies.states, False, seed).candidate
+    else:
+        fit = fit_latent(sample.head, None, seed).choice.candidate
+    yield tested(
         "logger-follows-reading",
         None,
         fails=not fit.structure.factor("choice").extra.isdisjoint(_FORBIDDEN),
         message="The logger acted on the reading or on the step before, which this method rules out. "
         "Use 'latent'.",
+    )
+    observed = int(fit.family.steps.columns["place"].max()) + 1
+    yield tested(
+        "too-few-states",
+        None,
+        fails=observed > 1
+        and observed * fit.structure.states > design.shape.knowns * proxies.states,
+        message="The log has a hidden part that the observation does not read. Use 'latent'.",
     )

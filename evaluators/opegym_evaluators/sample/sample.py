@@ -21,7 +21,7 @@ from opegym_evaluators.sample.units import Units
 
 T = TypeVar("T")
 _FEW_STATES, _ROWS_A_STATE = 50, 20
-_HEAD_STEPS = 100_000
+_HEAD_STEPS = 40_000
 _MOST_THREADS = 4  # Each holds a part in memory.
 
 

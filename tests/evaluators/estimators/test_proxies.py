@@ -140,7 +140,9 @@ def test_a_weak_proxy_is_reported_and_keeps_its_value():
 
 
 @pytest.mark.parametrize("method", ["proximal", "proximal-history", "decoupled"])
-def test_intervals_cover(method):
+def test_intervals_cover(method, monkeypatch):
+    # The check of the logger takes most of the time, and has no part in the interval.
+    monkeypatch.setattr("opegym_evaluators.sample.sample._HEAD_STEPS", 100)
     env, logger, policy = strong_proxy_maintenance(), "expert", "fix-if-hot"
     if method == "decoupled":
         env, logger, policy = gym.make("Decoupled-POMDP-v0"), "clinician", "never-treat"

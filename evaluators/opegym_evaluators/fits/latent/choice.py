@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_evaluators.fits.latent.adequacy import Forecasts, Misfit, misfit
 from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
-from opegym_evaluators.fits.latent.readings import views
+from opegym_evaluators.fits.latent.readings import View, views
 from opegym_evaluators.fits.latent.search import Candidate, Search
 from opegym_evaluators.fits.latent.steps import Steps
 from opegym_evaluators.sample import Sample, indicator
@@ -71,8 +71,7 @@ def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int)
     """Return the best adequate fit, or else the one with most evidence for the likeliest places."""
     choices = []
     for view in views(sample, seed):
-        steps = Steps(sample, view)
-        choices.append(_choose(Search(steps, logger_is_blind, np.random.default_rng(seed)), states))
+        choices.append(choose_in(sample, view, states, logger_is_blind, seed))
         if states or (choices[-1].is_adequate and not choices[-1].mimics_places):
             break
     adequate = [choice for choice in choices if choice.is_adequate] or choices[:1]
@@ -80,6 +79,15 @@ def choose(sample: Sample, states: int | None, logger_is_blind: bool, seed: int)
     classes = adequate[-1].forecasts.steps.columns["reward"]
     alike = [c for c in adequate if np.array_equal(c.forecasts.steps.columns["reward"], classes)]
     return max(alike, key=lambda choice: choice.candidate.evidence)
+
+
+def choose_in(
+    sample: Sample, view: View, states: int | None, logger_is_blind: bool, seed: int
+) -> Choice:
+    """Return the best fit for one way to read the observation."""
+    return _choose(
+        Search(Steps(sample, view), logger_is_blind, np.random.default_rng(seed)), states
+    )
 
 
 def _choose(search: Search, states: int | None) -> Choice:
