@@ -6,8 +6,9 @@ import numpy as np
 
 from opegym_evaluators.fits.latent.adequacy import Forecasts, Misfit, misfit
 from opegym_evaluators.fits.latent.calibration import MOST_EXCESS
+from opegym_evaluators.fits.latent.candidates import Candidate
 from opegym_evaluators.fits.latent.readings import View, views
-from opegym_evaluators.fits.latent.search import Candidate, Search
+from opegym_evaluators.fits.latent.search import Search
 from opegym_evaluators.fits.latent.steps import Steps
 from opegym_evaluators.sample import Sample, indicator
 
@@ -113,13 +114,13 @@ def _judged(search: Search, candidates: list[Candidate]) -> Choice:
 
     It shows when the model that conditions on its actions forecasts the outcomes clearly better.
     """
-    best = search.finished(candidates[0])
+    best = search.fitter.finished(candidates[0])
     forecasts = Forecasts(best.family, best.parameters)
     blind = next((c for c in candidates if not c.structure.logger_sees_state), None)
     if best.structure.logger_sees_state and blind and blind.structure.tied == best.structure.tied:
         given_actions = best.likelihood[0] - forecasts.likelihood["choice"]
         if blind.likelihood[0] > given_actions + max(blind.used / 2, _CLOSE_EVIDENCE):
-            best = search.finished(blind)
+            best = search.fitter.finished(blind)
             forecasts = Forecasts(best.family, best.parameters)
     return Choice(best, forecasts, misfit(forecasts), search.tried)
 
