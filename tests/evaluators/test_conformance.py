@@ -115,7 +115,9 @@ def log_that_breaks(assumption):
     """Return a log on which the assumption is plainly false, and the options to use it with."""
     rng, decoupled = np.random.default_rng(0), gym.make("Decoupled-POMDP-v0", horizon=4)
     plain = opegym.collect(random_mdp(rng), "uniform", 1000, seed=0)
-    if assumption in ("no_confounding", "observed_state"):
+    if assumption == "observed_state":
+        return opegym.collect(maintenance(horizon=5), "uniform", 3000, seed=0), {}
+    if assumption == "no_confounding":
         return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {}
     if assumption in ("known_propensities", "true_propensities"):
         return dataclasses.replace(plain, propensity=plain.propensity / 2), {
@@ -127,7 +129,13 @@ def log_that_breaks(assumption):
     if assumption == "constant_dynamics":
         return dataclasses.replace(plain, reward=plain.reward + plain.step), {"pool": True}
     if assumption == "finished_episodes":
-        return dataclasses.replace(plain, terminated=plain.terminated & (plain.lengths < 3)), {}
+        log = usable_log()
+        ended, longer = np.arange(len(log)) % 2 == 0, dataclasses.replace(log.info, horizon=6)
+        return dataclasses.replace(log, terminated=ended, truncated=ended & False, info=longer), {}
+    if assumption == "sound_regressor":
+        feature = rng.normal(size=2000)
+        rows = {"observation": feature, "action": 1 * (feature > 2.5), "reward": np.sin(feature)}
+        return opegym.read_log(rows), {}
     if assumption == "target_of_the_observation":
         expert = opegym.collect(maintenance(horizon=5), "expert", 1000, seed=0, oracle=True)
         return dataclasses.replace(expert, extras=pa.table({"state": expert.hidden_state})), {
@@ -137,8 +145,8 @@ def log_that_breaks(assumption):
         return unidentified_log(), {"hidden_states": 2}
     if assumption.startswith("visited") or assumption in (
         "overlap",
+        "possible_actions",
         "limited_confounding",
-        "sound_regressor",
     ):
         return opegym.collect(random_mdp(rng), [1, 0], 1000, seed=0), {}
     if assumption == "strong_proxy":
@@ -160,8 +168,6 @@ def log_that_breaks(assumption):
 def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumption):
     log, options = log_that_breaks(assumption)
     options = dict(options)
-    if assumption == "sound_regressor":
-        options = {"q_model": LinearRegression()}
     estimate = evaluate(log, name, **options)
     assert estimate.verdict != "supported"
     method = METHODS[name]

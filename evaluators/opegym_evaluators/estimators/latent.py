@@ -8,7 +8,7 @@ from opegym_evaluators.checks.latent import (
 )
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.latent.value import latent_value
-from opegym_evaluators.results import Score
+from opegym_evaluators.results import Score, towards
 from opegym_evaluators.sample import Question
 
 
@@ -16,7 +16,7 @@ def estimate_latent(question: Question) -> Score:
     """Return Σ_t γ^t Σ_{s,a} d_t(s, a) r̂(s, a) over the hidden states s of the likeliest model.
 
     EM fits the model (Baum and others, 1970). The influence terms come from refits on reweighted
-    episodes.
+    episodes, which also show the fit's bias. The interval allows for that.
     """
     found = latent_value(question)
     if question.sample.resampled_from is not None:  # The bootstrap needs only the value.
@@ -26,6 +26,7 @@ def estimate_latent(question: Question) -> Score:
         found.value,
         found.influence,
         extra_variance=found.simulation_variance,
+        allowance=towards(-found.bias),
         diagnostics={
             "hidden_states": fit.hidden_states,
             "logger_sees_state": fit.structure.logger_sees_state,

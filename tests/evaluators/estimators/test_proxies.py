@@ -141,8 +141,8 @@ def test_a_weak_proxy_is_reported_and_keeps_its_value():
 
 @pytest.mark.parametrize("method", ["proximal", "proximal-history", "decoupled"])
 def test_intervals_cover(method, monkeypatch):
-    # The check of the logger takes most of the time, and has no part in the interval.
-    monkeypatch.setattr("opegym_evaluators.sample.sample._HEAD_STEPS", 100)
+    # The check of the logger would take most of the time, so it gets fewer rows.
+    monkeypatch.setattr("opegym_evaluators.sample.sample._HEAD_STEPS", 4000)
     env, logger, policy = strong_proxy_maintenance(), "expert", "fix-if-hot"
     if method == "decoupled":
         env, logger, policy = gym.make("Decoupled-POMDP-v0"), "clinician", "never-treat"
@@ -191,7 +191,7 @@ def test_steps_that_differ_are_not_pooled():
     ("env", "options", "message"),
     [
         (gym.make("CartPole-v1"), {"method": "proximal"}, "wpdis"),
-        (gym.make("CartPole-v1"), {"method": "latent"}, "wpdis"),
+        (gym.make("Pendulum-v1"), {"method": "latent"}, "discrete actions.*'wdr'"),
         (maintenance(), {"method": "proximal", "hidden_states": 3}, "too few.*'latent'"),
         (gym.make("Nonstationary-MDP-v0"), {"method": "proximal"}, "prior_observation.*'latent'"),
         (maintenance(), {"method": "decoupled"}, "several parts.*'latent'"),

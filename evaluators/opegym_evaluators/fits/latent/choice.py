@@ -51,20 +51,20 @@ class Choice(NamedTuple):
         return close + self._seeing_rival()
 
     def _seeing_rival(self) -> list[Candidate]:
-        """A blind logger with a memory can mimic one that sees the state, and the values differ."""
+        """A blind logger can mimic one that sees the state, above all with a memory."""
         ours = self.candidate
         if ours.structure.logger_sees_state:
             return []
         remembers = ours.structure.factor("choice").extra & {"previous action", "previous reading"}
-        plausible = [
-            other
-            for other in self.tried
-            if other.structure.logger_sees_state
-            and (
-                other.evidence > ours.evidence
-                or (remembers and other.structure.states == ours.structure.states)
+
+        def is_plausible(other: Candidate) -> bool:
+            fits_as_well = other.likelihood[0] > ours.likelihood[0] + ours.logger_evidence
+            is_as_large = other.structure.states == ours.structure.states
+            return other.evidence > ours.evidence or (
+                is_as_large and bool(remembers or fits_as_well)
             )
-        ]
+
+        plausible = [c for c in self.tried if c.structure.logger_sees_state and is_plausible(c)]
         return sorted(plausible, key=lambda other: -other.evidence)[:1]
 
 

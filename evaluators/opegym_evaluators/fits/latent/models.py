@@ -1,10 +1,12 @@
 """The models that a target is valued in: the best fit, its rivals, and refits that show its noise."""
 
+import itertools
 from functools import cached_property
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray
+from opegym_evaluators.fits.latent.candidates import Candidate
 from opegym_evaluators.fits.latent.choice import Choice
 from opegym_evaluators.fits.latent.climbing import Effort, climb
 from opegym_evaluators.fits.latent.family import Family, spans
@@ -35,18 +37,20 @@ class Models:
         signs = np.random.default_rng(seed).choice([-1, 1], _BLOCKS)
         self._design = signs * (np.cos(angles) + np.sin(angles))  # By (block, refit): Hartley's.
         self._equal = np.ones((len(self._block), LANES))
-        likelihood = choice.candidate.likelihood
+        self.best, *self._other_starts = self._likeliest(choice.candidate, self.layout)
+
+    def _likeliest(self, candidate: Candidate, layout: Layout) -> list[Tables]:
+        """The starts that fit as well as the best. A spare state is free to wander, so it gets one."""
+        likelihood = candidate.likelihood
         as_likely = int((likelihood > likelihood[0] - _EQUAL_LIKELIHOOD).sum())
-        parameters = choice.candidate.parameters
-        self.best, *self._other_starts = _tables(self.layout, parameters, self._equal, as_likely)
+        lanes = as_likely if candidate.structure.states <= self._family.states else 1
+        return _tables(layout, candidate.parameters, self._equal, lanes)
 
     @cached_property
     def rivals(self) -> list[Tables]:
         """The fits from other starts, and of other structures, that the log cannot tell from the best."""
-        others = [
-            _tables(Layout(c.family), c.parameters, self._equal, 1) for c in self._choice.rivals
-        ]
-        return [*self._other_starts, *(tables for (tables,) in others)]
+        others = (self._likeliest(rival, Layout(rival.family)) for rival in self._choice.rivals)
+        return [*self._other_starts, *itertools.chain(*others)]
 
     @property
     def refit_weights(self) -> FloatArray:
@@ -68,6 +72,10 @@ class Models:
     def influence(self, changes: FloatArray) -> FloatArray:
         """Return each block's influence on a quantity, from how far each refit moves that."""
         return np.asarray(self._design @ changes / (_BLOCKS * _PERTURBATION))
+
+    def bias(self, changes: FloatArray) -> float:
+        """Return a quantity's second-order bias. The refits' first-order changes cancel."""
+        return float(changes.mean()) / _PERTURBATION**2
 
     @cached_property
     def visits(self) -> FloatArray:

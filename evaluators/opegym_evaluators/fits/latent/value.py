@@ -46,10 +46,18 @@ class LatentValue:
         return lambda tables, _: rollouts.outcome(tables)
 
     @cached_property
-    def influence(self) -> FloatArray:
+    def _changes(self) -> FloatArray:
         refits = zip(self._models.refits, self._models.refit_weights.T, strict=True)
         values = np.array([self._outcome(tables, weights).value for tables, weights in refits])
-        return self._models.influence(values - self.value)
+        return np.asarray(values - self.value)
+
+    @property
+    def influence(self) -> FloatArray:
+        return self._models.influence(self._changes)
+
+    @property
+    def bias(self) -> float:
+        return self._models.bias(self._changes)
 
     @cached_property
     def rivals(self) -> FloatArray:
