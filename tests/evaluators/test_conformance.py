@@ -98,11 +98,11 @@ def test_checks_are_listed_and_decide_the_verdict(name):
 
 
 def unidentified_log():
-    """Nothing is observed and nothing lasts, so many splits into two states fit equally well."""
+    """Nothing is observed and nothing lasts, so the action or the state may be what pays."""
     model = opegym.TabularModel(
         start=[0.5, 0.5],
         transitions=np.full((2, 2, 2), 0.5),
-        rewards=[[0, 5], [5, 0]],
+        rewards=[[0, 0], [5, 5]],
         emissions=[[1], [1]],
         horizon=3,
     )

@@ -13,7 +13,8 @@ from scipy.special import chdtrc
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.fits.pooling import steps_agree
 from opegym_evaluators.fits.weights import running_sum
-from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached, indicator
+from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached
+from opegym_evaluators.sample.compiling import compiled
 
 _STEADY = 20  # A sum that fewer rows dominate is far from normal.
 _FEW_ACTIONS = 4
@@ -116,7 +117,7 @@ class _Rows(NamedTuple):
 def _rows(part: Sample, usual: _Usual) -> _Rows:
     log, cells = part.log, part.cells
     cell = usual.cells.find(*_keys(part, usual.pooled))
-    surprises = usual.means[:, cell]
+    surprises = usual.means.take(cell, axis=1)
     surprises[_REWARD] = log.reward - surprises[_REWARD]
     worth = usual.worth[part.episode % 2, cells.outcome]
     surprises[_WORTH] = surprises[_REWARD] + worth - surprises[_WORTH]
@@ -126,13 +127,13 @@ def _rows(part: Sample, usual: _Usual) -> _Rows:
     small = usual.cells.counts[cell] < np.sqrt(part.steps)
     later = np.flatnonzero((log.step > 0) & ~(small & (cell == np.roll(cell, 1))))
     action, before = cells.action[later], cells.action[later - 1]
-    past = surprises[:, later - 1]
+    past = surprises.take(later - 1, axis=1)
     past[_SHARE] *= surprises[_SHARE, later]
     actions = (before * cells.actions + action) * (cells.actions <= _FEW_ACTIONS)
     # Habits repeat actions too, but only something that lasts brings one back after a change.
     returns = (action == cells.action[later - 2]) & (log.step[later] > 1) & (action != before)
     past = np.vstack([past, action == before, returns])
-    return _Rows(cell[later], actions, outcomes[:, later], past)
+    return _Rows(cell[later], actions, outcomes.take(later, axis=1), past)
 
 
 def _past_sums(part: Sample, usual: _Usual) -> FloatArray:
@@ -146,13 +147,31 @@ def _products(
     """Return the sums of the products, their squares and their fourth powers, by (surprise, past,
     pair of actions), and the past's own squares."""
     rows = _rows(part, usual)
-    past = rows.past - usual_past[:, rows.cell]
-    past[np.abs(past) < 1e-12] = 0
-    terms = (rows.surprises[:, None] * past).reshape(2 * len(past), len(rows.cell))
-    # Each surprise is measured from a mean that includes it, which hides some of its variance.
-    squares = terms * terms * (compared / np.maximum(compared - 1, 1))[rows.cell]
-    collect = indicator(rows.actions, _FEW_ACTIONS**2)
-    powers = (
-        (collect @ x.T).T.reshape(2, len(past), -1) for x in (terms, squares, squares * squares)
-    )
-    return (*powers, np.vecdot(past, past))
+    return tuple(_sum_products(*rows, usual_past, compared / np.maximum(compared - 1, 1)))
+
+
+@compiled
+def _sum_products(
+    cell: IntArray,
+    actions: IntArray,
+    surprises: FloatArray,
+    past: FloatArray,
+    usual_past: FloatArray,
+    inflation: FloatArray,
+) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+    """Each surprise is measured from a mean that includes it. `inflation` restores its variance."""
+    powers = np.zeros((3, len(surprises), len(past), _FEW_ACTIONS**2))
+    past_squares = np.zeros(len(past))
+    for earlier in range(len(past)):
+        for row in range(len(cell)):
+            centred = past[earlier, row] - usual_past[earlier, cell[row]]
+            if abs(centred) < 1e-12:
+                continue
+            past_squares[earlier] += centred**2
+            for kind in range(len(surprises)):
+                term = surprises[kind, row] * centred
+                square = term * term * inflation[cell[row]]
+                powers[0, kind, earlier, actions[row]] += term
+                powers[1, kind, earlier, actions[row]] += square
+                powers[2, kind, earlier, actions[row]] += square * square
+    return powers[0], powers[1], powers[2], past_squares
