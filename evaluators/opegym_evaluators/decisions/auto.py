@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.decisions.possible import kept_possible
 from opegym_evaluators.decisions.rules import Plan, plan
 from opegym_evaluators.decisions.verdict import unused_options, with_finding
 from opegym_evaluators.estimators.method import Method
@@ -73,7 +74,7 @@ def _try_methods(question: Question, steps: Plan, run: Runner) -> dict[str, Resu
         if name in steps.fallbacks and _supported(tried):
             break
         try:
-            tried[name] = run(question, METHODS[name])
+            tried[name] = kept_possible(question, run(question, METHODS[name]))
         except NotApplicableError as refusal:
             refusals.append(refusal)
     if not tried:

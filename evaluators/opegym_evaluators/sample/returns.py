@@ -1,6 +1,8 @@
 """The returns that are possible, and the logger's own."""
 
+import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,13 @@ from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
 from opegym_evaluators.sample.sample import Sample
 from opegym_evaluators.sample.units import mean_and_influence
+
+
+class Limit(NamedTuple):
+    """One end of the returns, and what it takes on trust."""
+
+    value: float
+    assumes: tuple[str, ...]
 
 
 class ReturnRange:
@@ -28,6 +37,35 @@ class ReturnRange:
         self.steps = sample.horizon or sample.census.longest
         low, high = self.remaining(np.zeros(1, dtype=np.int64))
         self.possible = Interval(float(low[0]), float(high[0]))
+
+    @property
+    def floor(self) -> Limit:
+        """The least that any policy can earn. See `ceiling`."""
+        once = self._sample.census.loses_only_at_the_end
+        return self._limit(self.rewards.low, -1, once)
+
+    @property
+    def ceiling(self) -> Limit:
+        """The most that any policy can earn.
+
+        Unlike `possible`, it counts a prize for finishing once even if other steps have costs, and
+        it does not take the longest logged episode for a horizon, so it may be infinite.
+        """
+        once = self._sample.census.gains_only_at_the_end
+        return self._limit(self.rewards.high, 1, once)
+
+    def _limit(self, reward: float, sign: int, only_at_the_end: bool) -> Limit:
+        horizon, gamma = self._sample.horizon, self._gamma
+        if sign * reward <= 0:  # Each further step only moves the return away from this end.
+            return Limit(reward, self._assumed_rewards)
+        if only_at_the_end:
+            side = "more" if sign > 0 else "less"
+            once = f"Only an episode's last step pays {side} than 0, as in the log."
+            return Limit(reward, (*self._assumed_rewards, once))
+        steps = horizon or math.inf
+        span = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+        assumed_horizon = self._assumed_horizon if horizon else ()
+        return Limit(reward * span, (*self._assumed_rewards, *assumed_horizon))
 
     def remaining(self, step: Array) -> tuple[FloatArray, FloatArray]:
         """Return the least and most that can be earned from each step on, discounted to that step."""
@@ -50,12 +88,15 @@ class ReturnRange:
     @property
     def assumes(self) -> tuple[str, ...]:
         """What `possible` takes on trust."""
-        found = []
-        if not self.is_declared:
-            found.append(f"Rewards stay within the observed range, {self.rewards}.")
         if self._sample.census.pays_only_at_the_end:
-            return (*found, "Only an episode's last step pays, as in the log.")
-        return (*found, *self._assumed_horizon)
+            return (*self._assumed_rewards, "Only an episode's last step pays, as in the log.")
+        return (*self._assumed_rewards, *self._assumed_horizon)
+
+    @property
+    def _assumed_rewards(self) -> tuple[str, ...]:
+        if self.is_declared:
+            return ()
+        return (f"Rewards stay within the observed range, {self.rewards}.",)
 
     @property
     def _assumed_horizon(self) -> tuple[str, ...]:
