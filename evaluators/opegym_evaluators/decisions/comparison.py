@@ -12,12 +12,11 @@ import numpy as np
 from opegym_core.errors import unknown
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.auto import Runner
+from opegym_evaluators.decisions.difference import Side, difference
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
-from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.intervals.student import student_interval
 from opegym_evaluators.options import Options
-from opegym_evaluators.results import Allowance, Estimate, Interval, Result, Score, Verdict, plain
-from opegym_evaluators.sample import Question, Units
+from opegym_evaluators.results import Estimate, Result, Verdict, plain
+from opegym_evaluators.sample import Question
 
 LOGGER = "logger"
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
@@ -35,12 +34,15 @@ class Comparison:
         self, questions: Mapping[str, Question], results: Mapping[str, Result], run: Runner
     ) -> None:
         first = next(iter(questions.values()))
-        self._questions, self._results, self._run = {**questions}, {**results}, run
+        self._questions, self._results = {**questions}, {**results}
         if first.sample.census.finished:
             self._questions[LOGGER], self._results[LOGGER] = _logger(first, run)
         self.level = first.options.level
         self._pair_level = 1 - (1 - self.level) / max(math.comb(len(self._results), 2), 1)
-        self._stricter: dict[str, Interval] = {}
+        self._sides = {
+            name: Side(self._questions[name], result, self._pair_level, run)
+            for name, result in self._results.items()
+        }
         self.estimates = {name: result.estimate for name, result in self._results.items()}
         values = {name: np.nan_to_num(e.value, nan=-np.inf) for name, e in self.estimates.items()}
         self.ranking = sorted(values, key=values.__getitem__, reverse=True)
@@ -59,15 +61,9 @@ class Comparison:
         for name in (a, b):
             if name not in self._results:
                 raise unknown("policy", name, self._results)
-        ours, theirs = self._results[a], self._results[b]
-        value = ours.estimate.value - theirs.estimate.value
-        if not ours.score.bounds and not theirs.score.bounds:
-            paired = _paired(self._questions[a].sample.units, ours.score, theirs.score)
-            interval = student_interval(paired, self._pair_level)
-        else:
-            left, right = self._strict_interval(a), self._strict_interval(b)
-            interval = Interval(left.low - right.high, left.high - right.low)
-        both = (ours.estimate, theirs.estimate)
+        value, interval, assumes = difference(self._sides[a], self._sides[b])
+        both = (self.estimates[a], self.estimates[b])
+        assumptions = (*both[0].assumptions, *both[1].assumptions, *assumes)
         return Estimate(
             value=value,
             interval=interval,
@@ -75,7 +71,7 @@ class Comparison:
             verdict=max((e.verdict for e in both), key=_VERDICTS.index),
             level=self.level,
             warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
-            assumptions=tuple(dict.fromkeys(x for e in both for x in e.assumptions)),
+            assumptions=tuple(dict.fromkeys(assumptions)),
             diagnostics={"level_of_this_pair": self._pair_level},
             checks=tuple(
                 replace(check, reason=f"{name}: {check.reason}")
@@ -83,16 +79,6 @@ class Comparison:
                 for check in estimate.checks
             ),
         )
-
-    def _strict_interval(self, name: str) -> Interval:
-        """A result without influence terms cannot be paired, so it is redone at a stricter level."""
-        if name not in self._stricter:
-            question = self._questions[name]
-            options = replace(question.options, level=(1 + self._pair_level) / 2)
-            method = LOGGERS_MEAN if name == LOGGER else METHODS[self.estimates[name].method]
-            result = self._run(question.with_options(options), method)
-            self._stricter[name] = result.estimate.interval
-        return self._stricter[name]
 
     def conclusion(self) -> str:
         best = "No policy clearly beats all the others."
@@ -164,12 +150,3 @@ def _logger(asked: Question, run: Runner) -> tuple[Question, Result]:
     averaged = "The logger's value is its average over the whole log, not its latest."
     assumptions = (averaged,) if logger_adapts(question.sample) else ()
     return question, replace(result, estimate=replace(result.estimate, assumptions=assumptions))
-
-
-def _paired(units: Units, a: Score, b: Score) -> Score:
-    assert a.influence is not None and b.influence is not None
-    rounding = 1e-9 * max(abs(a.value), abs(b.value))
-    subtracted = Allowance(b.allowance.above + rounding, b.allowance.below + rounding)
-    allowance = a.allowance.plus(subtracted)
-    influence = units.difference(a.influence, b.influence)
-    return Score(a.value - b.value, influence, a.extra_variance + b.extra_variance, allowance)

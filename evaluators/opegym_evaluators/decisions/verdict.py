@@ -10,6 +10,7 @@ from opegym_evaluators.checks.episodes import check_episode_count
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.intervals.reported import Reported
 from opegym_evaluators.results import (
+    ESTIMATOR,
     Allowance,
     Assessment,
     Check,
@@ -38,8 +39,8 @@ def allow_for(assessment: Assessment) -> Score:
     score, findings = assessment.score, most_telling(assessment.findings)
     if bounds := tuple(finding.bound for finding in findings if finding.bound is not None):
         return replace(score, value=math.nan, bounds=bounds)
-    allowances = (finding.allowance for finding in findings)
-    return replace(score, allowance=reduce(Allowance.plus, allowances, score.allowance))
+    parts = {ESTIMATOR: score.allowance} | {finding.name: finding.allowance for finding in findings}
+    return replace(score, allowance=reduce(Allowance.plus, parts.values()), allowances=parts)
 
 
 def conclude(

@@ -8,7 +8,7 @@ from opegym_evaluators.checks.latent import (
 )
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.latent.value import latent_value
-from opegym_evaluators.results import Score, towards
+from opegym_evaluators.results import Allowance, Pairing, Score, towards
 from opegym_evaluators.sample import Question
 
 
@@ -27,6 +27,7 @@ def estimate_latent(question: Question) -> Score:
         found.influence,
         extra_variance=found.simulation_variance,
         allowance=towards(-found.bias),
+        bias=found.bias,
         diagnostics={
             "hidden_states": fit.hidden_states,
             "logger_sees_state": fit.structure.logger_sees_state,
@@ -36,9 +37,17 @@ def estimate_latent(question: Question) -> Score:
     )
 
 
+def pair_in_fit(a: Question, b: Question, apart: Pairing) -> Pairing:
+    """Only one of the models that fit equally well is true, and it is the same for both targets."""
+    gaps = latent_value(a).rivals - latent_value(b).rivals
+    rivals = Allowance(float(gaps[0] - gaps.min()), float(gaps.max() - gaps[0]))
+    return apart._replace(allowances={**apart.allowances, "ambiguous-fit": rivals})
+
+
 LATENT = Method(
     "latent",
     estimate_latent,
     (few_hidden_states, identified_value, visited_states, target_of_the_observation),
     options=("hidden_states", "fit"),
+    pair=pair_in_fit,
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opegym_evaluators.checks.assumptions import Assumption
 from opegym_evaluators.intervals.reported import Estimator
 from opegym_evaluators.options import Options
+from opegym_evaluators.results import Pairing
 from opegym_evaluators.sample import Question
 
 _READ_FOR_ALL = {"gamma", "level", "seed", "reward_range", "learned", "scheduler", "workers"}
@@ -31,6 +32,8 @@ class Method:
     confirmed_by: "Method | None" = None
     #: Returns the record for one question, where that depends on the kind of log.
     tailor: "Callable[[Method, Question], Method] | None" = None
+    #: Narrows two targets' summed allowances to what their difference needs. Without it they add up.
+    pair: Callable[[Question, Question, Pairing], Pairing] | None = None
 
     def for_question(self, question: Question) -> "Method":
         """Return the record that applies, or refuse a log in shards before any row is read."""

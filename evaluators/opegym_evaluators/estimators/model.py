@@ -1,6 +1,7 @@
 """`model` and `adaptive`: the target's exact value in the counted model."""
 
 from dataclasses import replace
+from functools import partial
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.assumptions import (
@@ -15,8 +16,10 @@ from opegym_evaluators.checks.visits import visited_cells, visited_weighted_cell
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.pooling import homogeneity_p
 from opegym_evaluators.fits.rollout import first_order_errors, roll_out
+from opegym_evaluators.intervals.disagreement import widest_gaps
 from opegym_evaluators.intervals.drift import drift_allowance
-from opegym_evaluators.results import Score
+from opegym_evaluators.intervals.paired_cells import CellPair
+from opegym_evaluators.results import ESTIMATOR, Allowance, Pairing, Score
 from opegym_evaluators.sample import Question
 
 
@@ -61,9 +64,28 @@ def estimate_adaptive(question: Question) -> Score:
     return replace(score, allowance=allowance, assumes=(heuristic,), diagnostics=diagnostics)
 
 
+def pair_by_cell(
+    a: Question, b: Question, apart: Pairing, *, weighted: bool = False, drifts: bool = False
+) -> Pairing:
+    """Both targets run in one model, so each cell's error counts only where they use it unequally."""
+    if a.target.policy.has_memory or b.target.policy.has_memory:
+        return apart  # Their values are by memory states that do not correspond.
+    pair = CellPair(a, b, roll_out(a, weighted), roll_out(b, weighted))
+    allowances = dict(apart.allowances)
+    if drifts:
+        allowances[ESTIMATOR] = pair.drift_allowance()
+    unvisited = allowances["unvisited-cells"]
+    if any(unvisited) and (gaps := widest_gaps(a, b)) is not None:
+        below, above = pair.unvisited_saving(gaps)
+        allowances["unvisited-cells"] = Allowance(unvisited.below - below, unvisited.above - above)
+    return Pairing(float(pair.unseen_variance().sum()), allowances)
+
+
 _MARKOV = (no_confounding, observed_state, constant_dynamics, visited_cells)
 _OPTIONS = ("pool", "unvisited")
-MODEL = Method("model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_shards=True)
+MODEL = Method(
+    "model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_shards=True, pair=pair_by_cell
+)
 WEIGHTED_MODEL = Method(
     "weighted-model",
     estimate_weighted_model,
@@ -76,7 +98,14 @@ WEIGHTED_MODEL = Method(
     ),
     _OPTIONS,
     on_shards=True,
+    pair=partial(pair_by_cell, weighted=True),
 )
 ADAPTIVE = Method(
-    "adaptive", estimate_adaptive, _MARKOV, _OPTIONS, on_shards=True, allows_learned_target=True
+    "adaptive",
+    estimate_adaptive,
+    _MARKOV,
+    _OPTIONS,
+    on_shards=True,
+    allows_learned_target=True,
+    pair=partial(pair_by_cell, drifts=True),
 )

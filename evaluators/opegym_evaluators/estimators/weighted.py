@@ -93,9 +93,9 @@ def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
 
 def reaching(score: Score, robust_value: float) -> Score:
     """Stretch the interval towards a doubly robust estimate, whose distance measures the bias."""
-    allowance = towards(float(np.nan_to_num(robust_value - score.value)))
+    bias = float(np.nan_to_num(score.value - robust_value))
     diagnostics = {**score.diagnostics, "doubly_robust_value": robust_value}
-    return replace(score, allowance=allowance, diagnostics=diagnostics)
+    return replace(score, allowance=towards(-bias), bias=bias, diagnostics=diagnostics)
 
 
 def _record(name: str, *, doubly_robust: bool = False, **weighting: Any) -> Method:

@@ -87,6 +87,14 @@ def roll_out(question: Question, weighted: bool, backoff: bool | None = None) ->
     return Rollout(question, model, backoff)
 
 
+class Slopes(NamedTuple):
+    """What one row adds to the estimate's error."""
+
+    reward: FloatArray  # By cell, for each unit of reward above the cell's mean.
+    move: FloatArray  # By move.
+    cut: FloatArray  # By cell, for a row whose next state is missing.
+
+
 class Errors(NamedTuple):
     """How each part of the log moves the estimate, to first order."""
 
@@ -95,6 +103,7 @@ class Errors(NamedTuple):
     #: By cell: the variance that one more extreme outcome would add. It keeps a cell that was
     #: seen once, or always alike, from passing for certain.
     unseen_variance: FloatArray
+    slopes: Slopes
 
 
 @cached
@@ -119,15 +128,16 @@ def first_order_errors(question: Question, rollout: Rollout) -> Errors:
     if_cut = ratio(*(totals(model.origin, onward * x, model.size) for x in (worth, 1)))
     worth += (model.stands_for - 1) * (worth - if_cut[model.origin])
     first_values = rollout.values[0].v[0]
-    influence, cell_variance = question.sample.sum_over_parts(
-        _summed_errors,
-        model,
+    slopes = Slopes(
         ratio(occupancy, model.weight),
         ratio(worth, model.departures[model.origin]),
         ratio(if_cut, model.departures),
-        (first_values - model.start @ first_values) / question.sample.episodes,
     )
-    return Errors(influence, cell_variance, ratio(swing / 2, model.visits) ** 2)
+    by_start = (first_values - model.start @ first_values) / question.sample.episodes
+    influence, cell_variance = question.sample.sum_over_parts(
+        _summed_errors, model, *slopes, by_start
+    )
+    return Errors(influence, cell_variance, ratio(swing / 2, model.visits) ** 2, slopes)
 
 
 def _summed_errors(

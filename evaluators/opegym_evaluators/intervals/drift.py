@@ -12,7 +12,7 @@ from opegym_core.arrays import BoolArray, FloatArray, totals
 from opegym_evaluators.fits.counted import CountedModel
 from opegym_evaluators.fits.rollout import Rollout, first_order_errors
 from opegym_evaluators.results import Allowance
-from opegym_evaluators.sample import Question, Sample, Tally
+from opegym_evaluators.sample import Question, Sample, Tally, cached
 
 _DRIFT_GAIN, _MOST_PERIODS = 5, 2000
 _REACH_OF_LUCK, _FADE = 3.0, 4.0  # In standard errors; past the reach, a shortfall fades out.
@@ -36,20 +36,33 @@ def _visits_by_period(part: Sample, model: CountedModel, periods: int) -> Tally:
     return Tally.of((model.cells_of(part), part.episode * periods // part.episodes))
 
 
-def drift_allowance(question: Question, rollout: Rollout) -> Allowance:
-    sample, model, errors = question.sample, rollout.model, first_order_errors(question, rollout)
-    cell_variance = errors.cell_variance + errors.unseen_variance
+@cached
+def _exposure(sample: Sample, model: CountedModel, learned: bool) -> FloatArray:
+    if learned:
+        # The best of several actions is flattered more than the better of two.
+        return np.full(model.size, math.sqrt(math.log2(max(model.shape[2], 2))))
+    if not sample.info.ordered:
+        return np.ones(model.size)
     periods = min(sample.episodes, _MOST_PERIODS)
     drift = drifts(sample.sum_over_parts(_visits_by_period, model, periods), model.size, periods)
-    exposure = np.minimum(1, _DRIFT_GAIN * drift) if sample.info.ordered else np.ones(model.size)
-    if question.options.learned:
-        # The best of several actions is flattered more than the better of two.
-        exposure = np.full(model.size, math.sqrt(math.log2(max(model.shape[2], 2))))
+    return np.minimum(1, _DRIFT_GAIN * drift)
+
+
+def drift_allowance(question: Question, rollout: Rollout) -> Allowance:
+    errors = first_order_errors(question, rollout)
+    cell_variance = errors.cell_variance + errors.unseen_variance
+    return room_for_luck(question, rollout.model, cell_variance, shortfalls(question, rollout))
+
+
+def room_for_luck(
+    question: Question, model: CountedModel, cell_variance: FloatArray, shortfall: FloatArray
+) -> Allowance:
+    """Return the allowance for a value, or a difference, from each cell's part in it."""
+    exposure = _exposure(question.sample, model, question.options.learned)
     errors_by_cell = np.sqrt(cell_variance)
     allowance = float(exposure @ errors_by_cell)
     # A timid learner drops a cell on worse luck than one standard error. So the interval also
     # reaches the value that holds if every shortfall within the reach of luck was luck.
-    shortfall = _shortfalls(rollout)
     excess = np.maximum(np.abs(shortfall) - _REACH_OF_LUCK * errors_by_cell, 0)
     luck = np.minimum(exposure, 1) * np.maximum(np.abs(shortfall) - _FADE * excess, 0)
 
@@ -61,7 +74,8 @@ def drift_allowance(question: Question, rollout: Rollout) -> Allowance:
     return Allowance(room(shortfall < 0), room(shortfall > 0))
 
 
-def _shortfalls(rollout: Rollout) -> FloatArray:
+@cached
+def shortfalls(_: Question, rollout: Rollout) -> FloatArray:
     """Return what each cell costs the target, against the logger's favourite action in its state."""
     shortfall = np.zeros(rollout.model.size)
     for step, (q, _) in enumerate(rollout.values[:-1]):

@@ -12,5 +12,12 @@ from opegym_evaluators.results.check import (
 from opegym_evaluators.results.estimate import Estimate, Verdict
 from opegym_evaluators.results.formatting import plain, short
 from opegym_evaluators.results.interval import Allowance, Interval, around, intersection, towards
-from opegym_evaluators.results.score import Assessment, Result, Score, WeightSummary
+from opegym_evaluators.results.score import (
+    ESTIMATOR,
+    Assessment,
+    Pairing,
+    Result,
+    Score,
+    WeightSummary,
+)
 from opegym_evaluators.results.warnings import Notice

@@ -10,6 +10,9 @@ from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval
 from opegym_evaluators.results.warnings import Notice
 
+#: The source of the allowance that an estimator makes itself. The other sources are checks.
+ESTIMATOR = "estimator"
+
 
 class WeightSummary(NamedTuple):
     """Of the episodes' importance weights. `mean_influence` has the influence terms of `mean`."""
@@ -42,6 +45,17 @@ class Score:
     notes: tuple[Notice, ...] = ()
     assumes: tuple[str, ...] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    #: Set if the estimator's allowance is for one measured bias. Two of those cancel in a difference.
+    bias: float | None = None
+    #: The parts of `allowance` by their source. The runner fills it in.
+    allowances: Mapping[str, Allowance] = field(default_factory=dict)
+
+
+class Pairing(NamedTuple):
+    """What a difference needs besides its influence terms. `allowances` are by their source."""
+
+    extra_variance: float
+    allowances: Mapping[str, Allowance]
 
 
 class Assessment(NamedTuple):

@@ -1,0 +1,168 @@
+"""The interval for one value less another, in which what the two share cancels."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_evaluators.checks.tails import check_tail
+from opegym_evaluators.decisions.auto import Runner
+from opegym_evaluators.estimators.logger import LOGGERS_MEAN
+from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.intervals.disagreement import alike_on_the_log, disagreement, widest_gaps
+from opegym_evaluators.intervals.student import student_interval
+from opegym_evaluators.results import (
+    ESTIMATOR,
+    Allowance,
+    Interval,
+    Pairing,
+    Result,
+    Score,
+    intersection,
+    towards,
+)
+from opegym_evaluators.results.interval import NO_ALLOWANCE
+from opegym_evaluators.sample import Question
+
+_ROUNDING = 1e-9
+_SINGLE_PRECISION = 1e-6  # A network's results can vary this much with its batch.
+_TAIL = "few-rewards"
+_ALIKE = "The two policies act alike on every logged step, and are taken to be one policy."
+
+
+@dataclass(frozen=True)
+class Side:
+    """One policy of a comparison, whose pairs each have intervals at `pair_level`."""
+
+    question: Question
+    result: Result
+    pair_level: float
+    run: Runner
+
+    @property
+    def method(self) -> Method:
+        name = self.result.estimate.method
+        return LOGGERS_MEAN if name == LOGGERS_MEAN.name else METHODS[name]
+
+    @property
+    def strict_level(self) -> float:
+        """Two intervals at this level hold together at the pair's."""
+        return (1 + self.pair_level) / 2
+
+    @cached_property
+    def strict_interval(self) -> Interval:
+        options = replace(self.question.options, level=self.strict_level)
+        return self.run(self.question.with_options(options), self.method).estimate.interval
+
+    @property
+    def can_pair(self) -> bool:
+        """Bounds that take in every possible return say that the influence terms mean nothing."""
+        score, interval = self.result.score, self.result.estimate.interval
+        vacuous = bool(score.bounds) and interval.width >= self.question.returns.possible.width
+        return score.influence is not None and not math.isnan(score.value) and not vacuous
+
+    @cached_property
+    def beyond_influence(self) -> Allowance:
+        """How far the score's bounds reach past what its influence terms and allowance explain."""
+        score, estimate = self.result.score, self.result.estimate
+        if not score.bounds:
+            return NO_ALLOWANCE
+        if not any(_overhang(estimate.interval, student_interval(score, estimate.level))):
+            return NO_ALLOWANCE
+        return _overhang(self.strict_interval, student_interval(score, self.strict_level))
+
+
+class Difference(NamedTuple):
+    value: float
+    interval: Interval
+    assumes: tuple[str, ...] = ()
+
+
+def difference(a: Side, b: Side) -> Difference:
+    """Return the value of `a` less that of `b`."""
+    value = a.result.estimate.value - b.result.estimate.value
+    nothing = Difference(value if math.isnan(value) else 0.0, Interval(0.0, 0.0))
+    if a is b:
+        return nothing
+    both_targets = a.method.off_policy and b.method.off_policy
+    chances = disagreement(a.question, b.question) if both_targets else None
+    if chances is not None and not chances.any():
+        return nothing
+    if both_targets and chances is None and _seem_the_same(a, b):
+        return nothing._replace(assumes=(_ALIKE,))
+
+    if a.can_pair and b.can_pair:
+        interval = student_interval(_paired_score(a, b), a.pair_level)
+    else:
+        ours, theirs = a.strict_interval, b.strict_interval
+        interval = Interval(ours.low - theirs.high, ours.high - theirs.low)
+    found = Difference(value, interval)
+    if both_targets:
+        found = _within_widest_gap(a.question, b.question, found)
+    low, high = found.interval
+    return found._replace(
+        interval=Interval(float(np.fmin(low, value)), float(np.fmax(high, value)))
+    )
+
+
+def _seem_the_same(a: Side, b: Side) -> bool:
+    """A model can tell apart targets that differ only off the log, so its results must agree too."""
+    ours, theirs = ((e.value, *e.interval) for e in (a.result.estimate, b.result.estimate))
+    same_results = np.allclose(ours, theirs, rtol=_SINGLE_PRECISION, atol=0, equal_nan=True)
+    return same_results and alike_on_the_log(a.question, b.question)
+
+
+def _within_widest_gap(a: Question, b: Question, found: Difference) -> Difference:
+    gaps = widest_gaps(a, b)
+    if gaps is None:
+        return found
+    cut = intersection([found.interval, Interval(-gaps[0], gaps[0])])
+    if cut == found.interval or cut.width <= 0:
+        return found
+    said = f"The policies so seldom act differently that their values are within {gaps[0]:.3g}."
+    return Difference(found.value, cut, (said, *a.returns.assumes))
+
+
+def _paired_score(a: Side, b: Side) -> Score:
+    """Noise cancels term by term. Allowances add up, unless their source is known to be shared."""
+    ours, theirs = a.result.score, b.result.score
+    assert ours.influence is not None and theirs.influence is not None
+    units = a.question.sample.units
+    pairing = _pairing(a, b)
+    score = Score(
+        ours.value - theirs.value,
+        units.difference(ours.influence, theirs.influence),
+        pairing.extra_variance,
+    )
+    allowances = dict(pairing.allowances)
+    if ours.bias is not None and theirs.bias is not None:
+        allowances[ESTIMATOR] = towards(theirs.bias - ours.bias)
+    by_episode = len(ours.influence) == len(theirs.influence) == units.term_count
+    if by_episode and any(allowances.get(_TAIL, NO_ALLOWANCE)):
+        allowances[_TAIL] = check_tail(a.question, score).allowance
+    rounding = _ROUNDING * max(abs(ours.value), abs(theirs.value))
+    unshared = a.beyond_influence.less(b.beyond_influence).plus(Allowance(rounding, rounding))
+    return replace(score, allowance=reduce(Allowance.plus, allowances.values(), unshared))
+
+
+def _pairing(a: Side, b: Side) -> Pairing:
+    """Start from errors that have nothing in common, and let the method say what they share."""
+    ours, theirs = a.result.score, b.result.score
+    allowances = {
+        source: ours.allowances.get(source, NO_ALLOWANCE).less(
+            theirs.allowances.get(source, NO_ALLOWANCE)
+        )
+        for source in {**ours.allowances, **theirs.allowances}
+    }
+    apart = Pairing(ours.extra_variance + theirs.extra_variance, allowances)
+    pair = a.method.for_question(a.question).pair
+    if pair is None or pair is not b.method.for_question(b.question).pair:
+        return apart
+    return pair(a.question, b.question, apart)
+
+
+def _overhang(outer: Interval, inner: Interval) -> Allowance:
+    return Allowance(max(inner.low - outer.low, 0), max(outer.high - inner.high, 0))
