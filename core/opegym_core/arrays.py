@@ -44,6 +44,12 @@ def distributions(what: str, values: object) -> FloatArray:
     return array
 
 
+def outside(values: Array, low: float, high: float) -> BoolArray:
+    """Return which values leave a range by more than rounding to single precision can explain."""
+    slack = float(np.finfo(np.float32).eps)
+    return np.asarray((values < low - slack * abs(low)) | (values > high + slack * abs(high)))
+
+
 def ratio(top: Array, bottom: Array | float) -> FloatArray:
     """Return top / bottom, and 0 where bottom is 0."""
     result = np.zeros(np.broadcast_shapes(np.shape(top), np.shape(bottom)))

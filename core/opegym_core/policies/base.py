@@ -32,6 +32,13 @@ class Situations(NamedTuple):
     logged: tuple[Log, IntArray] | None = None
 
 
+class Doubt(NamedTuple):
+    """A reason to think that a policy will not act as its owner means it to, with a warning's code."""
+
+    code: str
+    message: str
+
+
 class BasePolicy(ABC):
     """A policy gives the probability of an action, and draws one.
 
@@ -41,6 +48,8 @@ class BasePolicy(ABC):
 
     #: Said in results where the same object could stand for more than one policy.
     description: str = ""
+    #: Each makes a result doubtful.
+    doubts: tuple[Doubt, ...] = ()
 
     @abstractmethod
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:
@@ -144,6 +153,10 @@ class Policy(BasePolicy):
             Rows that sum to 1, with the actions in sorted order.
         """
 
+    def _preferences(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        """Return the rows to mask. A one-hot row has no second choice if its action is forbidden."""
+        return self.probabilities(observation, step, memory)
+
     def probability_rows(self, situations: Situations) -> FloatArray:
         """Return every action's probability in each situation, after any mask."""
         observation, step, memory, actions, allowed, _ = situations
@@ -190,7 +203,7 @@ def checked_probabilities(
     mask: Array | None = None,
 ) -> FloatArray:
     """Return a policy's probabilities, once they are shown to be such."""
-    result = policy.probabilities(observation, step, memory)
+    result = policy._preferences(observation, step, memory)
     if not policy._checked_when_made:
         result = distributions("The policy's probabilities", result)
     if result.shape != (len(step), actions):
@@ -201,5 +214,10 @@ def checked_probabilities(
     if policy.obeys_masks and mask is not None:
         result = ratio(result * mask, (result * mask).sum(axis=1, keepdims=True))
     if policy.takes_likeliest:
-        result = (np.arange(actions) == result.argmax(axis=1)[:, None]).astype(np.float64)
+        result = on_likeliest(result)
     return result
+
+
+def on_likeliest(rows: FloatArray) -> FloatArray:
+    """Return rows with all their probability on their likeliest action."""
+    return np.asarray(np.arange(rows.shape[1]) == rows.argmax(axis=1)[:, None], dtype=np.float64)

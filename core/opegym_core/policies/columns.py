@@ -95,7 +95,10 @@ def from_columns(given: object, log: Log) -> BasePolicy | None:
     policy = ColumnPolicy(
         given if isinstance(given, str | Mapping) else dict(zip(actions.labels, names, strict=True))
     )
-    return _as_table(policy.on_rows(log, np.arange(log.steps)), log) or policy
+    chosen: Policy = _as_table(policy.on_rows(log, np.arange(log.steps)), log) or policy
+    if isinstance(given, str) and given in ("uniform", *map(str, actions.labels)):
+        chosen.description = f"The target {given!r} is read as the log's column of that name."
+    return chosen
 
 
 def _as_table(chances: FloatArray, log: Log) -> TablePolicy | None:

@@ -1,28 +1,36 @@
 """The forms in which users give a policy, and the `Policy` that each stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, distributions, numbers
+from opegym_core.arrays import SUM_TOLERANCE, Array, IntArray, distributions, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Space
-from opegym_core.errors import OpegymError, unknown
+from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
 from opegym_core.policies.classifier import ClassifierPolicy
+from opegym_core.policies.continuous import continuous_form
 from opegym_core.policies.tables import (
     ConstantPolicy,
     FunctionPolicy,
     StatePolicy,
     TablePolicy,
     by_label,
+    place_of,
+)
+
+_FORMS = (
+    "A policy may be an action to always take, a probability for each action, an action for each "
+    "observation, a table of probabilities by observation and action, a dict, a function, a Policy, "
+    "a classifier, a Stable-Baselines3 model or a name."
 )
 
 
 def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
-    """Return the policy for a table, a dict by label, a function, "uniform" or a `Policy`."""
+    """Return the policy for an action, an array, a dict, a function, "uniform" or a `Policy`."""
     if isinstance(given, StatePolicy):
         raise OpegymError(
             "This policy acts on the hidden state, which a log does not show, so it cannot be "
@@ -36,14 +44,18 @@ def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
             raise unknown("policy", given, ["uniform", *labels])
         return ConstantPolicy(by_label({labels[given]: 1}, actions))
     if isinstance(actions, Box):
-        return _continuous(given, observations, actions)
+        return continuous_form(given, observations, actions)
     if isinstance(given, ContinuousPolicy):
         raise OpegymError(f"The policy takes continuous actions, but the actions are {actions}.")
+    if isinstance(given, TablePolicy) and given.observation_space.width != observations.width:
+        raise OpegymError(
+            f"The policy's observations are {given.observation_space}, but here they are "
+            f"{observations}. Has a wrapper changed them?"
+        )
     if isinstance(given, BasePolicy):
         return given
-    count = spaces.size(actions)
     if isinstance(given, str):
-        return ConstantPolicy(np.full(count, 1 / count))
+        return _uniform(actions)
     if hasattr(given, "fit") and hasattr(given, "predict"):
         return ClassifierPolicy(given, observations, actions)
     if isinstance(given, Mapping):
@@ -51,23 +63,97 @@ def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
     if callable(given):
         return FunctionPolicy(given, observations, actions)
     if not hasattr(given, "__len__"):
-        raise OpegymError(
-            "A policy must be a table, a dict, a function, a Policy, a Stable-Baselines3 model "
-            f"or a name; found {given!r}."
+        return _always(given, actions)
+    try:
+        return _array(given, observations, actions)
+    except NotApplicableError:
+        raise
+    except OpegymError as error:
+        raise OpegymError(f"{error} {_FORMS}") from error
+
+
+def _described(policy: Policy, description: str) -> Policy:
+    policy.description = description
+    return policy
+
+
+def _uniform(actions: Space) -> Policy:
+    count = spaces.size(actions)
+    policy = ConstantPolicy(np.full(count, 1 / count))
+    if place_of("uniform", actions) is None:
+        return policy
+    return _described(
+        policy,
+        "The target 'uniform' is read as equal probabilities. For the action of that name, give "
+        "{'uniform': 1}.",
+    )
+
+
+def _always(action: object, actions: Space) -> Policy:
+    if place_of(action, actions) is None:
+        raise OpegymError(f"{_FORMS} Found {action!r}, and the actions are {actions}.")
+    return ConstantPolicy(by_label({action: 1}, actions))
+
+
+def _array(given: Any, observations: Space, actions: Space) -> Policy:
+    """Read numbers as probabilities if they can be, and otherwise as one action an observation."""
+    table, count = numbers("The policy's table", given), spaces.size(actions)
+    chosen = _actions_by_observation(table, observations, actions)
+    if table.shape == (count,) and (chosen is None or _is_distribution(table)):
+        policy = ConstantPolicy(distributions("The policy's probabilities", table))
+        if chosen is None or count == 1:
+            return policy
+        return _described(
+            policy,
+            "The target is read as a probability for each action, whatever is observed. For one "
+            "action for each observation, give a dict or a table of probabilities.",
         )
-    table = numbers("The policy's table", given)
-    if table.shape == (count,):
-        return ConstantPolicy(distributions("The policy's probabilities", table))
-    return TablePolicy(table, observations, count)
+    if chosen is None:
+        return TablePolicy(table, observations, count)
+    certain = chosen[..., None] == np.arange(count)
+    return _described(
+        TablePolicy(certain, observations, count),
+        "The target is read as one action for each observation.",
+    )
+
+
+def _actions_by_observation(table: Array, observations: Space, actions: Space) -> IntArray | None:
+    """Return the actions' places, if the table has an action for each observation."""
+    if table.shape != observations.counts or not isinstance(actions, spaces.Finite):
+        return None
+    try:
+        return actions.encode(table).reshape(table.shape)
+    except OpegymError:
+        return None
+
+
+def _is_distribution(values: Array) -> bool:
+    return bool(len(values) and values.min() >= 0 and abs(values.sum() - 1) <= SUM_TOLERANCE)
 
 
 def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Policy:
     """Read {observation: {action: p}} or {observation: action}, or {action: p} where that is clear."""
-    chances = all(isinstance(value, Real) for value in table.values())
+    if not all(isinstance(value, Real) for value in table.values()):
+        return _by_observation(table, observations, actions)
     text_actions = isinstance(actions, spaces.Finite) and isinstance(actions.labels[0], str)
-    if chances and (text_actions or observations == spaces.CONSTANT or observations.counts is None):
+    if text_actions or observations == spaces.CONSTANT or observations.counts is None:
         return ConstantPolicy(by_label(table, actions))
+    keys_are_actions = _are_actions(table, actions)
+    if not keys_are_actions or not _is_distribution(np.array(list(table.values()))):
+        return _by_observation(table, observations, actions)
+    if not _are_actions(table.values(), actions):
+        return ConstantPolicy(by_label(table, actions))
+    return _described(
+        _by_observation(table, observations, actions),
+        "The target is read as {observation: action}. For probabilities of actions, give a list.",
+    )
 
+
+def _are_actions(values: Iterable[object], actions: Space) -> bool:
+    return all(place_of(value, actions) is not None for value in values)
+
+
+def _by_observation(table: Mapping[Any, Any], observations: Space, actions: Space) -> Policy:
     def row(observation: Any) -> Any:
         parts = observation.values() if isinstance(observation, dict) else observation
         key = tuple(parts) if isinstance(observations, spaces.Product) else observation
@@ -86,48 +172,3 @@ def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Pol
 
     spaces.table_shape(observations)
     return FunctionPolicy(row, observations, actions)
-
-
-def _continuous(given: object, observations: Space, actions: Box) -> ContinuousPolicy:
-    if isinstance(given, ContinuousPolicy):
-        return given
-    if isinstance(given, str):
-        return _UniformOnBox(actions)
-    if callable(given):
-        return _ActionFunction(given, observations, actions)
-    raise OpegymError(
-        f"The actions are continuous ({actions}), so the policy must be a Stable-Baselines3 "
-        f"model, a function that returns the action, or 'uniform'; found {type(given).__name__}."
-    )
-
-
-class _ActionFunction(ContinuousPolicy):
-    deterministic = True
-
-    def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Box) -> None:
-        self._function, self._observations, self._actions = function, observations, actions
-
-    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
-        chosen = [self._function(value) for value in self._observations.unstack(observation)]
-        return np.asarray(
-            self._actions.decode(self._actions.encode(numbers("The policy's actions", chosen)))
-        )
-
-
-class _UniformOnBox(ContinuousPolicy):
-    def __init__(self, actions: Box) -> None:
-        if (
-            actions.low is None
-            or actions.high is None
-            or np.isinf(actions.low + actions.high).any()
-        ):
-            raise OpegymError("A uniform policy needs actions with finite bounds.")
-        self._actions = actions
-        self._low, self._high = np.array(actions.low), np.array(actions.high)
-
-    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
-        shape = (len(memory), self._actions.width)
-        return np.asarray(self._actions.decode(rng.uniform(self._low, self._high, shape)))
-
-    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
-        return np.full(len(action), 1 / np.prod(self._high - self._low))

@@ -63,7 +63,7 @@ class ConstantPolicy(Policy):
 
 
 class FunctionPolicy(Policy):
-    """A function from one observation to probabilities: a sequence, or a dict by action."""
+    """A function from one observation to an action, or to probabilities: a sequence or a dict."""
 
     uses_step = False
 
@@ -77,14 +77,20 @@ class FunctionPolicy(Policy):
                 spaces.to_index(space, space.encode(observation)), return_inverse=True
             )
             observation = spaces.values_at(space, index)
-        rows = [self._function(value) for value in self._observations.unstack(observation)]
-        rows = [by_label(row, self._actions) if isinstance(row, Mapping) else row for row in rows]
-        if np.ndim(rows[0]) == 0:
-            raise OpegymError(
-                f"A policy function must return a probability for each action; found {rows[0]!r}. "
-                "To take one action for certain, return {action: 1}."
-            )
+        rows = [self._row(self._function(value)) for value in space.unstack(observation)]
         return distributions("The policy function's result", rows)[places]
+
+    def _row(self, result: Any) -> Any:
+        if isinstance(result, Mapping):
+            return by_label(result, self._actions)
+        if np.ndim(result):
+            return result
+        if (place := place_of(result, self._actions)) is None:
+            raise OpegymError(
+                "A policy function must return an action, a probability for each action, or "
+                f"{{action: probability}}; found {result!r}. The actions are {self._actions}."
+            )
+        return np.arange(spaces.size(self._actions)) == place
 
 
 class StatePolicy:
@@ -125,6 +131,14 @@ class StatePolicy:
                 f"{actions} actions; found shape {self._table.shape}."
             )
         return np.broadcast_to(self._table, (states, observations, actions))
+
+
+def place_of(action: object, actions: Space) -> int | None:
+    """Return a single action's place among the labels, or None if it is not one of them."""
+    if not isinstance(actions, spaces.Finite) or np.ndim(action):
+        return None
+    label = np.asarray(action).item()
+    return actions.labels.index(label) if label in actions.labels else None
 
 
 def by_label(probabilities: Mapping[Any, Any], actions: Space) -> FloatArray:

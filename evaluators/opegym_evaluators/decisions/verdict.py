@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from opegym_evaluators.checks.episodes import check_episode_count
+from opegym_evaluators.checks.target import check_target
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.intervals.reported import Reported
 from opegym_evaluators.results import (
@@ -55,6 +56,8 @@ def conclude(
     if question.options.learned and not method.allows_learned_target:
         message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
         every.append(tested("learned-target", None, fails=True, message=message))
+    if method.off_policy:
+        every += check_target(question)
     if method.off_policy and not method.gives_bounds:
         every += _omitted({finding.name for finding in every})
     findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)

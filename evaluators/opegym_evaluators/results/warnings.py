@@ -38,7 +38,8 @@ CHECKS = {
     "methods-disagree": "The intervals of the valid methods overlap.",
 }
 _NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target", "untested")
-CODES = (*CHECKS, *_NEVER_PASSED, "bound-only", "unused-option")
+_OF_THE_TARGET = ("missing-masks", "missing-normalization")
+CODES = (*CHECKS, *_NEVER_PASSED, *_OF_THE_TARGET, "bound-only", "unused-option")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray
+from opegym_core.arrays import Array, FloatArray, outside
 from opegym_core.errors import OpegymError
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
@@ -28,15 +28,17 @@ class ReturnRange:
         self._sample, self._gamma = sample, options.gamma
         declared = options.reward_range or sample.info.reward_range
         least, most = observed = sample.census.rewards
-        if declared is not None and (least < declared[0] or most > declared[1]):
+        low, high = declared or observed
+        if (beyond := outside(np.array(observed), low, high)).any():
             raise OpegymError(
-                f"The log has a reward of {least if least < declared[0] else most:g}, outside the "
-                f"declared reward_range ({declared[0]:g}, {declared[1]:g})."
+                f"The log has a reward of {least if beyond[0] else most:.9g}, outside the "
+                f"declared reward_range ({low:g}, {high:g})."
             )
-        self.is_declared, self.rewards = declared is not None, Interval(*(declared or observed))
+        self.is_declared = declared is not None
+        self.rewards = Interval(min(low, least), max(high, most))  # Wider only by rounding.
         self.steps = sample.horizon or sample.census.longest
-        low, high = self.remaining(np.zeros(1, dtype=np.int64))
-        self.possible = Interval(float(low[0]), float(high[0]))
+        worst, best = self.remaining(np.zeros(1, dtype=np.int64))
+        self.possible = Interval(float(worst[0]), float(best[0]))
 
     @property
     def floor(self) -> Limit:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import Array, BoolArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Label, Space
@@ -221,8 +221,8 @@ def _assemble(
     reward = values.floats(table, name["reward"])
     table.refuse(name["reward"], ~np.isfinite(reward), "Every step needs a finite reward.")
     if info.reward_range is not None:
-        outside = (reward < info.reward_range[0]) | (reward > info.reward_range[1])
-        table.refuse(name["reward"], outside, f"The declared range is {info.reward_range}.")
+        beyond = outside(reward, *info.reward_range)
+        table.refuse(name["reward"], beyond, f"The declared range is {info.reward_range}.")
     ends: dict[str, BoolArray] = {
         r: values.flags(table, name[r]) for r in ("terminated", "truncated", "done") if r in name
     }
