@@ -75,7 +75,7 @@ def room_for_luck(
 
 
 @cached
-def shortfalls(_: Question, rollout: Rollout) -> FloatArray:
+def shortfalls(question: Question, rollout: Rollout) -> FloatArray:
     """Return what each cell costs the target, against the logger's favourite action in its state."""
     shortfall = np.zeros(rollout.model.size)
     for step, (q, _) in enumerate(rollout.values[:-1]):

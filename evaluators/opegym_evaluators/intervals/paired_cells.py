@@ -93,7 +93,7 @@ class CellPair:
 
 
 @cached
-def _course(_: Question, rollout: Rollout) -> Course:
+def _course(question: Question, rollout: Rollout) -> Course:
     steps, model = range(len(rollout.stages)), rollout.model
     first_cells = np.array([rollout.counts(step).cells.start for step in steps])
     within_a_step = np.arange(model.states * model.actions).reshape(model.shape[1:])
