@@ -16,6 +16,7 @@ from opegym.api import (
     true_value,
 )
 from opegym.bandits import run_oful
+from opegym.checkpoints import load_checkpoints, plot_checkpoints
 from opegym.minari_io import from_minari, to_minari
 from opegym.studies import study
 from opegym_agents.collecting import collect
@@ -58,6 +59,8 @@ __all__ = [
     "fit_latent",
     "from_minari",
     "from_sb3",
+    "load_checkpoints",
+    "plot_checkpoints",
     "read_log",
     "report",
     "return_distribution",

@@ -137,9 +137,14 @@ def dots(summary: pd.DataFrame, name: str, measures: Sequence[str], series: str)
     return figure
 
 
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+def picture_format(path: str | os.PathLike[str]) -> str:
     kind = Path(path).suffix.lower().lstrip(".")
     if kind not in ("png", "svg", "pdf"):
         raise OpegymError(f"A picture's name must end in .png, .svg or .pdf; found {path}.")
+    return kind
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    kind = picture_format(path)
     with atomic_write(path) as file:
         figure.savefig(file, format=kind, dpi=130)

@@ -116,3 +116,9 @@ def test_demo_needs_no_pytorch_and_saves_its_picture(tmp_path):
     )
     assert (truth, naive, ours) == pytest.approx((-55.42, -2.33, -55.42), abs=4)
     assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("command", ["evaluate", "compare"])
+def test_the_device_is_passed_on_as_an_option(cli, saved, command):
+    found = cli(command, saved, "--policy", "uniform", "--method", "pdis", "--device", "cpu")
+    assert "'pdis' does not read the option device" in " ".join(found.out.split())

@@ -15,6 +15,7 @@ NAMES = [*opegym.__all__, "RecordCallback"]
 EXTRAS = {
     "RecordCallback": "stable_baselines3",
     "from_sb3": "stable_baselines3",
+    "load_checkpoints": "stable_baselines3",
     "from_minari": "minari",
     "to_minari": "minari",
 }

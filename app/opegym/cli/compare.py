@@ -1,14 +1,18 @@
 """`opegym compare`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from opegym import api
+from opegym.checkpoints import load_checkpoints, plot_checkpoints
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
+from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
+from opegym_evaluators.results.estimate import Estimate
 
 
 @flags.with_flags(reading=flags.READING, estimating=flags.ESTIMATING)
@@ -17,33 +21,88 @@ def compare(
     estimating: dict[str, Any],
     path: flags.LogPath,
     policy: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(metavar="[NAME=]POLICY", help=f"Repeat for each policy. {flags.POLICY_HELP}"),
-    ],
+    ] = None,
+    checkpoints: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]FOLDER",
+            help="A folder of Stable-Baselines3 CheckpointCallback files. Repeat for each run. "
+            "Loading them unpickles them, so they must come from someone you trust.",
+        ),
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="Which checkpoints to take, if a folder holds several runs."
+        ),
+    ] = None,
+    plot: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Plot the checkpoints' values against training step, as .png, .svg or .pdf.",
+        ),
+    ] = None,
     as_json: flags.Json = False,
     report: flags.ReportPath = None,
     deterministic: flags.Deterministic = False,
     normalize: flags.Normalize = None,
 ) -> None:
     """Rank policies and the logger, and say which is safe to deploy."""
+    if not policy and not checkpoints:
+        raise OpegymError("Give the policies to compare, with --policy or --checkpoints.")
+    if not checkpoints and (plot is not None or prefix is not None):
+        raise OpegymError("--plot and --prefix apply to --checkpoints FOLDER.")
+    if plot is not None:
+        from opegym import plots
+
+        plots.picture_format(plot)  # Refuse a bad name before the long work.
     log, policies = inputs.open_or_scan(path, reading, estimating), {}
-    for text in policy:
-        name, _, given = (
-            ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
-        )
-        if (name or given) in policies:
+    for name, target in (
+        *_from_folders(checkpoints or [], prefix, deterministic, normalize),
+        *_one_by_one(policy or [], log.info, deterministic, normalize),
+    ):
+        if name in policies:
             raise OpegymError(
-                f"Two policies are named {name or given!r}. Name each as NAME=POLICY."
+                f"Two policies are named {name!r}. Name each as NAME=POLICY or NAME=FOLDER."
             )
-        model_flags = (
-            (deterministic, normalize) if given.lower().endswith(".zip") else (False, None)
-        )
-        policies[name or given] = inputs.open_policy(given, log.info, *model_flags)
+        policies[name] = target
     found = api.report(log, policies=policies, **inputs.evaluation_options(estimating))
     if report is not None:
         found.save(report)
+    if plot is not None:
+        assert not isinstance(found.result, Estimate)
+        plot_checkpoints(found.result, plot)
     if as_json:
         say_json(found.result.to_dict() | {"log_notes": log.info.notes})
     else:
         say(found.result)
         say_notes(log.info.notes)
+
+
+def _from_folders(
+    texts: list[str], prefix: str | None, deterministic: bool, normalize: str | None
+) -> Iterator[tuple[str, object]]:
+    for name, folder in map(_name_and_rest, texts):
+        yield from load_checkpoints(
+            folder, deterministic=deterministic, prefix=prefix, normalize=normalize, name=name
+        ).items()
+
+
+def _one_by_one(
+    texts: list[str], info: LogInfo, deterministic: bool, normalize: str | None
+) -> Iterator[tuple[str, object]]:
+    for name, given in map(_name_and_rest, texts):
+        is_model = given.lower().endswith(".zip")
+        model_flags = (deterministic, normalize) if is_model else (False, None)
+        yield name or given, inputs.open_policy(given, info, *model_flags)
+
+
+def _name_and_rest(text: str) -> tuple[str, str]:
+    """Split NAME=REST. A path may hold an equals sign of its own."""
+    if "=" not in text or Path(text).exists():
+        return "", text
+    name, _, rest = text.partition("=")
+    return name, rest

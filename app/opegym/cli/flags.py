@@ -69,7 +69,7 @@ ESTIMATING: Flags = {
     "method": (
         str,
         "auto (the default) picks a valid one of is, pdis, wis, wpdis, model, fqe, dr, wdr, proximal, "
-        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive and certified.",
+        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive, certified and simulator.",
     ),
     "gamma": (float, "The discount. Default 1."),
     "level": (float, "The interval's level. Default 0.95."),
@@ -85,6 +85,7 @@ ESTIMATING: Flags = {
     "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
+    "device": (str, "For 'simulator': where PyTorch runs, such as cuda. Default cpu."),
     "in_memory": (bool, "Load a large folder of shards whole, for methods that need that."),
     "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
     "workers": (int, "For a folder of shards: how many local threads to use."),
