@@ -9,7 +9,9 @@ from opegym_core.data import spaces
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy, Policy, Situations
+from opegym_core.policies.frames import newest_frame
 from opegym_core.policies.tables import ConstantPolicy, StatePolicy, TablePolicy
+from opegym_envs.describe import core_space
 from opegym_envs.tabular import TabularEnv
 
 
@@ -27,6 +29,7 @@ class Actor:
                     "without wrappers that change it."
                 )
             model, self._simulator = simulator.model, simulator
+            self._stacked = core_space(simulator.observation_space) != self._observations
             self._table = policy.table(model.states, model.observations, model.actions).copy()
         elif isinstance(policy, ConstantPolicy):
             self._table = policy.row
@@ -73,7 +76,8 @@ class Actor:
     def _table_rows(self, observation: Any, step: IntArray, state: Any) -> IntArray:
         policy = self.policy
         if isinstance(policy, StatePolicy):
-            reading = self._simulator.reading_of(observation)
+            present = newest_frame(observation) if self._stacked else observation
+            reading = self._simulator.reading_of(present)
             return np.asarray(state * self._simulator.model.observations + reading)
         if not isinstance(policy, TablePolicy):
             return np.zeros_like(step)

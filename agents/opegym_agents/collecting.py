@@ -16,12 +16,18 @@ from opegym_agents.resolve import resolve_in
 from opegym_agents.stepping import collect_learning, collect_stepwise, collect_vectorised
 from opegym_core.arrays import generator
 from opegym_core.data import spaces
-from opegym_core.data.log import Log, LogInfo, concatenate
+from opegym_core.data.log import Log, LogInfo, concatenate, with_note
 from opegym_core.errors import OpegymError, flag, whole_number
 from opegym_core.policies.learner import Learner
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs import describe
+from opegym_envs.masks import has_mask_method, warn_of_no_masks
+from opegym_envs.stacking import beneath_stack
 from opegym_envs.tabular import TabularEnv
+
+_BY_STEP = (
+    "The list of tables was read as one table for each step, not as policies that take turns."
+)
 
 
 def collect(
@@ -85,7 +91,8 @@ def collect(
             raise OpegymError("These policies come from an environment of another size or horizon.")
         return _with_turns(_acting(env, InTurn(agent), episodes, info, rng, oracle), len(agent))
     if not _is_list_of_policies(agent, info):
-        return _acting(env, agent, episodes, info, rng, oracle)
+        log = _acting(env, agent, episodes, info, rng, oracle)
+        return with_note(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
     turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
     logs = [
         _acting(env, each, len(turn), info, rng, oracle)
@@ -102,9 +109,21 @@ def _is_list_of_policies(agent: object, info: LogInfo) -> TypeGuard[Sequence[obj
         return False
     if not all(isinstance(item, list | tuple | np.ndarray | numbers.Number) for item in agent):
         return True
-    axes = len(info.observation_space.counts or ()) + 1
-    depths = {np.array(item, dtype=object).ndim for item in agent}
-    return max(depths) > axes or (depths == {axes} and info.horizon not in (None, len(agent)))
+    if _is_list_of_tables(agent, info):
+        return info.horizon not in (None, len(agent))
+    return max(_depths(agent)) > _table_axes(info)
+
+
+def _is_list_of_tables(agent: object, info: LogInfo) -> bool:
+    return isinstance(agent, list | tuple) and _depths(agent) == {_table_axes(info)}
+
+
+def _depths(items: Sequence[object]) -> set[int]:
+    return {np.array(item, dtype=object).ndim for item in items}
+
+
+def _table_axes(info: LogInfo) -> int:
+    return len(info.observation_space.counts or ()) + 1
 
 
 def _with_turns(log: Log, policies: int) -> Log:
@@ -112,9 +131,14 @@ def _with_turns(log: Log, policies: int) -> Log:
 
 
 def _keeps_state(env: describe.AnyEnv, oracle: bool) -> bool:
-    inner = describe.innermost(env)
-    hidden = isinstance(inner, TabularEnv) and inner.model.emissions is not None
-    return oracle and hidden and not describe.changing_wrappers(env)
+    inner = _with_visible_state(env)
+    return oracle and isinstance(inner, TabularEnv) and inner.model.emissions is not None
+
+
+def _with_visible_state(env: describe.AnyEnv) -> object:
+    """Return the innermost environment, if the agent's observations are its own or a stack of them."""
+    unstacked, _ = beneath_stack(env)
+    return None if describe.changing_wrappers(unstacked) else describe.innermost(env)
 
 
 def _learning(
@@ -147,14 +171,14 @@ def _acting(
     oracle: bool,
 ) -> Log:
     policy, keep_state = resolve_in(env, agent), _keeps_state(env, oracle)
-    actor = Actor(
-        policy, info, None if describe.changing_wrappers(env) else describe.innermost(env)
-    )
-    if (simulator := describe.batch_simulator(env)) is not None:
+    obeys_masks = getattr(policy, "obeys_masks", False)
+    actor = Actor(policy, info, _with_visible_state(env))
+    simulator = None if obeys_masks and has_mask_method(env) else describe.batch_simulator(env)
+    if simulator is not None:
         log = collect_batched(simulator, actor, episodes, info, rng, keep_state)
     elif not isinstance(env, VectorEnv):
         log = collect_stepwise(env, actor, episodes, info, rng, keep_state)
-    elif keep_state or isinstance(policy, StatePolicy) or getattr(policy, "obeys_masks", False):
+    elif keep_state or isinstance(policy, StatePolicy) or obeys_masks:
         raise OpegymError(
             "Hidden states and action masks cannot be read through this vector environment. "
             "Pass a single environment."
@@ -162,6 +186,8 @@ def _acting(
     else:
         log = collect_vectorised(env, actor, episodes, info, rng)
 
+    if obeys_masks and log.action_mask is None:
+        warn_of_no_masks()
     if (visible := getattr(policy, "visible", None)) is not None:
         log = _first_features(log, visible)
     if not oracle and (visible is not None or isinstance(policy, StatePolicy)):

@@ -10,9 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from opegym_agents.acting import Actor
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
-from opegym_core.data.spaces import joint_mask
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learner import Learner
+from opegym_envs.masks import MaskReader
 from opegym_envs.recording.tape import copier
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
 
@@ -27,6 +27,11 @@ def environment_seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**31))
 
 
+def _seeded(log: Log, info: LogInfo) -> Log:
+    """The recorder knows best whether the horizon held, but it was never told the seed."""
+    return dataclasses.replace(log, info=dataclasses.replace(log.info, seed=info.seed))
+
+
 def collect_stepwise(
     env: gym.Env[Any, Any],
     actor: Actor,
@@ -37,17 +42,14 @@ def collect_stepwise(
 ) -> Log:
     """Return a log of one environment, run one episode after another."""
     recorder, inner = RecordTrajectories(env), env.unwrapped
-    masked = getattr(actor.policy, "obeys_masks", False) and env.has_wrapper_attr("action_masks")
+    obeys_masks = getattr(actor.policy, "obeys_masks", False)
+    masks = MaskReader(env, info.action_space)
     states: list[Any] = []
     for episode in range(episodes):
-        observation, _ = recorder.reset(seed=None if episode else environment_seed(rng))
+        observation, details = recorder.reset(seed=None if episode else environment_seed(rng))
         memory = actor.initial_memory(1)
         for step in range(limits.HORIZON):
-            mask = (
-                joint_mask(env.get_wrapper_attr("action_masks")(), info.action_space)
-                if masked
-                else None
-            )
+            mask = masks.allowed(details) if obeys_masks else None
             state = getattr(inner, "state", None)
             batch = info.observation_space.stack([observation])
             action, propensity, memory = actor.act(
@@ -55,7 +57,7 @@ def collect_stepwise(
             )
             states += [state] * keep_state
             recorder.set_propensity(float(propensity[0]), action_mask=mask)
-            observation, _, terminated, truncated, _ = recorder.step(
+            observation, _, terminated, truncated, details = recorder.step(
                 info.action_space.unstack(action)[0]
             )
             if terminated or truncated:
@@ -63,7 +65,7 @@ def collect_stepwise(
         else:
             raise OpegymError(ENDLESS)
     hidden = np.array(states) if keep_state else None
-    return dataclasses.replace(recorder.log, info=info, hidden_state=hidden)
+    return dataclasses.replace(_seeded(recorder.log, info), hidden_state=hidden)
 
 
 def collect_vectorised(
@@ -95,7 +97,7 @@ def collect_vectorised(
         begun += int(fresh.sum())
         if step.max() >= limits.HORIZON:
             raise OpegymError(ENDLESS)
-    return dataclasses.replace(recorder.log[:episodes], info=info)
+    return _seeded(recorder.log[:episodes], info)
 
 
 def collect_learning(
@@ -115,4 +117,4 @@ def collect_learning(
                 break
         else:
             raise OpegymError(ENDLESS)
-    return dataclasses.replace(recorder.log, info=info)
+    return _seeded(recorder.log, info)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from opegym_agents.resolve import resolve, resolve_in
+from opegym_agents.resolve import named_for, resolve, resolve_in
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, number
@@ -148,8 +148,9 @@ def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) 
     deterministic : bool, default False
         By default the policy acts as `model.predict` does, so a DQN keeps exploring. True gives
         another policy, the one that `evaluate_policy` runs.
-    normalize : VecNormalize or path, optional
-        The statistics that the model was trained under, if the model no longer has them.
+    normalize : VecNormalize, path or False, optional
+        The statistics that the model was trained under, if the model no longer has them. False
+        says that it was trained on raw observations.
 
     Returns
     -------
@@ -219,9 +220,9 @@ def evaluate(
         The episodes, from `collect`, a recorder, `read_log` or `scan_log`.
     policy : policy
         The target. It is a table of shape (observations, actions), perhaps with a leading axis for
-        the step, a dict by label, a function of one observation, a `Policy`, a Stable-Baselines3
-        model, a scikit-learn classifier, "uniform", a name from the log's environment, an action to
-        always take, or columns of the log.
+        the step, an array with an action for each observation, a dict by label, a function of one
+        observation, a `Policy`, a Stable-Baselines3 model, a scikit-learn classifier, "uniform", a
+        name from the log's environment, an action to always take, or columns of the log.
     method : str, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
         and "wdr", and the direct ones are "model" and "fqe". "adaptive" and "certified" allow for a
@@ -535,7 +536,7 @@ def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
         and not given.isdigit()
     ):
         given = named_policy(info, given)
-    return resolve(given, info.observation_space, info.action_space)
+    return resolve(given, info, log if isinstance(log, Log) else None)
 
 
 def return_distribution(
@@ -593,4 +594,4 @@ def named_policy(info: LogInfo, name: str) -> object:
             f"Unknown policy {name!r}. This log names no environment with policies of its own, so "
             "give 'uniform' or the policy itself."
         )
-    return describe.named_policy(gym.make(info.environment, **info.environment_keywords), name)
+    return named_for(info, gym.make(info.environment, **info.environment_keywords), name)

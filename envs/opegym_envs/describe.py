@@ -12,6 +12,7 @@ from opegym_core.data import spaces
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError, unknown
 from opegym_envs.base import SimulatedEnv
+from opegym_envs.clocks import clocks_of, least_limit
 from opegym_envs.vector import SimulatedVectorEnv
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
@@ -79,16 +80,11 @@ def batch_simulator(env: AnyEnv) -> SimulatedEnv | None:
 
 
 def time_limit(env: AnyEnv) -> int | None:
-    """Return the most steps that an episode can have, if that is known."""
-    found = layers(env)
-    limits: list[int | None] = [
-        layer._max_episode_steps for layer in found if isinstance(layer, wrappers.TimeLimit)
-    ]
-    if isinstance(env, VectorEnv):
-        limits.append(getattr(found[-1].spec, "max_episode_steps", None))
-    if isinstance(inner := innermost(env), SimulatedEnv):
-        limits.append(inner.horizon)
-    return min((int(limit) for limit in limits if limit and limit > 0), default=None)
+    """Return the most steps that an episode can have, if that is known.
+
+    Beneath a frame skip this counts frames, which a recorder finds out at its first step.
+    """
+    return least_limit(clocks_of(env))
 
 
 def log_info(env: AnyEnv, seed: int | None = None) -> LogInfo:

@@ -12,8 +12,11 @@ from opegym_core.models.tabular import TabularModel, exact_value
 from opegym_core.policies.base import Policy, checked_probabilities
 from opegym_core.policies.tables import StatePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
+from opegym_core.policies.views import seen_through
 from opegym_envs import describe
 from opegym_envs.bandit import ConfoundedBanditEnv
+from opegym_envs.masks import masks_by_state
+from opegym_envs.stacking import beneath_stack
 from opegym_envs.tabular import TabularEnv
 
 _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
@@ -21,6 +24,10 @@ _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
 
 def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
     """Return a `Policy`'s or `StatePolicy`'s expected discounted return."""
+    horizon = describe.time_limit(env)  # A limit may lie above a frame stack.
+    env, stack = beneath_stack(env)
+    if stack is not None and isinstance(policy, Policy):
+        policy = seen_through(stack, policy)
     if changed := describe.changing_wrappers(env):
         raise OpegymError(
             f"The wrapper {changed[0]} may change the environment, so its tables no longer give "
@@ -30,12 +37,15 @@ def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
     if isinstance(inner, ConfoundedBanditEnv) and isinstance(policy, Policy):
         return _bandit_value(inner, policy)
     model = tables_of(env)
+    model.horizon = horizon
     assert isinstance(policy, Policy | StatePolicy)
     if isinstance(policy, StatePolicy):
         return exact_value(model, policy, gamma)
     if isinstance(inner, TabularEnv) and inner.observe_step:
         policy = _WithStep(policy, inner)
-    tables = TabulatedPolicy(policy, model.observation_space, spaces.grid(model.actions))
+    masks = masks_by_state(inner, model.observations) if policy.obeys_masks else None
+    actions = spaces.grid(model.actions)
+    tables = TabulatedPolicy(policy, model.observation_space, actions, masks=masks)
     return exact_value(model, tables, gamma)
 
 
@@ -85,6 +95,7 @@ class _WithStep(Policy):
 
     def __init__(self, policy: Policy, env: TabularEnv) -> None:
         self._policy, self._env = policy, env
+        self.obeys_masks, self.takes_likeliest = policy.obeys_masks, policy.takes_likeliest
 
     def _observe(self, observation: Any, step: IntArray) -> Array:
         return self._env.observe(
@@ -93,7 +104,7 @@ class _WithStep(Policy):
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         self._step = int(step[0])  # Tables are made one step at a time, `remember` second.
-        return self._policy.probabilities(self._observe(observation, step), step, memory)
+        return self._policy._preferences(self._observe(observation, step), step, memory)
 
     def initial_memory(self, episodes: int) -> Array:
         return self._policy.initial_memory(episodes)

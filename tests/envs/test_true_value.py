@@ -114,7 +114,7 @@ def test_frozen_lake_from_its_own_table():
         (maintenance(), [[1, 0]] * 3, r"shape \(2, 2\).*found \(3, 2\)"),
         (maintenance(), [[1, 0], [0.5, 0.4]], r"row \[1\] sums to 0.9"),
         (maintenance(), ODD_STEPS[:5], "covers 5 steps"),
-        (maintenance(), lambda hot: hot, "probability for each action"),
+        (maintenance(), lambda hot: hot + 2, "probability for each action"),
         ("Maintenance-POMDP-v0", "uniform", "gym.make"),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.utils import obs_as_tensor
 
 from opegym_agents.sb3.densities import BoundedGaussian
 from opegym_core.arrays import Array, FloatArray
@@ -79,6 +80,16 @@ class Network:
             )
         return np.asarray(action)
 
+    def greedy_actions(self, observation: Any) -> list[int]:
+        """Return a DQN's choices for a batch from its own training loop, which needs no checks."""
+        with torch.inference_mode():
+            tensor = obs_as_tensor(observation, self.model.device)
+            if hasattr(self._policy, "quantile_net"):
+                values = self._policy.quantile_net(tensor).mean(dim=1)
+            else:
+                values = self._policy.q_net(tensor)
+        return [row.index(max(row)) for row in values.tolist()]  # Quicker than a tensor's argmax.
+
     def probabilities(self, observation: Any, memory: Array) -> FloatArray:
         """Return the joint probability of every combination of the action's parts."""
         with self._reading(observation) as tensor:
@@ -97,7 +108,17 @@ class Network:
     def gaussian(self, observation: Any, memory: Array) -> BoundedGaussian:
         with self._reading(observation) as tensor:
             normal = self._distribution(tensor, memory).distribution
-            mean, deviation = (x.cpu().double().numpy() for x in (normal.loc, normal.scale))
+            return self._bounded(normal.loc, normal.scale)
+
+    def action_with_held_noise(self, observation: Any, memory: Array) -> FloatArray:
+        """Return a gSDE model's action under the noise matrix that it holds between resets."""
+        with self._reading(observation) as tensor:
+            found = self._distribution(tensor, memory)
+            noise = found._latent_sde @ found.exploration_mat.to(self._policy.device)
+            return self._bounded(found.distribution.loc + noise, found.distribution.scale).action(0)
+
+    def _bounded(self, *moments: torch.Tensor) -> BoundedGaussian:
+        mean, deviation = (x.cpu().double().numpy() for x in moments)
         space = self.model.action_space
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         return BoundedGaussian(mean, deviation, low, high, self._policy.squash_output)

@@ -280,6 +280,12 @@ def concatenate(logs: Sequence[Log]) -> Log:
     return Log(info=first.info, **arrays)
 
 
+def with_note(log: Log, note: str) -> Log:
+    """Return the log with one more note on how it was understood."""
+    info = dataclasses.replace(log.info, notes=(*log.info.notes, note))
+    return dataclasses.replace(log, info=info)
+
+
 def _frozen(array: IntArray) -> IntArray:
     array.flags.writeable = False
     return array

@@ -1,5 +1,6 @@
 """The files of a folder of shards: their names and headers, and whether they belong together."""
 
+import dataclasses
 import time
 import uuid
 import warnings
@@ -27,6 +28,29 @@ def shard_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
 
 
+def reserve_run(folder: Path) -> int:
+    """Return a number that no earlier or concurrent run on this folder has, from 0.
+
+    An empty hidden file holds it. Counting on from the shards serves where those files were lost.
+    """
+    run = len(shard_files(folder))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        while not _create(folder / f".run-{run}"):
+            run += 1
+    except OSError as error:
+        raise OpegymError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+    return run
+
+
+def _create(path: Path) -> bool:
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 def header(path: Path) -> tuple[LogInfo, int, int]:
     """Return a shard's metadata, steps and episodes, from its footer and one small column."""
     try:
@@ -51,7 +75,9 @@ def check_fits(info: LogInfo, path: Path, other: LogInfo) -> None:
         "environment",
         "environment_keywords",
     ):
-        if getattr(info, name) != getattr(other, name):
+        # A recorder may learn only as it runs that the declared horizon does not hold.
+        unknown = name == "horizon" and None in (info.horizon, other.horizon)
+        if getattr(info, name) != getattr(other, name) and not unknown:
             raise OpegymError(
                 f"{path} has the {name.replace('_', ' ')} {getattr(other, name)}, where "
                 f"{getattr(info, name)} is expected. Keep each problem in a folder of its own."
@@ -76,7 +102,15 @@ def readable(folder: Path, read: Callable[[Path], T], skip_damaged: bool) -> dic
 
 
 def joined(logs: dict[Path, Log]) -> Log:
-    first = next(iter(logs.values()))
-    for path, log in logs.items():
-        check_fits(first.info, path, log.info)
-    return concatenate(list(logs.values()))
+    info = common_info({path: log.info for path, log in logs.items()})
+    return dataclasses.replace(concatenate(list(logs.values())), info=info)
+
+
+def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
+    """Return the first shard's metadata if the others fit it, with a horizon only if all have one."""
+    first = next(iter(infos.values()))
+    horizons = [info.horizon for info in infos.values()]
+    expected = dataclasses.replace(first, horizon=next(filter(None, horizons), None))
+    for path, info in infos.items():
+        check_fits(expected, path, info)
+    return dataclasses.replace(first, horizon=None) if None in horizons else first

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.files.folders import check_fits, header, readable
+from opegym_core.files.folders import common_info, header, readable
 from opegym_core.files.reading.read import read
 
 ROWS_IN_PART = 500_000
@@ -60,12 +60,11 @@ class ShardedLog:
         headers = (
             readable(folder, look, skip_damaged) if folder.is_dir() else {folder: header(folder)}
         )
-        self.info = next(iter(headers.values()))[0]
+        self.info = common_info({shard: found[0] for shard, found in headers.items()})
         most = min(rows_in_part, _BYTES_IN_PART // (8 * self.info.observation_space.width or 1))
         self.parts: list[Part] = []
         self.steps = self._episodes = rows = 0
-        for shard, (info, steps, episodes) in headers.items():
-            check_fits(self.info, shard, info)
+        for shard, (_, steps, episodes) in headers.items():
             if steps and (not self.parts or rows + steps > most):
                 self.parts.append(Part([], self._episodes, self.info))
                 rows = 0

@@ -133,7 +133,7 @@ class StatePolicy:
         return np.broadcast_to(self._table, (states, observations, actions))
 
 
-def place_of(action: object, actions: Space) -> int | None:
+def place_of(action: Any, actions: Space) -> int | None:
     """Return a single action's place among the labels, or None if it is not one of them."""
     if not isinstance(actions, spaces.Finite) or np.ndim(action):
         return None

@@ -10,6 +10,7 @@ from opegym_core.errors import OpegymError
 from opegym_envs.recording.tape import PathLike, Tape
 
 SECONDS_BETWEEN_SAVES = 4.0
+_VERSIONS_A_RUN = 10**10
 _MOST_TIME_SAVING = 0.05  # One file is rewritten whole, so a long run saves it less often.
 
 
@@ -76,6 +77,14 @@ class Destination:
             logs = [read_shard(self._shards[n]) for n in range(self._tape.handovers)]
             logs.append(self._tape.log)
         return concatenate([log for log in logs if len(log)])
+
+    def reserve_versions(self) -> int:
+        """Return the first of a run of policy versions that no other recorder here will use."""
+        if self._path is None or is_file(self._path):
+            return 0
+        from opegym_core.files.folders import reserve_run
+
+        return reserve_run(self._path) * _VERSIONS_A_RUN
 
     def _keep_saving(self) -> None:
         pause = SECONDS_BETWEEN_SAVES

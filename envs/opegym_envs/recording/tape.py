@@ -1,6 +1,7 @@
 """The growing record behind every recorder."""
 
 import copy
+import dataclasses
 import os
 import threading
 from collections.abc import Callable
@@ -23,6 +24,7 @@ ROW = (
     *("propensity", "policy_version", "prior_observation", "env_index", "action_mask"),
 )
 _BYTES_IN_SHARD = 16 * 2**20
+_WIDEST_LIST = 16
 _TYPES = {"reward": np.float64, "propensity": np.float64, "terminated": bool, "truncated": bool}
 
 
@@ -32,6 +34,15 @@ def copier(space: Space) -> Callable[[Any], Any]:
         return _whole
     nested = isinstance(space, spaces.Product) and space.form != "vector"
     return copy.deepcopy if nested else np.array
+
+
+def splitter(space: Space) -> Callable[[Any], list[Any]]:
+    """Return the cheapest way to copy each value out of a batch. Lists cost less than small arrays."""
+    if isinstance(space, spaces.Product) and space.form != "vector":
+        return lambda batch: space.unstack(copy.deepcopy(batch))
+    if space.width <= _WIDEST_LIST:
+        return np.ndarray.tolist
+    return lambda batch: list(batch.copy())
 
 
 def _whole(value: Any) -> Any:
@@ -72,6 +83,10 @@ class Tape:
         self.rows_in_block = int(np.clip(2**20 // max(info.observation_space.width, 1), 16, 2048))
         self._blocks: list[Block] = []
         self._new_bytes = 0
+
+    def forget_horizon(self) -> None:
+        """For a time limit that turns out to count something else than the recorded steps."""
+        self.info = dataclasses.replace(self.info, horizon=None)
 
     def pack(self) -> None:
         """Move the new rows into a block of arrays, and have them saved if it is time."""
@@ -120,8 +135,9 @@ class Tape:
                     raise OpegymError(f"A recorded {name} is outside its space. {error}") from error
             elif name != "action_mask":
                 block[name] = np.array(values, dtype=_TYPES.get(name, np.int64))
-            elif values and values[0] is not None:
-                block[name] = np.array(values, dtype=bool)
+            elif (some := next((mask for mask in values if mask is not None), None)) is not None:
+                free = np.ones(len(some), dtype=bool)
+                block[name] = np.array([free if x is None else x for x in values], dtype=bool)
         return block
 
     @property
@@ -143,6 +159,10 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit the lock of a sa
 
 
 def _joined(blocks: list[Block]) -> Block:
+    """A step without a mask allows every action."""
+    if masks := [block["action_mask"] for block in blocks if "action_mask" in block]:
+        actions = masks[0].shape[1]
+        blocks = [{"action_mask": np.ones((len(x["reward"]), actions), bool), **x} for x in blocks]
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
@@ -202,10 +222,10 @@ class Streams:
     ) -> None:
         """Record one step."""
         episode, observation, prior = self._running[stream]
-        outcome = (action, reward, following, terminated, truncated)
-        self.tape.rows.append(
-            (episode, observation, *outcome, propensity, version, prior, stream, mask)
-        )
+        self.tape.rows.append((
+            episode, observation, action, reward, following, terminated, truncated, propensity,
+            version, prior, stream, mask,
+        ))  # fmt: skip
         self._running[stream] = (episode, following, prior)
         if len(self.tape.rows) >= self.tape.rows_in_block:
             self.tape.pack()

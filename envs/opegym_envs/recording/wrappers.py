@@ -12,7 +12,8 @@ from opegym_core.arrays import Array
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, whole_number
 from opegym_envs.base import NEEDS_RESET
-from opegym_envs.describe import log_info
+from opegym_envs.clocks import clocks_of, limit_counts_steps
+from opegym_envs.describe import AnyEnv, log_info
 from opegym_envs.recording.destination import Destination, claim
 from opegym_envs.recording.tape import (
     NO_VALUE,
@@ -22,6 +23,12 @@ from opegym_envs.recording.tape import (
     checked_propensities,
     copier,
 )
+
+
+def _check_horizon(env: AnyEnv, tape: Tape) -> None:
+    """Call this after an episode's first step."""
+    if not limit_counts_steps(clocks_of(env)):
+        tape.forget_horizon()
 
 
 class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -75,6 +82,7 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         self._observation: Any = None
         self._propensity, self._version = math.nan, NO_VALUE
         self._mask: Array | None = None
+        self._has_stepped = False
 
     @property
     def log(self) -> Log:
@@ -125,6 +133,9 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
                 f"The action must be in {self.action_space}; found {action!r}."
             ) from error
         observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        if not self._has_stepped:
+            self._has_stepped = True
+            _check_horizon(self.env, self._tape)
         following, tape = self._copy_observation(observation), self._tape
         tape.rows.append((
             tape.episodes_begun, self._observation, taken, float(reward), following, terminated,
@@ -195,6 +206,7 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
         self._ended: Array | None = None
         self._propensities = [math.nan] * self.num_envs
         self._version = NO_VALUE
+        self._has_stepped = False
 
     @property
     def log(self) -> Log:
@@ -234,6 +246,9 @@ class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordCon
             raise OpegymError(NEEDS_RESET)
         taken = copy.deepcopy(actions) if isinstance(actions, dict | tuple) else np.array(actions)
         observation, reward, terminated, truncated, info = result = self.env.step(actions)
+        if not self._has_stepped:
+            self._has_stepped = True
+            _check_horizon(self.env, self._tape)
         ended, values = terminated | truncated, self._values(observation)
         following = list(values)
         if self.mode is AutoresetMode.SAME_STEP:
