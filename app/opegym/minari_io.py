@@ -9,9 +9,9 @@ import numpy as np
 
 from opegym import api
 from opegym_core.arrays import Array
-from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.log import Log, LogInfo, with_note
 from opegym_core.data.spaces import Box, Finite, Product, Space
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, flag
 from opegym_envs.describe import core_space
 
 _BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
@@ -73,7 +73,8 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     dataset_id : str
         A Minari id that is not yet in use, such as "machine/uniform-v0".
     **metadata
-        Keywords for `minari.create_dataset_from_buffers`, such as `author`.
+        Keywords for `minari.create_dataset_from_buffers`, such as `author`. Images are stored
+        exactly unless you pass `jpeg_encoding=True`.
 
     Returns
     -------
@@ -127,7 +128,7 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
             buffers,
             observation_space=_gym_space(observations),
             action_space=_gym_space(actions),
-            **metadata,
+            **{"jpeg_encoding": False, **metadata},
         )
     except (ValueError, TypeError) as error:
         raise OpegymError(f"Minari cannot create {dataset_id!r}: {error}") from error
@@ -135,7 +136,9 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     return dataset
 
 
-def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
+def from_minari(
+    dataset: Any, *, propensity: str = "propensity", trust_truncations: bool = False
+) -> Log:
     """Return a Minari dataset as a log. This needs the `minari` extra.
 
     Parameters
@@ -145,6 +148,9 @@ def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
     propensity : str, default "propensity"
         The key in `infos` whose row t + 1 is the probability of action t. If the default key is
         absent, the log has no propensities.
+    trust_truncations : bool, default False
+        Minari's collector marks an abandoned episode as truncated, so one that is truncated before
+        the time limit is read as unfinished. True says that the environment itself ended it.
 
     Returns
     -------
@@ -173,6 +179,7 @@ def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
             raise OpegymError(f"Minari cannot load {dataset!r}: {error}") from error
     if not isinstance(dataset, _minari().MinariDataset) or not dataset.total_episodes:
         raise OpegymError(f"Expected a Minari dataset with episodes, or its id; found {dataset!r}.")
+    trust_truncations = flag("trust_truncations", trust_truncations)
     spec, episodes = dataset.spec.env_spec, list(dataset.iterate_episodes())
     if stored := dataset.storage.metadata.get("opegym"):
         info = storage.info_from_json(stored)
@@ -214,4 +221,47 @@ def from_minari(dataset: Any, *, propensity: str = "propensity") -> Log:
         final_observation=np.array([rows[-1] for rows in seen]),
         **{"final_known": np.ones(len(episodes), dtype=bool), **arrays},
     )
-    return log if stored else api.read_log(log)  # Reading checks foreign rewards and propensities.
+    if dataset.storage.jpeg_encoding and _has_images(dataset.observation_space):
+        log = with_note(
+            log, "Minari stored the images as JPEG, so they are not exactly those seen."
+        )
+    if stored:
+        return log
+    if spec and spec.additional_wrappers:
+        log = _with_horizon_of_wrappers(log)
+    if not trust_truncations:
+        log = _without_false_endings(log)
+    return api.read_log(log)  # Reading checks foreign rewards and propensities.
+
+
+def _has_images(space: gym.Space[Any]) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+        return any(map(_has_images, parts))
+    return bool(_minari().dataset.minari_storage.is_image_space(space))
+
+
+def _with_horizon_of_wrappers(log: Log) -> Log:
+    """Above a frame skip, episodes run out of time together before the declared limit."""
+    longest = int(log.lengths.max())
+    cut_together = (log.truncated & ~log.terminated & (log.lengths == longest)).sum() > 1
+    if log.info.horizon is None or longest >= log.info.horizon or not cut_together:
+        return log
+    note = (
+        f"The time limit is declared as {log.info.horizon:,} steps, but the wrapped environment's "
+        f"episodes are truncated after {longest:,}, which is taken for the horizon."
+    )
+    info = dataclasses.replace(log.info, horizon=longest)
+    return with_note(dataclasses.replace(log, info=info), note)
+
+
+def _without_false_endings(log: Log) -> Log:
+    early = log.truncated & ~log.terminated & (log.lengths < (log.info.horizon or 0))
+    if not early.any():
+        return log
+    note = (
+        f"{early.sum():,} episodes are truncated before the time limit, as Minari marks abandoned "
+        "ones, so they count as unfinished. If the environment ended them, pass "
+        "trust_truncations=True."
+    )
+    return with_note(dataclasses.replace(log, truncated=log.truncated & ~early), note)

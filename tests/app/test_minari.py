@@ -54,3 +54,47 @@ def test_a_dataset_that_minari_made():
     assert opegym.from_minari("test/lake-v0").propensity is None
     with pytest.raises(opegym.OpegymError, match="cannot load"):
         opegym.from_minari("test/nothing-v0")
+
+
+def cut_episodes(lengths, env):
+    """Episodes as Minari's collector stores them, whether the limit or the user ended them."""
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations=np.zeros((length + 1, 2), np.float32),
+            actions=np.ones(length, int),
+            rewards=[-1.0] * length,
+            terminations=[False] * length,
+            truncations=[False] * (length - 1) + [True],
+            infos={},
+        )
+        for length in lengths
+    ]
+    return minari.create_dataset_from_buffers("test/car-v0", buffers, env=env)
+
+
+def test_an_abandoned_episode_is_unfinished():
+    dataset = cut_episodes([200, 5], gym.make("MountainCar-v0"))
+    log = opegym.from_minari(dataset)
+    assert (log.finished.tolist(), log.returns().tolist()) == ([True, False], [-200])
+    assert "trust_truncations" in log.info.notes[0]
+    assert opegym.from_minari(dataset, trust_truncations=True).returns().tolist() == [-200, -5]
+
+
+def test_episodes_above_a_frame_skip_are_whole():
+    env = gym.wrappers.MaxAndSkipObservation(gym.make("MountainCar-v0"), 4)
+    log = opegym.from_minari(cut_episodes([50, 50, 5], env))
+    assert (log.info.horizon, log.finished.tolist()) == (50, [True, True, False])
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_images_are_exact_or_said_not_to_be(data_format):
+    tiles = gym.spaces.Box(0, 5, (32, 32), np.uint8, seed=0)
+    env = gym.wrappers.TransformObservation(
+        gym.make("Blackjack-v1"), lambda _: tiles.sample(), tiles
+    )
+    log = opegym.collect(env, "uniform", 2, seed=0)
+    exact = opegym.from_minari(opegym.to_minari(log, "test/exact-v0", data_format=data_format))
+    assert_same_rows(exact, log)
+    assert not exact.info.notes
+    lossy = opegym.to_minari(log, "test/lossy-v0", data_format=data_format, jpeg_encoding=True)
+    assert "JPEG" in opegym.from_minari(lossy).info.notes[0]
