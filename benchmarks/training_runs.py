@@ -18,7 +18,7 @@ import opegym
 
 HOME = Path(__file__).resolve().parents[1] / ".runs"
 CHECKPOINTS, COPIES, GAMMAS = 6, 4, (1.0, 0.99)
-TRUTH_EPISODES = 300
+TRUTH_EPISODES = 200
 _PPO = {"n_steps": 512, "batch_size": 128}
 #: The environment, agent, steps, whether it trains under VecNormalize, and its settings.
 TASKS = {

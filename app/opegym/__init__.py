@@ -18,6 +18,7 @@ from opegym.api import (
 from opegym.bandits import run_oful
 from opegym.checkpoints import load_checkpoints, plot_checkpoints
 from opegym.minari_io import from_minari, to_minari
+from opegym.simulation import fit_simulator
 from opegym.studies import study
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
@@ -57,6 +58,7 @@ __all__ = [
     "evaluate",
     "exploration",
     "fit_latent",
+    "fit_simulator",
     "from_minari",
     "from_sb3",
     "load_checkpoints",

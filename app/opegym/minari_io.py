@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from opegym import api
+from opegym.gym_spaces import gym_space, numbered
 from opegym_core.arrays import Array
 from opegym_core.data.log import Log, LogInfo, with_note
-from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, flag
 from opegym_envs.describe import core_space
 
@@ -24,41 +24,6 @@ def _minari() -> Any:
     except ImportError as error:
         raise OpegymError("This needs Minari: install opegym with its 'minari' extra.") from error
     return minari
-
-
-def _gym_space(space: Space) -> gym.Space[Any]:
-    """Labels other than a run of whole numbers become their places in sorted order."""
-    if isinstance(space, Finite):
-        return gym.spaces.Discrete(len(space.labels), start=getattr(space.labels, "start", 0))
-    if isinstance(space, Box):
-        kind = np.dtype(space.dtype)
-        ends = (-np.inf, np.inf) if kind.kind == "f" else (np.iinfo(kind).min, np.iinfo(kind).max)
-        low, high = (
-            np.reshape(given, space.shape) if given else np.full(space.shape, end)
-            for given, end in zip((space.low, space.high), ends, strict=True)
-        )
-        return gym.spaces.Box(low.astype(kind), high.astype(kind), dtype=kind.type)
-    parts: list[Any] = [_gym_space(part) for part in space.parts]
-    if space.form == "vector":
-        return gym.spaces.MultiDiscrete(
-            [part.n for part in parts], start=[part.start for part in parts]
-        )
-    return (
-        gym.spaces.Tuple(parts)
-        if space.form == "tuple"
-        else gym.spaces.Dict(list(zip(space.names, parts, strict=True)))
-    )
-
-
-def _numbered(space: Space) -> Space:
-    """Return the space with the same rows whose values are those of `_gym_space`."""
-    if isinstance(space, Product):
-        return dataclasses.replace(space, parts=tuple(map(_numbered, space.parts)))
-    return (
-        Finite(range(len(space.labels)))
-        if isinstance(space, Finite) and not isinstance(space.labels, range)
-        else space
-    )
 
 
 def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
@@ -95,7 +60,7 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     from opegym_core.files import storage
 
     minari, info, buffers = _minari(), log.info, []
-    observations, actions = _numbered(info.observation_space), _numbered(info.action_space)
+    observations, actions = numbered(info.observation_space), numbered(info.action_space)
     for episode, (first, length) in enumerate(zip(log.first_rows, log.lengths, strict=True)):
         rows, last = slice(first, first + length), np.arange(length) == length - 1
         # Infos have a row for the reset, and then one for each step.
@@ -126,8 +91,8 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
         dataset = minari.create_dataset_from_buffers(
             dataset_id,
             buffers,
-            observation_space=_gym_space(observations),
-            action_space=_gym_space(actions),
+            observation_space=gym_space(observations),
+            action_space=gym_space(actions),
             **{"jpeg_encoding": False, **metadata},
         )
     except (ValueError, TypeError) as error:
@@ -190,7 +155,7 @@ def from_minari(
             horizon=spec and spec.max_episode_steps,
             environment=spec and spec.id,
         )
-    observations, actions = _numbered(info.observation_space), _numbered(info.action_space)
+    observations, actions = numbered(info.observation_space), numbered(info.action_space)
     seen = [observations.encode(episode.observations) for episode in episodes]
 
     def from_infos(key: str, rows: slice) -> Array | None:

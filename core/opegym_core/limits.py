@@ -7,6 +7,8 @@ TABLE_ENTRIES = 50_000_000
 MEMORY_STATES = 10_000
 HIDDEN_STATES = 32
 POLICIES = 200
+SIMULATOR_FEATURES = 500
+SIMULATED_STEPS = 10_000
 
 
 def check_table(what: str, entries: float, instead: str) -> None:

@@ -7,6 +7,7 @@ from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions import auto, verdict
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.confirmation import confirm
+from opegym_evaluators.decisions.rules import method_of_fit
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.intervals.reported import report_interval
@@ -20,7 +21,7 @@ def evaluate(question: Question, name: str) -> Result:
     if name not in ["auto", *METHODS]:
         raise unknown("method", name, ["auto", *METHODS])
     if name == "auto" and question.options.fit is not None:
-        name = "latent"
+        name = method_of_fit(question.options.fit)
     return auto.choose(question, run) if name == "auto" else run(question, METHODS[name])
 
 

@@ -6,8 +6,9 @@ import gymnasium as gym
 import typer
 
 from opegym import api
-from opegym.cli.output import progress, say, say_table
+from opegym.cli.output import say, say_table
 from opegym_agents.collecting import collect
+from opegym_core.progress import progress
 from opegym_evaluators.results.estimate import Estimate
 
 _POLICIES = ("always-fix", "fix-if-hot", "uniform", "never-fix")

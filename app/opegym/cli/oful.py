@@ -7,8 +7,9 @@ import typer
 
 from opegym import bandits
 from opegym.cli import flags, inputs
-from opegym.cli.output import progress, say, say_facts, say_json
+from opegym.cli.output import say, say_facts, say_json
 from opegym_core.errors import OpegymError
+from opegym_core.progress import progress
 from opegym_envs import ENVIRONMENTS
 
 _LEARNING: flags.Flags = {

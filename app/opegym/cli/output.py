@@ -3,16 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
 from opegym_evaluators.results.formatting import short
-
-T = TypeVar("T")
 
 
 def printable(text: str) -> str:
@@ -65,11 +62,3 @@ def say_frame(frame: Any) -> None:
         for row in frame.itertuples(index=False)
     )
     say_table([name.replace("_", " ") for name in frame.columns], rows)
-
-
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    """Show a progress bar on standard error, if that is a terminal."""
-    console = Console(stderr=True)
-    return track(
-        items, description, total, console=console, transient=True, disable=not console.is_terminal
-    )

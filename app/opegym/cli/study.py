@@ -8,8 +8,9 @@ import typer
 
 from opegym import studies
 from opegym.cli import flags
-from opegym.cli.output import progress, say, say_frame
+from opegym.cli.output import say, say_frame
 from opegym_core.errors import OpegymError
+from opegym_core.progress import progress
 
 _NAMES = "; ".join(f"{name} ({about})" for name, about in studies.STUDIES.items())
 

@@ -28,7 +28,7 @@ _ODDS_RATIOS = np.geomspace(1, 8, 10)
 _MOST_LINES = 8
 
 
-def _label(name: object) -> str:
+def label(name: object) -> str:
     # A leading underscore would hide a label from a legend.
     return " " + plots.literal(
         textwrap.shorten(str(name)[:60], 28, placeholder="…")
@@ -68,7 +68,7 @@ def intervals(rows: list[tuple[str, Estimate]]) -> Figure:
 
 
 def estimates(found: Mapping[str, Estimate]) -> Figure:
-    return intervals([(_label(name), estimate) for name, estimate in found.items()])
+    return intervals([(label(name), estimate) for name, estimate in found.items()])
 
 
 def agreement(questions: Mapping[str, Question], asked: str) -> Figure:
@@ -78,8 +78,8 @@ def agreement(questions: Mapping[str, Question], asked: str) -> Figure:
         usual = ["wpdis", "wdr", "model" if question.has_tables else "fqe"]
         for method in dict.fromkeys([chosen.estimate.method, *chosen.alternatives, *usual]):
             with contextlib.suppress(NotApplicableError):
-                label = f"{_label(name)}: " * (len(questions) > 1) + method
-                rows.append((label, evaluation.evaluate(question, method).estimate))
+                row = f"{label(name)}: " * (len(questions) > 1) + method
+                rows.append((row, evaluation.evaluate(question, method).estimate))
     return intervals(rows)
 
 
@@ -97,7 +97,7 @@ def weights(questions: Mapping[str, Question]) -> Figure | None:
                 shown,
                 ratio(np.cumsum(final), final.sum())[shown - 1],
                 color=colour,
-                label=_label(name),
+                label=label(name),
             )
             steps = int(log.lengths.max())
             first, second = (
@@ -134,7 +134,7 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
             if (bound := bounds.bound(question.options.confounder)) is not None:
                 low, high = np.transpose([bounds.both_ends(bound, odds) for odds in _ODDS_RATIOS])
                 axes.fill_between(_ODDS_RATIOS, low, high, color=colour, alpha=0.12, lw=0)
-                axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=_label(name))
+                axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=label(name))
     if not axes.lines:
         return None
     axes.axhline(
@@ -176,17 +176,17 @@ def drift(question: Question) -> Figure:
         seen, times = np.unique(index, return_counts=True)
         common = np.sort(seen[np.argsort(-times)[:_MOST_LINES]])
         labels = space.unstack(spaces.values_at(space, common))
-        series = {str(label): index == action for label, action in zip(labels, common, strict=True)}
+        series = {str(name): index == action for name, action in zip(labels, common, strict=True)}
         actions.set_ylim(0, min(1.03, 2 * times.max() / log.steps))
     rows = part[log.episode]
-    for (label, values), colour in zip(series.items(), plots.COLOURS, strict=False):
+    for (action, values), colour in zip(series.items(), plots.COLOURS, strict=False):
         actions.plot(
             middles,
             totals(rows, values, parts) / np.bincount(rows),
             "o-",
             ms=3,
             color=colour,
-            label="action" + _label(label),
+            label="action" + label(action),
         )
     actions.set(
         xlabel="episode", ylabel="mean action" if space.counts is None else "share of steps"

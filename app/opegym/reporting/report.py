@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.fits.simulator.value import simulated_value
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.sample.question import Question
 
@@ -32,8 +33,11 @@ class Report:
 
     @cached_property
     def figures(self) -> dict[str, "Figure"]:
-        """Those that the log can give, of: estimates, agreement, weights, sensitivity and drift."""
-        from opegym.reporting import figures
+        """Those that the log can give, of: estimates, agreement, weights, sensitivity and drift.
+
+        A result from the simulator adds trajectories, for the best policy that it valued, and backtest.
+        """
+        from opegym.reporting import figures, simulator_figures
 
         drawn = {
             "estimates": figures.estimates(self._estimates),
@@ -42,6 +46,12 @@ class Report:
             "sensitivity": figures.sensitivity(self._questions),
             "drift": figures.drift(self._first) if self._first.sample.in_memory else None,
         }
+        if simulated := [name for name, e in self._estimates.items() if e.method == "simulator"]:
+            found = simulated_value(self._questions[simulated[0]])
+            drawn["trajectories"] = simulator_figures.trajectories(
+                found, figures.label(simulated[0])
+            )
+            drawn["backtest"] = simulator_figures.backtest(found.fit)
         return {name: figure for name, figure in drawn.items() if figure is not None}
 
     def html(self) -> str:

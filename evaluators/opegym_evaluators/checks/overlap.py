@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opegym_core.arrays import FloatArray
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
 from opegym_evaluators.fits.propensities import Counted, Propensities, fit_propensities
 from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share, untried_share
@@ -57,6 +58,15 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
         allowance=Allowance(room, room),
         assumes=question.returns.assumes if lost else (),
     )
+
+
+def weights_fail(question: Question) -> bool:
+    """Return whether the target has no weights, or ones that leave too few episodes."""
+    try:
+        sums = question.sum_over_parts(weight_sums, fit_propensities(question), None)
+    except NotApplicableError:
+        return True
+    return bool(sums.summary().effective_sample_size < LEAST_SAMPLE_SIZE)
 
 
 def possible_actions(question: Question, score: Score) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ _BANDWIDTH = 0.35
 # Both regressions are a little off, which leaves correlations of up to about this size.
 _NEGLIGIBLE_CORRELATION = 0.02
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
+_MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
 
 class Correlation(NamedTuple):
@@ -49,6 +50,7 @@ class _Rows:
     def __init__(self, sample: Sample) -> None:
         log = sample.log
         rows = log.rows_of(np.arange(0, len(log), 1 + log.steps // _MOST_ROWS))
+        self.rows = rows
         self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
         features = standardised(numeric(sample).to_numpy()[rows])
         axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
@@ -124,6 +126,51 @@ def actions_on_time(sample: Sample) -> Correlation:
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
     trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
     return _test(_with_thresholds(sample), rows.action, trends, rows.episode)
+
+
+def errors_on_the_past(sample: Sample, errors: FloatArray) -> Correlation:
+    """Do a model's errors, in units of their outcomes' deviations, follow the step before?
+
+    A model's own misfit leaves patterns too, and the more it explains, the larger those may be.
+    """
+    rows, errors = _rows(sample), _noisiest(sample, errors)
+    past = rows.before(np.hstack([rows.features, rows.action, rows.reward, errors]))
+    found = []
+    for group in np.unique(rows.group):
+        used = (rows.step > 0) & (rows.group == group)
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if not _has_enough_rows(present):
+            continue
+        for column in errors.T[:, :, None]:
+            noise = min(float(column.var()), 1.0)
+            misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
+            each = _correlations(present, column[used], past[used], rows.episode[used])
+            found += [one._replace(size=one.size * (one.size > misfit)) for one in each]
+    return _clearest(found)
+
+
+def _noisiest(sample: Sample, errors: FloatArray) -> FloatArray:
+    noise = errors.var(axis=0)
+    columns = np.argsort(-noise)[: min(int((noise > _EXPLAINED).sum()), _MOST_DIRECTIONS)]
+    return errors[np.ix_(_rows(sample).rows, columns)]
+
+
+def errors_on_propensities(sample: Sample, errors: FloatArray) -> Correlation:
+    """Do a model's errors, in units of their outcomes' deviations, follow the recorded propensity?"""
+    rows, propensity = _rows(sample), sample.log.propensity
+    assert propensity is not None
+    errors = _noisiest(sample, errors)
+    rank = mid_ranks(propensity[rows.rows], np.zeros_like(rows.step))[:, None] - 0.5
+    if sample.info.action_space.counts is None:
+        # A density is low on both sides of the logger's usual action.
+        rank = np.hstack([rank, rank * np.sign(_residuals(rows.present, rows.action))])
+    found, tested_rows = [], 0
+    for used in (rows.group == group for group in np.unique(rows.group)):
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if _has_enough_rows(present):
+            found += _correlations(present, errors[used], rank[used], rows.episode[used])
+            tested_rows += len(present)
+    return _clearest(found) if tested_rows > len(rank) / 2 else _NOT_RUN
 
 
 @cached

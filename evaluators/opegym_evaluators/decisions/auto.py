@@ -23,6 +23,7 @@ Runner = Callable[[Question, Method], Result]
 _CLEARLY_NARROWER = 0.7
 _CHEAP_CERTIFICATE = 1e8
 _CHEAP_ROWS, _CHEAP_STEPS = 500_000, 200  # For the breakdown odds ratio.
+_EXTRAPOLATING = ("fqe", "simulator")
 _PROXY_METHODS = ("proximal-history", "decoupled")
 
 
@@ -96,7 +97,7 @@ def _clearly_sharper(one: Result, other: Result) -> bool:
 def _least_bad(tried: dict[str, Result], last_resort: str | None) -> Result:
     """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
     first = next(iter(tried.values()))
-    overruled = last_resort == "fqe" and first.estimate.verdict == "unidentified"
+    overruled = last_resort in _EXTRAPOLATING and first.estimate.verdict == "unidentified"
     return first if overruled or last_resort is None else tried.get(last_resort, first)
 
 

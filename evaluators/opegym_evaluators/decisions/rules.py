@@ -11,9 +11,12 @@ from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.checks.overlap import weights_fail
 from opegym_evaluators.checks.private_information import check_private_information, logger_remembers
 from opegym_evaluators.fits.latent.value import latent_fit_for
 from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.fits.simulator.fit import SimulatorFit
+from opegym_evaluators.fits.simulator.refusals import require_simulator
 from opegym_evaluators.sample import Question
 
 _QUICK_FIT = 500_000  # Steps.
@@ -33,11 +36,7 @@ class Plan(NamedTuple):
 def plan(question: Question) -> Plan:
     sample = question.sample
     if not question.has_tables:
-        short = sample.census.longest <= _LONGEST_WITH_FEATURES and sample.steps <= _QUICK_FIT
-        reason = "The log or the target does not fit in a table of counts"
-        # Over many steps, weights that fail their checks say less than a regression does.
-        last_resort = "fqe" if sample.census.longest > 1 else None
-        return Plan(reason, ["wdr", "wpdis"], [*["latent"] * short, "fqe"], last_resort)
+        return _plan_for_features(question)
 
     hidden_state, adapts = check_hidden_state(sample), logger_adapts(sample)
     p_value = 1.0 if hidden_state.statistic is None else hidden_state.statistic
@@ -67,6 +66,29 @@ def plan(question: Question) -> Plan:
         proxies = []
     last_resort = near_miss or "bounds"
     return Plan(reason, ["latent", "wdr", *proxies], [last_resort], last_resort)
+
+
+def _plan_for_features(question: Question) -> Plan:
+    sample, reason = question.sample, "The log or the target does not fit in a table of counts"
+    short = sample.census.longest <= _LONGEST_WITH_FEATURES and sample.steps <= _QUICK_FIT
+    latent = ["latent"] * short
+    if sample.census.longest == 1:
+        return Plan(reason, ["wdr", "wpdis"], [*latent, "fqe"])
+    if sample.in_memory and weights_fail(question):
+        reason += ", and weights cannot serve"
+        try:
+            require_simulator(question)
+        except NotApplicableError as refusal:
+            reason += f". {str(refusal).rstrip('.')}"
+        else:
+            return Plan(reason, ["wpdis"], [*latent, "simulator"], "simulator")
+    # Over many steps, weights that fail their checks say less than a regression does.
+    return Plan(reason, ["wdr", "wpdis"], [*latent, "fqe"], "fqe")
+
+
+def method_of_fit(fit: object) -> str:
+    """Return the method that reads what the user gave as `fit=`."""
+    return "simulator" if isinstance(fit, SimulatorFit) else "latent"
 
 
 def _fit_finds_a_state(question: Question, p_value: float) -> bool:

@@ -6,6 +6,7 @@ from opegym_evaluators.estimators.fqe import FQE
 from opegym_evaluators.estimators.latent import LATENT
 from opegym_evaluators.estimators.model import ADAPTIVE, MODEL, WEIGHTED_MODEL
 from opegym_evaluators.estimators.proxies import PROXY_METHODS
+from opegym_evaluators.estimators.simulator import SIMULATOR
 from opegym_evaluators.estimators.weighted import WEIGHTED_METHODS
 
 _RECORDS = (
@@ -17,6 +18,7 @@ _RECORDS = (
     CERTIFIED,
     *PROXY_METHODS,
     LATENT,
+    SIMULATOR,
     BOUNDS,
 )
 METHODS = {method.name: method for method in _RECORDS}

@@ -20,6 +20,7 @@ CHECKS = {
     "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
     "diverged": "The fitted Q-values are possible ones.",
     "endless-episodes": "The target's episodes end in the fitted model.",
+    "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
     "unfinished-episodes": "Too few episodes are unfinished to move the estimate.",
     "few-rewards": "No handful of rewards carries the estimate.",
     "improbable-actions": "The target seldom takes actions that the logger all but never does.",

@@ -127,7 +127,7 @@ class Sample:
         if not self.finite:
             raise NotApplicableError(
                 "This method needs discrete observations and actions, and the log's are continuous. "
-                "'wpdis', 'wdr' and 'fqe' work, and 'bounds' if the actions are discrete."
+                "'wpdis', 'wdr', 'fqe' and 'simulator' work, and 'bounds' if the actions are discrete."
             )
         found = self._sum({"census": self.census}, _occurring)
         return found.numbering(spaces.size(self.info.action_space))

@@ -50,7 +50,7 @@ class Target:
         if isinstance(policy, ContinuousPolicy) and policy.deterministic:
             raise NotApplicableError(
                 "A deterministic target never repeats a logged continuous action, so weights "
-                "cannot evaluate it. Use 'fqe'."
+                "cannot evaluate it. Use 'simulator' or 'fqe'."
             )
         if self.lookup is not None:
             table, place = self.lookup.by_row(log.step)

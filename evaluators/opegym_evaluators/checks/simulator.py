@@ -1,0 +1,154 @@
+"""Can a learned simulator be trusted with a target? That its members agree is no evidence."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio
+from opegym_evaluators.checks.changing_dynamics import SAME_EVERY_STEP
+from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.checks.partial import (
+    TOO_FEW_ROWS,
+    errors_on_propensities,
+    errors_on_the_past,
+)
+from opegym_evaluators.checks.private_information import NO_CONFOUNDER, check_private_information
+from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.fits.simulator.fit import (
+    CLEAR_SCORE,
+    NEGLIGIBLE_STEP_EFFECT,
+    SimulatorFit,
+    simulator_for,
+)
+from opegym_evaluators.fits.simulator.value import simulated_value
+from opegym_evaluators.results import Finding, Score, tested, untested
+from opegym_evaluators.sample import Question, Sample, cached
+
+_MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
+_MOST_RUNNING = 0.02
+_TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
+_LITTLE_NOISE = 0.1  # Of an outcome's variance.
+
+
+def covered_region(question: Question, score: Score) -> Iterator[Finding]:
+    """The target stays where the log has been, or else the interval allows for what it may earn."""
+    found = simulated_value(question)
+    yield tested(
+        "extrapolation",
+        found.outside_share,
+        fails=found.outside_share > _MOST_OUTSIDE,
+        message=f"{found.outside_share:.0%} of the simulated steps come after the target has left "
+        "the observations and actions that the log covers. Log with a policy nearer the target.",
+        allowance=found.outside_room,
+        assumes=(
+            "Outside the log's region, an episode earns no more and no less than some logged or "
+            "simulated one did.",
+        ),
+    )
+    yield tested(
+        "improbable-actions",
+        found.improbable_share,
+        fails=found.improbable_share > _MOST_IMPROBABLE,
+        message=f"At {found.improbable_share:.0%} of the simulated steps, the target takes an action "
+        "that the logger all but never took there. Log with more exploration.",
+    )
+    if question.sample.horizon is None:
+        rollouts = found.rollouts
+        running = float(rollouts.running.mean() * question.gamma ** len(rollouts.to_go))
+        yield tested(
+            "endless-episodes",
+            running,
+            fails=running > _MOST_RUNNING,
+            message=f"{rollouts.running.mean():.0%} of the simulated episodes outlast the longest "
+            "in the log, and are cut there. Declare horizon=, or use a smaller gamma.",
+        )
+
+
+def faithful_simulator(question: Question, score: Score) -> Iterator[Finding]:
+    """The simulator reproduces the returns and endings of episodes that it did not learn from."""
+    fit = simulator_for(question)
+    test = fit.backtest
+    return_gap = _clear_gap(test.replayed_returns - test.logged_returns)
+    ending_gap = _clear_gap(test.forecast_endings - test.logged_endings)
+    # Where all returns are much alike, a gap is judged by their size instead.
+    spread = max(test.logged_returns.std(), 0.1 * np.abs(test.logged_returns).mean())
+    gaps = np.abs([return_gap, ending_gap])
+    tolerances = np.array([spread, test.logged_endings.mean()]) * _TOLERABLE_GAP
+    worst = float(ratio(gaps, tolerances).max())
+    yield tested(
+        "failed-backtest",
+        worst,
+        fails=worst > 1,
+        message=f"Replayed in the simulator, held-out episodes earn {test.replayed_returns.mean():.4g} "
+        f"and end {test.forecast_endings.sum():,.0f} times. In the log they earn "
+        f"{test.logged_returns.mean():.4g} and end {test.logged_endings.sum():,.0f} times. Collect "
+        "more episodes, or add to the observation what the rewards depend on.",
+    )
+    if not fit.dynamics.clock:
+        yield tested(
+            "changing-dynamics",
+            fit.step_effect,
+            fails=fit.step_effect > NEGLIGIBLE_STEP_EFFECT,
+            message="The simulator's errors follow the step, so pooling the steps is wrong. Use "
+            "pool=False.",
+            assumes=(SAME_EVERY_STEP,),
+        )
+
+
+def _clear_gap(gaps: FloatArray) -> float:
+    """Return the mean gap, or 0 if chance explains it."""
+    clear = abs(gaps.mean()) > CLEAR_SCORE * gaps.std() / math.sqrt(len(gaps))
+    return float(gaps.mean()) * bool(clear)
+
+
+def unforeseeable_errors(question: Question, score: Score) -> Iterator[Finding]:
+    """Neither the past nor the logger knows anything of what happens next that the simulator lacks."""
+    yield from _check_errors(question.sample, simulator_for(question))
+
+
+@cached
+def _check_errors(sample: Sample, fit: SimulatorFit) -> list[Finding]:
+    surprises = fit.held_out.surprises()
+    return [_check_past(sample, surprises), _check_logger(sample, surprises)]
+
+
+def _check_past(sample: Sample, surprises: FloatArray) -> Finding:
+    """Make the common check, and for features the same again on the simulator's errors.
+
+    The common check's regression is coarse. Where outcomes are all but determined, it takes its own
+    misfit for a hidden state, and it overlooks an unseen speed. There the simulator's errors decide.
+    """
+    common = check_hidden_state(sample)
+    if sample.census.longest == 1:
+        return common
+    if not sample.discrete and common.outcome != "untested":
+        noise = surprises.var(axis=0)
+        determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
+        if determined or common.outcome == "passed":
+            found = errors_on_the_past(sample, surprises)
+            common = tested(
+                "hidden-state",
+                found.p_value,
+                fails=found.matters,
+                message="The step before predicts the simulator's errors, so the observation is "
+                "not the whole state. Add what it omits, such as speeds, or stack frames.",
+            )
+    return replace(common, assumes=("The observation is the whole state.",))
+
+
+def _check_logger(sample: Sample, surprises: FloatArray) -> Finding:
+    if sample.discrete or not has_true_propensities(sample):
+        return check_private_information(sample)
+    found = errors_on_propensities(sample, surprises)
+    if not found.ran:
+        return untested("logger-saw-more", TOO_FEW_ROWS)
+    return tested(
+        "logger-saw-more",
+        found.p_value,
+        fails=found.matters,
+        message="The recorded propensities predict the simulator's errors, so the logger saw more "
+        "than the log shows. Use 'wdr', or add what it saw to the observation.",
+        assumes=(NO_CONFOUNDER,),
+    )

@@ -1,0 +1,92 @@
+"""The simulator of one log, fitted once for every target."""
+
+from functools import cached_property
+
+import numpy as np
+
+from opegym_core.arrays import ratio
+from opegym_core.data import spaces
+from opegym_core.errors import OpegymError
+from opegym_evaluators.fits.simulator.backtest import Backtest, backtest
+from opegym_evaluators.fits.simulator.dynamics import SHORT_EPISODES, Dynamics
+from opegym_evaluators.fits.simulator.held_out import HeldOut
+from opegym_evaluators.fits.simulator.region import Region
+from opegym_evaluators.fits.simulator.transitions import Transitions
+from opegym_evaluators.sample import Question, Sample, cached, combine, common, indicator
+
+_STEP_CLASSES, _ACTION_CLASSES = 8, 4
+CLEAR_SCORE = 4.0
+#: The step matters if it explains more than this share of an outcome's variance.
+NEGLIGIBLE_STEP_EFFECT = 0.01
+
+
+class SimulatorFit:
+    """The `dynamics`, their forecasts of `held_out` steps, and the `region` where they hold.
+
+    Unless `pool` says, the networks read the step if episodes are short, or if it proves to matter.
+    """
+
+    def __init__(self, sample: Sample, pool: bool | None, seed: int, device: str) -> None:
+        self.sample, self.data, self.device = sample, Transitions(sample), device
+        self._fit_seed, self._region_seed, self._backtest_seed = np.random.SeedSequence(seed).spawn(
+            3
+        )
+        self._learn(clock=self.data.longest <= SHORT_EPISODES if pool is None else not pool)
+        if pool is None and self.step_effect > NEGLIGIBLE_STEP_EFFECT and not self.dynamics.clock:
+            self._learn(clock=True)
+
+    def _learn(self, clock: bool) -> None:
+        rng = np.random.default_rng(self._fit_seed)
+        self.dynamics = Dynamics(self.data, clock, rng, self.device)
+        self.held_out = HeldOut(self.data, self.dynamics, rng)
+        self.step_effect = _step_effect(self.sample, self.data, self.held_out)
+
+    @cached_property
+    def region(self) -> Region:
+        rng = np.random.default_rng(self._region_seed)
+        return Region(self.data, self.dynamics.clock, rng, self.device)
+
+    @cached_property
+    def backtest(self) -> Backtest:
+        """The logged episodes, replayed by members that did not learn from them."""
+        rng = np.random.default_rng(self._backtest_seed)
+        return backtest(self.data, self.dynamics, self.held_out, rng)
+
+
+def _step_effect(sample: Sample, data: Transitions, held_out: HeldOut) -> float:
+    """Return the largest share of an outcome's variance that errors by step and action explain."""
+    if sample.info.action_space.counts is None:
+        action = 1 * (data.action[:, 0] > np.median(data.action[:, 0]))
+    else:
+        action = common(
+            spaces.to_index(sample.info.action_space, sample.log.action), _ACTION_CLASSES
+        )
+    stage = np.where(data.at_horizon, _STEP_CLASSES, data.step * _STEP_CLASSES // data.longest)
+    surprises, group = held_out.surprises(), combine(stage, action)
+    explained = np.zeros(surprises.shape[1])
+    for rows in (np.flatnonzero(group == each) for each in np.unique(group)):
+        by_episode = indicator(data.episode[rows], sample.episodes) @ surprises[rows]
+        total = by_episode.sum(axis=0)
+        clear = ratio(np.abs(total), np.linalg.norm(by_episode, axis=0)) > CLEAR_SCORE
+        explained += clear * total**2 / len(rows)
+    return float(explained.max()) / len(data)
+
+
+_fit_simulator = cached(SimulatorFit)
+
+
+def simulator_for(question: Question) -> SimulatorFit:
+    """Return the fit that the user gave, or else the log's own."""
+    options, given = question.options, question.options.fit
+    if given is None:
+        return _fit_simulator(question.sample, options.pool, options.seed, options.device)
+    if not isinstance(given, SimulatorFit):
+        raise OpegymError(f"fit must come from fit_simulator(log); found {type(given).__name__}.")
+    ours, theirs = question.log, given.sample.log
+    columns = ("lengths", "terminated", "reward", "action", "observation")
+    same_rows = all(np.array_equal(getattr(ours, x), getattr(theirs, x)) for x in columns)
+    if not same_rows or question.sample.horizon != given.sample.horizon:
+        raise OpegymError(
+            "The simulator in fit= was learned from another log. Fit one on this log."
+        )
+    return given

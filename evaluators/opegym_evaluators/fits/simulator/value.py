@@ -1,0 +1,82 @@
+"""A target's value in the simulator, and how much of it the log supports."""
+
+import numpy as np
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
+from opegym_evaluators.fits.simulator.correction import corrections
+from opegym_evaluators.fits.simulator.fit import simulator_for
+from opegym_evaluators.fits.simulator.refusals import require_simulator
+from opegym_evaluators.fits.simulator.rollouts import Visits, roll_out
+from opegym_evaluators.results import Allowance
+from opegym_evaluators.sample import Question, cached
+
+_FOLLOWED_ROLLOUTS, _CHECKED_VISITS = 400, 8000
+
+
+class SimulatedValue:
+    """The target's `rollouts`, each episode's part of the `corrections`, and where they left the log.
+
+    `outside_share` is the discounted share of steps that come after a rollout has left the log's
+    region, and `outside_room` is how far the value could move if those steps went otherwise.
+    """
+
+    def __init__(self, question: Question) -> None:
+        require_simulator(question)
+        self._question, self.fit = question, simulator_for(question)
+        self.rollouts = rollouts = roll_out(question, self.fit.dynamics)
+        visits, followed = self._checked_visits()
+        inside, neighbours = self.fit.region.locate(visits.observation, visits.action, visits.step)
+
+        weight = question.gamma ** visits.step.astype(np.float64)
+        improbable = self.fit.region.is_improbable(visits.observation, visits.action)
+        self.improbable_share = float(weight @ improbable / weight.sum())
+
+        left_at = rollouts.lengths.copy()
+        np.minimum.at(left_at, visits.rollout[~inside], visits.step[~inside])
+        spans = np.cumsum([0, *question.gamma ** np.arange(len(rollouts.to_go))])
+        whole, within = spans[rollouts.lengths[followed]].sum(), spans[left_at[followed]].sum()
+        self.outside_share = float(1 - within / whole)
+        left = np.flatnonzero(left_at < rollouts.lengths)
+        self.leaving_share = len(left) / followed.sum()
+        self.outside_room = self._room(left, left_at[left], int(followed.sum()))
+
+        weight *= inside * spans[rollouts.lengths].mean() / weight.sum()
+        self.corrections = corrections(question, self.fit, rollouts, visits, weight, neighbours)
+
+    def _checked_visits(self) -> tuple[Visits, BoolArray]:
+        """Finding neighbours is slow, so follow some of the rollouts, at some of their steps."""
+        rng, rollouts = np.random.default_rng(self._question.options.seed), self.rollouts
+        count, visits = len(rollouts.lengths), rollouts.visits
+        share = max(_FOLLOWED_ROLLOUTS / count, _CHECKED_VISITS / len(visits.step))
+        followed = rng.random(count) < share
+        candidates = np.flatnonzero(followed[visits.rollout])
+        return visits.select(rng.permutation(candidates)[:_CHECKED_VISITS]), followed
+
+    def _room(self, rollout: IntArray, step: IntArray, followed: int) -> Allowance:
+        """Past the log's region, allow for the least and most that any episode went on to earn."""
+        question, to_go = self._question, self.rollouts.to_go
+        least, most = _logged_to_go(question)
+        low, high = question.returns.remaining(step)
+        low, high = (
+            np.maximum(low, min(least, to_go.min())),
+            np.minimum(high, max(most, to_go.max())),
+        )
+        simulated, weight = to_go[step, rollout], question.gamma**step / followed
+        below, above = np.maximum(simulated - low, 0), np.maximum(high - simulated, 0)
+        return Allowance(float(weight @ below), float(weight @ above))
+
+    def start_terms(self, blocks: int) -> FloatArray:
+        """Return the influence of each block's start states, and of their rollouts' noise."""
+        by_start = self.rollouts.returns.mean(axis=0)
+        block = self._question.sample.units.blocks(blocks)[self.rollouts.starts]
+        return totals(block, by_start - by_start.mean(), blocks) / len(by_start)
+
+
+def _logged_to_go(question: Question) -> tuple[float, float]:
+    log, to_go = question.log, question.log.reward.copy()
+    for rows in reversed(list(log.rows_by_step(skip_last=True))):
+        to_go[rows] += question.gamma * to_go[rows + 1]
+    return float(to_go.min()), float(to_go.max())
+
+
+simulated_value = cached(SimulatedValue)
