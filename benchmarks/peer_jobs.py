@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,44 @@ def em_pass(symbol, lengths, start, moves, emitted):
     return {
         "likelihood": model().score(rows, lengths),
         "seconds": seconds(lambda: model().fit(rows, lengths)),
+    }
+
+
+def neural_fqe(observation, action, reward, terminal, timeout, start, gamma, updates, **target):
+    """d3rlpy's FQE with its default settings, on standardised observations."""
+    import d3rlpy
+    import torch
+
+    torch.set_num_threads(1)
+    d3rlpy.seed(0)
+    discrete, mean, deviation = action.ndim == 1, observation.mean(axis=0), observation.std(axis=0)
+    target |= {"mean": mean, "deviation": deviation}
+    net = {name: torch.tensor(array, dtype=torch.float32) for name, array in target.items()}
+
+    def act(standardised):
+        x = (standardised * net["deviation"] + net["mean"] - net["centre"]) / net["scale"]
+        x = x.clamp(-net["clip"], net["clip"])
+        for layer in range(3):
+            x = (x.tanh() if layer else x) @ net[f"weight{layer}"].T + net[f"bias{layer}"]
+        return (
+            x.argmax(dim=1) if discrete else x.clamp(-net["largest_action"], net["largest_action"])
+        )
+
+    began, inputs = time.process_time(), ((observation - mean) / deviation).astype(np.float32)
+    dataset = d3rlpy.dataset.MDPDataset(inputs, action, reward, terminal, timeout)
+    # FQE takes one of d3rlpy's own algorithms, so the checkpoint acts in one's place.
+    stand_in = (d3rlpy.algos.DQNConfig if discrete else d3rlpy.algos.DDPGConfig)().create()
+    stand_in.build_with_dataset(dataset)
+    stand_in.impl.predict_best_action = act
+    kind = d3rlpy.ope.DiscreteFQE if discrete else d3rlpy.ope.FQE
+    fqe = kind(algo=stand_in, config=d3rlpy.ope.FQEConfig(gamma=float(gamma)))
+    quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
+    fqe.fit(dataset, n_steps=int(updates), n_steps_per_epoch=int(updates), **quiet)
+    first_actions = act(torch.tensor(inputs[start])).numpy()
+    return {
+        "value": float(fqe.predict_value(inputs[start], first_actions).mean()),
+        "seconds": time.process_time() - began,
+        "first_actions": first_actions.ravel().tolist(),
     }
 
 

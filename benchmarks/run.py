@@ -18,6 +18,8 @@ NAMES = [
     "scaling",
     "kills",
     "checkpoints",
+    "simulator",
+    "neural_fqe",
     "training_logs",
     "hidden_training_logs",
     "release",

@@ -10,12 +10,12 @@ from opegym_evaluators.options import NAMES
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("stable_baselines3", "minari", "dask")
+OPTIONAL = {name: name for name in ("stable_baselines3", "minari", "dask")} | {"simulator": "torch"}
 
 
 def skip_without_extras(code):
-    for name in OPTIONAL:
-        if name in code and importlib.util.find_spec(name) is None:
+    for word, name in OPTIONAL.items():
+        if word in code and importlib.util.find_spec(name) is None:
             pytest.skip(f"{name} is not installed.")
 
 

@@ -16,6 +16,7 @@ EXTRAS = {
     "RecordCallback": "stable_baselines3",
     "from_sb3": "stable_baselines3",
     "load_checkpoints": "stable_baselines3",
+    "fit_simulator": "torch",
     "from_minari": "minari",
     "to_minari": "minari",
 }

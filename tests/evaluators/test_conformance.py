@@ -28,6 +28,7 @@ SETTINGS = {
     "unvisited": "zero",
     "hidden_states": 2,
     "fit": "not a fit",
+    "device": "cpu",
     "proxy": 0,
     "odds_ratio": 2,
     "confounder": "memoryless",
@@ -46,6 +47,8 @@ def usable_log():
 
 
 def evaluate(log, name, target=TARGET, **options):
+    if name == "simulator":
+        pytest.importorskip("torch")
     return opegym.evaluate(log, target, method=name, **BOUNDED, **options)
 
 
@@ -65,7 +68,7 @@ def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
     shuffled = evaluate(log[np.random.default_rng(0).permutation(len(log))], name)
     if name == "bounds":
         assert shuffled.interval == pytest.approx(expected.interval, abs=0.1)
-    elif "q" in METHODS[name].options or name == "latent":  # Folds, or EM's starts.
+    elif "q" in METHODS[name].options or name in ("latent", "simulator"):  # Folds, or starts.
         assert abs(shuffled.value - expected.value) < expected.interval.width / 4
     else:
         assert shuffled.value == pytest.approx(expected.value)
@@ -115,7 +118,7 @@ def log_that_breaks(assumption):
     """Return a log on which the assumption is plainly false, and the options to use it with."""
     rng, decoupled = np.random.default_rng(0), gym.make("Decoupled-POMDP-v0", horizon=4)
     plain = opegym.collect(random_mdp(rng), "uniform", 1000, seed=0)
-    if assumption == "observed_state":
+    if assumption in ("observed_state", "unforeseeable_errors"):
         return opegym.collect(maintenance(horizon=5), "uniform", 3000, seed=0), {}
     if assumption == "no_confounding":
         return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {}
@@ -126,7 +129,7 @@ def log_that_breaks(assumption):
     if assumption == "fixed_logger":
         halves = [opegym.collect(decoupled, [p, 1 - p], 500, seed=rng) for p in (0.9, 0.1)]
         return concatenate(halves), {}
-    if assumption == "constant_dynamics":
+    if assumption in ("constant_dynamics", "faithful_simulator"):
         return dataclasses.replace(plain, reward=plain.reward + plain.step), {"pool": True}
     if assumption == "finished_episodes":
         log = usable_log()
@@ -145,6 +148,7 @@ def log_that_breaks(assumption):
         return unidentified_log(), {"hidden_states": 2}
     if assumption.startswith("visited") or assumption in (
         "overlap",
+        "covered_region",
         "possible_actions",
         "limited_confounding",
     ):

@@ -145,7 +145,7 @@ def errors_on_the_past(sample: Sample, errors: FloatArray) -> Correlation:
             noise = min(float(column.var()), 1.0)
             misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
             each = _correlations(present, column[used], past[used], rows.episode[used])
-            found += [one._replace(size=one.size * (one.size > misfit)) for one in each]
+            found += [one if one.size > misfit else Correlation(1.0, 0.0) for one in each]
     return _clearest(found)
 
 

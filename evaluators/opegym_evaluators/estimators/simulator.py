@@ -1,8 +1,10 @@
 """`simulator`: the target's mean return in an ensemble of networks learned from the log."""
 
+import math
+
 import numpy as np
 
-from opegym_core.arrays import totals
+from opegym_core.arrays import FloatArray, totals
 from opegym_evaluators.checks.simulator import (
     covered_region,
     faithful_simulator,
@@ -35,7 +37,7 @@ def estimate_simulator(question: Question) -> Score:
     return Score(
         float(np.clip(value, *question.returns.possible)),
         found.start_terms(_BLOCKS) + errors + spread,
-        allowance=_either_way(correction),
+        allowance=_room_for_bias(found.corrections),
         diagnostics={
             "pooled": not found.fit.dynamics.clock,
             "rollouts": len(found.rollouts.lengths),
@@ -46,15 +48,20 @@ def estimate_simulator(question: Question) -> Score:
     )
 
 
-def _either_way(correction: float) -> Allowance:
-    """Rollouts that go wrong also visit the wrong places, so the correction's sign is not sure."""
-    return Allowance(abs(correction), abs(correction))
+def _room_for_bias(corrections: FloatArray) -> Allowance:
+    """Return the size of the correction, less its own noise, which the influence terms carry.
+
+    It counts both ways: rollouts that go wrong also visit the wrong places, which can flip its sign.
+    """
+    squared_bias = corrections.sum() ** 2 - len(corrections) * corrections.var()
+    room = math.sqrt(max(squared_bias, 0))
+    return Allowance(room, room)
 
 
 def _pair(first: Question, second: Question, apart: Pairing) -> Pairing:
     """Errors that move both values alike leave their difference alone."""
-    gap = simulated_value(first).corrections.sum() - simulated_value(second).corrections.sum()
-    return apart._replace(allowances={**apart.allowances, ESTIMATOR: _either_way(float(gap))})
+    gap = simulated_value(first).corrections - simulated_value(second).corrections
+    return apart._replace(allowances={**apart.allowances, ESTIMATOR: _room_for_bias(gap)})
 
 
 SIMULATOR = Method(

@@ -8,7 +8,8 @@ from opegym_evaluators.fits.simulator.forecasts import Examples, Recipe
 from opegym_evaluators.fits.simulator.training import train
 from opegym_evaluators.fits.simulator.transitions import Transitions
 
-_NEIGHBOURS = 8
+_NEIGHBOURS = 24
+_MOST_FOR_A_TREE = 8  # Real columns. With more, a tree is slower than comparing with every row.
 _PROBES_A_FOLD = 2000
 _COVERED_SHARE = 0.999  # Of the log's own held-out rows.
 _MARGIN = 0.02  # Of a column's range.
@@ -34,10 +35,12 @@ class Region:
         self._least, self._most = real.min(axis=0) - margin, real.max(axis=0) + margin
 
         points = self._points(data.observation, data.action, data.step)
-        self._index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(data))).fit(points)
+        search = "kd_tree" if real.shape[1] <= _MOST_FOR_A_TREE else "brute"
+        neighbours = min(_NEIGHBOURS, len(data))
+        self._index = NearestNeighbors(n_neighbors=neighbours, algorithm=search).fit(points)
         gaps = np.concatenate(
             [
-                NearestNeighbors(n_neighbors=1)
+                NearestNeighbors(n_neighbors=1, algorithm=search)
                 .fit(np.delete(points, rows, axis=0))
                 .kneighbors(points[rng.permutation(rows)[:_PROBES_A_FOLD]])[0]
                 for rows in data.held_out()

@@ -10,7 +10,7 @@ from opegym_evaluators.fits.simulator.rollouts import Visits, roll_out
 from opegym_evaluators.results import Allowance
 from opegym_evaluators.sample import Question, cached
 
-_FOLLOWED_ROLLOUTS, _CHECKED_VISITS = 400, 8000
+_FOLLOWED_ROLLOUTS, _CHECKED_VISITS = 400, 6000
 
 
 class SimulatedValue:

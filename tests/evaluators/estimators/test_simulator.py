@@ -1,0 +1,178 @@
+"""`simulator` against Monte Carlo in small worlds, and on logs where it must not be believed."""
+
+import dataclasses
+import functools
+import importlib.util
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+import opegym
+from opegym_core.policies.base import ContinuousPolicy
+from opegym_evaluators.fits.simulator import fit as fitting
+from support import codes
+
+pytest.importorskip("torch")
+
+
+class Drift(gym.Env):
+    """A point is pushed about in a wind that changes at random. Far out, it may be lost, at a cost."""
+
+    observation_space = gym.spaces.Dict(
+        place=gym.spaces.Box(-np.inf, np.inf, (1,), np.float64), wind=gym.spaces.Discrete(2)
+    )
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.wind = self.np_random.normal(size=1), 0
+        return {"place": self.place, "wind": self.wind}, {}
+
+    def step(self, action):
+        rng = self.np_random
+        reward = 1 - np.tanh(self.place[0] ** 2)
+        self.place = 0.8 * self.place + 0.5 * action + 0.3 * self.wind + 0.2 * rng.normal()
+        self.wind ^= int(rng.random() < 0.2)
+        lost = bool(rng.random() < 0.02 + 0.1 * np.tanh(self.place[0] ** 2))
+        return {"place": self.place, "wind": self.wind}, -2.0 if lost else reward, lost, False, {}
+
+
+class Steer(ContinuousPolicy):
+    def __init__(self, gain, noise=0.0):
+        self.gain, self.noise, self.deterministic = gain, noise, noise == 0
+
+    def sample(self, observation, memory, rng):
+        place = observation["place"]
+        return np.clip(-self.gain * place + self.noise * rng.normal(size=place.shape), -1, 1)
+
+
+class SteerLate(Steer):
+    """It answers the place that it saw a step ago."""
+
+    def initial_memory(self, episodes):
+        return np.zeros((episodes, 1))
+
+    def remember(self, memory, observation, action):
+        return observation["place"]
+
+    def sample(self, observation, memory, rng):
+        return super().sample({"place": memory}, memory, rng)
+
+
+def drift(policy, episodes, seed=0):
+    return opegym.collect(gym.wrappers.TimeLimit(Drift(), 12), policy, episodes, seed=seed)
+
+
+TARGETS = {"firm": Steer(1.0), "idle": Steer(0.0, 0.3), "late": SteerLate(0.6), "same": Steer(1.0)}
+
+
+@functools.cache
+def drift_log():
+    return drift(Steer(0.4, 0.6), 800)
+
+
+@functools.cache
+def simulator():
+    return opegym.fit_simulator(drift_log())
+
+
+@functools.cache
+def comparison():
+    return opegym.compare(drift_log(), TARGETS | {"firmer": Steer(1.05)}, fit=simulator())
+
+
+@pytest.mark.parametrize(("name", "gamma"), [("firm", 1), ("idle", 1), ("late", 1), ("firm", 0.7)])
+def test_the_interval_holds_the_monte_carlo_value(name, gamma):
+    estimate = comparison().estimates[name]
+    if gamma < 1:
+        estimate = opegym.evaluate(drift_log(), TARGETS[name], gamma=gamma, fit=simulator())
+    truth = drift(TARGETS[name], 1500, seed=1).returns(gamma).mean()
+    assert (estimate.method, estimate.verdict) == ("simulator", "supported")
+    assert truth in estimate.interval
+    assert estimate.interval.width < drift_log().returns(gamma).std()
+
+
+def test_common_random_numbers_pair_the_differences():
+    found = comparison()
+    assert found.difference("firm", "same").interval == (0, 0)
+    width = found.estimates["firm"].interval.width
+    assert found.difference("firm", "firmer").interval.width < width / 2
+    assert found.difference("firm", "idle").interval.low > 0
+
+
+def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
+    fits, learn = [], fitting.Dynamics
+    monkeypatch.setattr(fitting, "Dynamics", lambda *given: fits.append(1) or learn(*given))
+    found = opegym.compare(drift_log(), {name: TARGETS[name] for name in ("firm", "late")})
+    assert len(fits) == 1
+    for name, estimate in found.estimates.items():
+        assert (estimate.method, estimate.value) == (
+            "simulator",
+            comparison().estimates[name].value,
+        )
+
+
+def test_a_target_outside_a_narrow_log_is_doubtful():
+    estimate = opegym.evaluate(drift(Steer(1.0, 0.02), 200), Steer(-0.5), method="simulator")
+    assert estimate.verdict == "doubtful"
+    assert {"extrapolation", "improbable-actions"} <= codes(estimate)
+
+
+def test_a_cart_without_its_speeds_has_a_hidden_state():
+    space = gym.spaces.Box(-5, 5, (2,))
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[[0, 2]], space)
+    log = opegym.collect(env, "uniform", 150, seed=0)
+    assert "hidden-state" in codes(opegym.evaluate(log, [0.4, 0.6], method="simulator"))
+
+
+def test_the_environment_passes_gymnasiums_checks_and_acts_like_the_real_one():
+    check_env(simulator(), skip_render_check=True)
+    simulated = opegym.collect(simulator(), Steer(0.4, 0.6), 150, seed=0)
+    assert simulated.lengths.max() == 12
+    error = simulated.returns().std() / np.sqrt(150)
+    assert simulated.returns().mean() == pytest.approx(drift_log().returns().mean(), abs=3 * error)
+
+
+def test_the_report_shows_trajectories_and_the_backtest():
+    report = opegym.report(drift_log(), TARGETS["firm"], fit=simulator())
+    assert {"trajectories", "backtest"} <= set(report.figures)
+    assert "The simulator's backtest" in report.html()
+
+
+def test_a_fit_serves_only_its_own_log():
+    with pytest.raises(opegym.OpegymError, match="another log"):
+        opegym.evaluate(drift_log()[1:], TARGETS["firm"], fit=simulator())
+
+
+def test_an_unusable_device_is_named():
+    with pytest.raises(opegym.OpegymError, match="device 'abacus'"):
+        opegym.fit_simulator(drift_log(), device="abacus")
+
+
+def test_without_pytorch_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(opegym.OpegymError, match="'neural' extra"):
+        opegym.fit_simulator(drift_log())
+    assert "'neural' extra" in opegym.evaluate(drift_log()[:100], TARGETS["firm"]).explanation
+
+
+def test_images_are_refused_by_the_simulator_alone():
+    space = gym.spaces.Box(0, 255, (4, 4, 1), np.uint8)
+    env = gym.wrappers.TransformObservation(
+        gym.make("CartPole-v1"), lambda x: np.resize(x > 0, space.shape).astype(np.uint8), space
+    )
+    log = opegym.collect(env, "uniform", 60, seed=0)
+    with pytest.raises(opegym.OpegymError, match="images"):
+        opegym.evaluate(log, "uniform", method="simulator")
+    assert opegym.evaluate(log, "uniform", method="wpdis").value == pytest.approx(
+        log.returns().mean()
+    )
+
+
+def test_missing_values_are_refused():
+    observation = drift_log().observation.copy()
+    observation[5, 0] = np.nan
+    with pytest.raises(opegym.OpegymError, match="missing values"):
+        opegym.fit_simulator(dataclasses.replace(drift_log(), observation=observation))
