@@ -25,7 +25,8 @@ def rows(task, seed, part):
     found = opegym.compare(log if part == "whole" else first_fifth(log), targets).estimates
     seconds = time.process_time() - start
     spread = np.ptp([truth[name]["1.0"][0] for name in targets])
-    for name, estimate in found.items():
+    for name in targets:
+        estimate = found[name]
         (value, error), (low, high) = truth[name]["1.0"], estimate.interval
         yield {
             "part": part,

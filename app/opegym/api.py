@@ -225,9 +225,10 @@ def evaluate(
         name from the log's environment, an action to always take, or columns of the log.
     method : str, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
-        and "wdr", and the direct ones are "model" and "fqe". "adaptive" and "certified" allow for a
-        logger that learned. "latent", "weighted-model", "proximal", "proximal-history", "decoupled"
-        and "bounds" allow for one that saw hidden state. docs/methods.md says what each needs.
+        and "wdr", and the direct ones are "model", "fqe" and "simulator". "adaptive" and "certified"
+        allow for a logger that learned. "latent", "weighted-model", "proximal", "proximal-history",
+        "decoupled" and "bounds" allow for one that saw hidden state. docs/methods.md says what each
+        needs.
     gamma : float, default 1.0
         The discount, from 0 to 1.
     level : float, default 0.95
@@ -276,8 +277,10 @@ def evaluate(
         The number of folds of episodes for cross-fitting those models. 1 fits in sample.
     hidden_states : int, optional
         For "latent", the number of hidden states. By default BIC chooses it.
-    fit : LatentFit, optional
-        For "latent", a result of `fit_latent` to reuse.
+    fit : LatentFit or Simulator, optional
+        A result of `fit_latent` or `fit_simulator` to reuse. "auto" then takes that fit's method.
+    device : str, default "cpu"
+        For "simulator", where PyTorch runs, such as "cuda".
     proxy : int, optional
         For "decoupled", the index of the part of the observation that reads the hidden state. It
         defaults to the last part.

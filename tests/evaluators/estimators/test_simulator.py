@@ -74,6 +74,11 @@ def drift_log():
 
 
 @functools.cache
+def monte_carlo(name):
+    return drift(TARGETS[name], 1500, seed=1)
+
+
+@functools.cache
 def simulator():
     return opegym.fit_simulator(drift_log())
 
@@ -88,7 +93,7 @@ def test_the_interval_holds_the_monte_carlo_value(name, gamma):
     estimate = comparison().estimates[name]
     if gamma < 1:
         estimate = opegym.evaluate(drift_log(), TARGETS[name], gamma=gamma, fit=simulator())
-    truth = drift(TARGETS[name], 1500, seed=1).returns(gamma).mean()
+    truth = monte_carlo(name).returns(gamma).mean()
     assert (estimate.method, estimate.verdict) == ("simulator", "supported")
     assert truth in estimate.interval
     assert estimate.interval.width < drift_log().returns(gamma).std()
@@ -99,7 +104,8 @@ def test_common_random_numbers_pair_the_differences():
     assert found.difference("firm", "same").interval == (0, 0)
     width = found.estimates["firm"].interval.width
     assert found.difference("firm", "firmer").interval.width < width / 2
-    assert found.difference("firm", "idle").interval.low > 0
+    gain = monte_carlo("firm").returns().mean() - monte_carlo("idle").returns().mean()
+    assert gain in found.difference("firm", "idle").interval
 
 
 def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
@@ -107,7 +113,8 @@ def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
     monkeypatch.setattr(fitting, "Dynamics", lambda *given: fits.append(1) or learn(*given))
     found = opegym.compare(drift_log(), {name: TARGETS[name] for name in ("firm", "late")})
     assert len(fits) == 1
-    for name, estimate in found.estimates.items():
+    for name in ("firm", "late"):
+        estimate = found.estimates[name]
         assert (estimate.method, estimate.value) == (
             "simulator",
             comparison().estimates[name].value,
@@ -127,6 +134,7 @@ def test_a_cart_without_its_speeds_has_a_hidden_state():
     assert "hidden-state" in codes(opegym.evaluate(log, [0.4, 0.6], method="simulator"))
 
 
+@pytest.mark.filterwarnings("ignore:.*Box observation space")
 def test_the_environment_passes_gymnasiums_checks_and_acts_like_the_real_one():
     check_env(simulator(), skip_render_check=True)
     simulated = opegym.collect(simulator(), Steer(0.4, 0.6), 150, seed=0)
