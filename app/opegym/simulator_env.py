@@ -51,7 +51,8 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
         return self._observed(), float(reward), terminated, truncated, {}
 
     def _observed(self) -> Any:
-        return self._observations.unstack(self._observations.decode(self._observation.copy()))[0]
+        rows = self.dynamics.as_seen(self._observation)
+        return self._observations.unstack(self._observations.decode(rows))[0]
 
     def __str__(self) -> str:
         return f"<Simulator learned from {self.sample.log!r}>"

@@ -24,10 +24,10 @@ from opegym_evaluators.fits.simulator.fit import (
 )
 from opegym_evaluators.fits.simulator.value import simulated_value
 from opegym_evaluators.results import Finding, Score, tested, untested
-from opegym_evaluators.sample import Question, Sample, cached
+from opegym_evaluators.sample import Question, Sample, cached, margin
 
 _MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
-_MOST_RUNNING = 0.02
+_NEGLIGIBLE_SHARE, _ROUNDING = 1e-3, 1e-6
 _TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
 _LITTLE_NOISE = 0.1  # Of an outcome's variance.
 
@@ -54,14 +54,24 @@ def covered_region(question: Question, score: Score) -> Iterator[Finding]:
         message=f"At {found.improbable_share:.0%} of the simulated steps, the target takes an action "
         "that the logger all but never took there. Log with more exploration.",
     )
+    assert score.influence is not None
+    rollouts, tolerance = found.rollouts, margin(score.influence, question.options.level)
+    yield tested(
+        "impossible-value",
+        excess := abs(rollouts.returns.mean() - score.value),
+        fails=excess > tolerance + _ROUNDING * abs(score.value),
+        message=f"The rollouts earn {rollouts.returns.mean():.6g}, outside the possible returns. "
+        "The nearest possible value is shown. Log with a policy nearer the target.",
+    )
     if question.sample.horizon is None:
-        rollouts = found.rollouts
+        # An episode that is cut off might have gone on to earn as much again.
         running = float(rollouts.running.mean() * question.gamma ** len(rollouts.to_go))
+        lost = running * (abs(score.value) + rollouts.returns.std())
         yield tested(
             "endless-episodes",
             running,
-            fails=running > _MOST_RUNNING,
-            message=f"{rollouts.running.mean():.0%} of the simulated episodes outlast the longest "
+            fails=running > _NEGLIGIBLE_SHARE and lost > tolerance / 2,
+            message=f"{rollouts.running.mean():.1%} of the simulated episodes outlast the longest "
             "in the log, and are cut there. Declare horizon=, or use a smaller gamma.",
         )
 
@@ -91,8 +101,8 @@ def faithful_simulator(question: Question, score: Score) -> Iterator[Finding]:
             "changing-dynamics",
             fit.step_effect,
             fails=fit.step_effect > NEGLIGIBLE_STEP_EFFECT,
-            message="The simulator's errors follow the step, so pooling the steps is wrong. Use "
-            "pool=False.",
+            message="The simulator's errors follow the step, so pooling the steps is wrong. Fit "
+            "it with pool=False.",
             assumes=(SAME_EVERY_STEP,),
         )
 

@@ -74,7 +74,8 @@ def _plan_for_features(question: Question) -> Plan:
     latent = ["latent"] * short
     if sample.census.longest == 1:
         return Plan(reason, ["wdr", "wpdis"], [*latent, "fqe"])
-    if sample.in_memory and weights_fail(question):
+    has_own_q = question.options.q_model is not None or question.options.q is not None
+    if sample.in_memory and not has_own_q and weights_fail(question):
         reason += ", and weights cannot serve"
         try:
             require_simulator(question)

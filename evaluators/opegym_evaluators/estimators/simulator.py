@@ -1,6 +1,7 @@
 """`simulator`: the target's mean return in an ensemble of networks learned from the log."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from opegym_evaluators.checks.simulator import (
     unforeseeable_errors,
 )
 from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.fits.simulator.forecasts import MEMBERS
 from opegym_evaluators.fits.simulator.value import simulated_value
 from opegym_evaluators.results import ESTIMATOR, Allowance, Pairing, Score
 from opegym_evaluators.sample import Question
 
-_BLOCKS = 4 * MEMBERS
-# With this factor, the members' spread alone gives the interval that Student's would for one more.
-_MEMBER_SHARE = 1 / 3
+_BLOCKS = 20
+# The members' spread counts as the error of one member, not of their mean: they share their log.
+_MEMBER_SHARE = 0.55
 
 
 def estimate_simulator(question: Question) -> Score:
@@ -31,12 +31,13 @@ def estimate_simulator(question: Question) -> Score:
     found, block = simulated_value(question), question.sample.units.blocks(_BLOCKS)
     by_member = found.rollouts.returns.mean(axis=1)
     value, correction = float(by_member.mean()), float(found.corrections.sum())
-    errors = totals(block, found.corrections - found.corrections.mean(), _BLOCKS)
-    # A member lacks one fold, so its departure from the rest is minus that fold's influence.
-    spread = -_MEMBER_SHARE * (by_member - value)[np.arange(_BLOCKS) % MEMBERS]
+    influence = found.start_terms(_BLOCKS)
+    influence += totals(block, found.corrections - found.corrections.mean(), _BLOCKS)
+    # One term for each member, so that Student's quantile sees how few they are.
+    influence[: len(by_member)] += _MEMBER_SHARE * (by_member - value)
     return Score(
         float(np.clip(value, *question.returns.possible)),
-        found.start_terms(_BLOCKS) + errors + spread,
+        influence,
         allowance=_room_for_bias(found.corrections),
         diagnostics={
             "pooled": not found.fit.dynamics.clock,
@@ -64,10 +65,15 @@ def _pair(first: Question, second: Question, apart: Pairing) -> Pairing:
     return apart._replace(allowances={**apart.allowances, ESTIMATOR: _room_for_bias(gap)})
 
 
+def _settled_by_a_given_fit(method: Method, question: Question) -> Method:
+    return method if question.options.fit is None else replace(method, options=("fit",))
+
+
 SIMULATOR = Method(
     "simulator",
     estimate_simulator,
     (covered_region, faithful_simulator, unforeseeable_errors),
     options=("pool", "fit", "device"),
     pair=_pair,
+    tailor=_settled_by_a_given_fit,
 )

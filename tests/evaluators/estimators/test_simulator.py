@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import importlib.util
+import pickle
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from sklearn.linear_model import LinearRegression
 
 import opegym
+from opegym_core.data.spaces import Finite
 from opegym_core.policies.base import ContinuousPolicy
 from opegym_evaluators.fits.simulator import fit as fitting
 from support import codes
@@ -141,6 +144,60 @@ def test_the_environment_passes_gymnasiums_checks_and_acts_like_the_real_one():
     assert simulated.lengths.max() == 12
     error = simulated.returns().std() / np.sqrt(150)
     assert simulated.returns().mean() == pytest.approx(drift_log().returns().mean(), abs=3 * error)
+
+
+def walks(rng, lengths, **columns):
+    """A log that pays about 1 a step whatever is done, and whose episodes are all cut off."""
+    step = np.concatenate([np.arange(length) for length in lengths])
+    table = {
+        "episode": np.repeat(np.arange(len(lengths)), lengths),
+        "observation": rng.random(len(step)),
+        "action": rng.integers(2, size=len(step)),
+        "reward": rng.normal(1, 0.1, len(step)),
+        "terminated": step < 0,
+        "truncated": step < 0,
+    }
+    return opegym.read_log(table, **columns)
+
+
+def test_an_early_truncation_is_an_ending_and_the_target_sees_only_logged_ranges():
+    rng = np.random.default_rng(0)
+    log = walks(rng, np.minimum(rng.geometric(0.15, 600), 12), horizon=12)
+    log = dataclasses.replace(log, truncated=np.ones(len(log), dtype=bool))
+    by_tenth = [0, 1] * 5
+    estimate = opegym.evaluate(log, lambda x: by_tenth[int(10 * x)], method="simulator")
+    assert (1 - 0.85**12) / 0.15 in estimate.interval
+    assert estimate.interval.width < 2
+
+
+def test_episodes_that_never_end_are_not_valued_by_their_logged_part():
+    rng = np.random.default_rng(0)
+    log = walks(rng, rng.integers(10, 38, 100))
+    estimate = opegym.evaluate(log, "uniform", method="simulator", gamma=0.9)
+    assert "endless-episodes" in codes(estimate)
+
+
+def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside():
+    class StartsOddly(opegym.Policy):
+        def probabilities(self, observation, step, memory):
+            return np.eye(3)[np.where(step == 0, 2, 0)]
+
+    log = walks(np.random.default_rng(0), np.full(25, 120), horizon=120)
+    three = dataclasses.replace(log.info, action_space=Finite(range(3)))
+    estimate = opegym.evaluate(
+        dataclasses.replace(log, info=three), StartsOddly(), method="simulator"
+    )
+    assert (estimate.verdict, estimate.diagnostics["outside_share"]) == ("doubtful", 1)
+
+
+def test_a_comparison_can_be_pickled():
+    copy = pickle.loads(pickle.dumps(comparison()))
+    assert copy.estimates["firm"].interval == comparison().estimates["firm"].interval
+
+
+def test_auto_keeps_the_regressor_that_the_user_gave():
+    estimate = opegym.evaluate(drift_log()[:100], TARGETS["firm"], q_model=LinearRegression())
+    assert estimate.method == "fqe"
 
 
 def test_the_report_shows_trajectories_and_the_backtest():

@@ -43,7 +43,8 @@ class Dynamics:
     ) -> None:
         self._data, self.clock = data, clock
         coding, real = data.observations, data.observations.real
-        self._least, self._most = _limits(data)
+        self._least, self._most = _walls(data)
+        self._logged_range = (data.seen.min(axis=0), data.seen.max(axis=0))
         self._whole = (data.seen[:, real] % 1 == 0).all(axis=0)
         self._rewards = (data.reward.min(), data.reward.max())
         inputs = self.inputs(data.observation, data.action, data.step)
@@ -68,6 +69,10 @@ class Dynamics:
     @property
     def noise_width(self) -> int:
         return int(self._data.observation.shape[1])
+
+    def as_seen(self, observation: Array) -> Array:
+        """Return observations cut to the logged ranges, past which a policy may not be defined."""
+        return np.asarray(np.clip(observation, *self._logged_range))
 
     def inputs(self, observation: Array, action: Array, step: IntArray) -> Array:
         data = self._data
@@ -152,7 +157,7 @@ class _Endings:
         return expit(self._slope * log_odds + self._intercept), np.clip(reward, *self._rewards)
 
 
-def _limits(data: Transitions) -> tuple[Array, Array]:
+def _walls(data: Transitions) -> tuple[Array, Array]:
     """Return where real columns are clipped.
 
     An extreme that many episodes reach is a wall, such as a top speed. Past any other, a rollout

@@ -27,7 +27,7 @@ class SimulatorFit:
     """
 
     def __init__(self, sample: Sample, pool: bool | None, seed: int, device: str) -> None:
-        self.sample, self.data, self.device = sample, Transitions(sample), device
+        self.sample, self.data, self.device = sample, Transitions(sample, seed), device
         self._fit_seed, self._region_seed, self._backtest_seed = np.random.SeedSequence(seed).spawn(
             3
         )
@@ -72,7 +72,9 @@ def _step_effect(sample: Sample, data: Transitions, held_out: HeldOut) -> float:
     return float(explained.max()) / len(data)
 
 
-_fit_simulator = cached(SimulatorFit)
+@cached
+def _fit_simulator(sample: Sample, pool: bool | None, seed: int, device: str) -> SimulatorFit:
+    return SimulatorFit(sample, pool, seed, device)
 
 
 def simulator_for(question: Question) -> SimulatorFit:
@@ -83,7 +85,7 @@ def simulator_for(question: Question) -> SimulatorFit:
     if not isinstance(given, SimulatorFit):
         raise OpegymError(f"fit must come from fit_simulator(log); found {type(given).__name__}.")
     ours, theirs = question.log, given.sample.log
-    columns = ("lengths", "terminated", "reward", "action", "observation")
+    columns = ("lengths", "finished", "reward", "action", "observation")
     same_rows = all(np.array_equal(getattr(ours, x), getattr(theirs, x)) for x in columns)
     if not same_rows or question.sample.horizon != given.sample.horizon:
         raise OpegymError(

@@ -20,6 +20,10 @@ _NEGLIGIBLE_DISCOUNT = 1e-4
 def require_simulator(question: Question) -> None:
     require_learnable(question.sample)
     policy = question.target.policy
+    if question.options.interval == "bootstrap":
+        raise NotApplicableError(
+            "The simulator has no bootstrap, which would train it hundreds of times. Leave out interval=."
+        )
     if isinstance(policy, ColumnPolicy):
         raise NotApplicableError(
             "The simulator must ask the target about observations that the log lacks, and a "

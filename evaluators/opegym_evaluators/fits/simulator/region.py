@@ -15,7 +15,8 @@ _COVERED_SHARE = 0.999  # Of the log's own held-out rows.
 _MARGIN = 0.02  # Of a column's range.
 _LABEL_GAP = 100.0  # Rows with different labels are never near.
 _LEAST_VARIANCE = 0.01  # A direction in which the log varies less is stretched no further.
-_LEAST_CHANCE, _MOST_DEVIATIONS = 0.005, 4.0
+_LEAST_CHANCE = 0.01  # Of an action's chance under a uniform logger.
+_MOST_DEVIATIONS = 4.0
 
 
 class Region:
@@ -64,21 +65,25 @@ class Region:
     ) -> tuple[BoolArray, IntArray]:
         """Return whether each point is inside, and its nearest rows, or -1 where labels differ."""
         distances, rows = self._index.kneighbors(self._points(observation, action, step))
-        real = self._real(observation, action, step)
-        in_range = ((real >= self._least) & (real <= self._most)).all(axis=1)
-        near = distances[:, 0] <= self.radius + 1e-3
-        return in_range & near, np.where(distances < _LABEL_GAP / 2, rows, -1)
+        inside = self.in_range(observation, action, step) & (distances[:, 0] <= self.radius + 1e-3)
+        return inside, np.where(distances < _LABEL_GAP / 2, rows, -1)
 
-    def is_improbable(self, observation: Array, action: Array) -> BoolArray:
-        """Return whether the logger would all but never have taken each action."""
+    def in_range(self, observation: Array, action: Array, step: IntArray) -> BoolArray:
+        real = self._real(observation, action, step)
+        return np.asarray(((real >= self._least) & (real <= self._most)).all(axis=1))
+
+    def rarity(self, observation: Array, action: Array) -> Array:
+        """Return how unlike the logger each action is. Above 1, it would all but never take it."""
         actions = self._data.actions
         inputs = self._data.observations.features(observation)
         mean, deviation, log_chances = self._logger.forecast(0, inputs)
-        gaps = np.abs(actions.standardised(action) - mean)
-        improbable = (gaps > _MOST_DEVIATIONS * deviation + 1e-6).any(axis=1)
+        parts = [
+            np.abs(actions.standardised(action) - mean) / (_MOST_DEVIATIONS * deviation + 1e-6)
+        ]
         for chances, taken in zip(log_chances, actions.indicators(action), strict=True):
-            improbable |= (np.exp(chances) * taken).sum(axis=1) < 2 * _LEAST_CHANCE / taken.shape[1]
-        return np.asarray(improbable)
+            log_chance = np.where(taken, chances, -np.inf).max(axis=1, keepdims=True)
+            parts.append(log_chance / np.log(_LEAST_CHANCE / taken.shape[1]))
+        return np.asarray(np.hstack(parts).max(axis=1))
 
     def _real(self, observation: Array, action: Array, step: IntArray) -> Array:
         data = self._data

@@ -1,6 +1,7 @@
 """A target's episodes in the simulator. Every target meets the same starts and the same noise."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ _KEPT_NUMBERS = 4_000_000
 
 
 class Visits(NamedTuple):
-    """An even sample of the rollouts' steps, in order of step."""
+    """Some steps of some rollouts."""
 
     rollout: IntArray
     step: IntArray
@@ -37,7 +38,7 @@ class Rollouts(NamedTuple):
     to_go: FloatArray  # By (step, rollout): the discounted return from there on.
     lengths: IntArray
     running: BoolArray  # Whether it had not ended when the steps ran out.
-    visits: Visits
+    visits: Visits  # An even sample of their steps, in order of step.
 
     @property
     def returns(self) -> FloatArray:
@@ -45,14 +46,20 @@ class Rollouts(NamedTuple):
         return np.asarray(self.to_go[0].reshape(MEMBERS, -1))
 
 
-def roll_out(question: Question, dynamics: Dynamics) -> Rollouts:
+def rollout_count(question: Question) -> int:
+    starts = _STEPS_A_MEMBER // steps_to_run(question)
+    return MEMBERS * min(max(starts, _FEWEST_STARTS), _MOST_STARTS)
+
+
+def simulate(question: Question, dynamics: Dynamics, watch: Callable[[Visits], None]) -> Rollouts:
+    """Run the target in every member, and show each step to `watch`."""
     log, policy, steps = question.log, question.target.policy, steps_to_run(question)
     observations, actions = log.info.observation_space, log.info.action_space
     # The target has a stream of its own, so that what it draws never shifts the world's noise.
     world, choices = np.random.default_rng(question.options.seed).spawn(2)
-    start_count = min(max(_STEPS_A_MEMBER // steps, _FEWEST_STARTS), _MOST_STARTS)
+    count = rollout_count(question)
+    start_count = count // MEMBERS
     starts = np.resize(world.permutation(len(log)), start_count)
-    count = MEMBERS * start_count
     observation = np.tile(as_matrix(log.observation[log.first_rows[starts]]), (MEMBERS, 1))
     memory, running = policy.initial_memory(count), np.ones(count, dtype=bool)
     rewards, lengths = np.zeros((steps, count)), np.zeros(count, dtype=np.int64)
@@ -60,11 +67,12 @@ def roll_out(question: Question, dynamics: Dynamics) -> Rollouts:
     phase, kept = world.integers(stride, size=count), []
 
     for step in progress(range(steps), "Simulating the target"):
-        now, seen = np.full(count, step), observations.decode(observation)
+        now, seen = np.full(count, step), observations.decode(dynamics.as_seen(observation))
         drawn = policy.draw_actions(Situations(seen, now, memory, actions), choices)
         memory = np.asarray(policy.remember(memory, seen, actions.decode(drawn)))
-        keep = np.flatnonzero(running & (step % stride == phase))
-        kept.append(Visits(keep, now[keep], observation[keep], as_matrix(drawn)[keep]))
+        visits = Visits(np.arange(count), now, observation, as_matrix(drawn)).select(running)
+        watch(visits)
+        kept.append(visits.select(phase[running] == step % stride))
         lengths += running
 
         # Members share their noise, so that they differ only by what they learned.
@@ -79,7 +87,6 @@ def roll_out(question: Question, dynamics: Dynamics) -> Rollouts:
             ends, outcome.end_reward, outcome.usual_reward
         )
         running[rows] &= ~ends
-        observation = observation.copy()  # A policy's memory may hold the old one.
         observation[running] = outcome.following[running[rows]]
         if not running.any():
             break

@@ -12,7 +12,7 @@ from opegym_evaluators.sample import Sample
 class Transitions:
     """Each row's observation, action, reward and what came next, with the codings of the columns."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, seed: int) -> None:
         log = sample.log
         require_learnable(sample)
         self.horizon, self.longest = sample.horizon, sample.census.longest
@@ -21,12 +21,12 @@ class Transitions:
         self.following = as_matrix(log.next_observation)
         self.following_known = np.ones(log.steps, dtype=bool)
         self.following_known[log.last_rows] = log.final_known
-        #: Whether the episode ended of itself. At the horizon the clock ends it anyway.
+        #: Whether the episode ended here, for any reason but the horizon.
         self.ends = np.zeros(log.steps, dtype=bool)
-        self.ends[log.last_rows] = log.terminated
+        self.ends[log.last_rows] = log.finished
         self.at_horizon = log.step + 1 == self.horizon
         self.ends &= ~self.at_horizon
-        self.fold = sample.units.blocks(MEMBERS)[log.episode]
+        self.fold = sample.units.folds(MEMBERS, seed)[log.episode]
 
         self.seen = np.vstack([self.observation, self.following[self.following_known]])
         self.observations = Coding(log.info.observation_space, self.seen, find_labels=True)

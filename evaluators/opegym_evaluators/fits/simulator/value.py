@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
+from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_evaluators.fits.simulator.correction import corrections
+from opegym_evaluators.fits.simulator.exits import Watch
 from opegym_evaluators.fits.simulator.fit import simulator_for
 from opegym_evaluators.fits.simulator.refusals import require_simulator
-from opegym_evaluators.fits.simulator.rollouts import Visits, roll_out
+from opegym_evaluators.fits.simulator.rollouts import Visits, rollout_count, simulate
 from opegym_evaluators.results import Allowance
 from opegym_evaluators.sample import Question, cached
 
@@ -23,34 +24,33 @@ class SimulatedValue:
     def __init__(self, question: Question) -> None:
         require_simulator(question)
         self._question, self.fit = question, simulator_for(question)
-        self.rollouts = rollouts = roll_out(question, self.fit.dynamics)
+        region, count = self.fit.region, rollout_count(question)
+        watch = Watch(region, count, question.gamma)
+        self.rollouts = rollouts = simulate(question, self.fit.dynamics, watch.see)
+        self.improbable_share = watch.improbable_share
+
         visits, followed = self._checked_visits()
-        inside, neighbours = self.fit.region.locate(visits.observation, visits.action, visits.step)
+        inside, neighbours = region.locate(visits.observation, visits.action, visits.step)
+        watch.mark(visits.select(~inside))
+        lengths = rollouts.lengths[followed]
+        left_at = np.minimum(watch.exits(followed), lengths)
+        spans = np.cumsum([0, *question.gamma ** np.arange(len(rollouts.to_go))])
+        self.outside_share = float(1 - spans[left_at].sum() / spans[lengths].sum())
+        left = left_at < lengths
+        self.outside_room = self._room(followed[left], left_at[left], len(followed))
 
         weight = question.gamma ** visits.step.astype(np.float64)
-        improbable = self.fit.region.is_improbable(visits.observation, visits.action)
-        self.improbable_share = float(weight @ improbable / weight.sum())
-
-        left_at = rollouts.lengths.copy()
-        np.minimum.at(left_at, visits.rollout[~inside], visits.step[~inside])
-        spans = np.cumsum([0, *question.gamma ** np.arange(len(rollouts.to_go))])
-        whole, within = spans[rollouts.lengths[followed]].sum(), spans[left_at[followed]].sum()
-        self.outside_share = float(1 - within / whole)
-        left = np.flatnonzero(left_at < rollouts.lengths)
-        self.leaving_share = len(left) / followed.sum()
-        self.outside_room = self._room(left, left_at[left], int(followed.sum()))
-
         weight *= inside * spans[rollouts.lengths].mean() / weight.sum()
         self.corrections = corrections(question, self.fit, rollouts, visits, weight, neighbours)
 
-    def _checked_visits(self) -> tuple[Visits, BoolArray]:
+    def _checked_visits(self) -> tuple[Visits, IntArray]:
         """Finding neighbours is slow, so follow some of the rollouts, at some of their steps."""
         rng, rollouts = np.random.default_rng(self._question.options.seed), self.rollouts
         count, visits = len(rollouts.lengths), rollouts.visits
         share = max(_FOLLOWED_ROLLOUTS / count, _CHECKED_VISITS / len(visits.step))
         followed = rng.random(count) < share
-        candidates = np.flatnonzero(followed[visits.rollout])
-        return visits.select(rng.permutation(candidates)[:_CHECKED_VISITS]), followed
+        candidates = rng.permutation(np.flatnonzero(followed[visits.rollout]))
+        return visits.select(candidates[:_CHECKED_VISITS]), np.flatnonzero(followed)
 
     def _room(self, rollout: IntArray, step: IntArray, followed: int) -> Allowance:
         """Past the log's region, allow for the least and most that any episode went on to earn."""
@@ -79,4 +79,6 @@ def _logged_to_go(question: Question) -> tuple[float, float]:
     return float(to_go.min()), float(to_go.max())
 
 
-simulated_value = cached(SimulatedValue)
+@cached
+def simulated_value(question: Question) -> SimulatedValue:
+    return SimulatedValue(question)
