@@ -27,8 +27,13 @@ from opegym_evaluators.results import Finding, Score, tested, untested
 from opegym_evaluators.sample import Question, Sample, cached, margin
 
 _MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
+_MOST_LEAVING = 0.25  # Of the rollouts. What lies just past the log may be a cliff.
 _NEGLIGIBLE_SHARE, _ROUNDING = 1e-3, 1e-6
 _TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
+_TRUNCATIONS_END = (
+    "Truncations before the horizon are part of the task. If they only cut the recording, give those "
+    "episodes neither end flag."
+)
 _LITTLE_NOISE = 0.1  # Of an outcome's variance.
 
 
@@ -38,13 +43,14 @@ def covered_region(question: Question, score: Score) -> Iterator[Finding]:
     yield tested(
         "extrapolation",
         found.outside_share,
-        fails=found.outside_share > _MOST_OUTSIDE,
-        message=f"{found.outside_share:.0%} of the simulated steps come after the target has left "
-        "the observations and actions that the log covers. Log with a policy nearer the target.",
+        fails=found.outside_share > _MOST_OUTSIDE or found.leaving_share > _MOST_LEAVING,
+        message=f"In {found.leaving_share:.0%} of its rollouts the target leaves the observations "
+        f"and actions that the log covers, and {found.outside_share:.0%} of its steps come after "
+        "that. Log with a policy nearer the target.",
         allowance=found.outside_room,
         assumes=(
             "Outside the log's region, an episode earns no more and no less than some logged or "
-            "simulated one did.",
+            "simulated one did, but for one reward from any declared reward_range.",
         ),
     )
     yield tested(
@@ -79,7 +85,8 @@ def covered_region(question: Question, score: Score) -> Iterator[Finding]:
 def faithful_simulator(question: Question, score: Score) -> Iterator[Finding]:
     """The simulator reproduces the returns and endings of episodes that it did not learn from."""
     fit = simulator_for(question)
-    test = fit.backtest
+    test, log = fit.backtest, question.log
+    cut_early = bool((fit.data.ends[log.last_rows] & ~log.terminated).any())
     return_gap = _clear_gap(test.replayed_returns - test.logged_returns)
     ending_gap = _clear_gap(test.forecast_endings - test.logged_endings)
     # Where all returns are much alike, a gap is judged by their size instead.
@@ -95,6 +102,7 @@ def faithful_simulator(question: Question, score: Score) -> Iterator[Finding]:
         f"and end {test.forecast_endings.sum():,.0f} times. In the log they earn "
         f"{test.logged_returns.mean():.4g} and end {test.logged_endings.sum():,.0f} times. Collect "
         "more episodes, or add to the observation what the rewards depend on.",
+        assumes=(_TRUNCATIONS_END,) * cut_early,
     )
     if not fit.dynamics.clock:
         yield tested(

@@ -190,6 +190,17 @@ def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside():
     assert (estimate.verdict, estimate.diagnostics["outside_share"]) == ("doubtful", 1)
 
 
+def test_noise_keeps_its_correlation():
+    rng = np.random.default_rng(0)
+    points = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 2000)
+    table = {"episode": np.arange(2000) // 4, "x": points[:, 0], "y": points[:, 1]}
+    table |= {"action": rng.integers(2, size=2000), "reward": points.prod(axis=1)}
+    env = opegym.fit_simulator(opegym.read_log(table, observation=["x", "y"]))
+    simulated = opegym.collect(env, "uniform", 150, seed=0)
+    later = simulated.observation[simulated.step > 0]
+    assert np.corrcoef(later.T)[0, 1] == pytest.approx(0.7, abs=0.1)
+
+
 def test_a_comparison_can_be_pickled():
     copy = pickle.loads(pickle.dumps(comparison()))
     assert copy.estimates["firm"].interval == comparison().estimates["firm"].interval

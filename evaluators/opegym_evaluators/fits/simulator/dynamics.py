@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 from sklearn.linear_model import LogisticRegression
 
-from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio
 from opegym_evaluators.fits.simulator.forecasts import Examples, Recipe
 from opegym_evaluators.fits.simulator.training import train
 from opegym_evaluators.fits.simulator.transitions import Transitions
@@ -16,6 +16,7 @@ _FEWEST_UPDATES, _MOST_UPDATES = 600, 9000
 _ROWS_AN_UPDATE, _UPDATES_A_STEP = 3, 150  # Errors compound, so long episodes need closer fits.
 _WALL_EPISODES, _WALL_MARGIN = 5, 1e-3
 _STEPS_BEFORE_AN_ENDING = 3
+_OUTLIER = 4.0  # Deviations.
 SHORT_EPISODES = 50
 
 
@@ -59,6 +60,11 @@ class Dynamics:
         recipe = Recipe("Learning the dynamics", _HIDDEN, max(updates, _FEWEST_UPDATES))
         examples = Examples(inputs, data.fold, numbers, labels, coding.counts)
         self._moves = train(examples, recipe, rng, device)
+        errors = np.empty(change.shape)
+        for member, rows in enumerate(data.held_out()):
+            mean, deviation, _ = self._moves.forecast(member, inputs[rows])
+            errors[rows] = ratio(change[rows] - mean[:, :-1], deviation[:, :-1])
+        self._mixing = _mixing(errors[moved[:, 0]])
         self._endings = None
         if data.ends.any():
             inputs = self._ending_inputs(inputs, data.following)
@@ -93,10 +99,8 @@ class Dynamics:
         """
         coding, inputs = self._data.observations, self.inputs(observation, action, step)
         mean, deviation, log_chances = self._moves.forecast(member, inputs)
-        following = np.empty(observation.shape)
-        moved = (
-            observation[:, coding.real] + mean[:, :-1] + deviation[:, :-1] * noise[:, coding.real]
-        )
+        following, shocks = np.empty(observation.shape), noise[:, coding.real] @ self._mixing
+        moved = observation[:, coding.real] + mean[:, :-1] + deviation[:, :-1] * shocks
         moved = np.where(self._whole, np.rint(moved), moved)
         following[:, coding.real] = np.clip(moved, self._least, self._most)
         for column, values, chances in zip(
@@ -155,6 +159,15 @@ class _Endings:
     def forecast(self, member: int | None, inputs: Array) -> tuple[FloatArray, FloatArray]:
         log_odds, reward = self._raw(member, inputs)
         return expit(self._slope * log_odds + self._intercept), np.clip(reward, *self._rewards)
+
+
+def _mixing(errors: Array) -> Array:
+    """Return the matrix that gives independent noise the correlations of the standardised errors."""
+    errors = np.clip(errors, -_OUTLIER, _OUTLIER)
+    # The identity counts as one more row, so that the matrix has full rank.
+    products = errors.T @ errors + np.eye(errors.shape[1])
+    sizes = np.sqrt(np.diag(products))
+    return np.linalg.cholesky(products / np.outer(sizes, sizes)).T
 
 
 def _walls(data: Transitions) -> tuple[Array, Array]:

@@ -17,8 +17,9 @@ _FOLLOWED_ROLLOUTS, _CHECKED_VISITS = 400, 6000
 class SimulatedValue:
     """The target's `rollouts`, each episode's part of the `corrections`, and where they left the log.
 
-    `outside_share` is the discounted share of steps that come after a rollout has left the log's
-    region, and `outside_room` is how far the value could move if those steps went otherwise.
+    `leaving_share` is the discounted share of rollouts that leave the log's region, and
+    `outside_share` that of the steps which come after. `outside_room` is how far the value could
+    move if those steps went otherwise.
     """
 
     def __init__(self, question: Question) -> None:
@@ -37,6 +38,7 @@ class SimulatedValue:
         spans = np.cumsum([0, *question.gamma ** np.arange(len(rollouts.to_go))])
         self.outside_share = float(1 - spans[left_at].sum() / spans[lengths].sum())
         left = left_at < lengths
+        self.leaving_share = float((left * question.gamma**left_at).mean())
         self.outside_room = self._room(followed[left], left_at[left], len(followed))
 
         weight = question.gamma ** visits.step.astype(np.float64)
@@ -57,10 +59,10 @@ class SimulatedValue:
         question, to_go = self._question, self.rollouts.to_go
         least, most = _logged_to_go(question)
         low, high = question.returns.remaining(step)
-        low, high = (
-            np.maximum(low, min(least, to_go.min())),
-            np.minimum(high, max(most, to_go.max())),
-        )
+        # A declared reward that the log never shows may be waiting there.
+        unseen = np.subtract(question.returns.rewards, question.sample.census.rewards)
+        low = np.maximum(low, min(least, to_go.min()) + unseen[0])
+        high = np.minimum(high, max(most, to_go.max()) + unseen[1])
         simulated, weight = to_go[step, rollout], question.gamma**step / followed
         below, above = np.maximum(simulated - low, 0), np.maximum(high - simulated, 0)
         return Allowance(float(weight @ below), float(weight @ above))
