@@ -65,7 +65,7 @@ def judge(table):
     print(by_task.round(3).to_string())
     for part, results in table.groupby("part", sort=False):
         most = 0.07 if part == "whole" else 0.1
-        missed = results.misses[results.supported].mean()
+        missed = (results.misses & results.supported).sum() / max(results.supported.sum(), 1)
         report(f"{part} logs: supported results that miss", missed, most, at_most=True)
         if part == "whole":
             means = by_task.loc[part].mean(skipna=False)

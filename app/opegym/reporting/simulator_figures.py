@@ -1,15 +1,19 @@
 """The report's figures of a learned simulator."""
 
+import math
+
 import numpy as np
 from matplotlib.figure import Figure
 
 from opegym import plots
+from opegym_core.arrays import IntArray
 from opegym_core.data.spaces import Product, Space
 from opegym_evaluators.fits.simulator.fit import SimulatorFit
+from opegym_evaluators.fits.simulator.rollouts import SHOWN_ROLLOUTS
 from opegym_evaluators.fits.simulator.value import SimulatedValue
 
 _WIDTH = 5.6
-_MOST_COLUMNS, _EPISODES, _MOST_POINTS = 4, 12, 2000
+_MOST_COLUMNS, _MOST_POINTS = 4, 2000
 
 
 def trajectories(found: SimulatedValue, label: str) -> Figure:
@@ -24,7 +28,7 @@ def trajectories(found: SimulatedValue, label: str) -> Figure:
     for column, (name, axes) in enumerate(zip(names, panels, strict=True)):
         for source, colour, episode, step, observation in sources:
             style = "-" if step.any() else "o"
-            for shown in np.unique(np.linspace(0, episode.max(), _EPISODES).astype(int)):
+            for shown in _spread_out(np.unique(episode)):
                 rows = episode == shown
                 axes.plot(
                     step[rows], observation[rows, column], style, color=colour, lw=0.8, label=source
@@ -57,6 +61,10 @@ def backtest(fit: SimulatorFit) -> Figure:
         panels[1].set(xlabel="episode", ylabel="endings so far")
         plots.legend(figure, 2)
     return figure
+
+
+def _spread_out(episodes: IntArray) -> IntArray:
+    return episodes[:: math.ceil(len(episodes) / SHOWN_ROLLOUTS)]
 
 
 def _column_names(space: Space) -> list[str]:

@@ -71,7 +71,7 @@ def covered_region(question: Question, score: Score) -> Iterator[Finding]:
     )
     if question.sample.horizon is None:
         # An episode that is cut off might have gone on to earn as much again.
-        running = float(rollouts.running.mean() * question.gamma ** len(rollouts.to_go))
+        running = float(rollouts.running.mean() * question.gamma ** rollouts.lengths.max())
         lost = running * (abs(score.value) + rollouts.returns.std())
         yield tested(
             "endless-episodes",

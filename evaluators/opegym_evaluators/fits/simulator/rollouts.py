@@ -17,6 +17,7 @@ from opegym_evaluators.sample import Question
 
 _FEWEST_STARTS, _MOST_STARTS, _STEPS_A_MEMBER = 200, 8000, 50_000
 _KEPT_NUMBERS = 4_000_000
+SHOWN_ROLLOUTS = 12
 
 
 class Visits(NamedTuple):
@@ -44,6 +45,12 @@ class Rollouts(NamedTuple):
     def returns(self) -> FloatArray:
         """By (member, start)."""
         return np.asarray(self.to_go[0].reshape(MEMBERS, -1))
+
+    def abridged(self) -> "Rollouts":
+        """Return what is worth keeping for each of many targets: the returns, and a few paths."""
+        shown = np.linspace(0, len(self.lengths) - 1, SHOWN_ROLLOUTS).astype(np.int64)
+        visits = self.visits.select(np.isin(self.visits.rollout, shown))
+        return self._replace(to_go=self.to_go[:1].copy(), visits=visits)
 
 
 def rollout_count(question: Question) -> int:

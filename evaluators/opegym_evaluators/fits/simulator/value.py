@@ -44,6 +44,7 @@ class SimulatedValue:
         weight = question.gamma ** visits.step.astype(np.float64)
         weight *= inside * spans[rollouts.lengths].mean() / weight.sum()
         self.corrections = corrections(question, self.fit, rollouts, visits, weight, neighbours)
+        self.rollouts = rollouts.abridged()
 
     def _checked_visits(self) -> tuple[Visits, IntArray]:
         """Finding neighbours is slow, so follow some of the rollouts, at some of their steps."""
