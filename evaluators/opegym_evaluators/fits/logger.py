@@ -47,8 +47,21 @@ def _log_propensities(part: Sample, names: tuple[str, ...]) -> Spreads:
 
 def policy_is_constant(sample: Sample) -> bool:
     """Return whether the propensities show one rule, of the step and observation, all through."""
-    recorded = sample.discrete and has_true_propensities(sample)
-    return recorded and propensity_spread(sample, "step").shows_one_rule()
+    if not has_true_propensities(sample):
+        return False
+    if not sample.discrete:
+        return _spread_by_action(sample).shows_one_rule()
+    return propensity_spread(sample, "step").shows_one_rule()
+
+
+def _spread_by_action(sample: Sample) -> Spread:
+    """Features never recur, so only a rule that ignores them can be seen to stay the same."""
+    sums = sample.census.inverse_propensities.sum(axis=0)
+    count, first, second = sums[sums[:, 0] > 0].T
+    # If even one row differed by `widest`, the squared relative deviations would add up to this.
+    squares = count * np.maximum(count * second / first**2 - 1, 0)
+    widest = float(np.sqrt(squares.max(initial=0)))
+    return Spread(widest, int((count - 1).sum()), float((count / first).sum()))
 
 
 def propensities_follow_the_log(sample: Sample) -> bool:

@@ -9,6 +9,7 @@ import pytest
 from scipy.special import expit
 
 import opegym
+from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.sample import Sample
 from support import codes, random_mdp, random_table
@@ -107,6 +108,14 @@ def test_a_tiny_departure_widens_the_interval_and_a_large_one_spoils_it(echo, ve
     estimate = opegym.evaluate(log, [0, 1], method="model")
     assert (estimate.verdict, "hidden-state" in codes(estimate)) == (verdict, True)
     assert verdict == "doubtful" or 4 in estimate.interval
+
+
+def test_with_features_a_uniform_logger_is_not_said_to_learn_by_chance():
+    log = opegym.collect(gym.make("CartPole-v1"), "uniform", 100, seed=0)
+    by_chance = np.argsort(np.add.reduceat(log.action, log.first_rows) / log.lengths)
+    assert check_drift(Sample(log[by_chance])).outcome == "passed"
+    unrecorded = dataclasses.replace(log[by_chance], propensity=None)
+    assert check_drift(Sample(unrecorded)).outcome == "failed"
 
 
 def test_a_logger_whose_recorded_policy_never_changes_is_not_said_to_learn():
