@@ -61,12 +61,13 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
 
 
 def weights_fail(question: Question) -> bool:
-    """Return whether the target has no weights, or ones that leave too few episodes."""
+    """Return whether the target has no weights, or ones that too few episodes carry."""
     try:
         sums = question.sum_over_parts(weight_sums, fit_propensities(question), None)
     except NotApplicableError:
         return True
-    return bool(sums.summary().effective_sample_size < LEAST_SAMPLE_SIZE)
+    findings = _sample_size(sums.summary(), question.sample.census.finished)
+    return any(finding.outcome == "failed" for finding in findings)
 
 
 def possible_actions(question: Question, score: Score) -> Iterator[Finding]:
