@@ -14,7 +14,7 @@ _CHOICES = {
     "confounder": ("persistent", "memoryless"),
     "unvisited": ("backoff", "zero"),
 }
-_FLAGS = ("pool", "learned")
+_FLAGS = ("pool", "learned", "minimize")
 _LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 1}
 
 
@@ -28,6 +28,7 @@ class Options:
     propensity: str | None = None
     pool: bool | None = None
     learned: bool = False
+    minimize: bool = False
     reward_range: tuple[float, float] | None = None
     clip: float | None = None
     interval: str = "influence"
@@ -43,6 +44,7 @@ class Options:
     q_model: Any = None
     q: object = None
     folds: int = 5
+    bandwidth: float | None = None
     scheduler: str | None = None
     workers: int | None = None
     #: The options that the user set, so that one which nothing reads can be named.
@@ -81,6 +83,8 @@ def _checked(name: str, value: Any) -> Any:
         return number_range(name, value)
     if name == "level" and not 0 < number(name, value) < 1:
         raise OpegymError(f"level must be between 0 and 1, such as 0.95; found {value!r}.")
+    if name == "bandwidth" and not number(name, value) > 0:
+        raise OpegymError(f"bandwidth must be above 0; found {value!r}.")
     if name == "gamma":
         return number(name, value, 0, 1)
     return number(name, value, 1) if name in ("clip", "odds_ratio") else value

@@ -27,6 +27,9 @@ STEP_FIELDS = (
     "policy_version",
     "hidden_state",
     "action_mask",
+    "pending",
+    "slot_propensity",
+    "table_row",
 )
 EPISODE_FIELDS = (
     "lengths",
@@ -36,6 +39,8 @@ EPISODE_FIELDS = (
     "final_known",
     "prior_observation",
     "env_index",
+    "unit",
+    "weight",
 )
 
 
@@ -45,7 +50,9 @@ class LogInfo:
 
     `notes` tell how a user's file was understood. `ordered` is False when the episodes are not
     known to be in collection order. `observations_declared` is False when the observation space
-    was read off the rows, so that other observations may exist.
+    was read off the rows, so that other observations may exist. `from_table` is True for a user's
+    own table, in which an episode that stops before the horizon has dropped out. `outcome` is the
+    name that the rewards had there.
     """
 
     observation_space: Space
@@ -58,6 +65,8 @@ class LogInfo:
     ordered: bool = True
     notes: tuple[str, ...] = ()
     observations_declared: bool = True
+    from_table: bool = False
+    outcome: str = "reward"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,6 +91,12 @@ class Log:
         Each step's episode and its place in that episode, both from 0.
     policy_version, hidden_state, action_mask : ndarray or None
         Each step's version of the logger, hidden state and allowed actions, if they were recorded.
+    pending : ndarray or None
+        Whether each step's reward has yet to arrive. `reward` is 0 there.
+    slot_propensity : ndarray or None
+        For a slate, the logger's probability of the item in each slot, by (step, slot).
+    table_row : ndarray or None
+        Each step's row in the table that was read, if reading changed their order.
     extras : pyarrow.Table or None
         The other columns of a table that was read.
     lengths, terminated, truncated : ndarray
@@ -90,6 +105,8 @@ class Log:
         The observation after each episode's last step, and whether it is known.
     prior_observation, env_index : ndarray or None
         A reading from before each episode, and which parallel environment ran it.
+    unit, weight : ndarray or None
+        The id of each episode's person, and how many episodes it stands for, if they were declared.
 
     Examples
     --------
@@ -114,6 +131,9 @@ class Log:
     policy_version: IntArray | None = None
     hidden_state: Array | None = None
     action_mask: BoolArray | None = None
+    pending: BoolArray | None = None
+    slot_propensity: FloatArray | None = None
+    table_row: IntArray | None = None
     extras: pa.Table | None = field(default=None)  # A user's other columns.
     # One entry an episode.
     lengths: IntArray
@@ -123,6 +143,8 @@ class Log:
     final_known: BoolArray
     prior_observation: IntArray | None = None
     env_index: IntArray | None = None
+    unit: Array | None = None
+    weight: FloatArray | None = None
 
     def __post_init__(self) -> None:
         for names, expected in ((STEP_FIELDS, self.steps), (EPISODE_FIELDS, len(self))):

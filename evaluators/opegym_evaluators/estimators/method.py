@@ -9,7 +9,16 @@ from opegym_evaluators.options import Options
 from opegym_evaluators.results import Pairing
 from opegym_evaluators.sample import Question
 
-_READ_FOR_ALL = {"gamma", "level", "seed", "reward_range", "learned", "scheduler", "workers"}
+_READ_FOR_ALL = {
+    "gamma",
+    "level",
+    "seed",
+    "reward_range",
+    "learned",
+    "minimize",
+    "scheduler",
+    "workers",
+}
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ def read(
         changes["reward_range"] = number_range("reward_range", reward_range)
     if ordered is not None:
         changes["ordered"] = flag("ordered", ordered)
+    if stored is None:
+        changes |= {"from_table": True, "outcome": roles["reward"][0]}
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
     return _assemble(table, roles, info, observation, following, action)
 
