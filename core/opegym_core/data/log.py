@@ -52,7 +52,8 @@ class LogInfo:
     known to be in collection order. `observations_declared` is False when the observation space
     was read off the rows, so that other observations may exist. `from_table` is True for a user's
     own table, in which an episode that stops before the horizon has dropped out. `outcome` is the
-    name that the rewards had there.
+    name that the rewards had there. `unit_name` and `weight_name` are the columns that were declared
+    as such, and `independent` is True if the user said that no two episodes share a unit.
     """
 
     observation_space: Space
@@ -67,6 +68,9 @@ class LogInfo:
     observations_declared: bool = True
     from_table: bool = False
     outcome: str = "reward"
+    independent: bool = False
+    unit_name: str | None = None
+    weight_name: str | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -187,6 +191,12 @@ class Log:
         return self.terminated | self.truncated
 
     @property
+    def dropped_out(self) -> BoolArray:
+        """Whether each episode of a user's table is unfinished, or cut before a declared horizon."""
+        cut_short = ~self.terminated & (self.lengths < (self.info.horizon or 0))
+        return (~self.finished | cut_short) & self.info.from_table
+
+    @property
     def next_observation(self) -> Array:
         """Each row's next observation. At an episode's end it counts only if `final_known`."""
         following = np.roll(self.observation, -1, axis=0)
@@ -204,9 +214,11 @@ class Log:
         Returns
         -------
         ndarray
-            One return for each finished episode, in order.
+            One return for each finished episode, in order. It is NaN while a reward is pending.
         """
         discounted = self.reward if gamma == 1 else self.reward * gamma**self.step
+        if self.pending is not None:
+            discounted = np.where(self.pending, np.nan, discounted)
         return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
 
     def rows_of(self, episodes: IntArray) -> IntArray:
@@ -231,6 +243,8 @@ class Log:
             **{name: array[episodes] for name, array in self._arrays(EPISODE_FIELDS).items()},
             "extras": None if self.extras is None else self.extras.take(rows),
         }
+        if self.pending is not None and not changes["pending"].any():
+            changes["pending"] = None
         return dataclasses.replace(self, **changes)
 
     def _arrays(self, names: Sequence[str]) -> dict[str, Array]:
@@ -283,16 +297,27 @@ def concatenate(logs: Sequence[Log]) -> Log:
     first = logs[0]
     if len(logs) == 1:
         return first
+    for name in ("unit", "weight", "slot_propensity"):
+        if len({getattr(log, name) is None for log in logs}) > 1:
+            raise OpegymError(
+                f"Only some of these logs have a {name.replace('_', ' ')}. "
+                "Declare it for all of them, or for none."
+            )
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(log, name) for log in logs])
         for name in STEP_FIELDS + EPISODE_FIELDS
         if all(getattr(log, name) is not None for log in logs)
     }
-    if "propensity" not in arrays and any(log.propensity is not None for log in logs):
-        known = [
-            np.full(log.steps, np.nan) if log.propensity is None else log.propensity for log in logs
-        ]
-        arrays["propensity"] = np.concatenate(known)
+    for name, absent in (("propensity", np.nan), ("pending", False)):
+        if name not in arrays and any(getattr(log, name) is not None for log in logs):
+            arrays[name] = np.concatenate(
+                [
+                    np.full(log.steps, absent) if (x := getattr(log, name)) is None else x
+                    for log in logs
+                ]
+            )
+    if any(log.table_row is not None for log in logs):
+        arrays["table_row"] = _table_rows(logs)
     if first.extras is not None and all(
         log.extras is not None and log.extras.schema == first.extras.schema for log in logs
     ):
@@ -300,6 +325,16 @@ def concatenate(logs: Sequence[Log]) -> Log:
 
         arrays["extras"] = pa.concat_tables(log.extras for log in logs)
     return Log(info=first.info, **arrays)
+
+
+def _table_rows(logs: Sequence[Log]) -> IntArray:
+    """Keep the rows of pieces of one table, and lay separate tables end to end."""
+    rows = [np.arange(log.steps) if log.table_row is None else log.table_row for log in logs]
+    joined = np.concatenate(rows)
+    if len(np.unique(joined)) == len(joined):
+        return joined
+    sizes = np.array([part.max(initial=-1) + 1 for part in rows])
+    return np.asarray(joined + np.repeat(np.cumsum(sizes) - sizes, [log.steps for log in logs]))
 
 
 def with_note(log: Log, note: str) -> Log:

@@ -82,6 +82,16 @@ def check_fits(info: LogInfo, path: Path, other: LogInfo) -> None:
                 f"{path} has the {name.replace('_', ' ')} {getattr(other, name)}, where "
                 f"{getattr(info, name)} is expected. Keep each problem in a folder of its own."
             )
+    if _declared(info) != _declared(other):
+        raise OpegymError(
+            f"{path} declares {_declared(other)}, where {_declared(info)} is expected. "
+            "Read every file of a folder with the same unit= and weight= before you save it."
+        )
+
+
+def _declared(info: LogInfo) -> str:
+    unit = "a unit" if info.unit_name else "independent episodes" if info.independent else "no unit"
+    return f"{unit} and {'a' if info.weight_name else 'no'} weight"
 
 
 def readable(folder: Path, read: Callable[[Path], T], skip_damaged: bool) -> dict[Path, T]:
@@ -113,4 +123,11 @@ def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
     expected = dataclasses.replace(first, horizon=next(filter(None, horizons), None))
     for path, info in infos.items():
         check_fits(expected, path, info)
-    return dataclasses.replace(first, horizon=None) if None in horizons else first
+    # Files of version 1 know neither where they came from nor their outcome's name.
+    outcomes = {info.outcome for info in infos.values()} - {"reward"}
+    return dataclasses.replace(
+        first,
+        horizon=None if None in horizons else first.horizon,
+        from_table=all(info.from_table for info in infos.values()),
+        outcome=outcomes.pop() if len(outcomes) == 1 else "reward",
+    )

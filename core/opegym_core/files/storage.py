@@ -19,9 +19,9 @@ from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, flag, number_range, whole_number
 from opegym_core.files.atomic import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = b"opegym"
-# A key of its own, since readers of version 1 refuse a field that they do not know.
+# Version 1 keeps this field of the metadata under a key of its own.
 _DECLARED_KEY = b"opegym_observations_declared"
 # Parquet's own checksums leave out page headers and the footer, where damage changes values too.
 _CHECK_KEY, _BLANK_CHECK = b"opegym_crc32", b"crc32:00000000"
@@ -32,6 +32,16 @@ COLUMNS = (
     *("episode", "step", "observation", "action", "reward", "next_observation"),
     *("terminated", "truncated", "propensity", *_OPTIONAL_BY_STEP, *_OPTIONAL_BY_EPISODE),
 )
+# The prefix leaves names such as "weight" to the user's own columns.
+UNIT, WEIGHT, PENDING = "opegym_unit", "opegym_weight", "opegym_pending"
+SLOT_PROPENSITY, TABLE_ROW = "opegym_slot_propensity", "opegym_table_row"
+RESERVED = (UNIT, WEIGHT, PENDING, SLOT_PROPENSITY, TABLE_ROW)
+_KINDS: dict[str, Any] = {
+    "environment_keywords": dict | None,
+    "outcome": str,
+    **dict.fromkeys(("environment", "unit_name", "weight_name"), str | None),
+    **dict.fromkeys(("observations_declared", "from_table", "independent"), bool),
+}
 
 
 def check_name(path: str | os.PathLike[str]) -> None:
@@ -46,7 +56,7 @@ def check_name(path: str | os.PathLike[str]) -> None:
 def save(log: Log, path: str | os.PathLike[str]) -> None:
     """Write a log atomically."""
     check_name(path)
-    table, sink = to_arrow(log), pa.BufferOutputStream()
+    table, sink = to_stored(log), pa.BufferOutputStream()
     try:
         _write(table, sink)
     except pa.ArrowNotImplementedError as error:
@@ -89,9 +99,20 @@ def read_parquet(path: Path) -> pa.Table:
     return table
 
 
+def to_stored(log: Log) -> pa.Table:
+    """Return the table that a file holds, which also remembers the order of the user's rows."""
+    table = to_arrow(log)
+    return table if log.table_row is None else table.append_column(TABLE_ROW, _plain(log.table_row))
+
+
 def to_arrow(log: Log) -> pa.Table:
     """Return a log as a table of one row a step."""
-    info = log.info
+    # A shard's metadata alone must tell whether it has units and weights.
+    info = dataclasses.replace(
+        log.info,
+        unit_name=None if log.unit is None else log.info.unit_name or "unit",
+        weight_name=None if log.weight is None else log.info.weight_name or "weight",
+    )
 
     def on_last_rows(flags: BoolArray) -> BoolArray:
         column = np.zeros(log.steps, dtype=bool)
@@ -105,7 +126,7 @@ def to_arrow(log: Log) -> pa.Table:
         "step": log.step,
         "observation": _to_column(info.observation_space, log.observation),
         "action": _to_column(info.action_space, log.action),
-        "reward": log.reward,
+        "reward": _plain(log.reward, log.pending),
         "next_observation": _to_column(info.observation_space, log.next_observation, unknown),
         "terminated": on_last_rows(log.terminated),
         "truncated": on_last_rows(log.truncated),
@@ -114,15 +135,19 @@ def to_arrow(log: Log) -> pa.Table:
     for name in _OPTIONAL_BY_STEP + _OPTIONAL_BY_EPISODE:
         if (array := getattr(log, name)) is not None:
             columns[name] = _plain(array if name in _OPTIONAL_BY_STEP else array[log.episode])
+    for name, array in ((UNIT, log.unit), (WEIGHT, log.weight)):
+        if array is not None:
+            columns[name] = _plain(array).take(log.episode)
+    for name, array in ((PENDING, log.pending), (SLOT_PROPENSITY, log.slot_propensity)):
+        if array is not None:
+            columns[name] = _plain(array)
     if log.extras is not None:
         columns.update(zip(log.extras.column_names, log.extras.columns, strict=True))
-    metadata = {METADATA_KEY: info_to_json(info), _DECLARED_KEY: info.observations_declared}
-    return pa.table(columns, metadata={key: json.dumps(x) for key, x in metadata.items()})
+    return pa.table(columns, metadata={METADATA_KEY: json.dumps(info_to_json(info))})
 
 
 def info_to_json(info: LogInfo) -> dict[str, Any]:
     fields = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
-    del fields["observations_declared"]
     return {
         "format_version": FORMAT_VERSION,
         **fields,
@@ -153,12 +178,14 @@ def info_from_json(text: str | bytes) -> LogInfo:
                 data["reward_range"] = number_range("reward_range", data["reward_range"])
             if data["horizon"] is not None:
                 whole_number("horizon", data["horizon"])
-            for name, kind in (("environment", str), ("environment_keywords", dict)):
-                if not isinstance(data[name], kind | None):
-                    raise TypeError(f"{name} is {data[name]!r}")
             data["ordered"] = flag("ordered", data["ordered"])
             data["notes"] = tuple(map(str, data["notes"]))
-            return LogInfo(**data, observations_declared=data["environment"] is not None)
+            data.setdefault("observations_declared", data["environment"] is not None)
+            info = LogInfo(**data)
+            for name, kind in _KINDS.items():
+                if not isinstance(getattr(info, name), kind):
+                    raise TypeError(f"{name} is {data[name]!r}")
+            return info
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise OpegymError(f"The log's metadata is damaged: {error!r}.") from error
     raise OpegymError(

@@ -10,13 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, IntArray, outside
+from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
+from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Label, Space
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import folders, storage
-from opegym_core.files.reading import episodes, values
+from opegym_core.files.reading import declarations, episodes, masks, values
+from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing
 from opegym_core.files.reading.text import TextFormat
@@ -28,13 +30,16 @@ _OTHER_NAMES = {
     "observation": ("obs", "state"),
     "next_observation": ("next_obs", "next_state"),
 }
-_SEVERAL_COLUMNS = ("observation", "next_observation", "action")
+_SEVERAL_COLUMNS = ("observation", "next_observation", "action", "propensity", "action_mask")
 Roles = dict[str, list[str]]
 
 
 def read(
     source: object,
     *,
+    unit: str | bool | None = None,
+    weight: str | bool | None = None,
+    pending: str | bool | None = None,
     horizon: int | None = None,
     actions: int | Sequence[Label] | None = None,
     observations: int | Sequence[Label] | None = None,
@@ -43,23 +48,25 @@ def read(
     encoding: str = "utf-8-sig",
     decimal: str | None = None,
     skip_damaged: bool = False,
-    **columns: str | Sequence[str] | bool | None,
+    **columns: str | Sequence[str] | Mapping[Any, str] | bool | None,
 ) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
     for role in columns:
         if role not in ROLES:
-            declarations = ("horizon", "actions", "observations", "reward_range", "ordered")
-            raise unknown("keyword", role, (*ROLES, *declarations, "encoding", "decimal"))
+            raise unknown("keyword", role, (*ROLES, *(read.__kwdefaults__ or ())))
+    declared = Declarations(unit, weight, pending)
     if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         source = _folder(folder, skip_damaged)
-        declared = (horizon, actions, observations, reward_range, ordered)
-        if isinstance(source, Log) and not columns and all(value is None for value in declared):
+        given = (unit, weight, pending, horizon, actions, observations, reward_range, ordered)
+        if isinstance(source, Log) and not columns and all(value is None for value in given):
             return source
     if isinstance(source, Log):
-        source = source.to_arrow()
+        source = storage.to_stored(source)
     header = [name for role in ROLES for name in _names(columns.get(role) or role)]
-    table = open_table(source, header, TextFormat(encoding, decimal))
+    table = open_table(source, header + declared.names, TextFormat(encoding, decimal))
     stored = storage.stored_info(table.data.schema)
+    if stored is not None and _is_outcome(table, stored, columns.get("reward")):
+        del columns["reward"]
     roles = _assign(table, columns)
     if not len(table.data) and stored is None:
         raise OpegymError("The table has a header but no rows.")
@@ -81,6 +88,22 @@ def read(
     else:
         action_space, action = _actions(table, roles["action"], _labels("actions", actions))
 
+    mask, given_mask = None, columns.get("action_mask")
+    if given_mask is None and action_space.counts is None:
+        roles.pop("action_mask", None)
+    if stored is not None and roles.get("action_mask") == ["action_mask"]:
+        # An environment's masks may be mere advice, so a saved one is taken as it is.
+        saved = values.codes(table, "action_mask", vectors=True)
+        mask = masks.rearranged(saved, stored.action_space, action_space)
+    elif "action_mask" in roles:
+        action_space, action, mask = masks.read_mask(
+            table, roles["action_mask"], given_mask, action_space, action, actions is not None
+        )
+    has_slots = storage.SLOT_PROPENSITY in table.data.column_names
+    if has_slots and columns.get("propensity") in (None, "propensity"):
+        table.data = table.data.drop_columns(roles.get("propensity", []))
+        roles["propensity"] = [storage.SLOT_PROPENSITY]
+
     changes: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
     if known is None:
         changes["observations_declared"] = observations is not None or "observation" not in roles
@@ -92,8 +115,25 @@ def read(
         changes["ordered"] = flag("ordered", ordered)
     if stored is None:
         changes |= {"from_table": True, "outcome": roles["reward"][0]}
+    elif roles["reward"] != ["reward"]:
+        changes["outcome"] = roles["reward"][0]
+        _rename_old_reward(table, roles, stored.outcome)
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
-    return _assemble(table, roles, info, observation, following, action)
+    return _assemble(table, roles, declared, info, observation, following, action, mask)
+
+
+def _is_outcome(table: Table, stored: LogInfo, name: object) -> bool:
+    """Return whether `name` is the user's own name for a saved log's rewards."""
+    if not isinstance(name, str) or table.find(name) is not None:
+        return False
+    return find_column([stored.outcome], name) is not None
+
+
+def _rename_old_reward(table: Table, roles: Roles, outcome: str) -> None:
+    """Give a saved log's displaced rewards their own name back, so that they stay at hand."""
+    names = table.data.column_names
+    if outcome not in names and not any("reward" in used for used in roles.values()):
+        table.data = table.data.rename_columns([outcome if x == "reward" else x for x in names])
 
 
 def _folder(folder: Path, skip_damaged: bool) -> Log | pa.Table:
@@ -116,6 +156,8 @@ def _shard_or_table(path: Path) -> Any:
 
 
 def _names(given: object) -> list[str]:
+    if isinstance(given, Mapping):
+        given = list(given.values())
     return [str(name) for name in given] if isinstance(given, list | tuple) else [str(given)]
 
 
@@ -177,11 +219,23 @@ def _actions(
 ) -> tuple[Space, Array]:
     for name in names:
         table.refuse(name, is_missing(table.column(name)), "Every row needs an action.")
+    if declared is not None and pa.types.is_struct(table.data[names[0]].type) and not names[1:]:
+        slots = Table(pa.Table.from_struct_array(table.column(names[0])), table.lines, table.notes)
+        return _slate(slots, slots.data.column_names, declared)
+    if declared is not None and len(names) > 1:
+        return _slate(table, names, declared)
     space, rows = values.infer_space(table, names, (), declared)
     if space.counts is None and isinstance(space, spaces.Product):
         rows = np.column_stack([values.floats(table, name) for name in names])
         return spaces.Box((len(names),)), rows
     return space, rows
+
+
+def _slate(table: Table, names: list[str], items: Sequence[Label]) -> tuple[Space, Array]:
+    """Return the space in which every slot may hold any of the items, and its rows."""
+    slots = [values.infer_space(table, [name], (), items) for name in names]
+    space = spaces.Product(tuple(part for part, _ in slots), "dict", tuple(names))
+    return space, np.column_stack([rows for _, rows in slots])
 
 
 def _observations(
@@ -214,17 +268,17 @@ def _observations(
 def _assemble(
     table: Table,
     roles: Roles,
+    declared: Declarations,
     info: LogInfo,
     observation: Array,
     following: tuple[Array, BoolArray] | None,
     action: Array,
+    mask: BoolArray | None,
 ) -> Log:
     name = {role: names[0] for role, names in roles.items()}
-    reward = values.floats(table, name["reward"])
-    table.refuse(name["reward"], ~np.isfinite(reward), "Every step needs a finite reward.")
-    if info.reward_range is not None:
-        beyond = outside(reward, *info.reward_range)
-        table.refuse(name["reward"], beyond, f"The declared range is {info.reward_range}.")
+    reward, pending = declarations.rewards(
+        table, name["reward"], declared.pending, info.reward_range
+    )
     ends: dict[str, BoolArray] = {
         r: values.flags(table, name[r]) for r in ("terminated", "truncated", "done") if r in name
     }
@@ -254,11 +308,12 @@ def _assemble(
         if "next_observation" in name:
             _check_chain(table, name["next_observation"], observation, following, order, inner)
 
-    arrays: dict[str, Any] = {}
-    if "propensity" in name:
-        found = values.propensities(table, name["propensity"], info.action_space.counts is None)
-        arrays["propensity"] = None if found is None else found[order]
-    for role in ("policy_version", "hidden_state", "action_mask"):
+    info, by_episode = declarations.units_and_weights(table, declared, info, order, lengths)
+    by_row: dict[str, Any] = {"action_mask": mask, "pending": pending}
+    by_row |= _propensities(table, roles.get("propensity", []), info.action_space)
+    arrays: dict[str, Any] = {role: x[order] for role, x in by_row.items() if x is not None}
+    arrays |= by_episode
+    for role in ("policy_version", "hidden_state"):
         if role in name:
             arrays[role] = values.codes(table, name[role], role != "policy_version")[order]
     for role in ("env_index", "prior_observation"):
@@ -274,9 +329,24 @@ def _assemble(
         truncated=truncated,
         final_observation=final,
         final_known=final_known,
+        table_row=_table_rows(table, order),
         extras=_extras(table, roles, order),
         **arrays,
     )
+
+
+def _propensities(table: Table, names: list[str], space: Space) -> dict[str, Any]:
+    if len(names) > 1 or names == [storage.SLOT_PROPENSITY]:
+        return {"slot_propensity": declarations.slot_propensities(table, names, space)}
+    return {"propensity": values.propensities(table, name, space.counts is None) for name in names}
+
+
+def _table_rows(table: Table, order: IntArray) -> IntArray | None:
+    """Return each step's row in the user's table, which a saved log remembers, unless in order."""
+    saved = storage.METADATA_KEY in (table.data.schema.metadata or {})
+    if saved and storage.TABLE_ROW in table.data.column_names:
+        order = values.codes(table, storage.TABLE_ROW).astype(np.int64)[order]
+    return None if (order == np.arange(len(order))).all() else order
 
 
 def _endings(
@@ -328,7 +398,7 @@ def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
 
 
 def _extras(table: Table, roles: Roles, order: IntArray) -> pa.Table | None:
-    used = {name for names in roles.values() for name in names}
+    used = {name for names in roles.values() for name in names} | set(storage.RESERVED)
     kept: dict[str, Any] = {}
     for place, name in enumerate(table.data.column_names):
         if name not in used:

@@ -166,9 +166,9 @@ def _labels(
     if declared is None and table.lines is not None and is_text(column):
         _refuse_near_twins(name, seen)
     labels = sorted(seen if declared is None else declared)
-    by_text = {_spelling(label): place for place, label in enumerate(labels)}
+    by_text = {spelling(label): place for place, label in enumerate(labels)}
     exact = {label: place for place, label in enumerate(labels)}
-    places = np.array([exact.get(x, by_text.get(_spelling(x), -1)) for x in seen])
+    places = np.array([exact.get(x, by_text.get(spelling(x), -1)) for x in seen])
     if (places < 0).any():
         problem = f"That is not among the declared values: {listing(labels)}."
         table.refuse(name, places[rows[: len(table.data)]] < 0, problem)
@@ -176,7 +176,7 @@ def _labels(
     return Finite(labels), places[rows]
 
 
-def _spelling(label: object) -> str:
+def spelling(label: object) -> str:
     """Return a label without what typing varies: case, spacing, Unicode form and a final stop."""
     return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
 
@@ -184,7 +184,7 @@ def _spelling(label: object) -> str:
 def _refuse_near_twins(name: str, labels: Sequence[str]) -> None:
     first_spelling: dict[str, str] = {}
     for label in labels:
-        if (twin := first_spelling.setdefault(_spelling(label), label)) != label:
+        if (twin := first_spelling.setdefault(spelling(label), label)) != label:
             raise OpegymError(
                 f"Column {name!r} has both {twin!r} and {label!r}, which look like one label. "
                 "Use one spelling, or declare the labels with actions= or observations=."

@@ -1,0 +1,173 @@
+"""What only the user can say about a table: its units, weights, pending outcomes and slots."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, outside
+from opegym_core.data.log import LogInfo
+from opegym_core.data.spaces import Product, Space
+from opegym_core.errors import OpegymError, listing, unknown
+from opegym_core.files import storage
+from opegym_core.files.reading import values
+from opegym_core.files.reading.table import Table, is_missing, is_text
+
+_EXACT_IN_FLOAT = 2**53
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """`read_log`'s keywords as given. None leaves in force what a saved log remembers."""
+
+    unit: str | bool | None = None
+    weight: str | bool | None = None
+    pending: str | bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, given in vars(self).items():
+            several = isinstance(given, list | tuple | dict) or np.ndim(given) > 0
+            if several or (given is True and name != "pending"):
+                found = f"a {type(given).__name__}" if several else given
+                raise OpegymError(f"{name} must be the name of one column; found {found}.")
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that are named."""
+        return [str(given) for given in vars(self).values() if not isinstance(given, bool | None)]
+
+
+def units_and_weights(
+    table: Table, declared: Declarations, info: LogInfo, order: IntArray, lengths: IntArray
+) -> tuple[LogInfo, dict[str, Array]]:
+    """Return the info with the declarations, and each episode's unit and weight if it has one."""
+    changes: dict[str, Any] = {}
+    arrays = {}
+    for role, given, stored, convert in (
+        ("unit", declared.unit, storage.UNIT, _ids),
+        ("weight", declared.weight, storage.WEIGHT, _weights),
+    ):
+        changes[f"{role}_name"] = None
+        if (located := _locate(table, role, given, stored)) is not None:
+            source, name = located
+            arrays[role] = _by_episode(source, name, role, convert(source, name), order, lengths)
+            remembered = getattr(info, f"{role}_name") or role
+            changes[f"{role}_name"] = remembered if name == stored else name
+    if declared.unit is not None or "unit" in arrays:
+        changes["independent"] = declared.unit is False
+    return dataclasses.replace(info, **changes), arrays
+
+
+def _locate(table: Table, role: str, given: object, stored: str) -> tuple[Table, str] | None:
+    """Return the table that holds a declared column, and the column's name there."""
+    if given is False:
+        return None
+    if given is None:
+        return (table, stored) if stored in table.data.column_names else None
+    if (found := table.find(given)) is not None:
+        return table, found
+    # A saved log keeps the columns of its observation inside one column.
+    if "observation" in table.data.column_names:
+        observation = table.column("observation")
+        if pa.types.is_struct(observation.type):
+            parts = Table(pa.Table.from_struct_array(observation), table.lines)
+            if (found := parts.find(given)) is not None:
+                return parts, found
+    raise unknown(f"{role} column", given, table.data.column_names)
+
+
+def _ids(table: Table, name: str) -> Array:
+    """Return the user's own ids, as int64 if they are whole numbers and else as text."""
+    column = table.column(name)
+    table.refuse(name, is_missing(column), "Every row needs a unit.")
+    if pa.types.is_nested(column.type):
+        raise OpegymError(f"Column {name!r} must hold the units' ids; found {column.type}.")
+    if pa.types.is_floating(column.type):
+        numbers = values.floats(table, name)
+        problem = "An id this large loses digits as a float. Read the ids as integers or text."
+        table.refuse(name, np.abs(numbers) >= _EXACT_IN_FLOAT, problem)
+        if (numbers == np.round(numbers)).all():
+            return numbers.astype(np.int64)
+    elif pa.types.is_integer(column.type):
+        whole = storage.to_numpy(column)
+        if int(whole.max(initial=0)) < 2**63:
+            return whole.astype(np.int64)
+    rows, distinct = pd.factorize(column.to_pandas())
+    ids = np.array([str(value) for value in distinct], dtype=str)
+    if is_text(column):
+        table.refuse(name, (np.char.strip(ids) == "")[rows], "Every row needs a unit.")
+    return np.asarray(ids[rows])
+
+
+def _weights(table: Table, name: str) -> FloatArray:
+    weights = values.floats(table, name)
+    table.refuse(name, np.isnan(weights), "Every row needs a weight.")
+    table.refuse(name, np.isinf(weights), "A weight must be finite.")
+    table.refuse(name, weights < 0, "A weight cannot be negative.")
+    # One shard of a saved log may hold only weights of 0.
+    if name != storage.WEIGHT and not weights.any():
+        raise OpegymError(f"Column {name!r} has the weight 0 in every row, so nothing counts.")
+    return weights
+
+
+def _by_episode(
+    table: Table, name: str, role: str, by_row: Array, order: IntArray, lengths: IntArray
+) -> Array:
+    ordered = by_row[order]
+    firsts = ordered[np.cumsum(lengths) - lengths]
+    expected = np.repeat(firsts, lengths)
+    if (differs := ordered != expected).any():
+        problem = f"Its episode began with {expected[differs][0].item()!r}, and has one {role}."
+        table.refuse(name, differs, problem, order)
+    return np.asarray(firsts)
+
+
+def rewards(
+    table: Table, name: str, pending: str | bool | None, span: tuple[float, float] | None
+) -> tuple[FloatArray, BoolArray | None]:
+    """Return the rewards, with 0 for those that are pending, and which are, if any."""
+    reward = values.floats(table, name)
+    waiting = np.zeros(len(reward), dtype=bool)
+    if pending is True:
+        waiting = np.isnan(reward)
+    elif (located := _locate(table, "pending", pending, storage.PENDING)) is not None:
+        waiting = values.flags(*located)
+    hint = (
+        "If an empty one has yet to arrive, pass pending=True (--pending on the command line)."
+        if isinstance(pending, bool | None)
+        else f"Column {pending!r} does not mark it as pending, as pending=True would."
+    )
+    table.refuse(name, np.isnan(reward) & ~waiting, f"Every step needs a finite reward. {hint}")
+    table.refuse(name, np.isinf(reward) & ~waiting, "Every step needs a finite reward.")
+    if span is not None:
+        table.refuse(name, outside(reward, *span) & ~waiting, f"The declared range is {span}.")
+    if not waiting.any():
+        return reward, None
+    # One shard of a saved log may hold only pending rewards.
+    if pending is not None and waiting.all():
+        raise OpegymError(f"Every reward in column {name!r} is pending, so nothing is known yet.")
+    return np.where(waiting, 0.0, reward), waiting
+
+
+def slot_propensities(table: Table, names: list[str], space: Space) -> FloatArray:
+    """Return the propensities by (row, slot), from one column for each slot or from a saved log."""
+    slots = space.width if isinstance(space, Product) and space.counts is not None else 0
+    if names == [storage.SLOT_PROPENSITY]:
+        if not len(table.data):
+            return np.empty((0, slots))
+        saved = values.codes(table, names[0], vectors=True).reshape(len(table.data), -1)
+        names = [f"{names[0]}[{slot}]" for slot in range(saved.shape[1])]
+        table = Table(pa.table(list(saved.T), names), table.lines)
+    if len(names) != slots:
+        slate = f"the slate has {slots} slots" if slots else "the action is not a slate of items"
+        raise OpegymError(
+            f"propensity must name one column, or one for each slot of a slate; "
+            f"found {listing(names)}, and {slate}."
+        )
+    for name in names:
+        table.refuse(name, is_missing(table.column(name)), "Every slot needs a propensity.")
+        values.propensities(table, name, densities=False)
+    return np.column_stack([values.floats(table, name) for name in names])
