@@ -4,21 +4,22 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
 
-from opegym_agents.resolve import named_for, resolve, resolve_in
+from opegym.targets import named_policy as named_policy
+from opegym.targets import target_policy as target_policy
+from opegym_agents.resolve import resolve_in
 from opegym_core import limits
-from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
 from opegym_core.policies.base import BasePolicy
-from opegym_core.policies.columns import from_columns
-from opegym_envs import ENVIRONMENTS, describe
+from opegym_envs import describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators.results.estimate import Estimate
 
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
     from opegym_core.files.shards import ShardedLog
+    from opegym_evaluators.decisions.agenda import Agenda
     from opegym_evaluators.decisions.comparison import Comparison
     from opegym_evaluators.decisions.risk import ReturnDistribution
     from opegym_evaluators.estimators.exploration import Exploration
@@ -210,6 +211,9 @@ def evaluate(
     gamma: float = 1.0,
     level: float = 0.95,
     seed: int = 0,
+    minimize: bool = False,
+    outcome: str | None = None,
+    by: str | None = None,
     **options: Any,
 ) -> Estimate:
     """Estimate a policy's expected discounted return from a log, or say why the log cannot tell.
@@ -219,10 +223,13 @@ def evaluate(
     log : Log or ShardedLog
         The episodes, from `collect`, a recorder, `read_log` or `scan_log`.
     policy : policy
-        The target. It is a table of shape (observations, actions), perhaps with a leading axis for
-        the step, an array with an action for each observation, a dict by label, a function of one
-        observation, a `Policy`, a Stable-Baselines3 model, a scikit-learn classifier, "uniform", a
-        name from the log's environment, an action to always take, or columns of the log.
+        The target. It is an action, dose or slate to always take, "uniform", a table of shape
+        (observations, actions), perhaps with a leading axis for the step, an action for each
+        observation, a dict by label, a function of one observation, a rule over the whole data frame,
+        columns of the log, actions or probabilities for each row of the table, {"probability": column}
+        for its probability of the logged action, a frozen scipy.stats distribution of the dose, a
+        `Policy`, a Stable-Baselines3 model, a scikit-learn classifier, or a name from the log's
+        environment. The result's `assumptions` say how it was read.
     method : str, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
         and "wdr", and the direct ones are "model", "fqe" and "simulator". "adaptive" and "certified"
@@ -235,6 +242,14 @@ def evaluate(
         The confidence level of the interval.
     seed : int, default 0
         The seed of the random parts of the fits and of resampling.
+    minimize : bool, default False
+        Whether lower is better, as for a cost. Values keep their own sign and units.
+    outcome : str, optional
+        A numeric column of the log to value in place of the reward.
+    by : str, optional
+        An observation or extra column, read at each episode's first step. It must be known before
+        the first action. The result's `groups` then hold each group's `share`, `value` and `gain`
+        on the logger. A number with more than 12 values is cut at its quartiles.
     **options
         Any of the other parameters below.
 
@@ -313,8 +328,9 @@ def evaluate(
     """
     from opegym_evaluators import evaluation
 
-    options |= {"gamma": gamma, "level": level, "seed": seed}
-    return evaluation.evaluate(questions(log, {"": policy}, options)[""], method).estimate
+    options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
+    agenda = _agenda(log, {"the target": policy}, options, outcome, by=by)
+    return evaluation.estimate(agenda, method)
 
 
 def compare(
@@ -325,6 +341,10 @@ def compare(
     gamma: float = 1.0,
     level: float = 0.95,
     seed: int = 0,
+    minimize: bool = False,
+    outcome: str | None = None,
+    guardrails: Mapping[str, tuple[str, float]] | None = None,
+    by: str | None = None,
     **options: Any,
 ) -> "Comparison":
     """Rank named policies and the logger from one set of fits, and say which differences are real.
@@ -338,15 +358,21 @@ def compare(
         The episodes.
     policies : dict of str to policy
         The targets, each in any form that `evaluate` takes. The name "logger" is reserved.
-    method, gamma, level, seed, **options
+    guardrails : dict of str to (str, float), optional
+        Other outcomes that must not get worse, such as `{"complaints": ("lower", 0.01)}`: a numeric
+        column, the direction that is better ("lower" or "higher"), and the margin by which it may
+        be worse than under the logger.
+    method, gamma, level, seed, minimize, outcome, by, **options
         These are as for `evaluate`, and apply to every policy.
 
     Returns
     -------
     Comparison
         It has `estimates` by name, with the log's mean return as "logger", their `ranking`,
-        `difference(a, b)` and `to_dict()`. `best` names the one that really beats all the others,
-        or is None. `safe` lists those that really beat the logger, and `deploy` is the first of them.
+        `difference(a, b)`, `gain(name)` on the logger and `to_dict()`. `best` names the one that
+        really beats all the others, or is None. `safe` lists those that really beat the logger and
+        hold every guardrail, and `deploy` is the first of them. `guardrails[column][name].status`
+        is "held", "broken" or "not shown", and `groups[label].gain[name]` is a group's gain.
 
     Examples
     --------
@@ -358,11 +384,14 @@ def compare(
     ['new', 'logger', 'old']
     >>> comparison.deploy
     'new'
+    >>> opegym.compare(log, {"new": "optimal", "old": "always-0"}, minimize=True).deploy
+    'old'
     """
     from opegym_evaluators import evaluation
 
-    options |= {"gamma": gamma, "level": level, "seed": seed}
-    return evaluation.compare(questions(log, _named(policies), options), method)
+    options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
+    agenda = _agenda(log, _named(policies), options, outcome, guardrails, by)
+    return evaluation.compare(agenda, method)
 
 
 def report(
@@ -372,6 +401,10 @@ def report(
     policies: Mapping[str, object] | None = None,
     name: str | None = None,
     method: str = "auto",
+    minimize: bool = False,
+    outcome: str | None = None,
+    guardrails: Mapping[str, tuple[str, float]] | None = None,
+    by: str | None = None,
     **options: Any,
 ) -> "Report":
     """Evaluate one policy or compare several, and present the result as a page with figures.
@@ -386,14 +419,15 @@ def report(
         Named targets to compare. Give either this or `policy`.
     name : str, optional
         What the page calls `policy`.
-    method, **options
-        These are as for `evaluate`. The options include `gamma`, `level` and `seed`.
+    method, minimize, outcome, guardrails, by, **options
+        These are as for `compare`. The options include `gamma`, `level` and `seed`.
 
     Returns
     -------
     Report
         Its `result` is that of `evaluate` or `compare`, `figures` holds Matplotlib figures by name,
-        and `save(path)` writes the HTML page.
+        and `save(path)` writes the HTML page. The page opens with a recommendation in plain words,
+        which `comparison` backs: that of the policies with the logger, even if there is one.
 
     Examples
     --------
@@ -408,16 +442,30 @@ def report(
     ...     page.save(f"{folder}/report.html")
     """
     from opegym.reporting.report import Report
-    from opegym_evaluators import evaluation
 
     if (policy is None) == (policies is None):
         raise OpegymError("Give either one policy or a dict of policies=.")
+    options |= {"minimize": minimize}
     if policies is not None:
-        asked = questions(log, _named(policies), options)
-        return Report(asked, method, evaluation.compare(asked, method))
+        agenda = _agenda(log, _named(policies), options, outcome, guardrails, by)
+        return Report(agenda, method, ranked=True)
     name = name or (policy if isinstance(policy, str) else "the target policy")
-    asked = questions(log, {name: policy}, options)
-    return Report(asked, method, evaluation.evaluate(asked[name], method).estimate)
+    name = "the target 'logger'" if name == "logger" else name  # That is the log's own policy.
+    agenda = _agenda(log, {name: policy}, options, outcome, guardrails, by)
+    return Report(agenda, method, ranked=False)
+
+
+def _agenda(
+    log: "Log | ShardedLog",
+    policies: Mapping[str, object],
+    options: Mapping[str, Any],
+    outcome: str | None,
+    guardrails: Mapping[str, tuple[str, float]] | None = None,
+    by: str | None = None,
+) -> "Agenda":
+    from opegym_evaluators.decisions.agenda import read_agenda
+
+    return read_agenda(questions(log, policies, options), outcome, guardrails, by)
 
 
 def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
@@ -527,21 +575,6 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     return LatentFit(Sample(log), options.hidden_states, options.seed)
 
 
-def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
-    """Return the core policy for anything that `evaluate` accepts."""
-    info = log.info
-    if isinstance(log, Log) and (columns := from_columns(given, log)) is not None:
-        return columns
-    if (
-        isinstance(given, str)
-        and info.environment in ENVIRONMENTS
-        and given != "uniform"
-        and not given.isdigit()
-    ):
-        given = named_policy(info, given)
-    return resolve(given, info, log if isinstance(log, Log) else None)
-
-
 def return_distribution(
     log: "Log | ShardedLog",
     policy: object,
@@ -549,6 +582,8 @@ def return_distribution(
     gamma: float = 1.0,
     level: float = 0.95,
     seed: int = 0,
+    minimize: bool = False,
+    outcome: str | None = None,
     **options: Any,
 ) -> "ReturnDistribution":
     """Estimate the distribution of a policy's returns, by importance weighting of whole episodes.
@@ -559,14 +594,15 @@ def return_distribution(
         The episodes.
     policy : policy
         The target, in any form that `evaluate` takes.
-    gamma, level, seed, **options
+    gamma, level, seed, minimize, outcome, **options
         These are as for `evaluate`.
 
     Returns
     -------
     ReturnDistribution
-        Its `quantile(share)`, `cvar(share)` and `cdf(value)` each return an `Estimate`. `cvar` is the
-        mean return over the worst `share` of episodes.
+        Its `quantile(share)`, `value_at_risk(share)`, `cvar(share)` and `cdf(value)` each return an
+        `Estimate`. `cvar` is the mean return over the worst `share` of episodes, and `value_at_risk`
+        is where that share ends. The worst are the lowest, or with `minimize` the highest.
 
     Examples
     --------
@@ -586,15 +622,6 @@ def return_distribution(
     from opegym_evaluators import evaluation
     from opegym_evaluators.decisions.risk import ReturnDistribution
 
-    options |= {"gamma": gamma, "level": level, "seed": seed}
-    return ReturnDistribution(questions(log, {"": policy}, options)[""], evaluation.run)
-
-
-def named_policy(info: LogInfo, name: str) -> object:
-    # Only our own ids are made: a foreign one could import any module that a file names.
-    if info.environment not in ENVIRONMENTS or info.environment_keywords is None:
-        raise OpegymError(
-            f"Unknown policy {name!r}. This log names no environment with policies of its own, so "
-            "give 'uniform' or the policy itself."
-        )
-    return named_for(info, gym.make(info.environment, **info.environment_keywords), name)
+    options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
+    question = _agenda(log, {"": policy}, options, outcome).questions[""]
+    return ReturnDistribution(question, evaluation.run)

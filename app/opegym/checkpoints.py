@@ -119,7 +119,7 @@ def plot_checkpoints(
         raise OpegymError(
             f"None of {listing(others)} is named like a checkpoint, such as 'rl_model_1000_steps'."
         )
-    figure = training_curve.draw(runs, others, comparison.level)
+    figure = training_curve.draw(runs, others, comparison.level, comparison.minimize)
     if path is not None:
         plots.save(figure, path)
     return figure

@@ -15,7 +15,9 @@ Run = Mapping[int, Estimate]
 _LONGEST_LABEL = 28
 
 
-def draw(runs: Mapping[str, Run], others: Mapping[str, Estimate], level: float) -> Figure:
+def draw(
+    runs: Mapping[str, Run], others: Mapping[str, Estimate], level: float, minimize: bool = False
+) -> Figure:
     """Draw a curve for each run's estimates by step, and a level line for each other policy."""
     figure, (axes,) = plots.panels(1, 7.2, 4.4)
     checkpoints = [estimate for run in runs.values() for estimate in run.values()]
@@ -31,7 +33,8 @@ def draw(runs: Mapping[str, Run], others: Mapping[str, Estimate], level: float) 
             _checkpoint(axes, step, run[step], limits, colour, doubt_colour)
     for number, (name, estimate) in enumerate(others.items()):
         _level_line(axes, name, estimate, plots.COLOURS[(-1 - number) % len(plots.COLOURS)])
-    axes.set(xlabel="training step", ylabel=f"value, with {100 * level:g}% interval", ylim=limits)
+    value = f"value{' (lower is better)' * minimize}, with {100 * level:g}% interval"
+    axes.set(xlabel="training step", ylabel=value, ylim=limits)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     plots.legend(figure, 4)
     return figure

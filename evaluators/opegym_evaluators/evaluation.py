@@ -1,17 +1,20 @@
 """The whole path: sample → checks → choice → fits → score → interval → verdict."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 from opegym_core.errors import unknown
 from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions import auto, verdict
+from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.confirmation import confirm
+from opegym_evaluators.decisions.gain import Evaluator
+from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
 from opegym_evaluators.decisions.rules import method_of_fit
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.intervals.reported import report_interval
-from opegym_evaluators.results import Assessment, Result
+from opegym_evaluators.results import Assessment, Estimate, Result
 from opegym_evaluators.sample import Question, cached
 
 
@@ -25,9 +28,18 @@ def evaluate(question: Question, name: str) -> Result:
     return auto.choose(question, run) if name == "auto" else run(question, METHODS[name])
 
 
-def compare(questions: Mapping[str, Question], name: str) -> Comparison:
-    results = {policy: evaluate(question, name) for policy, question in questions.items()}
-    return Comparison(questions, results, run)
+def compare(agenda: Agenda, name: str) -> Comparison:
+    return Comparison(agenda, Evaluator(name, evaluate, run))
+
+
+def estimate(agenda: Agenda, name: str) -> Estimate:
+    """Answer an agenda's one question, for the whole log and for each of its groups."""
+    ((policy, question),) = agenda.questions.items()
+    whole = evaluate(question, name).estimate
+    if agenda.grouping is None:
+        return whole
+    groups = evaluate_groups(agenda.questions, agenda.grouping, Evaluator(name, evaluate, run))
+    return replace(whole, by=agenda.grouping.column, groups=of_policy(groups, policy))
 
 
 @cached

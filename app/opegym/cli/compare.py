@@ -12,7 +12,6 @@ from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
-from opegym_evaluators.results.estimate import Estimate
 
 
 @flags.with_flags(reading=flags.READING, estimating=flags.ESTIMATING)
@@ -23,6 +22,14 @@ def compare(
     policy: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]POLICY", help=f"Repeat for each policy. {flags.POLICY_HELP}"),
+    ] = None,
+    guardrail: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN:BETTER:MARGIN",
+            help="An outcome that must not get worse, such as complaints:lower:0.01. BETTER is lower "
+            "or higher, and MARGIN is how much worse than under the logger it may be. Repeat for each.",
+        ),
     ] = None,
     checkpoints: Annotated[
         list[str] | None,
@@ -59,6 +66,7 @@ def compare(
         from opegym import plots
 
         plots.picture_format(plot)  # Refuse a bad name before the long work.
+    guardrails = _guardrails(guardrail) if guardrail else None
     log, policies = inputs.open_or_scan(path, reading, estimating), {}
     for name, target in (
         *_from_folders(checkpoints or [], prefix, deterministic, normalize),
@@ -69,17 +77,34 @@ def compare(
                 f"Two policies are named {name!r}. Name each as NAME=POLICY or NAME=FOLDER."
             )
         policies[name] = target
-    found = api.report(log, policies=policies, **inputs.evaluation_options(estimating))
+    options = inputs.evaluation_options(estimating)
+    found = api.report(log, policies=policies, guardrails=guardrails, **options)
     if report is not None:
         found.save(report)
     if plot is not None:
-        assert not isinstance(found.result, Estimate)
-        plot_checkpoints(found.result, plot)
+        plot_checkpoints(found.comparison, plot)
     if as_json:
         say_json(found.result.to_dict() | {"log_notes": log.info.notes})
     else:
         say(found.result)
         say_notes(log.info.notes)
+
+
+def _guardrails(texts: list[str]) -> dict[str, tuple[str, float]]:
+    """Split COLUMN:BETTER:MARGIN from the right, since a column's name may hold a colon."""
+    guardrails: dict[str, tuple[str, float]] = {}
+    for text in texts:
+        try:
+            column, better, margin = text.rsplit(":", 2)
+            rule = (better, float(margin))
+        except ValueError:
+            raise OpegymError(
+                f"Expected COLUMN:BETTER:MARGIN, such as complaints:lower:0.01; found {text!r}."
+            ) from None
+        if column in guardrails:
+            raise OpegymError(f"Two guardrails name the column {column!r}.")
+        guardrails[column] = rule
+    return guardrails
 
 
 def _from_folders(

@@ -36,13 +36,15 @@ def evaluate(
     if report is not None:
         found.save(report)
     if risk is not None:
-        options.pop("method", None)
+        options = {name: x for name, x in options.items() if name not in ("method", "by")}
         returns = api.return_distribution(log, target, **options)
-        tails = {"quantile": returns.quantile(risk), "cvar": returns.cvar(risk)}
+        tails = {"quantile": returns.value_at_risk(risk), "cvar": returns.cvar(risk)}
     if as_json:
         say_json(estimate.to_dict() | plain(tails) | {"log_notes": log.info.notes})
         return
     say(estimate)
+    if tails and "by" in estimating:
+        say("\nIn the whole log:")
     for name, tail in tails.items():
         say(f"  {name:<8} at {risk:g}, {tail.headline()}")
     say_notes(log.info.notes)

@@ -69,8 +69,12 @@ ESTIMATING: Flags = {
     "method": (
         str,
         "auto (the default) picks a valid one of is, pdis, wis, wpdis, model, fqe, dr, wdr, proximal, "
-        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive, certified and simulator.",
+        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive, certified, simulator "
+        "and pseudo-inverse.",
     ),
+    "minimize": (bool, "Whether a lower outcome is better, as for a cost."),
+    "outcome": (str, "A numeric column to value in place of the reward."),
+    "by": (str, "Give each group's value and gain, by this column at an episode's first step."),
     "gamma": (float, "The discount. Default 1."),
     "level": (float, "The interval's level. Default 0.95."),
     "seed": (int, "The seed for resampling and fitting. Default 0."),
@@ -85,6 +89,7 @@ ESTIMATING: Flags = {
     "odds_ratio": (float, "For 'bounds': how far hidden state can shift the logger's odds."),
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
+    "bandwidth": (float, "For a dose that the target fixes: the kernel's half-width."),
     "device": (str, "For 'simulator': where PyTorch runs, such as cuda. Default cpu."),
     "in_memory": (bool, "Load a large folder of shards whole, for methods that need that."),
     "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
@@ -127,6 +132,8 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
 
 
 def _metavar(name: str, kind: type) -> str | None:
+    if name in ("outcome", "by"):
+        return "COLUMN"
     if name in ROLES:
         return "COLUMN"
     return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)

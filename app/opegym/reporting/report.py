@@ -3,16 +3,18 @@
 import base64
 import io
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from opegym_core.files.atomic import atomic_write
+from opegym_evaluators import evaluation
 from opegym_evaluators.checks.drift import check_drift
+from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.decisions.groups import of_policy
 from opegym_evaluators.fits.simulator.value import simulated_value
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.sample.question import Question
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,15 +23,28 @@ if TYPE_CHECKING:
 class Report:
     """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page."""
 
-    def __init__(
-        self, questions: Mapping[str, Question], method: str, result: Estimate | Comparison
-    ) -> None:
-        self.result, self._questions, self._method = result, questions, method
-        self._first = next(iter(questions.values()))
-        if isinstance(result, Comparison):
-            self._estimates = {name: result.estimates[name] for name in result.ranking}
+    def __init__(self, agenda: Agenda, method: str, *, ranked: bool) -> None:
+        self._agenda, self._questions, self._method = agenda, agenda.questions, method
+        name, self._first = next(iter(agenda.questions.items()))
+        self.result: Estimate | Comparison
+        if ranked:
+            self.result = found = self.comparison
+            self._estimates = {name: found.estimates[name] for name in found.ranking}
         else:
-            self._estimates = dict.fromkeys(questions, result)
+            self.result = self._estimate_of(name)
+            self._estimates = {name: self.result}
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """The policies beside the logger, with their gains, guardrails and groups."""
+        return evaluation.compare(self._agenda, self._method)
+
+    def _estimate_of(self, name: str) -> Estimate:
+        estimate = evaluation.evaluate(self._questions[name], self._method).estimate
+        if self._agenda.grouping is None:
+            return estimate
+        groups = of_policy(self.comparison.groups, name)
+        return replace(estimate, by=self.comparison.by, groups=groups)
 
     @cached_property
     def figures(self) -> dict[str, "Figure"]:

@@ -16,7 +16,7 @@ from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.intervals.certified import pointwise_work
 from opegym_evaluators.intervals.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
 from opegym_evaluators.results import Estimate, Result, intersection, tested
-from opegym_evaluators.sample import Question
+from opegym_evaluators.sample import Question, logged_returns
 
 Runner = Callable[[Question, Method], Result]
 # An interval that is only a little narrower is as likely to be lucky as precise.
@@ -146,12 +146,13 @@ def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
     sensitivity = Sensitivity(question)
     if (bound := sensitivity.bound(kind)) is None:
         return estimate
-    sign = 1 if estimate.value >= question.log.returns(question.gamma).mean() else -1
+    sign = 1 if estimate.value >= logged_returns(sample, question.gamma)[0] else -1
+    is_better = (sign > 0) != question.options.minimize
     odds = sensitivity.breakdown(bound, sign, precision=0.005)
     strength = f"{odds:.3g}-fold" if math.isfinite(odds) else f"over {LARGEST_ODDS_RATIO:,.0f}-fold"
     said = (
         f"A confounder would have to shift the logger's odds {strength} to leave it open whether the "
-        f"target is {'better' if sign > 0 else 'worse'} than the logger ({kind} bound)."
+        f"target is {'better' if is_better else 'worse'} than the logger ({kind} bound)."
     )
     estimate = _with(estimate, breakdown_odds_ratio=odds, breakdown_bound=kind)
     return replace(estimate, assumptions=(*estimate.assumptions, said))

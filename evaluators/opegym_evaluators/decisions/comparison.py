@@ -3,104 +3,160 @@
 import html
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from opegym_core.errors import unknown
-from opegym_evaluators.checks.drift import logger_adapts
-from opegym_evaluators.decisions.auto import Runner
-from opegym_evaluators.decisions.difference import Side, difference
-from opegym_evaluators.estimators.logger import LOGGERS_MEAN
-from opegym_evaluators.options import Options
-from opegym_evaluators.results import Estimate, Result, Verdict, plain
-from opegym_evaluators.sample import Question
+from opegym_evaluators.decisions.agenda import Agenda
+from opegym_evaluators.decisions.difference import Side
+from opegym_evaluators.decisions.gain import (
+    LOGGER,
+    NO_LOGGER,
+    Evaluator,
+    estimated_difference,
+    is_real,
+    logger_side,
+    refused,
+    shared_level,
+)
+from opegym_evaluators.decisions.groups import Groups, evaluate_groups, of_policy
+from opegym_evaluators.decisions.guardrails import Status, judge_guardrails
+from opegym_evaluators.results import Estimate, plain
+from opegym_evaluators.results.estimate import group_rows, groups_heading, verdict_and_cause
+from opegym_evaluators.results.formatting import aligned, span
 
-LOGGER = "logger"
-_VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
+Rows = Sequence[tuple[str, ...]]
 
 
 class Comparison:
     """`estimates` by name, with the logger's mean return as "logger", and their `ranking`.
 
     The intervals of all differences hold together at the stated level (Bonferroni). A difference
-    is real if it is supported and excludes 0. `best` is really better than all others, `safe` lists
-    the policies that are really better than the logger, and `deploy` is the first of those.
+    is real if it is supported and excludes 0. Better is higher, or lower with `minimize`. `best` is
+    really better than all others. `safe` lists the policies that are really better than the logger
+    and hold every guardrail, and `deploy` is the first of those. `guardrails` has the results by
+    column and policy, and `groups` has each group's values and gains by policy.
     """
 
-    def __init__(
-        self, questions: Mapping[str, Question], results: Mapping[str, Result], run: Runner
-    ) -> None:
-        first = next(iter(questions.values()))
-        self._questions, self._results = {**questions}, {**results}
-        if first.sample.census.finished:
-            self._questions[LOGGER], self._results[LOGGER] = _logger(first, run)
-        self.level = first.options.level
-        self._pair_level = 1 - (1 - self.level) / max(math.comb(len(self._results), 2), 1)
-        self._sides = {
-            name: Side(self._questions[name], result, self._pair_level, run)
-            for name, result in self._results.items()
-        }
-        self.estimates = {name: result.estimate for name, result in self._results.items()}
-        values = {name: np.nan_to_num(e.value, nan=-np.inf) for name, e in self.estimates.items()}
-        self.ranking = sorted(values, key=values.__getitem__, reverse=True)
+    def __init__(self, agenda: Agenda, evaluator: Evaluator) -> None:
+        questions, first = agenda.questions, next(iter(agenda.questions.values()))
+        self.level, self.minimize = first.options.level, first.options.minimize
+        self.outcome = first.sample.info.outcome
+        self._sides = _sides(agenda, evaluator)
+        self.estimates = {name: side.result.estimate for name, side in self._sides.items()}
+        self.ranking = sorted(self.estimates, key=self._merit, reverse=True)
         self._differences = {
             pair: self.difference(*pair) for pair in itertools.combinations(self.ranking, 2)
         }
-        self.real_differences = [pair for pair, e in self._differences.items() if _is_real(e)]
+        self.real_differences = [pair for pair, e in self._differences.items() if self._is_win(e)]
         first_ranked, *rest = self.ranking
         beats_all = all((first_ranked, other) in self.real_differences for other in rest)
         self.best = first_ranked if rest and beats_all else None
-        self.safe = [winner for winner, loser in self.real_differences if loser == LOGGER]
+
+        self.guardrails = judge_guardrails(questions, agenda.guardrails, evaluator)
+        self._winners = [winner for winner, loser in self.real_differences if loser == LOGGER]
+        self.safe = [name for name in self._winners if self._holds_guardrails(name)]
         self.deploy = self.safe[0] if self.safe else None
+
+        self.by: str | None = None
+        self.groups: Groups = {}
+        if agenda.grouping is not None:
+            self.by = agenda.grouping.column
+            self.groups = evaluate_groups(questions, agenda.grouping, evaluator)
+
+    def _merit(self, name: str) -> float:
+        value = self.estimates[name].value
+        if math.isnan(value):
+            return -math.inf
+        return -value if self.minimize else value
+
+    def _is_win(self, difference: Estimate) -> bool:
+        if self.minimize:
+            return difference.verdict == "supported" and difference.interval.high < 0
+        return is_real(difference)
+
+    def _holds_guardrails(self, name: str) -> bool:
+        return all(results[name].status == "held" for results in self.guardrails.values())
+
+    @property
+    def policies(self) -> list[str]:
+        """The ranking without the logger."""
+        return [name for name in self.ranking if name != LOGGER]
+
+    def guardrails_with(self, name: str, status: Status) -> list[str]:
+        """Return the columns whose guardrail has this status under a policy."""
+        return [column for column, by in self.guardrails.items() if by[name].status == status]
 
     def difference(self, a: str, b: str) -> Estimate:
         """Estimate the value of `a` less that of `b`. Errors that they share cancel."""
         for name in (a, b):
-            if name not in self._results:
-                raise unknown("policy", name, self._results)
-        value, interval, assumes = difference(self._sides[a], self._sides[b])
-        both = (self.estimates[a], self.estimates[b])
-        assumptions = (*both[0].assumptions, *both[1].assumptions, *assumes)
-        return Estimate(
-            value=value,
-            interval=interval,
-            method=" − ".join(dict.fromkeys(e.method for e in both)),
-            verdict=max((e.verdict for e in both), key=_VERDICTS.index),
-            level=self.level,
-            warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
-            assumptions=tuple(dict.fromkeys(assumptions)),
-            diagnostics={"level_of_this_pair": self._pair_level},
-            checks=tuple(
-                replace(check, reason=f"{name}: {check.reason}")
-                for name, estimate in zip((a, b), both, strict=True)
-                for check in estimate.checks
-            ),
-        )
+            if name not in self._sides:
+                raise unknown("policy", name, self._sides)
+        return estimated_difference((a, b), self._sides[a], self._sides[b], self.level)
+
+    def gain(self, name: str) -> Estimate:
+        """Estimate a policy's improvement on the logger. Positive is good, with `minimize` too."""
+        if name in self._sides and LOGGER not in self._sides:
+            return refused(NO_LOGGER, self.level)
+        return self.difference(LOGGER, name) if self.minimize else self.difference(name, LOGGER)
 
     def conclusion(self) -> str:
-        best = "No policy clearly beats all the others."
-        if self.best is not None:
-            best = f"{self.best!r} clearly beats all the others."
-        if self.deploy is None:
-            return f"{best} None is shown to beat the logger, so none is safe to deploy on this log alone."
-        gain = self.difference(self.deploy, LOGGER).interval
-        return (
-            f"{best} {self.deploy!r} is safe to deploy, given its assumptions: "
-            f"it beats the logger by {gain.low:.3g} to {gain.high:.3g}."
-        )
+        sentences = [f"Lower {self.outcome} is better."] if self.minimize else []
+        if self.best is None:
+            sentences.append("No policy clearly beats all the others.")
+        else:
+            on_what = f" on {self.outcome}" if self.guardrails else ""
+            sentences.append(f"{self.best!r} clearly beats all the others{on_what}.")
+        passed_over = itertools.takewhile(lambda name: name != self.deploy, self._winners)
+        sentences += map(self._objection, passed_over)
+        if self.deploy is not None:
+            sentences.append(
+                f"{self.deploy!r} is safe to deploy, given its assumptions: it beats the logger by "
+                f"{span(self.gain(self.deploy).interval)}"
+                + (", and every guardrail holds." if self.guardrails else ".")
+            )
+        elif self._winners:
+            sentences.append("None is safe to deploy on this log alone.")
+        else:
+            sentences.append(
+                "None is shown to beat the logger, so none is safe to deploy on this log alone."
+            )
+        return " ".join(sentences)
 
-    def rows(self) -> Sequence[tuple[str, ...]]:
+    def _objection(self, name: str) -> str:
+        broken = self.guardrails_with(name, "broken")
+        columns = " and ".join(map(repr, broken or self.guardrails_with(name, "not shown")))
+        fault = "breaks" if broken else "is not shown to hold"
+        return f"{name!r} beats the logger, but {fault} the guardrail on {columns}."
+
+    def rows(self) -> Rows:
         """Return the ranking as text, under a row of headings."""
         interval = f"{100 * self.level:g}% interval"
         rows = [("policy", "value", interval, "verdict", "method", "really beats")]
         for name in self.ranking:
             e = self.estimates[name]
             beaten = [loser for winner, loser in self.real_differences if winner == name]
-            value = "none" if math.isnan(e.value) else f"{e.value:.6g}"
-            rows.append((name, value, str(e.interval), e.verdict, e.method, ", ".join(beaten)))
+            rows.append(
+                (name, e.rounded(), str(e.interval), e.verdict, e.method, ", ".join(beaten))
+            )
+        return rows
+
+    def guardrail_rows(self) -> Rows:
+        """Return each policy's change in each guardrail as text, under a row of headings."""
+        rows = [("guardrail", "policy", "status", "change", "interval", "verdict")]
+        for (column, results), name in itertools.product(self.guardrails.items(), self.policies):
+            result, change = results[name], results[name].difference
+            figures = (change.rounded(), str(change.interval), verdict_and_cause(change))
+            rows.append((f"{column} {result.limit}", name, result.status, *figures))
+        return rows
+
+    def group_rows(self) -> Rows:
+        """Return each policy's groups as text, under a row of headings."""
+        rows: list[tuple[str, ...]] = []
+        for name in self.policies:
+            headings, *lines = group_rows(self.by or "", of_policy(self.groups, name))
+            rows = rows or [("policy", *headings)]
+            rows += [(name, *line) for line in lines]
         return rows
 
     def warnings(self) -> list[str]:
@@ -113,40 +169,41 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         differences = [
-            {
-                "a": a,
-                "b": b,
-                "value": e.value,
-                "interval": e.interval,
-                "verdict": e.verdict,
-                "real": _is_real(e),
-            }
+            {"a": a, "b": b, **_brief(e), "real": self._is_win(e)}
             for (a, b), e in self._differences.items()
         ]
+        gains = {name: _brief(self.gain(name)) for name in self.policies}
         names = ("estimates", "ranking", "best", "safe", "deploy", "level")
-        summary = {name: getattr(self, name) for name in names}
-        return dict(plain(summary | {"differences": differences}))
+        asked = ("outcome", "minimize", "guardrails", "by", "groups")
+        summary = {name: getattr(self, name) for name in (*names, *asked)}
+        return dict(plain(summary | {"differences": differences, "gains": gains}))
 
     def __repr__(self) -> str:
-        rows = self.rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(self.rows())
+        if self.guardrails:
+            lines += ["", *aligned(self.guardrail_rows())]
+        if self.by is not None:
+            lines += ["", groups_heading(self.by, self.level), *aligned(self.group_rows())]
         return "\n".join([*lines, "", self.conclusion(), *self.warnings()])
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def _is_real(difference: Estimate) -> bool:
-    return difference.verdict == "supported" and difference.interval.low > 0
+def _sides(agenda: Agenda, evaluator: Evaluator) -> dict[str, Side]:
+    """Evaluate each policy, and then the logger if it has a value."""
+    questions, run = agenda.questions, evaluator.run
+    first = next(iter(questions.values()))
+    count = len(questions) + bool(first.sample.census.finished)
+    pair_level = shared_level(first.options.level, math.comb(count, 2))
+    sides = {
+        name: Side(question, evaluator.evaluate(question, evaluator.method), pair_level, run)
+        for name, question in questions.items()
+    }
+    if (logger := logger_side(first, pair_level, run)) is not None:
+        sides[LOGGER] = logger
+    return sides
 
 
-def _logger(asked: Question, run: Runner) -> tuple[Question, Result]:
-    """The logger's mean return takes none of the targets' options or assumptions."""
-    given = asked.options
-    options = Options(given.gamma, given.level, reward_range=given.reward_range)
-    question = asked.with_options(options)
-    result = run(question, LOGGERS_MEAN)
-    averaged = "The logger's value is its average over the whole log, not its latest."
-    assumptions = (averaged,) if logger_adapts(question.sample) else ()
-    return question, replace(result, estimate=replace(result.estimate, assumptions=assumptions))
+def _brief(estimate: Estimate) -> dict[str, Any]:
+    return {"value": estimate.value, "interval": estimate.interval, "verdict": estimate.verdict}

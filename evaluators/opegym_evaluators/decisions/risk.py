@@ -24,7 +24,8 @@ _FEWEST_IN_TAIL = 20
 class ReturnDistribution:
     """`returns` in order with their `probabilities`. `mean` is the `wis` estimate.
 
-    `quantile`, `cvar` and `cdf` give estimates with the mean's verdict and bootstrap intervals.
+    `quantile`, `value_at_risk`, `cvar` and `cdf` give estimates with the mean's verdict and
+    bootstrap intervals. The worst returns are the lowest, or with `minimize` the highest.
     """
 
     def __init__(self, question: Question, run: Runner) -> None:
@@ -40,6 +41,7 @@ class ReturnDistribution:
         weights = np.exp(logs[self._episodes] - logs.max())
         self.returns: FloatArray = returns[self._episodes]
         self.probabilities: FloatArray = weights / weights.sum()
+        self._worst_first = slice(None, None, -1 if options.minimize else 1)
 
     def cdf(self, value: float) -> Estimate:
         """Estimate the probability that a return is at most `value`."""
@@ -50,24 +52,34 @@ class ReturnDistribution:
 
     def quantile(self, share: float) -> Estimate:
         """Estimate the least return that at least `share` of episodes do not exceed."""
-        _check_share(share)
+        return self._quantile(share, slice(None))
 
-        def least_return(p: FloatArray) -> float:
-            return float(self.returns[np.argmax(np.cumsum(p) >= share - 1e-12)])
-
-        edges = np.cumsum(self.probabilities)
-        tail = edges - self.probabilities < share if share <= 0.5 else edges > share
-        return self._estimate(least_return, tail)
+    def value_at_risk(self, share: float) -> Estimate:
+        """Estimate the return at which the worst `share` of episodes ends."""
+        return self._quantile(share, self._worst_first)
 
     def cvar(self, share: float) -> Estimate:
         """Estimate the mean return over the worst `share` of episodes."""
         _check_share(share)
+        order = self._worst_first
 
         def worst(p: FloatArray) -> FloatArray:
-            return np.clip(share - (np.cumsum(p) - p), 0, p)
+            worse = np.cumsum(p[order])[order] - p
+            return np.clip(share - worse, 0, p)
 
         tail = worst(self.probabilities) > 0
         return self._estimate(lambda p: float(worst(p) @ self.returns) / share, tail)
+
+    def _quantile(self, share: float, order: slice) -> Estimate:
+        """Return where the first `share` of episodes ends, counting in this order."""
+        _check_share(share)
+
+        def last_return(p: FloatArray) -> float:
+            return float(self.returns[order][np.argmax(np.cumsum(p[order]) >= share - 1e-12)])
+
+        edges = np.cumsum(self.probabilities[order])[order]
+        tail = edges - self.probabilities < share if share <= 0.5 else edges > share
+        return self._estimate(last_return, tail)
 
     def _estimate(
         self, statistic: Statistic, tail: BoolArray, possible: Interval | None = None

@@ -1,17 +1,32 @@
 """The result of an evaluation."""
 
 import html
+import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from opegym_evaluators.results.check import Check
-from opegym_evaluators.results.formatting import plain, short
+from opegym_evaluators.results.formatting import aligned, percent, plain, short
 from opegym_evaluators.results.interval import Interval
 from opegym_evaluators.results.warnings import Notice
 
 Verdict = Literal["supported", "doubtful", "unidentified"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group(Generic[T]):
+    """Some of a log's episodes: their weighted `share`, the `value` there, and the `gain`.
+
+    The gain is the improvement on the logger, so positive is good. Both are an `Estimate`, or in
+    a comparison a dict of them by policy.
+    """
+
+    share: float
+    value: T
+    gain: T
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +57,11 @@ class Estimate:
     checks : tuple
         Each has a `name`, an `outcome` ("passed", "failed" or "untested"), the `statistic` that
         decided it, if one did, and a `reason`.
+    by : str or None
+        The column that `groups` come from, if `evaluate` was given one.
+    groups : mapping
+        By label, each group's `share` of the episodes, and its `value` and its `gain` on the logger
+        as estimates. All their intervals hold together at `level`.
 
     Examples
     --------
@@ -65,6 +85,8 @@ class Estimate:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     explanation: str = ""
     checks: tuple[Check, ...] = ()
+    by: str | None = None
+    groups: Mapping[Hashable, Group["Estimate"]] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data that is valid JSON: NaN and infinity become None."""
@@ -75,9 +97,18 @@ class Estimate:
         if self.verdict == "unidentified":
             return f"unidentified: the value lies in {self.interval} (method {self.method})"
         return (
-            f"{self.verdict}: value {self.value:.6g}, {100 * self.level:g}% interval "
+            f"{self.verdict}: value {self.rounded()}, {100 * self.level:g}% interval "
             f"{self.interval} (method {self.method})"
         )
+
+    def rounded(self) -> str:
+        """Return the value as text, with as many digits as its interval warrants."""
+        return "none" if math.isnan(self.value) else self.interval.show(self.value)
+
+    def _group_lines(self) -> list[str]:
+        if self.by is None:
+            return []
+        return ["", groups_heading(self.by, self.level), *aligned(group_rows(self.by, self.groups))]
 
     def _details(self) -> list[tuple[str, str]]:
         details = [("why", self.explanation)] if self.explanation else []
@@ -105,7 +136,7 @@ class Estimate:
             )
             for label, text in self._details()
         ]
-        return "\n".join([self.headline(), *lines])
+        return "\n".join([self.headline(), *lines, *self._group_lines()])
 
     __repr__ = __str__
 
@@ -114,4 +145,30 @@ class Estimate:
             f'<tr><th>{label}</th><td style="text-align:left">{html.escape(text)}</td></tr>'
             for label, text in self._details()
         )
-        return f"<p><strong>{html.escape(self.headline())}</strong></p><table>{rows}</table>"
+        groups = html.escape("\n".join(self._group_lines()))
+        heading = f"<p><strong>{html.escape(self.headline())}</strong></p>"
+        return f"{heading}<table>{rows}</table>" + f"<pre>{groups}</pre>" * bool(groups)
+
+
+def groups_heading(by: str, level: float) -> str:
+    return (
+        f"Groups by {by!r} at each episode's first step. A positive gain is better than the logger. "
+        f"The intervals hold together at {100 * level:g}%."
+    )
+
+
+def group_rows(by: str, groups: Mapping[Hashable, Group[Estimate]]) -> list[tuple[str, ...]]:
+    """Return one policy's groups as text, under a row of headings."""
+    rows: list[tuple[str, ...]] = [
+        (by, "share", "value", "interval", "gain", "interval", "verdict")
+    ]
+    for label, group in groups.items():
+        numbers = (x for e in (group.value, group.gain) for x in (e.rounded(), str(e.interval)))
+        rows.append((str(label), percent(group.share), *numbers, verdict_and_cause(group.gain)))
+    return rows
+
+
+def verdict_and_cause(estimate: Estimate) -> str:
+    """Return the verdict, with the code of the first warning that is against it."""
+    causes = (f" ({warning.code})" for warning in estimate.warnings if warning.serious)
+    return estimate.verdict + next(causes, "")

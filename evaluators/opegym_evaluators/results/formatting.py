@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,29 @@ def short(value: float) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def span(interval: Interval, *, commas: bool = False) -> str:
+    """Return "low to high". An end near 0 keeps a digit more, since its sign may decide."""
+
+    def shown(end: float) -> str:
+        texts = [interval.show(end, commas=commas, extra_digits=extra) for extra in range(3)]
+        return next((text for text in texts if text.strip("0.")), texts[0])
+
+    return f"{shown(interval.low)} to {shown(interval.high)}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a table's lines, with each column as wide as its longest text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def percent(share: float) -> str:
+    """Return a share in whole percent, without rounding some to none or to all."""
+    if 0 < share < 0.005:
+        return "under 1%"
+    return "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
 def plain(value: Any) -> Any:

@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+#: A half-width below this share of the ends is only the rounding of floats.
+_NO_WIDTH = 1e-12
+_MOST_DECIMALS, _LARGEST_IN_FULL = 7, 1e12
+_LARGEST = 1e300  # Rounding a greater number could overflow.
+
 
 class Interval(NamedTuple):
     """`value in interval` tests whether it lies between the ends."""
@@ -18,7 +23,29 @@ class Interval(NamedTuple):
         return bool(self.low <= value <= self.high)
 
     def __str__(self) -> str:
-        return f"[{self.low:.6g}, {self.high:.6g}]"
+        return f"[{self.show(self.low)}, {self.show(self.high)}]"
+
+    def show(self, value: float, *, commas: bool = False, extra_digits: int = 0) -> str:
+        """Return a number as text, to the place of the half-width's second significant digit."""
+        half_width, size = abs(self.high / 2 - self.low / 2), max(abs(self.low), abs(self.high))
+        comma = "," * commas
+        if not (abs(value) < _LARGEST and half_width < _LARGEST):
+            # An open interval sets no place, and warrants few digits.
+            in_full = 1000 <= abs(value) < _LARGEST_IN_FULL
+            return f"{float(f'{value:.3g}') + 0.0:{comma}{'.0f' if in_full else '.3g'}}"
+        if half_width <= _NO_WIDTH * size:
+            return f"{value + 0.0:{comma}.6g}"
+        decimals = 1 - _exponent(half_width) + extra_digits
+        rounded = round(float(value), decimals) + 0.0  # Adding 0 makes -0.0 plain 0.
+        if decimals <= _MOST_DECIMALS and size < _LARGEST_IN_FULL:
+            return f"{rounded:{comma}.{max(decimals, 0)}f}"
+        digits = max(_exponent(rounded) + decimals, 0)
+        return f"{rounded:.{digits}e}" if rounded else "0"
+
+
+def _exponent(value: float) -> int:
+    """Return the power of ten of a number's first digit, once it is rounded to two."""
+    return int(f"{value:.1e}".partition("e")[2] or 0)
 
 
 class Allowance(NamedTuple):

@@ -1,0 +1,37 @@
+"""What a decision asks of a log: its outcome, guardrails and groups. All are read before any fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from opegym_evaluators.decisions.grouping import Grouping, read_grouping
+from opegym_evaluators.decisions.guardrails import Guardrail, read_guardrails
+from opegym_evaluators.decisions.outcome import with_outcome
+from opegym_evaluators.sample import Question, Sample
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """The `questions` are about the main outcome, one for each policy."""
+
+    questions: Mapping[str, Question]
+    guardrails: Mapping[str, Guardrail] = field(default_factory=dict)
+    grouping: Grouping | None = None
+
+
+def read_agenda(
+    questions: Mapping[str, Question],
+    outcome: object = None,
+    guardrails: object = None,
+    by: object = None,
+) -> Agenda:
+    """Return the agenda for questions that are about the log's own reward."""
+    if outcome is None and guardrails is None and by is None:
+        return Agenda(questions)
+    log = next(iter(questions.values())).sample.require_memory()
+    main = log if outcome is None else with_outcome(log, outcome)
+    if main is not log:
+        sample = Sample(main)
+        questions = {n: Question(sample, q.target.policy, q.options) for n, q in questions.items()}
+    watched = {} if guardrails is None else read_guardrails(log, guardrails)
+    outcomes = [log.info.outcome, main.info.outcome, *watched]
+    return Agenda(questions, watched, None if by is None else read_grouping(log, by, outcomes))

@@ -1,0 +1,105 @@
+"""Other outcomes that a policy must not make worse than the logger does, beyond a margin."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from opegym_core.data.log import Log
+from opegym_core.errors import OpegymError, number
+from opegym_evaluators.decisions.gain import (
+    Evaluator,
+    held_together,
+    shared_level,
+    values_and_gains,
+)
+from opegym_evaluators.decisions.outcome import with_outcome
+from opegym_evaluators.results import Estimate
+from opegym_evaluators.sample import Question, Sample
+
+Direction = Literal["lower", "higher"]
+Status = Literal["held", "broken", "not shown"]
+_OF_THE_MAIN_OUTCOME = frozenset({"reward_range", "q", "fit", "minimize"})
+
+
+class Guardrail(NamedTuple):
+    """What the user asked for. `log` has the guardrail's column as its reward."""
+
+    log: Log
+    better: Direction
+    margin: float
+
+
+@dataclass(frozen=True)
+class GuardrailResult:
+    """One policy on one guardrail. `difference` is its `value` less the logger's.
+
+    The `status` is "held" if the difference is supported and its whole interval is no worse than
+    the `margin`, "broken" if all of that interval is worse, and otherwise "not shown".
+    """
+
+    status: Status
+    better: Direction
+    margin: float
+    value: Estimate
+    difference: Estimate
+
+    @property
+    def limit(self) -> str:
+        """The rule in words."""
+        move = "rise" if self.better == "lower" else "fall"
+        return f"may {move} by at most {self.margin:g}" if self.margin else f"may not {move}"
+
+
+def read_guardrails(log: Log, given: object) -> dict[str, Guardrail]:
+    """Return the guardrails by their columns' names in the log, or raise for a bad one."""
+    example = 'such as {"complaints": ("lower", 0.01)}'
+    if not isinstance(given, Mapping):
+        raise OpegymError(f"guardrails must be a dict, {example}; found {given!r}.")
+    guardrails = {}
+    for column, rule in given.items():
+        is_pair = isinstance(rule, Sequence) and len(rule) == 2 and isinstance(rule[0], str)
+        if not is_pair or rule[0] not in ("lower", "higher"):
+            raise OpegymError(
+                f"The guardrail {column!r} needs the direction that is better, 'lower' or 'higher', "
+                f"and a margin, {example}; found {rule!r}."
+            )
+        margin = number(f"The margin of the guardrail {column!r}", rule[1], 0)
+        watched = with_outcome(log, column)
+        if watched.info.outcome in guardrails:
+            raise OpegymError(f"Two guardrails name the column {watched.info.outcome!r}.")
+        guardrails[watched.info.outcome] = Guardrail(watched, rule[0], margin)
+    return guardrails
+
+
+def judge_guardrails(
+    questions: Mapping[str, Question], guardrails: Mapping[str, Guardrail], evaluator: Evaluator
+) -> dict[str, dict[str, GuardrailResult]]:
+    """Return the results by column and policy. The differences' intervals hold together."""
+    asked = next(iter(questions.values())).options
+    level = shared_level(asked.level, len(guardrails) * len(questions))
+    options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
+    judged: dict[str, dict[str, GuardrailResult]] = {}
+    for column, guardrail in guardrails.items():
+        # Without `minimize`, a gain is the policy's value less the logger's.
+        found = values_and_gains(questions, Sample(guardrail.log), options, evaluator)
+        judged[column] = {
+            name: GuardrailResult(
+                _status(guardrail, difference),
+                guardrail.better,
+                guardrail.margin,
+                held_together(value, asked.level),
+                replace(difference, level=asked.level),
+            )
+            for name, (value, difference) in found.items()
+        }
+    return judged
+
+
+def _status(guardrail: Guardrail, difference: Estimate) -> Status:
+    if difference.verdict != "supported":
+        return "not shown"
+    low, high = difference.interval
+    least_harm, most_harm = (low, high) if guardrail.better == "lower" else (-high, -low)
+    if most_harm <= guardrail.margin:
+        return "held"
+    return "broken" if least_harm > guardrail.margin else "not shown"
