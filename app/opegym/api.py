@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-
 from opegym.targets import named_policy as named_policy
 from opegym.targets import target_policy as target_policy
 from opegym_agents.resolve import resolve_in

@@ -138,6 +138,8 @@ class Log:
     pending: BoolArray | None = None
     slot_propensity: FloatArray | None = None
     table_row: IntArray | None = None
+    # A slice's rows in the log that it came from, by which a target given by row follows them.
+    source_row: IntArray | None = None
     extras: pa.Table | None = field(default=None)  # A user's other columns.
     # One entry an episode.
     lengths: IntArray
@@ -242,6 +244,7 @@ class Log:
             **{name: array[rows] for name, array in self._arrays(STEP_FIELDS).items()},
             **{name: array[episodes] for name, array in self._arrays(EPISODE_FIELDS).items()},
             "extras": None if self.extras is None else self.extras.take(rows),
+            "source_row": rows if self.source_row is None else self.source_row[rows],
         }
         if self.pending is not None and not changes["pending"].any():
             changes["pending"] = None

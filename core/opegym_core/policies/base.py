@@ -1,7 +1,7 @@
 """Policies: batched rules from what an agent has seen to its next action."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class BasePolicy(ABC):
     come and go as a `Log` holds them. By default a policy has no memory of its episode.
     """
 
-    #: Said in results where the same object could stand for more than one policy.
+    #: How the target was read, in a sentence that results show among their assumptions.
     description: str = ""
     #: Each makes a result doubtful.
     doubts: tuple[Doubt, ...] = ()
@@ -132,6 +132,8 @@ class Policy(BasePolicy):
     uses_step: bool = True
     obeys_masks: bool = False
     takes_likeliest: bool = False
+    #: False if `action_probability` and `draw_actions` need no row over all actions.
+    builds_rows: bool = True
     _checked_when_made: bool = False
 
     @abstractmethod
@@ -192,6 +194,15 @@ class ContinuousPolicy(BasePolicy):
     def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
         values = self.sample(situations.observation, situations.memory, rng)
         return situations.actions.encode(values)
+
+
+AnyPolicy = TypeVar("AnyPolicy", bound=BasePolicy)
+
+
+def described(policy: AnyPolicy, description: str) -> AnyPolicy:
+    """Return the policy, with the sentence that says how it was read."""
+    policy.description = description
+    return policy
 
 
 def checked_probabilities(

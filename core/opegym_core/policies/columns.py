@@ -1,129 +1,86 @@
-"""Targets that users already have in their data, as columns of the log."""
+"""Targets that are known only on a log's rows, as a column is. Values are in the log's order."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, IntArray, distributions, numbers
-from opegym_core.data import spaces
-from opegym_core.data.columns import find_column
+from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data.log import Log
-from opegym_core.data.spaces import Box, Finite
-from opegym_core.errors import NotApplicableError, OpegymError, listing, unknown
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
-from opegym_core.policies.tables import TablePolicy
+from opegym_core.policies.choices import ChoicePolicy, Choices
+from opegym_core.policies.densities import Distribution
+from opegym_core.policies.row_order import ONLY_ON_ROWS, RowFinder
 
-_ONLY_ON_ROWS = (
-    "A target given as columns is known only on the log's rows. Use 'dr', 'wdr' or 'fqe'."
+_ONLY_WEIGHTS = (
+    "The target is given only by its probability of each logged action, which does not say what "
+    "else it would do. Use 'wpdis', or give its action or its probability of every action."
 )
 
 
 class ColumnPolicy(Policy):
-    """One column of actions, or a column of probabilities for each action that `columns` keys."""
+    """A target over discrete actions that has no answer for an observation alone."""
 
     uses_step = False
 
-    def __init__(self, columns: str | Mapping[Any, str]) -> None:
-        self._columns = columns
-
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        raise NotApplicableError(_ONLY_ON_ROWS)
+        raise NotApplicableError(ONLY_ON_ROWS)
 
-    def probability_rows(self, situations: Situations) -> FloatArray:
-        return self.on_rows(*_logged(situations))
 
-    def on_rows(self, log: Log, rows: IntArray) -> FloatArray:
-        actions, count = log.info.action_space, spaces.size(log.info.action_space)
-        limits.check_table("The target's probabilities", len(rows) * count, "Give a function.")
-        chances = np.zeros((len(rows), count))
-        try:
-            if isinstance(self._columns, str):
-                chosen = actions.encode(_column(log, self._columns, rows))
-                chances[np.arange(len(rows)), spaces.to_index(actions, chosen)] = 1
-            else:
-                places = actions.encode(list(self._columns))
-                chances[:, places] = _numbers(log, list(self._columns.values()), rows)
-        except OpegymError as error:
-            raise OpegymError(f"In the target's columns {self._columns!r}: {error}") from error
-        return distributions(f"The target's columns {self._columns!r}", chances)
+class ColumnChoices(ColumnPolicy, ChoicePolicy):
+    """The action, or the probabilities of some actions, on each row."""
+
+    def __init__(self, choices: Choices, log: Log) -> None:
+        super().__init__(log.info.action_space)
+        self._choices, self._finder = choices, RowFinder(log)
+
+    def choices(self, situations: Situations) -> Choices:
+        return self._choices.take(self._finder.rows(situations))
 
 
 class ColumnActions(ContinuousPolicy):
-    """Columns with the continuous action that the target would take."""
+    """The continuous action that the target would take on each row."""
 
     deterministic = True
 
-    def __init__(self, columns: Sequence[str]) -> None:
-        self._columns = columns
+    def __init__(self, actions: FloatArray, log: Log) -> None:
+        self._actions, self._finder = actions, RowFinder(log)
 
     def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
-        raise NotApplicableError(_ONLY_ON_ROWS)
+        raise NotApplicableError(ONLY_ON_ROWS)
 
     def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
-        log, rows = _logged(situations)
-        return _numbers(log, self._columns, rows)
+        return self._actions[self._finder.rows(situations)]
 
 
-def _logged(situations: Situations) -> tuple[Log, IntArray]:
-    if situations.logged is None:
-        raise NotApplicableError(_ONLY_ON_ROWS)
-    return situations.logged
+class ColumnDensities(ContinuousPolicy):
+    """A distribution of the continuous action on each row."""
+
+    def __init__(self, distribution: Distribution, log: Log) -> None:
+        self._distribution, self._finder = distribution, RowFinder(log)
+
+    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
+        raise NotApplicableError(ONLY_ON_ROWS)
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        return self._distribution.take(self._finder.rows(situations)).density(action)
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        rows = self._finder.rows(situations)
+        return self._distribution.take(rows).draw((len(rows), situations.actions.width), rng)
 
 
-def from_columns(given: object, log: Log) -> BasePolicy | None:
-    """Return the policy for a column's name, a list of names, or a dict from action to name."""
-    names: Any = [given] if isinstance(given, str) else given
-    if isinstance(given, Mapping):
-        names = list(given.values())
-    all_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not all_text or not names:
-        return None
-    if not isinstance(given, list | tuple) and any(_find(log, name) is None for name in names):
-        return None
-    actions = log.info.action_space
-    expected = actions.width if isinstance(actions, Box) else spaces.size(actions)
-    if len(names) != expected and (isinstance(actions, Box) or isinstance(given, list | tuple)):
-        raise OpegymError(
-            f"Expected {expected} columns, for actions of {actions}; found {listing(names)}."
-        )
-    if isinstance(actions, Box):
-        return ColumnActions(names)
-    if not isinstance(actions, Finite):
-        raise OpegymError("A target in columns needs a single column of actions.")
-    policy = ColumnPolicy(
-        given if isinstance(given, str | Mapping) else dict(zip(actions.labels, names, strict=True))
-    )
-    chosen: Policy = _as_table(policy.on_rows(log, np.arange(log.steps)), log) or policy
-    if isinstance(given, str) and given in ("uniform", *map(str, actions.labels)):
-        chosen.description = f"The target {given!r} is read as the log's column of that name."
-    return chosen
+class LoggedProbability(BasePolicy):
+    """The target's probability, or density, of each row's logged action. It serves for weights."""
 
+    def __init__(self, probability: FloatArray, log: Log) -> None:
+        self._probability, self._action, self._finder = probability, log.action, RowFinder(log)
 
-def _as_table(chances: FloatArray, log: Log) -> TablePolicy | None:
-    """Return the rows as a table if each observation always has the same, so that models apply."""
-    space = log.info.observation_space
-    if not spaces.is_finite(space) or spaces.size(space) > max(log.steps, 10_000):
-        return None
-    actions, index = chances.shape[1], spaces.to_index(space, log.observation)
-    table = np.full((spaces.size(space), actions), 1 / actions)
-    table[index] = chances
-    if not np.allclose(table[index], chances):
-        return None
-    return TablePolicy(table.reshape(*spaces.table_shape(space), -1), space, actions)
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        rows = self._finder.rows(situations)
+        if not np.array_equal(action, self._action[rows]):
+            raise NotApplicableError(_ONLY_WEIGHTS)
+        return self._probability[rows]
 
-
-def _find(log: Log, name: str) -> str | None:
-    return None if log.extras is None else find_column(log.extras.column_names, name)
-
-
-def _column(log: Log, name: str, rows: IntArray) -> Array:
-    if log.extras is None or (found := _find(log, name)) is None:
-        raise unknown("column", name, () if log.extras is None else log.extras.column_names)
-    return np.asarray(log.extras[found].take(rows).to_numpy())
-
-
-def _numbers(log: Log, names: Sequence[str], rows: IntArray) -> FloatArray:
-    columns = [numbers(f"Column {name!r}", _column(log, name, rows)) for name in names]
-    return np.column_stack(columns)
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        raise NotApplicableError(_ONLY_WEIGHTS)

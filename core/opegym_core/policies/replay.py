@@ -1,25 +1,49 @@
 """Leading a policy through a log's episodes, as if it had taken the logged actions."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from opegym_core.arrays import Array, IntArray
 from opegym_core.data.log import Log
-from opegym_core.policies.base import BasePolicy, Situations
+from opegym_core.policies.base import BasePolicy, Policy, Situations
 
 _ROWS_AT_ONCE = 16_384
+# 16 MB of probabilities, of which a policy and its checks make a few copies.
+_ENTRIES_AT_ONCE = 2**21
+# With fewer rows than this, a policy that builds no rows spends its time on calls.
+_FEWEST_WITHOUT_ROWS = 256
 
 
 def row_blocks(log: Log) -> Iterator[IntArray]:
     """Yield the log's rows in blocks small enough for a row over all actions on each."""
-    for start in range(0, log.steps, _ROWS_AT_ONCE):
-        yield np.arange(start, min(start + _ROWS_AT_ONCE, log.steps))
+    size = _dense_size(log)
+    for start in range(0, log.steps, size):
+        yield np.arange(start, min(start + size, log.steps))
 
 
-def replay(policy: BasePolicy, log: Log) -> Iterator[tuple[IntArray, Situations]]:
-    """Yield rows of the log and the policy's situations there, until each row has had its turn."""
-    actions = log.info.action_space
+def _dense_size(log: Log) -> int:
+    actions = math.prod(log.info.action_space.counts or ())
+    return min(max(_ENTRIES_AT_ONCE // actions, 1), _ROWS_AT_ONCE)
+
+
+def _block_size(policy: BasePolicy, log: Log, dense: bool) -> int:
+    if not isinstance(policy, Policy):
+        return _ROWS_AT_ONCE
+    if dense or policy.builds_rows:
+        return _dense_size(log)
+    return max(_dense_size(log), _FEWEST_WITHOUT_ROWS)
+
+
+def replay(
+    policy: BasePolicy, log: Log, dense: bool = False
+) -> Iterator[tuple[IntArray, Situations]]:
+    """Yield rows of the log and the policy's situations there, until each row has had its turn.
+
+    `dense` says that the caller will ask for rows over all actions, which may need smaller blocks.
+    """
+    actions, size = log.info.action_space, _block_size(policy, log, dense)
 
     def situations_on(rows: IntArray, memory: Array) -> Situations:
         observation = log.info.observation_space.decode(log.observation[rows])
@@ -27,12 +51,17 @@ def replay(policy: BasePolicy, log: Log) -> Iterator[tuple[IntArray, Situations]
         return Situations(observation, log.step[rows], memory, actions, allowed, (log, rows))
 
     if not policy.has_memory:
-        for rows in row_blocks(log):
+        for start in range(0, log.steps, size):
+            rows = np.arange(start, min(start + size, log.steps))
             yield rows, situations_on(rows, policy.initial_memory(len(rows)))
         return
     memory = policy.initial_memory(len(log))
-    for rows in log.rows_by_step():
-        situations = situations_on(rows, memory[: len(rows)])
-        yield rows, situations
-        action = actions.decode(log.action[rows])
-        memory = np.asarray(policy.remember(situations.memory, situations.observation, action))
+    for running in log.rows_by_step():
+        following = []
+        for start in range(0, len(running), size):
+            rows = running[start : start + size]
+            situations = situations_on(rows, memory[start : start + len(rows)])
+            yield rows, situations
+            action = actions.decode(log.action[rows])
+            following.append(policy.remember(situations.memory, situations.observation, action))
+        memory = np.concatenate(following)

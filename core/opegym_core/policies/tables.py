@@ -1,21 +1,63 @@
-"""Policies over discrete actions that are given as tables or functions."""
+"""Policies over discrete actions that are given as tables."""
 
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray, distributions
+from opegym_core.arrays import Array, BoolArray, Categorical, FloatArray, IntArray, distributions
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-from opegym_core.policies.base import Policy
+from opegym_core.policies.actions import encode_actions
+from opegym_core.policies.base import Policy, Situations
+from opegym_core.policies.choices import ChoicePolicy, Choices
+
+# Up to here, writing a table out in full is cheap and makes looking it up fastest.
+_MOST_ENTRIES_IN_FULL = 1_000_000
 
 
-class TablePolicy(Policy):
-    """A table of shape (*observation axes, actions), with an optional leading axis for the step."""
+class _Gathered(Policy):
+    """A policy with a few stored rows, from which each situation needs only one entry."""
 
+    builds_rows = False
     _checked_when_made = True
+
+    @property
+    @abstractmethod
+    def _stored(self) -> FloatArray:
+        """The rows, of shape (rows, actions)."""
+
+    @abstractmethod
+    def _places(self, observation: Any, step: IntArray) -> IntArray:
+        """Return each situation's row."""
+
+    @cached_property
+    def _sampler(self) -> Categorical:
+        return Categorical(self._stored)
+
+    def _can_gather(self, situations: Situations) -> bool:
+        """The general path applies masks, and reports a table for other actions."""
+        plain = not (self.obeys_masks or self.takes_likeliest)
+        return plain and self._stored.shape[1] == spaces.size(situations.actions)
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        if not self._can_gather(situations):
+            return super().action_probability(situations, action)
+        places = self._places(situations.observation, situations.step)
+        return self._stored[places, spaces.to_index(situations.actions, action)]
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        if not self._can_gather(situations):
+            return super().draw_actions(situations, rng)
+        places = self._places(situations.observation, situations.step)
+        return spaces.from_index(situations.actions, self._sampler.draw(places, rng))
+
+
+class TablePolicy(_Gathered):
+    """A table of shape (*observation axes, actions), with an optional leading axis for the step."""
 
     def __init__(self, table: object, observation_space: Space, actions: int) -> None:
         array = distributions("The policy's table", table)
@@ -44,53 +86,70 @@ class TablePolicy(Policy):
             )
         return step
 
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+    @property
+    def _stored(self) -> FloatArray:
+        return self.table.reshape(-1, self.table.shape[2])
+
+    def _places(self, observation: Any, step: IntArray) -> IntArray:
         space = self.observation_space
-        return self.table[self.layer(step), spaces.to_index(space, space.encode(observation))]
+        index = spaces.to_index(space, space.encode(observation))
+        return self.layer(step) * self.table.shape[1] + index
+
+    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        return self._stored[self._places(observation, step)]
 
 
-class ConstantPolicy(Policy):
+class ConstantPolicy(_Gathered):
     """The same probabilities whatever is observed."""
 
     uses_step = False
-    _checked_when_made = True
 
     def __init__(self, row: FloatArray) -> None:
         self.row = row
+
+    @property
+    def _stored(self) -> FloatArray:
+        return self.row[None]
+
+    def _places(self, observation: Any, step: IntArray) -> IntArray:
+        return np.zeros(len(step), dtype=np.int64)
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         return np.broadcast_to(self.row, (len(step), len(self.row)))
 
 
-class FunctionPolicy(Policy):
-    """A function from one observation to an action, or to probabilities: a sequence or a dict."""
+class _ChoicesByObservation(ChoicePolicy):
+    def __init__(
+        self, choices: Choices, observations: Space, actions: Space, known: BoolArray
+    ) -> None:
+        super().__init__(actions)
+        self._choices, self._observations, self._known = choices, observations, known
 
-    uses_step = False
+    def choices(self, situations: Situations) -> Choices:
+        space, actions = self._observations, self._actions
+        index = spaces.to_index(space, space.encode(situations.observation))
+        choices, known = self._choices.take(index), self._known[index]
+        if known.all():
+            return choices
+        rows = _uniform_unless(known, choices.rows(actions))
+        return Choices.among(spaces.from_index(actions, np.arange(rows.shape[1])), rows)
 
-    def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Space) -> None:
-        self._function, self._observations, self._actions = function, observations, actions
 
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        space, places = self._observations, np.arange(len(step))
-        if spaces.is_finite(space):  # One call serves all the rows with the same observation.
-            index, places = np.unique(
-                spaces.to_index(space, space.encode(observation)), return_inverse=True
-            )
-            observation = spaces.values_at(space, index)
-        rows = [self._row(self._function(value)) for value in space.unstack(observation)]
-        return distributions("The policy function's result", rows)[places]
+def by_observation(
+    choices: Choices, observations: Space, actions: Space, known: BoolArray | None = None
+) -> Policy:
+    """Return the policy with these choices for each observation. It is uniform if not `known`."""
+    states, count = spaces.size(observations), spaces.size(actions)
+    known = np.ones(states, dtype=bool) if known is None else known
+    if states * count > _MOST_ENTRIES_IN_FULL:
+        return _ChoicesByObservation(choices, observations, actions, known)
+    table = _uniform_unless(known, choices.rows(actions))
+    return TablePolicy(table.reshape(*spaces.table_shape(observations), -1), observations, count)
 
-    def _row(self, result: Any) -> Any:
-        if isinstance(result, Mapping):
-            return by_label(result, self._actions)
-        if np.ndim(result):
-            return result
-        if (place := place_of(result, self._actions)) is None:
-            raise OpegymError(
-                "A policy function must return an action, a probability for each action, or "
-                f"{{action: probability}}; found {result!r}. The actions are {self._actions}."
-            )
-        return np.arange(spaces.size(self._actions)) == place
+
+def _uniform_unless(known: BoolArray, rows: FloatArray) -> FloatArray:
+    rows[~known] = 1 / rows.shape[1]
+    return rows
 
 
 class StatePolicy:
@@ -141,15 +200,19 @@ def place_of(action: Any, actions: Space) -> int | None:
     return actions.labels.index(label) if label in actions.labels else None
 
 
+def unknown_action(error: OpegymError) -> OpegymError:
+    return OpegymError(
+        f"The policy names an unknown action. {error} "
+        "Declare actions that the log never shows with actions=."
+    )
+
+
 def by_label(probabilities: Mapping[Any, Any], actions: Space) -> FloatArray:
     """Return probabilities keyed by action as a row. Actions left out get 0."""
     row = np.zeros(spaces.size(actions))
     try:
-        places = spaces.to_index(actions, actions.encode(actions.stack(list(probabilities))))
+        places = spaces.to_index(actions, encode_actions(list(probabilities), actions))
     except OpegymError as error:
-        raise OpegymError(
-            f"The policy names an unknown action. {error} "
-            "Declare actions that the log never shows with actions=."
-        ) from error
+        raise unknown_action(error) from error
     row[places] = distributions("The policy's probabilities", list(probabilities.values()))
     return row
