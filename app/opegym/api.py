@@ -47,13 +47,21 @@ def read_log(source: object, **columns: Any) -> Log:
     action : str or list of str
         The action that was taken.
     reward : str
-        The reward that followed.
+        The reward that followed. On a saved log, any other numeric column can take its place.
+    unit : str or False, optional
+        The id of each episode's person, where one may have several episodes. False says that the
+        episodes are independent. It is never guessed from a column's name.
+    weight : str, optional
+        How many episodes each one stands for, such as 1 / its sampling rate. It is never guessed
+        from a column's name.
+    pending : bool or str, optional
+        True says that an empty reward has yet to arrive. A column flags such rows instead.
     terminated, truncated, done : str, optional
         Flags for an episode that ended, was cut short, or did either. Without flags, each episode's
         last row ends it.
-    propensity : str, optional
+    propensity : str or list of str, optional
         The logger's probability, or density, of the action taken. Without it, methods that need
-        propensities estimate them.
+        propensities estimate them. A slate may have a column for each slot.
     policy_version : str, optional
         A value that changes whenever the logger does.
     env_index : str, optional
@@ -62,12 +70,15 @@ def read_log(source: object, **columns: Any) -> Log:
         A reading from before the episode, which the method "proximal" needs.
     hidden_state : str, optional
         What the logger saw besides the observation. Only bandit replay reads it.
-    action_mask : str, optional
-        Which actions were allowed.
+    action_mask : str, list of str or dict, optional
+        Which actions were allowed: a column of lists, which hold the allowed labels or a flag for
+        each action in sorted order, or a column of flags for each action, as a list or as
+        {action: column}.
     horizon : int, optional
         The time limit of an episode, in steps.
     actions, observations : int or sequence of labels, optional
-        All possible values, or their number, in case the table does not show them all.
+        All possible values, or their number, in case the table does not show them all. For a slate,
+        `actions` are the items that every slot may hold.
     reward_range : (float, float), optional
         The least and greatest reward that one step can pay.
     ordered : bool, optional

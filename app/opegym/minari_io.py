@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,13 @@ from opegym_envs.describe import core_space
 
 _BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
 _BY_EPISODE = ("final_known", "prior_observation", "env_index")
+#: What Minari has no place for, and what could be exported instead.
+_NO_PLACE = {
+    "unit": ("units", "read_log(log, unit=False)"),
+    "weight": ("weights", "read_log(log, weight=False)"),
+    "pending": ("pending outcomes", "only the episodes whose rewards have all arrived"),
+    "slot_propensity": ("propensities for each slot", "read_log(log, propensity=False)"),
+}
 
 
 def _minari() -> Any:
@@ -29,7 +37,8 @@ def _minari() -> Any:
 def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     """Save a log as a local Minari dataset. This needs the `minari` extra.
 
-    Propensities go in `infos`, whose row t + 1 belongs to action t.
+    Propensities go in `infos`, whose row t + 1 belongs to action t. A log with units, weights,
+    pending outcomes or propensities for each slot is refused, since Minari would lose them.
 
     Parameters
     ----------
@@ -59,7 +68,8 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     """
     from opegym_core.files import storage
 
-    minari, info, buffers = _minari(), log.info, []
+    _check_nothing_is_lost(log)
+    minari, info, buffers = _minari(), dataclasses.replace(log.info, from_table=False), []
     observations, actions = numbered(info.observation_space), numbered(info.action_space)
     for episode, (first, length) in enumerate(zip(log.first_rows, log.lengths, strict=True)):
         rows, last = slice(first, first + length), np.arange(length) == length - 1
@@ -99,6 +109,21 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
         raise OpegymError(f"Minari cannot create {dataset_id!r}: {error}") from error
     dataset.storage.update_metadata({"opegym": json.dumps(storage.info_to_json(info))})
     return dataset
+
+
+def _check_nothing_is_lost(log: Log) -> None:
+    for name, (what, instead) in _NO_PLACE.items():
+        if getattr(log, name) is not None:
+            raise OpegymError(
+                f"Minari has no place for this log's {what}. Keep them with log.save(), "
+                f"or export {instead}."
+            )
+    if log.dropped_out.any():
+        warnings.warn(
+            f"Minari will not remember that {log.dropped_out.sum():,} episodes dropped out, so "
+            "estimates from the dataset will not allow for them. log.save() remembers it.",
+            stacklevel=3,
+        )
 
 
 def from_minari(

@@ -48,7 +48,20 @@ READING: Flags = {
     "reward": (str, "The column of rewards."),
     "observation": (list[str], f"The columns that the policy sees. {_SEVERAL}"),
     "next_observation": (list[str], "The columns of what it sees next."),
-    "propensity": (str, "The column with the probability of the action taken."),
+    "propensity": (
+        list[str],
+        "The column with the probability of the action taken, or one for each slot of a slate.",
+    ),
+    "unit": (str, "The column that says whose episode it is, where a person may have several."),
+    "independent": (bool, "Whether every episode is known to belong to another person."),
+    "weight": (str, "The column with how many episodes each one stands for."),
+    "pending": (bool, "Whether an empty reward is an outcome that has yet to arrive."),
+    "pending_column": (str, "The column that marks outcomes that have yet to arrive."),
+    "action_mask": (
+        list[str],
+        "The column that lists the allowed actions, or a column of flags for each action, "
+        f"perhaps as ACTION=COLUMN. {_SEVERAL}",
+    ),
     "episode": (str, "The column of episode ids."),
     "step": (str, "The column of step numbers or times."),
     "terminated": (str, "The column that marks a real ending."),
@@ -135,7 +148,7 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
 def _metavar(name: str, kind: type) -> str | None:
     if name in ("outcome", "by"):
         return "COLUMN"
-    if name in ROLES:
+    if name in (*ROLES, "unit", "weight", "pending_column"):
         return "COLUMN"
     return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)
 

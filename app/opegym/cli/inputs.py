@@ -20,11 +20,39 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".npy", ".parquet")
 def open_log(path: str, reading: dict[str, Any]) -> Log:
     keywords = dict(reading)
     for name in reading.keys() & {"action", "observation", "next_observation"}:
-        keywords[name] = [part.strip() for text in reading[name] for part in text.split(",")]
+        keywords[name] = _several(reading[name])
     for name in reading.keys() & {"actions", "observations"}:
         labels = [literal(part.strip()) for part in reading[name].split(",")]
         keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
-    return api.read_log(path, **keywords)
+    if "action_mask" in reading:
+        keywords["action_mask"] = _mask_columns(_several(reading["action_mask"]))
+    if keywords.pop("independent", False):
+        if "unit" in reading:
+            raise OpegymError("Give --unit or --independent, not both.")
+        keywords["unit"] = False
+    if "pending_column" in reading:
+        keywords["pending"] = keywords.pop("pending_column")
+    given = reading.get("propensity")
+    if not isinstance(given, list) or not any("," in text for text in given):
+        return api.read_log(path, **keywords)
+    try:
+        return api.read_log(path, **keywords | {"propensity": _several(given)})
+    except OpegymError:
+        with contextlib.suppress(OpegymError):  # The comma may be part of one column's name.
+            return api.read_log(path, **keywords)
+        raise
+
+
+def _several(texts: list[str]) -> list[str]:
+    return [part.strip() for text in texts for part in text.split(",")]
+
+
+def _mask_columns(names: list[str]) -> list[str] | dict[str, str]:
+    """Return columns, or the column of each action if they are all written as ACTION=COLUMN."""
+    if not all("=" in name for name in names):
+        return names
+    pairs = [name.partition("=") for name in names]
+    return {action.strip(): column.strip() for action, _, column in pairs}
 
 
 def open_or_scan(

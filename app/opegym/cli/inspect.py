@@ -39,6 +39,27 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
         say(note)
 
 
+def _about_people(log: Log | ShardedLog) -> dict[str, Any]:
+    """Return the facts on units, weights and missing outcomes, for a log that has any."""
+    facts: dict[str, Any] = {}
+    if log.info.independent:
+        facts["units"] = len(log)
+    if not isinstance(log, Log) or not len(log):
+        return facts
+    if log.unit is not None:
+        facts["units"] = len(np.unique(log.unit))
+    if log.weight is not None:
+        facts["weights"] = f"{log.weight.min():.6g} to {log.weight.max():.6g}"
+    if log.pending is not None:
+        facts["pending_outcomes"] = int(log.pending.sum())
+    if log.dropped_out.any():
+        facts["dropped_out_episodes"] = int(log.dropped_out.sum())
+    if log.action_mask is not None and log.action_mask.ndim == 2:
+        allowed = np.count_nonzero(log.action_mask, axis=1)
+        facts["allowed_actions"] = f"{allowed.min():,} to {allowed.max():,} in a row"
+    return facts
+
+
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     from opegym_evaluators.checks.assumptions import check_log
     from opegym_evaluators.fits.recorded import audit_propensities
@@ -52,11 +73,14 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
         problem = audit_propensities(sample).fault
         found = "recorded, {:.3g} to {:.3g}".format(*census.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
+    elif isinstance(log, Log) and (slots := log.slot_propensity) is not None:
+        propensities = f"recorded for each slot, {slots.min():.3g} to {slots.max():.3g}"
     extras = log.extras if isinstance(log, Log) else None
     facts = {
         "environment": info.environment,
         "episodes": len(log),
         "unfinished_episodes": len(log) - census.finished,
+        **_about_people(log),
         "steps": log.steps,
         "episode_lengths": f"{np.flatnonzero(census.by_length[:, 0])[0]:,} to {census.longest:,}",
         "horizon": sample.horizon,

@@ -50,12 +50,13 @@ def units_and_weights(
         ("unit", declared.unit, storage.UNIT, _ids),
         ("weight", declared.weight, storage.WEIGHT, _weights),
     ):
-        changes[f"{role}_name"] = None
+        remembered, changes[f"{role}_name"] = getattr(info, f"{role}_name"), None
+        if given == remembered and table.find(given) is None:
+            given = None  # The column had another part too, so only the saved copy is left.
         if (located := _locate(table, role, given, stored)) is not None:
             source, name = located
             arrays[role] = _by_episode(source, name, role, convert(source, name), order, lengths)
-            remembered = getattr(info, f"{role}_name") or role
-            changes[f"{role}_name"] = remembered if name == stored else name
+            changes[f"{role}_name"] = (remembered or role) if name == stored else name
     if declared.unit is not None or "unit" in arrays:
         changes["independent"] = declared.unit is False
     return dataclasses.replace(info, **changes), arrays

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import Array, BoolArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
@@ -93,8 +93,9 @@ def read(
         roles.pop("action_mask", None)
     if stored is not None and roles.get("action_mask") == ["action_mask"]:
         # An environment's masks may be mere advice, so a saved one is taken as it is.
-        saved = values.codes(table, "action_mask", vectors=True)
-        mask = masks.rearranged(saved, stored.action_space, action_space)
+        mask = values.codes(table, "action_mask", vectors=True)
+        if roles["action"] == ["action"]:
+            mask = masks.rearranged(mask, stored.action_space, action_space)
     elif "action_mask" in roles:
         action_space, action, mask = masks.read_mask(
             table, roles["action_mask"], given_mask, action_space, action, actions is not None
@@ -116,8 +117,7 @@ def read(
     if stored is None:
         changes |= {"from_table": True, "outcome": roles["reward"][0]}
     elif roles["reward"] != ["reward"]:
-        changes["outcome"] = roles["reward"][0]
-        _rename_old_reward(table, roles, stored.outcome)
+        changes = _other_outcome(table, roles, stored) | changes
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
     return _assemble(table, roles, declared, info, observation, following, action, mask)
 
@@ -129,11 +129,18 @@ def _is_outcome(table: Table, stored: LogInfo, name: object) -> bool:
     return find_column([stored.outcome], name) is not None
 
 
-def _rename_old_reward(table: Table, roles: Roles, outcome: str) -> None:
-    """Give a saved log's displaced rewards their own name back, so that they stay at hand."""
-    names = table.data.column_names
-    if outcome not in names and not any("reward" in used for used in roles.values()):
-        table.data = table.data.rename_columns([outcome if x == "reward" else x for x in names])
+def _other_outcome(table: Table, roles: Roles, stored: LogInfo) -> dict[str, Any]:
+    """Return the changes to a saved log's info when another column becomes its outcome.
+
+    The displaced rewards get their own name back in the table, so that they stay at hand.
+    """
+    names, old, (new,) = table.data.column_names, stored.outcome, roles["reward"]
+    if old not in names and not any("reward" in used for used in roles.values()):
+        table.data = table.data.rename_columns([old if x == "reward" else x for x in names])
+    if stored.reward_range and outside(values.floats(table, new), *stored.reward_range).any():
+        table.notes.append(f"The reward range of {old!r} does not hold for {new!r}.")
+        return {"outcome": new, "reward_range": None}
+    return {"outcome": new}
 
 
 def _folder(folder: Path, skip_damaged: bool) -> Log | pa.Table:
@@ -338,7 +345,8 @@ def _assemble(
 def _propensities(table: Table, names: list[str], space: Space) -> dict[str, Any]:
     if len(names) > 1 or names == [storage.SLOT_PROPENSITY]:
         return {"slot_propensity": declarations.slot_propensities(table, names, space)}
-    return {"propensity": values.propensities(table, name, space.counts is None) for name in names}
+    densities = space.counts is None
+    return {"propensity": values.propensities(table, names[0], densities)} if names else {}
 
 
 def _table_rows(table: Table, order: IntArray) -> IntArray | None:
