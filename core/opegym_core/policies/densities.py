@@ -92,7 +92,7 @@ def grouped(each: Sequence[Distribution]) -> list[tuple[IntArray, Distribution]]
     return groups
 
 
-def _shaped(given: object, situations: int, width: int) -> FloatArray:
+def _shaped(given: Any, situations: int, width: int) -> FloatArray:
     try:
         values = np.array(given, dtype=np.float64)  # A truncation may be infinite.
     except (TypeError, ValueError):
@@ -103,6 +103,6 @@ def _shaped(given: object, situations: int, width: int) -> FloatArray:
     if values.ndim > 2 or len(values) not in (1, situations) or values.shape[1] not in (1, width):
         raise OpegymError(
             "Each parameter of the target's distribution must be one number, or one for each of "
-            f"{situations:,} row(s); found shape {np.shape(given)}."  # type: ignore[arg-type]
+            f"{situations:,} row(s); found shape {np.shape(given)}."
         )
     return np.broadcast_to(values, (len(values), width))
