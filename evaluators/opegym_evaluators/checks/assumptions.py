@@ -6,6 +6,7 @@ A `Method` lists its assumptions, and the runner calls them.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from opegym_core.data import spaces
 from opegym_evaluators.checks.changing_dynamics import check_changing_dynamics
 from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.checks.episodes import check_episode_count
@@ -18,6 +19,7 @@ from opegym_evaluators.checks.private_information import (
 )
 from opegym_evaluators.checks.propensities import check_calibration, check_recorded
 from opegym_evaluators.fits.classifier import batches, fitted_probabilities
+from opegym_evaluators.fits.densities import fitted_densities
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.fits.propensities import propensity_source
 from opegym_evaluators.fits.recorded import has_true_propensities
@@ -73,8 +75,12 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
     if source == "recorded":
         yield check_recorded(sample)
         return
-    if source == "fitted":
-        yield check_calibration(sample, fitted_probabilities(sample, question.options))
+    fitted, continuous = source == "fitted", sample.info.action_space.counts is None
+    if fitted and continuous:
+        yield check_calibration(sample, *fitted_densities(sample, question.options).in_bands())
+    elif fitted:
+        action = spaces.to_index(sample.info.action_space, sample.log.action)
+        yield check_calibration(sample, fitted_probabilities(sample, question.options), action)
     if sample.discrete or not has_true_propensities(sample):
         yield check_private_information(sample)
     else:
@@ -84,7 +90,7 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
         # A hidden state is harmless if the logger clearly did not act on it.
         if logger_memory_p(sample) < _NO_HINT:
             yield check_hidden_state(sample)
-    if source == "fitted" and batches(sample) is not None:
+    if fitted and not continuous and batches(sample) is not None:
         yield passed("adaptive-log", "The propensities are fitted for each version of the logger.")
     else:
         yield check_drift(sample)

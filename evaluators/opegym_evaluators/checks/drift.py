@@ -7,12 +7,19 @@ import numpy as np
 from opegym_evaluators.checks.partial import TOO_FEW_ROWS, actions_on_time
 from opegym_evaluators.fits.logger import policy_is_constant
 from opegym_evaluators.results import Finding, passed, tested, untested
-from opegym_evaluators.sample import LEVEL, Sample, Tally, cached, combine, independence_p
+from opegym_evaluators.sample import (
+    LEVEL,
+    Sample,
+    Tally,
+    cached_on_population,
+    combine,
+    independence_p,
+)
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
 
 
-@cached
+@cached_on_population
 def check_drift(sample: Sample) -> Finding:
     """Loggers that take turns have several versions, but did not learn."""
     parts = [] if "policy_version" in sample.census.lacks else sample.census.versions
@@ -25,7 +32,7 @@ def check_drift(sample: Sample) -> Finding:
         return passed("adaptive-log", "The recorded propensities never change.")
     if not sample.info.ordered:
         return tested("adaptive-log", None, fails=True, message=message)
-    if not sample.discrete:
+    if not sample.discrete or sample.units.declared is not None:  # Counts ignore units.
         if not sample.in_memory:
             return untested(
                 "adaptive-log", "With features it needs the log in memory: use read_log."
@@ -45,7 +52,7 @@ def logger_adapts(sample: Sample) -> bool:
     return check_drift(sample).outcome == "failed"
 
 
-@cached
+@cached_on_population
 def drift_p(sample: Sample) -> float:
     """Return the p-value that the logger's actions ignore how far into the log an episode comes."""
     tally = sample.sum_over_parts(_actions_by_period)

@@ -12,15 +12,22 @@ _FEWEST_EPISODES = 20
 def check_episode_count(sample: Sample) -> Finding:
     count = sample.units.count
     advice = f"Collect at least {_FEWEST_EPISODES - count} more."
-    message = f"{count} episodes are too few to judge an interval by. {advice}"
+    kind = "episodes" if sample.units.declared is None else "units"
+    message = f"{count} {kind} are too few to judge an interval by. {advice}"
     return tested("few-episodes", count, fails=count < _FEWEST_EPISODES, message=message)
+
+
+def accounted_episodes(question: Question, score: Score) -> Iterator[Finding]:
+    """Unfinished episodes are too few to matter, unless they dropped out and are weighed for."""
+    if question.sample.member_count == question.sample.census.finished:
+        yield from finished_episodes(question, score)
 
 
 def finished_episodes(question: Question, score: Score) -> Iterator[Finding]:
     """Long episodes are the likeliest to be cut off, so leaving those out is a bias."""
     sample, fails = question.sample, False
     unfinished = sample.episodes - sample.census.finished
-    if unfinished and sample.ends_early:
+    if unfinished and (sample.ends_early or sample.info.from_table):
         errors = logged_returns(sample, question.gamma)[1]
         bias = unfinished / sample.episodes * math.sqrt(sample.census.finished * errors @ errors)
         fails = (

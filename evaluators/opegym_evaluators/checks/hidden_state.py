@@ -8,7 +8,15 @@ from opegym_evaluators.checks.private_information import logger_remembers, remem
 from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.fits.pooling import steps_agree
 from opegym_evaluators.results import Allowance, Finding, passed, tested, untested
-from opegym_evaluators.sample import LEVEL, UNKNOWN, Sample, Tally, cached, combine, dependence
+from opegym_evaluators.sample import (
+    LEVEL,
+    UNKNOWN,
+    Sample,
+    Tally,
+    cached_on_population,
+    combine,
+    dependence,
+)
 
 # With fewer rows to compare, a fault that moves the answer would pass unseen.
 _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
@@ -17,7 +25,7 @@ _TINY_DEPENDENCE, _TINY_ECHO = 0.002, 0.005
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
 
 
-@cached
+@cached_on_population
 def check_hidden_state(sample: Sample) -> Finding:
     if sample.census.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")

@@ -27,7 +27,7 @@ def check_improbable_actions(
 ) -> Finding:
     if not _may_hide_weights(question, propensities):
         return passed("improbable-actions", "No action is so improbable that its weights hide.")
-    episodes = question.sample.census.finished
+    episodes = question.sample.member_count
     sums = question.sum_over_parts(_expected_weights, propensities, seen.largest) / episodes
     second_moment, beyond = sums[:, : deciding_step(question) + 1].max(axis=1)
     size = episodes / max(second_moment, 1)
@@ -51,7 +51,9 @@ def _may_hide_weights(question: Question, propensities: Propensities) -> bool:
     if question.sample.info.action_space.counts is None:
         return False
     if isinstance(propensities, Recorded):
-        return census.finished * (1 - census.propensities[1]) < _OFTEN or _has_no_floor(question)
+        return question.sample.member_count * (
+            1 - census.propensities[1]
+        ) < _OFTEN or _has_no_floor(question)
     return isinstance(propensities, Fitted)
 
 
@@ -69,7 +71,7 @@ def _expected_weights(part: Question, propensities: Propensities, largest: float
     arrival, steps = weight_on_arrival(part, propensities), part.sample.census.longest
     mass = arrival[:, None] * target
     # No weight counts for more than the whole log.
-    weights = np.minimum(ratio(mass, logger), part.sample.census.finished)
+    weights = np.minimum(ratio(mass, logger), part.sample.member_count)
     by_row = (np.vecdot(mass, weights), np.vecdot(mass, weights > 1.01 * largest))
     return np.array([totals(part.log.step, values, steps) for values in by_row])
 

@@ -8,9 +8,10 @@ import numpy as np
 from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
+from opegym_evaluators.checks.units import check_unit_count
 from opegym_evaluators.fits.propensities import Counted, Propensities, fit_propensities
 from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share, untried_share
-from opegym_evaluators.fits.weights import log_weights, plain_weights, weight_sums
+from opegym_evaluators.fits.weights import log_importance, log_weights, plain_weights, weight_sums
 from opegym_evaluators.results import (
     Allowance,
     Finding,
@@ -21,7 +22,7 @@ from opegym_evaluators.results import (
     short,
     tested,
 )
-from opegym_evaluators.sample import Question, margin, mean_and_influence
+from opegym_evaluators.sample import Question, discounted_sums, margin, mean_and_influence
 
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
@@ -31,7 +32,9 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
     """The logger often enough does what the target would. A clip hides nothing from this check."""
     propensities, clip = fit_propensities(question), question.options.clip
     used = score.weights or question.sum_over_parts(weight_sums, propensities, clip).summary()
-    yield from _sample_size(used, question.sample.census.finished)
+    yield from _sample_size(used, question.sample.member_count)
+    if question.sample.units.declared is not None:
+        yield check_unit_count(used.effective_units)
     yield check_improbable_actions(question, score, propensities, used)
     unclipped = used
     if clip is not None and question.sum_over_parts(_clipped_rows, propensities):
@@ -66,7 +69,7 @@ def weights_fail(question: Question) -> bool:
         sums = question.sum_over_parts(weight_sums, fit_propensities(question), None)
     except NotApplicableError:
         return True
-    findings = _sample_size(sums.summary(), question.sample.census.finished)
+    findings = _sample_size(sums.summary(), question.sample.member_count)
     return any(finding.outcome == "failed" for finding in findings)
 
 
@@ -87,7 +90,7 @@ def _step_ratios(part: Question) -> tuple[FloatArray, FloatArray]:
     log, units = part.log, part.sample.units
     assert log.propensity is not None
     sums = np.add.reduceat(part.target.taken / log.propensity, log.first_rows)
-    return units.terms(sums), units.terms(log.lengths)
+    return units.terms(part.sample.weights * sums), units.terms(part.sample.weights * log.lengths)
 
 
 def no_overlap(question: Question, share: float, bound: Interval) -> Finding:
@@ -131,9 +134,8 @@ def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
 
 
 def _clipped_rows(part: Question, propensities: Propensities) -> int:
-    return int(
-        (log_weights(part, propensities, None) > math.log(part.options.clip or math.inf)).sum()
-    )
+    clipped = log_importance(part, propensities) > math.log(part.options.clip or math.inf)
+    return int(np.count_nonzero(clipped * part.sample.members[part.log.episode]))
 
 
 def _bound(question: Question, propensities: Propensities) -> Interval:
@@ -150,7 +152,7 @@ def _bound(question: Question, propensities: Propensities) -> Interval:
 def _completed(
     part: Question, propensities: Propensities, rest: float
 ) -> tuple[FloatArray, FloatArray]:
-    log, returns = part.log, np.zeros(len(part.log))
-    final = plain_weights(log_weights(part, propensities, None)[log.last_rows[log.finished]])
-    returns[log.finished] = final * (log.returns(part.gamma) - rest) + rest
-    return part.sample.units.terms(returns), part.sample.units.terms(log.finished)
+    log, members = part.log, part.sample.members
+    final = plain_weights(log_weights(part, propensities, None)[log.last_rows])
+    returns = final * (discounted_sums(log, log.reward, part.gamma) - rest) + members * rest
+    return part.sample.units.terms(returns), part.sample.units.terms(members)

@@ -9,10 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
-from opegym_evaluators.fits.features import numeric, standardised
-from opegym_evaluators.sample import LEVEL, Sample, cached, common, indicator, mid_ranks
+from opegym_evaluators.fits.features import bumps, indicators, numeric, standardised
+from opegym_evaluators.sample import (
+    LEVEL,
+    Sample,
+    cached_on_population,
+    combine,
+    common,
+    indicator,
+    mid_ranks,
+)
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
@@ -20,7 +28,6 @@ _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _STEP_CLASSES, _SCORE_CLASSES = 12, 12
-_BANDWIDTH = 0.35
 # Both regressions are a little off, which leaves correlations of up to about this size.
 _NEGLIGIBLE_CORRELATION = 0.02
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
@@ -52,6 +59,7 @@ class _Rows:
         rows = log.rows_of(np.arange(0, len(log), 1 + log.steps // _MOST_ROWS))
         self.rows = rows
         self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
+        self.unit = sample.units.of_episodes[self.episode]
         features = standardised(numeric(sample).to_numpy()[rows])
         axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
         inputs = features @ axes[:, :_MOST_INPUTS]
@@ -66,26 +74,22 @@ class _Rows:
             self.action = standardised(log.action[rows].astype(np.float64))
         else:
             index = spaces.to_index(log.info.action_space, log.action[rows])
-            self.group = common(index, _MOST_ACTIONS)
-            self.action = _indicators(self.group)
+            self.group = common(combine(index), _MOST_ACTIONS)
+            self.action = indicators(self.group)
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
-        distances = (
-            (inputs**2).sum(axis=1)[:, None] - 2 * inputs @ centres.T + (centres**2).sum(axis=1)
-        )
-        bumps = np.exp(-distances / (2 * _BANDWIDTH * inputs.shape[1]))
-        steps = _indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
-        self.present = np.hstack([inputs, bumps, steps])
+        steps = indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
+        self.present = np.hstack([inputs, bumps(inputs, centres), steps])
 
     def before(self, values: FloatArray) -> FloatArray:
         return np.asarray(np.roll(values, 1, axis=0) * (self.step > 0)[:, None])
 
 
-@cached
+@cached_on_population
 def _rows(sample: Sample) -> _Rows:
     return _Rows(sample)
 
 
-@cached
+@cached_on_population
 def outcomes_on_the_past(sample: Sample) -> Correlation:
     """Do the reward, the ending and the next observation follow the step before, given the present?"""
     rows = _rows(sample)
@@ -104,28 +108,50 @@ def outcomes_on_the_past(sample: Sample) -> Correlation:
             used = usable & (rows.group == group)
             present = np.hstack([rows.present[used], rows.action[used]])
             if _has_enough_rows(present):
-                found += _correlations(present, outcome[used], past[used], rows.episode[used])
+                found += _correlations(present, outcome[used], past[used], rows.unit[used])
                 tested_rows |= used
     return _clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else _NOT_RUN
 
 
-@cached
+@cached_on_population
 def actions_on_the_past(sample: Sample) -> Correlation:
     """Does the logger's action follow the step before, given the observation?"""
     rows = _rows(sample)
     later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
     present = _with_thresholds(sample)[later]
-    return _test(present, rows.action[later], past[later], rows.episode[later])
+    return _test(present, rows.action[later], past[later], rows.unit[later])
 
 
-@cached
+@cached_on_population
 def actions_on_time(sample: Sample) -> Correlation:
     """Does the logger's rule change through the log? Learners change fastest at first."""
     rows = _rows(sample)
     share = (rows.episode[:, None] + 0.5) / rows.episodes
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
     trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
-    return _test(_with_thresholds(sample), rows.action, trends, rows.episode)
+    return _test(_with_thresholds(sample), rows.action, trends, rows.unit)
+
+
+@cached_on_population
+def rewards_on_time(sample: Sample) -> Correlation:
+    """Does the reward change through the log, given the observation and the action?"""
+    rows, pending = _rows(sample), sample.log.pending
+    arrived = np.ones(len(rows.rows), dtype=bool) if pending is None else ~pending[rows.rows]
+    share = (rows.episode[:, None] + 0.5) / rows.episodes
+    times, found = np.hstack([share, share**4]), []
+    for used in (arrived & (rows.group == group) for group in np.unique(rows.group)):
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if _has_enough_rows(present):
+            found += _correlations(present, rows.reward[used], times[used], rows.unit[used])
+    return _clearest(found)
+
+
+def leaving_on_rewards(sample: Sample, may_leave: BoolArray) -> Correlation:
+    """Does dropping out follow the reward, given the observation and the action?"""
+    rows = _rows(sample)
+    used, left = may_leave[rows.rows], sample.incomplete[rows.rows, None].astype(np.float64)
+    present = np.hstack([rows.present[used], rows.action[used]])
+    return _test(present, left[used], rows.reward[used], rows.unit[used])
 
 
 def errors_on_the_past(sample: Sample, errors: FloatArray) -> Correlation:
@@ -144,7 +170,7 @@ def errors_on_the_past(sample: Sample, errors: FloatArray) -> Correlation:
         for column in errors.T[:, :, None]:
             noise = min(float(column.var()), 1.0)
             misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
-            each = _correlations(present, column[used], past[used], rows.episode[used])
+            each = _correlations(present, column[used], past[used], rows.unit[used])
             found += [one if one.size > misfit else Correlation(1.0, 0.0) for one in each]
     return _clearest(found)
 
@@ -168,18 +194,18 @@ def errors_on_propensities(sample: Sample, errors: FloatArray) -> Correlation:
     for used in (rows.group == group for group in np.unique(rows.group)):
         present = np.hstack([rows.present[used], rows.action[used]])
         if _has_enough_rows(present):
-            found += _correlations(present, errors[used], rank[used], rows.episode[used])
+            found += _correlations(present, errors[used], rank[used], rows.unit[used])
             tested_rows += len(present)
     return _clearest(found) if tested_rows > len(rank) / 2 else _NOT_RUN
 
 
-@cached
+@cached_on_population
 def _with_thresholds(sample: Sample) -> FloatArray:
     """Loggers often act by a threshold, so add classes of each action's predicted chance."""
     rows = _rows(sample)
     scores = rows.action - _residuals(rows.present, rows.action)
     ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)
-    classes = (_indicators((rank * _SCORE_CLASSES).astype(np.int64)) for rank in ranks)
+    classes = (indicators((rank * _SCORE_CLASSES).astype(np.int64)) for rank in ranks)
     return np.hstack([rows.present, *classes])
 
 
@@ -188,21 +214,21 @@ def _has_enough_rows(present: FloatArray) -> bool:
 
 
 def _test(
-    present: FloatArray, outcomes: FloatArray, others: FloatArray, episode: IntArray
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
 ) -> Correlation:
     if not _has_enough_rows(present):
         return _NOT_RUN
-    return _clearest(_correlations(present, outcomes, others, episode))
+    return _clearest(_correlations(present, outcomes, others, unit))
 
 
 def _correlations(
-    present: FloatArray, outcomes: FloatArray, others: FloatArray, episode: IntArray
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
 ) -> list[Correlation]:
     columns = np.hstack([outcomes, others])
     residuals = _residuals(present, columns - columns.mean(axis=0))
     unexplained = residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12
     left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
-    collect = indicator(episode, int(episode.max()) + 1)
+    collect = indicator(unit, int(unit.max()) + 1)
     found: list[Correlation] = []
     inflation = len(present) / (len(present) - present.any(axis=0).sum())
     for column in left.T[left.any(axis=0)]:
@@ -220,7 +246,3 @@ def _clearest(found: list[Correlation]) -> Correlation:
 def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:
     gram = inputs.T @ inputs + 1e-3 * np.eye(inputs.shape[1])
     return np.asarray(outputs - inputs @ np.linalg.solve(gram, inputs.T @ outputs))
-
-
-def _indicators(classes: IntArray) -> FloatArray:
-    return np.asarray(classes[:, None] == np.unique(classes), dtype=np.float64)

@@ -3,11 +3,11 @@
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core.arrays import FloatArray, totals
-from opegym_core.data import spaces
+from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_evaluators.fits.recorded import audit_propensities
 from opegym_evaluators.results import Finding, passed, tested
 from opegym_evaluators.sample import Sample
+from opegym_evaluators.sample.clustering import action_design_effect
 
 _BANDS = [0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9]
 _TOLERATED_RATIO = 1.25  # Every classifier is a little off, and a large log would show it.
@@ -22,14 +22,19 @@ def check_recorded(sample: Sample) -> Finding:
     return tested("wrong-propensities", excess, fails=False, message="")
 
 
-def check_calibration(sample: Sample, probabilities: FloatArray) -> Finding:
+def check_calibration(sample: Sample, probabilities: FloatArray, action: IntArray) -> Finding:
     """Compare how often each action was taken with its forecast, in bands of that forecast."""
-    action = spaces.to_index(sample.info.action_space, sample.log.action)
+    weight, logged = sample.weights[sample.log.episode], (np.arange(len(action)), action)
     bands, actions = len(_BANDS) + 1, probabilities.shape[1]
     band = np.searchsorted(_BANDS, probabilities) + bands * np.arange(actions)
-    expected = totals(band.ravel(), probabilities.ravel(), bands * actions)
-    variance = totals(band.ravel(), (probabilities * (1 - probabilities)).ravel(), bands * actions)
-    found = np.bincount(band[np.arange(len(action)), action], minlength=bands * actions)
+    mass = weight[:, None] * probabilities
+    expected = totals(band.ravel(), mass.ravel(), bands * actions)
+    # Weights may follow the action, so a count varies by the larger of the two sums of squares.
+    variance = totals(band.ravel(), (mass * (weight[:, None] - mass)).ravel(), bands * actions)
+    if sample.is_weighted:
+        variance = np.maximum(variance, totals(band[logged], weight**2, bands * actions))
+    variance *= action_design_effect(sample, probabilities[logged])
+    found = totals(band[logged], weight, bands * actions)
     tolerated = np.clip(found, expected / _TOLERATED_RATIO, expected * _TOLERATED_RATIO)
     z = np.abs(found - tolerated) / np.sqrt(variance + 1)
     return tested(
@@ -37,5 +42,5 @@ def check_calibration(sample: Sample, probabilities: FloatArray) -> Finding:
         z.max(),
         fails=z.max() >= -ndtri(0.005 / np.count_nonzero(expected)),
         message=f"Where the propensity model expects an action {expected[z.argmax()]:.0f} times, it was "
-        f"taken {found[z.argmax()]} times. Pass a better propensity_model=, or record the propensities.",
+        f"taken {found[z.argmax()]:.0f} times. Pass a better propensity_model=, or record the propensities.",
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opegym_evaluators.checks.overlap import no_overlap
+from opegym_evaluators.checks.units import shared_cells
 from opegym_evaluators.fits.per_step import per_step_model
 from opegym_evaluators.fits.rollout import Rollout, first_order_errors, roll_out
 from opegym_evaluators.fits.support import MOST_UNCOVERED
@@ -26,6 +27,7 @@ def visited_cells(question: Question, score: Score, weighted: bool = False) -> I
         message=f"In the fitted model, {rollout.endless:.1%} of the target's episodes still run "
         f"after {len(rollout.stages):,} steps. Declare horizon=, or use gamma below 1.",
     )
+    yield from shared_cells(question, score, weighted)
     mass = rollout.unvisited_mass
     if mass > MOST_UNCOVERED and (finding := _leaves_the_log(question, weighted)) is not None:
         yield finding

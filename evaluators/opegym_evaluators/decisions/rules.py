@@ -7,6 +7,7 @@ then checks that the log covers the target, and `auto` that the methods agree.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opegym_core.data.declarations import declared
 from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.drift import logger_adapts
@@ -35,7 +36,9 @@ class Plan(NamedTuple):
 
 def plan(question: Question) -> Plan:
     sample = question.sample
-    if not question.has_tables:
+    if sample.in_memory and sample.log.slot_propensity is not None and sample.census.longest == 1:
+        return Plan("The log has slates with a propensity for each slot", ["pseudo-inverse"])
+    if not question.has_tables or sample.sparse:
         return _plan_for_features(question)
 
     hidden_state, adapts = check_hidden_state(sample), logger_adapts(sample)
@@ -49,6 +52,9 @@ def plan(question: Question) -> Plan:
             return Plan("The logger acted on a state that the log omits", ["latent", "wdr"])
         if adapts:
             return Plan("The logger changed as it went", ["adaptive"], ["wdr"])
+        if sample.is_censored or sample.units.declared is not None:
+            # Cross-fitting by unit and weighing for those who left both assume less than counts do.
+            return Plan("The log has repeated people, or lost some", ["wdr", "model"])
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
@@ -95,7 +101,7 @@ def method_of_fit(fit: object) -> str:
 def _fit_finds_a_state(question: Question, p_value: float) -> bool:
     """A logger that seems to remember may only have habits, which the hidden-state model allows."""
     sample = question.sample
-    quick = sample.in_memory and sample.steps <= _QUICK_FIT
+    quick = sample.in_memory and sample.steps <= _QUICK_FIT and not declared(sample.log)
     if not quick or sample.census.longest < 3 or has_true_propensities(sample):
         return False
     if p_value >= _HINT and not logger_remembers(sample):

@@ -85,7 +85,7 @@ def _unseen(question: Question, episode_shares: FloatArray) -> float:
     could change all that follows.
     """
     steps = np.arange(len(episode_shares))
-    shares = np.maximum(episode_shares, 1 / len(question.log))
+    shares = np.maximum(episode_shares, 1 / question.sample.units.count)
     rare = np.minimum(math.log(2 / (1 - question.options.level)) * shares, 1)
     least, most = question.returns.remaining(steps)
     return float((rare * question.gamma**steps * (most - least)).max())
@@ -102,6 +102,7 @@ BOUNDS = Method(
     estimate_bounds,
     (limited_confounding,),
     _OPTIONS,
+    honours=("unit",),
     gives_bounds=True,
     tailor=_with_options_in_use,
 )

@@ -39,6 +39,7 @@ class Exploration:
 
 
 def explore(question: Question) -> Exploration:
+    question.sample.require_honoured("exploration")
     model, episodes = PerStepModel(question), len(question.log)
     visits, (horizon, states, _) = model.visits, model.shape
     occupancy, least = model.target_occupancy, int(visits.min())

@@ -44,6 +44,7 @@ FQE = Method(
     estimate_fqe,
     (sound_regressor, no_confounding, observed_state, fixed_logger),
     options=WDR.options,
+    honours=("unit",),
     confirmed_by=WDR,
     tailor=_model_on_tables,
 )

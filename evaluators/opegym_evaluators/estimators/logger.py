@@ -1,15 +1,69 @@
 """The logger's own value, which comparisons rank beside the targets."""
 
+from typing import Any
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.data import spaces
+from opegym_core.data.declarations import DECLARATIONS
+from opegym_core.errors import NotApplicableError
+from opegym_core.policies.base import Policy, Situations
 from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.weighted import weighted_score
+from opegym_evaluators.estimators.weighted_sums import Scheme
+from opegym_evaluators.fits.q_functions import regressed_q
 from opegym_evaluators.results import Score
-from opegym_evaluators.sample import Question, logged_returns
+from opegym_evaluators.sample import Question, Sample, logged_returns
 
 
 def estimate_logger(question: Question) -> Score:
-    """Return the mean of Σ γ^t r_t over the finished episodes."""
-    return Score(*logged_returns(question.sample, question.gamma))
+    """Return the mean of Σ γ^t r_t. Under censoring, it is `wdr` for the logged actions."""
+    if not question.sample.is_censored:
+        return Score(*logged_returns(question.sample, question.gamma))
+    as_logged, certain = Question(question.sample, _AsLogged(), question.options), _Certain()
+    try:
+        q_function = regressed_q(as_logged, certain)
+    except NotApplicableError:
+        q_function = None
+    score = weighted_score(as_logged, Scheme(certain, False, q_function), normalised=True)
+    return Score(score.value, score.influence)
+
+
+class _AsLogged(Policy):
+    """Takes each row's own action."""
+
+    uses_step, obeys_masks = False, True  # The second keeps it from being tabulated.
+
+    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        raise NotApplicableError("The logged actions are known only on the log's rows.")
+
+    def probability_rows(self, situations: Situations) -> FloatArray:
+        actions = situations.actions
+        index = spaces.to_index(actions, self.draw_actions(situations, None))
+        return np.asarray(index[:, None] == np.arange(spaces.size(actions)), dtype=np.float64)
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        return np.ones(len(action))
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator | None) -> Array:
+        assert situations.logged is not None
+        log, rows = situations.logged
+        return np.asarray(log.action[rows])
+
+
+class _Certain:
+    def on_rows(self, part: Sample) -> FloatArray:
+        return np.ones(part.log.steps)
 
 
 LOGGERS_MEAN = Method(
-    "mean", estimate_logger, (), on_shards=True, off_policy=False, allows_learned_target=True
+    "mean",
+    estimate_logger,
+    (),
+    on_shards=True,
+    off_policy=False,
+    allows_learned_target=True,
+    honours=DECLARATIONS,
+    allows_for_drop_out=True,
 )

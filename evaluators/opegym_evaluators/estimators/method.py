@@ -33,6 +33,10 @@ class Method:
     on_shards: bool = False
     #: Whether its interval holds for a target that was trained on the log.
     allows_learned_target: bool = False
+    #: Which of `read_log`'s unit, weight and pending it honours. It refuses a log with the others.
+    honours: tuple[str, ...] = ()
+    #: Whether it holds when people leave because of their rewards. If not, the runner checks that.
+    allows_for_drop_out: bool = False
     #: Whether it gives bounds of its own, so that there is nothing to bootstrap.
     gives_bounds: bool = False
     #: Whether it values another policy than the logger, and so must check confounding and overlap.
@@ -49,6 +53,7 @@ class Method:
         if question.options.interval == "bootstrap":
             question.sample.require_memory()
         method = self.tailor(self, question) if self.tailor else self
+        question.sample.require_honoured(f"The method '{method.name}'", method.honours)
         if not method.on_shards:
             question.sample.require_memory()
         return method

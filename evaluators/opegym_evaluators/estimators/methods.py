@@ -7,6 +7,7 @@ from opegym_evaluators.estimators.latent import LATENT
 from opegym_evaluators.estimators.model import ADAPTIVE, MODEL, WEIGHTED_MODEL
 from opegym_evaluators.estimators.proxies import PROXY_METHODS
 from opegym_evaluators.estimators.simulator import SIMULATOR
+from opegym_evaluators.estimators.slates import PSEUDO_INVERSE
 from opegym_evaluators.estimators.weighted import WEIGHTED_METHODS
 
 _RECORDS = (
@@ -19,6 +20,7 @@ _RECORDS = (
     *PROXY_METHODS,
     LATENT,
     SIMULATOR,
+    PSEUDO_INVERSE,
     BOUNDS,
 )
 METHODS = {method.name: method for method in _RECORDS}

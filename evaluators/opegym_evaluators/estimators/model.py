@@ -84,7 +84,13 @@ def pair_by_cell(
 _MARKOV = (no_confounding, observed_state, constant_dynamics, visited_cells)
 _OPTIONS = ("pool", "unvisited")
 MODEL = Method(
-    "model", estimate_model, (*_MARKOV, fixed_logger), _OPTIONS, on_shards=True, pair=pair_by_cell
+    "model",
+    estimate_model,
+    (*_MARKOV, fixed_logger),
+    _OPTIONS,
+    on_shards=True,
+    honours=("unit", "weight"),
+    pair=pair_by_cell,
 )
 WEIGHTED_MODEL = Method(
     "weighted-model",
@@ -98,6 +104,7 @@ WEIGHTED_MODEL = Method(
     ),
     _OPTIONS,
     on_shards=True,
+    honours=("unit", "weight"),
     pair=partial(pair_by_cell, weighted=True),
 )
 ADAPTIVE = Method(

@@ -6,21 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from opegym_core.data.declarations import DECLARATIONS
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.assumptions import known_propensities
-from opegym_evaluators.checks.episodes import finished_episodes
+from opegym_evaluators.checks.episodes import accounted_episodes
 from opegym_evaluators.checks.overlap import overlap
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
 from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
-from opegym_evaluators.fits.q_functions import fit_q_function
+from opegym_evaluators.fits.q_functions import RegressedQ, fit_q_function
 from opegym_evaluators.results import Score, towards
 from opegym_evaluators.sample import Means, Question, mean_and_influence, share
 
 _ASSUMES = {
     "recorded": "The recorded propensities are the probabilities that the logger really used.",
     "counted": "The logger's probabilities are its frequencies by step and observation.",
-    "fitted": "The logger's probabilities are estimated by a classifier on the observation.",
+    "fitted": "The logger's probabilities are estimated by a model on the observation.",
 }
+_SMOOTH = "The outcome changes smoothly with the dose, so doses within the bandwidth can stand in."
 _WEIGHT_OPTIONS = ("propensity", "clip")
 _CLASSIFIER_OPTIONS = ("propensity_model", "folds")
 _Q_OPTIONS = ("q_model", "pool", "folds")
@@ -41,37 +44,75 @@ def estimate_weighted(
     of r_t, and adds V(o_0) (`dr`: Jiang and Li, 2016; `wdr`: Thomas and Brunskill, 2016). All are
     valid if μ is what the logger really used, whatever it could see.
     """
-    sample, census, source = question.sample, question.sample.census, propensity_source(question)
+    source, longest = propensity_source(question), question.sample.census.longest
     propensities = fit_propensities(question)
     q_function = fit_q_function(question) if doubly_robust else None
-    scheme = Scheme(propensities, whole_episodes and census.longest > 1, q_function)
+    scheme = Scheme(propensities, whole_episodes and longest > 1, q_function)
+    given_q = doubly_robust and question.options.q is not None
+    diagnostics = {"propensities": "recorded" if source == "recorded" else "estimated"}
+    if isinstance(q_function, RegressedQ) and q_function.model is not None:
+        diagnostics["outcome_model"] = q_function.model
+    score = replace(
+        weighted_score(question, scheme, normalised),
+        assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
+        diagnostics=diagnostics,
+    )
+    if not doubly_robust and (source == "fitted" or question.sample.is_censored):
+        # An error in a fitted chance moves this estimate at first order, and the robust one not.
+        score = reaching(score, _robust_value(question, score))
+    if question.target.kernel is not None:
+        score = _allowing_for_smoothing(question, scheme, normalised, score)
+    return score
+
+
+def weighted_score(question: Question, scheme: Scheme, normalised: bool) -> Score:
+    """Return the value by one scheme of weights, with its influence terms."""
+    sample, propensities = question.sample, scheme.propensities
     if normalised:
         value, scales = _normalise(question, scheme)
         terms = question.sum_over_parts(episode_terms, scheme, scales)
         influence = terms.scaled
     else:
-        scales = Scales(np.full(census.longest, np.log(census.finished)), np.zeros(census.longest))
+        steps, count = sample.census.longest, sample.member_count
+        scales = Scales(np.full(steps, np.log(count)), np.zeros(steps))
         terms = question.sum_over_parts(episode_terms, scheme, scales)
-        value, influence = mean_and_influence(terms.scaled * census.finished, terms.weights.members)
+        value, influence = mean_and_influence(terms.scaled * count, terms.weights.members)
     start, start_influence = mean_and_influence(terms.first_values, terms.weights.members)
     influence = influence + start_influence
     if isinstance(propensities, Counted) and terms.downstream is not None:
         influence += propensities.influence(sample, terms.downstream)
+    return Score(value + start, influence, weights=terms.weights.summary())
 
-    given_q = doubly_robust and question.options.q is not None
-    score = Score(
-        value + start,
-        influence,
-        weights=terms.weights.summary(),
-        assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
-        diagnostics={"propensities": "recorded" if source == "recorded" else "estimated"},
+
+def _robust_value(question: Question, score: Score) -> float:
+    """Drop-out alone does not keep weights from a target that no Q-function can follow."""
+    try:
+        return estimate_weighted(question, normalised=True, doubly_robust=True).value
+    except NotApplicableError:
+        if propensity_source(question) == "fitted":
+            raise
+        return score.value
+
+
+def _allowing_for_smoothing(
+    question: Question, scheme: Scheme, normalised: bool, score: Score
+) -> Score:
+    """A kernel twice as wide at least doubles the bias, so the gap to its value bounds the bias.
+
+    The estimate is that of Kallus and Zhou (2018), and with a Q-function of Colangelo and Lee (2020).
+    """
+    kernel = question.target.kernel
+    assert kernel is not None
+    wider = Question(question.sample, question.target.policy, question.options)
+    wider.target.kernel = kernel.widened(2)
+    gap = score.value - weighted_score(wider, scheme, normalised).value
+    return replace(
+        score,
+        allowance=score.allowance.plus(towards(gap)),
+        bias=None,
+        assumes=(*score.assumes, _SMOOTH),
+        diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},
     )
-    if source == "fitted" and not doubly_robust:
-        # An error in the classifier moves this estimate at first order, and the robust one not.
-        return reaching(
-            score, estimate_weighted(question, normalised=True, doubly_robust=True).value
-        )
-    return score
 
 
 def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
@@ -102,15 +143,24 @@ def _record(name: str, *, doubly_robust: bool = False, **weighting: Any) -> Meth
     def with_options_in_use(method: Method, question: Question) -> Method:
         fitted = propensity_source(question) == "fitted"
         for_q = _Q_OPTIONS if question.options.q is None else ("q",)
-        options = _WEIGHT_OPTIONS + _CLASSIFIER_OPTIONS * fitted + for_q * (fitted or doubly_robust)
+        reads_q = fitted or doubly_robust or question.sample.is_censored
+        options = _WEIGHT_OPTIONS + _CLASSIFIER_OPTIONS * fitted + for_q * reads_q
+        options += ("bandwidth",) * (question.target.kernel is not None)
         return replace(method, options=options)
 
     return Method(
         name,
         partial(estimate_weighted, doubly_robust=doubly_robust, **weighting),
-        (known_propensities, finished_episodes, overlap),
-        options=(*_WEIGHT_OPTIONS, *_CLASSIFIER_OPTIONS, *("q", *_Q_OPTIONS) * doubly_robust),
+        (known_propensities, accounted_episodes, overlap),
+        options=(
+            *_WEIGHT_OPTIONS,
+            *_CLASSIFIER_OPTIONS,
+            "bandwidth",
+            *("q", *_Q_OPTIONS) * doubly_robust,
+        ),
         on_shards=True,
+        honours=DECLARATIONS,
+        allows_for_drop_out=True,
         tailor=with_options_in_use,
     )
 

@@ -18,11 +18,12 @@ from opegym_evaluators.fits.weights import (
     WeightSums,
     deciding_step,
     log_weights,
+    logarithm,
     plain_weights,
     running_sum,
     weight_sums,
 )
-from opegym_evaluators.sample import Means, Peak, Question, cached, entries, share
+from opegym_evaluators.sample import Means, Peak, Question, cached, discounted_sums, entries, share
 from opegym_evaluators.sample.compiling import read_only, unsigned
 
 
@@ -52,7 +53,7 @@ class Scales(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Sums over finished episodes, by influence term."""
+    """Sums over the sample's members, by influence term."""
 
     scaled: FloatArray
     first_values: FloatArray
@@ -67,10 +68,14 @@ def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
     sums = np.zeros((steps, 3))
     if (tables := _tables(part, scheme)) and sum_weights(tables, sums):
         weight, paid, ending = sums.T
-        return Means(_log(weight), ratio(paid, weight)), Means(_log(ending), np.zeros(steps))
+        return Means(logarithm(weight), ratio(paid, weight)), Means(
+            logarithm(ending), np.zeros(steps)
+        )
     logs = log_weights(part, scheme.propensities, part.options.clip)
     payoff = _payoffs(part, scheme.q_function)[0]
-    ended = Means.of(log.lengths - 1, logs[log.last_rows], _returns(part, payoff), steps)
+    ended = Means.of(
+        log.lengths - 1, logs[log.last_rows], discounted_sums(log, payoff, part.gamma), steps
+    )
     return Means.of(log.step, logs, payoff, steps), ended
 
 
@@ -83,7 +88,10 @@ def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
     logs = log_weights(part, propensities, part.options.clip)
     (payoff, first_values), last = _payoffs(part, scheme.q_function), logs[log.last_rows]
     if scheme.whole_episodes:
-        rows, excess = np.zeros(log.steps), _returns(part, payoff) - scales.mean[0]
+        rows, excess = (
+            np.zeros(log.steps),
+            discounted_sums(log, payoff, part.gamma) - scales.mean[0],
+        )
         rows[log.last_rows] = _shares(last, scales.log_total[0]) * excess
     else:
         excess = payoff - scales.mean[log.step]
@@ -96,7 +104,7 @@ def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
         entry = entries(part.sample, propensities.visits)
         downstream = totals(entry, from_here_on, len(propensities.counts))
     weights = weight_sums(part, propensities, part.options.clip)
-    first_values = units.terms(first_values * log.finished)
+    first_values = units.terms(first_values * part.sample.members)
     return Terms(units.terms(by_episode), first_values, weights, downstream)
 
 
@@ -113,21 +121,14 @@ def _compiled_terms(
     if not weigh_episodes(tables, by_step, deciding_step(part), units.term, terms):
         return None
     scaled, first_values, members, weights, squares, largest = terms.T
-    moments = Means(_log(np.array([weights.sum(), squares.sum()])), np.zeros(2))
-    return Terms(scaled, first_values, WeightSums(members, weights, Peak(_log(largest)), moments))
+    moments = Means(logarithm(np.array([weights.sum(), squares.sum()])), np.zeros(2))
+    return Terms(
+        scaled, first_values, WeightSums(members, weights, Peak(logarithm(largest)), moments)
+    )
 
 
 def _shares(logs: FloatArray, log_total: FloatArray) -> FloatArray:
     return share(np.minimum(logs, log_total + LARGEST_LOG_WEIGHT), log_total)
-
-
-def _log(values: FloatArray) -> FloatArray:
-    return np.asarray(np.log(values, out=np.full(len(values), -np.inf), where=values > 0))
-
-
-def _returns(part: Question, payoff: FloatArray) -> FloatArray:
-    discounted = payoff if part.gamma == 1 else payoff * part.gamma**part.log.step
-    return np.add.reduceat(discounted, part.log.first_rows)
 
 
 @cached
@@ -146,6 +147,7 @@ def _tables(part: Question, scheme: Scheme) -> Tables | None:
     """Return what the compiled loops read, or None if they do not apply."""
     log, q_function = part.log, scheme.q_function
     plain = isinstance(scheme.propensities, Recorded) and part.options.clip is None
+    plain = plain and not (part.sample.is_weighted or part.sample.is_censored)
     if not plain or scheme.whole_episodes or part.target.lookup is None:
         return None
     (target, place), q, v = part.target.lookup, np.zeros((0, 0, 0)), np.zeros((0, 0))

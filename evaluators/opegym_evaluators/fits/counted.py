@@ -110,7 +110,7 @@ class CountedModel:
         self.departures = totals(self.origin, seen * self.stands_for, self.size)
         self.departures[(cut > 0) & (onward == 0)] = 0
         self.chance = ratio(seen * self.stands_for, self.departures[self.origin])
-        first = totals(starts.keys[1], starts.counts * (starts.keys[0] != left_out), states)
+        first = totals(starts.keys[1], starts.sums[1] * (starts.keys[0] != left_out), states)
         self.start = ratio(first, first.sum())
         self.cache: dict[Any, CountedStep] = {}
 
@@ -162,13 +162,14 @@ def _moves_and_starts(
     cut_fold, layer, pair = (key[cells.cut] for key in keys[:3])
     weight = row_weights(part, weighted)
     cuts = Tally.of((cut_fold, layer * cells.states * cells.actions + pair), weight[cells.cut])
-    starts = Tally.of((fold, cells.state[log.first_rows]))
+    starts = Tally.of((fold, cells.state[log.first_rows]), part.weights)
     return Tally.of(keys, weight, weight * log.reward), starts, cuts
 
 
 def row_weights(part: Sample, weighted: bool) -> FloatArray:
-    """Weighted rows stand for those of a logger that picks its actions uniformly."""
+    """Return sampling weights. `weighted` rows also stand for a logger that acts uniformly."""
+    sampling = part.weights[part.log.episode] if part.is_weighted else np.ones(part.log.steps)
     if not weighted:
-        return np.ones(part.log.steps)
+        return sampling
     assert part.log.propensity is not None
-    return np.asarray(1 / (part.log.propensity * part.numbering.actions))
+    return np.asarray(sampling / (part.log.propensity * part.numbering.actions))

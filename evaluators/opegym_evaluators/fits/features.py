@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
-from opegym_core.errors import OpegymError
-from opegym_evaluators.sample import Sample, cached
+from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_evaluators.sample import Sample, cached, common
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_CATEGORIES = 50
 _MOST_FEATURES = 2000
+_MOST_CODES, _MOST_STEPS = 12, 12  # So few whole numbers may well be labels.
+_BANDWIDTH = 0.35
 
 
 @cached
@@ -24,6 +27,9 @@ def labelled(sample: Sample) -> "DataFrame":
         instead = "Use 'wpdis' with recorded propensities."
         raise limits.too_many("features", space.width, _MOST_FEATURES, instead)
     frame: DataFrame = as_frame(space, sample.log.observation)
+    if (masks := sample.masks) is not None:
+        varying = np.flatnonzero(masks.any(axis=0) & ~masks.all(axis=0))[:_MOST_CATEGORIES]
+        frame = frame.assign(**{f"action {place} is allowed": masks[:, place] for place in varying})
     return frame
 
 
@@ -39,9 +45,43 @@ def numeric(sample: Sample) -> "DataFrame":
             if column.isna().any():
                 columns[f"{name} is missing"] = column.isna()
         else:
-            common = sorted(column.value_counts().index[:_MOST_CATEGORIES])
-            columns |= {f"{name}={label}": column == label for label in common}
+            labels = sorted(column.value_counts().index[:_MOST_CATEGORIES])
+            columns |= {f"{name}={label}": column == label for label in labels}
     return pd.DataFrame(columns, dtype=np.float64)
+
+
+@cached
+def context(sample: Sample) -> FloatArray:
+    """Return the default models' standardised inputs: `numeric`, the step, and likely labels."""
+    columns = [numeric(sample).to_numpy()]
+    most_codes = _MOST_CATEGORIES if sample.discrete else _MOST_CODES
+    for _, column in labelled(sample).select_dtypes("integer").items():
+        codes, code = np.unique(column, return_inverse=True)
+        if len(codes) > 2 and (sample.discrete or len(codes) <= most_codes):
+            columns.append(indicators(common(code, most_codes)))
+    if sample.census.longest > 1:
+        step = sample.log.step
+        columns += [step[:, None], indicators(np.minimum(step, _MOST_STEPS))]
+    return standardised(np.hstack(columns))
+
+
+def action_columns(sample: Sample) -> FloatArray:
+    """Return the logged actions as numbers: a dose as it is, and the commonest labels' indicators."""
+    log = sample.log
+    if not spaces.is_finite(log.info.action_space):
+        return log.action.astype(np.float64)
+    slots = log.action.reshape(log.steps, -1).astype(np.int64).T
+    return np.hstack([indicators(common(slot, _MOST_CODES)) for slot in slots])
+
+
+def indicators(classes: IntArray) -> FloatArray:
+    return np.asarray(classes[:, None] == np.unique(classes), dtype=np.float64)
+
+
+def bumps(points: FloatArray, centres: FloatArray) -> FloatArray:
+    """Return each standardised point's nearness to each centre, as radial basis functions."""
+    distances = (points**2).sum(axis=1)[:, None] - 2 * points @ centres.T + (centres**2).sum(axis=1)
+    return np.asarray(np.exp(-distances / (2 * _BANDWIDTH * points.shape[1])))
 
 
 def inputs_for(model: Any, sample: Sample) -> "DataFrame":
@@ -61,14 +101,32 @@ def standardised(values: FloatArray, like: FloatArray | None = None) -> FloatArr
     return np.asarray((values - like.mean(axis=0)) / np.where(spread > 1e-12, spread, 1))
 
 
-def fit_copy(model: Any, inputs: Any, outputs: Any, seed: int) -> Any:
+def fit_copy(
+    model: Any, inputs: Any, outputs: Any, seed: int, weight: FloatArray | None = None
+) -> Any:
     """Fit a copy of the model, seeded wherever the user left it unseeded."""
     from sklearn.base import clone
 
+    weighting = {} if weight is None else {_weight_keyword(model): weight}
     try:
         copy = clone(model)
         unset = [name for name, value in copy.get_params().items() if value is None]
         seeds = {name: seed for name in unset if name.endswith("random_state")}
-        return copy.set_params(**seeds).fit(inputs, outputs)
+        return copy.set_params(**seeds).fit(inputs, outputs, **weighting)
     except (TypeError, ValueError) as error:
         raise OpegymError(f"Cannot fit {model!r} on the log: {error}") from error
+
+
+def _weight_keyword(model: Any) -> str:
+    from sklearn.pipeline import Pipeline
+    from sklearn.utils.validation import has_fit_parameter
+
+    if isinstance(model, Pipeline):
+        name, last = model.steps[-1]
+        return f"{name}__{_weight_keyword(last)}"
+    if not has_fit_parameter(model, "sample_weight"):
+        raise NotApplicableError(
+            f"{model!r} takes no sample_weight, so it cannot honour the log's weight=. Give "
+            "another model, or leave the default."
+        )
+    return "sample_weight"

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio
+from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.iterated_q import iterate
 from opegym_evaluators.fits.linear_q import Basis, LinearQ, Sums
 from opegym_evaluators.fits.transitions import Transitions
-from opegym_evaluators.sample import Question, cached
+from opegym_evaluators.sample import Question, cached, effective_count
 
 _SUBSAMPLES = 8
 _MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
@@ -40,7 +41,8 @@ def fit_whole(question: Question) -> FittedQ:
 
 def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
     """Return Q(o, a) and V(o) for each row, from models that never saw its episode."""
-    data, log, options = Transitions(question), question.log, question.options
+    log, options = question.log, question.options
+    data = Transitions(question, fit_weights(question.sample, options))
     splits = question.sample.units.splits(options.folds, options.seed)
     q, v = np.zeros((2, log.steps))
     if options.q_model is None:
@@ -74,8 +76,7 @@ def _linear(data: Transitions) -> FittedQ:
     weight, row_influence, residual = fit.row_terms()
     influence += units.terms(np.add.reduceat(row_influence, log.first_rows))
     weaker = float(LinearQ(basis, sums, coarse=True).predict(log.first_rows)[1].mean())
-    scaled = ratio(weight, np.abs(weight).max())
-    effective_steps = float(ratio(scaled.sum() ** 2, float(scaled @ scaled)))
+    effective_steps = effective_count(weight)
     impossible = _impossible_share(data.question, values)
     influence = influence.clip(-1e70, 1e70)
     return FittedQ(data, value, influence, weaker, impossible, effective_steps, residual)

@@ -27,6 +27,7 @@ def iterate(data: Transitions, model: Any, episodes: BoolArray) -> tuple[FloatAr
         here = np.ones(log.steps, dtype=bool) if data.pooled else log.step == step
         # The last backup needs no next state, so it can also use the rows that the clock ended.
         train = here & episodes[log.episode] & (data.usable | (step == data.steps - 1))
+        train &= data.weight > 0
         backed_up = log.reward + question.gamma * data.continues * np.roll(latest, -1)
         average = backed_up[train].mean() if train.any() else 0.0
         by_action = np.full((here.sum(), data.actions), average)
@@ -34,7 +35,9 @@ def iterate(data: Transitions, model: Any, episodes: BoolArray) -> tuple[FloatAr
         q[keep] = by_action[0, 0]
         for action in np.unique(data.action[train]):
             rows = train & (data.action == action)
-            regressor = fit_copy(model, logged[rows], backed_up[rows], question.options.seed)
+            weight = data.weight[rows] if question.sample.is_weighted else None
+            seed = question.options.seed
+            regressor = fit_copy(model, logged[rows], backed_up[rows], seed, weight)
             by_action[:, action] = regressor.predict(wanted[here])
             if (own := keep & (data.action == action)).any():
                 q[own] = (

@@ -12,12 +12,11 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
-from opegym_evaluators.fits.features import numeric, standardised
+from opegym_evaluators.fits.features import bumps, numeric, standardised
 from opegym_evaluators.fits.transitions import Transitions
 
 _MOST_CENTRES, _MOST_WEIGHTS, _ROWS_A_CENTRE = 250, 600, 25
 _ROWS_AT_ONCE = 4096
-_BANDWIDTH = 0.35
 _RIDGES = 10.0 ** np.arange(-2, 5)
 _POOLED_RIDGE = 0.01
 
@@ -45,10 +44,7 @@ class Basis:
         limits.check_table("The Q-function's sums", self.layers * self.size**2, "Pass q_model=.")
 
     def _bumps(self, x: FloatArray) -> FloatArray:
-        centres = self._centres
-        distances = (x**2).sum(axis=1)[:, None] - 2 * x @ centres.T + (centres**2).sum(axis=1)
-        bumps = np.exp(-distances / (2 * _BANDWIDTH * x.shape[1]))
-        return np.column_stack([np.ones(len(x)), x, bumps])
+        return np.column_stack([np.ones(len(x)), x, bumps(x, self._centres)])
 
     def own(self, rows: IntArray) -> FloatArray:
         """The one block of each row's features that is not zero: that of its logged action."""
@@ -96,11 +92,13 @@ class Sums(NamedTuple):
                 rows = block[data.action[block] == action]
                 own = slice(action * width, (action + 1) * width)
                 features, reward = basis.own(rows), data.log.reward[rows]
-                sums.gram[layer, own, own] += features.T @ features
-                sums.response[layer, own] += reward @ features
-                sums.moments[layer] += len(rows), reward @ reward
+                weight = data.weight[rows]
+                weighted = features * weight[:, None]
+                sums.gram[layer, own, own] += weighted.T @ features
+                sums.response[layer, own] += reward @ weighted
+                sums.moments[layer] += weight.sum(), weight @ reward**2
                 if data.continues[rows].any():
-                    sums.cross[layer, own] += features.T @ basis.following(rows)
+                    sums.cross[layer, own] += weighted.T @ basis.following(rows)
         return sums
 
     def plus(self, other: "Sums", sign: int = 1) -> "Sums":
@@ -118,11 +116,11 @@ class LinearQ:
         constant = (place == 0).astype(np.float64)
         fixed = np.diag(np.where(dropped, 1e15, 1e-9 + 1e-3 * (place < basis.plain) * (place > 0)))
         fixed += 1e-3 * (np.diag(constant) - np.outer(constant, constant) / data.actions)
-        bumps = np.diag((place >= basis.plain).astype(np.float64))
+        on_bumps = np.diag((place >= basis.plain).astype(np.float64))
         ridges = [_POOLED_RIDGE] if data.pooled else _RIDGES
         self._inverse, self.reward_weights, self._backup = [], [], []
         for gram, cross, response, moments in zip(*sums, strict=True):
-            inverses = (np.linalg.inv(gram + fixed + ridge * bumps) for ridge in ridges)
+            inverses = (np.linalg.inv(gram + fixed + ridge * on_bumps) for ridge in ridges)
             inverse = min(inverses, key=partial(_cross_validation_error, gram, response, moments))
             self._inverse.append(inverse)
             self.reward_weights.append(inverse @ response)

@@ -6,7 +6,7 @@ from opegym_evaluators.sample import (
     Question,
     Sample,
     Tally,
-    cached,
+    cached_on_population,
     combine,
     independence_p,
 )
@@ -21,7 +21,7 @@ def steps_agree(sample: Sample) -> bool:
     return homogeneity_p(sample.resampled_from or sample) >= LEVEL
 
 
-@cached
+@cached_on_population
 def homogeneity_p(sample: Sample) -> float:
     """Return the p-value that reward and next state ignore the step, given state and action."""
     if sample.census.longest == 1:

@@ -5,14 +5,16 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio
+from opegym_core.arrays import BoolArray, FloatArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.fits.densities import fitted_densities
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.sample import Question, Sample, Visits, cached, count_visits, entries
 
 Source = Literal["recorded", "counted", "fitted"]
+_NEVER, _NEVER_OF_UNIFORM = 0.01, 0.1
 
 
 class Propensities(Protocol):
@@ -43,12 +45,12 @@ class Counted:
         """
         usual = ratio(self.visits.in_situation(downstream), self.visits.in_situation(self.counts))
         by_entry = usual - ratio(downstream, self.counts)
-        return sample.sum_over_parts(_sum_over_finished, self.visits, by_entry)
+        return sample.sum_over_parts(_sum_over_members, self.visits, by_entry)
 
 
-def _sum_over_finished(part: Sample, visits: Visits, by_entry: FloatArray) -> FloatArray:
+def _sum_over_members(part: Sample, visits: Visits, by_entry: FloatArray) -> FloatArray:
     by_episode = np.add.reduceat(by_entry[entries(part, visits)], part.log.first_rows)
-    return part.units.terms(by_episode * part.log.finished)
+    return part.units.terms(by_episode * part.members)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,15 @@ class Fitted:
     """A classifier's probability of every action on each row."""
 
     probabilities: FloatArray
+
+    @property
+    def never(self) -> float:
+        """A probability below this stands for an action that the logger avoids."""
+        return min(_NEVER, _NEVER_OF_UNIFORM / self.probabilities.shape[1])
+
+    @property
+    def avoided(self) -> BoolArray:
+        return self.probabilities < self.never
 
     def on_rows(self, part: Sample) -> FloatArray:
         action = spaces.to_index(part.info.action_space, part.log.action)
@@ -80,7 +91,12 @@ def propensity_source(question: Question) -> Source:
 
 
 def estimated_source(sample: Sample) -> Source:
-    return "counted" if sample.discrete else "fitted"
+    return "counted" if sample.discrete and not _too_thin_to_count(sample) else "fitted"
+
+
+def _too_thin_to_count(sample: Sample) -> bool:
+    """A classifier can pool observations that have parts in common."""
+    return sample.sparse and isinstance(sample.info.observation_space, spaces.Product)
 
 
 @cached
@@ -93,7 +109,9 @@ def fit_propensities(question: Question, source: Source | None = None) -> Propen
     source = source or propensity_source(question)
     if source == "counted":
         visits = count_visits(question.sample)
-        return Counted(visits, visits.finished_rows)
+        return Counted(visits, visits.member_rows)
+    if source == "fitted" and question.sample.info.action_space.counts is None:
+        return fitted_densities(question.sample, question.options)
     if source == "fitted":
         return Fitted(fitted_probabilities(question.sample, question.options))
     return Recorded()

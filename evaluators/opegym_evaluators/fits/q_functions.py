@@ -9,9 +9,12 @@ from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.fits.counted import Folds, counted_model
 from opegym_evaluators.fits.fitted_q import cross_fitted
+from opegym_evaluators.fits.outcomes import fit_outcomes
 from opegym_evaluators.fits.pooling import pools_steps
+from opegym_evaluators.fits.propensities import Propensities, fit_propensities
 from opegym_evaluators.fits.rollout import Rollout
-from opegym_evaluators.sample import Question, cached
+from opegym_evaluators.fits.weights import log_weights
+from opegym_evaluators.sample import Question, cached, share
 
 _FEWEST_RUNNING = 5
 
@@ -25,9 +28,16 @@ class QFunction(Protocol):
 def fit_q_function(question: Question) -> QFunction:
     if question.options.q is not None:
         return GivenQ(question)
-    if question.has_tables and question.options.q_model is None:
+    if question.options.q_model is None and question.counts_serve:
         return CountedQ(question)
-    return RegressedQ(question)
+    return regressed_q(question, fit_propensities(question))
+
+
+def regressed_q(question: Question, propensities: Propensities) -> "RegressedQ":
+    if question.options.q_model is None and question.sample.census.longest == 1:
+        logs = log_weights(question, propensities, None)
+        return RegressedQ(*fit_outcomes(question, share(logs, logs.max())))
+    return RegressedQ(*cross_fitted(question))
 
 
 class GivenQ:
@@ -56,8 +66,9 @@ class GivenQ:
 class RegressedQ:
     """From regressors on the features, which need the whole log in memory."""
 
-    def __init__(self, question: Question) -> None:
-        self._values = cross_fitted(question)
+    def __init__(self, q: FloatArray, v: FloatArray, model: str | None = None) -> None:
+        #: The kind of model, if held-out loss chose it.
+        self._values, self.model = (q, v), model
 
     def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
         return self._values

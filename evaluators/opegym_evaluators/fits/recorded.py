@@ -10,7 +10,8 @@ from opegym_core.data import spaces
 from opegym_evaluators.fits.classifier import fitted_probabilities
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
-from opegym_evaluators.sample import Sample, Spreads, cached
+from opegym_evaluators.sample import Sample, Spreads, cached_on_population
+from opegym_evaluators.sample.clustering import action_design_effect
 
 _FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
 _TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
@@ -23,7 +24,7 @@ _PLACEHOLDER = Notice(
 
 
 class Audit(NamedTuple):
-    """The reason to disbelieve the propensities, if any, and the clear excess that `_excess` found."""
+    """The reason to disbelieve the propensities, if any, and the clear excess that was found."""
 
     fault: Notice | None
     excess: float | None = None
@@ -34,7 +35,7 @@ def has_true_propensities(sample: Sample) -> bool:
     return sample.census.known_propensities > 0 and audit_propensities(sample).fault is None
 
 
-@cached
+@cached_on_population
 def audit_propensities(sample: Sample) -> Audit:
     census = sample.census
     if not census.known_propensities:
@@ -47,10 +48,14 @@ def audit_propensities(sample: Sample) -> Audit:
     if census.propensities == (1, 1):
         return Audit(None if _is_deterministic(sample) else _PLACEHOLDER)
     sums = census.inverse_propensities
-    excess = max(_excess(sums), _excess(sums.sum(axis=0, keepdims=True)))
+    effect = 1.0
+    if sample.units.declared is not None and sample.log.propensity is not None:
+        effect = action_design_effect(sample, sample.log.propensity)
+    excess = max(clear_excess(sums, effect), clear_excess(sums.sum(axis=0, keepdims=True), effect))
     message = (
         f"An action was taken {excess:.2f} times as often as its propensities allow. "
-        "Check that the column holds the probability of the action that was taken."
+        "Check that the column holds the probability of the action that was taken. If rows were "
+        "sampled at known rates, declare weight=."
     )
     return Audit(Notice("wrong-propensities", message) if excess else None, excess)
 
@@ -91,13 +96,13 @@ def _histories(part: Sample) -> Array:
     return np.asarray((before - before[log.first_rows][log.episode]) >> 2, dtype=np.int64)
 
 
-def _excess(sums: FloatArray) -> float:
+def clear_excess(sums: FloatArray, design_effect: float = 1.0) -> float:
     """Return the largest mean of 1{action} / propensity that is clearly above 1, or else 0.
 
     Whatever the logger saw, that mean is the share of steps on which the action was possible.
     """
     taken, total, squares = sums.transpose(2, 0, 1)
     visits, pairs = taken.sum(axis=1, keepdims=True), max(int(np.count_nonzero(taken)), 1)
-    spread = np.sqrt(np.maximum(squares - total, 0))
+    spread = np.sqrt(design_effect * np.maximum(squares - total, 0))
     clear = total - _TOLERATED_EXCESS * visits > -ndtri(_FALSE_ALARMS / pairs) * spread
     return float(ratio(total, visits)[clear].max(initial=0))

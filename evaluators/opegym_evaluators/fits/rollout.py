@@ -155,5 +155,6 @@ def _summed_errors(
     by_row[moved] += by_move[move]
     by_row[cells.cut] += by_cut[cell[cells.cut]]
     by_row *= row_weights(part, model.weighted)
-    by_episode = np.add.reduceat(by_row, log.first_rows) + by_start[cells.state[log.first_rows]]
+    by_episode = np.add.reduceat(by_row, log.first_rows)
+    by_episode += part.weights * by_start[cells.state[log.first_rows]]
     return part.units.terms(by_episode), totals(cell, by_row**2, model.size)

@@ -6,12 +6,20 @@ from opegym_core.arrays import FloatArray, totals
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded
 from opegym_evaluators.fits.weights import log_weights, plain_weights
-from opegym_evaluators.sample import Question, Visits, cached, count_visits, entries, is_shunned
+from opegym_evaluators.sample import (
+    Question,
+    Sample,
+    Visits,
+    cached,
+    count_visits,
+    entries,
+    is_shunned,
+)
 
 #: Up to this share of the target's episodes may leave the log, and a wider interval allows for them.
 MOST_UNCOVERED = 0.05
 MOST_UNCOVERED_FOR_BOUNDS = 0.01
-NEVER = 0.01  # A fitted propensity below this stands for an action that the logger avoids.
+_MOST_ACTIONS = 500  # With more, looking at each on every row is slow, and the mean weight decides.
 
 
 @cached
@@ -20,17 +28,19 @@ def uncovered_share(question: Question, propensities: Propensities) -> float:
     sample = question.sample
     if not isinstance(question.target.policy, Policy):
         return 0.0
-    visits = count_visits(sample) if sample.discrete else None
-    return min(
-        question.sum_over_parts(_uncovered, propensities, visits) / sample.census.finished, 1.0
-    )
+    visits = count_visits(sample) if _has_few_cells(sample) else None
+    return min(question.sum_over_parts(_uncovered, propensities, visits) / sample.member_count, 1.0)
+
+
+def _has_few_cells(sample: Sample) -> bool:
+    return sample.discrete and sample.numbering.actions <= _MOST_ACTIONS
 
 
 def _uncovered(part: Question, propensities: Propensities, visits: Visits | None) -> float:
     if isinstance(propensities, Recorded) and part.sample.census.propensities == (1, 1):
         leaving = 1 - part.target.taken
     elif isinstance(propensities, Fitted):
-        leaving = (part.target.probabilities * (propensities.probabilities < NEVER)).sum(axis=1)
+        leaving = (part.target.probabilities * propensities.avoided).sum(axis=1)
     elif visits is not None:
         leaving = _mass_on_shunned_actions(part, visits)
     else:
@@ -41,15 +51,15 @@ def _uncovered(part: Question, propensities: Propensities, visits: Visits | None
 def weight_on_arrival(part: Question, propensities: Propensities) -> FloatArray:
     """Return each row's importance weight before its own action."""
     weight = np.roll(plain_weights(log_weights(part, propensities, None)), 1)
-    weight[part.log.first_rows] = part.log.finished
+    weight[part.log.first_rows] = part.sample.members
     return weight
 
 
 def untried_share(question: Question, propensities: Counted) -> float:
     """Return the share of the target's episodes that reach an action with no count in its situation."""
-    if not isinstance(question.target.policy, Policy):
+    if not isinstance(question.target.policy, Policy) or not _has_few_cells(question.sample):
         return 0.0
-    share = question.sum_over_parts(_untried, propensities) / question.sample.census.finished
+    share = question.sum_over_parts(_untried, propensities) / question.sample.member_count
     return min(share, 1.0) if share > 1e-9 else 0.0
 
 

@@ -17,8 +17,10 @@ _NEGLIGIBLE_DISCOUNT = 1e-4
 class Transitions:
     """A row's next state is the next row's. A `usable` row has that, or really ends its episode."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, weight: FloatArray | None = None) -> None:
         log, sample = question.log, question.sample
+        #: How much each row counts.
+        self.weight = np.ones(log.steps) if weight is None else weight
         self.question, self.log, self.sample = question, log, sample
         self.discrete = log.info.action_space.counts is not None
         self.actions, self.action = 1, np.zeros_like(log.step)
@@ -32,6 +34,7 @@ class Transitions:
         # An ending at the horizon is the clock, which a pooled model must not learn.
         by_the_clock = self.pooled & (log.lengths == sample.horizon)
         self.usable[log.last_rows] = log.finished & ~by_the_clock
+        self.usable &= self.weight > 0
         self.steps = sample.census.longest
         if self.pooled:
             self.steps = sample.horizon or 3 * self.steps

@@ -7,9 +7,17 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data.log import Log
+from opegym_evaluators.fits.censoring import censoring_weights
 from opegym_evaluators.fits.propensities import Propensities
 from opegym_evaluators.results import WeightSummary
-from opegym_evaluators.sample import Means, Peak, Question, cached, mean_and_influence
+from opegym_evaluators.sample import (
+    Means,
+    Peak,
+    Question,
+    cached,
+    effective_count,
+    mean_and_influence,
+)
 
 # Far above any usable weight, and low enough that squares stay finite.
 LARGEST_LOG_WEIGHT = 300.0
@@ -38,14 +46,25 @@ def plain_weights(logs: FloatArray) -> FloatArray:
     return np.exp(np.minimum(logs, LARGEST_LOG_WEIGHT))
 
 
-@cached
 def log_weights(part: Question, propensities: Propensities, clip: float | None) -> FloatArray:
-    """Return each row's log importance weight. Unfinished episodes weigh nothing."""
+    """Return the logarithm of each row's importance weight times its episode's share of a mean."""
+    logs = log_importance(part, propensities)
     if clip is not None:
-        return np.minimum(log_weights(part, propensities, None), math.log(clip))
-    logs = log_products(part.log, part.target.taken / propensities.on_rows(part.sample))
-    logs[~part.log.finished[part.log.episode]] = -np.inf
-    return logs
+        logs = np.minimum(logs, math.log(clip))
+    return logs + logarithm(part.sample.members)[part.log.episode]
+
+
+@cached
+def log_importance(part: Question, propensities: Propensities) -> FloatArray:
+    """Return ln(ρ_0 … ρ_t). Under censoring, the target is also to complete every row."""
+    ratios = part.target.taken / propensities.on_rows(part.sample)
+    if part.sample.is_censored:
+        ratios = ratios * censoring_weights(part.sample, part.options)
+    return log_products(part.log, ratios)
+
+
+def logarithm(values: FloatArray) -> FloatArray:
+    return np.asarray(np.log(values, out=np.full(len(values), -np.inf), where=values > 0))
 
 
 def deciding_step(question: Question) -> int:
@@ -56,7 +75,7 @@ def deciding_step(question: Question) -> int:
 
 
 class WeightSums(NamedTuple):
-    """By influence term: the finished episodes, their deciding weights, and the largest log."""
+    """By influence term: its members, their deciding weights, and the largest log."""
 
     members: FloatArray
     weights: FloatArray
@@ -69,7 +88,14 @@ class WeightSums(NamedTuple):
         mean, influence = mean_and_influence(self.weights, self.members)
         logs = self.largest_logs.value
         largest = float(plain_weights(logs.max()))
-        return WeightSummary(effective_sample_size, mean, influence, largest, _tail_index(logs))
+        return WeightSummary(
+            effective_sample_size,
+            mean,
+            influence,
+            largest,
+            _tail_index(logs),
+            effective_count(self.weights),
+        )
 
 
 def weight_sums(part: Question, propensities: Propensities, clip: float | None) -> WeightSums:
@@ -81,7 +107,7 @@ def weight_sums(part: Question, propensities: Propensities, clip: float | None) 
     powers = np.concatenate([logs, 2 * logs])
     moments = Means.of(np.arange(2).repeat(len(log)), powers, np.zeros(len(powers)), 2)
     return WeightSums(
-        units.terms(log.finished), units.terms(plain_weights(logs)), Peak(largest), moments
+        units.terms(part.sample.members), units.terms(plain_weights(logs)), Peak(largest), moments
     )
 
 

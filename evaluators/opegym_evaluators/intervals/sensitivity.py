@@ -16,7 +16,7 @@ from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.propensities import Counted, Fitted, estimated_source, fit_propensities
-from opegym_evaluators.fits.support import MOST_UNCOVERED_FOR_BOUNDS, NEVER, uncovered_share
+from opegym_evaluators.fits.support import MOST_UNCOVERED_FOR_BOUNDS, uncovered_share
 from opegym_evaluators.fits.weights import log_products, plain_weights
 from opegym_evaluators.results import Interval
 from opegym_evaluators.sample import UNKNOWN, Question, count_visits, entries
@@ -34,6 +34,9 @@ class Sensitivity:
 
     def __init__(self, question: Question) -> None:
         self._question, self.log = question, question.log
+        question.sample.require_honoured("A sensitivity bound", ["unit"])
+        if self.log.info.action_space.counts is None:
+            raise NotApplicableError("Bounds on confounding need discrete actions.")
         self._logger = fit_propensities(question, estimated_source(question.sample))
         self.ones = np.ones(len(self.log))
         self._taken = question.target.taken
@@ -97,8 +100,8 @@ class Sensitivity:
             return self._taken, untried
         sample = self._question.sample
         if isinstance(logger, Fitted):
-            untried = (target.probabilities * (logger.probabilities < NEVER)).sum(axis=1)
-            return self._taken * (logger.on_rows(sample) >= NEVER), untried
+            untried = (target.probabilities * logger.avoided).sum(axis=1)
+            return self._taken * (logger.on_rows(sample) >= logger.never), untried
         visits, actions = count_visits(sample), sample.numbering.actions
         situation = visits.situation[entries(sample, visits)]
         tried = visits.situation * actions + visits.action

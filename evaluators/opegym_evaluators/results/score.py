@@ -22,6 +22,7 @@ class WeightSummary(NamedTuple):
     mean_influence: FloatArray
     largest: float
     tail_index: float
+    effective_units: float
 
 
 @dataclass(frozen=True)

@@ -18,3 +18,14 @@ def cached(compute: Function) -> Function:
         return owner.cache[key]
 
     return cast(Function, look_up)
+
+
+def cached_on_population(test: Function) -> Function:
+    """Like `cached`, for a test that counts rows: it sees the sample's `unweighted` episodes."""
+    once = cached(test)
+
+    @functools.wraps(test)
+    def run(sample: Any, *arguments: Any) -> Any:
+        return once(sample.unweighted, *arguments)
+
+    return cast(Function, run)

@@ -20,7 +20,7 @@ class Question:
 
     def __init__(self, sample: Sample, policy: BasePolicy, options: Options) -> None:
         self.sample, self.options, self.gamma = sample, options, options.gamma
-        self.target = Target(sample, policy)
+        self.target = Target(sample, policy, options.bandwidth)
         self.cache: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -29,7 +29,8 @@ class Question:
 
     def with_options(self, options: Options) -> "Question":
         question = Question(self.sample, self.target.policy, options)
-        question.target = self.target
+        if options.bandwidth == self.options.bandwidth:
+            question.target = self.target
         return question
 
     @property
@@ -46,6 +47,13 @@ class Question:
         policy = self.target.policy
         has_rows = isinstance(policy, Policy) and not isinstance(policy, ColumnPolicy)
         return has_rows and self.sample.discrete
+
+    @property
+    def counts_serve(self) -> bool:
+        """Whether the counted model is the one to choose, and not only one that can be asked for."""
+        sample = self.sample
+        pending = sample.in_memory and sample.log.pending is not None
+        return self.has_tables and not sample.sparse and not pending
 
     def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
         """Like the sample's, but each part comes as this question about its episodes."""

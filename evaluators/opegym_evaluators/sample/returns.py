@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, outside
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
@@ -121,11 +122,18 @@ class ReturnRange:
 
 
 def logged_returns(sample: Sample, gamma: float) -> tuple[float, FloatArray]:
-    """Return the mean return of the finished episodes, and its influence terms."""
+    """Return the mean return of the episodes that are known whole, and its influence terms."""
     return mean_and_influence(*sample.sum_over_parts(_returns, gamma))
 
 
 def _returns(part: Sample, gamma: float) -> tuple[FloatArray, FloatArray]:
-    returns = np.zeros(len(part.log))
-    returns[part.log.finished] = part.log.returns(gamma)
-    return part.units.terms(returns), part.units.terms(part.log.finished)
+    members = part.members
+    if part.is_censored:
+        members = members * ~np.logical_or.reduceat(part.incomplete, part.log.first_rows)
+    returns = discounted_sums(part.log, part.log.reward, gamma)
+    return part.units.terms(members * returns), part.units.terms(members)
+
+
+def discounted_sums(log: Log, by_row: FloatArray, gamma: float) -> FloatArray:
+    """Return each episode's Σ γ^t x_t, whether or not it finished."""
+    return np.add.reduceat(by_row if gamma == 1 else by_row * gamma**log.step, log.first_rows)

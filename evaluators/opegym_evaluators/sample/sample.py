@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from opegym_core.arrays import IntArray
+import numpy as np
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.data import spaces
+from opegym_core.data.declarations import require_honoured
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.shards import Part, ShardedLog
@@ -17,10 +20,12 @@ from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
 from opegym_evaluators.sample.census import Census, take_census
 from opegym_evaluators.sample.merging import merged
+from opegym_evaluators.sample.people import prepared, thinned, varying_masks
 from opegym_evaluators.sample.units import Units
 
 T = TypeVar("T")
 _FEW_STATES, _ROWS_A_STATE = 50, 20
+_ROWS_A_CELL, _FEW_ACTIONS = 5, 50
 _HEAD_STEPS = 40_000
 _MOST_THREADS = 4  # Each holds a part in memory.
 
@@ -37,6 +42,8 @@ class Sample:
         if not isinstance(log, Log | ShardedLog):
             found = type(log).__name__
             raise OpegymError(f"Expected a Log, as from read_log(path); found {found}.")
+        if isinstance(log, Log):
+            log = prepared(log)
         if not len(log):
             raise OpegymError("The log has no episodes.")
         self.in_memory = isinstance(log, Log)
@@ -46,6 +53,10 @@ class Sample:
             )
         self.source, self.info, self.episodes, self.steps = log, log.info, len(log), log.steps
         self.units, self.first_episode = Units(len(log), 0, len(log)), 0
+        if isinstance(log, Log) and log.unit is not None:
+            self.units = Units.of(log.unit)
+        #: Whether drop-out can be modelled. Parts leave unfinished episodes out instead.
+        self._whole_table = self.in_memory and log.info.from_table
         #: For a resample, the sample that it came from. Choices of model are made on that one.
         self.resampled_from: Sample | None = None
         self.cache: dict[Hashable, Any] = {}
@@ -61,6 +72,11 @@ class Sample:
             raise self.source.needs_memory()
         return self.source
 
+    def require_honoured(self, who: str, honours: Collection[str] = ()) -> None:
+        """Refuse a log with units, weights or pending rewards, unless `who` honours them."""
+        if isinstance(self.source, Log):
+            require_honoured(self.source, who, honours, "'wdr' and the other weighted methods can.")
+
     def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
         """Return the sum of `summarise(part, *arguments)` over the parts of the log."""
         facts: dict[str, Any] = {"census": self.census}
@@ -75,7 +91,7 @@ class Sample:
         if isinstance(self.source, Log):
             assert len(self.source) == self.episodes, "Only the whole log can be summed over."
             return summarise(self, *arguments)
-        facts = facts | {"episodes": self.episodes, "steps": self.steps}
+        facts = facts | {"episodes": self.episodes, "steps": self.steps, "_whole_table": False}
         jobs = [(part, facts, summarise, arguments) for part in self.source.parts]
         summaries = ordered_map(_summarise_part, jobs, *self._pool, threads=True)
         total: T = functools.reduce(merged, summaries)
@@ -85,6 +101,66 @@ class Sample:
         sample = Sample(self.log[episodes])
         sample.resampled_from, sample.horizon, sample.discrete = self, self.horizon, self.discrete
         return sample
+
+    @property
+    def is_weighted(self) -> bool:
+        return isinstance(self.source, Log) and self.source.weight is not None
+
+    @cached_property
+    def weights(self) -> FloatArray:
+        """Each episode's sampling weight, scaled to average 1."""
+        weight = self.log.weight
+        return np.ones(len(self.log)) if weight is None else weight / weight.mean()
+
+    @property
+    def unweighted(self) -> "Sample":
+        """Episodes that follow the population without weights, for tests that count rows."""
+        return self._thinned if self.is_weighted else self
+
+    @cached_property
+    def _thinned(self) -> "Sample":
+        sample = Sample(thinned(self.log))
+        sample.horizon, sample.discrete = self.horizon, self.discrete
+        return sample
+
+    @cached_property
+    def dropped_out(self) -> BoolArray:
+        """Whether each episode of a user's table stopped before its end."""
+        log = self.log
+        if not self._whole_table or self.census.finished in (0, self.episodes):
+            return np.zeros(len(log), dtype=bool)
+        return np.asarray(~log.finished & (log.lengths != self.horizon))
+
+    @cached_property
+    def is_censored(self) -> bool:
+        """Whether episodes dropped out or have pending rewards, so that others stand in for them."""
+        return self.in_memory and (self.log.pending is not None or bool(self.dropped_out.any()))
+
+    @cached_property
+    def incomplete(self) -> BoolArray:
+        """Whether each row's reward, or what followed it, is unknown because of censoring."""
+        log = self.log
+        rows = np.zeros(log.steps, dtype=bool) if log.pending is None else log.pending.copy()
+        rows[log.last_rows[self.dropped_out]] = True
+        return rows
+
+    @cached_property
+    def members(self) -> FloatArray:
+        """How much each episode counts in a weighted mean. One that was merely cut off counts 0."""
+        counted = self.log.finished | self.dropped_out
+        if not self.is_weighted:
+            return counted.astype(np.float64)
+        return np.asarray(counted * self.weights / self.weights[counted].mean())
+
+    @property
+    def member_count(self) -> int:
+        """The sum of `members` over the whole log."""
+        return self.census.finished + (int(self.dropped_out.sum()) if self.is_censored else 0)
+
+    @cached_property
+    def masks(self) -> BoolArray | None:
+        """The allowed actions, if the logger saw in them what the observation does not show."""
+        return varying_masks(self.log) if self._whole_table else None
 
     @cached_property
     def head(self) -> "Sample":
@@ -118,9 +194,19 @@ class Sample:
         space = self.info.observation_space
         numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
         few = max(_FEW_STATES, self.steps / _ROWS_A_STATE)
-        return self.finite and (
-            numbered_states or spaces.size(space) <= few or self.numbering.states <= few
-        )
+        if not self.finite or self.masks is not None:
+            return False
+        return numbered_states or spaces.size(space) <= few or self.numbering.states <= few
+
+    @cached_property
+    def sparse(self) -> bool:
+        """Whether one-step rows are so thin on their table that a regression should pool them."""
+        if not (self.in_memory and self.discrete and self.census.longest == 1):
+            return False
+        states, actions = self.numbering.states, self.numbering.actions
+        has_parts = isinstance(self.info.observation_space, spaces.Product)
+        can_pool = actions > _FEW_ACTIONS or (has_parts and states > _FEW_STATES)
+        return can_pool and states * actions * _ROWS_A_CELL >= self.steps
 
     @cached_property
     def numbering(self) -> Numbering:
@@ -158,6 +244,7 @@ def _summarise_part(
     shards: Part, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
 ) -> T:
     log = shards.load()
+    require_honoured(log, "Evaluation shard by shard", (), "Open the log with read_log.")
     if "census" in facts:
         lacking: dict[str, Any] = dict.fromkeys(facts["census"].lacks)
         log = dataclasses.replace(log, **lacking)

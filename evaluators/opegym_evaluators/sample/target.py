@@ -15,6 +15,7 @@ from opegym_core.policies.columns import ColumnPolicy
 from opegym_core.policies.replay import replay, row_blocks
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
+from opegym_evaluators.sample.kernel import Kernel, can_smooth
 from opegym_evaluators.sample.sample import Sample
 
 
@@ -32,8 +33,17 @@ class Lookup(NamedTuple):
 
 
 class Target:
-    def __init__(self, sample: Sample, policy: BasePolicy) -> None:
-        self._sample, self.policy = sample, policy
+    def __init__(self, sample: Sample, policy: BasePolicy, bandwidth: float | None = None) -> None:
+        self._sample, self.policy, self._bandwidth = sample, policy, bandwidth
+
+    @cached_property
+    def kernel(self) -> Kernel | None:
+        """What spreads a dose that the target fixes over the doses near it, in a one-step log."""
+        sample, policy = self._sample, self.policy
+        fixes_dose = isinstance(policy, ContinuousPolicy) and policy.deterministic
+        if not (fixes_dose and sample.in_memory and can_smooth(sample.log)):
+            return None
+        return Kernel(sample.log.action, self.draw(np.random.default_rng(0)), self._bandwidth)
 
     @property
     def _with_rows(self) -> Policy:
@@ -47,6 +57,8 @@ class Target:
     def taken(self) -> FloatArray:
         """The probability (or density) that the target gives each logged action."""
         log, policy = self._sample.log, self.policy
+        if self.kernel is not None:
+            return self.kernel.densities()
         if isinstance(policy, ContinuousPolicy) and policy.deterministic:
             raise NotApplicableError(
                 "A deterministic target never repeats a logged continuous action, so weights "

@@ -1,28 +1,42 @@
 """The sampling unit: which rows belong together, and so which are independent of each other.
 
-Folds, resampling, influence terms and paired differences all ask here. Today a unit is an episode.
+Folds, resampling, influence terms and paired differences all ask here. A unit is an episode,
+unless the log declares the person that each episode belongs to.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.special import stdtrit
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, totals
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 
 #: Units whose numbers agree modulo this share one influence term, so the terms fit in memory.
 MOST_TERMS = 20_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Units:
     """The units of the `episodes` in hand, which start at number `first` of the log's `count`."""
 
     count: int
     first: int
     episodes: int
+    #: Each episode's unit, from 0, if units are not episodes.
+    declared: IntArray | None = None
+
+    @classmethod
+    def of(cls, ids: Array) -> Self:
+        """Return the units of a whole log, from each episode's id."""
+        distinct, number = np.unique(ids, return_inverse=True)
+        return cls(len(distinct), 0, len(ids), number)
+
+    @property
+    def of_episodes(self) -> IntArray:
+        return np.arange(self.episodes) if self.declared is None else self.declared
 
     @property
     def term_count(self) -> int:
@@ -31,6 +45,8 @@ class Units:
     @cached_property
     def term(self) -> Array:
         """Each episode's influence term."""
+        if self.declared is not None:
+            return (self.declared % self.term_count).astype(np.uint16)
         one_round = np.roll(np.arange(self.term_count, dtype=np.uint16), -self.first)
         return np.resize(one_round, self.episodes)
 
@@ -58,7 +74,8 @@ class Units:
 
     def resample(self, rng: np.random.Generator) -> IntArray:
         """Draw as many units as there are, and return how often each episode is drawn."""
-        return np.bincount(rng.integers(self.count, size=self.count), minlength=self.count)
+        draws = np.bincount(rng.integers(self.count, size=self.count), minlength=self.count)
+        return draws[self.of_episodes]
 
     def difference(self, first: FloatArray, second: FloatArray) -> FloatArray:
         """Subtract two estimates' influence terms, in the finest blocks that both have."""
@@ -72,6 +89,12 @@ def mean_and_influence(sums: FloatArray, members: FloatArray) -> tuple[float, Fl
     """Return a mean over episodes and its influence, from each term's sum and its episodes."""
     mean = float(sums.sum() / members.sum())
     return mean, (sums - mean * members) / members.sum()
+
+
+def effective_count(weights: FloatArray) -> float:
+    """Return how many equal weights would be as precise as these (Kish, 1965)."""
+    scaled = ratio(weights, np.abs(weights).max(initial=0))
+    return float(ratio(scaled.sum() ** 2, float(scaled @ scaled)))
 
 
 def margin(influence: FloatArray, level: float, extra_variance: float = 0.0) -> float:

@@ -14,7 +14,7 @@ class Visits:
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
         self.step, self.state, self.action = tally.keys
-        self.rows, self.finished_rows, self.rewards = tally.sums
+        self.rows, self.member_rows, self.rewards = tally.sums
         self.situation = combine(self.step, self.state)
 
     def in_situation(self, values: Array) -> FloatArray:
@@ -29,7 +29,7 @@ def count_visits(sample: Sample) -> Visits:
 
 def _tally(part: Sample) -> Tally:
     log, cells = part.log, part.cells
-    return Tally.of((log.step, cells.state, cells.action), log.finished[log.episode], log.reward)
+    return Tally.of((log.step, cells.state, cells.action), part.members[log.episode], log.reward)
 
 
 @cached

@@ -26,6 +26,7 @@ class LatentFit:
     """
 
     def __init__(self, sample: Sample, hidden_states: int | None, seed: int) -> None:
+        sample.require_honoured("The method 'latent'")
         self.log = sample.log
         if sample.info.action_space.counts is None:
             raise NotApplicableError("'latent' needs discrete actions. Use 'wdr' or 'fqe'.")

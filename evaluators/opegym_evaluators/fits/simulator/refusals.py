@@ -49,6 +49,7 @@ def steps_to_run(question: Question) -> int:
 @cached
 def require_learnable(sample: Sample) -> None:
     log = sample.log
+    sample.require_honoured("The method 'simulator'")
     if _has_images(log.info.observation_space):
         raise NotApplicableError(
             "The simulator does not learn from images. Record the state, or an encoding of the "

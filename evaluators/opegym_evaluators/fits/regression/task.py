@@ -1,0 +1,62 @@
+"""What every regressor is given, and what it gives back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_evaluators.fits.regression.design import Design, Inputs
+from opegym_evaluators.options import Options
+from opegym_evaluators.sample import Sample
+
+_MOST_ROWS = 100_000  # More would hardly improve a model that weights go on to correct.
+_ROWS_AT_ONCE = 16_384
+
+
+class Regressor(Protocol):
+    name: str
+
+    def predict(self, inputs: Inputs, fold: IntArray) -> FloatArray:
+        """Return each row's forecast by the model that left out its fold."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Predict `response` from the `design`. Both it and `weight` have a value for each logged row."""
+
+    sample: Sample
+    options: Options
+    design: Design
+    response: FloatArray
+    weight: FloatArray
+
+    @cached_property
+    def folds(self) -> int:
+        return min(self.options.folds, self.sample.units.term_count)
+
+    @cached_property
+    def fold(self) -> IntArray:
+        by_episode = self.sample.units.folds(self.options.folds, self.options.seed)
+        return by_episode[self.sample.log.episode]
+
+    @cached_property
+    def rows(self) -> IntArray:
+        """The rows to learn from."""
+        rows = np.flatnonzero(self.weight)
+        if len(rows) <= _MOST_ROWS:
+            return rows
+        return np.sort(np.random.default_rng(self.options.seed).permutation(rows)[:_MOST_ROWS])
+
+    def inputs(self) -> Inputs:
+        return self.design.inputs(self.rows, self.sample.log.action[self.rows])
+
+    def predict(self, regressor: Regressor, rows: IntArray, action: Array) -> FloatArray:
+        """Return the held-out forecast for taking each action on each row."""
+        forecast = np.empty(len(rows))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            block = slice(start, start + _ROWS_AT_ONCE)
+            inputs = self.design.inputs(rows[block], action[block])
+            forecast[block] = regressor.predict(inputs, self.fold[rows[block]])
+        return forecast

@@ -1,0 +1,43 @@
+"""What a target would do on each logged row, at a cost that does not grow with the actions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.data import spaces
+from opegym_core.policies.base import Policy
+from opegym_evaluators.sample.caching import cached
+from opegym_evaluators.sample.question import Question
+
+_LISTED_PAIRS, _LISTED_A_ROW = 500_000, 8
+
+
+class Choices(NamedTuple):
+    """On `row[i]` the target takes `action[i]` with probability `chance[i]`."""
+
+    row: IntArray
+    action: Array
+    chance: FloatArray
+
+
+@cached
+def target_choices(question: Question, draws: int = _LISTED_A_ROW) -> Choices:
+    """List every action if they are few, and otherwise draw some.
+
+    The draws' noise is independent from row to row, so influence terms include it.
+    """
+    target, steps, actions = question.target, question.log.steps, question.sample.info.action_space
+    if isinstance(target.policy, Policy) and spaces.is_finite(actions):
+        count = spaces.size(actions)
+        if count <= draws or steps * count <= _LISTED_PAIRS:
+            row, index = np.nonzero(target.probabilities)
+            return Choices(row, spaces.from_index(actions, index), target.probabilities[row, index])
+    rng = np.random.default_rng(question.options.seed)
+    drawn = [target.draw(rng), target.draw(rng)]
+    if np.array_equal(drawn[0], drawn[1]):
+        drawn.pop()
+    else:
+        drawn += [target.draw(rng) for _ in range(draws - 2)]
+    row = np.tile(np.arange(steps), len(drawn))
+    return Choices(row, np.concatenate(drawn), np.full(len(row), 1 / len(drawn)))
