@@ -1,6 +1,7 @@
 """What only the user can say about a table: its units, weights, pending outcomes and slots."""
 
 import dataclasses
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,10 +98,21 @@ def _ids(table: Table, name: str) -> Array:
         if int(whole.max(initial=0)) < 2**63:
             return whole.astype(np.int64)
     rows, distinct = pd.factorize(column.to_pandas())
-    ids = np.array([str(value) for value in distinct], dtype=str)
+    ids = np.array([unicodedata.normalize("NFC", str(value)) for value in distinct], dtype=str)
     if is_text(column):
         table.refuse(name, (np.char.strip(ids) == "")[rows], "Every row needs a unit.")
+        if table.lines is not None:
+            _note_near_twins(table, name, ids.tolist())
     return np.asarray(ids[rows])
+
+
+def _note_near_twins(table: Table, name: str, ids: list[str]) -> None:
+    """Point out what may be a typing slip. It is no error, since some ids do differ only in case."""
+    first: dict[str, str] = {}
+    for text in ids:
+        if (twin := first.setdefault(values.spelling(text), text)) != text:
+            table.notes.append(f"Column {name!r} has {twin!r} and {text!r}, taken for two units.")
+            return
 
 
 def _weights(table: Table, name: str) -> FloatArray:

@@ -20,7 +20,7 @@ from opegym_core.files.reading import values
 from opegym_core.files.reading.table import Table, is_missing, is_text
 
 _QUOTED = r"""'([^']*)'|"([^"]*)"|"""
-_ITEM = re.compile(_QUOTED + r"([^\s,;|][^,;|]*)")
+_ITEM = re.compile(_QUOTED + r"([^\s,;|][^,;|\n\t]*)")
 _SPACED_ITEM = re.compile(_QUOTED + r"(\S+)")  # NumPy prints a list without commas.
 _WORD = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -88,7 +88,7 @@ def _check_rows(
 ) -> None:
     """Refuse a row that allows nothing, or not what was done. `names` is one, or one an action."""
     others = f" Nor does any of {listing(names[1:])}." if names[1:] else ""
-    table.refuse(names[0], ~mask.any(axis=1), f"That allows no action.{others}")
+    table.refuse(names[0], mask.sum(axis=1) == 0, f"That allows no action.{others}")
     taken = spaces.to_index(space, action)
     forbidden = ~mask[np.arange(len(mask)), taken]
     if forbidden.any():
@@ -238,7 +238,7 @@ def _actions_of(table: Table, names: list[str], space: Finite) -> list[Any]:
         labels = ["_".join(stem) if x is None else x for x, stem in zip(named, stems, strict=True)]
     elif len(names) == len(space.labels):
         how, labels = "in sorted order", list(space.labels)
-        # Numbers in names may just count the columns, but a word that names another action is no chance.
+        # A number in a name may just count the columns, but a word means what it says.
         for name, says, label in zip(names, named, labels, strict=True):
             if isinstance(says, str) and says != label:
                 raise OpegymError(
@@ -270,7 +270,7 @@ def _stems(names: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
 def _named_in(
     words: tuple[str, ...], stem: tuple[str, ...], labels: Mapping[tuple[str, ...], Label]
 ) -> Label | None:
-    """Return the label that is the longest run of the words, among runs that hold the stem or lie in it."""
+    """Return the label that is the longest run of words that holds the stem or lies in it."""
     for size in range(len(words), 0, -1):
         for start in range(len(words) - size + 1):
             run = words[start : start + size]
