@@ -300,6 +300,8 @@ def evaluate(
         and on radial basis functions, for each action.
     folds : int, default 5
         The number of folds of episodes for cross-fitting those models. 1 fits in sample.
+    bandwidth : float, optional
+        For a dose that the target fixes, the kernel's half-width. By default the log sets it.
     hidden_states : int, optional
         For "latent", the number of hidden states. By default BIC chooses it.
     fit : LatentFit or Simulator, optional

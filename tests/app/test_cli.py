@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import opegym
@@ -122,3 +123,40 @@ def test_demo_needs_no_pytorch_and_saves_its_picture(tmp_path):
 def test_the_device_is_passed_on_as_an_option(cli, saved, command):
     found = cli(command, saved, "--policy", "uniform", "--method", "pdis", "--device", "cpu")
     assert "'pdis' does not read the option device" in " ".join(found.out.split())
+
+
+@pytest.fixture
+def orders(tmp_path):
+    rng = np.random.default_rng(0)
+    dear = rng.random(1000) < 0.5
+    columns = {
+        "action": np.where(dear, "dear", "cheap"),
+        "reward": dear + rng.normal(size=1000),
+        "cost": 20 + 100 * dear + rng.normal(size=1000),
+        "late:days": 2.0 - dear + rng.normal(size=1000),
+        "region": rng.choice(["north", "south"], 1000),
+    }
+    pd.DataFrame(columns).assign(propensity=0.5).to_csv(tmp_path / "orders.csv", index=False)
+    return tmp_path / "orders.csv"
+
+
+def test_a_cost_with_guardrails_and_groups(cli, orders):
+    cost = ("--outcome", "cost", "--minimize", "--by", "region")
+    compare = ("compare", orders, "--policy", "dear", "--policy", "cheap", *cost)
+    assert json.loads(cli(*compare, "--json").out)["deploy"] == "cheap"
+    guarded = (*compare, "--guardrail", "late:days:lower:0.1")
+    found = json.loads(cli(*guarded, "--json").out)
+    assert (found["deploy"], found["guardrails"]["late:days"]["cheap"]["status"]) == (
+        None,
+        "broken",
+    )
+    assert found["groups"]["north"]["gain"]["cheap"]["value"] == pytest.approx(50, abs=8)
+    assert "breaks the guardrail on 'late:days'" in cli(*guarded).out
+    refused = cli(*compare, "--guardrail", "cost:0.1")
+    assert (refused.status, "COLUMN:BETTER:MARGIN" in refused.err) == (2, True)
+
+    evaluate = ("evaluate", orders, "--policy", "uniform", "--risk", 0.1, *cost)
+    found = json.loads(cli(*evaluate, "--json").out)
+    assert found["cvar"]["value"] > found["quantile"]["value"] > 120
+    assert list(found["groups"]) == ["north", "south"]
+    assert f"value {found['value']:.3f}, 95%" in cli(*evaluate).out

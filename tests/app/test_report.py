@@ -1,4 +1,7 @@
+import dataclasses
+import html
 import json
+import re
 import shutil
 
 import gymnasium as gym
@@ -8,6 +11,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import opegym
+from opegym.reporting import premises
+from opegym_evaluators.results import Interval, Notice, warnings
 
 SCRIPT, MARKUP = "<script>document.title='ran'</script>", "[red]$\\frac$\x1b[31m"
 
@@ -21,6 +26,8 @@ def table(tmp_path):
             "episode": np.arange(600) // 2,
             "action": action,
             "reward": (action == SCRIPT) + rng.normal(size=600),
+            "who": rng.choice([SCRIPT, MARKUP, "x" * 80], 600),
+            "<b>harm": rng.normal(size=600),
         }
     )
     frame.to_csv(tmp_path / "log.csv", index=False)
@@ -40,7 +47,7 @@ def test_labels_stay_text_in_a_terminal_and_a_notebook(cli, table):
 
 
 @pytest.mark.parametrize("command", ["evaluate", "compare"])
-@pytest.mark.parametrize("width", [375, 1400])
+@pytest.mark.parametrize("width", [375, 1280])
 def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
     browsers = pytest.importorskip("playwright.sync_api")
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
@@ -49,7 +56,8 @@ def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
         table.with_name("page.html"),
         SCRIPT if command == "evaluate" else f"<b>{MARKUP}={SCRIPT}",
     )
-    assert cli(command, table, "--policy", policy, "--report", path).status == 0
+    asked = ["--by", "who", *(["--guardrail", "<b>harm:lower:1"] if command == "compare" else [])]
+    assert cli(command, table, "--policy", policy, "--report", path, *asked).status == 0
     requests, errors = [], []
     with browsers.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
@@ -64,6 +72,11 @@ def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
             page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
             == 5
         )
+        assert page.inner_text("h1").startswith("Switch to")
+        gain = page.locator(".gain").bounding_box()
+        assert gain["y"] + gain["height"] < 400
+        assert SCRIPT in page.locator(".group").first.inner_text()
+        assert page.locator(".group svg").count() == 3
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         browser.close()
     assert ([url for url in requests if not url.startswith("data:")], errors) == (
@@ -88,3 +101,127 @@ def test_figures_for_awkward_logs(name, episodes, policy, missing):
     )
     assert all(isinstance(figure, Figure) for figure in report.figures.values())
     assert report.result.verdict.capitalize() in report.html()
+
+
+def shop(rows=2000):
+    """An offer adds 1 to sales in the north and takes 0.4 in the south. It draws complaints."""
+    rng = np.random.default_rng(0)
+    offer, north = rng.random(rows) < 0.5, rng.random(rows) < 0.5
+    return pd.DataFrame(
+        {
+            "action": np.where(offer, "offer", "none"),
+            "propensity": 0.5,
+            "region": np.where(north, "north", "south"),
+            "sales": offer * np.where(north, 1, -0.4) + rng.normal(size=rows) / 2,
+            "complaints": offer + rng.normal(size=rows),
+            "$\\noise$": rng.normal(size=rows),
+        }
+    )
+
+
+def first_screen(report):
+    page = report.html()
+    top = page[page.index('<div id="decision">') : page.index('<div id="detail">')]
+    text = " ".join(html.unescape(re.sub(r"<[^>]*>", " ", top)).split())
+    assert not re.search(r"propensit|estimator|logger|\bwdr\b|\bwis\b|\bnan\b|\binf\b", text)
+    return text
+
+
+@pytest.mark.parametrize(
+    ("keywords", "pattern"),
+    [
+        ({}, r"Switch to “offer”\. It raises sales by 0\.1\d\d per row\. 95% range: .*--by"),
+        ({"by": "region"}, r"Switch.*worse where region is south.*north \(\d+%\) gains.*loses"),
+        ({"minimize": True}, r"Keep the current policy: “offer” does worse\."),
+        (
+            {"policy": "none", "outcome": "complaints", "minimize": True},
+            r"Switch to “none”\. It lowers complaints by 0\.[45]",
+        ),
+        ({"guardrails": {"complaints": ("lower", 0.1)}}, r"Keep.*guardrail on complaints.*broken"),
+        ({"guardrails": {"complaints": ("lower", 0.5)}}, r"This log cannot tell.*not shown"),
+        ({"outcome": "$\\noise$"}, r"This log cannot tell.*could be chance.*lower to .* higher"),
+        ({"learned": True, "method": "wis"}, r"This log cannot tell.*trained on this same log"),
+        ({"method": "bounds"}, r"This log cannot tell.*There is no figure"),
+        ({"policy": None, "policies": {"a": "none", "b": "offer"}}, r"Switch to “b”"),
+        ({"policy": None, "policies": {"a": "none", "b": [0.9, 0.1]}}, r"Keep.*none of the others"),
+    ],
+)
+def test_the_first_screen_says_what_to_do(keywords, pattern):
+    log = opegym.read_log(shop(), reward="sales")
+    report = opegym.report(log, **{"policy": "offer"} | keywords)
+    assert re.match(pattern, first_screen(report))
+    assert isinstance(report.result, opegym.Estimate) == ("policies" not in keywords)
+
+
+def test_a_target_may_be_called_logger():
+    report = opegym.report(opegym.read_log(shop(), reward="sales"), "offer", name="logger")
+    assert report.comparison.ranking == ["the target 'logger'", "logger"]
+
+
+def test_every_warning_has_plain_words():
+    assert set(warnings.CODES) - set(premises.FAULTS) <= {"untested", "unused-option", "rows"}
+    unforeseen = opegym.Estimate(
+        0, Interval(0, 1), "is", "doubtful", 0.95, (Notice("unused-option", ""),), checks=(None,)
+    )
+    assert "found a problem" in premises.doubts(unforeseen)[0]
+
+
+def people(kind, rows=600):
+    """Return a log of this kind, a target, and words that its first screen must have."""
+    rng, frame = np.random.default_rng(0), shop(rows).rename(columns={"sales": "reward"})
+    log = opegym.read_log(frame)
+    if kind == "dose":
+        doses = frame.assign(action=rng.uniform(0, 2, rows), propensity=0.5)
+        return opegym.read_log(doses), 0.5, "Doses close to"
+    if kind == "items":
+        items = frame.assign(action=rng.integers(3000, size=rows), propensity=1 / 3000)
+        return opegym.read_log(items, actions=3000), "uniform", "600 rows"
+    if kind == "slate":
+        slots = {name: rng.integers(40, size=rows) for name in "abc"}
+        slates = frame.drop(columns="action").assign(**slots, propensity=40.0**-3)
+        return opegym.read_log(slates, action=list(slots)), "uniform", "600 rows"
+    if kind == "drop-out":
+        visits = frame.assign(episode=np.arange(rows) // 2, truncated=False)
+        visits.loc[::10, "truncated"] = True
+        visits = visits.drop(index=range(1, rows, 10))
+        return opegym.read_log(visits, horizon=2), "offer", "20% of episodes dropped out"
+    declared, words = {
+        "unit": (np.arange(rows) % 50, "come from 50 people"),
+        "weight": (rng.choice([1.0, 5.0], rows), "as many as its weight"),
+        "pending": (np.arange(rows) % 4 == 0, "25% of rows have no result yet"),
+        "action_mask": (np.column_stack([log.action == 0, np.ones(rows, dtype=bool)]), "600 rows"),
+    }[kind]
+    return dataclasses.replace(log, **{kind: declared}), "offer", words
+
+
+@pytest.mark.parametrize(
+    "kind", ["dose", "items", "slate", "drop-out", "unit", "weight", "pending", "action_mask"]
+)
+def test_a_report_on_each_kind_of_table(kind):
+    log, policy, words = people(kind)
+    report = opegym.report(log, policy, by="region", guardrails={"complaints": ("lower", 1)})
+    assert words in first_screen(report)
+    assert list(report.result.groups) == ["north", "south"]
+    if kind in ("dose", "items", "slate"):
+        assert "sensitivity" not in report.figures
+
+
+def test_the_drift_figure_counts_rows_by_their_weight():
+    frame = pd.DataFrame({"action": [0, 1] * 10, "reward": [0, 1] * 10, "propensity": 0.5})
+    log = dataclasses.replace(opegym.read_log(frame), weight=np.array([3.0, 1.0] * 10))
+    returns, actions = opegym.report(log, "uniform").figures["drift"].axes
+    assert returns.lines[0].get_ydata()[0] == pytest.approx(0.25)
+    assert actions.lines[0].get_ydata()[0] == pytest.approx(0.75)
+
+
+def test_a_report_on_shards_or_on_no_finished_episode(tmp_path):
+    log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 500, seed=0)
+    log.save(tmp_path / "0.parquet")
+    shards = opegym.scan_log(tmp_path)
+    assert "per episode" in first_screen(opegym.report(shards, "optimal"))
+    with pytest.raises(opegym.OpegymError, match="memory"):
+        opegym.report(shards, "optimal", by="observation")
+    never = np.zeros(len(log), dtype=bool)
+    running = dataclasses.replace(log, terminated=never, truncated=never)
+    report = opegym.report(running, "optimal", method="model")
+    assert first_screen(report).startswith("This log cannot tell")

@@ -1,22 +1,28 @@
 """The report's figures. Each is None where the log cannot give it."""
 
 import contextlib
+import math
 import textwrap
 from collections.abc import Mapping
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from opegym import plots
-from opegym_core.arrays import ratio, totals
+from opegym_core.arrays import Array, ratio, totals
 from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
+from opegym_evaluators.estimators.logger import LOGGERS_MEAN
 from opegym_evaluators.fits.propensities import fit_propensities
 from opegym_evaluators.fits.weights import log_weights, plain_weights
 from opegym_evaluators.intervals.sensitivity import Sensitivity
+from opegym_evaluators.options import Options
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.sample.question import Question
+from opegym_evaluators.sample.returns import discounted_sums
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {
@@ -26,6 +32,8 @@ _VERDICT_STYLES = {
 }
 _ODDS_RATIOS = np.geomspace(1, 8, 10)
 _MOST_LINES = 8
+#: Past this, a figure that goes through every action on every row costs more than the result.
+_MOST_ACTIONS = 50
 
 
 def label(name: object) -> str:
@@ -37,7 +45,17 @@ def label(name: object) -> str:
     )
 
 
-def intervals(rows: list[tuple[str, Estimate]]) -> Figure:
+def value_label(question: Question) -> str:
+    outcome = label(question.sample.info.outcome).strip()
+    return outcome + " (lower is better)" * question.options.minimize
+
+
+def _has_many_actions(question: Question) -> bool:
+    counts = question.sample.info.action_space.counts
+    return counts is not None and math.prod(counts) > _MOST_ACTIONS
+
+
+def intervals(rows: list[tuple[str, Estimate]], value: str) -> Figure:
     """The axis follows the values and the supported intervals, and wild intervals run off it."""
     figure, (axes,) = plots.panels(1, _WIDTH, 1.3 + 0.3 * len(rows))
     anchors = np.array(
@@ -62,29 +80,34 @@ def intervals(rows: list[tuple[str, Estimate]]) -> Figure:
         if marker:
             axes.plot(estimate.value, place, marker, color=colour, label=estimate.verdict)
     axes.set_yticks(range(len(rows)), [name for name, _ in rows])
-    axes.set(xlabel="value", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel=value, ylim=(len(rows) - 0.5, -0.5))
     plots.legend(figure)
     return figure
 
 
-def estimates(found: Mapping[str, Estimate]) -> Figure:
-    return intervals([(label(name), estimate) for name, estimate in found.items()])
+def estimates(found: Mapping[str, Estimate], question: Question) -> Figure:
+    rows = [(label(name), estimate) for name, estimate in found.items()]
+    return intervals(rows, value_label(question))
 
 
 def agreement(questions: Mapping[str, Question], asked: str) -> Figure:
     rows = []
     for name, question in list(questions.items())[:_MOST_LINES]:
         chosen = evaluation.evaluate(question, asked)
-        usual = ["wpdis", "wdr", "model" if question.has_tables else "fqe"]
+        usual = ["wpdis"]
+        if not _has_many_actions(question):
+            usual += ["wdr", "model" if question.has_tables else "fqe"]
         for method in dict.fromkeys([chosen.estimate.method, *chosen.alternatives, *usual]):
             with contextlib.suppress(NotApplicableError):
                 row = f"{label(name)}: " * (len(questions) > 1) + method
                 rows.append((row, evaluation.evaluate(question, method).estimate))
-    return intervals(rows)
+    return intervals(rows, value_label(question))
 
 
 def weights(questions: Mapping[str, Question]) -> Figure | None:
-    figure, (spread, sizes) = plots.panels(2, _WIDTH, 2.5, columns=1)
+    # With one step, the sample size by step would be a single dot.
+    sequential = next(iter(questions.values())).sample.census.longest > 1
+    figure, (spread, *by_step) = plots.panels(1 + sequential, _WIDTH, 2.5, columns=1)
     for (name, question), colour in zip(
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
@@ -99,27 +122,29 @@ def weights(questions: Mapping[str, Question]) -> Figure | None:
                 color=colour,
                 label=label(name),
             )
-            steps = int(log.lengths.max())
-            first, second = (
-                totals(log.step, w, steps)
-                + np.cumsum(totals(log.lengths, w[log.last_rows], steps + 1))[:-1]
-                for w in (found, found**2)
-            )
-            sizes.plot(
-                np.maximum(ratio(first**2, second), 1),
-                "o-" if steps < 30 else "-",
-                ms=3,
-                color=colour,
-            )
+            if sequential:
+                _sample_sizes(by_step[0], log, found, colour)
     if not spread.lines:
         return None
     spread.set(
         xscale="log", xlabel="heaviest episodes", ylabel="share of all weight", ylim=(0, 1.03)
     )
-    sizes.set(yscale="log", xlabel="step", ylabel="effective sample size", ylim=(0.8, 2 * len(log)))
-    sizes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
     plots.legend(figure, 2)
     return figure
+
+
+def _sample_sizes(axes: Axes, log: Log, weight: Array, colour: str) -> None:
+    """An episode that has ended keeps its last weight."""
+    steps = int(log.lengths.max())
+    first, second = (
+        totals(log.step, w, steps)
+        + np.cumsum(totals(log.lengths, w[log.last_rows], steps + 1))[:-1]
+        for w in (weight, weight**2)
+    )
+    sizes = np.maximum(ratio(first**2, second), 1)
+    axes.plot(sizes, "o-" if steps < 30 else "-", ms=3, color=colour)
+    axes.set(yscale="log", xlabel="step", ylabel="effective sample size", ylim=(0.8, 2 * len(log)))
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
 
 
 def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
@@ -127,7 +152,7 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     for (name, question), colour in zip(
         questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
-        if question.sample.info.action_space.counts is None:
+        if question.sample.info.action_space.counts is None or _has_many_actions(question):
             return None
         with contextlib.suppress(NotApplicableError):
             bounds = Sensitivity(question)
@@ -137,8 +162,9 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
                 axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=label(name))
     if not axes.lines:
         return None
+    logger = question.with_options(Options(question.gamma))
     axes.axhline(
-        question.log.returns(question.gamma).mean(),
+        evaluation.run(logger, LOGGERS_MEAN).estimate.value,
         color="black",
         ls="--",
         lw=1,
@@ -147,7 +173,7 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     axes.set(
         xscale="log",
         xlabel="odds ratio of an unseen confounder",
-        ylabel=f"{question.options.confounder} bound",
+        ylabel=f"{question.options.confounder} bound on\n{value_label(question)}",
     )
     axes.set_xticks([1, 1.5, 2, 3, 5, 8], ["1", "1.5", "2", "3", "5", "8"])
     axes.minorticks_off()
@@ -156,40 +182,55 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
 
 
 def drift(question: Question) -> Figure:
-    log, space = question.log, question.log.info.action_space
+    log, sample = question.log, question.sample
     figure, (returns, actions) = plots.panels(2, _WIDTH, 2.3, columns=1, sharex=True)
     parts = int(np.clip(len(log) // 20, 1, 20))
-    part, middles = (
-        np.arange(len(log)) * parts // len(log),
-        (np.arange(parts) + 0.5) * len(log) / parts,
-    )
-    done, earned = part[log.finished], log.returns(question.gamma)
-    counts = np.bincount(done, minlength=parts)
-    means = np.where(counts > 0, ratio(totals(done, earned, parts), counts), np.nan)
-    errors = ratio(np.sqrt(totals(done, (earned - means[done]) ** 2, parts)), counts)
-    returns.errorbar(middles, means, 2 * errors, color="black", marker="o", ms=3, lw=1)
-    returns.set(ylabel="mean return")
-    if space.counts is None:
-        series = {f"part {i}": column for i, column in enumerate(log.action.T[:_MOST_LINES])}
-    else:
-        index = spaces.to_index(space, log.action)
-        seen, times = np.unique(index, return_counts=True)
-        common = np.sort(seen[np.argsort(-times)[:_MOST_LINES]])
-        labels = space.unstack(spaces.values_at(space, common))
-        series = {str(name): index == action for name, action in zip(labels, common, strict=True)}
-        actions.set_ylim(0, min(1.03, 2 * times.max() / log.steps))
-    rows = part[log.episode]
+    part = np.arange(len(log)) * parts // len(log)
+    middles = (np.arange(parts) + 0.5) * len(log) / parts
+
+    earned = discounted_sums(log, log.reward, question.gamma)
+    known = sample.members * ~np.logical_or.reduceat(sample.incomplete, log.first_rows)
+    counts = totals(part, known, parts)
+    means = ratio(totals(part, known * earned, parts), counts)
+    errors = ratio(np.sqrt(totals(part, (known * (earned - means[part])) ** 2, parts)), counts)
+    # Bars would overstate the precision where a person has many episodes.
+    bars = 2 * errors if log.unit is None else None
+    means = np.where(counts > 0, means, np.nan)
+    returns.errorbar(middles, means, bars, color="black", marker="o", ms=3, lw=1)
+    returns.set(ylabel="mean of known returns" if sample.is_censored else "mean return")
+
+    series, continuous = _action_series(log), log.info.action_space.counts is None
+    rows, weight = part[log.episode], sample.weights[log.episode]
     for (action, values), colour in zip(series.items(), plots.COLOURS, strict=False):
         actions.plot(
             middles,
-            totals(rows, values, parts) / np.bincount(rows),
+            totals(rows, weight * values, parts) / totals(rows, weight, parts),
             "o-",
             ms=3,
             color=colour,
             label="action" + label(action),
         )
-    actions.set(
-        xlabel="episode", ylabel="mean action" if space.counts is None else "share of steps"
-    )
+    actions.set(xlabel="episode", ylabel="mean action" if continuous else "share of steps")
+    if not continuous:
+        highest = max(np.max(line.get_ydata()) for line in actions.lines)
+        actions.set_ylim(0, min(1.03, 1.6 * highest))
     plots.legend(figure, 3)
     return figure
+
+
+def _action_series(log: Log) -> dict[str, Array]:
+    """Return each part of a continuous action, or else where each of the commonest was taken."""
+    space, action = log.info.action_space, log.action
+    if space.counts is None:
+        return {f"part {i}": column for i, column in enumerate(action.T[:_MOST_LINES])}
+    prefix = ""
+    if isinstance(space, spaces.Product) and math.prod(space.counts) > _MOST_ACTIONS:
+        # Whole slates seldom repeat, so the first slot stands for them.
+        prefix, action = f"{space.keys[0]}: ", space.split(action)[0]
+        space = space.parts[0]
+        action = action.ravel() if isinstance(space, spaces.Finite) else action
+    index = spaces.to_index(space, action)
+    seen, times = np.unique(index, return_counts=True)
+    common = np.sort(seen[np.argsort(-times)[:_MOST_LINES]])
+    labels = space.unstack(spaces.values_at(space, common))
+    return {f"{prefix}{name}": index == place for name, place in zip(labels, common, strict=True)}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from opegym.reporting.summary import summarise
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators import evaluation
 from opegym_evaluators.checks.drift import check_drift
@@ -15,13 +16,17 @@ from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
 from opegym_evaluators.fits.simulator.value import simulated_value
 from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.results.formatting import short
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Report:
-    """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page."""
+    """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page.
+
+    The page's recommendation comes from `comparison`, which sets even one policy beside the logger.
+    """
 
     def __init__(self, agenda: Agenda, method: str, *, ranked: bool) -> None:
         self._agenda, self._questions, self._method = agenda, agenda.questions, method
@@ -55,7 +60,7 @@ class Report:
         from opegym.reporting import figures, simulator_figures
 
         drawn = {
-            "estimates": figures.estimates(self._estimates),
+            "estimates": figures.estimates(self._estimates, self._first),
             "agreement": figures.agreement(self._questions, self._method),
             "weights": figures.weights(self._questions),
             "sensitivity": figures.sensitivity(self._questions),
@@ -81,9 +86,12 @@ class Report:
             for assumption in estimate.assumptions:
                 assumed.setdefault(assumption, []).append(name)
         return template.render(
-            comparison=self.result if isinstance(self.result, Comparison) else None,
+            summary=summarise(self.comparison, self._questions),
+            comparison=self.comparison,
+            ranked=isinstance(self.result, Comparison),
             estimates=self._estimates,
             assumed=assumed,
+            short=short,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
             log=self._first.sample.source,
             sharded=not self._first.sample.in_memory,

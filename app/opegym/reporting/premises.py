@@ -1,0 +1,175 @@
+"""What a result rests on and what is against it, for a reader who is no statistician."""
+
+import numpy as np
+
+from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.results import Estimate
+from opegym_evaluators.results.formatting import percent
+from opegym_evaluators.sample import Question, Sample
+
+_FAULTS_BY_SENTENCE = {
+    "Something that the log does not show seems to affect the choices or their results.": (
+        "hidden-state",
+        "logger-saw-more",
+        "logger-remembers",
+        "logger-follows-reading",
+        "target-saw-more",
+    ),
+    "The log's record of how likely each choice was is incomplete or looks wrong.": (
+        "wrong-propensities",
+        "missing-propensities",
+        "placeholder-propensities",
+        "contradicted-propensities",
+        "mean-weight",
+    ),
+    "The way in which past choices were made could not be worked out well.": (
+        "miscalibrated-propensities",
+    ),
+    "The new policy makes choices that the log seldom or never tried.": (
+        "no-overlap",
+        "unvisited-cells",
+        "improbable-actions",
+        "extrapolation",
+    ),
+    "Too few of the logged cases resemble what the new policy would do.": (
+        "low-sample-size",
+        "heavy-tailed-weights",
+    ),
+    "The model behind the figure does not match the log, or could not be confirmed.": (
+        "unchecked-model",
+        "diverged",
+        "endless-episodes",
+        "failed-backtest",
+        "poor-fit",
+        "too-few-states",
+        "impossible-value",
+    ),
+    "The log fits several explanations, which give different answers.": (
+        "weak-proxy",
+        "ambiguous-fit",
+        "empty-bound",
+        "methods-disagree",
+    ),
+    "The log has too few cases.": ("few-episodes", "thin-tail"),
+    "The log has too few separate people.": ("few-units",),
+    "The same people seem to appear many times, yet were counted as different people.": (
+        "repeated-units",
+    ),
+    "A handful of large results decides the figure.": ("few-rewards",),
+    "The outcome never varies in the log, so nothing shows how much it could.": ("no-variation",),
+    "The current policy changed while the log was being kept.": ("adaptive-log",),
+    "The same choice has different effects at different steps.": ("changing-dynamics",),
+    "Results drift from the start of the log to its end. The latest may be incomplete.": (
+        "reward-drift",
+    ),
+    "Some cases were cut off before their end.": ("unfinished-episodes",),
+    "Those who stayed cannot fully stand in for those who left or have no result yet.": (
+        "drop-out",
+    ),
+    "The new policy was trained on this same log, which flatters it.": ("learned-target",),
+    "The new policy needs information that it was not given.": (
+        "missing-masks",
+        "missing-normalization",
+    ),
+    "The items that were shown together were not chosen separately.": ("slots-depend",),
+    "The items that are shown together seem to affect each other's results.": ("slots-interact",),
+    "The figure leans on nearby doses, whose results may differ too much.": ("smoothing",),
+    "The log can only set limits on the result.": ("bound-only",),
+}
+#: What it means that a check failed, by its code.
+FAULTS = {code: text for text, codes in _FAULTS_BY_SENTENCE.items() for code in codes}
+#: What a result takes on trust if it has the check or note at all, by its code.
+PREMISES = {
+    "smoothing": "Doses close to the new policy's have much the same effect as its own.",
+    "slots-interact": "Each item that is shown adds its own effect, whatever is beside it.",
+    "slots-depend": "The items that were shown together were chosen separately.",
+}
+_UNTESTED = "One of the checks could not be made on this log."
+_OTHER_FAULT = "One of the checks found a problem, which the detail below describes."
+_OTHER_NOTE = "A check found something too small to change the verdict: see the detail below."
+_NOT_ABOUT_THE_LOG = ("unused-option", "rows")
+_WITHOUT_WEIGHTS = ("fqe", "simulator")
+_MODELS_OF_THE_HIDDEN = ("latent", "proximal", "proximal-history", "decoupled")
+
+
+def doubts(estimate: Estimate) -> list[str]:
+    """Return why a result is not supported, with failed checks before those that did not run."""
+    if estimate.verdict == "supported":
+        return []
+    if not estimate.checks:  # No method could take the question.
+        return ["The log has too little to go on."]
+    codes = [w.code for w in estimate.warnings if w.serious or w.code == "bound-only"]
+    found = [FAULTS.get(code, _OTHER_FAULT) for code in codes if code != "untested"]
+    found += [_UNTESTED] * ("untested" in codes)
+    return list(dict.fromkeys(found)) or [_OTHER_FAULT]
+
+
+def premises(question: Question, estimate: Estimate) -> list[str]:
+    """Return what must be true for one policy's result to hold."""
+    sample = question.sample
+    notes = [w.code for w in estimate.warnings if not w.serious]
+    codes = [*(check.name for check in estimate.checks), *notes]
+    if estimate.method not in _WITHOUT_WEIGHTS and question.target.kernel is not None:
+        codes.append("smoothing")
+    found = [_about_choices(sample, estimate), _about_people(sample)]
+    found += _about_gaps(sample, estimate)
+    found += [PREMISES[code] for code in codes if code in PREMISES]
+    found.append("The future will be like the period that the log covers.")
+    told = (*PREMISES, *_NOT_ABOUT_THE_LOG, "drop-out", "bound-only")
+    if estimate.verdict == "supported" and any(code not in told for code in notes):
+        found.append(_OTHER_NOTE)
+    return list(dict.fromkeys(found))
+
+
+def case(sample: Sample) -> str:
+    """Return the word for what a value is a mean over."""
+    return "row" if sample.steps == sample.episodes else "episode"
+
+
+def _about_choices(sample: Sample, estimate: Estimate) -> str:
+    if estimate.method in _MODELS_OF_THE_HIDDEN:
+        return "What the log does not show behaves as a model that was fitted to it says."
+    if estimate.method == "bounds":
+        return "Whatever the log does not show had no more influence than was allowed for."
+    if has_true_propensities(sample):
+        return "The log records correctly how likely each past choice was."
+    return (
+        "Past choices depended on nothing outside the log that also affects the result. "
+        "No log can prove this."
+    )
+
+
+def _about_people(sample: Sample) -> str:
+    cases = f"{sample.episodes:,} {case(sample)}{'s' * (sample.episodes != 1)}"
+    if sample.in_memory and sample.log.unit is not None:
+        column = f" ({sample.info.unit_name})" if sample.info.unit_name else ""
+        return (
+            f"The log's {cases} come from {len(np.unique(sample.log.unit)):,} people or other "
+            f"units{column}, who do not affect each other. The range allows for the repeats."
+        )
+    if sample.info.from_table and not sample.info.independent:
+        return (
+            f"The log's {cases} are unrelated to each other. If the same person is in several, "
+            "the true range is wider."
+        )
+    return f"The log's {cases} do not affect each other."
+
+
+def _about_gaps(sample: Sample, estimate: Estimate) -> list[str]:
+    """Return what stands in for cases that were not sampled, or whose end is not known."""
+    found = []
+    if sample.is_weighted:
+        column = f" ({sample.info.weight_name})" if sample.info.weight_name else ""
+        found.append(f"Each {case(sample)} stands for as many as its weight{column} says.")
+    elif sample.info.from_table:
+        found.append("No cases were left out of the log because of their choice or result.")
+    if lost := estimate.diagnostics.get("lost_share"):
+        pending = sample.in_memory and sample.log.pending is not None
+        fate = "have no result yet" if pending else "dropped out before the end"
+        if pending and sample.dropped_out.any():
+            fate = "dropped out or have no result yet"
+        found.append(
+            f"{percent(lost).capitalize()} of {case(sample)}s {fate}. They are taken to fare as "
+            "similar ones did whose results are known."
+        )
+    return found

@@ -1,0 +1,223 @@
+"""The report's first screen: what to do, what it gains, and for whom, in plain words."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from opegym.reporting.premises import case, doubts, premises
+from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.decisions.gain import LOGGER, is_real
+from opegym_evaluators.decisions.guardrails import GuardrailResult
+from opegym_evaluators.results import Estimate, Interval
+from opegym_evaluators.results.formatting import percent, span
+from opegym_evaluators.sample import Question
+
+Tone = Literal["good", "bad", "open"]
+
+
+class Line(NamedTuple):
+    """A finding about one `subject`: a `word` that judges it, and the figures behind that."""
+
+    subject: str
+    word: str
+    tone: Tone
+    text: str
+
+
+class Bar(NamedTuple):
+    """Places along a picture's width, in percent."""
+
+    low: float
+    value: float
+    high: float
+    zero: float
+
+
+class GroupLine(NamedTuple):
+    line: Line
+    share: str
+    bar: Bar | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All but the `recommendation` is about one `policy`: the one with the best claim."""
+
+    policy: str
+    tone: Tone
+    recommendation: str
+    gain: str
+    gain_range: str
+    doubts: list[str]
+    guardrails: list[Line]
+    groups: list[GroupLine]
+    premises: list[str]
+
+    @property
+    def losers(self) -> list[str]:
+        """The groups that are shown to do worse, which an average would hide."""
+        return [group.line.subject for group in self.groups if group.line.tone == "bad"]
+
+
+def summarise(comparison: Comparison, questions: Mapping[str, Question]) -> Summary:
+    name = max(comparison.policies, key=lambda policy: _claim(comparison, policy))
+    question, gain = questions[name], comparison.gain(name)
+    per = f"per {case(question.sample)}" + (", discounted" if question.gamma < 1 else "")
+    tone, recommendation = _recommendation(comparison, name)
+    gain_sentence, gain_range = _gain(comparison, name, per)
+    return Summary(
+        policy=name,
+        tone=tone,
+        recommendation=recommendation,
+        gain=gain_sentence,
+        gain_range=gain_range,
+        doubts=doubts(gain),
+        guardrails=[_guardrail(c, by[name], per) for c, by in comparison.guardrails.items()],
+        groups=_groups(comparison, name),
+        premises=premises(question, comparison.estimates[name]),
+    )
+
+
+def _claim(comparison: Comparison, name: str) -> tuple[bool, ...]:
+    """Order policies by how near they come to a switch. Ties go to the higher in the ranking."""
+    gain = comparison.gain(name)
+    still_open = not _is_ruled_out(comparison, name)
+    return name == comparison.deploy, still_open, is_real(gain), gain.verdict == "supported"
+
+
+def _is_ruled_out(comparison: Comparison, name: str) -> bool:
+    return _is_no_gain(comparison.gain(name)) or bool(comparison.guardrails_with(name, "broken"))
+
+
+def _is_no_gain(gain: Estimate) -> bool:
+    return gain.verdict == "supported" and gain.interval.high <= 0
+
+
+def _recommendation(comparison: Comparison, name: str) -> tuple[Tone, str]:
+    """Only `deploy`, which is never doubtful, reads as a switch."""
+    gain, outcome = comparison.gain(name), comparison.outcome
+    if name == comparison.deploy:
+        return "good", f"Switch to “{name}”."
+    if _is_ruled_out(comparison, name):
+        if len(comparison.policies) > 1:
+            unless = " without breaking a guardrail" if comparison.guardrails else ""
+            why = f"none of the others improves {outcome}{unless}"
+        elif _is_no_gain(gain):
+            why = f"“{name}” does {'worse' if gain.interval.high < 0 else 'no better'}"
+        else:
+            columns = " and ".join(comparison.guardrails_with(name, "broken"))
+            why = f"“{name}” breaks the guardrail on {columns}"
+        return "bad", f"Keep the current policy: {why}."
+    if gain.verdict == "unidentified":
+        why = "it does not show what would happen"
+    elif gain.verdict == "doubtful":
+        why = "the evidence did not pass its checks"
+    elif is_real(gain):
+        columns = " and ".join(comparison.guardrails_with(name, "not shown"))
+        return "open", f"This log cannot tell whether “{name}” is safe: {columns} may get worse."
+    else:
+        why = "the difference could be chance"
+    return "open", f"This log cannot tell whether “{name}” is better: {why}."
+
+
+def _gain(comparison: Comparison, name: str, per: str) -> tuple[str, str]:
+    """Return a sentence on the change in the outcome, and one on its interval."""
+    gain, outcome = comparison.gain(name), comparison.outcome
+    if gain.verdict == "unidentified":
+        return f"There is no figure for what “{name}” would do to {outcome}.", ""
+    change = comparison.difference(name, LOGGER)
+    if change.interval == (0, 0):
+        return f"“{name}” leaves {outcome} as it is.", ""
+    verb = "raise" if change.value > 0 else "lower"
+    amount = f"{outcome} by {_size(change)} {per}"
+    likely = f"{100 * comparison.level:g}% range: {_range(change.interval)}."
+    if gain.verdict == "doubtful":
+        return f"The figure for {outcome} cannot be relied on: {_figures(change, per)}.", ""
+    logger = comparison.estimates[LOGGER]
+    likely += f" The current policy averages {logger.interval.show(logger.value, commas=True)}."
+    if _rounds_to_nothing(change):
+        return f"The best guess is that “{name}” leaves {outcome} as it is.", likely
+    if 0 in change.interval:
+        return f"The best guess is that “{name}” {verb}s {amount}.", likely
+    subject = "It" if name == comparison.deploy else f"“{name}”"
+    return f"{subject} {verb}s {amount}.", likely
+
+
+def _size(change: Estimate) -> str:
+    return change.interval.show(abs(change.value), commas=True)
+
+
+def _rounds_to_nothing(change: Estimate) -> bool:
+    return not _size(change).strip("0.")
+
+
+def _range(change: Interval) -> str:
+    """Say a change's interval without minus signs."""
+    low, high = change
+    if not math.isfinite(change.width):
+        return "too wide to state"
+    if low >= 0:
+        return f"{span(change, commas=True)} higher"
+    if high <= 0:
+        return f"{span(Interval(-high, -low), commas=True)} lower"
+    fall, rise = (change.show(end, commas=True) for end in (-low, high))
+    return f"{fall} lower to {rise} higher"
+
+
+def _change(change: Estimate, per: str = "") -> str:
+    """Return a supported change with its range, and for any other the reason that it is not."""
+    return f"{_figures(change, per)}." if change.verdict == "supported" else doubts(change)[0]
+
+
+def _figures(change: Estimate, per: str) -> str:
+    direction = "higher" if change.value > 0 else "lower"
+    ends = _range(change.interval)
+    if _rounds_to_nothing(change):
+        return f"about no change ({ends})"
+    if 0 not in change.interval:
+        ends = ends.removesuffix(f" {direction}")
+    return f"{_size(change)} {direction} {per}".rstrip() + f" ({ends})"
+
+
+def _guardrail(column: str, result: GuardrailResult, per: str) -> Line:
+    tones: dict[str, Tone] = {"held": "good", "broken": "bad", "not shown": "open"}
+    text = _change(result.difference, per)
+    return Line(f"{column} {result.limit}", result.status, tones[result.status], text)
+
+
+def _groups(comparison: Comparison, name: str) -> list[GroupLine]:
+    gains = {label: group.gain[name] for label, group in comparison.groups.items()}
+    drawn = {
+        label: gain
+        for label, gain in gains.items()
+        if gain.verdict == "supported" and math.isfinite(gain.interval.width)
+    }
+    ends = [0.0, *(end for gain in drawn.values() for end in gain.interval)]
+    axis = Interval(min(ends), max(ends))
+    return [
+        GroupLine(
+            _group(str(label), gain, comparison.minimize),
+            percent(comparison.groups[label].share),
+            _bar(gain, axis) if label in drawn else None,
+        )
+        for label, gain in gains.items()
+    ]
+
+
+def _group(label: str, gain: Estimate, minimize: bool) -> Line:
+    if gain.verdict != "supported":
+        return Line(label, "cannot tell", "open", _change(gain))
+    low, high = gain.interval
+    change = replace(gain, value=-gain.value, interval=Interval(-high, -low)) if minimize else gain
+    if is_real(gain):
+        return Line(label, "gains", "good", _change(change))
+    if high < 0:
+        return Line(label, "loses", "bad", _change(change))
+    return Line(label, "unclear", "open", _change(change))
+
+
+def _bar(gain: Estimate, axis: Interval) -> Bar:
+    places = (gain.interval.low, gain.value, gain.interval.high, 0.0)
+    # The margins leave room for the dot.
+    return Bar(*(round(3 + 94 * (x - axis.low) / (axis.width or 1), 2) for x in places))
