@@ -2,7 +2,7 @@
 
 On the designed scenarios, `auto` stands beside fixed methods with textbook intervals. On the
 generator's problems it runs alone. `only` selects a `scenario`, which may be a family, or a
-`source`: "designed", "development" or "held-out".
+`source`: "designed", "development", "held-out" or "tables".
 """
 
 import math

@@ -30,7 +30,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Family:
-    """Problems with one structure. Those that are `held_out` play no part in development."""
+    """Problems with one structure. Those whose `source` is "held-out" play no part in development."""
 
     draw: Callable[[Rng], Problem]
-    held_out: bool
+    source: str

@@ -14,10 +14,8 @@ from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.interval import Interval
 
 GENERATOR, UNREVEALABLE = "generator", "generator, unrevealable"
-CASES = [
-    {"scenario": name, "source": "held-out" if family.held_out else "development"}
-    for name, family in FAMILIES.items()
-]
+TABLES = "tables"  # All of them can be answered, so they would flatter the total.
+CASES = [{"scenario": name, "source": family.source} for name, family in FAMILIES.items()]
 
 
 def abstention(method: str) -> Estimate:
@@ -71,15 +69,18 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     groups = [
         fair.sort_values("source", kind="stable"),
         fair.assign(scenario=fair.source) if fair.source.nunique() > 1 else fair[:0],
-        fair.assign(scenario=GENERATOR, source=""),
+        fair[fair.source != TABLES].assign(scenario=GENERATOR, source=""),
         table[apart].assign(scenario=UNREVEALABLE, source=""),
     ]
     grouped = pd.concat(groups).groupby(["scenario", "source", "kind", "method"], sort=False)
-    shares = grouped[["answerable", "supported", "wrong", "far_wrong", "answered"]].mean()
+    shares = grouped[
+        ["answerable", "supported", "wrong", "far_wrong", "answered", "covered"]
+    ].mean()
     summary = {
         "logs": grouped.size(),
         "answerable": shares.answerable,
         "supported": shares.supported,
+        "covered": shares.covered,
         "supported_and_wrong": shares.wrong,
         "wrong_among_supported": shares.wrong / shares.supported,
         "far_wrong_among_supported": shares.far_wrong / shares.supported,
