@@ -61,6 +61,15 @@ def log_of(episodes, **keywords):
     return opegym.read_log(pd.DataFrame(rows, columns=names), **keywords)
 
 
+def slate_log(rng, rows=2000, items=None, together=0.0, chance=0.5, **keywords):
+    """Two slots of two items. Item 1 earns 1 in the first, 2 in the second and `together` in both."""
+    first, second = rng.integers(2, size=(2, rows)) if items is None else items
+    reward = first + 2 * second + together * first * second + rng.normal(size=len(first))
+    table = {"s1": first, "s2": second, "p1": chance, "p2": chance, "reward": reward}
+    slots = {"action": ["s1", "s2"], "propensity": ["p1", "p2"]}
+    return opegym.read_log(pd.DataFrame(table), **slots, **keywords)
+
+
 def codes(estimate):
     return {warning.code for warning in estimate.warnings}
 

@@ -244,8 +244,8 @@ def evaluate(
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
         and "wdr", and the direct ones are "model", "fqe" and "simulator". "adaptive" and "certified"
         allow for a logger that learned. "latent", "weighted-model", "proximal", "proximal-history",
-        "decoupled" and "bounds" allow for one that saw hidden state. docs/methods.md says what each
-        needs.
+        "decoupled" and "bounds" allow for one that saw hidden state. "pseudo-inverse" is for slates.
+        docs/methods.md says what each needs.
     gamma : float, default 1.0
         The discount, from 0 to 1.
     level : float, default 0.95
@@ -293,11 +293,12 @@ def evaluate(
         For "dr" and "wdr", a Q-table that is shaped like a policy's table and was not fitted on this
         log. By default Q is cross-fitted.
     propensity_model : scikit-learn classifier, optional
-        The model of the logger when observations are features. The default is the better of logistic
-        regression and shallow boosted trees, by held-out log loss.
+        The model of the logger when observations are features. The default is the better of
+        regularised logistic regression and shallow boosted trees, by held-out log loss, calibrated.
     q_model : scikit-learn regressor, optional
-        The model of Q when observations are features. The default is ridge regression on the inputs
-        and on radial basis functions, for each action.
+        The model of Q when observations are features. For one step, the default is the best of a
+        linear, a smooth and a boosted model by held-out loss. For several, it is ridge regression on
+        the inputs and on radial basis functions, for each action.
     folds : int, default 5
         The number of folds of episodes for cross-fitting those models. 1 fits in sample.
     bandwidth : float, optional

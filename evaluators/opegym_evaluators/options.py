@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opegym_core import limits
 from opegym_core.errors import OpegymError, flag, number, number_range, unknown, whole_number
 
@@ -16,6 +18,7 @@ _CHOICES = {
 }
 _FLAGS = ("pool", "learned", "minimize")
 _LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 1}
+_ACTION_STREAM = 1_869_636_967  # Any number that users are unlikely to seed with.
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class Options:
     workers: int | None = None
     #: The options that the user set, so that one which nothing reads can be named.
     given: frozenset[str] = frozenset()
+
+    def rng_for_actions(self) -> np.random.Generator:
+        """Return the generator of the target's actions on logged rows.
+
+        A simulated log often came from `default_rng(seed)`, whose draws would follow its features.
+        """
+        return np.random.default_rng([self.seed, _ACTION_STREAM])
 
     def without(self, names: frozenset[str]) -> "Options":
         """Return these options with some back at their defaults."""

@@ -109,8 +109,9 @@ def test_bad_input_gets_one_message(cli, saved, arguments, message):
 
 
 def test_demo_needs_no_pytorch_and_saves_its_picture(tmp_path):
-    script = "import sys; sys.modules['torch'] = None; from opegym.cli import main; main()"
-    run = run_python("-c", script, "demo", "--episodes", 2000, "--plot", tmp_path / "demo.png")
+    (tmp_path / "torch.py").write_text("raise ImportError")  # It hides the real one.
+    arguments = ("demo", "--episodes", 2000, "--plot", tmp_path / "demo.png")
+    run = run_python("-m", "opegym", *arguments, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     truth, naive, ours = map(
         float, next(x for x in run.stdout.splitlines() if x.startswith("never")).split()[1:4]

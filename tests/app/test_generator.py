@@ -21,6 +21,8 @@ from opegym.studies.generator.random_worlds import (
 from opegym.studies.generator.simulation import simulate
 from opegym.studies.scenarios import SCENARIOS
 
+WORLDS = [name for name, family in FAMILIES.items() if family.source != "tables"]
+
 
 def draw(family, seed):
     return FAMILIES[family].draw(np.random.default_rng(seed))
@@ -42,10 +44,10 @@ def test_the_seed_decides_the_problem(family):
     assert one.log.to_pandas().equals(same.log.to_pandas())
     assert (one.truth, one.kind, one.traits) == (same.truth, same.kind, same.traits)
     assert one.truth != other.truth
-    assert 5000 <= one.log.steps <= 30_000
+    assert family not in WORLDS or 5000 <= one.log.steps <= 30_000
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WORLDS)
 def test_weights_on_the_log_find_the_truth(family):
     """This ties the truth to the log, its propensities and the target as a user gets them."""
     problem = next(
@@ -58,6 +60,15 @@ def test_weights_on_the_log_find_the_truth(family):
     found = opegym.evaluate(
         problem.log, problem.target, method="pdis", propensity="recorded", level=0.9999
     )
+    assert problem.truth in found.interval
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(WORLDS)))
+@pytest.mark.parametrize("seed", range(3))
+def test_a_table_about_people_is_answered(family, seed):
+    problem = draw(family, seed)
+    found = opegym.evaluate(problem.log, problem.target, level=0.999)
+    assert found.verdict == "supported"
     assert problem.truth in found.interval
 
 

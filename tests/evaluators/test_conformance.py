@@ -16,9 +16,9 @@ from opegym_core.data.log import concatenate
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import NAMES
-from support import assert_close, codes, maintenance, random_mdp
+from support import assert_close, codes, maintenance, random_mdp, slate_log
 
-TARGET = [0.4, 0.6]
+TARGET, SLATES = [0.4, 0.6], {(0, 1): 0.1, (1, 1): 0.9}
 BOUNDED = {"reward_range": (-20, 20)}
 SETTINGS = {
     "propensity": "estimated",
@@ -36,39 +36,49 @@ SETTINGS = {
     "q_model": LinearRegression(),
     "q": "not a table",
     "folds": 2,
+    "bandwidth": 0.5,
 }
 every_method = pytest.mark.parametrize("name", METHODS)
 
 
 @functools.cache
-def usable_log():
-    """Every method can use it: it has a prior reading, observations in parts and bounded rewards."""
+def episodes_log():
+    """It has a prior reading, observations in parts and bounded rewards."""
     return opegym.collect(gym.make("Decoupled-POMDP-v0", horizon=4), "uniform", 1500, seed=0)
 
 
-def evaluate(log, name, target=TARGET, **options):
+def usable_log(name=None):
+    return slate_log(np.random.default_rng(0)) if name == "pseudo-inverse" else episodes_log()
+
+
+def usual_target(name):
+    return SLATES if name == "pseudo-inverse" else TARGET
+
+
+def evaluate(log, name, target=None, **options):
     if name == "simulator":
         pytest.importorskip("torch")
+    target = usual_target(name) if target is None else target
     return opegym.evaluate(log, target, method=name, **BOUNDED, **options)
 
 
 @functools.cache
 def usual(name):
-    return evaluate(usable_log(), name)
+    return evaluate(usable_log(name), name)
 
 
 @every_method
 def test_the_same_seed_gives_the_same_result(name):
-    assert evaluate(usable_log(), name).to_dict() == usual(name).to_dict()
+    assert evaluate(usable_log(name), name).to_dict() == usual(name).to_dict()
 
 
 @every_method
 def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
-    log, expected = usable_log(), usual(name)
+    log, expected = usable_log(name), usual(name)
     shuffled = evaluate(log[np.random.default_rng(0).permutation(len(log))], name)
     if name == "bounds":
         assert shuffled.interval == pytest.approx(expected.interval, abs=0.1)
-    elif "q" in METHODS[name].options or name in ("latent", "simulator"):  # Folds, or starts.
+    elif "q" in METHODS[name].options or name in ("latent", "simulator", "pseudo-inverse"):
         assert abs(shuffled.value - expected.value) < expected.interval.width / 4
     else:
         assert shuffled.value == pytest.approx(expected.value)
@@ -77,7 +87,7 @@ def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
 @every_method
 def test_shards_agree_with_memory_or_are_refused(name, tmp_path):
     for number, episodes in enumerate((slice(700), slice(700, None))):
-        usable_log()[episodes].save(tmp_path / f"{number}.parquet")
+        usable_log(name)[episodes].save(tmp_path / f"{number}.parquet")
     shards = ShardedLog(tmp_path, rows_in_part=1)
     if METHODS[name].on_shards or name == "fqe":  # On tables it is `model`.
         assert_close(evaluate(shards, name).to_dict(), usual(name).to_dict())
@@ -131,7 +141,7 @@ def log_that_breaks(assumption):
         return concatenate(halves), {}
     if assumption in ("constant_dynamics", "faithful_simulator"):
         return dataclasses.replace(plain, reward=plain.reward + plain.step), {"pool": True}
-    if assumption == "finished_episodes":
+    if assumption in ("finished_episodes", "accounted_episodes"):
         log = usable_log()
         ended, longer = np.arange(len(log)) % 2 == 0, dataclasses.replace(log.info, horizon=6)
         return dataclasses.replace(log, terminated=ended, truncated=ended & False, info=longer), {}
@@ -153,6 +163,12 @@ def log_that_breaks(assumption):
         "limited_confounding",
     ):
         return opegym.collect(random_mdp(rng), [1, 0], 1000, seed=0), {}
+    if assumption == "true_slot_propensities":
+        return slate_log(rng, chance=0.25), {}
+    if assumption == "covered_slots":
+        return slate_log(rng, rows=40), {}
+    if assumption == "separate_slots":
+        return slate_log(rng, together=4.0), {}
     if assumption == "strong_proxy":
         noise = rng.permutation(usable_log().observation)
         return dataclasses.replace(usable_log(), observation=noise), {}
@@ -175,7 +191,8 @@ def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumpti
     estimate = evaluate(log, name, **options)
     assert estimate.verdict != "supported"
     method = METHODS[name]
-    question = api.questions(log, {"": options.pop("target", TARGET)}, options | BOUNDED)[""]
+    target = options.pop("target", usual_target(name))
+    question = api.questions(log, {"": target}, options | BOUNDED)[""]
     (broken,) = (each for each in method.assumptions if each.__name__ == assumption)
     assert "failed" in {found.outcome for found in broken(question, method.estimator(question))}
 
@@ -191,11 +208,13 @@ def test_an_option_that_is_not_read_changes_nothing_and_is_named(name):
     unread = {option: x for option, x in SETTINGS.items() if option not in METHODS[name].options}
     if "propensity" in METHODS[name].options:
         unread |= {"folds": 2} if "q" not in METHODS[name].options else {}
+    if "bandwidth" in METHODS[name].options:  # Only a dose is smoothed.
+        unread["bandwidth"] = SETTINGS["bandwidth"]
     if name == "bounds":  # On tables it fits no classifier.
         unread |= {option: SETTINGS[option] for option in ("propensity_model", "folds")}
     if name == "fqe":  # On tables it reads `model`'s options.
         del unread["unvisited"]
-    found, expected = evaluate(usable_log(), name, **unread), usual(name)
+    found, expected = evaluate(usable_log(name), name, **unread), usual(name)
     notes = [warning for warning in found.warnings if warning.code == "unused-option"]
     assert len(notes) == len(unread)
     for option, note in zip(sorted(unread), notes, strict=True):
@@ -224,14 +243,14 @@ def test_a_record_lists_only_real_options(name):
 )
 def test_bad_input_is_an_opegym_error(name, bad):
     with pytest.raises(opegym.OpegymError):
-        evaluate(**{"log": usable_log(), "name": name} | bad)
+        evaluate(**{"log": usable_log(name), "name": name} | bad)
 
 
 @every_method
 @pytest.mark.parametrize("episodes", [1, 2])
 def test_a_tiny_log_is_refused_or_doubted(name, episodes):
     try:
-        estimate = evaluate(usable_log()[:episodes], name)
+        estimate = evaluate(usable_log(name)[:episodes], name)
     except opegym.OpegymError:
         return
     assert estimate.verdict != "supported"

@@ -22,7 +22,7 @@ Runner = Callable[[Question, Method], Result]
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
 _CHEAP_CERTIFICATE = 1e8
-_CHEAP_ROWS, _CHEAP_STEPS = 500_000, 200  # For the breakdown odds ratio.
+_CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
 _EXTRAPOLATING = ("fqe", "simulator")
 _PROXY_METHODS = ("proximal-history", "decoupled")
 
@@ -130,17 +130,21 @@ def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
     )
 
 
+def _breakdown_is_cheap(question: Question) -> bool:
+    counts = question.sample.info.action_space.counts
+    few_actions = counts is not None and math.prod(counts) <= _CHEAP_ACTIONS
+    short = question.sample.steps <= _CHEAP_ROWS and question.returns.steps <= _CHEAP_STEPS
+    return few_actions and short
+
+
 def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
     """Say how strong an unseen confounder must be to undo the comparison with the logger."""
     sample, policy = question.sample, question.target.policy
     models_confounder = estimate.method in ("latent", *_PROXY_METHODS)
-    cheap = sample.steps <= _CHEAP_ROWS and question.returns.steps <= _CHEAP_STEPS
-    if (
-        estimate.verdict != "supported"
-        or has_true_propensities(sample)
-        or models_confounder
-        or not cheap
-    ):
+    rules_out_confounder = has_true_propensities(sample) or estimate.method == "pseudo-inverse"
+    if estimate.verdict != "supported" or models_confounder or rules_out_confounder:
+        return estimate
+    if not _breakdown_is_cheap(question):
         return estimate
     kind = "memoryless" if question.has_tables and not policy.has_memory else "persistent"
     sensitivity = Sensitivity(question)

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.checks.bounds import limited_confounding
 from opegym_evaluators.estimators.method import Method
@@ -26,16 +25,15 @@ def estimate_bounds(question: Question) -> Score:
     That is the marginal sensitivity model (Tan, 2006). Without Γ only the assumption-free bound
     applies (Manski, 1990), in which an episode that strays from the target may earn anything.
     """
-    if question.log.info.action_space.counts is None:
-        raise NotApplicableError("Bounds need discrete actions. Record densities and use 'wpdis'.")
     odds_ratio, kind = question.options.odds_ratio, question.options.confounder
     sensitivity = Sensitivity(question)
     assumes = [*question.returns.assumes, *question.returns.assumes_of_episodes]
     bounds: dict[str, Bound] = {"assumption_free": sensitivity.assumption_free}
     diagnostics: dict[str, Any] = {}
     if (bound := sensitivity.bound(kind)) is not None:
+        gaining = -1 if question.options.minimize else 1
         diagnostics |= {
-            "breakdown_odds_ratio": sensitivity.breakdown(bound),
+            "breakdown_odds_ratio": sensitivity.breakdown(bound, gaining),
             "breakdown_bound": kind,
         }
         if odds_ratio is not None:

@@ -63,4 +63,4 @@ class Transitions:
     @cached_property
     def drawn(self) -> FloatArray:
         """For continuous actions: one action of the target's on each row."""
-        return self.question.target.draw(np.random.default_rng(self.question.options.seed))
+        return self.question.target.draw(self.question.options.rng_for_actions())

@@ -36,7 +36,9 @@ class Sensitivity:
         self._question, self.log = question, question.log
         question.sample.require_honoured("A sensitivity bound", ["unit"])
         if self.log.info.action_space.counts is None:
-            raise NotApplicableError("Bounds on confounding need discrete actions.")
+            raise NotApplicableError(
+                "Bounds need discrete actions. Record densities and use 'wpdis'."
+            )
         self._logger = fit_propensities(question, estimated_source(question.sample))
         self.ones = np.ones(len(self.log))
         self._taken = question.target.taken

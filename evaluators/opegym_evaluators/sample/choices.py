@@ -13,7 +13,7 @@ from opegym_evaluators.sample.question import Question
 _LISTED_PAIRS, _LISTED_A_ROW = 500_000, 8
 
 
-class Choices(NamedTuple):
+class TargetActions(NamedTuple):
     """On `row[i]` the target takes `action[i]` with probability `chance[i]`."""
 
     row: IntArray
@@ -22,7 +22,7 @@ class Choices(NamedTuple):
 
 
 @cached
-def target_choices(question: Question, draws: int = _LISTED_A_ROW) -> Choices:
+def target_choices(question: Question, draws: int = _LISTED_A_ROW) -> TargetActions:
     """List every action if they are few, and otherwise draw some.
 
     The draws' noise is independent from row to row, so influence terms include it.
@@ -32,12 +32,14 @@ def target_choices(question: Question, draws: int = _LISTED_A_ROW) -> Choices:
         count = spaces.size(actions)
         if count <= draws or steps * count <= _LISTED_PAIRS:
             row, index = np.nonzero(target.probabilities)
-            return Choices(row, spaces.from_index(actions, index), target.probabilities[row, index])
-    rng = np.random.default_rng(question.options.seed)
+            return TargetActions(
+                row, spaces.from_index(actions, index), target.probabilities[row, index]
+            )
+    rng = question.options.rng_for_actions()
     drawn = [target.draw(rng), target.draw(rng)]
     if np.array_equal(drawn[0], drawn[1]):
         drawn.pop()
     else:
         drawn += [target.draw(rng) for _ in range(draws - 2)]
     row = np.tile(np.arange(steps), len(drawn))
-    return Choices(row, np.concatenate(drawn), np.full(len(row), 1 / len(drawn)))
+    return TargetActions(row, np.concatenate(drawn), np.full(len(row), 1 / len(drawn)))

@@ -193,3 +193,14 @@ def test_bad_input_is_named(keywords, message):
     frame = clinic(100).assign(name=[f"p{n}" for n in range(100)], basket=[[1, 2]] * 100)
     with pytest.raises(opegym.OpegymError, match=message):
         opegym.compare(read(frame), POLICIES, **keywords)
+
+
+def test_the_breakdown_of_bounds_for_a_cost_is_that_of_its_negative():
+    rng = np.random.default_rng(0)
+    action = rng.integers(2, size=500)
+    table = pd.DataFrame({"action": action, "cost": action + rng.random(500)})
+    cost = opegym.evaluate(opegym.read_log(table, reward="cost"), 0, method="bounds", minimize=True)
+    saving = opegym.evaluate(opegym.read_log(table.assign(reward=-table.cost)), 0, method="bounds")
+    expected = saving.diagnostics["breakdown_odds_ratio"]
+    assert cost.diagnostics["breakdown_odds_ratio"] == pytest.approx(expected)
+    assert expected > 1

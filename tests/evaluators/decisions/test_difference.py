@@ -40,7 +40,7 @@ def compared(log, policies, method, **options):
         pytest.skip(str(refusal))
 
 
-@pytest.mark.parametrize("method", ["auto", *METHODS])
+@pytest.mark.parametrize("method", ["auto", *sorted(set(METHODS) - {"pseudo-inverse"})])
 @pytest.mark.parametrize("log", [decoupled_log, learners_log])
 def test_a_policy_less_itself_is_nothing_and_less_its_neighbour_is_little(method, log):
     found = compared(log(), NEAR | {"copy": [0.4, 0.6]}, method, **BOUNDED)

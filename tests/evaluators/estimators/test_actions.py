@@ -1,0 +1,119 @@
+"""Doses, many items and slates."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, stats
+
+import opegym
+from opegym_evaluators.sample.kernel import Kernel
+from support import codes, slate_log
+
+
+def dose_log(rng, recorded=True, rows=3000):
+    """A dose d is worth -(d - x)², and x is standard normal."""
+    x = rng.normal(size=rows)
+    logger = stats.norm(x / 2, 1.2)
+    dose = logger.rvs(random_state=rng)
+    table = {"x": x, "action": dose, "reward": rng.normal(size=rows) - (dose - x) ** 2}
+    table |= {"propensity": logger.pdf(dose)} if recorded else {}
+    return opegym.read_log(pd.DataFrame(table), observation="x")
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize(("target", "truth"), [(0.5, -1.25), (stats.norm(0, 0.5), -1.25)])
+def test_intervals_for_a_dose_cover(recorded, target, truth):
+    rng = np.random.default_rng(0)
+    found = [opegym.evaluate(dose_log(rng, recorded), target) for _ in range(10)]
+    assert sum(truth in each.interval for each in found) >= 8
+    assert sum(each.verdict == "supported" for each in found) >= 8
+
+
+def test_the_targets_draws_do_not_follow_a_log_made_with_the_same_seed():
+    log = dose_log(np.random.default_rng(0))
+    values = [opegym.evaluate(log, stats.norm(0, 0.5), seed=seed).value for seed in range(3)]
+    assert np.ptp(values) < 0.05
+
+
+def test_the_interval_holds_the_bias_of_a_wide_kernel():
+    log = dose_log(np.random.default_rng(0), rows=50_000)
+    found = opegym.evaluate(log, 0.5, method="wpdis", bandwidth=1.2)
+    assert found.value == pytest.approx(-1.25 - 1.2**2 / 5, abs=0.08)  # The kernel's variance.
+    assert -1.25 in found.interval
+
+
+def test_a_dose_beyond_the_log_is_not_supported():
+    assert opegym.evaluate(dose_log(np.random.default_rng(0)), 9.5).verdict != "supported"
+
+
+@pytest.mark.parametrize("wanted", [0.0, 0.1, 0.5])
+def test_the_kernel_keeps_its_mass_within_the_logged_doses(wanted):
+    doses = np.linspace(0, 1, 2001)[:, None]
+    densities = Kernel(doses, np.full_like(doses, wanted), bandwidth=0.3).densities()
+    assert integrate.trapezoid(densities, doses[:, 0]) == pytest.approx(1, abs=1e-4)
+
+
+def test_many_items_share_one_model():
+    rng, rows = np.random.default_rng(0), 20_000
+    x, item = rng.normal(size=rows), rng.integers(2000, size=rows)
+    table = {"x": x, "action": item, "propensity": 1 / 2000, "reward": 3 * x + item % 2}
+    log = opegym.read_log(pd.DataFrame(table), observation="x", actions=range(2000))
+    even_items = np.tile([1 / 1000, 0], 1000)
+    found, plain = (
+        opegym.evaluate(log, even_items, method=m, level=0.999) for m in ("auto", "wis")
+    )
+    assert (0 in found.interval, found.verdict) == (True, "supported")
+    assert found.interval.width < 0.8 * plain.interval.width
+
+
+def test_fitted_propensities_of_many_features_leave_a_narrow_interval():
+    rng, rows = np.random.default_rng(0), 1200
+    features, action = rng.normal(size=(rows, 60)), rng.integers(5, size=rows)
+    table = pd.DataFrame(features).add_prefix("f")
+    columns = list(table)
+    table = table.assign(action=action, reward=1.0 * (rng.random(rows) < 0.2 + 0.1 * action))
+    log = opegym.read_log(table, observation=columns)
+    found = opegym.evaluate(log, "4")
+    known = opegym.evaluate(opegym.read_log(table.assign(propensity=0.2)), "4")
+    assert found.verdict == "supported"
+    assert found.interval.width < 1.25 * known.interval.width
+
+
+def test_intervals_for_a_slate_cover():
+    rng = np.random.default_rng(0)
+    found = [opegym.evaluate(slate_log(rng, rows=600), (1, 1)) for _ in range(60)]
+    assert {each.method for each in found} == {"pseudo-inverse"}
+    assert sum(3 in each.interval for each in found) >= 53
+    assert sum(each.verdict == "supported" for each in found) >= 54
+
+
+def rankings(rng, repeats=40):
+    """Every ranking of three of five items, equally often. The reward adds up over the slots."""
+    items = rng.permutation(np.tile(list(itertools.permutations(range(5), 3)), (repeats, 1)))
+    return pd.DataFrame(items, columns=["s1", "s2", "s3"]).assign(reward=items @ [1, 0.5, 0.25])
+
+
+@pytest.mark.parametrize("propensity", [["slot"] * 3, "whole"])
+@pytest.mark.parametrize(
+    "target", [(4, 3, 2), lambda seen: {(4, 3, 2): 1}, lambda seen: {"s1": 4, "s2": 3, "s3": 2}]
+)
+def test_a_ranking_without_noise_gets_its_value(propensity, target):
+    table = rankings(np.random.default_rng(0), repeats=60).assign(slot=1 / 5, whole=1 / 60)
+    log = opegym.read_log(table, action=["s1", "s2", "s3"], propensity=propensity)
+    assert opegym.evaluate(log, target).value == pytest.approx(6, abs=0.01)
+
+
+def test_items_that_earn_more_together_are_noticed():
+    found = opegym.evaluate(slate_log(np.random.default_rng(0), together=3.0), (1, 1))
+    assert (found.verdict, "slots-interact" in codes(found)) == ("doubtful", True)
+
+
+def test_slates_are_compared_and_reported(tmp_path):
+    log = slate_log(np.random.default_rng(0))
+    report = opegym.report(log, policies={"both": (1, 1), "copy": (1, 1), "one": (0, 1)})
+    assert report.comparison.difference("both", "copy").interval == (0, 0)
+    assert 1 in report.comparison.difference("both", "one").interval
+    report.save(tmp_path / "slates.html")
+    assert "pseudo-inverse" in (tmp_path / "slates.html").read_text()

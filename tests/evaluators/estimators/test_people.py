@@ -1,0 +1,194 @@
+"""Units, sampling weights, drop-out, pending outcomes and masks."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opegym
+from opegym_evaluators.estimators.methods import METHODS
+from support import codes
+
+WEIGHTED = ["is", "pdis", "wis", "wpdis", "dr", "wdr"]
+
+
+def visits(rng, people=200, rows_each=25):
+    """Action 1 is worth 0.3, and each person has a level and a response of their own."""
+    person, action = np.arange(people).repeat(rows_each), rng.integers(2, size=people * rows_each)
+    level, response = rng.normal(size=(2, people))[:, person]
+    reward = level + action * (0.3 + response / 2) + rng.normal(size=len(person))
+    return pd.DataFrame({"user_id": person, "action": action, "propensity": 0.5, "reward": reward})
+
+
+@pytest.mark.parametrize(("people", "rows_each"), [(200, 10), (40, 50)])
+def test_intervals_by_unit_cover(people, rows_each):
+    rng = np.random.default_rng(0)
+    logs = (opegym.read_log(visits(rng, people, rows_each), unit="user_id") for _ in range(60))
+    found = [opegym.evaluate(log, "1") for log in logs]
+    assert sum(0.3 in each.interval for each in found) >= 53
+    assert sum(each.verdict == "supported" for each in found) >= 54
+
+
+@pytest.mark.parametrize("method", ["is", "wpdis", "model"])
+def test_copies_of_a_units_row_tell_nothing_more(method):
+    once = visits(np.random.default_rng(0), people=500, rows_each=1)
+    plain = opegym.evaluate(opegym.read_log(once), "1", method=method)
+    copied = opegym.read_log(once.loc[once.index.repeat(4)], unit="user_id")
+    found = opegym.evaluate(copied, "1", method=method)
+    assert found.value == pytest.approx(plain.value)
+    assert found.interval.width == pytest.approx(plain.interval.width, rel=0.05)
+
+
+def test_a_difference_goes_by_unit():
+    table, policies = visits(np.random.default_rng(0), 50, 200), {"on": "1", "off": "0"}
+    by_person = table.groupby(["user_id", "action"]).reward.mean().unstack()
+    expected = 2 * 2.01 * (by_person[1] - by_person[0]).sem()
+    found = opegym.compare(opegym.read_log(table, unit="user_id"), policies)
+    assert expected < found.difference("on", "off").interval.width < 1.6 * expected
+
+
+def test_undeclared_people_are_noticed_and_independence_is_named():
+    rng = np.random.default_rng(0)
+    table = visits(rng)
+    found = opegym.evaluate(opegym.read_log(table), "1")
+    assert (found.verdict, "repeated-units" in codes(found)) == ("doubtful", True)
+    assert opegym.evaluate(opegym.read_log(table, unit=False), "1").verdict == "supported"
+    strangers = table.assign(user_id=rng.permutation(table.user_id))
+    found = opegym.evaluate(opegym.read_log(strangers), "1")
+    assert found.verdict == "supported"
+    assert any("independent" in assumption for assumption in found.assumptions)
+
+
+def test_a_handful_of_units_is_doubtful():
+    log = opegym.read_log(visits(np.random.default_rng(0), 6, 500), unit="user_id")
+    found = opegym.evaluate(log, "1")
+    assert (found.verdict, "few-units" in codes(found)) == ("doubtful", True)
+
+
+@given(st.integers(0, 1000), st.sampled_from(["is", "pdis", "wis", "wpdis", "model"]))
+def test_a_weight_counts_as_that_many_copies(seed, method):
+    rng = np.random.default_rng(seed)
+    table = visits(rng, people=80, rows_each=1).assign(w=rng.integers(0, 4, 80))
+    weighted = opegym.read_log(table, weight="w")
+    copied = opegym.read_log(table.loc[table.index.repeat(table.w)])
+    ours, theirs = (opegym.evaluate(log, [0.3, 0.7], method=method) for log in (weighted, copied))
+    assert ours.value == pytest.approx(theirs.value)
+
+
+def clicks(rng, rows=20_000):
+    """Action 1 earns 0.04, and nine in ten rows without a click are gone."""
+    action = rng.integers(2, size=rows)
+    clicked = rng.random(rows) < 0.02 + 0.02 * action
+    table = {"action": action, "reward": 1 * clicked, "propensity": 0.5, "weight": 10 - 9 * clicked}
+    return pd.DataFrame(table)[clicked | (rng.random(rows) < 0.1)]
+
+
+def test_intervals_from_sampled_rows_cover():
+    rng = np.random.default_rng(0)
+    found = [opegym.evaluate(opegym.read_log(clicks(rng), weight="weight"), "1") for _ in range(60)]
+    assert sum(0.04 in each.interval for each in found) >= 53
+    assert sum(each.verdict == "supported" for each in found) >= 54
+
+
+def test_the_scale_of_weights_is_irrelevant_and_their_name_declares_nothing():
+    table = clicks(np.random.default_rng(0))
+    small, large = (
+        opegym.evaluate(opegym.read_log(table.assign(w=table.weight * scale), weight="w"), "1")
+        for scale in (1e-3, 1e3)
+    )
+    assert small.interval == pytest.approx(large.interval)
+    undeclared = opegym.evaluate(opegym.read_log(table), "1")
+    assert undeclared.value == pytest.approx(table.reward[table.action == 1].mean())
+    assert any("weight=" in assumption for assumption in undeclared.assumptions)
+
+
+@pytest.mark.parametrize("declaration", ["unit", "weight", "pending"])
+def test_a_method_that_cannot_honour_a_declaration_refuses_by_name(declaration):
+    table = visits(np.random.default_rng(0), 50, 4)
+    table = table.assign(unit=table.user_id, weight=1 + table.action, pending=table.index % 9 == 0)
+    log = opegym.read_log(table, **{declaration: declaration})
+    refusing = [name for name, method in METHODS.items() if declaration not in method.honours]
+    assert {"latent", "certified", "simulator"} <= set(refusing)
+    for name in set(refusing) - {"fqe"}:  # On tables it is `model`.
+        with pytest.raises(opegym.OpegymError, match=f"'{name}'.*{declaration}"):
+            opegym.evaluate(log, "1", method=name)
+
+
+def trial(rng, patients=3000, after_bad_visits=False):
+    """Over four visits the drug is worth -22 and no drug -20. Those who take it leave."""
+    age, stays, tables = rng.uniform(30, 80, patients), np.ones(patients, dtype=bool), []
+    for step in range(4):
+        drug, luck = rng.random(patients) < 0.5, rng.normal(size=patients)
+        chance = np.where(luck < 0, 0.4, 0.05) if after_bad_visits else np.where(drug, 0.35, 0.02)
+        leaves = (rng.random(patients) < chance) & (step < 3)
+        visit = {
+            "episode": range(patients),
+            "step": step,
+            "age": age,
+            "action": np.where(drug, "drug", "none"),
+            "reward": luck - 5 - drug / 2,
+            "propensity": 0.5,
+            "terminated": step == 3,
+            "truncated": leaves,
+        }
+        tables.append(pd.DataFrame(visit)[stays])
+        stays &= ~leaves
+    return pd.concat(tables)
+
+
+@pytest.mark.parametrize("observation", ["age", None])
+@pytest.mark.parametrize("unflagged", [[], ["truncated"]])
+def test_drop_out_does_not_make_a_harmful_drug_look_good(observation, unflagged):
+    table = trial(np.random.default_rng(0)).drop(columns=unflagged)
+    log = opegym.read_log(table, observation=observation, horizon=4)
+    found = opegym.compare(log, {"drug": "drug", "none": "none"}, level=0.999)
+    for name, truth in {"drug": -22, "none": -20, "logger": -21}.items():
+        assert truth in found.estimates[name].interval
+    assert found.deploy == "none"
+    lost = 1 - (table.step == 3).sum() / 3000
+    assert found.estimates["drug"].diagnostics["lost_share"] == pytest.approx(lost)
+
+
+@pytest.mark.parametrize("method", WEIGHTED)
+def test_weights_allow_for_leaving_after_a_bad_visit(method):
+    log = opegym.read_log(trial(np.random.default_rng(0), after_bad_visits=True), horizon=4)
+    found = opegym.evaluate(log, [0.4, 0.6], method=method, level=0.999)
+    assert (-20.8 in found.interval, found.verdict) == (True, "supported")
+
+
+def test_a_model_does_not_allow_for_leaving_after_a_bad_visit():
+    log = opegym.read_log(trial(np.random.default_rng(0), after_bad_visits=True), horizon=4)
+    found = opegym.evaluate(log, "drug", method="model")
+    assert "drop-out" in {check.name for check in found.checks if check.outcome == "failed"}
+
+
+def test_late_outcomes_are_noticed_and_can_be_declared_pending():
+    rng, rows = np.random.default_rng(0), 60_000
+    action, day = rng.integers(2, size=rows), np.sort(rng.uniform(0, 30, rows))
+    converts = 1.0 * (rng.random(rows) < 0.02 + 0.02 * action)
+    known = day + rng.exponential(np.where(action, 10, 1)) < 30
+    table = pd.DataFrame({"action": action, "propensity": 0.5, "reward": converts * known})
+    found = opegym.evaluate(opegym.read_log(table), "1")
+    assert (found.verdict, "reward-drift" in codes(found)) == ("doubtful", True)
+    declared = opegym.read_log(table.assign(reward=table.reward.where(known)), pending=True)
+    found = opegym.evaluate(declared, "1", level=0.999)
+    assert (0.04 in found.interval, found.verdict) == (True, "supported")
+
+
+def test_masks_limit_the_target_and_the_fitted_logger():
+    rng, rows = np.random.default_rng(0), 10_000
+    member = rng.random(rows) < 0.5  # They may take action 3, and they spend more.
+    action = rng.integers(3 + member)
+    table = {
+        "observation": rng.integers(3, size=rows),
+        "action": action,
+        "reward": np.array([0, 0.1, 0.2, 1])[action] + member + rng.normal(size=rows) / 2,
+        "action_mask": [[True, True, True, bool(each)] for each in member],
+    }
+    log = opegym.read_log(pd.DataFrame(table))
+    for target, truth in {"uniform": (0.1 + 1.325) / 2, "0": 0.5}.items():
+        found = opegym.evaluate(log, target, level=0.999)
+        assert (truth in found.interval, found.verdict) == (True, "supported")
+    with pytest.raises(opegym.OpegymError, match="row"):
+        opegym.evaluate(log, "3")
