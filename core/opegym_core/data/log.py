@@ -54,6 +54,8 @@ class LogInfo:
     own table, in which an episode that stops before the horizon has dropped out. `outcome` is the
     name that the rewards had there. `unit_name` and `weight_name` are the columns that were declared
     as such, and `independent` is True if the user said that no two episodes share a unit.
+    `observation_name` and `action_name` are those of a lone column. A space of several columns
+    holds their names itself.
     """
 
     observation_space: Space
@@ -71,6 +73,8 @@ class LogInfo:
     independent: bool = False
     unit_name: str | None = None
     weight_name: str | None = None
+    observation_name: str = "observation"
+    action_name: str = "action"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

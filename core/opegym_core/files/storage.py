@@ -1,5 +1,6 @@
 """The log's own Parquet format, which docs/log-format.md describes."""
 
+import ast
 import dataclasses
 import json
 import os
@@ -38,10 +39,11 @@ SLOT_PROPENSITY, TABLE_ROW = "opegym_slot_propensity", "opegym_table_row"
 RESERVED = (UNIT, WEIGHT, PENDING, SLOT_PROPENSITY, TABLE_ROW)
 _KINDS: dict[str, Any] = {
     "environment_keywords": dict | None,
-    "outcome": str,
+    **dict.fromkeys(("outcome", "observation_name", "action_name"), str),
     **dict.fromkeys(("environment", "unit_name", "weight_name"), str | None),
     **dict.fromkeys(("observations_declared", "from_table", "independent"), bool),
 }
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, SyntaxError)
 
 
 def check_name(path: str | os.PathLike[str]) -> None:
@@ -181,17 +183,29 @@ def info_from_json(text: str | bytes) -> LogInfo:
             data["ordered"] = flag("ordered", data["ordered"])
             data["notes"] = tuple(map(str, data["notes"]))
             data.setdefault("observations_declared", data["environment"] is not None)
+            if version == 1:
+                data |= _names_in_version_1(data["notes"])
             info = LogInfo(**data)
             for name, kind in _KINDS.items():
                 if not isinstance(getattr(info, name), kind):
                     raise TypeError(f"{name} is {data[name]!r}")
             return info
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except _DAMAGE as error:
         raise OpegymError(f"The log's metadata is damaged: {error!r}.") from error
     raise OpegymError(
         f"This log has format version {version}, and this opegym reads up to "
         f"{FORMAT_VERSION}. Upgrade opegym."
     )
+
+
+def _names_in_version_1(notes: tuple[str, ...]) -> dict[str, str]:
+    """Version 1 has the name of a lone column only in a note, whose words are fixed with it."""
+    names = {}
+    for role in ("observation", "action"):
+        pattern = re.compile(rf"""Columns: (?:.*; )?{role} is ('[^']*'|"[^"]*")[;.]""")
+        for match in filter(None, map(pattern.match, notes)):
+            names[f"{role}_name"] = ast.literal_eval(match[1])
+    return names
 
 
 def from_column(space: Space, column: pa.Array | pa.ChunkedArray) -> Array:

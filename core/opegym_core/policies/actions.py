@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from opegym_core.arrays import SUM_TOLERANCE, Array
-from opegym_core.data.spaces import Finite, Product, Space
+from opegym_core.data.spaces import Finite, Product, Space, size
 from opegym_core.errors import OpegymError
 
 AS_A_DOSE = (
@@ -92,6 +92,20 @@ def lies_between(value: object, actions: Space) -> bool:
         return False
     inside = float(actions.labels[0]) < float(value) < float(actions.labels[-1])
     return inside and value not in actions.labels
+
+
+def miscounted(given: int, actions: Space) -> OpegymError:
+    """Return the error for a row of probabilities that is not as long as the actions are many."""
+    count = size(actions)
+    problem = (
+        f"The policy gives {given:,} probabilities, but there are {count:,} actions ({actions})."
+    )
+    if given < count:
+        return OpegymError(f"{problem} Give one for each, or a dict by action.")
+    return OpegymError(
+        f"{problem} If the log never shows some actions, declare them all when you read it, with "
+        f"actions={given} or a list of labels (--actions on the command line)."
+    )
 
 
 def action_in_words(row: Array, actions: Space) -> str:

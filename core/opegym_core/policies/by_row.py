@@ -13,7 +13,14 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box, Finite, Product
 from opegym_core.errors import OpegymError, listing
-from opegym_core.policies.actions import AS_A_DOSE, encode_actions, encode_slots, is_slate
+from opegym_core.policies.actions import (
+    AS_A_DOSE,
+    encode_actions,
+    encode_slots,
+    is_distribution,
+    is_slate,
+    miscounted,
+)
 from opegym_core.policies.base import BasePolicy, Policy, described
 from opegym_core.policies.choices import Choices
 from opegym_core.policies.columns import ColumnActions, ColumnChoices, LoggedProbability
@@ -38,6 +45,8 @@ def from_values(values: Array, log: Log, source: str, sees_action: bool = True) 
         every = spaces.from_index(actions, np.arange(values.shape[1]))
         return _by_chance(every, numbers("The target's probabilities", values), log, source)
     if values.size != log.steps:
+        if is_distribution(values[0]):
+            raise miscounted(values.shape[1], actions)
         raise OpegymError(
             "Expected one action for each row, or a column for each action or slot "
             f"({actions}); found shape {values.shape}."

@@ -16,6 +16,7 @@ from opegym_core.policies.actions import (
     is_distribution,
     is_slate,
     lies_between,
+    miscounted,
     number_in,
 )
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, described
@@ -150,6 +151,20 @@ def _array(given: Any, observations: Space, actions: Space) -> Policy:
         )
     if chosen is not None:
         return _one_each(chosen, observations, actions)
+    if is_distribution(table):
+        raise miscounted(len(table), actions)
+    if (
+        table.ndim > 1
+        and table.shape[-1] > count
+        and is_distribution(table[(0,) * (table.ndim - 1)])
+    ):
+        raise miscounted(table.shape[-1], actions)
+    if not spaces.is_finite(observations):
+        raise NotApplicableError(
+            f"The policy has shape {table.shape}, which is neither a probability for each of the "
+            f"{count:,} actions nor a value for each row. A table by observation needs discrete "
+            f"observations; found {observations}."
+        )
     full = TablePolicy(table, observations, count)
     axes = "step, observation" if full.uses_step else "observation"
     return described(full, f"The target is a table of probabilities by {axes} and action.")

@@ -10,7 +10,13 @@ from opegym_core.arrays import distributions, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-from opegym_core.policies.actions import encode_actions, is_distribution, is_slate, slate_in
+from opegym_core.policies.actions import (
+    encode_actions,
+    is_distribution,
+    is_slate,
+    miscounted,
+    slate_in,
+)
 from opegym_core.policies.base import Situations
 from opegym_core.policies.choices import ChoicePolicy, Choices
 from opegym_core.policies.tables import by_label, unknown_action
@@ -55,6 +61,8 @@ class FunctionPolicy(ChoicePolicy):
 
     def _from_rows(self, results: list[Any]) -> Choices:
         rows = distributions("The policy function's result", list(map(self._row, results)))
+        if rows.ndim == 2 and rows.shape[1] > self._count:
+            raise miscounted(rows.shape[1], self._actions)
         if rows.shape[1:] != (self._count,):
             raise OpegymError(
                 f"The policy must give {self._count} probabilities for each of {len(rows)} "

@@ -1,7 +1,7 @@
 """A user's function as a target: one of a single observation, or else a rule over the whole table."""
 
-import ast
-import re
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +12,7 @@ from opegym_core.data.columns import as_frame
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
+from opegym_core.policies.across_rows import compares_rows
 from opegym_core.policies.base import BasePolicy, Situations
 from opegym_core.policies.continuous import continuous_form
 from opegym_core.policies.densities import is_frozen
@@ -22,7 +23,10 @@ from opegym_core.policies.row_order import table_ranks
 
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
-_OBSERVATION_NOTE = re.compile(r"""^Columns: (?:.*; )?observation is ('[^']*'|"[^"]*")[;.]""")
+_TWO_READINGS = (
+    "The policy function works both on one observation and on the whole table, and the answers "
+    "differ, as they do if it takes a column's mean."
+)
 
 
 def from_function(given: object, log: Log) -> BasePolicy | None:
@@ -34,11 +38,38 @@ def from_function(given: object, log: Log) -> BasePolicy | None:
         return None
     # A user's function may fail in any way on input that it was not written for.
     try:
-        return _of_one_observation(given, log)
+        with np.errstate(all="ignore"):  # A rule may divide by one number's spread.
+            policy = _of_one_observation(given, log)
     except Exception as error:
-        alone = error
+        return _as_a_rule(given, log, error)
+    if (alone := compares_rows(given, log)) is None:
+        return policy
+    if alone.always_the_same:
+        return _as_a_rule(given, log, OpegymError("It gives every observation the same answer"))
+    if _is_label(alone.example, log):
+        raise OpegymError(
+            f"{_TWO_READINGS} For the whole table, give its result, function(df). For one row at a "
+            "time, give df.apply(function, axis=1)."
+        )
+    warnings.warn(
+        f"{_TWO_READINGS} It is read as a function of one observation. For the whole table, give "
+        "its result, function(df).",
+        stacklevel=2,
+    )
+    return policy
+
+
+def _is_label(result: Any, log: Log) -> bool:
+    """Functions for probabilities and doses were released as those of one observation, and stay so."""
+    actions = log.info.action_space
+    if isinstance(actions, Box) or isinstance(result, Mapping):
+        return False
+    return bool(np.shape(result) != (math.prod(actions.counts or ()),))
+
+
+def _as_a_rule(rule: Callable[[Any], Any], log: Log, alone: Exception) -> BasePolicy:
     try:
-        return _of_the_table(given, log)
+        return _of_the_table(rule, log)
     except Exception as error:
         raise OpegymError(
             "The policy function works neither on one observation nor on the whole table. "
@@ -89,15 +120,9 @@ def _visible_columns(log: Log) -> Any:
     import pandas as pd
 
     space, frames = log.info.observation_space, [pd.DataFrame(index=range(log.steps))]
-    name = _observation_name(log)
+    name = log.info.observation_name
     if space != spaces.CONSTANT or name != "observation":
         frames.append(as_frame(space, log.observation, name))
     if log.extras is not None:
         frames.append(log.extras.to_pandas(ignore_metadata=True))
     return pd.concat(frames, axis=1).iloc[np.argsort(table_ranks(log))].reset_index(drop=True)
-
-
-def _observation_name(log: Log) -> str:
-    """A space of one column has no name. The reader's note keeps it, in saved logs too."""
-    found = [match for note in log.info.notes if (match := _OBSERVATION_NOTE.match(note))]
-    return str(ast.literal_eval(found[-1][1])) if found else "observation"

@@ -1,8 +1,6 @@
 """Which episodes belong to which group, by a column's value at their first step."""
 
-import ast
 import itertools
-import re
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
@@ -52,20 +50,13 @@ def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
 def _observed(log: Log) -> Any:
     """Return the first observations as a pandas table, under the user's names."""
     first = log.observation[log.first_rows]
-    return as_frame(log.info.observation_space, first, _column_of(log, "observation"))
+    return as_frame(log.info.observation_space, first, log.info.observation_name)
 
 
 def _action_names(log: Log) -> list[str]:
     space = log.info.action_space
     slots = space.names if isinstance(space, spaces.Product) else ()
-    return ["action", _column_of(log, "action"), *slots]
-
-
-def _column_of(log: Log, role: str) -> str:
-    """A space of one column has no name. The reader's note keeps it, in saved logs too."""
-    pattern = re.compile(rf"""Columns: (?:.*; )?{role} is ('[^']*'|"[^"]*")[;.]""")
-    found = [match[1] for note in log.info.notes if (match := pattern.match(note))]
-    return str(ast.literal_eval(found[-1])) if found else role
+    return ["action", log.info.action_name, *slots]
 
 
 def _split(log: Log, name: str, column: Any) -> dict[Hashable, IntArray]:

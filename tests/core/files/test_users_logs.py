@@ -160,7 +160,7 @@ def test_done_column_without_episode_ids(evaluate):
     found = evaluate(frame, episode=None, step=None)
     assert (found["diagnostics"]["unfinished_episodes"], found["warnings"][0]["code"]) == (
         1,
-        "unfinished-episodes",
+        "drop-out",
     )
 
 
@@ -233,7 +233,8 @@ def test_errors_name_the_cause(evaluate, table, words):
 
 def test_bad_targets(evaluate):
     assert "sums to 0.9" in evaluate(CLEAN, [[1, 0], [0.5, 0.4]])
-    assert "shape (2, 2)" in evaluate(CLEAN, [[1, 0, 0]] * 2)
+    assert "3 probabilities, but there are 2 actions" in evaluate(CLEAN, [[1, 0, 0]] * 2)
+    assert "shape (2, 2)" in evaluate(CLEAN, [[1, 0]] * 5)
     assert "no entry for the observation 'well'" in evaluate(CLEAN, {"ill": "treat"})
 
 

@@ -55,6 +55,7 @@ def test_a_constant_dose(form):
         lambda df: stats.norm(df.twice, 0.5),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The policy function works both")
 def test_a_distribution_for_each_row(form):
     policy, situations = on(RESAMPLE, form)
     assert not policy.deterministic

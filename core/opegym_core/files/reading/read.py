@@ -106,6 +106,10 @@ def read(
         roles["propensity"] = [storage.SLOT_PROPENSITY]
 
     changes: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
+    for role in ("observation", "action"):
+        names = roles.get(role, [])
+        if names != [role]:  # Under the standard name, a saved log keeps the one it remembers.
+            changes[f"{role}_name"] = names[0] if len(names) == 1 else role
     if known is None:
         changes["observations_declared"] = observations is not None or "observation" not in roles
     if horizon is not None:
