@@ -166,7 +166,7 @@ def _about_gaps(sample: Sample, estimate: Estimate) -> list[str]:
     if lost := estimate.diagnostics.get("lost_share"):
         pending = sample.in_memory and sample.log.pending is not None
         fate = "have no result yet" if pending else "dropped out before the end"
-        if pending and sample.dropped_out.any():
+        if pending and sample.replaced_episodes.any():
             fate = "dropped out or have no result yet"
         found.append(
             f"{percent(lost).capitalize()} of {case(sample)}s {fate}. They are taken to fare as "

@@ -31,7 +31,10 @@ def check_censoring(sample: Sample, allowed_for: bool) -> Iterator[Finding]:
         return
     log = sample.log
     lost = np.logical_or.reduceat(sample.incomplete, log.first_rows)
-    share, left = float(np.average(lost, weights=sample.weights)), bool(sample.dropped_out.any())
+    share, left = (
+        float(np.average(lost, weights=sample.weights)),
+        bool(sample.replaced_episodes.any()),
+    )
     what = " or ".join(
         ["dropped out"] * left + ["have a reward pending"] * (log.pending is not None)
     )

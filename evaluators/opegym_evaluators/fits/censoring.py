@@ -32,7 +32,7 @@ def may_leave(sample: Sample) -> BoolArray:
     """Return the rows after which an episode could have dropped out, with their reward known."""
     log = sample.log
     rows = np.ones(log.steps, dtype=bool) if log.pending is None else ~log.pending
-    rows[log.last_rows[~sample.dropped_out]] = False
+    rows[log.last_rows[~sample.replaced_episodes]] = False
     return rows
 
 
@@ -46,7 +46,7 @@ def _inverse_chances(sample: Sample, folds: int, seed: int) -> FloatArray:
     if log.pending is not None:
         every = np.ones(log.steps, dtype=bool)
         chance *= _chance_of(~log.pending, every, inputs, sample, folds, seed)
-    if sample.dropped_out.any():
+    if sample.replaced_episodes.any():
         before = np.roll(log.reward, 1) * (log.step > 0)
         inputs.append(standardised(np.column_stack([log.reward, before])))
         at_risk = may_leave(sample)

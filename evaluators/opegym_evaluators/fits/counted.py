@@ -10,6 +10,7 @@ from scipy import sparse
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
+from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics
 from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached
 
@@ -91,6 +92,11 @@ class CountedModel:
         self.shape = (1 if pooled else sample.census.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
+        if sample.dwarfed_by_its_table:
+            raise NotApplicableError(
+                f"The model would have {states:,} observations × {actions:,} actions, of which "
+                f"{sample.steps:,} rows leave nearly all unvisited. {INSTEAD}"
+            )
         moves, starts, cuts = sample.shared_sum(_moves_and_starts, pooled, folds, weighted)
         kept = moves.keys[0] != left_out
         _, step, pair, outcome = (key[kept] for key in moves.keys)

@@ -12,7 +12,7 @@ from opegym_evaluators.fits.regression.design import Design, design_with_actions
 from opegym_evaluators.fits.regression.task import Task
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Question, Sample, cached
-from opegym_evaluators.sample.choices import Choices, target_choices
+from opegym_evaluators.sample.choices import TargetActions, target_choices
 
 
 class Outcomes(NamedTuple):
@@ -46,7 +46,7 @@ def fit_outcomes(question: Question, importance: FloatArray) -> Outcomes:
     return Outcomes(q, v, best.regressor.name)
 
 
-def expected(regression: Regression, choices: Choices) -> FloatArray:
+def expected(regression: Regression, choices: TargetActions) -> FloatArray:
     """Return each row's forecast, averaged over the target's choices."""
     forecast = regression.predict(choices.row, choices.action)
     return totals(choices.row, choices.chance * forecast, len(regression.held_out))

@@ -29,7 +29,7 @@ def fit_q_function(question: Question) -> QFunction:
     if question.options.q is not None:
         return GivenQ(question)
     if question.options.q_model is None and question.counts_serve:
-        return CountedQ(question)
+        return ZeroQ() if question.sample.dwarfed_by_its_table else CountedQ(question)
     return regressed_q(question, fit_propensities(question))
 
 
@@ -72,6 +72,13 @@ class RegressedQ:
 
     def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
         return self._values
+
+
+class ZeroQ:
+    """For a table that is all but empty. Any Q is valid, and with 0 the weights work alone."""
+
+    def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
+        return np.zeros(part.log.steps), np.zeros(part.log.steps)
 
 
 class _Tables(NamedTuple):

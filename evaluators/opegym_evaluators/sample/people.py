@@ -7,6 +7,7 @@ import numpy as np
 from opegym_core.arrays import BoolArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
+from opegym_core.errors import OpegymError
 
 
 def prepared(log: Log) -> Log:
@@ -16,9 +17,11 @@ def prepared(log: Log) -> Log:
     holds a typical value, so that it adds nothing to the rewards' range.
     """
     if log.weight is not None and not log.weight.all():
+        if not log.weight.any():
+            raise OpegymError("Every episode has the weight 0, so nothing counts.")
         log = log[log.weight > 0]
-    if log.info.from_table and log.info.horizon is not None and log.truncated.any():
-        log = dataclasses.replace(log, truncated=log.truncated & (log.lengths == log.info.horizon))
+    if log.info.from_table and (cut_short := log.truncated & log.dropped_out).any():
+        log = dataclasses.replace(log, truncated=log.truncated & ~cut_short)
     if log.pending is not None and not log.pending.any():
         log = dataclasses.replace(log, pending=None)
     if log.pending is not None and not log.pending.all():

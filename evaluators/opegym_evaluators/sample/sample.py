@@ -27,6 +27,8 @@ T = TypeVar("T")
 _FEW_STATES, _ROWS_A_STATE = 50, 20
 _ROWS_A_CELL, _FEW_ACTIONS = 5, 50
 _HEAD_STEPS = 40_000
+# Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
+_MOST_EMPTY_CELLS, _CELLS_A_ROW = 2_000_000, 20
 _MOST_THREADS = 4  # Each holds a part in memory.
 
 
@@ -73,9 +75,19 @@ class Sample:
         return self.source
 
     def require_honoured(self, who: str, honours: Collection[str] = ()) -> None:
-        """Refuse a log with units, weights or pending rewards, unless `who` honours them."""
-        if isinstance(self.source, Log):
-            require_honoured(self.source, who, honours, "'wdr' and the other weighted methods can.")
+        """Refuse a log with units, weights or pending rewards, unless `who` honours them.
+
+        No method can honour pending rewards if none has arrived to stand in for them.
+        """
+        log = self.source
+        if not isinstance(log, Log):
+            return
+        if log.pending is not None and log.pending.all():
+            raise NotApplicableError(
+                f"Every value of {log.info.outcome!r} in these episodes is pending"
+                f"{' or has the weight 0' * self.is_weighted}, so nothing is known yet."
+            )
+        require_honoured(log, who, honours, "'wdr' and the other weighted methods can.")
 
     def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
         """Return the sum of `summarise(part, *arguments)` over the parts of the log."""
@@ -124,30 +136,35 @@ class Sample:
         return sample
 
     @cached_property
-    def dropped_out(self) -> BoolArray:
-        """Whether each episode of a user's table stopped before its end."""
+    def replaced_episodes(self) -> BoolArray:
+        """Those of `Log.dropped_out` that others stand in for, which takes some that finished.
+
+        One that reached the apparent horizon has nothing left to replace.
+        """
         log = self.log
-        if not self._whole_table or self.census.finished in (0, self.episodes):
+        if not self._whole_table or not self.census.finished:
             return np.zeros(len(log), dtype=bool)
-        return np.asarray(~log.finished & (log.lengths != self.horizon))
+        return np.asarray(log.dropped_out & (log.lengths != self.horizon))
 
     @cached_property
     def is_censored(self) -> bool:
         """Whether episodes dropped out or have pending rewards, so that others stand in for them."""
-        return self.in_memory and (self.log.pending is not None or bool(self.dropped_out.any()))
+        return self.in_memory and (
+            self.log.pending is not None or bool(self.replaced_episodes.any())
+        )
 
     @cached_property
     def incomplete(self) -> BoolArray:
         """Whether each row's reward, or what followed it, is unknown because of censoring."""
         log = self.log
         rows = np.zeros(log.steps, dtype=bool) if log.pending is None else log.pending.copy()
-        rows[log.last_rows[self.dropped_out]] = True
+        rows[log.last_rows[self.replaced_episodes]] = True
         return rows
 
     @cached_property
     def members(self) -> FloatArray:
         """How much each episode counts in a weighted mean. One that was merely cut off counts 0."""
-        counted = self.log.finished | self.dropped_out
+        counted = self.log.finished | self.replaced_episodes
         if not self.is_weighted:
             return counted.astype(np.float64)
         return np.asarray(counted * self.weights / self.weights[counted].mean())
@@ -155,7 +172,7 @@ class Sample:
     @property
     def member_count(self) -> int:
         """The sum of `members` over the whole log."""
-        return self.census.finished + (int(self.dropped_out.sum()) if self.is_censored else 0)
+        return self.census.finished + (int(self.replaced_episodes.sum()) if self.is_censored else 0)
 
     @cached_property
     def masks(self) -> BoolArray | None:
@@ -207,6 +224,12 @@ class Sample:
         has_parts = isinstance(self.info.observation_space, spaces.Product)
         can_pool = actions > _FEW_ACTIONS or (has_parts and states > _FEW_STATES)
         return can_pool and states * actions * _ROWS_A_CELL >= self.steps
+
+    @property
+    def dwarfed_by_its_table(self) -> bool:
+        """Whether a model over several steps would be vast, and all but empty."""
+        cells = self.numbering.states * self.numbering.actions
+        return self.census.longest > 1 and cells > max(_MOST_EMPTY_CELLS, _CELLS_A_ROW * self.steps)
 
     @cached_property
     def numbering(self) -> Numbering:

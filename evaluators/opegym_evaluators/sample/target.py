@@ -84,7 +84,8 @@ class Target:
         """Yield rows of the log, and the target's probability of every action on them."""
         log, policy = self._sample.log, self._with_rows
         if self.lookup is None:
-            return ((rows, policy.probability_rows(seen)) for rows, seen in replay(policy, log))
+            blocks = replay(policy, log, dense=True)
+            return ((rows, policy.probability_rows(seen)) for rows, seen in blocks)
         table, place = self.lookup.by_row(log.step)
         return ((rows, table[place[rows]]) for rows in row_blocks(log))
 
@@ -105,7 +106,7 @@ class Target:
         policy = self.policy
         if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
             return False
-        for _, now in replay(policy, self._sample.log):
+        for _, now in replay(policy, self._sample.log, dense=True):
             at_the_start = now._replace(step=np.zeros_like(now.step))
             if not np.allclose(policy.probability_rows(now), policy.probability_rows(at_the_start)):
                 return True

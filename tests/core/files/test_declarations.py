@@ -1,5 +1,6 @@
 """Units, weights, pending outcomes, masks and slates: reading them, and remembering them."""
 
+import dataclasses
 import json
 import shutil
 
@@ -14,6 +15,7 @@ from opegym import OpegymError
 from opegym.cli import inputs
 from opegym_core import limits
 from opegym_core.data.log import concatenate
+from opegym_evaluators.decisions.grouping import read_grouping
 from support import ROOT
 
 STORED = ROOT / "tests/stored"
@@ -312,6 +314,33 @@ def test_format_2_still_opens():
     info = log.info
     assert (info.outcome, info.unit_name, info.weight_name) == ("sales", "user", "w")
     assert (info.from_table, info.observations_declared) == (True, False)
+    assert (info.observation_name, info.action_name) == ("cost", "action")
+
+
+def names(log):
+    return log.info.observation_name, log.info.action_name
+
+
+def test_lone_columns_keep_their_names_without_the_notes(tmp_path):
+    table = VISITS.rename(columns={"action": "care", "cost": 'it\'s; "age"'})
+    log = opegym.read_log(table, **DECLARED, observation='it\'s; "age"', action="care")
+    log = reopened(dataclasses.replace(log, info=dataclasses.replace(log.info, notes=())), tmp_path)
+    assert names(log) == ('it\'s; "age"', "care")
+    assert list(read_grouping(log, 'it\'s; "age"', ["sales"]).episodes) == [5, 6, 8]
+    with pytest.raises(OpegymError, match="is the action"):
+        read_grouping(log, "care", ["sales"])
+    assert names(opegym.read_log(log, observation="weight")) == ("weight", "care")
+    for others in (["weight", "w"], False):
+        assert names(opegym.read_log(log, observation=others)) == ("observation", "care")
+
+
+def test_format_1_has_the_names_in_a_note():
+    table = pq.read_table(STORED / "log-v1-columns.parquet")
+    assert names(opegym.read_log(table)) == ("observation", "action")
+    data = json.loads(table.schema.metadata[b"opegym"])
+    data["notes"] = ["Columns: observation is 'a', 'b'; action is 'care'."]
+    table = table.replace_schema_metadata({"opegym": json.dumps(data)})
+    assert names(opegym.read_log(table)) == ("observation", "care")
 
 
 def test_a_folder_may_mix_the_formats(tmp_path):
@@ -334,6 +363,24 @@ def test_a_folder_must_agree_on_declarations(changes, tmp_path):
     for open_folder in (opegym.read_log, opegym.scan_log):
         with pytest.raises(OpegymError, match=r"3\.parquet declares .*a unit and a weight is exp"):
             open_folder(tmp_path)
+
+
+def test_a_slice_of_which_nothing_counts_or_is_known():
+    with pytest.raises(OpegymError, match="Every episode has the weight 0"):
+        opegym.evaluate(visits()[2], "treat")
+    for method in ("auto", "wis", "model"):
+        with pytest.raises(OpegymError, match=r"'sales' .*pending or has the weight 0"):
+            opegym.evaluate(visits()[[0, 2]], "treat", method=method)
+
+
+def test_a_group_that_is_all_pending_is_unidentified():
+    rng, new = np.random.default_rng(0), np.arange(300) % 3 == 0
+    table = {"action": rng.integers(2, size=300), "propensity": np.full(300, 0.5), "new": new}
+    table["reward"] = np.where(new, np.nan, rng.normal(size=300))
+    groups = opegym.evaluate(opegym.read_log(table, pending=True), 1, by="new").groups
+    assert (groups[True].value.verdict, groups[True].gain.verdict) == ("unidentified",) * 2
+    assert "is pending" in groups[True].value.warnings[0].message
+    assert groups[False].value.verdict == "supported"
 
 
 def test_minari_refuses_what_it_would_lose():

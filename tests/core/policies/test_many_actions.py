@@ -7,6 +7,8 @@ import pytest
 import opegym
 from opegym.targets import target_policy
 from opegym_core.policies.replay import replay
+from opegym_evaluators.sample import Sample
+from opegym_evaluators.sample.target import Target
 
 ROWS, ITEMS = 20_000, 2000
 SLOTS = ["s1", "s2", "s3", "s4", "s5"]
@@ -113,3 +115,30 @@ def test_a_bad_slate_is_named():
         target_policy(slates(2), (1, 7, 1, 1, 0))
     with pytest.raises(opegym.OpegymError, match="each of its 5 slots"):
         target_policy(slates(2), lambda o: (1, 0))
+
+
+@pytest.mark.parametrize("observation", [[0.5, 1.5, 2.7], [0, 1, 1]])
+@pytest.mark.parametrize("form", [[0.2] * 5, np.full((3, 5), 0.2), lambda o: [0.2] * 5])
+def test_probabilities_for_unseen_actions_ask_for_their_declaration(observation, form):
+    log = opegym.read_log({"observation": observation, "action": [0, 1, 1], "reward": [0, 0, 0]})
+    with pytest.raises(opegym.OpegymError, match=r"5 probabilities.* 2 actions.*actions=5"):
+        target_policy(log, form)
+
+
+def test_rows_over_all_actions_come_in_small_blocks():
+    table = {"observation": np.linspace(0, 1, 300), "action": [0] * 300, "reward": [0] * 300}
+    log = opegym.read_log(table, actions=20_000)
+    target = Target(Sample(log), target_policy(log, lambda o: 7))
+    assert max(block.nbytes for _, block in target.probability_blocks()) <= 2**24
+
+
+def test_a_vast_empty_table_is_never_counted():
+    rng = np.random.default_rng(0)
+    rows = {"episode": np.arange(ROWS) // 5, "reward": rng.normal(1, size=ROWS)}
+    rows |= {name: rng.integers(ITEMS, size=ROWS) for name in ("observation", "action")}
+    log = opegym.read_log(pd.DataFrame(rows).assign(propensity=1 / ITEMS), actions=ITEMS)
+    with pytest.raises(opegym.OpegymError, match=r"2,000 actions.*nearly all unvisited.*'wpdis'"):
+        opegym.evaluate(log, "uniform", method="model")
+    estimate = opegym.evaluate(log, "uniform")
+    assert estimate.verdict == "supported"
+    assert estimate.value == pytest.approx(log.returns().mean())
