@@ -136,6 +136,31 @@ def one_step(state, action, reward, propensity, target, q):
     return found
 
 
+def average_outcomes(features, reward, agrees, propensity=None):
+    """Return DoubleML's value and 95% interval for each log.
+
+    A deterministic target's value is the average outcome under one treatment: that the logged
+    action `agrees` with it. Both models choose their penalty by cross-validation.
+    """
+    from doubleml import DoubleMLAPO, DoubleMLData
+    from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+    from sklearn.preprocessing import scale
+
+    outcomes = RidgeCV(np.logspace(-1, 4, 6))
+    choices = LogisticRegressionCV(Cs=[0.01, 0.1, 1], cv=3, scoring="neg_log_loss")
+    found = []
+    for log, x in enumerate(features):
+        np.random.seed(log)  # noqa: NPY002  DoubleML draws its folds from the global generator.
+        # It refuses to fit 0/1 rewards that are all 1. Adding 1, then taking it off, changes nothing else.
+        data = DoubleMLData.from_arrays(scale(x), reward[log] + 1, agrees[log].astype(int))
+        known = None if propensity is None else {"d": {"ml_m": propensity[log][:, None]}}
+        fit = DoubleMLAPO(data, outcomes, choices, treatment_level=1).fit(
+            external_predictions=known
+        )
+        found.append((np.append(fit.coef, fit.confint()) - 1).tolist())
+    return found
+
+
 def minari_recording(actions):
     os.environ["MINARI_DATASETS_PATH"] = str(Path.cwd())
     import gymnasium as gym

@@ -22,6 +22,9 @@ NAMES = [
     "neural_fqe",
     "training_logs",
     "hidden_training_logs",
+    "classification",
+    "many_items",
+    "groups",
     "release",
     "exam",
 ]
