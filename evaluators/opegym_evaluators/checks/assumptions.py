@@ -6,7 +6,11 @@ A `Method` lists its assumptions, and the runner calls them.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError
+from opegym_core.policies.base import Policy
 from opegym_evaluators.checks.changing_dynamics import check_changing_dynamics
 from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.checks.episodes import check_episode_count
@@ -23,11 +27,16 @@ from opegym_evaluators.fits.densities import fitted_densities
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.fits.propensities import propensity_source
 from opegym_evaluators.fits.recorded import has_true_propensities
-from opegym_evaluators.results import Finding, Score, assumed, passed
+from opegym_evaluators.results import Finding, Score, assumed, passed, untested
 from opegym_evaluators.sample import Question, Sample
+from opegym_evaluators.sample.choices import target_choices
 
 Assumption = Callable[[Question, Score], Iterable[Finding]]
 _NO_HINT = 0.1
+_NO_ROBUST_ESTIMATE = (
+    "The target is known only at the logged actions, so no outcome model can correct an error in "
+    "fitted propensities. Give the whole policy, or record the propensities."
+)
 
 
 def check_log(sample: Sample) -> list[Finding]:
@@ -81,6 +90,8 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
     elif fitted:
         action = spaces.to_index(sample.info.action_space, sample.log.action)
         yield check_calibration(sample, fitted_probabilities(sample, question.options), action)
+    if fitted and not _has_robust_estimate(question):
+        yield untested("miscalibrated-propensities", _NO_ROBUST_ESTIMATE)
     if sample.discrete or not has_true_propensities(sample):
         yield check_private_information(sample)
     else:
@@ -94,3 +105,14 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
         yield passed("adaptive-log", "The propensities are fitted for each version of the logger.")
     else:
         yield check_drift(sample)
+
+
+def _has_robust_estimate(question: Question) -> bool:
+    """A target with one action on each row needs only the outcomes of the rows that took it."""
+    if isinstance(question.target.policy, Policy) or np.isin(question.target.taken, (0, 1)).all():
+        return True
+    try:
+        target_choices(question)
+    except NotApplicableError:
+        return False
+    return True

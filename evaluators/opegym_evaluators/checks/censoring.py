@@ -1,14 +1,17 @@
 """Can the episodes that stayed, and the rewards that arrived, stand in for the rest?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from opegym_evaluators.checks.partial import leaving_on_rewards
-from opegym_evaluators.fits.censoring import may_leave
-from opegym_evaluators.results import Finding, assumed, tested
-from opegym_evaluators.sample import LEVEL, Sample, cached, combine, independence_p
+from opegym_evaluators.fits.censoring import censoring_chances, may_leave
+from opegym_evaluators.results import Finding, assumed, tested, untested
+from opegym_evaluators.sample import LEVEL, Question, Sample, cached, combine, independence_p
+from opegym_evaluators.sample.outcomes import all_outcomes
 
+_HARDLY_ANY_STAY, _MOST_UNMATCHED = 0.05, 0.01
 _ARRIVAL = (
     "Whether a reward is still pending depends on the observation and the action, and not on the "
     "reward itself."
@@ -23,37 +26,55 @@ _ENDED = (
 )
 
 
-def check_censoring(sample: Sample, allowed_for: bool) -> Iterator[Finding]:
+def check_censoring(question: Question, allowed_for: bool) -> Iterator[Finding]:
     """Report what was lost. A model that merely skips it needs leaving to ignore the reward."""
+    sample = question.sample
     if sample.ends_early and sample.census.longest > 1:
         yield assumed("drop-out", _ENDED)
+    if not sample.in_memory and sample.census.finished < sample.episodes:
+        yield untested("drop-out", "Shards cannot be weighed for it. Open the log with read_log.")
     if not sample.is_censored:
         return
-    log = sample.log
+    log, left = sample.log, bool(sample.replaced_episodes.any())
     lost = np.logical_or.reduceat(sample.incomplete, log.first_rows)
-    share, left = (
-        float(np.average(lost, weights=sample.weights)),
-        bool(sample.replaced_episodes.any()),
-    )
+    share = float(np.average(lost, weights=sample.weights))
     what = " or ".join(
         ["dropped out"] * left + ["have a reward pending"] * (log.pending is not None)
     )
-    biased = left and not allowed_for and _leaving_follows_rewards(sample.unweighted)
-    advice = "The value is that had none been lost."
-    if biased:
-        advice = "Leaving follows the reward, which this method does not allow for. Use 'wdr'."
+    fault = _fault(question, allowed_for) if left else None
     yield tested(
         "drop-out",
         share,
-        fails=biased,
+        fails=fault is not None,
         notable=True,
-        message=f"{share:.1%} of the episodes {what}. {advice}",
+        message=f"{share:.1%} of the episodes {what}. "
+        + (fault or "The value is that had none been lost."),
         assumes=(_LEAVING,) * left + (_ARRIVAL,) * (log.pending is not None),
         diagnostics={"lost_share": share},
     )
 
 
+def _fault(question: Question, allowed_for: bool) -> str | None:
+    sample = question.sample
+    if not allowed_for and _leaving_follows_an_outcome(sample.thinned):
+        return "Leaving follows the outcome, which this method does not allow for. Use 'wdr'."
+    staying = censoring_chances(sample, question.options).staying[sample.log.last_rows]
+    unmatched = float(np.average(staying < _HARDLY_ANY_STAY, weights=sample.weights))
+    if unmatched > _MOST_UNMATCHED:
+        return (
+            f"{unmatched:.1%} left where hardly anyone stays, so no one shows how they would have "
+            "fared. If such an episode is over, flag it as terminated."
+        )
+    return None
+
+
 @cached
+def _leaving_follows_an_outcome(sample: Sample) -> bool:
+    log = replace(sample.log, info=replace(sample.info, reward_range=None))
+    others = (Sample(replace(log, reward=outcome)) for outcome in all_outcomes(log)[1:])
+    return _leaving_follows_rewards(sample) or any(map(_leaving_follows_rewards, others))
+
+
 def _leaving_follows_rewards(sample: Sample) -> bool:
     rows = may_leave(sample)
     if not sample.discrete:

@@ -78,12 +78,13 @@ def _expected_weights(part: Question, propensities: Propensities, largest: float
 
 def _all_actions(part: Question, propensities: Propensities) -> tuple[FloatArray, FloatArray]:
     """Return the target's and the logger's probabilities by (row, action or class of actions)."""
-    if isinstance(propensities, Fitted):
+    has_rows = isinstance(part.target.policy, Policy)
+    if has_rows and isinstance(propensities, Fitted):
         return part.target.probabilities, propensities.probabilities
     # A propensity also gives the other actions' total. If that is 0, the mean weight shows it.
     sample, taken, chance = part.sample, part.target.taken, propensities.on_rows(part.sample)
     several = 2 < spaces.size(sample.info.action_space) <= _MOST_FITTED_ACTIONS
-    if not (several and isinstance(part.target.policy, Policy) and _has_no_floor(part)):
+    if not (several and has_rows and _has_no_floor(part)):
         return np.column_stack([taken, 1 - taken]), np.column_stack([chance, 1 - chance])
     logged = (np.arange(len(chance)), spaces.to_index(sample.info.action_space, part.log.action))
     logger = rough_probabilities(sample).copy()

@@ -56,7 +56,7 @@ def check_private_information(sample: Sample) -> Finding:
 
 def _propensity_predicts_p(sample: Sample) -> float:
     """Return the p-value that outcomes ignore the propensity, given step, state and action."""
-    tally = sample.unweighted.sum_over_parts(_outcomes_by_propensity)
+    tally = sample.thinned.sum_over_parts(_outcomes_by_propensity)
     step, pair, level, reward, outcome = tally.keys
     return independence_p(combine(step, pair), level, combine(reward, outcome), tally.counts)
 
@@ -111,7 +111,7 @@ def remembers_further(sample: Sample) -> bool:
     """Return whether the action two steps back matters too, as it would not for a mere habit."""
     if sample.census.longest < 3 or not logger_remembers(sample) or logger_adapts(sample):
         return False
-    tally = sample.unweighted.sum_over_parts(_actions_in_a_row)
+    tally = sample.thinned.sum_over_parts(_actions_in_a_row)
     state, action, before, two_before = tally.keys
     tests = (
         test(combine(state, before), two_before, action, tally.counts)

@@ -6,6 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
+from opegym_evaluators.checks.units import check_unit_count
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.outcomes import linear_model
 from opegym_evaluators.fits.recorded import clear_excess
@@ -13,6 +14,7 @@ from opegym_evaluators.fits.slates import slate_weights, slots_of
 from opegym_evaluators.fits.support import MOST_UNCOVERED
 from opegym_evaluators.results import Allowance, Finding, Score, passed, tested
 from opegym_evaluators.sample import Question, effective_count, margin
+from opegym_evaluators.sample.clustering import action_design_effect
 
 _CLEAR = 3.3  # Standard errors.
 _MEAN_WEIGHT_LEVEL = 0.999
@@ -21,10 +23,13 @@ _WHOLE = "Record the whole slate's propensity, and use 'wdr'."
 
 def true_slot_propensities(question: Question, score: Score) -> Iterator[Finding]:
     """Each slot's propensity is the logger's probability of that item in that slot."""
-    slots, excess = slots_of(question.sample.unweighted), 0.0
+    sample, excess = question.sample.thinned, 0.0
+    slots = slots_of(sample)
     for item, propensity in zip(slots.items.T, slots.propensity.T, strict=True):
         sums = np.column_stack([totals(item, propensity**-power, 0) for power in range(3)])
-        excess = max(excess, clear_excess(sums[None]))
+        excess = max(
+            excess, clear_excess(sums[None], action_design_effect(sample, propensity, item))
+        )
     yield tested(
         "wrong-propensities",
         excess,
@@ -48,6 +53,8 @@ def covered_slots(question: Question, score: Score) -> Iterator[Finding]:
         "or log with a policy nearer the target.",
         diagnostics={"effective_sample_size": size},
     )
+    if sample.units.declared is not None:
+        yield check_unit_count(min(effective_count(sample.units.terms(x)) for x in ratios.T))
     means = [sample.units.mean(column) for column in ratios.T]
     gaps = [abs(1 - x) for x, errors in means if abs(1 - x) > margin(errors, _MEAN_WEIGHT_LEVEL)]
     gap = max(gaps, default=0.0)

@@ -5,17 +5,23 @@ from collections.abc import Iterator
 from opegym_evaluators.checks.censoring import check_censoring
 from opegym_evaluators.checks.reward_drift import check_reward_drift
 from opegym_evaluators.checks.units import check_independence, check_unit_count
-from opegym_evaluators.results import Finding, assumed
-from opegym_evaluators.sample import Sample, effective_count
+from opegym_evaluators.results import Finding, assumed, untested
+from opegym_evaluators.sample import Question, Sample, effective_count
 
 _UNSAMPLED = (
     "No rows were left out for their action or outcome. If they were sampled at known rates, name "
     "the column of inverse rates with read_log(weight=)."
 )
 _WEIGHTED = "Each episode was kept with a chance in inverse proportion to its weight."
+_UNEVEN = (
+    "The weights are so uneven that only {:,} episodes are left to test the log by. Cap the largest "
+    "weights, or evaluate those episodes apart."
+)
+_ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 
-def check_table(sample: Sample, allows_for_drop_out: bool) -> Iterator[Finding]:
+def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Finding]:
+    sample = question.sample
     info, units = sample.info, sample.units
     if units.declared is not None:
         yield assumed("repeated-units", f"The log's {units.count:,} units are independent.")
@@ -24,7 +30,17 @@ def check_table(sample: Sample, allows_for_drop_out: bool) -> Iterator[Finding]:
         yield check_independence(sample)
     if sample.is_weighted or info.from_table:
         yield assumed("sampled-rows", _WEIGHTED if sample.is_weighted else _UNSAMPLED)
+    if sample.is_weighted and _thinning_costs_too_much(sample):
+        yield untested("sampled-rows", _UNEVEN.format(sample.thinned.episodes))
     if info.from_table or sample.is_censored:
-        yield from check_censoring(sample, allows_for_drop_out)
+        yield from check_censoring(question, allows_for_drop_out)
+    if info.from_table and not sample.in_memory and "action_mask" not in sample.census.lacks:
+        yield untested("no-overlap", "Masks do not apply on shards. Open the log with read_log.")
     if info.from_table and sample.in_memory and sample.census.longest == 1 and info.ordered:
         yield check_reward_drift(sample)
+
+
+def _thinning_costs_too_much(sample: Sample) -> bool:
+    """Return whether a fault could move the estimate, and yet hide from tests on the thinned log."""
+    needed = min(_ENOUGH_TO_TEST, effective_count(sample.weights) / _MOST_THINNING)
+    return sample.thinned.episodes < needed

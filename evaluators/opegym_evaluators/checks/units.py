@@ -22,6 +22,7 @@ from opegym_evaluators.sample import (
     examples,
 )
 from opegym_evaluators.sample.clustering import design_effect
+from opegym_evaluators.sample.outcomes import outcome_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -79,7 +80,8 @@ def check_independence(sample: Sample) -> Finding:
     if log is None or log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
     episodes = min(len(log), _MOST_EPISODES)
-    firsts, residual = log.extras.take(log.first_rows[:episodes]), _residuals(sample)[:episodes]
+    firsts = log.extras.drop_columns(outcome_names(log)).take(log.first_rows[:episodes])
+    residual = _residuals(sample)[:episodes]
     found = [
         (_looks_like_ids(name, groups), design_effect(groups, residual), name)
         for name, column in zip(firsts.column_names, firsts.columns, strict=True)

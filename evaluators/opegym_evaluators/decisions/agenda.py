@@ -1,12 +1,13 @@
 """What a decision asks of a log: its outcome, guardrails and groups. All are read before any fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opegym_evaluators.decisions.grouping import Grouping, read_grouping
 from opegym_evaluators.decisions.guardrails import Guardrail, read_guardrails
 from opegym_evaluators.decisions.outcome import with_outcome
 from opegym_evaluators.sample import Question, Sample
+from opegym_evaluators.sample.outcomes import with_outcomes_marked
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,12 @@ def read_agenda(
         return Agenda(questions)
     log = next(iter(questions.values())).sample.require_memory()
     main = log if outcome is None else with_outcome(log, outcome)
-    if main is not log:
-        sample = Sample(main)
-        questions = {n: Question(sample, q.target.policy, q.options) for n, q in questions.items()}
     watched = {} if guardrails is None else read_guardrails(log, guardrails)
     outcomes = [log.info.outcome, main.info.outcome, *watched]
-    return Agenda(questions, watched, None if by is None else read_grouping(log, by, outcomes))
+    grouping = None if by is None else read_grouping(log, by, outcomes)
+    if main is not log or watched:
+        extras = with_outcomes_marked(log, outcomes).extras
+        sample = Sample(replace(main, extras=extras))
+        questions = {n: Question(sample, q.target.policy, q.options) for n, q in questions.items()}
+        watched = {n: g._replace(log=replace(g.log, extras=extras)) for n, g in watched.items()}
+    return Agenda(questions, watched, grouping)

@@ -78,6 +78,7 @@ def judge_guardrails(
     asked = next(iter(questions.values())).options
     level = shared_level(asked.level, len(guardrails) * len(questions))
     options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
+    evaluator = evaluator.without_fit(asked)
     judged: dict[str, dict[str, GuardrailResult]] = {}
     for column, guardrail in guardrails.items():
         # Without `minimize`, a gain is the policy's value less the logger's.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError, number
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.verdict import with_finding
@@ -15,7 +15,7 @@ from opegym_evaluators.fits.propensities import fit_propensities
 from opegym_evaluators.fits.weights import log_weights
 from opegym_evaluators.intervals.resampling import bootstrap, percentile_interval
 from opegym_evaluators.results import Estimate, Interval, tested
-from opegym_evaluators.sample import Question
+from opegym_evaluators.sample import Question, effective_count
 
 Statistic = Callable[[FloatArray], float]
 _FEWEST_IN_TAIL = 20
@@ -94,8 +94,8 @@ class ReturnDistribution:
             return statistic(weights / weights.sum()) if weights.any() else math.nan
 
         values = bootstrap(self._question, resampled, options.resamples)
-        in_tail = self.probabilities[tail]
-        size = float(in_tail.sum() ** 2 / max(in_tail @ in_tail, 1e-300))
+        unit = self._question.sample.units.of_episodes[self._episodes]
+        size = effective_count(totals(unit[tail], self.probabilities[tail], 0))
         diagnostics = {name: x for name, x in mean.diagnostics.items() if name != "standard_error"}
         diagnostics["tail_sample_size"] = size
         value = statistic(self.probabilities)

@@ -4,6 +4,7 @@ False propensities are already set aside, and steps are pooled only where they a
 then checks that the log covers the target, and `auto` that the methods agree.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from opegym_evaluators.sample import Question
 _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40
 _LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
+_MOST_FQE_ACTIONS = 50  # Its cost grows with their cube.
 _CLEARLY, _HINT = 1e-4, 0.05
 
 
@@ -79,7 +81,8 @@ def _plan_for_features(question: Question) -> Plan:
     short = sample.census.longest <= _LONGEST_WITH_FEATURES and sample.steps <= _QUICK_FIT
     latent = ["latent"] * short
     if sample.census.longest == 1:
-        return Plan(reason, ["wdr", "wpdis"], [*latent, "fqe"])
+        few_actions = math.prod(sample.info.action_space.counts or ()) <= _MOST_FQE_ACTIONS
+        return Plan(reason, ["wdr", "wpdis"], [*latent, "fqe"] * few_actions)
     has_own_q = question.options.q_model is not None or question.options.q is not None
     if sample.in_memory and not has_own_q and weights_fail(question):
         reason += ", and weights cannot serve"

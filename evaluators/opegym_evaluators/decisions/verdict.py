@@ -54,7 +54,7 @@ def conclude(
 ) -> Result:
     score, interval, _, standard_error = reported
     every = [*found, *reported.findings, check_episode_count(question.sample)]
-    every += check_table(question.sample, method.allows_for_drop_out or method.gives_bounds)
+    every += check_table(question, method.allows_for_drop_out or method.gives_bounds)
     if question.options.learned and not method.allows_learned_target:
         message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
         every.append(tested("learned-target", None, fails=True, message=message))

@@ -35,8 +35,8 @@ def estimate_fqe(question: Question) -> Score:
 
 
 def _model_on_tables(method: Method, question: Question) -> Method:
-    counts_serve = question.has_tables and question.options.q_model is None
-    return replace(MODEL, name=method.name) if counts_serve else method
+    on_tables = question.has_tables and question.options.q_model is None
+    return replace(MODEL, name=method.name) if on_tables else method
 
 
 FQE = Method(

@@ -1,14 +1,13 @@
 """The logger's own value, which comparisons rank beside the targets."""
 
-from typing import Any
-
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.declarations import DECLARATIONS
 from opegym_core.errors import NotApplicableError
-from opegym_core.policies.base import Policy, Situations
+from opegym_core.policies.base import Situations
+from opegym_core.policies.columns import ColumnPolicy
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.weighted import weighted_score
 from opegym_evaluators.estimators.weighted_sums import Scheme
@@ -30,13 +29,8 @@ def estimate_logger(question: Question) -> Score:
     return Score(score.value, score.influence)
 
 
-class _AsLogged(Policy):
+class _AsLogged(ColumnPolicy):
     """Takes each row's own action."""
-
-    uses_step, obeys_masks = False, True  # The second keeps it from being tabulated.
-
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        raise NotApplicableError("The logged actions are known only on the log's rows.")
 
     def probability_rows(self, situations: Situations) -> FloatArray:
         actions = situations.actions

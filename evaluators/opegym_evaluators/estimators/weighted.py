@@ -11,6 +11,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.assumptions import known_propensities
 from opegym_evaluators.checks.episodes import accounted_episodes
 from opegym_evaluators.checks.overlap import overlap
+from opegym_evaluators.estimators.leavers import with_leavers_rewards
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
 from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
@@ -81,7 +82,8 @@ def weighted_score(question: Question, scheme: Scheme, normalised: bool) -> Scor
     influence = influence + start_influence
     if isinstance(propensities, Counted) and terms.downstream is not None:
         influence += propensities.influence(sample, terms.downstream)
-    return Score(value + start, influence, weights=terms.weights.summary())
+    score = Score(value + start, influence, weights=terms.weights.summary())
+    return with_leavers_rewards(question, propensities, score)
 
 
 def _robust_value(question: Question, score: Score) -> float:

@@ -4,22 +4,37 @@ Complete rows weigh the inverse of that chance, and so stand in for the others (
 and Zhao, 1995).
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_evaluators.fits.features import action_columns, context, standardised
 from opegym_evaluators.fits.forecasts import Classification
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample, cached
+from opegym_evaluators.sample.outcomes import all_outcomes
 
 _FEWEST_LOST = 20  # Fewer show no pattern, and all rows get one chance.
 _LEAST_CHANCE = 0.01
 _MOST_PRODUCTS = 100
 
 
+class Chances(NamedTuple):
+    """By row: the chance that its reward arrives, and then that its episode goes on."""
+
+    arriving: FloatArray
+    staying: FloatArray
+
+
+def censoring_chances(sample: Sample, options: Options) -> Chances:
+    return _fit_chances(sample, options.folds, options.seed)
+
+
 def censoring_weights(sample: Sample, options: Options) -> FloatArray:
     """Return 1 / chance on complete rows, and 0 on the others."""
-    return _inverse_chances(sample, options.folds, options.seed)
+    arriving, staying = censoring_chances(sample, options)
+    return np.asarray(~sample.incomplete / (arriving * staying))
 
 
 def fit_weights(sample: Sample, options: Options) -> FloatArray:
@@ -29,29 +44,38 @@ def fit_weights(sample: Sample, options: Options) -> FloatArray:
 
 
 def may_leave(sample: Sample) -> BoolArray:
-    """Return the rows after which an episode could have dropped out, with their reward known."""
+    """Return the rows after which an episode could have dropped out, with all its rewards known."""
     log = sample.log
-    rows = np.ones(log.steps, dtype=bool) if log.pending is None else ~log.pending
+    rows = _complete_so_far(sample) & (True if log.pending is None else ~log.pending)
     rows[log.last_rows[~sample.replaced_episodes]] = False
     return rows
 
 
+def _complete_so_far(sample: Sample) -> BoolArray:
+    """Return the rows with no incomplete one before them. Their chances multiply along an episode."""
+    log = sample.log
+    before: IntArray = np.cumsum(sample.incomplete) - sample.incomplete
+    return np.asarray(before == before[log.first_rows][log.episode])
+
+
 @cached
-def _inverse_chances(sample: Sample, folds: int, seed: int) -> FloatArray:
-    log, chance = sample.log, np.ones(sample.log.steps)
+def _fit_chances(sample: Sample, folds: int, seed: int) -> Chances:
+    log = sample.log
+    arriving, staying = np.ones((2, log.steps))
     seen, action = context(sample), standardised(action_columns(sample))
     inputs = [seen, action]
     if seen.shape[1] * action.shape[1] <= _MOST_PRODUCTS:
         inputs.append((seen[:, :, None] * action[:, None]).reshape(log.steps, -1))
     if log.pending is not None:
-        every = np.ones(log.steps, dtype=bool)
-        chance *= _chance_of(~log.pending, every, inputs, sample, folds, seed)
+        at_risk = _complete_so_far(sample)
+        arriving[at_risk] = _chance_of(~log.pending, at_risk, inputs, sample, folds, seed)
     if sample.replaced_episodes.any():
-        before = np.roll(log.reward, 1) * (log.step > 0)
-        inputs.append(standardised(np.column_stack([log.reward, before])))
+        now = np.column_stack(all_outcomes(log))
+        before = np.roll(now, 1, axis=0) * (log.step > 0)[:, None]
+        inputs.append(standardised(np.hstack([now, before])))
         at_risk = may_leave(sample)
-        chance[at_risk] *= _chance_of(~sample.incomplete, at_risk, inputs, sample, folds, seed)
-    return np.asarray(~sample.incomplete / np.maximum(chance, _LEAST_CHANCE))
+        staying[at_risk] = _chance_of(~sample.incomplete, at_risk, inputs, sample, folds, seed)
+    return Chances(np.maximum(arriving, _LEAST_CHANCE), np.maximum(staying, _LEAST_CHANCE))
 
 
 def _chance_of(

@@ -10,7 +10,7 @@ from opegym_core.data import spaces
 from opegym_evaluators.fits.classifier import fitted_probabilities
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
-from opegym_evaluators.sample import Sample, Spreads, cached_on_population
+from opegym_evaluators.sample import Sample, Spreads, cached
 from opegym_evaluators.sample.clustering import action_design_effect
 
 _FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
@@ -35,7 +35,7 @@ def has_true_propensities(sample: Sample) -> bool:
     return sample.census.known_propensities > 0 and audit_propensities(sample).fault is None
 
 
-@cached_on_population
+@cached
 def audit_propensities(sample: Sample) -> Audit:
     census = sample.census
     if not census.known_propensities:
@@ -47,7 +47,8 @@ def audit_propensities(sample: Sample) -> Audit:
         return Audit(Notice("missing-propensities", message))
     if census.propensities == (1, 1):
         return Audit(None if _is_deterministic(sample) else _PLACEHOLDER)
-    sums = census.inverse_propensities
+    sample = sample.thinned
+    sums = sample.census.inverse_propensities
     effect = 1.0
     if sample.units.declared is not None and sample.log.propensity is not None:
         effect = action_design_effect(sample, sample.log.propensity)

@@ -48,7 +48,7 @@ class Slots:
             return True
         if not self.ignore_the_observation:
             return False
-        logged = self._sample.unweighted.log.action.astype(np.int64)
+        logged = self._sample.thinned.log.action.astype(np.int64)
         kinds = [common(item, _ITEM_CLASSES) for item in logged.T]
         one_table, counts = np.zeros(len(logged), dtype=np.int64), np.ones(len(logged))
         p_values = [independence_p(one_table, kinds[j], kinds[k], counts) for j, k in self.pairs]

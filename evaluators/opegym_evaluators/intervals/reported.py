@@ -79,7 +79,10 @@ def _without_variation(question: Question, score: Score) -> Interval:
     low, high = question.returns.possible
     if low == high:
         return Interval(-math.inf, math.inf)
-    size = score.weights.effective_sample_size if score.weights else question.sample.units.count
+    units, weights = question.sample.units, score.weights
+    size: float = units.count
+    if weights is not None:
+        size = weights.effective_sample_size if units.declared is None else weights.effective_units
     rare = min(1.0, math.log(2 / (1 - question.options.level)) / max(size, 1))
     unseen = Allowance(rare * (score.value - low), rare * (high - score.value))
     return around(score.value, 0, unseen.plus(score.allowance))

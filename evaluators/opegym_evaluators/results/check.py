@@ -81,5 +81,10 @@ def most_telling(findings: Iterable[Finding]) -> list[Finding]:
     kept: dict[str, Finding] = {}
     for finding in findings:
         rivals = (kept.get(finding.name, finding), finding)
-        kept[finding.name] = max(rivals, key=lambda each: _BY_WEIGHT.index(each.outcome))
+        kept[finding.name] = max(rivals, key=_weight)
     return list(kept.values())
+
+
+def _weight(finding: Finding) -> tuple[bool, int]:
+    """An assumption that bears a check's name must not hide that check."""
+    return finding.testable, _BY_WEIGHT.index(finding.outcome)

@@ -21,11 +21,11 @@ def cached(compute: Function) -> Function:
 
 
 def cached_on_population(test: Function) -> Function:
-    """Like `cached`, for a test that counts rows: it sees the sample's `unweighted` episodes."""
+    """Like `cached`, for a test that counts rows: it sees the sample's `thinned` episodes."""
     once = cached(test)
 
     @functools.wraps(test)
     def run(sample: Any, *arguments: Any) -> Any:
-        return once(sample.unweighted, *arguments)
+        return once(sample.thinned, *arguments)
 
     return cast(Function, run)

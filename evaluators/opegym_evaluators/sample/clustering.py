@@ -16,12 +16,15 @@ def design_effect(group: IntArray, deviations: FloatArray) -> float:
     return float(by_group @ by_group) / by_row if by_row else 1.0
 
 
-def action_design_effect(sample: Sample, propensity: FloatArray) -> float:
-    """Return how much more counts of actions vary because a unit tends to keep its action."""
+def action_design_effect(
+    sample: Sample, propensity: FloatArray, item: IntArray | None = None
+) -> float:
+    """Return how much more counts vary because a unit keeps its action, or its `item` in a slot."""
     log, units = sample.log, sample.units
     if units.declared is None or not spaces.is_finite(log.info.action_space):
         return 1.0
-    index = np.unique(spaces.to_index(log.info.action_space, log.action), return_inverse=True)[1]
+    taken = spaces.to_index(log.info.action_space, log.action) if item is None else item
+    index = np.unique(taken, return_inverse=True)[1]
     action, unit = common(index, _MOST_ACTIONS), units.declared[log.episode]
     counts = ((action == each) / propensity for each in np.unique(action))
     return max(1.0, *(design_effect(unit, count - count.mean()) for count in counts))

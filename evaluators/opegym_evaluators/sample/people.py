@@ -1,4 +1,4 @@
-"""Tables about people: who dropped out, and whom the rows stand for."""
+"""A user's table in the form that estimators read."""
 
 import dataclasses
 
@@ -28,16 +28,6 @@ def prepared(log: Log) -> Log:
         typical = np.quantile(log.reward[~log.pending], 0.5, method="lower")
         log = dataclasses.replace(log, reward=np.where(log.pending, typical, log.reward))
     return log
-
-
-def thinned(log: Log) -> Log:
-    """Keep each episode in proportion to its weight, which leaves a plain sample of the population.
-
-    The episodes are taken at even spaces of weight, so the same log always gives the same ones.
-    """
-    assert log.weight is not None
-    passed = np.floor(np.cumsum(log.weight / log.weight.max()) + 0.5)
-    return dataclasses.replace(log[np.diff(passed, prepend=0) > 0], weight=None)
 
 
 def varying_masks(log: Log) -> BoolArray | None:

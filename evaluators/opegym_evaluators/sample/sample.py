@@ -20,7 +20,8 @@ from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
 from opegym_evaluators.sample.census import Census, take_census
 from opegym_evaluators.sample.merging import merged
-from opegym_evaluators.sample.people import prepared, thinned, varying_masks
+from opegym_evaluators.sample.people import prepared, varying_masks
+from opegym_evaluators.sample.thinning import thinned
 from opegym_evaluators.sample.units import Units
 
 T = TypeVar("T")
@@ -125,7 +126,7 @@ class Sample:
         return np.ones(len(self.log)) if weight is None else weight / weight.mean()
 
     @property
-    def unweighted(self) -> "Sample":
+    def thinned(self) -> "Sample":
         """Episodes that follow the population without weights, for tests that count rows."""
         return self._thinned if self.is_weighted else self
 

@@ -117,3 +117,21 @@ def test_slates_are_compared_and_reported(tmp_path):
     assert 1 in report.comparison.difference("both", "one").interval
     report.save(tmp_path / "slates.html")
     assert "pseudo-inverse" in (tmp_path / "slates.html").read_text()
+
+
+def test_people_who_keep_one_slate_do_not_discredit_its_propensities():
+    rng = np.random.default_rng(0)
+    person = np.arange(60).repeat(100)
+    table = pd.DataFrame(rng.integers(5, size=(60, 2))[person], columns=["s1", "s2"])
+    table = table.assign(person=person, chance=0.2, reward=rng.normal(size=6000))
+    log = opegym.read_log(table, action=["s1", "s2"], propensity=["chance"] * 2, unit="person")
+    assert "wrong-propensities" not in codes(opegym.evaluate(log, "uniform"))
+
+
+def test_one_item_among_many_is_doubtful_by_its_weights_alone():
+    rng = np.random.default_rng(0)
+    table = {"x": rng.normal(size=2000), "action": rng.integers(200, size=2000)}
+    table = pd.DataFrame(table).assign(propensity=1 / 200, reward=rng.normal(size=2000))
+    found = opegym.evaluate(opegym.read_log(table, observation="x"), 7)
+    assert (found.verdict, "low-sample-size" in codes(found)) == ("doubtful", True)
+    assert "fqe" not in found.diagnostics["other_methods"]

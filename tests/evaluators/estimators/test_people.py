@@ -192,3 +192,98 @@ def test_masks_limit_the_target_and_the_fitted_logger():
         assert (truth in found.interval, found.verdict) == (True, "supported")
     with pytest.raises(opegym.OpegymError, match="row"):
         opegym.evaluate(log, "3")
+
+
+def four_visits(rng, patients=8000):
+    episode, step = np.divmod(np.arange(4 * patients), 4)
+    action = rng.integers(2, size=len(step))
+    return pd.DataFrame({"episode": episode, "step": step, "action": action, "propensity": 0.5})
+
+
+def until_leaving(table, leaves):
+    table = table.assign(truncated=leaves | (table.step == 3))
+    return table[table.groupby("episode").truncated.cumsum() == table.truncated]
+
+
+def test_another_outcome_allows_for_leaving_because_of_the_reward():
+    rng = np.random.default_rng(0)
+    table = four_visits(rng)
+    sick = rng.random(len(table)) < np.where(table.action, 0.5, 0.2)
+    was_sick = 1 * (np.roll(sick, 1) & (table.step > 0))
+    cost = was_sick + rng.normal(size=len(table)) / 3
+    table = table.assign(observation=was_sick, reward=table.action - sick, cost=cost)
+    leaves = rng.random(len(table)) < np.where(sick, 0.6, 0.02)
+    log = opegym.read_log(until_leaving(table, leaves), horizon=4)
+    found = opegym.evaluate(log, 1, outcome="cost", level=0.999)
+    assert (1.5 in found.interval, found.verdict) == (True, "supported")
+    assert opegym.evaluate(log, 1, outcome="cost", method="model").verdict == "doubtful"
+    compared = opegym.compare(log, {"on": 1}, guardrails={"cost": ("lower", 0.42)}, level=0.999)
+    assert 0.45 in compared.guardrails["cost"]["on"].difference.interval
+
+
+@pytest.mark.parametrize("method", ["pdis", "wdr"])
+def test_the_event_that_makes_people_leave_still_counts(method):
+    rng = np.random.default_rng(0)
+    table = four_visits(rng)
+    event = rng.random(len(table)) < np.where(table.action, 0.012, 0.002)
+    table = table.assign(reward=0.2 * table.action - 30 * event)
+    log = opegym.read_log(until_leaving(table, event), horizon=4)
+    found = opegym.compare(log, {"on": 1}, method=method).estimates
+    assert found["on"].value == pytest.approx(-0.64, abs=0.35)
+    assert found["logger"].value == pytest.approx(-0.44, abs=0.15)
+    assert found["on"].verdict == "doubtful"  # Nobody shows what follows the event.
+
+
+def test_outcomes_that_are_pending_from_some_step_on():
+    rng = np.random.default_rng(0)
+    table = four_visits(rng, 4000)
+    known_steps = np.where(rng.random(4000) < 0.4, rng.integers(4, size=4000), 4)
+    reward = table.action + rng.normal(size=len(table))
+    table = table.assign(reward=reward.where(table.step < known_steps[table.episode]))
+    found = opegym.evaluate(opegym.read_log(table, pending=True), "uniform", method="pdis")
+    assert found.diagnostics["mean_weight"] == pytest.approx(1, abs=0.03)
+    assert (found.value, found.verdict) == (pytest.approx(2, abs=0.15), "supported")
+
+
+def test_shards_do_not_pass_over_drop_out_or_masks(tmp_path):
+    rng = np.random.default_rng(0)
+    masked = visits(rng, 1000, 1).assign(action_mask=[[True, True]] * 1000)
+    logs = [opegym.read_log(trial(rng), horizon=4), opegym.read_log(masked)]
+    for number, log in enumerate(logs):
+        log.save(tmp_path / str(number) / "0.parquet")
+        found = opegym.compare(opegym.scan_log(tmp_path / str(number)), {"even": "uniform"})
+        assert {each.verdict for each in found.estimates.values()} == {"doubtful"}
+
+
+def test_one_huge_weight_does_not_blind_the_checks():
+    rng = np.random.default_rng(0)
+    table = visits(rng, 5000, 1).assign(action=1 * (rng.random(5000) < 0.62), w=1.0)
+    table.loc[7, "w"] = 60
+    found = opegym.evaluate(opegym.read_log(table, weight="w"), "uniform", method="wpdis")
+    assert "wrong-propensities" in codes(found)
+    table.loc[:3, "w"] = 100
+    found = opegym.evaluate(opegym.read_log(table, weight="w"), "uniform", method="wpdis")
+    assert (found.verdict, "untested" in codes(found)) == ("doubtful", True)
+
+
+def test_a_missing_propensity_is_seen_whatever_its_weight():
+    table = clicks(np.random.default_rng(0))
+    table.loc[table.index[table.weight == 1][:2], "propensity"] = np.nan
+    found = opegym.evaluate(opegym.read_log(table, weight="weight"), "1", method="wpdis")
+    assert "missing-propensities" in codes(found)
+
+
+@pytest.mark.parametrize("method", ["wdr", "model"])
+def test_an_event_that_no_unit_had_may_be_in_the_next_unit(method):
+    table = visits(np.random.default_rng(0), 40, 200).assign(reward=0.0)
+    log = opegym.read_log(table, unit="user_id", reward_range=(0, 1))
+    found = opegym.evaluate(log, "1", method=method)
+    assert found.interval.high == pytest.approx(np.log(40) / 40, rel=0.05)
+
+
+def test_a_target_known_only_at_the_logged_actions_cannot_correct_fitted_propensities():
+    rng = np.random.default_rng(0)
+    table = visits(rng, 2000, 1).assign(x=rng.normal(size=2000), half=0.5)
+    log = opegym.read_log(table.assign(sure=1.0 * table.action), observation="x", propensity=False)
+    assert opegym.evaluate(log, {"probability": "sure"}).verdict == "supported"
+    assert opegym.evaluate(log, {"probability": "half"}).verdict == "doubtful"

@@ -47,7 +47,7 @@ class Market:
 
     def scores(self, contexts: FloatArray) -> FloatArray:
         """Return how much the target likes each action."""
-        return contexts @ self._advice
+        return np.asarray(contexts @ self._advice)
 
     def advice(self, contexts: FloatArray) -> IntArray:
         return np.asarray(self.scores(contexts).argmax(axis=1))

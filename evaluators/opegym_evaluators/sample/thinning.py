@@ -1,0 +1,29 @@
+"""A plain sample of the population from a weighted one, for tests that count rows."""
+
+import dataclasses
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.data.log import Log
+
+_NEGLIGIBLE_SHARE = 0.02
+
+
+def thinned(log: Log) -> Log:
+    """Keep each episode in proportion to its weight.
+
+    The episodes are taken at even spaces of weight, so the same log always gives the same ones.
+    """
+    assert log.weight is not None
+    chance = np.minimum(log.weight / _ceiling(log.weight), 1)
+    passed = np.floor(np.cumsum(chance) + 0.5)
+    return dataclasses.replace(log[np.diff(passed, prepend=0) > 0], weight=None)
+
+
+def _ceiling(weight: FloatArray) -> float:
+    """Return the weight that is always kept. A few outliers must not cost all the other episodes."""
+    largest_first = np.sort(weight)[::-1]
+    cut_off = np.cumsum(largest_first) - largest_first * np.arange(1, len(weight) + 1)
+    lowest = largest_first[cut_off <= _NEGLIGIBLE_SHARE * weight.sum()][-1]
+    return float(lowest if lowest < largest_first[0] / 2 else largest_first[0])
