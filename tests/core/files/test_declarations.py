@@ -409,3 +409,23 @@ def test_inspect_shows_the_declarations(tmp_path, cli):
     facts = json.loads(cli("inspect", path, *flags).out)
     assert (facts["units"], facts["weights"]) == (2, "0 to 2")
     assert (facts["pending_outcomes"], facts["dropped_out_episodes"]) == (1, 1)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, dict])
+@pytest.mark.parametrize(("role", "cell"), [("weight", "two"), ("unit", ""), ("observation", [1])])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_cell_of_another_type_is_named_by_column_and_row(form, role, cell, row):
+    cells = [1, 2.0, 3, None]
+    cells[row] = cell
+    with pytest.raises(OpegymError) as raised:
+        opegym.read_log(form({"action": [0, 1] * 2, "reward": [1] * 4, "x": cells}), **{role: "x"})
+    assert f"Column 'x', row {row} (from 0), has {cell!r}. Other rows hold num" in str(raised.value)
+
+
+def test_a_mask_may_not_spell_one_action_in_two_ways():
+    table = VISITS.assign(action_mask=["treat|wait"] * 3 + ["treat|wait|Wait"])
+    with pytest.raises(OpegymError, match="both 'wait' and 'Wait', which look like one label"):
+        opegym.read_log(table, reward="cost")
+    assert opegym.read_log(table, reward="cost", actions=["treat", "wait"]).action_mask.all()
+    distinct = table.assign(action=["treat", "wait", "wait", "Wait"])
+    assert opegym.read_log(distinct, reward="cost").action_mask.shape == (4, 3)

@@ -1,6 +1,7 @@
 """Which actions each row allowed, from the forms in which tables say so."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -116,6 +117,11 @@ def _from_lists(
     if not isinstance(space, Finite):
         raise OpegymError(f"Column {name!r} must hold a flag for each whole slate.")
     labels = _as_labels(lists.items, space)
+    if not closed and isinstance(space.labels[0], str):
+        # Spellings that are each an action of their own are no slip.
+        uses = Counter(labels)
+        merged = [str(x) for x, label in zip(lists.items, labels, strict=True) if uses[label] > 1]
+        values.refuse_near_twins(name, merged)
     known = set(space.labels)
     strange = np.array([x is None or (closed and x not in known) for x in labels])[lists.places]
     problem = f"Expected a flag for each action, or a list of actions like {listing(space.labels)}."

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,13 @@ from opegym_core.files.storage import read_parquet
 
 # Damaged bytes surface from Arrow as any of these.
 _READ_ERRORS = (pa.ArrowException, OSError, EOFError, UnicodeDecodeError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_KINDS = {
+    bool | np.bool_: "flags",
+    Real: "numbers",
+    str: "text",
+    list | tuple | np.ndarray: "lists",
+}
 
 
 def open_table(source: object, header: Sequence[str], text: TextFormat) -> Table:
@@ -38,8 +47,33 @@ def open_table(source: object, header: Sequence[str], text: TextFormat) -> Table
             named_index = any(name is not None for name in source.index.names)
             return Table(pa.Table.from_pandas(source, preserve_index=named_index))
         return Table(source if isinstance(source, pa.Table) else pa.table(source))
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise OpegymError(f"Each column must hold values of one type: {error}") from error
+    except _CONVERSION_ERRORS as error:
+        for name, column in source.items() if isinstance(source, Mapping | pd.DataFrame) else ():
+            _refuse_mixed(name, column)
+        reason = "; ".join(map(str, error.args))
+        raise OpegymError(f"Each column must hold values of one type: {reason}") from error
+
+
+def _refuse_mixed(name: object, column: Any) -> None:
+    """If Arrow cannot hold the column, blame the first cell that is unlike most others."""
+    try:
+        pa.array(column, from_pandas=True)
+    except _CONVERSION_ERRORS:
+        cells = pd.Series(list(column) if np.iterable(column) else [], dtype=object).dropna()
+        kinds = cells.map(_kind)
+        if kinds.nunique() > 1:
+            usual = kinds.value_counts().idxmax()
+            odd = cells[kinds != usual]
+            others = f" (and {len(odd) - 1:,} more)" if len(odd) > 1 else ""
+            raise OpegymError(
+                f"Column {name!r}, row {odd.index[0]} (from 0){others}, has {odd.iloc[0]!r}. "
+                f"Other rows hold {usual}, and a column must hold values of one type."
+            ) from None
+
+
+def _kind(cell: object) -> str:
+    words = (word for types, word in _KINDS.items() if isinstance(cell, types))
+    return next(words, f"{type(cell).__name__} values")
 
 
 def _open_file(path: Path, header: Sequence[str], text: TextFormat) -> Table:

@@ -164,7 +164,7 @@ def _labels(
     encoded = column.dictionary_encode()
     seen, rows = encoded.dictionary.to_pylist(), storage.to_numpy(encoded.indices)
     if declared is None and table.lines is not None and is_text(column):
-        _refuse_near_twins(name, seen)
+        refuse_near_twins(name, seen)
     labels = sorted(seen if declared is None else declared)
     by_text = {spelling(label): place for place, label in enumerate(labels)}
     exact = {label: place for place, label in enumerate(labels)}
@@ -181,7 +181,8 @@ def spelling(label: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
 
 
-def _refuse_near_twins(name: str, labels: Sequence[str]) -> None:
+def refuse_near_twins(name: str, labels: Sequence[str]) -> None:
+    """Raise if two labels differ only in their `spelling`."""
     first_spelling: dict[str, str] = {}
     for label in labels:
         if (twin := first_spelling.setdefault(spelling(label), label)) != label:
