@@ -206,6 +206,15 @@ def test_a_report_on_each_kind_of_table(kind):
         assert "sensitivity" not in report.figures
 
 
+def test_propensities_for_each_slot_count_as_recorded():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(3, size=(600, 3)), columns=["a", "b", "reward"])
+    log = opegym.read_log(frame.assign(p=1 / 3, q=1 / 3), action=["a", "b"], propensity=["p", "q"])
+    screen = first_screen(opegym.report(log, (2, 1)))
+    assert "records correctly how likely" in screen
+    assert "nothing outside the log" not in screen
+
+
 def test_the_drift_figure_counts_rows_by_their_weight():
     frame = pd.DataFrame({"action": [0, 1] * 10, "reward": [0, 1] * 10, "propensity": 0.5})
     log = dataclasses.replace(opegym.read_log(frame), weight=np.array([3.0, 1.0] * 10))

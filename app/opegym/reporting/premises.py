@@ -131,7 +131,8 @@ def _about_choices(sample: Sample, estimate: Estimate) -> str:
         return "What the log does not show behaves as a model that was fitted to it says."
     if estimate.method == "bounds":
         return "Whatever the log does not show had no more influence than was allowed for."
-    if has_true_propensities(sample):
+    # That method rests on each slot's recorded propensity, and the log then has none for a slate.
+    if estimate.method == "pseudo-inverse" or has_true_propensities(sample):
         return "The log records correctly how likely each past choice was."
     return (
         "Past choices depended on nothing outside the log that also affects the result. "
