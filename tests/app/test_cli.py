@@ -161,3 +161,14 @@ def test_a_cost_with_guardrails_and_groups(cli, orders):
     assert found["cvar"]["value"] > found["quantile"]["value"] > 120
     assert list(found["groups"]) == ["north", "south"]
     assert f"value {found['value']:.3f}, 95%" in cli(*evaluate).out
+
+
+def test_a_distribution_of_doses_is_pointed_to_the_forms_that_work(cli, tmp_path):
+    doses, path = np.random.default_rng(0).uniform(2, 3, 200), tmp_path / "doses.csv"
+    columns = {"action": doses, "reward": doses, "propensity": 1.0, "dose(mg)": 2.5, "q": 1.0}
+    pd.DataFrame(columns).to_csv(path, index=False)
+    for text in ("norm(2.5,0.5)", "stats.expon(2)", "2,3"):
+        said = " ".join(cli("evaluate", path, "--policy", text).err.split())
+        assert all(words in said for words in ("a column of doses", "Python", "density:COLUMN"))
+    for text in ("2.5", "dose(mg)", "density:q"):
+        assert cli("evaluate", path, "--policy", text).status == 0

@@ -9,6 +9,7 @@ import gymnasium as gym
 from opegym import api
 from opegym.cli.flags import literal
 from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 from opegym_core.files.folders import header, shard_files
 from opegym_core.files.shards import ShardedLog
@@ -108,4 +109,24 @@ def open_policy(
         from opegym_core.files.reading.policies import read_policy
 
         return read_policy(path, info.observation_space, info.action_space)
+    actions = info.action_space
+    if isinstance(actions, Box) and (
+        ("," in text and actions.width == 1) or _is_distribution(text)
+    ):
+        raise OpegymError(
+            f"Cannot read the policy {text!r}. For a dose, --policy takes a number, a column of "
+            "doses, 'uniform' or a file. A distribution needs Python, as in "
+            "opegym.evaluate(log, scipy.stats.norm(2.5, 0.5)), or a column of its density at each "
+            "logged dose, as in --policy density:COLUMN."
+        )
     return [name.strip() for name in text.split(",")] if "," in text else text
+
+
+def _is_distribution(text: str) -> bool:
+    """Brackets alone do not tell, since a column may be called dose(mg)."""
+    if "(" not in text:
+        return False
+    from scipy import stats
+
+    name = text.partition("(")[0].rpartition(".")[2]
+    return isinstance(getattr(stats, name, None), stats.rv_continuous)
