@@ -1,8 +1,10 @@
 """The errors that bad input raises, and checks of plain arguments."""
 
 import difflib
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Iterable
 
 
@@ -22,6 +24,14 @@ class OpegymError(ValueError):
 
 class NotApplicableError(OpegymError):
     """The input is sound, but this method cannot use it. Another method may."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, since Python shows a warning only once for each line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and (frame.f_globals.get("__package__") or "").startswith("opegym"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(values: Iterable[object], most: int = 12) -> str:

@@ -1,14 +1,14 @@
 """Single actions as users write them: a label, or a slate as a tuple or a dict by column."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from opegym_core.arrays import SUM_TOLERANCE, Array
 from opegym_core.data.spaces import Finite, Product, Space, size
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, listing
 
 AS_A_DOSE = (
     "The log's actions are all whole numbers, so they are read as labels. If they are doses, store "
@@ -44,6 +44,22 @@ def slate_in(value: object, actions: Space) -> tuple[Any, ...] | None:
     return tuple(value) if all(map(np.isscalar, value)) else None
 
 
+def refuse_short_slate(value: object, actions: Space) -> None:
+    """Raise if the value fills only some slots of a slate, and name the others."""
+    if not is_slate(actions):
+        return
+    missing: Sequence[object] = ()
+    if isinstance(value, Mapping) and value and set(value) < set(actions.names):
+        missing = [name for name in actions.names if name not in value]
+    elif isinstance(value, list | tuple) and all(isinstance(x, str | Integral) for x in value):
+        missing = actions.keys[len(value) :]
+    if missing:
+        slots = f"slots {listing(missing)} are" if missing[1:] else f"slot {missing[0]!r} is"
+        raise OpegymError(
+            f"A slate needs an item for each of its {len(actions.parts)} slots, but {slots} missing."
+        )
+
+
 def encode_actions(values: Sequence[Any] | Array, actions: Space) -> Array:
     """Return actions as a `Log` holds them, or raise an error that names an unknown one."""
     if isinstance(actions, Finite):
@@ -53,6 +69,7 @@ def encode_actions(values: Sequence[Any] | Array, actions: Space) -> Array:
     slates = []
     for value in values:
         if (slate := slate_in(value, actions)) is None:
+            refuse_short_slate(value, actions)
             raise OpegymError(
                 f"A slate needs an item for each of its {len(actions.parts)} slots, as a tuple or "
                 f"a dict by column; found {value!r}. The slots are {actions}."

@@ -20,6 +20,7 @@ from opegym_core.policies.actions import (
     is_distribution,
     is_slate,
     miscounted,
+    refuse_short_slate,
 )
 from opegym_core.policies.base import BasePolicy, Policy, described
 from opegym_core.policies.choices import Choices
@@ -36,6 +37,7 @@ def from_values(values: Array, log: Log, source: str, sees_action: bool = True) 
 
     Values that were made without the logged action (not `sees_action`) are not its probability.
     """
+    _refuse_missing(values, log)
     actions = log.info.action_space
     if isinstance(actions, Box):
         return _doses(values, log, source)
@@ -65,6 +67,9 @@ def from_values(values: Array, log: Log, source: str, sees_action: bool = True) 
 def from_named(columns: Mapping[Any, Array], log: Log, source: str) -> BasePolicy:
     """Read columns by slot, or probabilities by action. Of two actions, one may be left out."""
     actions = log.info.action_space
+    refuse_short_slate(columns, actions)
+    for column in columns.values():
+        _refuse_missing(column, log)
     if is_slate(actions) and actions.names and set(columns) == set(actions.names):
         slots = [columns[name] for name in actions.names]
         return _certain(encode_slots(slots, actions), log, source)
@@ -87,6 +92,16 @@ def is_logged_probability(given: Mapping[Any, Any], log: Log) -> bool:
     """Return whether this is {"probability": ...}, and no action has that name."""
     labels = getattr(log.info.action_space, "labels", ())
     return len(given) == 1 and all(key in LOGGED_KEYS and key not in labels for key in given)
+
+
+def _refuse_missing(values: Array, log: Log) -> None:
+    import pandas as pd
+
+    missing = np.asarray(pd.isna(values).any(axis=tuple(range(1, values.ndim))))
+    if missing.any():
+        others = f" (and {missing.sum() - 1:,} more)" if missing.sum() > 1 else ""
+        where = first_in_table(log, missing)[1]
+        raise OpegymError(f"The target has no value in {where}{others}. Every row needs one.")
 
 
 def _unclear_probabilities(log: Log, sees_action: bool) -> OpegymError:

@@ -18,6 +18,7 @@ from opegym_core.policies.actions import (
     lies_between,
     miscounted,
     number_in,
+    refuse_short_slate,
 )
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, described
 from opegym_core.policies.choices import Choices
@@ -100,6 +101,8 @@ def _spelt(text: str, actions: Space) -> object:
     number = number_in(text)
     if number is not None and (isinstance(actions, Box) or lies_between(number, actions)):
         return number
+    if is_slate(actions) and text in map(str, getattr(actions.parts[0], "labels", ())):
+        refuse_short_slate([text], actions)
     raise unknown("policy", text, ["uniform", *labels])
 
 

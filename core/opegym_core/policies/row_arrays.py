@@ -10,7 +10,7 @@ from opegym_core.data import spaces
 from opegym_core.data.columns import plain_name
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box, Finite, Product, Space
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.actions import AS_A_DOSE, is_distribution, is_slate, slate_in
 from opegym_core.policies.base import BasePolicy, described
 from opegym_core.policies.by_row import LOGGED_KEYS, from_named, from_values
@@ -19,16 +19,51 @@ from opegym_core.policies.densities import Distribution, is_frozen
 from opegym_core.policies.row_order import source_rows, table_ranks, table_rows
 
 
-def from_row_arrays(given: object, log: Log) -> BasePolicy | None:
+def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:
     """Return the policy for values by row, unless they can also be read by observation or action."""
     if not _is_by_row(given, log):
+        if _is_miscounted(given, log):
+            raise OpegymError(
+                f"The target has {len(given):,} values for {log.steps:,} rows. Give one for each "
+                "row, or a Series whose index lists the observations."
+            )
         return None
     if any(len(np.unique(rows)) < log.steps for rows in (table_rows(log), source_rows(log))):
         raise OpegymError(
             "This log repeats rows or joins several tables, so values by row cannot be matched to "
             "it. Add them to the table as a column, and give that column's name."
         )
-    return in_table_order(given, log, "the values given, in the order of the table's rows")
+    policy = in_table_order(given, log, "the values given, in the order of the table's rows")
+    if _is_out_of_order(given):
+        warn(
+            "The target's index is out of order, but its values are matched to the table's rows by "
+            "position. If the table was in this order when it was read, confirm it with .to_numpy(), "
+            "or with .reset_index(drop=True) to keep a frame's column names. If not, restore the "
+            "order with .sort_index()."
+        )
+    return policy
+
+
+def _is_out_of_order(given: Any) -> bool:
+    if is_frozen(given):
+        parameters = (*getattr(given, "args", ()), *getattr(given, "kwds", {}).values())
+        return any(map(_is_out_of_order, parameters))
+    if isinstance(given, Mapping):
+        return any(map(_is_out_of_order, given.values()))
+    return hasattr(given, "sort_index") and not given.index.is_monotonic_increasing
+
+
+def _is_miscounted(given: Any, log: Log) -> bool:
+    """Return whether a Series' index can only number rows, and not actions or observations."""
+    if not hasattr(given, "sort_index") or given.ndim != 1 or given.index.dtype.kind not in "iu":
+        return False
+    index, observations = given.index, log.info.observation_space
+    if _are_labels(index, log.info.action_space) or _is_keyed(given, log):
+        return False
+    if not isinstance(observations, Finite) or observations == spaces.CONSTANT:
+        return True
+    # A table by observation may also list some that the log never shows.
+    return not {observations.labels[i] for i in np.unique(log.observation)} <= set(index)
 
 
 def in_table_order(given: Any, log: Log, source: str, sees_action: bool = True) -> BasePolicy:

@@ -11,7 +11,13 @@ from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Product
-from opegym_core.policies.actions import action_in_words, encode_actions, is_distribution, slate_in
+from opegym_core.policies.actions import (
+    action_in_words,
+    encode_actions,
+    is_distribution,
+    refuse_short_slate,
+    slate_in,
+)
 from opegym_core.policies.base import Policy, Situations, described
 from opegym_core.policies.choices import ChoicePolicy, Choices
 from opegym_core.policies.tables import ConstantPolicy
@@ -40,6 +46,7 @@ def slate_form(given: object, actions: Product) -> Policy | None:
         choices = Choices.listed([len(given)], encode_actions(list(given), actions), chances)
         words = "The target draws one of the given slates, whatever is observed."
     else:
+        refuse_short_slate(given, actions)
         return None
     if count <= _MOST_IN_A_ROW:
         return described(ConstantPolicy(choices.rows(actions)[0]), words)

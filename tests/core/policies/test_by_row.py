@@ -1,13 +1,19 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy import stats
 
 import opegym
 from opegym.targets import target_policy
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_core.policies.replay import replay
+
+# The table is shuffled on purpose, and its columns keep that order.
+pytestmark = pytest.mark.filterwarnings("ignore:The target's index is out of order")
 
 COLUMNS = {"episode": "patient", "step": "visit", "observation": "age", "action": "care"}
 
@@ -163,3 +169,47 @@ def test_rows_that_follow_a_discrete_observation_become_a_table():
 )
 def test_a_result_says_how_it_read_the_target(form, words):
     assert words in " ".join(opegym.evaluate(LOG, form, method="wpdis").assumptions)
+
+
+@pytest.mark.parametrize("observation", ["age", "advice", "years", False])
+def test_a_series_of_the_wrong_length_is_counted(observation):
+    table = TABLE.assign(years=TABLE.age.astype(int) // 10 * 10).reset_index(drop=True)
+    log = opegym.read_log(table, **COLUMNS | {"observation": observation})
+    with pytest.raises(opegym.OpegymError, match="has 50 values for 300 rows"):
+        target_policy(log, table.advice[:50])
+
+
+def test_a_series_by_observation_may_list_more_than_the_log_shows():
+    log = opegym.read_log(TABLE.assign(age=TABLE.visit), **COLUMNS)
+    found = target_policy(log, pd.Series(["wait", "treat", "wait"]))
+    assert (taken(found, log) == taken(target_policy(log, ["wait", "treat"]), log)).all()
+
+
+def test_a_missing_value_names_the_table_row():
+    gaps = TABLE.where(np.broadcast_to(np.arange(300)[:, None] != 5, TABLE.shape))
+    for form in (gaps.advice, gaps.advice.astype("string"), {"treat": gaps.p_treat}):
+        with pytest.raises(opegym.OpegymError, match=r"no value in row 5 \(from 0\)"):
+            target_policy(LOG, form)
+
+
+def test_an_index_out_of_order_is_pointed_out_at_the_callers_line():
+    doses = opegym.read_log(TABLE.assign(care=TABLE.p_treat), **COLUMNS)
+    forms = [(LOG, TABLE.advice), (LOG, CHANCES), (LOG, {"wait": TABLE.p_wait})]
+    for log, form in [*forms, (doses, stats.norm(TABLE.p_wait, 0.5))]:
+        with pytest.warns(UserWarning, match=r"\.to_numpy\(\).*\.sort_index\(\)") as caught:
+            target_policy(log, form)
+        assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        for form in (
+            TABLE.advice.to_numpy(),
+            TABLE.advice.sort_index(),
+            OVER_60["rule that sorts"],
+        ):
+            target_policy(LOG, form)
+
+
+@pytest.mark.parametrize("form", [("e",), ["e"], "e", {"s1": "e"}, {"s1": "new"}, lambda _: ("e",)])
+def test_a_short_slate_names_the_missing_slot(form):
+    table = pd.DataFrame({"s1": list("ded"), "s2": list("dde"), "new": "e", "reward": 1.0})
+    with pytest.raises(opegym.OpegymError, match="slot 's2' is missing"):
+        target_policy(opegym.read_log(table, action=["s1", "s2"]), form)

@@ -30,6 +30,7 @@ def on(log, form):
 @pytest.mark.parametrize(
     "form", ["twice", ["twice"], TABLE.twice, lambda x: 2 * x, lambda df: 2 * df["x"]]
 )
+@pytest.mark.filterwarnings("ignore:The target's index is out of order")
 def test_a_dose_for_each_row(form):
     policy, situations = on(RESAMPLE, form)
     assert policy.deterministic
@@ -56,6 +57,7 @@ def test_a_constant_dose(form):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The policy function works both")
+@pytest.mark.filterwarnings("ignore:The target's index is out of order")
 def test_a_distribution_for_each_row(form):
     policy, situations = on(RESAMPLE, form)
     assert not policy.deterministic
