@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_evaluators.checks.partial import leaving_on_rewards
 from opegym_evaluators.fits.censoring import censoring_chances, may_leave
-from opegym_evaluators.results import Finding, assumed, tested, untested
+from opegym_evaluators.results import Finding, Notice, assumed, tested, untested
 from opegym_evaluators.sample import LEVEL, Question, Sample, cached, combine, independence_p
 from opegym_evaluators.sample.outcomes import all_outcomes
 
@@ -17,7 +17,7 @@ _ARRIVAL = (
     "reward itself."
 )
 _LEAVING = (
-    "Those who dropped out would have fared like those who stayed with the same observation, action "
+    "Those who dropped out would have fared like those who stayed with the same observations, action "
     "and reward. No log can show that they did not leave for a reason that it omits."
 )
 _ENDED = (
@@ -30,7 +30,7 @@ def check_censoring(question: Question, allowed_for: bool) -> Iterator[Finding]:
     """Report what was lost. A model that merely skips it needs leaving to ignore the reward."""
     sample = question.sample
     if sample.ends_early and sample.census.longest > 1:
-        yield assumed("drop-out", _ENDED)
+        yield assumed("drop-out", _ENDED, warning=_note_on_early_endings(sample))
     if not sample.in_memory and sample.census.finished < sample.episodes:
         yield untested("drop-out", "Shards cannot be weighed for it. Open the log with read_log.")
     if not sample.is_censored:
@@ -52,6 +52,18 @@ def check_censoring(question: Question, allowed_for: bool) -> Iterator[Finding]:
         assumes=(_LEAVING,) * left + (_ARRIVAL,) * (log.pending is not None),
         diagnostics={"lost_share": share},
     )
+
+
+def _note_on_early_endings(sample: Sample) -> Notice | None:
+    """An export seldom says why a person's rows stop, and those who left then look finished."""
+    if sample.info.horizon is None or sample.is_censored:
+        return None
+    share = sample.census.by_length[: sample.horizon, 1].sum() / sample.episodes
+    message = (
+        f"{share:.1%} of the episodes end before the horizon, and count as earning nothing more. If "
+        "those people dropped out instead, flag their last rows in a column named truncated."
+    )
+    return Notice("drop-out", message, serious=False)
 
 
 def _fault(question: Question, allowed_for: bool) -> str | None:

@@ -10,7 +10,12 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
 from opegym_evaluators.checks.units import check_unit_count
 from opegym_evaluators.fits.propensities import Counted, Propensities, fit_propensities
-from opegym_evaluators.fits.support import MOST_UNCOVERED, uncovered_share, untried_share
+from opegym_evaluators.fits.support import (
+    MOST_UNCOVERED,
+    share_beyond_logged_doses,
+    uncovered_share,
+    untried_share,
+)
 from opegym_evaluators.fits.weights import log_importance, log_weights, plain_weights, weight_sums
 from opegym_evaluators.results import (
     Allowance,
@@ -26,6 +31,7 @@ from opegym_evaluators.sample import Question, discounted_sums, margin, mean_and
 
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
+_NEGLIGIBLE_SHARE = 0.005
 
 
 def overlap(question: Question, score: Score) -> Iterator[Finding]:
@@ -36,6 +42,9 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
     if question.sample.units.declared is not None:
         yield check_unit_count(used.effective_units)
     yield check_improbable_actions(question, score, propensities, used)
+    sample = question.sample
+    if sample.in_memory and sample.info.from_table and sample.info.action_space.counts is None:
+        yield _check_range_of_doses(question)
     unclipped = used
     if clip is not None and question.sum_over_parts(_clipped_rows, propensities):
         unclipped = question.sum_over_parts(weight_sums, propensities, None).summary()
@@ -60,6 +69,21 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
         "the target does, or the propensities are wrong. Check them, and explore more.",
         allowance=Allowance(room, room),
         assumes=question.returns.assumes if lost else (),
+    )
+
+
+def _check_range_of_doses(question: Question) -> Finding:
+    share, returns = share_beyond_logged_doses(question), question.returns
+    room = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
+    return tested(
+        "extrapolation",
+        share,
+        fails=share > MOST_UNCOVERED,
+        notable=room > 0,
+        message=f"In {share:.1%} of its episodes the target gives a dose outside the logged range, "
+        "whose outcome the log cannot show. Keep the target within that range.",
+        allowance=Allowance(room, room),
+        assumes=returns.assumes if room else (),
     )
 
 

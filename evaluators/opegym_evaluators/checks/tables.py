@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from opegym_evaluators.checks.censoring import check_censoring
+from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
 from opegym_evaluators.checks.reward_drift import check_reward_drift
 from opegym_evaluators.checks.units import check_independence, check_unit_count
-from opegym_evaluators.results import Finding, assumed, untested
+from opegym_evaluators.results import Finding, assumed, tested, untested
 from opegym_evaluators.sample import Question, Sample, effective_count
 
 _UNSAMPLED = (
@@ -13,10 +14,7 @@ _UNSAMPLED = (
     "the column of inverse rates with read_log(weight=)."
 )
 _WEIGHTED = "Each episode was kept with a chance in inverse proportion to its weight."
-_UNEVEN = (
-    "The weights are so uneven that only {:,} episodes are left to test the log by. Cap the largest "
-    "weights, or evaluate those episodes apart."
-)
+_CAP = "Keep more of the kind that weighs most, or evaluate that kind apart."
 _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 
@@ -30,8 +28,8 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield check_independence(sample)
     if sample.is_weighted or info.from_table:
         yield assumed("sampled-rows", _WEIGHTED if sample.is_weighted else _UNSAMPLED)
-    if sample.is_weighted and _thinning_costs_too_much(sample):
-        yield untested("sampled-rows", _UNEVEN.format(sample.thinned.episodes))
+    if sample.is_weighted:
+        yield from _check_weights(sample)
     if info.from_table or sample.is_censored:
         yield from check_censoring(question, allows_for_drop_out)
     if info.from_table and not sample.in_memory and "action_mask" not in sample.census.lacks:
@@ -40,7 +38,12 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield check_reward_drift(sample)
 
 
-def _thinning_costs_too_much(sample: Sample) -> bool:
-    """Return whether a fault could move the estimate, and yet hide from tests on the thinned log."""
-    needed = min(_ENOUGH_TO_TEST, effective_count(sample.weights) / _MOST_THINNING)
-    return sample.thinned.episodes < needed
+def _check_weights(sample: Sample) -> Iterator[Finding]:
+    size = effective_count(sample.weights)
+    if size < LEAST_SAMPLE_SIZE:
+        message = f"The sampling weights leave {size:.1f} episodes in effect. {_CAP}"
+        yield tested("low-sample-size", size, fails=True, message=message)
+    # A fault could move the estimate, and yet hide from tests on a much smaller log.
+    if (left := sample.thinned.episodes) < min(_ENOUGH_TO_TEST, size / _MOST_THINNING):
+        reason = f"The sampling weights leave only {left:,} episodes to test the log by. {_CAP}"
+        yield untested("sampled-rows", reason)

@@ -27,12 +27,13 @@ def check_tail(question: Question, score: Score) -> Finding:
     carriers = float(heavy.sum() ** 2 / (heavy @ heavy))
     lopsided = bool(heavy @ heavy > _LOPSIDED * (light @ light))
     rare = lopsided and carriers < len(terms) / _CONCENTRATED
+    kind = "episodes" if question.sample.units.declared is None else "units"
     return tested(
         "few-rewards",
         carriers,
         fails=rare and carriers < _FEWEST_CARRIERS and _is_uneven(heavy),
-        message=f"About {carriers:.0f} episodes carry the estimate, and larger ones may be missing "
-        "from the log. Collect more episodes, or cap the rewards.",
+        message=f"About {carriers:.0f} {kind} carry the estimate, and larger ones may be missing "
+        f"from the log. Collect more {kind}, or cap the rewards.",
         allowance=towards(math.copysign(rare * _beyond_largest(heavy), (terms**3).sum())),
     )
 

@@ -56,7 +56,8 @@ def plan(question: Question) -> Plan:
             return Plan("The logger changed as it went", ["adaptive"], ["wdr"])
         if sample.is_censored or sample.units.declared is not None:
             # Cross-fitting by unit and weighing for those who left both assume less than counts do.
-            return Plan("The log has repeated people, or lost some", ["wdr", "model"])
+            kind = "lost some outcomes" if sample.is_censored else "has repeated people"
+            return Plan(f"The log {kind}", ["wdr", "model"])
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.

@@ -1,12 +1,16 @@
 """`pseudo-inverse`: a slate's value from a propensity for each slot."""
 
+import numpy as np
+
+from opegym_core.arrays import FloatArray, totals
 from opegym_core.data.declarations import DECLARATIONS
 from opegym_evaluators.checks.slates import covered_slots, separate_slots, true_slot_propensities
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.censoring import fit_weights
-from opegym_evaluators.fits.outcomes import expected, linear_model
+from opegym_evaluators.fits.features import standardised
+from opegym_evaluators.fits.outcomes import linear_model
 from opegym_evaluators.fits.slates import slate_weights
-from opegym_evaluators.results import Score
+from opegym_evaluators.results import Score, towards
 from opegym_evaluators.sample import Question, mean_and_influence
 
 
@@ -16,14 +20,25 @@ def estimate_pseudo_inverse(question: Question) -> Score:
     1_s indicates the item in each slot, and Γ = E_μ[1_s 1_sᵀ]. If the logger fills its slots
     independently, w = 1 + Σ_k (π_k / μ_k − 1). It is unbiased if the reward adds up over the slots
     (Swaminathan and others, 2017).
+
+    A chance of a click levels off as good items join. So the interval reaches the estimate whose Q
+    is a parabola in the additive one.
     """
     sample, options, found = question.sample, question.options, slate_weights(question)
-    model = linear_model(sample, options.folds, options.seed)
-    correction = fit_weights(sample, options) * found.weight * (sample.log.reward - model.held_out)
-    scores = sample.weights * expected(model, found.choices) + correction
-    return Score(
-        *mean_and_influence(sample.units.terms(scores), sample.units.terms(sample.weights))
-    )
+    model, weight = linear_model(sample, options.folds, options.seed), fit_weights(sample, options)
+    row, slate, chance = found.choices
+    logged, wanted, reward = model.held_out, model.predict(row, slate), sample.log.reward
+
+    def doubly_robust(q_logged: FloatArray, q_wanted: FloatArray) -> tuple[float, FloatArray]:
+        direct = sample.weights * totals(row, chance * q_wanted, len(reward))
+        scores = direct + weight * found.weight * (reward - q_logged)
+        return mean_and_influence(sample.units.terms(scores), sample.units.terms(sample.weights))
+
+    value, influence = doubly_robust(logged, wanted)
+    powers, powers_wanted = (np.vander(standardised(q, logged), 3) for q in (logged, wanted))
+    curve = np.linalg.lstsq(powers * np.sqrt(weight)[:, None], reward * np.sqrt(weight))[0]
+    curved_value = doubly_robust(powers @ curve, powers_wanted @ curve)[0]
+    return Score(value, influence, allowance=towards(curved_value - value))
 
 
 PSEUDO_INVERSE = Method(

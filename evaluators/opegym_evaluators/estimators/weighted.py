@@ -13,6 +13,7 @@ from opegym_evaluators.checks.episodes import accounted_episodes
 from opegym_evaluators.checks.overlap import overlap
 from opegym_evaluators.estimators.leavers import with_leavers_rewards
 from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
 from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
 from opegym_evaluators.fits.q_functions import RegressedQ, fit_q_function
@@ -24,7 +25,6 @@ _ASSUMES = {
     "counted": "The logger's probabilities are its frequencies by step and observation.",
     "fitted": "The logger's probabilities are estimated by a model on the observation.",
 }
-_SMOOTH = "The outcome changes smoothly with the dose, so doses within the bandwidth can stand in."
 _WEIGHT_OPTIONS = ("propensity", "clip")
 _CLASSIFIER_OPTIONS = ("propensity_model", "folds")
 _Q_OPTIONS = ("q_model", "pool", "folds")
@@ -62,7 +62,8 @@ def estimate_weighted(
         # An error in a fitted chance moves this estimate at first order, and the robust one not.
         score = reaching(score, _robust_value(question, score))
     if question.target.kernel is not None:
-        score = _allowing_for_smoothing(question, scheme, normalised, score)
+        rescore = partial(weighted_score, scheme=scheme, normalised=normalised)
+        score = allowing_for_smoothing(question, score, rescore)
     return score
 
 
@@ -94,27 +95,6 @@ def _robust_value(question: Question, score: Score) -> float:
         if propensity_source(question) == "fitted":
             raise
         return score.value
-
-
-def _allowing_for_smoothing(
-    question: Question, scheme: Scheme, normalised: bool, score: Score
-) -> Score:
-    """A kernel twice as wide at least doubles the bias, so the gap to its value bounds the bias.
-
-    The estimate is that of Kallus and Zhou (2018), and with a Q-function of Colangelo and Lee (2020).
-    """
-    kernel = question.target.kernel
-    assert kernel is not None
-    wider = Question(question.sample, question.target.policy, question.options)
-    wider.target.kernel = kernel.widened(2)
-    gap = score.value - weighted_score(wider, scheme, normalised).value
-    return replace(
-        score,
-        allowance=score.allowance.plus(towards(gap)),
-        bias=None,
-        assumes=(*score.assumes, _SMOOTH),
-        diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},
-    )
 
 
 def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:

@@ -4,6 +4,7 @@ Complete rows weigh the inverse of that chance, and so stand in for the others (
 and Zhao, 1995).
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,8 @@ def _fit_chances(sample: Sample, folds: int, seed: int) -> Chances:
         now = np.column_stack(all_outcomes(log))
         before = np.roll(now, 1, axis=0) * (log.step > 0)[:, None]
         inputs.append(standardised(np.hstack([now, before])))
+        if log.final_known[sample.replaced_episodes].all():  # The log shows where they had got to.
+            inputs.append(context(Sample(replace(log, observation=log.next_observation))))
         at_risk = may_leave(sample)
         staying[at_risk] = _chance_of(~sample.incomplete, at_risk, inputs, sample, folds, seed)
     return Chances(np.maximum(arriving, _LEAST_CHANCE), np.maximum(staying, _LEAST_CHANCE))

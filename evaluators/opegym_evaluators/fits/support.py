@@ -3,6 +3,7 @@
 import numpy as np
 
 from opegym_core.arrays import FloatArray, totals
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded
 from opegym_evaluators.fits.weights import log_weights, plain_weights
@@ -15,10 +16,12 @@ from opegym_evaluators.sample import (
     entries,
     is_shunned,
 )
+from opegym_evaluators.sample.choices import target_choices
 
 #: Up to this share of the target's episodes may leave the log, and a wider interval allows for them.
 MOST_UNCOVERED = 0.05
 MOST_UNCOVERED_FOR_BOUNDS = 0.01
+_RANGE_SLACK = 0.005  # Of the logged doses' range, whose very ends no log quite reaches.
 _MOST_ACTIONS = 500  # With more, looking at each on every row is slow, and the mean weight decides.
 
 
@@ -61,6 +64,20 @@ def untried_share(question: Question, propensities: Counted) -> float:
         return 0.0
     share = question.sum_over_parts(_untried, propensities) / question.sample.member_count
     return min(share, 1.0) if share > 1e-9 else 0.0
+
+
+def share_beyond_logged_doses(question: Question) -> float:
+    """Return the share of the target's episodes with a dose outside the logged range."""
+    try:
+        row, dose, chance = target_choices(question)
+    except NotApplicableError:  # The target is known only by its density at the logged doses.
+        return 0.0
+    log = question.log
+    least, most = log.action.min(axis=0), log.action.max(axis=0)
+    slack = _RANGE_SLACK * (most - least)
+    beyond = ((dose < least - slack) | (dose > most + slack)).any(axis=1)
+    weight = chance * question.sample.weights[log.episode[row]]
+    return min(float(weight @ beyond) / len(log), 1.0)
 
 
 def _untried(part: Question, propensities: Counted) -> float:

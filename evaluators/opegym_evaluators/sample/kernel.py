@@ -10,6 +10,7 @@ from opegym_core.data.log import Log
 
 _MOST_DOSES = 3  # With more at once, too few rows lie near any target.
 _DEVIATIONS = 2.0  # A little under Silverman's rule, since the interval has to hold the bias.
+_OFTEN_CUT = 0.25
 _EDGE = 0.02  # Of the logged range. A target further out than this is not in the log.
 
 
@@ -31,6 +32,14 @@ class Kernel:
         wider = copy.copy(self)
         wider.bandwidth = factor * self.bandwidth
         return wider
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it often reaches past the logged doses, and so leans to one side."""
+        room = np.minimum(
+            self._wanted - self._logged.min(axis=0), self._logged.max(axis=0) - self._wanted
+        )
+        return bool((room < self.bandwidth).any(axis=1).mean() > _OFTEN_CUT)
 
     def densities(self) -> FloatArray:
         """Return the spread target's density at each logged dose."""

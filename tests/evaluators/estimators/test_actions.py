@@ -135,3 +135,40 @@ def test_one_item_among_many_is_doubtful_by_its_weights_alone():
     found = opegym.evaluate(opegym.read_log(table, observation="x"), 7)
     assert (found.verdict, "low-sample-size" in codes(found)) == ("doubtful", True)
     assert "fqe" not in found.diagnostics["other_methods"]
+
+
+def uniform_doses(rng, response):
+    dose = rng.uniform(0, 4, 2000)
+    table = {
+        "action": dose,
+        "propensity": 0.25,
+        "reward": response(dose) + rng.normal(0, 0.5, 2000),
+    }
+    return opegym.read_log(pd.DataFrame(table))
+
+
+@pytest.mark.parametrize(
+    ("response", "dose"), [(lambda d: -2 * abs(d - 2.5), 2.5), (lambda d: 3 * d / (0.3 + d), 0.0)]
+)
+def test_the_interval_holds_the_bias_at_a_kink_or_an_edge(response, dose):
+    rng = np.random.default_rng(0)
+    found = [opegym.evaluate(uniform_doses(rng, response), dose) for _ in range(20)]
+    assert sum(response(dose) in each.interval for each in found) >= 17
+
+
+def test_doses_outside_the_log_may_earn_anything():
+    log = uniform_doses(np.random.default_rng(0), lambda dose: dose)
+    inside, beyond = (opegym.evaluate(log, stats.norm(centre, 0.3)) for centre in (2, 3.5))
+    assert codes(beyond) - codes(inside) == {"extrapolation"}
+    assert beyond.interval.width > 0.04 * 2 * 4
+
+
+def test_intervals_cover_a_click_on_any_slot():
+    rng, appeal, covered = np.random.default_rng(0), np.linspace(0.02, 0.35, 10), 0
+    for _ in range(40):
+        items = rng.integers(10, size=(5000, 3))
+        clicked = (rng.random(items.shape) < appeal[items]).any(axis=1)
+        table = pd.DataFrame(items, columns=["s1", "s2", "s3"]).assign(reward=1 * clicked, p=0.1)
+        log = opegym.read_log(table, action=["s1", "s2", "s3"], propensity=["p"] * 3)
+        covered += 1 - np.prod(1 - appeal[-3:]) in opegym.evaluate(log, (9, 8, 7)).interval
+    assert covered >= 36

@@ -287,3 +287,28 @@ def test_a_target_known_only_at_the_logged_actions_cannot_correct_fitted_propens
     log = opegym.read_log(table.assign(sure=1.0 * table.action), observation="x", propensity=False)
     assert opegym.evaluate(log, {"probability": "sure"}).verdict == "supported"
     assert opegym.evaluate(log, {"probability": "half"}).verdict == "doubtful"
+
+
+def test_leaving_may_follow_a_next_observation_that_the_log_shows():
+    rng = np.random.default_rng(0)
+    table = four_visits(rng)
+    falls_ill = 1 * (rng.random(len(table)) < 0.4)
+    ill = np.roll(falls_ill, 1) * (table.step > 0)
+    table = table.assign(observation=ill, next_observation=falls_ill, reward=-ill)
+    leaves = rng.random(len(table)) < np.where(falls_ill, 0.5, 0.05)
+    log = opegym.read_log(until_leaving(table, leaves), horizon=4)
+    for found in opegym.compare(log, {"even": "uniform"}, method="wdr").estimates.values():
+        assert found.value == pytest.approx(-1.2, abs=0.05)
+
+
+def test_short_episodes_without_flags_draw_a_note():
+    table = trial(np.random.default_rng(0)).drop(columns=["terminated", "truncated"])
+    (note,) = opegym.evaluate(opegym.read_log(table, horizon=4), "drug").warnings
+    assert (note.code, "end before the horizon" in note.message) == ("drop-out", True)
+
+
+@pytest.mark.parametrize("method", ["model", "wdr"])
+def test_a_few_rows_with_most_of_the_weight_are_doubtful(method):
+    table = visits(np.random.default_rng(0), 4000, 1).assign(w=[1000] * 4 + [1] * 3996)
+    found = opegym.evaluate(opegym.read_log(table, weight="w"), "1", method=method)
+    assert (found.verdict, "low-sample-size" in codes(found)) == ("doubtful", True)

@@ -1,0 +1,52 @@
+"""Room for the bias of spreading a fixed dose by a kernel (Kallus and Zhou, 2018)."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from opegym_evaluators.results import Allowance, Score, towards
+from opegym_evaluators.sample import Question, margin
+
+_SMOOTH = "The outcome changes smoothly with the dose, so doses within the bandwidth can stand in."
+_FEWEST_ROWS = 10  # In effect, under a narrower kernel.
+
+
+def allowing_for_smoothing(
+    question: Question, score: Score, rescore: Callable[[Question], Score]
+) -> Score:
+    """Estimate again with other bandwidths, and reach as far as their trend leads at a width of 0.
+
+    The bias shrinks at least in proportion to the bandwidth, as it does at a kink or an edge.
+    """
+    kernel, level = question.target.kernel, question.options.level
+    assert kernel is not None
+
+    def at(factor: float) -> Score:
+        other = Question(question.sample, question.target.policy, question.options)
+        other.target.kernel = kernel.widened(factor)
+        return rescore(other)
+
+    double, half, quarter = at(2), at(1 / 2), at(1 / 4)
+    gaps = [score.value - double.value]
+    if _has_rows(half):
+        gaps.append(2 * (half.value - score.value))
+    if _has_rows(quarter):
+        assert not (score.influence is None or half.influence is None or quarter.influence is None)
+        # The narrowest kernel is noisy, so it counts only where the wider ones may mislead.
+        by_chance = margin(quarter.influence - score.influence, level)
+        if kernel.is_cut or abs(quarter.value - score.value) > by_chance:
+            gap = 2 * quarter.value - half.value - score.value
+            noise = margin(2 * quarter.influence - half.influence, level)
+            noise -= margin(score.influence, level)
+            gaps += [gap - noise, gap + noise]
+    room = Allowance(towards(min(gaps)).below, towards(max(gaps)).above)
+    return replace(
+        score,
+        allowance=score.allowance.plus(room),
+        bias=None,
+        assumes=(*score.assumes, _SMOOTH),
+        diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},
+    )
+
+
+def _has_rows(score: Score) -> bool:
+    return score.weights is not None and score.weights.effective_sample_size >= _FEWEST_ROWS
