@@ -22,8 +22,8 @@ from opegym_evaluators.checks.private_information import (
     logger_memory_p,
 )
 from opegym_evaluators.checks.propensities import check_calibration, check_recorded
-from opegym_evaluators.fits.classifier import batches, fitted_probabilities
 from opegym_evaluators.fits.densities import fitted_densities
+from opegym_evaluators.fits.fitted_logger import batches, fitted_probabilities
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.fits.propensities import propensity_source
 from opegym_evaluators.fits.recorded import has_true_propensities

@@ -10,7 +10,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.policies.base import Policy
-from opegym_evaluators.fits.classifier import rough_probabilities
+from opegym_evaluators.fits.fitted_logger import rough_probabilities
 from opegym_evaluators.fits.propensities import Fitted, Propensities, Recorded
 from opegym_evaluators.fits.support import weight_on_arrival
 from opegym_evaluators.fits.weights import deciding_step

@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio
 from opegym_evaluators.results import Finding, Score, tested, towards
-from opegym_evaluators.sample import Question, logged_returns
+from opegym_evaluators.sample import Question, Sample, logged_returns
 
 _FEWEST_CARRIERS = 20  # With fewer, intervals miss over one time in ten.
 _CONCENTRATED = 20  # Terms for each carrier. Normal terms have about 3.
@@ -27,14 +27,20 @@ def check_tail(question: Question, score: Score) -> Finding:
     carriers = float(heavy.sum() ** 2 / (heavy @ heavy))
     lopsided = bool(heavy @ heavy > _LOPSIDED * (light @ light))
     rare = lopsided and carriers < len(terms) / _CONCENTRATED
+    few, room = rare and carriers < _FEWEST_CARRIERS, rare * _beyond_largest(heavy)
+    if few and score.weights is not None and _is_one_yes_or_no(question.sample):
+        # No larger reward exists. What may be missing is one more on the row that weighs most.
+        low, high = question.sample.census.rewards
+        room = max(room, (high - low) * score.weights.largest / question.sample.member_count)
+        few = False
     kind = "episodes" if question.sample.units.declared is None else "units"
     return tested(
         "few-rewards",
         carriers,
-        fails=rare and carriers < _FEWEST_CARRIERS and _is_uneven(heavy),
+        fails=few and _is_uneven(heavy),
         message=f"About {carriers:.0f} {kind} carry the estimate, and larger ones may be missing "
         f"from the log. Collect more {kind}, or cap the rewards.",
-        allowance=towards(math.copysign(rare * _beyond_largest(heavy), (terms**3).sum())),
+        allowance=towards(math.copysign(room, (terms**3).sum())),
     )
 
 
@@ -47,6 +53,12 @@ def _by_episode(question: Question, score: Score) -> FloatArray:
         return np.zeros(0)
     terms = logged_returns(question.sample, question.gamma)[1]
     return ratio(terms * np.linalg.norm(score.influence), float(np.linalg.norm(terms)))
+
+
+def _is_one_yes_or_no(sample: Sample) -> bool:
+    """Return whether each episode is a single row of its own, with a reward of 0 or 1."""
+    single = sample.in_memory and sample.census.longest == 1 and sample.units.declared is None
+    return single and bool(np.isin(sample.log.reward, (0, 1)).all())
 
 
 def _is_uneven(side: FloatArray) -> bool:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_evaluators.fits.classification import Classification
 from opegym_evaluators.fits.features import action_columns, context, standardised
-from opegym_evaluators.fits.forecasts import Classification
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample, cached
 from opegym_evaluators.sample.outcomes import all_outcomes

@@ -8,8 +8,8 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.fits.classifier import fitted_probabilities
 from opegym_evaluators.fits.densities import fitted_densities
+from opegym_evaluators.fits.fitted_logger import fitted_probabilities
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.sample import Question, Sample, Visits, cached, count_visits, entries
 

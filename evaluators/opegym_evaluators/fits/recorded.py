@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.data import spaces
-from opegym_evaluators.fits.classifier import fitted_probabilities
+from opegym_evaluators.fits.fitted_logger import fitted_probabilities
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
 from opegym_evaluators.sample import Sample, Spreads, cached

@@ -312,3 +312,14 @@ def test_a_few_rows_with_most_of_the_weight_are_doubtful(method):
     table = visits(np.random.default_rng(0), 4000, 1).assign(w=[1000] * 4 + [1] * 3996)
     found = opegym.evaluate(opegym.read_log(table, weight="w"), "1", method=method)
     assert (found.verdict, "low-sample-size" in codes(found)) == ("doubtful", True)
+
+
+def test_a_few_clicks_of_unequal_weight_are_supported_and_covered():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(40):
+        chance = rng.uniform(0.1, 0.9, 1500)
+        shown, clicked = rng.random(1500) < chance, rng.random(1500) < 0.02 * (1 - chance)
+        propensity = np.where(shown, chance, 1 - chance)
+        table = {"x": chance, "action": 1 * shown, "propensity": propensity, "reward": 1 * clicked}
+        found.append(opegym.evaluate(opegym.read_log(table, observation="x"), 1, method="wis"))
+    assert sum(each.verdict == "supported" and 0.01 in each.interval for each in found) >= 36

@@ -10,8 +10,8 @@ from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_evaluators.fits.classification import Classification, logistic
 from opegym_evaluators.fits.features import context, inputs_for
-from opegym_evaluators.fits.forecasts import Classification, logistic
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample, cached
 
