@@ -126,8 +126,11 @@ def test_a_deterministic_continuous_target():
         FunctionTransformer(lambda x: (x[:, :7, None] * x[:, None, 7:]).reshape(len(x), -1)),
         LinearRegression(),
     )
-    for model in (None, splines):
-        estimate = opegym.evaluate(log, policy, q_model=model)
+    for options in (
+        {"method": "fqe"},
+        {"q_model": splines},
+    ):  # Left alone, auto takes the simulator.
+        estimate = opegym.evaluate(log, policy, **options)
         assert (estimate.method, estimate.value) == ("fqe", pytest.approx(truth, abs=0.06))
     with pytest.raises(opegym.OpegymError, match="Use 'fqe'"):
         opegym.evaluate(log, policy, method="pdis")
