@@ -22,10 +22,9 @@ def cached(compute: Function) -> Function:
 
 def cached_on_population(test: Function) -> Function:
     """Like `cached`, for a test that counts rows: it sees the sample's `thinned` episodes."""
-    once = cached(test)
 
     @functools.wraps(test)
-    def run(sample: Any, *arguments: Any) -> Any:
-        return once(sample.thinned, *arguments)
+    def on_thinned(sample: Any, *arguments: Any) -> Any:
+        return test(sample.thinned, *arguments)
 
-    return cast(Function, run)
+    return cached(cast(Function, on_thinned))

@@ -66,9 +66,9 @@ def test_a_file_remembers_whether_its_observations_were_declared(observations, t
         observations
     )
     table = log.to_arrow()
-    text = table.schema.metadata[b"opegym"]
-    assert "observations_declared" not in json.loads(text)
-    without_the_key = opegym.read_log(table.replace_schema_metadata({b"opegym": text}))
+    info = json.loads(table.schema.metadata[b"opegym"])
+    del info["observations_declared"]
+    without_the_key = opegym.read_log(table.replace_schema_metadata({b"opegym": json.dumps(info)}))
     assert not without_the_key.info.observations_declared
 
 

@@ -143,9 +143,12 @@ def test_an_ending_at_the_horizon_is_the_clock(flag):
 def test_unfinished_episodes_are_counted_and_never_taken_for_returns():
     frame = opegym.collect(maintenance(), "always-fix", 200, seed=0).to_pandas()
     log = opegym.read_log(frame[(frame.episode < 100) | (frame.step < 3)])
-    estimate = opegym.evaluate(log, [1], method="pdis")
-    assert estimate.value == pytest.approx(frame[frame.episode < 100].reward.sum() / 100)
-    assert estimate.diagnostics["unfinished_episodes"] == 100
+    recorded = dataclasses.replace(log, info=dataclasses.replace(log.info, from_table=False))
+    left_out, dropped_out = (opegym.evaluate(x, [1], method="pdis") for x in (recorded, log))
+    assert left_out.value == pytest.approx(frame[frame.episode < 100].reward.sum() / 100)
+    assert left_out.diagnostics["unfinished_episodes"] == 100
+    assert frame.reward.sum() / 200 in dropped_out.interval
+    assert dropped_out.diagnostics["lost_share"] == 0.5
 
 
 @pytest.mark.parametrize(
