@@ -1,10 +1,10 @@
 """Redraw the comparison in Mannor's slides: error against log size, for five estimators.
 
-This uses few logs so that it is quick. `opegym study confounding` uses 50 of each size.
+This uses one log of each size so that it is quick. `opegym study confounding` uses 50 of each size.
 """
 
 import opegym
 
-result = opegym.study("confounding", replications=2, workers=1)
+result = opegym.study("confounding", replications=1, workers=1)
 print(result.summary.pivot(index=["policy", "method"], columns="episodes", values="median_error"))
 result.figure.savefig("confounding.png")

@@ -11,7 +11,8 @@ import opegym
 
 env = gym.make("FrozenLake-v1")
 recorder = opegym.RecordCallback()
-DQN("MlpPolicy", env, exploration_fraction=0.5, seed=0).learn(50_000, callback=recorder)
+model = DQN("MlpPolicy", env, exploration_fraction=0.5, train_freq=16, seed=0)
+model.learn(50_000, callback=recorder)
 
 careful = np.eye(4)[[0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]]
 policy = 0.9 * careful + 0.1 / 4

@@ -31,6 +31,15 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def brief_training(monkeypatch):
+    """For tests of what the simulator does, and not of how well its networks learn."""
+    from opegym_evaluators.fits.simulator import dynamics
+
+    monkeypatch.setattr(dynamics, "_FEWEST_UPDATES", 200)
+    monkeypatch.setattr(dynamics, "_MOST_UPDATES", 200)
+
+
 @pytest.fixture(scope="session")
 def scheduler():
     """The address of a real Dask cluster with two worker processes, on loopback."""

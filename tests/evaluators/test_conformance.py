@@ -38,6 +38,7 @@ SETTINGS = {
     "folds": 2,
     "bandwidth": 0.5,
 }
+pytestmark = pytest.mark.usefixtures("brief_training")
 every_method = pytest.mark.parametrize("name", METHODS)
 
 

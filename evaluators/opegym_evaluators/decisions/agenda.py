@@ -28,7 +28,8 @@ def read_agenda(
     """Return the agenda for questions that are about the log's own reward."""
     if outcome is None and guardrails is None and by is None:
         return Agenda(questions)
-    log = next(iter(questions.values())).sample.require_memory()
+    whole = next(iter(questions.values())).sample
+    log = whole.require_memory()
     main = log if outcome is None else with_outcome(log, outcome)
     watched = {} if guardrails is None else read_guardrails(log, guardrails)
     outcomes = [log.info.outcome, main.info.outcome, *watched]
@@ -36,6 +37,7 @@ def read_agenda(
     if main is not log or watched:
         extras = with_outcomes_marked(log, outcomes).extras
         sample = Sample(replace(main, extras=extras))
+        sample.given = whole.given if main is log else main
         questions = {n: Question(sample, q.target.policy, q.options) for n, q in questions.items()}
         watched = {n: g._replace(log=replace(g.log, extras=extras)) for n, g in watched.items()}
     return Agenda(questions, watched, grouping)

@@ -45,6 +45,8 @@ class Sample:
         if not isinstance(log, Log | ShardedLog):
             found = type(log).__name__
             raise OpegymError(f"Expected a Log, as from read_log(path); found {found}.")
+        #: The user's own object, by which a fit knows its log.
+        self.given = log
         if isinstance(log, Log):
             log = prepared(log)
         if not len(log):

@@ -42,7 +42,9 @@ def compared(log, policies, method, **options):
 
 @pytest.mark.parametrize("method", ["auto", *sorted(set(METHODS) - {"pseudo-inverse"})])
 @pytest.mark.parametrize("log", [decoupled_log, learners_log])
-def test_a_policy_less_itself_is_nothing_and_less_its_neighbour_is_little(method, log):
+def test_a_policy_less_itself_is_nothing_and_less_its_neighbour_is_little(
+    method, log, brief_training
+):
     found = compared(log(), NEAR | {"copy": [0.4, 0.6]}, method, **BOUNDED)
     assert found.difference("a", "copy").interval == (0, 0)
     assert found.difference("logger", "logger").interval == (0, 0)

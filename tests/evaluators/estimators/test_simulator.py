@@ -171,14 +171,14 @@ def test_an_early_truncation_is_an_ending_and_the_target_sees_only_logged_ranges
     assert estimate.interval.width < 2
 
 
-def test_episodes_that_never_end_are_not_valued_by_their_logged_part():
+def test_episodes_that_never_end_are_not_valued_by_their_logged_part(brief_training):
     rng = np.random.default_rng(0)
     log = walks(rng, rng.integers(10, 38, 100))
     estimate = opegym.evaluate(log, "uniform", method="simulator", gamma=0.9)
     assert "endless-episodes" in codes(estimate)
 
 
-def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside():
+def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside(brief_training):
     class StartsOddly(opegym.Policy):
         def probabilities(self, observation, step, memory):
             return np.eye(3)[np.where(step == 0, 2, 0)]

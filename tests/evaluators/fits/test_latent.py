@@ -416,3 +416,13 @@ def test_a_proxy_is_doubtful_if_first_observations_fit_none_of_its_states():
     frame.loc[frame.step == 0, "observation"] = 2
     found = opegym.evaluate(opegym.read_log(frame), "uniform", method="proximal-history")
     assert "too-few-states" in codes(found)
+
+
+def test_a_fit_serves_its_table_despite_drop_out_and_guardrails():
+    table = opegym.collect(maintenance(horizon=5), "expert", 600, seed=0).to_pandas()
+    table = table.assign(truncated=table.truncated | ((table.episode == 0) & (table.step == 3)))
+    table = table.drop(index=4).assign(cost=table.action)
+    log = opegym.read_log(table, horizon=5)
+    fit, watched = opegym.fit_latent(log, hidden_states=2), {"cost": ("lower", 1)}
+    found = opegym.compare(log, {"even": "uniform"}, fit=fit, guardrails=watched, hidden_states=2)
+    assert found.estimates["even"].value == opegym.evaluate(log, "uniform", fit=fit).value

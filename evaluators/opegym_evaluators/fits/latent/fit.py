@@ -27,7 +27,7 @@ class LatentFit:
 
     def __init__(self, sample: Sample, hidden_states: int | None, seed: int) -> None:
         sample.require_honoured("The method 'latent'")
-        self.log = sample.log
+        self.log, self.given = sample.log, sample.given
         if sample.info.action_space.counts is None:
             raise NotApplicableError("'latent' needs discrete actions. Use 'wdr' or 'fqe'.")
         if sample.census.longest < 3:

@@ -70,7 +70,7 @@ def latent_fit_for(question: Question) -> LatentFit:
     options = question.options
     if options.fit is None:
         return fit_latent(question.sample, options.hidden_states, options.seed)
-    if not isinstance(options.fit, LatentFit) or options.fit.log is not question.log:
+    if not isinstance(options.fit, LatentFit) or options.fit.given is not question.sample.given:
         raise OpegymError(
             "fit must be the result of fit_latent on this same Log object. "
             "One from fit_simulator is for the method 'simulator'."
