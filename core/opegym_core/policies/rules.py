@@ -1,7 +1,6 @@
 """A user's function as a target: one of a single observation, or else a rule over the whole table."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.across_rows import compares_rows
 from opegym_core.policies.base import BasePolicy, Situations
 from opegym_core.policies.continuous import continuous_form
@@ -51,10 +50,9 @@ def from_function(given: object, log: Log) -> BasePolicy | None:
             f"{_TWO_READINGS} For the whole table, give its result, function(df). For one row at a "
             "time, give df.apply(function, axis=1)."
         )
-    warnings.warn(
+    warn(
         f"{_TWO_READINGS} It is read as a function of one observation. For the whole table, give "
-        "its result, function(df).",
-        stacklevel=2,
+        "its result, function(df)."
     )
     return policy
 

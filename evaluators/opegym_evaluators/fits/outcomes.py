@@ -42,11 +42,11 @@ def fit_outcomes(question: Question, importance: FloatArray) -> Outcomes:
     if choices is None or best.task is under_target:
         q = np.clip(best.held_out, *sample.census.rewards)
         return Outcomes(q, q, "linear under the target")
-    q, v = best.held_out, expected(best, choices)
+    q, v = best.held_out, _expected(best, choices)
     return Outcomes(q, v, best.regressor.name)
 
 
-def expected(regression: Regression, choices: TargetActions) -> FloatArray:
+def _expected(regression: Regression, choices: TargetActions) -> FloatArray:
     """Return each row's forecast, averaged over the target's choices."""
     forecast = regression.predict(choices.row, choices.action)
     return totals(choices.row, choices.chance * forecast, len(regression.held_out))
