@@ -16,9 +16,10 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Label, Space
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
-from opegym_core.files import folders, storage
+from opegym_core.files import storage
 from opegym_core.files.reading import declarations, episodes, masks, values
 from opegym_core.files.reading.declarations import Declarations
+from opegym_core.files.reading.parts import open_folder
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing
 from opegym_core.files.reading.text import TextFormat
@@ -56,7 +57,7 @@ def read(
             raise unknown("keyword", role, (*ROLES, *(read.__kwdefaults__ or ())))
     declared = Declarations(unit, weight, pending)
     if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
-        source = _folder(folder, skip_damaged)
+        source = open_folder(folder, flag("skip_damaged", skip_damaged), read)
         given = (unit, weight, pending, horizon, actions, observations, reward_range, ordered)
         if isinstance(source, Log) and not columns and all(value is None for value in given):
             return source
@@ -145,25 +146,6 @@ def _other_outcome(table: Table, roles: Roles, stored: LogInfo) -> dict[str, Any
         table.notes.append(f"The reward range of {old!r} does not hold for {new!r}.")
         return {"outcome": new, "reward_range": None}
     return {"outcome": new}
-
-
-def _folder(folder: Path, skip_damaged: bool) -> Log | pa.Table:
-    """Return our own shards as a log, and anybody else's Parquet files as one table."""
-    tables = folders.readable(folder, _shard_or_table, flag("skip_damaged", skip_damaged))
-    if all(isinstance(found, Log) for found in tables.values()):
-        return folders.joined(tables)
-    try:
-        return pa.concat_tables(tables.values(), promote_options="permissive")
-    except (pa.ArrowException, TypeError) as error:
-        raise OpegymError(f"The files in {folder} do not have the same columns: {error}") from error
-
-
-def _shard_or_table(path: Path) -> Any:
-    table = open_table(path, (), TextFormat()).data
-    try:
-        return table if storage.stored_info(table.schema) is None else read(table)
-    except OpegymError as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
 
 
 def _names(given: object) -> list[str]:
