@@ -4,6 +4,7 @@ from opegym_core.errors import NotApplicableError
 
 HORIZON = 1_000_000
 TABLE_ENTRIES = 50_000_000
+LABELS = 1_000_000  # Actions or observations that can be declared for a log.
 MEMORY_STATES = 10_000
 HIDDEN_STATES = 32
 POLICIES = 200
