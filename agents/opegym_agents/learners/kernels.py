@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.compiling import compiled_with
 
 UCB, THOMPSON, SARSA = 0, 1, 2
 
@@ -36,7 +36,7 @@ class World(NamedTuple):
     terminal: BoolArray
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled_with(error_model="numpy", inline="always")
 def plan(
     brain: Brain, episode: int, rng: np.random.Generator, best: BoolArray, value: FloatArray
 ) -> None:
@@ -74,7 +74,7 @@ def plan(
                 best[step, state, action] = action == top or tied
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled_with(error_model="numpy", inline="always")
 def choose(
     best: BoolArray, step: int, state: int, epsilon: float, uniform: float
 ) -> tuple[int, float]:
@@ -90,7 +90,7 @@ def choose(
     return chosen, chance
 
 
-@njit(cache=True, inline="always")
+@compiled_with(inline="always")
 def learn(
     brain: Brain, state: IntArray, action: IntArray, reward: FloatArray, first: int, length: int
 ) -> None:
@@ -109,7 +109,7 @@ def learn(
                 moves[step, state[row], action[row], state[row + 1]] += 1
 
 
-@njit(cache=True, inline="always")
+@compiled_with(inline="always")
 def _draw(edges: FloatArray, row: int, uniform: float) -> int:
     outcome = 0
     for place in range(edges.shape[1] - 1):
@@ -117,7 +117,7 @@ def _draw(edges: FloatArray, row: int, uniform: float) -> int:
     return outcome
 
 
-@njit(cache=True, error_model="numpy")
+@compiled_with(error_model="numpy")
 def simulate(
     brain: Brain,
     world: World,

@@ -5,9 +5,9 @@ Each arm has a row: the upper triangle of A, then ŵ, Σxr, all of Σxxᵀ, and 
 """
 
 import numpy as np
-from numba import njit
 
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.compiling import compiled_with
 
 LARGEST_VALUE = 1e12
 REFUSED = -1
@@ -16,7 +16,7 @@ _BLOCK = 64
 _REORDER = {"reassoc", "contract"}  # Lets sums vectorise, and still notices NaN.
 
 
-@njit(cache=True)
+@compiled_with()
 def usable(x: FloatArray) -> bool:
     """Return whether no value is NaN or larger in size than `LARGEST_VALUE`."""
     fine = True
@@ -25,7 +25,7 @@ def usable(x: FloatArray) -> bool:
     return fine
 
 
-@njit(cache=True, fastmath=_REORDER)
+@compiled_with(fastmath=_REORDER)
 def _dot(short: FloatArray, long: FloatArray) -> float:
     total = 0.0
     for i in range(len(short)):
@@ -33,7 +33,7 @@ def _dot(short: FloatArray, long: FloatArray) -> float:
     return total
 
 
-@njit(cache=True)
+@compiled_with()
 def _fill_products(x: FloatArray, products: FloatArray) -> None:
     """Write the terms whose dot product with A's upper triangle is xᵀAx."""
     start = 0
@@ -45,19 +45,19 @@ def _fill_products(x: FloatArray, products: FloatArray) -> None:
         start += len(rest)
 
 
-@njit(cache=True)
+@compiled_with()
 def _radius(tuning: FloatArray, gain: float) -> float:
     """Return α · (σ · √(2 ln(K / δ) + γ) + σS), the radius of the confidence ellipsoid."""
     noise, alpha, confidence, bias = tuning[0], tuning[1], tuning[2], tuning[3]
     return float(alpha * (noise * np.sqrt(confidence + gain) + bias))
 
 
-@njit(cache=True)
+@compiled_with()
 def _sampled_radius(tuning: FloatArray, draw: float) -> float:
     return float(0.5 * tuning[0] * draw)
 
 
-@njit(cache=True)
+@compiled_with()
 def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
     """A tie, up to rounding, goes to the first arm, so that `choose` and `play` agree."""
     best, to_beat = 0, -np.inf
@@ -68,7 +68,7 @@ def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
     return best
 
 
-@njit(cache=True)
+@compiled_with()
 def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, draws: FloatArray) -> int:
     """Return the arm with the best score. `draws` is empty, or one normal draw an arm for Thompson."""
     if not usable(x):
@@ -85,7 +85,7 @@ def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, draws: FloatArr
     return _best(means, variances, radii)
 
 
-@njit(cache=True)
+@compiled_with()
 def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
     """Apply one observation, or change nothing and return False."""
     if not (usable(x) and abs(reward) <= LARGEST_VALUE):
@@ -94,7 +94,7 @@ def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
     return True
 
 
-@njit(cache=True, fastmath=_REORDER, error_model="numpy")
+@compiled_with(fastmath=_REORDER, error_model="numpy")
 def _rank_one(
     row: FloatArray, x: FloatArray, reward: float, direction: FloatArray
 ) -> tuple[float, float]:
@@ -140,7 +140,7 @@ def _rank_one(
     return error / (1 + leverage), 1 / (1 + leverage)
 
 
-@njit(cache=True)
+@compiled_with()
 def play(
     table: FloatArray,
     tuning: FloatArray,

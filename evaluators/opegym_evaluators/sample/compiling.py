@@ -1,16 +1,11 @@
 """What the compiled loops share. Each reads its inputs once and builds nothing of their size."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 
 from opegym_core.arrays import Array
+from opegym_core.compiling import compiled_with
 
-compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
-    cache=True, nogil=True, error_model="numpy"
-)
+compiled = compiled_with(nogil=True, error_model="numpy")
 
 
 def read_only(array: Array | None, dtype: type = np.float64) -> Array:

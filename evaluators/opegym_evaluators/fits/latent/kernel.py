@@ -1,13 +1,13 @@
 """The forward-backward pass (Baum and others, 1970), for eight models at once."""
 
 import numpy as np
-from numba import njit
 
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.compiling import compiled_with
 from opegym_evaluators.fits.latent.lanes import LANES, any_less, load, store
 
 
-@njit(cache=True, error_model="numpy", nogil=True)
+@compiled_with(error_model="numpy", nogil=True)
 def forward_backward(
     parameters: FloatArray,
     states: int,
