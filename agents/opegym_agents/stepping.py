@@ -5,13 +5,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learner import Learner
+from opegym_envs.autoreset import AutoresetMode
 from opegym_envs.masks import MaskReader
 from opegym_envs.recording.tape import copier
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories

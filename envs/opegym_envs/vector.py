@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from opegym_core.arrays import Array, BoolArray
 from opegym_core.errors import OpegymError, whole_number
+from opegym_envs.autoreset import AutoresetMode
 from opegym_envs.base import NEEDS_RESET, SimulatedEnv
 
 
