@@ -14,10 +14,8 @@ from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError, listing, unknown
 from opegym_core.files import storage
-from opegym_core.files.reading import values
-from opegym_core.files.reading.table import Table, is_missing, is_text
-
-_EXACT_IN_FLOAT = 2**53
+from opegym_core.files.reading import labels, values
+from opegym_core.files.reading.table import Table, is_text
 
 
 @dataclass(frozen=True)
@@ -83,14 +81,11 @@ def _locate(table: Table, role: str, given: object, stored: str) -> tuple[Table,
 
 def _ids(table: Table, name: str) -> Array:
     """Return the user's own ids, as int64 if they are whole numbers and else as text."""
-    column = table.column(name)
-    table.refuse(name, is_missing(column), "Every row needs a unit.")
+    column = labels.ids(table, name, "a unit")
     if pa.types.is_nested(column.type):
         raise OpegymError(f"Column {name!r} must hold the units' ids; found {column.type}.")
     if pa.types.is_floating(column.type):
-        numbers = values.floats(table, name)
-        problem = "An id this large loses digits as a float. Read the ids as integers or text."
-        table.refuse(name, np.abs(numbers) >= _EXACT_IN_FLOAT, problem)
+        numbers = storage.to_numpy(column)
         if (numbers == np.round(numbers)).all():
             return numbers.astype(np.int64)
     elif pa.types.is_integer(column.type):
@@ -181,6 +176,6 @@ def slot_propensities(table: Table, names: list[str], space: Space) -> FloatArra
             f"found {listing(names)}, and {slate}."
         )
     for name in names:
-        table.refuse(name, is_missing(table.column(name)), "Every slot needs a propensity.")
+        table.refuse(name, np.isnan(values.floats(table, name)), "Every slot needs a propensity.")
         values.propensities(table, name, densities=False)
     return np.column_stack([values.floats(table, name) for name in names])

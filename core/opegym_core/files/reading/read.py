@@ -1,6 +1,7 @@
 """`read_log`: which column plays which part, and the `Log` that they make."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +16,10 @@ from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Label, Space
+from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import storage
-from opegym_core.files.reading import declarations, episodes, masks, values
+from opegym_core.files.reading import declarations, episodes, labels, masks, totals, values
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.parts import open_folder
 from opegym_core.files.reading.sources import open_table
@@ -31,6 +33,17 @@ _OTHER_NAMES = {
     "observation": ("obs", "state"),
     "next_observation": ("next_obs", "next_state"),
 }
+# The names in D4RL, d3rlpy, Minari and Stable-Baselines3.
+_PLURALS = {
+    "observation": ("observations",),
+    "next_observation": ("next_observations",),
+    "action": ("actions",),
+    "reward": ("rewards",),
+    "terminated": ("terminals", "terminations"),
+    "truncated": ("timeouts", "truncations"),
+    "done": ("dones",),
+}
+_FLAGS = ("terminated", "truncated", "done")
 _SEVERAL_COLUMNS = ("observation", "next_observation", "action", "propensity", "action_mask")
 Roles = dict[str, list[str]]
 
@@ -64,13 +77,19 @@ def read(
     if isinstance(source, Log):
         source = storage.to_stored(source)
     header = [name for role in ROLES for name in _names(columns.get(role) or role)]
+    header += [
+        name for role in ("action", "reward") if role not in columns for name in _PLURALS[role]
+    ]
     table = open_table(source, header + declared.names, TextFormat(encoding, decimal))
     stored = storage.stored_info(table.data.schema)
     if stored is not None and _is_outcome(table, stored, columns.get("reward")):
         del columns["reward"]
-    roles = _assign(table, columns)
+    roles = _assign(table, columns, plurals=stored is None)
     if not len(table.data) and stored is None:
         raise OpegymError("The table has a header but no rows.")
+    table.measured = [
+        name for role in ("reward", "propensity", "observation") for name in roles.get(role, ())
+    ]
 
     renamed = {role for role, given in columns.items() if given not in (None, role)}
     known = (
@@ -154,7 +173,7 @@ def _names(given: object) -> list[str]:
     return [str(name) for name in given] if isinstance(given, list | tuple) else [str(given)]
 
 
-def _assign(table: Table, columns: Mapping[str, object]) -> Roles:
+def _assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
     """Return the table's columns for each role that has any."""
     roles: Roles = {}
     for role, given in columns.items():
@@ -172,6 +191,8 @@ def _assign(table: Table, columns: Mapping[str, object]) -> Roles:
         for name in (role, *_OTHER_NAMES.get(role, ())):
             if (found := table.find(name)) is not None and found not in taken:
                 roles.setdefault(role, [found])
+    if plurals:
+        roles |= _by_plural_names(table, columns, roles)
     for role in ("action", "reward"):
         if role not in roles:
             raise OpegymError(
@@ -184,17 +205,45 @@ def _assign(table: Table, columns: Mapping[str, object]) -> Roles:
     return roles
 
 
+def _by_plural_names(table: Table, columns: Mapping[str, object], roles: Roles) -> Roles:
+    """Return the further roles that have a column under a name such as D4RL's."""
+    taken = {name for names in roles.values() for name in names}
+    found: Roles = {}
+    for role, names in _PLURALS.items():
+        for name in names if role not in roles and columns.get(role) is None else ():
+            column = table.find(name)
+            if column and column not in taken and (role not in _FLAGS or _is_flags(table, column)):
+                found.setdefault(role, [column])
+    # A lone column of "observations" is more likely somebody's remarks.
+    if set(found) == {"observation"}:
+        return {}
+    if "observation" not in found and roles.get("observation") != [table.find("observations")]:
+        found.pop("next_observation", None)
+    return found
+
+
+def _is_flags(table: Table, name: str) -> bool:
+    try:
+        values.flags(table, name)
+    except OpegymError:
+        return False
+    return True
+
+
 def _labels(name: str, declared: int | Sequence[Label] | None) -> Sequence[Label] | None:
     if declared is None:
         return None
     if isinstance(declared, str) or not isinstance(declared, Iterable):
-        return range(whole_number(f"{name} (a count or a list)", declared, 1, limits.TABLE_ENTRIES))
-    labels = [label.item() if isinstance(label, np.generic) else label for label in declared]
-    if len({isinstance(label, str) for label in labels}) != 1 or len(set(labels)) < len(labels):
+        return range(whole_number(f"{name} (a count or a list)", declared, 1, limits.LABELS))
+    first = itertools.islice(declared, limits.LABELS + 1)
+    given = [label.item() if isinstance(label, np.generic) else label for label in first]
+    if len(given) > limits.LABELS:
+        raise OpegymError(f"{name} lists more labels than the limit of {limits.LABELS:,}.")
+    if len({isinstance(label, str) for label in given}) != 1 or len(set(given)) < len(given):
         raise OpegymError(
-            f"{name} must be distinct labels, all text or all numbers; found {labels}."
+            f"{name} must be distinct labels, all text or all numbers; found [{listing(given)}]."
         )
-    return labels
+    return given
 
 
 def _stored_rows(table: Table, name: str, space: Space, rows: BoolArray | None = None) -> Array:
@@ -210,25 +259,27 @@ def _stored_rows(table: Table, name: str, space: Space, rows: BoolArray | None =
 def _actions(
     table: Table, names: list[str], declared: Sequence[Label] | None
 ) -> tuple[Space, Array]:
-    for name in names:
-        table.refuse(name, is_missing(table.column(name)), "Every row needs an action.")
     if declared is not None and pa.types.is_struct(table.data[names[0]].type) and not names[1:]:
-        slots = Table(pa.Table.from_struct_array(table.column(names[0])), table.lines, table.notes)
-        return _slate(slots, slots.data.column_names, declared)
-    if declared is not None and len(names) > 1:
-        return _slate(table, names, declared)
-    space, rows = values.infer_space(table, names, (), declared)
+        table.refuse(names[0], is_missing(table.column(names[0])), "Every row needs an action.")
+        table = dataclasses.replace(table, data=pa.Table.from_struct_array(table.column(names[0])))
+        names, is_slate = table.data.column_names, True
+    else:
+        is_slate = declared is not None and len(names) > 1
+    columns = values.typed_columns(table, names, "action", declared)
+    for name, column in zip(names, columns, strict=True):
+        table.refuse(name, is_missing(column), "Every row needs an action.")
+    if is_slate:  # Every slot may hold any of the items.
+        slots = [
+            values.infer_space(table, [name], [column], declared)
+            for name, column in zip(names, columns, strict=True)
+        ]
+        slate = spaces.Product(tuple(part for part, _ in slots), "dict", tuple(names))
+        return slate, np.column_stack([rows for _, rows in slots])
+    space, rows = values.infer_space(table, names, columns, declared)
     if space.counts is None and isinstance(space, spaces.Product):
         rows = np.column_stack([values.floats(table, name) for name in names])
         return spaces.Box((len(names),)), rows
     return space, rows
-
-
-def _slate(table: Table, names: list[str], items: Sequence[Label]) -> tuple[Space, Array]:
-    """Return the space in which every slot may hold any of the items, and its rows."""
-    slots = [values.infer_space(table, [name], (), items) for name in names]
-    space = spaces.Product(tuple(part for part, _ in slots), "dict", tuple(names))
-    return space, np.column_stack([rows for _, rows in slots])
 
 
 def _observations(
@@ -246,16 +297,19 @@ def _observations(
         return spaces.CONSTANT, constant, (constant, np.ones(count, dtype=bool))
     if later and len(later) != len(names):
         raise OpegymError(f"next_observation must name {len(names)} columns; found {len(later)}.")
-    known = values.known_rows(table, later) if later else np.zeros(count, dtype=bool)
     if space is None:
-        space, rows = values.infer_space(table, names, later if known.any() else (), declared)
+        columns, known = values.with_following(table, names, later, declared)
+        space, rows = values.infer_space(table, names, columns, declared)
         now, after = rows[:count], rows[count:]
     else:
+        known = ~is_missing(table.column(later[0])) if later else np.zeros(count, dtype=bool)
         now = _stored_rows(table, names[0], space)
         after = _stored_rows(table, later[0], space, known) if known.any() else now[:0]
+    if not later:
+        return space, now, None
     following = now.copy()
     following[known] = after
-    return space, now, (following, known) if later else None
+    return space, now, (following, known)
 
 
 def _assemble(
@@ -272,12 +326,11 @@ def _assemble(
     reward, pending = declarations.rewards(
         table, name["reward"], declared.pending, info.reward_range
     )
-    ends: dict[str, BoolArray] = {
-        r: values.flags(table, name[r]) for r in ("terminated", "truncated", "done") if r in name
-    }
-    any_end = np.logical_or.reduce(list(ends.values())) if ends else None
+    if info.from_table and storage.METADATA_KEY not in (table.data.schema.metadata or {}):
+        totals.refuse_totals(table, name["reward"], reward)
+    ends = {role: values.flags(table, name[role]) for role in _FLAGS if role in name}
     order, lengths = episodes.arrange(
-        table, name.get("episode"), name.get("step"), any_end, name.get("env_index")
+        table, name.get("episode"), name.get("step"), ends, name.get("env_index"), info.horizon
     )
     if info.horizon is not None and lengths.max(initial=0) > info.horizon:
         raise OpegymError(
@@ -312,8 +365,11 @@ def _assemble(
     for role in ("env_index", "prior_observation"):
         if role in name:
             arrays[role] = _by_episode(table, name[role], order[np.cumsum(lengths) - lengths])
+    notes = dict.fromkeys((*info.notes, *table.notes))
+    if info.horizon is not None:
+        notes.pop(NO_TIME_LIMIT, None)
     return Log(
-        info=dataclasses.replace(info, notes=tuple(dict.fromkeys((*info.notes, *table.notes)))),
+        info=dataclasses.replace(info, notes=tuple(notes)),
         observation=observation[order],
         action=action[order],
         reward=reward[order],
@@ -384,7 +440,10 @@ def _check_chain(
 
 
 def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
-    firsts = Table(table.data.select([name]).take(first_rows))
+    lines = None if table.lines is None else table.lines[first_rows]
+    firsts = dataclasses.replace(
+        table, data=table.data.select([name]).take(first_rows), lines=lines
+    )
     found = values.codes(firsts, name, vectors=True)
     if found.dtype.kind == "i" and found.ndim == 1 and found.min(initial=0) >= 0:
         return found
@@ -394,10 +453,16 @@ def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
 def _extras(table: Table, roles: Roles, order: IntArray) -> pa.Table | None:
     used = {name for names in roles.values() for name in names} | set(storage.RESERVED)
     kept: dict[str, Any] = {}
-    for place, name in enumerate(table.data.column_names):
+    in_order = (order[1:] > order[:-1]).all()
+    names = table.data.column_names
+    measured = [place for place, name in enumerate(names) if name in table.measured]
+    for place, name in enumerate(names):
         if name not in used:
-            column = Table(table.data.select([place])).column(name)
+            # Two unused columns may share a name.
+            beside = [other for other in measured if names[other] != name]
+            own = dataclasses.replace(table, data=table.data.select([place, *beside]))
+            column = labels.typed(own, name, "extra")
             while name in ROLES or name in kept:
                 name = f"other_{name}"
-            kept[name] = column.take(order)
+            kept[name] = column if in_order else column.take(order)
     return pa.table(kept) if kept else None

@@ -9,14 +9,26 @@ from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.columns import find_column
 from opegym_core.errors import OpegymError
 
+_SHOWN = 200
+
 
 @dataclass
 class Table:
-    """`lines` holds each row's line number if the table came from text that a person may edit."""
+    """Columns as their source gave them. Each is typed later, by the role that it plays.
+
+    `lines` holds each row's line number if the table came from text that a person may edit.
+    `untyped` says that the source cannot tell numbers from text, so that "7" is the number 7 even
+    as a label. `decimal` is the mark that the user gave. Without it, a column such as 1,250 is
+    settled by the `separator` and the columns in `measured`, which are used and may hold numbers.
+    """
 
     data: pa.Table
     lines: IntArray | None = None
     notes: list[str] = field(default_factory=list)
+    untyped: bool = False
+    decimal: str | None = None
+    separator: str = ""
+    measured: list[str] = field(default_factory=list)
 
     def find(self, name: object) -> str | None:
         """Return the column with this name, or else with this name in another case or spacing."""
@@ -24,7 +36,8 @@ class Table:
 
     def column(self, name: str) -> pa.Array:
         """Return a column in one piece, with categories as their labels."""
-        column = self.data[name].combine_chunks()
+        pieces = self.data[name]
+        column = pieces.chunk(0) if pieces.num_chunks == 1 else pieces.combine_chunks()
         if pa.types.is_dictionary(column.type):
             column = column.cast(pa.dictionary(pa.int64(), _storable(column.type.value_type)))
             column = column.dictionary_decode()
@@ -40,6 +53,7 @@ class Table:
             value = self.data[name][row].as_py()
             others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
             found = "no value" if value is None else repr(value)
+            found = found if len(found) <= _SHOWN else f"{found[:_SHOWN]}..."
             raise OpegymError(f"Column {name!r}, {self.where(row)}{others}, has {found}. {problem}")
 
 
@@ -48,7 +62,7 @@ def is_text(column: pa.Array) -> bool:
 
 
 def is_missing(column: pa.Array) -> BoolArray:
-    return np.asarray(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+    return np.asarray(column.is_null(nan_is_null=True))
 
 
 def _storable(kind: pa.DataType) -> pa.DataType:

@@ -1,31 +1,30 @@
-"""CSV and TSV as people and spreadsheets save them.
+"""CSV, TSV and sheets as people and spreadsheets save them, with every cell left as text.
 
 The header is the first line that names the columns we need. That settles the separator and any
 title above it, where a sniffer would have to guess.
 """
 
 import csv
-import io
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
+from opegym_core.arrays import BoolArray, IntArray
 from opegym_core.data.columns import plain_name
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.table import Table
+from opegym_core.files.reading.table import Table, is_missing
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_NO_NUMBER = ["na", "n/a", "#n/a", "nan", "null", "none"]
-_GROUPED = r"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+"
-_POINT = rf"(?i)^[+-]?(\d+\.?\d*|\.\d+|inf)(e[+-]?\d+)?$|{_GROUPED.format(mark='[, ]')}(\.\d*)?$"
-_COMMA = rf"(?i)^[+-]?(\d+,?\d*|,\d+|inf)(e[+-]?\d+)?$|{_GROUPED.format(mark='[. ]')}(,\d*)?$"
+_BLOCK_BYTES = 2**22  # No row may be longer.
+_LINE_BREAK = r"\r\n|\r|\n"
 
 
 @dataclass(frozen=True)
@@ -35,58 +34,89 @@ class TextFormat:
     encoding: str = "utf-8-sig"
     decimal: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise OpegymError(f"decimal must be '.' or ','; found {self.decimal!r}.")
+
 
 def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Table:
-    """Return the file with numbers as numbers and no blank rows. A `header` of None means none."""
-    if text.decimal not in (None, ".", ","):
-        raise OpegymError(f"decimal must be '.' or ','; found {text.decimal!r}.")
+    """Return the file's cells as text, without blank rows. A `header` of None means none."""
+    data = _as_utf8(path, text.encoding)
+    head = [
+        line.decode(errors="ignore")
+        for line in data[:_BLOCK_BYTES].splitlines(keepends=True)[:_HEADER_SEARCH_LINES]
+    ]
     try:
-        with io.TextIOWrapper(pa.input_stream(path), encoding=text.encoding) as file:
-            head = list(itertools.islice(file, _HEADER_SEARCH_LINES))
-            skipped, separator = _find_header(path, head, header or ())
-            cells = pd.read_csv(
-                io.StringIO("\n" * skipped + "".join(head[skipped:]) + file.read()),
-                sep=separator,
-                skiprows=skipped,
-                header=None,
-                dtype=str,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
+        candidates = [
+            (place, separator, _first_row([line], separator))
+            for (place, line), separator in itertools.product(enumerate(head), _SEPARATORS)
+        ]
+        skipped, separator = _find_header(path, candidates, header or ())
+        width = len(_first_row(head[skipped:], separator))
+        body = data[len("".join(head[:skipped]).encode()) :]
+        columns, lines, notes = _parse(path, body, separator, width, skipped + 1)
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise OpegymError(
+            f"Cannot split {path} into rows ({error}). Is a quote left open?"
+        ) from error
+    table = _below_header(columns, lines, header is not None)
+    table.notes += notes
+    table.decimal, table.separator = text.decimal, separator
+    return table
+
+
+def read_grid(
+    path: Path, rows: Sequence[Sequence[str | None]], header: Sequence[str] | None, text: TextFormat
+) -> Table:
+    """Return a sheet's cells as `read_text` does a file's. `rows` start at the sheet's first."""
+    head = [[cell or "" for cell in row] for row in rows[:_HEADER_SEARCH_LINES]]
+    candidates = [
+        (place, ",", [cell for cell in row if cell.strip()]) for place, row in enumerate(head)
+    ]
+    skipped, _ = _find_header(path, candidates, header or ())
+    columns = [
+        _trimmed(pa.array(cells, pa.large_string()))
+        for cells in itertools.zip_longest(*rows[skipped:])
+    ]
+    table = _below_header(columns, np.arange(skipped, len(rows)) + 1, header is not None)
+    table.decimal = text.decimal
+    return table
+
+
+def _as_utf8(path: Path, encoding: str) -> bytes:
+    try:
+        with pa.input_stream(path) as file:
+            data: bytes = file.read().decode(encoding).encode()
+        if b"\0" in data:
+            raise UnicodeError("it holds zero bytes")
     except (UnicodeError, LookupError) as error:
         raise OpegymError(
-            f"Cannot read {path} as {text.encoding.removesuffix('-sig')} text ({error}). "
+            f"Cannot read {path} as {encoding.removesuffix('-sig')} text ({error}). "
             "Save it as UTF-8, or give its encoding, such as encoding='cp1252' or 'utf-16'."
         ) from error
-    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
-        raise OpegymError(f"The rows of {path} do not match its header: {error}".strip()) from error
-
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    names, rows = cells.iloc[0], cells.iloc[1:]
-    if header is None:
-        names, rows = names.str[:0], cells
-    filled = (rows != "").any(axis=1)
-    repeated_header = (rows == names).all(axis=1) & names.str.contains("[A-Za-z]").any()
-    rows = rows[filled & ~repeated_header]
-    notes = [f"The header is on line {skipped + 1}."] if skipped else []
-    columns = [pa.array(rows[place].mask(rows[place] == ""), pa.large_string()) for place in rows]
-    table = pa.table(columns, [name or f"column_{place + 1}" for place, name in enumerate(names)])
-    lines = np.asarray(rows.index, dtype=np.int64) + skipped + 1
-    return _with_numbers(Table(table, lines, notes), separator, text.decimal)
+    return data
 
 
-def _find_header(path: Path, head: Sequence[str], wanted: Sequence[str]) -> tuple[int, str]:
-    if any("\0" in line for line in head):
-        raise UnicodeError("it holds zero bytes")
+def _first_row(lines: Sequence[str], separator: str) -> list[str]:
+    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
+
+
+def _find_header(
+    path: Path, candidates: Iterable[tuple[int, str, list[str]]], wanted: Sequence[str]
+) -> tuple[int, str]:
+    """Return the place and separator of the best candidate, each of which comes with its cells."""
     best, found = (0, False, False, 0), None
-    for (place, line), separator in itertools.product(enumerate(head), _SEPARATORS):
-        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    plain = {plain_name(name) for name in wanted}
+    for place, separator, fields in candidates:
         names = {plain_name(name) for name in fields} - {""}
         # Failing a match, the widest line lets the error list the columns that do exist.
         several = sum(bool(field.strip()) for field in fields) > 1
-        matches = sum(plain_name(name) in names for name in wanted)
-        score = (matches, several, several and separator != ",", len(fields) * bool(names))
+        score = (
+            len(plain & names),
+            several,
+            several and separator != ",",
+            len(fields) * bool(names),
+        )
         if score > best:
             best, found = score, (place, separator)
     if found is None:
@@ -94,54 +124,135 @@ def _find_header(path: Path, head: Sequence[str], wanted: Sequence[str]) -> tupl
     return found
 
 
-def _with_numbers(table: Table, separator: str, decimal: str | None) -> Table:
-    """Convert each column whose cells are all numbers, under one decimal mark."""
-    cleaned = [_clean(column) for column in table.data.columns]
-    marks = [_possible_marks(column) for column in cleaned]
-    proven = {mark for possible in marks if len(possible) == 1 for mark in possible}
-    if decimal is None and len(proven) == 1:
-        (decimal,) = proven
-    data = table.data
-    for place, (name, column, possible) in enumerate(
-        zip(data.column_names, cleaned, marks, strict=True)
-    ):
-        if not possible:
-            continue
-        if decimal is None and len(possible) == 2:
-            unclear = pc.match_substring_regex(column, "[,.]" if separator == ";" else ",")
-            table.refuse(
-                name,
-                np.asarray(unclear.fill_null(False)),
-                "Its mark could be a decimal mark or group thousands. Give decimal='.' or ','.",
-            )
-        mark = possible if len(possible) == 1 else decimal or "."
-        data = data.set_column(place, name, _to_numbers(column, mark))
-    if "," in proven:
-        table.notes.append("Commas in numbers are decimal marks.")
-    return Table(data, table.lines, table.notes)
+def _parse(
+    path: Path, data: bytes, separator: str, width: int, first_line: int
+) -> tuple[list[pa.Array], IntArray, list[str]]:
+    """Return the columns from the header down, the line on which each row starts, and notes."""
+    has_quotes = b'"' in data
+    if has_quotes and b' "' in data:  # Arrow takes a quote for one only right after a separator.
+        mark = re.escape(separator).encode()
+        data = re.sub(mark + rb' +"(?!"[^\r\n%b])' % mark, separator.encode() + b'"', data)
+    is_ended = data.endswith((b"\n", b"\r"))
+    misfits: list[pyarrow.csv.InvalidRow] = []
 
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        misfits.append(row)
+        return "skip"
 
-def _clean(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    column = pc.replace_substring(column, "−", "-")
-    column = pc.replace_substring_regex(column, "[\u00a0\u202f]", " ")
-    return pc.if_else(pc.is_in(pc.utf8_lower(column), pa.array(_NO_NUMBER)), None, column)
-
-
-def _possible_marks(column: pa.ChunkedArray) -> str:
-    """Return the decimal marks under which every cell is a number."""
-    distinct = pc.unique(column).drop_null()
-    # Codes such as 007, and ids too long for exact arithmetic, stay text.
-    if pc.any(pc.match_substring_regex(distinct, r"^0\d+$|^\d{19,}$")).as_py():
-        return ""
-    return "".join(
-        mark
-        for mark, pattern in ((".", _POINT), (",", _COMMA))
-        if pc.all(pc.match_substring_regex(distinct, pattern), min_count=0).as_py()
+    names = [str(place) for place in range(width)]
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(data if is_ended else data + b"\n"),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=has_quotes,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.large_string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
     )
+    columns = [column.combine_chunks() for column in cells.columns]
+    del cells
+
+    fits = np.ones(len(columns[0]) + len(misfits), dtype=bool)
+    fits[[row.number - 1 for row in misfits]] = False
+    breaks = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns if has_quotes else ():
+        if _bytes_of(column).min(initial=255) <= ord("\r"):
+            breaks += pc.count_substring_regex(column, _LINE_BREAK).fill_null(0).to_numpy()
+    heights = np.ones(len(fits), dtype=np.int64)
+    heights[fits] += breaks
+    lines = np.cumsum(heights) - heights + first_line
+    for row in misfits:
+        if row.text.replace(separator, "").replace('""', "").strip():
+            raise OpegymError(
+                f"The rows of {path} do not match its header: line {lines[row.number - 1]} has "
+                f"{row.actual_columns} cells, and the header has {width}. It reads "
+                f"{row.text[:80]!r}. Is the file cut off, or a quote or separator out of place?"
+            )
+    lines = lines[fits]
+    notes = (
+        _check_quotes(path, data if is_ended else data + b"\n", separator, columns, lines, breaks)
+        if breaks.any()
+        else []
+    )
+    if not is_ended:
+        notes.append("The last line has no line break. If the file was cut off, so is its value.")
+    spaced = [_trimmed(column) if _may_be_padded(column) else column for column in columns]
+    return spaced, lines, notes
 
 
-def _to_numbers(column: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    column = pc.replace_substring_regex(column, r"^\+|[, ]" if mark == "." else r"^\+|[. ]", "")
-    column = pc.replace_substring(column, ",", ".")
-    whole = pc.all(pc.match_substring_regex(column, r"^-?\d{1,18}$")).as_py()
-    return column.cast(pa.int64() if whole else pa.float64())
+def _check_quotes(
+    path: Path,
+    data: bytes,
+    separator: str,
+    columns: list[pa.Array],
+    lines: IntArray,
+    breaks: IntArray,
+) -> list[str]:
+    """Refuse a cell of several lines that has swallowed rows, and note one that may have."""
+    last = (columns[-1][-1].as_py() or "").replace('"', '""').encode()
+    if last.endswith((b"\n", b"\r")) and data.endswith(b'"' + last) and data.count(b'"') % 2:
+        raise OpegymError(f"In {path}, a quote that opens on line {lines[-1]} is never closed.")
+    inside = sum(pc.count_substring(x, separator).fill_null(0).to_numpy() for x in columns)
+    suspects = np.flatnonzero((breaks > 0) & (inside >= breaks * (len(columns) - 1)))
+    for row in suspects:
+        text = separator.join(column[row].as_py() or "" for column in columns)
+        rows = [line.split(separator) for line in re.split(_LINE_BREAK, text) if line]
+        numeric = [[bool(re.fullmatch(r"\s*-?[\d.,]+\s*", x)) for x in cells] for cells in rows]
+        if len(rows) > 1 and any(numeric[0]) and all(each == numeric[0] for each in numeric):
+            raise OpegymError(
+                f"In {path}, a quote on line {lines[row]} makes one cell of {breaks[row] + 1} "
+                'lines that look like rows. Remove the stray quote, or write it as "" inside quotes.'
+            )
+    return [
+        f"Line {lines[row]} starts a quoted cell of {breaks[row] + 1} lines. If a quote is stray, "
+        "those are rows that were lost."
+        for row in suspects[:1]
+    ]
+
+
+def _bytes_of(column: pa.Array) -> np.typing.NDArray[np.uint8]:
+    return np.frombuffer(column.buffers()[2] or b"", dtype=np.uint8)
+
+
+def _may_be_padded(column: pa.Array) -> bool:
+    characters = _bytes_of(column)
+    return bool(characters.min(initial=255) <= ord(" ") or characters.max(initial=0) > ord("~"))
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    column = pc.utf8_trim_whitespace(column)
+    empty = pc.equal(column, "")
+    return pc.if_else(empty, None, column) if pc.any(empty).as_py() else column
+
+
+def _below_header(columns: list[pa.Array], lines: IntArray, has_header: bool) -> Table:
+    """Return the rows that are neither blank nor the header, which joined files repeat."""
+    names = [(column[0].as_py() or "") if has_header else "" for column in columns]
+    notes = [f"The header is on line {lines[0]}."] if lines[0] > 1 else []
+    data = pa.table(columns, [name or f"column_{place + 1}" for place, name in enumerate(names)])
+    data, lines = data.slice(int(has_header)), lines[int(has_header) :]
+    dropped = np.zeros(len(data), dtype=bool)
+    if all(column.null_count for column in data.columns):
+        dropped = np.logical_and.reduce([is_missing(column) for column in data.columns])
+    if re.search(r"[^\W\d]", "".join(names)):
+        dropped |= _repeats_header(data, names)
+    if dropped.any():
+        data, lines = data.filter(~dropped), lines[~dropped]
+    return Table(data, lines, notes, untyped=True)
+
+
+def _repeats_header(data: pa.Table, names: list[str]) -> BoolArray:
+    same = np.ones(len(data), dtype=bool)
+    for column, name in reversed(list(zip(data.columns, names, strict=True))):
+        if same.any():
+            # Each of the joined files may begin with a byte-order mark.
+            found = pc.is_in(column, pa.array([name or None, f"\ufeff{name}"], pa.large_string()))
+            same &= np.asarray(found)
+    return same

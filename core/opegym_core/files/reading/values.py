@@ -1,5 +1,7 @@
 """One column at a time: numbers, flags, labels and features, each checked."""
 
+import math
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -12,10 +14,14 @@ from opegym_core.arrays import Array, BoolArray, FloatArray
 from opegym_core.data.spaces import Box, Finite, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import storage
+from opegym_core.files.reading import numerals
+from opegym_core.files.reading.labels import Role, typed
 from opegym_core.files.reading.table import Table, is_missing, is_text
 
-_TRUE = ["true", "t", "yes", "y", "1", "1.0"]
-_FALSE = ["false", "f", "no", "n", "0", "0.0"]
+_TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "ja", "vrai", "oui", "verdadero")
+_FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "nein", "faux", "non", "falso")
+_NO_VALUE = numerals.MISSING + numerals.MAYBE_MISSING
+_LISTED = 12
 _MISSING_LABEL = "(missing)"
 
 
@@ -23,20 +29,32 @@ def floats(table: Table, name: str) -> FloatArray:
     """Return a column of numbers, with NaN where one is missing."""
     column = table.column(name)
     if is_text(column):
-        text = pd.Series(column.to_pandas())
-        if text.str.fullmatch("(?i)true|false|yes|no").all():
-            return flags(table, name).astype(np.float64)
-        percent = text.str.endswith("%", na=False).to_numpy()
-        table.refuse(name, percent, "Percentages are ambiguous: write 25% as 0.25.")
-        # A decimal comma is not the cell to blame when another holds a word.
-        unreadable = pd.to_numeric(text.str.replace(",", "."), errors="coerce").isna()
-        table.refuse(name, unreadable.to_numpy() & ~is_missing(column), "Expected a number.")
-        commas = text.str.contains(",", na=False).to_numpy()
-        table.refuse(name, commas, "Expected numbers with one kind of decimal mark.")
-        return np.asarray(pd.to_numeric(text), dtype=np.float64)
+        column = _numbers(table, name, column)
     if not _is_number(column.type):
         raise OpegymError(f"Column {name!r} must hold numbers; found {column.type}.")
     return storage.to_numpy(column.cast(pa.float64(), safe=False))
+
+
+def _numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
+    """Return text as numbers, with yes and no as 1 and 0."""
+    numbers = numerals.parse(table, name, cells)
+    if numbers.null_count == cells.null_count:
+        return numbers
+    missing = numerals.among(cells, _NO_VALUE)
+    if numerals.among(cells, _NO_VALUE + _TRUE + _FALSE).all():
+        return pa.array(numerals.among(cells, _TRUE), mask=missing)
+    odd = is_missing(numbers) & ~missing
+    if odd.any():
+        percent = numerals.matches(cells, "%$")
+        table.refuse(name, percent, "Percentages are ambiguous: write 25% as 0.25.")
+        table.refuse(name, odd & ~numerals.look_numeric(cells), "Expected a number.")
+        table.refuse(name, odd, "Expected numbers with one kind of decimal mark.")
+    return numbers
+
+
+def labels(table: Table, name: str, role: Role = "feature") -> pa.Array:
+    """Return a column of labels, which are numbers if no two spellings would merge."""
+    return typed(table, name, role)
 
 
 def flags(table: Table, name: str) -> BoolArray:
@@ -46,10 +64,12 @@ def flags(table: Table, name: str) -> BoolArray:
         return storage.to_numpy(column.fill_null(False))
     if pa.types.is_nested(column.type):
         raise OpegymError(f"Column {name!r} must hold true or false; found {column.type}.")
-    text = pc.utf8_lower(column.cast(pa.large_string()))
-    known = storage.to_numpy(pc.is_in(text, pa.array(_TRUE + _FALSE))) | is_missing(column)
-    table.refuse(name, ~known, "Expected true or false, yes or no, or 1 or 0.")
-    return storage.to_numpy(pc.is_in(text, pa.array(_TRUE)))
+    encoded = column.cast(pa.large_string()).fill_null("0").dictionary_encode()
+    words, rows = encoded.dictionary, storage.to_numpy(encoded.indices)
+    words = pc.replace_substring_regex(pc.utf8_trim_whitespace(words), r"^([01])[.,]0+$", r"\1")
+    known = numerals.among(words, _TRUE + _FALSE + numerals.MISSING)
+    table.refuse(name, ~known[rows], "Expected true or false, yes or no, or 1 or 0.")
+    return np.asarray(numerals.among(words, _TRUE)[rows])
 
 
 def propensities(table: Table, name: str, densities: bool) -> FloatArray | None:
@@ -75,7 +95,7 @@ def propensities(table: Table, name: str, densities: bool) -> FloatArray | None:
 
 def codes(table: Table, name: str, vectors: bool = False) -> Array:
     """Return a column of numbers (or `vectors`) as it is, and labels numbered in sorted order."""
-    column = table.column(name)
+    column = typed(table, name, "action" if vectors else "id")
     table.refuse(name, is_missing(column), "Every row needs one.")
     if pa.types.is_nested(column.type):
         if not vectors or pa.types.is_struct(column.type):
@@ -88,19 +108,28 @@ def codes(table: Table, name: str, vectors: bool = False) -> Array:
     return np.asarray(pd.factorize(column.to_pandas(), sort=True)[0])
 
 
-def infer_space(
-    table: Table, names: Sequence[str], following: Sequence[str], declared: Sequence[Label] | None
-) -> tuple[Space, Array]:
-    """Return the space and rows of some columns, followed by the known rows of `following`."""
+def typed_columns(
+    table: Table, names: Sequence[str], role: Role, declared: Sequence[Label] | None
+) -> list[pa.Array]:
+    """Return the columns of observations or actions. Declared labels say what text stands for."""
+    if declared is None:
+        return [typed(table, name, role) for name in names]
     columns = [table.column(name) for name in names]
-    if len(names) == 1:
-        table.refuse(names[0], is_missing(columns[0]), "Every row needs one.")
-    if following:
-        known = known_rows(table, following)
-        columns = [
-            _stacked(name, column, later, table.column(later).filter(known))
-            for name, column, later in zip(names, columns, following, strict=True)
-        ]
+    for place, (name, cells) in enumerate(zip(names, columns, strict=True)):
+        if is_text(cells) and not isinstance(declared[0], str):
+            numbers = numerals.parse(table, name, cells)
+            if not (is_missing(numbers) & ~numerals.among(cells, _NO_VALUE)).any():
+                columns[place] = numbers
+    return columns
+
+
+def infer_space(
+    table: Table,
+    names: Sequence[str],
+    columns: Sequence[pa.Array],
+    declared: Sequence[Label] | None,
+) -> tuple[Space, Array]:
+    """Return the space and rows of typed columns, to which next observations may be appended."""
     if len(names) == 1:
         return _space_of(table, names[0], columns[0], declared)
     if declared is not None:
@@ -108,14 +137,38 @@ def infer_space(
     return _product(table, names, columns)
 
 
-def known_rows(table: Table, names: Sequence[str]) -> BoolArray:
+def with_following(
+    table: Table, names: Sequence[str], later: Sequence[str], declared: Sequence[Label] | None
+) -> tuple[list[pa.Array], BoolArray]:
+    """Return the observations followed by the known next ones, and which rows have those."""
+    columns = typed_columns(table, names, "feature", declared)
+    for name, column in zip(names, columns, strict=True):
+        gaps = is_missing(column)
+        is_list = pa.types.is_nested(column.type) and not pa.types.is_struct(column.type)
+        is_whole = declared is not None or pa.types.is_struct(column.type) or gaps.all()
+        if is_list or (len(names) == 1 and is_whole):
+            table.refuse(name, gaps, "Every row needs one.")
+    following = typed_columns(table, later, "feature", declared)
+    known = known_rows(following) if later else np.zeros(len(table.data), dtype=bool)
+    if not known.any():
+        return columns, known
+    for place, (name, after) in enumerate(zip(names, later, strict=True)):
+        pair = columns[place], following[place]
+        if is_text(pair[0]) != is_text(pair[1]) and is_text(table.column(after)):
+            # A label that only one of them has, such as "end", makes labels of both.
+            pair = table.column(name), table.column(after)
+        columns[place] = _stacked(name, pair[0], after, pair[1].filter(known))
+    return columns, known
+
+
+def known_rows(columns: Sequence[pa.Array]) -> BoolArray:
     """Return which rows have a value in any of the columns."""
-    return np.asarray(~np.all([is_missing(table.column(name)) for name in names], axis=0))
+    return np.asarray(~np.all([is_missing(column) for column in columns], axis=0))
 
 
 def _stacked(name: str, column: pa.Array, later_name: str, later: pa.Array) -> pa.Array:
     if _is_number(column.type) and _is_number(later.type) and column.type != later.type:
-        column = column.cast(pa.float64())
+        column = column.cast(pa.float64(), safe=False)
     try:
         return pa.concat_arrays([column, later.cast(column.type)])
     except pa.ArrowException as error:
@@ -139,7 +192,9 @@ def _space_of(
     table: Table, name: str, column: pa.Array, declared: Sequence[Label] | None
 ) -> tuple[Space, Array]:
     if pa.types.is_struct(column.type) and len(column.type):
-        return _product(table, [field.name for field in column.type], column.flatten())
+        keys, fields = [field.name for field in column.type], column.flatten()
+        parts = Table(pa.table(fields, keys).slice(0, len(table.data)), table.lines, table.notes)
+        return _product(parts, keys, fields)
     if pa.types.is_nested(column.type):
         return _vectors(table, name, column)
     gaps = int(is_missing(column).sum())
@@ -165,15 +220,30 @@ def _labels(
     seen, rows = encoded.dictionary.to_pylist(), storage.to_numpy(encoded.indices)
     if declared is None and table.lines is not None and is_text(column):
         refuse_near_twins(name, seen)
-    labels = sorted(seen if declared is None else declared)
-    by_text = {spelling(label): place for place, label in enumerate(labels)}
-    exact = {label: place for place, label in enumerate(labels)}
-    places = np.array([exact.get(x, by_text.get(spelling(x), -1)) for x in seen])
+    if isinstance(declared, range):
+        known: Sequence[Label] = declared
+        places = np.array([_place_in_range(x, declared) for x in seen])
+    else:
+        known = sorted(seen if declared is None else declared)
+        exact = {label: place for place, label in enumerate(known)}
+        places = np.array([exact.get(x, -1) for x in seen])
+        if (places < 0).any():
+            by_text = {spelling(label): place for place, label in enumerate(known)}
+            places = np.array([exact.get(x, by_text.get(spelling(x), -1)) for x in seen])
     if (places < 0).any():
-        problem = f"That is not among the declared values: {listing(labels)}."
+        shown = Finite(known) if len(known) > _LISTED else listing(known)
+        problem = f"That is not among the declared values: {shown}."
         table.refuse(name, places[rows[: len(table.data)]] < 0, problem)
         raise OpegymError(f"A next observation is {seen[int(np.argmin(places))]!r}. {problem}")
-    return Finite(labels), places[rows]
+    return Finite(known), places[rows]
+
+
+def _place_in_range(label: Label, declared: range) -> int:
+    """Return a label's place, or -1, without going through the range."""
+    if isinstance(label, str):
+        label = int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else math.nan
+    is_declared = float(label).is_integer() and int(label) in declared
+    return declared.index(int(label)) if is_declared else -1
 
 
 def spelling(label: object) -> str:

@@ -1,0 +1,130 @@
+"""Numbers that are written as text, under either decimal mark."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opegym_core.arrays import BoolArray
+from opegym_core.files.reading.table import Table, is_missing, is_text
+
+#: What statistics programs, databases and spreadsheets write for a missing number.
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
+#: These are missing among measurements, but may be labels elsewhere.
+MAYBE_MISSING = ("none", "-", "--", "–", "—", "?")
+_SAMPLE_ROWS = 10_000
+_NUMBER = r"^[+-]?((\d+|[1-9]\d{{0,2}}([{1} '’]\d{{3}})+)([{0}]\d*)?|[{0}]\d+|inf)(e[+-]?\d+)?$"
+_PATTERNS = {".": _NUMBER.format(".", ","), ",": _NUMBER.format(",", ".")}
+_USUAL_MARK = {",": ".", ";": ","}
+
+
+def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
+    """Return the cells as int64 or float64, with null for each one that is no number."""
+    if (whole := cast(cells, pa.int64())) is not None:
+        return whole
+    if len(shown := _marks_shown(sample(cells))) == 1:
+        # Most columns show their mark at once, and need no pattern matched to every cell.
+        plain = cells if shown == "." else _swap_marks(cells)
+        numbers = cast(plain, pa.float64())
+        if numbers is None:
+            numbers = cast(pc.if_else(among(cells, MISSING), None, plain), pa.float64())
+        if numbers is not None:
+            _note_mark(table, shown)
+            return numbers
+    encoded = cells.dictionary_encode()
+    spellings = _tidy(encoded.dictionary)
+    mark = _marks_shown(spellings)[:1] or _mark_from_context(table, name, cells)
+    _note_mark(table, mark)
+    plain = pc.if_else(matches(spellings, _PATTERNS[mark]), spellings, None)
+    plain = pc.replace_substring_regex(
+        plain if mark == "." else _swap_marks(plain, grouped=True), r"^\+|[, '’]", ""
+    )
+    whole = cast(plain, pa.int64())
+    return (plain.cast(pa.float64()) if whole is None else whole).take(encoded.indices)
+
+
+def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Return the cells as Arrow itself reads them, or None if it cannot read them all."""
+    try:
+        sample(cells, 100).cast(kind)  # A cast that fails is slow, so a few cells go first.
+        found = cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+    is_hexadecimal = pa.types.is_integer(kind) and holds(cells, b"xX")
+    return None if is_hexadecimal else found
+
+
+def sample(cells: pa.Array, size: int = _SAMPLE_ROWS) -> pa.Array:
+    """Return at most `size` cells, from all parts of the column."""
+    if len(cells) <= size:
+        return cells
+    # The golden ratio's multiples fall in step with no period that a log may have.
+    places = np.arange(size) * 0.6180339887498949 % 1 * len(cells)
+    return cells.take(np.unique(places.astype(np.int64)))
+
+
+def holds(cells: pa.Array, characters: bytes) -> bool:
+    """Return whether any cell may hold one of the ASCII characters."""
+    data = cells.buffers()[2]
+    text = b"" if data is None else data.to_pybytes()
+    return any(character in text for character in characters)
+
+
+def matches(cells: pa.Array, pattern: str) -> BoolArray:
+    """Return which cells hold the pattern, in any case."""
+    return np.asarray(pc.match_substring_regex(cells, pattern, ignore_case=True).fill_null(False))
+
+
+def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:
+    """Return which cells are empty or one of the lower-case words, in any case."""
+    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(words))) | is_missing(cells)
+
+
+def look_numeric(cells: pa.Array) -> BoolArray:
+    """Return which cells are numbers under one mark or the other."""
+    return matches(_tidy(cells), "|".join(_PATTERNS.values()))
+
+
+def _tidy(cells: pa.Array) -> pa.Array:
+    cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "−", "-")
+    return pc.replace_substring_regex(cells, "[\u00a0\u202f\u2009]", " ")
+
+
+def _swap_marks(cells: pa.Array, grouped: bool = False) -> pa.Array:
+    """Return decimal commas as points. Points are dropped if `grouped`, and else spoil the cell."""
+    return pc.replace_substring(pc.replace_substring(cells, ".", "" if grouped else "_"), ",", ".")
+
+
+def _marks_shown(cells: pa.Array) -> str:
+    """Return the marks that some cell needs in order to be a number, the more needed first."""
+    point, comma = (matches(cells, pattern) for pattern in _PATTERNS.values())
+    needs = {".": (point & ~comma).sum(), ",": (comma & ~point).sum()}
+    return "".join(sorted((mark for mark in needs if needs[mark]), key=lambda mark: -needs[mark]))
+
+
+def _mark_from_context(table: Table, name: str, cells: pa.Array) -> str:
+    """Return the decimal mark of a column such as 1,250 and 2,500, or refuse it."""
+    if table.decimal is not None or not holds(cells, b".,"):
+        return table.decimal or "."
+    others = (
+        table.column(other)
+        for other in table.data.column_names
+        if other in table.measured and other != name
+    )
+    shown = "".join({m for other in others if is_text(other) for m in _marks_shown(sample(other))})
+    numeric = look_numeric(cells)
+    points, commas = (numeric & matches(cells, mark) for mark in (r"\.", ","))
+    if len(shown) == 1:
+        is_own_mark = (points if shown == "." else commas).any()
+        if is_own_mark or _USUAL_MARK.get(table.separator, shown) == shown:
+            return shown
+    table.refuse(
+        name,
+        commas | points & (table.separator == ";"),
+        "Its mark could be a decimal mark or group thousands. Give decimal='.' or ','.",
+    )
+    return "."
+
+
+def _note_mark(table: Table, mark: str) -> None:
+    if mark == ",":
+        table.notes.append("Commas in numbers are decimal marks.")
