@@ -1,10 +1,12 @@
 """The files of a folder of shards: their names and headers, and whether they belong together."""
 
 import dataclasses
+import re
 import time
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +19,9 @@ from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 
 T = TypeVar("T")
+_OUR_NAME = re.compile(r"\d{20}-[0-9a-f]{12}\.parquet")
+# Only a partition's value, as in dose=-0.5, has a sign or a fraction. part-1.2 has neither.
+_NUMBER = re.compile(r"((?<==)-?\d+(?:\.\d+)?|\d+)")
 
 
 def new_shard(folder: Path) -> Path:
@@ -24,8 +29,25 @@ def new_shard(folder: Path) -> Path:
     return folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:12]}.parquet"
 
 
+def is_our_shard(path: Path) -> bool:
+    return _OUR_NAME.fullmatch(path.name) is not None
+
+
 def shard_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
+    """Return the folder's own Parquet files in order, without hidden ones and writers' markers."""
+    paths = folder.glob("*.parquet")
+    return in_numeric_order(path for path in paths if not path.name.startswith((".", "_")))
+
+
+def in_numeric_order(paths: Iterable[Path]) -> list[Path]:
+    """Return the paths by name, with part.2 before part.10."""
+
+    def key(path: Path) -> tuple[list[str | Decimal], str]:
+        # After the time, our own names are random, and their digits are no numbers.
+        pieces = _NUMBER.split(path.name, maxsplit=1 if is_our_shard(path) else 0)
+        return [Decimal(x) if place % 2 else x for place, x in enumerate(pieces)], path.name
+
+    return sorted(paths, key=key)
 
 
 def reserve_run(folder: Path) -> int:
@@ -94,10 +116,15 @@ def _declared(info: LogInfo) -> str:
     return f"{unit} and {'a' if info.weight_name else 'no'} weight"
 
 
-def readable(folder: Path, read: Callable[[Path], T], skip_damaged: bool) -> dict[Path, T]:
-    """Return `read` of each shard that the folder has now."""
+def readable(
+    folder: Path,
+    read: Callable[[Path], T],
+    skip_damaged: bool,
+    files: Callable[[Path], list[Path]] = shard_files,
+) -> dict[Path, T]:
+    """Return `read` of each of the `files` that the folder has now."""
     found = {}
-    for path in shard_files(folder):
+    for path in files(folder):
         try:
             found[path] = read(path)
         except OpegymError as error:
