@@ -57,6 +57,16 @@ def ratio(top: Array, bottom: Array | float) -> FloatArray:
     return result
 
 
+def vecdot(left: Array, right: Array) -> FloatArray:
+    """Return the dot products along the last axis, as `np.vecdot` does from NumPy 2.0."""
+    return np.asarray(np.einsum("...i,...i", left, right))
+
+
+def matvec(matrices: Array, vectors: Array) -> FloatArray:
+    """Return each matrix times its vector, as `np.matvec` does from NumPy 2.2."""
+    return np.asarray((matrices @ vectors[..., None])[..., 0])
+
+
 def totals(groups: Array, values: Array, size: int) -> FloatArray:
     """Return the sum of `values` in each of `size` groups."""
     return np.asarray(np.bincount(groups, values, size), dtype=np.float64)
