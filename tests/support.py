@@ -36,6 +36,11 @@ def maintenance(**keywords):
     return gym.make("Maintenance-POMDP-v0", **keywords)
 
 
+def toy_text(name, **keywords):
+    """One of Gymnasium's own environments, in the version that the installed Gymnasium has."""
+    return gym.make(max(key for key in gym.registry if key.startswith(f"{name}-v")), **keywords)
+
+
 def random_table(rng, *shape, concentration=3.0):
     return rng.dirichlet(np.full(shape[-1], concentration), shape[:-1])
 

@@ -8,7 +8,8 @@ import gymnasium.vector
 __all__ = ["AutoresetMode"]
 
 if TYPE_CHECKING or hasattr(gymnasium.vector, "AutoresetMode"):
-    from gymnasium.vector import AutoresetMode  # Its wrappers accept no other type.
+    # Gymnasium's wrappers accept no other type.
+    from gymnasium.vector import AutoresetMode  # noqa: TID251
 else:
 
     class AutoresetMode(Enum):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import opegym
-from support import codes
+from support import codes, toy_text
 
 
 class AnyAllowed(opegym.Policy):
@@ -17,7 +17,7 @@ class AnyAllowed(opegym.Policy):
 
 
 def taxi():
-    return gym.make("Taxi-v4", max_episode_steps=10)
+    return toy_text("Taxi", max_episode_steps=10)
 
 
 def test_taxis_masks_are_obeyed_and_counted_in_the_exact_value():
@@ -59,7 +59,7 @@ def test_a_masked_target_without_masks_is_never_silent():
 
 
 def test_a_step_without_a_mask_allows_everything():
-    env = opegym.RecordTrajectories(gym.make("CliffWalking-v1"))
+    env = opegym.RecordTrajectories(toy_text("CliffWalking"))
     env.reset()
     for mask in (None, [1, 0, 0, 1], None):
         env.set_propensity(0.5, action_mask=mask)

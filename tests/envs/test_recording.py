@@ -1,9 +1,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode
 
 import opegym
+from opegym_envs.autoreset import AutoresetMode
 from support import assert_same_rows, maintenance, run_python
 
 
@@ -61,7 +61,10 @@ def test_records_foreign_spaces_buffers_and_running_episodes(tmp_path):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_each_autoreset_mode(mode):
-    envs = gym.vector.SyncVectorEnv([Counter] * 3, autoreset_mode=mode, copy=False)
+    chosen = {} if mode is AutoresetMode.NEXT_STEP else {"autoreset_mode": mode}
+    if chosen and not hasattr(gym.vector, "AutoresetMode"):
+        pytest.skip("Gymnasium 1.0 has one mode.")
+    envs = gym.vector.SyncVectorEnv([Counter] * 3, copy=False, **chosen)
     log = opegym.collect(envs, [0.7, 0.3], 200, seed=0)
     assert len(log) == 200
     assert log.finished.all()
@@ -111,19 +114,49 @@ def test_bad_propensity_is_refused(propensity):
 def test_never_overwrites_unasked(tmp_path):
     path = tmp_path / "run.parquet"
     first, rival = (opegym.RecordTrajectories(maintenance(), path) for _ in range(2))
-    opegym.collect(first, "uniform", 3), opegym.collect(rival, "uniform", 4)
-    first.close()
-    with pytest.raises(opegym.OpegymError, match="Another run"):
-        rival.close()
+    opegym.collect(first, "uniform", 3)
+    for _ in ("while the first is open", "and after"):
+        with pytest.raises(opegym.OpegymError, match="Another run"):
+            opegym.collect(rival, "uniform", 4)
+        first.close()
     with pytest.raises(opegym.OpegymError, match="already exists"):
         opegym.RecordTrajectories(maintenance(), path)
     assert len(opegym.read_log(path)) == 3
     with opegym.RecordTrajectories(maintenance(), path, overwrite=True) as env:
         opegym.collect(env, "uniform", 5)
     assert len(opegym.read_log(path)) == 5
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):
+    path = tmp_path / "run.parquet"
+    env = opegym.RecordTrajectories(maintenance(), path)
+    opegym.collect(env, "uniform", 4)
+    path.write_text("another's")
+    with pytest.raises(opegym.OpegymError, match="Another run"):
+        env.close()
+    assert path.read_text() == "another's"
     path.unlink()
-    rival.close()
+    env.close()
     assert len(opegym.read_log(path)) == 4
+
+
+def test_overwrite_takes_the_file_from_an_unclosed_recorder(tmp_path):
+    path = tmp_path / "run.parquet"
+    old, new = (opegym.RecordTrajectories(maintenance(), path, overwrite=True) for _ in range(2))
+    opegym.collect(old, "uniform", 2), opegym.collect(new, "uniform", 3)
+    with pytest.raises(opegym.OpegymError, match="Another run"):
+        opegym.collect(old, "uniform", 1)
+    new.close(), old.close()
+    assert len(opegym.read_log(path)) == 3
+
+
+@pytest.mark.parametrize("name", ["plain/run.parquet", "plain/deep/run", "x" * 300, "dangling"])
+def test_an_unwritable_path_is_refused_when_the_recorder_is_made(tmp_path, name):
+    (tmp_path / "plain").touch()
+    (tmp_path / "dangling").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(opegym.OpegymError, match="Cannot write"):
+        opegym.RecordTrajectories(maintenance(), tmp_path / name)
 
 
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "RuntimeError"])

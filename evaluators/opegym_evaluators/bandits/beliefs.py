@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_core.arrays import Array, FloatArray, matvec, ratio
 from opegym_evaluators.bandits import offline
 from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
 
@@ -22,8 +22,8 @@ class Belief(NamedTuple):
 
 def solutions(matrices: FloatArray, values: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Return the shortest w with M w = b, and the projection on M's kernel, for M of any rank."""
-    inverse = np.linalg.pinv(matrices, rtol=1e-10)
-    return np.matvec(inverse, values), np.eye(matrices.shape[-1]) - inverse @ matrices
+    inverse = np.linalg.pinv(matrices, rcond=1e-10)
+    return matvec(inverse, values), np.eye(matrices.shape[-1]) - inverse @ matrices
 
 
 def hard(
@@ -36,7 +36,7 @@ def hard(
     """
     information = np.eye(gram.shape[1]) + kernel @ gram @ kernel / ridge
     shape = kernel @ np.linalg.inv(information) @ kernel / ridge
-    weights = anchor + np.matvec(shape, response - np.matvec(gram, anchor))
+    weights = anchor + matvec(shape, response - matvec(gram, anchor))
     return Belief(weights, shape, np.linalg.slogdet(information)[1])
 
 
@@ -57,22 +57,22 @@ def soft(
     residual = np.maximum(fit.residual_variance, 1e-9 * variance)[:, None, None]
     rows = np.maximum(fit.counts, observed + 1)[:, None, None]
     hidden_signal = np.maximum(residual - variance, 0) + residual * np.sqrt(2 / (rows - observed))
-    spread = fit.whitening.mT @ queries.squared @ fit.whitening + identity
+    spread = fit.whitening.swapaxes(-1, -2) @ queries.squared @ fit.whitening + identity
     covariance = residual / rows * identity + hidden_signal * shrink @ spread @ shrink
     per_distrust = ratio(residual, observed) * identity * fit.known[:, None]
 
     # Choose ρ by the Gaussian likelihood of the gap between b and the online estimate of M w.
     ridge = variance * np.eye(features)
     projected = matrices @ np.linalg.inv(ridge + gram)
-    gap = values - np.matvec(projected, response)
+    gap = values - matvec(projected, response)
     distrusts = _DISTRUSTS[:, None, None, None] * per_distrust
-    gap_covariance = covariance + variance * projected @ matrices.mT + distrusts
+    gap_covariance = covariance + variance * projected @ matrices.swapaxes(-1, -2) + distrusts
     mahalanobis = (gap * np.linalg.solve(gap_covariance, gap[..., None])[..., 0]).sum(-1)
     deviance = np.linalg.slogdet(gap_covariance)[1] + mahalanobis
     covariance = covariance + distrusts[deviance.sum(axis=1).argmin()]
 
-    trusted = variance * np.linalg.solve(covariance, matrices).mT  # σ² MᵀC⁻¹
+    trusted = variance * np.linalg.solve(covariance, matrices).swapaxes(-1, -2)  # σ² MᵀC⁻¹
     prior = ridge + trusted @ matrices
     shape: Array = np.linalg.inv(prior + gram)
     gain = np.linalg.slogdet(prior + gram)[1] - np.linalg.slogdet(prior)[1]
-    return Belief(np.matvec(shape, response + np.matvec(trusted, values)), shape, gain)
+    return Belief(matvec(shape, response + matvec(trusted, values)), shape, gain)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, matvec, ratio
 from opegym_core.data import spaces
 from opegym_core.data.declarations import require_honoured
 from opegym_core.data.log import Log
@@ -143,7 +143,7 @@ def constraint_matrices(
     Regressing the hidden features on the observed ones is much less noisy than the slides' R11⁻¹R12.
     """
     observed = fit.b.shape[1]
-    whiten = fit.whitening.mT
+    whiten = fit.whitening.swapaxes(-1, -2)
     pinned = np.zeros_like(queries.cross)
     pinned[:, :, :observed] = whiten @ fit.r11
     queried_r11 = whiten @ queries.cross[:, :, :observed] @ fit.whitening
@@ -155,4 +155,4 @@ def constraint_matrices(
 
 
 def whitened_b(fit: OfflineFit) -> FloatArray:
-    return np.asarray(np.matvec(fit.whitening.mT @ fit.r11, fit.b))
+    return matvec(fit.whitening.swapaxes(-1, -2) @ fit.r11, fit.b)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.arrays import FloatArray, ratio, totals, vecdot
 from opegym_core.data import spaces
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.fitted_logger import rough_probabilities
@@ -72,7 +72,7 @@ def _expected_weights(part: Question, propensities: Propensities, largest: float
     mass = arrival[:, None] * target
     # No weight counts for more than the whole log.
     weights = np.minimum(ratio(mass, logger), part.sample.member_count)
-    by_row = (np.vecdot(mass, weights), np.vecdot(mass, weights > 1.01 * largest))
+    by_row = (vecdot(mass, weights), vecdot(mass, weights > 1.01 * largest))
     return np.array([totals(part.log.step, values, steps) for values in by_row])
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import BoolArray, FloatArray, vecdot
 from opegym_core.errors import OpegymError
 from opegym_evaluators.fits.features import fit_copy, inputs_for
 from opegym_evaluators.fits.transitions import Transitions
@@ -45,7 +45,7 @@ def iterate(data: Transitions, model: Any, episodes: BoolArray) -> tuple[FloatAr
                     if data.discrete
                     else regressor.predict(logged[own])
                 )
-        latest[here] = np.vecdot(by_action, data.chances[here])
+        latest[here] = vecdot(by_action, data.chances[here])
         v[keep] = latest[keep]
         if np.abs(latest).max() > runaway > 0:
             return np.full(log.steps, runaway), np.full(log.steps, runaway)

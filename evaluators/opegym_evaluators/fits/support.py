@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, totals
+from opegym_core.arrays import FloatArray, totals, vecdot
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded
@@ -90,7 +90,7 @@ def _untried(part: Question, propensities: Counted) -> float:
     return sum(
         float(
             arrival[rows]
-            @ np.vecdot(target, ~np.isin(situation[rows, None] * len(actions) + actions, tried))
+            @ vecdot(target, ~np.isin(situation[rows, None] * len(actions) + actions, tried))
         )
         for rows, target in part.target.probability_blocks()
     )

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation
 
 import opegym
-from support import codes, maintenance
+from support import codes, maintenance, toy_text
 
 sb3 = pytest.importorskip("stable_baselines3")
 contrib = pytest.importorskip("sb3_contrib")
@@ -188,7 +188,7 @@ def test_a_deterministic_models_probabilities_are_one_hot():
 
 
 def test_a_deterministic_maskable_model_takes_its_best_allowed_action():
-    env = gym.make("Taxi-v4", max_episode_steps=5)
+    env = toy_text("Taxi", max_episode_steps=5)
     model = ppo(env, contrib.MaskablePPO)
     log = opegym.collect(env, opegym.from_sb3(model, deterministic=True), 6, seed=0)
     seen, masks = log.observation.copy(), log.action_mask.copy()

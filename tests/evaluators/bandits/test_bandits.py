@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import opegym
 from opegym.studies.regret import true_matrices
+from opegym_core.arrays import matvec
 from opegym_core.data.spaces import Finite
 from opegym_evaluators.bandits import kernels, offline
 from opegym_evaluators.bandits.querying import ask
@@ -50,7 +51,7 @@ def fit(log):
 
 
 def test_least_squares_converges_to_the_constraint_with_the_stated_covariance():
-    limit, big = np.matvec(MATRICES, ENV.weights), opegym.collect(ENV, "behavior", 400_000, seed=1)
+    limit, big = matvec(MATRICES, ENV.weights), opegym.collect(ENV, "behavior", 400_000, seed=1)
     errors = [np.sqrt(np.mean((fit(big[:n]).b - limit) ** 2)) for n in (400, 4000, 400_000)]
     assert errors[0] > errors[1] > 3 * errors[2]
     assert errors[2] < 0.02 < 0.1 < np.abs(limit - ENV.weights[:, :4]).max()
@@ -80,7 +81,7 @@ def test_algorithm_1_acts_as_the_slides_literally_say(seed, rows, deficient):
     rng = np.random.default_rng(seed)
     matrices = rng.normal(size=(3, rows, 6))
     matrices[:, 1:2] = 2 * matrices[:, :1] if deficient and rows > 1 else matrices[:, 1:2]
-    values, (contexts, rewards) = np.matvec(matrices, ENV.weights), drawn(120, seed)
+    values, (contexts, rewards) = matvec(matrices, ENV.weights), drawn(120, seed)
     learner = opegym.OFUL(
         features=6, arms=3, constraints="known", matrices=matrices, values=values, noise=1.5
     )
@@ -89,9 +90,9 @@ def test_algorithm_1_acts_as_the_slides_literally_say(seed, rows, deficient):
     for x, paid, action in zip(contexts, rewards, actions, strict=True):
         scores = []
         for m, b, v_a, y_a in zip(matrices, values, v, y, strict=True):
-            dagger = np.linalg.pinv(m, rtol=1e-9)
+            dagger = np.linalg.pinv(m, rcond=1e-9)
             projected = (p := np.eye(6) - dagger @ m) @ v_a @ p
-            inverse, scales = np.linalg.pinv(projected, rtol=1e-9), np.linalg.eigvalsh(projected)
+            inverse, scales = np.linalg.pinv(projected, rcond=1e-9), np.linalg.eigvalsh(projected)
             estimate = inverse @ (y_a - (v_a - 2.25 * np.eye(6)) @ dagger @ b) + dagger @ b
             beta = 1.5 * np.sqrt(
                 2 * np.log(3 / 0.05) + np.log(scales[scales > 1e-6] / 2.25).sum()
@@ -100,7 +101,7 @@ def test_algorithm_1_acts_as_the_slides_literally_say(seed, rows, deficient):
         assert action == np.argmax(scores)
         v[action] += np.outer(x, x)
         y[action] += x * paid[action]
-    assert np.matvec(matrices, learner.weights) == pytest.approx(values, abs=1e-9)
+    assert matvec(matrices, learner.weights) == pytest.approx(values, abs=1e-9)
     if rows == 0:
         assert (
             list(
@@ -117,7 +118,7 @@ def test_the_confidence_set_holds_the_true_weights():
     for seed in range(100):
         exact = {
             "matrices": MATRICES,
-            "values": np.matvec(MATRICES, ENV.weights),
+            "values": matvec(MATRICES, ENV.weights),
             "norm": np.linalg.norm(ENV.weights, axis=1).max(),
         }
         learner, inside = (

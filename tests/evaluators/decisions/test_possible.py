@@ -1,7 +1,6 @@
 import dataclasses
 import math
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -10,7 +9,7 @@ from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample
 from opegym_evaluators.sample.returns import ReturnRange
-from support import codes, log_of
+from support import codes, log_of, toy_text
 
 
 def errands(step_reward, last_reward, count=40, **keywords):
@@ -38,7 +37,7 @@ def test_the_floor_and_ceiling_of_returns(log, options, expected):
 
 
 def test_auto_promises_no_more_than_one_fare_on_taxi():
-    env = gym.make(max(name for name in gym.registry if name.startswith("Taxi")))
+    env = toy_text("Taxi")
     log = opegym.collect(env, "uniform", 400, seed=0)
     q = np.zeros((500, 6))
     moves = np.array([[env.unwrapped.P[s][a][0][1:] for a in range(6)] for s in range(500)])

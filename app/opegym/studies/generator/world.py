@@ -125,4 +125,4 @@ class World:
     def as_observed(self, q: FloatArray) -> FloatArray:
         """Turn values by (state, action) into scores by (place, reading, action), by a flat prior."""
         readings = self.readings.reshape(self.places, self.hidden, -1)
-        return np.asarray(readings.mT @ q.reshape(self.places, self.hidden, -1))
+        return np.asarray(readings.swapaxes(-1, -2) @ q.reshape(self.places, self.hidden, -1))

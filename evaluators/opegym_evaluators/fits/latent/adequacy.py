@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
-from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
 from opegym_evaluators.fits.features import numeric
 from opegym_evaluators.fits.latent.family import Family
 from opegym_evaluators.fits.latent.rewards import residuals
@@ -63,7 +63,7 @@ class Forecasts:
             entries.context[entries.of_row],
         )
         expected = [
-            np.vecdot(
+            vecdot(
                 (collect @ (chances * score[entries.example, None]))[context], self.before[outcome]
             )
             for score in scores.T
@@ -183,7 +183,7 @@ def follows(
     # A forecast that is all but exact leaves only rounding, of which any share is harmless.
     total = np.maximum(squared.sum(axis=0), _LEAST_NOISE * variance * len(errors))
     # A group that lacks the rare, large errors would otherwise seem to have no noise.
-    unseen = ratio(np.vecdot(squared.T, squared.T), squared.sum(axis=0)) + 1e-6
+    unseen = ratio(vecdot(squared.T, squared.T), squared.sum(axis=0)) + 1e-6
     for name, group in groups.items():
         collect, sizes = indicator(group, int(group.max()) + 1), np.bincount(group)[:, None]
         sums, squares = collect @ errors, collect @ squared

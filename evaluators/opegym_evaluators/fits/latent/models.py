@@ -86,7 +86,9 @@ class Models:
         place, action = self._steps.columns["place"], self._steps.columns["action"]
         shape = (int(place.max()) + 1, self._steps.actions)
         collect = indicator(place * shape[1] + action, shape[0] * shape[1])
-        return np.asarray((collect @ self._choice.forecasts.smoothed**2).reshape(*shape, -1).mT)
+        return np.asarray(
+            (collect @ self._choice.forecasts.smoothed**2).reshape(*shape, -1).swapaxes(-1, -2)
+        )
 
 
 def _jittered(family: Family, model: FloatArray, rng: np.random.Generator) -> FloatArray:

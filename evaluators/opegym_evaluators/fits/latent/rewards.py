@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.arrays import FloatArray, IntArray, ratio, vecdot
 from opegym_evaluators.fits.latent.family import Family
 from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import UNSEEN
@@ -55,7 +55,7 @@ def residuals(
     collect = indicator(cell, len(action_of_cell))
     gram = np.stack([collect @ (belief * column[:, None]) for column in belief.T], axis=1)
     paid = collect @ (belief * outcome[:, None])
-    return np.asarray(outcome - np.vecdot(_regress(gram, paid, action_of_cell)[cell], belief))
+    return np.asarray(outcome - vecdot(_regress(gram, paid, action_of_cell)[cell], belief))
 
 
 def _moments(

@@ -80,7 +80,9 @@ class Layout:
 
         def dynamics(chosen: BoolArray) -> Dynamics:
             rewards = self._by_cell(chance * means.rewards, chosen)[self.place_of_site]
-            return Dynamics(rewards.mT.reshape(-1, self._shape[1]), transitions, emissions)
+            return Dynamics(
+                rewards.swapaxes(-1, -2).reshape(-1, self._shape[1]), transitions, emissions
+            )
 
         usual = dynamics(~self._at_last)
         return Tables(

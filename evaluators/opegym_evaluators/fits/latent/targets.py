@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, draw_each, ratio
+from opegym_core.arrays import FloatArray, IntArray, draw_each, ratio, vecdot
 from opegym_core.data import spaces
 from opegym_core.models.recursion import Dynamics, PolicyTables, forward
 from opegym_core.policies.base import Situations
@@ -128,7 +128,7 @@ class Rollouts:
             # The ratios average 1, so dividing by their mean takes out some of their noise.
             mass = belief / likelihood_ratio.mean()
             dynamics = tables.last if step + 1 == self._question.sample.horizon else tables.usual
-            returns += np.vecdot(mass, dynamics.rewards.T[action])
+            returns += vecdot(mass, dynamics.rewards.T[action])
             occupancy += (indicator(action, occupancy.shape[-1]) @ mass).T / self._count
             belief = self._advanced(tables, belief, action)
         return Outcome(float(returns.mean()), occupancy, float(returns.var()) / self._count)
