@@ -1,0 +1,32 @@
+import pytest
+
+from support import run_python
+
+LOOP = """
+from opegym_core.compiling import compiled_with
+
+@compiled_with(error_model="numpy")
+def divide(a, b):
+    return a / b
+
+print(divide(1.0, 0.0), len(divide.signatures))
+"""
+
+
+@pytest.mark.parametrize("writable", ["install", "home", None])
+def test_loops_compile_and_are_cached_wherever_they_can_be(writable, tmp_path, monkeypatch):
+    install, home = tmp_path / "install", tmp_path / "home"
+    install.mkdir()
+    (install / "loop.py").write_text(LOOP)
+    # A file in a folder's place stops even root, who ignores permissions.
+    if writable != "install":
+        (install / "__pycache__").touch()
+    if writable != "home":
+        home.touch()
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(home))
+    run = run_python(install / "loop.py")
+    assert (run.stdout, run.stderr) == ("inf 1\n", "")
+    cached_in = {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.nbi")}
+    assert cached_in == {writable} - {None}
