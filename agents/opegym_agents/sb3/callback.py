@@ -11,8 +11,9 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import joint_mask
 from opegym_core.errors import OpegymError
 from opegym_envs.clocks import Clock, limit_counts_steps
+from opegym_envs.recording.blocks import NO_VALUE
 from opegym_envs.recording.destination import Destination, claim
-from opegym_envs.recording.tape import NO_VALUE, PathLike, Streams, Tape, copier, splitter
+from opegym_envs.recording.tape import PathLike, Streams, Tape, copier, splitter
 
 
 class RecordCallback(BaseCallback):
@@ -86,6 +87,8 @@ class RecordCallback(BaseCallback):
             self._split_observations, self._split_actions = map(splitter, spaces)
         elif spaces != (self._observations, self._actions):
             raise OpegymError("This recorder holds a log of other spaces. Use a new one.")
+        elif self._destination.inherited:  # The parent goes on with the versions that it reserved.
+            self._version = max(self._version, self._destination.reserve_versions() - 1)
 
     def _wait_for_new_episodes(self, tap: Tap) -> None:
         """Leave running episodes unfinished, and skip any whose first steps went unrecorded."""
@@ -140,7 +143,7 @@ class RecordCallback(BaseCallback):
             self._model_is_behind, self._policy = False, object()
 
     def _on_training_end(self) -> None:
-        self._destination.save_all()
+        self._destination.close()
 
     def _check_horizon(self, tap: Tap, before: list[Clock]) -> None:
         self._clocks = None

@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +28,18 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def check_writable(path: str | os.PathLike[str], *, folder: bool = False) -> None:
+    """Refuse a file, or a `folder` of files, that could not be written. This leaves no trace."""
+    target = Path(path).expanduser().absolute()
+    try:
+        if target.exists() and not (target.is_dir() if folder else target.is_file()):
+            raise OpegymError(f"Cannot write {path}: it is not a {'folder' if folder else 'file'}.")
+        places = [target, *target.parents] if folder else target.parents
+        nearest = next(place for place in places if os.path.lexists(place))
+        # Permissions alone do not tell, as for root or on a read-only mount.
+        with tempfile.TemporaryFile(dir=nearest, prefix="."):
+            pass
+    except OSError as error:
+        raise OpegymError(f"Cannot write {path}: {error.strerror or error}.") from error

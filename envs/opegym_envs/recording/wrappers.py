@@ -6,17 +6,19 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from opegym_core.arrays import Array
 from opegym_core.data.log import Log
+from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, whole_number
+from opegym_envs.autoreset import AutoresetMode
 from opegym_envs.base import NEEDS_RESET
 from opegym_envs.clocks import clocks_of, limit_counts_steps
 from opegym_envs.describe import AnyEnv, log_info
+from opegym_envs.recording.blocks import NO_VALUE
 from opegym_envs.recording.destination import Destination, claim
 from opegym_envs.recording.tape import (
-    NO_VALUE,
     PathLike,
     Streams,
     Tape,
@@ -34,7 +36,8 @@ def _check_horizon(env: AnyEnv, tape: Tape) -> None:
 class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """A wrapper that records every step of your own loop.
 
-    Call `set_propensity` before each step whose probability you know.
+    Call `set_propensity` before each step whose probability you know. An episode with a step that
+    no log can hold, such as a NaN reward, is left out, with a warning and a note in the log.
 
     Parameters
     ----------
@@ -80,6 +83,8 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         self._copy_observation = copier(self._tape.info.observation_space)
         self._copy_action = copier(self._tape.info.action_space)
         self._observation: Any = None
+        self._needs_reset = True
+        self._has_whole_actions = isinstance(self._tape.info.action_space, Finite)
         self._propensity, self._version = math.nan, NO_VALUE
         self._mask: Array | None = None
         self._has_stepped = False
@@ -118,33 +123,34 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
     ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         self._tape.episodes_begun += 1
-        self._observation = self._copy_observation(observation)
+        self._observation, self._needs_reset = self._copy_observation(observation), False
         self._prior = info.get("prior_observation", NO_VALUE)
         self._propensity = math.nan
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._observation is None:
+        if self._needs_reset:
             raise OpegymError(NEEDS_RESET)
-        try:
-            taken = self._copy_action(action)
-        except ValueError as error:
-            raise OpegymError(
-                f"The action must be in {self.action_space}; found {action!r}."
-            ) from error
+        taken = self._copy_action(action)
+        if self._has_whole_actions and type(taken) is not int and not np.isscalar(taken):
+            raise OpegymError(f"The action must be in {self.action_space}; found {action!r}.")
         observation, reward, terminated, truncated, _ = result = self.env.step(action)
         if not self._has_stepped:
             self._has_stepped = True
             _check_horizon(self.env, self._tape)
+        try:
+            reward = float(reward)
+        except (TypeError, ValueError):
+            reward = copy.copy(reward)  # The tape judges it.
         following, tape = self._copy_observation(observation), self._tape
         tape.rows.append((
-            tape.episodes_begun, self._observation, taken, float(reward), following, terminated,
+            tape.episodes_begun, self._observation, taken, reward, following, terminated,
             truncated, self._propensity, self._version, self._prior, NO_VALUE, self._mask,
         ))  # fmt: skip
-        self._observation = None if terminated or truncated else following
+        self._observation, self._needs_reset = following, terminated or truncated
         self._propensity = math.nan
         if len(tape.rows) >= tape.rows_in_block:
-            tape.pack()
+            tape.pack([tape.episodes_begun])
         return result
 
     def close(self) -> None:

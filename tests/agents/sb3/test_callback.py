@@ -125,9 +125,15 @@ def test_runs_on_one_folder_never_share_a_version(tmp_path):
     assert len(set(opegym.read_log(tmp_path).policy_version)) == 8
 
 
+class FinedForHoles(gym.Wrapper):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward or -0.1 * terminated, terminated, truncated, info
+
+
 def test_rewards_in_single_precision_are_within_their_range():
     recorder = opegym.RecordCallback()
-    env = gym.make("FrozenLake-v1", reward_schedule=(1, -0.1, 0))
+    env = FinedForHoles(gym.make("FrozenLake-v1"))
     dqn(env, learning_starts=1000).learn(100, callback=recorder)
     assert recorder.log.reward.min() < -0.1
     log = opegym.read_log(recorder.log, reward_range=(-0.1, 1))
@@ -170,3 +176,32 @@ def test_each_dqn_propensity_follows_from_the_greedy_action():
     model.learn(80, callback=[Oracle(), recorder])
     assert recorder.log.propensity[4:] == pytest.approx(expected[4:])
     assert {0.25, 0.75} <= set(expected)
+
+
+def test_a_bad_step_costs_its_own_episode(tmp_path):
+    rewards = iter([1.0] * 4 + [np.nan] + [1.0] * 7)
+    env = gym.wrappers.TransformReward(Count(), lambda _: next(rewards))
+    with pytest.warns(UserWarning, match="1 episode with a bad reward"):
+        dqn(env, learning_starts=99).learn(12, callback=opegym.RecordCallback(tmp_path))
+    log = opegym.read_log(tmp_path)
+    assert_every_step_happened(log)
+    assert (len(log), len(log.info.notes)) == (3, 1)
+
+
+def test_an_unwritable_path_is_refused_before_training(tmp_path):
+    (tmp_path / "plain").touch()
+    with pytest.raises(opegym.OpegymError, match="Cannot write"):
+        opegym.RecordCallback(tmp_path / "plain" / "run")
+
+
+@pytest.mark.parametrize("ending", ["close", "terminate"])
+def test_a_recorder_in_each_subprocess_saves_every_episode(tmp_path, ending):
+    envs = SubprocVecEnv([lambda: opegym.RecordTrajectories(Count(), tmp_path)] * 2, "fork")
+    envs.reset()
+    for _ in range(6):
+        envs.step(np.zeros(2, int))
+    if ending == "close":
+        envs.close()
+    for process in envs.processes:
+        process.terminate(), process.join()
+    assert opegym.read_log(tmp_path).returns().tolist() == [3] * 4
