@@ -7,6 +7,7 @@ import typer
 
 from opegym.cli import flags, inputs
 from opegym.cli.output import say
+from opegym.cli.paths import check_outputs
 from opegym_agents import collecting
 from opegym_agents.learners.tabular import LEARNERS
 from opegym_core.errors import OpegymError
@@ -38,7 +39,8 @@ def collect(
     normalize: flags.Normalize = None,
 ) -> None:
     """Run a policy in an environment and save the log."""
-    if Path(output).exists() and not (overwrite and Path(output).is_file()):
+    check_outputs([output], inputs=[inputs.policy_file(policy), normalize])
+    if Path(output).expanduser().resolve().exists() and not overwrite:
         raise OpegymError(
             f"{output} already exists. Choose another name, or pass --overwrite to replace a file."
         )

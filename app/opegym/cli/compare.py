@@ -10,6 +10,7 @@ from opegym import api
 from opegym.checkpoints import load_checkpoints, plot_checkpoints
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
+from opegym.cli.paths import check_outputs
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
 
@@ -66,6 +67,9 @@ def compare(
         from opegym import plots
 
         plots.picture_format(plot)  # Refuse a bad name before the long work.
+    files = [inputs.policy_file(given) for _, given in map(_name_and_rest, policy or [])]
+    folders = [folder for _, folder in map(_name_and_rest, checkpoints or [])]
+    check_outputs([report, plot], inputs=[path, *files, *folders, normalize])
     guardrails = _guardrails(guardrail) if guardrail else None
     log, policies = inputs.open_or_scan(path, reading, estimating), {}
     for name, target in (

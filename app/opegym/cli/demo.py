@@ -7,6 +7,7 @@ import typer
 
 from opegym import api
 from opegym.cli.output import say, say_table
+from opegym.cli.paths import check_outputs
 from opegym_agents.collecting import collect
 from opegym_core.progress import progress
 from opegym_evaluators.results.estimate import Estimate
@@ -24,6 +25,11 @@ def demo(
     """See naive evaluation fail on a confounded log, and ours work."""
     from opegym_evaluators import evaluation
 
+    if plot is not None:
+        from opegym import plots
+
+        plots.picture_format(plot)
+        check_outputs([plot])
     env = gym.make("Maintenance-POMDP-v0")
     log = collect(env, "expert", episodes, seed=seed)
     say(

@@ -7,6 +7,7 @@ import typer
 from opegym import api
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
+from opegym.cli.paths import check_outputs
 from opegym_evaluators.results.formatting import plain
 
 
@@ -28,6 +29,7 @@ def evaluate(
     normalize: flags.Normalize = None,
 ) -> None:
     """Estimate a policy's value from a log."""
+    check_outputs([report], inputs=[path, inputs.policy_file(policy), normalize])
     log = inputs.open_or_scan(path, reading, estimating)
     target = inputs.open_policy(policy, log.info, deterministic, normalize)
     options = inputs.evaluation_options(estimating)

@@ -96,6 +96,11 @@ def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
         raise OpegymError(f"Cannot make {name}: {error}") from error
 
 
+def policy_file(text: str) -> str | None:
+    """Return the file that `open_policy` would read, if any."""
+    return text if Path(text).suffix.lower() in (".zip", *_TABLE_SUFFIXES) else None
+
+
 def open_policy(
     text: str, info: LogInfo, deterministic: bool = False, normalize: str | None = None
 ) -> object:

@@ -8,6 +8,7 @@ import typer
 from opegym import bandits
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_facts, say_json
+from opegym.cli.paths import check_outputs
 from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
 from opegym_envs import ENVIRONMENTS
@@ -53,6 +54,7 @@ def oful(
     as_json: flags.Json = False,
 ) -> None:
     """Learn a linear bandit online, helped by a confounded log."""
+    check_outputs([save], inputs=[path, replay, learning.get("matrices")])
     log = inputs.open_log(path, {**reading, "propensity": False})
     if "matrices" in learning:
         try:

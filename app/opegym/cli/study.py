@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from opegym import studies
 from opegym.cli import flags
 from opegym.cli.output import say, say_frame
+from opegym.cli.paths import check_outputs
 from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
 
@@ -41,6 +43,7 @@ def study(
     from opegym.studies.runner import run
 
     chosen = studies.find(name, None if estimator is None else _imported(estimator))
+    check_outputs(Path(output, name + end) for end in (".csv", "-summary.csv", ".png"))
     result = run(chosen, replications, seed, workers, flags.keywords(only), progress, scheduler)
     say_frame(chosen.headline(result.summary))
     say("\nSaved " + ", ".join(map(str, result.save(output, name))))
