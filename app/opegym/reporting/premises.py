@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.formatting import percent
@@ -164,6 +165,8 @@ def _about_gaps(sample: Sample, estimate: Estimate) -> list[str]:
         found.append(f"Each {case(sample)} stands for as many as its weight{column} says.")
     elif sample.info.from_table:
         found.append("No cases were left out of the log because of their choice or result.")
+    if NO_TIME_LIMIT in sample.info.notes:
+        found.append("Every episode's end is marked in the log. None was stopped by a time limit.")
     if lost := estimate.diagnostics.get("lost_share"):
         pending = sample.in_memory and sample.log.pending is not None
         fate = "have no result yet" if pending else "dropped out before the end"

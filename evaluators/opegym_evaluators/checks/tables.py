@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_evaluators.checks.censoring import check_censoring
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
 from opegym_evaluators.checks.reward_drift import check_reward_drift
@@ -28,6 +29,8 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield check_independence(sample)
     if sample.is_weighted or info.from_table:
         yield assumed("sampled-rows", _WEIGHTED if sample.is_weighted else _UNSAMPLED)
+    if NO_TIME_LIMIT in info.notes:
+        yield assumed("unfinished-episodes", NO_TIME_LIMIT)
     if sample.is_weighted:
         yield from _check_weights(sample)
     if info.from_table or sample.is_censored:

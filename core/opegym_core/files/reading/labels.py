@@ -16,12 +16,18 @@ from opegym_core.files.reading import numerals
 from opegym_core.files.reading.table import Table, is_missing, is_text
 
 Role = Literal["id", "action", "feature", "extra"]
-_FEW_LABELS, _FEW_REPEATS, _ODD_SHARE = 20, 5, 0.02
+# More values than this, with fewer rows each than that, are measurements rather than labels.
+_FEW_LABELS, _FEW_REPEATS = 20, 5
+# A column is nearly all numbers by its share of rows, or by its count of distinct values.
+_ODD_SHARE, _NUMBERS_FOR_A_WORD = 0.02, 10
 _EXACT_IN_FLOAT, _LONG_CODE = 2**53, 10**18
 _PADDED, _LONG = r"^[+-]?0\d+$", r"^[+-]?\d{19,}$"
 _FRACTION = r"\d\.|\.\d|\de-\d"
-_VECTOR = r"^(\w+\()?[\[(][\s\[(]*([-+.\d]|nan|np\.)[\s\S]*[\])]$"
+# The brackets must match, since (0.5, 1.5] labels a bin.
+_ENTRIES = r"[\s\[(]*([-+.\d]|nan|np\.)[\s\S]*"
+_VECTOR = rf"^(\[{_ENTRIES}\]|(array|tensor)?\({_ENTRIES}\))$"
 _WITH_UNIT = r"^[-+]?[$€£¥] ?[-+]?\d[\d.,]*$|^[-+]?[\d.,]*\d ?[%$€£¥]$|^[-+]?\d+[.,]\d+ ?\pL{1,5}$"
+_SCATTERED = "Column {!r} is read as labels, though they seldom repeat."
 
 
 def typed(table: Table, name: str, role: Role) -> pa.Array:
@@ -52,12 +58,19 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
             return cells
     if table.decimal == "." and not scattered and numerals.matches(spellings, r",\d\d?$").any():
         return cells
-    if role != "extra":
-        return _numbers_or_text(table, name, cells, role, scattered)
+    # Whatever its mark means, an id is the same id.
+    trial = dataclasses.replace(table, notes=[], decimal="." if role == "id" else table.decimal)
     try:
-        return _numbers_or_text(dataclasses.replace(table, notes=[]), name, cells, role, scattered)
+        column = _numbers_or_text(trial, name, cells, role, scattered)
     except OpegymError:
-        return cells
+        if role == "extra":
+            return cells
+        raise
+    if role == "feature" and scattered and is_text(column):
+        trial.notes.append(_SCATTERED.format(name))
+    if role != "extra":
+        table.notes += [x for x in trial.notes if not (is_text(column) and x == numerals.COMMAS)]
+    return column
 
 
 def ids(table: Table, name: str, of: str) -> pa.Array:
@@ -97,7 +110,7 @@ def _numbers_or_text(
         is_long = role != "id" and max(high, -low) >= _LONG_CODE
         padded = cells.filter(pc.or_(pc.starts_with(cells, "0"), pc.starts_with(cells, "-0")))
         return cells if is_long or numerals.matches(pc.unique(padded), _PADDED).any() else numbers
-    if scattered and role != "id" and pc.any(pc.not_equal(pc.floor(numbers), numbers)).as_py():
+    if scattered and role != "id" and _has_fractions(numerals.sample(numbers)):
         return numbers
     encoded = cells.dictionary_encode()
     if numerals.matches(encoded.dictionary, f"{_PADDED}|{_LONG}").any():
@@ -116,36 +129,36 @@ def _has_labels(table: Table, name: str, cells: pa.Array, numbers: pa.Array, rol
     odd = is_missing(numbers) & ~numerals.among(cells, numerals.MISSING)
     if not odd.any():
         return False
-    known = numerals.sample(numbers).drop_null()
-    distinct, words = (
-        len(pc.unique(known)),
-        pc.unique(numerals.sample(cells).filter(numerals.sample(pa.array(odd)))),
-    )
-    fractions = (
-        bool(pc.any(pc.not_equal(pc.floor(known), known)).as_py())
-        if pa.types.is_floating(known.type)
-        else False
-    )
-    nearly_all = odd.sum() <= _ODD_SHARE * (odd.sum() + len(numbers) - numbers.null_count)
+    are_rare = odd.sum() <= _ODD_SHARE * (odd.sum() + len(numbers) - numbers.null_count)
     if role == "id":
-        odd &= ~numerals.matches(cells, r"\d") & nearly_all  # 17b is an id, but Total is not.
-        table.refuse(name, odd, "The other ids are numbers. Correct it, or remove its row.")
+        slips = odd & ~numerals.matches(cells, r"\d")  # 17b is an id, but Total is not.
+        problem = "The other ids are numbers. Correct it, or remove its row."
+        table.refuse(name, slips & are_rare, problem)
         return True
-    nearly_all |= _seldom_repeat(distinct, len(known)) and len(words) <= distinct
-    nearly_all |= fractions and distinct > max(_FEW_LABELS, 10 * len(words))
-    slips = odd & ~numerals.among(cells, numerals.MAYBE_MISSING)
-    if role == "action":
-        if not slips.any() and not _seldom_repeat(distinct, len(known)):
-            slips = odd & ~numerals.among(cells, ("none",))
-    elif not slips.any():
-        return not (nearly_all or fractions or role == "extra")
+    known = numerals.sample(numbers).drop_null()
+    distinct, fractions = len(pc.unique(known)), _has_fractions(known)
+    words = len(pc.unique(numerals.sample(cells).filter(numerals.sample(pa.array(odd)))))
+    is_measured = _seldom_repeat(distinct, len(known)) and words <= distinct
+    is_measured |= fractions and distinct >= _NUMBERS_FOR_A_WORD * words
+    harmless: tuple[str, ...] = numerals.MAYBE_MISSING
+    if role == "action":  # Doing nothing is an action, unless the others are doses.
+        harmless = () if fractions and distinct > _FEW_LABELS else ("none",)
+    slips = odd & ~numerals.among(cells, harmless)
+    if not slips.any() and role != "action":
+        return not (are_rare or is_measured or fractions)
     table.refuse(
         name,
-        slips & nearly_all,
+        slips & (are_rare or is_measured),
         "Nearly all of the column is numbers. Correct the cell or leave it empty, or declare "
         "labels with actions= or observations=.",
     )
-    return not (role == "action" and _seldom_repeat(distinct, len(known)) and nearly_all)
+    return True
+
+
+def _has_fractions(numbers: pa.Array) -> bool:
+    if not pa.types.is_floating(numbers.type):
+        return False
+    return bool(pc.any(pc.less(pc.floor(numbers), numbers)).as_py())
 
 
 def _twins(encoded: pa.DictionaryArray, numbers: pa.Array, role: Role) -> list[str]:
@@ -168,7 +181,9 @@ def _words(
 ) -> pa.Array:
     """Return text as labels, unless it is measurements in some wrapping."""
     if numerals.matches(spellings, _VECTOR).mean() > 0.5:
-        if scattered or (table.untyped and numerals.matches(spellings, _FRACTION).any()):
+        fractions = numerals.matches(spellings, _FRACTION).any()
+        is_tuple = numerals.matches(spellings, "true|false|'").any()
+        if (scattered and not is_tuple) or (fractions and (scattered or table.untyped)):
             return _vectors(table, name, cells)
     elif scattered:
         for pattern, problem in (
@@ -178,6 +193,7 @@ def _words(
             if numerals.matches(spellings, pattern).mean() > 0.5:
                 problem = f"As labels these would hardly ever repeat. {problem}"
                 table.refuse(name, numerals.matches(cells, pattern), problem)
+        table.notes.append(_SCATTERED.format(name))
     return cells
 
 

@@ -17,7 +17,7 @@ from opegym_core.data import spaces
 from opegym_core.data.spaces import Finite, Label, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import storage
-from opegym_core.files.reading import values
+from opegym_core.files.reading import numerals, values
 from opegym_core.files.reading.table import Table, is_missing, is_text
 
 _QUOTED = r"""'([^']*)'|"([^"]*)"|"""
@@ -49,9 +49,12 @@ def read_mask(
     if not spaces.is_finite(space):
         raise OpegymError(f"A mask needs discrete actions; found {space}.")
     _check_size(table, spaces.size(space))
-    for name in names:
-        table.refuse(name, is_missing(table.column(name)), _NEEDED)
     by_column = isinstance(given, Mapping) or len(names) > 1
+    for name in names:
+        cells = table.column(name)
+        is_flags = by_column and is_text(cells)
+        gaps = numerals.among(cells, (*numerals.MISSING, "none")) if is_flags else is_missing(cells)
+        table.refuse(name, gaps, _NEEDED)
     if not by_column:
         wider, mask = _from_lists(table, names[0], space, action, closed)
     elif isinstance(space, Finite):

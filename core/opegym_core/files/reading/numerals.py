@@ -5,12 +5,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import BoolArray
-from opegym_core.files.reading.table import Table, is_missing, is_text
+from opegym_core.files.reading.table import Table, characters, is_missing, is_text
 
 #: What statistics programs, databases and spreadsheets write for a missing number.
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
 #: These are missing among measurements, but may be labels elsewhere.
 MAYBE_MISSING = ("none", "-", "--", "–", "—", "?")
+COMMAS = "Commas in numbers are decimal marks."
 _SAMPLE_ROWS = 10_000
 _NUMBER = r"^[+-]?((\d+|[1-9]\d{{0,2}}([{1} '’]\d{{3}})+)([{0}]\d*)?|[{0}]\d+|inf)(e[+-]?\d+)?$"
 _PATTERNS = {".": _NUMBER.format(".", ","), ",": _NUMBER.format(",", ".")}
@@ -42,6 +43,14 @@ def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
     return (plain.cast(pa.float64()) if whole is None else whole).take(encoded.indices)
 
 
+def only_numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
+    """Return the cells as numbers if each is one or is missing, and else as they are."""
+    numbers = parse(table, name, cells)
+    is_clean = numbers.null_count == cells.null_count
+    is_clean = is_clean or among(cells.filter(numbers.is_null()), MISSING + MAYBE_MISSING).all()
+    return numbers if is_clean else cells
+
+
 def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """Return the cells as Arrow itself reads them, or None if it cannot read them all."""
     try:
@@ -49,7 +58,7 @@ def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
         found = cells.cast(kind)
     except pa.ArrowInvalid:
         return None
-    is_hexadecimal = pa.types.is_integer(kind) and holds(cells, b"xX")
+    is_hexadecimal = pa.types.is_integer(kind) and characters(cells).max(initial=0) > ord("9")
     return None if is_hexadecimal else found
 
 
@@ -62,11 +71,9 @@ def sample(cells: pa.Array, size: int = _SAMPLE_ROWS) -> pa.Array:
     return cells.take(np.unique(places.astype(np.int64)))
 
 
-def holds(cells: pa.Array, characters: bytes) -> bool:
+def holds(cells: pa.Array, wanted: bytes) -> bool:
     """Return whether any cell may hold one of the ASCII characters."""
-    data = cells.buffers()[2]
-    text = b"" if data is None else data.to_pybytes()
-    return any(character in text for character in characters)
+    return any((characters(cells) == code).any() for code in wanted)
 
 
 def matches(cells: pa.Array, pattern: str) -> BoolArray:
@@ -76,7 +83,9 @@ def matches(cells: pa.Array, pattern: str) -> BoolArray:
 
 def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:
     """Return which cells are empty or one of the lower-case words, in any case."""
-    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(words))) | is_missing(cells)
+    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(words, pa.string()))) | is_missing(
+        cells
+    )
 
 
 def look_numeric(cells: pa.Array) -> BoolArray:
@@ -127,4 +136,4 @@ def _mark_from_context(table: Table, name: str, cells: pa.Array) -> str:
 
 def _note_mark(table: Table, mark: str) -> None:
     if mark == ",":
-        table.notes.append("Commas in numbers are decimal marks.")
+        table.notes.append(COMMAS)

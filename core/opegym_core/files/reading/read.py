@@ -370,7 +370,7 @@ def _assemble(
         notes.pop(NO_TIME_LIMIT, None)
     return Log(
         info=dataclasses.replace(info, notes=tuple(notes)),
-        observation=observation[order],
+        observation=observation.take(order, axis=0),
         action=action[order],
         reward=reward[order],
         lengths=lengths,

@@ -61,6 +61,19 @@ def is_text(column: pa.Array) -> bool:
     return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
 
 
+def characters(column: pa.Array) -> Array:
+    """Return the bytes of a column of text, end to end and without a copy."""
+    _, offsets, data = column.buffers()
+    if not len(column) or data is None:
+        return np.zeros(0, dtype=np.uint8)
+    starts = np.frombuffer(
+        offsets,
+        np.int64 if pa.types.is_large_string(column.type) else np.int32,
+        column.offset + len(column) + 1,
+    )
+    return np.frombuffer(data, dtype=np.uint8)[starts[column.offset] : starts[-1]]
+
+
 def is_missing(column: pa.Array) -> BoolArray:
     return np.asarray(column.is_null(nan_is_null=True))
 

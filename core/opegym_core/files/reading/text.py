@@ -14,17 +14,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from opegym_core.arrays import BoolArray, IntArray
 from opegym_core.data.columns import plain_name
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.table import Table, is_missing
+from opegym_core.files.reading.rows import ROW_BYTES, split
+from opegym_core.files.reading.table import Table, characters, is_missing
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_BLOCK_BYTES = 2**22  # No row may be longer.
-_LINE_BREAK = r"\r\n|\r|\n"
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
     data = _as_utf8(path, text.encoding)
     head = [
         line.decode(errors="ignore")
-        for line in data[:_BLOCK_BYTES].splitlines(keepends=True)[:_HEADER_SEARCH_LINES]
+        for line in data[:ROW_BYTES].splitlines(keepends=True)[:_HEADER_SEARCH_LINES]
     ]
     try:
         candidates = [
@@ -54,13 +52,15 @@ def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
         skipped, separator = _find_header(path, candidates, header or ())
         width = len(_first_row(head[skipped:], separator))
         body = data[len("".join(head[:skipped]).encode()) :]
-        columns, lines, notes = _parse(path, body, separator, width, skipped + 1)
+        rows = split(path, body, separator, width, skipped + 1)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise OpegymError(
-            f"Cannot split {path} into rows ({error}). Is a quote left open?"
+            f"Cannot split {path} into rows ({error}). Is a quote left open? "
+            f"A row may take up {ROW_BYTES >> 20} MB."
         ) from error
-    table = _below_header(columns, lines, header is not None)
-    table.notes += notes
+    columns = [_trimmed(column) if _may_be_padded(column) else column for column in rows.columns]
+    table = _below_header(columns, rows.lines, header is not None)
+    table.notes += rows.notes
     table.decimal, table.separator = text.decimal, separator
     return table
 
@@ -86,7 +86,9 @@ def read_grid(
 def _as_utf8(path: Path, encoding: str) -> bytes:
     try:
         with pa.input_stream(path) as file:
-            data: bytes = file.read().decode(encoding).encode()
+            data: bytes = file.read()
+        if not (encoding == TextFormat.encoding and data.isascii()):  # That is UTF-8 already.
+            data = data.decode(encoding).encode()
         if b"\0" in data:
             raise UnicodeError("it holds zero bytes")
     except (UnicodeError, LookupError) as error:
@@ -124,106 +126,9 @@ def _find_header(
     return found
 
 
-def _parse(
-    path: Path, data: bytes, separator: str, width: int, first_line: int
-) -> tuple[list[pa.Array], IntArray, list[str]]:
-    """Return the columns from the header down, the line on which each row starts, and notes."""
-    has_quotes = b'"' in data
-    if has_quotes and b' "' in data:  # Arrow takes a quote for one only right after a separator.
-        mark = re.escape(separator).encode()
-        data = re.sub(mark + rb' +"(?!"[^\r\n%b])' % mark, separator.encode() + b'"', data)
-    is_ended = data.endswith((b"\n", b"\r"))
-    misfits: list[pyarrow.csv.InvalidRow] = []
-
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        misfits.append(row)
-        return "skip"
-
-    names = [str(place) for place in range(width)]
-    cells = pyarrow.csv.read_csv(
-        pa.BufferReader(data if is_ended else data + b"\n"),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=has_quotes,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.large_string()),
-            null_values=[""],
-            strings_can_be_null=True,
-            check_utf8=False,
-        ),
-    )
-    columns = [column.combine_chunks() for column in cells.columns]
-    del cells
-
-    fits = np.ones(len(columns[0]) + len(misfits), dtype=bool)
-    fits[[row.number - 1 for row in misfits]] = False
-    breaks = np.zeros(len(columns[0]), dtype=np.int64)
-    for column in columns if has_quotes else ():
-        if _bytes_of(column).min(initial=255) <= ord("\r"):
-            breaks += pc.count_substring_regex(column, _LINE_BREAK).fill_null(0).to_numpy()
-    heights = np.ones(len(fits), dtype=np.int64)
-    heights[fits] += breaks
-    lines = np.cumsum(heights) - heights + first_line
-    for row in misfits:
-        if row.text.replace(separator, "").replace('""', "").strip():
-            raise OpegymError(
-                f"The rows of {path} do not match its header: line {lines[row.number - 1]} has "
-                f"{row.actual_columns} cells, and the header has {width}. It reads "
-                f"{row.text[:80]!r}. Is the file cut off, or a quote or separator out of place?"
-            )
-    lines = lines[fits]
-    notes = (
-        _check_quotes(path, data if is_ended else data + b"\n", separator, columns, lines, breaks)
-        if breaks.any()
-        else []
-    )
-    if not is_ended:
-        notes.append("The last line has no line break. If the file was cut off, so is its value.")
-    spaced = [_trimmed(column) if _may_be_padded(column) else column for column in columns]
-    return spaced, lines, notes
-
-
-def _check_quotes(
-    path: Path,
-    data: bytes,
-    separator: str,
-    columns: list[pa.Array],
-    lines: IntArray,
-    breaks: IntArray,
-) -> list[str]:
-    """Refuse a cell of several lines that has swallowed rows, and note one that may have."""
-    last = (columns[-1][-1].as_py() or "").replace('"', '""').encode()
-    if last.endswith((b"\n", b"\r")) and data.endswith(b'"' + last) and data.count(b'"') % 2:
-        raise OpegymError(f"In {path}, a quote that opens on line {lines[-1]} is never closed.")
-    inside = sum(pc.count_substring(x, separator).fill_null(0).to_numpy() for x in columns)
-    suspects = np.flatnonzero((breaks > 0) & (inside >= breaks * (len(columns) - 1)))
-    for row in suspects:
-        text = separator.join(column[row].as_py() or "" for column in columns)
-        rows = [line.split(separator) for line in re.split(_LINE_BREAK, text) if line]
-        numeric = [[bool(re.fullmatch(r"\s*-?[\d.,]+\s*", x)) for x in cells] for cells in rows]
-        if len(rows) > 1 and any(numeric[0]) and all(each == numeric[0] for each in numeric):
-            raise OpegymError(
-                f"In {path}, a quote on line {lines[row]} makes one cell of {breaks[row] + 1} "
-                'lines that look like rows. Remove the stray quote, or write it as "" inside quotes.'
-            )
-    return [
-        f"Line {lines[row]} starts a quoted cell of {breaks[row] + 1} lines. If a quote is stray, "
-        "those are rows that were lost."
-        for row in suspects[:1]
-    ]
-
-
-def _bytes_of(column: pa.Array) -> np.typing.NDArray[np.uint8]:
-    return np.frombuffer(column.buffers()[2] or b"", dtype=np.uint8)
-
-
 def _may_be_padded(column: pa.Array) -> bool:
-    characters = _bytes_of(column)
-    return bool(characters.min(initial=255) <= ord(" ") or characters.max(initial=0) > ord("~"))
+    codes = characters(column)
+    return bool(codes.min(initial=255) <= ord(" ") or codes.max(initial=0) > ord("~"))
 
 
 def _trimmed(column: pa.Array) -> pa.Array:

@@ -1,20 +1,24 @@
 """Rows that sum up other rows, which spreadsheets and reports add to a table."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.files.reading import numerals
-from opegym_core.files.reading.table import Table, is_text
+from opegym_core.files.reading.table import Table, characters, is_text
 
-_WORDS = r"\b((sub)?totals?|totale|sum|summe|gesamt\w*|mean|average|avg|mittelwert|all)\b"
-_EDGE_ROWS = 3
+_WORDS = (
+    r"^(\S+ )?((sub)?total[es]?|sum|\w*summe|gesamt\w*|mean|average|avg|mittelwert):?( \S+)?$|^all$"
+)
+_EDGE_ROWS, _LABEL_COLUMNS = 3, 2
 _PROBLEM = "That row sums up the others, and is no step. Remove it."
 
 
 def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
-    """Refuse a row at either end whose reward is the others' sum, or by its label their mean."""
+    """Refuse a row whose reward is the sum of other rows', or by its label their mean."""
     count = len(reward)
     ends = [(row, reward[:row]) for row in range(max(count - _EDGE_ROWS, 2), count)]
     for row, others in [*ends, (0, reward[1:])] if ends else ():
@@ -29,12 +33,30 @@ def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
         is_mean &= reward[row] not in others
         if (is_sum and stands_out) or ((is_sum or is_mean) and _is_labelled(table.data, row)):
             table.refuse(name, np.arange(count) == row, _PROBLEM)
+    for place, column in enumerate(table.data.columns[:_LABEL_COLUMNS]):
+        if is_text(column):
+            cells = Table(table.data.select([place])).column(table.data.column_names[place])
+            table.refuse(name, _subtotals(cells, reward), _PROBLEM)
 
 
 def _is_labelled(data: pa.Table, row: int) -> bool:
-    """Return whether the row's first text is a word such as Total, which no other row has there."""
-    for column in data.columns:
-        if is_text(column) and column[row].is_valid:
-            is_word = numerals.matches(column.slice(row, 1).combine_chunks(), _WORDS)[0]
-            return bool(is_word and pc.sum(pc.equal(column, column[row])).as_py() == 1)
-    return False
+    """Return whether the row has a word such as Total, which no other row has in that column."""
+    return any(
+        numerals.matches(column.slice(row, 1).combine_chunks(), _WORDS)[0]
+        and pc.sum(pc.equal(column, column[row])).as_py() == 1
+        for column in data.columns
+        if is_text(column)
+    )
+
+
+def _subtotals(cells: pa.Array, reward: FloatArray) -> BoolArray:
+    """Return the rows that are labelled as totals, if most do sum up the rows since the last."""
+    found = np.zeros(len(reward), dtype=bool)
+    if re.search(rb"otal|OTAL|umme", characters(cells).data):
+        rows = np.flatnonzero(numerals.matches(cells, _WORDS))
+        running = np.append(0, np.cumsum(reward))
+        starts = np.append(0, rows + 1)[:-1]
+        fits = np.isclose(reward[rows], running[rows] - running[starts], rtol=1e-3, atol=0)
+        fits &= (reward[rows] != 0) & (rows - starts > 1)
+        found[rows[fits]] = fits.sum() > max(1, len(rows) / 2)
+    return found

@@ -67,7 +67,7 @@ def flags(table: Table, name: str) -> BoolArray:
     encoded = column.cast(pa.large_string()).fill_null("0").dictionary_encode()
     words, rows = encoded.dictionary, storage.to_numpy(encoded.indices)
     words = pc.replace_substring_regex(pc.utf8_trim_whitespace(words), r"^([01])[.,]0+$", r"\1")
-    known = numerals.among(words, _TRUE + _FALSE + numerals.MISSING)
+    known = numerals.among(words, (*_TRUE, *_FALSE, *numerals.MISSING, "none"))
     table.refuse(name, ~known[rows], "Expected true or false, yes or no, or 1 or 0.")
     return np.asarray(numerals.among(words, _TRUE)[rows])
 
@@ -114,13 +114,13 @@ def typed_columns(
     """Return the columns of observations or actions. Declared labels say what text stands for."""
     if declared is None:
         return [typed(table, name, role) for name in names]
-    columns = [table.column(name) for name in names]
-    for place, (name, cells) in enumerate(zip(names, columns, strict=True)):
-        if is_text(cells) and not isinstance(declared[0], str):
-            numbers = numerals.parse(table, name, cells)
-            if not (is_missing(numbers) & ~numerals.among(cells, _NO_VALUE)).any():
-                columns[place] = numbers
-    return columns
+    are_numbers = not isinstance(declared[0], str)
+    return [_as_numbers(table, name) if are_numbers else table.column(name) for name in names]
+
+
+def _as_numbers(table: Table, name: str) -> pa.Array:
+    cells = table.column(name)
+    return numerals.only_numbers(table, name, cells) if is_text(cells) else cells
 
 
 def infer_space(
@@ -149,6 +149,9 @@ def with_following(
         if is_list or (len(names) == 1 and is_whole):
             table.refuse(name, gaps, "Every row needs one.")
     following = typed_columns(table, later, "feature", declared)
+    for place, name in enumerate(later):
+        if table.untyped and is_text(following[place]) and _is_number(columns[place].type):
+            following[place] = _as_numbers(table, name)  # None often follows the last step.
     known = known_rows(following) if later else np.zeros(len(table.data), dtype=bool)
     if not known.any():
         return columns, known
