@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 
 from opegym_agents.acting import Actor
+from opegym_agents.allowance import Allowance
 from opegym_core import limits
 from opegym_core.arrays import Array
+from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
 from opegym_envs.base import SimulatedEnv
 
 _BATCH = 8192  # Small enough for the processor's cache.
+_BATCH_BYTES = 1_000_000_000
+_BYTES_AN_ACTION = 32  # A policy's probabilities, and the sums that draw from them.
 
 
 def collect_batched(
@@ -21,10 +25,15 @@ def collect_batched(
     info: LogInfo,
     rng: np.random.Generator,
     keep_state: bool,
+    allowance: Allowance,
 ) -> Log:
     """Return a log with propensities, and with the state if asked."""
-    sizes = [min(_BATCH, episodes - done) for done in range(0, episodes, _BATCH)]
-    return concatenate([_batch(env, actor, size, info, rng, keep_state) for size in sizes])
+    each = env.bytes_an_episode + _BYTES_AN_ACTION * spaces.size(info.action_space)
+    most = min(_BATCH, max(_BATCH_BYTES // each, 1))
+    sizes = [min(most, episodes - done) for done in range(0, episodes, most)]
+    return concatenate(
+        [_batch(env, actor, size, info, rng, keep_state, allowance) for size in sizes]
+    )
 
 
 def _batch(
@@ -34,7 +43,9 @@ def _batch(
     info: LogInfo,
     rng: np.random.Generator,
     keep_state: bool,
+    allowance: Allowance,
 ) -> Log:
+    allowance.begin(count)
     state, observation, start_info = env.start_many(count, rng)
     memory, running = actor.initial_memory(count), np.arange(count)
     lengths, terminated = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
@@ -42,6 +53,7 @@ def _batch(
     steps: list[dict[str, Array]] = []
     present: list[Array] = []
     while len(running):
+        allowance.spend(len(running))
         step = np.full(len(running), len(steps))
         action, propensity, memory = actor.act(observation, step, memory, rng, state)
         outcome = env.step_many(state, step, action, rng)
@@ -70,7 +82,7 @@ def _batch(
         None if equal else np.concatenate([first_rows[ids] + t for t, ids in enumerate(present)])
     )
     columns: dict[str, Any] = {
-        name: _by_episode([s[name] for s in steps], places) for name in steps[0]
+        name: _by_episode([s.pop(name) for s in steps], places) for name in list(steps[0])
     }
     return Log(
         info=info,

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
+from opegym_agents.allowance import Allowance
 from opegym_agents.batched import collect_batched
 from opegym_agents.learners.history import History, InTurn
 from opegym_agents.learners.tabular import LEARNERS, TabularLearner
@@ -28,6 +29,8 @@ from opegym_envs.tabular import TabularEnv
 _BY_STEP = (
     "The list of tables was read as one table for each step, not as policies that take turns."
 )
+# How many times collecting holds the log at its peak.
+_COPIES_BATCHED, _COPIES_IN_TURNS, _COPIES_RECORDED = 2, 3, 6
 
 
 def collect(
@@ -48,7 +51,7 @@ def collect(
         A policy as for `evaluate`, a `StatePolicy`, a list of policies that take turns, a learner
         such as `UCBVI`, or one of the learners' names "ucb-vi", "greedy", "thompson" and "sarsa".
     episodes : int
-        The number of episodes.
+        The number of episodes. Their log must fit within the limit in docs/large-logs.md.
     seed : int or numpy.random.Generator, optional
         The seed of both the agent and the environment.
     oracle : bool, default False
@@ -80,8 +83,9 @@ def collect(
         describe.innermost(env), "policies", {}
     ):
         agent = LEARNERS[agent]()
+    allowance = _allowance(env, agent, episodes, info, oracle)
     if isinstance(agent, Learner):
-        return _learning(env, agent, episodes, info, rng, oracle)
+        return _learning(env, agent, episodes, info, rng, oracle, allowance)
     if isinstance(agent, History):
         if not len(agent) or agent.best.shape[1:] != (
             info.horizon,
@@ -89,18 +93,47 @@ def collect(
             spaces.size(info.action_space),
         ):
             raise OpegymError("These policies come from an environment of another size or horizon.")
-        return _with_turns(_acting(env, InTurn(agent), episodes, info, rng, oracle), len(agent))
+        log = _acting(env, InTurn(agent), episodes, info, rng, oracle, allowance)
+        return _with_turns(log, len(agent))
     if not _is_list_of_policies(agent, info):
-        log = _acting(env, agent, episodes, info, rng, oracle)
+        log = _acting(env, agent, episodes, info, rng, oracle, allowance)
         return with_note(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
     turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
     logs = [
-        _acting(env, each, len(turn), info, rng, oracle)
+        _acting(env, each, len(turn), info, rng, oracle, allowance)
         for each, turn in zip(agent, turns, strict=False)
     ]
     if len({log.info.observation_space for log in logs}) > 1:
         raise OpegymError("Policies that take turns must leave the same features in the log.")
-    return _with_turns(concatenate(logs)[np.argsort(np.concatenate(turns))], len(agent))
+    joined = concatenate(logs)
+    logs.clear()  # Reordering makes another copy.
+    return _with_turns(joined[np.argsort(np.concatenate(turns))], len(agent))
+
+
+def _allowance(
+    env: describe.AnyEnv, agent: object, episodes: int, info: LogInfo, oracle: bool
+) -> Allowance:
+    """Return the allowance of this way of collecting, or refuse if even the least log is past it."""
+    simulator, learns = describe.batch_simulator(env), isinstance(agent, Learner)
+    in_turns = isinstance(agent, History) or _is_list_of_policies(agent, info)
+    compiled = _compiled_simulator(env, agent) is not None
+    if simulator is None or (learns and not compiled):
+        copies = _COPIES_RECORDED
+    else:
+        copies = _COPIES_IN_TURNS if in_turns else _COPIES_BATCHED
+    # The compiled loop sets room aside for episodes of full length.
+    full = compiled or (isinstance(simulator, TabularEnv) and not simulator.model.terminal.any())
+    shortest = (info.horizon or 1) if full else 1
+    alike = not (learns or in_turns)
+    return Allowance(info, episodes, copies, shortest, alike, _keeps_state(env, oracle))
+
+
+def _compiled_simulator(env: describe.AnyEnv, agent: object) -> TabularEnv | None:
+    """Return the environment in whose tables a learner can run without stepping it."""
+    simulator = describe.batch_simulator(env)
+    if isinstance(agent, TabularLearner) and isinstance(simulator, TabularEnv):
+        return None if simulator.observe_step else simulator
+    return None
 
 
 def _is_list_of_policies(agent: object, info: LogInfo) -> TypeGuard[Sequence[object]]:
@@ -148,18 +181,15 @@ def _learning(
     info: LogInfo,
     rng: np.random.Generator,
     oracle: bool,
+    allowance: Allowance,
 ) -> Log:
     if isinstance(env, VectorEnv):
         raise OpegymError("A learner runs one episode after another: pass a single environment.")
     learner.prepare(info, episodes)
-    simulator = describe.batch_simulator(env)
-    if (
-        isinstance(learner, TabularLearner)
-        and isinstance(simulator, TabularEnv)
-        and not simulator.observe_step
-    ):
+    if (simulator := _compiled_simulator(env, learner)) is not None:
+        assert isinstance(learner, TabularLearner)
         return learner.run_compiled(simulator, episodes, rng, _keeps_state(env, oracle))
-    return collect_learning(env, learner, episodes, info, rng)
+    return collect_learning(env, learner, episodes, info, rng, allowance)
 
 
 def _acting(
@@ -169,22 +199,23 @@ def _acting(
     info: LogInfo,
     rng: np.random.Generator,
     oracle: bool,
+    allowance: Allowance,
 ) -> Log:
     policy, keep_state = resolve_in(env, agent), _keeps_state(env, oracle)
     obeys_masks = getattr(policy, "obeys_masks", False)
     actor = Actor(policy, info, _with_visible_state(env))
     simulator = None if obeys_masks and has_mask_method(env) else describe.batch_simulator(env)
     if simulator is not None:
-        log = collect_batched(simulator, actor, episodes, info, rng, keep_state)
+        log = collect_batched(simulator, actor, episodes, info, rng, keep_state, allowance)
     elif not isinstance(env, VectorEnv):
-        log = collect_stepwise(env, actor, episodes, info, rng, keep_state)
+        log = collect_stepwise(env, actor, episodes, info, rng, keep_state, allowance)
     elif keep_state or isinstance(policy, StatePolicy) or obeys_masks:
         raise OpegymError(
             "Hidden states and action masks cannot be read through this vector environment. "
             "Pass a single environment."
         )
     else:
-        log = collect_vectorised(env, actor, episodes, info, rng)
+        log = collect_vectorised(env, actor, episodes, info, rng, allowance)
 
     if obeys_masks and log.action_mask is None:
         warn_of_no_masks()

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
+from opegym_agents.allowance import Allowance
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError
@@ -40,6 +41,7 @@ def collect_stepwise(
     info: LogInfo,
     rng: np.random.Generator,
     keep_state: bool,
+    allowance: Allowance,
 ) -> Log:
     """Return a log of one environment, run one episode after another."""
     recorder, inner = RecordTrajectories(env), env.unwrapped
@@ -47,9 +49,11 @@ def collect_stepwise(
     masks = MaskReader(env, info.action_space)
     states: list[Any] = []
     for episode in range(episodes):
+        allowance.begin(1)
         observation, details = recorder.reset(seed=None if episode else environment_seed(rng))
         memory = actor.initial_memory(1)
         for step in range(limits.HORIZON):
+            allowance.spend(1)
             mask = masks.allowed(details) if obeys_masks else None
             state = getattr(inner, "state", None)
             batch = info.observation_space.stack([observation])
@@ -75,6 +79,7 @@ def collect_vectorised(
     episodes: int,
     info: LogInfo,
     rng: np.random.Generator,
+    allowance: Allowance,
 ) -> Log:
     """Return the first episodes to begin. The first to end would be biased towards short ones."""
     recorder, count = RecordVectorTrajectories(envs), envs.num_envs
@@ -82,7 +87,9 @@ def collect_vectorised(
     memory, step = actor.initial_memory(count), np.zeros(count, dtype=np.int64)
     wanted, begun = np.arange(count) < episodes, count
     waiting = np.zeros(count, dtype=bool)
+    allowance.begin(count)
     while wanted.any() or begun < episodes:
+        allowance.spend(count)
         action, propensity, memory = actor.act(observation, step, memory, rng)
         recorder.set_propensity(propensity)
         observation, _, terminated, truncated, _ = recorder.step(action)
@@ -96,19 +103,26 @@ def collect_vectorised(
         wanted &= ~ended
         wanted[fresh] = begun + np.arange(fresh.sum()) < episodes
         begun += int(fresh.sum())
+        allowance.begin(int(fresh.sum()))
         if step.max() >= limits.HORIZON:
             raise OpegymError(ENDLESS)
     return _seeded(recorder.log[:episodes], info)
 
 
 def collect_learning(
-    env: gym.Env[Any, Any], learner: Learner, episodes: int, info: LogInfo, rng: np.random.Generator
+    env: gym.Env[Any, Any],
+    learner: Learner,
+    episodes: int,
+    info: LogInfo,
+    rng: np.random.Generator,
+    allowance: Allowance,
 ) -> Log:
     """Return the log of a prepared learner, which sees each outcome before its next action."""
     recorder, keep = RecordTrajectories(env), copier(info.observation_space)
     for episode in range(episodes):
         following, _ = recorder.reset(seed=None if episode else environment_seed(rng))
         for step in range(limits.HORIZON):
+            allowance.spend(1)
             observation = keep(following)
             action, propensity = learner.act(observation, step, rng)
             recorder.set_propensity(propensity, policy_version=learner.version)

@@ -505,6 +505,8 @@ def questions(
 
     checked = checked_options(options)
     sample = Sample(log, checked.scheduler, checked.workers)
+    if min(checked.folds, len(log)) > limits.FOLDS:  # Past one for each episode, more add nothing.
+        raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
     return {name: Question(sample, target_policy(log, x), checked) for name, x in policies.items()}
 
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 
 from opegym import api
 from opegym_agents.stepping import environment_seed
+from opegym_core import limits
 from opegym_core.arrays import generator
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Finite
@@ -87,7 +88,7 @@ def run_tracked(
     if not isinstance(online, gym.Env | Log):
         raise OpegymError(f"online must be one Gymnasium environment or a Log; found {online!r}.")
     if rounds is not None or not isinstance(online, Log):
-        rounds = whole_number("rounds", rounds)
+        rounds = whole_number("rounds", rounds, 1, limits.ROUNDS)
     info = online.info if isinstance(online, Log) else describe.log_info(online)
     arms = info.action_space
     if not isinstance(arms, Finite):

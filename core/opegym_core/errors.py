@@ -36,7 +36,7 @@ def warn(message: str) -> None:
 
 def listing(values: Iterable[object], most: int = 12) -> str:
     """Return values as text for a message, cut short when there are many."""
-    items = list(values)
+    items = values if isinstance(values, range) else list(values)
     shown = ", ".join(repr(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 

@@ -1,22 +1,57 @@
-"""Stated limits. Past one, input is refused before any large allocation."""
+"""Stated limits. Past one, input is refused before any large allocation.
+
+Input at a limit works within 4 GB of address space, which benchmarks/limits.py checks.
+"""
 
 from opegym_core.errors import NotApplicableError
 
 HORIZON = 1_000_000
 TABLE_ENTRIES = 50_000_000
-LABELS = 1_000_000  # Actions or observations that can be declared for a log.
+# A fit gets less than a run, since Arrow, Numba and SciPy reserve 1.8 GB of addresses beside it.
+FIT_BYTES = 2_000_000_000
+RUN_BYTES = 3_600_000_000
+LABELS = 10_000_000  # Actions or observations that can be declared for a log, or a bandit's arms.
+EMPTY_CELLS = 2_000_000
+FEATURES = 2_000
 MEMORY_STATES = 10_000
 HIDDEN_STATES = 32
 POLICIES = 200
+FOLDS = 1_000
+RESAMPLES = 1_000_000
+ROUNDS = 25_000_000
+REPLICATIONS = 1_000_000  # Over all of a study's cases.
+WORKERS = 1_024
 SIMULATOR_FEATURES = 500
 SIMULATED_STEPS = 10_000
 
 
-def check_table(what: str, entries: float, instead: str) -> None:
-    """Refuse a table past the limit, and say what would work."""
+def check_table(what: str, entries: float, instead: str, bytes_each: float = 8) -> None:
+    """Refuse a table past the limit, and say what would work.
+
+    `bytes_each` is what the work on the table holds at its peak for each entry, copies included.
+    """
     if entries > TABLE_ENTRIES:
         raise NotApplicableError(
-            f"{what} would have {entries:,.0f} entries; the limit is {TABLE_ENTRIES:,}. {instead}"
+            f"{what} would have {round(entries):,} entries; the limit is {TABLE_ENTRIES:,}. "
+            f"{instead}"
+        )
+    check_fit(what, entries * bytes_each, instead)
+
+
+def check_fit(what: str, size: float, instead: str) -> None:
+    """Refuse work on a log that would hold too many bytes at its peak."""
+    _check_bytes(what, size, FIT_BYTES, instead)
+
+
+def check_run(what: str, size: float, instead: str) -> None:
+    """Refuse a run of an environment or a learner that would hold too many bytes at its peak."""
+    _check_bytes(what, size, RUN_BYTES, instead)
+
+
+def _check_bytes(what: str, size: float, limit: int, instead: str) -> None:
+    if size > limit:
+        raise NotApplicableError(
+            f"{what} would need {round(size):,} bytes of memory; the limit is {limit:,}. {instead}"
         )
 
 

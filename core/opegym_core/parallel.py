@@ -8,6 +8,7 @@ from opegym_core.errors import OpegymError
 
 T = TypeVar("T")
 _RESTARTS = 3
+_WORKERS_A_CORE = 4  # More would only take memory.
 _JOBS_A_THREAD = 8  # Keeps a cluster busy without gathering all results at once.
 
 
@@ -25,7 +26,7 @@ def ordered_map(
     import joblib
     from joblib.externals.loky.process_executor import TerminatedWorkerError
 
-    done = 0
+    done, workers = 0, workers and min(workers, _WORKERS_A_CORE * joblib.cpu_count())
     for restarts_left in range(_RESTARTS, -1, -1):
         pool = joblib.Parallel(
             workers or -1, return_as="generator", prefer="threads" if threads else None

@@ -17,6 +17,8 @@ from opegym_envs.rendering import Scene
 from opegym_envs.vector import vector_maker
 
 # No Gaussian draw comes near this, and Gymnasium's checker objects to infinite bounds.
+_QUICK_ARMS = 10_000  # Looking an action up is quicker than checking it, but takes memory.
+_BLOCK_BYTES = 200_000_000
 _FEATURE_BOUND = 100.0
 
 
@@ -85,8 +87,10 @@ class ConfoundedBanditEnv(SimulatedEnv):
         **unexpected: object,
     ) -> None:
         super().__init__(render_mode, unexpected)
-        self.features, self.arms = whole_number("features", features), whole_number("arms", arms, 2)
-        limits.check_table("The weights", features * arms, "Use fewer features or arms.")
+        self.features = whole_number("features", features)
+        self.arms = whole_number("arms", arms, 2, limits.LABELS)
+        limits.check_table("The weights", self.features * self.arms, "Use fewer features or arms.")
+        self.bytes_an_episode += 64 * self.features + 16 * self.arms
         observed = max(1, 3 * features // 4) if observed is None else observed
         self.observed = whole_number("observed", observed, 0, features)
         self.noise = number("noise", noise, 0)
@@ -109,7 +113,7 @@ class ConfoundedBanditEnv(SimulatedEnv):
             -_FEATURE_BOUND, _FEATURE_BOUND, (features,), np.float64
         )
         self.action_space = gym.spaces.Discrete(arms)
-        self._arm_numbers = {arm: arm for arm in range(arms)}
+        self._arm_numbers = {arm: arm for arm in range(min(arms, _QUICK_ARMS))}
         self._rounds = Draws()
         self._round: Any = None
         self._context = np.zeros(features)
@@ -125,6 +129,7 @@ class ConfoundedBanditEnv(SimulatedEnv):
         return contexts.T
 
     def _draw_rounds(self, count: int) -> list[tuple[Any, ...]]:
+        count = min(count, max(_BLOCK_BYTES // self.bytes_an_episode, 1))
         contexts = np.ascontiguousarray(self.contexts(count, self.np_random))
         means = contexts @ self.weights.T
         noises = self.noise * self.np_random.standard_normal(count)

@@ -37,6 +37,8 @@ class SimulatedEnv(gym.Env[Any, Any], ABC):
     policies: Mapping[str, Policy | StatePolicy]
     horizon: int | None
     reward_range: tuple[float, float] | None
+    #: What `step_many` and its caller hold at their peak for each running episode.
+    bytes_an_episode = 200
 
     def __init__(self, render_mode: str | None, unexpected: Mapping[str, object]) -> None:
         for keyword in unexpected:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
@@ -81,6 +82,9 @@ def tables_of(env: describe.AnyEnv) -> TabularModel:
 
 def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> float:
     """Average the mean reward over a million fixed contexts."""
+    size = _BANDIT_BLOCK * (20 * env.features + 32 * env.arms)
+    instead = "Estimate it with collect(env, policy, episodes).returns().mean()."
+    limits.check_run("The value of so large a bandit", size, instead)
     rng, total = np.random.default_rng(_BANDIT_SEED), 0.0
     step, memory = np.zeros(_BANDIT_BLOCK, dtype=np.int64), policy.initial_memory(_BANDIT_BLOCK)
     for _ in range(_BANDIT_BLOCKS):

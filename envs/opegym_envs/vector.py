@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray
 from opegym_core.errors import OpegymError, whole_number
 from opegym_envs.autoreset import AutoresetMode
@@ -19,6 +20,8 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
     def __init__(self, single: SimulatedEnv, num_envs: int) -> None:
         self.single = single
         self.num_envs = whole_number("num_envs", num_envs)
+        size = self.num_envs * single.bytes_an_episode
+        limits.check_run(f"num_envs={self.num_envs:,}", size, "Run fewer at once.")
         self.metadata = {**single.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
         self.render_mode = single.render_mode
         self.single_observation_space = single.observation_space

@@ -1,6 +1,7 @@
 """Every option of `evaluate`, checked in one place."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ _CHOICES = {
 }
 _FLAGS = ("pool", "learned", "minimize")
 _LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 1}
+_MOST_COUNTS = {"resamples": limits.RESAMPLES, "workers": limits.WORKERS}
 _ACTION_STREAM = 1_869_636_967  # Any number that users are unlikely to seed with.
 
 
@@ -86,7 +88,7 @@ def _checked(name: str, value: Any) -> Any:
     if name in _FLAGS:
         return flag(name, value)
     if name in _LEAST_COUNTS:
-        return whole_number(name, value, _LEAST_COUNTS[name])
+        return whole_number(name, value, _LEAST_COUNTS[name], _MOST_COUNTS.get(name, math.inf))
     if name == "hidden_states":
         return whole_number(name, value, 1, limits.HIDDEN_STATES)
     if name == "reward_range":

@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import plots
+from opegym_core import limits
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files.atomic import atomic_write
 from opegym_core.parallel import ordered_map
@@ -75,8 +76,12 @@ def run(
     if not cases:
         raise OpegymError(f"No case matches {only}. The cases look like {dict(study.cases[0])}.")
     whole_number("seed", seed, 0)
+    if (total := count * len(cases)) > limits.REPLICATIONS:
+        instead = "Ask for fewer, or run some cases with only=."
+        raise limits.too_many("replications of all cases", total, limits.REPLICATIONS, instead)
+    workers = workers and whole_number("workers", workers, 1, limits.WORKERS)
     jobs = [(study.replicate, case, seed, number) for number in range(count) for case in cases]
-    done = ordered_map(_replicate, jobs, scheduler, workers and whole_number("workers", workers))
+    done = ordered_map(_replicate, jobs, scheduler, workers)
     table = pd.DataFrame(
         [row for rows in (track(done, "Replicating", len(jobs)) if track else done) for row in rows]
     )

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -55,6 +56,16 @@ class Finite:
         if isinstance(self.labels, range) and values.dtype.kind in "iub":
             rows = values.astype(np.int64) - self.labels.start
             wrong = (rows < 0) | (rows >= len(self.labels))
+        elif isinstance(self.labels, range):  # It may be too long to list.
+            start, stop = self.labels.start, self.labels.stop
+            whole = (
+                int(x)
+                if isinstance(x, Real) and start <= float(x) < stop and x % 1 == 0
+                else start - 1
+                for x in values.tolist()
+            )
+            rows = np.fromiter(whole, np.int64, len(values)) - start
+            wrong = rows < 0
         else:
             places = {label: place for place, label in enumerate(self.labels)}
             rows = np.array([places.get(value, -1) for value in values.tolist()], dtype=np.int64)

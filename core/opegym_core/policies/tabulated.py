@@ -1,5 +1,6 @@
 """Any policy over finitely many observations, written out as one table for each step."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from opegym_core.data.spaces import Space
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy, checked_probabilities
 
+# For each entry: while a step's table is made, and afterwards.
+_BYTES_WITH_MEMORY, _BYTES_WITHOUT = (80, 16), (24, 8)
 _INSTEAD = "Weighted methods such as 'wpdis' need no table."
 
 
@@ -68,6 +71,7 @@ class TabulatedPolicy:
         self._masks = masks
         self._memory = np.asarray(policy.initial_memory(1))
         self._tables: list[StepTable] = []
+        self._bytes = 0
         self.has_memory = policy.has_memory
         self.stationary = not (policy.uses_step or policy.has_memory)
 
@@ -81,7 +85,12 @@ class TabulatedPolicy:
     def _next_table(self) -> StepTable:
         shape = (len(self._memory), len(self._index), spaces.size(self._actions))
         width = self._memory[0].size
-        limits.check_table("The policy's table", float(np.prod(shape)) * width, _INSTEAD)
+        entries = math.prod(shape)
+        limits.check_table("The policy's table", entries * width, _INSTEAD)
+        working, kept = _BYTES_WITH_MEMORY if self.has_memory else _BYTES_WITHOUT
+        size = self._bytes + working * entries * width
+        limits.check_fit("The policy's tables over all steps", size, _INSTEAD)
+        self._bytes += kept * entries
         memory, place = np.indices(shape[:2]).reshape(2, -1)
         probabilities = checked_probabilities(
             self._policy,

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import gammaincinv
 
 from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, generator, numbers
+from opegym_core.arrays import Array, FloatArray, generator, numbers, vecdot
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Finite, Label
 from opegym_core.errors import OpegymError, whole_number
@@ -121,9 +121,11 @@ class OFUL(Learner):
         settings = checked_settings(options)
         features = whole_number("features", features)
         labels = _arm_labels(log, arms)
-        limits.check_table(
-            "The learner", 2 * len(labels.labels) * features**2, "Use fewer features or arms."
-        )
+        count, instead = len(labels.labels), "Use fewer features or arms."
+        limits.check_table("The learner", 2 * count * features**2, instead)
+        # A log adds each arm's constraints, and the queries' sums.
+        by_arm = 240 + (40 if log is None else 150) * features * (features + 1)
+        limits.check_run("The learner", count * by_arm, instead)
         kind = settings.constraints
         if (matrices is not None) != (kind == "known") or (values is not None and matrices is None):
             raise OpegymError(
@@ -420,7 +422,7 @@ class OFUL(Learner):
         response = state.view("response")[overdetermined]
         # A slight ridge makes collinear features solvable.
         gram += 1e-10 * (gram + (gram == 0)) * np.eye(state.features)
-        explained = np.vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
+        explained = vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
         residual = np.maximum(squares[overdetermined] - explained, 0).sum()
         degrees_of_freedom = (counts[overdetermined] - state.features).sum()
         if state.settings.alpha < 1:
@@ -439,9 +441,10 @@ def _unusable(what: str, found: object) -> OpegymError:
 
 def _arm_labels(log: Log | None, arms: int | Sequence[Label] | None) -> Finite:
     if isinstance(arms, Sequence):
+        whole_number("The number of arms", len(arms), 1, limits.LABELS)
         return Finite(sorted(arms))
     if arms is not None:
-        return Finite(range(whole_number("arms", arms)))
+        return Finite(range(whole_number("arms", arms, 1, limits.LABELS)))
     if not isinstance(log, Log) or not isinstance(log.info.action_space, Finite):
         raise OpegymError("Give arms=, or a Log with one column of discrete actions.")
     return log.info.action_space
@@ -475,4 +478,4 @@ def _given_constraints(
         )
     if values is not None:
         return given, b
-    return fit.whitening.mT @ fit.r11 @ given, offline.whitened_b(fit)
+    return fit.whitening.swapaxes(-1, -2) @ fit.r11 @ given, offline.whitened_b(fit)

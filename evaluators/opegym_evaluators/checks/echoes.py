@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
-from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
 from opegym_evaluators.fits.pooling import steps_agree
 from opegym_evaluators.fits.weights import running_sum
 from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached
@@ -74,7 +74,8 @@ def _usual(sample: Sample) -> _Usual:
     state, action = np.divmod(cells.keys[1], sample.numbering.actions)
     in_state = totals(state, cells.counts, 0)[state]
     usual_action = totals(state, cells.counts * action, 0)[state] / in_state
-    share = totals(cells.keys[1], cells.counts, 0)[cells.keys[1]] / in_state
+    pair = renumber(cells.keys[1])[1]
+    share = totals(pair, cells.counts, 0)[pair] / in_state
     usual_share = totals(state, cells.counts * share, 0)[state] / in_state
     means = [
         *(x / cells.counts for x in cells.sums[1:]),

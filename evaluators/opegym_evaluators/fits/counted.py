@@ -17,6 +17,8 @@ from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached
 INSTEAD = "Use a weighted method such as 'wpdis', or fewer distinct observations."
 # Entries in a step and in all. Below both, dense arithmetic is faster than sparse.
 _DENSE_STEP, _DENSE_MODEL = 10_000, 5_000_000
+_BYTES_A_CELL = 100
+BYTES_A_VALUE = 24  # A policy's occupancy, Q and unvisited mass, for a cell at one step.
 
 
 class Folds(NamedTuple):
@@ -92,10 +94,14 @@ class CountedModel:
         self.shape = (1 if pooled else sample.census.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
+        #: What counting and using the model hold at their peak: all layers, and work on one.
+        self.bytes = _BYTES_A_CELL * (self.size + states * actions)
+        limits.check_fit("The model", self.bytes + BYTES_A_VALUE * self.size, INSTEAD)
         if sample.dwarfed_by_its_table:
             raise NotApplicableError(
                 f"The model would have {states:,} observations × {actions:,} actions, of which "
-                f"{sample.steps:,} rows leave nearly all unvisited. {INSTEAD}"
+                f"{sample.steps:,} rows leave nearly all unvisited; the limit is "
+                f"{limits.EMPTY_CELLS:,}. {INSTEAD}"
             )
         moves, starts, cuts = sample.shared_sum(_moves_and_starts, pooled, folds, weighted)
         kept = moves.keys[0] != left_out

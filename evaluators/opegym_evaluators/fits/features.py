@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_CATEGORIES = 50
-_MOST_FEATURES = 2000
 _MOST_CODES, _MOST_STEPS = 12, 12  # So few whole numbers may well be labels.
 _BANDWIDTH = 0.35
 
@@ -23,9 +22,9 @@ _BANDWIDTH = 0.35
 @cached
 def labelled(sample: Sample) -> "DataFrame":
     space = sample.info.observation_space
-    if space.width > _MOST_FEATURES:
+    if space.width > limits.FEATURES:
         instead = "Use 'wpdis' with recorded propensities."
-        raise limits.too_many("features", space.width, _MOST_FEATURES, instead)
+        raise limits.too_many("features", space.width, limits.FEATURES, instead)
     frame: DataFrame = as_frame(space, sample.log.observation)
     if (masks := sample.masks) is not None:
         varying = np.flatnonzero(masks.any(axis=0) & ~masks.all(axis=0))[:_MOST_CATEGORIES]

@@ -29,7 +29,9 @@ def fitted_probabilities(sample: Sample, options: Options) -> FloatArray:
             f"propensity_model must be a classifier with predict_proba; found {model!r}."
         )
     entries = sample.log.steps * spaces.size(actions)
-    limits.check_table("The fitted propensities", entries, "Record the propensities.")
+    limits.check_table(
+        "The fitted propensities", entries, "Record the propensities.", bytes_each=72
+    )
     return _fit(sample, model, options.folds, options.seed)
 
 

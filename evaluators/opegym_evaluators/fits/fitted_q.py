@@ -46,7 +46,7 @@ def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
     splits = question.sample.units.splits(options.folds, options.seed)
     q, v = np.zeros((2, log.steps))
     if options.q_model is None:
-        basis = Basis(data)
+        basis = Basis(data, len(splits) + 1)  # The whole log's sums are kept too.
         parts = [Sums.of(basis, test) for _, test in splits]
         whole = reduce(Sums.plus, parts)
     for fold, (train, test) in enumerate(splits):

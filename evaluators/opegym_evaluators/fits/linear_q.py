@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, vecdot
 from opegym_evaluators.fits.features import bumps, numeric, standardised
 from opegym_evaluators.fits.transitions import Transitions
 
@@ -24,7 +24,7 @@ _POOLED_RIDGE = 0.01
 class Basis:
     """A constant, the standardised inputs and bumps around logged points, in a block for each action."""
 
-    def __init__(self, data: Transitions) -> None:
+    def __init__(self, data: Transitions, folds: int = 1) -> None:
         log, self.data = data.log, data
         self._logged = self._wanted = standardised(numeric(data.sample).to_numpy())
         if not data.discrete:
@@ -41,7 +41,10 @@ class Basis:
         self.width = self.plain + count
         self.size = self.width * data.actions
         self.layers = 1 if data.pooled else data.steps
-        limits.check_table("The Q-function's sums", self.layers * self.size**2, "Pass q_model=.")
+        # Each fold has two tables of sums. Solving takes four more, and five of one layer.
+        each = 8 * (2 * folds + 4 + 5 / self.layers)
+        entries = self.layers * self.size**2
+        limits.check_table("The Q-function's sums", entries, "Pass q_model=.", each)
 
     def _bumps(self, x: FloatArray) -> FloatArray:
         return np.column_stack([np.ones(len(x)), x, bumps(x, self._centres)])
@@ -141,8 +144,8 @@ class LinearQ:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             weights = self.weights[step[part]]
-            q[part] = np.vecdot(self._basis.taken(rows[part]), weights)
-            v[part] = np.vecdot(self._basis.expected(rows[part]), weights)
+            q[part] = vecdot(self._basis.taken(rows[part]), weights)
+            v[part] = vecdot(self._basis.expected(rows[part]), weights)
         return q, v
 
     def row_terms(self) -> tuple[FloatArray, FloatArray, FloatArray]:
@@ -162,8 +165,8 @@ class LinearQ:
             weight[rows] = features @ (dual.sum(axis=0) if data.pooled else dual[layer])
             residual[rows] = log.reward[rows] - features @ self.reward_weights[layer]
             if data.pooled:
-                ahead = np.vecdot(features @ later, following)
-                here = np.vecdot(features @ now, features)
+                ahead = vecdot(features @ later, following)
+                here = vecdot(features @ now, features)
             else:
                 ahead = weight[rows] * (following @ self.weights[layer + 1])
                 here = weight[rows] * (features @ self.weights[layer])

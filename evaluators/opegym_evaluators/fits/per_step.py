@@ -31,7 +31,9 @@ class PerStepModel:
         self.outcomes = self.states + 1
         self.shape = (steps, self.states, cells.actions)
         entries = np.prod(self.shape, dtype=float) * self.outcomes
-        limits.check_table("The per-step model", entries, "Use 'adaptive'.")
+        limits.check_table(
+            "The per-step model", entries, "Use 'adaptive'.", 24 + 100 / self.outcomes
+        )
         self._tables = tables = TabulatedPolicy(
             policy, log.info.observation_space, log.info.action_space
         )

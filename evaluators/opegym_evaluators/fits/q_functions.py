@@ -4,10 +4,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, numbers
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.fits.counted import Folds, counted_model
+from opegym_evaluators.fits.counted import CountedModel, Folds, counted_model
 from opegym_evaluators.fits.fitted_q import cross_fitted
 from opegym_evaluators.fits.outcomes import fit_outcomes
 from opegym_evaluators.fits.pooling import pools_steps
@@ -16,6 +17,7 @@ from opegym_evaluators.fits.rollout import Rollout
 from opegym_evaluators.fits.weights import log_weights
 from opegym_evaluators.sample import Question, cached, share
 
+_MOST_CELLS_KEPT = 5_000_000
 _FEWEST_RUNNING = 5
 
 
@@ -99,13 +101,21 @@ class CountedQ:
         # Any Q is valid, and a step's own model is no use where a few long episodes run alone.
         running = np.cumsum(sample.census.by_length[:0:-1, 0])
         steps = None if pooled else max(int((running >= _FEWEST_RUNNING).sum()), 1)
-        self._tables = []
-        for fold in range(min(folds.number, sample.units.term_count)):
-            model = counted_model(sample, pooled, folds, None if folds.number == 1 else fold)
+        count = min(folds.number, sample.units.term_count)
+        layers = 1 if pooled else sample.census.longest + 1
+        cells = count * layers * sample.numbering.states * sample.numbering.actions
+        # Other targets can use the same models, but large ones are held one at a time.
+        model_of = counted_model if cells <= _MOST_CELLS_KEPT else CountedModel
+
+        def tables(fold: int) -> _Tables:
+            model = model_of(sample, pooled, folds, None if folds.number == 1 else fold)
             q, v = zip(*Rollout(question, model, True, steps).values[:-1], strict=True)
+            size = model.bytes + count * sum(table.nbytes for table in (*q, *v))
+            limits.check_fit("The folds' Q-tables", size, "Use fewer folds, or 'wpdis'.")
             sizes = np.array([len(table) for table in q])
-            first_memory = np.cumsum(sizes) - sizes
-            self._tables.append(_Tables(first_memory, np.concatenate(q), np.concatenate(v)))
+            return _Tables(np.cumsum(sizes) - sizes, np.concatenate(q), np.concatenate(v))
+
+        self._tables = [tables(fold) for fold in range(count)]
 
     def on_rows(self, part: Question) -> tuple[FloatArray, FloatArray]:
         log, cells = part.log, part.sample.cells

@@ -9,6 +9,7 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_core.models.recursion import Stage, Values, backward, forward
 from opegym_evaluators.fits.counted import (
+    BYTES_A_VALUE,
     INSTEAD,
     ONE_FOLD,
     CountedModel,
@@ -39,6 +40,8 @@ class Rollout:
         for stage in forward(start, self.counts, self._policy, range(steps), self.gamma):
             entries += stage.occupancy.size
             limits.check_table("The policy's values over all steps", entries, INSTEAD)
+            size = model.bytes + BYTES_A_VALUE * entries
+            limits.check_fit("The model and the policy's values", size, INSTEAD)
             self.stages.append(stage)
 
     def counts(self, step: int) -> CountedStep:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.declarations import require_honoured
@@ -29,7 +30,7 @@ _FEW_STATES, _ROWS_A_STATE = 50, 20
 _ROWS_A_CELL, _FEW_ACTIONS = 5, 50
 _HEAD_STEPS = 40_000
 # Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
-_MOST_EMPTY_CELLS, _CELLS_A_ROW = 2_000_000, 20
+_CELLS_A_ROW = 20
 _MOST_THREADS = 4  # Each holds a part in memory.
 
 
@@ -232,7 +233,9 @@ class Sample:
     def dwarfed_by_its_table(self) -> bool:
         """Whether a model over several steps would be vast, and all but empty."""
         cells = self.numbering.states * self.numbering.actions
-        return self.census.longest > 1 and cells > max(_MOST_EMPTY_CELLS, _CELLS_A_ROW * self.steps)
+        return self.census.longest > 1 and cells > max(
+            limits.EMPTY_CELLS, _CELLS_A_ROW * self.steps
+        )
 
     @cached_property
     def numbering(self) -> Numbering:

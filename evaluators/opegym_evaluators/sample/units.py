@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
+from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 
 #: Units whose numbers agree modulo this share one influence term, so the terms fit in memory.
@@ -64,11 +65,14 @@ class Units:
 
     def folds(self, count: int, seed: int) -> IntArray:
         """Return each episode's fold. They are shuffled, since a log may take actions in rotation."""
+        count = min(count, self.term_count)
         return (np.random.default_rng(seed).permutation(self.term_count) % count)[self.term]
 
     def splits(self, count: int, seed: int) -> list[tuple[BoolArray, BoolArray]]:
         """Return which episodes to fit on and to predict, for each fold. One fold is in sample."""
         fold = self.folds(count, seed)
+        size = 2 * min(count, self.term_count) * len(fold)
+        limits.check_fit("The folds", size, "Use fewer folds.")
         held_out = [fold == number for number in range(min(count, self.term_count))]
         return [(test if count == 1 else ~test, test) for test in held_out]
 

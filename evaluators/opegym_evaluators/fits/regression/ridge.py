@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core import limits
+from opegym_core.arrays import FloatArray, IntArray, vecdot
 from opegym_evaluators.fits.features import bumps
 from opegym_evaluators.fits.regression.design import Inputs
 from opegym_evaluators.fits.regression.task import Task
 
+_BYTES_A_SUM = 32  # Solving holds four copies.
 _MOST_BUMPS, _ROWS_A_BUMP = 100, 40
 _BUMP_HEIGHT = 3.0  # Then a bump varies about as much as a standardised feature.
 _ITEM_SUMS = 500_000  # With many items, only the first columns get slopes for each item.
@@ -76,9 +78,7 @@ class Ridge:
 
     def _forecast(self, features: FloatArray, item: IntArray, fold: IntArray) -> FloatArray:
         shared = (features @ self._shared.T)[np.arange(len(fold)), fold]
-        return np.asarray(
-            shared + np.vecdot(features[:, : self._own], self._departures[fold, item])
-        )
+        return np.asarray(shared + vecdot(features[:, : self._own], self._departures[fold, item]))
 
     def _training_sums(
         self,
@@ -90,6 +90,9 @@ class Ridge:
     ) -> _Sums:
         folds, items, own = self._task.folds, self._task.design.items, self._own
         width = features.shape[1]
+        entries = folds * (width + items * own) * (width + 1)
+        instead = "Use fewer features or folds, or 'wpdis'."
+        limits.check_fit("The regression's sums", _BYTES_A_SUM * entries, instead)
         whole, by_item = (
             np.zeros((folds, width, width + 1)),
             np.zeros((folds, items, own, width + 1)),

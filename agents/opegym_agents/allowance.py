@@ -1,0 +1,62 @@
+"""How much one call of `collect` may gather."""
+
+import numpy as np
+
+from opegym_core import limits
+from opegym_core.data.log import LogInfo
+from opegym_core.data.spaces import Box, Product, Space
+
+_INSTEAD = (
+    "Collect fewer episodes at a time and save each log in one folder for scan_log, or give "
+    "RecordTrajectories a folder."
+)
+_STEP_BYTES = 16  # The reward and the propensity.
+_EPISODE_BYTES = 19  # The length, the prior observation and three flags.
+_EPISODES_TO_FORECAST = 100
+
+
+class Allowance:
+    """Counts steps as they are taken, and refuses as soon as the log is sure to be too large.
+
+    Collecting holds the log `copies` times at its peak. No episode has fewer steps than `shortest`.
+    If episodes are `alike`, the first ones show how long the others will be.
+    """
+
+    def __init__(
+        self, info: LogInfo, episodes: int, copies: int, shortest: int, alike: bool, states: bool
+    ) -> None:
+        observation, action = _row_bytes(info.observation_space), _row_bytes(info.action_space)
+        self._step_bytes = copies * (observation + action + _STEP_BYTES + 8 * states)
+        self._fixed_bytes = copies * episodes * (observation + _EPISODE_BYTES)
+        self._episodes, self._alike = episodes, alike
+        self._steps = self._begun = 0
+        self._most_steps = (limits.RUN_BYTES - self._fixed_bytes) // self._step_bytes
+        self._check(episodes * shortest)
+
+    def begin(self, episodes: int) -> None:
+        """Count episodes that are about to start."""
+        if self._alike and self._begun >= _EPISODES_TO_FORECAST:
+            # Half of the forecast, so that chance does not refuse a log that would fit.
+            self._check(self._steps * self._episodes // self._begun // 2)
+        self._begun += episodes
+
+    def spend(self, steps: int) -> None:
+        """Count steps that are about to be taken."""
+        self._steps += steps
+        self._check(self._steps)
+
+    def _check(self, steps: int) -> None:
+        if steps > self._most_steps:
+            what = f"Collecting {self._episodes:,} episodes, with {steps:,} steps or more,"
+            limits.check_run(what, self._fixed_bytes + steps * self._step_bytes, _INSTEAD)
+
+
+def _row_bytes(space: Space) -> int:
+    """Parts side by side share one array, and so take the widest type."""
+    return space.width * _number_bytes(space)
+
+
+def _number_bytes(space: Space) -> int:
+    if isinstance(space, Product):
+        return max(map(_number_bytes, space.parts))
+    return np.dtype(space.dtype).itemsize if isinstance(space, Box) else 8
