@@ -168,9 +168,10 @@ def test_steps_are_put_in_order(read, steps):
 
 
 def test_part_of_a_date_needs_the_files_order(read):
+    assert read(column("step", [12000, 22000, 12000])).lengths.tolist() == [2, 1]
     months = ["Dec-23", "Jan-24", "Feb-24"]
     assert read(column("step", months, episode=1)).reward.tolist() == [0, 1, 2]
-    for steps in (["Dec-31", "Jan-02"], ["23:50", "00:10"], ["Dec", "Jan"]):
+    for steps in (["Dec-31", "Jan-02"], ["23:50", "00:10"], ["Dec", "Jan"], ["22000", "121999"]):
         with pytest.raises(opegym.OpegymError, match=r"line 3.*whole date"):
             read(column("step", steps, episode=1))
 
@@ -212,13 +213,20 @@ def test_unused_columns_are_typed_each_on_its_own(read):
     }
 
 
+def test_an_unused_column_may_name_the_action_none(read):
+    advice = ["none", *["10"] * 99]
+    assert read(column("action", advice, advice=advice)).extras["advice"].to_pylist() == advice
+
+
+def test_a_separator_that_ends_only_the_header(read):
+    assert read("action,reward,\r\na,1\r\nb,2\r\n").reward.tolist() == [1, 2]
+
+
 def test_quotes(read):
     stray = read('action,reward,note\na,1,"5 inch\nb,2,ok\na,3,pipe 5"\nb,4,ok\n')
     assert stray.reward.tolist() == [1, 2, 3, 4]
     assert read('action,reward,note\na,1,"5 inch\nb,2,ok\n').reward.tolist() == [1, 2]
-    spaced = read(
-        'action, reward, note\n"a", 1, "x, y"\n "b", 2, "one,\ntwo"\n'.replace('\n "', '\n"')
-    )
+    spaced = read('action, reward, note\n"a", 1, "x, y"\n"b", 2, "one,\ntwo"\n')
     assert spaced.extras["note"].to_pylist() == ["x, y", "one,\ntwo"]
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import BoolArray
-from opegym_core.files.reading.table import Table, characters, is_missing, is_text
+from opegym_core.files.reading.table import Table, characters, is_text
 
 #: What statistics programs, databases and spreadsheets write for a missing number.
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
@@ -20,6 +20,8 @@ _USUAL_MARK = {",": ".", ";": ","}
 
 def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
     """Return the cells as int64 or float64, with null for each one that is no number."""
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), pa.float64())
     if (whole := cast(cells, pa.int64())) is not None:
         return whole
     if len(shown := _marks_shown(sample(cells))) == 1:
@@ -83,9 +85,8 @@ def matches(cells: pa.Array, pattern: str) -> BoolArray:
 
 def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:
     """Return which cells are empty or one of the lower-case words, in any case."""
-    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(words, pa.string()))) | is_missing(
-        cells
-    )
+    found = pc.is_in(pc.ascii_lower(cells), pa.array(words, pa.string()))
+    return np.asarray(pc.or_(found, cells.is_null()))
 
 
 def look_numeric(cells: pa.Array) -> BoolArray:

@@ -379,7 +379,7 @@ def _assemble(
         final_observation=final,
         final_known=final_known,
         table_row=_table_rows(table, order),
-        extras=_extras(table, roles, order),
+        extras=_extras(table, roles, order, info.action_space),
         **arrays,
     )
 
@@ -450,7 +450,12 @@ def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
     return np.unique(found, axis=0, return_inverse=True)[1].ravel()
 
 
-def _extras(table: Table, roles: Roles, order: IntArray) -> pa.Table | None:
+def _holds_actions(table: Table, name: str, actions: Space) -> bool:
+    known = actions.labels if isinstance(actions, spaces.Finite) else ()
+    return isinstance(known, tuple) and set(table.column(name).unique().to_pylist()) <= set(known)
+
+
+def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.Table | None:
     used = {name for names in roles.values() for name in names} | set(storage.RESERVED)
     kept: dict[str, Any] = {}
     in_order = (order[1:] > order[:-1]).all()
@@ -462,6 +467,8 @@ def _extras(table: Table, roles: Roles, order: IntArray) -> pa.Table | None:
             beside = [other for other in measured if names[other] != name]
             own = dataclasses.replace(table, data=table.data.select([place, *beside]))
             column = labels.typed(own, name, "extra")
+            if column.null_count > own.data[name].null_count and _holds_actions(own, name, actions):
+                column = own.column(name)  # Its "none" is an action, and no gap.
             while name in ROLES or name in kept:
                 name = f"other_{name}"
             kept[name] = column if in_order else column.take(order)

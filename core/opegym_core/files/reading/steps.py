@@ -15,7 +15,7 @@ _NUMERIC_DATE = r"^(\d{1,4}|\d\d?\.)(19|20)\d\d$"
 _CLOCK = (
     r"(?:^|T|\s)(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[AP]M\b)?"
-    r"\s*(?P<zone>[A-Z]{1,5}\b)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?"
+    r"\s*(?P<zone>[A-Z]+/[A-Z_/]+|[A-Z]{1,5}\b)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?"
     r"(?:\s*(?:[A-Z]{3,5}\b|[\[(].*[\])]))?"
 )
 _ZONE_HOURS = {
@@ -26,7 +26,16 @@ _ZONE_HOURS = {
 _FORMATS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"),
     *("%y %m %d", "%d %m %y", "%m %d %y", "%d %b %y", "%b %d %y", "%y %b %d"),
-    *("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"),
+    *(
+        "%Y %m",
+        "%m %Y",
+        "%b %Y",
+        "%Y %b",
+        "%Y%m%dT%H%M%S",
+        "%Y%m%dT%H%M%SZ",
+        "%Y%m%d %H%M",
+        "%Y%m%d %H%M%S",
+    ),
 )
 _FORMATS_BY_DIGITS = {6: ("%m%Y", "%y%m%d", "%d%m%y", "%m%d%y"), 8: ("%Y%m%d", "%d%m%Y", "%m%d%Y")}
 # These may lack the year or the day, so only the file's own order can confirm them.
@@ -53,21 +62,33 @@ def times(table: Table, name: str, episode: str | None) -> tuple[Array, bool]:
         column = column.cast(pa.large_string())
     some = pc.unique(numerals.sample(column))
     if numerals.look_numeric(some).mean() > 0.5:
-        is_padded = (
-            numerals.matches(some, r"^\d{6}$").all() and numerals.matches(some, "^0[1-9]").any()
-        )
-        may_be_dates = is_padded or numerals.matches(some, _NUMERIC_DATE).all()
-        if may_be_dates and (dates := _dates(table, name, column, episode, False)) is not None:
-            return dates, True
-        if (whole := numerals.cast(column, pa.int64())) is not None:
-            return storage.to_numpy(whole), False
-        numbers = values.floats(table, name)
-        table.refuse(name, ~np.isfinite(numbers), "Every row needs a step.")
-        return numbers, False
+        return _numbers_or_dates(table, name, column, episode)
     if (counted := counter(column)) is not None:
         return counted, False
     dates = _dates(table, name, column, episode, True)
     assert dates is not None
+    return dates, True
+
+
+def _numbers_or_dates(
+    table: Table, name: str, cells: pa.Array, episode: str | None
+) -> tuple[Array, bool]:
+    """Return numerals as numbers, unless they are dates such as 31122023 with another order."""
+    if (whole := numerals.cast(cells, pa.int64())) is not None:
+        numbers = storage.to_numpy(whole)
+    else:
+        numbers = values.floats(table, name)
+        table.refuse(name, ~np.isfinite(numbers), "Every row needs a step.")
+    some = pc.unique(numerals.sample(cells))
+    is_padded = numerals.matches(some, "^0[1-9]").any()
+    may_be_dates = numerals.matches(some, r"^\d{6}$").all() and is_padded
+    may_be_dates |= numerals.matches(some, _NUMERIC_DATE).all()
+    dates = _dates(table, name, cells, episode, False) if may_be_dates else None
+    if dates is None or (np.diff(dates[np.argsort(numbers)]) >= 0).all():
+        return numbers, False
+    if not is_padded and not numerals.matches(some, r"^\d{8}$").any():  # They may be just numbers.
+        _confirm_by_file_order(table, name, dates, episode)
+    table.notes.append(f"Column {name!r} is read as dates.")
     return dates, True
 
 
@@ -91,7 +112,7 @@ def _dates(
     for zone in (None, "UTC"):
         if (stamps := numerals.cast(cells, pa.timestamp("ns", zone))) is not None:
             return storage.to_numpy(stamps.cast(pa.int64()))
-    text = pc.utf8_upper(cells)
+    text = pc.ascii_upper(cells)
     seconds, nanoseconds = _time_of_day(table, name, text)
     encoded = pc.replace_substring_regex(text, _CLOCK, " ").dictionary_encode()
     days, rows = _plain_days(encoded.dictionary), storage.to_numpy(encoded.indices)
@@ -185,6 +206,6 @@ def _confirm_by_file_order(table: Table, name: str, moments: IntArray, episode: 
     table.refuse(
         name,
         (np.diff(groups[order]) == 0) & (np.diff(moments[order]) < 0),
-        f"That seems to come before the row above, but without a whole date nothing can tell. {_AS_ISO}",
+        f"It seems to precede the episode's row above, but only a whole date can tell. {_AS_ISO}",
         order[1:],
     )

@@ -50,9 +50,16 @@ def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
             for (place, line), separator in itertools.product(enumerate(head), _SEPARATORS)
         ]
         skipped, separator = _find_header(path, candidates, header or ())
-        width = len(_first_row(head[skipped:], separator))
+        names = _first_row(head[skipped:], separator)
         body = data[len("".join(head[:skipped]).encode()) :]
-        rows = split(path, body, separator, width, skipped + 1)
+        below = _first_row(head[skipped + 1 :], separator)
+        if len(names) == len(below) + 1 and below and not names[-1]:
+            # The header alone ends in a separator.
+            body, names = (
+                re.sub(rb"(?m)[%b] *(?=\r|$)" % separator.encode(), b"", body, count=1),
+                names[:-1],
+            )
+        rows = split(path, body, separator, len(names), skipped + 1)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise OpegymError(
             f"Cannot split {path} into rows ({error}). Is a quote left open? "
