@@ -22,7 +22,11 @@ PACKAGES = {
 
 def python_of(peer):
     """Return the peer's interpreter, installing it first if need be, or None if that fails."""
-    folder = HOME / peer
+    return install(peer, HOME / peer)
+
+
+def install(peer, folder):
+    """Do the same for an environment in any folder."""
     python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     if not (folder / "installed").exists():
         steps = [[sys.executable, "-m", "venv", folder]]
