@@ -36,6 +36,7 @@ def test_docstring_has_its_sections(name):
     assert required <= set(sections)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", NAMES)
 def test_examples_give_what_they_show(name):
     # The finder also visits a class's methods. Empty globals make each example do its own imports.

@@ -68,6 +68,7 @@ def usual(name):
     return evaluate(usable_log(name), name)
 
 
+@pytest.mark.quick
 @every_method
 def test_the_same_seed_gives_the_same_result(name):
     assert evaluate(usable_log(name), name).to_dict() == usual(name).to_dict()

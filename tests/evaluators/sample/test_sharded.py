@@ -147,6 +147,7 @@ def test_methods_that_need_memory_say_so_before_reading_a_row(tmp_path, options)
         opegym.evaluate(shards, FIX_IF_HOT, **options)
 
 
+@pytest.mark.quick
 def test_a_cluster_gives_the_same_results(tmp_path, scheduler, cli):
     log, target = problem("hidden, with propensities")
     shards = sharded(log, tmp_path)
