@@ -209,3 +209,24 @@ def test_an_unused_column_of_a_data_frame_may_mix_types(form):
     given = form({"action": [0, 1, 0], "reward": [1, 2, 3], "remark": [1, "two", None]})
     assert opegym.read_log(given).extras["remark"].to_pylist() == ["1", "two", None]
     assert given["remark"][0] == 1
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        {},
+        {"episode": 2**64 + 1},
+        {"reward": 0.1},
+        {"reward": "2"},
+        {"when": 7},
+        {"out": {"x": "a", "y": None}},
+        {"empty": [1]},
+        {"new": 1},
+    ],
+    ids=str,
+)
+def test_long_json_lines_read_as_an_array_does_whatever_the_last_row_holds(read, last):
+    rest = {"when": "2024-01-02", "out": {"x": 0.1, "y": [None]}, "obs": [0.5, 1], "empty": None}
+    rows = [{"episode": n, "action": "a", "reward": n} | rest for n in range(1100)]
+    rows[-1] |= last
+    assert_same_rows(read(rows), read(json.dumps(rows), "log.json"))

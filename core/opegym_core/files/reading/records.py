@@ -1,6 +1,7 @@
 """JSON records as a table, from JSON Lines or from an array.
 
-Python's parser reads them, since Arrow's rounds long ids and refuses a field whose type varies.
+Python's parser finds the fields' types, since Arrow's would round long ids and refuse a field whose
+type varies. Arrow, which is much faster, reads long files that keep to the types they begin with.
 """
 
 import io
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
 from opegym_core.arrays import IntArray
 from opegym_core.errors import OpegymError
@@ -26,11 +28,35 @@ _LOOKS_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _MOST_GAPS_FOR_A_CELL, _FEW_GAPS = 100, 1_000_000
 # Parquet readers refuse much deeper columns, so a saved log would not open.
 _MOST_DEPTH = 16
+_FIRST_LINES = 1000
 
 
 def read_records(path: Path, text: TextFormat) -> Table:
     """Return a column for each field. Exports often quote numbers, so text is typed by its role."""
-    found = list(_documents(path, text.encoding))
+    content = _content(path, text.encoding)
+    data, lines = _uniform_lines(path, content) or _any_records(path, content)
+    return Table(data, lines, untyped=True, decimal=text.decimal)
+
+
+def _uniform_lines(path: Path, content: str) -> tuple[pa.Table, IntArray] | None:
+    """Return the table if each line is an object with the types of the first lines, else None."""
+    count = content.count("\n") + (not content.endswith("\n"))
+    if count <= _FIRST_LINES or content.count("}\n{") != count - 1:
+        return None
+    first = "\n".join(content.split("\n", _FIRST_LINES)[:-1])
+    try:
+        schema = _any_records(path, first)[0].schema
+        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error")
+        data = pyarrow.json.read_json(pa.BufferReader(content.encode()), parse_options=options)
+        data.validate(full=True)
+    except (pa.ArrowException, ValueError):
+        return None
+    return (data, np.arange(count) + 1) if len(data) == count else None
+
+
+def _any_records(path: Path, content: str) -> tuple[pa.Table, IntArray | None]:
+    """Return the table, and each record's line unless they are all in one JSON value."""
+    found = list(_documents(path, content))
     records = [document for document, _ in found]
     lines: IntArray | None = np.array([line for _, line in found], dtype=np.int64)
     if len(records) == 1 and (inner := _records_in(records[0])) is not None:
@@ -47,26 +73,30 @@ def read_records(path: Path, text: TextFormat) -> Table:
     fields = _fields(records, 0)
     if fields is None:
         raise OpegymError(f"The objects in {path} have few fields in common, so they are no table.")
-    data = pa.table(list(fields.values()), list(fields))
-    return Table(data, lines, untyped=True, decimal=text.decimal)
+    return pa.table(list(fields.values()), list(fields)), lines
 
 
 def read_document(path: Path) -> Any:
     """Return the value of a file that holds only one, or else a list of them."""
-    found = [document for document, _ in _documents(path, "utf-8-sig")]
+    found = [document for document, _ in _documents(path, _content(path, "utf-8-sig"))]
     return found[0] if len(found) == 1 else found
 
 
-def _documents(path: Path, encoding: str) -> Iterator[tuple[Any, int]]:
-    """Yield each JSON value of the file, with the line on which it starts."""
+def _content(path: Path, encoding: str) -> str:
     try:
         with io.TextIOWrapper(pa.input_stream(path), encoding=encoding) as file:
-            text = file.read()
+            return file.read()
     except (UnicodeError, LookupError) as error:
         raise OpegymError(
             f"Cannot read {path} as {encoding.removesuffix('-sig')} text ({error}). "
             "Save it as UTF-8, or give its encoding, such as encoding='utf-16'."
         ) from error
+    except OSError as error:
+        raise OpegymError(f"Cannot read {path}: {error}") from error
+
+
+def _documents(path: Path, text: str) -> Iterator[tuple[Any, int]]:
+    """Yield each JSON value of a file's text, with the line on which it starts."""
     decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
     line, counted, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
@@ -122,7 +152,7 @@ def as_column(cells: list[Any], depth: int = 0) -> pa.Array:
         if kinds == {list}:
             offsets = np.cumsum([0, *(len(cell or ()) for cell in cells)])
             items = as_column([item for cell in cells for item in cell or ()], depth + 1)
-            return pa.LargeListArray.from_arrays(offsets, items, mask=missing)
+            return pa.ListArray.from_arrays(offsets, items, mask=missing)
         if fields := _fields([cell or {} for cell in cells], depth):
             return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=missing)
     elif kinds <= {int, float} or kinds in ({bool}, {str}):
