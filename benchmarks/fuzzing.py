@@ -32,6 +32,7 @@ from opegym_core.files.given_policy import as_policy
 from opegym_core.files.reading.policies import read_policy
 
 MOST_SECONDS, MOST_BYTES = 20, 4 * 2**30
+HARMLESS = ("read", "refused", "not written")
 WORDS = [
     *("", " ", "0", "1", "-1", "0.5", "1,5", "1,234", "1e400", "1e-400", "nan", "-inf", "9" * 25),
     *("9223372036854775807", "-9223372036854775808", "true", "null", "none", ".", "12%", "é", "²"),
@@ -156,11 +157,11 @@ def edit_cells(rng, frame):
     frame = (
         frame.iloc[rng.integers(len(frame), size=rng.integers(5))] if rng.random() < 0.1 else frame
     )
-    return frame.drop(columns=pick(rng, list(columns))) if rng.random() < 0.3 else frame
+    return frame.drop(columns=pick(rng, list(columns))) if rng.random() < 0.2 else frame
 
 
 def edit_types(rng, table):
-    place = rng.integers(table.num_columns)
+    place = int(rng.integers(table.num_columns))
     other = pick(rng, table.columns)
     try:
         column = pick(
@@ -210,7 +211,7 @@ def workbook_bytes(frame):
 
 
 def table_bytes(rng, frame, kind):
-    """Return a file with odd cells, and in half of the cases with damaged bytes too."""
+    """Return a file with odd cells, and at times with damaged bytes too."""
     frame = edit_cells(rng, frame)
     if kind in ("parquet", "feather"):
         data = arrow_bytes(edit_types(rng, as_arrow(frame)), kind)
@@ -219,12 +220,14 @@ def table_bytes(rng, frame, kind):
         data = edit_archive(rng, data) if rng.random() < 0.5 else data
     elif kind.startswith("json"):
         rows = frame.to_dict("records")
+        if rng.random() < 0.2:  # Long files take another path.
+            rows = rows[:1] * 1001 + rows
         data = (json.dumps(rows) if kind == "json" else "\n".join(map(json.dumps, rows))).encode()
     else:
         separator = "\t" if kind == "tsv" else pick(rng, ",;")
         text = frame.to_csv(sep=separator, index=rng.random() < 0.2, escapechar="\\")
         data = gzip.compress(text.encode(), mtime=0) if kind == "csv.gz" else text.encode()
-    return edit_bytes(rng, data) if rng.random() < 0.5 else data
+    return edit_bytes(rng, data) if rng.random() < 0.3 else data
 
 
 def keywords(rng):
@@ -336,7 +339,13 @@ def work(seed, folder, pipe):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     warnings.simplefilter("ignore")
     while True:
-        read, call = prepare(seed, pipe.recv(), folder)
+        number = pipe.recv()
+        try:
+            read, call = prepare(seed, number, folder)
+        except Exception as error:  # A writer may refuse odd cells too.
+            pipe.send(repr(error))
+            pipe.send(("not written", ""))
+            continue
         pipe.send(call)
         try:
             read()
@@ -393,7 +402,7 @@ def main():
         end = time.monotonic() + 60 * options.minutes
         for number, call, outcome, details in outcomes(options.seed, folder):
             counts[outcome] += 1
-            if outcome not in ("read", "refused") and counts[outcome] <= 3:
+            if outcome not in HARMLESS and counts[outcome] <= 3:
                 kept = kept or Path(tempfile.mkdtemp(prefix="opegym-fuzzing-"))
                 saved = shutil.copytree(
                     folder, kept / f"{options.seed}-{number}", dirs_exist_ok=True
@@ -402,7 +411,7 @@ def main():
                 print(f"{outcome}: {call}, saved in {saved}", flush=True)
             if time.monotonic() > end:
                 break
-    failures = counts.total() - counts["read"] - counts["refused"]
+    failures = sum(count for outcome, count in counts.items() if outcome not in HARMLESS)
     print(f"{counts.total():,} inputs, {failures:,} failures")
     for outcome, count in counts.most_common():
         print(f"{count:>9,}  {outcome}")
