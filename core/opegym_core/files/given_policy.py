@@ -6,11 +6,19 @@ from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.forms import from_form
 
 
-def as_policy(given: object, observations: Space, actions: Space) -> BasePolicy:
-    """Return the policy for a data frame, or for any of the forms that `from_form` takes."""
+def as_policy(
+    given: object,
+    observations: Space,
+    actions: Space,
+    names: tuple[str, str] = ("observation", "action"),
+) -> BasePolicy:
+    """Return the policy for a data frame, or for any of the forms that `from_form` takes.
+
+    `names` are the log's own names for its observation and its action.
+    """
     is_frame = hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame")
     if is_frame and not isinstance(given, type) and spaces.is_finite(actions):
         from opegym_core.files.reading.policies import from_frame  # Loads pandas.
 
-        given = from_frame(given, observations, actions)
+        given = from_frame(given, observations, actions, names)
     return from_form(given, observations, actions)
