@@ -166,7 +166,7 @@ CASES = {
     "oful": Case(lambda n: partial(learning, n, 10), 1581),
     "oful-with-log": Case(
         lambda n: partial(learning, 20, n, opegym.collect(bandit(), "behavior", 500, seed=0)),
-        56_925,
+        38_363,
     ),
     "rounds": Case(
         lambda n: partial(opegym.run_oful, None, bandit(), rounds=n, constraints="none"),

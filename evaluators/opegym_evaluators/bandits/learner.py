@@ -20,6 +20,7 @@ from opegym_evaluators.bandits.settings import checked_settings
 
 _NO_DRAWS = np.zeros(0)
 _PRIOR_ROUNDS = 20  # What the first guess of the noise counts for.
+_FEWER = "Use fewer features or arms."
 
 
 class OFUL(Learner):
@@ -121,11 +122,7 @@ class OFUL(Learner):
         settings = checked_settings(options)
         features = whole_number("features", features)
         labels = _arm_labels(log, arms)
-        count, instead = len(labels.labels), "Use fewer features or arms."
-        limits.check_table("The learner", 2 * count * features**2, instead)
-        # A log adds each arm's constraints, and the queries' sums.
-        by_arm = 240 + (40 if log is None else 150) * features * (features + 1)
-        limits.check_run("The learner", count * by_arm, instead)
+        limits.check_table("The learner", 2 * len(labels.labels) * features**2, _FEWER)
         kind = settings.constraints
         if (matrices is not None) != (kind == "known") or (values is not None and matrices is None):
             raise OpegymError(
@@ -141,6 +138,7 @@ class OFUL(Learner):
             )
         querying.check_behavior(behavior)
         fit = _fit_log(log, labels, features, observed)
+        limits.check_run("The learner", _peak_bytes(fit, features, kind), _FEWER)
         self._state = states.initial(
             settings, labels, features, fit, behavior is not None, generator(seed)
         )
@@ -448,6 +446,15 @@ def _arm_labels(log: Log | None, arms: int | Sequence[Label] | None) -> Finite:
     if not isinstance(log, Log) or not isinstance(log.info.action_space, Finite):
         raise OpegymError("Give arms=, or a Log with one column of discrete actions.")
     return log.info.action_space
+
+
+def _peak_bytes(fit: offline.OfflineFit, features: int, constraints: str) -> int:
+    """Return about what a refit holds. Soft constraints try ten levels of distrust at once."""
+    arms, observed = fit.b.shape
+    covariances = (256 if constraints == "soft" else 32) * observed**2
+    return int(
+        arms * (240 + 40 * features * (features + 1) + 64 * observed * features + covariances)
+    )
 
 
 def _fit_log(
