@@ -14,6 +14,8 @@ from opegym_core.files import storage
 from opegym_core.files.reading import labels, steps, values
 from opegym_core.files.reading.table import Table, is_text
 
+_ONE_STEP = "There is no episode column and no end flag: each row is an episode."
+
 
 def arrange(
     table: Table,
@@ -26,6 +28,9 @@ def arrange(
     """Return the rows in order of episode and step, and each episode's length."""
     if not len(table.data):
         return np.arange(0), np.arange(0)
+    if episode is None and step is None and stream is None and not ends:
+        table.notes.append(_ONE_STEP)
+        return np.arange(len(table.data)), np.ones(len(table.data), dtype=np.int64)
     times, is_clock = (None, False) if step is None else steps.times(table, step, episode)
     if episode is not None:
         number = _numbered_episodes(table, episode, times, is_clock)
@@ -116,7 +121,7 @@ def _split_rows(
         table.notes.append("There is no episode column, so episodes start where the step does.")
     else:
         starts[1:] = True
-        table.notes.append("There is no episode column and no end flag: each row is an episode.")
+        table.notes.append(_ONE_STEP)
     number = np.empty(count, dtype=np.int64)
     number[order] = np.cumsum(starts)
     return number if stream is None else pd.factorize(number)[0]

@@ -23,7 +23,7 @@ from opegym_core.files.reading import declarations, episodes, labels, masks, tot
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.parts import open_folder
 from opegym_core.files.reading.sources import open_table
-from opegym_core.files.reading.table import Table, is_missing
+from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
 
 ROLES = (*storage.COLUMNS, "done")
@@ -357,7 +357,9 @@ def _assemble(
     info, by_episode = declarations.units_and_weights(table, declared, info, order, lengths)
     by_row: dict[str, Any] = {"action_mask": mask, "pending": pending}
     by_row |= _propensities(table, roles.get("propensity", []), info.action_space)
-    arrays: dict[str, Any] = {role: x[order] for role, x in by_row.items() if x is not None}
+    # What was made from text needs no copy, but a data frame's arrays are still its owner's.
+    rows = slice(None) if table.untyped and _is_sorted(order) else order
+    arrays: dict[str, Any] = {role: x[rows] for role, x in by_row.items() if x is not None}
     arrays |= by_episode
     for role in ("policy_version", "hidden_state"):
         if role in name:
@@ -370,9 +372,9 @@ def _assemble(
         notes.pop(NO_TIME_LIMIT, None)
     return Log(
         info=dataclasses.replace(info, notes=tuple(notes)),
-        observation=observation.take(order, axis=0),
-        action=action[order],
-        reward=reward[order],
+        observation=observation[rows],
+        action=action[rows],
+        reward=reward[rows],
         lengths=lengths,
         terminated=terminated,
         truncated=truncated,
@@ -382,6 +384,10 @@ def _assemble(
         extras=_extras(table, roles, order, info.action_space),
         **arrays,
     )
+
+
+def _is_sorted(order: IntArray) -> bool:
+    return bool((order[1:] > order[:-1]).all())
 
 
 def _propensities(table: Table, names: list[str], space: Space) -> dict[str, Any]:
@@ -458,7 +464,7 @@ def _holds_actions(table: Table, name: str, actions: Space) -> bool:
 def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.Table | None:
     used = {name for names in roles.values() for name in names} | set(storage.RESERVED)
     kept: dict[str, Any] = {}
-    in_order = (order[1:] > order[:-1]).all()
+    in_order = _is_sorted(order)
     names = table.data.column_names
     measured = [place for place, name in enumerate(names) if name in table.measured]
     for place, name in enumerate(names):
@@ -469,6 +475,8 @@ def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.T
             column = labels.typed(own, name, "extra")
             if column.null_count > own.data[name].null_count and _holds_actions(own, name, actions):
                 column = own.column(name)  # Its "none" is an action, and no gap.
+            if table.untyped and is_text(column):
+                column = column.cast(pa.large_string())
             while name in ROLES or name in kept:
                 name = f"other_{name}"
             kept[name] = column if in_order else column.take(order)

@@ -81,7 +81,9 @@ def _parse(data: bytes, separator: str, width: int, first_line: int, quotes: boo
             invalid_row_handler=set_aside,
         ),
         pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.large_string()),
+            column_types=dict.fromkeys(
+                names, pa.string() if len(data) < 2**31 else pa.large_string()
+            ),
             null_values=[""],
             strings_can_be_null=True,
             check_utf8=False,

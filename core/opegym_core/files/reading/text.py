@@ -165,6 +165,6 @@ def _repeats_header(data: pa.Table, names: list[str]) -> BoolArray:
     for column, name in reversed(list(zip(data.columns, names, strict=True))):
         if same.any():
             # Each of the joined files may begin with a byte-order mark.
-            found = pc.is_in(column, pa.array([name or None, f"\ufeff{name}"], pa.large_string()))
+            found = pc.is_in(column, pa.array([name or None, f"\ufeff{name}"], column.type))
             same &= np.asarray(found)
     return same

@@ -25,7 +25,7 @@ def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
         if np.count_nonzero(others) < 2:
             continue
         with np.errstate(over="ignore", invalid="ignore"):
-            total, largest = others.sum(), np.abs(others).max()
+            total, largest = others.sum(), max(others.max(), -others.min())
         is_sum = np.isclose(reward[row], total, rtol=1e-3, atol=0)
         # A reward may equal the sum by chance, but hardly one far beyond all of many others.
         stands_out = len(others) >= 20 and abs(reward[row]) / 3 > largest
@@ -52,7 +52,8 @@ def _is_labelled(data: pa.Table, row: int) -> bool:
 def _subtotals(cells: pa.Array, reward: FloatArray) -> BoolArray:
     """Return the rows that are labelled as totals, if most do sum up the rows since the last."""
     found = np.zeros(len(reward), dtype=bool)
-    if re.search(rb"otal|OTAL|umme", characters(cells).data):
+    text = characters(cells)
+    if text.max(initial=0) >= ord("T") and re.search(rb"otal|OTAL|umme", text.data):
         rows = np.flatnonzero(numerals.matches(cells, _WORDS))
         running = np.append(0, np.cumsum(reward))
         starts = np.append(0, rows + 1)[:-1]

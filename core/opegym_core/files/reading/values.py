@@ -208,12 +208,16 @@ def _space_of(
     elif pa.types.is_floating(column.type) or gaps:
         values = storage.to_numpy(column.cast(pa.float64(), safe=False))
         table.refuse(name, np.isinf(values[: len(table.data)]), "Expected a finite number.")
-        whole = not gaps and (values == np.round(values)).all() and np.abs(values).max() < 2**53
+        whole = not gaps and all(map(_are_whole, (values[:100], values)))
         if whole:
             column = pa.array(values.astype(np.int64))
         elif declared is None:
             return Box(()), values[:, None]
     return _labels(table, name, column, declared)
+
+
+def _are_whole(values: FloatArray) -> bool:
+    return bool((values == np.round(values)).all() and np.abs(values).max() < 2**53)
 
 
 def _labels(
