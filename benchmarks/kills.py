@@ -7,6 +7,7 @@ import signal
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -107,7 +108,9 @@ def seconds_lost(folder, killed):
     """Return how long before the kill the first episode that is missing had ended."""
     ids = np.array([])
     if shard_files(folder):
-        log = opegym.read_log(folder)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* lacks the last seconds")
+            log = opegym.read_log(folder)
         assert log.terminated.all() and set(log.lengths) == {STEPS}, "An episode is not whole."
         ids = log.reward[log.first_rows]
         assert (log.reward == ids[log.episode]).all(), "Two episodes are mixed."
@@ -119,6 +122,23 @@ def seconds_lost(folder, killed):
         if missing := times.read_text().split()[len(own) :]:
             lost = max(lost, killed - float(missing[0]))
     return lost
+
+
+def one_episode(folder, episode, kept={}):  # noqa: B006
+    """Record with one recorder for each worker, which is never closed."""
+    if not kept:
+        kept["env"] = opegym.RecordTrajectories(Tagged(), folder)
+    kept["env"].reset(seed=episode)
+    for _ in range(STEPS):
+        kept["env"].step(0)
+
+
+def pool_loses_or_repeats(folder):
+    """Leaving the pool terminates its workers. One that missed the signal would hang it."""
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        pool.starmap(one_episode, [(folder, episode) for episode in range(30)])
+    log = opegym.read_log(folder)
+    return sorted(log.reward[log.first_rows]) != list(range(30))
 
 
 def main():
@@ -135,6 +155,8 @@ def main():
             lost = max(seconds_lost(folder, killed[folder]) for folder in folders)
             what = f"Most seconds lost in {len(folders)} kills, {kind.__name__.replace('_', ' ')}"
             report(what, lost, 5, at_most=True)
+        wrong = sum(pool_loses_or_repeats(Path(home, f"pool{number}")) for number in range(100))
+        report("Of 100 terminated pools, those that lost or repeated an episode", wrong, 0, True)
         early = sum(not shard_files(folder) for _, folder in cases)
     print(
         f"    {early} kills came before the first save. Every other log opened, whole and in order."

@@ -12,7 +12,7 @@ from support import maintenance, run_python
 
 # Each episode's rewards are its id, so that a loss cannot hide a repeat.
 SCRIPT = """
-import concurrent.futures, functools, multiprocessing, os, sys
+import concurrent.futures, functools, multiprocessing, os, signal, sys, threading
 from pathlib import Path
 import gymnasium as gym, joblib, numpy as np, opegym
 from opegym_core.files.recorded import wait_for_workers
@@ -89,6 +89,16 @@ FORKED = """
     assert forked(lambda: run(env, 8)) == 0
     env.step(0), env.close()
     assert tags("inherited") == list(range(1, 9))
+
+    def miss_the_signal():
+        # SIGTERM reaches another thread, so nothing interrupts the wait in this one.
+        run(env, 1)
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGTERM]).start()
+        signal.alarm(30)  # Ends it by another signal if the wait goes on.
+        threading.Event().wait()
+    env = recorder("waiting")
+    assert forked(miss_the_signal) == -signal.SIGTERM
+    assert tags("waiting") == [1]
 
     env = recorder("continued")
     env.reset(seed=1), env.step(0)

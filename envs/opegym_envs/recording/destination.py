@@ -264,6 +264,7 @@ def _close_all() -> None:
 
 def _after_fork() -> None:
     workers.save_on_exit(_close_all)  # Now, since os._exit(work()) looks it up before any step.
+    workers.forget_parents_handler()
     while _OPEN:
         _OPEN.pop().leave_to_parent()
 
