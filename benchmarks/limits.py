@@ -88,7 +88,7 @@ class Remembering(opegym.Policy):
         return np.full((len(observation), self.actions), 1 / self.actions)
 
     def remember(self, memory, observation, action):
-        return (observation * self.actions + action) % self.memories
+        return (120 * memory + observation * self.actions + action) % self.memories
 
 
 def collecting(env, agent, episodes):
@@ -185,7 +185,7 @@ CASES = {
         lambda n: evaluating(log_of(200, 2, 400, 200), "model", Remembering(200, n)), 312
     ),
     "memories": Case(
-        lambda n: evaluating(log_of(200, 1, 200, 60), "model", Remembering(60, n)),
+        lambda n: evaluating(log_of(200, 2, 60, 2), "model", Remembering(2, n)),
         limits.MEMORY_STATES,
     ),
     "target-probabilities": Case(
@@ -195,7 +195,7 @@ CASES = {
         lambda n: evaluating(log_of(n, 1, 0, 100, 2, propensities=False), "wis"), 277_777, True
     ),
     "q-function": Case(
-        lambda n: evaluating(log_of(10, n, 0, 2, 20), "wdr", pool=False), 8856, True
+        lambda n: evaluating(log_of(10, n, 0, 2, 20), "wdr", pool=False), 8857, True
     ),
     "proxy-table": Case(
         lambda n: evaluating(log_of(3000, 4, n, 2, propensities=False), "proximal-history"), 34
