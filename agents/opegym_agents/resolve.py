@@ -25,7 +25,7 @@ def resolve(given: object, info: LogInfo, log: Log | None = None) -> BasePolicy:
             given = frozen.freeze(given)
         if isinstance(given, frozen.Frozen):
             given = fitting.fitted(given, observations, actions, log)
-    return as_policy(given, observations, actions)
+    return as_policy(given, observations, actions, (info.observation_name, info.action_name))
 
 
 def resolve_in(env: describe.AnyEnv, given: object) -> BasePolicy | StatePolicy:

@@ -69,8 +69,10 @@ def collect_stepwise(
                 break
         else:
             raise OpegymError(ENDLESS)
-    hidden = np.array(states) if keep_state else None
-    return dataclasses.replace(_seeded(recorder.log, info), hidden_state=hidden)
+    log = _seeded(recorder.log, info)
+    if keep_state and log.steps != len(states):
+        raise OpegymError(f"oracle=True needs every episode. {' '.join(log.info.notes)}")
+    return dataclasses.replace(log, hidden_state=np.array(states) if keep_state else None)
 
 
 def collect_vectorised(

@@ -17,7 +17,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LogPath = Annotated[
     str,
     typer.Argument(
-        metavar="LOG", help="A Parquet, CSV, TSV or JSON Lines file, or a folder of shards."
+        metavar="LOG",
+        help="A CSV, JSON, Parquet, Feather or Excel file, or a folder of Parquet files.",
     ),
 ]
 POLICY_HELP = (

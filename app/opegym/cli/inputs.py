@@ -12,10 +12,10 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 from opegym_core.files.folders import header, shard_files
+from opegym_core.files.reading.formats import POLICY_SUFFIXES
 from opegym_core.files.shards import ShardedLog
 
 _MOST_STEPS_IN_MEMORY = 5_000_000
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".npy", ".parquet")
 
 
 def open_log(path: str, reading: dict[str, Any]) -> Log:
@@ -98,7 +98,7 @@ def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
 
 def policy_file(text: str) -> str | None:
     """Return the file that `open_policy` would read, if any."""
-    return text if Path(text).suffix.lower() in (".zip", *_TABLE_SUFFIXES) else None
+    return text if Path(text).suffix.lower() in (".zip", *POLICY_SUFFIXES) else None
 
 
 def open_policy(
@@ -110,10 +110,11 @@ def open_policy(
         return api.from_sb3(path, deterministic=deterministic, normalize=normalize)
     if deterministic or normalize:
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
-    if path.suffix.lower() in _TABLE_SUFFIXES:
+    if path.suffix.lower() in POLICY_SUFFIXES:
         from opegym_core.files.reading.policies import read_policy
 
-        return read_policy(path, info.observation_space, info.action_space)
+        names = (info.observation_name, info.action_name)
+        return read_policy(path, info.observation_space, info.action_space, names)
     actions = info.action_space
     if isinstance(actions, Box) and (
         ("," in text and actions.width == 1) or _is_distribution(text)

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import os
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,6 @@ FORMAT_VERSION = 1
 _QUERIES_AT_ONCE = 512
 _ARRAYS = ("table", "forgotten", "tuning", "matrices", "values", "waiting")
 _SCALARS = ("features", "has_behavior", "rounds", "waiting_count", "next_refit", "next_pause")
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, RuntimeError)
 
 
 @dataclass
@@ -118,7 +116,7 @@ def load(path: str | os.PathLike[str]) -> State:
             header = json.loads(str(file["header"]))
             if (version := header["format_version"]) <= FORMAT_VERSION:
                 return _checked(_from_parts(header, dict(file)))
-    except _UNREADABLE as error:
+    except Exception as error:  # Damage surfaces from zipfile, zlib and NumPy in many ways.
         raise OpegymError(f"Cannot read {path} as a saved learner: {error}") from error
     raise OpegymError(
         f"{path} has format version {version}, and this opegym reads up to {FORMAT_VERSION}. Upgrade opegym."

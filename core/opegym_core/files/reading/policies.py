@@ -15,11 +15,11 @@ from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
 from opegym_core.files.reading import records, sources
+from opegym_core.files.reading.formats import file_format
 from opegym_core.files.reading.policy_table import STANDARD_NAMES, Labels, bare_numbers, from_table
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat, read_grid
 
-SUFFIXES = (*sources.FORMATS, ".npy", ".gz")
 _SERIES_HEADER = re.compile(r"([,;\t])\1*[^,;\t]+")
 
 
@@ -30,7 +30,7 @@ def read_policy(
 
     `names` are the log's own names for its observation and its action.
     """
-    kind = sources.file_format(path)
+    kind = file_format(path)
     if path.suffix.lower() == ".npy":
         return _array(path)
     if kind == "json":

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from opegym_core.data.columns import find_column, plain_name
 from opegym_core.errors import OpegymError
+from opegym_core.files.reading.formats import file_format
 from opegym_core.files.reading.records import read_records
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat, read_text
@@ -27,15 +28,6 @@ _KINDS = {
     Real: "numbers",
     str: "text",
     list | tuple | np.ndarray: "lists",
-}
-_FIRST_BYTES = {b"PAR1": "parquet", b"ARROW1": "arrow"}
-FORMATS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".feather", ".arrow", ".arrows", ".ipc"), "arrow"),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".xlsx", ".xlsm"), "excel"),
-    **dict.fromkeys((".xls", ".xlsb", ".ods"), "other spreadsheet"),
 }
 
 
@@ -57,19 +49,6 @@ def open_table(source: object, header: Sequence[str], text: TextFormat) -> Table
         if may_be_nested and (field := _nested_field(table.data, name)) is not None:
             table.data = table.data.append_column(name, field)
     return table
-
-
-def file_format(path: Path) -> str:
-    """Return a value of `FORMATS`, by the file's first bytes or else by its name."""
-    if not path.is_file():
-        raise OpegymError(f"There is no file {path}.")
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-    except OSError as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
-    by_name = FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
-    return next((kind for mark, kind in _FIRST_BYTES.items() if start.startswith(mark)), by_name)
 
 
 def open_file(path: Path, header: Sequence[str] | None, text: TextFormat) -> Table:
