@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import opegym
-from opegym_core.files.folders import header, shard_files
-from opegym_core.files.recorded import merged_notes
 from opegym_envs.autoreset import AutoresetMode
 from support import assert_same_rows
 
@@ -80,11 +78,14 @@ def test_each_episode_left_out_is_counted_once_across_saves(tmp_path):
     for _ in range(6):
         env.reset()
         for _ in range(3):
+            env.set_propensity(0.5, policy_version=1)
             env.step(0), env._destination.save()
     env.close(), env.close()
-    on_disk = merged_notes(header(shard)[0].notes for shard in shard_files(tmp_path))
+    on_disk = opegym.read_log(tmp_path).info.notes
+    assert opegym.scan_log(tmp_path).info.notes == on_disk
     assert on_disk == env.log.info.notes == (note("3 episodes", "reward"),)
     assert opegym.read_log(tmp_path).returns().tolist() == [3, 9, 15]
+    assert_same_rows(opegym.read_log(tmp_path), env.log)
 
 
 def test_a_long_run_is_warned_while_it_runs():

@@ -13,9 +13,7 @@ from support import maintenance, run_python
 # Each episode's rewards are its id, so that a loss cannot hide a repeat.
 SCRIPT = """
 import concurrent.futures, functools, multiprocessing, os, signal, sys, threading
-from pathlib import Path
 import gymnasium as gym, joblib, numpy as np, opegym
-from opegym_core.files.recorded import wait_for_workers
 from opegym_envs.recording import destination
 
 class Tagged(gym.Env):
@@ -138,7 +136,6 @@ SPAWNED = """
     assert tags("pool") == twenty
 
     joblib.Parallel(2)(joblib.delayed(quick_task)("joblib", tag) for tag in twenty)
-    wait_for_workers(Path("joblib"))
     assert tags("joblib") == twenty
 """
 

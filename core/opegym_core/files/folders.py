@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
+from opegym_core.files.recorded import merged_notes, wait_for_workers
 
 T = TypeVar("T")
 _OUR_NAME = re.compile(r"\d{20}-[0-9a-f]{12}\.parquet")
@@ -123,6 +124,7 @@ def readable(
     files: Callable[[Path], list[Path]] = shard_files,
 ) -> dict[Path, T]:
     """Return `read` of each of the `files` that the folder has now."""
+    wait_for_workers(folder)
     found = {}
     for path in files(folder):
         try:
@@ -140,7 +142,9 @@ def readable(
 
 def joined(logs: dict[Path, Log]) -> Log:
     info = common_info({path: log.info for path, log in logs.items()})
-    return dataclasses.replace(concatenate(list(logs.values())), info=info)
+    # A shard may hold nothing but a note, and then lacks the others' optional columns.
+    parts = [log for log in logs.values() if len(log)] or list(logs.values())
+    return dataclasses.replace(concatenate(parts), info=info)
 
 
 def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
@@ -155,6 +159,7 @@ def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
     return dataclasses.replace(
         first,
         horizon=None if None in horizons else first.horizon,
+        notes=merged_notes(info.notes for info in infos.values()),
         from_table=all(info.from_table for info in infos.values()),
         outcome=outcomes.pop() if len(outcomes) == 1 else "reward",
     )
