@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -60,7 +59,7 @@ class Finite:
             start, stop = self.labels.start, self.labels.stop
             whole = (
                 int(x)
-                if isinstance(x, Real) and start <= float(x) < stop and x % 1 == 0
+                if isinstance(x, int | float | np.number) and start <= x < stop and x % 1 == 0
                 else start - 1
                 for x in values.tolist()
             )
