@@ -59,7 +59,7 @@ class Finite:
             start, stop = self.labels.start, self.labels.stop
             whole = (
                 int(x)
-                if isinstance(x, int | float | np.number) and start <= x < stop and x % 1 == 0
+                if isinstance(x, int | float | np.number) and start <= x < stop and x == int(x)
                 else start - 1
                 for x in values.tolist()
             )
