@@ -37,13 +37,12 @@ def _quick(items):
     chosen = {item for item in items if item.get_closest_marker("quick")}
     files = defaultdict(lambda: defaultdict(list))
     for item in items:
-        if not item.get_closest_marker("slow"):
-            files[item.nodeid.partition("::")[0]][item.originalname].append(item)
+        files[item.nodeid.partition("::")[0]][item.originalname].append(item)
     for path, tests in files.items():
         count = None if path.startswith(ALL_QUICK) else QUICK_TESTS_OF_A_FILE
         for cases in list(tests.values())[:count]:
             chosen.update(cases[:QUICK_CASES_OF_A_TEST])
-    return chosen
+    return {item for item in chosen if not item.get_closest_marker("slow")}
 
 
 class Run(NamedTuple):

@@ -30,6 +30,7 @@ def test_code_on_page(page, tmp_path):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_example(example, tmp_path):
     skip_without_extras(example.read_text())
     run = run_python(example, cwd=tmp_path)

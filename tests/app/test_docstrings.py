@@ -37,7 +37,13 @@ def test_docstring_has_its_sections(name):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name == "fit_simulator" else name
+        for name in NAMES
+    ],
+)
 def test_examples_give_what_they_show(name):
     # The finder also visits a class's methods. Empty globals make each example do its own imports.
     tests = doctest.DocTestFinder().find(exported(name), name, globs={"__name__": "__main__"})

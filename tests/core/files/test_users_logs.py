@@ -239,6 +239,7 @@ def test_bad_targets(evaluate):
 
 
 @pytest.mark.parametrize("method", ["auto", "pdis", "dr"])
+@pytest.mark.slow
 def test_exploding_weights(evaluate, method, brief_training):
     rng = np.random.default_rng(0)
     care = np.where(rng.random((30, 200)) < 0.5, "treat", "wait")

@@ -36,6 +36,7 @@ def test_the_floor_and_ceiling_of_returns(log, options, expected):
     assert (returns.floor.value, returns.ceiling.value) == expected
 
 
+@pytest.mark.slow
 def test_auto_promises_no_more_than_one_fare_on_taxi():
     env = toy_text("Taxi")
     log = opegym.collect(env, "uniform", 400, seed=0)

@@ -24,6 +24,7 @@ def dose_log(rng, recorded=True, rows=3000):
 
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize(("target", "truth"), [(0.5, -1.25), (stats.norm(0, 0.5), -1.25)])
+@pytest.mark.slow
 def test_intervals_for_a_dose_cover(recorded, target, truth):
     rng = np.random.default_rng(0)
     found = [opegym.evaluate(dose_log(rng, recorded), target) for _ in range(10)]

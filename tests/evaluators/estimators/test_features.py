@@ -67,6 +67,7 @@ def test_fqe_on_tables_equals_the_model(pool):
 
 
 @pytest.mark.parametrize("method", ["dr", "wis", "fqe"])
+@pytest.mark.slow
 def test_one_step_intervals_cover_with_fitted_models(method):
     found = [feature_log(np.random.default_rng(seed), 1500) for seed in range(20)]
     estimates = [opegym.evaluate(log, "treat", method=method) for log, _ in found]

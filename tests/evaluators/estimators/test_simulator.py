@@ -92,6 +92,7 @@ def comparison():
 
 
 @pytest.mark.parametrize(("name", "gamma"), [("firm", 1), ("idle", 1), ("late", 1), ("firm", 0.7)])
+@pytest.mark.slow
 def test_the_interval_holds_the_monte_carlo_value(name, gamma):
     estimate = comparison().estimates[name]
     if gamma < 1:
@@ -102,6 +103,7 @@ def test_the_interval_holds_the_monte_carlo_value(name, gamma):
     assert estimate.interval.width < drift_log().returns(gamma).std()
 
 
+@pytest.mark.slow
 def test_common_random_numbers_pair_the_differences():
     found = comparison()
     assert found.difference("firm", "same").interval == (0, 0)
