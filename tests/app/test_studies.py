@@ -9,6 +9,7 @@ from opegym import studies
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)
+@pytest.mark.slow
 def test_each_study_writes_its_tables_and_plot(cli, tmp_path, name):
     only = [
         word
