@@ -71,7 +71,7 @@ def main(quick=False):
             if not quick:
                 small = seconds(read, repeats=3)
                 write(path, columns, 10 * ROWS)
-                growth = seconds(read, repeats=1) / small
+                growth = seconds(read, repeats=3) / small
                 report(f"{name}: ten million rows, over one million", growth, 12, at_most=True)
 
 

@@ -16,6 +16,7 @@ NAMES = [
     "learners",
     "bandits",
     "scaling",
+    "reading",
     "kills",
     "checkpoints",
     "simulator",

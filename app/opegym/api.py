@@ -36,7 +36,8 @@ def read_log(source: object, **columns: Any) -> Log:
     Parameters
     ----------
     source : path, data frame or Log
-        A Parquet, CSV, TSV or JSON Lines file, a folder of shards, or a pandas, Polars or Arrow table.
+        A CSV, TSV, JSON, JSON Lines, Parquet, Feather or Excel file, a folder of Parquet files, or a
+        pandas, Polars or Arrow table.
     episode : str, optional
         The episode's id. Without it, end flags or a step that starts again split the rows, and
         without those each row is an episode.
@@ -58,7 +59,7 @@ def read_log(source: object, **columns: Any) -> Log:
         True says that an empty reward has yet to arrive. A column flags such rows instead.
     terminated, truncated, done : str, optional
         Flags for an episode that ended, was cut short, or did either. Without flags, each episode's
-        last row ends it.
+        last row ends it. D4RL's `terminals` and `timeouts` need no keyword.
     propensity : str or list of str, optional
         The logger's probability, or density, of the action taken. Without it, methods that need
         propensities estimate them. A slate may have a column for each slot.
@@ -75,7 +76,8 @@ def read_log(source: object, **columns: Any) -> Log:
         each action in sorted order, or a column of flags for each action, as a list or as
         {action: column}.
     horizon : int, optional
-        The time limit of an episode, in steps.
+        The time limit of an episode, in steps. Without an episode column, it also splits rows that
+        run on past it.
     actions, observations : int or sequence of labels, optional
         All possible values, or their number, in case the table does not show them all. For a slate,
         `actions` are the items that every slot may hold.

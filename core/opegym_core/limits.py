@@ -1,10 +1,12 @@
 """Stated limits. Past one, input is refused before any large allocation.
 
-Input at a limit works within 4 GB of address space, which benchmarks/limits.py checks.
+Input at a limit works within 4 GB of address space, which benchmarks/limits.py checks. The limits
+on bytes grow in proportion where the process may use more.
 """
 
 from opegym_core.errors import NotApplicableError
 
+_MEMORY_ASSUMED = 4 * 2**30
 HORIZON = 1_000_000
 TABLE_ENTRIES = 50_000_000
 # A fit gets less than a run, since Arrow, Numba and SciPy reserve 1.8 GB of addresses beside it.
@@ -48,7 +50,18 @@ def check_run(what: str, size: float, instead: str) -> None:
     _check_bytes(what, size, RUN_BYTES, instead)
 
 
+def usable_memory() -> int:
+    """Return the machine's bytes of memory, or this process's cap on them if that is lower."""
+    import psutil
+
+    memory: int = psutil.virtual_memory().total
+    cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else 0
+    return cap if 0 < cap < memory else memory
+
+
 def _check_bytes(what: str, size: float, limit: int, instead: str) -> None:
+    if size > limit:
+        limit = max(limit, limit * usable_memory() // _MEMORY_ASSUMED)
     if size > limit:
         raise NotApplicableError(
             f"{what} would need {round(size):,} bytes of memory; the limit is {limit:,}. {instead}"

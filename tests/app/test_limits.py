@@ -23,6 +23,18 @@ class WholeHistory(opegym.Policy):
         return memory * 4 + observation * 2 + action
 
 
+@pytest.fixture(autouse=True)
+def machine_of_4_gb(monkeypatch):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 4 * 2**30)
+
+
+def test_limits_on_bytes_grow_with_the_machine(monkeypatch):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 16 * 2**30)
+    limits.check_fit("The fit", 4 * limits.FIT_BYTES, "")
+    with pytest.raises(opegym.OpegymError, match="the limit is 8,000,000,000"):
+        limits.check_fit("The fit", 4 * limits.FIT_BYTES + 1, "")
+
+
 @pytest.fixture(scope="module")
 def log():
     return opegym.collect(maintenance(), "uniform", 200, seed=0)
@@ -174,5 +186,7 @@ def test_a_long_range_of_labels_is_never_listed():
 def test_the_docs_state_each_limit_once():
     page = (ROOT / "docs" / "large-logs.md").read_text().partition("## Limits")[2]
     stated = re.findall(r"^\|[^|]+\| ([\d,]+) \|", page, flags=re.MULTILINE)
-    coded = [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
+    coded = [
+        f"{value:,}" for name, value in vars(limits).items() if name[0].isupper() and name.isupper()
+    ]
     assert sorted(stated) == sorted(coded)

@@ -18,7 +18,8 @@ def find_column(names: Sequence[str], wanted: object) -> str | None:
     """Return the column with this name, or else with this name in another case or spacing."""
     matches = [name for name in names if name == str(wanted)]
     if not matches:
-        matches = [name for name in names if plain_name(name) == plain_name(wanted)]
+        plain = plain_name(wanted)
+        matches = [name for name in names if plain_name(name) == plain]
     if len(matches) > 1:
         raise OpegymError(f"Several columns are named {wanted!r}: {matches}. Rename all but one.")
     return matches[0] if matches else None

@@ -67,11 +67,13 @@ class Finite:
             wrong = rows < 0
         else:
             places = {label: place for place, label in enumerate(self.labels)}
-            rows = np.array([places.get(value, -1) for value in values.tolist()], dtype=np.int64)
+            # Beside a label such as "none", 10 is the text "10".
+            found = (places.get(x, places.get(str(x), -1)) for x in values.tolist())
+            rows = np.fromiter(found, np.int64, len(values))
             wrong = rows < 0
         if wrong.any():
-            found = values[wrong].tolist()[0]
-            raise OpegymError(f"Expected one of {listing(self.labels)}; found {found!r}.")
+            odd = values[wrong].tolist()[0]
+            raise OpegymError(f"Expected one of {listing(self.labels)}; found {odd!r}.")
         return rows
 
     def decode(self, rows: Array) -> Any:

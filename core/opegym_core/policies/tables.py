@@ -197,6 +197,7 @@ def place_of(action: Any, actions: Space) -> int | None:
     if not isinstance(actions, spaces.Finite) or np.ndim(action):
         return None
     label = np.asarray(action).item()
+    label = str(label) if isinstance(actions.labels[0], str) else label
     return actions.labels.index(label) if label in actions.labels else None
 
 

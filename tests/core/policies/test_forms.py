@@ -81,3 +81,10 @@ def test_a_refusal_names_the_forms(log, form):
 def test_a_function_that_returns_no_action_is_refused(log):
     with pytest.raises(opegym.OpegymError, match=r"must return an action.*found 0\.7"):
         opegym.evaluate(log, lambda o: 0.7)
+
+
+@pytest.mark.parametrize("target", [10, "10", "planned", lambda observation: 10])
+def test_a_number_names_its_label_among_words(target):
+    table = {"action": ["none", "10", "20"] * 20, "reward": [0.0, 1.0, 2.0] * 20}
+    log = opegym.read_log(table | {"planned": [10] * 60})
+    assert opegym.evaluate(log, target, method="wis").value == pytest.approx(1.0)
