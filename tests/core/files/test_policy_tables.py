@@ -103,6 +103,13 @@ def test_every_format(tmp_path, name):
     assert choices(read_policy(path, *WORDS)) == CARE
 
 
+@pytest.mark.parametrize("saved", [pd.Series(CARE), CHANCES.set_index("observation")])
+def test_a_sheet_whose_index_has_no_name(tmp_path, saved):
+    pytest.importorskip("openpyxl")
+    saved.rename_axis(None).to_excel(tmp_path / "policy.xlsx")
+    assert choices(read_policy(tmp_path / "policy.xlsx", *WORDS)) == CARE
+
+
 @pytest.mark.parametrize(
     "frame",
     [

@@ -143,7 +143,6 @@ def test_arrays_saved_as_text(read, spell):
         ["31122023", "11012024", "02022024"],
         ["311223", "010124", "020124"],
         ["31/12/23", "13/01/24", "01/02/24"],
-        ["24/01/31", "24/02/01", "24/03/15"],
         ["Dec 2023", "Jan 2024", "April 2024"],
         ["December 31st, 2023", "January 2nd, 2024", "April 1st, 2024"],
         ["Q4 2023", "Q1 2024", "Q2 2024"],
@@ -165,6 +164,22 @@ def test_arrays_saved_as_text(read, spell):
 def test_steps_are_put_in_order(read, steps):
     shuffled = [steps[2], steps[0], steps[1]]
     assert read(column("step", shuffled, episode=1)).reward.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%m/%d/%y", "%d-%b-%y"])
+@pytest.mark.parametrize(("count", "every"), [(30, "MS"), (108, "MS"), (108, "ME"), (90, "D")])
+def test_a_short_year_is_not_taken_for_the_day(read, form, count, every):
+    steps = pd.date_range("2015-01-01", periods=count, freq=every).strftime(form)
+    assert read(column("step", steps, episode=1)).reward.tolist() == list(range(count))
+
+
+def test_a_short_year_comes_first_only_if_order_and_span_agree(read):
+    days = ["24/01/31", "24/02/01", "24/03/15"]
+    assert read(column("step", days, episode=1)).reward.tolist() == [0, 1, 2]
+    months = pd.date_range("2015-01-01", periods=108, freq="MS")
+    for steps in (days[::-1], months.strftime("%y/%m/%d"), months[::-1].strftime("%d/%m/%y")):
+        with pytest.raises(opegym.OpegymError, match="the year, the day or the month comes first"):
+            read(column("step", steps, episode=1))
 
 
 def test_part_of_a_date_needs_the_files_order(read):

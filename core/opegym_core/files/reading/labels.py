@@ -46,7 +46,7 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
     some = numerals.sample(cells).drop_null()
     spellings = pc.unique(some)
     numeric = numerals.look_numeric(spellings)
-    words = ~numeric & ~numerals.among(spellings, numerals.MISSING + numerals.MAYBE_MISSING)
+    words = ~numeric & ~numerals.among(spellings, numerals.NO_NUMBER)
     scattered = _seldom_repeat(len(spellings), len(some))
     if words.any() and role == "extra":
         return cells

@@ -11,6 +11,7 @@ from opegym_core.files.reading.table import Table, characters, is_text
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
 #: These are missing among measurements, but may be labels elsewhere.
 MAYBE_MISSING = ("none", "-", "--", "–", "—", "?")
+NO_NUMBER = MISSING + MAYBE_MISSING
 COMMAS = "Commas in numbers are decimal marks."
 _SAMPLE_ROWS = 10_000
 _NUMBER = r"^[+-]?((\d+|[1-9]\d{{0,2}}([{1} '’]\d{{3}})+)([{0}]\d*)?|[{0}]\d+|inf)(e[+-]?\d+)?$"
@@ -49,7 +50,7 @@ def only_numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
     """Return the cells as numbers if each is one or is missing, and else as they are."""
     numbers = parse(table, name, cells)
     is_clean = numbers.null_count == cells.null_count
-    is_clean = is_clean or among(cells.filter(numbers.is_null()), MISSING + MAYBE_MISSING).all()
+    is_clean = is_clean or among(cells.filter(numbers.is_null()), NO_NUMBER).all()
     return numbers if is_clean else cells
 
 

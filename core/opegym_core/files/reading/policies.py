@@ -1,15 +1,11 @@
 """A policy from a file or a data frame: bare numbers, a dict by label, or a table."""
 
-import csv
-import io
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
@@ -17,10 +13,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.files.reading import records, sources
 from opegym_core.files.reading.formats import file_format
 from opegym_core.files.reading.policy_table import STANDARD_NAMES, Labels, bare_numbers, from_table
-from opegym_core.files.reading.table import Table
-from opegym_core.files.reading.text import TextFormat, read_grid
-
-_SERIES_HEADER = re.compile(r"([,;\t])\1*[^,;\t]+")
+from opegym_core.files.reading.text import TextFormat
 
 
 def read_policy(
@@ -39,8 +32,6 @@ def read_policy(
             return _typed_keys(data, observations, Labels(actions))
     header = [*names, *STANDARD_NAMES, *getattr(observations, "names", ())]
     table = sources.open_table(path, header, TextFormat())
-    if kind == "text" and not any(map(table.find, header)):
-        table = _saved_series(path) or table
     first_row = table.data.column_names
     if kind in ("text", "excel") and _is_data(first_row, len(table.data), observations):
         table = sources.open_file(path, None, TextFormat())
@@ -67,22 +58,6 @@ def _array(path: Path) -> object:
         return np.array(np.lib.format.open_memmap(path, mode="r"))
     except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
         raise OpegymError(f"Cannot read the policy in {path}: {error}") from error
-
-
-def _saved_series(path: Path) -> Table | None:
-    """Return what `Series.to_csv()` wrote. Its header has one name, so it passes for a title."""
-    with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
-        lines = file.readlines()
-    if (match := _SERIES_HEADER.fullmatch(lines[0].rstrip("\n"))) is None:
-        return None
-    try:
-        header, *rows = csv.reader(lines, delimiter=match[1])
-    except csv.Error:
-        return None
-    if any(len(row) != len(header) for row in rows if row):
-        return None
-    names = [name or f"column_{place + 1}" for place, name in enumerate(header)]
-    return read_grid(path, [names, *rows], names, TextFormat())
 
 
 def _is_data(first_row: Sequence[str], rows: int, observations: Space) -> bool:

@@ -1,4 +1,4 @@
-"""`read_log`: which column plays which part, and the `Log` that they make."""
+"""`read_log`: the `Log` that a table's columns make."""
 
 import dataclasses
 import itertools
@@ -22,30 +22,12 @@ from opegym_core.files import storage
 from opegym_core.files.reading import declarations, episodes, labels, masks, totals, values
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.parts import open_folder
+from opegym_core.files.reading.roles import FLAGS, ROLES, Roles, assign, header_names
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
 
-ROLES = (*storage.COLUMNS, "done")
-_OTHER_NAMES = {
-    "episode": ("episode_id",),
-    "step": ("timestep",),
-    "observation": ("obs", "state"),
-    "next_observation": ("next_obs", "next_state"),
-}
-# The names in D4RL, d3rlpy, Minari and Stable-Baselines3.
-_PLURALS = {
-    "observation": ("observations",),
-    "next_observation": ("next_observations",),
-    "action": ("actions",),
-    "reward": ("rewards",),
-    "terminated": ("terminals", "terminations"),
-    "truncated": ("timeouts", "truncations"),
-    "done": ("dones",),
-}
-_FLAGS = ("terminated", "truncated", "done")
-_SEVERAL_COLUMNS = ("observation", "next_observation", "action", "propensity", "action_mask")
-Roles = dict[str, list[str]]
+__all__ = ["ROLES", "read"]
 
 
 def read(
@@ -76,15 +58,12 @@ def read(
             return source
     if isinstance(source, Log):
         source = storage.to_stored(source)
-    header = [name for role in ROLES for name in _names(columns.get(role) or role)]
-    header += [
-        name for role in ("action", "reward") if role not in columns for name in _PLURALS[role]
-    ]
+    header = header_names(columns)
     table = open_table(source, header + declared.names, TextFormat(encoding, decimal))
     stored = storage.stored_info(table.data.schema)
     if stored is not None and _is_outcome(table, stored, columns.get("reward")):
         del columns["reward"]
-    roles = _assign(table, columns, plurals=stored is None)
+    roles = assign(table, columns, plurals=stored is None)
     if not len(table.data) and stored is None:
         raise OpegymError("The table has a header but no rows.")
     table.measured = [
@@ -165,69 +144,6 @@ def _other_outcome(table: Table, roles: Roles, stored: LogInfo) -> dict[str, Any
         table.notes.append(f"The reward range of {old!r} does not hold for {new!r}.")
         return {"outcome": new, "reward_range": None}
     return {"outcome": new}
-
-
-def _names(given: object) -> list[str]:
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    return [str(name) for name in given] if isinstance(given, list | tuple) else [str(given)]
-
-
-def _assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
-    """Return the table's columns for each role that has any."""
-    roles: Roles = {}
-    for role, given in columns.items():
-        for name in _names(given) if given not in (None, False) else ():
-            if (found := table.find(name)) is None:
-                raise unknown(f"{role} column", name, table.data.column_names)
-            roles.setdefault(role, []).append(found)
-        if len(roles.get(role, ())) > 1 and role not in _SEVERAL_COLUMNS:
-            raise OpegymError(f"{role} must name one column; found {given!r}.")
-    taken = {name for names in roles.values() for name in names}
-    for role in ROLES:
-        own_observation = role == "next_observation" and columns.get("observation") is not None
-        if columns.get(role) is not None or (own_observation and "observation" not in taken):
-            continue
-        for name in (role, *_OTHER_NAMES.get(role, ())):
-            if (found := table.find(name)) is not None and found not in taken:
-                roles.setdefault(role, [found])
-    if plurals:
-        roles |= _by_plural_names(table, columns, roles)
-    for role in ("action", "reward"):
-        if role not in roles:
-            raise OpegymError(
-                f"There is no {role} column. Name yours with {role}= (--{role} on the command "
-                f"line). The columns are {listing(table.data.column_names, 20)}."
-            )
-    named = [f"{role} is {listing(names)}" for role, names in roles.items() if names != [role]]
-    if named:
-        table.notes.append(f"Columns: {'; '.join(named)}.")
-    return roles
-
-
-def _by_plural_names(table: Table, columns: Mapping[str, object], roles: Roles) -> Roles:
-    """Return the further roles that have a column under a name such as D4RL's."""
-    taken = {name for names in roles.values() for name in names}
-    found: Roles = {}
-    for role, names in _PLURALS.items():
-        for name in names if role not in roles and columns.get(role) is None else ():
-            column = table.find(name)
-            if column and column not in taken and (role not in _FLAGS or _is_flags(table, column)):
-                found.setdefault(role, [column])
-    # A lone column of "observations" is more likely somebody's remarks.
-    if set(found) == {"observation"}:
-        return {}
-    if "observation" not in found and roles.get("observation") != [table.find("observations")]:
-        found.pop("next_observation", None)
-    return found
-
-
-def _is_flags(table: Table, name: str) -> bool:
-    try:
-        values.flags(table, name)
-    except OpegymError:
-        return False
-    return True
 
 
 def _labels(name: str, declared: int | Sequence[Label] | None) -> Sequence[Label] | None:
@@ -328,7 +244,7 @@ def _assemble(
     )
     if info.from_table and storage.METADATA_KEY not in (table.data.schema.metadata or {}):
         totals.refuse_totals(table, name["reward"], reward)
-    ends = {role: values.flags(table, name[role]) for role in _FLAGS if role in name}
+    ends = {role: values.flags(table, name[role]) for role in FLAGS if role in name}
     order, lengths = episodes.arrange(
         table, name.get("episode"), name.get("step"), ends, name.get("env_index"), info.horizon
     )

@@ -20,7 +20,7 @@ import pyarrow.json
 from opegym_core.arrays import IntArray
 from opegym_core.errors import OpegymError
 from opegym_core.files.reading.table import Table
-from opegym_core.files.reading.text import TextFormat
+from opegym_core.files.reading.text import TextFormat, read_utf8
 
 _SPACE = re.compile(r"\s*")
 _LOOKS_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -78,21 +78,12 @@ def _any_records(path: Path, content: str) -> tuple[pa.Table, IntArray | None]:
 
 def read_document(path: Path) -> Any:
     """Return the value of a file that holds only one, or else a list of them."""
-    found = [document for document, _ in _documents(path, _content(path, "utf-8-sig"))]
+    found = [document for document, _ in _documents(path, _content(path, TextFormat.encoding))]
     return found[0] if len(found) == 1 else found
 
 
 def _content(path: Path, encoding: str) -> str:
-    try:
-        with io.TextIOWrapper(pa.input_stream(path), encoding=encoding) as file:
-            return file.read()
-    except (UnicodeError, LookupError) as error:
-        raise OpegymError(
-            f"Cannot read {path} as {encoding.removesuffix('-sig')} text ({error}). "
-            "Save it as UTF-8, or give its encoding, such as encoding='utf-16'."
-        ) from error
-    except OSError as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
+    return io.TextIOWrapper(io.BytesIO(read_utf8(path, encoding)), encoding="utf-8").read()
 
 
 def _documents(path: Path, text: str) -> Iterator[tuple[Any, int]]:

@@ -22,7 +22,7 @@ from opegym_core.files.reading.rows import ROW_BYTES, split
 from opegym_core.files.reading.table import Table, characters, is_missing
 
 _SEPARATORS = ",;\t|"
-_HEADER_SEARCH_LINES = 100
+HEADER_SEARCH_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class TextFormat:
 
 def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Table:
     """Return the file's cells as text, without blank rows. A `header` of None means none."""
-    data = _as_utf8(path, text.encoding)
+    data = read_utf8(path, text.encoding)
     head = [
         line.decode(errors="ignore")
-        for line in data[:ROW_BYTES].splitlines(keepends=True)[:_HEADER_SEARCH_LINES]
+        for line in data[:ROW_BYTES].splitlines(keepends=True)[:HEADER_SEARCH_LINES]
     ]
     try:
         candidates = [
@@ -73,12 +73,13 @@ def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
 
 
 def read_grid(
-    path: Path, rows: Sequence[Sequence[str | None]], header: Sequence[str] | None, text: TextFormat
+    path: Path, rows: Sequence[Sequence[str]], header: Sequence[str] | None, text: TextFormat
 ) -> Table:
     """Return a sheet's cells as `read_text` does a file's. `rows` start at the sheet's first."""
-    head = [[cell or "" for cell in row] for row in rows[:_HEADER_SEARCH_LINES]]
+    head = rows[:HEADER_SEARCH_LINES]
+    width = max(map(len, head), default=0)
     candidates = [
-        (place, ",", [cell for cell in row if cell.strip()]) for place, row in enumerate(head)
+        (place, ",", [*row, *[""] * (width - len(row))]) for place, row in enumerate(head)
     ]
     skipped, _ = _find_header(path, candidates, header or ())
     columns = [
@@ -90,7 +91,8 @@ def read_grid(
     return table
 
 
-def _as_utf8(path: Path, encoding: str) -> bytes:
+def read_utf8(path: Path, encoding: str) -> bytes:
+    """Return a file's text as UTF-8 with no byte-order mark, which is what Arrow parses."""
     try:
         with pa.input_stream(path) as file:
             data: bytes = file.read()
@@ -103,6 +105,8 @@ def _as_utf8(path: Path, encoding: str) -> bytes:
             f"Cannot read {path} as {encoding.removesuffix('-sig')} text ({error}). "
             "Save it as UTF-8, or give its encoding, such as encoding='cp1252' or 'utf-16'."
         ) from error
+    except OSError as error:
+        raise OpegymError(f"Cannot read {path}: {error}") from error
     return data
 
 
@@ -119,7 +123,9 @@ def _find_header(
     for place, separator, fields in candidates:
         names = {plain_name(name) for name in fields} - {""}
         # Failing a match, the widest line lets the error list the columns that do exist.
-        several = sum(bool(field.strip()) for field in fields) > 1
+        filled = [bool(field.strip()) for field in fields]
+        # A title fills one cell. So does the header ",0" of a saved Series, but it is the last.
+        several = sum(filled) > 1 or (len(filled) > 1 and filled[-1])
         score = (
             len(plain & names),
             several,

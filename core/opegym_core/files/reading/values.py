@@ -20,7 +20,6 @@ from opegym_core.files.reading.table import Table, is_missing, is_text
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "ja", "vrai", "oui", "verdadero")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "nein", "faux", "non", "falso")
-_NO_VALUE = numerals.MISSING + numerals.MAYBE_MISSING
 _LISTED = 12
 _MISSING_LABEL = "(missing)"
 
@@ -40,8 +39,8 @@ def _numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
     numbers = numerals.parse(table, name, cells)
     if numbers.null_count == cells.null_count:
         return numbers
-    missing = numerals.among(cells, _NO_VALUE)
-    if numerals.among(cells, _NO_VALUE + _TRUE + _FALSE).all():
+    missing = numerals.among(cells, numerals.NO_NUMBER)
+    if numerals.among(cells, numerals.NO_NUMBER + _TRUE + _FALSE).all():
         return pa.array(numerals.among(cells, _TRUE), mask=missing)
     odd = is_missing(numbers) & ~missing
     if odd.any():
@@ -50,11 +49,6 @@ def _numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
         table.refuse(name, odd & ~numerals.look_numeric(cells), "Expected a number.")
         table.refuse(name, odd, "Expected numbers with one kind of decimal mark.")
     return numbers
-
-
-def labels(table: Table, name: str, role: Role = "feature") -> pa.Array:
-    """Return a column of labels, which are numbers if no two spellings would merge."""
-    return typed(table, name, role)
 
 
 def flags(table: Table, name: str) -> BoolArray:

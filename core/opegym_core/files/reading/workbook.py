@@ -12,9 +12,8 @@ from opegym_core.data.columns import plain_name
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading.records import number_as_text
 from opegym_core.files.reading.table import Table
-from opegym_core.files.reading.text import TextFormat, read_grid
+from opegym_core.files.reading.text import HEADER_SEARCH_LINES, TextFormat, read_grid
 
-_HEADER_SEARCH_ROWS = 100
 _MOST_ROWS = 2**20  # Excel's own limit. A damaged sheet may claim a row far beyond it.
 
 
@@ -59,7 +58,7 @@ def _choose(path: Path, sheets: Sequence[Any], wanted: Sequence[str]) -> Any:
     names = {plain_name(name) for name in wanted}
     matches = {}
     for sheet in sheets:
-        head = itertools.islice(_rows(sheet), _HEADER_SEARCH_ROWS)
+        head = itertools.islice(_rows(sheet), HEADER_SEARCH_LINES)
         rows = [{plain_name(cell) for cell in row if cell is not None} for row in head]
         if any(rows):
             matches[sheet] = max(len(names & row) for row in rows)
