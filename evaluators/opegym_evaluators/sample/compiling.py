@@ -1,11 +1,16 @@
 """What the compiled loops share. Each reads its inputs once and builds nothing of their size."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from opegym_core.arrays import Array
 from opegym_core.compiling import compiled_with
 
-compiled = compiled_with(nogil=True, error_model="numpy")
+compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = compiled_with(
+    nogil=True, error_model="numpy"
+)
 
 
 def read_only(array: Array | None, dtype: type = np.float64) -> Array:
