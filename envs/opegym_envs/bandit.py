@@ -16,9 +16,9 @@ from opegym_envs.base import NEEDS_RESET, Draws, Outcome, SimulatedEnv
 from opegym_envs.rendering import Scene
 from opegym_envs.vector import vector_maker
 
-# No Gaussian draw comes near this, and Gymnasium's checker objects to infinite bounds.
 _QUICK_ARMS = 10_000  # Looking an action up is quicker than checking it, but takes memory.
 _BLOCK_BYTES = 200_000_000
+# No Gaussian draw comes near this, and Gymnasium's checker objects to infinite bounds.
 _FEATURE_BOUND = 100.0
 
 

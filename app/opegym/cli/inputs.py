@@ -12,7 +12,7 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 from opegym_core.files.folders import header, shard_files
-from opegym_core.files.reading.formats import POLICY_SUFFIXES
+from opegym_core.files.formats import POLICY_SUFFIXES
 from opegym_core.files.shards import ShardedLog
 
 _MOST_STEPS_IN_MEMORY = 5_000_000

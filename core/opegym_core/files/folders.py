@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
+from opegym_core.files.formats import FORMATS, file_format
 from opegym_core.files.recorded import merged_notes, wait_for_workers
 
 T = TypeVar("T")
@@ -36,8 +37,13 @@ def is_our_shard(path: Path) -> bool:
 
 def shard_files(folder: Path) -> list[Path]:
     """Return the folder's own Parquet files in order, without hidden ones and writers' markers."""
-    paths = folder.glob("*.parquet")
-    return in_numeric_order(path for path in paths if not path.name.startswith((".", "_")))
+    return in_numeric_order(filter(_is_parquet, folder.glob("[!._]*")))
+
+
+def _is_parquet(path: Path) -> bool:
+    if not path.suffix and path.is_file():  # Hive and Athena give their parts no suffix.
+        return file_format(path) == "parquet"
+    return FORMATS.get(path.suffix.lower()) == "parquet"
 
 
 def in_numeric_order(paths: Iterable[Path]) -> list[Path]:

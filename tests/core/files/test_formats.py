@@ -128,6 +128,13 @@ def test_parts_are_joined_in_numeric_order(tmp_path):
     assert (log.reward.tolist(), log.lengths.tolist()) == (list(range(36)), [4] * 9)
 
 
+def test_parts_may_have_any_parquet_suffix_or_none(tmp_path):
+    for reward, name in enumerate(["000000_0", "a.parquet", "b.PARQUET", "c.pq"]):
+        pd.DataFrame({"action": [0], "reward": [reward]}).to_parquet(tmp_path / name)
+    (tmp_path / "README").write_text("Four parts.")
+    assert opegym.read_log(tmp_path).reward.tolist() == [0, 1, 2, 3]
+
+
 def test_saved_logs_are_in_numeric_order_when_read_and_scanned(tmp_path):
     log = opegym.collect(maintenance(horizon=2), "uniform", 3, seed=0)
     for place, number in enumerate([2, 9, 10]):

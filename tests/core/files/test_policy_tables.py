@@ -121,3 +121,10 @@ def test_a_sheet_whose_index_has_no_name(tmp_path, saved):
 )
 def test_data_frames_with_any_index(frame):
     assert choices(from_frame(frame, *WORDS)) == CARE
+
+
+def test_chances_beside_a_column_of_actions_are_never_dropped(read):
+    table = "observation,action,Probability\nill,treat,1\nwell,wait,{}\n"
+    assert choices(read(table.format(1), WORDS)) == CARE
+    with pytest.raises(OpegymError, match=r"line 3.*give each action a column"):
+        read(table.format(0.6), WORDS)

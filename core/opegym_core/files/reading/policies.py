@@ -10,8 +10,8 @@ import numpy as np
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
+from opegym_core.files.formats import file_format
 from opegym_core.files.reading import records, sources
-from opegym_core.files.reading.formats import file_format
 from opegym_core.files.reading.policy_table import STANDARD_NAMES, Labels, bare_numbers, from_table
 from opegym_core.files.reading.text import TextFormat
 

@@ -19,6 +19,7 @@ from opegym_core.files.reading import values
 from opegym_core.files.reading.table import Table, is_missing
 
 STANDARD_NAMES = ("observation", "action")
+_CHANCE_NAMES = ("probability", "prob", "p", "chance", "propensity")
 # What a row index is called after pandas has saved it, with or without reading it back.
 _INDEX = re.compile(r"column_\d+|Unnamed: \d+|index|__index_level_\d+__")
 
@@ -154,6 +155,11 @@ def _by_action_column(
 ) -> object:
     """Take each candidate for the column of actions, and return the policy if only one results."""
     named_keys = _named_keys(table, observations, observation_name)
+    if (chance := _named(table, *_CHANCE_NAMES)) is not None and chance not in named_keys:
+        advice = (
+            "A column of actions takes each for certain. For chances, give each action a column."
+        )
+        table.refuse(chance, values.floats(table, chance) != 1, advice)
     policies: dict[str, Any] = {}
     problem = OpegymError(
         f"A policy's table needs a column for each action ({listing(actions.exact)}), or one "
@@ -224,6 +230,8 @@ def _unclear(what: str, columns: Sequence[str], name: str) -> _UnclearError:
     return _UnclearError(
         f"Each of the policy's columns {listing(columns)} could hold the {what}. "
         f"Name the right one {name!r}, or as in the log."
+        + " Columns of probabilities are named after their actions."
+        * (what == "actions")
     )
 
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from opegym_core.data.columns import find_column, plain_name
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.formats import file_format
+from opegym_core.files.formats import file_format
 from opegym_core.files.reading.records import read_records
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat, read_text
