@@ -8,7 +8,8 @@ import re
 import pytest
 
 import opegym
-from opegym_core.files.reading.read import ROLES, read
+from opegym_core.files.reading.read import read
+from opegym_core.files.reading.roles import ROLES
 from opegym_evaluators import options
 
 NAMES = [*opegym.__all__, "RecordCallback"]

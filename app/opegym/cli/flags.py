@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.read import ROLES
+from opegym_core.files.reading.roles import ROLES
 
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]

@@ -39,14 +39,16 @@ def extra_columns(log: Log) -> list[str]:
 
 
 def _numbers(log: Log, name: str) -> FloatArray:
-    import pyarrow as pa
+    from opegym_core.files.reading.table import Table
+    from opegym_core.files.reading.values import floats
 
     assert log.extras is not None
-    column, types = log.extras[name], pa.types
-    numeric = (types.is_integer, types.is_floating, types.is_boolean, types.is_decimal)
-    if not any(is_kind(column.type) for is_kind in numeric):
-        raise OpegymError(f"Column {name!r} holds {column.type}, and an outcome needs numbers.")
-    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), dtype=np.float64)
+    try:
+        return floats(Table(log.extras), name)
+    except OpegymError as error:
+        raise OpegymError(
+            f"Column {name!r} cannot be an outcome, which needs numbers, or yes and no."
+        ) from error
 
 
 def _refuse(log: Log, name: str, values: FloatArray, wrong: BoolArray) -> None:

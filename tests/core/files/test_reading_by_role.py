@@ -138,6 +138,8 @@ def test_arrays_saved_as_text(read, spell):
     "steps",
     [
         ["9", "10", "11"],
+        ["0.25", "0.5", "1.75"],
+        ["2 days 01:00:00", "2 days 03:00:00", "10 days 00:00:00"],
         ["day 9", "day 10", "day 11"],
         ["12.2023", "01.2024", "02.2024"],
         ["31122023", "11012024", "02022024"],
@@ -233,14 +235,66 @@ def test_an_unused_column_may_name_the_action_none(read):
     assert read(column("action", advice, advice=advice)).extras["advice"].to_pylist() == advice
 
 
+def test_an_unused_column_keeps_what_numbers_would_lose(read):
+    log = read(column("action", ["1.1", "1.10"], advice="1.10", user=[str(2**53 + 1), ""]))
+    assert log.extras.to_pydict() == {"advice": ["1.10"] * 2, "user": [str(2**53 + 1), None]}
+
+
+def test_a_round_id_as_r_writes_it(read):
+    assert read(column("episode", ["1e+05", "99999", "100001"])).reward.tolist() == [1, 0, 2]
+
+
+def test_steps_with_two_readings_are_read_in_the_files_order(read):
+    assert read(column("step", ["t-1", "t-2", "t-3"] * 2)).lengths.tolist() == [3, 3]
+    assert read(column("step", ["1.1", "1.2", "2.1"], episode=1)).reward.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("words", [["yes", "no"], ["True", "False"]])
+def test_words_as_another_outcome(read, words):
+    log = read(column("died", words * 20, propensity=1.0))
+    assert opegym.read_log(log, reward="died").reward.tolist() == [1, 0] * 20
+    assert opegym.evaluate(log, "a", method="is", outcome="died").value == pytest.approx(0.5)
+
+
+def test_json_says_what_is_text(tmp_path):
+    rows = {"episode": ["1", "2"], "observation": ["1", "2"], "action": ["1.1", "1.2"], "x": "7"}
+    frame = pd.concat([pd.DataFrame(rows)] * 10).assign(reward="1.5")
+    frame.to_json(tmp_path / "log.json", orient="records")
+    found = opegym.read_log(tmp_path / "log.json").to_pandas()
+    assert found[["observation", "action", "x", "reward"]].iloc[0].tolist() == [
+        "1",
+        "1.1",
+        "7",
+        1.5,
+    ]
+
+
+@pytest.mark.parametrize("orient", ["split", "table", "index"])
+def test_other_json_layouts_are_named(tmp_path, orient):
+    FRAME[:2].to_json(tmp_path / "log.json", orient=orient)
+    with pytest.raises(opegym.OpegymError, match="orient='records'"):
+        opegym.read_log(tmp_path / "log.json")
+
+
+def test_merged_cells_are_named(tmp_path):
+    pytest.importorskip("openpyxl")
+    frame = FRAME[:2].assign(episode=1, step=[0, 1]).set_index(["episode", "step"])
+    frame.to_excel(tmp_path / "log.xlsx")
+    with pytest.raises(opegym.OpegymError, match=r"line 3.*merged"):
+        opegym.read_log(tmp_path / "log.xlsx")
+
+
 def test_a_separator_that_ends_only_the_header(read):
     assert read("action,reward,\r\na,1\r\nb,2\r\n").reward.tolist() == [1, 2]
 
 
 def test_quotes(read):
-    stray = read('action,reward,note\na,1,"5 inch\nb,2,ok\na,3,pipe 5"\nb,4,ok\n')
-    assert stray.reward.tolist() == [1, 2, 3, 4]
-    assert read('action,reward,note\na,1,"5 inch\nb,2,ok\n').reward.tolist() == [1, 2]
+    with pytest.warns(UserWarning, match="Line 2 .* cell of 3 lines"):
+        stray = read('action,reward,note\na,1,"5 inch\nb,2,ok\na,3,pipe 5"\nb,4,ok\n')
+    assert any("cell of 3 lines" in note for note in stray.info.notes)
+    with pytest.warns(UserWarning, match="cell of 2 lines"):
+        valid = read('action,reward,note\na,1,"basket:\napple,2,ripe"\nb,4,ok\n')
+    assert valid.reward.tolist() == [1, 4]
     spaced = read('action, reward, note\n"a", 1, "x, y"\n"b", 2, "one,\ntwo"\n')
     assert spaced.extras["note"].to_pylist() == ["x, y", "one,\ntwo"]
 
@@ -251,7 +305,21 @@ REFUSED = {
     "a cell after blank and long rows": (LINES + "a,x,\n", "line 10, has 'x'"),
     "a short row after those": (LINES + "a,1", "line 10 has 2 cells"),
     "cut inside quotes": ('action,reward\n"a","10.5"\n"b","1', "line 3 is never closed"),
-    "a stray quote among real ones": ('action,reward,n\n"a",1,"5 in\nb,2,ok\na,3,5"\n', "line 2"),
+    "a quote left open": ('action,reward,n\na,1,"5 in\nb,2,ok\n', "line 2 is never closed"),
+    "row names": ('"action","reward"\n"1","a",1\n', "line 2.*row.names=FALSE"),
+    "an escaped quote": ('action,reward,n\na,1,"say \\"hi\\", ok"\n', "line 2.*backslash"),
+    "extremes": ("name,action,reward\np1,0,1\np2,1,5\nMin,0,1\nMax,1,5\n", "line 4.*sums up"),
+    "an unnamed total": ("n,action,reward\n" + "p1,0,2\n" * 5 + ",0,10\n", "line 7.*sums up"),
+    "a lone word among few ids": (column("episode", [1, 2, 3, "SD"]), "line 5"),
+    "a dash or a minus": (column("step", ["T-3", "T-2"], episode=1), "line 3.*minus"),
+    "the same without episodes": (column("step", ["Day -7", "Day -3"] * 2), "line 3.*minus"),
+    "year and month": (column("step", ["2023.9", "2023.10"], episode=1), "line 3.*two numbers"),
+    "day and month": (column("step", ["30.11", "15.12"], episode=1), "line 3.*two numbers"),
+    "an unknown date": (column("step", ["2023m9", "2023m10"], episode=1), "line 2.*YYYY-MM-DD"),
+    "an ambiguous zone": (
+        column("step", ["2024-01-03 01:30 CST", "2024-01-03 01:40 UTC"], episode=1),
+        "line 2.*time zone",
+    ),
     "a labelled total": ("action,reward\na,1\nb,2.5\nTotal,3.5\n", "line 4.*sums up"),
     "a labelled mean": ("action,reward\na,1\nb,2\nAverage,1.5\n", "line 4.*sums up"),
     "a bare total": (FRAME.to_csv(index=False) + f"1,1,{TOTAL}\n", "line 202.*sums up"),

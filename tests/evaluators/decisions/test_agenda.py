@@ -174,7 +174,7 @@ def test_a_small_or_untried_group_is_no_error(observation):
     [
         ({"minimize": "yes"}, "True or False"),
         ({"outcome": "costs"}, "Did you mean 'cost'"),
-        ({"outcome": "region"}, "'region' holds .*string"),
+        ({"outcome": "region"}, "'region' cannot be an outcome.*numbers"),
         ({"guardrails": ["cost"]}, "must be a dict"),
         ({"guardrails": {"cost": 0.1}}, "direction that is better"),
         ({"guardrails": {"cost": ("less", 0.1)}}, "'lower' or 'higher'"),

@@ -18,10 +18,10 @@ _CLOCK = (
     r"\s*(?P<zone>[A-Z]+/[A-Z_/]+|[A-Z]{1,5}\b)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?"
     r"(?:\s*(?:[A-Z]{3,5}\b|[\[(].*[\])]))?"
 )
+# BST, CST, CDT and IST are left out, since each is the name of several zones.
 _ZONE_HOURS = {
-    **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2},
-    **{"EET": 2, "EEST": 3, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6},
-    **{"PST": -8, "PDT": -7, "AEST": 10, "AEDT": 11},
+    **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
+    **{"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AEST": 10, "AEDT": 11},
 }
 _FORMATS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"),
@@ -34,6 +34,7 @@ _FORMATS_BY_DIGITS = {6: ("%m%Y", "%y%m%d", "%d%m%y", "%m%d%y"), 8: ("%Y%m%d", "
 _PARTIAL_FORMATS = ("%b %y", "%b %d", "%d %b", "%b")
 _FIVE_YEARS = 5 * 365 * 86_400
 _AS_ISO = "Write them as YYYY-MM-DD."
+_INCOMPLETE = f"only a whole date can tell. {_AS_ISO}"
 
 
 def in_order(
@@ -43,7 +44,7 @@ def in_order(
     for zone in (None, "UTC"):
         if (stamps := numerals.cast(cells, pa.timestamp("ns", zone))) is not None:
             return storage.to_numpy(stamps.cast(pa.int64()))
-    text = pc.ascii_upper(cells)
+    text = pc.utf8_upper(cells)
     seconds, nanoseconds = _time_of_day(table, name, text)
     encoded = pc.replace_substring_regex(text, _CLOCK, " ").dictionary_encode()
     days, rows = _plain_days(encoded.dictionary), storage.to_numpy(encoded.indices)
@@ -69,7 +70,8 @@ def in_order(
             readings = [found for found in tried if not np.isnan(found).any()][:1]
         if not readings:
             unread = min((np.isnan(found)[rows] for found in tried), key=np.count_nonzero)
-            table.refuse(name, unread & required, "Expected numbers, or dates in one format.")
+            problem = f"Expected numbers, or dates in one format. {_AS_ISO}"
+            table.refuse(name, unread & required, problem)
             return None
 
     ranks = [pd.factorize(found[rows] + seconds, sort=True)[0] for found in readings]
@@ -152,15 +154,13 @@ def _midnights(days: "pd.Series[str]", form: str) -> Array:
     return np.where(np.isnat(found) | days.isin(["NOW", "TODAY"]), np.nan, found.astype(np.int64))
 
 
-def confirm_by_file_order(table: Table, name: str, moments: IntArray, episode: str | None) -> None:
-    """Refuse dates that may be incomplete, unless each episode's are in order already."""
+def confirm_by_file_order(
+    table: Table, name: str, moments: Array, episode: str | None, doubt: str = _INCOMPLETE
+) -> None:
+    """Refuse steps whose reading is in `doubt`, unless each episode's are in order already."""
     rows = _rows_out_of_order(table, moments, episode)
-    table.refuse(
-        name,
-        np.ones(len(rows), dtype=bool),
-        f"It seems to precede the episode's row above, but only a whole date can tell. {_AS_ISO}",
-        rows,
-    )
+    problem = f"It seems to precede the episode's row above, but {doubt}"
+    table.refuse(name, np.ones(len(rows), dtype=bool), problem, rows)
 
 
 def _rows_out_of_order(table: Table, moments: Array, episode: str | None) -> Array:

@@ -1,7 +1,7 @@
 """What a column of text holds when its role allows labels: numbers, vectors or the text itself.
 
 Numbers stay numbers unless that would lose a difference, as between the codes 1.1 and 1.10.
-A data frame's text was its maker's choice, so it stays text unless it is plainly a measurement.
+Text in JSON or a data frame was its maker's choice, so it stays unless it is plainly a measurement.
 """
 
 import dataclasses
@@ -20,8 +20,10 @@ Role = Literal["id", "action", "feature", "extra"]
 _FEW_LABELS, _FEW_REPEATS = 20, 5
 # A column is nearly all numbers by its share of rows, or by its count of distinct values.
 _ODD_SHARE, _NUMBERS_FOR_A_WORD = 0.02, 10
-_EXACT_IN_FLOAT, _LONG_CODE = 2**53, 10**18
+EXACT_IN_FLOAT, _LONG_CODE = 2**53, 10**18
 _PADDED, _LONG = r"^[+-]?0\d+$", r"^[+-]?\d{19,}$"
+# Spreadsheets round with a capital E. R writes a short round number exactly, as 1e+05.
+_ROUNDED = r"^\d([.,]\d+)?((?-i:E)\+\d\d|e\+[1-9]\d)$"
 _FRACTION = r"\d\.|\.\d|\de-\d"
 # The brackets must match, since (0.5, 1.5] labels a bin.
 _ENTRIES = r"[\s\[(]*([-+.\d]|nan|np\.)[\s\S]*"
@@ -41,7 +43,7 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
             return pa.StructArray.from_arrays(fields, keys, mask=cells.is_null())
     if not is_text(cells) or pa.types.is_dictionary(table.data[name].type):
         return cells
-    if role in ("id", "extra") and not table.untyped:
+    if role in ("id", "extra") and table.says_text(cells):
         return cells
     some = numerals.sample(cells).drop_null()
     spellings = pc.unique(some)
@@ -52,9 +54,12 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
         return cells
     if words.any() and not numeric.any():
         return cells if role == "id" else _words(table, name, cells, spellings, scattered)
-    if not table.untyped:
+    if table.says_text(cells):
         has_gaps = role == "feature" and not numeric.all()
-        if not (scattered and (has_gaps or numerals.matches(spellings, _FRACTION).any())):
+        has_fractions = numerals.matches(spellings, _FRACTION).any()
+        # Exports to JSON often quote measurements, so there even a few are believed.
+        is_export = table.quoted and has_fractions and len(some) < _FEW_REPEATS * len(spellings)
+        if not (is_export or (scattered and (has_gaps or has_fractions))):
             return cells
     if table.decimal == "." and not scattered and numerals.matches(spellings, r",\d\d?$").any():
         return cells
@@ -80,7 +85,7 @@ def ids(table: Table, name: str, of: str) -> pa.Array:
     if pa.types.is_floating(column.type):
         table.refuse(
             name,
-            np.abs(column.cast(pa.float64()).to_numpy()) >= _EXACT_IN_FLOAT,
+            np.abs(column.cast(pa.float64()).to_numpy()) >= EXACT_IN_FLOAT,
             "An id this large loses digits as a float. Read the ids as integers or text.",
         )
     return column
@@ -96,7 +101,7 @@ def _numbers_or_text(
     if role == "id" and numerals.holds(cells, b"+"):
         table.refuse(
             name,
-            numerals.matches(cells, r"^\d([.,]\d+)?E\+\d\d$"),
+            numerals.matches(cells, _ROUNDED),
             "A spreadsheet has rounded this id, so different ones may have merged. Export the "
             "table again with the ids as text.",
         )
@@ -133,7 +138,8 @@ def _has_labels(table: Table, name: str, cells: pa.Array, numbers: pa.Array, rol
     if role == "id":
         slips = odd & ~numerals.matches(cells, r"\d")  # 17b is an id, but Total is not.
         problem = "The other ids are numbers. Correct it, or remove its row."
-        table.refuse(name, slips & are_rare, problem)
+        are_lone = len(pc.unique(cells.filter(slips))) == slips.sum() < (~odd).sum()
+        table.refuse(name, slips & (are_rare or are_lone), problem)
         return True
     known = numerals.sample(numbers).drop_null()
     distinct, fractions = len(pc.unique(known)), _has_fractions(known)

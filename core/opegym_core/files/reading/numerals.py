@@ -86,7 +86,8 @@ def matches(cells: pa.Array, pattern: str) -> BoolArray:
 
 def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:
     """Return which cells are empty or one of the lower-case words, in any case."""
-    found = pc.is_in(pc.ascii_lower(cells), pa.array(words, pa.string()))
+    # Arrow's ascii_lower garbles a slice that has been cast to another type of string.
+    found = pc.is_in(pc.utf8_lower(cells), pa.array(words, pa.string()))
     return np.asarray(pc.or_(found, cells.is_null()))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray, outside
@@ -26,8 +27,6 @@ from opegym_core.files.reading.roles import FLAGS, ROLES, Roles, assign, header_
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
-
-__all__ = ["ROLES", "read"]
 
 
 def read(
@@ -372,9 +371,28 @@ def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
     return np.unique(found, axis=0, return_inverse=True)[1].ravel()
 
 
-def _holds_actions(table: Table, name: str, actions: Space) -> bool:
+def _holds_actions(cells: pa.Array, actions: Space) -> bool:
     known = actions.labels if isinstance(actions, spaces.Finite) else ()
-    return isinstance(known, tuple) and set(table.column(name).unique().to_pylist()) <= set(known)
+    if not isinstance(known, tuple) or cells[0].as_py() not in known:
+        return False
+    return set(cells.unique().to_pylist()) <= set(known)
+
+
+def _extra(table: Table, name: str, actions: Space) -> pa.Array:
+    """Return an unused column, as text wherever numbers would lose something."""
+    column = labels.typed(table, name, "extra")
+    if not table.untyped:
+        return column
+    cells = table.column(name)
+    is_respelled = pa.types.is_floating(column.type) or column.null_count > cells.null_count
+    if is_text(cells) and is_respelled and _holds_actions(cells, actions):
+        column = cells  # Its "none" or "1.10" names an action.
+    elif pa.types.is_integer(column.type) and column.null_count:
+        # pandas makes floats of whole numbers with gaps, and long ids would merge.
+        ends = pc.min_max(column).values()
+        if max(abs(end.as_py() or 0) for end in ends) >= labels.EXACT_IN_FLOAT:
+            return column.cast(pa.large_string())
+    return column.cast(pa.large_string()) if is_text(column) else column
 
 
 def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.Table | None:
@@ -388,11 +406,7 @@ def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.T
             # Two unused columns may share a name.
             beside = [other for other in measured if names[other] != name]
             own = dataclasses.replace(table, data=table.data.select([place, *beside]))
-            column = labels.typed(own, name, "extra")
-            if column.null_count > own.data[name].null_count and _holds_actions(own, name, actions):
-                column = own.column(name)  # Its "none" is an action, and no gap.
-            if table.untyped and is_text(column):
-                column = column.cast(pa.large_string())
+            column = _extra(own, name, actions)
             while name in ROLES or name in kept:
                 name = f"other_{name}"
             kept[name] = column if in_order else column.take(order)

@@ -32,10 +32,10 @@ _FIRST_LINES = 1000
 
 
 def read_records(path: Path, text: TextFormat) -> Table:
-    """Return a column for each field. Exports often quote numbers, so text is typed by its role."""
+    """Return a column for each field. Quoted labels are text, but exports do quote measurements."""
     content = _content(path, text.encoding)
     data, lines = _uniform_lines(path, content) or _any_records(path, content)
-    return Table(data, lines, untyped=True, decimal=text.decimal)
+    return Table(data, lines, untyped=True, decimal=text.decimal, quoted=True)
 
 
 def _uniform_lines(path: Path, content: str) -> tuple[pa.Table, IntArray] | None:
@@ -61,6 +61,10 @@ def _any_records(path: Path, content: str) -> tuple[pa.Table, IntArray | None]:
     lines: IntArray | None = np.array([line for _, line in found], dtype=np.int64)
     if len(records) == 1 and (inner := _records_in(records[0])) is not None:
         records, lines = inner, None
+    elif len(records) == 1 and _is_other_orient(records[0]):
+        raise OpegymError(
+            f"{path} is not a list of records. From pandas, save it with orient='records'."
+        )
     if not records:
         raise OpegymError(f"{path} is empty.")
     for row, record in enumerate(records):
@@ -123,6 +127,13 @@ def _records_in(document: Any) -> list[Any] | None:
     return [{name: column[row] for name, column in document.items()} for row in columns[0]]
 
 
+def _is_other_orient(document: Any) -> bool:
+    """Return whether pandas wrote the document with the orient split, table or index."""
+    keys = set(document) if isinstance(document, dict) else set()
+    is_by_row = bool(keys) and all(key.isdigit() for key in keys)
+    return is_by_row or keys - {"index"} in ({"columns", "data"}, {"schema", "data"})
+
+
 def _fields(records: Sequence[dict[str, Any]], depth: int) -> dict[str, pa.Array] | None:
     """Return a column for each field, or None if nearly all of their cells would be gaps."""
     names = dict.fromkeys(itertools.chain.from_iterable(records))
@@ -155,7 +166,8 @@ def as_column(cells: list[Any], depth: int = 0) -> pa.Array:
 
 
 def _text_column(cells: Iterable[Any]) -> pa.Array:
-    return pa.array([None if cell is None else _as_text(cell) for cell in cells], pa.large_string())
+    """Return cells as `string`, which `Table.says_text` tells from the file's own text."""
+    return pa.array([None if cell is None else _as_text(cell) for cell in cells], pa.string())
 
 
 def number_as_text(number: float) -> str:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from opegym_core.arrays import IntArray
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, warn
 from opegym_core.files.reading.table import characters
 
 ROW_BYTES = 2**22  # Arrow reads blocks of this size, and no row may be longer.
@@ -39,25 +39,18 @@ def split(source: object, data: bytes, separator: str, width: int, first_line: i
         data = re.sub(mark + rb' +"(?!"[^\r\n%b])' % mark, separator.encode() + b'"', data)
     rows = _parse(data, separator, width, first_line, has_quotes)
     if rows.misfit is not None:
-        raise OpegymError(
-            f"The rows of {source} do not match its header: {rows.misfit}. Is the file cut off, "
-            "or a quote or separator out of place?"
-        )
-    if (line := _swallowing_line(rows, separator)) is not None:
-        # Some writers never quote, so that a mark for inches is just a character.
-        rows = _parse(data, separator, width, first_line, False)
-        quoted = (pc.match_substring_regex(column, '^".*"$') for column in rows.columns)
-        if rows.misfit is not None or any(pc.any(found).as_py() for found in quoted):
-            raise OpegymError(
-                f"In {source}, a quote on line {line} makes one cell of several lines that look "
-                'like rows. Remove the stray quote, or write it as "" inside quotes.'
-            )
-        notes.append(f"The quote on line {line} is stray, so quotes are read as plain characters.")
-    elif rows.breaks[-1] and _ends_inside_quotes(data, rows):
+        raise OpegymError(f"The rows of {source} do not match its header: {rows.misfit}")
+    if rows.breaks[-1] and _ends_inside_quotes(data, rows):
         raise OpegymError(
             f"In {source}, a quote in the row on line {rows.lines[-1]} is never closed. "
             "Is the file cut off?"
         )
+    if (row := _swallowing_row(rows, separator)) is not None:
+        notes.append(
+            f"Line {rows.lines[row]} starts a quoted cell of {rows.breaks[row] + 1} lines that "
+            "look like rows. If its quote is stray, remove it, since those rows are not read."
+        )
+        warn(f"{source}: {notes[-1]}")
     rows.notes += notes
     return rows
 
@@ -105,37 +98,30 @@ def _parse(data: bytes, separator: str, width: int, first_line: int, quotes: boo
     lines = np.cumsum(heights) - heights + first_line
     problems = (
         f"line {lines[row.number - 1]} has {row.actual_columns} cells, and the header has "
-        f"{width}. It reads {row.text[:80]!r}"
+        f"{width}. It reads {row.text[:80]!r}. {_likely_cause(row)}"
         for row in misfits
         if row.text.replace(separator, "").replace('""', "").strip()
     )
     return Rows(columns, lines[fits], breaks, next(problems, None))
 
 
-def _swallowing_line(rows: Rows, separator: str) -> int | None:
-    """Return the first line whose quoted cell holds whole rows, and note a cell that may."""
+def _likely_cause(row: pyarrow.csv.InvalidRow) -> str:
+    if '\\"' in row.text:
+        return 'Write a quote inside quotes as "", not with a backslash.'
+    usual = "Is the file cut off, or a quote or separator out of place?"
+    if row.number == 2 and row.actual_columns == row.expected_columns + 1:
+        return f"{usual} If R's write.table added row names, give it row.names=FALSE."
+    return usual
+
+
+def _swallowing_row(rows: Rows, separator: str) -> int | None:
+    """Return the first row whose quoted cells have the lines and separators of whole rows."""
     if not rows.breaks.any():
         return None
     inside = sum(pc.count_substring(x, separator).fill_null(0).to_numpy() for x in rows.columns)
-    # A quote that is never closed also takes in the file's last line break.
-    expected = np.append(rows.breaks[:-1], rows.breaks[-1] - 1) * (len(rows.columns) - 1)
-    suspects = np.flatnonzero((rows.breaks > 0) & (inside >= np.maximum(expected, 1)))
-    for row in suspects:
-        text = separator.join(column[row].as_py() or "" for column in rows.columns)
-        numeric = [
-            [bool(re.fullmatch(r"\s*-?[\d.,]+\s*", cell)) for cell in line.split(separator)]
-            for line in re.split(_LINE_BREAK, text)
-            if line
-        ]
-        is_grid = len(numeric) > 1 and {len(line) for line in numeric} == {len(rows.columns)}
-        if is_grid and np.all(numeric, axis=0).any():
-            return int(rows.lines[row])
-    rows.notes += [
-        f"Line {rows.lines[row]} starts a quoted cell of {rows.breaks[row] + 1} lines. If a quote "
-        "is stray, those are rows that were lost."
-        for row in suspects[:1]
-    ]
-    return None
+    expected = rows.breaks * (len(rows.columns) - 1)
+    suspects = np.flatnonzero((expected > 0) & (inside >= expected))
+    return int(suspects[0]) if len(suspects) else None
 
 
 def _ends_inside_quotes(data: bytes, rows: Rows) -> bool:

@@ -12,6 +12,9 @@ from opegym_core.files.reading.table import Table, is_missing, is_text
 
 # Dates that would pass for numbers, such as 31122023 and 12.2023.
 _NUMERIC_DATE = r"^(\d{1,4}|\d\d?\.)(19|20)\d\d$"
+_DAY_AND_MONTH = r"^(0?[1-9]|[12]\d|3[01])\.(0?[1-9]|1[0-2])$"
+_YEAR_AND_PERIOD = r"^(19|20)\d\d\.\d\d?$"
+_DURATION = r"^-?\d+ days? \+?\d\d:\d\d:\d\d(\.\d+)?$"
 
 
 def times(table: Table, name: str, episode: str | None) -> tuple[Array, bool]:
@@ -34,7 +37,13 @@ def times(table: Table, name: str, episode: str | None) -> tuple[Array, bool]:
     if numerals.look_numeric(some).mean() > 0.5:
         return _numbers_or_dates(table, name, column, episode)
     if (counted := counter(column)) is not None:
+        if numerals.matches(some, r"[-−–]\d").all():
+            _confirm(table, name, counted, episode, "its dash may be a minus sign")
         return counted, False
+    if numerals.matches(some, _DURATION).all():
+        spans = pd.to_timedelta(column.to_pandas(), errors="coerce")
+        table.refuse(name, spans.isna().to_numpy(), "Expected a duration, as in the other rows.")
+        return pd.factorize(spans, sort=True)[0], False
     moments = dates.in_order(table, name, column, episode, True)
     assert moments is not None
     return moments, True
@@ -50,6 +59,8 @@ def _numbers_or_dates(
         numbers = values.floats(table, name)
         table.refuse(name, ~np.isfinite(numbers), "Every row needs a step.")
     some = pc.unique(numerals.sample(cells))
+    if _may_be_pairs(some):
+        _confirm(table, name, numbers, episode, "its point may separate two numbers")
     is_padded = numerals.matches(some, "^0[1-9]").any()
     may_be_dates = numerals.matches(some, r"^\d{6}$").all() and is_padded
     may_be_dates |= numerals.matches(some, _NUMERIC_DATE).all()
@@ -60,6 +71,27 @@ def _numbers_or_dates(
         dates.confirm_by_file_order(table, name, moments, episode)
     table.notes.append(f"Column {name!r} is read as dates.")
     return moments, True
+
+
+def _may_be_pairs(spellings: pa.Array) -> bool:
+    """Return whether decimals may be pairs with another order, as 30.11 or 2023.9 and 2023.10."""
+    if not numerals.matches(spellings, r"^\d+\.\d\d?$").all():
+        return False
+    if numerals.matches(spellings, _DAY_AND_MONTH).all():
+        return len(pc.unique(pc.replace_substring_regex(spellings, r"^\d+", ""))) > 1
+    is_short = numerals.matches(spellings, r"\.\d$")
+    counts_on = numerals.matches(spellings, rf"\.10$|{_YEAR_AND_PERIOD}")
+    return bool(is_short.any() and (counts_on & ~is_short).any())
+
+
+def _confirm(table: Table, name: str, numbers: Array, episode: str | None, doubt: str) -> None:
+    """Accept steps that have a second reading only if the rows are in the order of this one."""
+    gaps = np.diff(numbers)
+    only_restarts = (numbers[1:][gaps < 0] == numbers[0]).all()
+    if episode is None and only_restarts and (gaps > 0).sum() > (gaps < 0).sum():
+        return  # Each fall is a new episode, which starts as the first did.
+    advice = "Write steps as whole numbers, or as YYYY-MM-DD."
+    dates.confirm_by_file_order(table, name, numbers, episode, f"{doubt}. {advice}")
 
 
 def counter(text: pa.Array) -> IntArray | None:

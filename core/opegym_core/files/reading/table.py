@@ -20,6 +20,8 @@ class Table:
     `untyped` says that the source cannot tell numbers from text, so that "7" is the number 7 even
     as a label. `decimal` is the mark that the user gave. Without it, a column such as 1,250 is
     settled by the `separator` and the columns in `measured`, which are used and may hold numbers.
+    `quoted` marks JSON, whose fields of `large_string` had quotes around every value. Its other
+    text comes from fields of mixed types. `gap_hint` says what may have left a cell empty.
     """
 
     data: pa.Table
@@ -29,6 +31,12 @@ class Table:
     decimal: str | None = None
     separator: str = ""
     measured: list[str] = field(default_factory=list)
+    quoted: bool = False
+    gap_hint: str = ""
+
+    def says_text(self, cells: pa.Array) -> bool:
+        """Return whether the source chose text for these cells, where it could have numbers."""
+        return not self.untyped or (self.quoted and pa.types.is_large_string(cells.type))
 
     def find(self, name: object) -> str | None:
         """Return the column with this name, or else with this name in another case or spacing."""
@@ -54,6 +62,7 @@ class Table:
             others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
             found = "no value" if value is None else repr(value)
             found = found if len(found) <= _SHOWN else f"{found[:_SHOWN]}..."
+            problem += self.gap_hint if value is None else ""
             raise OpegymError(f"Column {name!r}, {self.where(row)}{others}, has {found}. {problem}")
 
 

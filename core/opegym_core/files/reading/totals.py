@@ -13,25 +13,32 @@ from opegym_core.files.reading.table import Table, characters, is_text
 _WORDS = (
     r"^(\S+ )?((sub)?total[es]?|sum|\w*summe|gesamt\w*|mean|average|avg|mittelwert):?( \S+)?$|^all$"
 )
-_EDGE_ROWS, _LABEL_COLUMNS = 3, 2
+_EDGE_ROWS, _LABEL_COLUMNS = 5, 2
 _PROBLEM = "That row sums up the others, and is no step. Remove it."
 
 
 def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
-    """Refuse a row whose reward is the sum of other rows', or by its label their mean."""
+    """Refuse a row whose reward is the sum of other rows', or by its label their mean or extreme."""
     count = len(reward)
     ends = [(row, reward[:row]) for row in range(max(count - _EDGE_ROWS, 2), count)]
     for row, others in [*ends, (0, reward[1:])] if ends else ():
         if np.count_nonzero(others) < 2:
             continue
         with np.errstate(over="ignore", invalid="ignore"):
-            total, largest = others.sum(), max(others.max(), -others.min())
+            total, low, high = others.sum(), others.min(), others.max()
         is_sum = np.isclose(reward[row], total, rtol=1e-3, atol=0)
         # A reward may equal the sum by chance, but hardly one far beyond all of many others.
-        stands_out = len(others) >= 20 and abs(reward[row]) / 3 > largest
+        stands_out = len(others) >= 20 and abs(reward[row]) / 3 > max(high, -low)
         is_mean = np.isclose(reward[row], total / len(others), rtol=1e-3, atol=0.005)
         is_mean &= reward[row] not in others
-        if (is_sum and stands_out) or ((is_sum or is_mean) and _is_labelled(table.data, row)):
+        is_unnamed = is_sum and len(others) >= 5 and _lone_label(table, row, "^$")
+        is_extreme = reward[row] in (low, high) and _lone_label(table, row, r"^(min|max)(imum)?:?$")
+        if (
+            is_unnamed
+            or is_extreme
+            or (is_sum and stands_out)
+            or ((is_sum or is_mean) and _is_labelled(table.data, row))
+        ):
             table.refuse(name, np.arange(count) == row, _PROBLEM)
     for place, column in enumerate(table.data.columns[:_LABEL_COLUMNS]):
         if is_text(column):
@@ -47,6 +54,16 @@ def _is_labelled(data: pa.Table, row: int) -> bool:
         for column in data.columns
         if is_text(column)
     )
+
+
+def _lone_label(table: Table, row: int, pattern: str) -> bool:
+    """Return whether the row's first cell has the pattern, below ids that all have digits."""
+    column = table.data.column(0)
+    if not row or not is_text(column):
+        return False
+    if not re.search(pattern, column[row].as_py() or "", re.IGNORECASE):
+        return False
+    return bool(numerals.matches(column.slice(0, row).combine_chunks(), r"\d").all())
 
 
 def _subtotals(cells: pa.Array, reward: FloatArray) -> BoolArray:

@@ -40,6 +40,7 @@ def read_workbook(path: Path, header: Sequence[str] | None, text: TextFormat) ->
     except Exception as error:  # openpyxl passes on whatever damaged XML or ZIP data raises.
         raise OpegymError(f"Cannot read {path} as an Excel workbook: {error!r}.") from error
     table = read_grid(path, rows, header, text)
+    table.gap_hint = " If cells are merged, unmerge them and fill in each row."
     if len(sheets) > 1:
         table.notes.append(f"The table is the sheet {sheet.title!r}.")
     return table
