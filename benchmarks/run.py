@@ -18,6 +18,7 @@ NAMES = [
     "scaling",
     "reading",
     "kills",
+    "installs",
     "checkpoints",
     "simulator",
     "neural_fqe",

@@ -12,7 +12,7 @@ from support import maintenance, run_python
 
 # Each episode's rewards are its id, so that a loss cannot hide a repeat.
 SCRIPT = """
-import concurrent.futures, functools, multiprocessing, os, signal, sys, threading
+import concurrent.futures, functools, multiprocessing, os, signal, sys, threading, time
 import gymnasium as gym, joblib, numpy as np, opegym
 from opegym_envs.recording import destination
 
@@ -63,9 +63,11 @@ if __name__ == "__main__":
     fork, twenty = multiprocessing.get_context("fork"), list(range(20))
 """
 FORKED = """
+    start = time.monotonic()
     with fork.Pool(2) as pool:
         pool.map(functools.partial(task, "pool"), twenty)
-    assert tags("pool") == twenty and len(os.listdir("pool")) <= 2
+    saves = 1 + (time.monotonic() - start) // 4  # Each worker saves every 4 seconds, and at its end.
+    assert tags("pool") == twenty and len(os.listdir("pool")) <= 2 * saves
 
     with fork.Pool(1) as pool:
         pool.map(functools.partial(task, "pool.parquet"), twenty)

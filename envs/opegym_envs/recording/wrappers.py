@@ -160,7 +160,7 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
             super().close()
 
 
-class RecordVectorTrajectories(VectorWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
     """A wrapper that records a vector environment in any of its three autoreset modes.
 
     Parameters

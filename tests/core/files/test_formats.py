@@ -64,7 +64,9 @@ def test_nested_fields_are_named_with_dots_and_structs_stay_whole(read, tmp_path
         opegym.read_log(pd.DataFrame(NESTED), **names),
     ):
         assert (log.reward.tolist(), log.propensity.tolist()) == ([1, 2.5], [0.25, 0.5])
-        assert log.info.observation_space.names == ("x", "site")
+        # Old versions of PyArrow sort a dict's keys.
+        assert sorted(log.info.observation_space.names) == ["site", "x"]
+    assert read(NESTED, **names).info.observation_space.names == ("x", "site")
     with pytest.raises(OpegymError, match=r"out\.s"):
         read(NESTED, reward="out.s")
     with pytest.raises(OpegymError, match=r"'out\.r', line 2"):

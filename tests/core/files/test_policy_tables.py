@@ -79,7 +79,7 @@ def test_tables_without_observations(read):
         ("severity,new,old\nill,treat,wait\nwell,wiat,wait\n", WORDS, "'new', 'old' could hold"),
         ("s,rank,action\n0,2,1\n1,0,2\n2,1,0\n", NUMBERS, "could hold the observations"),
         (pd.Series([1, 1, 1]).to_csv(), NUMBERS, "only ones"),
-        (",s,action,p\n0,0,0,0.5\n1,0,1,0.5\n", NUMBERS, "two different rows for 0.*line 3"),
+        (",s,action,q\n0,0,0,0.5\n1,0,1,0.5\n", NUMBERS, "two different rows for 0.*line 3"),
         ("state,action\n0,1\n1,\n", NUMBERS, "'action', line 3"),
         ("state,treat,Treat\nill,1,0\n", WORDS, "two columns for one action"),
         ("severity,care\nill,x\nwell,y\n", WORDS, "a column for each action"),

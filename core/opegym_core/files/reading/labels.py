@@ -205,7 +205,7 @@ def _words(
 
 def _vectors(table: Table, name: str, cells: pa.Array) -> pa.Array:
     """Return arrays that were printed as [0.5 1.5], [0.5, 1.5] or array([0.5, 1.5]) as lists."""
-    cells = pc.if_else(numerals.among(cells, (*numerals.MISSING, "none")), None, cells)
+    cells = numerals.blank(cells, numerals.among(cells, (*numerals.MISSING, "none")))
     bare = pc.replace_substring_regex(cells, r"dtype=[\w.]+|[\w.]*\(|[\[\]),;]", " ")
     lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(bare))
     entries = lists.flatten()

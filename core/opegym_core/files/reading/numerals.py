@@ -30,7 +30,7 @@ def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
         plain = cells if shown == "." else _swap_marks(cells)
         numbers = cast(plain, pa.float64())
         if numbers is None:
-            numbers = cast(pc.if_else(among(cells, MISSING), None, plain), pa.float64())
+            numbers = cast(blank(plain, among(cells, MISSING)), pa.float64())
         if numbers is not None:
             _note_mark(table, shown)
             return numbers
@@ -38,7 +38,7 @@ def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
     spellings = _tidy(encoded.dictionary)
     mark = _marks_shown(spellings)[:1] or _mark_from_context(table, name, cells)
     _note_mark(table, mark)
-    plain = pc.if_else(matches(spellings, _PATTERNS[mark]), spellings, None)
+    plain = blank(spellings, ~matches(spellings, _PATTERNS[mark]))
     plain = pc.replace_substring_regex(
         plain if mark == "." else _swap_marks(plain, grouped=True), r"^\+|[, '’]", ""
     )
@@ -82,6 +82,12 @@ def holds(cells: pa.Array, wanted: bytes) -> bool:
 def matches(cells: pa.Array, pattern: str) -> BoolArray:
     """Return which cells hold the pattern, in any case."""
     return np.asarray(pc.match_substring_regex(cells, pattern, ignore_case=True).fill_null(False))
+
+
+def blank(cells: pa.Array, where: BoolArray | pa.Array) -> pa.Array:
+    """Return the cells, with nulls in some places."""
+    # Given one null instead of an array, PyArrow 18 corrupts the end of a sliced text column.
+    return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
 
 
 def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from opegym_core.arrays import BoolArray, IntArray
 from opegym_core.data.columns import plain_name
 from opegym_core.errors import OpegymError
+from opegym_core.files.reading import numerals
 from opegym_core.files.reading.rows import ROW_BYTES, split
 from opegym_core.files.reading.table import Table, characters, is_missing
 
@@ -147,7 +148,7 @@ def _may_be_padded(column: pa.Array) -> bool:
 def _trimmed(column: pa.Array) -> pa.Array:
     column = pc.utf8_trim_whitespace(column)
     empty = pc.equal(column, "")
-    return pc.if_else(empty, None, column) if pc.any(empty).as_py() else column
+    return numerals.blank(column, empty) if pc.any(empty).as_py() else column
 
 
 def _below_header(columns: list[pa.Array], lines: IntArray, has_header: bool) -> Table:
