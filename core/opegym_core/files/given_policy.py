@@ -4,6 +4,8 @@ from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.forms import from_form
+from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_core.policies.learned.schema import Schema
 
 
 def as_policy(
@@ -16,6 +18,8 @@ def as_policy(
 
     `names` are the log's own names for its observation and its action.
     """
+    if isinstance(given, LearnedPolicy):
+        return given.used_on(Schema(observations, actions, *names))
     is_frame = hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame")
     if is_frame and not isinstance(given, type) and spaces.is_finite(actions):
         from opegym_core.files.reading.policies import from_frame  # Loads pandas.

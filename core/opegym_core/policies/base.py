@@ -159,6 +159,12 @@ class Policy(BasePolicy):
         """Return the rows to mask. A one-hot row has no second choice if its action is forbidden."""
         return self.probabilities(observation, step, memory)
 
+    def _preferences_within(
+        self, observation: Any, step: IntArray, memory: Array, mask: Array | None
+    ) -> FloatArray:
+        """Return the rows to mask, for a policy that picks its second choice itself."""
+        return self._preferences(observation, step, memory)
+
     def probability_rows(self, situations: Situations) -> FloatArray:
         """Return every action's probability in each situation, after any mask."""
         observation, step, memory, actions, allowed, _ = situations
@@ -214,7 +220,8 @@ def checked_probabilities(
     mask: Array | None = None,
 ) -> FloatArray:
     """Return a policy's probabilities, once they are shown to be such."""
-    result = policy._preferences(observation, step, memory)
+    obeyed = mask if policy.obeys_masks else None
+    result = policy._preferences_within(observation, step, memory, obeyed)
     if not policy._checked_when_made:
         result = distributions("The policy's probabilities", result)
     if result.shape != (len(step), actions):
@@ -222,8 +229,8 @@ def checked_probabilities(
             f"The policy must give {actions} probabilities for each of {len(step)} observations; "
             f"found shape {result.shape}."
         )
-    if policy.obeys_masks and mask is not None:
-        result = ratio(result * mask, (result * mask).sum(axis=1, keepdims=True))
+    if obeyed is not None:
+        result = ratio(result * obeyed, (result * obeyed).sum(axis=1, keepdims=True))
     if policy.takes_likeliest:
         result = on_likeliest(result)
     return result

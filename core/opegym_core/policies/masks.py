@@ -1,5 +1,6 @@
 """Limiting a target to the actions that each row of a user's table allows."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,17 @@ from opegym_core.errors import OpegymError
 from opegym_core.policies.actions import action_in_words
 from opegym_core.policies.base import BasePolicy, Policy, Situations
 from opegym_core.policies.columns import ColumnPolicy
+from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.replay import replay
 from opegym_core.policies.row_order import first_in_table
 
 
 def limited_by_masks(policy: BasePolicy, log: Log) -> BasePolicy:
     """Return the policy renormalised over each row's allowed actions, if it ever leaves them."""
+    if isinstance(policy, LearnedPolicy) and log.action_mask is not None:
+        policy = copy.copy(policy)  # It has its own second choices.
+        policy.obeys_masks = True
+        return policy
     if not log.info.from_table or log.action_mask is None or not isinstance(policy, Policy):
         return policy
     leaves, stranded = np.zeros((2, log.steps), dtype=bool)

@@ -11,6 +11,7 @@ from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
 from opegym_core.files.formats import file_format
+from opegym_core.files.learned import from_document, is_learned
 from opegym_core.files.reading import records, sources
 from opegym_core.files.reading.policy_table import STANDARD_NAMES, Labels, bare_numbers, from_table
 from opegym_core.files.reading.text import TextFormat
@@ -19,7 +20,7 @@ from opegym_core.files.reading.text import TextFormat
 def read_policy(
     path: Path, observations: Space, actions: Space, names: tuple[str, str] = STANDARD_NAMES
 ) -> object:
-    """Return a table or a dict by label, as `as_policy` takes them.
+    """Return a table, a dict by label or a learned policy, as `as_policy` takes them.
 
     `names` are the log's own names for its observation and its action.
     """
@@ -28,6 +29,8 @@ def read_policy(
         return _array(path)
     if kind == "json":
         data = records.read_document(path)
+        if is_learned(data):
+            return from_document(data, path)
         if not isinstance(data, list) or not any(isinstance(row, dict) for row in data):
             return _typed_keys(data, observations, Labels(actions))
     header = [*names, *STANDARD_NAMES, *getattr(observations, "names", ())]

@@ -1,0 +1,92 @@
+"""The file of a learned policy: versioned JSON, which holds data and never code."""
+
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opegym_core.data import spaces
+from opegym_core.errors import OpegymError
+from opegym_core.files.atomic import atomic_write
+from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_core.policies.learned.schema import Schema
+
+FORMAT = "opegym-policy"
+VERSION = 1
+#: Each is also the name of the module that defines it.
+KINDS = ("table", "controller", "tree", "model")
+
+
+def check_policy_name(path: str | os.PathLike[str]) -> None:
+    """Refuse a name that `--policy` would not read as a learned policy."""
+    if Path(path).suffix.lower() != ".json":
+        raise OpegymError(
+            f"A policy is saved as JSON, so its name must end in .json; found {path}."
+        )
+
+
+def save_policy(policy: LearnedPolicy, path: str | os.PathLike[str]) -> None:
+    check_policy_name(path)
+    schema = policy.schema
+    body = {
+        "kind": policy.kind,
+        "observations": spaces.to_json(schema.observations),
+        "actions": spaces.to_json(schema.actions),
+        "observation_name": schema.observation_name,
+        "action_name": schema.action_name,
+        "obeys_masks": policy.obeys_masks,
+        "contents": policy.contents(),
+    }
+    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "policy": body}
+    with atomic_write(path) as file:
+        file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
+
+
+def is_learned(document: object) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def from_document(document: Mapping[str, Any], path: str | os.PathLike[str]) -> LearnedPolicy:
+    """Return the policy in a file's JSON."""
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise OpegymError(
+            f"{path} holds a policy of format {version}, and this opegym reads up to {VERSION}. "
+            "Upgrade opegym."
+        )
+    body = document.get("policy")
+    if version != VERSION or document.get("checksum") != _checksum(body):
+        raise OpegymError(f"The policy in {path} is damaged: it has changed since it was saved.")
+    try:
+        return _policy(body)
+    except (OpegymError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise OpegymError(f"The policy in {path} is damaged: {error}") from error
+
+
+def _policy(body: Any) -> LearnedPolicy:
+    schema = Schema(
+        spaces.from_json(body["observations"]),
+        spaces.from_json(body["actions"]),
+        body["observation_name"],
+        body["action_name"],
+    )
+    policy = _class_of(body["kind"]).from_contents(schema, body["contents"])
+    policy.obeys_masks = bool(body["obeys_masks"])
+    return policy
+
+
+def _class_of(kind: str) -> type[LearnedPolicy]:
+    if kind not in KINDS:
+        raise OpegymError(f"Its kind, {kind!r}, is unknown.")
+    module = importlib.import_module(f"opegym_core.policies.learned.{kind}")
+    classes = [each for each in vars(module).values() if isinstance(each, type)]
+    return {getattr(each, "kind", None): each for each in classes}[kind]
+
+
+def _checksum(body: object) -> str:
+    """Return a digest that survives a JSON formatter, which may write 1.0 as 1."""
+    plain = json.loads(json.dumps(body), parse_int=float)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,279 @@
+"""What every learned policy shares: acting by label, obeying masks, printing and saving.
+
+A subclass works only in the spaces that it was learned on, `self.schema`. It gives `kind`,
+`chances`, `to_pandas`, `contents` and `from_contents`, and for a memory `initial_memory` and
+`next_memory`. This class translates to and from whatever log, environment or frame it meets.
+"""
+
+import copy
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each
+from opegym_core.data import spaces
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.policies.base import Policy
+from opegym_core.policies.learned.frames import allowed_in, steps_in, values_in
+from opegym_core.policies.learned.schema import UNSEEN, Schema, column_values, places
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_ROWS_PRINTED = 40
+
+
+class Inputs(NamedTuple):
+    """A batch of moments at which to act, in the spaces that the policy was learned on."""
+
+    #: Observations as a log's rows, with `UNSEEN` for an unknown label and NaN for no number.
+    rows: Array
+    #: The same as labels and numbers, with one array for each of `schema.columns`.
+    values: list[Array]
+    step: IntArray
+    memory: Array
+    #: By (row, action), or None if every action is allowed.
+    allowed: BoolArray | None
+
+
+class LearnedPolicy(Policy):
+    """A policy that `improve` learned. It finds columns by name, and values by label.
+
+    It is a target for `evaluate` and `compare`, and an agent for `collect` and `true_value`.
+    Printing it shows its rules or its table, and `to_pandas()` gives them in full.
+
+    Attributes
+    ----------
+    kind : str
+        "table", "controller", "tree" or "model".
+
+    Examples
+    --------
+    >>> import opegym
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"observation": ["new", "new", "old", "old"] * 200})
+    >>> table["action"], table["propensity"] = ["call", "mail"] * 400, 0.5
+    >>> table["reward"] = [1, 0, 0, 1] * 200
+    >>> policy = opegym.improve(opegym.read_log(table)).policy
+    >>> policy.act(pd.DataFrame({"observation": ["old", "new"]})).tolist()
+    ['mail', 'call']
+    """
+
+    kind: ClassVar[str]
+    description = "The target is a policy that was learned from a log, and it acts by label."
+    _checked_when_made = True
+
+    def __init__(self, schema: Schema, *, obeys_masks: bool = False) -> None:
+        """`obeys_masks` says that the log had masks, so that their absence is worth a warning."""
+        self.schema, self.obeys_masks = schema, obeys_masks
+        self._move_to(schema)
+
+    @abstractmethod
+    def chances(self, inputs: Inputs) -> FloatArray:
+        """Return the probability of each of `schema.actions`, by (row, action).
+
+        Forbidden actions are dropped afterwards, and a row with nothing left becomes uniform over
+        the allowed ones. A policy that has a second choice should read `inputs.allowed` itself.
+        """
+
+    def next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
+        """Return the memory after these observation rows and actions' places, or `UNSEEN`."""
+        return memory
+
+    @abstractmethod
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return all of the policy's rules, or its whole table.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One row for each rule or entry, in the log's own labels.
+        """
+
+    @abstractmethod
+    def contents(self) -> dict[str, Any]:
+        """Return all but the schema as plain data for JSON, which has no NaN or infinity."""
+
+    @classmethod
+    @abstractmethod
+    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+        """Undo `contents`. The caller restores `obeys_masks`, and reports errors as damage."""
+
+    def heading(self) -> str:
+        """Return the sentences that are printed above the table."""
+        return f"A learned {self.kind}."
+
+    def __str__(self) -> str:
+        table = self.to_pandas()
+        shown = table.head(MOST_ROWS_PRINTED)
+        lines = [self.heading(), shown.to_string(index=False, max_colwidth=80, max_cols=12)]
+        if len(table) > len(shown):
+            lines.append(f"... and {len(table) - len(shown):,} more rows, which to_pandas() gives.")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as JSON, for `load_policy` and `--policy` to read.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write, ending in .json. A failure leaves any earlier file as it was.
+        """
+        from opegym_core.files.learned import save_policy
+
+        save_policy(self, path)
+
+    def action_probabilities(
+        self, rows: Any, *, step: Any = None, allowed: Any = None
+    ) -> "pd.DataFrame":
+        """Return the probability of each action on new rows.
+
+        Parameters
+        ----------
+        rows : DataFrame, dict of columns or array-like
+            The observations. Columns are found by name, and others are ignored.
+        step : int or array-like, optional
+            Each row's step, from 0, for a policy that depends on it.
+        allowed : array-like of shape (rows, actions), DataFrame or dict, optional
+            Which actions each row allows, in sorted order or under the actions' labels.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One column for each action, with the index of `rows`. A policy with a memory reads
+            the rows as one episode so far, and takes its earlier actions from the action's column.
+        """
+        import pandas as pd
+
+        schema = self.schema
+        frame, values = values_in(rows, schema)
+        coded, count = schema.rows_for(values), len(frame)
+        if self.has_memory:
+            steps, memory = np.arange(count), self._memory_along(frame, coded, step)
+        else:
+            steps, memory = steps_in(step, count, self.uses_step), self.initial_memory(count)
+        inputs = Inputs(coded, values, steps, memory, allowed_in(allowed, count, schema))
+        chances = self._allowed_chances(inputs) if count else None
+        labels = pd.Index(schema.action_labels, tupleize_cols=False)
+        return pd.DataFrame(chances, index=frame.index, columns=labels, dtype=float)
+
+    def act(
+        self,
+        rows: Any,
+        *,
+        step: Any = None,
+        allowed: Any = None,
+        seed: int | np.random.Generator | None = None,
+    ) -> "pd.Series[Any]":
+        """Return an action for each new row.
+
+        Parameters
+        ----------
+        rows, step, allowed
+            As in `action_probabilities`.
+        seed : int or numpy.random.Generator, optional
+            For the rows on which the policy chooses at random. By default each call draws afresh,
+            since one fixed seed would give the same action to rows that come one at a time.
+
+        Returns
+        -------
+        pandas.Series
+            The actions in the log's own labels, with the index of `rows`.
+        """
+        import pandas as pd
+
+        if seed is not None and not isinstance(seed, np.random.Generator):
+            seed = whole_number("seed", seed, 0)
+        chances = self.action_probabilities(rows, step=step, allowed=allowed)
+        drawn = draw_each(chances.to_numpy(), np.random.default_rng(seed))
+        return pd.Series(chances.columns[drawn], chances.index, name=self.schema.action_name)
+
+    def _memory_along(self, frame: "pd.DataFrame", rows: Array, step: Any) -> Array:
+        """Return the memory before each row of one episode."""
+        name = self.schema.action_name
+        if step is not None or (len(frame) > 1 and name not in frame):
+            raise OpegymError(
+                "This policy has a memory, so give it one episode so far, from its first step and "
+                f"without step=. The column {name!r} holds the actions taken before the last row."
+            )
+        memories = [self.initial_memory(1)]
+        if len(frame) > 1:
+            taken = places(self.schema.action_labels, frame[name].to_numpy()[:-1])
+            if (taken == UNSEEN).any():
+                odd = frame[name].iloc[int(taken.argmin())]
+                raise OpegymError(f"The actions are {self.schema.actions}; found {odd!r}.")
+            for row in range(len(taken)):
+                memories.append(self.next_memory(memories[-1], rows[[row]], taken[[row]]))
+        return np.concatenate(memories)
+
+    def used_on(self, place: Schema) -> Self:
+        """Return a copy that takes the observations and gives the actions of a log or environment."""
+        moved = copy.copy(self)
+        moved._move_to(place)
+        return moved
+
+    def _move_to(self, place: Schema) -> None:
+        self._place = place
+        self._columns = self.schema.columns_in(place) if self.schema.has_observations else None
+        self._actions = self.schema.actions_in(place)
+
+    def _observed(self, observation: Any) -> tuple[Array, list[Array]]:
+        space = self._place.observations
+        rows = space.encode(observation)
+        if self._columns is None:
+            nothing = np.zeros(len(rows), dtype=np.int64)
+            return nothing, [nothing]
+        values = column_values(space, rows)
+        values = [values[column] for column in self._columns]
+        return rows if space == self.schema.observations else self.schema.rows_for(values), values
+
+    def _allowed_chances(self, inputs: Inputs) -> FloatArray:
+        chances = self.chances(inputs)
+        if inputs.allowed is None:
+            return chances
+        kept = chances * inputs.allowed
+        kept = np.where(kept.any(axis=1, keepdims=True), kept, inputs.allowed)
+        return np.asarray(kept / np.maximum(kept.sum(axis=1, keepdims=True), np.finfo(float).tiny))
+
+    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+        return self._preferences_within(observation, step, memory, None)
+
+    def _preferences_within(
+        self, observation: Any, step: IntArray, memory: Array, mask: Array | None
+    ) -> FloatArray:
+        exists = self._actions != UNSEEN
+        allowed = None if mask is None else np.asarray(mask, dtype=bool)[:, self._actions] & exists
+        own = self._allowed_chances(Inputs(*self._observed(observation), step, memory, allowed))
+        if self._place.actions == self.schema.actions:
+            return own
+        if (lost := own.any(axis=0) & ~exists).any():
+            raise OpegymError(
+                f"The policy takes the action {self.schema.action_labels[lost.argmax()]!r}, but "
+                f"here the actions are {self._place.actions}. If a log merely never shows it, "
+                "declare it with actions=."
+            )
+        chances = np.zeros((len(step), spaces.size(self._place.actions)))
+        chances[:, self._actions[exists]] = own[:, exists]
+        if mask is not None:  # A row may allow only actions that the policy never met.
+            stranded = ~chances.any(axis=1)
+            chances[stranded] = mask[stranded]
+        return chances
+
+    @property
+    def has_memory(self) -> bool:
+        return type(self).next_memory is not LearnedPolicy.next_memory
+
+    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
+        if not self.has_memory:
+            return memory
+        actions, exists = self._place.actions, self._actions != UNSEEN
+        own_place = np.full(spaces.size(actions), UNSEEN)
+        own_place[self._actions[exists]] = np.flatnonzero(exists)
+        taken = own_place[spaces.to_index(actions, actions.encode(action))]
+        return self.next_memory(memory, self._observed(observation)[0], taken)

@@ -1,0 +1,149 @@
+"""The columns and labels that a policy was learned on, and how to find them somewhere else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import Array, IntArray
+from opegym_core.data import spaces
+from opegym_core.data.columns import find_column
+from opegym_core.data.log import LogInfo
+from opegym_core.data.spaces import Box, Finite, Label, Product, Space
+from opegym_core.errors import OpegymError, listing
+
+#: The place of a label that the policy was not learned on.
+UNSEEN = -1
+
+
+class Column(NamedTuple):
+    """One column of an observation. It holds one of `labels`, or if there are none a number."""
+
+    name: str
+    labels: Sequence[Label] | None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Observations and actions, with the names that a lone column of each has."""
+
+    observations: Space
+    actions: Space
+    observation_name: str = "observation"
+    action_name: str = "action"
+
+    @classmethod
+    def of(cls, info: LogInfo) -> "Schema":
+        return cls(
+            info.observation_space, info.action_space, info.observation_name, info.action_name
+        )
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """One for each column of a log's observation rows, named as `as_frame` names them."""
+        return _columns(self.observations, self.observation_name)
+
+    @cached_property
+    def action_labels(self) -> list[Any]:
+        """The actions in order. One of several parts is a tuple."""
+        rows = spaces.from_index(self.actions, np.arange(spaces.size(self.actions)))
+        parts = [column.tolist() for column in column_values(self.actions, rows)]
+        return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+
+    @property
+    def has_observations(self) -> bool:
+        return self.observations != spaces.CONSTANT
+
+    @property
+    def has_names(self) -> bool:
+        """Whether the columns were named by a user, and not merely numbered."""
+        return bool(getattr(self.observations, "names", ())) or (
+            self.observation_name != "observation"
+        )
+
+    def columns_in(self, other: "Schema") -> list[int]:
+        """Return where each of the columns is among the other's: by name, or else in order."""
+        names = [column.name for column in other.columns]
+        both_named = self.has_names and other.has_names
+        if not both_named and other.has_observations and len(names) == len(self.columns):
+            return list(range(len(names)))
+        found = self.columns_named(names if other.has_observations else [])
+        return [names.index(name) for name in found]
+
+    def columns_named(self, names: Sequence[str]) -> list[str]:
+        """Return the name that each of the columns has among `names`."""
+        found = {column.name: find_column(names, column.name) for column in self.columns}
+        if missing := [name for name, match in found.items() if match is None]:
+            raise OpegymError(
+                f"The policy was learned on the columns {listing(list(found))}, and needs "
+                f"{listing(missing)}; found {listing(names) if names else 'no observation'}."
+            )
+        return [str(match) for match in found.values()]
+
+    def rows_for(self, values: Sequence[Array]) -> Array:
+        """Return columns of values as a log's rows, with `UNSEEN` for any unknown label."""
+        coded = [
+            _numbers(column.name, held) if column.labels is None else places(column.labels, held)
+            for column, held in zip(self.columns, values, strict=True)
+        ]
+        return coded[0] if isinstance(self.observations, Finite) else np.column_stack(coded)
+
+    def actions_in(self, other: "Schema") -> IntArray:
+        """Return each action's place among the other's, or `UNSEEN`."""
+        own, theirs = self.actions, other.actions
+        if own == theirs:
+            return np.arange(spaces.size(own))
+        if not spaces.is_finite(theirs) or own.width != theirs.width:
+            raise OpegymError(f"The policy's actions are {own}, but here they are {theirs}.")
+        return places(other.action_labels, self.action_labels)
+
+
+def column_values(space: Space, rows: Array) -> list[Array]:
+    """Return a log's rows as one array of labels or numbers for each column."""
+    if isinstance(space, Product):
+        parts = zip(space.parts, space.split(rows), strict=True)
+        return [column for part in parts for column in column_values(*part)]
+    return list(space.decode(rows).reshape(len(rows), space.width).T)
+
+
+def places(labels: Sequence[Any], values: Sequence[Any] | Array) -> IntArray:
+    """Return each value's place among the labels, or `UNSEEN`."""
+    import pandas as pd
+
+    # A column that holds some text makes text of its numbers, so 10 and "10" are one label.
+    by_text = {_text(label): place for place, label in enumerate(labels)}
+    by_value = {label: place for place, label in enumerate(labels)}
+    codes, distinct = pd.factorize(pd.Series(values))
+    found = [by_value.get(x, by_text.get(_text(x), UNSEEN)) for x in distinct.tolist()]
+    # An empty cell has the code -1, which picks the last entry.
+    return np.array([*found, by_value.get(_EMPTY, UNSEEN)], dtype=np.int64)[codes]
+
+
+_EMPTY = "(missing)"
+
+
+def _text(label: object) -> str:
+    is_whole = isinstance(label, float) and label.is_integer()
+    return str(int(label) if is_whole else label).strip()  # type: ignore[call-overload]
+
+
+def _numbers(name: str, values: Array) -> Array:
+    import pandas as pd
+
+    try:
+        return np.asarray(pd.to_numeric(pd.Series(values)).to_numpy(float, na_value=np.nan))
+    except (TypeError, ValueError) as error:
+        raise OpegymError(f"The policy needs numbers in the column {name!r}. {error}") from error
+
+
+def _columns(space: Space, name: str) -> list[Column]:
+    if isinstance(space, Product):
+        names = space.names or [f"{name}_{place}" for place in range(len(space.parts))]
+        parts = zip(space.parts, names, strict=True)
+        return [column for part in parts for column in _columns(*part)]
+    if isinstance(space, Box):
+        numbered = [f"{name}_{place}" for place in range(space.width)]
+        return [Column(each, None) for each in (numbered if space.width > 1 else [name])]
+    return [Column(name, space.labels)]
