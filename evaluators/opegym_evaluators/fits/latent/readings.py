@@ -26,10 +26,16 @@ _MOST_LOGGED_ACTIONS = 10
 
 
 class View(NamedTuple):
-    """Each row's place and reading, numbered from 0."""
+    """Each row's place and reading, numbered from 0.
+
+    If the readings are cells, `points` is what was cut into them: a linear function of the
+    observation's parts other than `place_parts`.
+    """
 
     place: IntArray
     reading: IntArray
+    place_parts: frozenset[int] = frozenset()
+    points: FloatArray | None = None
 
 
 def views(sample: Sample, seed: int) -> Iterator[View]:
@@ -66,7 +72,8 @@ def view_of(sample: Sample, places: frozenset[int], seed: int) -> View:
     if sample.discrete or not others:
         return View(place, combine(nothing, *(column for _, rows in others for column in rows.T)))
     features = np.hstack([_as_numbers(*part) for part in others])
-    return View(place, _cells(_telling_directions(sample, standardised(features)), seed))
+    points = _telling_directions(sample, standardised(features))
+    return View(place, _cells(points, seed), places, points)
 
 
 def _parts(sample: Sample) -> list[tuple[spaces.Space, Array]]:
@@ -120,14 +127,18 @@ def _whitened(columns: FloatArray) -> FloatArray:
     return np.asarray(centred @ axes[:, kept] / np.sqrt(variances[kept] + 1e-300))
 
 
+def without_outliers(points: FloatArray) -> FloatArray:
+    """Clip the farthest points, which would take cells of their own."""
+    return np.asarray(np.clip(points, *np.quantile(points, [0.005, 0.995], axis=0)))
+
+
 def _cells(points: FloatArray, seed: int) -> IntArray:
     """Return each point's cell. The cells are numbered along the first direction."""
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 
     count = min(_CELLS_BY_DIRECTIONS[points.shape[1]], max(len(points) // _ROWS_A_CELL, 2))
-    # Outliers would take cells of their own.
-    points = np.clip(points, *np.quantile(points, [0.005, 0.995], axis=0))
+    points = without_outliers(points)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
     centres = ratio(totals(cell, points[:, 0], count), np.bincount(cell, minlength=count))

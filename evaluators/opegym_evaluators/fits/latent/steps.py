@@ -44,13 +44,15 @@ class Steps:
     """
 
     def __init__(self, sample: Sample, view: View) -> None:
-        self.sample, self.log = sample, (log := sample.log)
+        self.sample, self.view, self.log = sample, view, (log := sample.log)
         action = spaces.to_index(log.info.action_space, log.action)
         self.actions = spaces.size(log.info.action_space)
         self.reward_values = few_values(log.reward)
         self.has_propensities = has_true_propensities(sample)
         #: The target's tables number observations as the sample does.
-        self.observation = sample.cells.state if sample.discrete else combine(*view)
+        self.observation = (
+            sample.cells.state if sample.discrete else combine(view.place, view.reading)
+        )
         self.observations = (
             sample.numbering.states if sample.discrete else int(self.observation.max()) + 1
         )

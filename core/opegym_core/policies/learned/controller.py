@@ -1,0 +1,160 @@
+"""A finite-state controller: a table from memory and observation to an action and the next memory."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.policies.learned.base import Inputs, LearnedPolicy
+from opegym_core.policies.learned.schema import UNSEEN, Schema
+from opegym_core.policies.learned.signals import Signals
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class ControllerTables(NamedTuple):
+    """Each table serves from its first step until the next one's. Episodes start in memory 0."""
+
+    first_steps: IntArray
+    #: By (table, memory, signal, rank): the actions from first choice to last.
+    ranking: IntArray
+    #: By (table, memory, signal, action). An episode may have taken an action that was not advised.
+    next_memory: IntArray
+    #: By (memory, hidden state): what each memory stands for. Acting does not need it.
+    beliefs: FloatArray
+
+
+class ControllerPolicy(LearnedPolicy):
+    """Takes the first of its choices that is allowed.
+
+    The memory that it hands out is `step * memories + memory`, where the step stops counting at the
+    last table's first. So the next memory can depend on the table.
+    """
+
+    kind = "controller"
+
+    def __init__(
+        self, signals: Signals, tables: ControllerTables, *, obeys_masks: bool = False
+    ) -> None:
+        super().__init__(signals.schema, obeys_masks=obeys_masks)
+        self.signals, self.tables, self.memories = signals, tables, len(tables.beliefs)
+        self.uses_step = len(tables.first_steps) > 1
+
+    @property
+    def has_memory(self) -> bool:
+        return self.memories > 1
+
+    def _table_at(self, step: IntArray) -> IntArray:
+        return np.searchsorted(self.tables.first_steps, step, side="right") - 1
+
+    def chances(self, inputs: Inputs) -> FloatArray:
+        table, memory = self._table_at(inputs.step), inputs.memory % self.memories
+        ranking = self.tables.ranking[table, memory, self.signals.of(inputs.rows)]
+        action = ranking[:, 0]
+        if inputs.allowed is not None:
+            rank = np.take_along_axis(inputs.allowed, ranking, axis=1).argmax(axis=1)
+            action = ranking[np.arange(len(rank)), rank]
+        return np.asarray(action[:, None] == np.arange(ranking.shape[1]), dtype=np.float64)
+
+    def next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
+        step, memory = np.divmod(memory, self.memories)
+        following = self.tables.next_memory[
+            self._table_at(step), memory, self.signals.of(rows), action
+        ]
+        following = np.where(action == UNSEEN, memory, following)
+        return np.minimum(step + 1, self.tables.first_steps[-1]) * self.memories + following
+
+    def _advised(self) -> tuple[IntArray, IntArray]:
+        """Return the first choice and the memory after it, by (table, memory, signal)."""
+        action = self.tables.ranking[..., :1]
+        return action[..., 0], np.take_along_axis(self.tables.next_memory, action, axis=3)[..., 0]
+
+    def _reached(self) -> BoolArray:
+        """Return whether the policy's own first choices can lead to each (table, memory)."""
+        following = self._advised()[1]
+        reached = np.zeros(following.shape[:2], dtype=bool)
+        lengths = np.diff(self.tables.first_steps, append=np.iinfo(np.int64).max)
+        now = np.array([0])
+        for table, length in enumerate(lengths):
+            for _ in range(min(length, self.memories)):
+                reached[table, now] = True
+                now = np.unique(following[table, now])
+            if length > self.memories:
+                now = np.unique(following[table, reached[table]])
+        return reached
+
+    def _spans(self) -> Iterator[str]:
+        firsts = self.tables.first_steps.tolist()
+        for first, after in zip(firsts, firsts[1:], strict=False):
+            yield str(first) if after == first + 1 else f"{first} to {after - 1}"
+        yield f"{firsts[-1]} on"
+
+    def to_pandas(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        action, following = self._advised()
+        shown = np.repeat(self._reached()[..., None], action.shape[2], axis=2)
+        shown[..., -1] &= bool(self.signals.columns)
+        # Where the observation makes no difference, one row stands for all.
+        outcome = np.where(shown, action * self.memories + following, -1)
+        is_alike = ((outcome == outcome[..., :1]) | ~shown).all(axis=2)
+        shown[is_alike, 1:] = False
+        table, memory, signal = np.nonzero(shown)
+        signal[is_alike[table, memory]] = -1
+
+        def picked(labels: list[Any], places: IntArray) -> list[Any]:
+            return [labels[place] for place in places]
+
+        columns: list[tuple[str, Any]] = []
+        if self.uses_step:
+            columns.append(("steps", picked(list(self._spans()), table)))
+        if self.has_memory:
+            columns.append(("memory", memory))
+        for name, words in self.signals.in_words().items():
+            columns.append((name, picked([*words, "(any)"], signal)))
+        columns.append((self.schema.action_name, picked(self.schema.action_labels, action[shown])))
+        if self.has_memory:
+            columns.append(("next memory", following[shown]))
+        return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+
+    def heading(self) -> str:
+        lines = ["A controller planned in a model with a hidden state. It needs no memory."]
+        if self.has_memory:
+            lines = [
+                "A controller planned in a model with a hidden state. Episodes start in memory 0.",
+                "Before the next observation, a memory stands for these chances of each state:",
+            ]
+            lines += [
+                f"  memory {memory}: " + ", ".join(f"{x:.2f}" for x in self.tables.beliefs[memory])
+                for memory in np.flatnonzero(self._reached().any(axis=0))
+            ]
+        if (gauge := self.signals.gauge) is not None:
+            names = ", ".join(self.schema.columns[column].name for column in gauge.columns[:10])
+            more = " and others" * (len(gauge.columns) > 10)
+            lines.append(f"The cells are numbered along a linear score of {names}{more}.")
+        return "\n".join(lines)
+
+    def contents(self) -> dict[str, Any]:
+        tables = {name: table.tolist() for name, table in self.tables._asdict().items()}
+        return {"signals": self.signals.contents(), **tables}
+
+    @classmethod
+    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+        signals = Signals.from_contents(schema, contents["signals"])
+        first_steps, ranking, next_memory = (
+            np.array(contents[name], np.int64) for name in ("first_steps", "ranking", "next_memory")
+        )
+        beliefs, actions = np.array(contents["beliefs"], np.float64), len(schema.action_labels)
+        shape = (len(first_steps), len(beliefs), signals.count + 1, actions)
+        if not (
+            ranking.shape == next_memory.shape == shape
+            and beliefs.ndim == 2
+            and first_steps[0] == 0
+            and (np.diff(first_steps) > 0).all()
+            and (np.sort(ranking) == np.arange(actions)).all()
+            and 0 <= next_memory.min() <= next_memory.max() < len(beliefs)
+        ):
+            raise ValueError("The controller's tables do not fit together.")
+        return cls(signals, ControllerTables(first_steps, ranking, next_memory, beliefs))
