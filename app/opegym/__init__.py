@@ -17,6 +17,7 @@ from opegym.api import (
 )
 from opegym.bandits import run_oful
 from opegym.checkpoints import load_checkpoints, plot_checkpoints
+from opegym.improving import improve, load_policy
 from opegym.minari_io import from_minari, to_minari
 from opegym.simulation import fit_simulator
 from opegym.studies import study
@@ -61,7 +62,9 @@ __all__ = [
     "fit_simulator",
     "from_minari",
     "from_sb3",
+    "improve",
     "load_checkpoints",
+    "load_policy",
     "plot_checkpoints",
     "read_log",
     "report",

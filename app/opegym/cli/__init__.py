@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opegym.cli import collect, compare, demo, evaluate, inspect, oful, study
+from opegym.cli import collect, compare, demo, evaluate, improve, inspect, oful, study
 from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
@@ -23,6 +23,7 @@ for _command in (
     inspect.inspect,
     evaluate.evaluate,
     compare.compare,
+    improve.improve,
     oful.oful,
     study.study,
 ):

@@ -27,8 +27,9 @@ _EXTRAPOLATING = ("fqe", "simulator")
 _PROXY_METHODS = ("proximal-history", "decoupled")
 
 
-def choose(question: Question, run: Runner) -> Result:
-    steps = plan(question)
+def choose(question: Question, run: Runner, steps: Plan | None = None) -> Result:
+    """`steps` may come from a larger log, of which the question's is a part."""
+    steps = steps or plan(question)
     tried = _try_methods(question, steps, run)
     if supported := _supported(tried):
         best = next(

@@ -17,6 +17,7 @@ from opegym_evaluators.sample import Question, Sample
 
 LOGGER = "logger"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."
+AVERAGED_LOGGER = "The logger's value is its average over the whole log, not its latest."
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
 
 
@@ -123,7 +124,6 @@ def logger_side(asked: Question, pair_level: float, run: Runner) -> Side | None:
     options = Options(given.gamma, given.level, given.seed, reward_range=given.reward_range)
     question = asked.with_options(options)
     result = run(question, LOGGERS_MEAN)
-    averaged = "The logger's value is its average over the whole log, not its latest."
-    assumptions = (averaged,) if logger_adapts(question.sample) else ()
+    assumptions = (AVERAGED_LOGGER,) if logger_adapts(question.sample) else ()
     result = replace(result, estimate=replace(result.estimate, assumptions=assumptions))
     return Side(question, result, pair_level, run)

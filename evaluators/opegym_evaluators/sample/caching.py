@@ -28,3 +28,8 @@ def cached_on_population(test: Function) -> Function:
         return test(sample.thinned, *arguments)
 
     return cached(cast(Function, on_thinned))
+
+
+def share_result(compute: Callable[[Any], Any], source: Any, owner: Any) -> None:
+    """Make a `cached` function of one argument answer for `owner` as it does for `source`."""
+    owner.cache[compute,] = compute(source)

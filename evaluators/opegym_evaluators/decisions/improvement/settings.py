@@ -24,6 +24,8 @@ class Settings:
     model: Any = None
     depth: int = 2
     budget: Mapping[Any, float] | None = None
+    #: The names of those that the user set.
+    given: tuple[str, ...] = ()
 
     def largest_shares(self, schema: Schema) -> FloatArray:
         """Return the budget of each action in order, which is 1 where there is none."""
@@ -56,4 +58,6 @@ def checked_settings(model: Any, depth: object, budget: object) -> Settings:
             )
         shares = {key: number(f"The budget of {key!r}", x, 0, 1) for key, x in budget.items()}
     levels = Settings.depth if depth is None else whole_number("depth", depth, 0, MOST_DEPTH)
-    return Settings(model, levels, shares)
+    values = {"model": model, "depth": depth, "budget": budget}
+    given = tuple(name for name, value in values.items() if value is not None)
+    return Settings(model, levels, shares, given)

@@ -1,0 +1,77 @@
+"""`opegym improve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from opegym import improving
+from opegym.cli import flags, inputs
+from opegym.cli.output import say, say_json, say_notes
+from opegym.cli.paths import check_outputs
+from opegym_core.errors import OpegymError
+from opegym_core.files.learned import check_policy_name
+
+_SHARED = ("method", "minimize", "outcome", "gamma", "level", "seed", "propensities", "pool")
+_ESTIMATING = {name: flags.ESTIMATING[name] for name in (*_SHARED, "hidden_states", "folds")}
+
+
+@flags.with_flags(reading=flags.READING, estimating=_ESTIMATING)
+def improve(
+    reading: dict[str, Any],
+    estimating: dict[str, Any],
+    path: flags.LogPath,
+    depth: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="For a one-step log: the depth of the tree. Default 2."),
+    ] = None,
+    budget: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ACTION=SHARE",
+            help="For a one-step log: the largest share of rows that may get an action, as in "
+            "coupon=0.2 or coupon=20%. Repeat the flag for more actions.",
+        ),
+    ] = None,
+    route: Annotated[
+        str, typer.Option(metavar="TEXT", help="auto, table, hidden-state or one-step.")
+    ] = "auto",
+    save: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the policy as JSON, for --policy.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Learn a policy from a log, and estimate what it gains on the logger."""
+    check_outputs([save], inputs=[path])
+    if save is not None:
+        check_policy_name(save)
+    shares = _shares(budget) if budget else None
+    log = inputs.open_log(path, reading)
+    options = inputs.evaluation_options(estimating)
+    found = improving.improve(log, depth=depth, budget=shares, route=route, **options)
+    if save is not None:
+        found.policy.save(save)
+    if as_json:
+        say_json(found.to_dict() | {"log_notes": log.info.notes})
+        return
+    say(found)
+    say_notes(log.info.notes)
+    if save is not None:
+        say(f"Wrote the policy to {save}.")
+
+
+def _shares(budgets: list[str]) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for budget in budgets:
+        action, _, share = (part.strip() for part in budget.rpartition("="))
+        try:
+            value = float(share.removesuffix("%")) / (100 if share.endswith("%") else 1)
+        except ValueError:
+            action = ""
+        if not action:
+            raise OpegymError(
+                f"Expected --budget ACTION=SHARE, as in coupon=0.2; found {budget!r}."
+            )
+        if action in shares:
+            raise OpegymError(f"--budget names {action!r} twice.")
+        shares[action] = value
+    return shares

@@ -1,0 +1,131 @@
+"""From a log to a better policy."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opegym_core import limits
+from opegym_core.data.log import Log
+from opegym_core.errors import NotApplicableError, OpegymError, unknown
+from opegym_core.policies.learned.base import LearnedPolicy
+
+if TYPE_CHECKING:
+    from opegym_evaluators.decisions.improvement.result import Improvement
+
+
+def improve(
+    log: Log,
+    *,
+    gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    minimize: bool = False,
+    outcome: str | None = None,
+    depth: int | None = None,
+    model: Any = None,
+    budget: Mapping[Any, float] | None = None,
+    route: str = "auto",
+    method: str = "auto",
+    **options: Any,
+) -> "Improvement":
+    """Learn a policy on half of a log, and estimate on the other half what it gains.
+
+    Parameters
+    ----------
+    log : Log
+        Episodes in memory, with discrete actions. With several steps, the observations must be
+        discrete too.
+    gamma, level, minimize, outcome
+        As in `evaluate`.
+    seed : int, default 0
+        For the split and the fits. Trying seeds until a gain shows makes that gain dishonest.
+    depth : int, optional
+        For a one-step log: how many questions the tree may ask. The default is 2.
+    model : scikit-learn model, optional
+        For a one-step log: what to fit in place of the tree.
+    budget : mapping, optional
+        For a one-step log: the largest share of rows that may get an action, by its label.
+    route : {"auto", "table", "hidden-state", "one-step"}, default "auto"
+        How to learn. By default the log's checks decide. Forcing a route changes the policy, and
+        never how it is judged.
+    method : str, default "auto"
+        The method of `evaluate` that scores the policy.
+    **options
+        Those of `evaluate`, except `fit` and `learned`.
+
+    Returns
+    -------
+    Improvement
+        The `policy`, its `estimate`, its `gain` on the logger, and whether it is `safe`.
+
+    Raises
+    ------
+    OpegymError
+        For bad input, for a setting that the route cannot honour, and for a log of doses, slates,
+        shards, or several steps with features.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> env = gym.make("FrozenLake-v1", is_slippery=False)
+    >>> found = opegym.improve(opegym.collect(env, "uniform", 5000, seed=0))
+    >>> found.route, found.safe
+    ('table', True)
+    >>> round(opegym.true_value(env, found.policy), 2)
+    1.0
+    """
+    from opegym_evaluators import evaluation
+    from opegym_evaluators.decisions.gain import Evaluator
+    from opegym_evaluators.decisions.improvement.improve import improve as improve_on
+    from opegym_evaluators.decisions.improvement.settings import checked_settings
+    from opegym_evaluators.decisions.outcome import with_outcome
+    from opegym_evaluators.estimators.methods import METHODS
+    from opegym_evaluators.options import checked_options
+    from opegym_evaluators.sample.outcomes import with_outcomes_marked
+    from opegym_evaluators.sample.sample import Sample
+
+    options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
+    checked, settings = checked_options(options), checked_settings(model, depth, budget)
+    if method not in ["auto", *METHODS]:
+        raise unknown("method", method, ["auto", *METHODS])
+    sample = Sample(log, checked.scheduler, checked.workers)
+    if not sample.in_memory:
+        raise NotApplicableError("improve needs the log in memory. Open the folder with read_log.")
+    if min(checked.folds, len(log)) > limits.FOLDS:
+        raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
+    if outcome is not None:
+        main = with_outcome(sample.log, outcome)
+        marked = with_outcomes_marked(sample.log, [log.info.outcome, main.info.outcome])
+        sample = Sample(dataclasses.replace(main, extras=marked.extras))
+    evaluator = Evaluator(method, evaluation.evaluate, evaluation.run)
+    return improve_on(sample, checked, settings, route, evaluator)
+
+
+def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
+    """Read a policy that `improve` learned and `policy.save` wrote. No code in the file is run.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The JSON file.
+
+    Returns
+    -------
+    LearnedPolicy
+        A policy that acts exactly as the one that was saved.
+
+    Raises
+    ------
+    OpegymError
+        If the file is missing, damaged, of a later format, or no such policy.
+    """
+    from opegym_core.files.learned import from_document, is_learned
+    from opegym_core.files.reading.records import read_document
+
+    document = read_document(Path(path).expanduser())
+    if not is_learned(document):
+        raise OpegymError(f"{path} is not a policy that opegym saved.")
+    return from_document(document, path)

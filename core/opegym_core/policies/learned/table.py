@@ -1,0 +1,138 @@
+"""A learned table: for each observation, and perhaps each step, the actions from best to worst."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, distributions, ratio
+from opegym_core.data import spaces
+from opegym_core.data.columns import as_frame
+from opegym_core.errors import OpegymError
+from opegym_core.policies.learned.base import Inputs, LearnedPolicy
+from opegym_core.policies.learned.schema import UNSEEN, Schema
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROUNDING = 1e-9
+
+
+class Ranking(NamedTuple):
+    """The `order` of actions, best first, and the most probability that each in turn may take.
+
+    The limit is 1 for an action that the log shows well, and else the logger's own share.
+    """
+
+    order: IntArray
+    limits: FloatArray
+
+    def at(self, *index: Any) -> "Ranking":
+        return Ranking(self.order[index], self.limits[index])
+
+    def chances(self, allowed: BoolArray | None = None) -> FloatArray:
+        """Give each allowed action in turn all that it may take. The result is by (row, action)."""
+        limits = self.limits
+        if allowed is not None:
+            limits = limits * np.take_along_axis(allowed, self.order, axis=-1)
+        left = 1 - (np.cumsum(limits, axis=-1) - limits)
+        taken = np.where(left > _ROUNDING, np.minimum(limits, left), 0)
+        chances = np.zeros(limits.shape)
+        np.put_along_axis(chances, self.order, taken, axis=-1)
+        return ratio(chances, chances.sum(axis=-1, keepdims=True))
+
+
+class LearnedTable(LearnedPolicy):
+    """`ranking` is by (step or 0, place in `seen`, rank), and its last step serves all later ones.
+
+    `seen` holds the sorted numbers of the observations that the log showed. On any other, the
+    policy takes each action with its chance in `fallback`.
+    """
+
+    kind = "table"
+
+    def __init__(
+        self,
+        schema: Schema,
+        seen: IntArray,
+        ranking: Ranking,
+        fallback: FloatArray,
+        *,
+        obeys_masks: bool = False,
+    ) -> None:
+        super().__init__(schema, obeys_masks=obeys_masks)
+        self.seen, self.ranking, self.fallback = seen, ranking, fallback
+        self.uses_step = len(ranking.order) > 1
+
+    def chances(self, inputs: Inputs) -> FloatArray:
+        rows = inputs.rows
+        labelled = (rows != UNSEEN).reshape(len(rows), self.schema.observations.width).all(axis=1)
+        index = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
+        place = np.minimum(np.searchsorted(self.seen, index), len(self.seen) - 1)
+        layer = np.minimum(inputs.step, len(self.ranking.order) - 1)
+        chances = self.ranking.at(layer, place).chances(inputs.allowed)
+        known = labelled & (self.seen[place] == index) & chances.any(axis=1)
+        return np.where(known[:, None], chances, self.fallback)
+
+    def heading(self) -> str:
+        heading = "A table of what to do"
+        heading += " by observation" * self.schema.has_observations
+        heading += " and step. Its last step serves any later one." if self.uses_step else "."
+        if self.schema.has_observations:
+            heading += " On any other observation it takes each action as often as the logger did."
+        return (
+            heading + " In place of a forbidden action it takes the next best." * self.obeys_masks
+        )
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return the whole table.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each observation, run of steps with one rule, and action that it may take.
+            `basis` is "logger" where the log is thin, and the action keeps the logger's share.
+        """
+        import pandas as pd
+
+        schema, chances = self.schema, self.ranking.chances().swapaxes(0, 1)
+        is_thin = np.take_along_axis(self.ranking.limits < 1, self.ranking.order.argsort(), axis=2)
+        changes = np.ones(chances.shape[:2], dtype=bool)
+        changes[:, 1:] = (chances[:, 1:] != chances[:, :-1]).any(axis=2)
+        state, first = np.nonzero(changes)
+        last = (np.roll(first, -1) - 1) % chances.shape[1]
+        run, action = np.nonzero(chances[state, first])
+        state, first, last = state[run], first[run], last[run]
+
+        rows = spaces.from_index(schema.observations, self.seen[state])
+        parts = [as_frame(schema.observations, rows, schema.observation_name)]
+        parts *= schema.has_observations
+        parts += [pd.DataFrame({"from_step": first, "to_step": last})] * self.uses_step
+        actions = spaces.from_index(schema.actions, action)
+        parts.append(as_frame(schema.actions, actions, schema.action_name))
+        basis = np.where(is_thin[first, state, action], "logger", "learned")
+        parts.append(pd.DataFrame({"probability": chances[state, first, action], "basis": basis}))
+        return pd.concat(parts, axis=1)
+
+    def contents(self) -> dict[str, Any]:
+        return {
+            "seen": self.seen.tolist(),
+            "order": self.ranking.order.tolist(),
+            "limits": self.ranking.limits.tolist(),
+            "fallback": self.fallback.tolist(),
+        }
+
+    @classmethod
+    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+        seen, order = (np.array(contents[name], dtype=np.int64) for name in ("seen", "order"))
+        limits = np.array(contents["limits"], dtype=np.float64)
+        fallback = distributions("Its fallback", contents["fallback"])
+        actions = spaces.size(schema.actions)
+        shape = (len(order), len(seen), actions)
+        if order.shape != shape or limits.shape != shape or fallback.shape != (actions,):
+            raise OpegymError("Its table does not fit its observations and actions.")
+        bounded = np.concatenate([[-1], seen, [spaces.size(schema.observations)]])
+        ranks_all = (np.sort(order) == np.arange(actions)).all()
+        if not (ranks_all and (np.diff(bounded) > 0).all() and (limits >= 0).all()):
+            raise OpegymError("Its table holds impossible entries.")
+        return cls(schema, seen, Ranking(order, limits), fallback)

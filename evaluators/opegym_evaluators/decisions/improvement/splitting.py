@@ -1,0 +1,70 @@
+"""Which episodes choose the policy, and which score it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import BoolArray
+from opegym_core.errors import OpegymError
+from opegym_evaluators.checks.drift import check_drift, logger_adapts
+from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.checks.private_information import check_private_information, logger_memory_p
+from opegym_evaluators.fits.pooling import homogeneity_p
+from opegym_evaluators.fits.recorded import audit_propensities
+from opegym_evaluators.sample import Sample
+from opegym_evaluators.sample.caching import share_result
+
+_SPLIT_STREAM = 1_936_747_625  # So that the halves are not those of a fit's own folds.
+_LEAST_LATE_SHARE = 0.2
+_AT_RANDOM = "The policy was learned on a random half of the {}, and scored on the other half."
+_BY_TIME = "The policy was learned on the earlier episodes, and scored on the later ones."
+_INTERLEAVED = (
+    "The logger may have learned, yet the log cannot be cut in time. What the logger took from "
+    "the scored episodes is assumed to say little about their luck."
+)
+
+
+class Split(NamedTuple):
+    learning: Sample
+    scoring: Sample
+    #: How the log was split, in words.
+    description: str
+    #: What the honesty of the split rests on.
+    assumes: tuple[str, ...] = ()
+    by_time: bool = False
+
+
+def split(whole: Sample, seed: int) -> Split:
+    """Return two parts that share no unit.
+
+    A learner's later actions reflect its earlier rewards, so scoring on earlier episodes than
+    those that were learned from would score the policy on the luck that chose it.
+    """
+    units = whole.units
+    kind = "episodes" if units.declared is None else "units"
+    if units.count < 2:
+        raise OpegymError(
+            f"Learning a policy and scoring it take separate {kind}, and the log has only one."
+        )
+    adapts = logger_adapts(whole)
+    if adapts and whole.info.ordered:
+        earlier = np.arange(whole.episodes) < whole.episodes // 2
+        later = ~np.isin(units.of_episodes, units.of_episodes[earlier])
+        if later.mean() >= _LEAST_LATE_SHARE:
+            return Split(_part(whole, earlier), _part(whole, later), _BY_TIME, by_time=True)
+    scored = units.folds(2, seed + _SPLIT_STREAM) == 1
+    parts = _part(whole, ~scored), _part(whole, scored)
+    return Split(*parts, _AT_RANDOM.format(kind), (_INTERLEAVED,) * adapts)
+
+
+def _part(whole: Sample, episodes: BoolArray) -> Sample:
+    """Return some episodes, which take from the whole log what kind of log it is.
+
+    Half of a log has less power to show a fault, and must not pass for clean on that account.
+    """
+    part = Sample(whole.log[episodes])
+    part.horizon, part.discrete = whole.horizon, whole.discrete
+    facts = [audit_propensities, check_private_information, check_drift, check_hidden_state]
+    for fact in [*facts, *[homogeneity_p, logger_memory_p] * whole.discrete]:
+        share_result(fact, whole, part)
+    return part

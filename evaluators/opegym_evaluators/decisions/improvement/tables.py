@@ -1,0 +1,187 @@
+"""Planning in the counted model: pessimistically, and keeping to the logger where the log is thin.
+
+Each action's value is lowered by a share of its standard error, as in pessimistic value iteration
+(Jin, Yang and Wang, 2021). An action that was seldom tried gets no more probability than the
+logger gave it, as in Π≤b-SPIBB (Laroche, Trichelair and Tachet des Combes, 2019).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core import limits
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.table import LearnedTable, Ranking
+from opegym_evaluators.fits.counted import ONE_FOLD, CountedModel, counted_model, row_weights
+from opegym_evaluators.fits.pooling import steps_agree
+from opegym_evaluators.options import Options
+from opegym_evaluators.sample import UNKNOWN, Sample, places
+
+# In standard errors. The penalty is paid again at every step, so a full one would make a policy
+# give up on a long task. Held-out episodes, and not this penalty, make the gain honest.
+_PESSIMISM = 0.25
+# With fewer rows, a cell may well have none among the held-out episodes, which then cannot score it.
+_FEWEST_ROWS = 5
+_PRIOR_ROWS = 2  # A cell's variance starts from its step's, so that a few like rows prove little.
+_MOST_STEPS = 2000  # Without a horizon, as far as an evaluation looks.
+_TIE = 1e-10
+_WORTH_A_CLOCK = 0.01  # The share of the gain for which a table by step replaces a plain one.
+
+
+def plan_in_tables(sample: Sample, options: Options, weighted: bool = False) -> LearnedTable:
+    """Return the policy for these episodes. If `weighted`, rows count for inverse propensities."""
+    pooled = steps_agree(sample) if options.pool is None else options.pool
+    model = counted_model(sample, pooled, ONE_FOLD, None, weighted)
+    planner = _Planner(sample, model, options)
+    ranking = planner.best_by_step()
+    if pooled and planner.needs_no_clock(ranking):
+        ranking = ranking.at(slice(1))
+    return LearnedTable(
+        Schema.of(sample.info),
+        sample.numbering.index,
+        ranking,
+        planner.overall_shares,
+        obeys_masks=sample.log.action_mask is not None,
+    )
+
+
+class _Situations(NamedTuple):
+    """Each state with each set of allowed actions that occurs there, and its share of the state."""
+
+    state: IntArray
+    allowed: BoolArray | None
+    share: FloatArray
+
+
+class _Planner:
+    """Values are by state and action, and higher is better whatever the outcome."""
+
+    def __init__(self, sample: Sample, model: CountedModel, options: Options) -> None:
+        self.model, self.gamma, self.horizon = model, options.gamma, sample.horizon
+        self.steps = self.horizon or (_MOST_STEPS if model.pooled else sample.census.longest)
+        self.situations = _situations(sample)
+        self._count_rewards(sample, -1 if options.minimize else 1)
+        self._count_actions(sample)
+
+    def _count_rewards(self, sample: Sample, sign: int) -> None:
+        model, log, cells = self.model, sample.log, sample.cells
+        cell, weight = model.cells_of(sample), row_weights(sample, model.weighted)
+        if log.pending is not None:
+            weight = weight * ~log.pending
+        total = totals(cell, weight, model.size)
+        self.rows = ratio(total**2, totals(cell, weight**2, model.size))  # In effect.
+        self.reward = ratio(totals(cell, weight * sign * log.reward, model.size), total)
+        residual = sign * log.reward - self.reward[cell]
+        self.reward_variance = ratio(totals(cell, weight * residual**2, model.size), total)
+        moved = cells.outcome != UNKNOWN
+        move = places(model.keys, (cell * (cells.states + 1) + cells.outcome)[moved])
+        by_move = (totals(move, x[moved], len(model.keys)) for x in (weight * residual, weight))
+        #: How far each move's reward lies above its cell's.
+        self.move_residual = ratio(*by_move)
+
+    def _count_actions(self, sample: Sample) -> None:
+        """Where a step never shows a state, the logger is taken to act as at the other steps."""
+        model = self.model
+        taken = totals(model.cells_of(sample), row_weights(sample, False), model.size)
+        by_step = taken.reshape(model.shape)
+        by_state, overall = by_step.sum(axis=0), by_step.sum(axis=(0, 1))
+        by_state = np.where(by_state.any(axis=1, keepdims=True), by_state, overall)
+        by_step = np.where(by_step.any(axis=2, keepdims=True), by_step, by_state)
+        self.logger = by_step / by_step.sum(axis=2, keepdims=True)
+        self.overall_shares = overall / overall.sum()
+
+    def _action_values(self, step: int, ahead: FloatArray) -> tuple[FloatArray, BoolArray]:
+        """Return pessimistic values given the next states', and which cells the log shows well."""
+        model = self.model
+        counts = model.at(step, step + 1 == self.horizon, True)
+        cells, moves, shape = counts.cells, counts.moves, model.shape[1:]
+        origin, chance = model.origin[moves] - cells.start, model.chance[moves]
+        after = self.gamma * np.append(ahead, 0)[model.destination[moves]]
+        expected = totals(origin, chance * after, counts.known.size)
+        surprise = after - expected[origin]
+        spread = chance * surprise * (surprise + 2 * self.move_residual[moves])
+        variance = np.maximum(
+            self.reward_variance[cells] + totals(origin, spread, len(expected)), 0
+        )
+
+        rows = self.rows[cells] * (counts.known.ravel() > 0)
+        typical = ratio(rows @ variance, rows.sum())
+        variance = (rows * variance + _PRIOR_ROWS * typical) / (rows + _PRIOR_ROWS)
+        values = self.reward[cells] + expected - _PESSIMISM * np.sqrt(ratio(variance, rows))
+        values, known = values.reshape(shape), rows.reshape(shape) > 0
+        # An untried action is worth the worst that was tried in its state, or else at its step.
+        worst = np.where(known, values, np.inf).min(axis=1, keepdims=True)
+        worst[np.isinf(worst)] = worst.min() if known.any() else 0
+        return np.where(known, values, worst), rows.reshape(shape) >= _FEWEST_ROWS - _TIE
+
+    def _state_values(self, ranking: Ranking, values: FloatArray) -> FloatArray:
+        state, allowed, share = self.situations
+        chances = ranking.at(state).chances(allowed)
+        if allowed is not None:
+            stranded = ~chances.any(axis=1)
+            chances[stranded] = ratio(allowed, allowed.sum(axis=1, keepdims=True))[stranded]
+        return totals(state, share * (chances * values[state]).sum(axis=1), self.model.states)
+
+    def _logger_at(self, step: int) -> FloatArray:
+        return np.asarray(self.logger[min(step, len(self.logger) - 1)])
+
+    def best_by_step(self) -> Ranking:
+        """Work back from the last step. Without a horizon, stop once the values have settled."""
+        model, layers = self.model, []
+        ahead, later_choice = np.zeros(model.states), np.zeros(model.shape[1:])
+        is_timeless = model.pooled and self.horizon is None
+        if not is_timeless:
+            entries = self.steps * model.states * model.actions
+            limits.check_table("The policy's table", entries, "Use fewer distinct observations.")
+        for step in reversed(range(self.steps)):
+            values, well_known = self._action_values(step, ahead)
+            # A tie goes to the action that got there with fewer steps left. Another might dawdle.
+            tie = _TIE * np.abs(values).max()
+            merit = values + tie * later_choice
+            order = np.lexsort((-self._logger_at(step), -merit))
+            most = np.where(well_known, 1.0, self._logger_at(step))
+            ranking = Ranking(order, np.take_along_axis(most, order, axis=1))
+            if is_timeless:
+                layers.clear()
+            layers.append(ranking)
+            later, ahead = ahead, self._state_values(ranking, values)
+            later_choice = ranking.chances() * model.pooled
+            if is_timeless and np.abs(ahead - later).max() <= tie:
+                break
+        return Ranking(*(np.stack(part[::-1]) for part in zip(*layers, strict=True)))
+
+    def needs_no_clock(self, by_step: Ranking) -> bool:
+        """Return whether the first step's rule does nearly as well at every step."""
+        if len(by_step.order) == 1:
+            return True
+        shares = self.logger[:1]
+        as_logged = Ranking(np.broadcast_to(np.arange(shares.shape[2]), shares.shape), shares)
+        best, plain, logger = map(self._value, (by_step, by_step.at(slice(1)), as_logged))
+        return best - plain <= _WORTH_A_CLOCK * (best - logger)
+
+    def _value(self, ranking: Ranking) -> float:
+        ahead = np.zeros(self.model.states)
+        for step in reversed(range(self.steps)):
+            values = self._action_values(step, ahead)[0]
+            ahead = self._state_values(ranking.at(min(step, len(ranking.order) - 1)), values)
+        return float(self.model.start @ ahead)
+
+
+def _situations(sample: Sample) -> _Situations:
+    states, masks = sample.numbering.states, sample.log.action_mask
+    if masks is None:
+        return _Situations(np.arange(states), None, np.ones(states))
+    distinct, kind = np.unique(
+        np.column_stack([sample.cells.state, masks]), axis=0, return_inverse=True
+    )
+    weight = totals(kind.ravel(), row_weights(sample, False), len(distinct))
+    state, allowed = distinct[:, 0], distinct[:, 1:].astype(bool)
+    share = weight / totals(state, weight, states)[state]
+    only_arrived_at = np.setdiff1d(np.arange(states), state)
+    anything = np.ones((len(only_arrived_at), masks.shape[1]), dtype=bool)
+    return _Situations(
+        np.append(state, only_arrived_at),
+        np.vstack([allowed, anything]),
+        np.append(share, np.ones(len(only_arrived_at))),
+    )
