@@ -1,5 +1,6 @@
 """The generator's problems are reproducible, and their truths and kinds are right."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,12 @@ import pandas as pd
 import pytest
 
 import opegym
+from opegym import api
 from opegym.studies import trust
 from opegym.studies.generator import FAMILIES, classic, scoring
 from opegym.studies.generator.answerability import classify, weights_second_moment
 from opegym.studies.generator.noise import Noise
+from opegym.studies.generator.optimum import best_value
 from opegym.studies.generator.policies import Logger, draw_target
 from opegym.studies.generator.random_worlds import (
     random_world,
@@ -20,6 +23,8 @@ from opegym.studies.generator.random_worlds import (
 )
 from opegym.studies.generator.simulation import simulate
 from opegym.studies.scenarios import SCENARIOS
+from opegym_core.data import spaces
+from opegym_core.policies.base import BasePolicy
 
 WORLDS = [name for name, family in FAMILIES.items() if family.source != "tables"]
 
@@ -207,3 +212,147 @@ def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
 )
 def test_a_source_selects_its_cases(source, count):
     assert sum(trust.STUDY.matches(case, {"source": source}) for case in trust.STUDY.cases) == count
+
+
+OURS = [name for name, family in FAMILIES.items() if family.source != "held-out"]
+
+
+def first(family, wanted):
+    return next(problem for seed in range(100) if wanted(problem := draw(family, seed)))
+
+
+class ByRow(opegym.Policy):
+    """A function of one observation, asked once for each that differs."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def probabilities(self, observation, step, memory):
+        rows = pd.DataFrame(observation)
+        distinct = rows.drop_duplicates()
+        asked = distinct.to_dict("records") if rows.shape[1] > 1 else distinct[0]
+        chances = np.array([self.function(row) for row in asked])
+        return chances[rows.groupby(list(rows), sort=False).ngroup()]
+
+
+class Restless(opegym.Policy):
+    """It remembers its last action and label, and favours an action that depends on both."""
+
+    def __init__(self, actions):
+        self.actions = actions
+
+    def probabilities(self, observation, step, memory):
+        favoured = (memory + step + self.label(observation)) % self.actions
+        return 0.8 * np.eye(self.actions)[favoured] + 0.2 / self.actions
+
+    def remember(self, memory, observation, action):
+        return (memory + action + self.label(observation)) % 3
+
+    def label(self, observation):
+        return sum(observation.values()) if isinstance(observation, dict) else observation
+
+
+@pytest.mark.parametrize("family", ["sparse-mdp", "private-tip", "final-outcome", "classic-pomdp"])
+def test_the_oracle_gives_the_truth_of_a_target_over_labels(family):
+    problem = first(
+        family,
+        lambda p: p.traits["target"] == "function" and p.traits["observations"] != "features",
+    )
+    assert problem.oracle.value(ByRow(problem.target)) == pytest.approx(problem.truth)
+    assert problem.truth <= problem.oracle.best() + 1e-9
+
+
+@pytest.mark.slow
+def test_the_oracle_gives_the_truth_of_a_target_over_features():
+    problem = first("nonlinear-outcomes", lambda p: p.traits["target"] == "function")
+    assert problem.oracle.value(ByRow(problem.target)) == pytest.approx(problem.truth)
+
+    problem = first("noisy-features", lambda p: p.traits["features"] > 1)
+    world = problem.oracle.world
+    table, _ = draw_target(np.random.default_rng(0), world, world.optimal_q())
+
+    class ByGauge(opegym.Policy):
+        def probabilities(self, observation, step, memory):
+            return table[0, world.gauge.read(np.column_stack(list(observation.values())))]
+
+    error = problem.log.returns().std() / np.sqrt(len(problem.log))
+    assert problem.oracle.value(ByGauge()) == pytest.approx(world.value(table), abs=error / 2)
+
+
+@pytest.mark.parametrize("family", ["sparse-pomdp", "final-outcome"])
+def test_the_exact_value_of_a_policy_with_memory_matches_simulation(family):
+    problem = draw(family, 0)
+    policy = Restless(problem.traits["actions"])
+    error = problem.log.returns().std() / np.sqrt(len(problem.log))
+    exact = problem.oracle.exact_value(policy)
+    assert problem.oracle.simulated_value(policy) == pytest.approx(exact, abs=error / 2)
+
+
+@pytest.mark.parametrize("family", OURS)
+def test_the_loggers_value_is_the_mean_of_its_returns(family):
+    """Rows that are dropped, pending or cut short need `evaluate`, which allows for them."""
+    problem = draw(family, 1)
+    log, truth = problem.log, problem.oracle.logger_values()
+    assert len(truth) == len(log)
+    if family in WORLDS or family in ("masks", "dose", "slate"):
+        assert_mean(log.returns(), truth.mean())
+    else:
+        uniform = api.target_policy(log, "uniform")
+        found = opegym.compare(log, {"uniform": "uniform"}, level=0.9999).estimates
+        assert truth.mean() in found["logger"].interval
+        assert problem.oracle.value(uniform) in found["uniform"].interval
+        assert problem.oracle.best() >= problem.truth - 0.01 or problem.oracle.setting == "other"
+
+
+def test_a_learning_logger_has_a_value_for_each_version():
+    problem = first("rare-rewards", lambda p: p.traits["learns"])
+    log, world = problem.log, problem.oracle.world
+    values = problem.oracle.logger_values()
+    for logger, episode in ((0, 0), (-1, len(log) - 1)):
+        assert values[episode] == pytest.approx(world.value(problem.oracle.loggers[logger].table))
+    assert values[0] != values[-1]
+
+
+def test_the_oracle_keeps_a_policy_to_the_allowed_actions():
+    problem = first("masks", lambda p: p.target == "uniform")
+    uniform = api.target_policy(problem.log, "uniform")
+    assert problem.oracle.value(uniform) == pytest.approx(problem.truth)
+
+
+@pytest.mark.parametrize("family", ["dose", "slate"])
+def test_the_oracle_values_doses_and_slates(family):
+    problem = first(family, lambda p: p.traits.get("form", "whole") == "whole")
+    log = problem.log
+
+    class Constant(BasePolicy):
+        def action_probability(self, situations, action):
+            raise NotImplementedError
+
+        def draw_actions(self, situations, rng):
+            return np.zeros((len(situations.step), log.action.shape[1]), dtype=log.action.dtype)
+
+    slots = spaces.is_finite(log.info.action_space)
+    target = [np.zeros(3, dtype=int)] * log.steps if slots else 0.0
+    found = opegym.evaluate(log, np.array(target) if slots else target, level=0.9999)
+    assert problem.oracle.value(Constant()) in found.interval
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_value_matches_a_search_over_all_histories(seed):
+    rng = np.random.default_rng(seed)
+    world, _ = with_labels(rng, random_world(rng, 1 + seed, 2, 2, 3)[0])
+    moves = world.transitions().toarray().reshape(world.states, world.actions, -1)
+    place = np.arange(world.states) // world.hidden
+
+    def search(mass, steps):
+        total = 0.0
+        for here, reading in itertools.product(range(world.places), world.readings.T):
+            seen = mass * reading * (place == here)
+            if steps and seen.any():
+                total += max(
+                    seen @ world.rewards[:, action] + search(seen @ moves[:, action], steps - 1)
+                    for action in range(world.actions)
+                )
+        return total
+
+    assert best_value(world) == pytest.approx(search(world.start, 3), abs=1e-3)

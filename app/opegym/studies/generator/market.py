@@ -1,5 +1,6 @@
 """What the tables about people share: contexts, mean outcomes, a logger and a target."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from scipy import special
 
 from opegym import api
 from opegym.studies.generator.chance import coin, pick
-from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
+from opegym.studies.generator.problem import Oracle, Problem, Rng, Traits
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.data.log import Log
 
 FEATURES = 3
 #: Contexts to average over for a true value. Their error is under a tenth of a log's.
@@ -63,8 +66,18 @@ class Market:
     def traits(self) -> Traits:
         return {"observations": self.segments or "features", "propensities": self.recorded}
 
+    def oracle(self, describe: Callable[[], Everyone]) -> Callable[[Log], Oracle]:
+        """Return what makes the oracle of a log in which each row takes one of the actions."""
+        return lambda log: PopulationOracle(log, describe, "table" if self.segments else "one-step")
+
     def problem(
-        self, columns: dict[str, Any], target: object, truth: float, traits: Traits, **reading: Any
+        self,
+        columns: dict[str, Any],
+        target: object,
+        truth: float,
+        oracle: Callable[[Log], Oracle],
+        traits: Traits,
+        **reading: Any,
     ) -> Problem:
         """Return the problem of a table whose "context" column is to be shown as the log would."""
         shown = self.shown(columns.pop("context"))
@@ -72,7 +85,7 @@ class Market:
         if not self.recorded:
             table = table.drop(columns="propensity")
         log = api.read_log(table, observation=list(shown), **reading)
-        return Problem(log, target, float(truth), "answerable", self.traits | traits)
+        return Problem(log, target, float(truth), "answerable", self.traits | traits, oracle(log))
 
 
 def taken(by_action: FloatArray, action: IntArray) -> FloatArray:

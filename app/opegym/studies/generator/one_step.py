@@ -14,6 +14,7 @@ from opegym.studies.generator.answerability import verdict
 from opegym.studies.generator.chance import coin, log_size, pick
 from opegym.studies.generator.noise import Noise
 from opegym.studies.generator.policies import epsilon_greedy
+from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
 from opegym.studies.generator.problem import Problem, Rng, Traits
 from opegym_core.arrays import FloatArray, draw_each
 
@@ -81,7 +82,7 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     points = population.points(rng)
     wanted, means = target(points), population.outcomes(points)
     scores = population.logger_scores(points)
-    loggers = (logger(scores + _with_intercept(points) @ slope) for slope in slopes)
+    loggers = [logger(scores + _with_intercept(points) @ slope) for slope in slopes]
     second_moment = np.mean([(wanted**2 / np.maximum(x, 1e-12)).sum() / _POINTS for x in loggers])
     unseen = population.private and not propensities
     routes = {} if unseen else {"weights": rows / float(second_moment)}
@@ -102,7 +103,9 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     }
     truth = float((wanted * means).sum() / _POINTS)
     given = names if form == "columns" else function
-    return Problem(log, given, truth, kind, drawn | traits | evidence)
+    columns = dict(zip(shown, points.T, strict=False))
+    oracle = PopulationOracle(log, lambda: Everyone(columns, means, loggers))
+    return Problem(log, given, truth, kind, drawn | traits | evidence, oracle)
 
 
 def _with_intercept(contexts: FloatArray) -> FloatArray:

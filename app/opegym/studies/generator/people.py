@@ -11,16 +11,27 @@ from scipy import special, stats
 from opegym import api
 from opegym.studies.generator.chance import coin, pick
 from opegym.studies.generator.market import POPULATION, Market, taken
-from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.population_oracle import Actor, Everyone, RolloutOracle
+from opegym.studies.generator.problem import Oracle, Problem, Rng, Traits
 from opegym_core.arrays import FloatArray, draw_each
+from opegym_core.data.log import Log
 
 _ROWS = 4000
 _SLOTS = 3
 
 
-def _value(market: Market, rng: Rng, link: Callable[[Any], Any] = np.asarray) -> float:
+def _truths(
+    market: Market, rng: Rng, link: Callable[[Any], Any] = np.asarray, even_odds: bool = False
+) -> tuple[float, Callable[[Log], Oracle]]:
+    """Return the advice's value, and what makes the oracle. With `even_odds` the logger tosses a coin."""
     everyone = market.contexts(POPULATION, rng)
-    return float(link(taken(market.means(everyone), market.advice(everyone))).mean())
+    means = market.means(everyone)
+
+    def describe() -> Everyone:
+        logger = np.full(means.shape, 0.5) if even_odds else market.logger(everyone)
+        return Everyone(market.shown(everyone), link(means), [logger])
+
+    return float(link(taken(means, market.advice(everyone))).mean()), market.oracle(describe)
 
 
 def _steps(market: Market, contexts: FloatArray, rng: Rng) -> dict[str, Any]:
@@ -51,8 +62,9 @@ def repeated(rng: Rng, people: int, rows_each: int) -> Problem:
     own = rng.normal(size=(people, 1)) + rng.normal(size=(people, market.actions)) / 2
     columns["reward"] += own[person, columns["action"]] + rng.normal(size=len(person))
     traits: Traits = {"by_person": by_person, "same_context": same_context}
+    truth, oracle = _truths(market, rng, even_odds=by_person)
     return market.problem(
-        columns | {"person": person}, "advice", _value(market, rng), traits, unit="person"
+        columns | {"person": person}, "advice", truth, oracle, traits, unit="person"
     )
 
 
@@ -70,7 +82,7 @@ def sampled(rng: Rng) -> Problem:
     kept = rng.random(len(rate)) < rate
     columns |= {"reward": 1.0 * clicked, "w": 1 / rate}
     rows = {name: column[kept] for name, column in columns.items()}
-    return market.problem(rows, "advice", _value(market, rng, click_rate), {}, weight="w")
+    return market.problem(rows, "advice", *_truths(market, rng, click_rate), {}, weight="w")
 
 
 def pending(rng: Rng) -> Problem:
@@ -80,7 +92,7 @@ def pending(rng: Rng) -> Problem:
     lateness = rng.normal(-1, 0.7, market.actions)[columns["action"]] + columns["context"][:, 0] / 2
     late = rng.random(_ROWS) < special.expit(lateness)
     columns["reward"] = np.where(late, np.nan, columns["reward"] + rng.normal(size=_ROWS))
-    return market.problem(columns, "advice", _value(market, rng), {}, pending=True)
+    return market.problem(columns, "advice", *_truths(market, rng), {}, pending=True)
 
 
 def masked(rng: Rng) -> Problem:
@@ -93,9 +105,12 @@ def masked(rng: Rng) -> Problem:
         advice = np.where(allowed, market.scores(contexts), -np.inf).argmax(axis=1)
         return contexts, allowed, market.means(contexts) + member, advice
 
+    def logger(contexts: FloatArray, allowed: Any) -> FloatArray:
+        chances = market.logger(contexts) * allowed
+        return np.asarray(chances / chances.sum(axis=1, keepdims=True))
+
     contexts, allowed, means, advice = draw(_ROWS)
-    chances = market.logger(contexts) * allowed
-    chances /= chances.sum(axis=1, keepdims=True)
+    chances = logger(contexts, allowed)
     action = draw_each(chances, rng)
     columns = {
         "context": contexts,
@@ -105,12 +120,15 @@ def masked(rng: Rng) -> Problem:
         "advice": advice,
         "action_mask": list(allowed),
     }
-    _, allowed, means, advice = draw(POPULATION)
+    everyone, allowed, means, advice = draw(POPULATION)
     values = (
         (means * allowed).sum(axis=1) / allowed.sum(axis=1) if uniform else taken(means, advice)
     )
     target = "uniform" if uniform else "advice"
-    return market.problem(columns, target, values.mean(), {"target": target})
+    oracle = market.oracle(
+        lambda: Everyone(market.shown(everyone), means, [logger(everyone, allowed)], allowed)
+    )
+    return market.problem(columns, target, values.mean(), oracle, {"target": target})
 
 
 def drop_out(rng: Rng) -> Problem:
@@ -120,11 +138,16 @@ def drop_out(rng: Rng) -> Problem:
     relief, cost, threshold = rng.uniform(0.2, 0.6), rng.uniform(0, 0.5), rng.uniform(-0.8, 0.5)
     side_effects = rng.uniform(0, 1)
 
-    def visits(count: int, chance_of_drug: Callable[[FloatArray], Any]) -> pd.DataFrame:
+    def logger(sickness: FloatArray, step: int) -> Any:
+        return special.expit(0.7 * sickness)
+
+    def visits(
+        count: int, chance_of_drug: Callable[[FloatArray, int], Any], rng: Rng
+    ) -> pd.DataFrame:
         sickness, tables = rng.normal(size=count), []
         for step in range(horizon):
             sickness = np.clip(np.rint(sickness), -1, 1) if graded else sickness
-            chance = chance_of_drug(sickness)
+            chance = chance_of_drug(sickness, step)
             drug, luck = rng.random(count) < chance, rng.normal(size=count)
             odds = sickness - 2.2 + side_effects * drug - after_bad_visits * luck / 2
             visit = {
@@ -140,15 +163,32 @@ def drop_out(rng: Rng) -> Problem:
             sickness = 0.7 * sickness + 0.3 - relief * drug + rng.normal(size=count) / 2
         return pd.concat(tables, ignore_index=True)
 
-    truth = (
-        visits(POPULATION, lambda sickness: 1.0 * (sickness > threshold)).reward.mean() * horizon
-    )
-    table = visits(patients, lambda sickness: special.expit(0.7 * sickness))
+    def value(chance_of_drug: Callable[[FloatArray, int], Any], rng: Rng) -> float:
+        return float(visits(POPULATION, chance_of_drug, rng).reward.mean() * horizon)
+
+    def run(act: Actor | None, rng: Rng) -> float:
+        if act is None:
+            return value(logger, rng)
+        return value(lambda sickness, step: act({"sickness": sickness}, step), rng)
+
+    def optimum() -> float:
+        """Return the best value over three grades, by backward induction."""
+        grades, cuts = np.arange(-1.0, 2), np.array([-np.inf, -0.5, 0.5, np.inf])
+        drug, values = np.arange(2), np.zeros(3)
+        centres = 0.7 * grades[:, None] + 0.3 - relief * drug
+        moves = np.diff(special.ndtr(2 * (cuts - centres[..., None])))
+        for _ in range(horizon):
+            values = (moves @ values - grades[:, None] - cost * drug).max(axis=1)
+        return float(np.diff(special.ndtr(cuts)) @ values)
+
+    truth = value(lambda sickness, step: 1.0 * (sickness > threshold), rng)
+    table = visits(patients, logger, rng)
     table = table[table.groupby("episode").truncated.cumsum() == table.truncated]
     table = table.assign(advice=1 * (table.sickness > threshold))
     log = api.read_log(table, observation="sickness", horizon=horizon, propensity=recorded and None)
     traits: Traits = {"graded": graded, "propensities": recorded, "after_bad": after_bad_visits}
-    return Problem(log, "advice", float(truth), "answerable", traits)
+    oracle = RolloutOracle(log, run, "table", optimum) if graded else RolloutOracle(log, run)
+    return Problem(log, "advice", truth, "answerable", traits, oracle)
 
 
 def dose(rng: Rng) -> Problem:
@@ -164,13 +204,19 @@ def dose(rng: Rng) -> Problem:
     def wanted(contexts: FloatArray) -> FloatArray:
         return np.asarray(shift + np.tanh(market.scores(contexts)[:, 1]) / 2)
 
+    def logger(contexts: FloatArray) -> Any:
+        return stats.norm(2 * market.logger(contexts)[:, 0] - 1, 1)
+
+    def run(act: Actor | None, rng: Rng) -> float:
+        doses = act(market.shown(everyone), 0) if act else logger(everyone).rvs(random_state=rng)
+        return float(outcome(everyone, doses.ravel()).mean())
+
     contexts = market.contexts(_ROWS, rng)
-    logger = stats.norm(2 * market.logger(contexts)[:, 0] - 1, 1)
-    doses = logger.rvs(random_state=rng)
+    doses = logger(contexts).rvs(random_state=rng)
     columns = {
         "context": contexts,
         "action": doses,
-        "propensity": logger.pdf(doses),
+        "propensity": logger(contexts).pdf(doses),
         "reward": outcome(contexts, doses) + rng.normal(size=_ROWS),
         "advice": wanted(contexts),
     }
@@ -178,7 +224,8 @@ def dose(rng: Rng) -> Problem:
     given = wanted(everyone) + (not fixed) * spread * rng.normal(size=POPULATION)
     target = "advice" if fixed else stats.norm(wanted(contexts), spread)
     traits: Traits = {"fixed": fixed, "pointed": pointed}
-    return market.problem(columns, target, outcome(everyone, given).mean(), traits)
+    truth = outcome(everyone, given).mean()
+    return market.problem(columns, target, truth, partial(RolloutOracle, run=run), traits)
 
 
 def slate(rng: Rng) -> Problem:
@@ -194,12 +241,22 @@ def slate(rng: Rng) -> Problem:
     def wanted(contexts: FloatArray) -> Any:
         return np.argsort(-market.scores(contexts), axis=1)[:, :_SLOTS]
 
+    def logged(contexts: FloatArray, rng: Rng) -> tuple[Any, FloatArray]:
+        chances = market.logger(contexts)
+        items = np.column_stack([draw_each(chances, rng) for _ in range(_SLOTS)])
+        if form == "ranking":
+            chances = np.full_like(chances, 1 / market.actions)
+            items = np.argsort(rng.random(chances.shape), axis=1)[:, :_SLOTS]
+        return items, chances
+
+    def run(act: Actor | None, rng: Rng) -> float:
+        if act is None:
+            return float(outcome(everyone, logged(everyone, rng)[0]).mean())
+        by_name: Any = act(market.shown(everyone), 0)
+        return float(outcome(everyone, np.column_stack([by_name[slot] for slot in slots])).mean())
+
     contexts = market.contexts(_ROWS, rng)
-    chances = market.logger(contexts)
-    items = np.column_stack([draw_each(chances, rng) for _ in range(_SLOTS)])
-    if form == "ranking":
-        chances = np.full_like(chances, 1 / market.actions)
-        items = np.argsort(rng.random(chances.shape), axis=1)[:, :_SLOTS]
+    items, chances = logged(contexts, rng)
     by_slot = np.take_along_axis(chances, items, 1)
     slots, shares, advice = ([f"{name}{k}" for k in range(_SLOTS)] for name in ("item", "p", "new"))
     columns = {"context": contexts, "reward": outcome(contexts, items) + rng.normal(size=_ROWS)}
@@ -211,8 +268,9 @@ def slate(rng: Rng) -> Problem:
     everyone = market.contexts(POPULATION, rng)
     truth = outcome(everyone, wanted(everyone)).mean()
     propensity = "propensity" if form == "whole" else shares
+    oracle = partial(RolloutOracle, run=run)
     return market.problem(
-        columns, advice, truth, {"form": form}, action=slots, propensity=propensity
+        columns, advice, truth, oracle, {"form": form}, action=slots, propensity=propensity
     )
 
 

@@ -2,30 +2,56 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:  # benchmarks/exam.py loads this into a release that keeps `Log` elsewhere.
-    from opegym_core.data.log import Log
+from opegym_core.arrays import FloatArray
+from opegym_core.data.log import Log
+from opegym_core.policies.base import Policy
 
 Rng = np.random.Generator
 Kind = Literal["answerable", "unanswerable", "unrevealable"]
 Traits = dict[str, object]
+Setting = Literal["table", "hidden-state", "hidden-state, features", "one-step", "other"]
+
+
+class Oracle(Protocol):
+    """A problem's true undiscounted values. It computes nothing until it is asked."""
+
+    @property
+    def setting(self) -> Setting:
+        """What the true model is like.
+
+        A "table" shows its whole state as labels. A "hidden-state" has a few hidden values, seen
+        through labels or features. "one-step" has features. All choose one of a list of actions.
+        Doses, slates and episodes with a continuous state are "other".
+        """
+
+    def value(self, policy: Policy) -> float:
+        """Return the value of a policy that acts on observations as the log shows them."""
+
+    def logger_values(self) -> FloatArray:
+        """Return, for each of the log's episodes, the value of the logger that ran it."""
+
+    def best(self) -> float:
+        """Return the most that a policy can earn, or NaN if that is not known."""
 
 
 @dataclass(frozen=True)
 class Problem:
     """A log, a target that `evaluate` accepts, and the target's true undiscounted value.
 
-    `answerability.py` gives the rule for `kind`. `traits` says what was drawn.
+    `answerability.py` gives the rule for `kind`. `traits` says what was drawn. `oracle` values
+    any other policy, and the logger.
     """
 
-    log: "Log"
+    log: Log
     target: object
     truth: float
     kind: Kind
     traits: Traits
+    oracle: Oracle | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from opegym.studies.generator.policies import draw_logger, draw_target
 from opegym.studies.generator.problem import Problem, Rng, Traits
 from opegym.studies.generator.simulation import BATCHES, simulate
 from opegym.studies.generator.world import World
+from opegym.studies.generator.world_oracle import WorldOracle
 from opegym_core.arrays import FloatArray
 
 _ALWAYS_LOGGED = ["episode", "step", "action", "reward", "terminated", "truncated"]
@@ -67,7 +68,8 @@ def pose(
     }
     logging: Traits = logger.traits() | {"propensities": propensities, "target": form}
     traits = sizes | traits | logging | target_traits | evidence
-    return Problem(log, target, world.value(table), kind, traits)
+    oracle = WorldOracle(world, loggers, log, list(shown))
+    return Problem(log, target, world.value(table), kind, traits, oracle)
 
 
 def _observation_columns(rng: Rng, world: World, steps: pd.DataFrame) -> pd.DataFrame:

@@ -38,12 +38,7 @@ def _batch(world: World, logger: Logger, episodes: int, rng: Rng) -> pd.DataFram
     last = None
     steps: list[dict[str, Array]] = []
     for step in range(world.horizon):
-        if world.gauge is None:
-            features = np.empty((len(state), 0))
-            reading = draw_each(world.readings[state], rng)
-        else:
-            features = world.gauge.draw(state, rng)
-            reading = world.gauge.read(features)
+        reading, features = world.observe(state, rng)
         probabilities = logger.probabilities(state, reading, last)
         action = draw_each(probabilities, rng)
         branch = (state, action, draw_each(world.chances[state, action], rng))

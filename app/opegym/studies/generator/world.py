@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from opegym.studies.generator.noise import Noise
 from opegym.studies.generator.problem import Rng
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, draw_each
 
 _CEILING = 1e100  # Second moments of weights grow exponentially, and must not overflow.
 
@@ -80,6 +81,25 @@ class World:
     @property
     def actions(self) -> int:
         return int(self.chances.shape[1])
+
+    @cached_property
+    def rewards(self) -> FloatArray:
+        """The mean reward of each (state, action)."""
+        return np.asarray((self.chances * self.pays).sum(axis=2))
+
+    def transitions(self) -> Any:
+        """Return a sparse (states · actions, states) array. What a row lacks of 1 ends the episode."""
+        cells = self.states * self.actions
+        rows = np.arange(cells).repeat(self.chances.shape[2])
+        going_on = (self.chances * ~self.ends).ravel()
+        return sparse.csr_array((going_on, (rows, self.successors.ravel())), (cells, self.states))
+
+    def observe(self, state: IntArray, rng: Rng) -> tuple[IntArray, FloatArray]:
+        """Draw each state's reading, and the features that it comes from if there is a gauge."""
+        if self.gauge is None:
+            return draw_each(self.readings[state], rng), np.empty((len(state), 0))
+        features = self.gauge.draw(state, rng)
+        return self.gauge.read(features), features
 
     def by_state(self, table: FloatArray) -> FloatArray:
         """Turn a table by (place, reading, action) into one by (state, reading, action)."""

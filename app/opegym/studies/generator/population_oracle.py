@@ -1,0 +1,92 @@
+"""The true value of any policy over a large population, whose mean outcomes are known."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym.studies.generator.asking import observed, probabilities, situations
+from opegym.studies.generator.problem import Rng, Setting
+from opegym_core.arrays import Array, BoolArray, FloatArray
+from opegym_core.data.log import Log
+from opegym_core.policies.base import Policy
+
+
+class Everyone(NamedTuple):
+    """The observation's columns, and arrays by (row, action). Each logger ran an equal share."""
+
+    shown: Mapping[str, Array]
+    means: FloatArray
+    loggers: Sequence[FloatArray]
+    allowed: BoolArray | None = None
+
+
+@dataclass(frozen=True)
+class PopulationOracle:
+    """For one step with a few actions. `describe` runs when a value is first needed."""
+
+    log: Log
+    describe: Callable[[], Everyone]
+    setting: Setting = "one-step"
+
+    @cached_property
+    def _everyone(self) -> Everyone:
+        return self.describe()
+
+    def value(self, policy: Policy) -> float:
+        shown, means, _, allowed = self._everyone
+        memory = policy.initial_memory(len(means))
+        return self._mean(probabilities(policy, self.log, observed(shown), 0, memory, allowed))
+
+    def logger_values(self) -> FloatArray:
+        values = [self._mean(chances) for chances in self._everyone.loggers]
+        return np.repeat(values, len(self.log) // len(values))
+
+    def best(self) -> float:
+        """If the log omits a feature, this is the value of a policy that sees that too."""
+        _, means, _, allowed = self._everyone
+        open_to_each = means if allowed is None else np.where(allowed, means, -np.inf)
+        return float(open_to_each.max(axis=1).mean())
+
+    def _mean(self, chances: FloatArray) -> float:
+        return float((chances * self._everyone.means).sum(axis=1).mean())
+
+
+#: Gives each row's action, from the observation's columns and the step.
+Actor = Callable[[Mapping[str, Array], int], Array]
+
+
+@dataclass(frozen=True)
+class RolloutOracle:
+    """For any other problem. `run` returns the mean return of many episodes, which an actor plays.
+
+    Given None, it has the logger play them.
+    """
+
+    log: Log
+    run: Callable[[Actor | None, Rng], float]
+    setting: Setting = "other"
+    optimum: Callable[[], float] = lambda: math.nan
+
+    def value(self, policy: Policy) -> float:
+        rng, memory = np.random.default_rng(1), np.empty(0)
+
+        def act(shown: Mapping[str, Array], step: int) -> Array:
+            nonlocal memory
+            if step == 0:
+                memory = policy.initial_memory(len(next(iter(shown.values()))))
+            rows = policy.draw_actions(situations(self.log, observed(shown), step, memory), rng)
+            action: Array = self.log.info.action_space.decode(rows)
+            memory = policy.remember(memory, observed(shown), action)
+            return action
+
+        return self.run(act, np.random.default_rng(0))
+
+    def logger_values(self) -> FloatArray:
+        return np.full(len(self.log), self.run(None, np.random.default_rng(0)))
+
+    def best(self) -> float:
+        return self.optimum()
