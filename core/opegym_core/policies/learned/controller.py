@@ -1,5 +1,6 @@
 """A finite-state controller: a table from memory and observation to an action and the next memory."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -87,7 +88,7 @@ class ControllerPolicy(LearnedPolicy):
 
     def _spans(self) -> Iterator[str]:
         firsts = self.tables.first_steps.tolist()
-        for first, after in zip(firsts, firsts[1:], strict=False):
+        for first, after in itertools.pairwise(firsts):
             yield str(first) if after == first + 1 else f"{first} to {after - 1}"
         yield f"{firsts[-1]} on"
 

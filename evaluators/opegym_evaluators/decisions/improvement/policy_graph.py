@@ -65,12 +65,7 @@ class Plan(NamedTuple):
     usage: FloatArray
 
 
-def plan(
-    pomdp: Pomdp,
-    tolerance: float,
-    rng: np.random.Generator,
-    memories: tuple[int, ...] = _MEMORIES,
-) -> Plan:
+def plan(pomdp: Pomdp, tolerance: float, rng: np.random.Generator) -> Plan:
     """Return the smallest controller found whose value is within `tolerance` of the largest's."""
     steps = min(pomdp.steps, _MOST_STEPS)
     emissions = sparse.csr_array(pomdp.usual.emissions)
@@ -83,8 +78,8 @@ def plan(
         entries = (ending + 1) * count * observations * actions
         return (count == 1 or products <= _MOST_PRODUCTS) and entries <= _MOST_ENTRIES
 
-    beliefs = _spread_beliefs(pomdp, emissions, max(memories), rng)
-    counts = {min(count, len(beliefs)) for count in memories}
+    beliefs = _spread_beliefs(pomdp, emissions, max(_MEMORIES), rng)
+    counts = {min(count, len(beliefs)) for count in _MEMORIES}
     sizes = {(1, 0)} | {size for size in itertools.product(counts, endings) if is_affordable(*size)}
     largest = max(sizes)
     smaller = sorted(sizes - {largest}, key=lambda size: (size[0] * (size[1] + 1), size))
