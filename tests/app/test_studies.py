@@ -1,11 +1,16 @@
+import itertools
 import os
 import signal
 
+import gymnasium as gym
+import numpy as np
 import pandas as pd
 import pytest
 
 import opegym
 from opegym import studies
+from opegym.studies import improvement, problems, pure_noise
+from opegym.studies.generator import FAMILIES, improving
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)
@@ -55,3 +60,68 @@ def test_a_study_finishes_if_a_worker_is_killed(request, tmp_path, cluster):
     survived = opegym.study("trust", **common, **where).table
     assert mark.exists()
     assert survived.equals(opegym.study("trust", **common, workers=1).table)
+
+
+def test_the_best_policy_without_memory_matches_a_search_of_them_all():
+    env = gym.make("Maintenance-POMDP-v0", horizon=3, fix_success=0.7, fix_cost=4)
+    choices = itertools.product(range(2), repeat=6)
+    values = [opegym.true_value(env, np.eye(2)[np.reshape(each, (3, 2))]) for each in choices]
+    assert problems.best_without_memory(env.unwrapped.model) == pytest.approx(max(values))
+    usual = gym.make("Maintenance-POMDP-v0").unwrapped.model
+    assert problems.best_without_memory(usual) == pytest.approx(-12, abs=0.005)
+
+
+@pytest.mark.parametrize("draw", [pure_noise.tables, pure_noise.hidden_state, pure_noise.features])
+def test_in_pure_noise_the_best_policy_gains_nothing(draw):
+    problem = draw(np.random.default_rng(0))
+    assert problem.oracle.best() == pytest.approx(problem.truth)
+    assert problem.oracle.logger_values() == pytest.approx(problem.truth)
+    assert problem.log.reward.std() > 0
+
+
+def test_a_refusal_counts_against_improve_only_on_the_kinds_that_it_should_take(monkeypatch):
+    def refuse(log, seed):
+        raise opegym.OpegymError("No.")
+
+    monkeypatch.setattr(improving, "improve", refuse)
+    rows = [
+        {"scenario": name, "source": "tables"} | improving.replicate({"scenario": name}, rng)[0]
+        for name, rng in zip(("pending", "dose"), np.random.default_rng(0).spawn(2), strict=True)
+    ]
+    summary = improvement.summarise(pd.DataFrame(rows))
+    total = summary.set_index("scenario").loc[improving.ALL]
+    assert (total.logs, total.left_out, total.refused) == (1, 1, 1)
+    assert (total.supported, total.share_of_best_gain) == (0, 0)
+    assert improvement.plot(summary).axes
+
+
+def test_the_summary_of_gains_counts_each_share_over_its_own_logs():
+    columns = ["kind", "supported", "covered", "safe", "value", "best", "spread"]
+    rows = [
+        ("answerable", True, True, True, 10.0, 20.0, 10.0),
+        ("answerable", True, False, False, 1.0, 1.0, 1.0),
+        ("answerable", False, True, False, 0.0, 1.0, 1.0),
+        ("unrevealable", True, False, True, -2.0, -1.0, 1.0),
+    ]
+    table = pd.DataFrame(rows, columns=columns).assign(
+        scenario="some", source="development", setting="table", route="table", logger=0.0
+    )
+    expected = {
+        "supported": 2 / 3,
+        "covered": 1 / 2,
+        "covered_on_all_logs": 1 / 3,
+        "safe_and_worse": 1 / 4,
+        "share_of_best_gain": 2 / 4,
+        "share_if_safe": 1 / 4,
+    }
+    total = improving.summarise(table).set_index("scenario").loc[improving.ALL]
+    assert total[list(expected)].to_dict() == pytest.approx(expected)
+
+
+def test_a_gain_on_a_learning_logger_is_graded_against_its_later_episodes():
+    drawn = (FAMILIES["rare-rewards"].draw(np.random.default_rng(seed)) for seed in range(100))
+    problem = next(p for p in drawn if p.traits["learns"] and p.traits["propensities"])
+    values = problem.oracle.logger_values()
+    later = values[-opegym.improve(problem.log).scored_on :].mean()
+    assert improving.graded(problem)["logger"] == pytest.approx(later)
+    assert later != pytest.approx(values.mean())

@@ -22,6 +22,7 @@ STUDIES = {
     "features": "the doubly robust estimate when one of its models is wrong",
     "confounding": "error against log size on the maintenance example",
     "hidden-state": "error and coverage of the hidden-state methods",
+    "improvement": "how good improve's policy is, and how honest its gain",
 }
 
 
@@ -55,7 +56,7 @@ def study(
     ----------
     name : str
         One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "regret", "features",
-        "confounding" and "hidden-state". docs/commands.md says what each measures.
+        "confounding", "hidden-state" and "improvement". docs/commands.md says what each measures.
     replications : int, optional
         How often to run each case. Each study has its own default.
     seed : int, default 0

@@ -1,5 +1,6 @@
 """Random problems with exact answers."""
 
+import itertools
 from typing import Any
 
 import gymnasium as gym
@@ -99,3 +100,24 @@ def feature_log(rng: np.random.Generator, rows: int, recorded: bool = False) -> 
     }
     table |= {"propensity": np.where(treated, treats, 1 - treats)} if recorded else {}
     return api.read_log(table, observation=["x0", "x1", "x2", "group"]), 2 * 0.75 + 1 / 3 + 1
+
+
+def best_without_memory(model: TabularModel) -> float:
+    """Return the best value of any policy that uses only the observation and the step.
+
+    It tries every rule at every step, from the last, and drops a plan if another is as good in every
+    state. That is exact, and quick for two states and a few observations.
+    """
+    assert model.emissions is not None
+    assert model.horizon is not None
+    rules = itertools.product(np.eye(model.actions), repeat=model.observations)
+    chances = model.emissions @ np.array(list(rules))  # By (rule, state, action).
+    plans = np.zeros((1, model.states))
+    for step in reversed(range(model.horizon)):
+        layer = model.layer(step)
+        later = np.einsum("san,pn->psa", model.transitions[layer] * ~model.terminal, plans)
+        values = np.einsum("rsa,psa->rps", chances, model.mean_rewards[layer] + later)
+        plans = np.unique(values.reshape(-1, model.states), axis=0)
+        as_good = (plans[:, None] >= plans).all(axis=2)
+        plans = plans[as_good.sum(axis=0) == 1]
+    return float((plans @ model.start).max())
