@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from opegym_core.errors import OpegymError
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators.decisions.gain import Evaluator
 from opegym_evaluators.decisions.improvement.result import Improvement
 from opegym_evaluators.decisions.improvement.routes import (
+    FEATURES,
     HIDDEN_STATE,
     ONE_STEP,
     TABLE,
     Route,
     choose_route,
+    fits_a_table,
 )
 from opegym_evaluators.decisions.improvement.scoring import score
 from opegym_evaluators.decisions.improvement.settings import Settings
@@ -38,9 +40,9 @@ def improve(
     """Return a policy for the log, with its value and its gain on episodes that it never saw."""
     for name in sorted(options.given & _REFUSED.keys()):
         raise OpegymError(f"improve takes no {name}=. {_REFUSED[name]}")
-    route = choose_route(whole, options, route_name, list(settings.given))
+    route = choose_route(whole, options, route_name, settings.given)
     parts = split(whole, options.seed)
-    policy = _learn(route, parts.learning, options, settings)
+    policy, route = _learn(route, whole, parts.learning, options, settings)
 
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
     estimate, gain = score(policy, whole, parts, options, route.plan, evaluator)
@@ -49,13 +51,32 @@ def improve(
     return Improvement(policy, estimate, gain, route.name, explanation, *sizes)
 
 
-def _learn(route: Route, learning: Sample, options: Options, settings: Settings) -> LearnedPolicy:
+def _learn(
+    route: Route, whole: Sample, learning: Sample, options: Options, settings: Settings
+) -> tuple[LearnedPolicy, Route]:
+    """Return the policy, and the route that gave it."""
     if route.name == ONE_STEP:
         from opegym_evaluators.decisions.improvement.one_step import learn_from_scores
 
-        return learn_from_scores(learning, options, settings)
-    if route.name == HIDDEN_STATE:
-        from opegym_evaluators.decisions.improvement.hidden_state import plan_with_hidden_state
+        return learn_from_scores(learning, options, settings), route
+    if route.name == TABLE:
+        return plan_in_tables(learning, options, route.weighted), route
+    try:
+        return _learn_with_hidden_state(learning, options, route), route
+    except NotApplicableError as refusal:
+        if route.is_forced:
+            raise
+        if not fits_a_table(whole):
+            raise NotApplicableError(FEATURES) from refusal
+        reason = f"{route.reason}. {refusal} So the policy is planned in a table of counts"
+        return _learn(route._replace(name=TABLE, reason=reason), whole, learning, options, settings)
 
-        return plan_with_hidden_state(learning, options)
-    return plan_in_tables(learning, options, route.weighted)
+
+def _learn_with_hidden_state(learning: Sample, options: Options, route: Route) -> LearnedPolicy:
+    from opegym_evaluators.decisions.improvement.hidden_state import plan_with_hidden_state
+    from opegym_evaluators.fits.latent.fit import fit_latent
+
+    fit = fit_latent(learning, options.hidden_states, options.seed)
+    if not (learning.discrete or route.is_forced or fit.choice.is_adequate):
+        raise NotApplicableError("A few hidden states do not explain the log.")
+    return plan_with_hidden_state(learning, options)

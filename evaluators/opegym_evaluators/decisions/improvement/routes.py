@@ -1,5 +1,6 @@
 """Which learner suits a log. The judgement of the log itself is `auto`'s."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_core.policies.actions import is_slate
 from opegym_core.policies.tables import ConstantPolicy
+from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.decisions.rules import Plan, plan
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.options import Options
@@ -15,12 +17,19 @@ from opegym_evaluators.sample import Question, Sample
 
 TABLE, HIDDEN_STATE, ONE_STEP = ROUTES = ("table", "hidden-state", "one-step")
 _COMPARE = "Write down some candidates, and give them to compare."
-_FEATURES = (
-    "improve cannot learn from episodes of several steps whose observations are features, and not "
-    "a few labels. Fit a simulator with opegym.fit_simulator on half of the episodes, train a "
-    "Stable-Baselines3 agent in it, and evaluate that agent on the other half."
+_SIMULATE = (
+    "Fit a simulator with opegym.fit_simulator on half of the episodes, train a Stable-Baselines3 "
+    "agent in it, and evaluate that agent on the other half."
 )
-_MOST_MASKED_STATES = 1000
+FEATURES = (
+    "improve cannot learn from episodes of several steps whose observations are features, and "
+    f"neither a few labels nor readings of a few hidden states. {_SIMULATE}"
+)
+_ROWS_A_CELL = 20
+_MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
+# Past this many combinations of several columns, a few rules pool better and read better.
+_MOST_COMBINATIONS = 24
+_COUNTING = frozenset({"model", "adaptive"})
 
 
 class Route(NamedTuple):
@@ -30,67 +39,86 @@ class Route(NamedTuple):
     plan: Plan
     #: Whether a table's rows must count for their inverse propensities.
     weighted: bool = False
+    is_forced: bool = False
 
 
-def choose_route(whole: Sample, options: Options, asked: str, for_one_step: list[str]) -> Route:
+def choose_route(whole: Sample, options: Options, asked: str, for_one_step: Sequence[str]) -> Route:
     """Return the route. `for_one_step` names the settings given that only that route reads."""
     if asked not in ("auto", *ROUTES):
         raise unknown("route", asked, ["auto", *ROUTES])
-    _require_learnable(whole)
-    actions = spaces.size(whole.info.action_space)
-    steps = plan(Question(whole, ConstantPolicy(np.full(actions, 1 / actions)), options))
-    is_one_step = whole.census.longest == 1
+    _require_separate_actions(whole)
+    longest = whole.census.longest
+    if for_one_step and (longest > 1 or asked in (TABLE, HIDDEN_STATE)):
+        found = f"episodes of up to {longest:,} steps" if longest > 1 else f"the route {asked!r}"
+        raise OpegymError(
+            f"Only the route 'one-step', for episodes of one step, can honour "
+            f"{' and '.join(for_one_step)}; found {found}."
+        )
+    if asked == ONE_STEP and longest > 1:
+        raise NotApplicableError(
+            f"The route 'one-step' needs episodes of one step; found up to {longest:,}."
+        )
+    if asked == TABLE and not fits_a_table(whole):
+        raise NotApplicableError("The route 'table' needs observations that are a few labels.")
+
+    steps = _plan_for_any_table(whole, options)
     if asked != "auto":
-        name, reason = asked, f"The route {asked!r} was asked for"
-    elif is_one_step:
+        return Route(asked, f"The route {asked!r} was asked for", steps, is_forced=True)
+    if longest == 1:
         name, reason = _for_one_step(whole, steps, for_one_step)
     else:
-        # A near miss of the test for hidden state leaves a table as `auto`'s last resort.
-        hidden = "latent" in steps.methods and steps.last_resort not in ("model", "adaptive")
-        name, reason = HIDDEN_STATE if hidden else TABLE, steps.reason
-
-    if name != ONE_STEP and for_one_step:
-        found = "the route" if is_one_step else "episodes of several steps, which take the route"
-        raise OpegymError(
-            f"{' and '.join(for_one_step)} can be honoured only by the route 'one-step'; found "
-            f"{found} {name!r}."
-        )
-    if name == ONE_STEP and not is_one_step:
-        raise NotApplicableError(
-            f"The route 'one-step' needs episodes of one step; found up to {whole.census.longest:,}."
-        )
-    if name != ONE_STEP and not _fits_a_table(whole):
-        raise NotApplicableError(f"The route {name!r} needs a few labels as observations.")
-    unweighted_serves = {"model", "adaptive"} & set(steps.methods)
-    weighted = asked == "auto" and not unweighted_serves and has_true_propensities(whole)
+        name, reason = _for_several_steps(whole, steps)
+    weighted = _COUNTING.isdisjoint(steps.methods) and has_true_propensities(whole)
     return Route(name, reason, steps, weighted)
 
 
-def _for_one_step(whole: Sample, steps: Plan, settings: list[str]) -> tuple[str, str]:
-    if not whole.discrete or whole.sparse:
+def _plan_for_any_table(whole: Sample, options: Options) -> Plan:
+    actions = spaces.size(whole.info.action_space)
+    return plan(Question(whole, ConstantPolicy(np.full(actions, 1 / actions)), options))
+
+
+def _for_one_step(whole: Sample, steps: Plan, settings: Sequence[str]) -> tuple[str, str]:
+    if not fits_a_table(whole) or whole.sparse:
         return ONE_STEP, "Episodes have one step, and the log does not fit in a table of counts"
     if settings:
-        return ONE_STEP, f"Episodes have one step, and {' and '.join(settings)} was given"
+        return ONE_STEP, f"Episodes have one step, and a table cannot honour {settings[0]}"
     if whole.is_censored:
         return ONE_STEP, "Episodes have one step, and some outcomes have yet to arrive"
-    return TABLE, steps.reason
+    if whole.info.observation_space.width > 1 and whole.numbering.states > _MOST_COMBINATIONS:
+        return ONE_STEP, "Episodes have one step, and the columns combine in many ways"
+    return TABLE, _table_reason(whole, steps)
 
 
-def _fits_a_table(whole: Sample) -> bool:
+def _for_several_steps(whole: Sample, steps: Plan) -> tuple[str, str]:
+    if not fits_a_table(whole):
+        if "latent" not in steps.fallbacks or check_hidden_state(whole).outcome != "failed":
+            raise NotApplicableError(FEATURES)
+        return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
+    # A near miss of the test for hidden state leaves the counted model as `auto`'s last resort.
+    if "latent" in steps.methods and steps.last_resort not in _COUNTING:
+        return HIDDEN_STATE, steps.reason
+    return TABLE, _table_reason(whole, steps)
+
+
+def _table_reason(whole: Sample, steps: Plan) -> str:
+    return steps.reason if whole.discrete else "The log has few observations, and masks that vary"
+
+
+def fits_a_table(whole: Sample) -> bool:
     """Masks that vary keep a log from being `discrete`, but a table's ranking can follow them."""
-    masked = whole.finite and whole.masks is not None
-    return whole.discrete or (masked and whole.numbering.states <= _MOST_MASKED_STATES)
+    if whole.discrete or not whole.finite or whole.masks is None:
+        return whole.discrete
+    return whole.numbering.states * whole.numbering.actions * _ROWS_A_CELL <= whole.steps
 
 
-def _require_learnable(whole: Sample) -> None:
+def _require_separate_actions(whole: Sample) -> None:
     actions = whole.info.action_space
-    if not spaces.is_finite(actions) and not is_slate(actions):
-        instead = _COMPARE if whole.census.longest == 1 else _FEATURES.partition(". ")[2]
+    if is_slate(actions):
+        is_small = spaces.is_finite(actions) and spaces.size(actions) <= _MOST_JOINT_ACTIONS
+        if whole.log.slot_propensity is not None or not is_small:
+            raise NotApplicableError(f"improve cannot learn a slate. {_COMPARE}")
+    elif not spaces.is_finite(actions):
         raise NotApplicableError(
             f"improve chooses among separate actions, and cannot learn a dose; found {actions}. "
-            f"{instead} Or round the doses to a few levels, and read those as labels."
+            + (_COMPARE if whole.census.longest == 1 else _SIMULATE)
         )
-    if whole.log.slot_propensity is not None or not spaces.is_finite(actions):
-        raise NotApplicableError(f"improve cannot learn a slate. {_COMPARE}")
-    if whole.census.longest > 1 and not _fits_a_table(whole):
-        raise NotApplicableError(_FEATURES)

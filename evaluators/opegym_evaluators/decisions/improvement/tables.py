@@ -136,7 +136,7 @@ class _Planner:
             limits.check_table("The policy's table", entries, "Use fewer distinct observations.")
         for step in reversed(range(self.steps)):
             values, well_known = self._action_values(step, ahead)
-            # A tie goes to the action that got there with fewer steps left. Another might dawdle.
+            # A tie goes to the action that served with fewer steps left. Another might dawdle.
             tie = _TIE * np.abs(values).max()
             merit = values + tie * later_choice
             order = np.lexsort((-self._logger_at(step), -merit))
