@@ -161,6 +161,29 @@ def average_outcomes(features, reward, agrees, propensity=None):
     return found
 
 
+def policy_trees(features, action, reward, new, uniform, logs_by_default):
+    """Return the actions of EconML's tree on new rows and its seconds, by its models and by log."""
+    from econml.policy import DRPolicyTree
+    from sklearn.dummy import DummyClassifier
+    from sklearn.linear_model import LogisticRegression, RidgeCV
+
+    known = {"model_propensity": DummyClassifier()} if uniform else {}
+    linear = {"model_regression": RidgeCV(), "model_propensity": LogisticRegression(), "cv": 5}
+
+    def fit(log, models):
+        start = time.process_time()
+        tree = DRPolicyTree(max_depth=2, honest=False, random_state=0, **models | known)
+        tree.fit(reward[log], action[log], X=features[log])
+        seconds = time.process_time() - start
+        return tree.predict(new).tolist(), seconds
+
+    fit(0, linear)  # To warm up.
+    found = {"linear EconML": [fit(log, linear) for log in range(len(features))]}
+    if logs_by_default:
+        found["default EconML"] = [fit(log, {}) for log in range(logs_by_default)]
+    return found
+
+
 def minari_recording(actions):
     os.environ["MINARI_DATASETS_PATH"] = str(Path.cwd())
     import gymnasium as gym

@@ -27,6 +27,7 @@ NAMES = [
     "classification",
     "many_items",
     "groups",
+    "policy_trees",
     "release",
     "exam",
 ]

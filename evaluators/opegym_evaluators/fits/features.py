@@ -84,14 +84,17 @@ def bumps(points: FloatArray, centres: FloatArray) -> FloatArray:
 
 
 def inputs_for(model: Any, sample: Sample) -> "DataFrame":
+    return labelled(sample) if reads_labels(model) else numeric(sample)
+
+
+def reads_labels(model: Any) -> bool:
     """A pipeline that begins by encoding columns gets the labels themselves."""
     from sklearn.compose import ColumnTransformer
     from sklearn.pipeline import Pipeline
     from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, TargetEncoder
 
     encoders = (ColumnTransformer, OneHotEncoder, OrdinalEncoder, TargetEncoder)
-    encodes = isinstance(model, Pipeline) and isinstance(model[0], encoders)
-    return labelled(sample) if encodes else numeric(sample)
+    return isinstance(model, Pipeline) and isinstance(model[0], encoders)
 
 
 def standardised(values: FloatArray, like: FloatArray | None = None) -> FloatArray:

@@ -1,0 +1,149 @@
+"""What each action would have earned on each row, by cross-fitted doubly robust scores.
+
+The mean score of a policy's actions estimates its value (Athey and Wager, 2021).
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
+from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.policies.learned.model import Guard
+from opegym_core.policies.learned.questions import Features
+from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.tree import Leaf, TreePolicy
+from opegym_evaluators.decisions.improvement.avoidance import find_avoided
+from opegym_evaluators.fits.censoring import fit_weights
+from opegym_evaluators.fits.propensities import fit_propensities
+from opegym_evaluators.fits.regression.choice import Regression, candidates, least_loss
+from opegym_evaluators.fits.regression.design import design_with_actions
+from opegym_evaluators.fits.regression.task import Task
+from opegym_evaluators.options import Options
+from opegym_evaluators.sample import Question, Sample
+
+_MOST_ACTIONS = 32
+_FEWEST_ROWS_AN_ACTION = 10
+_FORECASTS_TO_SHORTLIST, _FEWEST_ROWS_TO_SHORTLIST = 300_000, 30
+_PENALTY = 3.0  # In standard deviations of the reward.
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Tables by (row, action), over the `actions` that are worth choosing from, best first.
+
+    More is better, and the unit is the reward's standard deviation.
+    """
+
+    features: Features
+    actions: IntArray
+    #: By the outcome model, and the weighted residual that removes that model's bias.
+    forecast: FloatArray
+    correction: FloatArray
+    allowed: BoolArray | None
+    avoided: BoolArray
+    guard: Guard | None
+    #: The largest share of the rows that each action may get.
+    budget: FloatArray
+    #: Each row's sampling weight, and its independent influence term.
+    weight: FloatArray
+    term: IntArray
+
+    @cached_property
+    def smooth(self) -> FloatArray:
+        """The forecasts. Where the logger avoided an action, it counts as worse than any other."""
+        worst = self.forecast.min(axis=1, keepdims=True)
+        return np.asarray(np.where(self.avoided, worst - _PENALTY, self.forecast))
+
+    @cached_property
+    def robust(self) -> FloatArray:
+        return self.smooth + self.correction
+
+
+def fit_scores(sample: Sample, options: Options, budget: FloatArray) -> Scores:
+    """`budget` has the largest share for each of the log's actions."""
+    log, schema = sample.log, Schema.of(sample.info)
+    taken = spaces.to_index(schema.actions, log.action)
+    # The logger's probabilities are the same whatever the target.
+    propensities = fit_propensities(Question(sample, TreePolicy(schema, Leaf.taking(0)), options))
+    weight = fit_weights(sample, options)
+    task = Task(sample, options, design_with_actions(sample), log.reward, weight)
+    model = least_loss(candidates(task), weight)
+    variance = np.average(
+        (log.reward - np.average(log.reward, weights=weight)) ** 2, weights=weight
+    )
+    scale = (-1 if options.minimize else 1) / (float(np.sqrt(variance)) or 1.0)
+
+    actions = _shortlist(model, taken[weight > 0], budget, scale)
+    forecast = scale * _forecasts(model, np.arange(log.steps), actions)
+    order = np.argsort(-(sample.weights @ forecast), kind="stable")
+    actions, forecast = actions[order], forecast[:, order]
+
+    importance = np.minimum(1 / propensities.on_rows(sample), options.clip or np.inf)
+    residual = scale * (log.reward - model.held_out) * importance * weight / sample.weights
+    features, took = Features(schema, log.observation), taken[:, None] == actions
+    allowed = None if log.action_mask is None else log.action_mask[:, actions]
+    avoided, guard = find_avoided(sample, features, propensities, actions, options.seed)
+    return Scores(
+        features,
+        actions,
+        forecast,
+        took * ~avoided * residual[:, None],
+        allowed,
+        avoided,
+        guard,
+        budget[actions],
+        sample.weights,
+        sample.units.term.astype(np.int64),
+    )
+
+
+def _forecasts(model: Regression, rows: IntArray, actions: IntArray) -> FloatArray:
+    space = model.task.sample.info.action_space
+    each = (spaces.from_index(space, np.full(len(rows), action)) for action in actions)
+    return np.column_stack([model.predict(rows, action) for action in each])
+
+
+def _shortlist(model: Regression, taken: IntArray, budget: FloatArray, scale: float) -> IntArray:
+    """Return the actions that were tried enough. Of many, keep those that add most to the rest."""
+    counts = np.bincount(taken, minlength=len(budget))
+    tried = counts >= min(_FEWEST_ROWS_AN_ACTION, counts.max())
+    actions = np.flatnonzero(tried & (budget > 0))
+    _require_feasible(model.task.sample, budget, actions)
+    if len(actions) <= _MOST_ACTIONS:
+        return actions
+    sample = model.task.sample
+    count = max(_FORECASTS_TO_SHORTLIST // len(actions), _FEWEST_ROWS_TO_SHORTLIST)
+    rows = np.random.default_rng(model.task.options.seed).permutation(sample.steps)[:count]
+    forecast = scale * _forecasts(model, rows, actions)
+    if sample.log.action_mask is not None:
+        forecast[~sample.log.action_mask[np.ix_(rows, actions)]] = forecast.min()
+    means = sample.weights[rows] @ forecast
+    # The first has the loosest budget, so that every row can have an action.
+    chosen = [int(np.lexsort((means, budget[actions]))[-1])]
+    while len(chosen) < _MOST_ACTIONS:
+        so_far = forecast[:, chosen].max(axis=1, keepdims=True)
+        added = sample.weights[rows] @ np.maximum(forecast - so_far, 0)
+        added[chosen] = -1
+        chosen.append(int(np.lexsort((means, added))[-1]))
+    return np.asarray(actions[chosen])
+
+
+def _require_feasible(sample: Sample, budget: FloatArray, actions: IntArray) -> None:
+    if budget[actions].sum() < 1 - 1e-9:
+        raise NotApplicableError(
+            "The budget leaves some rows only actions that the log all but never shows. Raise it, "
+            "or let the logger try the other actions."
+        )
+    if (mask := sample.log.action_mask) is None:
+        return
+    alone = mask.sum(axis=1) == 1
+    forced = totals(mask[alone].argmax(axis=1), sample.weights[alone], len(budget)) / len(mask)
+    if (over := forced > budget + 1e-9).any():
+        label = Schema.of(sample.info).action_labels[over.argmax()]
+        raise OpegymError(
+            f"{forced[over.argmax()]:.1%} of the rows allow only {label!r}, which is more than its "
+            "budget. Raise the budget."
+        )
