@@ -19,6 +19,7 @@ from opegym.bandits import run_oful
 from opegym.checkpoints import load_checkpoints, plot_checkpoints
 from opegym.improving import improve, load_policy
 from opegym.minari_io import from_minari, to_minari
+from opegym.next_data import episodes_needed, observation_table
 from opegym.simulation import fit_simulator
 from opegym.studies import study
 from opegym_agents.collecting import collect
@@ -56,6 +57,7 @@ __all__ = [
     "TabularModel",
     "collect",
     "compare",
+    "episodes_needed",
     "evaluate",
     "exploration",
     "fit_latent",
@@ -65,6 +67,7 @@ __all__ = [
     "improve",
     "load_checkpoints",
     "load_policy",
+    "observation_table",
     "plot_checkpoints",
     "read_log",
     "report",

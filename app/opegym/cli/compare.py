@@ -8,9 +8,10 @@ import typer
 
 from opegym import api
 from opegym.checkpoints import load_checkpoints, plot_checkpoints
-from opegym.cli import flags, inputs
+from opegym.cli import flags, inputs, needed
 from opegym.cli.output import say, say_json, say_notes
 from opegym.cli.paths import check_outputs
+from opegym.next_data import episodes_needed
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError
 
@@ -55,6 +56,8 @@ def compare(
     ] = None,
     as_json: flags.Json = False,
     report: flags.ReportPath = None,
+    width: needed.Width = None,
+    decide: needed.Decide = None,
     deterministic: flags.Deterministic = False,
     normalize: flags.Normalize = None,
 ) -> None:
@@ -69,6 +72,7 @@ def compare(
         plots.picture_format(plot)  # Refuse a bad name before the long work.
     files = [inputs.policy_file(given) for _, given in map(_name_and_rest, policy or [])]
     folders = [folder for _, folder in map(_name_and_rest, checkpoints or [])]
+    plans_ahead = needed.is_asked(width, decide)
     check_outputs([report, plot], inputs=[path, *files, *folders, normalize])
     guardrails = _guardrails(guardrail) if guardrail else None
     log, policies = inputs.open_or_scan(path, reading, estimating), {}
@@ -87,11 +91,19 @@ def compare(
         found.save(report)
     if plot is not None:
         plot_checkpoints(found.comparison, plot)
+    answers = {
+        name: episodes_needed(found.comparison.gain(name), width=width, threshold=decide)
+        for name in (found.comparison.policies if plans_ahead else ())
+    }
     if as_json:
-        say_json(found.result.to_dict() | {"log_notes": log.info.notes})
-    else:
-        say(found.result)
-        say_notes(log.info.notes)
+        by_policy = {name: answer.to_dict() for name, answer in answers.items()}
+        asked = {"episodes_needed": by_policy} if plans_ahead else {}
+        say_json(found.result.to_dict() | asked | {"log_notes": log.info.notes})
+        return
+    say(found.result)
+    say_notes(log.info.notes)
+    for name, answer in answers.items():
+        say(f"\nThe gain of {name!r} on the logger:\n{answer}")
 
 
 def _guardrails(texts: list[str]) -> dict[str, tuple[str, float]]:

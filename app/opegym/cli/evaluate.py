@@ -5,9 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from opegym import api
-from opegym.cli import flags, inputs
+from opegym.cli import flags, inputs, needed
 from opegym.cli.output import say, say_json, say_notes
 from opegym.cli.paths import check_outputs
+from opegym.next_data import episodes_needed
+from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.formatting import plain
 
 
@@ -25,10 +27,13 @@ def evaluate(
             metavar="SHARE", help="Also give the quantile and CVaR of the worst SHARE of returns."
         ),
     ] = None,
+    width: needed.Width = None,
+    decide: needed.Decide = None,
     deterministic: flags.Deterministic = False,
     normalize: flags.Normalize = None,
 ) -> None:
     """Estimate a policy's value from a log."""
+    plans_ahead = needed.is_asked(width, decide)
     check_outputs([report], inputs=[path, inputs.policy_file(policy), normalize])
     log = inputs.open_or_scan(path, reading, estimating)
     target = inputs.open_policy(policy, log.info, deterministic, normalize)
@@ -41,8 +46,11 @@ def evaluate(
         options = {name: x for name, x in options.items() if name not in ("method", "by")}
         returns = api.return_distribution(log, target, **options)
         tails = {"quantile": returns.value_at_risk(risk), "cvar": returns.cvar(risk)}
+    assert isinstance(estimate, Estimate)
+    answer = episodes_needed(estimate, width=width, threshold=decide) if plans_ahead else None
     if as_json:
-        say_json(estimate.to_dict() | plain(tails) | {"log_notes": log.info.notes})
+        asked = plain(tails) | ({"episodes_needed": answer.to_dict()} if answer else {})
+        say_json(estimate.to_dict() | asked | {"log_notes": log.info.notes})
         return
     say(estimate)
     if tails and "by" in estimating:
@@ -50,3 +58,5 @@ def evaluate(
     for name, tail in tails.items():
         say(f"  {name:<8} at {risk:g}, {tail.headline()}")
     say_notes(log.info.notes)
+    if answer:
+        say(f"\n{answer}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from opegym.reporting.observations import observations
 from opegym.reporting.summary import summarise
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators import evaluation
@@ -85,7 +86,9 @@ class Report:
         for name, estimate in self._estimates.items():
             for assumption in estimate.assumptions:
                 assumed.setdefault(assumption, []).append(name)
+        leader = self.comparison.policies[0]
         return template.render(
+            observations=observations(leader, self._questions[leader]),
             summary=summarise(self.comparison, self._questions),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),

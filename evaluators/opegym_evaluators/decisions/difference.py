@@ -9,6 +9,7 @@ import numpy as np
 
 from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions.auto import Runner
+from opegym_evaluators.decisions.shrinking import UNSEEN, of_paired, of_unpaired
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
@@ -25,6 +26,7 @@ from opegym_evaluators.results import (
     towards,
 )
 from opegym_evaluators.results.interval import NO_ALLOWANCE
+from opegym_evaluators.results.precision import Precision
 from opegym_evaluators.sample import Question
 
 _ROUNDING = 1e-9
@@ -46,6 +48,11 @@ class Side:
     def method(self) -> Method:
         name = self.result.estimate.method
         return LOGGERS_MEAN if name == LOGGERS_MEAN.name else METHODS[name]
+
+    @property
+    def precision(self) -> Precision:
+        assert self.result.estimate.precision is not None, "The runner gives each result one."
+        return self.result.estimate.precision
 
     @property
     def strict_level(self) -> float:
@@ -78,13 +85,15 @@ class Side:
 class Difference(NamedTuple):
     value: float
     interval: Interval
+    precision: Precision
     assumes: tuple[str, ...] = ()
 
 
 def difference(a: Side, b: Side) -> Difference:
     """Return the value of `a` less that of `b`."""
     value = a.result.estimate.value - b.result.estimate.value
-    nothing = Difference(value if math.isnan(value) else 0.0, Interval(0.0, 0.0))
+    exact = Precision(a.precision.episodes, a.precision.units, a.pair_level, 0.0)
+    nothing = Difference(value if math.isnan(value) else 0.0, Interval(0.0, 0.0), exact)
     if a is b:
         return nothing
     both_targets = a.method.off_policy and b.method.off_policy
@@ -95,11 +104,14 @@ def difference(a: Side, b: Side) -> Difference:
         return nothing._replace(assumes=(_ALIKE,))
 
     if a.can_pair and b.can_pair:
-        interval = student_interval(_paired_score(a, b), a.pair_level)
+        score = _paired_score(a, b)
+        interval = student_interval(score, a.pair_level)
+        precision = of_paired(a.precision, b.precision, score, a.pair_level)
     else:
         ours, theirs = a.strict_interval, b.strict_interval
         interval = Interval(ours.low - theirs.high, ours.high - theirs.low)
-    found = Difference(value, interval)
+        precision = of_unpaired(a.precision, b.precision, interval, a.pair_level)
+    found = Difference(value, interval, precision)
     if both_targets:
         found = _within_widest_gap(a.question, b.question, found)
     low, high = found.interval
@@ -123,7 +135,7 @@ def _within_widest_gap(a: Question, b: Question, found: Difference) -> Differenc
     if cut == found.interval or cut.width <= 0:
         return found
     said = f"The policies so seldom act differently that their values are within {gaps[0]:.3g}."
-    return Difference(found.value, cut, (said, *a.returns.assumes))
+    return found._replace(interval=cut, assumes=(said, *a.returns.assumes))
 
 
 def _paired_score(a: Side, b: Side) -> Score:
@@ -145,7 +157,8 @@ def _paired_score(a: Side, b: Side) -> Score:
         allowances[_TAIL] = check_tail(a.question, score).allowance
     rounding = _ROUNDING * max(abs(ours.value), abs(theirs.value))
     unshared = a.beyond_influence.less(b.beyond_influence).plus(Allowance(rounding, rounding))
-    return replace(score, allowance=reduce(Allowance.plus, allowances.values(), unshared))
+    allowance = reduce(Allowance.plus, allowances.values(), unshared)
+    return replace(score, allowance=allowance, allowances={**allowances, UNSEEN: unshared})
 
 
 def _pairing(a: Side, b: Side) -> Pairing:

@@ -92,7 +92,7 @@ def gain_on_logger(name: str, side: Side, logger: Side, level: float) -> Estimat
 
 def estimated_difference(names: tuple[str, str], a: Side, b: Side, level: float) -> Estimate:
     """Estimate the value of `a` less that of `b`, with the worse of their verdicts."""
-    value, interval, assumes = difference(a, b)
+    value, interval, precision, assumes = difference(a, b)
     both = (a.result.estimate, b.result.estimate)
     assumptions = (*both[0].assumptions, *both[1].assumptions, *assumes)
     return Estimate(
@@ -109,6 +109,7 @@ def estimated_difference(names: tuple[str, str], a: Side, b: Side, level: float)
             for name, estimate in zip(names, both, strict=True)
             for check in estimate.checks
         ),
+        precision=precision,
     )
 
 

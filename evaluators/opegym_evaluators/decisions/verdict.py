@@ -9,6 +9,7 @@ from typing import Any
 from opegym_evaluators.checks.episodes import check_episode_count
 from opegym_evaluators.checks.tables import check_table
 from opegym_evaluators.checks.target import check_target
+from opegym_evaluators.decisions.shrinking import precision_of
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.intervals.reported import Reported
 from opegym_evaluators.results import (
@@ -78,6 +79,7 @@ def conclude(
         assumptions=tuple(dict.fromkeys(assumptions)),
         diagnostics=_diagnostics(question, reported, every),
         checks=checks,
+        precision=precision_of(question, method, score, interval, findings),
     )
     return Result(estimate, score, standard_error, unread)
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from opegym_evaluators.results.check import Check
-from opegym_evaluators.results.formatting import aligned, percent, plain, short
+from opegym_evaluators.results.formatting import INTERNAL, aligned, percent, plain, short
 from opegym_evaluators.results.interval import Interval
+from opegym_evaluators.results.precision import Precision
 from opegym_evaluators.results.warnings import Notice
 
 Verdict = Literal["supported", "doubtful", "unidentified"]
@@ -87,6 +88,8 @@ class Estimate:
     checks: tuple[Check, ...] = ()
     by: str | None = None
     groups: Mapping[Hashable, Group["Estimate"]] = field(default_factory=dict)
+    #: The parts of the interval, which `episodes_needed` reads.
+    precision: Precision | None = field(default=None, compare=False, metadata=INTERNAL)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data that is valid JSON: NaN and infinity become None."""

@@ -9,6 +9,9 @@ import numpy as np
 
 from opegym_evaluators.results.interval import Interval
 
+#: The metadata of a field that `plain` leaves out.
+INTERNAL = {"internal": True}
+
 
 def short(value: float) -> str:
     """Return a number with about three significant digits, and no needless exponent."""
@@ -45,7 +48,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, Interval):
         return plain(value._asdict())
     if dataclasses.is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        shown = (field.name for field in dataclasses.fields(value) if field.metadata != INTERNAL)
+        return {name: plain(getattr(value, name)) for name in shown}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):

@@ -57,6 +57,9 @@ class Allowance(NamedTuple):
     def plus(self, other: "Allowance") -> "Allowance":
         return Allowance(self.below + other.below, self.above + other.above)
 
+    def times(self, factor: float) -> "Allowance":
+        return Allowance(self.below * factor, self.above * factor)
+
     def less(self, other: "Allowance") -> "Allowance":
         """Return the allowance of this estimate less another, if their biases are unrelated."""
         return Allowance(self.below + other.above, self.above + other.below)

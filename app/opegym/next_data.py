@@ -1,0 +1,109 @@
+"""What data would settle a question: how much more, and of which observations."""
+
+from typing import TYPE_CHECKING, Any
+
+from opegym import api
+from opegym_core.data.log import Log
+from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.results.needed import EpisodesNeeded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from opegym_core.files.shards import ShardedLog
+
+
+def episodes_needed(
+    result: Estimate,
+    *,
+    width: float | None = None,
+    threshold: float | None = None,
+    power: float = 0.8,
+) -> EpisodesNeeded:
+    """Say how many episodes in all a narrower interval, or a decision, would take.
+
+    The new episodes are taken to come from the same logger, and to be valued by the same method.
+
+    Parameters
+    ----------
+    result : Estimate
+        A value from `evaluate`, or a comparison's `difference(a, b)` or `gain(name)`.
+    width : float, optional
+        The wanted distance between the interval's ends. Without it, the goal is a decision.
+    threshold : float, optional
+        The number that the interval must exclude for a decision. It is 0 by default.
+    power : float, default 0.8
+        The wanted chance of that decision, if the truth is as estimated.
+
+    Returns
+    -------
+    EpisodesNeeded
+        Its `status` is "more", "enough", "never" if more of the same log would not help, or
+        "unknown". For the first two, `episodes` is the number in all, `more` the number to add, and
+        `units` the number of people, if the log has them. `least_width` is what no number of
+        episodes removes. `explore` lists each `observation` and `action` that the log lacks.
+        `verdict` is the result's, and `notes` give the reasons. It has `to_dict()`.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 2000, seed=0)
+    >>> estimate = opegym.evaluate(log, "optimal")
+    >>> needed = opegym.episodes_needed(estimate, width=estimate.interval.width / 2)
+    >>> needed.status, round(needed.episodes, -3)
+    ('more', 8000)
+    """
+    from opegym_evaluators.decisions.episodes_needed import episodes_needed as forecast
+
+    return forecast(result, width, threshold, power)
+
+
+def observation_table(
+    log: "Log | ShardedLog",
+    policy: object,
+    *,
+    gamma: float = 1.0,
+    outcome: str | None = None,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Tabulate each observation's visits, its value under a policy, and its share of the uncertainty.
+
+    The figures come from the counted model. If the log shows hidden state, that model is wrong, and
+    all but `visits` are NaN.
+
+    Parameters
+    ----------
+    log : Log or ShardedLog
+        Episodes with discrete observations and actions.
+    policy : policy
+        The target, as for `evaluate`.
+    gamma, outcome, **options
+        These are as for `evaluate`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each observation in the log, indexed by its label. `visits` counts the log's rows,
+        and `target_visits` those that the target would have in as many episodes. `value` is the
+        target's return from a visit on, averaged over its visits. `uncertainty` is the share of the
+        variance of the policy's value. `unvisited` is the chance of going on to an observation and
+        action that the log lacks, which no variance shows. `verdict` judges the row's value, and
+        `note` says why.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 2000, seed=0)
+    >>> table = opegym.observation_table(log, "optimal")
+    >>> int(table["visits"].sum()), table["verdict"].tolist()
+    (20000, ['supported', 'supported'])
+    """
+    from opegym_evaluators import evaluation
+    from opegym_evaluators.decisions import observations
+    from opegym_evaluators.decisions.agenda import read_agenda
+
+    asked = api.questions(log, {"": policy}, {"gamma": gamma, **options})
+    question = read_agenda(asked, outcome, None, None).questions[""]
+    return observations.observation_table(question, evaluation.run)

@@ -1,0 +1,188 @@
+"""How many episodes like the log's a wanted width, or a decision, would take."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from scipy.optimize import brentq
+from scipy.special import ndtri
+
+from opegym_core.errors import OpegymError, number
+from opegym_evaluators.decisions.shrinking import CONFOUNDING
+from opegym_evaluators.results import Estimate, Interval, short
+from opegym_evaluators.results.needed import EpisodesNeeded
+from opegym_evaluators.results.precision import Precision
+
+_MOST_GROWTH = 1e12
+_FAR = 30  # The forecast is measured up to about ten times the log, and called rough past this.
+_FEWEST_UNITS = 30
+_CLEARLY = 1e-4  # One log in a hundred fails the test for hidden state by chance, but not so badly.
+_TRUE_PROPENSITIES = "Record the probabilities that the logger really used."
+_WHOLE_STATE = "Log what the logger acted on, or its true propensities."
+#: The failed checks that more episodes only confirm, and what would help instead.
+_LASTING_FAULTS = {
+    "wrong-propensities": _TRUE_PROPENSITIES,
+    "placeholder-propensities": _TRUE_PROPENSITIES,
+    "contradicted-propensities": _TRUE_PROPENSITIES,
+    "logger-saw-more": _WHOLE_STATE,
+    "hidden-state": _WHOLE_STATE,
+    "target-saw-more": "Log what the target acts on.",
+}
+_UNTRIED = "The target takes actions where the logger never does. Let the logger try them."
+_LASTING_ROOM = {
+    "no-overlap": _UNTRIED,
+    "unvisited-cells": _UNTRIED,
+    "mean-weight": "The weights miss some of what the target does. Explore more, and use no clip.",
+    "extrapolation": "The target goes beyond the logged range. Let the logger go there.",
+    "poor-fit": "The hidden-state model misses a pattern. Log a better reading of the state.",
+    CONFOUNDING: f"Hidden state leaves only a bound. {_WHOLE_STATE}",
+}
+
+
+def episodes_needed(
+    result: Estimate, width: float | None, threshold: float | None, power: float
+) -> EpisodesNeeded:
+    """Answer for a `width`, or else for an interval that excludes the `threshold`."""
+    _check(result, width, threshold, power)
+    line, precision = threshold or 0.0, result.precision
+    if width is not None:
+        goal, reached = f"an interval of width {width:g}", result.interval.width <= width
+    else:
+        goal, reached = f"an interval that excludes {line:g}", line not in result.interval
+    answer = EpisodesNeeded("unknown", goal, result.verdict, notes=_doubts(result))
+    if precision is None:
+        return _noted(answer, "It does not come from a method's run on a log.")
+    answer = replace(answer, explore=precision.gaps)
+    if faults := _lasting_faults(result):
+        return replace(answer, status="never", goal=f"{goal}, and a value to trust", notes=faults)
+    if reached and (width is None or not precision.predictable or not result.interval.width):
+        return _counted(answer, precision, 1.0, reached)
+    if not precision.predictable:
+        advice = "Its interval shows nothing of how it would shrink. Collect more, and ask again."
+        return _noted(answer, advice)
+
+    def excess(growth: float) -> float:
+        interval = _forecast(result.interval, precision, growth)
+        if width is not None:
+            return interval.width - width
+        clearance = interval.low - line if precision.centre > line else line - interval.high
+        return float(ndtri(power)) * precision.standard_error(growth) - clearance
+
+    least = sum(sum(room.allowance) for room in precision.lasting)
+    answer = replace(answer, least_width=float(min(least, result.interval.width)))
+    fewest = min(_FEWEST_UNITS / (precision.units or precision.episodes), 1.0)
+    growth = _first_growth(excess, *((fewest, 1.0) if reached else (1.0, _MOST_GROWTH)))
+    if growth is None and not reached:
+        return _never(answer, precision)
+    if width is None:
+        answer = _noted(
+            answer,
+            f"That has a chance of {100 * power:g}% if the truth is {short(precision.centre)}, as "
+            f"estimated. It may lie anywhere in {result.interval}, and half as far from {line:g} "
+            "takes about four times as many. Fix the number in advance: stopping as soon as an "
+            "interval decides makes it wrong more often.",
+        )
+    return _counted(answer, precision, growth or 1.0, reached)
+
+
+def _check(result: object, width: float | None, threshold: float | None, power: float) -> None:
+    if not isinstance(result, Estimate):
+        raise OpegymError(
+            "Expected an Estimate, as from evaluate or from a comparison's gain(name) or "
+            f"difference(a, b); found {type(result).__name__}."
+        )
+    if width is not None and threshold is not None:
+        raise OpegymError("Give a width or a threshold, and not both.")
+    if width is not None and number("width", width) <= 0:
+        raise OpegymError(f"width must be above 0; found {width!r}.")
+    if threshold is not None:
+        number("threshold", threshold)
+    if not 0.5 <= number("power", power) < 1:
+        raise OpegymError(f"power must be at least 0.5 and below 1, such as 0.8; found {power!r}.")
+
+
+def _forecast(now: Interval, precision: Precision, growth: float) -> Interval:
+    """An end that was cut to what is possible stays there until the interval shrinks past it."""
+    uncut, (low, high) = precision.interval(1), precision.interval(growth)
+    rounding = 1e-6 * uncut.width
+    return Interval(
+        max(low, now.low) if uncut.low < now.low - rounding else low,
+        min(high, now.high) if uncut.high > now.high + rounding else high,
+    )
+
+
+def _first_growth(excess: Callable[[float], float], least: float, most: float) -> float | None:
+    """Return the least growth in a range at which a falling `excess` is gone, if there is one."""
+    if excess(least) < 0:
+        return least
+    if not excess(most) < 0:
+        return None
+    return math.exp(brentq(lambda x: excess(math.exp(x)), math.log(least), math.log(most)))
+
+
+def _counted(
+    answer: EpisodesNeeded, precision: Precision, growth: float, reached: bool
+) -> EpisodesNeeded:
+    episodes = max(math.ceil(growth * precision.episodes), 0 if reached else precision.episodes + 1)
+    answer = replace(
+        answer,
+        status="enough" if reached else "more",
+        episodes=episodes,
+        more=max(episodes - precision.episodes, 0),
+        units=precision.units and math.ceil(growth * precision.units),
+    )
+    if reached:
+        return answer
+    if precision.units is not None:
+        answer = _noted(answer, "The episodes must come from new people, with as many each as now.")
+    if precision.learner:
+        answer = _noted(
+            answer,
+            "The logger learns, so this is rough: it takes each action's use to follow its trend. "
+            "A fixed logger that explores may need far fewer.",
+        )
+    if growth > _FAR:
+        answer = _noted(answer, "That is far beyond this log, so ask again on the way.")
+    return answer
+
+
+def _never(answer: EpisodesNeeded, precision: Precision) -> EpisodesNeeded:
+    if not precision.lasting:
+        reason = "The estimate is too near the threshold, or the width too small, for any real log."
+        return _noted(replace(answer, status="never"), reason)
+    bias = "The method's own bias does not shrink. Try another method, or other options."
+    causes = dict.fromkeys(_LASTING_ROOM.get(room.source, bias) for room in precision.lasting)
+    floor = f"A width of about {short(answer.least_width or 0)} would stay."
+    return _noted(replace(answer, status="never"), " ".join([floor, *causes]))
+
+
+def _lasting_faults(result: Estimate) -> tuple[str, ...]:
+    """A bound already allows for the faults that it was given for."""
+    if result.verdict != "doubtful":
+        return ()
+    failed = (
+        check.name
+        for check in result.checks
+        if check.outcome == "failed"
+        and check.name in _LASTING_FAULTS
+        and not (check.name == "hidden-state" and (check.statistic or 0) >= _CLEARLY)
+    )
+    return tuple(
+        f"The check for {name} failed, so more episodes would only narrow the interval around a "
+        f"value that may be wrong. {_LASTING_FAULTS[name]}"
+        for name in dict.fromkeys(failed)
+    )
+
+
+def _doubts(result: Estimate) -> tuple[str, ...]:
+    if result.verdict != "doubtful":
+        return ()
+    names = dict.fromkeys(check.name for check in result.checks if check.outcome != "passed")
+    return (
+        f"The result is doubtful ({', '.join(names)}), and so is this answer. A narrower interval "
+        "need not be a right one.",
+    )
+
+
+def _noted(answer: EpisodesNeeded, note: str) -> EpisodesNeeded:
+    return replace(answer, notes=(*answer.notes, note))
