@@ -27,6 +27,7 @@ NAMES = [
     "classification",
     "many_items",
     "groups",
+    "episodes_needed",
     "policy_trees",
     "release",
     "exam",
