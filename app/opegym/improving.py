@@ -58,7 +58,8 @@ def improve(
     Returns
     -------
     Improvement
-        The `policy`, its `estimate`, its `gain` on the logger, and whether it is `safe`.
+        The `policy`, its `estimate`, its `gain` on the logger, and whether it is `safe`. For
+        a tree, `rules` has each rule's own gain.
 
     Raises
     ------
@@ -121,11 +122,26 @@ def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     ------
     OpegymError
         If the file is missing, damaged, of a later format, or no such policy.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import opegym
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"action": ["call", "mail"] * 100, "reward": [0, 1] * 100})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     opegym.improve(opegym.read_log(table)).policy.save(f"{folder}/policy.json")
+    ...     policy = opegym.load_policy(f"{folder}/policy.json")
+    >>> policy.act(table[:2]).tolist()
+    ['mail', 'mail']
     """
     from opegym_core.files.learned import from_document, is_learned
     from opegym_core.files.reading.records import read_document
 
-    document = read_document(Path(path).expanduser())
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise OpegymError(f"There is no file {path}.")
+    document = read_document(file) if file.suffix.lower() == ".json" else None
     if not is_learned(document):
-        raise OpegymError(f"{path} is not a policy that opegym saved.")
+        raise OpegymError(f"{path} is not a policy that opegym saved, as a .json file.")
     return from_document(document, path)

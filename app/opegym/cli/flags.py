@@ -24,7 +24,7 @@ LogPath = Annotated[
 POLICY_HELP = (
     "A name, an action, dose or slate to always take, columns of the log (separated by commas), "
     "ACTION:COLUMN for the chance of an action, probability:COLUMN for that of the logged one, "
-    "a table in a CSV, JSON or .npy file, or a Stable-Baselines3 .zip file "
+    "a table in a CSV, JSON or .npy file, a policy that improve saved, or a Stable-Baselines3 .zip file "
     "(loading one unpickles it, so it must come from someone you trust)."
 )
 Deterministic = Annotated[

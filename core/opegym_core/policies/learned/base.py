@@ -7,6 +7,7 @@ A subclass works only in the spaces that it was learned on, `self.schema`. It gi
 
 import copy
 import os
+import textwrap
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -109,7 +110,8 @@ class LearnedPolicy(Policy):
     def __str__(self) -> str:
         table = self.to_pandas()
         shown = table.head(MOST_ROWS_PRINTED)
-        lines = [self.heading(), shown.to_string(index=False, max_colwidth=80, max_cols=12)]
+        lines = [textwrap.fill(line, 100) for line in self.heading().splitlines()]
+        lines.append(shown.to_string(index=False, max_colwidth=200, max_cols=12))
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown):,} more rows, which to_pandas() gives.")
         return "\n".join(lines)

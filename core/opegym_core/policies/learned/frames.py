@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.policies.learned.schema import UNSEEN, Schema, places
+from opegym_core.policies.learned.schema import UNSEEN, Schema, column_values, places
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def values_in(rows: Any, schema: Schema) -> tuple["pd.DataFrame", list[Array]]:
     """Return the rows as a frame, and the values in each of the schema's columns."""
-    frame = _frame(rows, schema)
+    frame = _with_parts_apart(_frame(rows, schema), schema)
     if not schema.has_observations:
         return frame, [np.zeros(len(frame), dtype=np.int64)]
     names = [str(name) for name in frame.columns]
@@ -40,6 +41,35 @@ def _frame(rows: Any, schema: Schema) -> "pd.DataFrame":
         raise OpegymError(
             f"Expected a data frame, a dict of columns or a list of observations. {error}"
         ) from error
+
+
+def _with_parts_apart(frame: "pd.DataFrame", schema: Schema) -> "pd.DataFrame":
+    """Give a column to each part of observations that lie whole in one, as in `Log.to_pandas`."""
+    import pandas as pd
+
+    name = schema.observation_name
+    if not len(frame) or name not in frame or np.isscalar(frame[name].iloc[0]):
+        return frame
+    space = schema.observations
+    if isinstance(space, Finite) or (isinstance(space, Box) and not space.shape):
+        return frame
+    try:
+        batch = space.stack([_as_value(cell, space) for cell in frame[name]])
+        parts = column_values(space, space.encode(batch))
+    except (LookupError, TypeError, ValueError) as error:
+        raise OpegymError(f"The column {name!r} must hold {space}. {error}") from error
+    apart = {column.name: part for column, part in zip(schema.columns, parts, strict=True)}
+    return pd.DataFrame(dict(frame.items()) | apart, index=frame.index)
+
+
+def _as_value(cell: Any, space: Space) -> Any:
+    """A frame from Arrow holds a tuple as a dict of its parts."""
+    if not isinstance(space, Product) or space.form == "vector":
+        return cell
+    cells = cell if space.form == "dict" or not isinstance(cell, Mapping) else list(cell.values())
+    return {
+        key: _as_value(cells[key], part) for key, part in zip(space.keys, space.parts, strict=True)
+    }
 
 
 def steps_in(step: Any, count: int, needed: bool) -> IntArray:

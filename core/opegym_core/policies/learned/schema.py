@@ -77,8 +77,8 @@ class Schema:
         found = {column.name: find_column(names, column.name) for column in self.columns}
         if missing := [name for name, match in found.items() if match is None]:
             raise OpegymError(
-                f"The policy was learned on the columns {listing(list(found))}, and needs "
-                f"{listing(missing)}; found {listing(names) if names else 'no observation'}."
+                f"The policy needs the column{'s' * (len(missing) > 1)} {listing(missing)} in its "
+                f"observation; found {listing(names) if names else 'none'}."
             )
         return [str(match) for match in found.values()]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators.decisions.gain import Evaluator
+from opegym_evaluators.decisions.improvement.one_step import learn_from_scores
 from opegym_evaluators.decisions.improvement.result import Improvement
 from opegym_evaluators.decisions.improvement.routes import (
     FEATURES,
@@ -45,10 +46,10 @@ def improve(
     policy, route = _learn(route, whole, parts.learning, options, settings)
 
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
-    estimate, gain = score(policy, whole, parts, options, route.plan, evaluator)
+    estimate, gain, rules = score(policy, whole, parts, options, route.plan, evaluator)
     explanation = f"{route.reason}. {parts.description}"
     sizes = parts.learning.episodes, parts.scoring.episodes
-    return Improvement(policy, estimate, gain, route.name, explanation, *sizes)
+    return Improvement(policy, estimate, gain, rules, route.name, explanation, *sizes)
 
 
 def _learn(
@@ -56,8 +57,6 @@ def _learn(
 ) -> tuple[LearnedPolicy, Route]:
     """Return the policy, and the route that gave it."""
     if route.name == ONE_STEP:
-        from opegym_evaluators.decisions.improvement.one_step import learn_from_scores
-
         return learn_from_scores(learning, options, settings), route
     if route.name == TABLE:
         return plan_in_tables(learning, options, route.weighted), route

@@ -2,13 +2,15 @@
 
 import html
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_core.policies.learned.base import MOST_ROWS_PRINTED, LearnedPolicy
 from opegym_evaluators.decisions.gain import is_real
 from opegym_evaluators.results import Estimate, plain
-from opegym_evaluators.results.formatting import span
+from opegym_evaluators.results.estimate import Group, group_rows
+from opegym_evaluators.results.formatting import aligned, span
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +27,9 @@ class Improvement:
         Its improvement on the logger in those episodes. Positive is good, with `minimize` too.
     safe : bool
         Whether the gain is supported, and its whole interval is above 0.
+    rules : mapping
+        For a tree, by each rule in words: its `share` of those episodes, and its `value` and `gain`
+        there. All their intervals hold together.
     route : str
         "table", "hidden-state" or "one-step".
     explanation : str
@@ -36,6 +41,7 @@ class Improvement:
     policy: LearnedPolicy
     estimate: Estimate
     gain: Estimate
+    rules: Mapping[str, Group[Estimate]]
     route: str
     explanation: str
     learned_on: int
@@ -71,6 +77,7 @@ class Improvement:
         rows = {"columns": list(map(str, table)), "rows": table.astype(object).to_numpy().tolist()}
         names = ("safe", "estimate", "gain", "route", "explanation", "learned_on", "scored_on")
         summary = {name: getattr(self, name) for name in names}
+        summary |= {"rules": self.rules}
         summary |= {"conclusion": self.conclusion(), "policy": {"kind": self.policy.kind, **rows}}
         return dict(plain(summary))
 
@@ -97,7 +104,14 @@ class Improvement:
             )
             for label, text in details
         ]
-        return "\n".join([textwrap.fill(self.conclusion(), 100), *lines, "", str(self.policy)])
+        return "\n".join([textwrap.fill(self.conclusion(), 100), *lines, "", self._policy_text()])
+
+    def _policy_text(self) -> str:
+        if not 0 < len(self.rules) <= MOST_ROWS_PRINTED:
+            return str(self.policy)
+        together = f"The rules' intervals hold together at {100 * self.gain.level:g}%."
+        heading = textwrap.fill(f"{self.policy.heading()} {together}", 100)
+        return "\n".join([heading, *aligned(group_rows("rule", self.rules))])
 
     __repr__ = __str__
 

@@ -25,7 +25,7 @@ FEATURES = (
     "improve cannot learn from episodes of several steps whose observations are features, and "
     f"neither a few labels nor readings of a few hidden states. {_SIMULATE}"
 )
-_ROWS_A_CELL = 20
+_ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
@@ -90,25 +90,29 @@ def _for_one_step(whole: Sample, steps: Plan, settings: Sequence[str]) -> tuple[
 
 
 def _for_several_steps(whole: Sample, steps: Plan) -> tuple[str, str]:
-    if not fits_a_table(whole):
-        if "latent" not in steps.fallbacks or check_hidden_state(whole).outcome != "failed":
-            raise NotApplicableError(FEATURES)
-        return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
     # A near miss of the test for hidden state leaves the counted model as `auto`'s last resort.
     if "latent" in steps.methods and steps.last_resort not in _COUNTING:
         return HIDDEN_STATE, steps.reason
+    if "latent" in steps.fallbacks and check_hidden_state(whole).outcome == "failed":
+        return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
+    if not fits_a_table(whole):
+        raise NotApplicableError(FEATURES)
     return TABLE, _table_reason(whole, steps)
 
 
 def _table_reason(whole: Sample, steps: Plan) -> str:
-    return steps.reason if whole.discrete else "The log has few observations, and masks that vary"
+    return steps.reason if whole.discrete else "The observations recur often enough for a table"
 
 
 def fits_a_table(whole: Sample) -> bool:
-    """Masks that vary keep a log from being `discrete`, but a table's ranking can follow them."""
-    if whole.discrete or not whole.finite or whole.masks is None:
+    """A table can plan where it is too thin to be scored in, or where its masks vary.
+
+    Over several steps no other learner can take such a log, so there it takes fewer rows.
+    """
+    if whole.discrete or not whole.finite:
         return whole.discrete
-    return whole.numbering.states * whole.numbering.actions * _ROWS_A_CELL <= whole.steps
+    rows_a_cell = _ROWS_A_CELL if whole.census.longest == 1 else _ROWS_A_CELL_IN_EPISODES
+    return whole.numbering.states * whole.numbering.actions * rows_a_cell <= whole.steps
 
 
 def _require_separate_actions(whole: Sample) -> None:

@@ -1,6 +1,7 @@
 """A learned policy's value and gain on the episodes that it never saw."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.base import LearnedPolicy
@@ -8,15 +9,16 @@ from opegym_evaluators.decisions import auto
 from opegym_evaluators.decisions.gain import (
     AVERAGED_LOGGER,
     Evaluator,
-    ValueAndGain,
     values_and_gains,
 )
+from opegym_evaluators.decisions.improvement.one_step import gains_of_rules
 from opegym_evaluators.decisions.improvement.splitting import Split
 from opegym_evaluators.decisions.rules import Plan
 from opegym_evaluators.decisions.verdict import verdict_of
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Estimate, Notice, Result
+from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.sample import Question, Sample
 
 _NAME = "the policy"
@@ -29,7 +31,12 @@ _OF_THE_LOG = frozenset(
 )
 #: The same checks of the log, without the cost of an outcome model.
 _CHEAPER_TWIN = {"wdr": "wpdis", "dr": "pdis"}
-_AGAINST = "The logger's value is its mean over the {:,} scored episodes"
+
+
+class HeldOut(NamedTuple):
+    value: Estimate
+    gain: Estimate
+    rules: dict[str, Group[Estimate]]
 
 
 def score(
@@ -39,27 +46,32 @@ def score(
     options: Options,
     steps: Plan,
     evaluator: Evaluator,
-) -> ValueAndGain:
+) -> HeldOut:
     """Evaluate on the scoring part, by the methods that `steps` allows for the whole log."""
-    if evaluator.method == "auto" and whole.census.longest > 1:
-        run = evaluator.run
-
-        def by_the_whole_logs_plan(question: Question, _: str) -> Result:
-            return auto.choose(question, run, steps)
-
-        evaluator = replace(evaluator, evaluate=by_the_whole_logs_plan)
+    if evaluator.method == "auto" and whole.census.longest > 1 and whole.discrete:
+        evaluator = _following(steps, evaluator)
     on_the_whole = Question(whole, policy, options)
     value, gain = values_and_gains({_NAME: on_the_whole}, parts.scoring, options, evaluator)[_NAME]
-    if value.verdict == "supported":
-        audit = _audit(on_the_whole, value.method, evaluator)
-        value, gain = (with_faults_of(audit, estimate) for estimate in (value, gain))
-    against = _AGAINST.format(parts.scoring.episodes)
+    rules = gains_of_rules(policy, parts.scoring, options, evaluator)
+    estimates = [value, *(rule.value for rule in rules.values())]
+    supported = next((each for each in estimates if each.verdict == "supported"), None)
+    audit = None if supported is None else _audit(on_the_whole, supported.method, evaluator)
+
+    def finished(estimate: Estimate, *also: str) -> Estimate:
+        kept = [text for text in estimate.assumptions if text != AVERAGED_LOGGER]
+        return replace(_with_faults_of(audit, estimate), assumptions=(*kept, *parts.assumes, *also))
+
+    against = f"The logger's value is its mean over the {parts.scoring.episodes:,} scored episodes"
     against += ", which came last in the log." if parts.by_time else "."
-    kept = [text for text in gain.assumptions if text != AVERAGED_LOGGER]
-    return ValueAndGain(
-        replace(value, assumptions=(*value.assumptions, *parts.assumes)),
-        replace(gain, assumptions=(*kept, *parts.assumes, against)),
-    )
+    rules = {name: Group(r.share, finished(r.value), finished(r.gain)) for name, r in rules.items()}
+    return HeldOut(finished(value), finished(gain, against), rules)
+
+
+def _following(steps: Plan, evaluator: Evaluator) -> Evaluator:
+    def evaluate(question: Question, _: str) -> Result:
+        return auto.choose(question, evaluator.run, steps)
+
+    return replace(evaluator, evaluate=evaluate)
 
 
 def _audit(on_the_whole: Question, method: str, evaluator: Evaluator) -> Estimate | None:
@@ -70,7 +82,7 @@ def _audit(on_the_whole: Question, method: str, evaluator: Evaluator) -> Estimat
         return None
 
 
-def with_faults_of(audit: Estimate | None, estimate: Estimate) -> Estimate:
+def _with_faults_of(audit: Estimate | None, estimate: Estimate) -> Estimate:
     """Return an estimate that also fails whatever check of the log the audit failed."""
     checks = () if audit is None else audit.checks
     faults = [
