@@ -98,12 +98,19 @@ class ControllerPolicy(LearnedPolicy):
         action, following = self._advised()
         shown = np.repeat(self._reached()[..., None], action.shape[2], axis=2)
         shown[..., -1] &= bool(self.signals.columns)
-        # Where the observation makes no difference, one row stands for all.
+        # One row stands for a run of cells that are treated alike, or for all signals if they are.
         outcome = np.where(shown, action * self.memories + following, -1)
         is_alike = ((outcome == outcome[..., :1]) | ~shown).all(axis=2)
+        cells = self.signals.cells
+        goes_on = (np.arange(action.shape[2]) % cells > 0) & (
+            outcome == np.roll(outcome, 1, axis=2)
+        )
+        shown &= ~goes_on
         shown[is_alike, 1:] = False
         table, memory, signal = np.nonzero(shown)
-        signal[is_alike[table, memory]] = -1
+        last = np.nonzero(~np.roll(goes_on, -1, axis=2).ravel())[0]
+        last = last[np.searchsorted(last, np.flatnonzero(shown))] % action.shape[2]
+        last[is_alike[table, memory]] = self.signals.count
 
         def picked(labels: list[Any], places: IntArray) -> list[Any]:
             return [labels[place] for place in places]
@@ -113,8 +120,7 @@ class ControllerPolicy(LearnedPolicy):
             columns.append(("steps", picked(list(self._spans()), table)))
         if self.has_memory:
             columns.append(("memory", memory))
-        for name, words in self.signals.in_words().items():
-            columns.append((name, picked([*words, "(any)"], signal)))
+        columns += self.signals.in_words(signal, last).items()
         columns.append((self.schema.action_name, picked(self.schema.action_labels, action[shown])))
         if self.has_memory:
             columns.append(("next memory", following[shown]))
@@ -131,10 +137,8 @@ class ControllerPolicy(LearnedPolicy):
                 f"  memory {memory}: " + ", ".join(f"{x:.2f}" for x in self.tables.beliefs[memory])
                 for memory in np.flatnonzero(self._reached().any(axis=0))
             ]
-        if (gauge := self.signals.gauge) is not None:
-            names = ", ".join(self.schema.columns[column].name for column in gauge.columns[:10])
-            more = " and others" * (len(gauge.columns) > 10)
-            lines.append(f"The cells are numbered along a linear score of {names}{more}.")
+        if self.signals.gauge is not None:
+            lines.append(self.signals.gauge.in_words(self.schema))
         return "\n".join(lines)
 
     def contents(self) -> dict[str, Any]:

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.errors import listing
 from opegym_core.policies.learned.schema import UNSEEN, Schema
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_INDICATORS = 12  # A column with more labels counts by their order.
+_MOST_NAMED = 10
+_ANY = "(any)"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,25 @@ class Gauge:
         scores = np.nan_to_num(_terms(schema, self.columns, rows) - self.means) @ self.slopes
         closeness = scores @ self.centres.T - (self.centres**2).sum(axis=1) / 2
         return np.asarray(closeness.argmax(axis=1))
+
+    def in_words(self, schema: Schema) -> str:
+        """Return a sentence on what the cells are, with their borders if they lie on one line."""
+        columns = [schema.columns[column] for column in self.columns]
+        names = [column.name for column in columns]
+        are_numbers = all(column.labels is None for column in columns)
+        slopes = self.slopes[::2, 0]  # Every other term says that a number is missing.
+        if (
+            self.slopes.shape[1] > 1
+            or not are_numbers
+            or len(names) > _MOST_NAMED
+            or not slopes.any()
+        ):
+            return f"The cells are regions of a linear projection of {listing(names)}."
+        unit = np.abs(slopes).max()
+        borders = (self.centres[1:, 0] + self.centres[:-1, 0]) / 2 + self.means[::2] @ slopes
+        score = " ".join(f"{x:+.4g} {name}" for x, name in zip(slopes / unit, names, strict=True))
+        starts = ", ".join(f"{border:.4g}" for border in borders / unit)
+        return f"Cells 1 to {len(borders)} begin where {score} reaches {starts}."
 
 
 def _terms(schema: Schema, columns: list[int], rows: Array) -> FloatArray:
@@ -95,15 +117,22 @@ class Signals:
         cell = 0 if self.gauge is None else self.gauge.cells(self.schema, rows)
         return np.where(key < 0, self.count, key * self.cells + cell)
 
-    def in_words(self) -> dict[str, list[Any]]:
-        """Return columns that describe each signal, with the one for any other last."""
+    def in_words(self, first: IntArray, last: IntArray) -> dict[str, list[Any]]:
+        """Return columns that describe runs of signals. A run has one key, or else all."""
+        key, is_all = first // self.cells, first // self.cells != last // self.cells
         words: dict[str, list[Any]] = {}
         for column, places in zip(self.columns, self.keys.T, strict=True):
             name, labels = self.schema.columns[column]
             assert labels is not None
-            words[name] = [*(labels[place] for place in places.repeat(self.cells)), "(other)"]
+            named = [*(labels[place] for place in places), "(other)", _ANY]
+            words[name] = [named[number] for number in np.where(is_all, -1, key)]
         if self.gauge is not None:
-            words["(cell)"] = [*list(range(self.cells)) * len(self.keys), "(any)"]
+            lows = first % self.cells
+            highs = np.where(last == self.count, self.cells - 1, last % self.cells)
+            words["(cells)"] = [
+                _ANY if high - low + 1 == self.cells else f"{low} to {high}"
+                for low, high in zip(lows, highs, strict=True)
+            ]
         return words
 
     def contents(self) -> dict[str, Any]:
@@ -122,7 +151,7 @@ class Signals:
             schema, list(contents["columns"]), np.array(contents["keys"], np.int64), gauge
         )
         # Tables that do not match the schema fail here, and not when the policy first acts.
-        signals.in_words()
+        signals.in_words(np.arange(signals.count), np.arange(signals.count))
         signals.of(np.zeros((1, len(schema.columns))))
         return signals
 

@@ -10,7 +10,7 @@ import pytest
 import opegym
 from opegym_core.policies.learned.controller import ControllerPolicy, ControllerTables
 from opegym_core.policies.learned.schema import Schema
-from opegym_core.policies.learned.signals import Signals
+from opegym_core.policies.learned.signals import Gauge, Signals
 from opegym_evaluators.decisions.improvement.hidden_state import plan_with_hidden_state
 from opegym_evaluators.fits.latent.fit import fit_latent
 from opegym_evaluators.options import Options
@@ -102,6 +102,31 @@ def test_features_fall_in_the_cells_that_the_model_was_fitted_on(tmp_path):
     assert (policy.signals.of(sample.log.observation) == fitted).mean() > 0.97
     for level, guess in ((98, "left"), (112, "right")):
         assert policy.act({"level": level, "noise": np.nan}).item() == guess
+
+
+def test_cells_print_as_runs_with_their_borders():
+    log = opegym.read_log(guessing_game(10), observation="level")
+    schema, rows = Schema.of(log.info), log.observation
+    gauge = Gauge.fitted(schema, [0], rows, 2.0 * rows, np.array([[180.0], [200], [220]]))
+    ranking = np.array([[[[0, 1], [0, 1], [1, 0], [0, 1]]]])
+    tables = ControllerTables(np.array([0]), ranking, 0 * ranking, np.ones((1, 1)))
+    policy = ControllerPolicy(Signals(schema, [], np.zeros((1, 0), int), gauge), tables)
+    assert "Cells 1 to 2 begin where +1 level reaches 95, 105." in str(policy)
+    assert policy.to_pandas().to_numpy().tolist() == [["0 to 1", "left"], ["2 to 2", "right"]]
+    assert policy.act({"level": [104.9, 105.1]}).tolist() == ["left", "right"]
+
+
+def test_without_a_horizon_it_learns_when_to_stop():
+    """Listening costs 0.02, and a guess ends the episode. The signs are right 3 times in 4."""
+    table = guessing_game(2500, steps=30)
+    listens = np.random.default_rng(1).random(len(table)) < 0.7
+    table.loc[listens, ["action", "reward"]] = "listen", -0.02
+    table["terminated"] = ~listens
+    table = table[table.groupby("episode").terminated.cumsum() == table.terminated]
+    policy = plan_with_hidden_state(Sample(opegym.read_log(table, observation="sign")), TWO_STATES)
+    assert not policy.uses_step
+    for signs, action in ((["west", "east"], "listen"), (["west"] * 6, "right")):
+        assert policy.act(pd.DataFrame({"sign": signs, "action": "listen"})).iloc[-1] == action
 
 
 def test_a_saved_controller_is_the_same(guesser, tmp_path):
