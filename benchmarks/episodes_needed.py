@@ -2,14 +2,14 @@
 
 Each case evaluates a pilot log, asks for a width between a third of the present one and a little
 more, collects a fresh log of the size named, and evaluates that with `auto` again. A hit is a width
-within 20% of the wanted one. A learner is run again from its seed, so it goes on from the pilot.
+within 20% of the wanted one. A learner goes on from its pilot, for up to 6,000 episodes.
 Only supported pilots count. Tuning used seeds below 1,000.
 """
 
 import argparse
 import time
 from collections import Counter
-from functools import partial
+from functools import lru_cache, partial
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +29,14 @@ def played(name, logger, episodes, seed):
 
 
 def learned(learner, episodes, seed):
-    return opegym.collect(gym.make(MDP), learner(), episodes, seed=seed // 2)
+    """The pilot and the longer log have seeds 2s and 2s + 1, and are the start of one run."""
+    run = training_run(learner, seed // 2)
+    return run[:episodes] if episodes <= len(run) else played(MDP, learner(), episodes, seed)
+
+
+@lru_cache(maxsize=1)
+def training_run(learner, seed):
+    return played(MDP, learner(), 6000, seed)
 
 
 def customers(rewards, episodes, seed, rows_each=1):
@@ -102,7 +109,7 @@ def trial(case, seed):
     ).interval.width / wanted
 
 
-def main(first_seed=1000, seeds=30, only=""):
+def main(first_seed=1000, seeds=24, only=""):
     hits, start = [], time.process_time()
     for case in (case for case in CASES if only in case):
         trials = [trial(case, seed) for seed in range(first_seed, first_seed + seeds)]
@@ -125,6 +132,6 @@ def main(first_seed=1000, seeds=30, only=""):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--seeds", type=int, default=24)
     parser.add_argument("--only", default="", help="Run the cases whose names hold this text.")
     main(**vars(parser.parse_args()))

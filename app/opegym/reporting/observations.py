@@ -22,8 +22,8 @@ class Observations(NamedTuple):
     hidden_state: bool
 
 
-def observations(policy: str, question: Question) -> Observations | None:
-    """Return the table, unless counts are no way to see this log and target."""
+def observations(policy: str, question: Question, width: float) -> Observations | None:
+    """Return the table, unless counts are no way to see this log. `width` is the interval's."""
     if not question.counts_serve or question.sample.numbering.states < 2:
         return None
     try:
@@ -31,8 +31,9 @@ def observations(policy: str, question: Question) -> Observations | None:
     except OpegymError:  # Another method may serve where the counted model refuses.
         return None
     hidden_state = bool(table["target_visits"].isna().all())
-    # A gap has no variance, yet may matter most.
+    # A gap has no variance, so it counts by the share of the interval that it could fill.
     guessed = table["unvisited"] * table["target_visits"] / question.sample.episodes
+    guessed *= question.returns.possible.width / (width or 1)
     ranked = table.assign(weight=table["uncertainty"].fillna(0) + guessed.fillna(0))
     ranked = ranked.rename_axis([None] * table.index.nlevels)  # A user's name may be a column's.
     ranked = ranked.sort_values(["weight", "visits"], ascending=False).head(_MOST_ROWS)

@@ -87,8 +87,9 @@ class Report:
             for assumption in estimate.assumptions:
                 assumed.setdefault(assumption, []).append(name)
         leader = self.comparison.policies[0]
+        width = self.comparison.estimates[leader].interval.width
         return template.render(
-            observations=observations(leader, self._questions[leader]),
+            observations=observations(leader, self._questions[leader], width),
             summary=summarise(self.comparison, self._questions),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),

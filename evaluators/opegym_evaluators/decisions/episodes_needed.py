@@ -58,8 +58,10 @@ def episodes_needed(
     if reached and (width is None or not precision.predictable or not result.interval.width):
         return _counted(answer, precision, 1.0, reached)
     if not precision.predictable:
-        advice = "Its interval shows nothing of how it would shrink. Collect more, and ask again."
-        return _noted(answer, advice)
+        advice = "Let the logger try the actions below" if precision.gaps else "Collect more"
+        return _noted(
+            answer, f"Its interval does not show how it would shrink. {advice}, and ask again."
+        )
 
     def excess(growth: float) -> float:
         interval = _forecast(result.interval, precision, growth)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.arrays import FloatArray, totals
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.gaps import Gaps, find_gaps, gaps_in_table
 from opegym_evaluators.estimators.method import Method
@@ -34,6 +34,10 @@ _FOR_GAPS = ("unvisited-cells", "mean-weight")
 #: The usual bandwidth falls as n^(-1/5), which leaves errors that fall as n^(-2/5).
 _SMOOTHED = 0.4
 _GROWTH_STEPS = 10  # A learner's cells are grouped by their rate of growth, to a tenth.
+_USUAL_GROWTH = 4  # That rate is exact for a log that grows by this factor.
+#: As a learner settles, the visits to the cells that it keeps even out, so their room falls faster
+#: than their noise. UCB-VI and SARSA show about this much.
+_SETTLING = 0.3
 
 
 def precision_of(
@@ -56,6 +60,8 @@ def precision_of(
     )
     if math.isnan(score.value):
         return _of_bound(question, method, blank, interval, findings)
+    if gaps.largest and _failed(findings, "improbable-actions"):
+        return replace(blank, predictable=False)  # Fitted chances cannot tell rare from never.
     if score.bounds or score.influence is None:
         if not interval.width < question.returns.possible.width:
             return replace(blank, predictable=False)
@@ -182,7 +188,7 @@ def _variance_and_freedom(influence: FloatArray, extra_variance: float) -> tuple
 
 def _gaps(question: Question, method: Method, score: Score, findings: Sequence[Finding]) -> Gaps:
     """Look for gaps only where a check has found some, or made room for them."""
-    uncovered = any(finding.name == "no-overlap" for finding in findings)
+    uncovered = bool(_failed(findings, "no-overlap", "improbable-actions"))
     if not uncovered and not any(any(score.allowances.get(name, ())) for name in _FOR_GAPS):
         return Gaps()
     if method.name in COUNTED:
@@ -194,6 +200,10 @@ def _gaps(question: Question, method: Method, score: Score, findings: Sequence[F
     return find_gaps(question)
 
 
+def _failed(findings: Sequence[Finding], *names: str) -> list[Finding]:
+    return [x for x in findings if x.name in names and x.outcome == "failed"]
+
+
 def _of_bound(
     question: Question,
     method: Method,
@@ -202,7 +212,7 @@ def _of_bound(
     findings: Sequence[Finding],
 ) -> Precision:
     """A bound has sampling error at its ends, and between them a width that stays."""
-    uncovered = [finding.statistic or 0.0 for finding in findings if finding.name == "no-overlap"]
+    uncovered = [finding.statistic or 0.0 for finding in _failed(findings, "no-overlap")]
     if uncovered and blank.gaps and not any(gap.lasting for gap in blank.gaps):
         return replace(blank, predictable=False)
     if uncovered:
@@ -230,25 +240,28 @@ def _width_of_sensitivity_bound(question: Question) -> float:
 def _learners_rates(question: Question, score: Score) -> tuple[Rates, Rates]:
     """Return how the variance and the room for drift shrink under a logger that learns.
 
-    Each cell's visits are taken to go on growing by the power of the log's length that they did
-    over its second half. The power is 1 for a cell in steady use, and near 0 for an abandoned one.
+    Each cell is taken to go on being visited as often as in the log's last quarter. As a power of
+    the log's length, that is 1 for a cell in steady use, more for one that the learner has come to
+    favour, and near 0 for one that it abandoned.
     """
     sample, rollout = question.sample, roll_out(question, False)
     model, errors = rollout.model, first_order_errors(question, rollout)
-    half = sample.log.first_rows[sample.episodes // 2]
-    early = np.bincount(model.cells_of(sample)[:half], minlength=model.size)
-    power = np.clip(np.log2((model.visits + 1) / (early + 0.5)), 1 / _GROWTH_STEPS, 1)
-    group = np.rint(power * _GROWTH_STEPS).astype(np.int64)
-    rates = np.arange(_GROWTH_STEPS + 1) / _GROWTH_STEPS
+    last_quarter = slice(sample.log.first_rows[3 * sample.episodes // 4], None)
+    recent = np.bincount(model.cells_of(sample)[last_quarter], minlength=model.size)
+    pace = (4 * recent + 1) / (model.visits + 1)
+    power = np.log1p((_USUAL_GROWTH - 1) * pace) / math.log(_USUAL_GROWTH)
+    group = np.maximum(np.rint(power * _GROWTH_STEPS), 1).astype(np.int64)
+    powers = np.arange(2 * _GROWTH_STEPS) / _GROWTH_STEPS
 
     assert score.influence is not None
-    variance = totals(group, errors.cell_variance, len(rates))
-    variance[-1] += max(score.influence @ score.influence - variance.sum(), 0)  # The first states.
+    variance = totals(group, errors.cell_variance, len(powers))
+    of_first_states = max(score.influence @ score.influence - variance.sum(), 0)
+    variance[_GROWTH_STEPS] += of_first_states
+    # A cell's room is its standard error, as far as its visits fall unevenly through the log.
     error = np.sqrt(errors.cell_variance + errors.unseen_variance)
-    # The room for a cell is a standard error, as far as its visits fall unevenly through the log.
-    unevenness = np.minimum(1, 0.2 + 5 * np.abs(ratio(early, model.visits) - 0.5))
-    room = totals(group, error * unevenness, len(rates))
+    room = totals(group, error * np.minimum(1, 0.2 + np.abs(pace - 1)), len(powers))
+    room_rates = powers / 2 + _SETTLING * np.minimum(powers, 1)
     return (
-        _normalised(zip(variance.tolist(), rates.tolist(), strict=True), 1.0),
-        _normalised(zip(room.tolist(), (rates / 2).tolist(), strict=True)),
+        _normalised(zip(variance.tolist(), powers.tolist(), strict=True), 1.0),
+        _normalised(zip(room.tolist(), room_rates.tolist(), strict=True)),
     )

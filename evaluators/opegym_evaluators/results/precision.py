@@ -15,6 +15,9 @@ class Noise(NamedTuple):
     rate: float = 1.0
 
 
+_NO_NOISE = Noise(0.0)
+
+
 class Room(NamedTuple):
     """An allowance, which a log that is k times as long divides by k ** `rate`."""
 
@@ -49,7 +52,7 @@ class Precision:
     centre: float
     noise: tuple[Noise, ...] = ()
     #: The score's extra variance, such as that of outcomes too rare to have shown up.
-    unseen: Noise = Noise(0.0)
+    unseen: Noise = _NO_NOISE
     #: Student's degrees of freedom, which grow with the log.
     freedom: float = math.inf
     rooms: tuple[Room, ...] = ()
