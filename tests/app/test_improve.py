@@ -10,6 +10,9 @@ import opegym
 from opegym import OpegymError
 from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.decisions.improvement.splitting import split
+from opegym_evaluators.decisions.improvement.tables import plan_in_tables
+from opegym_evaluators.fits.pooling import homogeneity_p
+from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample
 
 OFFERS, BEST = np.array(["call", "mail", "none"]), {"big": "call", "new": "mail", "old": "none"}
@@ -104,6 +107,16 @@ def test_planning_reaches_the_optimum_of_value_iteration(gamma):
     env = gym.make("Tabular-v0", model=model)
     policy = opegym.improve(opegym.collect(env, "uniform", 3000, seed=0), gamma=gamma).policy
     assert opegym.true_value(env, policy, gamma=gamma) == pytest.approx(best[0], rel=0.01)
+
+
+@pytest.mark.parametrize(("p_value", "by_step"), [(1e-3, False), (1e-6, True)])
+def test_thin_counts_are_split_by_step_only_if_the_steps_clearly_differ(p_value, by_step):
+    env = gym.make("FrozenLake-v1", is_slippery=False)
+    sample = Sample(opegym.collect(env, "uniform", 600, seed=0))
+    sample.cache[homogeneity_p,] = p_value
+    policy = plan_in_tables(sample, Options())
+    assert policy.uses_step == by_step
+    assert by_step or opegym.true_value(env, policy) == pytest.approx(1)
 
 
 def test_a_lucky_rare_action_gets_no_more_than_the_loggers_share():

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
@@ -45,7 +45,7 @@ def save_policy(policy: LearnedPolicy, path: str | os.PathLike[str]) -> None:
         file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
 
 
-def is_learned(document: object) -> bool:
+def is_learned(document: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(document, dict) and document.get("format") == FORMAT
 
 

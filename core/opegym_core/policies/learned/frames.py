@@ -20,7 +20,9 @@ def values_in(rows: Any, schema: Schema) -> tuple["pd.DataFrame", list[Array]]:
     if not schema.has_observations:
         return frame, [np.zeros(len(frame), dtype=np.int64)]
     names = [str(name) for name in frame.columns]
-    if list(frame.columns) == list(range(len(schema.columns))) and schema.columns[0].name != "0":
+    if names == [str(place) for place in range(len(schema.columns))] and not any(
+        column.name in names for column in schema.columns
+    ):
         found = names  # Bare values have no names, and come in the order of the log's columns.
     else:
         found = schema.columns_named(names)

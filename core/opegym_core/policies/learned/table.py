@@ -112,7 +112,8 @@ class LearnedTable(LearnedPolicy):
         parts.append(as_frame(schema.actions, actions, schema.action_name))
         basis = np.where(is_thin[first, state, action], "logger", "learned")
         parts.append(pd.DataFrame({"probability": chances[state, first, action], "basis": basis}))
-        return pd.concat(parts, axis=1)
+        table: pd.DataFrame = pd.concat(parts, axis=1)
+        return table
 
     def contents(self) -> dict[str, Any]:
         return {

@@ -111,7 +111,7 @@ class Improvement:
             return str(self.policy)
         together = f"The rules' intervals hold together at {100 * self.gain.level:g}%."
         heading = textwrap.fill(f"{self.policy.heading()} {together}", 100)
-        return "\n".join([heading, *aligned(group_rows("rule", self.rules))])
+        return "\n".join([heading, *aligned(group_rows("rule", dict(self.rules.items())))])
 
     __repr__ = __str__
 

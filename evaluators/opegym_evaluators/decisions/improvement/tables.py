@@ -14,9 +14,9 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable, Ranking
 from opegym_evaluators.fits.counted import ONE_FOLD, CountedModel, counted_model, row_weights
-from opegym_evaluators.fits.pooling import steps_agree
+from opegym_evaluators.fits.pooling import homogeneity_p, steps_agree
 from opegym_evaluators.options import Options
-from opegym_evaluators.sample import UNKNOWN, Sample, places
+from opegym_evaluators.sample import UNKNOWN, Sample, combine, places
 
 # In standard errors. The penalty is paid again at every step, so a full one would make a policy
 # give up on a long task. Held-out episodes, and not this penalty, make the gain honest.
@@ -25,13 +25,14 @@ _PESSIMISM = 0.25
 _FEWEST_ROWS = 5
 _PRIOR_ROWS = 2  # A cell's variance starts from its step's, so that a few like rows prove little.
 _MOST_STEPS = 2000  # Without a horizon, as far as an evaluation looks.
+_CLEARLY_DIFFER, _ROWS_TO_PLAN_BY_STEP = 1e-4, 20
 _TIE = 1e-10
 _WORTH_A_CLOCK = 0.01  # The share of the gain for which a table by step replaces a plain one.
 
 
 def plan_in_tables(sample: Sample, options: Options, weighted: bool = False) -> LearnedTable:
     """Return the policy for these episodes. If `weighted`, rows count for inverse propensities."""
-    pooled = steps_agree(sample) if options.pool is None else options.pool
+    pooled = _pools(sample) if options.pool is None else options.pool
     model = counted_model(sample, pooled, ONE_FOLD, None, weighted)
     planner = _Planner(sample, model, options)
     ranking = planner.best_by_step()
@@ -44,6 +45,16 @@ def plan_in_tables(sample: Sample, options: Options, weighted: bool = False) -> 
         planner.overall_shares,
         obeys_masks=sample.log.action_mask is not None,
     )
+
+
+def _pools(sample: Sample) -> bool:
+    """One log in a hundred fails the test by chance, and thin counts by step would ruin its plan."""
+    if steps_agree(sample):
+        return True
+    if homogeneity_p(sample) < _CLEARLY_DIFFER:
+        return False
+    rows_by_cell = np.unique(combine(sample.log.step, sample.cells.pair), return_counts=True)[1]
+    return bool(np.median(rows_by_cell) < _ROWS_TO_PLAN_BY_STEP)
 
 
 class _Situations(NamedTuple):
@@ -128,7 +139,8 @@ class _Planner:
 
     def best_by_step(self) -> Ranking:
         """Work back from the last step. Without a horizon, stop once the values have settled."""
-        model, layers = self.model, []
+        model = self.model
+        layers: list[Ranking] = []
         ahead, later_choice = np.zeros(model.states), np.zeros(model.shape[1:])
         is_timeless = model.pooled and self.horizon is None
         if not is_timeless:
