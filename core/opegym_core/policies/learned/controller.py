@@ -65,7 +65,8 @@ class ControllerPolicy(LearnedPolicy):
             self._table_at(step), memory, self.signals.of(rows), action
         ]
         following = np.where(action == UNSEEN, memory, following)
-        return np.minimum(step + 1, self.tables.first_steps[-1]) * self.memories + following
+        next_step = np.minimum(step + 1, self.tables.first_steps[-1])
+        return np.asarray(next_step * self.memories + following)
 
     def _advised(self) -> tuple[IntArray, IntArray]:
         """Return the first choice and the memory after it, by (table, memory, signal)."""

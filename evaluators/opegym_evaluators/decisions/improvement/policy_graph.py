@@ -74,7 +74,7 @@ def plan(pomdp: Pomdp, tolerance: float, rng: np.random.Generator) -> Plan:
     endings = {0, 1, min(steps - 1, _MOST_OWN_TABLES)} if pomdp.has_horizon else {0}
 
     def is_affordable(count: int, ending: int) -> bool:
-        products = steps * count**2 * actions * (emissions.nnz + len(pomdp.start))
+        products = steps * count**2 * actions * (int(emissions.nnz) + len(pomdp.start))
         entries = (ending + 1) * count * observations * actions
         return (count == 1 or products <= _MOST_PRODUCTS) and entries <= _MOST_ENTRIES
 
