@@ -18,6 +18,7 @@ from opegym_evaluators.sample import Question, Sample, is_shunned
 _MOST_NAMED = 20
 _ROUNDED_PROPENSITIES = 0.002  # What a state's recorded propensities may lack of 1 by rounding.
 _PURE = 0.9  # A region describes a gap if this share of its rows lie in the gap.
+_SELDOM = 0.1  # Of a uniform chance. A smooth classifier may give this to an action never taken.
 _MOST_ACTIONS = 500  # With more, looking at each on every row is slow.
 
 
@@ -97,6 +98,9 @@ def _gaps_among_features(question: Question) -> Gaps:
         avoided = avoided | propensities.avoided
     elif log.propensity is not None:
         avoided = avoided | ((log.propensity[:, None] == 1) & (taken[:, None] != actions))
+    lasting = bool((target * avoided).any())
+    if not lasting and isinstance(propensities, Fitted):
+        avoided = propensities.probabilities < _SELDOM / len(actions)
     missed = target * avoided
     steps = missed.sum(axis=0) / len(log)
     if not steps.any():
@@ -104,7 +108,7 @@ def _gaps_among_features(question: Question) -> Gaps:
     largest = np.argsort(-steps)[: min(np.count_nonzero(steps), _MOST_NAMED)]
     return Gaps(
         tuple(
-            Gap(_region(question, missed[:, action] > 0), label, float(steps[action]), True)
+            Gap(_region(question, missed[:, action] > 0), label, float(steps[action]), lasting)
             for action, label in zip(largest, labels(log.info.action_space, largest), strict=True)
         )
     )

@@ -60,7 +60,7 @@ class EpisodesNeeded:
 
 def _described(gap: Gap) -> str:
     place = "" if gap.observation is None else f" at {gap.observation!r}"
-    habit = "never takes it there" if gap.lasting else "has yet to take it there"
+    habit = "never takes it there" if gap.lasting else "seldom takes it there"
     return (
         f"action {gap.action!r}{place}: the target needs it {gap.steps:.2g} times an episode, "
         f"and the logger {habit}"
