@@ -1,7 +1,7 @@
 """The page's table of observations, cut to those that matter most."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opegym_core.errors import OpegymError
 from opegym_evaluators import evaluation
@@ -39,19 +39,20 @@ def observations(policy: str, question: Question, width: float) -> Observations 
     ranked = ranked.sort_values(["weight", "visits"], ascending=False).head(_MOST_ROWS)
     names = ", ".join(str(name) for name in table.index.names if name is not None)
     rows: list[tuple[str, ...]] = [(names or "observation", "visits", *_HEADINGS)]
-    rows += [
-        (
-            _label(row.Index),
-            f"{row.visits:,}",
-            f"{row.target_visits:,.0f}",
-            "none" if math.isnan(row.value) else short(row.value),
-            *("none" if math.isnan(x) else percent(x) for x in (row.uncertainty, row.unvisited)),
-            row.verdict + f" ({row.note})" * bool(row.note),
-        )
-        for row in ranked.itertuples()
-    ]
+    rows += map(_row, ranked.itertuples())
     shown = [row[:2] for row in rows] if hidden_state else rows
     return Observations(policy, shown, len(table) - len(ranked), hidden_state)
+
+
+def _row(row: Any) -> tuple[str, ...]:
+    return (
+        _label(row.Index),
+        f"{row.visits:,}",
+        f"{row.target_visits:,.0f}",
+        "none" if math.isnan(row.value) else short(row.value),
+        *("none" if math.isnan(x) else percent(x) for x in (row.uncertainty, row.unvisited)),
+        row.verdict + f" ({row.note})" * bool(row.note),
+    )
 
 
 def _label(observation: object) -> str:
