@@ -76,7 +76,7 @@ def plan(pomdp: Pomdp, tolerance: float, rng: np.random.Generator) -> Plan:
     def is_affordable(count: int, ending: int) -> bool:
         products = steps * count**2 * actions * (int(emissions.nnz) + len(pomdp.start))
         entries = (ending + 1) * count * observations * actions
-        return (count == 1 or products <= _MOST_PRODUCTS) and entries <= _MOST_ENTRIES
+        return bool((count == 1 or products <= _MOST_PRODUCTS) and entries <= _MOST_ENTRIES)
 
     beliefs = _spread_beliefs(pomdp, emissions, max(_MEMORIES), rng)
     counts = {min(count, len(beliefs)) for count in _MEMORIES}
