@@ -122,7 +122,7 @@ def measure(problem, seeds, logs_by_default):
     return {name: np.array(runs) for name, runs in found.items()}
 
 
-def main(first_seed=5000, logs=12, logs_by_default=3):
+def main(first_seed=5000, logs=10, logs_by_default=2):
     warm_up = PROBLEMS["band"]
     opegym.improve(as_log(warm_up, *draw(warm_up, np.random.default_rng(0))))
     results = []
@@ -146,6 +146,6 @@ def main(first_seed=5000, logs=12, logs_by_default=3):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=5000)
-    parser.add_argument("--logs", type=int, default=12)
-    parser.add_argument("--logs-by-default", type=int, default=3)
+    parser.add_argument("--logs", type=int, default=10)
+    parser.add_argument("--logs-by-default", type=int, default=2)
     main(**vars(parser.parse_args()))

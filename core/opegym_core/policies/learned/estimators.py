@@ -6,10 +6,27 @@ from typing import Any
 
 from opegym_core.errors import OpegymError, listing
 
-# Parts of scikit-learn's own models that skops leaves to its caller to trust.
+# Inner parts of scikit-learn's own models, which skops leaves to its caller to trust.
+_PARTS = {
+    "_loss.link": "IdentityLink Interval LogitLink LogLink MultinomialLogit",
+    "_loss.loss": "AbsoluteError HalfBinomialLoss HalfMultinomialLoss HalfSquaredError "
+    "HalfTweedieLossIdentity HuberLoss PinballLoss",
+    "calibration": "_CalibratedClassifier _SigmoidCalibration",
+    "compose._column_transformer": "_RemainderColsList make_column_selector",
+    "ensemble._hist_gradient_boosting.binning": "_BinMapper",
+    "ensemble._hist_gradient_boosting.predictor": "TreePredictor",
+    "gaussian_process._gpc": "_BinaryGaussianProcessClassifierLaplace",
+    "gaussian_process.kernels": "ConstantKernel DotProduct Matern Product RBF Sum WhiteKernel",
+    "metrics._dist_metrics": "EuclideanDistance64 ManhattanDistance64",
+    "neighbors._ball_tree": "BallTree",
+    "neighbors._kd_tree": "KDTree",
+    "neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+    "tree._tree": "Tree",
+    "utils._bunch": "Bunch",
+}
 _TRUSTED = [
     "numpy.dtype",
-    "sklearn.tree._tree.Tree",
+    *(f"sklearn.{module}.{name}" for module, names in _PARTS.items() for name in names.split()),
 ]
 
 

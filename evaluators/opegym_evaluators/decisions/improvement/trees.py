@@ -11,12 +11,12 @@ from opegym_core.policies.learned.tree import NOTHING, Leaf, Node, Split, first_
 from opegym_evaluators.decisions.improvement.cuts import best_cut
 from opegym_evaluators.decisions.improvement.scores import Scores
 from opegym_evaluators.decisions.improvement.tree_search import best_question
+from opegym_evaluators.sample import mean_and_influence
 
-_FEWEST_ROWS_TO_SPLIT = 20
-# Standard errors by which a question must pay. A search of the noisy scores finds more by chance.
-_SMOOTH_EVIDENCE, _ROBUST_EVIDENCE = 1.5, 3.0
-_EVIDENCE_AGAINST_THE_MODEL = 2.5
-_MIX = 0.0
+_FEWEST_ROWS_A_SIDE = 10
+# Standard errors by which a question must tell. A search of the noisy scores finds more by chance.
+_SMOOTH_EVIDENCE, _ROBUST_EVIDENCE = 2.0, 3.25
+_LEAST_LEAD, _EVIDENCE_AGAINST_THE_MODEL = 0.25, 1.5
 
 
 def best_tree(scores: Scores, prices: FloatArray, depth: int) -> Node:
@@ -27,7 +27,7 @@ def best_tree(scores: Scores, prices: FloatArray, depth: int) -> Node:
     """
     rows = np.arange(len(scores.weight))
     judge = _Gains(scores, scores.robust - prices)
-    smooth = _Gains(scores, scores.smooth + _MIX * scores.correction - prices)
+    smooth = _Gains(scores, scores.smooth - prices)
     modelled = smooth.pruned(smooth.grown(rows, depth), rows, judge, _SMOOTH_EVIDENCE)
     direct = judge.pruned(judge.grown(rows, depth), rows, judge, _ROBUST_EVIDENCE)
     needed = _EVIDENCE_AGAINST_THE_MODEL
@@ -72,7 +72,7 @@ class _Gains:
     """One table of scores. Where an action is forbidden, it earns what the usual fallback does."""
 
     def __init__(self, scores: Scores, table: FloatArray) -> None:
-        self._features, self._term = scores.features, scores.term
+        self._features, self._term, self._weight = scores.features, scores.term, scores.weight
         if scores.allowed is not None:
             rows = np.arange(len(table))
             usual = np.argsort(-scores.budget, kind="stable").tolist()
@@ -93,11 +93,28 @@ class _Gains:
         lead = np.bincount(self._term[rows], self.earned(node, rows) - self.earned(rival, rows))
         return bool(lead.sum() > standard_errors * np.linalg.norm(lead))
 
+    def tells_apart(self, node: Split, rows: IntArray, standard_errors: float) -> bool:
+        """Return whether the first side's rules lead the second's by more on their own rows.
+
+        That shows in fewer rows than it takes to show that each side is best on its own.
+        """
+        edge = self.earned(node.yes, rows) - self.earned(node.no, rows)
+        rows, edge = rows[edge != 0], edge[edge != 0]
+        holds, weight = node.test.holds(self._features, rows), self._weight[rows]
+        if min(holds.sum(), (~holds).sum()) < _FEWEST_ROWS_A_SIDE:
+            return False
+        contrast, influence = 0.0, np.zeros(len(rows))
+        for side, sign in ((holds, 1), (~holds, -1)):
+            mean, terms = mean_and_influence(edge[side], weight[side])
+            contrast, influence[side] = contrast + sign * mean, sign * terms
+        error = np.linalg.norm(np.bincount(self._term[rows], influence))
+        return bool(contrast > standard_errors * error)
+
     def _leaf(self, rows: IntArray) -> Leaf:
         return Leaf.taking(int(self._gains[:, rows].sum(axis=1).argmax()))
 
     def grown(self, rows: IntArray, depth: int) -> Node:
-        if depth == 0 or len(rows) < _FEWEST_ROWS_TO_SPLIT or len(self._gains) == 1:
+        if depth == 0 or len(rows) < 2 * _FEWEST_ROWS_A_SIDE or len(self._gains) == 1:
             return self._leaf(rows)
         test = best_question(self._features, rows, self._gains[:, rows], depth)
         if test is None:
@@ -124,7 +141,7 @@ class _Gains:
         return self._sharpened(self._cut_back(node, rows, judge, evidence), rows)
 
     def _cut_back(self, node: Node, rows: IntArray, judge: "_Gains", evidence: float) -> Node:
-        """Keep a question only if it clearly beats one action, and either side's rules, for all."""
+        """Keep a question only if its sides differ, and neither's rules nor one action would do."""
         if isinstance(node, Leaf):
             return node
         holds = node.test.holds(self._features, rows)
@@ -132,6 +149,8 @@ class _Gains:
         no = self._cut_back(node.no, rows[~holds], judge, evidence)
         kept = Split(node.test, yes, no)
         simpler = max((self._leaf(rows), yes, no), key=lambda each: self.earned(each, rows).sum())
-        if judge.beats(kept, simpler, rows, evidence):
+        if judge.beats(kept, simpler, rows, _LEAST_LEAD) and judge.tells_apart(
+            kept, rows, evidence
+        ):
             return kept
         return self._cut_back(simpler, rows, judge, evidence)
