@@ -12,7 +12,7 @@ from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.gaps import Gaps, find_gaps, gaps_in_table
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.fits.rollout import first_order_errors, roll_out
-from opegym_evaluators.intervals.sensitivity import Sensitivity
+from opegym_evaluators.intervals.sensitivity import Bound, Sensitivity
 from opegym_evaluators.intervals.student import student_interval
 from opegym_evaluators.results import ESTIMATOR, Allowance, Finding, Interval, Score
 from opegym_evaluators.results.precision import Noise, Precision, Room
@@ -231,7 +231,7 @@ def _of_bound(
 
 def _width_of_sensitivity_bound(question: Question) -> float:
     sensitivity, options = Sensitivity(question), question.options
-    bounds = [sensitivity.assumption_free]
+    bounds: list[Bound] = [sensitivity.assumption_free]
     if options.odds_ratio is not None and (bound := sensitivity.bound(options.confounder)):
         bounds.append(bound)
     return max(min(sensitivity.both_ends(x, options.odds_ratio or 1).width for x in bounds), 0)
