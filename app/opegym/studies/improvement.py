@@ -29,9 +29,9 @@ from opegym_evaluators.fits.per_step import PerStepModel
 
 DESIGNED, NOISE = "designed", "noise"
 _DESIGNS: dict[str, tuple[str, Callable[[], object], int]] = {
+    "nonstationary": ("Nonstationary-MDP-v0", UCBVI, 3000),
     "maintenance": ("Maintenance-POMDP-v0", lambda: "expert", 10_000),
     "frozen-lake": ("FrozenLake-v1", lambda: "uniform", 20_000),
-    "nonstationary": ("Nonstationary-MDP-v0", UCBVI, 3000),
 }
 _HEADLINE = [
     *("scenario", "source", "method", "logs", "value", "worst_value", "best", "share_of_best"),
@@ -109,7 +109,7 @@ def plot(summary: pd.DataFrame) -> Figure:
     bands = [
         (rows, draw, height)
         for rows, draw, height in (
-            (designed, _draw_designed, 1.8),
+            (designed, _draw_designed, 2.0),
             (generated, _draw_generated, 1 + 0.22 * len(generated)),
             (noise, _draw_noise, 1.9),
         )
@@ -130,7 +130,7 @@ def _draw_designed(part: SubFigure, summary: pd.DataFrame) -> None:
         _dots(axes, list(rows.method), rows.value, rows.best.iloc[0])
         axes.hlines(range(len(rows)), rows.worst_value, rows.value, color=plots.BLUE)
         best = "best without memory" if name == "maintenance" else "optimal"
-        axes.set(title=name, xlabel=f"true value, worst to mean (dashed: {best})")
+        axes.set(title=name, xlabel=f"true value, worst to mean\n(dashed: {best})")
 
 
 def _draw_generated(part: SubFigure, summary: pd.DataFrame) -> None:
@@ -145,6 +145,7 @@ def _draw_noise(part: SubFigure, summary: pd.DataFrame) -> None:
     axes = part.subplots()
     _dots(axes, list(summary.scenario), summary.safe, _MOST_FALSE_CLAIMS)
     axes.set(xlabel="share of logs of pure noise on which a gain is claimed (dashed: limit)")
+    axes.set_xlim(left=-0.002)
 
 
 def _dots(axes: Axes, names: list[str], values: "pd.Series[float]", mark: float | None) -> None:

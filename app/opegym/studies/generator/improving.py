@@ -24,7 +24,7 @@ from opegym_evaluators.decisions.improvement.splitting import split
 from opegym_evaluators.sample import Sample
 
 CASES = scoring.CASES
-ALL, WITHOUT_GAUGES = "all", "all but hidden-state, features"
+ALL = "all"
 _SEED = 0
 _ROUNDING = 1e-9
 
@@ -103,8 +103,6 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         families = dict(list(logs.groupby("scenario", sort=False)))
         counted = _counted(logs)
         groups = families | dict(list(counted.groupby("setting"))) | {ALL: logs}
-        if (gauged := logs.setting == "hidden-state, features").any():
-            groups[WITHOUT_GAUGES] = logs[~gauged]
         rows += [
             {"scenario": name, "source": source, "method": "improve", **_shares(group)}
             for name, group in groups.items()

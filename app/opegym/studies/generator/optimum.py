@@ -5,7 +5,8 @@ import numpy as np
 from opegym.studies.generator.world import World
 from opegym_core.arrays import FloatArray, IntArray
 
-_BELIEFS = 60
+# A backup's cost is the square of the beliefs, in each place, so a world of many places gets few.
+_MOST_BELIEFS, _FEWEST_BELIEFS = 400, 60
 
 
 def best_value(world: World) -> float:
@@ -16,7 +17,8 @@ def best_value(world: World) -> float:
     """
     if world.hidden == 1:
         return float(world.start @ world.optimal_q().max(axis=1))
-    spread = np.random.default_rng(0).dirichlet(np.full(world.hidden, 0.7), _BELIEFS)
+    count = max(int(_MOST_BELIEFS / world.places**0.5), _FEWEST_BELIEFS)
+    spread = np.random.default_rng(0).dirichlet(np.full(world.hidden, 0.5), count)
     beliefs = np.vstack([np.eye(world.hidden), spread])
     readings = world.readings.reshape(world.places, world.hidden, -1)
     rewards = world.rewards.reshape(world.places, world.hidden, -1)

@@ -68,7 +68,7 @@ def pose(
     }
     logging: Traits = logger.traits() | {"propensities": propensities, "target": form}
     traits = sizes | traits | logging | target_traits | evidence
-    oracle = WorldOracle(world, loggers, log, list(shown))
+    oracle = WorldOracle(world, loggers, log, list(shown.columns))
     return Problem(log, target, world.value(table), kind, traits, oracle)
 
 
