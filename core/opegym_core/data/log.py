@@ -311,7 +311,7 @@ def concatenate(logs: Sequence[Log]) -> Log:
                 "Declare it for all of them, or for none."
             )
     arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(log, name) for log in logs])
+        name: _joined(name, [getattr(log, name) for log in logs])
         for name in STEP_FIELDS + EPISODE_FIELDS
         if all(getattr(log, name) is not None for log in logs)
     }
@@ -332,6 +332,15 @@ def concatenate(logs: Sequence[Log]) -> Log:
 
         arrays["extras"] = pa.concat_tables(log.extras for log in logs)
     return Log(info=first.info, **arrays)
+
+
+def _joined(name: str, arrays: Sequence[Array]) -> Array:
+    if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+        raise OpegymError(
+            f"These logs do not belong together: their {name.replace('_', ' ')} has the shapes "
+            f"{sorted(shapes)}."
+        )
+    return np.concatenate(arrays)
 
 
 def _table_rows(logs: Sequence[Log]) -> IntArray:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opegym_core.arrays import Array, IntArray
-from opegym_core.errors import NotApplicableError, OpegymError, listing
+from opegym_core.errors import NotApplicableError, OpegymError, listing, whole_number
 
 Label = int | float | str | bool
 
@@ -258,12 +258,22 @@ def to_json(space: Space) -> dict[str, Any]:
 
 
 def from_json(data: dict[str, Any]) -> Space:
-    """Return the space that `to_json` described."""
+    """Return the space that `to_json` described. Damage raises `ValueError`, `TypeError` or the like."""
     if data["kind"] == "range":
-        return Finite(range(data["start"], data["start"] + data["count"]))
+        start = whole_number("start", data["start"], -(2**63), 2**63 - 1)
+        count = whole_number("count", data["count"], 1, 2**63 - max(start, 1))
+        return Finite(range(start, start + count))
     if data["kind"] == "labels":
+        if not all(isinstance(label, str | int | float) for label in data["labels"]):
+            raise TypeError(f"the labels are {listing(data['labels'])}")
         return Finite(data["labels"])
     if data["kind"] == "box":
         low, high = (data[end] and tuple(map(float, data[end])) for end in ("low", "high"))
-        return Box(tuple(data["shape"]), data["dtype"], low, high)
-    return Product(tuple(map(from_json, data["parts"])), data["kind"], tuple(data["names"]))
+        shape = tuple(whole_number("shape", size, 0) for size in data["shape"])
+        if np.dtype(data["dtype"]).kind not in "biuf":
+            raise TypeError(f"the type of number is {data['dtype']!r}")
+        return Box(shape, data["dtype"], low, high)
+    space = Product(tuple(map(from_json, data["parts"])), data["kind"], tuple(data["names"]))
+    if space.form not in ("vector", "tuple", "dict") or len(space.keys) != len(space.parts):
+        raise ValueError(f"a {space.form!r} of {len(space.parts)} parts is named {space.names}")
+    return space

@@ -217,7 +217,10 @@ def from_column(space: Space, column: pa.Array | pa.ChunkedArray) -> Array:
             raise OpegymError(f"Expected a field for each part; found {column.type}.")
         parts = zip(space.parts, column.flatten(), strict=True)
         return np.column_stack([from_column(part, child) for part, child in parts])
-    return space.encode(to_numpy(column))
+    rows = space.encode(to_numpy(column))
+    if len(rows) != len(column):
+        raise OpegymError(f"Expected {space}; found {column.type}.")
+    return rows
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:

@@ -1,6 +1,7 @@
 """Damaged and odd files give the right result or an OpegymError."""
 
 import contextlib
+import dataclasses
 import functools
 import gzip
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -198,3 +200,36 @@ def test_a_log_that_another_tool_rewrote_is_not_taken_for_damaged(tmp_path):
     log.save(path)
     pq.write_table(pq.ParquetFile(path).read()[:30], path)
     assert_same_rows(opegym.read_log(path), log[:10])
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"kind": "range", "start": 0, "count": 10**30},
+        {"kind": "labels", "labels": [[0], [1]]},
+        {"kind": "box", "shape": "x", "dtype": "float64", "low": None, "high": None},
+        {"kind": "box", "shape": [], "dtype": "object", "low": None, "high": None},
+        {"kind": "dict", "parts": [{"kind": "range", "start": 0, "count": 2}], "names": []},
+    ],
+)
+def test_an_impossible_space_is_damage(space):
+    table = sample()[0].to_arrow()
+    metadata = json.loads(table.schema.metadata[b"opegym"]) | {"observation_space": space}
+    with pytest.raises(opegym.OpegymError, match="metadata is damaged"):
+        opegym.read_log(table.replace_schema_metadata({"opegym": json.dumps(metadata)}))
+
+
+@pytest.mark.parametrize("width", [0, 2])
+def test_lists_where_the_metadata_promises_labels_are_refused(width):
+    table = sample()[0].to_arrow()
+    lists = pa.array([[0] * width] * len(table), pa.list_(pa.int64()))
+    with pytest.raises(opegym.OpegymError, match="'action' does not match the log's metadata"):
+        opegym.read_log(table.set_column(table.column_names.index("action"), "action", lists))
+
+
+def test_shards_whose_columns_differ_in_shape_are_refused(tmp_path):
+    log = sample()[0]
+    for name, shape in (("a", (log.steps,)), ("b", (log.steps, 2))):
+        dataclasses.replace(log, hidden_state=np.zeros(shape)).save(tmp_path / f"{name}.parquet")
+    with pytest.raises(opegym.OpegymError, match="hidden state has the shapes"):
+        opegym.read_log(tmp_path)
