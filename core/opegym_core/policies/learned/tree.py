@@ -67,7 +67,7 @@ def first_allowed(ranking: Sequence[int], allowed: BoolArray | None, rows: IntAr
     """Return each row's first allowed action of the ranking, or `NOTHING`."""
     if allowed is None:
         return np.full(len(rows), ranking[0])
-    possible = allowed[np.ix_(rows, ranking)]
+    possible = allowed[np.ix_(rows, np.asarray(ranking))]
     return np.where(possible.any(axis=1), np.asarray(ranking)[possible.argmax(axis=1)], NOTHING)
 
 

@@ -64,6 +64,20 @@ def gains_of_rules(
     return gains_by_rule(Question(sample, policy, options), rules, evaluator)
 
 
+def budget_in_words(policy: LearnedPolicy, sample: Sample, settings: Settings) -> str:
+    """Return what share of the held-out `sample` gets each action that has a budget, if any does."""
+    if settings.budget is None:
+        return ""
+    budget, labels = settings.largest_shares(policy.schema), policy.schema.action_labels
+    blocks = Question(sample, policy, Options()).target.probability_blocks()
+    shares = np.sum([sample.weights[rows] @ chances for rows, chances in blocks], axis=0)
+    each = [
+        f"{shares[a] / sample.episodes:.1%} get {labels[a]!r}, whose budget is {budget[a]:.1%}"
+        for a in np.flatnonzero(budget < 1)
+    ]
+    return f"Of the scored episodes, {'; '.join(each)}." if each else ""
+
+
 def _tree_within_budget(scores: Scores, depth: int) -> Node:
     every_row = np.arange(len(scores.weight))
 
