@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from opegym_core.errors import OpegymError, number
-from opegym_evaluators.decisions.shrinking import CONFOUNDING
+from opegym_evaluators.decisions.shrinking import CLEARLY, CONFOUNDING
 from opegym_evaluators.results import Estimate, Interval, short
 from opegym_evaluators.results.needed import EpisodesNeeded
 from opegym_evaluators.results.precision import Precision
@@ -16,7 +16,6 @@ from opegym_evaluators.results.precision import Precision
 _MOST_GROWTH = 1e12
 _FAR = 30  # The forecast is measured up to about ten times the log, and called rough past this.
 _FEWEST_UNITS = 30
-_CLEARLY = 1e-4  # One log in a hundred fails the test for hidden state by chance, but not so badly.
 _TRUE_PROPENSITIES = "Record the probabilities that the logger really used."
 _WHOLE_STATE = "Log what the logger acted on, or its true propensities."
 #: The failed checks that more episodes only confirm, and what would help instead.
@@ -59,9 +58,8 @@ def episodes_needed(
         return _counted(answer, precision, 1.0, reached)
     if not precision.predictable:
         advice = "Let the logger try the actions below" if precision.gaps else "Collect more"
-        return _noted(
-            answer, f"Its interval does not show how it would shrink. {advice}, and ask again."
-        )
+        reason = precision.obstacle or "Its interval does not show how it would shrink."
+        return _noted(answer, f"{reason} {advice}, and ask again.")
 
     def excess(growth: float) -> float:
         interval = _forecast(result.interval, precision, growth)
@@ -72,7 +70,8 @@ def episodes_needed(
 
     least = sum(sum(room.allowance) for room in precision.lasting)
     answer = replace(answer, least_width=float(min(least, result.interval.width)))
-    fewest = min(_FEWEST_UNITS / (precision.units or precision.episodes), 1.0)
+    scored = precision.scored_share * (precision.units or precision.episodes)
+    fewest = min(_FEWEST_UNITS / scored, 1.0)
     growth = _first_growth(excess, *((fewest, 1.0) if reached else (1.0, _MOST_GROWTH)))
     if growth is None and not reached:
         return _never(answer, precision)
@@ -133,6 +132,12 @@ def _counted(
         more=max(episodes - precision.episodes, 0),
         units=precision.units and math.ceil(growth * precision.units),
     )
+    if precision.scored_share < 1:
+        answer = _noted(
+            answer,
+            "That is the whole log for improve, which scores on a part of it. On another log it "
+            "may learn another policy.",
+        )
     if reached:
         return answer
     if precision.units is not None:
@@ -140,8 +145,8 @@ def _counted(
     if precision.learner:
         answer = _noted(
             answer,
-            "The logger learns, so this is rough: it takes each action's use to follow its trend. "
-            "A fixed logger that explores may need far fewer.",
+            "The logger learns, so this is rough: it goes on as of late, and takes up better "
+            "actions at a time that the log cannot tell. A fixed logger that explores may need far fewer.",
         )
     if growth > _FAR:
         answer = _noted(answer, "That is far beyond this log, so ask again on the way.")
@@ -167,7 +172,7 @@ def _lasting_faults(result: Estimate) -> tuple[str, ...]:
         for check in result.checks
         if check.outcome == "failed"
         and check.name in _LASTING_FAULTS
-        and not (check.name == "hidden-state" and (check.statistic or 0) >= _CLEARLY)
+        and not (check.name == "hidden-state" and (check.statistic or 0) >= CLEARLY)
     )
     return tuple(
         f"The check for {name} failed, so more episodes would only narrow the interval around a "

@@ -7,19 +7,20 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core.arrays import FloatArray, totals
+from opegym_core.arrays import FloatArray
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.gaps import Gaps, find_gaps, gaps_in_table
+from opegym_evaluators.decisions.learner_trend import learners_trend
 from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.fits.rollout import first_order_errors, roll_out
+from opegym_evaluators.fits.rollout import roll_out
 from opegym_evaluators.intervals.sensitivity import Bound, Sensitivity
 from opegym_evaluators.intervals.student import student_interval
-from opegym_evaluators.results import ESTIMATOR, Allowance, Finding, Interval, Score
-from opegym_evaluators.results.precision import Noise, Precision, Room
-from opegym_evaluators.sample import Question
+from opegym_evaluators.results import ESTIMATOR, Allowance, Estimate, Finding, Interval, Score
+from opegym_evaluators.results.precision import GROWTHS, Noise, Precision, Rate, Room
+from opegym_evaluators.sample import Question, Sample
 
 #: The shares of a whole, each with the rate at which it shrinks.
-Rates = Sequence[tuple[float, float]]
+Rates = Sequence[tuple[float, Rate]]
 
 CONFOUNDING, UNSEEN = "confounding", "no-variation"
 COUNTED = ("model", "weighted-model", "adaptive")
@@ -33,11 +34,13 @@ _RATES = {
 _FOR_GAPS = ("unvisited-cells", "mean-weight")
 #: The usual bandwidth falls as n^(-1/5), which leaves errors that fall as n^(-2/5).
 _SMOOTHED = 0.4
-_GROWTH_STEPS = 10  # A learner's cells are grouped by their rate of growth, to a tenth.
-_USUAL_GROWTH = 4  # That rate is exact for a log that grows by this factor.
-#: As a learner settles, the visits to the cells that it keeps even out, so their room falls faster
-#: than their noise. UCB-VI and SARSA show about this much.
-_SETTLING = 0.3
+#: One log in a hundred fails a test by chance, but not so badly.
+CLEARLY = 1e-4
+_FAINT_MISFIT = (
+    "Part of its interval is for a faint misfit of the hidden-state model. That part vanishes if "
+    "the misfit is chance, and stays if it is real."
+)
+_LEAST_UNSHARED = 0.05  # Of two variances' sum. A learner that explores never quite is the target.
 
 
 def precision_of(
@@ -62,6 +65,8 @@ def precision_of(
         return _of_bound(question, method, blank, interval, findings)
     if gaps.largest and _failed(findings, "improbable-actions"):
         return replace(blank, predictable=False)  # Fitted chances cannot tell rare from never.
+    if any(x.name == "poor-fit" and any(x.allowance) and _may_be_chance(x) for x in findings):
+        return replace(blank, predictable=False, obstacle=_FAINT_MISFIT)
     if score.bounds or score.influence is None:
         if not interval.width < question.returns.possible.width:
             return replace(blank, predictable=False)
@@ -74,15 +79,17 @@ def precision_of(
     shares: dict[str, Rates] = {name: [(1.0, rate)] for name, rate in _RATES.items()}
     shares |= {x: [(gaps.lasting_share, 0.0), (1 - gaps.lasting_share, 1.0)] for x in _FOR_GAPS}
     seen: Rates = [(1.0, 1.0)]
-    unseen_rate = 2.0 if method.name in COUNTED else 1.0
+    unseen: Rates = [(1.0, 2.0 if method.name in COUNTED else 1.0)]
     if blank.learner and sample.in_memory and sample.info.ordered:
-        seen, shares[ESTIMATOR] = _learners_rates(question, score)
-        unseen_rate = 2 * _mean_rate(seen)
+        trend = learners_trend(question, float(score.influence @ score.influence))
+        seen, unseen, shares[ESTIMATOR] = ([(1.0, rate)] for rate in trend)
+    elif method.name == "latent":
+        shares[ESTIMATOR] = [(1.0, 1.0)]  # The bias of a likeliest fit is of the second order.
     elif method.off_policy and question.target.kernel is not None:
         narrows = question.options.bandwidth is None
         seen = [(1.0, 2 * _SMOOTHED if narrows else 1.0)]
         shares[ESTIMATOR] = [(1.0, _SMOOTHED if narrows else 0.0)]
-    found = _from_influence(blank, score, shares, seen, unseen_rate)
+    found = _from_influence(blank, score, shares, seen, unseen)
     if question.options.interval == "bootstrap":
         return _around_lasting(blank, interval, found.lasting)
     return found
@@ -95,9 +102,48 @@ def of_paired(a: Precision, b: Precision, score: Score, level: float) -> Precisi
         source: _normalised((sum(x.allowance), x.rate) for x in rooms if x.source == source)
         for source in score.allowances
     }
-    seen, unseen = _normalised(a.noise + b.noise, 1.0), _normalised([a.unseen, b.unseen], 1.0)
-    blank = _of_both(a, b, level, score.value)
-    return _from_influence(blank, score, shares, seen, _mean_rate(unseen))
+    seen, unseen = _normalised(a.noise + b.noise, 1.0), _normalised(a.unseen + b.unseen, 1.0)
+    if a.learner != b.learner:
+        seen = _against_learner(a.noise + b.noise, score) or seen
+    return _from_influence(_of_both(a, b, level, score.value), score, shares, seen, unseen)
+
+
+def _against_learner(both: Sequence[Noise], score: Score) -> Rates:
+    """Return how the noise of a gain on a learner shrinks.
+
+    What a value shares with the logger's mean falls as 1/k, whatever the learner does. So as the
+    learner comes to act like the target, the gain's noise falls much faster than the value's.
+    """
+    assert score.influence is not None
+    now = _variance_and_freedom(score.influence, 0.0)[0]
+    whole = sum(part.variance for part in both)
+    if not (now > 0 and whole > 0):
+        return []
+    rates = []
+    for growth in GROWTHS:
+        apart = sum(part.after(growth) for part in both)
+        then = max(apart - (whole - now) / growth, min(_LEAST_UNSHARED, now / whole) * apart)
+        rates.append(math.log(now / then) / math.log(growth))
+    return [(1.0, tuple(rates))]
+
+
+def of_part(whole: Precision, score: Score, level: float) -> Precision:
+    """Return the parts of a plain mean over some of the rows, in a log that grows as a whole."""
+    blank = Precision(whole.episodes, whole.units, level, score.value)
+    return _from_influence(blank, score, {}, [(1.0, 1.0)], [(1.0, 1.0)])
+
+
+def for_whole_log(estimate: Estimate, whole: Sample) -> Estimate:
+    """Count the `whole` log for an estimate from a part of it, which grows in step with it."""
+    if (precision := estimate.precision) is None:
+        return estimate
+    precision = replace(
+        precision,
+        episodes=whole.episodes,
+        units=None if whole.units.declared is None else whole.units.count,
+        scored_share=precision.episodes / whole.episodes,
+    )
+    return replace(estimate, precision=precision)
 
 
 def of_unpaired(a: Precision, b: Precision, interval: Interval, level: float) -> Precision:
@@ -115,12 +161,13 @@ def _of_both(a: Precision, b: Precision, level: float, centre: float) -> Precisi
         centre,
         gaps=tuple(sorted(gaps, key=lambda gap: (not gap.lasting, -gap.steps))),
         predictable=a.predictable and b.predictable,
+        obstacle=a.obstacle or b.obstacle,
         learner=a.learner or b.learner,
     )
 
 
 def _from_influence(
-    blank: Precision, score: Score, shares: Mapping[str, Rates], seen: Rates, unseen_rate: float
+    blank: Precision, score: Score, shares: Mapping[str, Rates], seen: Rates, unseen: Rates
 ) -> Precision:
     """Return the parts of Student's interval: noise, room for skew, and room for each source."""
     assert score.influence is not None
@@ -131,18 +178,21 @@ def _from_influence(
         for share, rate in shares.get(source, [(1.0, _LIKE_NOISE)])
         if share > 0 and any(allowance)
     )
+    # Blocks grow with the log and their number stays, as does the skew that they show by chance.
+    in_blocks = len(score.influence) < (blank.units or blank.episodes)
     found = replace(
         blank,
         noise=tuple(Noise(share * variance, rate) for share, rate in seen),
-        unseen=Noise(score.extra_variance, unseen_rate),
+        unseen=tuple(Noise(share * score.extra_variance, rate) for share, rate in unseen),
         freedom=freedom,
+        most_freedom=max(len(score.influence) - 1, 1) if in_blocks else blank.most_freedom,
         rooms=rooms,
     )
     whole, explained = student_interval(score, blank.level), found.interval(1)
     if not math.isfinite(whole.width):
         return replace(blank, predictable=False)
     skew = Allowance(max(explained.low - whole.low, 0), max(whole.high - explained.high, 0))
-    return replace(found, rooms=(*rooms, Room("skew", skew, 1.0)))
+    return replace(found, rooms=(*rooms, Room("skew", skew, _LIKE_NOISE if in_blocks else 1.0)))
 
 
 def _around_lasting(blank: Precision, interval: Interval, lasting: Iterable[Room]) -> Precision:
@@ -162,15 +212,15 @@ def _around_lasting(blank: Precision, interval: Interval, lasting: Iterable[Room
 
 
 def _normalised(
-    sizes_and_rates: Iterable[tuple[float, float]], usual_rate: float = _LIKE_NOISE
+    sizes_and_rates: Iterable[tuple[float, Rate]], usual_rate: float = _LIKE_NOISE
 ) -> Rates:
     parts = [(size, rate) for size, rate in sizes_and_rates if size > 0]
     total = sum(size for size, _ in parts)
     return [(size / total, rate) for size, rate in parts] or [(1.0, usual_rate)]
 
 
-def _mean_rate(rates: Rates) -> float:
-    return sum(share * rate for share, rate in rates)
+def _may_be_chance(finding: Finding) -> bool:
+    return (finding.statistic or 0) >= CLEARLY
 
 
 def _variance_and_freedom(influence: FloatArray, extra_variance: float) -> tuple[float, float]:
@@ -235,33 +285,3 @@ def _width_of_sensitivity_bound(question: Question) -> float:
     if options.odds_ratio is not None and (bound := sensitivity.bound(options.confounder)):
         bounds.append(bound)
     return max(min(sensitivity.both_ends(x, options.odds_ratio or 1).width for x in bounds), 0)
-
-
-def _learners_rates(question: Question, score: Score) -> tuple[Rates, Rates]:
-    """Return how the variance and the room for drift shrink under a logger that learns.
-
-    Each cell is taken to go on being visited as often as in the log's last quarter. As a power of
-    the log's length, that is 1 for a cell in steady use, more for one that the learner has come to
-    favour, and near 0 for one that it abandoned.
-    """
-    sample, rollout = question.sample, roll_out(question, False)
-    model, errors = rollout.model, first_order_errors(question, rollout)
-    last_quarter = slice(sample.log.first_rows[3 * sample.episodes // 4], None)
-    recent = np.bincount(model.cells_of(sample)[last_quarter], minlength=model.size)
-    pace = (4 * recent + 1) / (model.visits + 1)
-    power = np.log1p((_USUAL_GROWTH - 1) * pace) / math.log(_USUAL_GROWTH)
-    group = np.maximum(np.rint(power * _GROWTH_STEPS), 1).astype(np.int64)
-    powers = np.arange(2 * _GROWTH_STEPS) / _GROWTH_STEPS
-
-    assert score.influence is not None
-    variance = totals(group, errors.cell_variance, len(powers))
-    of_first_states = max(score.influence @ score.influence - variance.sum(), 0)
-    variance[_GROWTH_STEPS] += of_first_states
-    # A cell's room is its standard error, as far as its visits fall unevenly through the log.
-    error = np.sqrt(errors.cell_variance + errors.unseen_variance)
-    room = totals(group, error * np.minimum(1, 0.2 + np.abs(pace - 1)), len(powers))
-    room_rates = powers / 2 + _SETTLING * np.minimum(powers, 1)
-    return (
-        _normalised(zip(variance.tolist(), powers.tolist(), strict=True), 1.0),
-        _normalised(zip(room.tolist(), room_rates.tolist(), strict=True)),
-    )

@@ -14,7 +14,7 @@ from opegym_evaluators.fits.rollout import Rollout, first_order_errors
 from opegym_evaluators.results import Allowance
 from opegym_evaluators.sample import Question, Sample, Tally, cached
 
-_DRIFT_GAIN, _MOST_PERIODS = 5, 2000
+DRIFT_GAIN, _MOST_PERIODS = 5, 2000
 _REACH_OF_LUCK, _FADE = 3.0, 4.0  # In standard errors; past the reach, a shortfall fades out.
 
 
@@ -45,7 +45,7 @@ def _exposure(sample: Sample, model: CountedModel, learned: bool) -> FloatArray:
         return np.ones(model.size)
     periods = min(sample.episodes, _MOST_PERIODS)
     drift = drifts(sample.sum_over_parts(_visits_by_period, model, periods), model.size, periods)
-    return np.minimum(1, _DRIFT_GAIN * drift)
+    return np.minimum(1, DRIFT_GAIN * drift)
 
 
 def drift_allowance(question: Question, rollout: Rollout) -> Allowance:

@@ -5,17 +5,33 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval, around
+
+GROWTHS = (1.25, 1.6, 2.0, 3.0, 5.0, 10.0, 30.0, 1e3, 1e12)
+#: A log that is k times as long divides a part by k ** rate. A tuple has a rate for each growth.
+Rate = float | tuple[float, ...]
+
+
+def share_left(rate: Rate, growth: float) -> float:
+    """Return what remains of a part in a log that is `growth` times as long."""
+    if not isinstance(rate, tuple):
+        return float(growth**-rate)
+    if growth <= GROWTHS[0]:
+        return float(growth ** -rate[0])
+    logs = np.log(GROWTHS)
+    return math.exp(-np.interp(math.log(growth), logs, logs * rate))
 
 
 class Noise(NamedTuple):
     """A variance, which a log that is k times as long divides by k ** `rate`."""
 
     variance: float
-    rate: float = 1.0
+    rate: Rate = 1.0
 
-
-_NO_NOISE = Noise(0.0)
+    def after(self, growth: float) -> float:
+        return self.variance * share_left(self.rate, growth)
 
 
 class Room(NamedTuple):
@@ -23,10 +39,10 @@ class Room(NamedTuple):
 
     source: str
     allowance: Allowance
-    rate: float
+    rate: Rate
 
     def after(self, growth: float) -> Allowance:
-        return self.allowance.times(growth**-self.rate)
+        return self.allowance.times(share_left(self.rate, growth))
 
 
 class Gap(NamedTuple):
@@ -52,25 +68,31 @@ class Precision:
     centre: float
     noise: tuple[Noise, ...] = ()
     #: The score's extra variance, such as that of outcomes too rare to have shown up.
-    unseen: Noise = _NO_NOISE
+    unseen: tuple[Noise, ...] = ()
     #: Student's degrees of freedom, which grow with the log.
     freedom: float = math.inf
+    #: Their limit, if the noise is measured on a fixed number of blocks.
+    most_freedom: float = 1e9
     rooms: tuple[Room, ...] = ()
     gaps: tuple[Gap, ...] = ()
     #: False if the interval shows nothing of how it would shrink.
     predictable: bool = True
+    #: Why not, if there is more to say.
+    obstacle: str = ""
     #: Whether the logger changed as it went, so that its later episodes will differ.
     learner: bool = False
+    #: If `episodes` counts a whole log of which only a part was scored, that part's share.
+    scored_share: float = 1.0
 
     def standard_error(self, growth: float) -> float:
-        parts = (*self.noise, self.unseen)
-        return math.sqrt(sum(part.variance * growth**-part.rate for part in parts))
+        return math.sqrt(sum(part.after(growth) for part in self.noise + self.unseen))
 
     def interval(self, growth: float) -> Interval:
         """Return the interval of a log that is `growth` times as long, if the centre stays."""
         from scipy.special import stdtrit
 
-        quantile = float(stdtrit(min(max(self.freedom * growth, 1), 1e9), (1 + self.level) / 2))
+        freedom = min(max(self.freedom * growth, 1), self.most_freedom)
+        quantile = float(stdtrit(freedom, (1 + self.level) / 2))
         room = reduce(Allowance.plus, (room.after(growth) for room in self.rooms), NO_ALLOWANCE)
         return around(self.centre, quantile * self.standard_error(growth), room)
 

@@ -10,6 +10,7 @@ from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions.gain import Evaluator, held_together, refused, shared_level
 from opegym_evaluators.decisions.grouping import Grouping
 from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.shrinking import of_part
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.propensities import fit_propensities
 from opegym_evaluators.fits.q_functions import fit_q_function
@@ -100,4 +101,5 @@ def _is_well_spread(question: Question, score: Score) -> bool:
 
 def _estimate(score: Score, whole: Estimate, level: float) -> Estimate:
     interval = student_interval(score, level)
-    return replace(whole, value=score.value, interval=interval, level=level, diagnostics={})
+    own = replace(whole, value=score.value, interval=interval, level=level, diagnostics={})
+    return replace(own, precision=whole.precision and of_part(whole.precision, score, level))

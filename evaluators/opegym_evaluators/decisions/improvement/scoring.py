@@ -14,6 +14,7 @@ from opegym_evaluators.decisions.gain import (
 from opegym_evaluators.decisions.improvement.one_step import gains_of_rules
 from opegym_evaluators.decisions.improvement.splitting import Split
 from opegym_evaluators.decisions.rules import Plan
+from opegym_evaluators.decisions.shrinking import for_whole_log
 from opegym_evaluators.decisions.verdict import verdict_of
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
@@ -58,6 +59,7 @@ def score(
     audit = None if supported is None else _audit(on_the_whole, supported.method, evaluator)
 
     def finished(estimate: Estimate, *also: str) -> Estimate:
+        estimate = for_whole_log(estimate, whole)
         kept = [text for text in estimate.assumptions if text != AVERAGED_LOGGER]
         return replace(_with_faults_of(audit, estimate), assumptions=(*kept, *parts.assumes, *also))
 
