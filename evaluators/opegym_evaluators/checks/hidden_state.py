@@ -3,8 +3,9 @@
 import numpy as np
 
 from opegym_evaluators.checks.echoes import echo
+from opegym_evaluators.checks.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.checks.partial import TOO_FEW_ROWS, outcomes_on_the_past
-from opegym_evaluators.checks.private_information import logger_remembers, remembers_further
+from opegym_evaluators.checks.private_information import logger_remembers
 from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.fits.pooling import steps_agree
 from opegym_evaluators.results import Allowance, Finding, passed, tested, untested
@@ -23,6 +24,10 @@ _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
 # A departure is tiny below these: Pearson's X² for each row, and a share of the rewards' range.
 _TINY_DEPENDENCE, _TINY_ECHO = 0.002, 0.005
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
+_MASKED = (
+    "The logger acts on something that lasts, and the log cannot show whether that also moves the "
+    "outcomes. Record the propensities, or add what the logger saw to the observation."
+)
 
 
 @cached_on_population
@@ -58,10 +63,21 @@ def check_hidden_state(sample: Sample) -> Finding:
     if sharp.comparisons < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later_rows):
         reason = "Too few observations recur to compare their pasts. Collect more episodes."
         return untested("hidden-state", reason)
+    if not saw_only_the_log and _action_may_tell_the_state(sample):
+        return untested("hidden-state", _MASKED)
     if not saw_only_the_log and remembers_further(sample):
         sign = "The logger acts on something that lasts, with no sign that it affects the outcomes."
         return _widened(p_value, room, sign)
     return _tested(p_value, False)
+
+
+def _action_may_tell_the_state(sample: Sample) -> bool:
+    """An action that gives the hidden state away leaves the past nothing to add to it.
+
+    The test then passes however large the bias. Its power comes from rows on which the logger
+    strayed, and two steps cannot tell those from rows on which the state changed.
+    """
+    return is_more_than_habit(sample) and (sample.census.longest < 3 or seldom_strays(sample))
 
 
 def _tested(p_value: float, fails: bool) -> Finding:

@@ -20,7 +20,6 @@ from opegym_evaluators.sample import (
     independence_p,
 )
 
-_FAINT_MEMORY = 0.05  # It only widens the interval, so false alarms cost little.
 UNTESTABLE = "No log can rule out a confounder without memory."
 NO_CONFOUNDER = (
     "The logger acted on nothing that affects outcomes and is missing from the observation. "
@@ -96,7 +95,7 @@ def logger_memory_p(sample: Sample) -> float:
         return 1.0
     if not sample.discrete:
         return actions_on_the_past(sample).p_value
-    tally = sample.sum_over_parts(_actions_by_past)
+    tally = sample.sum_over_parts(actions_by_past)
     (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
     by_step = independence_p(state, step, action, counts) < LEVEL
     present = combine(step * by_step, state)
@@ -107,25 +106,7 @@ def logger_memory_p(sample: Sample) -> float:
     return min(1.0, len(p_values) * min(p_values))
 
 
-def remembers_further(sample: Sample) -> bool:
-    """Return whether the action two steps back matters too, as it would not for a mere habit."""
-    if sample.census.longest < 3 or not logger_remembers(sample) or logger_adapts(sample):
-        return False
-    tally = sample.thinned.sum_over_parts(_actions_in_a_row)
-    state, action, before, two_before = tally.keys
-    tests = (
-        test(combine(state, before), two_before, action, tally.counts)
-        for test in (independence_p, agreement_p)
-    )
-    return 2 * min(tests) < _FAINT_MEMORY
-
-
-def _actions_in_a_row(part: Sample) -> Tally:
-    cells, later = part.cells, np.flatnonzero(part.log.step > 1)
-    return Tally.of((cells.state[later], *(cells.action[later - back] for back in range(3))))
-
-
-def _actions_by_past(part: Sample) -> Tally:
+def actions_by_past(part: Sample) -> Tally:
     cells, later = part.cells, np.flatnonzero(part.log.step)
     past = (cells.state[later - 1], cells.action[later - 1], cells.reward_class[later - 1])
     return Tally.of((part.log.step[later], cells.state[later], *past, cells.action[later]))

@@ -58,6 +58,10 @@ def plan(question: Question) -> Plan:
             # Cross-fitting by unit and weighing for those who left both assume less than counts do.
             kind = "lost some outcomes" if sample.is_censored else "has repeated people"
             return Plan(f"The log {kind}", ["wdr", "model"])
+        if hidden_state.outcome == "untested":
+            return Plan("The log cannot show whether it omits part of the state", ["model", "wdr"])
+        if sample.census.longest == 1:
+            return Plan("Episodes have one step, and the logger shows no drift", ["model", "wdr"])
         return Plan("The log shows no hidden state and no drift in the logger", ["model", "wdr"])
 
     # One log in a hundred fails the test by chance, so a near miss keeps its value, as doubtful.
