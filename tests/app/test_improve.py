@@ -9,6 +9,7 @@ import pytest
 import opegym
 from opegym import OpegymError
 from opegym_evaluators.checks.hidden_state import check_hidden_state
+from opegym_evaluators.decisions.improvement.scoring import _faults_of
 from opegym_evaluators.decisions.improvement.splitting import split
 from opegym_evaluators.decisions.improvement.tables import plan_in_tables
 from opegym_evaluators.fits.pooling import homogeneity_p
@@ -162,6 +163,15 @@ def test_a_fault_that_only_the_whole_log_shows_still_counts():
     assert "hidden-state" in {warning.code for warning in gain.warnings if warning.serious}
 
 
+@pytest.mark.parametrize(("half_sees_it", "faults"), [(True, []), (False, ["poor-fit"])])
+def test_confounding_that_only_the_whole_logs_fit_finds_still_counts(found, half_sees_it, faults):
+    whole, half = (
+        dataclasses.replace(found.estimate, diagnostics={"logger_sees_state": sees})
+        for sees in (True, half_sees_it)
+    )
+    assert [check.name for check in _faults_of(whole, half)] == faults
+
+
 def test_masks_that_vary_are_obeyed():
     table, rng = offers(3000), np.random.default_rng(1)
     table = table.assign(call=rng.random(3000) < 0.6, mail=True, none=True)
@@ -192,6 +202,21 @@ def test_masks_that_vary_are_obeyed():
 def test_bad_settings_are_refused(keywords, message):
     with pytest.raises(OpegymError, match=message):
         opegym.improve(read(offers(60)), **keywords)
+
+
+def test_features_that_show_a_few_states_exactly_are_planned_on():
+    rng, shape = np.random.default_rng(0), (400, 3)
+    state, action = rng.integers(2, size=(2, *shape))
+    for step in (1, 2):
+        state[:, step] = state[:, step - 1] ^ (rng.random(shape[0]) < 0.2)
+    columns = {"episode": np.indices(shape)[0], "gauge": rng.normal(state, 0.05), "action": action}
+    columns["reward"] = rng.normal(action == state, 0.5)
+    table = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+    log = opegym.read_log(table, observation="gauge", horizon=3)
+    assert check_hidden_state(Sample(log)).outcome == "passed"
+    found = opegym.improve(log)
+    assert (found.route, found.safe) == ("hidden-state", True)
+    assert 1.5 in found.gain.interval
 
 
 def test_logs_that_no_route_suits_are_refused():

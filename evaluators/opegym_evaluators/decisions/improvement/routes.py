@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
@@ -11,6 +12,7 @@ from opegym_core.policies.actions import is_slate
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.decisions.rules import Plan, plan
+from opegym_evaluators.fits.latent.readings import views, without_outliers
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Question, Sample
@@ -29,6 +31,7 @@ _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
+_GLIDING = 0.2  # A correlation between one step and the next.
 _COUNTING = frozenset({"model", "adaptive"})
 
 
@@ -62,13 +65,13 @@ def choose_route(whole: Sample, options: Options, asked: str, for_one_step: Sequ
         raise NotApplicableError("The route 'table' needs observations that are a few labels.")
 
     steps = _plan_for_any_table(whole, options)
+    weighted = _COUNTING.isdisjoint(steps.methods) and has_true_propensities(whole)
     if asked != "auto":
-        return Route(asked, f"The route {asked!r} was asked for", steps, is_forced=True)
+        return Route(asked, f"The route {asked!r} was asked for", steps, weighted, is_forced=True)
     if longest == 1:
         name, reason = _for_one_step(whole, steps, for_one_step)
     else:
-        name, reason = _for_several_steps(whole, steps)
-    weighted = _COUNTING.isdisjoint(steps.methods) and has_true_propensities(whole)
+        name, reason = _for_several_steps(whole, steps, options.seed)
     return Route(name, reason, steps, weighted)
 
 
@@ -89,15 +92,31 @@ def _for_one_step(whole: Sample, steps: Plan, settings: Sequence[str]) -> tuple[
     return TABLE, _table_reason(whole, steps)
 
 
-def _for_several_steps(whole: Sample, steps: Plan) -> tuple[str, str]:
+def _for_several_steps(whole: Sample, steps: Plan, seed: int) -> tuple[str, str]:
     # A near miss of the test for hidden state leaves the counted model as `auto`'s last resort.
     if "latent" in steps.methods and steps.last_resort not in _COUNTING:
         return HIDDEN_STATE, steps.reason
     if "latent" in steps.fallbacks and check_hidden_state(whole).outcome == "failed":
         return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
-    if not fits_a_table(whole):
-        raise NotApplicableError(FEATURES)
-    return TABLE, _table_reason(whole, steps)
+    if fits_a_table(whole):
+        return TABLE, _table_reason(whole, steps)
+    # Features that show a few states almost exactly fail no check for hidden state.
+    if "latent" in steps.fallbacks and not _features_glide(whole, seed):
+        return HIDDEN_STATE, "The features may be readings of a few states"
+    raise NotApplicableError(FEATURES)
+
+
+def _features_glide(whole: Sample, seed: int) -> bool:
+    """A reading's place within its cell is fresh noise, but a continuous state's carries over.
+
+    On a small log, the fit's own test is too weak to refuse such a state.
+    """
+    view = next(views(whole, seed))
+    if view.points is None:
+        return False
+    points, later = without_outliers(view.points), np.flatnonzero(whole.log.step)
+    within = points - pd.DataFrame(points).groupby(view.reading).transform("mean").to_numpy()
+    return bool((within[later] * within[later - 1]).sum() > _GLIDING * (within[later] ** 2).sum())
 
 
 def _table_reason(whole: Sample, steps: Plan) -> str:

@@ -7,37 +7,32 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators.decisions import auto
 from opegym_evaluators.decisions.gain import (
-    AVERAGED_LOGGER,
     Evaluator,
-    values_and_gains,
+    values_and_gains_as_asked,
 )
-from opegym_evaluators.decisions.improvement.one_step import gains_of_rules
+from opegym_evaluators.decisions.improvement.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.decisions.improvement.splitting import Split
 from opegym_evaluators.decisions.rules import Plan
 from opegym_evaluators.decisions.shrinking import for_whole_log
-from opegym_evaluators.decisions.verdict import verdict_of
+from opegym_evaluators.decisions.verdict import verdict_of, with_finding
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
-from opegym_evaluators.results import Estimate, Notice, Result
-from opegym_evaluators.results.estimate import Group
+from opegym_evaluators.results import Check, Estimate, Notice, Result, tested
 from opegym_evaluators.sample import Question, Sample
 
 _NAME = "the policy"
-#: Faults of a log or of its model, which more episodes show better. Overlap is the part's own.
-_OF_THE_LOG = frozenset(
-    {"hidden-state", "logger-saw-more", "logger-remembers", "changing-dynamics", "adaptive-log"}
-    | {"wrong-propensities", "miscalibrated-propensities", "contradicted-propensities"}
-    | {"mean-weight", "drop-out", "repeated-units", "reward-drift", "too-few-states", "poor-fit"}
-    | {"logger-follows-reading"}
-)
 #: The same checks of the log, without the cost of an outcome model.
 _CHEAPER_TWIN = {"wdr": "wpdis", "dr": "pdis"}
+_MISSED_CONFOUNDING = (
+    "The logger acted on the hidden state, which the fit to the scored half misses. "
+    "Collect more episodes."
+)
 
 
 class HeldOut(NamedTuple):
     value: Estimate
     gain: Estimate
-    rules: dict[str, Group[Estimate]]
+    rules: tuple[ScoredRule, ...]
 
 
 def score(
@@ -52,21 +47,23 @@ def score(
     if evaluator.method == "auto" and whole.census.longest > 1 and whole.discrete:
         evaluator = _following(steps, evaluator)
     on_the_whole = Question(whole, policy, options)
-    value, gain = values_and_gains({_NAME: on_the_whole}, parts.scoring, options, evaluator)[_NAME]
-    rules = gains_of_rules(policy, parts.scoring, options, evaluator)
-    estimates = [value, *(rule.value for rule in rules.values())]
+    held_out = Question(parts.scoring, policy, options)
+    value, gain = values_and_gains_as_asked({_NAME: held_out}, options.level, evaluator)[_NAME]
+    rules = gains_of_rules(policy, held_out, evaluator)
+    estimates = [value, *(rule.value for rule in rules)]
     supported = next((each for each in estimates if each.verdict == "supported"), None)
     audit = None if supported is None else _audit(on_the_whole, supported.method, evaluator)
+    faults = [] if audit is None else _faults_of(audit, value)
 
     def finished(estimate: Estimate, *also: str) -> Estimate:
         estimate = for_whole_log(estimate, whole)
-        kept = [text for text in estimate.assumptions if text != AVERAGED_LOGGER]
-        return replace(_with_faults_of(audit, estimate), assumptions=(*kept, *parts.assumes, *also))
+        assumptions = (*estimate.assumptions, *parts.assumes, *also)
+        return replace(_with_faults(faults, estimate), assumptions=assumptions)
 
     against = f"The logger's value is its mean over the {parts.scoring.episodes:,} scored episodes"
     against += ", which came last in the log." if parts.by_time else "."
-    rules = {name: Group(r.share, finished(r.value), finished(r.gain)) for name, r in rules.items()}
-    return HeldOut(finished(value), finished(gain, against), rules)
+    rules = [replace(r, value=finished(r.value), gain=finished(r.gain)) for r in rules]
+    return HeldOut(finished(value), finished(gain, against), tuple(rules))
 
 
 def _following(steps: Plan, evaluator: Evaluator) -> Evaluator:
@@ -76,22 +73,25 @@ def _following(steps: Plan, evaluator: Evaluator) -> Evaluator:
     return replace(evaluator, evaluate=evaluate)
 
 
-def _audit(on_the_whole: Question, method: str, evaluator: Evaluator) -> Estimate | None:
+def _audit(on_the_whole: Question, method: str, evaluator: Evaluator) -> Estimate | NotApplicableError:
     """Run the method on the whole log for its checks. Its value is flattered, and goes unused."""
     try:
         return evaluator.run(on_the_whole, METHODS[_CHEAPER_TWIN.get(method, method)]).estimate
-    except NotApplicableError:
-        return None
+    except NotApplicableError as refusal:
+        return refusal
 
 
-def _with_faults_of(audit: Estimate | None, estimate: Estimate) -> Estimate:
-    """Return an estimate that also fails whatever check of the log the audit failed."""
-    checks = () if audit is None else audit.checks
-    faults = [
-        replace(check, reason=f"In the whole log: {check.reason}")
-        for check in checks
-        if check.outcome == "failed" and check.name in _OF_THE_LOG
-    ]
+def _faults_of(audit: Estimate, on_the_part: Estimate) -> list[Check]:
+    """Return the faults of the log that the audit shows."""
+    failed = [c for c in audit.checks if c.outcome == "failed" and c.name in OF_THE_LOG]
+    in_whole, in_part = (e.diagnostics.get("logger_sees_state") for e in (audit, on_the_part))
+    if in_whole and not in_part:
+        failed.append(tested("poor-fit", None, fails=True, message=_MISSED_CONFOUNDING).check)
+    return [replace(check, reason=f"In the whole log: {check.reason}") for check in failed]
+
+
+def _with_faults(faults: list[Check], estimate: Estimate) -> Estimate:
+    """Return an estimate that also fails these checks."""
     if not faults:
         return estimate
     failed = {fault.name for fault in faults}
