@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-#: A check bears the code of the fault that it looks for. This is what it says if it finds none.
-CHECKS = {
+# A check bears the code of the fault that it looks for. This is what it says if it finds none.
+#: Faults of a log or of its model. One that the whole log shows is in every part of it too.
+OF_THE_LOG = {
     "hidden-state": "There is no sign that the step before predicts what happens next.",
     "logger-saw-more": "There is no sign that the logger acted on anything that the log omits.",
     "logger-remembers": "There is no sign that the step before predicts the logger's action.",
@@ -11,41 +12,45 @@ CHECKS = {
     "adaptive-log": "The logger did not change as it went.",
     "wrong-propensities": "No action is more frequent than its propensities allow.",
     "miscalibrated-propensities": "Actions are as frequent as the classifier forecasts.",
+    "mean-weight": "The weights average about 1.",
+    "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
+    "drop-out": "Those who stayed can stand in for those who dropped out.",
+    "repeated-units": "No unused column of ids groups episodes with like outcomes.",
+    "reward-drift": "The rewards do not change as the log goes on.",
+    "slots-depend": "There is no sign that one slot's item limits another's.",
+    "contradicted-propensities": "The fitted logger agrees with the recorded propensities.",
+    "logger-follows-reading": "The logger acted on neither the reading nor the step before.",
+    "too-few-states": "The hidden states explain how the past predicts the future.",
+    "poor-fit": "The fitted model forecasts the log well.",
+}
+#: Faults of one estimate, which depend on the episodes that it used.
+OF_THE_ESTIMATE = {
     "low-sample-size": "The weights leave enough episodes.",
     "heavy-tailed-weights": "No heavy tail of the weights decides the estimate.",
-    "mean-weight": "The weights average about 1.",
     "no-overlap": "The logger tries the target's actions.",
     "unvisited-cells": "The log shows nearly all that the target would meet.",
     "extrapolation": "The estimate rests on enough of the log.",
     "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
     "diverged": "The fitted Q-values are possible ones.",
     "endless-episodes": "The target's episodes end in the fitted model.",
-    "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
     "unfinished-episodes": "Too few episodes are unfinished to move the estimate.",
-    "drop-out": "Those who stayed can stand in for those who dropped out.",
     "few-units": "Enough units carry the estimate.",
-    "repeated-units": "No unused column of ids groups episodes with like outcomes.",
-    "reward-drift": "The rewards do not change as the log goes on.",
-    "slots-depend": "There is no sign that one slot's item limits another's.",
     "slots-interact": "There is no sign that the target's items earn otherwise together than apart.",
     "few-rewards": "No handful of rewards carries the estimate.",
     "improbable-actions": "The target seldom takes actions that the logger all but never does.",
-    "contradicted-propensities": "The fitted logger agrees with the recorded propensities.",
     "target-saw-more": "The target's probabilities follow from the observation and the step.",
     "few-episodes": "There are enough episodes to judge an interval by.",
     "no-variation": "The rewards' spread or range is known.",
     "impossible-value": "The value is a possible return.",
     "weak-proxy": "The proxy tells the hidden states apart.",
-    "logger-follows-reading": "The logger acted on neither the reading nor the step before.",
-    "too-few-states": "The hidden states explain how the past predicts the future.",
-    "poor-fit": "The fitted model forecasts the log well.",
     "ambiguous-fit": "Models that fit equally well agree on the value.",
     "empty-bound": "The bounds agree with each other.",
     "thin-tail": "Enough episodes lie in the tail.",
     "methods-disagree": "The intervals of the valid methods overlap.",
 }
+CHECKS = OF_THE_LOG | OF_THE_ESTIMATE
 _NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target", "untested")
-_OF_THE_TARGET = ("missing-masks", "missing-normalization")
+_OF_THE_TARGET = ("missing-masks", "missing-normalization", "new-observations")
 CODES = (*CHECKS, *_NEVER_PASSED, *_OF_THE_TARGET, "bound-only", "unused-option")
 
 

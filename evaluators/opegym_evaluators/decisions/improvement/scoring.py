@@ -73,7 +73,9 @@ def _following(steps: Plan, evaluator: Evaluator) -> Evaluator:
     return replace(evaluator, evaluate=evaluate)
 
 
-def _audit(on_the_whole: Question, method: str, evaluator: Evaluator) -> Estimate | NotApplicableError:
+def _audit(
+    on_the_whole: Question, method: str, evaluator: Evaluator
+) -> Estimate | NotApplicableError:
     """Run the method on the whole log for its checks. Its value is flattered, and goes unused."""
     try:
         return evaluator.run(on_the_whole, METHODS[_CHEAPER_TWIN.get(method, method)]).estimate
