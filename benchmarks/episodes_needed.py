@@ -110,12 +110,13 @@ def trial(case, seed):
 
 
 def main(first_seed=1000, seeds=24, only=""):
-    hits, start = [], time.process_time()
+    hits, unknown, start = [], 0, time.process_time()
     for case in (case for case in CASES if only in case):
         trials = [trial(case, seed) for seed in range(first_seed, first_seed + seeds)]
         ratios = np.array([ratio for _, ratio in trials if ratio is not None])
         near = np.abs(ratios - 1) <= TOLERANCE
         hits += near.tolist()
+        unknown += sum(status == "unknown" for status, _ in trials)
         run = ratios[np.isfinite(ratios)]
         spread = np.quantile(run, [0, 0.5, 1]).round(2) if len(run) else ""
         others = dict(Counter(status for status, _ in trials if status != "named")) or ""
@@ -125,7 +126,8 @@ def main(first_seed=1000, seeds=24, only=""):
         )
     print(
         f"Within 20%: {sum(hits)} of {len(hits)}, {np.mean(hits):.1%} (target 90%). An answer without "
-        f"a number that could be run is a miss. {time.process_time() - start:.0f} s."
+        f"a number that could be run is a miss, as are the {unknown} that were unknown. "
+        f"{time.process_time() - start:.0f} s."
     )
 
 

@@ -94,13 +94,11 @@ def _gaps_among_features(question: Question) -> Gaps:
     taken = spaces.to_index(log.info.action_space, log.action)
     actions = np.arange(target.shape[1])
     avoided = np.broadcast_to(~np.isin(actions, taken), target.shape)
-    if isinstance(propensities, Fitted):
-        avoided = avoided | propensities.avoided
-    elif log.propensity is not None:
+    if not isinstance(propensities, Fitted) and log.propensity is not None:
         avoided = avoided | ((log.propensity[:, None] == 1) & (taken[:, None] != actions))
-    lasting = bool((target * avoided).any())
-    if not lasting and isinstance(propensities, Fitted):
-        avoided = propensities.probabilities < _SELDOM / len(actions)
+    lasting = (target * avoided).any(axis=0).tolist()
+    if isinstance(propensities, Fitted):  # A classifier cannot tell rare from never.
+        avoided = avoided | (propensities.probabilities < _SELDOM / len(actions))
     missed = target * avoided
     steps = missed.sum(axis=0) / len(log)
     if not steps.any():
@@ -108,7 +106,12 @@ def _gaps_among_features(question: Question) -> Gaps:
     largest = np.argsort(-steps)[: min(np.count_nonzero(steps), _MOST_NAMED)]
     return Gaps(
         tuple(
-            Gap(_region(question, missed[:, action] > 0), label, float(steps[action]), lasting)
+            Gap(
+                _region(question, missed[:, action] > 0),
+                label,
+                float(steps[action]),
+                lasting[action],
+            )
             for action, label in zip(largest, labels(log.info.action_space, largest), strict=True)
         )
     )

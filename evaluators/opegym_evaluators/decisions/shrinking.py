@@ -12,6 +12,7 @@ from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.gaps import Gaps, find_gaps, gaps_in_table
 from opegym_evaluators.decisions.learner_trend import learners_trend
 from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.fits.pooling import homogeneity_p, pools_steps
 from opegym_evaluators.fits.rollout import roll_out
 from opegym_evaluators.intervals.sensitivity import Bound, Sensitivity
 from opegym_evaluators.intervals.student import student_interval
@@ -40,6 +41,11 @@ _FAINT_MISFIT = (
     "Part of its interval is for a faint misfit of the hidden-state model. That part vanishes if "
     "the misfit is chance, and stays if it is real."
 )
+_BARELY_UNPOOLED = (
+    "Each step was counted apart, on evidence that may be chance, and that left cells unvisited. "
+    "If all steps follow the same rules, pool=True may give a far narrower interval from this log."
+)
+_RARE_OR_NEVER = "The log cannot tell an action that is rare from one that is never taken."
 _LEAST_UNSHARED = 0.05  # Of two variances' sum. A learner that explores never quite is the target.
 
 
@@ -61,12 +67,12 @@ def precision_of(
         gaps=gaps.largest,
         learner=method.name == "adaptive" and logger_adapts(sample),
     )
+    if obstacle := _obstacle(question, method, gaps, findings):
+        return replace(blank, predictable=False, obstacle=obstacle)
     if math.isnan(score.value):
         return _of_bound(question, method, blank, interval, findings)
     if gaps.largest and _failed(findings, "improbable-actions"):
-        return replace(blank, predictable=False)  # Fitted chances cannot tell rare from never.
-    if any(x.name == "poor-fit" and any(x.allowance) and _may_be_chance(x) for x in findings):
-        return replace(blank, predictable=False, obstacle=_FAINT_MISFIT)
+        return replace(blank, predictable=False)  # The weights that matter have yet to show up.
     if score.bounds or score.influence is None:
         if not interval.width < question.returns.possible.width:
             return replace(blank, predictable=False)
@@ -219,8 +225,17 @@ def _normalised(
     return [(size / total, rate) for size, rate in parts] or [(1.0, usual_rate)]
 
 
-def _may_be_chance(finding: Finding) -> bool:
-    return (finding.statistic or 0) >= CLEARLY
+def _obstacle(question: Question, method: Method, gaps: Gaps, findings: Sequence[Finding]) -> str:
+    """Return why the interval of a longer log could be of another kind, if it could."""
+    only_rare = gaps.largest and not any(gap.lasting for gap in gaps.largest)
+    if only_rare and _failed(findings, "improbable-actions", "no-overlap"):
+        return _RARE_OR_NEVER
+    misfits = (x for x in findings if x.name == "poor-fit" and any(x.allowance))
+    if any((misfit.statistic or 0) >= CLEARLY for misfit in misfits):
+        return _FAINT_MISFIT
+    thin = method.name in COUNTED and _failed(findings, "unvisited-cells")
+    split_by_test = thin and question.options.pool is None and not pools_steps(question)
+    return _BARELY_UNPOOLED if split_by_test and homogeneity_p(question.sample) >= CLEARLY else ""
 
 
 def _variance_and_freedom(influence: FloatArray, extra_variance: float) -> tuple[float, float]:
@@ -263,8 +278,6 @@ def _of_bound(
 ) -> Precision:
     """A bound has sampling error at its ends, and between them a width that stays."""
     uncovered = [finding.statistic or 0.0 for finding in _failed(findings, "no-overlap")]
-    if uncovered and blank.gaps and not any(gap.lasting for gap in blank.gaps):
-        return replace(blank, predictable=False)
     if uncovered:
         source, width = "no-overlap", uncovered[0] * question.returns.possible.width
         if method.name in COUNTED:

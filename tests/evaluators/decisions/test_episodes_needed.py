@@ -70,6 +70,47 @@ def test_collecting_that_many_gives_the_width():
     assert gap(needed.episodes, 1).interval.width == pytest.approx(wanted, rel=0.2)
 
 
+def test_a_learner_that_is_still_improving_is_not_taken_to_stand_still():
+    ratios = []
+    for seed in range(5):
+        run = played(opegym.SARSA(), 3000, seed)
+
+        def gain(episodes, run=run):
+            return opegym.compare(run[:episodes], {"a": "optimal"}, method="adaptive").gain("a")
+
+        pilot = gain(500)
+        wanted = pilot.interval.width / 3
+        ratios.append(
+            gain(opegym.episodes_needed(pilot, width=wanted).episodes).interval.width / wanted
+        )
+    assert np.median(ratios) == pytest.approx(1, abs=0.2)
+
+
+def test_improve_is_answered_for_its_whole_log():
+    def improved(rows):
+        frame = trial(rows, effect=1.0).assign(age=np.linspace(20, 80, rows))
+        return opegym.improve(opegym.read_log(frame, observation="age"))
+
+    pilot = improved(2000)
+    rules = [x for rule in pilot.rules.values() for x in (rule.value, rule.gain)]
+    for estimate in (pilot.estimate, pilot.gain, *rules):
+        needed = opegym.episodes_needed(estimate, width=estimate.interval.width / 2)
+        assert needed.episodes == pytest.approx(8000, rel=0.1)
+        assert needed.more == needed.episodes - 2000 and "whole log" in str(needed)
+    wanted = pilot.gain.interval.width / 2
+    again = improved(opegym.episodes_needed(pilot.gain, width=wanted).episodes)
+    assert again.gain.interval.width == pytest.approx(wanted, rel=0.1)
+
+
+def test_steps_that_may_have_been_split_by_chance_are_named(monkeypatch):
+    log = played("uniform", 300, name="FrozenLake-v1")
+    for module in ("fits.pooling", "decisions.shrinking"):
+        monkeypatch.setattr(f"opegym_evaluators.{module}.homogeneity_p", lambda _: 0.005)
+    policy = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
+    needed = opegym.episodes_needed(opegym.evaluate(log, policy, method="model"), width=0.1)
+    assert needed.status == "unknown" and "pool=True" in needed.notes[-1]
+
+
 def test_people_are_counted():
     log = opegym.read_log(trial(1000).assign(person=np.arange(1000) // 5), unit="person")
     needed = opegym.episodes_needed(opegym.evaluate(log, "treat"), width=0.05)
@@ -91,15 +132,15 @@ def test_an_action_that_the_logger_never_takes_is_named(method):
     assert opegym.episodes_needed(estimate, width=between).status == "more"
 
 
-@pytest.mark.parametrize("propensity", ["propensity", False])
-def test_a_gap_among_features_is_described(propensity):
+@pytest.mark.parametrize(("propensity", "status"), [("propensity", "never"), (False, "unknown")])
+def test_a_gap_among_features_is_described(propensity, status):
+    """Only a recorded propensity shows that an action is impossible, and not just rare."""
     frame = trial(1000).assign(age=np.linspace(20, 80, 1000))
     frame.loc[frame.age > 60, ["action", "propensity"]] = "wait", 1.0
     log = opegym.read_log(frame, observation="age", propensity=propensity)
     needed = opegym.episodes_needed(opegym.evaluate(log, "treat"), width=0.1)
-    assert (needed.episodes, needed.explore[0].action) == (None, "treat")
-    # A classifier may or may not tell a rare action from one that is never taken.
-    assert needed.status == "never" or not propensity
+    assert (needed.status, needed.explore[0].action) == (status, "treat")
+    assert needed.explore[0].lasting == (status == "never")
     low, high = map(float, needed.explore[0].observation.removeprefix("age is ").split(" to "))
     assert (low, high) == pytest.approx((60, 80), abs=5)
 
@@ -153,5 +194,5 @@ def test_the_command_line_asks_too(cli, tmp_path):
     found = json.loads(cli("evaluate", path, "--policy", "optimal", "--width", 0.1, "--json").out)
     expected = opegym.episodes_needed(opegym.evaluate(log, "optimal"), width=0.1)
     assert found["episodes_needed"] == expected.to_dict()
-    assert "excludes 0" in cli("compare", path, "--policy", "always-1", "--decide", 0).out
-    assert "not both" in cli("evaluate", path, "--policy", "x", "--width", 1, "--decide", 0).err
+    assert "excludes 0" in cli("compare", path, "--policy", "always-1", "--threshold", 0).out
+    assert "not both" in cli("evaluate", path, "--policy", "x", "--width", 1, "--threshold", 0).err
