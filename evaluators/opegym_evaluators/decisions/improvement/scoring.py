@@ -17,7 +17,8 @@ from opegym_evaluators.decisions.shrinking import for_whole_log
 from opegym_evaluators.decisions.verdict import verdict_of, with_finding
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
-from opegym_evaluators.results import Check, Estimate, Notice, Result, tested
+from opegym_evaluators.results import Check, Estimate, Notice, Result, tested, untested
+from opegym_evaluators.results.warnings import OF_THE_LOG
 from opegym_evaluators.sample import Question, Sample
 
 _NAME = "the policy"
@@ -53,10 +54,12 @@ def score(
     estimates = [value, *(rule.value for rule in rules)]
     supported = next((each for each in estimates if each.verdict == "supported"), None)
     audit = None if supported is None else _audit(on_the_whole, supported.method, evaluator)
-    faults = [] if audit is None else _faults_of(audit, value)
+    faults = _faults_of(audit, value) if isinstance(audit, Estimate) else []
 
     def finished(estimate: Estimate, *also: str) -> Estimate:
         estimate = for_whole_log(estimate, whole)
+        if isinstance(audit, NotApplicableError):
+            estimate = with_finding(estimate, untested("faults of the whole log", str(audit)))
         assumptions = (*estimate.assumptions, *parts.assumes, *also)
         return replace(_with_faults(faults, estimate), assumptions=assumptions)
 
