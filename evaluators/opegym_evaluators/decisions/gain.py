@@ -17,7 +17,7 @@ from opegym_evaluators.sample import Question, Sample
 
 LOGGER = "logger"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."
-AVERAGED_LOGGER = "The logger's value is its average over the whole log, not its latest."
+AVERAGED_LOGGER = "The logger's value is its average over the evaluated episodes, not its latest."
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
 
 
@@ -46,7 +46,14 @@ def values_and_gains(
 ) -> dict[str, ValueAndGain]:
     """Put the same targets to another sample. A refusal there is a result, and no error."""
     asked = {name: Question(sample, q.target.policy, options) for name, q in questions.items()}
-    level, run = options.level, evaluator.run
+    return values_and_gains_as_asked(asked, options.level, evaluator)
+
+
+def values_and_gains_as_asked(
+    asked: Mapping[str, Question], level: float, evaluator: Evaluator
+) -> dict[str, ValueAndGain]:
+    """Answer questions about one sample. They keep their fits, for the caller to use again."""
+    run = evaluator.run
     logger: Side | None = None
     found = {}
     for name, question in asked.items():

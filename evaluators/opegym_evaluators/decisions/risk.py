@@ -85,6 +85,7 @@ class ReturnDistribution:
         self, statistic: Statistic, tail: BoolArray, possible: Interval | None = None
     ) -> Estimate:
         mean, options = self.mean, self._question.options
+        mean = replace(mean, precision=None)  # How its interval shrinks says nothing of this one.
         possible = possible or self._question.returns.possible
         if mean.verdict == "unidentified" or not len(self.returns):
             return replace(mean, value=math.nan, interval=possible, verdict="unidentified")

@@ -49,6 +49,22 @@ def numeric(sample: Sample) -> "DataFrame":
     return pd.DataFrame(columns, dtype=np.float64)
 
 
+def encoder_for(frame: "DataFrame") -> Any:
+    """Return `numeric`'s recipe as a transformer, which a policy can save and apply to new rows."""
+    from pandas.api.types import is_numeric_dtype
+    from sklearn.compose import ColumnTransformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.preprocessing import OneHotEncoder
+
+    numbers = [place for place, kind in enumerate(frame.dtypes) if is_numeric_dtype(kind)]
+    text = [place for place, kind in enumerate(frame.dtypes) if not is_numeric_dtype(kind)]
+    imputer = SimpleImputer(add_indicator=True, keep_empty_features=True)
+    one_hot = OneHotEncoder(
+        handle_unknown="ignore", max_categories=_MOST_CATEGORIES, sparse_output=False
+    )
+    return ColumnTransformer([("numbers", imputer, numbers), ("labels", one_hot, text)])
+
+
 @cached
 def context(sample: Sample) -> FloatArray:
     """Return the default models' standardised inputs: `numeric`, the step, and likely labels."""

@@ -174,6 +174,7 @@ def test_risk_agrees_with_monte_carlo():
                 estimate.interval.width < 0.3,
             ) == ("supported", True, True)
     assert found.cvar(1).value == pytest.approx(found.mean.value)
+    assert opegym.episodes_needed(found.cvar(0.1), width=1e-3).status == "unknown"
     assert "thin-tail" in codes(found.cvar(0.001))
 
 

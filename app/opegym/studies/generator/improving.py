@@ -70,7 +70,7 @@ def graded(problem: Problem) -> Row:
         value = logger = float(oracle.logger_values().mean())
         covered = False
     else:
-        value, logger = oracle.value(found.policy), _logger_when_scored(log, oracle)
+        value, logger = oracle.value(found.policy), _logger_when_scored(log, oracle, found.route)
         interval = found.gain.interval
         covered = interval.low - _ROUNDING <= value - logger <= interval.high + _ROUNDING
     truths = {"value": value, "logger": logger, "best": oracle.best(), "covered": covered}
@@ -86,12 +86,12 @@ def graded(problem: Problem) -> Row:
     )
 
 
-def _logger_when_scored(log: Log, oracle: Oracle) -> float:
+def _logger_when_scored(log: Log, oracle: Oracle, route: str) -> float:
     """Return the logger's average value over the episodes that the gain is stated against."""
     values = oracle.logger_values()
     if np.ptp(values) == 0:
         return float(values[0])
-    rows = split(Sample(log), _SEED).scoring.log.source_row
+    rows = split(Sample(log), _SEED, route).scoring.log.source_row
     assert rows is not None
     return float(values[np.unique(log.episode[rows])].mean())
 

@@ -1,13 +1,12 @@
 """Where the logger all but never took an action, so that no held-out row could vouch for it."""
 
-from typing import Any
-
 import numpy as np
 
 from opegym_core.arrays import BoolArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.policies.learned.model import Guard, frame_of
 from opegym_core.policies.learned.questions import Features
+from opegym_evaluators.fits.features import encoder_for
 from opegym_evaluators.fits.logger import policy_is_constant
 from opegym_evaluators.fits.propensities import Propensities, Recorded
 from opegym_evaluators.sample import Sample
@@ -16,7 +15,6 @@ from opegym_evaluators.sample.groups import indicator
 _NEVER, _NEVER_OF_UNIFORM = 0.01, 0.1
 _MOST_REGIONS, _FEWEST_ROWS = 64, 30
 _MOST_ROWS_TO_FIT = 20_000
-_MOST_CATEGORIES = 50
 # An action that is absent where so many rows of it were due is not absent by chance.
 _DUE = 10
 
@@ -36,11 +34,12 @@ def find_avoided(
     took = spaces.to_index(log.info.action_space, log.action)[:, None] == actions
     never = min(_NEVER, _NEVER_OF_UNIFORM / spaces.size(log.info.action_space))
     least = np.where(took, propensities.on_rows(sample)[:, None], 1).min(axis=0)
-    if isinstance(propensities, Recorded) and policy_is_constant(sample):
+    # A constant rule ignores features, but may give each label an action of its own.
+    if isinstance(propensities, Recorded) and not sample.discrete and policy_is_constant(sample):
         return nowhere, None
 
     frame = frame_of(features)
-    encoded = encoder_for(features).fit_transform(frame)
+    encoded = encoder_for(frame).fit_transform(frame)
     some = np.random.default_rng(seed).permutation(log.steps)[:_MOST_ROWS_TO_FIT]
     tree = DecisionTreeClassifier(
         criterion="entropy",
@@ -58,19 +57,3 @@ def find_avoided(
     due = offered * np.where(least >= never, least, usual)
     avoided = (taken < never * offered) & (due >= _DUE)
     return (avoided[region], Guard(tree, avoided)) if avoided.any() else (nowhere, None)
-
-
-def encoder_for(features: Features) -> Any:
-    """Text becomes indicators. A missing number becomes the mean, beside an indicator of that."""
-    from sklearn.compose import ColumnTransformer
-    from sklearn.impute import SimpleImputer
-    from sklearn.preprocessing import OneHotEncoder
-
-    columns = range(len(features.schema.columns))
-    numeric = [column for column in columns if features.holds_numbers(column)]
-    text = [column for column in columns if not features.holds_numbers(column)]
-    imputer = SimpleImputer(add_indicator=True, keep_empty_features=True)
-    indicators = OneHotEncoder(
-        handle_unknown="ignore", max_categories=_MOST_CATEGORIES, sparse_output=False
-    )
-    return ColumnTransformer([("numbers", imputer, numeric), ("labels", indicators, text)])

@@ -7,6 +7,8 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.learned.questions import Among, Below, Features, Test
 
+#: A rule never names a rarer label, which answers no as a new one does.
+FEWEST_ROWS_A_LABEL = 10
 _PLAUSIBLE = (0.35, 0.65)
 # The share of a question's worth that may be given up for a rounder threshold.
 _PRICE_OF_ROUNDING = 0.004
@@ -16,9 +18,10 @@ def best_cut(test: Test, features: Features, rows: IntArray, edge: FloatArray) -
     """Return the best test of the same kind. `edge` is what each row gains by a yes over a no."""
     if isinstance(test, Among):
         places = features.places(test.column)[rows]
-        labels, label = np.unique(places, return_inverse=True)
+        labels, label, counts = np.unique(places, return_inverse=True, return_counts=True)
         gain = np.bincount(label, edge)
         chosen = np.where(gain == 0, np.isin(labels, test.places), gain > 0)
+        chosen &= counts >= FEWEST_ROWS_A_LABEL
         return Among(test.column, tuple(labels[chosen].tolist())) if chosen.any() else test
     every = features.numbers(test.column)
     numbers = every[rows]

@@ -13,7 +13,6 @@ from opegym_core.policies.learned.model import (
     best_allowed,
     frame_of,
 )
-from opegym_evaluators.decisions.improvement.avoidance import encoder_for
 from opegym_evaluators.decisions.improvement.budget import (
     Plan,
     best_mixture,
@@ -22,7 +21,7 @@ from opegym_evaluators.decisions.improvement.budget import (
     priced_plans,
 )
 from opegym_evaluators.decisions.improvement.scores import Scores
-from opegym_evaluators.fits.features import fit_copy, reads_labels
+from opegym_evaluators.fits.features import encoder_for, fit_copy, reads_labels
 
 # A flexible model rates its own rows unlike new ones, so prices are set on rows that it never saw.
 _SHARE_FOR_PRICES = 1 / 3
@@ -38,7 +37,7 @@ def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
         kept_back = place[scores.term] < _SHARE_FOR_PRICES * len(place)
         rows, for_prices = rows[~kept_back], rows[kept_back]
 
-    encoder, labelled = encoder_for(scores.features).fit(frame), reads_labels(model)
+    encoder, labelled = encoder_for(frame).fit(frame), reads_labels(model)
     models = _fitted(model, frame if labelled else encoder.transform(frame), scores, rows, rng)
     rater = Preferences(len(scores.actions), models, encoder, labelled, scores.guard)
     spread = float(np.ptp(rater.on_rows(frame), axis=1).max()) or 1.0

@@ -4,7 +4,6 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.learned.base import LearnedPolicy
-from opegym_core.policies.learned.questions import Features
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.tree import (
     Choice,
@@ -14,7 +13,6 @@ from opegym_core.policies.learned.tree import (
     first_allowed,
     rules_of,
 )
-from opegym_evaluators.decisions.gain import Evaluator
 from opegym_evaluators.decisions.improvement.budget import (
     Plan,
     best_mixture,
@@ -23,7 +21,6 @@ from opegym_evaluators.decisions.improvement.budget import (
     priced_plans,
 )
 from opegym_evaluators.decisions.improvement.models import model_policy
-from opegym_evaluators.decisions.improvement.rule_gains import gains_by_rule
 from opegym_evaluators.decisions.improvement.scores import Scores, fit_scores
 from opegym_evaluators.decisions.improvement.settings import Settings
 from opegym_evaluators.decisions.improvement.trees import (
@@ -33,8 +30,6 @@ from opegym_evaluators.decisions.improvement.trees import (
     with_next_choices,
 )
 from opegym_evaluators.options import Options
-from opegym_evaluators.results import Estimate
-from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.sample import Question, Sample
 
 _HALVINGS, _FIRST_PRICE = 8, 0.25
@@ -52,16 +47,6 @@ def learn_from_scores(sample: Sample, options: Options, settings: Settings) -> L
         for _, leaf, _ in rules_of(root, None, np.arange(0))
     ]
     return TreePolicy(schema, with_leaves(root, leaves), obeys_masks=scores.allowed is not None)
-
-
-def gains_of_rules(
-    policy: LearnedPolicy, sample: Sample, options: Options, evaluator: Evaluator
-) -> dict[str, Group[Estimate]]:
-    """Return each rule's share, value and gain on the held-out `sample`. A model has no rules."""
-    if not isinstance(policy, TreePolicy):
-        return {}
-    rules = policy.rows_by_rule(Features(policy.schema, sample.log.observation))
-    return gains_by_rule(Question(sample, policy, options), rules, evaluator)
 
 
 def budget_in_words(policy: LearnedPolicy, sample: Sample, settings: Settings) -> str:

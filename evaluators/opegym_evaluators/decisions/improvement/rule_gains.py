@@ -1,15 +1,24 @@
 """What each rule of a tree gains on the logger, from rows that did not choose it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.errors import OpegymError
+from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_core.policies.learned.questions import Features
+from opegym_core.policies.learned.tree import TreePolicy, rules_of
 from opegym_evaluators.checks.tails import check_tail
-from opegym_evaluators.decisions.gain import Evaluator, held_together, refused, shared_level
+from opegym_evaluators.decisions.gain import (
+    Evaluator,
+    ValueAndGain,
+    held_together,
+    refused,
+    shared_level,
+)
 from opegym_evaluators.decisions.grouping import Grouping
-from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.groups import evaluate_groups
 from opegym_evaluators.decisions.shrinking import of_part
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.propensities import fit_propensities
@@ -17,7 +26,6 @@ from opegym_evaluators.fits.q_functions import fit_q_function
 from opegym_evaluators.fits.weights import log_weights, plain_weights
 from opegym_evaluators.intervals.student import student_interval
 from opegym_evaluators.results import Estimate, Result, Score
-from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.sample import Question, effective_count, margin, mean_and_influence
 
 # A rule with less than these gets an evaluation of its own, whose checks say what it lacks.
@@ -26,30 +34,60 @@ _MEAN_WEIGHT_LEVEL = 0.999
 _POLICY = "policy"
 
 
-def gains_by_rule(
-    question: Question, rules: dict[str, IntArray], evaluator: Evaluator
-) -> dict[str, Group[Estimate]]:
-    """Return each rule's share, value and gain. All their intervals hold together."""
-    level, weights = question.options.level, question.sample.weights
-    strict = shared_level(level, 2 * len(rules))
-    whole = _plain_result(question, evaluator)
-    found = {}
-    for name, rows in rules.items():
-        share = float(weights[rows].sum() / weights.sum())
-        if not len(rows):
-            nothing = refused("No held-out row falls under this rule.", level)
-            found[name] = Group(share, nothing, nothing)
-        elif whole and (scores := _from_shared_fits(question, rows)):
-            estimates = (_estimate(score, whole.estimate, strict) for score in scores)
-            found[name] = Group(share, *(held_together(each, level) for each in estimates))
-        else:
-            # One group alone has two intervals, each of which then comes at the strict level.
-            options = replace(question.options, level=shared_level(level, len(rules)))
-            alone = {_POLICY: question.with_options(options)}
-            groups = evaluate_groups(alone, Grouping("rule", {name: rows}), evaluator)
-            own = of_policy(groups, _POLICY)[name]
-            found[name] = Group(share, *(replace(e, level=level) for e in (own.value, own.gain)))
+@dataclass(frozen=True)
+class ScoredRule:
+    """One rule of a tree, and how it does on the episodes that played no part in learning it.
+
+    Attributes
+    ----------
+    condition, action : str
+        Which rows the rule is for, and what it does there, as the policy prints them.
+    share : float
+        The weighted share of those episodes that meet the condition.
+    value, gain : Estimate
+        The policy's value there, and its improvement on the logger.
+    """
+
+    condition: str
+    action: str
+    share: float
+    value: Estimate
+    gain: Estimate
+
+
+def gains_of_rules(
+    policy: LearnedPolicy, held_out: Question, evaluator: Evaluator
+) -> list[ScoredRule]:
+    """Return a tree's rules in order. All their intervals hold together. Other policies have none."""
+    if not isinstance(policy, TreePolicy):
+        return []
+    features, weights = Features(policy.schema, held_out.log.observation), held_out.sample.weights
+    rules = list(rules_of(policy.root, features, np.arange(len(features))))
+    whole = _plain_result(held_out, evaluator)
+    found = []
+    for (condition, action), rule in zip(policy.to_pandas().to_numpy(), rules, strict=True):
+        share = float(weights[rule.rows].sum() / weights.sum())
+        value, gain = _on_rows(held_out, rule.rows, len(rules), whole, evaluator)
+        found.append(ScoredRule(condition, action, share, value, gain))
     return found
+
+
+def _on_rows(
+    question: Question, rows: IntArray, rules: int, whole: Result | None, evaluator: Evaluator
+) -> ValueAndGain:
+    """Return the value and the gain on the rows of one of so many `rules`."""
+    level = question.options.level
+    if not len(rows):
+        nothing = refused("No held-out row falls under this rule.", level)
+        return ValueAndGain(nothing, nothing)
+    if whole and (scores := _from_shared_fits(question, rows)):
+        estimates = (_estimate(x, whole.estimate, shared_level(level, 2 * rules)) for x in scores)
+        return ValueAndGain(*(held_together(each, level) for each in estimates))
+    # One group alone has two intervals, which share its level again.
+    options = replace(question.options, level=shared_level(level, rules))
+    alone = {_POLICY: question.with_options(options)}
+    (own,) = evaluate_groups(alone, Grouping("rule", {"rule": rows}), evaluator).values()
+    return ValueAndGain(*(replace(each[_POLICY], level=level) for each in (own.value, own.gain)))
 
 
 def _plain_result(question: Question, evaluator: Evaluator) -> Result | None:

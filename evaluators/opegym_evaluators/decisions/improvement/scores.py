@@ -16,6 +16,7 @@ from opegym_core.policies.learned.questions import Features
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.tree import Leaf, TreePolicy
 from opegym_evaluators.decisions.improvement.avoidance import find_avoided
+from opegym_evaluators.decisions.improvement.trends import missed_trends
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.propensities import fit_propensities
 from opegym_evaluators.fits.regression.choice import Regression, candidates, least_loss
@@ -53,13 +54,18 @@ class Scores:
 
     @cached_property
     def smooth(self) -> FloatArray:
-        """The forecasts. Where the logger avoided an action, it counts as worse than any other."""
-        worst = self.forecast.min(axis=1, keepdims=True)
-        return np.asarray(np.where(self.avoided, worst - _PENALTY, self.forecast))
+        """The forecasts, with the clear trends that they missed."""
+        trends = missed_trends(self.features, self.forecast, self.correction, self.weight)
+        return self._guarded(self.forecast + trends)
 
     @cached_property
     def robust(self) -> FloatArray:
-        return self.smooth + self.correction
+        return self._guarded(self.forecast) + self.correction
+
+    def _guarded(self, table: FloatArray) -> FloatArray:
+        """Where the logger avoided an action, it counts as worse than any other."""
+        worst = table.min(axis=1, keepdims=True)
+        return np.asarray(np.where(self.avoided, worst - _PENALTY, table))
 
 
 def fit_scores(sample: Sample, options: Options, budget: FloatArray) -> Scores:

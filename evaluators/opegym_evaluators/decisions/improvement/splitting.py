@@ -5,18 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import BoolArray
+from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.checks.drift import check_drift, logger_adapts
 from opegym_evaluators.checks.hidden_state import check_hidden_state
 from opegym_evaluators.checks.private_information import check_private_information, logger_memory_p
+from opegym_evaluators.decisions.improvement.routes import ONE_STEP, TABLE
 from opegym_evaluators.fits.pooling import homogeneity_p
 from opegym_evaluators.fits.recorded import audit_propensities
 from opegym_evaluators.sample import Sample
 from opegym_evaluators.sample.caching import share_result
 
-_SPLIT_STREAM = 1_936_747_625  # So that the halves are not those of a fit's own folds.
+_SPLIT_STREAM = 1_936_747_625  # So that the parts are not those of a fit's own folds.
 _LEAST_LATE_SHARE = 0.2
-_AT_RANDOM = "The policy was learned on a random half of the {}, and scored on the other half."
+_SCORED_UNITS_AN_ACTION = 250
+#: By the number of folds, of which one is scored.
+_SHARES = {2: "half", 3: "two thirds", 4: "three quarters"}
+_AT_RANDOM = "The policy was learned on a random {} of the {}, and scored on the rest."
 _BY_TIME = "The policy was learned on the earlier episodes, and scored on the later ones."
 _INTERLEAVED = (
     "The logger may have learned, yet the log cannot be cut in time. What the logger took from "
@@ -34,7 +39,7 @@ class Split(NamedTuple):
     by_time: bool = False
 
 
-def split(whole: Sample, seed: int) -> Split:
+def split(whole: Sample, seed: int, route: str = TABLE) -> Split:
     """Return two parts that share no unit.
 
     A learner's later actions reflect its earlier rewards, so scoring on earlier episodes than
@@ -52,15 +57,22 @@ def split(whole: Sample, seed: int) -> Split:
         later = ~np.isin(units.of_episodes, units.of_episodes[earlier])
         if later.mean() >= _LEAST_LATE_SHARE:
             return Split(_part(whole, earlier), _part(whole, later), _BY_TIME, by_time=True)
-    scored = units.folds(2, seed + _SPLIT_STREAM) == 1
+    folds = _folds_for_one_step(whole) if route == ONE_STEP else min(_SHARES)
+    scored = units.folds(folds, seed + _SPLIT_STREAM) == 1
     parts = _part(whole, ~scored), _part(whole, scored)
-    return Split(*parts, _AT_RANDOM.format(kind), (_INTERLEAVED,) * adapts)
+    return Split(*parts, _AT_RANDOM.format(_SHARES[folds], kind), (_INTERLEAVED,) * adapts)
+
+
+def _folds_for_one_step(whole: Sample) -> int:
+    """Finding rules takes more rows than scoring them, so scoring keeps only what it needs."""
+    needed = _SCORED_UNITS_AN_ACTION * spaces.size(whole.info.action_space)
+    return int(np.clip(whole.units.count // needed, min(_SHARES), max(_SHARES)))
 
 
 def _part(whole: Sample, episodes: BoolArray) -> Sample:
     """Return some episodes, which take from the whole log what kind of log it is.
 
-    Half of a log has less power to show a fault, and must not pass for clean on that account.
+    Part of a log has less power to show a fault, and must not pass for clean on that account.
     """
     part = Sample(whole.log[episodes])
     part.horizon, part.discrete = whole.horizon, whole.discrete

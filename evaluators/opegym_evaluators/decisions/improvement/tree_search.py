@@ -11,9 +11,11 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.policies.learned.questions import Among, Below, Features, Test
+from opegym_evaluators.decisions.improvement.cuts import FEWEST_ROWS_A_LABEL
 
 _BINS = 16
 _MOST_LABELS_FOR_ALL_SETS = 5
+_EVIDENCE_FOR_MANY_LABELS = 2.5  # In standard errors.
 _MOST_CODES, _MOST_STATES = 12, 256  # So few whole numbers may well be labels.
 # The columns that say least on their own are left out past these, so the cost stays linear.
 _MOST_FIRST, _MOST_SECOND = 24, 100
@@ -118,15 +120,31 @@ def _by_size(column: int, numbers: FloatArray) -> _Binned:
 def _by_label(column: int, places: IntArray, gains: FloatArray) -> _Binned:
     """Try every set of a few labels. More are put in order by their scores, and cut like numbers."""
     labels, label, counts = np.unique(places, return_inverse=True, return_counts=True)
-    bins = min(len(labels), _BINS)
-    if len(labels) <= _MOST_LABELS_FOR_ALL_SETS:
-        bin_of_label = np.arange(bins)
-        sets = [(False, *rest) for rest in itertools.product((False, True), repeat=bins - 1)]
-        holds = np.array(sets)[1:]
+    common = counts >= FEWEST_ROWS_A_LABEL
+    bins = min(int(common.sum()), _BINS)
+    bin_of_label = np.full(len(labels), bins)  # The rare labels share a last bin.
+    if bins <= _MOST_LABELS_FOR_ALL_SETS:
+        bin_of_label[common] = np.arange(bins)
+        sets = np.array(list(itertools.product((False, True), repeat=bins)), dtype=bool)[1:]
     else:
-        sums = sums_by(label, gains - gains.mean(axis=1, keepdims=True), len(labels))
+        centred = gains - gains.mean(axis=1, keepdims=True)
+        sums, counts = sums_by(label, centred, len(labels))[:, common], counts[common]
+        if not _labels_differ(sums, counts, centred):
+            return _Binned(label, [], np.zeros((0, len(labels)), dtype=bool))
         direction = np.linalg.eigh((sums / counts) @ sums.T)[1][:, -1]
-        bin_of_label = (direction @ sums / counts).argsort().argsort() * bins // len(labels)
-        holds = np.concatenate([np.tri(bins, dtype=bool)[:-1], np.eye(bins, dtype=bool)[1:-1]])
+        bin_of_label[common] = (direction @ sums / counts).argsort().argsort() * bins // len(counts)
+        sets = np.concatenate([np.tri(bins, dtype=bool), np.eye(bins, dtype=bool)[1:-1]])
+        sets = np.concatenate([sets, ~sets])
+        sets = sets[sets.any(axis=1)]
+    if common.all():  # Then a set and the rest of the labels make the same question.
+        sets = sets[~sets[:, 0]]
+    holds = np.column_stack([sets, np.zeros(len(sets), dtype=bool)])
     tests: list[Test] = [Among(column, tuple(labels[row[bin_of_label]].tolist())) for row in holds]
     return _Binned(bin_of_label[label], tests, holds)
+
+
+def _labels_differ(sums: FloatArray, counts: IntArray, centred: FloatArray) -> bool:
+    """A chi-squared test. Many labels in order of their luck would outbid any real question."""
+    freedom = len(counts) - 1
+    by_chance = freedom + _EVIDENCE_FOR_MANY_LABELS * math.sqrt(2 * freedom)
+    return bool((sums**2 / counts).sum() > by_chance * centred.var(axis=1).sum())

@@ -3,12 +3,14 @@
 Here a leaf's actions are places among `Scores.actions`.
 """
 
+import math
+
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.learned.questions import Among
 from opegym_core.policies.learned.tree import NOTHING, Leaf, Node, Split, first_allowed, rules_of
-from opegym_evaluators.decisions.improvement.cuts import best_cut
+from opegym_evaluators.decisions.improvement.cuts import FEWEST_ROWS_A_LABEL, best_cut
 from opegym_evaluators.decisions.improvement.scores import Scores
 from opegym_evaluators.decisions.improvement.tree_search import best_question
 from opegym_evaluators.sample import mean_and_influence
@@ -98,6 +100,7 @@ class _Gains:
 
         That shows in fewer rows than it takes to show that each side is best on its own.
         """
+        needed = standard_errors + self._luck_of_sorting(node, rows)
         edge = self.earned(node.yes, rows) - self.earned(node.no, rows)
         rows, edge = rows[edge != 0], edge[edge != 0]
         holds, weight = node.test.holds(self._features, rows), self._weight[rows]
@@ -108,7 +111,18 @@ class _Gains:
             mean, terms = mean_and_influence(edge[side], weight[side])
             contrast, influence[side] = contrast + sign * mean, sign * terms
         error = np.linalg.norm(np.bincount(self._term[rows], influence))
-        return bool(contrast > standard_errors * error)
+        return bool(contrast > needed * error)
+
+    def _luck_of_sorting(self, node: Split, rows: IntArray) -> float:
+        """Return the standard errors that k labels of pure noise gain on two, if sorted by sign.
+
+        Their contrast is then about √(2 (k - 1) / π) standard errors.
+        """
+        if not isinstance(node.test, Among):
+            return 0.0
+        _, counts = np.unique(self._features.places(node.test.column)[rows], return_counts=True)
+        freedom = max(int((counts >= FEWEST_ROWS_A_LABEL).sum()) - 1, 1)
+        return math.sqrt(2 / math.pi) * (math.sqrt(freedom) - 1)
 
     def _leaf(self, rows: IntArray) -> Leaf:
         return Leaf.taking(int(self._gains[:, rows].sum(axis=1).argmax()))
@@ -131,10 +145,12 @@ class _Gains:
         test = best_cut(test, self._features, rows, self.earned(yes, rows) - self.earned(no, rows))
         holds = test.holds(self._features, rows)
         if isinstance(test, Among) and holds.any() and not holds.all():
-            others = np.unique(self._features.places(test.column)[rows[~holds]]).tolist()
+            places = self._features.places(test.column)[rows[~holds]]
+            others, counts = np.unique(places, return_counts=True)
             # The shorter list is the one to print. Of equal ones, new labels join the majority.
-            if (len(others), (~holds).sum()) < (len(test.places), holds.sum()):
-                test, yes, no, holds = Among(test.column, tuple(others)), no, yes, ~holds
+            is_shorter = (len(others), (~holds).sum()) < (len(test.places), holds.sum())
+            if is_shorter and counts.min() >= FEWEST_ROWS_A_LABEL:
+                test, yes, no, holds = Among(test.column, tuple(others.tolist())), no, yes, ~holds
         return Split(test, self._sharpened(yes, rows[holds]), self._sharpened(no, rows[~holds]))
 
     def pruned(self, node: Node, rows: IntArray, judge: "_Gains", evidence: float) -> Node:

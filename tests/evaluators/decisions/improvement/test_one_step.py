@@ -18,10 +18,8 @@ from opegym_core.policies.learned.questions import Features
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.decisions.improvement import rule_gains
 from opegym_evaluators.decisions.improvement.cuts import roundest
-from opegym_evaluators.decisions.improvement.one_step import budget_in_words
-from opegym_evaluators.decisions.improvement.settings import Settings
 from opegym_evaluators.decisions.improvement.tree_search import best_question
-from opegym_evaluators.sample import Sample
+from opegym_evaluators.decisions.improvement.trends import missed_trends
 
 
 def people(count, seed):
@@ -93,6 +91,52 @@ def test_thresholds_are_round(low, high, number):
 def test_noise_seldom_gives_a_question():
     logs = (logged(ROWS[:380], 0, seed=seed) for seed in range(20))
     assert sum(len(opegym.improve(log).policy.to_pandas()) > 1 for log in logs) <= 4
+
+
+@pytest.mark.parametrize("days", [40, 300])
+def test_labels_that_are_many_or_rare_make_no_rule_by_luck(days):
+    for seed in range(3):
+        day = np.random.default_rng(seed).integers(days, size=len(ROWS))
+        rows = ROWS.assign(plan=[f"day {each}" for each in day])
+        policy = opegym.improve(logged(rows, older(ROWS), noise=1, seed=10 + seed)).policy
+        assert "age" in str(policy)
+        assert "day" not in str(policy)
+
+
+def test_common_labels_make_a_rule_among_many_rare_ones():
+    number = np.arange(len(ROWS))
+    rows = ROWS.assign(plan=np.where(number % 2, [f"rare {n}" for n in number], number % 16))
+    policy = opegym.improve(logged(rows, np.where(rows.plan.isin(["2", "6"]), 1, -1))).policy
+    assert calls(policy, {"age": [50] * 4, "plan": ["2", "6", "4", "new"]}).tolist() == [1, 1, 0, 0]
+    assert "rare" not in str(policy)
+
+
+@pytest.mark.parametrize(("rows", "scored"), [(600, 300), (1500, 500), (2400, 600)])
+def test_a_longer_log_gives_the_learner_a_larger_share(rows, scored):
+    found = opegym.improve(logged(NEW[:rows], 1), depth=0)
+    assert (found.learned_on, found.scored_on) == (rows - scored, scored)
+
+
+def test_a_rule_is_a_record_that_knows_its_own_precision():
+    found = opegym.improve(logged(ROWS, np.where(ROWS.plan == "pro", 1, -1)))
+    assert [(r.condition, r.action) for r in found.rules] == [
+        *found.policy.to_pandas().itertuples(index=False)
+    ]
+    assert [*found.to_dict()["rules"][0]] == ["condition", "action", "share", "value", "gain"]
+    for rule in found.rules:
+        needed = opegym.episodes_needed(rule.gain, width=rule.gain.interval.width / 2)
+        assert needed.episodes == pytest.approx(4 * len(ROWS), rel=0.15)
+
+
+def test_only_a_clear_slope_is_given_back_to_the_forecasts():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(4000, 5)), rng.normal(size=(4000, 2))
+    missed = np.outer(x[:, 0], [0, 0.3])
+    x[::50, 1], x[:, 2] = np.nan, 1
+    features = Features(Schema(Box((5,)), Finite(range(2))), x)
+    found = missed_trends(features, 0 * noise, missed + noise, np.ones(4000))
+    assert np.std(found - missed) < 0.04
+    assert not missed_trends(features, 0 * noise, noise, np.ones(4000)).any()
 
 
 def test_missing_numbers_get_their_own_side():
@@ -169,9 +213,7 @@ def test_a_budget_goes_to_those_who_gain_most_and_holds_on_new_rows(model):
 def test_a_budget_is_shared_at_random_among_rows_that_gain_alike():
     found = opegym.improve(logged(ROWS, 1), budget={"call": 0.25})
     assert calls(found.policy) == pytest.approx(0.25)
-    sample = Sample(logged(NEW, 1))
-    said = budget_in_words(found.policy, sample, Settings(budget={"call": 0.25}))
-    assert "25.0% get 'call'" in said
+    assert "25.0% get 'call', whose budget is 25.0%" in " ".join(str(found).split())
 
 
 @pytest.mark.parametrize(
@@ -218,9 +260,9 @@ def test_the_rules_intervals_hold_together():
     for seed in range(20):
         found = opegym.improve(logged(rows, np.sign(older(rows)), seed=seed))
         # Either rule gains half of the effect on a logger that tosses a coin.
-        gains = [rule.gain.interval for rule in found.rules.values()]
+        gains = [rule.gain.interval for rule in found.rules]
         hits.append(len(gains) == 2 and all(low < 0.5 < high for low, high in gains))
-        assert sum(rule.share for rule in found.rules.values()) == pytest.approx(1)
+        assert sum(rule.share for rule in found.rules) == pytest.approx(1)
     assert sum(hits) >= 17
 
 
@@ -230,7 +272,7 @@ def test_shared_fits_give_a_rule_the_gain_that_its_own_fits_do(monkeypatch):
         patch.setattr(rule_gains, "evaluate_groups", None)
         shared = opegym.improve(log, minimize=True).rules
     monkeypatch.setattr(rule_gains, "_PLENTY_OF_UNITS", np.inf)
-    for name, own in opegym.improve(log, minimize=True).rules.items():
+    for rule, own in zip(shared, opegym.improve(log, minimize=True).rules, strict=True):
         width = own.gain.interval.width
-        assert shared[name].gain.value == pytest.approx(own.gain.value, abs=0.1 * width)
-        assert shared[name].gain.interval.width == pytest.approx(width, rel=0.15)
+        assert rule.gain.value == pytest.approx(own.gain.value, abs=0.1 * width)
+        assert rule.gain.interval.width == pytest.approx(width, rel=0.15)
