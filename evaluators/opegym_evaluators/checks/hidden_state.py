@@ -8,6 +8,7 @@ from opegym_evaluators.checks.partial import TOO_FEW_ROWS, outcomes_on_the_past
 from opegym_evaluators.checks.private_information import logger_remembers
 from opegym_evaluators.fits.logger import propensities_follow_the_log
 from opegym_evaluators.fits.pooling import steps_agree
+from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.results import Allowance, Finding, passed, tested, untested
 from opegym_evaluators.sample import (
     LEVEL,
@@ -63,7 +64,7 @@ def check_hidden_state(sample: Sample) -> Finding:
     if sharp.comparisons < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later_rows):
         reason = "Too few observations recur to compare their pasts. Collect more episodes."
         return untested("hidden-state", reason)
-    if not saw_only_the_log and _action_may_tell_the_state(sample):
+    if not has_true_propensities(sample) and _action_may_tell_the_state(sample):
         return untested("hidden-state", _MASKED)
     if not saw_only_the_log and remembers_further(sample):
         sign = "The logger acts on something that lasts, with no sign that it affects the outcomes."
