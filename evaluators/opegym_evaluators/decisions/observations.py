@@ -33,6 +33,12 @@ def observation_table(question: Question, run: Runner) -> "pd.DataFrame":
     """Return a row for each observation of the log, in the order of their labels."""
     import pandas as pd
 
+    if question.sample.finite and question.sample.masks is not None:
+        raise NotApplicableError(
+            "The action mask varies within an observation, so the observation is not all that the "
+            "logger saw, and has no one value. Add the mask's columns to the observation, or get "
+            "groups' values from evaluate(..., by=column)."
+        )
     if not question.has_tables:
         raise NotApplicableError(
             "A table of observations needs discrete observations and actions, and a target that "

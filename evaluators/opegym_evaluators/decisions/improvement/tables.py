@@ -5,18 +5,18 @@ Each action's value is lowered by a share of its standard error, as in pessimist
 logger gave it, as in Π≤b-SPIBB (Laroche, Trichelair and Tachet des Combes, 2019).
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable, Ranking
+from opegym_evaluators.decisions.improvement.masks import Pairs, Situations, situations_of
 from opegym_evaluators.fits.counted import ONE_FOLD, CountedModel, counted_model, row_weights
 from opegym_evaluators.fits.pooling import homogeneity_p, steps_agree
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import UNKNOWN, Sample, combine, places
+from opegym_evaluators.sample.groups import indicator
 
 # In standard errors. The penalty is paid again at every step, so a full one would make a policy
 # give up on a long task. Held-out episodes, and not this penalty, make the gain honest.
@@ -33,8 +33,10 @@ _WORTH_A_CLOCK = 0.01  # The share of the gain for which a table by step replace
 def plan_in_tables(sample: Sample, options: Options, weighted: bool = False) -> LearnedTable:
     """Return the policy for these episodes. If `weighted`, rows count for inverse propensities."""
     pooled = _pools(sample) if options.pool is None else options.pool
-    model = counted_model(sample, pooled, ONE_FOLD, None, weighted)
-    planner = _Planner(sample, model, options)
+    situations = situations_of(sample)
+    model = counted_model(situations.sample, pooled, ONE_FOLD, None, weighted)
+    kind = _Planner if situations.sample is sample else _PairwisePlanner
+    planner = kind(situations, sample.numbering.states, model, options)
     ranking = planner.best_by_step()
     if pooled and planner.needs_no_clock(ranking):
         ranking = ranking.at(slice(1))
@@ -57,21 +59,18 @@ def _pools(sample: Sample) -> bool:
     return bool(np.median(rows_by_cell) < _ROWS_TO_PLAN_BY_STEP)
 
 
-class _Situations(NamedTuple):
-    """Each state with each set of allowed actions that occurs there, and its share of the state."""
-
-    state: IntArray
-    allowed: BoolArray | None
-    share: FloatArray
-
-
 class _Planner:
-    """Values are by state and action, and higher is better whatever the outcome."""
+    """Values are by situation and action, and higher is better whatever the outcome.
 
-    def __init__(self, sample: Sample, model: CountedModel, options: Options) -> None:
+    Rankings are by state. Here each state is one situation.
+    """
+
+    def __init__(
+        self, situations: Situations, states: int, model: CountedModel, options: Options
+    ) -> None:
+        sample, self.situations, self.states = situations.sample, situations, states
         self.model, self.gamma, self.horizon = model, options.gamma, sample.horizon
         self.steps = self.horizon or (_MOST_STEPS if model.pooled else sample.census.longest)
-        self.situations = _situations(sample)
         self._count_rewards(sample, -1 if options.minimize else 1)
         self._count_actions(sample)
 
@@ -95,15 +94,17 @@ class _Planner:
         """Where a step never shows a state, the logger is taken to act as at the other steps."""
         model = self.model
         taken = totals(model.cells_of(sample), row_weights(sample, False), model.size)
-        by_step = taken.reshape(model.shape)
+        self.taken = taken.reshape(model.shape)
+        self.in_state = indicator(self.situations.state, self.states)
+        by_step = np.stack([self.in_state @ layer for layer in self.taken])
         by_state, overall = by_step.sum(axis=0), by_step.sum(axis=(0, 1))
         by_state = np.where(by_state.any(axis=1, keepdims=True), by_state, overall)
         by_step = np.where(by_step.any(axis=2, keepdims=True), by_step, by_state)
         self.logger = by_step / by_step.sum(axis=2, keepdims=True)
         self.overall_shares = overall / overall.sum()
 
-    def _action_values(self, step: int, ahead: FloatArray) -> tuple[FloatArray, BoolArray]:
-        """Return pessimistic values given the next states', and which cells the log shows well."""
+    def _estimates(self, step: int, ahead: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return each cell's value given the next situations', that value's variance, and its rows."""
         model = self.model
         counts = model.at(step, step + 1 == self.horizon, True)
         cells, moves, shape = counts.cells, counts.moves, model.shape[1:]
@@ -119,20 +120,30 @@ class _Planner:
         rows = self.rows[cells] * (counts.known.ravel() > 0)
         typical = ratio(rows @ variance, rows.sum())
         variance = (rows * variance + _PRIOR_ROWS * typical) / (rows + _PRIOR_ROWS)
-        values = self.reward[cells] + expected - _PESSIMISM * np.sqrt(ratio(variance, rows))
-        values, known = values.reshape(shape), rows.reshape(shape) > 0
-        # An untried action is worth the worst that was tried in its state, or else at its step.
-        worst = np.where(known, values, np.inf).min(axis=1, keepdims=True)
-        worst[np.isinf(worst)] = worst.min() if known.any() else 0
-        return np.where(known, values, worst), rows.reshape(shape) >= _FEWEST_ROWS - _TIE
+        means, of_mean = self.reward[cells] + expected, ratio(variance, rows)
+        return means.reshape(shape), of_mean.reshape(shape), rows.reshape(shape)
 
-    def _state_values(self, ranking: Ranking, values: FloatArray) -> FloatArray:
-        state, allowed, share = self.situations
+    def _appraise(
+        self, step: int, ahead: FloatArray, later_choice: FloatArray
+    ) -> tuple[FloatArray, Ranking]:
+        """Return pessimistic values given the next situations', and the ranking that follows."""
+        means, variance, rows = self._estimates(step, ahead)
+        values = _untried_at_worst(means - _PESSIMISM * np.sqrt(variance), rows > 0)
+        # A tie goes to the action that served with fewer steps left. Another might dawdle.
+        merit = values + _TIE * np.abs(values).max() * later_choice
+        return values, self._ranking(step, np.lexsort((-self._logger_at(step), -merit)), rows)
+
+    def _ranking(self, step: int, order: IntArray, rows: FloatArray) -> Ranking:
+        most = np.where(rows >= _FEWEST_ROWS - _TIE, 1.0, self._logger_at(step))
+        return Ranking(order, np.take_along_axis(most, order, axis=1))
+
+    def _situation_values(self, ranking: Ranking, values: FloatArray) -> FloatArray:
+        _, state, allowed = self.situations
         chances = ranking.at(state).chances(allowed)
         if allowed is not None:
             stranded = ~chances.any(axis=1)
             chances[stranded] = ratio(allowed, allowed.sum(axis=1, keepdims=True))[stranded]
-        return totals(state, share * (chances * values[state]).sum(axis=1), self.model.states)
+        return np.asarray((chances * values).sum(axis=1))
 
     def _logger_at(self, step: int) -> FloatArray:
         return np.asarray(self.logger[min(step, len(self.logger) - 1)])
@@ -141,25 +152,19 @@ class _Planner:
         """Work back from the last step. Without a horizon, stop once the values have settled."""
         model = self.model
         layers: list[Ranking] = []
-        ahead, later_choice = np.zeros(model.states), np.zeros(model.shape[1:])
+        ahead, later_choice = np.zeros(model.states), np.zeros(self.logger.shape[1:])
         is_timeless = model.pooled and self.horizon is None
         if not is_timeless:
-            entries = self.steps * model.states * model.actions
+            entries = self.steps * self.states * model.actions
             limits.check_table("The policy's table", entries, "Use fewer distinct observations.")
         for step in reversed(range(self.steps)):
-            values, well_known = self._action_values(step, ahead)
-            # A tie goes to the action that served with fewer steps left. Another might dawdle.
-            tie = _TIE * np.abs(values).max()
-            merit = values + tie * later_choice
-            order = np.lexsort((-self._logger_at(step), -merit))
-            most = np.where(well_known, 1.0, self._logger_at(step))
-            ranking = Ranking(order, np.take_along_axis(most, order, axis=1))
+            values, ranking = self._appraise(step, ahead, later_choice)
             if is_timeless:
                 layers.clear()
             layers.append(ranking)
-            later, ahead = ahead, self._state_values(ranking, values)
+            later, ahead = ahead, self._situation_values(ranking, values)
             later_choice = ranking.chances() * model.pooled
-            if is_timeless and np.abs(ahead - later).max() <= tie:
+            if is_timeless and np.abs(ahead - later).max() <= _TIE * np.abs(values).max():
                 break
         return Ranking(*(np.stack(part[::-1]) for part in zip(*layers, strict=True)))
 
@@ -173,27 +178,44 @@ class _Planner:
         return best - plain <= _WORTH_A_CLOCK * (best - logger)
 
     def _value(self, ranking: Ranking) -> float:
-        ahead = np.zeros(self.model.states)
+        ahead, no_choice = np.zeros(self.model.states), np.zeros(self.logger.shape[1:])
         for step in reversed(range(self.steps)):
-            values = self._action_values(step, ahead)[0]
-            ahead = self._state_values(ranking.at(min(step, len(ranking.order) - 1)), values)
+            values = self._appraise(step, ahead, no_choice)[0]
+            ahead = self._situation_values(ranking.at(min(step, len(ranking.order) - 1)), values)
         return float(self.model.start @ ahead)
 
 
-def _situations(sample: Sample) -> _Situations:
-    states, masks = sample.numbering.states, sample.log.action_mask
-    if masks is None:
-        return _Situations(np.arange(states), None, np.ones(states))
-    distinct, kind = np.unique(
-        np.column_stack([sample.cells.state, masks]), axis=0, return_inverse=True
-    )
-    weight = totals(kind.ravel(), row_weights(sample, False), len(distinct))
-    state, allowed = distinct[:, 0], distinct[:, 1:].astype(bool)
-    share = weight / totals(state, weight, states)[state]
-    only_arrived_at = np.setdiff1d(np.arange(states), state)
-    anything = np.ones((len(only_arrived_at), masks.shape[1]), dtype=bool)
-    return _Situations(
-        np.append(state, only_arrived_at),
-        np.vstack([allowed, anything]),
-        np.append(share, np.ones(len(only_arrived_at))),
-    )
+class _PairwisePlanner(_Planner):
+    """For masks that vary within a state, whose one ranking must serve all of its situations."""
+
+    def _appraise(
+        self, step: int, ahead: FloatArray, later_choice: FloatArray
+    ) -> tuple[FloatArray, Ranking]:
+        means, variance, rows = self._estimates(step, ahead)
+        pairs, tried = self._pairs(step, rows > 0), rows > 0
+        merit = pairs.means(means) - _PESSIMISM * pairs.errors(variance)
+        tie = _TIE * np.abs(merit).max() * later_choice[:, :, None]
+        order = pairs.order(merit + tie, pairs.sums(rows) >= _FEWEST_ROWS - _TIE)
+
+        # A small situation takes its state's values, moved by how far its own rows depart from them.
+        rows_by_state = self.in_state @ rows
+        usual = _untried_at_worst(merit.diagonal(axis1=1, axis2=2), rows_by_state > 0)[pairs.state]
+        departure = (rows * (means - usual)).sum(axis=1) / (rows.sum(axis=1) + _PRIOR_ROWS)
+        own = _untried_at_worst(means - _PESSIMISM * np.sqrt(variance), tried)
+        values = np.where(pairs.is_large, own, usual + departure[:, None])
+        return values, self._ranking(step, order, rows_by_state)
+
+    def _pairs(self, step: int, tried: BoolArray) -> Pairs:
+        model, layer = self.model, min(step, len(self.taken) - 1)
+        entries = self.states * model.actions**2
+        limits.check_table("The pairs of actions", entries, "Use fewer actions or observations.")
+        inverse = model.weight.reshape(model.shape)[layer] * model.actions * tried
+        taken = self.taken[layer] * tried
+        return Pairs(self.situations, self.states, taken, inverse if model.weighted else None)
+
+
+def _untried_at_worst(values: FloatArray, tried: BoolArray) -> FloatArray:
+    """An untried action is worth the worst that was tried in its row, or else in any row."""
+    worst = np.where(tried, values, np.inf).min(axis=1, keepdims=True)
+    worst[np.isinf(worst)] = worst.min() if tried.any() else 0
+    return np.where(tried, values, worst)
