@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from opegym_core.files.shards import ShardedLog
+    from opegym_evaluators.decisions.improvement.result import Improvement
 
 
 def episodes_needed(
-    result: Estimate,
+    result: "Estimate | Improvement",
     *,
     width: float | None = None,
     threshold: float | None = None,
@@ -26,8 +27,9 @@ def episodes_needed(
 
     Parameters
     ----------
-    result : Estimate
-        A value from `evaluate`, or a comparison's `difference(a, b)` or `gain(name)`.
+    result : Estimate or Improvement
+        A value from `evaluate`, or a comparison's `difference(a, b)` or `gain(name)`. For the
+        result of `improve`, the answer is about its `gain`.
     width : float, optional
         The wanted distance between the interval's ends. Without it, the goal is a decision.
     threshold : float, optional
@@ -55,7 +57,10 @@ def episodes_needed(
     ('more', 8000)
     """
     from opegym_evaluators.decisions.episodes_needed import episodes_needed as forecast
+    from opegym_evaluators.decisions.improvement.result import Improvement
 
+    if isinstance(result, Improvement):
+        result = result.gain
     return forecast(result, width, threshold, power)
 
 

@@ -71,7 +71,7 @@ def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_
     log = read(offers())
     is_scored = np.isin(np.arange(len(log)), split(Sample(log), 0).scoring.log.source_row)
     flipped = opegym.improve(dataclasses.replace(log, reward=log.reward * (1 - 2 * is_scored)))
-    assert flipped.policy.contents() == found.policy.contents()
+    assert flipped.policy._contents() == found.policy._contents()
     assert flipped.gain.value == pytest.approx(-found.gain.value)
     assert "is worse" in flipped.conclusion()
     doubled = opegym.improve(dataclasses.replace(log, reward=log.reward * (2 - is_scored)))
@@ -136,11 +136,11 @@ def test_propensities_undo_what_the_logger_saw():
     calls = rng.random(4000) < np.where(keen, 0.8, 0.2)
     table = pd.DataFrame({"segment": "big", "offer": np.where(calls, "call", "mail")})
     table = table.assign(propensity=np.where(calls == keen, 0.8, 0.2), reward=4.0 * keen + ~calls)
-    honest, naive = opegym.improve(read(table)), opegym.improve(read(table), route="table")
-    assert honest.safe
-    assert 0.5 in honest.gain.interval
-    assert naive.policy.act(["big"]).tolist() == ["call"]
-    assert -0.5 in naive.gain.interval
+    for route in ("auto", "table"):
+        result = opegym.improve(read(table), route=route)
+        assert result.safe
+        assert result.policy.act(["big"]).tolist() == ["mail"]
+        assert 0.5 in result.gain.interval
 
 
 def test_naive_planning_on_a_confounded_log_is_not_called_safe_by_the_naive_model():

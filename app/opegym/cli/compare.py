@@ -57,7 +57,7 @@ def compare(
     as_json: flags.Json = False,
     report: flags.ReportPath = None,
     width: needed.Width = None,
-    decide: needed.Decide = None,
+    threshold: needed.Threshold = None,
     deterministic: flags.Deterministic = False,
     normalize: flags.Normalize = None,
 ) -> None:
@@ -72,7 +72,7 @@ def compare(
         plots.picture_format(plot)  # Refuse a bad name before the long work.
     files = [inputs.policy_file(given) for _, given in map(_name_and_rest, policy or [])]
     folders = [folder for _, folder in map(_name_and_rest, checkpoints or [])]
-    plans_ahead = needed.is_asked(width, decide)
+    plans_ahead = needed.is_asked(width, threshold)
     check_outputs([report, plot], inputs=[path, *files, *folders, normalize])
     guardrails = _guardrails(guardrail) if guardrail else None
     log, policies = inputs.open_or_scan(path, reading, estimating), {}
@@ -92,7 +92,7 @@ def compare(
     if plot is not None:
         plot_checkpoints(found.comparison, plot)
     answers = {
-        name: episodes_needed(found.comparison.gain(name), width=width, threshold=decide)
+        name: episodes_needed(found.comparison.gain(name), width=width, threshold=threshold)
         for name in (found.comparison.policies if plans_ahead else ())
     }
     if as_json:

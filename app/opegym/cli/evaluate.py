@@ -28,12 +28,12 @@ def evaluate(
         ),
     ] = None,
     width: needed.Width = None,
-    decide: needed.Decide = None,
+    threshold: needed.Threshold = None,
     deterministic: flags.Deterministic = False,
     normalize: flags.Normalize = None,
 ) -> None:
     """Estimate a policy's value from a log."""
-    plans_ahead = needed.is_asked(width, decide)
+    plans_ahead = needed.is_asked(width, threshold)
     check_outputs([report], inputs=[path, inputs.policy_file(policy), normalize])
     log = inputs.open_or_scan(path, reading, estimating)
     target = inputs.open_policy(policy, log.info, deterministic, normalize)
@@ -47,7 +47,7 @@ def evaluate(
         returns = api.return_distribution(log, target, **options)
         tails = {"quantile": returns.value_at_risk(risk), "cvar": returns.cvar(risk)}
     assert isinstance(estimate, Estimate)
-    answer = episodes_needed(estimate, width=width, threshold=decide) if plans_ahead else None
+    answer = episodes_needed(estimate, width=width, threshold=threshold) if plans_ahead else None
     if as_json:
         asked = plain(tails) | ({"episodes_needed": answer.to_dict()} if answer else {})
         say_json(estimate.to_dict() | asked | {"log_notes": log.info.notes})

@@ -14,7 +14,7 @@ Width = Annotated[
         "that of each gain on the logger.",
     ),
 ]
-Decide = Annotated[
+Threshold = Annotated[
     float | None,
     typer.Option(
         metavar="NUMBER",
@@ -24,12 +24,12 @@ Decide = Annotated[
 ]
 
 
-def is_asked(width: float | None, decide: float | None) -> bool:
+def is_asked(width: float | None, threshold: float | None) -> bool:
     """Return whether either flag was given, and refuse bad ones before the long work."""
-    if width is not None and decide is not None:
-        raise OpegymError("Give --width or --decide, and not both.")
+    if width is not None and threshold is not None:
+        raise OpegymError("Give --width or --threshold, and not both.")
     if width is not None and number("--width", width) <= 0:
         raise OpegymError(f"--width must be above 0; found {width:g}.")
-    if decide is not None:
-        number("--decide", decide)
-    return width is not None or decide is not None
+    if threshold is not None:
+        number("--threshold", threshold)
+    return width is not None or threshold is not None

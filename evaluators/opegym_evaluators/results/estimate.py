@@ -2,13 +2,12 @@
 
 import html
 import math
-import textwrap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from opegym_evaluators.results.check import Check
-from opegym_evaluators.results.formatting import INTERNAL, aligned, percent, plain, short
+from opegym_evaluators.results.formatting import INTERNAL, aligned, labelled, percent, plain, short
 from opegym_evaluators.results.interval import Interval
 from opegym_evaluators.results.precision import Precision
 from opegym_evaluators.results.warnings import Notice
@@ -97,16 +96,11 @@ class Estimate:
 
     def headline(self) -> str:
         """Return the verdict, value, interval and method on one line."""
-        if self.verdict == "unidentified":
-            return f"unidentified: the value lies in {self.interval} (method {self.method})"
-        return (
-            f"{self.verdict}: value {self.rounded()}, {100 * self.level:g}% interval "
-            f"{self.interval} (method {self.method})"
-        )
+        return summary(self, "value")
 
     def rounded(self) -> str:
         """Return the value as text, with as many digits as its interval warrants."""
-        return "none" if math.isnan(self.value) else self.interval.show(self.value)
+        return "unknown" if math.isnan(self.value) else self.interval.show(self.value)
 
     def _group_lines(self) -> list[str]:
         if self.by is None:
@@ -129,17 +123,7 @@ class Estimate:
         return [*details, ("figures", "; ".join(numbers))]
 
     def __str__(self) -> str:
-        lines = [
-            textwrap.fill(
-                text,
-                100,
-                initial_indent=f"  {label:<8} ",
-                subsequent_indent=" " * 11,
-                break_on_hyphens=False,
-            )
-            for label, text in self._details()
-        ]
-        return "\n".join([self.headline(), *lines, *self._group_lines()])
+        return "\n".join([self.headline(), *labelled(self._details()), *self._group_lines()])
 
     __repr__ = __str__
 
@@ -151,6 +135,15 @@ class Estimate:
         groups = html.escape("\n".join(self._group_lines()))
         heading = f"<p><strong>{html.escape(self.headline())}</strong></p>"
         return f"{heading}<table>{rows}</table>" + f"<pre>{groups}</pre>" * bool(groups)
+
+
+def summary(estimate: Estimate, noun: str | None = None) -> str:
+    """Return an estimate on one line. Beside a label that says what it is of, it needs no `noun`."""
+    interval, method = estimate.interval, f"(method {estimate.method})"
+    if estimate.verdict == "unidentified":
+        return f"unidentified: {f'the {noun}' if noun else 'it'} lies in {interval} {method}"
+    number = f"{noun} {estimate.rounded()}" if noun else estimate.rounded()
+    return f"{estimate.verdict}: {number}, {100 * estimate.level:g}% interval {interval} {method}"
 
 
 def groups_heading(by: str, level: float) -> str:

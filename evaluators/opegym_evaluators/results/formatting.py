@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from opegym_evaluators.results.interval import Interval
 
 #: The metadata of a field that `plain` leaves out.
 INTERNAL = {"internal": True}
+_WIDTH, _LABEL_WIDTH = 100, 8
 
 
 def short(value: float) -> str:
@@ -34,6 +36,24 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return a table's lines, with each column as wide as its longest text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False)
+
+
+def labelled(details: Iterable[tuple[str, str]]) -> list[str]:
+    """Return each (label, text) as a paragraph that hangs beside its label."""
+    return [
+        textwrap.fill(
+            text,
+            _WIDTH,
+            initial_indent=f"  {label:<{_LABEL_WIDTH}} ",
+            subsequent_indent=" " * (_LABEL_WIDTH + 3),
+            break_on_hyphens=False,
+        )
+        for label, text in details
+    ]
 
 
 def percent(share: float) -> str:

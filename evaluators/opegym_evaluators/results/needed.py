@@ -1,11 +1,10 @@
 """How many episodes a width or a decision would take."""
 
-import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from opegym_evaluators.results.estimate import Verdict
-from opegym_evaluators.results.formatting import plain
+from opegym_evaluators.results.formatting import labelled, plain
 from opegym_evaluators.results.precision import Gap
 
 Status = Literal["enough", "more", "never", "unknown"]
@@ -49,11 +48,7 @@ class EpisodesNeeded:
         details += [("explore", _described(gap)) for gap in self.explore[:_MOST_SHOWN]]
         if len(self.explore) > _MOST_SHOWN:
             details.append(("explore", "and others, of which `explore` lists the largest"))
-        lines = (
-            textwrap.fill(text, 100, initial_indent=f"  {label:<8} ", subsequent_indent=" " * 11)
-            for label, text in details
-        )
-        return "\n".join([self.headline(), *lines])
+        return "\n".join([self.headline(), *labelled(details)])
 
     __repr__ = __str__
 

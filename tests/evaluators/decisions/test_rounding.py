@@ -26,7 +26,7 @@ from opegym_evaluators.results.formatting import span
         (2.5, 2.5, 2.5 + 1e-15, "2.5 [2.5, 2.5]"),
         (1.23456, -inf, inf, "1.23 [-inf, inf]"),
         (12345.6, 0.0, inf, "12300 [0, inf]"),
-        (nan, nan, nan, "none [nan, nan]"),
+        (nan, nan, nan, "unknown [nan, nan]"),
     ],
 )
 def test_digits(value, low, high, text):

@@ -5,7 +5,8 @@ from dataclasses import replace
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators.decisions.gain import Evaluator
-from opegym_evaluators.decisions.improvement.one_step import learn_from_scores
+from opegym_evaluators.decisions.improvement.conclusion import circumstances_of
+from opegym_evaluators.decisions.improvement.one_step import budget_in_words, learn_from_scores
 from opegym_evaluators.decisions.improvement.result import Improvement
 from opegym_evaluators.decisions.improvement.routes import (
     FEATURES,
@@ -31,7 +32,7 @@ _REFUSED = {
 _READ_IN_LEARNING = {
     TABLE: {"pool"},
     HIDDEN_STATE: {"hidden_states"},
-    ONE_STEP: {"propensity", "propensity_model", "q_model", "folds"},
+    ONE_STEP: {"propensity", "propensity_model", "folds"},
 }
 
 
@@ -42,14 +43,18 @@ def improve(
     for name in sorted(options.given & _REFUSED.keys()):
         raise OpegymError(f"improve takes no {name}=. {_REFUSED[name]}")
     route = choose_route(whole, options, route_name, settings.given)
-    parts = split(whole, options.seed)
+    parts = split(whole, options.seed, route.name)
     policy, route = _learn(route, whole, parts.learning, options, settings)
 
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
     estimate, gain, rules = score(policy, whole, parts, options, route.plan, evaluator)
     explanation = f"{route.reason}. {parts.description}"
+    explanation = f"{explanation} {budget_in_words(policy, parts.scoring, settings)}".rstrip()
     sizes = parts.learning.episodes, parts.scoring.episodes
-    return Improvement(policy, estimate, gain, rules, route.name, explanation, *sizes)
+    circumstances = circumstances_of(policy, whole, settings)
+    return Improvement(
+        policy, estimate, gain, rules, route.name, explanation, *sizes, circumstances
+    )
 
 
 def _learn(
