@@ -180,7 +180,7 @@ def test_masks_that_vary_are_obeyed():
     table = table.assign(reward=table["reward"] + 0.5 * (table["offer"] == "none"))
     result = opegym.improve(read(table, action_mask=list(OFFERS)))
     assert result.safe
-    assert choices(result.policy) == BEST
+    assert choices(result.policy, allowed=dict.fromkeys(OFFERS.tolist(), True)) == BEST
     no_calls = {"none": True, "mail": True, "call": False}
     assert choices(result.policy, allowed=no_calls) == BEST | {"big": "none"}
 

@@ -92,7 +92,7 @@ def test_improve_is_answered_for_its_whole_log():
         return opegym.improve(opegym.read_log(frame, observation="age"))
 
     pilot = improved(2000)
-    rules = [x for rule in pilot.rules.values() for x in (rule.value, rule.gain)]
+    rules = [x for rule in pilot.rules for x in (rule.value, rule.gain)]
     for estimate in (pilot.estimate, pilot.gain, *rules):
         needed = opegym.episodes_needed(estimate, width=estimate.interval.width / 2)
         assert needed.episodes == pytest.approx(8000, rel=0.1)
