@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from opegym_evaluators.decisions.risk import ReturnDistribution
     from opegym_evaluators.estimators.exploration import Exploration
     from opegym_evaluators.fits.latent.fit import LatentFit
+    from opegym_evaluators.options import Options
     from opegym_evaluators.sample.question import Question
+    from opegym_evaluators.sample.sample import Sample
 
 
 def read_log(source: object, **columns: Any) -> Log:
@@ -501,15 +503,24 @@ def questions(
     log: "Log | ShardedLog", policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, "Question"]:
     """Return one question for each policy. They share the log's checks and fits."""
-    from opegym_evaluators.options import checked_options
     from opegym_evaluators.sample.question import Question
+
+    sample, checked = checked_sample(log, options)
+    return {name: Question(sample, target_policy(log, x), checked) for name, x in policies.items()}
+
+
+def checked_sample(
+    log: "Log | ShardedLog", options: Mapping[str, Any]
+) -> tuple["Sample", "Options"]:
+    """Return the log as a sample, and the options once they are shown to suit it."""
+    from opegym_evaluators.options import checked_options
     from opegym_evaluators.sample.sample import Sample
 
     checked = checked_options(options)
     sample = Sample(log, checked.scheduler, checked.workers)
     if min(checked.folds, len(log)) > limits.FOLDS:  # Past one for each episode, more add nothing.
         raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
-    return {name: Question(sample, target_policy(log, x), checked) for name, x in policies.items()}
+    return sample, checked
 
 
 def exploration(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opegym_core import limits
+from opegym.api import checked_sample
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_core.policies.learned.base import LearnedPolicy
@@ -30,20 +30,20 @@ def improve(
     method: str = "auto",
     **options: Any,
 ) -> "Improvement":
-    """Learn a policy on half of a log, and estimate on the other half what it gains.
+    """Learn a policy on part of a log, and estimate on the rest what it gains.
 
     Parameters
     ----------
     log : Log
         Episodes in memory, with discrete actions. With several steps, the observations must be
-        discrete too.
+        discrete, or else readings of a few hidden states.
     gamma, level, minimize, outcome
         As in `evaluate`.
     seed : int, default 0
         For the split and the fits. Trying seeds until a gain shows makes that gain dishonest.
     depth : int, optional
         For a one-step log: how many questions the tree may ask. The default is 2.
-    model : scikit-learn model, optional
+    model : scikit-learn regressor or classifier, optional
         For a one-step log: what to fit in place of the tree.
     budget : mapping, optional
         For a one-step log: the largest share of rows that may get an action, by its label.
@@ -65,7 +65,7 @@ def improve(
     ------
     OpegymError
         For bad input, for a setting that the route cannot honour, and for a log of doses, slates,
-        shards, or several steps with features.
+        shards, or several steps with features that a few hidden states do not explain.
 
     Examples
     --------
@@ -84,19 +84,16 @@ def improve(
     from opegym_evaluators.decisions.improvement.settings import checked_settings
     from opegym_evaluators.decisions.outcome import with_outcome
     from opegym_evaluators.estimators.methods import METHODS
-    from opegym_evaluators.options import checked_options
     from opegym_evaluators.sample.outcomes import with_outcomes_marked
     from opegym_evaluators.sample.sample import Sample
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
-    checked, settings = checked_options(options), checked_settings(model, depth, budget)
+    sample, checked = checked_sample(log, options)
+    settings = checked_settings(model, depth, budget)
     if method not in ["auto", *METHODS]:
         raise unknown("method", method, ["auto", *METHODS])
-    sample = Sample(log, checked.scheduler, checked.workers)
     if not sample.in_memory:
         raise NotApplicableError("improve needs the log in memory. Open the folder with read_log.")
-    if min(checked.folds, len(log)) > limits.FOLDS:
-        raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
     if outcome is not None:
         main = with_outcome(sample.log, outcome)
         marked = with_outcomes_marked(sample.log, [log.info.outcome, main.info.outcome])
@@ -106,7 +103,11 @@ def improve(
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
-    """Read a policy that `improve` learned and `policy.save` wrote. No code in the file is run.
+    """Read a policy that `improve` learned and `policy.save` wrote.
+
+    A table, controller or tree is plain data. A file that holds a scikit-learn model is no pickle
+    either, and only known parts of scikit-learn and NumPy are built from it. But those parts do
+    not check their own state, so load such a file only from a source that you trust.
 
     Parameters
     ----------
@@ -121,7 +122,8 @@ def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     Raises
     ------
     OpegymError
-        If the file is missing, damaged, of a later format, or no such policy.
+        If the file is missing, damaged, of a later format, or no such policy, or if its model
+        rates rows otherwise than when it was saved, as it may under another scikit-learn.
 
     Examples
     --------

@@ -10,6 +10,7 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.policies.actions import number_in
 from opegym_core.policies.base import BasePolicy, described
+from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.masks import limited_by_masks
 from opegym_core.policies.named_columns import from_columns
 from opegym_core.policies.row_arrays import from_row_arrays
@@ -27,7 +28,10 @@ def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
     for read in (from_columns, from_row_arrays, from_function):
         if (policy := read(given, log)) is not None:
             return limited_by_masks(policy, log)
-    return limited_by_masks(_without_rows(given, log.info, log), log)
+    policy = _without_rows(given, log.info, log)
+    if isinstance(policy, LearnedPolicy):
+        policy = policy._noting(log.info.observation_space.decode(log.observation))
+    return limited_by_masks(policy, log)
 
 
 def _without_rows(given: object, info: LogInfo, log: Log | None) -> BasePolicy:

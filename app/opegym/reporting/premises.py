@@ -71,6 +71,7 @@ _FAULTS_BY_SENTENCE = {
     "The new policy needs information that it was not given.": (
         "missing-masks",
         "missing-normalization",
+        "new-observations",
     ),
     "The items that were shown together were not chosen separately.": ("slots-depend",),
     "The items that are shown together seem to affect each other's results.": ("slots-interact",),
@@ -81,6 +82,7 @@ _FAULTS_BY_SENTENCE = {
 FAULTS = {code: text for text, codes in _FAULTS_BY_SENTENCE.items() for code in codes}
 #: What a result takes on trust if it has the check or note at all, by its code.
 PREMISES = {
+    "new-observations": "The new policy is meant to use its default on cases that it never met.",
     "smoothing": "Doses close to the new policy's have much the same effect as its own.",
     "slots-interact": "Each item that is shown adds its own effect, whatever is beside it.",
     "slots-depend": "The items that were shown together were chosen separately.",

@@ -19,7 +19,7 @@ def as_policy(
     `names` are the log's own names for its observation and its action.
     """
     if isinstance(given, LearnedPolicy):
-        return given.used_on(Schema(observations, actions, *names))
+        return given._used_on(Schema(observations, actions, *names))
     is_frame = hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame")
     if is_frame and not isinstance(given, type) and spaces.is_finite(actions):
         from opegym_core.files.reading.policies import from_frame  # Loads pandas.

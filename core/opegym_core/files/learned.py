@@ -1,7 +1,6 @@
-"""The file of a learned policy: versioned JSON, which holds data and never code."""
+"""The file of a learned policy: versioned JSON, which is no pickle."""
 
 import hashlib
-import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -9,15 +8,23 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from opegym_core.data import spaces
-from opegym_core.errors import OpegymError
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.atomic import atomic_write
 from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_core.policies.learned.controller import ControllerPolicy
+from opegym_core.policies.learned.model import ModelPolicy
 from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.table import LearnedTable
+from opegym_core.policies.learned.tree import TreePolicy
 
 FORMAT = "opegym-policy"
 VERSION = 1
-#: Each is also the name of the module that defines it.
-KINDS = ("table", "controller", "tree", "model")
+KINDS: dict[str, type[LearnedPolicy]] = {
+    "table": LearnedTable,
+    "controller": ControllerPolicy,
+    "tree": TreePolicy,
+    "model": ModelPolicy,
+}
 
 
 def check_policy_name(path: str | os.PathLike[str]) -> None:
@@ -38,7 +45,7 @@ def save_policy(policy: LearnedPolicy, path: str | os.PathLike[str]) -> None:
         "observation_name": schema.observation_name,
         "action_name": schema.action_name,
         "obeys_masks": policy.obeys_masks,
-        "contents": policy.contents(),
+        "contents": policy._contents(),
     }
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "policy": body}
     with atomic_write(path) as file:
@@ -62,6 +69,8 @@ def from_document(document: Mapping[str, Any], path: str | os.PathLike[str]) -> 
         raise OpegymError(f"The policy in {path} is damaged: it has changed since it was saved.")
     try:
         return _policy(body)
+    except NotApplicableError as error:
+        raise OpegymError(f"The policy in {path} cannot be used here. {error}") from error
     except (OpegymError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise OpegymError(f"The policy in {path} is damaged: {error}") from error
 
@@ -73,17 +82,11 @@ def _policy(body: Any) -> LearnedPolicy:
         body["observation_name"],
         body["action_name"],
     )
-    policy = _class_of(body["kind"]).from_contents(schema, body["contents"])
+    if body["kind"] not in KINDS:
+        raise OpegymError(f"Its kind, {body['kind']!r}, is unknown.")
+    policy = KINDS[body["kind"]]._from_contents(schema, body["contents"])
     policy.obeys_masks = bool(body["obeys_masks"])
     return policy
-
-
-def _class_of(kind: str) -> type[LearnedPolicy]:
-    if kind not in KINDS:
-        raise OpegymError(f"Its kind, {kind!r}, is unknown.")
-    module = importlib.import_module(f"opegym_core.policies.learned.{kind}")
-    classes = [each for each in vars(module).values() if isinstance(each, type)]
-    return {getattr(each, "kind", None): each for each in classes}[kind]
 
 
 def _checksum(body: object) -> str:

@@ -50,6 +50,8 @@ class BasePolicy(ABC):
     description: str = ""
     #: Each makes a result doubtful.
     doubts: tuple[Doubt, ...] = ()
+    #: Each is a warning on a result, and leaves its verdict as it is.
+    notes: tuple[Doubt, ...] = ()
 
     @abstractmethod
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:

@@ -164,7 +164,7 @@ class Comparison:
             f"{name}: {w.code}: {w.message}"
             for name, e in self.estimates.items()
             for w in e.warnings
-            if w.serious or w.code == "unused-option"
+            if w.serious or w.code in ("unused-option", "new-observations")
         ]
 
     def to_dict(self) -> dict[str, Any]:

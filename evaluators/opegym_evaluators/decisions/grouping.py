@@ -9,11 +9,11 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame, find_column
+from opegym_core.data.labels import MISSING_LABEL
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown
 from opegym_evaluators.decisions.outcome import extra_columns
 
-MISSING = "(missing)"
 #: Each group is an evaluation of its own, and widens all the others' intervals.
 MOST_GROUPS = 50
 #: Up to this many numbers are codes, such as months. More are a measurement.
@@ -77,7 +77,9 @@ def _split(log: Log, name: str, column: Any) -> dict[Hashable, IntArray]:
             "Merge them into fewer groups."
         )
     groups = {label: np.flatnonzero(codes == code) for code, label in enumerate(labels)}
-    groups[MISSING] = np.union1d(np.flatnonzero(codes < 0), groups.get(MISSING, codes[:0]))
+    groups[MISSING_LABEL] = np.union1d(
+        np.flatnonzero(codes < 0), groups.get(MISSING_LABEL, codes[:0])
+    )
     return {label: episodes for label, episodes in groups.items() if len(episodes)}
 
 

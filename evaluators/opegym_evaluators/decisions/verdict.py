@@ -66,6 +66,7 @@ def conclude(
     findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)
     warnings = [*(finding.warning for finding in findings if finding.warning), *score.notes]
     warnings += unused_options(method.name, unread)
+    warnings += [Notice(*note, serious=False) for note in question.target.policy.notes]
     assumptions = [*score.assumes, *(text for finding in every for text in finding.assumes)]
     assumptions += filter(None, [question.target.policy.description])
     checks = tuple(finding.check for finding in findings if finding.testable)

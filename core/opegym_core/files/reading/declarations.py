@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, outside
+from opegym_core.data.labels import spelling
 from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError, listing, unknown
@@ -105,7 +106,7 @@ def _note_near_twins(table: Table, name: str, ids: list[str]) -> None:
     """Point out what may be a typing slip. It is no error, since some ids do differ only in case."""
     first: dict[str, str] = {}
     for text in ids:
-        if (twin := first.setdefault(values.spelling(text), text)) != text:
+        if (twin := first.setdefault(spelling(text), text)) != text:
             table.notes.append(f"Column {name!r} has {twin!r} and {text!r}, taken for two units.")
             return
 

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
+from opegym_core.data.labels import UNSEEN, Matcher, spelling
 from opegym_core.data.spaces import Finite, Label, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import storage
@@ -46,6 +47,21 @@ def read_mask(
 
     Allowed actions that were never taken join the space, unless it is `closed`.
     """
+    wider, mask, names = allowed_actions(table, names, given, space, action, closed)
+    if isinstance(space, Finite) and wider != space:
+        action = wider.encode(np.asarray(space.labels))[action]
+        table.notes.append(f"With those that were allowed but never taken, actions have {wider}.")
+    _check_taken(table, names, mask, wider, action)
+    return wider, action, mask
+
+
+def allowed_actions(
+    table: Table, names: list[str], given: object, space: Space, action: Array | None, closed: bool
+) -> tuple[Space, BoolArray, list[str]]:
+    """Return the action space, the mask, and its columns in the actions' order.
+
+    `action` holds the actions taken, if there are any yet. They can tell flags from labels.
+    """
     if not spaces.is_finite(space):
         raise OpegymError(f"A mask needs discrete actions; found {space}.")
     _check_size(table, spaces.size(space))
@@ -63,11 +79,9 @@ def read_mask(
         mask = np.column_stack([values.flags(table, name) for name in names])
     else:
         raise OpegymError("A slate's mask must be one column, with a flag for each whole slate.")
-    if isinstance(space, Finite) and wider != space:
-        action = wider.encode(np.asarray(space.labels))[action]
-        table.notes.append(f"With those that were allowed but never taken, actions have {wider}.")
-    _check_rows(table, names, mask, wider, action)
-    return wider, action, mask
+    others = f" Nor does any of {listing(names[1:])}." if names[1:] else ""
+    table.refuse(names[0], mask.sum(axis=1) == 0, f"That allows no action.{others}")
+    return wider, mask, names
 
 
 def rearranged(mask: Array, old: Space, new: Space) -> Array:
@@ -87,12 +101,10 @@ def _check_size(table: Table, actions: int) -> None:
     limits.check_table("The action mask", len(table.data) * actions, instead)
 
 
-def _check_rows(
+def _check_taken(
     table: Table, names: list[str], mask: BoolArray, space: Space, action: Array
 ) -> None:
-    """Refuse a row that allows nothing, or not what was done. `names` is one, or one an action."""
-    others = f" Nor does any of {listing(names[1:])}." if names[1:] else ""
-    table.refuse(names[0], mask.sum(axis=1) == 0, f"That allows no action.{others}")
+    """Refuse a row that forbids what was done. `names` is one, or one an action."""
     taken = spaces.to_index(space, action)
     forbidden = ~mask[np.arange(len(mask)), taken]
     if forbidden.any():
@@ -107,7 +119,7 @@ def _check_rows(
 
 
 def _from_lists(
-    table: Table, name: str, space: Space, action: Array, closed: bool
+    table: Table, name: str, space: Space, action: Array | None, closed: bool
 ) -> tuple[Space, BoolArray]:
     lists = _lists(table, name)
     table.refuse(name, lists.sizes == 0, "That allows no action.")
@@ -169,7 +181,7 @@ def _split(text: str) -> list[str]:
     return ["".join(groups).strip() for groups in found]
 
 
-def _as_flags(name: str, lists: _Lists, space: Space, action: Array) -> BoolArray | None:
+def _as_flags(name: str, lists: _Lists, space: Space, action: Array | None) -> BoolArray | None:
     """Return the entries as flags, or None if they are labels."""
     meanings = [_FLAGS.get(str(item).lower()) for item in lists.items]
     if None in meanings:
@@ -180,11 +192,11 @@ def _as_flags(name: str, lists: _Lists, space: Space, action: Array) -> BoolArra
     # Labels do not repeat in a list, and would be the actions 0 and 1.
     ones = np.bincount(lists.rows[flags], minlength=len(lists.sizes))
     repeats = (ones > 1).any() or (lists.sizes - ones > 1).any()
-    if repeats or not set(_as_labels(lists.items, space)) & set(space.labels):
+    if repeats or not _may_be_actions(lists.items, space):
         return flags
     if (lists.sizes != 2).any() or len(space.labels) > 2:
         return None
-    if not flags.reshape(-1, 2)[np.arange(len(action)), action].all():
+    if action is not None and not flags.reshape(-1, 2)[np.arange(len(action)), action].all():
         return flags if isinstance(lists.items[0], bool) else None
     if isinstance(lists.items[0], bool):
         return flags
@@ -192,6 +204,15 @@ def _as_flags(name: str, lists: _Lists, space: Space, action: Array) -> BoolArra
         f"Column {name!r} holds only [0, 1] or [1, 0], which may be flags or the actions 0 and 1. "
         "Write flags as true and false, or give a column for each action."
     )
+
+
+def _may_be_actions(flags: Sequence[Any], space: Finite) -> bool:
+    """Where either could be meant, true is a flag and not the action 1."""
+    if isinstance(space.labels[0], str):
+        return bool(set(map(spelling, flags)) & set(map(spelling, space.labels)))
+    if not isinstance(space.labels[0], bool):
+        flags = [flag for flag in flags if not str(flag).isalpha()]
+    return bool(set(_as_labels(flags, space)) & set(space.labels))
 
 
 def _space_of_flags(name: str, width: int, space: Space, closed: bool) -> Space:
@@ -210,14 +231,14 @@ def _space_of_flags(name: str, width: int, space: Space, closed: bool) -> Space:
 
 def _as_labels(items: Sequence[Any], space: Finite) -> list[Any]:
     """Return items as the space spells them, or as new labels of its kind, or else None."""
-    exact = {str(label): label for label in space.labels}
-    spelled = {values.spelling(label): label for label in space.labels}
+    matcher = Matcher(space.labels)
+    new: dict[str, str] = {}
 
     def label_of(text: str) -> Label | None:
-        if (found := exact.get(text, spelled.get(values.spelling(text)))) is not None:
-            return found
+        if text and (place := matcher.place(text)) != UNSEEN:
+            return space.labels[place]
         if isinstance(space.labels[0], str):
-            return spelled.setdefault(values.spelling(text), text) or None
+            return new.setdefault(spelling(text), text) or None
         number = pd.to_numeric(text, errors="coerce")
         if isinstance(space.labels[0], bool):
             return _FLAGS.get(text.lower())

@@ -3,7 +3,6 @@
 Columns are matched by name. Any others are known by the labels that they hold, if that is clear.
 """
 
-import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from opegym_core.arrays import SUM_TOLERANCE, FloatArray
 from opegym_core.data import spaces
-from opegym_core.data.columns import plain_name
+from opegym_core.data.labels import UNSEEN, Matcher
 from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import values
@@ -28,19 +27,14 @@ class Labels:
     """The labels of a space, by the ways in which a file may spell them."""
 
     def __init__(self, space: Space) -> None:
-        labels = space.labels if isinstance(space, Finite) else ()
-        self.exact: dict[object, object] = {label: label for label in labels}
-        self._spelt = {plain_name(x): x for x in labels if isinstance(x, str | bool)}
+        self._labels = space.labels if isinstance(space, Finite) else ()
+        self.exact: dict[object, object] = {label: label for label in self._labels}
+        self._matcher = Matcher(self._labels)
 
     def typed(self, cell: object) -> object:
         """Return the label that a cell stands for, or else its text."""
-        text = str(cell)
-        if text in self.exact or plain_name(text) in self._spelt:
-            return text if text in self.exact else self._spelt[plain_name(text)]
-        with contextlib.suppress(ValueError):
-            number = int(text) if text.lstrip("-").isdigit() else float(text.replace(",", "."))
-            return self.exact.get(number, text)
-        return self.exact.get(cell, text) if isinstance(cell, bool) else text
+        place = self._matcher.place(cell)
+        return str(cell) if place == UNSEEN else self._labels[place]
 
     def column(self, table: Table, name: str) -> list[object]:
         return [self.typed(cell) for cell in table.column(name).to_pylist()]

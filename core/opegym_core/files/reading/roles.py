@@ -31,14 +31,14 @@ Roles = dict[str, list[str]]
 
 def header_names(columns: Mapping[str, object]) -> list[str]:
     """Return the names by which to know a file's header, given the user's keywords."""
-    header = [name for role in ROLES for name in _names(columns.get(role) or role)]
+    header = [name for role in ROLES for name in names_in(columns.get(role) or role)]
     header += [
         name for role in ("action", "reward") if role not in columns for name in _PLURALS[role]
     ]
     return header
 
 
-def _names(given: object) -> list[str]:
+def names_in(given: object) -> list[str]:
     if isinstance(given, Mapping):
         given = list(given.values())
     return [str(name) for name in given] if isinstance(given, list | tuple) else [str(given)]
@@ -48,7 +48,7 @@ def assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
     """Return the table's columns for each role that has any."""
     roles: Roles = {}
     for role, given in columns.items():
-        for name in _names(given) if given not in (None, False) else ():
+        for name in names_in(given) if given not in (None, False) else ():
             if (found := table.find(name)) is None:
                 raise unknown(f"{role} column", name, table.data.column_names)
             roles.setdefault(role, []).append(found)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import Array, BoolArray, FloatArray
+from opegym_core.data.labels import MISSING_LABEL, Matcher, spelling
 from opegym_core.data.spaces import Box, Finite, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import storage
@@ -21,7 +21,6 @@ from opegym_core.files.reading.table import Table, is_missing, is_text
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "ja", "vrai", "oui", "verdadero")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "nein", "faux", "non", "falso")
 _LISTED = 12
-_MISSING_LABEL = "(missing)"
 
 
 def floats(table: Table, name: str) -> FloatArray:
@@ -198,7 +197,7 @@ def _space_of(
     if gaps:
         table.notes.append(f"Column {name!r} has {gaps:,} missing values, kept as missing.")
     if not _is_number(column.type) or (gaps and pa.types.is_boolean(column.type)):
-        column = column.cast(pa.large_string()).fill_null(_MISSING_LABEL)
+        column = column.cast(pa.large_string()).fill_null(MISSING_LABEL)
     elif pa.types.is_floating(column.type) or gaps:
         values = storage.to_numpy(column.cast(pa.float64(), safe=False))
         table.refuse(name, np.isinf(values[: len(table.data)]), "Expected a finite number.")
@@ -226,11 +225,7 @@ def _labels(
         places = np.array([_place_in_range(x, declared) for x in seen])
     else:
         known = sorted(seen if declared is None else declared)
-        exact = {label: place for place, label in enumerate(known)}
-        places = np.array([exact.get(x, -1) for x in seen])
-        if (places < 0).any():
-            by_text = {spelling(label): place for place, label in enumerate(known)}
-            places = np.array([exact.get(x, by_text.get(spelling(x), -1)) for x in seen])
+        places = np.array(list(map(Matcher(known).place, seen)))
     if (places < 0).any():
         shown = Finite(known) if len(known) > _LISTED else listing(known)
         problem = f"That is not among the declared values: {shown}."
@@ -245,11 +240,6 @@ def _place_in_range(label: Label, declared: range) -> int:
         label = int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else math.nan
     is_declared = float(label).is_integer() and int(label) in declared
     return declared.index(int(label)) if is_declared else -1
-
-
-def spelling(label: object) -> str:
-    """Return a label without what typing varies: case, spacing, Unicode form and a final stop."""
-    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
 
 
 def refuse_near_twins(name: str, labels: Sequence[str]) -> None:

@@ -1,8 +1,9 @@
 """What every learned policy shares: acting by label, obeying masks, printing and saving.
 
 A subclass works only in the spaces that it was learned on, `self.schema`. It gives `kind`,
-`chances`, `to_pandas`, `contents` and `from_contents`, and for a memory `initial_memory` and
-`next_memory`. This class translates to and from whatever log, environment or frame it meets.
+`_chances`, `_label_columns`, `to_pandas`, `_contents` and `_from_contents`, and for a memory
+`initial_memory` and `_next_memory`. This class translates to and from whatever log, environment
+or frame it meets.
 """
 
 import copy
@@ -16,15 +17,24 @@ import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each
 from opegym_core.data import spaces
-from opegym_core.errors import OpegymError, whole_number
-from opegym_core.policies.base import Policy
-from opegym_core.policies.learned.frames import allowed_in, steps_in, values_in
-from opegym_core.policies.learned.schema import UNSEEN, Schema, column_values, places
+from opegym_core.data.columns import find_column
+from opegym_core.data.labels import UNSEEN, places
+from opegym_core.errors import OpegymError, warn, whole_number
+from opegym_core.policies.base import Doubt, Policy
+from opegym_core.policies.learned.frames import allowed_in, names_columns, steps_in, values_in
+from opegym_core.policies.learned.schema import Schema, column_values
+from opegym_core.policies.learned.strangers import none_known, share_in_words, unknown_labels
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MOST_ROWS_PRINTED = 40
+_MASK_COLUMN = "action_mask"
+_NEEDS_MASKS = (
+    "This policy was learned on a log with masks, so it must know which actions each row allows. "
+    "Name their column with allowed=, as action_mask= did for read_log, or give allowed=True if "
+    "every row allows every action."
+)
 
 
 class Inputs(NamedTuple):
@@ -45,6 +55,9 @@ class LearnedPolicy(Policy):
 
     It is a target for `evaluate` and `compare`, and an agent for `collect` and `true_value`.
     Printing it shows its rules or its table, and `to_pandas()` gives them in full.
+
+    Its interface is `act`, `action_probabilities`, `to_pandas`, `save` and `kind`. Any other
+    attribute is internal, and may change in any release.
 
     Attributes
     ----------
@@ -73,14 +86,22 @@ class LearnedPolicy(Policy):
         self._move_to(schema)
 
     @abstractmethod
-    def chances(self, inputs: Inputs) -> FloatArray:
+    def _chances(self, inputs: Inputs) -> FloatArray:
         """Return the probability of each of `schema.actions`, by (row, action).
 
         Forbidden actions are dropped afterwards, and a row with nothing left becomes uniform over
         the allowed ones. A policy that has a second choice should read `inputs.allowed` itself.
         """
 
-    def next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
+    @abstractmethod
+    def _label_columns(self) -> list[int]:
+        """Return which of `schema.columns` it reads as labels, and not as numbers."""
+
+    def _has_no_rule(self, rows: Array) -> BoolArray:
+        """Return which rows fall back on a default even if each of their labels is known."""
+        return np.zeros(len(rows), dtype=bool)
+
+    def _next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
         """Return the memory after these observation rows and actions' places, or `UNSEEN`."""
         return memory
 
@@ -95,13 +116,13 @@ class LearnedPolicy(Policy):
         """
 
     @abstractmethod
-    def contents(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         """Return all but the schema as plain data for JSON, which has no NaN or infinity."""
 
     @classmethod
     @abstractmethod
-    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        """Undo `contents`. The caller restores `obeys_masks`, and reports errors as damage."""
+    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+        """Undo `_contents`. The caller restores `obeys_masks`, and reports errors as damage."""
 
     def heading(self) -> str:
         """Return the sentences that are printed above the table."""
@@ -142,14 +163,23 @@ class LearnedPolicy(Policy):
             The observations. Columns are found by name, and others are ignored.
         step : int or array-like, optional
             Each row's step, from 0, for a policy that depends on it.
-        allowed : array-like of shape (rows, actions), DataFrame or dict, optional
-            Which actions each row allows, in sorted order or under the actions' labels.
+        allowed : str, list, dict, array-like or True, optional
+            Which actions each row allows. Name columns of `rows` as for `read_log`'s
+            `action_mask`, or give such a column itself, or flags by action: in sorted order or
+            under the actions' labels. True allows all. The default is the column "action_mask",
+            and without that a policy that was learned with masks refuses to act.
 
         Returns
         -------
         pandas.DataFrame
             One column for each action, with the index of `rows`. A policy with a memory reads
             the rows as one episode so far, and takes its earlier actions from the action's column.
+
+        Raises
+        ------
+        OpegymError
+            If a column is missing, or in 10 or more rows has no label that the policy knows.
+            If over 5% of the rows fall back on a default, there is a warning.
         """
         import pandas as pd
 
@@ -160,7 +190,9 @@ class LearnedPolicy(Policy):
             steps, memory = np.arange(count), self._memory_along(frame, coded, step)
         else:
             steps, memory = steps_in(step, count, self.uses_step), self.initial_memory(count)
-        inputs = Inputs(coded, values, steps, memory, allowed_in(allowed, count, schema))
+        inputs = Inputs(coded, values, steps, memory, self._allowed_in(frame, allowed))
+        if message := self._falling_back(coded, values):
+            warn(message)
         chances = self._allowed_chances(inputs) if count else None
         labels = pd.Index(schema.action_labels, tupleize_cols=False)
         return pd.DataFrame(chances, index=frame.index, columns=labels, dtype=float)
@@ -196,6 +228,38 @@ class LearnedPolicy(Policy):
         drawn = draw_each(chances.to_numpy(), np.random.default_rng(seed))
         return pd.Series(chances.columns[drawn], chances.index, name=self.schema.action_name)
 
+    def _allowed_in(self, frame: "pd.DataFrame", allowed: Any) -> BoolArray | None:
+        import pandas as pd
+
+        from opegym_core.files.reading.allowed import read_allowed
+
+        if allowed is None:
+            allowed = find_column([str(name) for name in frame.columns], _MASK_COLUMN)
+        if allowed is None and self.obeys_masks:
+            raise OpegymError(_NEEDS_MASKS)
+        if allowed is None or allowed is True or not len(frame):
+            return None
+        if isinstance(allowed, pd.Series) and not pd.api.types.is_numeric_dtype(allowed):
+            if len(allowed) != len(frame):
+                raise OpegymError(
+                    f"allowed has {len(allowed):,} rows, and must have {len(frame):,}."
+                )
+            return read_allowed(allowed.to_frame("allowed"), "allowed", self.schema.actions)
+        if names_columns(allowed):
+            return read_allowed(frame, allowed, self.schema.actions)
+        return allowed_in(allowed, len(frame), self.schema)
+
+    def _falling_back(self, rows: Array, values: list[Array]) -> str:
+        """Return a warning if the policy knows nothing of many of the rows."""
+        unknown, cause = unknown_labels(self.schema, self._label_columns(), rows, values)
+        return share_in_words(unknown | self._has_no_rule(rows), cause)
+
+    def _noting(self, observation: Any) -> Self:
+        """Return a copy that has a note for results if many of these observations fall back."""
+        noted, message = copy.copy(self), self._falling_back(*self._observed(observation))
+        noted.notes = (Doubt("new-observations", message),) if message else ()
+        return noted
+
     def _memory_along(self, frame: "pd.DataFrame", rows: Array, step: Any) -> Array:
         """Return the memory before each row of one episode."""
         name = self.schema.action_name
@@ -211,13 +275,24 @@ class LearnedPolicy(Policy):
                 odd = frame[name].iloc[int(taken.argmin())]
                 raise OpegymError(f"The actions are {self.schema.actions}; found {odd!r}.")
             for row in range(len(taken)):
-                memories.append(self.next_memory(memories[-1], rows[[row]], taken[[row]]))
+                memories.append(self._next_memory(memories[-1], rows[[row]], taken[[row]]))
         return np.concatenate(memories)
 
-    def used_on(self, place: Schema) -> Self:
+    def _used_on(self, place: Schema) -> Self:
         """Return a copy that takes the observations and gives the actions of a log or environment."""
         moved = copy.copy(self)
         moved._move_to(place)
+        for own in self._label_columns() if moved._columns else ():
+            column, theirs = (
+                self.schema.columns[own],
+                place.columns[(moved._columns or ())[own]].labels,
+            )
+            if (
+                theirs
+                and theirs != column.labels
+                and (places(column.labels or (), theirs) == UNSEEN).all()
+            ):
+                raise none_known(column, np.asarray(theirs))
         return moved
 
     def _move_to(self, place: Schema) -> None:
@@ -236,7 +311,7 @@ class LearnedPolicy(Policy):
         return rows if space == self.schema.observations else self.schema.rows_for(values), values
 
     def _allowed_chances(self, inputs: Inputs) -> FloatArray:
-        chances = self.chances(inputs)
+        chances = self._chances(inputs)
         if inputs.allowed is None:
             return chances
         kept = chances * inputs.allowed
@@ -269,7 +344,7 @@ class LearnedPolicy(Policy):
 
     @property
     def has_memory(self) -> bool:
-        return type(self).next_memory is not LearnedPolicy.next_memory
+        return type(self)._next_memory is not LearnedPolicy._next_memory
 
     def remember(self, memory: Array, observation: Any, action: Any) -> Array:
         if not self.has_memory:
@@ -278,4 +353,4 @@ class LearnedPolicy(Policy):
         own_place = np.full(spaces.size(actions), UNSEEN)
         own_place[self._actions[exists]] = np.flatnonzero(exists)
         taken = own_place[spaces.to_index(actions, actions.encode(action))]
-        return self.next_memory(memory, self._observed(observation)[0], taken)
+        return self._next_memory(memory, self._observed(observation)[0], taken)

@@ -1,4 +1,4 @@
-"""Fitted scikit-learn models as text, in the format of skops, which runs no code from the file."""
+"""Fitted scikit-learn models as text, in the format of skops, which builds only types that we trust."""
 
 import base64
 import zipfile

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.policies.learned.schema import UNSEEN, Schema, column_values, places
+from opegym_core.policies.learned.schema import Schema, column_values
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,10 +85,15 @@ def steps_in(step: Any, count: int, needed: bool) -> IntArray:
     return np.broadcast_to(steps, count).astype(np.int64)
 
 
-def allowed_in(allowed: Any, count: int, schema: Schema) -> BoolArray | None:
-    """Return the allowed actions by (row, action)."""
-    if allowed is None:
-        return None
+def names_columns(allowed: Any) -> bool:
+    """Return whether this is a column's name, a list of names, or a name for each action."""
+    names = list(allowed.values()) if isinstance(allowed, Mapping) else allowed
+    names = names if isinstance(names, list | tuple) else [names]
+    return bool(names) and all(isinstance(name, str) for name in names)
+
+
+def allowed_in(allowed: Any, count: int, schema: Schema) -> BoolArray:
+    """Return flags, in sorted order or under the actions' labels, by (row, action)."""
     labels = schema.action_labels
     expected = f"allowed must hold True or False for each of {listing(labels)}, on each row"
     try:

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.labels import UNSEEN
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
 from opegym_core.policies.learned.estimators import from_text, to_text
+from opegym_core.policies.learned.probes import changed, probes_of, require_same_ratings
 from opegym_core.policies.learned.questions import Features
-from opegym_core.policies.learned.schema import UNSEEN, Schema
+from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.tree import NOTHING, places_in, require_chances
 
 if TYPE_CHECKING:
@@ -118,7 +120,7 @@ class ModelPolicy(LearnedPolicy):
         super().__init__(schema, obeys_masks=obeys_masks)
         self._choices, self._rater, self._pricings = np.array(actions), preferences, pricings
 
-    def chances(self, inputs: Inputs) -> FloatArray:
+    def _chances(self, inputs: Inputs) -> FloatArray:
         ratings = self._rater.on_rows(frame_of(Features(self.schema, inputs.rows, inputs.values)))
         allowed = None if inputs.allowed is None else inputs.allowed[:, self._choices]
         chances = np.zeros((len(ratings), len(self.schema.action_labels)))
@@ -127,6 +129,12 @@ class ModelPolicy(LearnedPolicy):
             rows = np.flatnonzero(best != NOTHING)
             chances[rows, self._choices[best[rows]]] += chance
         return chances
+
+    def _label_columns(self) -> list[int]:
+        return [place for place, each in enumerate(self.schema.columns) if not each.holds_numbers]
+
+    def _rate(self, rows: Array) -> FloatArray:
+        return self._rater.on_rows(frame_of(Features(self.schema, rows)))
 
     def heading(self) -> str:
         model = " ".join(repr(self._rater.models[0]).split())
@@ -139,7 +147,7 @@ class ModelPolicy(LearnedPolicy):
         prices = sum(chance * np.array(prices) for chance, prices in self._pricings)
         return pd.DataFrame({self.schema.action_name: labels, "price": prices})
 
-    def contents(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         rater, guard = self._rater, self._rater.guard
         return {
             "actions": self._choices.tolist(),
@@ -147,17 +155,22 @@ class ModelPolicy(LearnedPolicy):
             "read_labels": rater.read_labels,
             "penalty": rater.penalty,
             "skops": to_text([list(rater.models), rater.encoder, guard and list(guard)]),
+            "probes": probes_of(self.schema, self._rate),
         }
 
     @classmethod
-    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
         actions = places_in(contents["actions"], len(schema.action_labels))
         pricings = [
             Pricing(float(each["chance"]), tuple(np.reshape(each["prices"], len(actions)).tolist()))
             for each in contents["pricings"]
         ]
         require_chances([pricing.chance for pricing in pricings])
-        models, encoder, guard = from_text(contents["skops"])
+        probes = contents["probes"]
+        try:
+            models, encoder, guard = from_text(contents["skops"])
+        except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise changed(probes, f"cannot be loaded ({error})") from error
         preferences = Preferences(
             len(actions),
             models,
@@ -166,4 +179,6 @@ class ModelPolicy(LearnedPolicy):
             guard and Guard(*guard),
             float(contents["penalty"]),
         )
-        return cls(schema, actions, preferences, pricings)
+        policy = cls(schema, actions, preferences, pricings)
+        require_same_ratings(probes, policy._rate, preferences.penalty)
+        return policy

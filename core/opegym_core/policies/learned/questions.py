@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.labels import for_print
 from opegym_core.data.spaces import Box
 from opegym_core.policies.learned.schema import Column, Schema, column_values
 
@@ -23,8 +24,7 @@ class Features:
         return len(self._rows)
 
     def holds_numbers(self, column: int) -> bool:
-        labels = self.schema.columns[column].labels
-        return labels is None or not isinstance(labels[0], str | bool)
+        return self.schema.columns[column].holds_numbers
 
     def numbers(self, column: int) -> FloatArray:
         """Return the values themselves, so that a whole number need not have been in the log."""
@@ -102,6 +102,6 @@ def _labels(column: Column, answers: Sequence[Answer]) -> str:
     wanted = [places for places, answer in sets if answer]
     unwanted = {place for places, answer in sets if not answer for place in places}
     shown = sorted(set.intersection(*wanted) - unwanted if wanted else unwanted)
-    labels = [str(column.labels[place]) for place in shown]
+    labels = [str(for_print(column.labels[place])) for place in shown]
     listed = labels[0] if len(labels) == 1 else f"in {{{', '.join(labels)}}}"
     return f"{column.name} is {'' if wanted else 'not '}{listed}"

@@ -10,12 +10,10 @@ import numpy as np
 from opegym_core.arrays import Array, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
+from opegym_core.data.labels import places
 from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Box, Finite, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
-
-#: The place of a label that the policy was not learned on.
-UNSEEN = -1
 
 
 class Column(NamedTuple):
@@ -23,6 +21,10 @@ class Column(NamedTuple):
 
     name: str
     labels: Sequence[Label] | None
+
+    @property
+    def holds_numbers(self) -> bool:
+        return self.labels is None or not isinstance(self.labels[0], str | bool)
 
 
 @dataclass(frozen=True)
@@ -106,27 +108,6 @@ def column_values(space: Space, rows: Array) -> list[Array]:
         parts = zip(space.parts, space.split(rows), strict=True)
         return [column for part in parts for column in column_values(*part)]
     return list(space.decode(rows).reshape(len(rows), space.width).T)
-
-
-def places(labels: Sequence[Any], values: Sequence[Any] | Array) -> IntArray:
-    """Return each value's place among the labels, or `UNSEEN`."""
-    import pandas as pd
-
-    # A column that holds some text makes text of its numbers, so 10 and "10" are one label.
-    by_text = {_text(label): place for place, label in enumerate(labels)}
-    by_value = {label: place for place, label in enumerate(labels)}
-    codes, distinct = pd.factorize(pd.Series(values))
-    found = [by_value.get(x, by_text.get(_text(x), UNSEEN)) for x in distinct.tolist()]
-    # An empty cell has the code -1, which picks the last entry.
-    return np.array([*found, by_value.get(_EMPTY, UNSEEN)], dtype=np.int64)[codes]
-
-
-_EMPTY = "(missing)"
-
-
-def _text(label: object) -> str:
-    is_whole = isinstance(label, float) and label.is_integer()
-    return str(int(label) if is_whole else label).strip()  # type: ignore[call-overload]
 
 
 def _numbers(name: str, values: Array) -> Array:

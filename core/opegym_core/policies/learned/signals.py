@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.data.labels import UNSEEN, for_print
 from opegym_core.errors import listing
-from opegym_core.policies.learned.schema import UNSEEN, Schema
+from opegym_core.policies.learned.schema import Schema
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -124,7 +125,7 @@ class Signals:
         for column, places in zip(self.columns, self.keys.T, strict=True):
             name, labels = self.schema.columns[column]
             assert labels is not None
-            named = [*(labels[place] for place in places), "(other)", _ANY]
+            named = [*(for_print(labels[place]) for place in places), "(other)", _ANY]
             words[name] = [named[number] for number in np.where(is_all, -1, key)]
         if self.gauge is not None:
             lows = first % self.cells

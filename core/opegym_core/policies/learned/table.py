@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, distributions, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, distributions, ratio
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
+from opegym_core.data.labels import UNSEEN, for_print
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
-from opegym_core.policies.learned.schema import UNSEEN, Schema
+from opegym_core.policies.learned.schema import Schema
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,18 +62,28 @@ class LearnedTable(LearnedPolicy):
         obeys_masks: bool = False,
     ) -> None:
         super().__init__(schema, obeys_masks=obeys_masks)
-        self.seen, self.ranking, self.fallback = seen, ranking, fallback
+        self._seen, self._ranking, self._fallback = seen, ranking, fallback
         self.uses_step = len(ranking.order) > 1
 
-    def chances(self, inputs: Inputs) -> FloatArray:
-        rows = inputs.rows
+    def _label_columns(self) -> list[int]:
+        return list(range(len(self.schema.columns)))
+
+    def _looked_up(self, rows: Array) -> tuple[IntArray, BoolArray]:
+        """Return each row's place in the table, and whether it has one."""
         labelled = (rows != UNSEEN).reshape(len(rows), self.schema.observations.width).all(axis=1)
         index = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
-        place = np.minimum(np.searchsorted(self.seen, index), len(self.seen) - 1)
-        layer = np.minimum(inputs.step, len(self.ranking.order) - 1)
-        chances = self.ranking.at(layer, place).chances(inputs.allowed)
-        known = labelled & (self.seen[place] == index) & chances.any(axis=1)
-        return np.where(known[:, None], chances, self.fallback)
+        place = np.minimum(np.searchsorted(self._seen, index), len(self._seen) - 1)
+        return place, labelled & (self._seen[place] == index)
+
+    def _has_no_rule(self, rows: Array) -> BoolArray:
+        return ~self._looked_up(rows)[1]
+
+    def _chances(self, inputs: Inputs) -> FloatArray:
+        place, known = self._looked_up(inputs.rows)
+        layer = np.minimum(inputs.step, len(self._ranking.order) - 1)
+        chances = self._ranking.at(layer, place).chances(inputs.allowed)
+        known &= chances.any(axis=1)
+        return np.where(known[:, None], chances, self._fallback)
 
     def heading(self) -> str:
         heading = "A table of what to do"
@@ -95,8 +106,10 @@ class LearnedTable(LearnedPolicy):
         """
         import pandas as pd
 
-        schema, chances = self.schema, self.ranking.chances().swapaxes(0, 1)
-        is_thin = np.take_along_axis(self.ranking.limits < 1, self.ranking.order.argsort(), axis=2)
+        schema, chances = self.schema, self._ranking.chances().swapaxes(0, 1)
+        is_thin = np.take_along_axis(
+            self._ranking.limits < 1, self._ranking.order.argsort(), axis=2
+        )
         changes = np.ones(chances.shape[:2], dtype=bool)
         changes[:, 1:] = (chances[:, 1:] != chances[:, :-1]).any(axis=2)
         state, first = np.nonzero(changes)
@@ -104,8 +117,8 @@ class LearnedTable(LearnedPolicy):
         run, action = np.nonzero(chances[state, first])
         state, first, last = state[run], first[run], last[run]
 
-        rows = spaces.from_index(schema.observations, self.seen[state])
-        parts = [as_frame(schema.observations, rows, schema.observation_name)]
+        rows = spaces.from_index(schema.observations, self._seen[state])
+        parts = [as_frame(schema.observations, rows, schema.observation_name).map(for_print)]
         parts *= schema.has_observations
         parts += [pd.DataFrame({"from_step": first, "to_step": last})] * self.uses_step
         actions = spaces.from_index(schema.actions, action)
@@ -115,16 +128,16 @@ class LearnedTable(LearnedPolicy):
         table: pd.DataFrame = pd.concat(parts, axis=1)
         return table
 
-    def contents(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         return {
-            "seen": self.seen.tolist(),
-            "order": self.ranking.order.tolist(),
-            "limits": self.ranking.limits.tolist(),
-            "fallback": self.fallback.tolist(),
+            "seen": self._seen.tolist(),
+            "order": self._ranking.order.tolist(),
+            "limits": self._ranking.limits.tolist(),
+            "fallback": self._fallback.tolist(),
         }
 
     @classmethod
-    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
         seen, order = (np.array(contents[name], dtype=np.int64) for name in ("seen", "order"))
         limits = np.array(contents["limits"], dtype=np.float64)
         fallback = distributions("Its fallback", contents["fallback"])

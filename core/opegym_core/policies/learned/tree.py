@@ -81,7 +81,7 @@ class TreePolicy(LearnedPolicy):
         super().__init__(schema, obeys_masks=obeys_masks)
         self.root = root
 
-    def chances(self, inputs: Inputs) -> FloatArray:
+    def _chances(self, inputs: Inputs) -> FloatArray:
         features = Features(self.schema, inputs.rows, inputs.values)
         chances = np.zeros((len(features), len(self.schema.action_labels)))
         for _, leaf, rows in rules_of(self.root, features, np.arange(len(features))):
@@ -90,15 +90,12 @@ class TreePolicy(LearnedPolicy):
                 chances[rows[action != NOTHING], action[action != NOTHING]] += chance
         return chances
 
-    def rows_by_rule(self, features: Features) -> dict[str, IntArray]:
-        """Return the rows of each rule, under the rule in words."""
-        return {
-            f"{in_words(answers, self.schema)}: {self._action_in_words(leaf)}": rows
-            for answers, leaf, rows in rules_of(self.root, features, np.arange(len(features)))
-        }
-
     def _rules(self) -> list[Rule]:
         return list(rules_of(self.root, None, np.arange(0)))
+
+    def _label_columns(self) -> list[int]:
+        tests = (test for rule in self._rules() for test, _ in rule.answers)
+        return sorted({test.column for test in tests if isinstance(test, Among)})
 
     def heading(self) -> str:
         rules = self._rules()
@@ -131,11 +128,11 @@ class TreePolicy(LearnedPolicy):
         pairs = zip(leaf.choices, texts, strict=True)
         return "at random " + "; ".join(f"{100 * c.chance:.3g}% {text}" for c, text in pairs)
 
-    def contents(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         return {"root": _to_json(self.root)}
 
     @classmethod
-    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
+    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
         return cls(schema, _from_json(contents["root"], schema))
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray
+from opegym_core.data.labels import UNSEEN, places
 from opegym_core.errors import OpegymError, number, unknown, whole_number
-from opegym_core.policies.learned.schema import UNSEEN, Schema, places
+from opegym_core.policies.learned.schema import Schema
 
 # A deeper tree has more rules than a person would read.
 MOST_DEPTH = 8
@@ -43,10 +44,18 @@ class Settings:
         return shares
 
 
+def _predicts(model: Any) -> bool:
+    from sklearn.base import BaseEstimator, is_classifier, is_regressor
+
+    return isinstance(model, BaseEstimator) and bool(is_regressor(model) or is_classifier(model))
+
+
 def checked_settings(model: Any, depth: object, budget: object) -> Settings:
     """Return the settings, or raise for a bad value."""
-    if model is not None and (isinstance(model, type) or not hasattr(model, "fit")):
-        raise OpegymError(f"model must be a scikit-learn model, such as Ridge(); found {model!r}.")
+    if model is not None and not _predicts(model):
+        raise OpegymError(
+            f"model must be a scikit-learn regressor or classifier, such as Ridge(); found {model!r}."
+        )
     if model is not None and depth is not None:
         raise OpegymError("depth is that of the default tree. Give model= or depth=, not both.")
     shares = None

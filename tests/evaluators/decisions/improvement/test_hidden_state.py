@@ -62,7 +62,7 @@ def test_it_repairs_as_well_as_any_policy_of_the_observation_and_step():
 def test_it_remembers_the_majority_of_the_signs(guesser):
     assert last_action(guesser, ["east", "east", "west"]) == "left"
     assert last_action(guesser, ["west", "west", "east"]) == "right"
-    assert guesser.tables.beliefs[0] == pytest.approx([0.5, 0.5], abs=0.1)
+    assert guesser._tables.beliefs[0] == pytest.approx([0.5, 0.5], abs=0.1)
 
 
 def test_an_unknown_label_tells_nothing(guesser):
@@ -87,8 +87,8 @@ def test_masks_are_planned_for_and_obeyed():
     forced = ~table.may_right & (table.action == "right")
     table.loc[forced, "action"], table.loc[forced, "reward"] = "left", 1 - table.reward[forced]
     policy = learned(table, action_mask=["may_left", "may_right"])
-    assert last_action(policy, ["west", "west", "east"]) == "left"
-    assert last_action(policy, ["west", "west"]) == "right"
+    assert last_action(policy, ["west", "west", "east"], allowed=True) == "left"
+    assert last_action(policy, ["west", "west"], allowed=True) == "right"
     assert last_action(policy, ["west", "west"], allowed={"left": True, "right": False}) == "left"
 
 
@@ -99,7 +99,7 @@ def test_features_fall_in_the_cells_that_the_model_was_fitted_on(tmp_path):
     plan_with_hidden_state(sample, TWO_STATES).save(tmp_path / "policy.json")
     policy = opegym.load_policy(tmp_path / "policy.json")
     fitted = fit_latent(sample, 2, 0).steps.view.reading
-    assert (policy.signals.of(sample.log.observation) == fitted).mean() > 0.97
+    assert (policy._signals.of(sample.log.observation) == fitted).mean() > 0.97
     for level, guess in ((98, "left"), (112, "right")):
         assert policy.act({"level": level, "noise": np.nan}).item() == guess
 
@@ -133,14 +133,14 @@ def test_a_saved_controller_is_the_same(guesser, tmp_path):
     guesser.save(tmp_path / "policy.json")
     loaded = opegym.load_policy(tmp_path / "policy.json")
     assert str(loaded) == str(guesser)
-    assert loaded.contents() == guesser.contents()
+    assert loaded._contents() == guesser._contents()
 
 
 def test_tables_that_do_not_fit_together_are_refused(guesser):
-    contents = guesser.contents()
-    contents["next_memory"][0][0][0][0] = guesser.memories
+    contents = guesser._contents()
+    contents["next_memory"][0][0][0][0] = guesser._memories
     with pytest.raises(ValueError, match="do not fit together"):
-        ControllerPolicy.from_contents(guesser.schema, contents)
+        ControllerPolicy._from_contents(guesser.schema, contents)
 
 
 def test_memory_follows_the_table_of_its_step():

@@ -1,0 +1,159 @@
+"""A learned policy on the user's own rows: their labels, their masks, and a saved model."""
+
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.cluster import KMeans
+from sklearn.linear_model import Ridge
+
+import opegym
+from opegym import OpegymError
+from opegym_core.files import learned
+from opegym_core.policies.learned.questions import Among
+from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.tree import Leaf, Split, TreePolicy
+
+DAYS = pd.to_datetime(["2020-01-01", "2021-06-30"])
+PAIRS = [
+    [True, False],
+    ["true", "false"],
+    [True, None],
+    ["01", "02"],
+    [7, 12],
+    ["a", ""],
+    ["a", None],
+    ["North", "südwest"],
+    DAYS,
+    DAYS.date,
+    DAYS + pd.Timedelta("90min"),
+    DAYS.tz_localize("Europe/Paris"),
+    pd.Categorical(["x", "y"]),
+]
+
+
+def table_of(pair, rows=200):
+    """The action that earns 1 is the place of the row's kind in the pair."""
+    place, action = np.arange(rows) % 2, np.arange(rows) // 2 % 2
+    table = pd.DataFrame({"kind": pd.Series(pair).take(place).reset_index(drop=True)})
+    return table.assign(action=action, propensity=0.5, reward=1.0 * (action == place))
+
+
+def read(table, **more):
+    return opegym.read_log(table, observation="kind", **more)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.sampled_from(PAIRS), st.booleans(), st.booleans())
+def test_a_frame_its_log_and_its_file_get_the_same_actions(tmp_path_factory, pair, by_file, flip):
+    table, path = table_of(pair[::-1] if flip else pair, 40), tmp_path_factory.mktemp("t") / "t.csv"
+    table.to_csv(path, index=False)
+    source = read(path if by_file else table)
+    first = Among(0, (int(source.observation[0]),))
+    policy = TreePolicy(Schema.of(source.info), Split(first, Leaf.taking(0), Leaf.taking(1)))
+    with warnings.catch_warnings(action="error"):
+        for rows in (table, pd.read_csv(path), pd.read_csv(path, dtype=str, na_filter=False)):
+            assert policy.act(rows).tolist() == [0, 1] * 20
+    for log in (read(table), read(path)):
+        assert opegym.evaluate(log, policy, method="is").value == pytest.approx(1)
+
+
+@pytest.mark.parametrize("how", [{}, {"depth": 1}, {"model": Ridge()}])
+def test_dates_print_plainly_and_act_as_printed(how):
+    table = table_of(DAYS)
+    log = read(table)
+    policy = opegym.improve(log, **how).policy
+    assert policy.act(table).tolist() == [0, 1] * 100
+    assert "00:00" not in str(policy)
+    assert log.info.observation_space.labels[0].startswith("2020-01-01 00:00:00")
+
+
+@pytest.mark.parametrize("how", [{}, {"depth": 1}, {"model": Ridge()}])
+def test_unknown_labels_are_refused_if_all_and_noted_if_many(how):
+    policy = opegym.improve(read(table_of(["a", "b"])), **how).policy
+    strange, half = table_of(["x", "y"]), table_of(["a", "y"])
+    with pytest.raises(OpegymError, match=r"'kind'.*has 'x', 'y', and the policy knows 'a', 'b'"):
+        policy.act(strange)
+    with pytest.raises(OpegymError, match="No value in the column 'kind'"):
+        opegym.evaluate(read(strange), policy, method="is")
+    with pytest.warns(UserWarning, match=r"On 50% of the rows.*'kind' has 'y'"):
+        policy.act(half)
+    with pytest.warns(UserWarning, match="On 100% of the rows"):
+        policy.act(strange[:1])
+    with warnings.catch_warnings(action="error"):
+        policy.act({"kind": ["a"] * 99 + ["y"]})
+    notes = {each.code: each for each in opegym.evaluate(read(half), policy, method="is").warnings}
+    assert "50%" in notes["new-observations"].message
+    assert not notes["new-observations"].serious
+
+
+def test_a_column_that_no_rule_reads_may_hold_anything():
+    table = table_of(["a", "b"]).assign(shop=["p"] * 100 + ["q"] * 100)
+    log = opegym.read_log(table, observation=["kind", "shop"])
+    policy = opegym.improve(log, depth=1).policy
+    with warnings.catch_warnings(action="error"):
+        assert policy.act(table.assign(shop="new")).tolist() == [0, 1] * 100
+
+
+@pytest.fixture(scope="module")
+def masked():
+    """A call earns 1, and half of the people may not be called."""
+    rng = np.random.default_rng(0)
+    may = rng.random(600) < 0.5
+    call = may & (rng.random(600) < 0.5)
+    table = pd.DataFrame({"kind": rng.choice(["a", "b"], 600), "may_call": may, "may_wait": True})
+    table["action"], table["reward"] = np.where(call, "call", "wait"), rng.normal(call, 0.1)
+    table["propensity"] = np.where(may, 0.5, 1)
+    table["options"] = np.where(may, "call|wait", "wait")
+    table["flags"] = [[bool(each), True] for each in may]
+    return table, opegym.improve(read(table, action_mask="options"), depth=1).policy
+
+
+@pytest.mark.parametrize(
+    "allowed",
+    ["options", "flags", ["may_wait", "may_call"], {"call": "may_call", "wait": "may_wait"}],
+)
+def test_act_takes_masks_as_read_log_does(masked, allowed):
+    table, policy = masked
+    assert (policy.act(table, allowed=allowed) == "call").tolist() == table["may_call"].tolist()
+
+
+def test_a_policy_learned_with_masks_does_not_act_without_them(masked, tmp_path):
+    table, policy = masked
+    policy.save(tmp_path / "policy.json")
+    with pytest.raises(OpegymError, match="allowed=True"):
+        opegym.load_policy(tmp_path / "policy.json").act(table)
+    assert set(policy.act(table, allowed=True)) == {"call"}
+    expected = policy.act(table, allowed="options")
+    assert policy.act(table, allowed=table["options"]).equals(expected)
+    assert policy.act(
+        read(table, action_mask="options").to_pandas().rename(columns={"observation": "kind"})
+    ).equals(expected)
+    with pytest.raises(OpegymError, match=r"'options'.*'cal\|wait'"):
+        policy.act(table.assign(options="cal|wait"), allowed="options")
+
+
+def test_a_saved_model_that_rates_otherwise_is_refused(tmp_path, monkeypatch):
+    table, path = table_of([0.25, 40.5]), tmp_path / "policy.json"
+    opegym.improve(read(table), model=Ridge()).policy.save(path)
+    document = json.loads(path.read_text())
+    probes = document["policy"]["contents"]["probes"]
+    assert probes["rows"]
+    assert not np.isin(probes["rows"], table["kind"]).any()
+    probes["scikit_learn"] = "0.1"
+    path.write_text(json.dumps(document | {"checksum": learned._checksum(document["policy"])}))
+    assert opegym.load_policy(path).act(table).tolist() == [0, 1] * 100
+
+    monkeypatch.setattr(Ridge, "predict", lambda model, rows: rows @ model.coef_ * 1.1)
+    with pytest.raises(OpegymError, match=r"no longer gives.*saved with scikit-learn 0\.1,"):
+        opegym.load_policy(path)
+
+
+@pytest.mark.parametrize("model", [KMeans(2), Ridge, "ridge"])
+def test_a_model_must_be_a_regressor_or_a_classifier(model):
+    with pytest.raises(OpegymError, match="regressor or classifier"):
+        opegym.improve(read(table_of(["a", "b"])), model=model)
