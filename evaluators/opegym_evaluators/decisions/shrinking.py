@@ -79,8 +79,8 @@ def precision_of(
         if not any(x.name == UNSEEN and x.assumes for x in findings):
             return _around_lasting(blank, interval, ())
         # Nothing varied, so the room is for an outcome too rare to have shown up.
-        unseen = Allowance(score.value - interval.low, interval.high - score.value)
-        return replace(blank, rooms=(Room(UNSEEN, unseen, 1.0),))
+        room = Allowance(score.value - interval.low, interval.high - score.value)
+        return replace(blank, rooms=(Room(UNSEEN, room, 1.0),))
 
     shares: dict[str, Rates] = {name: [(1.0, rate)] for name, rate in _RATES.items()}
     shares |= {x: [(gaps.lasting_share, 0.0), (1 - gaps.lasting_share, 1.0)] for x in _FOR_GAPS}

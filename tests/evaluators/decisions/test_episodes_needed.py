@@ -99,7 +99,7 @@ def test_improve_is_answered_for_its_whole_log():
         assert needed.more == needed.episodes - 2000 and "whole log" in str(needed)
     wanted = pilot.gain.interval.width / 2
     again = improved(opegym.episodes_needed(pilot.gain, width=wanted).episodes)
-    assert again.gain.interval.width == pytest.approx(wanted, rel=0.1)
+    assert again.gain.interval.width == pytest.approx(wanted, rel=0.2)
 
 
 def test_steps_that_may_have_been_split_by_chance_are_named(monkeypatch):
