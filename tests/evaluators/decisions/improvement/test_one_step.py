@@ -107,7 +107,7 @@ def test_common_labels_make_a_rule_among_many_rare_ones():
     number = np.arange(len(ROWS))
     rows = ROWS.assign(plan=np.where(number % 2, [f"rare {n}" for n in number], number % 16))
     policy = opegym.improve(logged(rows, np.where(rows.plan.isin(["2", "6"]), 1, -1))).policy
-    assert calls(policy, {"age": [50] * 4, "plan": ["2", "6", "4", "new"]}).tolist() == [1, 1, 0, 0]
+    assert np.array_equal(calls(policy, rows), rows.plan.isin(["2", "6"]))
     assert "rare" not in str(policy)
 
 
