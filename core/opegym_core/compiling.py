@@ -1,15 +1,24 @@
-"""The one decorator for compiled loops. Importing this file loads Numba."""
+"""Compiled loops, and the rule by which small inputs do without them.
 
+Loading Numba takes longer than all the work on a small log, and compiling takes several times that.
+So a loop that small logs reach is compiled `lazily`, has a twin in NumPy, and is chosen `by_size`.
+"""
+
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numba
-
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The fewest rows for which a compiled loop is used.
+MANY_ROWS = 100_000
+_LOADING = threading.Lock()
 
 
 def compiled_with(**options: Any) -> Callable[[Function], Function]:
     """Return `numba.njit` with these options, caching on disk wherever that is possible."""
+    import numba
 
     def decorate(function: Function) -> Function:
         try:
@@ -21,3 +30,37 @@ def compiled_with(**options: Any) -> Callable[[Function], Function]:
         return cast(Function, loop)
 
     return decorate
+
+
+def lazily(**options: Any) -> Callable[[Function], Function]:
+    """Return a decorator like `compiled_with`, which loads Numba only when the loop is called."""
+    return lambda function: cast(Function, _LazyLoop(function, options))
+
+
+def by_size(rows: int, loop: Function, twin: Function) -> Function:
+    """Return the compiled loop for many rows, and its twin in NumPy for few.
+
+    Size alone decides, so that a result's last digits never depend on what ran before.
+    """
+    return loop if rows >= MANY_ROWS else twin
+
+
+class _LazyLoop:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._loop: Any = None
+
+    def _loaded(self) -> Any:
+        with _LOADING:
+            if self._loop is None:
+                self._loop = compiled_with(**self._options)(self._function)
+        return self._loop
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._loaded()(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this when one compiled loop calls another."""
+        return self._loaded()._numba_type_

@@ -30,3 +30,29 @@ def test_loops_compile_and_are_cached_wherever_they_can_be(writable, tmp_path, m
     assert (run.stdout, run.stderr) == ("inf 1\n", "")
     cached_in = {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.nbi")}
     assert cached_in == {writable} - {None}
+
+
+TWINS = """
+import sys
+import numpy as np
+from opegym_core.compiling import MANY_ROWS, by_size, lazily
+
+@lazily()
+def double(x):
+    return 2 * x
+
+@lazily()
+def loop(values):
+    return double(values[0])
+
+for rows in (MANY_ROWS - 1, MANY_ROWS):
+    print(by_size(rows, loop, lambda values: "twin")(np.ones(rows)), "numba" in sys.modules)
+"""
+
+
+def test_numba_is_loaded_only_for_many_rows_and_lazy_loops_are_cached(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    (tmp_path / "twins.py").write_text(TWINS)
+    run = run_python(tmp_path / "twins.py")
+    assert (run.stdout, run.stderr) == ("twin False\n2.0 True\n", "")
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import Array
-from opegym_core.compiling import compiled_with
+from opegym_core.compiling import lazily
 
-compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = compiled_with(
+compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = lazily(
     nogil=True, error_model="numpy"
 )
 
