@@ -103,4 +103,6 @@ BOUNDS = Method(
     honours=("unit",),
     gives_bounds=True,
     tailor=_with_options_in_use,
+    needs="A reward range, and optionally a limit on the confounding",
+    under_confounding="Yes, as a bound",
 )

@@ -72,4 +72,5 @@ CERTIFIED = Method(
     (no_confounding, observed_state, allowed_for_cells),
     allows_learned_target=True,
     gives_bounds=True,
+    needs="What `adaptive` needs, a horizon and a declared reward range",
 )

@@ -47,4 +47,5 @@ FQE = Method(
     honours=("unit",),
     confirmed_by=WDR,
     tailor=_model_on_tables,
+    needs="Features that are the whole state, and a regressor that fits. On tables it is `model`",
 )

@@ -50,4 +50,6 @@ LATENT = Method(
     (few_hidden_states, identified_value, visited_states, target_of_the_observation),
     options=("hidden_states", "fit"),
     pair=pair_in_fit,
+    needs="A few hidden states with constant dynamics, and three or more steps",
+    under_confounding="Yes",
 )

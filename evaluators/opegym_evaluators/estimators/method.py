@@ -47,6 +47,10 @@ class Method:
     tailor: "Callable[[Method, Question], Method] | None" = None
     #: Narrows two targets' summed allowances to what their difference needs. Without it they add up.
     pair: Callable[[Question, Question, Pairing], Pairing] | None = None
+    #: For the manual's table of methods: what it needs of the log, in words.
+    needs: str = ""
+    #: For that table too: whether it survives a logger that saw hidden state.
+    under_confounding: str = "No"
 
     def for_question(self, question: Question) -> "Method":
         """Return the record that applies, or refuse a log in shards before any row is read."""

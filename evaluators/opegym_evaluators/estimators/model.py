@@ -91,6 +91,7 @@ MODEL = Method(
     on_shards=True,
     honours=("unit", "weight"),
     pair=pair_by_cell,
+    needs="Discrete observations that are the whole state",
 )
 WEIGHTED_MODEL = Method(
     "weighted-model",
@@ -106,6 +107,8 @@ WEIGHTED_MODEL = Method(
     on_shards=True,
     honours=("unit", "weight"),
     pair=partial(pair_by_cell, weighted=True),
+    needs="What `model` needs, and recorded propensities",
+    under_confounding="If what it saw has no memory",
 )
 ADAPTIVE = Method(
     "adaptive",
@@ -115,4 +118,5 @@ ADAPTIVE = Method(
     on_shards=True,
     allows_learned_target=True,
     pair=partial(pair_by_cell, drifts=True),
+    needs="What `model` needs, but the logger may have learned as it went",
 )

@@ -33,10 +33,33 @@ def estimate_by_proxy(question: Question, method: str) -> Score:
     return Score(float(value), influence, diagnostics=diagnostics)
 
 
-def _record(name: str, *options: str) -> Method:
+def _record(name: str, needs: str, *options: str) -> Method:
     estimator = partial(estimate_by_proxy, method=name)
     assumptions = (strong_proxy_for(name), fixed_logger, finished_episodes)
-    return Method(name, estimator, assumptions, ("pool", "hidden_states", *options), on_shards=True)
+    return Method(
+        name,
+        estimator,
+        assumptions,
+        ("pool", "hidden_states", *options),
+        on_shards=True,
+        needs=needs,
+        under_confounding="Yes",
+    )
 
 
-PROXY_METHODS = (_record("proximal"), _record("proximal-history"), _record("decoupled", "proxy"))
+PROXY_METHODS = (
+    _record(
+        "proximal",
+        "A `prior_observation`, as many readings as states, a strong proxy, "
+        "and a logger that ignores the reading",
+    ),
+    _record(
+        "proximal-history",
+        "What `proximal` needs, but no `prior_observation` if steps can be pooled",
+    ),
+    _record(
+        "decoupled",
+        "An observation (z, o) in which only o reads the hidden part, and a logger that ignores o",
+        "proxy",
+    ),
+)

@@ -76,4 +76,5 @@ SIMULATOR = Method(
     options=("pool", "fit", "device"),
     pair=_pair,
     tailor=_settled_by_a_given_fit,
+    needs="Observations that are the whole state, and a log that covers where the target goes",
 )

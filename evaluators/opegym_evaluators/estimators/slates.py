@@ -48,4 +48,6 @@ PSEUDO_INVERSE = Method(
     options=("folds",),
     honours=DECLARATIONS,
     allows_for_drop_out=True,
+    needs="One-step slates with a propensity for each slot, and a reward that adds up over the slots",
+    under_confounding="Yes",
 )

@@ -144,6 +144,8 @@ def _record(name: str, *, doubly_robust: bool = False, **weighting: Any) -> Meth
         honours=DECLARATIONS,
         allows_for_drop_out=True,
         tailor=with_options_in_use,
+        needs="Overlap with the target, and so short episodes or a target near the logger",
+        under_confounding="With recorded propensities",
     )
 
 
