@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_core.arrays import IntArray
+from opegym_core.progress import progress
 from opegym_evaluators.decisions.gain import (
     Evaluator,
     ValueAndGain,
@@ -35,7 +36,7 @@ def evaluate_groups(
     options = replace(asked.without(frozenset({"fit"})), level=level)
     weight = np.ones(len(log)) if log.weight is None else log.weight
     groups: Groups = {}
-    for label, episodes in grouping.episodes.items():
+    for label, episodes in progress(grouping.episodes.items(), "Evaluating groups"):
         found = _on_slice(questions, episodes, options, evaluator.without_fit(asked))
         groups[label] = Group(
             share=float(weight[episodes].sum() / weight.sum()),

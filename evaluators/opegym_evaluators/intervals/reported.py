@@ -101,7 +101,7 @@ def _refitted_interval(question: Question, estimator: Estimator) -> Interval:
         except NotApplicableError:
             return math.nan
 
-    values = bootstrap(question, refit, options.resamples)
+    values = bootstrap(question, refit, options.resamples, refits=True)
     return percentile_interval(values, options.level, question.returns.possible)
 
 

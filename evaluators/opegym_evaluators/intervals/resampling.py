@@ -6,16 +6,24 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.cores import on_cores
+from opegym_core.progress import progress
 from opegym_evaluators.results import Interval
 from opegym_evaluators.sample import Question
 
 
 def bootstrap(
-    question: Question, statistic: Callable[[IntArray], Any], resamples: int
+    question: Question, statistic: Callable[[IntArray], Any], resamples: int, refits: bool = False
 ) -> FloatArray:
-    """Return `statistic` of each resample, which is given as how often it draws each episode."""
+    """Return `statistic` of each resample, which is given as how often it draws each episode.
+
+    One that `refits` calls the user's policy and models, so it stays in the calling thread.
+    """
     rng = np.random.default_rng(question.options.seed)
-    return np.array([statistic(question.sample.units.resample(rng)) for _ in range(resamples)])
+    draws = (question.sample.units.resample(rng) for _ in range(resamples))
+    if refits:
+        return np.array(list(map(statistic, progress(draws, "Resampling", resamples))))
+    return np.array(on_cores(statistic, draws, "Resampling", resamples))
 
 
 def percentile_interval(values: FloatArray, level: float, possible: Interval) -> Interval:

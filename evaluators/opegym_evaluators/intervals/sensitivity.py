@@ -97,6 +97,8 @@ class Sensitivity:
     @cached_property
     def _coverage(self) -> tuple[FloatArray, FloatArray]:
         """By row: the target's chance of the logged action, and of those that the logger never tries."""
+        from scipy.sparse import csr_array
+
         target, logger, untried = self._question.target, self._logger, np.zeros(self.log.steps)
         if not isinstance(target.policy, Policy):
             return self._taken, untried
@@ -106,10 +108,14 @@ class Sensitivity:
             return self._taken * (logger.on_rows(sample) >= logger.never), untried
         visits, actions = count_visits(sample), sample.numbering.actions
         situation = visits.situation[entries(sample, visits)]
-        tried = visits.situation * actions + visits.action
+        order = np.argsort(visits.situation, kind="stable")
+        edges = np.append(0, np.cumsum(np.bincount(visits.situation)))
+        tried = csr_array(
+            (np.ones(len(order), dtype=bool), visits.action[order], edges),
+            (len(edges) - 1, actions),
+        )
         for rows, chances in target.probability_blocks():
-            wanted = situation[rows, None] * actions + np.arange(actions)
-            untried[rows] = (chances * ~np.isin(wanted, tried)).sum(axis=1)
+            untried[rows] = (chances * ~tried[situation[rows]].toarray()).sum(axis=1)
         return self._taken, untried
 
     def _weights(
