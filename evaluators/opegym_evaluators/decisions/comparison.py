@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from opegym_core.errors import unknown
+from opegym_core.progress import progress
 from opegym_evaluators.decisions.agenda import Agenda
-from opegym_evaluators.decisions.difference import Side
+from opegym_evaluators.decisions.difference import Side, difference, may_exclude_zero
 from opegym_evaluators.decisions.gain import (
     LOGGER,
     NO_LOGGER,
     Evaluator,
     estimated_difference,
-    is_real,
     logger_side,
     refused,
     shared_level,
+    worse_verdict,
 )
 from opegym_evaluators.decisions.groups import Groups, evaluate_groups, of_policy
 from opegym_evaluators.decisions.guardrails import Status, judge_guardrails
@@ -45,12 +46,10 @@ class Comparison:
         self._sides = _sides(agenda, evaluator)
         self.estimates = {name: side.result.estimate for name, side in self._sides.items()}
         self.ranking = sorted(self.estimates, key=self._merit, reverse=True)
-        self._differences = {
-            pair: self.difference(*pair) for pair in itertools.combinations(self.ranking, 2)
-        }
-        self.real_differences = [pair for pair, e in self._differences.items() if self._is_win(e)]
+        pairs = progress(list(itertools.combinations(self.ranking, 2)), "Comparing pairs")
+        self.real_differences = list(filter(self._is_win, pairs))
         first_ranked, *rest = self.ranking
-        beats_all = all((first_ranked, other) in self.real_differences for other in rest)
+        beats_all = self._beaten()[first_ranked] == rest
         self.best = first_ranked if rest and beats_all else None
 
         self.guardrails = judge_guardrails(questions, agenda.guardrails, evaluator)
@@ -70,10 +69,19 @@ class Comparison:
             return -math.inf
         return -value if self.minimize else value
 
-    def _is_win(self, difference: Estimate) -> bool:
-        if self.minimize:
-            return difference.verdict == "supported" and difference.interval.high < 0
-        return is_real(difference)
+    def _is_win(self, pair: tuple[str, str]) -> bool:
+        """Pairs grow with the square of the policies, so each gets only the work that settles it."""
+        a, b = (self._sides[name] for name in pair)
+        if worse_verdict(a, b) != "supported" or not may_exclude_zero(a, b):
+            return False
+        low, high = difference(a, b).interval
+        return high < 0 if self.minimize else low > 0
+
+    def _beaten(self) -> dict[str, list[str]]:
+        beaten: dict[str, list[str]] = {name: [] for name in self.ranking}
+        for winner, loser in self.real_differences:
+            beaten[winner].append(loser)
+        return beaten
 
     def _holds_guardrails(self, name: str) -> bool:
         return all(results[name].status == "held" for results in self.guardrails.values())
@@ -133,9 +141,8 @@ class Comparison:
         """Return the ranking as text, under a row of headings."""
         interval = f"{100 * self.level:g}% interval"
         rows = [("policy", "value", interval, "verdict", "method", "really beats")]
-        for name in self.ranking:
+        for name, beaten in self._beaten().items():
             e = self.estimates[name]
-            beaten = [loser for winner, loser in self.real_differences if winner == name]
             rows.append(
                 (name, e.rounded(), str(e.interval), e.verdict, e.method, ", ".join(beaten))
             )
@@ -168,10 +175,12 @@ class Comparison:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        differences = [
-            {"a": a, "b": b, **_brief(e), "real": self._is_win(e)}
-            for (a, b), e in self._differences.items()
-        ]
+        real, differences = set(self.real_differences), []
+        for pair in progress(list(itertools.combinations(self.ranking, 2)), "Comparing pairs"):
+            a, b = (self._sides[name] for name in pair)
+            value, interval, *_ = difference(a, b)
+            brief = {"value": value, "interval": interval, "verdict": worse_verdict(a, b)}
+            differences.append({"a": pair[0], "b": pair[1], **brief, "real": pair in real})
         gains = {name: _brief(self.gain(name)) for name in self.policies}
         names = ("estimates", "ranking", "best", "safe", "deploy", "level")
         asked = ("outcome", "minimize", "guardrails", "by", "groups")
@@ -196,10 +205,11 @@ def _sides(agenda: Agenda, evaluator: Evaluator) -> dict[str, Side]:
     first = next(iter(questions.values()))
     count = len(questions) + bool(first.sample.census.finished)
     pair_level = shared_level(first.options.level, math.comb(count, 2))
-    sides = {
-        name: Side(question, evaluator.evaluate(question, evaluator.method), pair_level, run)
-        for name, question in questions.items()
-    }
+    sides = {}
+    for name, question in progress(questions.items(), "Evaluating policies"):
+        sides[name] = Side(
+            question, evaluator.evaluate(question, evaluator.method), pair_level, run
+        )
     if (logger := logger_side(first, pair_level, run)) is not None:
         sides[LOGGER] = logger
     return sides

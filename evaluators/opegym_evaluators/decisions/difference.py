@@ -1,12 +1,15 @@
 """The interval for one value less another, in which what the two share cancels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
+from opegym_core.arrays import FloatArray
 from opegym_evaluators.checks.tails import check_tail
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.shrinking import UNSEEN, of_paired, of_unpaired
@@ -85,14 +88,15 @@ class Side:
 class Difference(NamedTuple):
     value: float
     interval: Interval
-    precision: Precision
+    #: Gives the interval's parts, which a ranking does not need of all its pairs.
+    precision: Callable[[], Precision]
     assumes: tuple[str, ...] = ()
 
 
 def difference(a: Side, b: Side) -> Difference:
     """Return the value of `a` less that of `b`."""
     value = a.result.estimate.value - b.result.estimate.value
-    exact = Precision(a.precision.episodes, a.precision.units, a.pair_level, 0.0)
+    exact = partial(Precision, a.precision.episodes, a.precision.units, a.pair_level, 0.0)
     nothing = Difference(value if math.isnan(value) else 0.0, Interval(0.0, 0.0), exact)
     if a is b:
         return nothing
@@ -106,11 +110,11 @@ def difference(a: Side, b: Side) -> Difference:
     if a.can_pair and b.can_pair:
         score = _paired_score(a, b)
         interval = student_interval(score, a.pair_level)
-        precision = of_paired(a.precision, b.precision, score, a.pair_level)
+        precision = partial(of_paired, a.precision, b.precision, score, a.pair_level)
     else:
         ours, theirs = a.strict_interval, b.strict_interval
         interval = Interval(ours.low - theirs.high, ours.high - theirs.low)
-        precision = of_unpaired(a.precision, b.precision, interval, a.pair_level)
+        precision = partial(of_unpaired, a.precision, b.precision, interval, a.pair_level)
     found = Difference(value, interval, precision)
     if both_targets:
         found = _within_widest_gap(a.question, b.question, found)
@@ -118,6 +122,25 @@ def difference(a: Side, b: Side) -> Difference:
     return found._replace(
         interval=Interval(float(np.fmin(low, value)), float(np.fmax(high, value)))
     )
+
+
+def may_exclude_zero(a: Side, b: Side) -> bool:
+    """Return False if noise alone keeps 0 in the difference's interval, which is quick to see.
+
+    Student's quantile, the allowances and the room for skew can only widen that interval.
+    """
+    if not (a.can_pair and b.can_pair):
+        return True
+    terms, gap = _paired_terms(a, b), a.result.score.value - b.result.score.value
+    return not abs(gap) < ndtri((1 + a.pair_level) / 2) * math.sqrt(terms @ terms)
+
+
+def _paired_terms(a: Side, b: Side) -> FloatArray:
+    ours, theirs = a.result.score.influence, b.result.score.influence
+    assert ours is not None and theirs is not None
+    if len(ours) == len(theirs):
+        return ours - theirs
+    return a.question.sample.units.difference(ours, theirs)
 
 
 def _seem_the_same(a: Side, b: Side) -> bool:
@@ -144,11 +167,7 @@ def _paired_score(a: Side, b: Side) -> Score:
     assert ours.influence is not None and theirs.influence is not None
     units = a.question.sample.units
     pairing = _pairing(a, b)
-    score = Score(
-        ours.value - theirs.value,
-        units.difference(ours.influence, theirs.influence),
-        pairing.extra_variance,
-    )
+    score = Score(ours.value - theirs.value, _paired_terms(a, b), pairing.extra_variance)
     allowances = dict(pairing.allowances)
     if ours.bias is not None and theirs.bias is not None:
         allowances[ESTIMATOR] = towards(theirs.bias - ours.bias)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opegym_core.errors import OpegymError
+from opegym_core.progress import progress
 from opegym_evaluators.checks.drift import logger_adapts
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.difference import Side, difference
@@ -56,7 +57,7 @@ def values_and_gains_as_asked(
     run = evaluator.run
     logger: Side | None = None
     found = {}
-    for name, question in asked.items():
+    for name, question in progress(asked.items(), "Evaluating policies"):
         value = None
         try:
             result = evaluator.evaluate(question, evaluator.method)
@@ -106,7 +107,7 @@ def estimated_difference(names: tuple[str, str], a: Side, b: Side, level: float)
         value=value,
         interval=interval,
         method=" − ".join(dict.fromkeys(e.method for e in both)),
-        verdict=max((e.verdict for e in both), key=_VERDICTS.index),
+        verdict=worse_verdict(a, b),
         level=level,
         warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
         assumptions=tuple(dict.fromkeys(assumptions)),
@@ -116,8 +117,12 @@ def estimated_difference(names: tuple[str, str], a: Side, b: Side, level: float)
             for name, estimate in zip(names, both, strict=True)
             for check in estimate.checks
         ),
-        precision=precision,
+        precision=precision(),
     )
+
+
+def worse_verdict(a: Side, b: Side) -> Verdict:
+    return max(a.result.estimate.verdict, b.result.estimate.verdict, key=_VERDICTS.index)
 
 
 def is_real(gain: Estimate) -> bool:
