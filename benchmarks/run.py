@@ -16,6 +16,8 @@ NAMES = [
     "learners",
     "bandits",
     "scaling",
+    "large_logs",
+    "growth",
     "reading",
     "kills",
     "installs",

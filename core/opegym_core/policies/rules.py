@@ -22,6 +22,7 @@ from opegym_core.policies.row_order import table_ranks
 
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
+RULE_OF_THE_TABLE = "the result of the rule, which was called once on the whole table"
 _TWO_READINGS = (
     "The policy function works both on one observation and on the whole table, and the answers "
     "differ, as they do if it takes a column's mean."
@@ -67,7 +68,7 @@ def _is_label(result: Any, log: Log) -> bool:
 
 def _as_a_rule(rule: Callable[[Any], Any], log: Log, alone: Exception) -> BasePolicy:
     try:
-        return _of_the_table(rule, log)
+        return of_the_table(rule, log)
     except Exception as error:
         raise OpegymError(
             "The policy function works neither on one observation nor on the whole table. "
@@ -97,12 +98,11 @@ def _of_one_observation(function: Callable[[Any], Any], log: Log) -> BasePolicy:
     return policy
 
 
-def _of_the_table(rule: Callable[[Any], Any], log: Log) -> BasePolicy:
+def of_the_table(rule: Callable[[Any], Any], log: Log) -> BasePolicy:
     result = rule(_visible_columns(log))
     if isinstance(result, Mapping):
         result = {key: _in_frame_order(column) for key, column in result.items()}
-    source = "the result of the rule, which was called once on the whole table"
-    return in_table_order(_in_frame_order(result), log, source, sees_action=False)
+    return in_table_order(_in_frame_order(result), log, RULE_OF_THE_TABLE, sees_action=False)
 
 
 def _in_frame_order(result: Any) -> Any:

@@ -5,6 +5,7 @@ A `Method` lists its assumptions, and the runner calls them.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -23,13 +24,14 @@ from opegym_evaluators.checks.private_information import (
 )
 from opegym_evaluators.checks.propensities import check_calibration, check_recorded
 from opegym_evaluators.fits.densities import fitted_densities
-from opegym_evaluators.fits.fitted_logger import batches, fitted_probabilities
+from opegym_evaluators.fits.fitted_logger import batches
 from opegym_evaluators.fits.pooling import pools_steps
-from opegym_evaluators.fits.propensities import propensity_source
+from opegym_evaluators.fits.propensities import Fitted, fit_propensities, in_part, propensity_source
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.results import Finding, Score, assumed, passed, untested
 from opegym_evaluators.sample import Question, Sample
 from opegym_evaluators.sample.choices import target_choices
+from opegym_evaluators.sample.excerpt import check_on_excerpt, excerpt, on_excerpt
 
 Assumption = Callable[[Question, Score], Iterable[Finding]]
 _NO_HINT = 0.1
@@ -88,9 +90,8 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
     if fitted and continuous:
         yield check_calibration(sample, *fitted_densities(sample, question.options).in_bands())
     elif fitted:
-        action = spaces.to_index(sample.info.action_space, sample.log.action)
-        yield check_calibration(sample, fitted_probabilities(sample, question.options), action)
-    if fitted and not _has_robust_estimate(question):
+        yield check_on_excerpt("miscalibrated-propensities", sample, partial(_calibrated, question))
+    if fitted and not _has_robust_estimate(on_excerpt(question)):
         yield untested("miscalibrated-propensities", _NO_ROBUST_ESTIMATE)
     if sample.discrete or not has_true_propensities(sample):
         yield check_private_information(sample)
@@ -101,10 +102,17 @@ def known_propensities(question: Question, score: Score) -> Iterator[Finding]:
         # A hidden state is harmless if the logger clearly did not act on it.
         if logger_memory_p(sample) < _NO_HINT:
             yield check_hidden_state(sample)
-    if fitted and not continuous and batches(sample) is not None:
+    if fitted and not continuous and batches(excerpt(sample)) is not None:
         yield passed("adaptive-log", "The propensities are fitted for each version of the logger.")
     else:
         yield check_drift(sample)
+
+
+def _calibrated(question: Question, rows: Sample) -> Finding:
+    logger = in_part(rows, fit_propensities(question))
+    assert isinstance(logger, Fitted)
+    action = spaces.to_index(rows.info.action_space, rows.log.action)
+    return check_calibration(rows, logger.probabilities, action)
 
 
 def _has_robust_estimate(question: Question) -> bool:

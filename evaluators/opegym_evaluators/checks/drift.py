@@ -15,6 +15,7 @@ from opegym_evaluators.sample import (
     combine,
     independence_p,
 )
+from opegym_evaluators.sample.excerpt import check_on_excerpt
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
 
@@ -34,9 +35,7 @@ def check_drift(sample: Sample) -> Finding:
         return tested("adaptive-log", None, fails=True, message=message)
     if not sample.discrete or sample.units.declared is not None:  # Counts ignore units.
         if not sample.in_memory:
-            return untested(
-                "adaptive-log", "With features it needs the log in memory: use read_log."
-            )
+            return check_on_excerpt("adaptive-log", sample, check_drift)
         found = actions_on_time(sample)
         if not found.ran:
             return untested("adaptive-log", TOO_FEW_ROWS)

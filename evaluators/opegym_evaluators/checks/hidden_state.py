@@ -19,6 +19,7 @@ from opegym_evaluators.sample import (
     combine,
     dependence,
 )
+from opegym_evaluators.sample.excerpt import check_on_excerpt
 
 # With fewer rows to compare, a fault that moves the answer would pass unseen.
 _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
@@ -37,9 +38,7 @@ def check_hidden_state(sample: Sample) -> Finding:
         return passed("hidden-state", "Episodes of one step have no past.")
     if not sample.discrete:
         if not sample.in_memory:
-            return untested(
-                "hidden-state", "With features it needs the log in memory: use read_log."
-            )
+            return check_on_excerpt("hidden-state", sample, check_hidden_state)
         found = outcomes_on_the_past(sample)
         if not found.ran:
             return untested("hidden-state", TOO_FEW_ROWS)

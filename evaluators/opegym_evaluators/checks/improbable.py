@@ -11,11 +11,12 @@ from opegym_core.arrays import FloatArray, ratio, totals, vecdot
 from opegym_core.data import spaces
 from opegym_core.policies.base import Policy
 from opegym_evaluators.fits.fitted_logger import rough_probabilities
-from opegym_evaluators.fits.propensities import Fitted, Propensities, Recorded
+from opegym_evaluators.fits.propensities import Fitted, Forecast, Propensities, Recorded, in_part
+from opegym_evaluators.fits.sampled_logger import fit_classifiers
 from opegym_evaluators.fits.support import weight_on_arrival
 from opegym_evaluators.fits.weights import deciding_step
 from opegym_evaluators.results import Allowance, Finding, Score, WeightSummary, passed, tested
-from opegym_evaluators.sample import Question, margin
+from opegym_evaluators.sample import Question, Sample, cached, margin
 
 LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
 _OFTEN = 30  # An action that is taken this many times is not one whose weights could be missing.
@@ -28,7 +29,8 @@ def check_improbable_actions(
     if not _may_hide_weights(question, propensities):
         return passed("improbable-actions", "No action is so improbable that its weights hide.")
     episodes = question.sample.member_count
-    sums = question.sum_over_parts(_expected_weights, propensities, seen.largest) / episodes
+    rough = _rough_logger(question, propensities)
+    sums = question.sum_over_parts(_expected_weights, propensities, rough, seen.largest) / episodes
     second_moment, beyond = sums[:, : deciding_step(question) + 1].max(axis=1)
     size = episodes / max(second_moment, 1)
     room = beyond * np.ptp(question.sample.census.rewards) / 2
@@ -53,21 +55,42 @@ def _may_hide_weights(question: Question, propensities: Propensities) -> bool:
     if isinstance(propensities, Recorded):
         return question.sample.member_count * (
             1 - census.propensities[1]
-        ) < _OFTEN or _has_no_floor(question)
-    return isinstance(propensities, Fitted)
+        ) < _OFTEN or _has_no_floor(question.sample)
+    return isinstance(propensities, Fitted | Forecast)
 
 
-def _has_no_floor(question: Question) -> bool:
+@cached
+def _has_no_floor(sample: Sample) -> bool:
     """Return whether the propensities of a log with features thin out towards 0."""
-    sample = question.sample
-    if sample.discrete or not sample.in_memory or sample.log.propensity is None:
+    if sample.discrete or not sample.census.known_propensities:
         return False
-    return bool((sample.log.propensity < 2 * sample.census.propensities[0]).sum() < _OFTEN)
+    return sample.sum_over_parts(_rows_near_the_floor) < _OFTEN
 
 
-def _expected_weights(part: Question, propensities: Propensities, largest: float) -> FloatArray:
+def _rows_near_the_floor(part: Sample) -> int:
+    propensity = part.log.propensity
+    return 0 if propensity is None else int((propensity < 2 * part.census.propensities[0]).sum())
+
+
+def _rough_logger(question: Question, propensities: Propensities) -> Propensities | None:
+    """Return a quick model of the logger, if the actions that it did not take may differ widely."""
+    sample = question.sample
+    if not (isinstance(propensities, Recorded) and isinstance(question.target.policy, Policy)):
+        return None
+    several = 2 < spaces.size(sample.info.action_space) <= _MOST_FITTED_ACTIONS
+    if not (several and _has_no_floor(sample)):
+        return None
+    if sample.in_memory:
+        return Fitted(rough_probabilities(sample))
+    return Forecast(fit_classifiers(sample, None, 1, 0))
+
+
+def _expected_weights(
+    part: Question, propensities: Propensities, rough: Propensities | None, largest: float
+) -> FloatArray:
     """Return, by step, Σ E[W²] and the target's mass on weights above the `largest` seen."""
-    target, logger = _all_actions(part, propensities)
+    propensities = in_part(part.sample, propensities)
+    target, logger = _all_actions(part, propensities, rough and in_part(part.sample, rough))
     arrival, steps = weight_on_arrival(part, propensities), part.sample.census.longest
     mass = arrival[:, None] * target
     # No weight counts for more than the whole log.
@@ -76,18 +99,19 @@ def _expected_weights(part: Question, propensities: Propensities, largest: float
     return np.array([totals(part.log.step, values, steps) for values in by_row])
 
 
-def _all_actions(part: Question, propensities: Propensities) -> tuple[FloatArray, FloatArray]:
+def _all_actions(
+    part: Question, propensities: Propensities, rough: Propensities | None
+) -> tuple[FloatArray, FloatArray]:
     """Return the target's and the logger's probabilities by (row, action or class of actions)."""
     has_rows = isinstance(part.target.policy, Policy)
     if has_rows and isinstance(propensities, Fitted):
         return part.target.probabilities, propensities.probabilities
     # A propensity also gives the other actions' total. If that is 0, the mean weight shows it.
     sample, taken, chance = part.sample, part.target.taken, propensities.on_rows(part.sample)
-    several = 2 < spaces.size(sample.info.action_space) <= _MOST_FITTED_ACTIONS
-    if not (several and has_rows and _has_no_floor(part)):
+    if not isinstance(rough, Fitted):
         return np.column_stack([taken, 1 - taken]), np.column_stack([chance, 1 - chance])
     logged = (np.arange(len(chance)), spaces.to_index(sample.info.action_space, part.log.action))
-    logger = rough_probabilities(sample).copy()
+    logger = rough.probabilities.copy()
     logger[logged] = 0
     logger *= ((1 - chance) / logger.sum(axis=1))[:, None]
     logger[logged] = chance

@@ -28,6 +28,7 @@ from opegym_evaluators.results import (
     tested,
 )
 from opegym_evaluators.sample import Question, discounted_sums, margin, mean_and_influence
+from opegym_evaluators.sample.excerpt import check_on_excerpt, on_excerpt
 
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
@@ -43,8 +44,8 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
         yield check_unit_count(used.effective_units)
     yield check_improbable_actions(question, score, propensities, used)
     sample = question.sample
-    if sample.in_memory and sample.info.from_table and sample.info.action_space.counts is None:
-        yield _check_range_of_doses(question)
+    if sample.info.from_table and sample.info.action_space.counts is None:
+        yield check_on_excerpt("extrapolation", sample, lambda _: _check_range_of_doses(question))
     unclipped = used
     if clip is not None and question.sum_over_parts(_clipped_rows, propensities):
         unclipped = question.sum_over_parts(weight_sums, propensities, None).summary()
@@ -73,7 +74,7 @@ def overlap(question: Question, score: Score) -> Iterator[Finding]:
 
 
 def _check_range_of_doses(question: Question) -> Finding:
-    share, returns = share_beyond_logged_doses(question), question.returns
+    share, returns = share_beyond_logged_doses(on_excerpt(question)), question.returns
     room = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
     return tested(
         "extrapolation",

@@ -19,6 +19,7 @@ from opegym_evaluators.sample import (
     combine,
     independence_p,
 )
+from opegym_evaluators.sample.excerpt import check_on_excerpt, excerpt
 
 UNTESTABLE = "No log can rule out a confounder without memory."
 NO_CONFOUNDER = (
@@ -69,6 +70,8 @@ def _outcomes_by_propensity(part: Sample) -> Tally:
 
 def check_logger_memory(sample: Sample) -> Finding:
     """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
+    if not (sample.discrete or sample.in_memory):
+        return check_on_excerpt("logger-remembers", sample, check_logger_memory)
     if not sample.discrete and not actions_on_the_past(sample).ran:
         return untested("logger-remembers", TOO_FEW_ROWS)
     return tested(
@@ -84,7 +87,9 @@ def logger_remembers(sample: Sample) -> bool:
     if sample.census.longest == 1:
         return False
     return (
-        logger_memory_p(sample) < LEVEL if sample.discrete else actions_on_the_past(sample).matters
+        logger_memory_p(sample) < LEVEL
+        if sample.discrete
+        else actions_on_the_past(excerpt(sample)).matters
     )
 
 
@@ -94,7 +99,7 @@ def logger_memory_p(sample: Sample) -> float:
     if sample.census.longest == 1:
         return 1.0
     if not sample.discrete:
-        return actions_on_the_past(sample).p_value
+        return actions_on_the_past(excerpt(sample)).p_value
     tally = sample.sum_over_parts(actions_by_past)
     (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
     by_step = independence_p(state, step, action, counts) < LEVEL

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from opegym_core.arrays import FloatArray
 from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_evaluators.checks.censoring import check_censoring
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
@@ -9,6 +10,7 @@ from opegym_evaluators.checks.reward_drift import check_reward_drift
 from opegym_evaluators.checks.units import check_independence, check_unit_count
 from opegym_evaluators.results import Finding, assumed, tested, untested
 from opegym_evaluators.sample import Question, Sample, effective_count
+from opegym_evaluators.sample.excerpt import check_on_excerpt
 
 _UNSAMPLED = (
     "No rows were left out for their action or outcome. If they were sampled at known rates, name "
@@ -24,7 +26,7 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
     info, units = sample.info, sample.units
     if units.declared is not None:
         yield assumed("repeated-units", f"The log's {units.count:,} units are independent.")
-        yield check_unit_count(effective_count(units.terms(sample.weights)))
+        yield check_unit_count(effective_count(sample.shared_sum(_weight_sums)[0]))
     elif info.from_table and not info.independent:
         yield check_independence(sample)
     if sample.is_weighted or info.from_table:
@@ -37,12 +39,17 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield from check_censoring(question, allows_for_drop_out)
     if info.from_table and not sample.in_memory and "action_mask" not in sample.census.lacks:
         yield untested("no-overlap", "Masks do not apply on shards. Open the log with read_log.")
-    if info.from_table and sample.in_memory and sample.census.longest == 1 and info.ordered:
-        yield check_reward_drift(sample)
+    if info.from_table and sample.census.longest == 1 and info.ordered:
+        yield check_on_excerpt("reward-drift", sample, check_reward_drift)
+
+
+def _weight_sums(part: Sample) -> tuple[FloatArray, float]:
+    """Return the sampling weights by influence term, and the sum of their squares."""
+    return part.units.terms(part.weights), float(part.weights @ part.weights)
 
 
 def _check_weights(sample: Sample) -> Iterator[Finding]:
-    size = effective_count(sample.weights)
+    size = sample.episodes**2 / sample.shared_sum(_weight_sums)[1]
     if size < LEAST_SAMPLE_SIZE:
         message = f"The sampling weights leave {size:.1f} episodes in effect. {_CAP}"
         yield tested("low-sample-size", size, fails=True, message=message)

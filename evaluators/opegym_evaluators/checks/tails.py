@@ -57,8 +57,12 @@ def _by_episode(question: Question, score: Score) -> FloatArray:
 
 def _is_one_yes_or_no(sample: Sample) -> bool:
     """Return whether each episode is a single row of its own, with a reward of 0 or 1."""
-    single = sample.in_memory and sample.census.longest == 1 and sample.units.declared is None
-    return single and bool(np.isin(sample.log.reward, (0, 1)).all())
+    single = sample.census.longest == 1 and sample.units.declared is None
+    return single and not sample.shared_sum(_other_rewards)
+
+
+def _other_rewards(part: Sample) -> int:
+    return int(np.isin(part.log.reward, (0, 1), invert=True).sum())
 
 
 def _is_uneven(side: FloatArray) -> bool:

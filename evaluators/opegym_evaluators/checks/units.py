@@ -1,27 +1,29 @@
 """Do several episodes belong to one person?"""
 
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from scipy.special import chdtrc
 
-from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
+from opegym_evaluators.fits.counted import CountedModel
 from opegym_evaluators.fits.rollout import first_order_errors, roll_out
 from opegym_evaluators.results import Finding, Score, assumed, tested
 from opegym_evaluators.sample import (
     Question,
     Sample,
+    Tally,
     cached,
     combine,
     common,
     discounted_sums,
     effective_count,
-    examples,
 )
 from opegym_evaluators.sample.clustering import design_effect
+from opegym_evaluators.sample.excerpt import made_on
 from opegym_evaluators.sample.outcomes import outcome_names
 
 if TYPE_CHECKING:
@@ -54,15 +56,14 @@ def check_unit_count(effective_units: float) -> Finding:
 
 def shared_cells(question: Question, score: Score, weighted: bool = False) -> Iterator[Finding]:
     """Many units show each cell. A cell that one unit fills has errors that add up to 0 in it."""
-    sample, unit = question.sample, question.sample.units.declared
-    if unit is None:
+    if question.sample.units.declared is None:
         return
     rollout = roll_out(question, weighted)
-    cell, unit = rollout.model.cells_of(sample), unit[sample.log.episode]
-    pull = first_order_errors(question, rollout).slopes.reward[cell]
-    yield check_unit_count(effective_count(totals(unit, pull, 0)))
-    in_cell = np.bincount(cell[examples(combine(cell, unit))])[cell]
-    private = (in_cell < _FEWEST_UNITS_A_CELL) & (rollout.model.visits[cell] > 2 * in_cell)
+    model, slopes = rollout.model, first_order_errors(question, rollout).slopes.reward
+    by_unit, first_units = question.sample.sum_over_parts(_units_in_cells, model, slopes)
+    yield check_unit_count(effective_count(by_unit))
+    in_cell, pull = np.bincount(first_units.keys[0], minlength=model.size), slopes * model.visits
+    private = (in_cell < _FEWEST_UNITS_A_CELL) & (model.visits > 2 * in_cell)
     share = float(ratio(pull @ private, pull.sum()))
     yield tested(
         "few-units",
@@ -73,11 +74,37 @@ def shared_cells(question: Question, score: Score, weighted: bool = False) -> It
     )
 
 
+class _FirstUnits(Tally):
+    """Each cell with the first units that show it, as many as tell whether there are enough."""
+
+    @classmethod
+    def _grouped(cls, keys: Sequence[Array], values: Sequence[Array]) -> Self:
+        whole = super()._grouped(keys, values)
+        cell = whole.keys[0]
+        kept = np.arange(len(cell)) - np.searchsorted(cell, cell) < _FEWEST_UNITS_A_CELL
+        return cls(*(tuple(x[kept] for x in part) for part in (whole.keys, whole.sums)))
+
+
+def _units_in_cells(
+    part: Sample, model: CountedModel, slopes: FloatArray
+) -> tuple[FloatArray, _FirstUnits]:
+    cell, term = model.cells_of(part), part.units.term[part.log.episode].astype(np.int64)
+    return totals(term, slopes[cell], part.units.term_count), _FirstUnits.of((cell, term))
+
+
 @cached
 def check_independence(sample: Sample) -> Finding:
     """Look for an unused column of ids whose episodes have like returns."""
-    log = sample.log if sample.in_memory else None
-    if log is None or log.extras is None:
+    if not sample.in_memory:  # In a random sample of episodes, few ids would repeat.
+        first = sample.leading(_MOST_EPISODES)
+        found_there = check_independence(first)
+        return (
+            made_on(found_there, first, sample, "the first")
+            if found_there.testable
+            else found_there
+        )
+    log = sample.log
+    if log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
     episodes = min(len(log), _MOST_EPISODES)
     firsts = log.extras.drop_columns(outcome_names(log)).take(log.first_rows[:episodes])

@@ -13,10 +13,11 @@ from opegym_evaluators.checks.episodes import accounted_episodes
 from opegym_evaluators.checks.overlap import overlap
 from opegym_evaluators.estimators.leavers import with_leavers_rewards
 from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.estimators.sampled import allowing_for_excerpt
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
 from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
-from opegym_evaluators.fits.q_functions import RegressedQ, fit_q_function
+from opegym_evaluators.fits.q_functions import fit_q_function, model_name
 from opegym_evaluators.results import Score, towards
 from opegym_evaluators.sample import Means, Question, mean_and_influence, share
 
@@ -51,8 +52,8 @@ def estimate_weighted(
     scheme = Scheme(propensities, whole_episodes and longest > 1, q_function)
     given_q = doubly_robust and question.options.q is not None
     diagnostics = {"propensities": "recorded" if source == "recorded" else "estimated"}
-    if isinstance(q_function, RegressedQ) and q_function.model is not None:
-        diagnostics["outcome_model"] = q_function.model
+    if (model := model_name(q_function)) is not None:
+        diagnostics["outcome_model"] = model
     score = replace(
         weighted_score(question, scheme, normalised),
         assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
@@ -61,6 +62,7 @@ def estimate_weighted(
     if not doubly_robust and (source == "fitted" or question.sample.is_censored):
         # An error in a fitted chance moves this estimate at first order, and the robust one not.
         score = reaching(score, _robust_value(question, score))
+    score = allowing_for_excerpt(question, scheme, score, weighted_score)
     if question.target.kernel is not None:
         rescore = partial(weighted_score, scheme=scheme, normalised=normalised)
         score = allowing_for_smoothing(question, score, rescore)

@@ -4,12 +4,13 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.progress import progress
 from opegym_evaluators.fits.features import fit_copy
 
 _STRENGTHS = (0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.
@@ -20,6 +21,25 @@ _CALIBRATING_ENTRIES = 200_000
 _TINY = 1e-6
 
 Split = tuple[BoolArray, BoolArray]
+
+
+class Calibration(NamedTuple):
+    """How far to trust a model over the plain frequencies, and a share of uniform choices.
+
+    That share is the floor of a logger that explores, which a softmax cannot represent.
+    """
+
+    frequency: FloatArray
+    trust: float
+    floor: float
+
+    def adjusted(self, probabilities: FloatArray, allowed: BoolArray | None) -> FloatArray:
+        possible = (self.frequency > 0) & (True if allowed is None else allowed)
+        possible = np.broadcast_to(possible, probabilities.shape)
+        usual = np.log(self.frequency + _TINY)
+        scores = usual + self.trust * (np.log(probabilities + _TINY) - usual)
+        preferred = softmax(np.where(possible, scores, -1e9), axis=1)
+        return np.asarray((1 - self.floor) * preferred + self.floor * _normalised(possible))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +66,20 @@ class Classification:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             if in_sample:
                 return self.cross_fitted(logistic())
+        _, forecasts, calibration = self.best_default()
+        return calibration.adjusted(forecasts, self.allowed)
+
+    def best_default(self) -> tuple[Any, FloatArray, Calibration]:
+        """Return the chosen model, unfitted, with its held-out forecasts and their calibration."""
+        from sklearn.exceptions import ConvergenceWarning
+
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             judged = np.cumsum([test.sum() for _, test in self.splits])
             count = int(np.searchsorted(judged, _ROWS_TO_JUDGE_BY)) + 1
             first, rest = self.splits[:count], self.splits[count:]
             model, forecasts = self._best(first)
-            return self._calibrated(forecasts + self._forecasts(model, rest))
+            forecasts = forecasts + self._forecasts(model, rest)
+            return model, forecasts, self._calibration(forecasts)
 
     def _best(self, splits: Sequence[Split]) -> tuple[Any, FloatArray]:
         rows = np.flatnonzero(np.any([test for _, test in splits], axis=0))
@@ -72,7 +101,7 @@ class Classification:
     def _forecasts(self, model: Any, splits: Sequence[Split]) -> FloatArray:
         """Return the probabilities on the splits' own rows, and 0 on the others."""
         probabilities = np.zeros((len(self.label), self.classes))
-        for train, test in splits:
+        for train, test in progress(splits, "Fitting a classifier"):
             seen = np.unique(self.label[train])
             if len(seen) < 2:
                 probabilities[np.ix_(test, seen)] = 1
@@ -87,33 +116,21 @@ class Classification:
         weight = None if self.weight is None else self.weight[rows]
         return float(np.average(-np.log(right + _TINY), weights=weight))
 
-    def _calibrated(self, probabilities: FloatArray) -> FloatArray:
-        """Fit how far to trust the model over plain frequencies, and a share of uniform choices.
-
-        That share is the floor of a logger that explores, which a softmax cannot represent.
-        """
+    def _calibration(self, probabilities: FloatArray) -> Calibration:
         from scipy.optimize import minimize
 
         weight = np.ones(len(self.label)) if self.weight is None else self.weight
         frequency = totals(self.label, weight, self.classes) / weight.sum()
-        possible = (frequency > 0) & (True if self.allowed is None else self.allowed)
-        possible = np.broadcast_to(possible, probabilities.shape)
-        usual = np.log(frequency + _TINY)
-
-        def adjusted(trust: float, floor: float, rows: IntArray) -> FloatArray:
-            scores = usual + trust * (np.log(probabilities[rows] + _TINY) - usual)
-            preferred = softmax(np.where(possible[rows], scores, -1e9), axis=1)
-            return np.asarray((1 - floor) * preferred + floor * _normalised(possible[rows]))
-
         every = np.arange(len(self.label))
         some = every[:: 1 + probabilities.size // _CALIBRATING_ENTRIES]
+        rows = probabilities[some], None if self.allowed is None else self.allowed[some]
         best = minimize(
-            lambda x: self._loss(adjusted(x[0], x[1], some), some),
+            lambda x: self._loss(Calibration(frequency, *x).adjusted(*rows), some),
             (1.0, 0.01),
             bounds=[(0, 3), (0, 0.9)],
             options={"ftol": 1e-6, "maxiter": 20},
         )
-        return adjusted(best.x[0], best.x[1], every)
+        return Calibration(frequency, *best.x)
 
 
 def _normalised(rows: Any) -> FloatArray:

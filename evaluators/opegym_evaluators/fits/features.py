@@ -1,11 +1,11 @@
 """Observations as the inputs of a scikit-learn model."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.errors import NotApplicableError, OpegymError
@@ -32,21 +32,62 @@ def labelled(sample: Sample) -> "DataFrame":
     return frame
 
 
-@cached
-def numeric(sample: Sample) -> "DataFrame":
-    """Text becomes indicators. A missing number becomes the mean, beside an indicator of that."""
-    import pandas as pd
+class Scale(NamedTuple):
+    """What standardises some columns."""
 
-    columns: dict[str, Any] = {}
-    for name, column in labelled(sample).items():
-        if pd.api.types.is_numeric_dtype(column):
-            columns[str(name)] = column.astype(np.float64).fillna(column.mean()).fillna(0)
+    mean: FloatArray
+    spread: FloatArray
+
+    @classmethod
+    def of(cls, values: FloatArray) -> "Scale":
+        spread = values.std(axis=0)
+        return cls(values.mean(axis=0), np.where(spread > 1e-12, spread, 1))
+
+    def __call__(self, values: FloatArray) -> FloatArray:
+        return np.asarray((values - self.mean) / self.spread)
+
+
+class _Numbers:
+    """Text becomes indicators. A missing number becomes the mean, beside an indicator of that."""
+
+    def __init__(self, sample: Sample) -> None:
+        from pandas.api.types import is_numeric_dtype
+
+        self._labels: dict[Any, list[Any]] = {}
+        self._means: dict[Any, float] = {}
+        self._has_gaps: set[Any] = set()
+        for name, column in labelled(sample).items():
+            if not is_numeric_dtype(column):
+                self._labels[name] = sorted(column.value_counts().index[:_MOST_CATEGORIES])
+                continue
+            self._means[name] = column.mean()
             if column.isna().any():
+                self._has_gaps.add(name)
+
+    def of(self, sample: Sample) -> "DataFrame":
+        import pandas as pd
+
+        columns: dict[str, Any] = {}
+        for name, column in labelled(sample).items():
+            if name in self._labels:
+                columns |= {f"{name}={label}": column == label for label in self._labels[name]}
+                continue
+            columns[str(name)] = column.astype(np.float64).fillna(self._means[name]).fillna(0)
+            if name in self._has_gaps:
                 columns[f"{name} is missing"] = column.isna()
-        else:
-            labels = sorted(column.value_counts().index[:_MOST_CATEGORIES])
-            columns |= {f"{name}={label}": column == label for label in labels}
-    return pd.DataFrame(columns, dtype=np.float64)
+        return pd.DataFrame(columns, dtype=np.float64)
+
+
+_numbers = cached(_Numbers)
+
+
+@cached
+def _numbers_like(sample: Sample, numbers: _Numbers) -> "DataFrame":
+    return numbers.of(sample)
+
+
+def numeric(sample: Sample) -> "DataFrame":
+    return _numbers_like(sample, _numbers(sample))
 
 
 def encoder_for(frame: "DataFrame") -> Any:
@@ -65,19 +106,51 @@ def encoder_for(frame: "DataFrame") -> Any:
     return ColumnTransformer([("numbers", imputer, numbers), ("labels", one_hot, text)])
 
 
+class Encoding:
+    """How one sample's observations became inputs, so that other rows can get the same columns."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._numbers = _numbers(sample)
+        #: For each column of likely labels: those that occur, and the class of each.
+        self._codes: dict[Any, tuple[Array, IntArray]] = {}
+        most_codes = _MOST_CATEGORIES if sample.discrete else _MOST_CODES
+        for name, column in labelled(sample).select_dtypes("integer").items():
+            codes, code = np.unique(column, return_inverse=True)
+            if len(codes) > 2 and (sample.discrete or len(codes) <= most_codes):
+                classes = np.zeros(len(codes), dtype=np.int64)
+                classes[code] = common(code, most_codes)
+                self._codes[name] = codes, classes
+        self.has_steps = sample.census.longest > 1
+        self._steps = np.arange(min(sample.census.longest, _MOST_STEPS + 1))
+        self._scale = Scale.of(self._unscaled(sample))
+
+    def numeric(self, sample: Sample) -> "DataFrame":
+        return _numbers_like(sample, self._numbers)
+
+    def inputs_for(self, model: Any, sample: Sample) -> "DataFrame":
+        return labelled(sample) if reads_labels(model) else self.numeric(sample)
+
+    def context(self, sample: Sample) -> FloatArray:
+        return self._scale(self._unscaled(sample))
+
+    def _unscaled(self, sample: Sample) -> FloatArray:
+        columns = [self.numeric(sample).to_numpy()]
+        for name, (codes, classes) in self._codes.items():
+            place = np.searchsorted(codes[:-1], labelled(sample)[name].to_numpy())
+            columns.append(classes[place][:, None] == np.unique(classes))
+        if self.has_steps:
+            step = sample.log.step[:, None]
+            columns += [step, np.minimum(step, _MOST_STEPS) == self._steps]
+        return np.hstack(columns)
+
+
+encoding = cached(Encoding)
+
+
 @cached
 def context(sample: Sample) -> FloatArray:
     """Return the default models' standardised inputs: `numeric`, the step, and likely labels."""
-    columns = [numeric(sample).to_numpy()]
-    most_codes = _MOST_CATEGORIES if sample.discrete else _MOST_CODES
-    for _, column in labelled(sample).select_dtypes("integer").items():
-        codes, code = np.unique(column, return_inverse=True)
-        if len(codes) > 2 and (sample.discrete or len(codes) <= most_codes):
-            columns.append(indicators(common(code, most_codes)))
-    if sample.census.longest > 1:
-        step = sample.log.step
-        columns += [step[:, None], indicators(np.minimum(step, _MOST_STEPS))]
-    return standardised(np.hstack(columns))
+    return encoding(sample).context(sample)
 
 
 def action_columns(sample: Sample) -> FloatArray:
@@ -95,8 +168,11 @@ def indicators(classes: IntArray) -> FloatArray:
 
 def bumps(points: FloatArray, centres: FloatArray) -> FloatArray:
     """Return each standardised point's nearness to each centre, as radial basis functions."""
-    distances = (points**2).sum(axis=1)[:, None] - 2 * points @ centres.T + (centres**2).sum(axis=1)
-    return np.asarray(np.exp(-distances / (2 * _BANDWIDTH * points.shape[1])))
+    steepness = 1 / (2 * _BANDWIDTH * points.shape[1])
+    exponents: FloatArray = points @ (2 * steepness * centres.T)
+    exponents -= steepness * (points**2).sum(axis=1)[:, None]
+    exponents -= steepness * (centres**2).sum(axis=1)
+    return np.exp(exponents, out=exponents)
 
 
 def inputs_for(model: Any, sample: Sample) -> "DataFrame":
@@ -114,9 +190,7 @@ def reads_labels(model: Any) -> bool:
 
 
 def standardised(values: FloatArray, like: FloatArray | None = None) -> FloatArray:
-    like = values if like is None else like
-    spread = like.std(axis=0)
-    return np.asarray((values - like.mean(axis=0)) / np.where(spread > 1e-12, spread, 1))
+    return Scale.of(values if like is None else like)(values)
 
 
 def fit_copy(

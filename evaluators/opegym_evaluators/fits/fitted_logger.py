@@ -11,17 +11,22 @@ from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.fits.classification import Classification, logistic
-from opegym_evaluators.fits.features import context, inputs_for
+from opegym_evaluators.fits.features import Encoding, context, inputs_for
 from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Sample, cached
 
-_LEAST_PROPENSITY = 1e-4
+LEAST_PROPENSITY = 1e-4
 _MOST_VERSIONS, _FEWEST_ROWS_A_VERSION = 10, 300
 
 
 def fitted_probabilities(sample: Sample, options: Options) -> FloatArray:
     """Return every action's probability on each row."""
-    model, actions = options.propensity_model, sample.info.action_space
+    require_classifier(sample, options.propensity_model)
+    return _fit(sample, options.propensity_model, options.folds, options.seed)
+
+
+def require_classifier(sample: Sample, model: Any) -> None:
+    actions = sample.info.action_space
     if actions.counts is None:
         raise NotApplicableError("A classifier of the logger needs discrete actions.")
     if model is not None and not hasattr(model, "predict_proba"):
@@ -32,7 +37,6 @@ def fitted_probabilities(sample: Sample, options: Options) -> FloatArray:
     limits.check_table(
         "The fitted propensities", entries, "Record the propensities.", bytes_each=72
     )
-    return _fit(sample, model, options.folds, options.seed)
 
 
 @cached
@@ -41,20 +45,31 @@ def rough_probabilities(sample: Sample) -> FloatArray:
     from sklearn.exceptions import ConvergenceWarning
 
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        found = _actions(sample, context(sample), folds=1, seed=0).cross_fitted(logistic())
-    return np.maximum(found, _LEAST_PROPENSITY)
+        found = logged_actions(sample, context(sample), folds=1, seed=0).cross_fitted(logistic())
+    return np.maximum(found, LEAST_PROPENSITY)
 
 
 @cached
 def _fit(sample: Sample, model: Any, folds: int, seed: int) -> FloatArray:
+    task = logged_actions(sample, logger_inputs(sample, model), folds, seed)
+    found = task.by_best_default() if model is None else task.cross_fitted(model)
+    return np.maximum(found, LEAST_PROPENSITY)
+
+
+def share_logger_fits(source: Sample, sample: Sample) -> None:
+    """Give `sample` the fits of a `source` that has the same rows, with other rewards."""
+    for key, found in source.cache.items():
+        if isinstance(key, tuple) and key[0] in (_fit, rough_probabilities):
+            sample.cache[key] = found
+
+
+def logger_inputs(sample: Sample, model: Any, like: Encoding | None = None) -> Any:
+    """Return what the user's model, or else a default one, learns the logger's actions from."""
     if model is None:
-        found = _actions(sample, context(sample), folds, seed).by_best_default()
-    else:
-        inputs = inputs_for(model, sample)
-        if sample.census.longest > 1:
-            inputs = inputs.assign(step=sample.log.step)
-        found = _actions(sample, inputs, folds, seed).cross_fitted(model)
-    return np.maximum(found, _LEAST_PROPENSITY)
+        return context(sample) if like is None else like.context(sample)
+    inputs = inputs_for(model, sample) if like is None else like.inputs_for(model, sample)
+    has_steps = sample.census.longest > 1 if like is None else like.has_steps
+    return inputs.assign(step=sample.log.step) if has_steps else inputs
 
 
 def batches(sample: Sample) -> list[BoolArray] | None:
@@ -67,7 +82,7 @@ def batches(sample: Sample) -> list[BoolArray] | None:
     return [sample.log.policy_version == version for version in versions]
 
 
-def _actions(sample: Sample, inputs: Any, folds: int, seed: int) -> Classification:
+def logged_actions(sample: Sample, inputs: Any, folds: int, seed: int) -> Classification:
     log, actions = sample.log, sample.info.action_space
     parts = batches(sample) or [np.ones(log.steps, dtype=bool)]
     splits = [

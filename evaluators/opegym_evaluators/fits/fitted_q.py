@@ -1,19 +1,23 @@
 """Fitted Q-evaluation on features, whole or cross-fitted. Backups take the target's expectation."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.cores import on_cores
 from opegym_core.errors import NotApplicableError
+from opegym_core.progress import progress
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.iterated_q import iterate
-from opegym_evaluators.fits.linear_q import Basis, LinearQ, Sums
+from opegym_evaluators.fits.linear_q import LinearQ
+from opegym_evaluators.fits.q_basis import Basis, Sums
 from opegym_evaluators.fits.transitions import Transitions
 from opegym_evaluators.sample import Question, cached, effective_count
 
 _SUBSAMPLES = 8
+_FITTING = "Fitting the Q-function"
 _MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
 MOST_IMPOSSIBLE = 0.02  # The share of rows whose values may overshoot by more.
 
@@ -44,23 +48,36 @@ def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
     log, options = question.log, question.options
     data = Transitions(question, fit_weights(question.sample, options))
     splits = question.sample.units.splits(options.folds, options.seed)
-    q, v = np.zeros((2, log.steps))
     if options.q_model is None:
-        basis = Basis(data, len(splits) + 1)  # The whole log's sums are kept too.
-        parts = [Sums.of(basis, test) for _, test in splits]
-        whole = reduce(Sums.plus, parts)
-    for fold, (train, test) in enumerate(splits):
-        rows = np.flatnonzero(test[log.episode])
-        if options.q_model is None:
-            others = whole.plus(parts[fold], -1) if len(splits) > 1 else whole
-            q[rows], v[rows] = LinearQ(basis, others).predict(rows)
-        else:
-            q[rows], v[rows] = (values[rows] for values in iterate(data, options.q_model, train))
+        by_fold = _linear_by_fold(data, [test for _, test in splits])
+    else:
+        by_fold = []
+        for train, test in progress(splits, _FITTING):
+            rows = test[log.episode]
+            by_fold.append(np.array(iterate(data, options.q_model, train))[:, rows])
+    q, v = np.zeros((2, log.steps))
+    for (_, test), values in zip(splits, by_fold, strict=True):
+        q[test[log.episode]], v[test[log.episode]] = values
     # Any Q is valid in a doubly robust estimate, but one that diverged only adds noise.
-    return (0 * q, 0 * v) if _impossible_share(question, v) > MOST_IMPOSSIBLE else (q, v)
+    return (0 * q, 0 * v) if impossible_share(question, v) > MOST_IMPOSSIBLE else (q, v)
 
 
-def _impossible_share(question: Question, values: FloatArray) -> float:
+def _linear_by_fold(data: Transitions, folds: list[BoolArray]) -> list[FloatArray]:
+    """Return Q and V on each fold's rows, from the sums of the other folds."""
+    basis = Basis(data, len(folds))
+    parts = on_cores(partial(Sums.of, basis), folds, "Summing the log")
+    whole = reduce(Sums.plus, parts)
+
+    def held_out(fold: int) -> FloatArray:
+        others = whole.plus(parts[fold], -1) if len(folds) > 1 else whole
+        return np.array(
+            LinearQ(basis, others).predict(np.flatnonzero(folds[fold][data.log.episode]))
+        )
+
+    return on_cores(held_out, range(len(folds)), _FITTING)
+
+
+def impossible_share(question: Question, values: FloatArray) -> float:
     low, high = question.returns.possible
     room = _MOST_OVERSHOOT * max(high - low, 1e-9 * abs(high))
     return float(np.mean((values < min(low, 0) - room) | (values > max(high, 0) + room)))
@@ -77,7 +94,7 @@ def _linear(data: Transitions) -> FittedQ:
     influence += units.terms(np.add.reduceat(row_influence, log.first_rows))
     weaker = float(LinearQ(basis, sums, coarse=True).predict(log.first_rows)[1].mean())
     effective_steps = effective_count(weight)
-    impossible = _impossible_share(data.question, values)
+    impossible = impossible_share(data.question, values)
     influence = influence.clip(-1e70, 1e70)
     return FittedQ(data, value, influence, weaker, impossible, effective_steps, residual)
 
@@ -93,5 +110,5 @@ def _iterated(data: Transitions) -> FittedQ:
     )
     influence = (refits - refits.mean()) / np.sqrt(count * max(count - 1, 1))
     value = float(values[log.first_rows].mean())
-    impossible = _impossible_share(data.question, values)
+    impossible = impossible_share(data.question, values)
     return FittedQ(data, value, influence, float(refits.mean()), impossible)

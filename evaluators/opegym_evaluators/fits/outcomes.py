@@ -14,6 +14,8 @@ from opegym_evaluators.options import Options
 from opegym_evaluators.sample import Question, Sample, cached
 from opegym_evaluators.sample.choices import TargetActions, target_choices
 
+UNDER_TARGET = "linear under the target"
+
 
 class Outcomes(NamedTuple):
     """Q(o, a) and V(o) on each row, and the kind of model that gave them."""
@@ -24,6 +26,14 @@ class Outcomes(NamedTuple):
 
 
 def fit_outcomes(question: Question, importance: FloatArray) -> Outcomes:
+    best, name = choose_outcome_model(question, importance)
+    if name == UNDER_TARGET:
+        q = np.clip(best.held_out, *question.sample.census.rewards)
+        return Outcomes(q, q, name)
+    return Outcomes(best.held_out, _expected(best, target_choices(question)), name)
+
+
+def choose_outcome_model(question: Question, importance: FloatArray) -> tuple[Regression, str]:
     """Choose the model whose held-out loss is least where the target acts.
 
     One more candidate learns only there, by `importance` weights, and ignores the action. It wins
@@ -39,11 +49,7 @@ def fit_outcomes(question: Question, importance: FloatArray) -> Outcomes:
         importance = fit_weights(sample, options)
     under_target = Task(sample, options, Design(sample), sample.log.reward, importance)
     best = least_loss([*shared, linear(under_target)], importance)
-    if choices is None or best.task is under_target:
-        q = np.clip(best.held_out, *sample.census.rewards)
-        return Outcomes(q, q, "linear under the target")
-    q, v = best.held_out, _expected(best, choices)
-    return Outcomes(q, v, best.regressor.name)
+    return best, UNDER_TARGET if best.task is under_target else best.regressor.name
 
 
 def _expected(regression: Regression, choices: TargetActions) -> FloatArray:

@@ -11,6 +11,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.fits.densities import fitted_densities
 from opegym_evaluators.fits.fitted_logger import fitted_probabilities
 from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.fits.sampled_logger import Classifiers, fit_classifiers
 from opegym_evaluators.sample import Question, Sample, Visits, cached, count_visits, entries
 
 Source = Literal["recorded", "counted", "fitted"]
@@ -73,6 +74,24 @@ class Fitted:
         return self.probabilities[np.arange(len(action)), action]
 
 
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """On shards: classifiers that were fitted on an excerpt, and forecast for one part at a time."""
+
+    classifiers: Classifiers
+
+    def on_rows(self, part: Sample) -> FloatArray:
+        return in_part(part, self).on_rows(part)
+
+
+@cached
+def in_part(part: Sample, propensities: Propensities) -> Propensities:
+    """Return a `Forecast` as the `Fitted` probabilities on a part's rows, and others as they are."""
+    if isinstance(propensities, Forecast):
+        return Fitted(propensities.classifiers.probabilities(part))
+    return propensities
+
+
 def propensity_source(question: Question) -> Source:
     """By default, recorded propensities are used if the log has believable ones."""
     options, sample = question.options, question.sample
@@ -112,6 +131,10 @@ def fit_propensities(question: Question, source: Source | None = None) -> Propen
         return Counted(visits, visits.member_rows)
     if source == "fitted" and question.sample.info.action_space.counts is None:
         return fitted_densities(question.sample, question.options)
+    if source == "fitted" and not question.sample.in_memory:
+        options = question.options
+        model, folds, seed = options.propensity_model, options.folds, options.seed
+        return Forecast(fit_classifiers(question.sample, model, folds, seed))
     if source == "fitted":
         return Fitted(fitted_probabilities(question.sample, question.options))
     return Recorded()

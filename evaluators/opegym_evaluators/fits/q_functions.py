@@ -14,8 +14,10 @@ from opegym_evaluators.fits.outcomes import fit_outcomes
 from opegym_evaluators.fits.pooling import pools_steps
 from opegym_evaluators.fits.propensities import Propensities, fit_propensities
 from opegym_evaluators.fits.rollout import Rollout
+from opegym_evaluators.fits.sampled_q import SampledBackups, SampledOutcomes
 from opegym_evaluators.fits.weights import log_weights
 from opegym_evaluators.sample import Question, cached, share
+from opegym_evaluators.sample.excerpt import on_excerpt
 
 _MOST_CELLS_KEPT = 5_000_000
 _FEWEST_RUNNING = 5
@@ -32,7 +34,23 @@ def fit_q_function(question: Question) -> QFunction:
         return GivenQ(question)
     if question.options.q_model is None and question.counts_serve:
         return ZeroQ() if question.sample.dwarfed_by_its_table else CountedQ(question)
+    if not question.sample.in_memory:
+        return _fit_on_excerpt(question)
     return regressed_q(question, fit_propensities(question))
+
+
+def _fit_on_excerpt(question: Question) -> QFunction:
+    rows = on_excerpt(question)
+    if question.options.q_model is not None or question.sample.census.longest > 1:
+        return SampledBackups(rows)
+    propensities = fit_propensities(question)
+    logs = log_weights(rows, propensities, None)
+    return SampledOutcomes.fit(rows, share(logs, logs.max()))
+
+
+def model_name(q_function: QFunction | None) -> str | None:
+    """Return the kind of model, if held-out loss chose it."""
+    return q_function.model if isinstance(q_function, RegressedQ | SampledOutcomes) else None
 
 
 def regressed_q(question: Question, propensities: Propensities) -> "RegressedQ":

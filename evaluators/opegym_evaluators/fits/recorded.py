@@ -11,7 +11,8 @@ from opegym_evaluators.fits.fitted_logger import fitted_probabilities
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
 from opegym_evaluators.sample import Sample, Spreads, cached
-from opegym_evaluators.sample.clustering import action_design_effect
+from opegym_evaluators.sample.clustering import recorded_design_effect
+from opegym_evaluators.sample.excerpt import excerpt
 
 _FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
 _TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
@@ -50,8 +51,8 @@ def audit_propensities(sample: Sample) -> Audit:
     sample = sample.thinned
     sums = sample.census.inverse_propensities
     effect = 1.0
-    if sample.units.declared is not None and sample.log.propensity is not None:
-        effect = action_design_effect(sample, sample.log.propensity)
+    if sample.units.declared is not None:
+        effect = recorded_design_effect(sample)
     excess = max(clear_excess(sums, effect), clear_excess(sums.sum(axis=0, keepdims=True), effect))
     message = (
         f"An action was taken {excess:.2f} times as often as its propensities allow. "
@@ -67,6 +68,7 @@ def _is_deterministic(sample: Sample) -> bool:
     if sample.discrete:
         return sample.sum_over_parts(_actions).widest == 0
     # Features never repeat, so a deterministic logger shows by being predictable.
+    sample = excerpt(sample)
     action = spaces.to_index(sample.info.action_space, sample.log.action)
     predicted = fitted_probabilities(sample, Options()).argmax(axis=1)
     return bool((predicted == action).mean() > _PREDICTABLE)

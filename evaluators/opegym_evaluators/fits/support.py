@@ -5,7 +5,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray, totals, vecdot
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded
+from opegym_evaluators.fits.propensities import Counted, Fitted, Propensities, Recorded, in_part
 from opegym_evaluators.fits.weights import log_weights, plain_weights
 from opegym_evaluators.sample import (
     Question,
@@ -40,6 +40,7 @@ def _has_few_cells(sample: Sample) -> bool:
 
 
 def _uncovered(part: Question, propensities: Propensities, visits: Visits | None) -> float:
+    propensities = in_part(part.sample, propensities)
     if isinstance(propensities, Recorded) and part.sample.census.propensities == (1, 1):
         leaving = 1 - part.target.taken
     elif isinstance(propensities, Fitted):

@@ -1,6 +1,7 @@
 """What fitted Q-evaluation needs of a log and a target, whatever the regressor."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,19 @@ _ROWS_FOR_A_STEP = 100
 _NEGLIGIBLE_DISCOUNT = 1e-4
 
 
+class Timing(NamedTuple):
+    """Whether one model serves all steps, and how many backups there are."""
+
+    pooled: bool
+    steps: int
+
+
 class Transitions:
     """A row's next state is the next row's. A `usable` row has that, or really ends its episode."""
 
-    def __init__(self, question: Question, weight: FloatArray | None = None) -> None:
+    def __init__(
+        self, question: Question, weight: FloatArray | None = None, timing: Timing | None = None
+    ) -> None:
         log, sample = question.log, question.sample
         #: How much each row counts.
         self.weight = np.ones(log.steps) if weight is None else weight
@@ -27,7 +37,7 @@ class Transitions:
         if self.discrete:
             self.actions = spaces.size(log.info.action_space)
             self.action = spaces.to_index(log.info.action_space, log.action)
-        self.pooled = self._pools()
+        self.pooled, self.steps = timing or self._timing()
         self.continues = np.ones(log.steps, dtype=bool)
         self.continues[log.last_rows] = False
         self.usable = self.continues.copy()
@@ -35,14 +45,17 @@ class Transitions:
         by_the_clock = self.pooled & (log.lengths == sample.horizon)
         self.usable[log.last_rows] = log.finished & ~by_the_clock
         self.usable &= self.weight > 0
-        self.steps = sample.census.longest
-        if self.pooled:
-            self.steps = sample.horizon or 3 * self.steps
-        if self.pooled and question.gamma < 1:
-            faded = np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(question.gamma, 1e-9)) + 1
-            self.steps = int(min(self.steps, faded))
         #: Where the discount, not a horizon, set the steps, Q does not depend on the step.
         self.timeless = self.pooled and self.steps != sample.horizon
+
+    def _timing(self) -> Timing:
+        longest, gamma = self.sample.census.longest, self.question.gamma
+        if not self._pools():
+            return Timing(False, longest)
+        steps = self.sample.horizon or 3 * longest
+        if gamma < 1:
+            steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
+        return Timing(True, steps)
 
     def _pools(self) -> bool:
         """Short episodes get a model for each step if there are enough, which assumes less."""
@@ -63,4 +76,4 @@ class Transitions:
     @cached_property
     def drawn(self) -> FloatArray:
         """For continuous actions: one action of the target's on each row."""
-        return self.question.target.draw(self.question.options.rng_for_actions())
+        return self.question.target.draw(self.question.rng_for_actions())

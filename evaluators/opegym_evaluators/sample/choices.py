@@ -30,12 +30,12 @@ def target_choices(question: Question, draws: int = _LISTED_A_ROW) -> TargetActi
     target, steps, actions = question.target, question.log.steps, question.sample.info.action_space
     if isinstance(target.policy, Policy) and spaces.is_finite(actions):
         count = spaces.size(actions)
-        if count <= draws or steps * count <= _LISTED_PAIRS:
+        if count <= draws or question.sample.steps * count <= _LISTED_PAIRS:
             row, index = np.nonzero(target.probabilities)
             return TargetActions(
                 row, spaces.from_index(actions, index), target.probabilities[row, index]
             )
-    rng = question.options.rng_for_actions()
+    rng = question.rng_for_actions()
     drawn = [target.draw(rng), target.draw(rng)]
     if np.array_equal(drawn[0], drawn[1]):
         drawn.pop()

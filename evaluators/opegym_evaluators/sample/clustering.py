@@ -6,6 +6,7 @@ from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_evaluators.sample.groups import common
 from opegym_evaluators.sample.sample import Sample
+from opegym_evaluators.sample.tally import Tally
 
 _MOST_ACTIONS = 10
 
@@ -14,6 +15,39 @@ def design_effect(group: IntArray, deviations: FloatArray) -> float:
     """Return the variance of the deviations' sum by groups, over that by rows (Kish, 1965)."""
     by_group, by_row = totals(group, deviations, 0), float(deviations @ deviations)
     return float(by_group @ by_group) / by_row if by_row else 1.0
+
+
+def recorded_design_effect(sample: Sample) -> float:
+    """Return `action_design_effect` for the recorded propensities, of a log that may be in parts."""
+    if not spaces.is_finite(sample.info.action_space):
+        return 1.0
+    tally = sample.sum_over_parts(_actions)
+    commonest = np.sort(
+        tally.keys[0][np.argsort(-tally.counts, kind="stable")[: _MOST_ACTIONS - 1]]
+    )
+    sums, rows, squares = sample.sum_over_parts(_inverse_propensities, commonest)
+    mean = sums.sum(axis=0) / sample.steps
+    by_unit = np.square(sums - rows[:, None] * mean).sum(axis=0)
+    by_row = squares - sample.steps * mean**2
+    varies = by_row > 1e-9 * squares
+    return float((by_unit[varies] / by_row[varies]).max(initial=1))
+
+
+def _actions(part: Sample) -> Tally:
+    return Tally.of([spaces.to_index(part.info.action_space, part.log.action)])
+
+
+def _inverse_propensities(
+    part: Sample, commonest: IntArray
+) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Return Σ 1/p by (term, action), the rows by term, and Σ 1/p² by action. Rare ones are pooled."""
+    log, terms = part.log, part.units.term_count
+    assert log.propensity is not None
+    taken, term = spaces.to_index(log.info.action_space, log.action), part.units.term[log.episode]
+    action = np.where(np.isin(taken, commonest), np.searchsorted(commonest, taken), len(commonest))
+    place = term.astype(np.int64) * _MOST_ACTIONS + action
+    sums = totals(place, 1 / log.propensity, terms * _MOST_ACTIONS).reshape(terms, -1)
+    return sums, part.units.terms(log.lengths), totals(action, log.propensity**-2, _MOST_ACTIONS)
 
 
 def action_design_effect(

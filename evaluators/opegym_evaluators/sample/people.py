@@ -9,6 +9,8 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 
+NOTHING_COUNTS = "Every episode has the weight 0, so nothing counts."
+
 
 def prepared(log: Log) -> Log:
     """Return the log in the one form that estimators read.
@@ -18,7 +20,7 @@ def prepared(log: Log) -> Log:
     """
     if log.weight is not None and not log.weight.all():
         if not log.weight.any():
-            raise OpegymError("Every episode has the weight 0, so nothing counts.")
+            raise OpegymError(NOTHING_COUNTS)
         log = log[log.weight > 0]
     if log.info.from_table and (cut_short := log.truncated & log.dropped_out).any():
         log = dataclasses.replace(log, truncated=log.truncated & ~cut_short)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from opegym_core.data.log import Log
 from opegym_core.policies.base import BasePolicy, Policy
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_evaluators.options import Options
+from opegym_evaluators.sample.partwise import Partwise
 from opegym_evaluators.sample.returns import ReturnRange
 from opegym_evaluators.sample.sample import Sample
 from opegym_evaluators.sample.target import Target
@@ -19,6 +22,8 @@ class Question:
     """A sample, a target and the options."""
 
     def __init__(self, sample: Sample, policy: BasePolicy, options: Options) -> None:
+        if isinstance(policy, Partwise) and sample.in_memory:
+            policy = policy.read(sample.log)
         self.sample, self.options, self.gamma = sample, options, options.gamma
         self.target = Target(sample, policy, options.bandwidth)
         self.cache: dict[Hashable, Any] = {}
@@ -54,6 +59,11 @@ class Question:
         sample = self.sample
         pending = sample.in_memory and sample.log.pending is not None
         return self.has_tables and not sample.sparse and not pending
+
+    def rng_for_actions(self) -> np.random.Generator:
+        """Return the source of the target's draws. Parts must not repeat each other's."""
+        rng, first = self.options.rng_for_actions(), self.sample.first_episode
+        return np.random.default_rng([int(rng.integers(2**63)), first]) if first else rng
 
     def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
         """Like the sample's, but each part comes as this question about its episodes."""

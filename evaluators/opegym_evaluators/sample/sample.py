@@ -1,9 +1,10 @@
 """A log as estimators see it, whether it is in memory or in shards."""
 
+import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,14 +16,16 @@ from opegym_core.data import spaces
 from opegym_core.data.declarations import require_honoured
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.files.shards import Part, ShardedLog
+from opegym_core.files.shards import ShardedLog
 from opegym_core.parallel import ordered_map
 from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
 from opegym_evaluators.sample.census import Census, take_census
 from opegym_evaluators.sample.merging import merged
-from opegym_evaluators.sample.people import prepared, varying_masks
-from opegym_evaluators.sample.thinning import thinned
+from opegym_evaluators.sample.parts import Piece, Size, narrowed
+from opegym_evaluators.sample.people import NOTHING_COUNTS, prepared, varying_masks
+from opegym_evaluators.sample.roster import Roster
+from opegym_evaluators.sample.thinning import thinned, thinned_pieces
 from opegym_evaluators.sample.units import Units
 
 T = TypeVar("T")
@@ -41,7 +44,12 @@ class Sample:
     """
 
     def __init__(
-        self, log: Log | ShardedLog, scheduler: str | None = None, workers: int | None = None
+        self,
+        log: Log | ShardedLog,
+        scheduler: str | None = None,
+        workers: int | None = None,
+        *,
+        units: Units | None = None,
     ) -> None:
         if not isinstance(log, Log | ShardedLog):
             found = type(log).__name__
@@ -58,8 +66,8 @@ class Sample:
                 "scheduler and workers share out shards: open a folder with scan_log."
             )
         self.source, self.info, self.episodes, self.steps = log, log.info, len(log), log.steps
-        self.units, self.first_episode = Units(len(log), 0, len(log)), 0
-        if isinstance(log, Log) and log.unit is not None:
+        self.units, self.first_episode = units or Units(len(log), 0, len(log)), 0
+        if units is None and isinstance(log, Log) and log.unit is not None:
             self.units = Units.of(log.unit)
         #: Whether drop-out can be modelled. Parts leave unfinished episodes out instead.
         self._whole_table = self.in_memory and log.info.from_table
@@ -67,6 +75,51 @@ class Sample:
         self.resampled_from: Sample | None = None
         self.cache: dict[Hashable, Any] = {}
         self._pool = (scheduler, workers or min(os.cpu_count() or 1, _MOST_THREADS))
+        self.is_weighted = isinstance(log, Log) and log.weight is not None
+        self._roster: Roster | None = None
+        if isinstance(log, ShardedLog):
+            self._pieces = [Piece(part, part.first_episode) for part in log.parts]
+            self.is_weighted = log.info.weight_name is not None
+            if self.is_weighted:
+                self._drop_weightless()
+            self._find_units()
+
+    def _drop_weightless(self) -> None:
+        sizes = zip(self._pieces, self._each_log(_size_with_weight), strict=True)
+        choices = ((piece, _has_weight, size) for piece, size in sizes)
+        self._pieces, (self.episodes, self.steps) = narrowed(choices)
+        if not self.episodes:
+            raise OpegymError(NOTHING_COUNTS)
+
+    def _find_units(self) -> None:
+        """The whole of a log in shards has no episodes in hand."""
+        self.units = Units(self.episodes, 0, 0)
+        if self.info.unit_name is not None:
+            self._roster = Roster(self._each_log)
+            self.units = Units(self._roster.count, 0, 0, np.arange(0))
+
+    def _each_log(self, read: Callable[..., T], *arguments: Any) -> Iterator[T]:
+        jobs = [(piece, read, arguments) for piece in self._pieces]
+        return ordered_map(_read_piece, jobs, *self._pool, threads=True)
+
+    def holding(self, log: Log, units: Units) -> "Sample":
+        """Return some of the shards' episodes as a log of their own, of the same kind."""
+        sample = Sample(log, units=units)
+        sample._whole_table = False
+        sample.horizon, sample.discrete, sample.sparse = self.horizon, self.discrete, self.sparse
+        if self.finite:
+            sample.numbering = self.numbering
+        return sample
+
+    def leading(self, steps: int) -> "Sample":
+        """Return the first episodes of a log in shards, with about so many steps."""
+        logs = []
+        for piece in self._pieces:
+            log = piece.load()
+            logs.append(log[log.first_rows < steps])
+            if (steps := steps - log.steps) <= 0:
+                break
+        return Sample(concatenate(logs))
 
     @property
     def log(self) -> Log:
@@ -84,20 +137,26 @@ class Sample:
         No method can honour pending rewards if none has arrived to stand in for them.
         """
         log = self.source
+        instead = "'wdr' and the other weighted methods can."
         if not isinstance(log, Log):
+            for name, has in (("unit", self._roster is not None), ("weight", self.is_weighted)):
+                if has and name not in honours:
+                    raise NotApplicableError(f"{who} cannot honour the log's {name}=. {instead}")
             return
         if log.pending is not None and log.pending.all():
             raise NotApplicableError(
                 f"Every value of {log.info.outcome!r} in these episodes is pending"
                 f"{' or has the weight 0' * self.is_weighted}, so nothing is known yet."
             )
-        require_honoured(log, who, honours, "'wdr' and the other weighted methods can.")
+        require_honoured(log, who, honours, instead)
 
     def sum_over_parts(self, summarise: Callable[..., T], *arguments: Any) -> T:
         """Return the sum of `summarise(part, *arguments)` over the parts of the log."""
         facts: dict[str, Any] = {"census": self.census}
         if self.finite and not self.in_memory:
             facts["numbering"] = self.numbering
+        if self.is_weighted and not self.in_memory:
+            facts["_mean_weights"] = self._mean_weights
         return self._sum(facts, summarise, *arguments)
 
     #: The same sum, kept for the other fits that need it.
@@ -108,7 +167,8 @@ class Sample:
             assert len(self.source) == self.episodes, "Only the whole log can be summed over."
             return summarise(self, *arguments)
         facts = facts | {"episodes": self.episodes, "steps": self.steps, "_whole_table": False}
-        jobs = [(part, facts, summarise, arguments) for part in self.source.parts]
+        facts |= {"_roster": self._roster, "is_weighted": self.is_weighted}
+        jobs = [(piece, facts, summarise, arguments) for piece in self._pieces]
         summaries = ordered_map(_summarise_part, jobs, *self._pool, threads=True)
         total: T = functools.reduce(merged, summaries)
         return total
@@ -118,15 +178,17 @@ class Sample:
         sample.resampled_from, sample.horizon, sample.discrete = self, self.horizon, self.discrete
         return sample
 
-    @property
-    def is_weighted(self) -> bool:
-        return isinstance(self.source, Log) and self.source.weight is not None
+    @cached_property
+    def _mean_weights(self) -> tuple[float, float]:
+        """The whole log's mean sampling weight, and that of its `members`."""
+        total, of_members, members = self._sum({}, _weight_sums)
+        return total / self.episodes, of_members / members if members else 1.0
 
     @cached_property
     def weights(self) -> FloatArray:
         """Each episode's sampling weight, scaled to average 1."""
         weight = self.log.weight
-        return np.ones(len(self.log)) if weight is None else weight / weight.mean()
+        return np.ones(len(self.log)) if weight is None else weight / self._mean_weights[0]
 
     @property
     def thinned(self) -> "Sample":
@@ -135,8 +197,23 @@ class Sample:
 
     @cached_property
     def _thinned(self) -> "Sample":
-        sample = Sample(thinned(self.log))
+        if self.in_memory:
+            sample = Sample(thinned(self.log))
+        else:
+            sample = self._without_facts()
+            sample._pieces, size = thinned_pieces(self._pieces, self._each_log)
+            (sample.episodes, sample.steps), sample.is_weighted = size, False
+            sample._find_units()
         sample.horizon, sample.discrete = self.horizon, self.discrete
+        return sample
+
+    def _without_facts(self) -> "Sample":
+        """Return a copy that has worked nothing out yet."""
+        sample = copy.copy(self)
+        for name, member in vars(Sample).items():
+            if isinstance(member, cached_property):
+                vars(sample).pop(name, None)
+        sample.cache = {}
         return sample
 
     @cached_property
@@ -169,9 +246,9 @@ class Sample:
     def members(self) -> FloatArray:
         """How much each episode counts in a weighted mean. One that was merely cut off counts 0."""
         counted = self.log.finished | self.replaced_episodes
-        if not self.is_weighted:
+        if self.log.weight is None:
             return counted.astype(np.float64)
-        return np.asarray(counted * self.weights / self.weights[counted].mean())
+        return np.asarray(counted * self.log.weight / self._mean_weights[1])
 
     @property
     def member_count(self) -> int:
@@ -222,7 +299,7 @@ class Sample:
     @cached_property
     def sparse(self) -> bool:
         """Whether one-step rows are so thin on their table that a regression should pool them."""
-        if not (self.in_memory and self.discrete and self.census.longest == 1):
+        if not (self.discrete and self.census.longest == 1):
             return False
         states, actions = self.numbering.states, self.numbering.actions
         has_parts = isinstance(self.info.observation_space, spaces.Product)
@@ -269,15 +346,38 @@ def _occurring(part: Sample) -> Occurring:
     return occurring(part.log, part.horizon, part.first_episode, part.steps)
 
 
+def _weight_sums(part: Sample) -> tuple[float, float, int]:
+    weight, counted = part.log.weight, part.log.finished | part.replaced_episodes
+    assert weight is not None
+    return float(weight.sum()), float(weight[counted].sum()), int(counted.sum())
+
+
+def _has_weight(log: Log) -> BoolArray:
+    assert log.weight is not None
+    return log.weight > 0
+
+
+def _size_with_weight(log: Log) -> Size:
+    return Size.of(log.lengths[_has_weight(log)])
+
+
+def _read_piece(piece: Piece, read: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    return read(piece.load(), *arguments)
+
+
 def _summarise_part(
-    shards: Part, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
+    shards: Piece, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
 ) -> T:
     log = shards.load()
-    require_honoured(log, "Evaluation shard by shard", (), "Open the log with read_log.")
+    roster: Roster | None = facts["_roster"]
+    expected = ["unit"] * (roster is not None) + ["weight"] * facts["is_weighted"]
+    require_honoured(log, "Evaluation shard by shard", expected, "Open the log with read_log.")
     if "census" in facts:
         lacking: dict[str, Any] = dict.fromkeys(facts["census"].lacks)
         log = dataclasses.replace(log, **lacking)
-    part = Sample(log)
+    units = Units(facts["episodes"], shards.first_episode, len(log))
+    if roster is not None and log.unit is not None:
+        units = roster.units(log.unit)
+    part = Sample(log, units=units)
     vars(part).update(facts, first_episode=shards.first_episode)
-    part.units = Units(part.episodes, shards.first_episode, len(log))
     return summarise(part, *arguments)

@@ -41,7 +41,7 @@ class Target:
         """What spreads a dose that the target fixes over the doses near it, in a one-step log."""
         sample, policy = self._sample, self.policy
         fixes_dose = isinstance(policy, ContinuousPolicy) and policy.deterministic
-        if not (fixes_dose and sample.in_memory and can_smooth(sample.log)):
+        if not (fixes_dose and can_smooth(sample.log)):
             return None
         return Kernel(sample.log.action, self.draw(np.random.default_rng(0)), self._bandwidth)
 

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 
-#: Units whose numbers agree modulo this share one influence term, so the terms fit in memory.
+#: More units than this share influence terms, so that the terms fit in memory.
 MOST_TERMS = 20_000
 
 
@@ -28,12 +28,18 @@ class Units:
     episodes: int
     #: Each episode's unit, from 0, if units are not episodes.
     declared: IntArray | None = None
+    #: Each episode's influence term, if that does not follow from its unit's number.
+    given_term: Array | None = None
 
     @classmethod
     def of(cls, ids: Array) -> Self:
         """Return the units of a whole log, from each episode's id."""
         distinct, number = np.unique(ids, return_inverse=True)
-        return cls(len(distinct), 0, len(ids), number)
+        if len(distinct) <= MOST_TERMS:
+            return cls(len(distinct), 0, len(ids), number)
+        # A part of a log cannot know the rank of an id among so many, but it can know this.
+        term = scrambled(distinct) % np.uint64(MOST_TERMS)
+        return cls(len(distinct), 0, len(ids), number, term[number])
 
     @property
     def of_episodes(self) -> IntArray:
@@ -46,6 +52,8 @@ class Units:
     @cached_property
     def term(self) -> Array:
         """Each episode's influence term."""
+        if self.given_term is not None:
+            return self.given_term.astype(np.uint16)
         if self.declared is not None:
             return (self.declared % self.term_count).astype(np.uint16)
         one_round = np.roll(np.arange(self.term_count, dtype=np.uint16), -self.first)
@@ -87,6 +95,14 @@ class Units:
         count = math.gcd(*coarse) or self.term_count
         ours, theirs = (totals(np.arange(len(x)) % count, x, count) for x in (first, second))
         return ours - theirs
+
+
+def scrambled(ids: Array) -> Array:
+    """Return 64 bits that look random for each id, the same in every part and process."""
+    from pandas.util import hash_array
+
+    kind = {"i": np.int64, "u": np.int64, "f": np.float64, "U": object}.get(ids.dtype.kind)
+    return np.asarray(hash_array(ids if kind is None else ids.astype(kind)))
 
 
 def mean_and_influence(sums: FloatArray, members: FloatArray) -> tuple[float, FloatArray]:

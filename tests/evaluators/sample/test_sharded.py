@@ -131,7 +131,7 @@ def test_feature_logs_are_weighted_shard_by_shard(tmp_path):
     shards = sharded(log, tmp_path, (100, 150))
     for method in WEIGHTED:
         assert_close(*(outcome(x, [0.45, 0.55], method=method) for x in (log, shards)))
-    assert opegym.evaluate(shards, [0.45, 0.55]).method == "wpdis"
+    assert opegym.evaluate(shards, [0.45, 0.55]).method == "wdr"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Gradient-boosted trees, with the item as one more category."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ class Boosted:
                 self._trees[number] = self._grow(number)
             forecast[fold == number] = self._trees[number].predict(columns[fold == number])
         return forecast
+
+    def without_rows(self) -> "Boosted":
+        boosted = copy.copy(self)
+        for number in set(range(self._task.folds)) - set(self._trees):
+            self._trees[number] = self._grow(number)
+        del boosted._task
+        return boosted
 
     def _columns(self, inputs: Inputs) -> FloatArray:
         return np.column_stack([self._category[inputs.item], inputs.numbers])

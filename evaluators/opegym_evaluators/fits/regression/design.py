@@ -1,6 +1,7 @@
 """Observations and actions as the inputs of one model that serves every action."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -26,6 +27,15 @@ class Design:
 
     def __init__(self, sample: Sample) -> None:
         self._context = context(sample)
+
+    def over(self, context: FloatArray) -> Self:
+        """Return the same design for other rows, given their context in the same columns."""
+        design = copy.copy(self)
+        design._context = context
+        return design
+
+    def without_rows(self) -> Self:
+        return self.over(self._context[:0].copy())
 
     def inputs(self, rows: IntArray, action: Array) -> Inputs:
         return Inputs(self._context[rows], np.zeros_like(rows))
@@ -69,8 +79,8 @@ class _Doses(Design):
 
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample)
-        self._logged = sample.log.action.astype(np.float64)
-        self._centre, self._spread = self._logged.mean(axis=0), self._logged.std(axis=0)
+        logged = sample.log.action.astype(np.float64)
+        self._centre, self._spread = logged.mean(axis=0), logged.std(axis=0)
 
     def inputs(self, rows: IntArray, action: Array) -> Inputs:
         seen, dose = self._context[rows], (action - self._centre) / np.maximum(self._spread, 1e-12)
@@ -79,7 +89,7 @@ class _Doses(Design):
 
     def position(self, inputs: Inputs) -> FloatArray:
         """The doses count for as much as all the features."""
-        features, doses = self._context.shape[1], self._logged.shape[1]
+        features, doses = self._context.shape[1], len(self._centre)
         stretch = np.sqrt(max(features / doses, 1))
         seen, dose = np.hsplit(inputs.numbers[:, : features + doses], [features])
         return np.hstack([seen, stretch * dose])

@@ -1,11 +1,13 @@
 """Ridge regression with coefficients that all items share, and a shrunken departure for each item."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, vecdot
+from opegym_core.cores import on_cores
 from opegym_evaluators.fits.features import bumps
 from opegym_evaluators.fits.regression.design import Inputs
 from opegym_evaluators.fits.regression.task import Task
@@ -14,6 +16,9 @@ _BYTES_A_SUM = 32  # Solving holds four copies.
 _MOST_BUMPS, _ROWS_A_BUMP = 100, 40
 _BUMP_HEIGHT = 3.0  # Then a bump varies about as much as a standardised feature.
 _ITEM_SUMS = 500_000  # With many items, only the first columns get slopes for each item.
+# Solving costs the cube of the columns, so past this many only the first folds choose the penalties.
+_WIDE, _ROWS_TO_JUDGE_BY = 300, 1000
+_FITTING = "Fitting a regression"
 
 
 class _Penalties(NamedTuple):
@@ -45,6 +50,7 @@ class Ridge:
 
     def __init__(self, task: Task, smooth: bool = False) -> None:
         self.name, self._task = "smooth" if smooth else "linear", task
+        self._design = task.design.without_rows()
         inputs, rows = task.inputs(), task.rows
         count = min(_MOST_BUMPS, len(rows) // _ROWS_A_BUMP) * smooth
         chosen = np.random.default_rng(task.options.seed).permutation(len(rows))[:count]
@@ -57,9 +63,14 @@ class Ridge:
         weight = weight * weight.sum() / (weight @ weight)  # They add up to the effective count.
         sums = self._training_sums(features, inputs.item, fold, response, weight)
 
+        judges = _judging_folds(fold, task.folds) if width > _WIDE else task.folds
+        judged = fold < judges if judges < task.folds else slice(None)
+        on_judged = (features[judged], inputs.item[judged], fold[judged])
+        systems = _Systems(_Sums(*(each[:judges] for each in sums)))
+
         def held_out_loss(penalties: _Penalties) -> float:
-            self._solve(sums, penalties)
-            return float(weight @ (response - self._forecast(features, inputs.item, fold)) ** 2)
+            self._shared, self._departures = systems.solve(penalties)
+            return float(weight[judged] @ (response[judged] - self._forecast(*on_judged)) ** 2)
 
         best = _Penalties()
         losses = {best: held_out_loss(best)}
@@ -67,13 +78,18 @@ class Ridge:
             rivals = (best._replace(**{name: choice}) for choice in _CHOICES[name])
             losses |= {rival: held_out_loss(rival) for rival in rivals}
             best = min(losses, key=losses.__getitem__)
-        self._solve(sums, best)
+        self._shared, self._departures = _Systems(sums).solve(best)
 
     def predict(self, inputs: Inputs, fold: IntArray) -> FloatArray:
         return self._forecast(self._features(inputs), inputs.item, fold)
 
+    def without_rows(self) -> "Ridge":
+        ridge = copy.copy(self)
+        del ridge._task
+        return ridge
+
     def _features(self, inputs: Inputs) -> FloatArray:
-        heights = _BUMP_HEIGHT * bumps(self._task.design.position(inputs), self._centres)
+        heights = _BUMP_HEIGHT * bumps(self._design.position(inputs), self._centres)
         return np.column_stack([np.ones(len(heights)), inputs.numbers, heights])
 
     def _forecast(self, features: FloatArray, item: IntArray, fold: IntArray) -> FloatArray:
@@ -94,34 +110,64 @@ class Ridge:
         instead = "Use fewer features or folds, or 'wpdis'."
         limits.check_fit("The regression's sums", _BYTES_A_SUM * entries, instead)
         whole, by_item = (
-            np.zeros((folds, width, width + 1)),
+            np.zeros((folds, width + 1, width + 1)),
             np.zeros((folds, items, own, width + 1)),
         )
-        for number in range(folds):
+
+        def add_up(number: int) -> None:
             rows = np.flatnonzero(fold == number)
             rows = rows[np.argsort(item[rows], kind="stable")]
-            left = features[rows] * weight[rows, None]
-            right = np.column_stack([features[rows], response[rows]])
-            whole[number] = left.T @ right
+            scaled = np.column_stack([features[rows], response[rows]])
+            scaled *= np.sqrt(weight[rows, None])
+            whole[number] = scaled.T @ scaled
             edges = np.searchsorted(item[rows], np.arange(items + 1))
             for each in np.flatnonzero(np.diff(edges)):
-                block = slice(edges[each], edges[each + 1])
-                by_item[number, each] = left[block, :own].T @ right[block]
-        if folds > 1:
-            whole, by_item = whole.sum(axis=0) - whole, by_item.sum(axis=0) - by_item
-        return _Sums(whole[..., :-1], whole[..., -1], by_item[..., :-1], by_item[..., -1])
+                block = scaled[edges[each] : edges[each + 1]]
+                by_item[number, each] = block[:, :own].T @ block
 
-    def _solve(self, sums: _Sums, penalties: _Penalties) -> None:
+        on_cores(add_up, range(folds), _FITTING)
+        if folds > 1:
+            for sums in (whole, by_item):
+                np.subtract(sums.sum(axis=0), sums, out=sums)
+        return _Sums(whole[:, :-1, :-1], whole[:, :-1, -1], by_item[..., :-1], by_item[..., -1])
+
+
+def _judging_folds(fold: IntArray, folds: int) -> int:
+    """Return how many of the first folds hold enough rows to choose the penalties by."""
+    rows = np.cumsum(np.bincount(fold, minlength=folds))
+    return min(int(np.searchsorted(rows, _ROWS_TO_JUDGE_BY)) + 1, folds)
+
+
+class _Systems:
+    """The equations of each fold. They keep the latest elimination, which a shared penalty leaves alone."""
+
+    def __init__(self, sums: _Sums) -> None:
+        self._sums = sums
+        self._eliminated: dict[tuple[float, float], tuple[FloatArray, ...]] = {}
+
+    def solve(self, penalties: _Penalties) -> tuple[FloatArray, FloatArray]:
         """Eliminate each item's departure, solve for what they share, and substitute back."""
-        (folds, width), own = sums.response.shape, self._own
-        own_penalty = np.diag([penalties.item_means, *[penalties.item_slopes] * own][:own])
-        inverse = np.linalg.inv(sums.item_gram[..., :own] + own_penalty.reshape(own, own))
+        of_items = (penalties.item_means, penalties.item_slopes)
+        if of_items not in self._eliminated:
+            self._eliminated.clear()
+            self._eliminated[of_items] = self._eliminate(*of_items)
+        gram, response, follows, alone = self._eliminated[of_items]
+        penalty = np.diag([1e-6, *[penalties.shared_slopes] * (gram.shape[1] - 1)])
+
+        def solve_fold(fold: int) -> FloatArray:
+            return np.linalg.solve(gram[fold] + penalty, response[fold])
+
+        shared = np.array(on_cores(solve_fold, range(len(gram)), _FITTING))
+        return shared[..., 0], alone - (follows @ shared[:, None])[..., 0]
+
+    def _eliminate(self, on_means: float, on_slopes: float) -> tuple[FloatArray, ...]:
+        sums = self._sums
+        folds, _, own, width = sums.item_gram.shape
+        penalty = np.diag([on_means, *[on_slopes] * own][:own]).reshape(own, own)
+        inverse = np.linalg.inv(sums.item_gram[..., :own] + penalty)
         follows = inverse @ sums.item_gram
         alone = (inverse @ sums.item_response[..., None])[..., 0]
         across = sums.item_gram.reshape(folds, -1, width).transpose(0, 2, 1)
         gram = sums.gram - across @ follows.reshape(folds, -1, width)
         response = sums.response[..., None] - across @ alone.reshape(folds, -1, 1)
-        shared_penalty = np.diag([1e-6, *[penalties.shared_slopes] * (width - 1)])
-        shared = np.linalg.solve(gram + shared_penalty, response)
-        self._shared = shared[..., 0]
-        self._departures = alone - (follows @ shared[:, None])[..., 0]
+        return gram, response, follows, alone

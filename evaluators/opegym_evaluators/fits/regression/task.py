@@ -21,6 +21,9 @@ class Regressor(Protocol):
     def predict(self, inputs: Inputs, fold: IntArray) -> FloatArray:
         """Return each row's forecast by the model that left out its fold."""
 
+    def without_rows(self) -> "Regressor":
+        """Return a copy that can only predict, and is small enough to send to a worker."""
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -54,9 +57,15 @@ class Task:
 
     def predict(self, regressor: Regressor, rows: IntArray, action: Array) -> FloatArray:
         """Return the held-out forecast for taking each action on each row."""
-        forecast = np.empty(len(rows))
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            block = slice(start, start + _ROWS_AT_ONCE)
-            inputs = self.design.inputs(rows[block], action[block])
-            forecast[block] = regressor.predict(inputs, self.fold[rows[block]])
-        return forecast
+        return forecasts(regressor, self.design, self.fold, rows, action)
+
+
+def forecasts(
+    regressor: Regressor, design: Design, fold: IntArray, rows: IntArray, action: Array
+) -> FloatArray:
+    forecast = np.empty(len(rows))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block = slice(start, start + _ROWS_AT_ONCE)
+        inputs = design.inputs(rows[block], action[block])
+        forecast[block] = regressor.predict(inputs, fold[rows[block]])
+    return forecast
