@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
+from opegym_core.progress import progress
 from opegym_evaluators.decisions.gain import (
     Evaluator,
     held_together,
@@ -13,6 +14,7 @@ from opegym_evaluators.decisions.gain import (
     values_and_gains,
 )
 from opegym_evaluators.decisions.outcome import with_outcome
+from opegym_evaluators.fits.fitted_logger import share_logger_fits
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.sample import Question, Sample
 
@@ -75,14 +77,17 @@ def judge_guardrails(
     questions: Mapping[str, Question], guardrails: Mapping[str, Guardrail], evaluator: Evaluator
 ) -> dict[str, dict[str, GuardrailResult]]:
     """Return the results by column and policy. The differences' intervals hold together."""
-    asked = next(iter(questions.values())).options
+    first = next(iter(questions.values()))
+    asked = first.options
     level = shared_level(asked.level, len(guardrails) * len(questions))
     options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
     evaluator = evaluator.without_fit(asked)
     judged: dict[str, dict[str, GuardrailResult]] = {}
-    for column, guardrail in guardrails.items():
+    for column, guardrail in progress(guardrails.items(), "Judging guardrails"):
+        sample = Sample(guardrail.log)
+        share_logger_fits(first.sample, sample)
         # Without `minimize`, a gain is the policy's value less the logger's.
-        found = values_and_gains(questions, Sample(guardrail.log), options, evaluator)
+        found = values_and_gains(questions, sample, options, evaluator)
         judged[column] = {
             name: GuardrailResult(
                 _status(guardrail, difference),

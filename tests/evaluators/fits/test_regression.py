@@ -45,3 +45,18 @@ def test_ridge_solves_one_large_least_squares_problem(monkeypatch):
 def test_held_out_loss_chooses_the_model_that_suits(mean, suited):
     found = opegym.evaluate(log_with(mean, np.random.default_rng(0)), "uniform", method="dr")
     assert found.diagnostics["outcome_model"] in suited
+
+
+def test_penalties_chosen_on_the_first_folds_do_as_well(monkeypatch):
+    rng, rows, names = np.random.default_rng(0), 3000, [f"x{place}" for place in range(40)]
+    features, action = rng.normal(size=(rows, 40)), rng.integers(3, size=rows)
+    mean = (features * rng.normal(0.2, 0.1, size=(3, 40))[action]).sum(axis=1)
+    table = pd.DataFrame(features, columns=names)
+    table = table.assign(action=action, reward=mean + rng.normal(size=rows))
+    errors = []
+    for wide in (1000, 10):
+        monkeypatch.setattr(ridge, "_WIDE", wide)
+        log = opegym.read_log(table, observation=names)
+        found = linear_model(api.questions(log, {"": "uniform"}, {})[""].sample, 5, 0)
+        errors.append(np.mean((found.held_out - mean) ** 2))
+    assert errors[1] < 1.1 * errors[0] < 0.1 * mean.var()
