@@ -2,15 +2,42 @@
 
 import importlib.util
 import re
+import runpy
 
 import pytest
 
 import opegym
-from opegym_evaluators.options import NAMES
+from opegym_evaluators.estimators.methods import METHODS
 from support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+TUTORIALS = sorted(DOCS.glob("tutorials/*.md"))
 OPTIONAL = {name: name for name in ("stable_baselines3", "minari", "dask")} | {"simulator": "torch"}
+
+# What each tutorial's words say of its results. These lines run after its code.
+CONCLUSIONS = {
+    "checkpoints.md": """
+assert leader == max(real, key=real.get)
+best = ranked.estimates[leader]
+assert best.method == "simulator" and real[leader] in best.interval
+""",
+    "csv.md": """
+means = visits.groupby("care").outcome.mean()
+assert means["treat"] < means["wait"]
+assert ranked.deploy == "severe only" and ("everyone", "nobody") in ranked.real_differences
+assert 0 in close_call.interval
+assert better.safe and true_gain in better.gain.interval
+assert true_gain > np.mean(effect * severe) - np.mean(effect * treated)
+assert list(opegym.load_policy("policy.json").act(patients)) == ["wait", "treat", "treat"]
+""",
+    "confounded.md": """
+assert plain.verdict == "doubtful" and truth not in plain.interval
+assert (estimate.verdict, estimate.method) == ("supported", "latent") and truth in estimate.interval
+assert better.safe and true_gain in better.gain.interval
+assert regret["soft"] < regret["none"] < regret["naive"]
+""",
+}
 
 
 def skip_without_extras(code):
@@ -19,14 +46,24 @@ def skip_without_extras(code):
             pytest.skip(f"{name} is not installed.")
 
 
+def run_code_on(page, folder, afterwards=""):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    skip_without_extras(code)
+    run = run_python("-c", code + afterwards, cwd=folder)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python\n" in p.read_text()], ids=lambda p: p.name
 )
 def test_code_on_page(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    skip_without_extras(code)
-    run = run_python("-c", code, cwd=tmp_path)
-    assert run.returncode == 0, run.stderr
+    run_code_on(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda path: path.name)
+@pytest.mark.slow
+def test_tutorial_runs_and_concludes_rightly(page, tmp_path):
+    run_code_on(page, tmp_path, CONCLUSIONS[page.name])
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -39,7 +76,7 @@ def test_example(example, tmp_path):
     assert "In the interval: False" not in run.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
@@ -54,7 +91,14 @@ def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):
 
 
 def test_the_references_are_complete():
-    api, index = ((ROOT / "docs" / name).read_text() for name in ("api.md", "index.md"))
-    names = [*opegym.__all__, *NAMES]
-    assert [name for name in names if not re.search(rf"[` ]{name}[`(=]", api)] == []
-    assert [page.name for page in PAGES[1:] if f"({page.name})" not in index] == ["index.md"]
+    api, index = ((DOCS / name).read_text() for name in ("api.md", "index.md"))
+    entries = " ".join(re.findall(r"<!-- docstrings: (.*?) -->", api, re.DOTALL))
+    assert set(re.findall(r"opegym\.(\w+)", entries)) == {*opegym.__all__, "RecordCallback"}
+    pages = [page.relative_to(DOCS).as_posix() for page in PAGES[1:] + TUTORIALS]
+    assert [page for page in pages if f"({page})" not in index] == ["index.md"]
+
+
+def test_the_table_of_methods_follows_the_records():
+    assert [name for name, method in METHODS.items() if not method.needs] == []
+    table = runpy.run_path(ROOT / "manual/hooks.py")["methods_table"]()
+    assert table in (DOCS / "methods.md").read_text(), "Run manual/refresh.py docs/methods.md."

@@ -1,0 +1,80 @@
+site_name: opegym
+site_description: What a policy is worth before you run it.
+strict: true
+# So that the pages also open straight from the disk.
+use_directory_urls: false
+
+nav:
+  - Start: index.md
+  - Ideas:
+      - Averages and verdicts: ideas.md
+  - Tutorials:
+      - An SB3 run to its best checkpoint: tutorials/checkpoints.md
+      - A CSV file to a better policy: tutorials/csv.md
+      - A confounded log: tutorials/confounded.md
+  - Guides:
+      - Your own logs: your-own-logs.md
+      - Target policies: policies.md
+      - Tables about people: people.md
+      - Recording: recording.md
+      - Choosing a method: methods.md
+      - Decisions: decisions.md
+      - Improving a policy: improving.md
+      - The simulator: simulator.md
+      - Hidden state: hidden-state.md
+      - Adaptive logs: adaptive.md
+      - Bandits: bandits.md
+      - Large logs: large-logs.md
+  - Reference:
+      - API: api.md
+      - Commands: commands.md
+      - Environments: environments.md
+      - How files are read: reading.md
+      - Log format: log-format.md
+      - Warnings: warnings.md
+      - Measured figures: figures.md
+      - Architecture: architecture.md
+
+theme:
+  name: material
+  # Otherwise each page would fetch its fonts from Google.
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [style.css]
+
+markdown_extensions:
+  - pymdownx.highlight:
+      pygments_lang_class: true
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+hooks: [manual/hooks.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [app, agents, envs, evaluators, core]
+          options:
+            docstring_style: numpy
+            # Keywords that arrive through ** are documented by name. test_docstrings.py checks them.
+            docstring_options: { warn_unknown_params: false }
+            docstring_section_style: list
+            preload_modules: [opegym_agents, opegym_core, opegym_envs, opegym_evaluators]
+            heading_level: 3
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
