@@ -6,9 +6,9 @@ import numpy as np
 import opegym
 import peers
 from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.readings import view_of
 from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.fits.latent.sweep import LANES
 from opegym_evaluators.sample import Sample, examples
 from timing import report, seconds
 

@@ -51,7 +51,7 @@ for rows in (MANY_ROWS - 1, MANY_ROWS):
 
 
 def test_numba_is_loaded_only_for_many_rows_and_lazy_loops_are_cached(tmp_path, monkeypatch):
-    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     (tmp_path / "twins.py").write_text(TWINS)
     run = run_python(tmp_path / "twins.py")
     assert (run.stdout, run.stderr) == ("twin False\n2.0 True\n", "")

@@ -5,10 +5,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from opegym_evaluators.results.formatting import short
 
 
@@ -30,6 +26,10 @@ def say_json(data: object) -> None:
 
 
 def say_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(Text(printable(header)), overflow="fold")

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
+from opegym_core.compiling import by_size
 from opegym_evaluators.fits.pooling import steps_agree
 from opegym_evaluators.fits.weights import running_sum
 from opegym_evaluators.sample import UNKNOWN, Sample, Tally, cached
@@ -148,7 +149,28 @@ def _products(
     """Return the sums of the products, their squares and their fourth powers, by (surprise, past,
     pair of actions), and the past's own squares."""
     rows = _rows(part, usual)
-    return tuple(_sum_products(*rows, usual_past, compared / np.maximum(compared - 1, 1)))
+    sum_products = by_size(part.steps, _sum_products, _sum_few_products)
+    return tuple(sum_products(*rows, usual_past, compared / np.maximum(compared - 1, 1)))
+
+
+def _sum_few_products(
+    cell: IntArray,
+    actions: IntArray,
+    surprises: FloatArray,
+    past: FloatArray,
+    usual_past: FloatArray,
+    inflation: FloatArray,
+) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+    """The twin of `_sum_products` in NumPy."""
+    centred = past - usual_past.take(cell, axis=1)
+    centred[np.abs(centred) < 1e-12] = 0
+    powers = np.zeros((3, len(surprises), len(past), _FEW_ACTIONS**2))
+    for kind, earlier in np.ndindex(len(surprises), len(past)):
+        terms = surprises[kind] * centred[earlier]
+        squares = terms * terms * inflation[cell]
+        for power, values in enumerate((terms, squares, squares * squares)):
+            powers[power, kind, earlier] = totals(actions, values, _FEW_ACTIONS**2)
+    return powers[0], powers[1], powers[2], (centred**2).sum(axis=1)
 
 
 @compiled

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from opegym_core.errors import OpegymError, number
@@ -118,6 +117,8 @@ def _first_growth(excess: Callable[[float], float], least: float, most: float) -
         return least
     if not excess(most) < 0:
         return None
+    from scipy.optimize import brentq
+
     return math.exp(brentq(lambda x: excess(math.exp(x)), math.log(least), math.log(most)))
 
 

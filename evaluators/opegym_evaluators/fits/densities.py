@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
@@ -40,6 +39,8 @@ class Densities:
         ends = (offset.min() - 4 * smoothing, offset.max() + 4 * smoothing)
         heights, edges = np.histogram(offset, _GRID, ends, density=True, weights=weight)
         self._grid, gap = (edges[1:] + edges[:-1]) / 2, edges[1] - edges[0]
+        from scipy.ndimage import gaussian_filter1d
+
         self._shape = gaussian_filter1d(heights, smoothing / gap, mode="constant")
 
     def _offset(self, doses: FloatArray) -> FloatArray:

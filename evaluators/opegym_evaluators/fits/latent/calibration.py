@@ -9,7 +9,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators.fits.latent.family import Family
-from opegym_evaluators.fits.latent.lanes import LANES
+from opegym_evaluators.fits.latent.sweep import LANES
 from opegym_evaluators.sample import indicator
 
 _TOLERATED_EXCESS = 1.03

@@ -9,8 +9,8 @@ from opegym_evaluators.fits.latent import calibration
 from opegym_evaluators.fits.latent.climbing import Effort, climb
 from opegym_evaluators.fits.latent.dependence import factor_evidence, plainest, revised
 from opegym_evaluators.fits.latent.family import Family, Structure, spans
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.fits.latent.sweep import LANES
 
 _SEARCH_ROWS = 30_000
 _ROUGH, _BRIEF, _FINE = Effort(15, 0.5), Effort(6, 0.5), Effort(50, 0.01)

@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_evaluators.fits.latent.family import Family
-from opegym_evaluators.fits.latent.lanes import LANES
+from opegym_evaluators.fits.latent.sweep import LANES
 
 
 class Effort(NamedTuple):

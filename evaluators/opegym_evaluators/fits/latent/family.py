@@ -12,14 +12,17 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, totals
+from opegym_core.compiling import by_size
 from opegym_evaluators.fits.latent.dirichlet import evidence
-from opegym_evaluators.fits.latent.kernel import forward_backward
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
+from opegym_evaluators.fits.latent.sweep import LANES, Layout, Sweep
 from opegym_evaluators.sample import examples, indicator
 
 _PSEUDO_COUNT = 1e-3
 _ROWS_AT_ONCE = 50_000
+#: A fit makes hundreds of passes, so compiling pays sooner than for other loops. In NumPy, each step
+#: of the longest episode costs as much as many rows.
+_COST_OF_A_ROW, _COST_OF_A_STEP = 4, 600
 _EQUAL_WEIGHTS = np.ones((1, LANES))
 
 
@@ -102,6 +105,8 @@ class Family:
         self.size = len(self._group)
         limits.check_table("The latent model", self.size * LANES, "Use 'bounds'.")
         self._sum_groups = indicator(self._group, len(self._outcomes))
+        self._layout = Layout(k, self._symbols, self._emissions, self._strides, self._moves)
+        self._sweep: Sweep | None = None
 
     @property
     def regresses_endings(self) -> bool:
@@ -116,9 +121,7 @@ class Family:
         self, parameters: FloatArray, episodes: IntArray, weights: FloatArray = _EQUAL_WEIGHTS
     ) -> tuple[FloatArray, FloatArray]:
         """Return the log-likelihood and the counts. `episodes` comes from `spans`."""
-        return forward_backward(
-            parameters, *self._layout, episodes, weights, np.empty((0, 0, 0, 0))
-        )
+        return self._pass(parameters, episodes, weights, np.empty((0, 0, 0, 0)))
 
     def improve(
         self, parameters: FloatArray, episodes: IntArray, weights: FloatArray = _EQUAL_WEIGHTS
@@ -127,9 +130,22 @@ class Family:
         likelihood, counts = self.expected_counts(parameters, episodes, weights)
         return likelihood, self.normalised(counts + _PSEUDO_COUNT)
 
-    @property
-    def _layout(self) -> tuple[int, IntArray, IntArray, IntArray, IntArray]:
-        return self.states, self._symbols, self._emissions, self._strides, self._moves
+    def _pass(
+        self, parameters: FloatArray, episodes: IntArray, weights: FloatArray, beliefs: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        def compiled() -> tuple[FloatArray, FloatArray]:
+            from opegym_evaluators.fits.latent.kernel import forward_backward  # Loads Numba.
+
+            return forward_backward(parameters, *self._layout, episodes, weights, beliefs)
+
+        def plain() -> tuple[FloatArray, FloatArray]:
+            sweep = self._sweep
+            if sweep is None or not np.array_equal(sweep.episodes, episodes):
+                sweep = self._sweep = Sweep(self._layout, episodes, self.size)
+            return sweep(parameters, weights, beliefs)
+
+        rows, longest = self.steps.log.steps, self.steps.sample.census.longest
+        return by_size(_COST_OF_A_ROW * rows + _COST_OF_A_STEP * longest, compiled, plain)()
 
     def beliefs(self, parameters: FloatArray, episodes: IntArray) -> Iterator[Beliefs]:
         """Yield the beliefs about the numbered episodes, in blocks that fit in memory."""
@@ -138,9 +154,7 @@ class Family:
         for block in np.array_split(episodes, blocks):
             rows = log.rows_of(block)
             found = np.empty((len(rows), 2, self.states, LANES))
-            forward_backward(
-                parameters, *self._layout, spans(self.steps, block), _EQUAL_WEIGHTS, found
-            )
+            self._pass(parameters, spans(self.steps, block), _EQUAL_WEIGHTS, found)
             yield Beliefs(rows, found[:, 0], found[:, 1])
 
     def from_beliefs(self, rows: IntArray, belief: FloatArray) -> FloatArray:

@@ -4,7 +4,8 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.compiling import compiled_with
-from opegym_evaluators.fits.latent.lanes import LANES, any_less, load, store
+from opegym_evaluators.fits.latent.lanes import any_less, load, store
+from opegym_evaluators.fits.latent.sweep import LANES
 
 
 @compiled_with(error_model="numpy", nogil=True)

@@ -12,7 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 8
+from opegym_evaluators.fits.latent.sweep import LANES
+
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 

@@ -10,8 +10,8 @@ from opegym_evaluators.fits.latent.candidates import Candidate
 from opegym_evaluators.fits.latent.choice import Choice
 from opegym_evaluators.fits.latent.climbing import Effort, climb
 from opegym_evaluators.fits.latent.family import Family, spans
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.rewards import state_means
+from opegym_evaluators.fits.latent.sweep import LANES
 from opegym_evaluators.fits.latent.tables import Layout, Tables
 from opegym_evaluators.sample import indicator
 

@@ -5,8 +5,6 @@ A noisy reading can follow anything. A place has few successors, so most pairs o
 
 import numpy as np
 from scipy import sparse
-from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
 
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.data import spaces
@@ -74,6 +72,8 @@ def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | No
     count = int(label.max()) + 1
     if not FEW_VALUES <= count <= _MOST_LABELS:
         return None
+    from scipy.cluster import hierarchy
+
     tree = hierarchy.linkage(_distances(moves, label, count), "average")
     best, most = None, moves.evidence(label, label)
     for size in np.unique(np.geomspace(_FEWEST_PLACES, count * 0.75, _CUTS).round()):
@@ -89,6 +89,8 @@ def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | No
 
 def _distances(moves: Moves, label: IntArray, count: int) -> FloatArray:
     """Return how unlike each pair of labels is in where it comes from and goes to."""
+    from scipy.spatial.distance import squareform
+
     arriving = _counts(label[moves.later], moves.origins(label), count)
     leaving = _counts(label[moves.later - 1], combine(label[moves.later], moves.action), count)
     roots = sparse.hstack([arriving, leaving], format="csr").sqrt()

@@ -12,8 +12,8 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, vecdot
 from opegym_evaluators.fits.latent.family import Family
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import UNSEEN
+from opegym_evaluators.fits.latent.sweep import LANES
 from opegym_evaluators.sample import examples, indicator
 
 _PRIOR_ROWS = 1.0  # How firmly a cell's contrasts between states are held to its action's.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_evaluators.fits.latent.lanes import LANES
 from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.fits.latent.sweep import LANES
 from opegym_evaluators.sample import mid_ranks
 
 _CLUES = ("reading", "action", "reward", "previous reading", "previous action", "episode")

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, ndtr
-from sklearn.linear_model import LogisticRegression
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio
 from opegym_evaluators.fits.simulator.forecasts import Examples, Recipe
@@ -149,6 +148,8 @@ class _Endings:
             log_odds[fold == member] = self._raw(member, inputs[fold == member])[0]
         self._slope, self._intercept = 1.0, 0.0
         if not ends.all():
+            from sklearn.linear_model import LogisticRegression
+
             calibration = LogisticRegression(tol=1e-8).fit(log_odds[:, None], ends)
             self._slope, self._intercept = calibration.coef_.item(), calibration.intercept_.item()
 

@@ -1,7 +1,6 @@
 """The region of observations and actions that the log covers."""
 
 import numpy as np
-from sklearn.neighbors import NearestNeighbors
 
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_evaluators.fits.simulator.forecasts import Examples, Recipe
@@ -38,6 +37,8 @@ class Region:
         points = self._points(data.observation, data.action, data.step)
         search = "kd_tree" if real.shape[1] <= _MOST_FOR_A_TREE else "brute"
         neighbours = min(_NEIGHBOURS, len(data))
+        from sklearn.neighbors import NearestNeighbors
+
         self._index = NearestNeighbors(n_neighbors=neighbours, algorithm=search).fit(points)
         gaps = np.concatenate(
             [

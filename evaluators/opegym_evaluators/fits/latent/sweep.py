@@ -1,0 +1,104 @@
+"""The forward-backward pass in NumPy, for small logs. It is the twin of kernel.py.
+
+It takes one step of all episodes at a time. With the longest episodes first, those that go on to the
+next step are always the first of the present one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray, renumber
+from opegym_evaluators.sample import examples, indicator
+
+#: Models are fitted eight at a time, which fills the processor's vector lanes.
+LANES = 8
+
+
+class Layout(NamedTuple):
+    """Where a row's parameters are. `forward_backward` explains the fields."""
+
+    states: int
+    symbols: IntArray
+    emissions: IntArray
+    strides: IntArray
+    moves: IntArray
+
+
+class Sweep:
+    """Some episodes, laid out once for many passes. Calling it is like `forward_backward`.
+
+    A link is a move together with the symbol that follows it. An episode's start counts as a move
+    from state 0. Arrays have their states first, so that NumPy's inner loops are long.
+    """
+
+    def __init__(self, layout: Layout, episodes: IntArray, size: int) -> None:
+        self.episodes, k = episodes, layout.states
+        order = np.argsort(-episodes[:, 1], kind="stable")
+        first, length, self._weight = episodes[order].T
+        step, episode = np.nonzero(np.arange(length[0])[:, None] < length)
+        ends = np.bincount(step).cumsum().tolist()
+        self._steps = [slice(*bounds) for bounds in zip([0, *ends[:-1]], ends, strict=True)]
+        self._episode = episode
+        self._place_in_beliefs = (episodes[:, 1].cumsum() - episodes[:, 1])[order][episode] + step
+
+        row = first[episode] + step
+        symbol = layout.symbols[row]
+        move = np.where(step > 0, layout.moves[layout.symbols[row - 1]], 0)
+        self._link = renumber(move * len(layout.moves) + symbol)[1]
+        example, states = examples(self._link), np.arange(k)[:, None]
+        # The numbers of parameters, by (origin, arrival, link) and by (factor, state, link).
+        self._moves = move[example] + states + states[:, None] * k * (step[example] > 0)
+        offsets = layout.strides[:, None, None] * states
+        self._factors = layout.emissions[symbol[example]].T[:, None] + offsets
+        self._sum_links = indicator(self._link, len(example))
+        self._sum_moves = indicator(self._moves.ravel(), size)
+        self._sum_factors = indicator(self._factors.ravel(), size)
+
+    def __call__(
+        self, parameters: FloatArray, weights: FloatArray, beliefs: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        moves, weights = parameters[self._moves], weights[self._weight]
+        links = moves * parameters[self._factors].prod(axis=0)
+        with np.errstate(all="ignore"):  # A model that rules a row out gets NaN, as when compiled.
+            before, totals = self._forward(links)
+            ahead = self._backward(links, totals, weights)
+            logarithms = np.log(totals) * weights.take(self._episode, axis=0)
+            flows = links * [[self._sum_links @ (i * j) for j in ahead] for i in before]
+            if len(beliefs):
+                for kind, (table, later) in enumerate([(moves, 1), (links, ahead)]):
+                    found = _arrive(before, table.take(self._link, axis=2)) * later
+                    beliefs[self._place_in_beliefs, kind] = found.swapaxes(0, 1)
+        seen = np.broadcast_to(flows.sum(axis=0), (*self._factors.shape, LANES))
+        counts = self._sum_moves @ flows.reshape(-1, LANES)
+        counts += self._sum_factors @ seen.reshape(-1, LANES)
+        return np.einsum("nl->l", logarithms), counts
+
+    def _forward(self, links: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """Return the belief about the state that each row comes from, and each row's chance."""
+        before = np.empty((len(links), len(self._link), LANES))
+        totals = np.empty(before.shape[1:])
+        joint, total = np.zeros_like(before[:, self._steps[0]]), np.ones((len(self._weight), 1))
+        joint[0] = 1
+        for rows in self._steps:
+            count = rows.stop - rows.start
+            np.divide(joint[:, :count], total[:count], out=before[:, rows])
+            joint = _arrive(before[:, rows], links.take(self._link[rows], axis=2))
+            total = joint.sum(axis=0, out=totals[rows])
+        return before, totals
+
+    def _backward(self, links: FloatArray, totals: FloatArray, weights: FloatArray) -> FloatArray:
+        """Return what turns the forward pass's joint chance of each state into a weighted belief."""
+        ahead = np.empty((len(links), *totals.shape))
+        # An episode keeps its weight until the pass comes to its last step.
+        backward = np.tile(weights, (len(links), 1, 1))
+        for rows in reversed(self._steps):
+            running = backward[:, : rows.stop - rows.start]
+            np.divide(running, totals[rows], out=ahead[:, rows])
+            chances = links.take(self._link[rows], axis=2)
+            np.einsum("ijnl,jnl->inl", chances, ahead[:, rows], out=running)
+        return ahead
+
+
+def _arrive(belief: FloatArray, chances: FloatArray) -> FloatArray:
+    return np.asarray(np.einsum("inl,ijnl->jnl", belief, chances))

@@ -1,0 +1,51 @@
+"""A compiled loop and its twin in NumPy give the same numbers."""
+
+import numpy as np
+import pytest
+
+import opegym
+from opegym_core import compiling
+from opegym_evaluators.checks.echoes import echo
+from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
+from opegym_evaluators.fits.latent.readings import view_of
+from opegym_evaluators.fits.latent.steps import Steps
+from opegym_evaluators.sample.sample import Sample
+from support import maintenance, random_mdp
+
+
+@pytest.fixture
+def assert_twins_agree(monkeypatch):
+    def check(work):
+        monkeypatch.setattr(compiling, "MANY_ROWS", 0)
+        compiled = work()
+        monkeypatch.setattr(compiling, "MANY_ROWS", np.inf)
+        for found, expected in zip(work(), compiled, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+    return check
+
+
+@pytest.mark.parametrize(("states", "tied"), [(1, False), (2, True), (3, False)])
+def test_forward_backward(states, tied, assert_twins_agree):
+    rng = np.random.default_rng(0)
+    sample = Sample(opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 80, seed=0))
+    assert np.ptp(sample.log.lengths) > 0
+    steps = Steps(sample, view_of(sample, frozenset(), 0))
+    factors = (Factor("reading"), Factor("choice"), Factor("reward"), Factor("ending", False))
+    family = Family(steps, Structure(states, factors, tied))
+    parameters = family.normalised(rng.random((family.size, 8)))
+    some, weights = rng.permutation(80)[:60], rng.poisson(1, (5, 8)).astype(float)
+    weighted = spans(steps, some, rng.integers(5, size=60))
+
+    def passes():
+        (beliefs,) = family.beliefs(parameters, some)
+        return (*beliefs, *family.expected_counts(parameters, weighted, weights))
+
+    assert_twins_agree(passes)
+
+
+@pytest.mark.parametrize("logger", ["uniform", "expert"])
+def test_echoes(logger, assert_twins_agree):
+    log = opegym.collect(maintenance(), logger, 100, seed=0)
+    assert echo(Sample(log)).size > 0
+    assert_twins_agree(lambda: echo(Sample(log)))
