@@ -117,15 +117,23 @@ def read_log(source: object, **columns: Any) -> Log:
     return read(source, **columns)
 
 
-def scan_log(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> "ShardedLog":
-    """Open a folder of shards without loading it, so that a log may be larger than memory.
+def scan_log(
+    path: str | os.PathLike[str], *, skip_damaged: bool = False, **columns: Any
+) -> "ShardedLog":
+    """Open Parquet files without loading them, so that a log may be larger than memory.
+
+    A table of your own is gone through once here, to find its labels and check its rows. Each
+    episode's rows must be together, though they may run on from one file into the next.
 
     Parameters
     ----------
     path : str or path-like
-        A folder of Parquet shards, such as a recorder writes.
+        A folder of shards, such as a recorder writes, a folder of your own Parquet parts or
+        partitions, or one Parquet file.
     skip_damaged : bool, default False
         Whether to leave out damaged shards, with a warning, instead of raising.
+    **columns
+        The keywords of `read_log`, such as `action="item_id"` or `unit="customer"`.
 
     Returns
     -------
@@ -145,9 +153,11 @@ def scan_log(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> "Sh
     >>> opegym.true_value(env, "optimal") in estimate.interval
     True
     """
+    from opegym_core.files.reading.read import check_keywords
     from opegym_core.files.shards import ShardedLog
 
-    return ShardedLog(path, skip_damaged)
+    check_keywords(columns)
+    return ShardedLog(path, skip_damaged, **columns)
 
 
 def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:

@@ -1,8 +1,9 @@
 """From what a user types to logs, environments and policies."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 
@@ -11,14 +12,21 @@ from opegym.cli.flags import literal
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
-from opegym_core.files.folders import header, shard_files
 from opegym_core.files.formats import POLICY_SUFFIXES
+from opegym_core.files.reading.parts import parquet_files
+from opegym_core.files.scanning.cuts import NeedsWholeTableError
+from opegym_core.files.scanning.stretches import opened
 from opegym_core.files.shards import ShardedLog
 
+T = TypeVar("T")
 _MOST_STEPS_IN_MEMORY = 5_000_000
 
 
 def open_log(path: str, reading: dict[str, Any]) -> Log:
+    return _open_with(api.read_log, path, reading)
+
+
+def _open_with(opener: Callable[..., T], path: str, reading: dict[str, Any]) -> T:
     keywords = dict(reading)
     for name in reading.keys() & {"action", "observation", "next_observation"}:
         keywords[name] = _several(reading[name])
@@ -35,12 +43,12 @@ def open_log(path: str, reading: dict[str, Any]) -> Log:
         keywords["pending"] = keywords.pop("pending_column")
     given = reading.get("propensity")
     if not isinstance(given, list) or not any("," in text for text in given):
-        return api.read_log(path, **keywords)
+        return opener(path, **keywords)
     try:
-        return api.read_log(path, **keywords | {"propensity": _several(given)})
+        return opener(path, **keywords | {"propensity": _several(given)})
     except OpegymError:
         with contextlib.suppress(OpegymError):  # The comma may be part of one column's name.
-            return api.read_log(path, **keywords)
+            return opener(path, **keywords)
         raise
 
 
@@ -59,27 +67,22 @@ def _mask_columns(names: list[str]) -> list[str] | dict[str, str]:
 def open_or_scan(
     path: str, reading: dict[str, Any], estimating: dict[str, Any]
 ) -> "Log | ShardedLog":
-    """Go shard by shard if asked to, or if a folder is large and needs no declarations."""
-    asked = bool(estimating.keys() & {"scheduler", "workers"})
-    declares = bool(reading.keys() - {"skip_damaged"})
-    if asked and declares:
-        raise OpegymError(
-            "Shards describe themselves, so --scheduler and --workers take no column flags."
-        )
-    if asked or (
-        not (declares or estimating.get("in_memory"))
-        and Path(path).is_dir()
-        and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
-    ):
-        return api.scan_log(path, **reading)
+    """Go shard by shard if asked to, or if a folder is large and its rows allow it."""
+    if estimating.keys() & {"scheduler", "workers"}:
+        return _open_with(api.scan_log, path, reading)
+    needs_memory = estimating.get("in_memory") or reading.keys() & {"pending", "pending_column"}
+    if not needs_memory and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY:
+        with contextlib.suppress(NeedsWholeTableError):
+            return _open_with(api.scan_log, path, reading)
     return open_log(path, reading)
 
 
 def _steps_in(folder: Path) -> int:
     steps = 0
-    for shard in shard_files(folder):
-        with contextlib.suppress(OpegymError):  # Reading the folder reports it.
-            steps += header(shard)[1]
+    for path in parquet_files(folder):
+        # Reading the folder reports a damaged file.
+        with contextlib.suppress(OpegymError), opened(path) as file:
+            steps += file.metadata.num_rows
     return steps
 
 

@@ -18,6 +18,9 @@ from opegym_core.files import storage
 from opegym_core.files.reading import labels, values
 from opegym_core.files.reading.table import Table, is_text
 
+NO_WEIGHT = "Column {!r} has the weight 0 in every row, so nothing counts."
+ALL_PENDING = "Every reward in column {!r} is pending, so nothing is known yet."
+
 
 @dataclass(frozen=True)
 class Declarations:
@@ -75,6 +78,7 @@ def _locate(table: Table, role: str, given: object, stored: str) -> tuple[Table,
         observation = table.column("observation")
         if pa.types.is_struct(observation.type):
             parts = Table(pa.Table.from_struct_array(observation), table.lines)
+            parts.whole, parts.origin = table.whole, table.origin
             if (found := parts.find(given)) is not None:
                 return parts, found
     raise unknown(f"{role} column", given, table.data.column_names)
@@ -85,11 +89,12 @@ def _ids(table: Table, name: str) -> Array:
     column = labels.ids(table, name, "a unit")
     if pa.types.is_nested(column.type):
         raise OpegymError(f"Column {name!r} must hold the units' ids; found {column.type}.")
-    if pa.types.is_floating(column.type):
+    may_be_numbers = table.whole is None or not table.whole.text_units
+    if may_be_numbers and pa.types.is_floating(column.type):
         numbers = storage.to_numpy(column)
         if (numbers == np.round(numbers)).all():
             return numbers.astype(np.int64)
-    elif pa.types.is_integer(column.type):
+    elif may_be_numbers and pa.types.is_integer(column.type):
         whole = storage.to_numpy(column)
         if int(whole.max(initial=0)) < 2**63:
             return whole.astype(np.int64)
@@ -116,9 +121,9 @@ def _weights(table: Table, name: str) -> FloatArray:
     table.refuse(name, np.isnan(weights), "Every row needs a weight.")
     table.refuse(name, np.isinf(weights), "A weight must be finite.")
     table.refuse(name, weights < 0, "A weight cannot be negative.")
-    # One shard of a saved log may hold only weights of 0.
-    if name != storage.WEIGHT and not weights.any():
-        raise OpegymError(f"Column {name!r} has the weight 0 in every row, so nothing counts.")
+    # One shard or part of a log may hold only weights of 0.
+    if name != storage.WEIGHT and table.whole is None and not weights.any():
+        raise OpegymError(NO_WEIGHT.format(name))
     return weights
 
 
@@ -155,9 +160,9 @@ def rewards(
         table.refuse(name, outside(reward, *span) & ~waiting, f"The declared range is {span}.")
     if not waiting.any():
         return reward, None
-    # One shard of a saved log may hold only pending rewards.
-    if pending is not None and waiting.all():
-        raise OpegymError(f"Every reward in column {name!r} is pending, so nothing is known yet.")
+    # One shard or part of a log may hold only pending rewards.
+    if pending is not None and table.whole is None and waiting.all():
+        raise OpegymError(ALL_PENDING.format(name))
     return np.where(waiting, 0.0, reward), waiting
 
 

@@ -14,6 +14,7 @@ from opegym_core.files import storage
 from opegym_core.files.reading import labels, steps, values
 from opegym_core.files.reading.table import Table, is_text
 
+SPLIT_AT_LIMIT = "A new episode starts after {:,} steps without an end flag, {:,} times."
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
 
 
@@ -35,7 +36,7 @@ def arrange(
     if episode is not None:
         number = _numbered_episodes(table, episode, times, is_clock)
     else:
-        number = _split_rows(table, times, is_clock, ends, stream, horizon)
+        number = split_rows(table, times, is_clock, ends, stream, horizon)
     within = np.arange(len(number)) if times is None else times
     in_order = (number[1:] > number[:-1]) | (number[1:] == number[:-1]) & (within[1:] > within[:-1])
     order = np.arange(len(number)) if in_order.all() else np.lexsort((within, number))
@@ -62,17 +63,20 @@ def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: b
         given = storage.to_numpy(column)
         if (given[1:] >= given[:-1]).all():
             counted = np.cumsum(np.append(False, given[1:] != given[:-1]))
-            if _is_dense(given[[0, -1]], int(counted[-1]) + 1):
+            if is_dense(given[[0, -1]], int(counted[-1]) + 1):
                 return counted  # The usual case needs no look-up of ids.
     encoded = column.dictionary_encode()
     appearance, ids = storage.to_numpy(encoded.indices), encoded.dictionary
-    counter = steps.counter(ids) if is_text(column) else storage.to_numpy(ids)
+    counter = numbers_in(ids)
+    ids_count = None if table.whole is None else table.whole.ids_count
+    if ids_count is None:
+        ids_count = counter is not None and is_dense(counter, len(ids))
     key: Array = np.arange(len(ids))
     if times is not None and is_clock:
         key = pd.Series(times).groupby(appearance).min().to_numpy()
-    elif counter is not None and counter.dtype.kind in "iuf" and _is_dense(counter, len(ids)):
+    elif counter is not None and ids_count:
         key = counter  # Sparse ids say nothing of order, so those keep the file's.
-    elif times is not None and _newest_first(appearance, times):
+    elif times is not None and table.whole is None and newest_first(appearance, times):
         key = -key
     if is_clock:  # Only dates can tie.
         by_id = storage.to_numpy(pc.rank(ids)) if counter is None else counter
@@ -82,16 +86,21 @@ def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: b
     return np.asarray(np.argsort(ranked, kind="stable")[appearance], dtype=np.int64)
 
 
-def _is_dense(ids: Array, count: int) -> bool:
-    return bool(ids.max().item() - ids.min().item() < 2 * count)
+def numbers_in(ids: pa.Array) -> Array | None:
+    """Return ids as they are, or for text such as ep1, ep2 its numbers, if it has any."""
+    return steps.counter(ids) if is_text(ids) else storage.to_numpy(ids)
 
 
-def _newest_first(episodes: Array, times: Array) -> bool:
+def is_dense(ids: Array, count: int) -> bool:
+    return ids.dtype.kind in "iuf" and bool(ids.max().item() - ids.min().item() < 2 * count)
+
+
+def newest_first(episodes: Array, times: Array) -> bool:
     gaps = np.diff(times)[np.diff(episodes) == 0]
     return bool(len(gaps) and (gaps < 0).all())
 
 
-def _split_rows(
+def split_rows(
     table: Table,
     times: Array | None,
     is_clock: bool,
@@ -99,9 +108,11 @@ def _split_rows(
     stream: str | None,
     horizon: int | None,
 ) -> IntArray:
+    """Return each row's episode, where no column names it."""
     count = len(table.data)
     order = np.argsort(times, kind="stable") if times is not None and is_clock else np.arange(count)
-    if times is not None and not is_clock and 2 * (np.diff(times) < 0).sum() > count - 1:
+    may_run_backwards = not is_clock and table.whole is None
+    if times is not None and may_run_backwards and 2 * (np.diff(times) < 0).sum() > count - 1:
         order = order[::-1]
     starts = np.zeros(count, dtype=bool)
     if stream is not None:
@@ -111,12 +122,13 @@ def _split_rows(
     restarts = np.zeros(count - 1, dtype=bool)
     if times is not None and not is_clock:
         restarts = np.diff(times[order]) <= 0
+    ever_restarts = restarts.any() or (table.whole is not None and table.whole.restarts)
     if ends:
         starts[1:] |= np.logical_or.reduce(list(ends.values()))[order][:-1] | restarts
         table.notes.append("There is no episode column, so the end flags split the rows.")
-        if "truncated" not in ends and not restarts.any():
+        if "truncated" not in ends and not ever_restarts:
             starts |= _time_limits(table, starts, horizon)
-    elif restarts.any():
+    elif ever_restarts:
         starts[1:] |= restarts
         table.notes.append("There is no episode column, so episodes start where the step does.")
     else:
@@ -137,8 +149,5 @@ def _time_limits(table: Table, starts: BoolArray, horizon: int | None) -> BoolAr
         return np.zeros(len(starts), dtype=bool)
     cuts: BoolArray = (elapsed > 0) & (elapsed % horizon == 0)
     if cuts.any():
-        table.notes.append(
-            f"A new episode starts after {horizon:,} steps without an end flag, "
-            f"{cuts.sum():,} times."
-        )
+        table.notes.append(SPLIT_AT_LIMIT.format(horizon, cuts.sum()))
     return cuts

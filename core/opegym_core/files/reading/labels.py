@@ -30,6 +30,10 @@ _ENTRIES = r"[\s\[(]*([-+.\d]|nan|np\.)[\s\S]*"
 _VECTOR = rf"^(\[{_ENTRIES}\]|(array|tensor)?\({_ENTRIES}\))$"
 _WITH_UNIT = r"^[-+]?[$€£¥] ?[-+]?\d[\d.,]*$|^[-+]?[\d.,]*\d ?[%$€£¥]$|^[-+]?\d+[.,]\d+ ?\pL{1,5}$"
 _SCATTERED = "Column {!r} is read as labels, though they seldom repeat."
+_NEARLY_ALL_NUMBERS = (
+    "Nearly all of the column is numbers. Correct the cell or leave it empty, or declare "
+    "labels with actions= or observations=."
+)
 
 
 def typed(table: Table, name: str, role: Role) -> pa.Array:
@@ -45,6 +49,26 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
         return cells
     if role in ("id", "extra") and table.says_text(cells):
         return cells
+    if table.whole is None:
+        return _from_text(table, name, cells, role)
+    if name not in table.whole.types:
+        table.whole.types[name] = _from_text(table, name, cells, role).type
+    return _as_type(table, name, cells, table.whole.types[name])
+
+
+def _as_type(table: Table, name: str, cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return a part's text as the kind of value that the whole column holds."""
+    if pa.types.is_nested(kind):
+        return _vectors(table, name, cells)
+    if is_text(pa.nulls(0, kind)):
+        return cells
+    numbers = numerals.parse(table, name, cells)
+    odd = is_missing(numbers) & ~is_missing(cells) & ~numerals.among(cells, numerals.NO_NUMBER)
+    table.refuse(name, odd, _NEARLY_ALL_NUMBERS)
+    return numbers
+
+
+def _from_text(table: Table, name: str, cells: pa.Array, role: Role) -> pa.Array:
     some = numerals.sample(cells).drop_null()
     spellings = pc.unique(some)
     numeric = numerals.look_numeric(spellings)
@@ -152,12 +176,7 @@ def _has_labels(table: Table, name: str, cells: pa.Array, numbers: pa.Array, rol
     slips = odd & ~numerals.among(cells, harmless)
     if not slips.any() and role != "action":
         return not (are_rare or is_measured or fractions)
-    table.refuse(
-        name,
-        slips & (are_rare or is_measured),
-        "Nearly all of the column is numbers. Correct the cell or leave it empty, or declare "
-        "labels with actions= or observations=.",
-    )
+    table.refuse(name, slips & (are_rare or is_measured), _NEARLY_ALL_NUMBERS)
     return True
 
 

@@ -26,6 +26,8 @@ _ITEM = re.compile(_QUOTED + r"([^\s,;|][^,;|\n\t]*)")
 _SPACED_ITEM = re.compile(_QUOTED + r"(\S+)")  # NumPy prints a list without commas.
 _WORD = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+NEVER_TAKEN = "With those that were allowed but never taken, actions have"
+FLAG_FOR_EACH = "has a flag for each action, in sorted order."
 _NEEDED = "Every row needs a mask."
 _BY_DICT = "Give action_mask={action: column} (--action-mask ACTION=COLUMN on the command line)."
 
@@ -50,7 +52,7 @@ def read_mask(
     wider, mask, names = allowed_actions(table, names, given, space, action, closed)
     if isinstance(space, Finite) and wider != space:
         action = wider.encode(np.asarray(space.labels))[action]
-        table.notes.append(f"With those that were allowed but never taken, actions have {wider}.")
+        table.notes.append(f"{NEVER_TAKEN} {wider}.")
     _check_taken(table, names, mask, wider, action)
     return wider, action, mask
 
@@ -127,7 +129,7 @@ def _from_lists(
     if flags is not None:
         width = int(np.bincount(lists.sizes).argmax())
         table.refuse(name, lists.sizes != width, f"Other rows have {width} flags.")
-        table.notes.append(f"Column {name!r} has a flag for each action, in sorted order.")
+        table.notes.append(f"Column {name!r} {FLAG_FOR_EACH}")
         return _space_of_flags(name, width, space, closed), flags.reshape(-1, width)
     if not isinstance(space, Finite):
         raise OpegymError(f"Column {name!r} must hold a flag for each whole slate.")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opegym_core.arrays import BoolArray
+from opegym_core.arrays import BoolArray, IntArray
 from opegym_core.files.reading.table import Table, characters, is_text
 
 #: What statistics programs, databases and spreadsheets write for a missing number.
@@ -67,11 +67,16 @@ def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 def sample(cells: pa.Array, size: int = _SAMPLE_ROWS) -> pa.Array:
     """Return at most `size` cells, from all parts of the column."""
-    if len(cells) <= size:
-        return cells
+    return cells if len(cells) <= size else cells.take(sample_rows(len(cells), size))
+
+
+def sample_rows(count: int, size: int = _SAMPLE_ROWS) -> IntArray:
+    """Return the rows that `sample` takes from a column of `count`, in order."""
+    if count <= size:
+        return np.arange(count)
     # The golden ratio's multiples fall in step with no period that a log may have.
-    places = np.arange(size) * 0.6180339887498949 % 1 * len(cells)
-    return cells.take(np.unique(places.astype(np.int64)))
+    places = np.arange(size) * 0.6180339887498949 % 1 * count
+    return np.unique(places.astype(np.int64))
 
 
 def holds(cells: pa.Array, wanted: bytes) -> bool:

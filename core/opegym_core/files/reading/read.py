@@ -27,6 +27,7 @@ from opegym_core.files.reading.roles import FLAGS, ROLES, Roles, assign, header_
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
+from opegym_core.files.reading.whole import recoded
 
 
 def read(
@@ -46,9 +47,7 @@ def read(
     **columns: str | Sequence[str] | Mapping[Any, str] | bool | None,
 ) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
-    for role in columns:
-        if role not in ROLES:
-            raise unknown("keyword", role, (*ROLES, *(read.__kwdefaults__ or ())))
+    check_keywords(columns)
     declared = Declarations(unit, weight, pending)
     if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         source = open_folder(folder, flag("skip_damaged", skip_damaged), read)
@@ -62,7 +61,7 @@ def read(
     stored = storage.stored_info(table.data.schema)
     if stored is not None and _is_outcome(table, stored, columns.get("reward")):
         del columns["reward"]
-    roles = assign(table, columns, plurals=stored is None)
+    roles = roles_in(table, columns) if table.whole is None else dict(table.whole.roles)
     if not len(table.data) and stored is None:
         raise OpegymError("The table has a header but no rows.")
     table.measured = [
@@ -78,13 +77,16 @@ def read(
     observation_space, observation, following = _observations(
         table, roles, known, _labels("observations", observations)
     )
-    if stored is not None and actions is None and "action" not in renamed:
-        action_space, action = (
-            stored.action_space,
-            _stored_rows(table, "action", stored.action_space),
+    if table.whole is not None:
+        own, observation_space = (
+            observation_space,
+            table.whole.share("observation", observation_space),
         )
-    else:
-        action_space, action = _actions(table, roles["action"], _labels("actions", actions))
+        observation = recoded(observation, own, observation_space)
+        if following is not None:
+            following = recoded(following[0], own, observation_space), following[1]
+    kept = stored.action_space if stored and actions is None and "action" not in renamed else None
+    action_space, action = read_actions(table, roles["action"], kept, actions)
 
     mask, given_mask = None, columns.get("action_mask")
     if given_mask is None and action_space.counts is None:
@@ -122,6 +124,35 @@ def read(
         changes = _other_outcome(table, roles, stored) | changes
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
     return _assemble(table, roles, declared, info, observation, following, action, mask)
+
+
+def check_keywords(keywords: Iterable[str]) -> None:
+    known = (*ROLES, *(read.__kwdefaults__ or ()))
+    for keyword in keywords:
+        if keyword not in known:
+            raise unknown("keyword", keyword, known)
+
+
+def roles_in(table: Table, columns: Mapping[str, object]) -> Roles:
+    """Return the table's columns for each role, given `read`'s column keywords."""
+    stored = storage.stored_info(table.data.schema)
+    if stored is not None and _is_outcome(table, stored, columns.get("reward")):
+        columns = {role: given for role, given in columns.items() if role != "reward"}
+    return assign(table, columns, plurals=stored is None)
+
+
+def read_actions(
+    table: Table, names: list[str], saved: Space | None, declared: int | Sequence[Label] | None
+) -> tuple[Space, Array]:
+    """Return the space of the actions that were taken, and its rows."""
+    if saved is not None:
+        space, rows = saved, _stored_rows(table, "action", saved)
+    else:
+        space, rows = _actions(table, names, _labels("actions", declared))
+    if table.whole is None:
+        return space, rows
+    shared = table.whole.share("action", space)
+    return shared, recoded(rows, space, shared)
 
 
 def _is_outcome(table: Table, stored: LogInfo, name: object) -> bool:
@@ -241,7 +272,8 @@ def _assemble(
     reward, pending = declarations.rewards(
         table, name["reward"], declared.pending, info.reward_range
     )
-    if info.from_table and storage.METADATA_KEY not in (table.data.schema.metadata or {}):
+    saved = storage.METADATA_KEY in (table.data.schema.metadata or {})
+    if info.from_table and not saved and table.whole is None:  # A part has no total of its own.
         totals.refuse_totals(table, name["reward"], reward)
     ends = {role: values.flags(table, name[role]) for role in FLAGS if role in name}
     order, lengths = episodes.arrange(
@@ -329,14 +361,28 @@ def _endings(
         return ~truncated, truncated
     terminated = ends["terminated"] if "terminated" in ends else ends["done"] & ~truncated
     truncated = truncated | ends.get("done", nowhere) & ~terminated
-    at_limit = ~terminated & ~truncated & (lengths == (info.horizon or lengths.max(initial=0)))
-    if at_limit.any() and (info.horizon or ("truncated" not in ends and at_limit.sum() > 1)):
-        table.notes.append(
-            f"{at_limit.sum():,} episodes end without a flag after {lengths.max()} steps, "
-            "which is taken for the time limit."
-        )
-        truncated = truncated | at_limit
-    return terminated, truncated
+    unflagged = ~terminated & ~truncated
+    if table.whole is not None:
+        limit = table.whole.time_limit
+    else:
+        limit = info.horizon or int(lengths.max(initial=0))
+        count = int((unflagged & (lengths == limit)).sum())
+        limit = time_limit(limit, count, info, "truncated" in ends, table.notes)
+    return terminated, truncated | unflagged & (lengths == limit)
+
+
+def time_limit(length: int, count: int, info: LogInfo, has_flag: bool, notes: list[str]) -> int:
+    """Return the longest `length` if it is a time limit, and else 0.
+
+    `count` episodes stop there without a flag. `has_flag` says that a column marks time limits.
+    """
+    if not (count and (info.horizon or (not has_flag and count > 1))):
+        return 0
+    notes.append(
+        f"{count:,} episodes end without a flag after {length} steps, "
+        "which is taken for the time limit."
+    )
+    return length
 
 
 def _check_chain(
@@ -365,10 +411,20 @@ def _by_episode(table: Table, name: str, first_rows: IntArray) -> IntArray:
     firsts = dataclasses.replace(
         table, data=table.data.select([name]).take(first_rows), lines=lines
     )
+    if (origin := table.origin) is not None:
+        firsts.origin = lambda row: origin(int(first_rows[row]))
     found = values.codes(firsts, name, vectors=True)
-    if found.dtype.kind == "i" and found.ndim == 1 and found.min(initial=0) >= 0:
+    if table.whole is None and _are_places(found):
         return found
-    return np.unique(found, axis=0, return_inverse=True)[1].ravel()
+    distinct, rows = np.unique(found, axis=0, return_inverse=True)
+    if table.whole is None:
+        return rows.ravel()
+    places = table.whole.places(key := f"{name} by episode", distinct)
+    return found if _are_places(table.whole.values[key]) else places[rows.ravel()]
+
+
+def _are_places(found: Array) -> bool:
+    return found.dtype.kind == "i" and found.ndim == 1 and bool(found.min(initial=0) >= 0)
 
 
 def _holds_actions(cells: pa.Array, actions: Space) -> bool:

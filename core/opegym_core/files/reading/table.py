@@ -1,5 +1,6 @@
 """A user's table, with the means to name its columns and rows in a message."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.columns import find_column
 from opegym_core.errors import OpegymError
+from opegym_core.files.reading.whole import Whole
 
 _SHOWN = 200
 
@@ -22,6 +24,7 @@ class Table:
     settled by the `separator` and the columns in `measured`, which are used and may hold numbers.
     `quoted` marks JSON, whose fields of `large_string` had quotes around every value. Its other
     text comes from fields of mixed types. `gap_hint` says what may have left a cell empty.
+    A part of a larger table has its `whole`, and an `origin` that names each row's place in a file.
     """
 
     data: pa.Table
@@ -33,6 +36,8 @@ class Table:
     measured: list[str] = field(default_factory=list)
     quoted: bool = False
     gap_hint: str = ""
+    whole: Whole | None = None
+    origin: Callable[[int], str] | None = None
 
     def says_text(self, cells: pa.Array) -> bool:
         """Return whether the source chose text for these cells, where it could have numbers."""
@@ -40,6 +45,9 @@ class Table:
 
     def find(self, name: object) -> str | None:
         """Return the column with this name, or else with this name in another case or spacing."""
+        # Listing the names for each of many columns would take their square. Arrow has an index.
+        if self.data.schema.get_field_index(str(name).encode(errors="surrogatepass")) >= 0:
+            return str(name)
         return find_column(self.data.column_names, name)
 
     def column(self, name: str) -> pa.Array:
@@ -52,6 +60,8 @@ class Table:
         return column.cast(_storable(column.type))
 
     def where(self, row: int) -> str:
+        if self.origin is not None:
+            return self.origin(row)
         return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
 
     def refuse(self, name: str, wrong: BoolArray, problem: str, rows: Array | None = None) -> None:

@@ -1,19 +1,22 @@
 """Rows that sum up other rows, which spreadsheets and reports add to a table."""
 
+import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.errors import OpegymError
 from opegym_core.files.reading import numerals
 from opegym_core.files.reading.table import Table, characters, is_text
 
 _WORDS = (
     r"^(\S+ )?((sub)?total[es]?|sum|\w*summe|gesamt\w*|mean|average|avg|mittelwert):?( \S+)?$|^all$"
 )
-_EDGE_ROWS, _LABEL_COLUMNS = 5, 2
+_EDGE_ROWS, _LABEL_COLUMNS, _MANY_ROWS = 5, 2, 20
 _PROBLEM = "That row sums up the others, and is no step. Remove it."
 
 
@@ -28,7 +31,7 @@ def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
             total, low, high = others.sum(), others.min(), others.max()
         is_sum = np.isclose(reward[row], total, rtol=1e-3, atol=0)
         # A reward may equal the sum by chance, but hardly one far beyond all of many others.
-        stands_out = len(others) >= 20 and abs(reward[row]) / 3 > max(high, -low)
+        stands_out = len(others) >= _MANY_ROWS and abs(reward[row]) / 3 > max(high, -low)
         is_mean = np.isclose(reward[row], total / len(others), rtol=1e-3, atol=0.005)
         is_mean &= reward[row] not in others
         is_unnamed = is_sum and len(others) >= 5 and _lone_label(table, row, "^$")
@@ -44,6 +47,33 @@ def refuse_totals(table: Table, name: str, reward: FloatArray) -> None:
         if is_text(column):
             cells = Table(table.data.select([place])).column(table.data.column_names[place])
             table.refuse(name, _subtotals(cells, reward), _PROBLEM)
+
+
+class RunningTotal:
+    """Finds a grand total in a table that is read in parts, where one part has no total of its own.
+
+    The sum of so many rows stands out from them all, so the two largest rewards tell.
+    """
+
+    def __init__(self) -> None:
+        self._rows, self._sum = 0, 0.0
+        self._largest: list[tuple[float, float, int]] = []
+
+    def add(self, reward: FloatArray, table_row: IntArray | None) -> None:
+        sizes = np.abs(reward)
+        for step in np.argpartition(sizes, -min(2, len(sizes)))[-2:]:
+            row = self._rows + int(step if table_row is None else table_row[step])
+            self._largest.append((float(sizes[step]), float(reward[step]), row))
+        self._largest = sorted(self._largest)[-2:]
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._rows, self._sum = self._rows + len(reward), self._sum + float(reward.sum())
+
+    def refuse(self, name: str, where: Callable[[int], str]) -> None:
+        (second, _, _), (size, value, row) = self._largest
+        at_an_edge = self._rows > _MANY_ROWS and (row == 0 or row >= self._rows - _EDGE_ROWS)
+        is_sum = math.isclose(value, self._sum - value, rel_tol=1e-3)
+        if at_an_edge and is_sum and size / 3 > second:
+            raise OpegymError(f"Column {name!r}, {where(row)}, has {value!r}. {_PROBLEM}")
 
 
 def _is_labelled(data: pa.Table, row: int) -> bool:

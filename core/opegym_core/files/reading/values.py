@@ -98,7 +98,10 @@ def codes(table: Table, name: str, vectors: bool = False) -> Array:
         found = storage.to_numpy(column)
         table.refuse(name, np.isinf(found), "Expected a finite number.")
         return found
-    return np.asarray(pd.factorize(column.to_pandas(), sort=True)[0])
+    rows, distinct = pd.factorize(column.to_pandas(), sort=True)
+    if table.whole is not None:
+        rows = table.whole.places(name, np.asarray(distinct))[rows]
+    return np.asarray(rows)
 
 
 def typed_columns(
@@ -138,7 +141,8 @@ def with_following(
     for name, column in zip(names, columns, strict=True):
         gaps = is_missing(column)
         is_list = pa.types.is_nested(column.type) and not pa.types.is_struct(column.type)
-        is_whole = declared is not None or pa.types.is_struct(column.type) or gaps.all()
+        is_empty = gaps.all() and table.whole is None
+        is_whole = declared is not None or pa.types.is_struct(column.type) or is_empty
         if is_list or (len(names) == 1 and is_whole):
             table.refuse(name, gaps, "Every row needs one.")
     following = typed_columns(table, later, "feature", declared)
@@ -190,6 +194,7 @@ def _space_of(
     if pa.types.is_struct(column.type) and len(column.type):
         keys, fields = [field.name for field in column.type], column.flatten()
         parts = Table(pa.table(fields, keys).slice(0, len(table.data)), table.lines, table.notes)
+        parts.origin = table.origin
         return _product(parts, keys, fields)
     if pa.types.is_nested(column.type):
         return _vectors(table, name, column)

@@ -1,0 +1,1 @@
+"""Reading a table that is larger than memory, in parts of whole episodes."""

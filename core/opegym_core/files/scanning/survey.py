@@ -1,0 +1,229 @@
+"""Going through a table's parts once, so that each is then read as it would be in the whole."""
+
+import contextlib
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from opegym_core import limits
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.errors import OpegymError, whole_number
+from opegym_core.files import storage
+from opegym_core.files.reading import declarations, episodes, labels, masks, numerals, totals
+from opegym_core.files.reading.read import read, read_actions, roles_in, time_limit
+from opegym_core.files.reading.roles import ROLES, header_names
+from opegym_core.files.reading.sources import open_table
+from opegym_core.files.reading.table import Table, is_text
+from opegym_core.files.reading.text import TextFormat
+from opegym_core.files.reading.whole import Whole
+from opegym_core.files.scanning.cuts import NeedsWholeTableError, columns_of, cut, holders
+from opegym_core.files.scanning.stretches import Stretch
+
+UNORDERED = (
+    "The files do not hold the episodes in the order of collection, and a scan cannot sort them, "
+    "so that order is taken as unknown."
+)
+_COUNT = re.compile(r"[\d,]+(?= (missing values, kept|times[,.]))")
+
+
+class Rows(Protocol):
+    """Whole episodes in some files."""
+
+    @property
+    def paths(self) -> Sequence[Path]: ...
+
+    def table(self) -> Table: ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read one part. A table that is one part has no `whole` but itself."""
+
+    rows: Rows
+    keywords: Mapping[str, Any]
+    whole: Whole | None
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return self.rows.paths
+
+    def __call__(self) -> Log:
+        with _naming(self.rows):
+            return read(dataclasses.replace(self.rows.table(), whole=self.whole), **self.keywords)
+
+
+#: The log's metadata, and each part's reading with its numbers of episodes and steps.
+Survey = tuple[LogInfo, Sequence[tuple[Reading, int, int]]]
+
+
+@contextlib.contextmanager
+def _naming(rows: Rows) -> Iterator[None]:
+    try:
+        yield
+    except OpegymError as error:
+        if any(str(path) in str(error) for path in rows.paths):
+            raise
+        others = f" to {rows.paths[-1].name}" if rows.paths[1:] else ""
+        raise OpegymError(f"Cannot read {rows.paths[0]}{others}: {error}") from None
+
+
+def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: list[str]) -> Survey:
+    """Survey a user's table, in parts of about `most` rows."""
+    if len(rows) <= most:
+        log = (reading := Reading(rows, keywords, None))()
+        info = dataclasses.replace(log.info, notes=(*notes, *log.info.notes))
+        return info, [(reading, len(log), log.steps)]
+    whole = _with_roles(rows.cut(0, most).table(), keywords, notes)
+    stored, horizon = storage.stored_info(rows.schema), keywords.get("horizon")
+    if horizon is not None:
+        whole_number("horizon", horizon, 1, limits.HORIZON)
+    found, in_order = cut(rows, most, whole, horizon or (stored.horizon if stored else None))
+    _type_text(rows, most, whole, keywords, notes)
+    if stored is None or _has_new_actions(keywords):
+        for part in found:  # Masks and propensities can be read only once the actions are known.
+            with _naming(part):
+                table = columns_of(part, whole.roles["action"], whole)
+                read_actions(table, whole.roles["action"], None, keywords.get("actions"))
+    if not in_order and keywords.get("ordered") is not False:
+        keywords = {**keywords, "ordered": False}
+        notes.append(UNORDERED)
+    total = totals.RunningTotal()
+    survey = _survey(found, keywords, whole, notes, stored, total)
+    if stored is None:
+        total.refuse(whole.roles["reward"][0], rows.where)
+    return survey
+
+
+def survey_shards(found: Sequence[Rows], keywords: Mapping[str, Any], stored: LogInfo) -> Survey:
+    """Survey our own shards, to be read with other columns or declarations than they have."""
+    notes: list[str] = []
+    whole = _with_roles(found[0].table(), keywords, notes)
+    if _has_new_actions(keywords):
+        for part in found:
+            with _naming(part):
+                table = open_table(part.table(), whole.roles["action"], TextFormat())
+                table.whole = whole
+                read_actions(table, whole.roles["action"], None, keywords.get("actions"))
+    return _survey(found, keywords, whole, notes, stored)
+
+
+def _has_new_actions(keywords: Mapping[str, Any]) -> bool:
+    return keywords.get("actions") is not None or keywords.get("action") not in (None, "action")
+
+
+def _with_roles(first: Table, keywords: Mapping[str, Any], notes: list[str]) -> Whole:
+    columns = {role: given for role, given in keywords.items() if role in ROLES}
+    table = open_table(first, header_names(columns), TextFormat())
+    whole = Whole(roles_in(table, columns))
+    notes += table.notes
+    return whole
+
+
+def _type_text(
+    rows: Stretch, most: int, whole: Whole, keywords: Mapping[str, Any], notes: list[str]
+) -> None:
+    """Settle whether text is labels or numbers, on the rows that `read` samples from a column."""
+    wanted: dict[str, labels.Role] = {}
+    if keywords.get("observations") is None:
+        for role in ("observation", "next_observation"):
+            wanted |= dict.fromkeys(whole.roles.get(role, ()), "feature")
+    if keywords.get("actions") is None:
+        wanted |= dict.fromkeys(whole.roles["action"], "action")
+    empty = open_table(rows.schema.empty_table(), list(wanted), TextFormat()).data
+    names = [name for name in wanted if _may_be_text(Table(empty).column(name))]
+    if not names:
+        return
+    chosen, first, taken = numerals.sample_rows(len(rows)), 0, []
+    for block in rows.blocks(holders(rows, names), most):
+        taken.append(block.take(chosen[(chosen >= first) & (chosen < first + len(block))] - first))
+        first += len(block)
+    sample = Table(pa.concat_tables(taken), notes=notes, whole=whole)
+    sample.origin = lambda row: rows.where(int(chosen[row]))
+    for name in names:
+        labels.typed(open_table(sample, names, TextFormat()), name, wanted[name])
+
+
+def _may_be_text(column: pa.Array) -> bool:
+    return is_text(column) or bool(pa.types.is_struct(column.type))
+
+
+def _survey(
+    found: Sequence[Rows],
+    keywords: Mapping[str, Any],
+    whole: Whole,
+    notes: list[str],
+    stored: LogInfo | None,
+    total: totals.RunningTotal | None = None,
+) -> Survey:
+    saved = () if stored is None else stored.notes  # What they count is for the whole log already.
+    parts, by_part, unflagged = [], [], Counter[int]()
+    longest, has_weight, has_reward, widest = 0, False, False, Whole()
+    splits_at_limit = not (whole.restarts or whole.roles.keys() & {"episode", "truncated"})
+    for rows in found:
+        log = (reading := Reading(rows, keywords, whole))()
+        parts.append((reading, len(log), log.steps))
+        by_part.append([note for note in log.info.notes if note not in saved])
+        lengths, counts = np.unique(log.lengths[~log.finished], return_counts=True)
+        unflagged.update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
+        longest = max(longest, int(log.lengths.max()))
+        has_weight |= log.weight is None or bool(log.weight.any())
+        has_reward |= log.pending is None or not log.pending.all()
+        whole.text_units |= log.unit is not None and log.unit.dtype.kind == "U"
+        widest.share("action", log.info.action_space)
+        if total is not None:
+            total.add(log.reward, log.table_row)
+        info = log.info
+        if splits_at_limit and info.horizon and rows is not found[-1] and not log.finished[-1]:
+            by_part[-1].append(episodes.SPLIT_AT_LIMIT.format(info.horizon, 1))  # The part's end.
+        del log
+    if not has_weight:
+        raise OpegymError(declarations.NO_WEIGHT.format(info.weight_name))
+    if not has_reward:
+        raise OpegymError(declarations.ALL_PENDING.format(info.outcome))
+    if "action_mask" in whole.roles:
+        _check_masks_agree(found, by_part)
+    notes += [note for note in _merged(by_part) if not note.startswith(masks.NEVER_TAKEN)]
+    if any(note.startswith(masks.NEVER_TAKEN) for own in by_part for note in own):
+        notes.append(f"{masks.NEVER_TAKEN} {widest.spaces['action']}.")
+    whole.spaces |= widest.spaces
+    limit = info.horizon or longest
+    whole.time_limit = time_limit(limit, unflagged[limit], info, "truncated" in whole.roles, notes)
+    whole.settled = True
+    info = dataclasses.replace(
+        info,
+        observation_space=whole.spaces["observation"],
+        action_space=whole.spaces["action"],
+        notes=tuple(dict.fromkeys([*(note for note in info.notes if note in saved), *notes])),
+    )
+    return info, parts
+
+
+def _check_masks_agree(found: Sequence[Rows], by_part: Sequence[Sequence[str]]) -> None:
+    """Lists of 0 and 1 can be flags or labels, and must be the same in every part."""
+    as_flags = [any(masks.FLAG_FOR_EACH in note for note in notes) for notes in by_part]
+    if any(as_flags) and not all(as_flags):
+        one, other = (found[as_flags.index(kind)].paths[0] for kind in (True, False))
+        raise NeedsWholeTableError(
+            f"The masks look like flags in {one}, and like lists of actions in {other}. Give each "
+            "action a column of flags, or load the table whole with read_log."
+        )
+
+
+def _merged(by_part: Sequence[Sequence[str]]) -> list[str]:
+    """Return the parts' notes without repeats, and with what they count added up."""
+    first: dict[str, str] = {}
+    totals: Counter[str] = Counter()
+    for notes in by_part:
+        for note in notes:
+            count = _COUNT.search(note)
+            key = note[: count.start()] + count[1] if count else note
+            first.setdefault(key, note)
+            totals[key] += int(count[0].replace(",", "")) if count else 0
+    return [_COUNT.sub(f"{totals[key]:,}", note, count=1) for key, note in first.items()]
