@@ -1,60 +1,43 @@
 """The command line. Results go to standard output, and bad input exits with status 2."""
 
-import importlib.metadata
+import atexit
+import contextlib
+import gc
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Iterator
 
-import typer
-
-from opegym.cli import collect, compare, demo, evaluate, improve, inspect, oful, study
 from opegym.cli.output import printable
 from opegym_core.errors import OpegymError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for _command in (
-    demo.demo,
-    collect.collect,
-    inspect.inspect,
-    evaluate.evaluate,
-    compare.compare,
-    improve.improve,
-    oful.oful,
-    study.study,
-):
-    app.command()(_command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(importlib.metadata.version("opegym"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
-    ] = False,
-) -> None:
-    """What a policy is worth before you run it."""
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"Warning: {printable(str(message))}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports make many objects that last, and searching them for garbage is much of a short run."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Spares one more search as the process ends.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 def main() -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            app(prog_name="opegym")
+        with _collecting_seldom():
+            # Imported first, since leaving the block below undoes the filters that libraries set.
+            from opegym.cli.commands import app
+
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                app(prog_name="opegym")
     except OpegymError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
