@@ -39,7 +39,7 @@ theme:
   name: material
   # Otherwise each page would fetch its fonts from Google.
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.integrate]
 extra_css: [style.css]
 
 markdown_extensions:
@@ -66,7 +66,6 @@ plugins:
             preload_modules: [opegym_agents, opegym_core, opegym_envs, opegym_evaluators]
             heading_level: 3
             inherited_members: true
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true

@@ -33,7 +33,9 @@ def with_docstrings(markdown: str) -> str:
 def _directive(entry: str) -> str:
     """An entry is a name, or `name:member,member`. A member that is not listed is internal."""
     name, _, members = entry.partition(":")
-    return f"::: {name}\n    options:\n      members: [{members}]\n"
+    is_exported = name.startswith("opegym.")  # Users do not construct the classes of results.
+    options = f"members: [{members}], merge_init_into_class: {is_exported}"
+    return f"::: {name}\n    options: {{{options}}}\n"
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
