@@ -27,7 +27,7 @@ TRUTH = 1 + 0.8 / np.sqrt(2 * np.pi)
 EVALUATE = """
 import json, re, sys, time, opegym
 open_log, folder, propensity, workers = getattr(opegym, sys.argv[1]), *sys.argv[2:]
-options = {"workers": int(workers)} if open_log is opegym.scan_log else {}
+options = {"workers": int(workers)} if int(workers) and open_log is opegym.scan_log else {}
 found = opegym.evaluate(open_log(folder), "advice", propensity=propensity, **options).to_dict()
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 print(json.dumps(found | {"seconds": time.process_time(), "gigabytes": int(peak) * 1024 / 1e9}))
@@ -122,7 +122,7 @@ def kill_a_busy_worker(client, killed, done):
         time.sleep(0.01)
 
 
-def main(rows=50_000_000, propensities=("recorded", "estimated"), workers=4):
+def main(rows=50_000_000, propensities=("recorded", "estimated"), workers=0):
     print(f"True value {TRUTH:.5f}", flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         write_shards(folder := Path(temporary) / "all", rows)
@@ -136,5 +136,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=50_000_000)
     parser.add_argument("--propensities", nargs="+", default=["recorded", "estimated"])
-    parser.add_argument("--workers", type=int, default=4, help="threads; 4 is the most by default")
+    parser.add_argument("--workers", type=int, default=0, help="threads, in place of the default")
     main(**vars(parser.parse_args()))

@@ -1,7 +1,5 @@
 """What a result rests on and what is against it, for a reader who is no statistician."""
 
-import numpy as np
-
 from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.results import Estimate
@@ -145,10 +143,10 @@ def _about_choices(sample: Sample, estimate: Estimate) -> str:
 
 def _about_people(sample: Sample) -> str:
     cases = f"{sample.episodes:,} {case(sample)}{'s' * (sample.episodes != 1)}"
-    if sample.in_memory and sample.log.unit is not None:
+    if sample.units.declared is not None:
         column = f" ({sample.info.unit_name})" if sample.info.unit_name else ""
         return (
-            f"The log's {cases} come from {len(np.unique(sample.log.unit)):,} people or other "
+            f"The log's {cases} come from {sample.units.count:,} people or other "
             f"units{column}, who do not affect each other. The range allows for the repeats."
         )
     if sample.info.from_table and not sample.info.independent:

@@ -71,7 +71,7 @@ def _outcomes_by_propensity(part: Sample) -> Tally:
 def check_logger_memory(sample: Sample) -> Finding:
     """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
     if not (sample.discrete or sample.in_memory):
-        return check_on_excerpt("logger-remembers", sample, check_logger_memory)
+        return check_on_excerpt("logger-remembers", sample.thinned, check_logger_memory)
     if not sample.discrete and not actions_on_the_past(sample).ran:
         return untested("logger-remembers", TOO_FEW_ROWS)
     return tested(
@@ -89,7 +89,7 @@ def logger_remembers(sample: Sample) -> bool:
     return (
         logger_memory_p(sample) < LEVEL
         if sample.discrete
-        else actions_on_the_past(excerpt(sample)).matters
+        else actions_on_the_past(excerpt(sample.thinned)).matters
     )
 
 

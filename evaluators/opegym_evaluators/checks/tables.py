@@ -40,7 +40,7 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
     if info.from_table and not sample.in_memory and "action_mask" not in sample.census.lacks:
         yield untested("no-overlap", "Masks do not apply on shards. Open the log with read_log.")
     if info.from_table and sample.census.longest == 1 and info.ordered:
-        yield check_on_excerpt("reward-drift", sample, check_reward_drift)
+        yield check_on_excerpt("reward-drift", sample.thinned, check_reward_drift)
 
 
 def _weight_sums(part: Sample) -> tuple[FloatArray, float]:

@@ -1,5 +1,6 @@
 """Observations as the inputs of a scikit-learn model."""
 
+import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _MOST_CATEGORIES = 50
 _MOST_CODES, _MOST_STEPS = 12, 12  # So few whole numbers may well be labels.
 _BANDWIDTH = 0.35
+#: Held by a shard's thread while scikit-learn predicts, which swaps the process's warning filters.
+PREDICTING = threading.Lock()
 
 
 @cached

@@ -9,7 +9,7 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.fits.classification import Calibration, logistic
-from opegym_evaluators.fits.features import Encoding, encoding, fit_copy
+from opegym_evaluators.fits.features import PREDICTING, Encoding, encoding, fit_copy
 from opegym_evaluators.fits.fitted_logger import (
     LEAST_PROPENSITY,
     batches,
@@ -50,7 +50,8 @@ class Classifiers:
         found = np.zeros((log.steps, self.actions))
         for (its_fold, its_batch), (seen, model) in self.fitted.items():
             if (rows := (left_out == its_fold) & (batch == its_batch)).any():
-                forecast = 1 if model is None else model.predict_proba(inputs[rows])
+                with PREDICTING:
+                    forecast = 1 if model is None else model.predict_proba(inputs[rows])
                 found[np.ix_(rows, seen)] = forecast
         allowed = log.action_mask if log.info.from_table else None
         if allowed is not None:

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, totals
-from opegym_evaluators.fits.features import Encoding, encoding
+from opegym_evaluators.fits.features import PREDICTING, Encoding, encoding
 from opegym_evaluators.fits.fitted_q import MOST_IMPOSSIBLE, impossible_share
 from opegym_evaluators.fits.iterated_q import Backups, iterate, values_on
 from opegym_evaluators.fits.linear_q import LinearQ
@@ -99,5 +99,6 @@ class SampledBackups:
         for number, backups in enumerate(self._backups):
             inputs = self._encoding.inputs_for(part.options.q_model, part.sample)
             rows = np.flatnonzero(fold == number)
-            q[rows], v[rows] = values_on(data, inputs, backups, rows)
+            with PREDICTING:
+                q[rows], v[rows] = values_on(data, inputs, backups, rows)
         return q, v

@@ -35,6 +35,7 @@ _HEAD_STEPS = 40_000
 # Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
 _CELLS_A_ROW = 20
 _MOST_THREADS = 4  # Each holds a part in memory.
+_FEATURE_BYTES = 64 * 2**20  # In all threads' parts. Reading and scoring take ten times as much.
 
 
 class Sample:
@@ -74,7 +75,7 @@ class Sample:
         #: For a resample, the sample that it came from. Choices of model are made on that one.
         self.resampled_from: Sample | None = None
         self.cache: dict[Hashable, Any] = {}
-        self._pool = (scheduler, workers or min(os.cpu_count() or 1, _MOST_THREADS))
+        self._pool = (scheduler, workers or _threads(log))
         self.is_weighted = isinstance(log, Log) and log.weight is not None
         self._roster: Roster | None = None
         if isinstance(log, ShardedLog):
@@ -332,6 +333,13 @@ class Sample:
     def episode(self) -> IntArray:
         """Each row's episode, by its place in the whole log."""
         return self.log.episode + self.first_episode
+
+
+def _threads(log: Log | ShardedLog) -> int:
+    if isinstance(log, Log):
+        return 1
+    size = 8 * log.info.observation_space.width * max(part.steps for part in log.parts)
+    return max(min(os.cpu_count() or 1, _MOST_THREADS, _FEATURE_BYTES // max(size, 1)), 1)
 
 
 def _first_episodes(part: Sample, count: int) -> list[Log]:

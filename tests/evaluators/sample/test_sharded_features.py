@@ -188,12 +188,12 @@ def test_compare_and_the_report_work_with_features(tmp_path):
     shards, policies = sharded(log, tmp_path), {"advice": "advice", "even": "uniform"}
     assert_close(*(opegym.compare(x, policies).to_dict() for x in (log, shards)))
     opegym.report(shards, policies=policies).save(tmp_path / "page.html")
-    assert "advice" in (tmp_path / "page.html").read_text()
+    assert "people or other units (person)" in (tmp_path / "page.html").read_text()
 
 
 def test_a_cluster_gives_the_result_of_threads(tmp_path, small_excerpt, scheduler):
-    shards = sharded(read(patients(3000), unit="person", weight="stands_for"), tmp_path)
-    options = {"method": "wdr", "propensity": "estimated"}
+    shards = sharded(read(patients(3000), unit="person"), tmp_path, 2)
+    options = {"method": "dr", "propensity": "estimated"}
     assert_close(
         opegym.evaluate(shards, "advice", **options).to_dict(),
         opegym.evaluate(shards, "advice", scheduler=scheduler, **options).to_dict(),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_evaluators.fits.features import PREDICTING
 from opegym_evaluators.fits.regression.design import Inputs
 from opegym_evaluators.fits.regression.task import Task
 from opegym_evaluators.sample import common
@@ -28,7 +29,8 @@ class Boosted:
         for number in np.unique(fold).tolist():
             if number not in self._trees:
                 self._trees[number] = self._grow(number)
-            forecast[fold == number] = self._trees[number].predict(columns[fold == number])
+            with PREDICTING:
+                forecast[fold == number] = self._trees[number].predict(columns[fold == number])
         return forecast
 
     def without_rows(self) -> "Boosted":
