@@ -34,7 +34,11 @@ def compiled_with(**options: Any) -> Callable[[Function], Function]:
 
 def lazily(**options: Any) -> Callable[[Function], Function]:
     """Return a decorator like `compiled_with`, which loads Numba only when the loop is called."""
-    return lambda function: cast(Function, _LazyLoop(function, options))
+
+    def decorate(function: Function) -> Function:
+        return cast(Function, _LazyLoop(function, options))
+
+    return decorate
 
 
 def by_size(rows: int, loop: Function, twin: Function) -> Function:
