@@ -12,10 +12,8 @@ from opegym.cli.flags import literal
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
+from opegym_core.files.folders import header, shard_files
 from opegym_core.files.formats import POLICY_SUFFIXES
-from opegym_core.files.reading.parts import parquet_files
-from opegym_core.files.scanning.cuts import NeedsWholeTableError
-from opegym_core.files.scanning.stretches import opened
 from opegym_core.files.shards import ShardedLog
 
 T = TypeVar("T")
@@ -67,22 +65,21 @@ def _mask_columns(names: list[str]) -> list[str] | dict[str, str]:
 def open_or_scan(
     path: str, reading: dict[str, Any], estimating: dict[str, Any]
 ) -> "Log | ShardedLog":
-    """Go shard by shard if asked to, or if a folder is large and its rows allow it."""
-    if estimating.keys() & {"scheduler", "workers"}:
+    """Go shard by shard if asked to, or if opegym's own shards are many and need no declarations."""
+    asked = bool(estimating.keys() & {"scheduler", "workers"})
+    needs_memory = estimating.get("in_memory") or reading.keys() - {"skip_damaged"}
+    if asked or (
+        not needs_memory and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
+    ):
         return _open_with(api.scan_log, path, reading)
-    needs_memory = estimating.get("in_memory") or reading.keys() & {"pending", "pending_column"}
-    if not needs_memory and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY:
-        with contextlib.suppress(NeedsWholeTableError):
-            return _open_with(api.scan_log, path, reading)
     return open_log(path, reading)
 
 
 def _steps_in(folder: Path) -> int:
     steps = 0
-    for path in parquet_files(folder):
-        # Reading the folder reports a damaged file.
-        with contextlib.suppress(OpegymError), opened(path) as file:
-            steps += file.metadata.num_rows
+    for shard in shard_files(folder):
+        with contextlib.suppress(OpegymError):  # It is not ours, or reading the folder reports it.
+            steps += header(shard)[1]
     return steps
 
 

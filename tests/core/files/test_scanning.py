@@ -243,9 +243,8 @@ def test_the_command_line_scans_with_column_flags(tmp_path, monkeypatch):
     assert isinstance(scanned, ShardedLog)
     assert scanned.info == inputs.open_or_scan(path, flags, {}).info
     monkeypatch.setattr(inputs, "_MOST_STEPS_IN_MEMORY", 39)
-    assert isinstance(inputs.open_or_scan(path, flags, {}), ShardedLog)
-    assert isinstance(inputs.open_or_scan(path, flags, {"in_memory": True}), opegym.Log)
-    # A large table that cannot be cut is loaded whole, unless a scan was asked for.
+    # However large, a user's table is loaded whole unless a scan is asked for, so all methods work.
+    assert isinstance(inputs.open_or_scan(path, flags, {}), opegym.Log)
     monkeypatch.setattr("opegym_core.files.shards._BYTES_IN_PART", 400)
     write(tmp_path, visits(episode=np.arange(40) % 10, step=np.arange(40) // 10), [18])
     assert isinstance(inputs.open_or_scan(path, {}, {}), opegym.Log)
