@@ -35,18 +35,18 @@ class Size(NamedTuple):
 # Each base takes about a second or more, so that fixed costs do not hide the growth.
 CASES = {
     "table-rows": (Size(100_000, 10), "episodes"),
-    "table-length": (Size(20_000, 50), "length"),
+    "table-length": (Size(25_000, 50), "length"),
     "table-actions": (Size(100_000, 10, actions=10), "actions"),
-    "table-policies": (Size(20_000, 10, policies=10), "policies"),
+    "table-policies": (Size(35_000, 10, policies=10), "policies"),
     "rows": (Size(50_000, features=10), "episodes"),
     "features": (Size(10_000, features=100), "features"),
     "actions": (Size(50_000, features=10, actions=20), "actions"),
     "policies": (Size(20_000, features=10, policies=10), "policies"),
-    "episodes": (Size(2_000, 10, features=10), "episodes"),
-    "length": (Size(2_000, 10, features=10), "length"),
-    "features-in-episodes": (Size(2_000, 5, features=30), "features"),
-    "actions-in-episodes": (Size(4_000, 5, features=10), "actions"),
-    "policies-in-episodes": (Size(1_000, 5, features=10, policies=5), "policies"),
+    "episodes": (Size(6_000, 10, features=10), "episodes"),
+    "length": (Size(6_000, 10, features=10), "length"),
+    "features-in-episodes": (Size(8_000, 5, features=30), "features"),
+    "actions-in-episodes": (Size(12_000, 5, features=10), "actions"),
+    "policies-in-episodes": (Size(2_000, 5, features=10, policies=10), "policies"),
 }
 
 
