@@ -1,7 +1,7 @@
 """The true value of any policy in a `World`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from opegym.studies.generator.problem import Setting
 from opegym.studies.generator.world import World
 from opegym_core.arrays import Array, FloatArray, IntArray, draw_each
 from opegym_core.data.log import Log
+from opegym_core.data.spaces import Product, grid
+from opegym_core.files.given_policy import as_policy
 from opegym_core.policies.base import Policy
 
 # A memory that needs a larger table of (memory, state, action) is simulated.
@@ -37,8 +39,20 @@ class WorldOracle:
         return "table" if self.world.hidden == 1 else "hidden-state"
 
     def value(self, policy: Policy) -> float:
+        policy = self._for_every_observation(policy)
         exact = self.exact_value(policy) if self.world.gauge is None else None
         return self.simulated_value(policy) if exact is None else exact
+
+    def _for_every_observation(self, policy: Policy) -> Policy:
+        """A log knows only the places and readings that it shows, and a policy may meet others."""
+        info, space = self.log.info, self.log.info.observation_space
+        if not isinstance(space, Product):
+            return policy
+        whole = {"place": grid(self.world.places), "reading": grid(self.world.readings.shape[1])}
+        parts = tuple(map(whole.get, space.names, space.parts))
+        widened = as_policy(policy, replace(space, parts=parts), info.action_space)
+        assert isinstance(widened, Policy)
+        return widened
 
     def logger_values(self) -> FloatArray:
         world = self.world
