@@ -8,6 +8,7 @@ nav:
   - Start: index.md
   - Ideas:
       - Averages and verdicts: ideas.md
+      - The two works: papers.md
   - Tutorials:
       - An SB3 run to its best checkpoint: tutorials/checkpoints.md
       - A CSV file to a better policy: tutorials/csv.md
