@@ -19,6 +19,7 @@ NAMES = [
     "large_logs",
     "growth",
     "reading",
+    "waiting",
     "kills",
     "installs",
     "checkpoints",
