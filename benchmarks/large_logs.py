@@ -25,11 +25,11 @@ FEATURES = [f"x{number}" for number in range(10)]
 ROWS_A_SHARD, MOST_IN_MEMORY, MOST_ON_CLUSTER = 250_000, 2_000_000, 1_000_000
 TRUTH = 1 + 0.8 / np.sqrt(2 * np.pi)
 EVALUATE = """
-import json, re, sys, time, opegym
+import json, pathlib, re, sys, time, opegym
 open_log, folder, propensity, workers = getattr(opegym, sys.argv[1]), *sys.argv[2:]
 options = {"workers": int(workers)} if int(workers) and open_log is opegym.scan_log else {}
 found = opegym.evaluate(open_log(folder), "advice", propensity=propensity, **options).to_dict()
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(json.dumps(found | {"seconds": time.process_time(), "gigabytes": int(peak) * 1024 / 1e9}))
 """
 
@@ -63,7 +63,7 @@ def first_shards(folder, rows):
 def in_new_process(opener, folder, propensity, workers):
     command = [sys.executable, "-c", EVALUATE, opener, folder, propensity, str(workers)]
     found = json.loads(subprocess.check_output(command))
-    low, high = found["interval"]
+    low, high = found["interval"] = found["interval"]["low"], found["interval"]["high"]
     print(
         f"    {opener}, {found['diagnostics']['steps']:,} rows, {propensity} propensities: "
         f"{found['value']:.5f} [{low:.5f}, {high:.5f}], {found['method']}, {found['verdict']}, "
