@@ -57,9 +57,12 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def plot(summary: pd.DataFrame) -> Figure:
-    return plots.lines(
+    figure = plots.lines(
         summary, "episodes", "n_mse", "log", ["logger", "target"], "n × squared error"
     )
+    for axes in figure.axes:  # From 0, so that a small gap looks small.
+        axes.set_ylim(bottom=0)
+    return figure
 
 
 STUDY = Study([{"logger": "UCB-VI"}, {"logger": "SARSA"}], 2000, replicate, summarise, plot)

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from opegym import api, plots
 from opegym.studies.runner import Case, Row, Study
@@ -25,31 +26,47 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
     rows: list[dict[str, Any]] = []
     for target in ("uniform", "optimal"):
         found = api.exploration(log, target)
-        errors = {
-            "measured": (found.value - api.true_value(env, target)) ** 2,
-            "predicted": found.theorem_1_mse + found.start_mse,
-        }
+        measured = (found.value - api.true_value(env, target)) ** 2
         rows += [
-            {"target": target, "source": name, "n_mse": _EPISODES * error}
-            for name, error in errors.items()
+            {"target": target, "source": "measured", "n_mse": _EPISODES * measured},
+            {
+                "target": target,
+                "source": "predicted",
+                "n_mse": _EPISODES * (found.theorem_1_mse + found.start_mse),
+                "from_start": _EPISODES * found.start_mse,
+            },
         ]
     return rows
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
-    groups = table.groupby(["logger", "target", "source"], sort=False).n_mse
-    return groups.agg(n_mse="mean", standard_error="sem").reset_index()
+    groups = table.groupby(["logger", "target", "source"], sort=False)
+    return groups.agg(
+        n_mse=("n_mse", "mean"), standard_error=("n_mse", "sem"), from_start=("from_start", "mean")
+    ).reset_index()
 
 
-STUDY = Study(
-    [{"logger": name} for name in _LOGGERS],
-    2000,
-    replicate,
-    summarise,
-    lambda summary: plots.dots(
-        summary.assign(name=summary.logger + " logger, " + summary.target),
-        "name",
-        ["n_mse"],
-        "source",
-    ),
-)
+def plot(summary: pd.DataFrame) -> Figure:
+    """Draw the prediction as a bar in two parts, and the measured error on top of it."""
+    predicted, measured = (summary[summary.source == name] for name in ("predicted", "measured"))
+    names = list("logger: " + predicted.logger + ", target: " + predicted.target)
+    theorem = predicted.n_mse - predicted.from_start
+    figure, (axes,) = plots.panels(1, 8, 1.4 + 0.4 * len(names))
+    axes.barh(names, theorem, 0.6, color=plots.BLUE, alpha=0.5, label="Theorem 1's leading term")
+    axes.barh(
+        names, predicted.from_start, 0.6, theorem, color=plots.RED, alpha=0.7, label="start states"
+    )
+    axes.errorbar(
+        measured.n_mse,
+        names,
+        xerr=2 * measured.standard_error,
+        fmt="ko",
+        label="measured, ± 2 standard errors",
+    )
+    axes.set(xlabel="n × squared error")
+    axes.invert_yaxis()
+    plots.legend(figure)
+    return figure
+
+
+STUDY = Study([{"logger": name} for name in _LOGGERS], 2000, replicate, summarise, plot)

@@ -19,6 +19,7 @@ from opegym_evaluators.bandits.querying import ask
 
 _ROUNDS = 50_000
 _MARKS = np.arange(2500, _ROUNDS + 1, 2500)
+_TICKS = (2500, 5000, 10_000, 25_000, _ROUNDS)
 _KEYS = ["observed", "rows", "noise"]
 
 
@@ -88,9 +89,14 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def plot(summary: pd.DataFrame) -> Figure:
-    return plots.lines(
-        summary, "round", "regret", "learner", _KEYS, "cumulative regret", log_x=False, log_y=True
-    )
+    """Draw the main learners on log scales, where the slope tells linear regret from √T."""
+    main = summary[~summary.learner.str.startswith("soft, ")]
+    figure = plots.lines(main, "round", "regret", "learner", _KEYS, "cumulative regret", log_y=True)
+    figure.set_figwidth(max(figure.get_figwidth(), 6.5))  # One panel is narrower than the legend.
+    for axes in figure.axes:
+        axes.set_xticks(_TICKS, [f"{tick:,}" for tick in _TICKS])
+        axes.set_xticks([], minor=True)
+    return figure
 
 
 STUDY = Study(
