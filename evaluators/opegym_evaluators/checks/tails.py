@@ -21,13 +21,15 @@ def check_tail(question: Question, score: Score) -> Finding:
     tail goes on as Pareto's.
     """
     terms = _by_episode(question, score)
-    light, heavy = sorted((terms[terms > 0], -terms[terms < 0]), key=lambda side: side @ side)
-    if not (len(light) and 1e-150 < heavy.max() < 1e150):
+    light, heavy = sorted((np.fmax(terms, 0), np.fmax(-terms, 0)), key=lambda side: side @ side)
+    if not (light.any() and 1e-150 < heavy.max() < 1e150):
         return tested("few-rewards", None, fails=False, message="")
     carriers = float(heavy.sum() ** 2 / (heavy @ heavy))
     lopsided = bool(heavy @ heavy > _LOPSIDED * (light @ light))
-    rare = lopsided and carriers < len(terms) / _CONCENTRATED
-    few, room = rare and carriers < _FEWEST_CARRIERS, rare * _beyond_largest(heavy)
+    if not (lopsided and carriers < len(terms) / _CONCENTRATED):
+        return tested("few-rewards", carriers, fails=False, message="")
+    heavy = heavy[heavy > 0]
+    few, room = carriers < _FEWEST_CARRIERS, _beyond_largest(heavy)
     if few and score.weights is not None and _is_one_yes_or_no(question.sample):
         # No larger reward exists. What may be missing is one more on the row that weighs most.
         low, high = question.sample.census.rewards

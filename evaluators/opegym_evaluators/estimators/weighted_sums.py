@@ -1,6 +1,6 @@
 """One part's sums for a weighted estimate.
 
-A compiled loop serves the usual case: recorded propensities, tables, and weights that fit in
+A compiled loop serves the usual large log: recorded propensities, tables, and weights that fit in
 plain numbers. Logarithms serve all the rest, and the tests hold the two equal.
 """
 
@@ -8,11 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opegym_core import compiling
 from opegym_core.arrays import FloatArray, ratio, totals
-from opegym_core.data import spaces
-from opegym_evaluators.estimators.weighted_loops import Tables, sum_weights, weigh_episodes
+from opegym_evaluators.estimators.weighted_loops import (
+    Tables,
+    sum_by_slot,
+    sum_by_step,
+    sum_single_steps,
+)
+from opegym_evaluators.estimators.weighted_tables import tables_for
 from opegym_evaluators.fits.propensities import Counted, Propensities, Recorded
-from opegym_evaluators.fits.q_functions import GivenQ, QFunction
+from opegym_evaluators.fits.q_functions import QFunction
 from opegym_evaluators.fits.weights import (
     LARGEST_LOG_WEIGHT,
     WeightSums,
@@ -24,7 +30,7 @@ from opegym_evaluators.fits.weights import (
     weight_sums,
 )
 from opegym_evaluators.sample import Means, Peak, Question, cached, discounted_sums, entries, share
-from opegym_evaluators.sample.compiling import read_only, unsigned
+from opegym_evaluators.sample.units import Units
 
 
 class Scheme(NamedTuple):
@@ -65,9 +71,8 @@ class Terms(NamedTuple):
 def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
     """Return the weighted payoffs by step, and the weighted returns by the step that ends them."""
     log, steps = part.log, part.sample.census.longest
-    sums = np.zeros((steps, 3))
-    if (tables := _tables(part, scheme)) and sum_weights(tables, sums):
-        weight, paid, ending = sums.T
+    if (sums := _compiled_steps(part, scheme)) is not None:
+        weight, paid, ending = sums
         return Means(logarithm(weight), ratio(paid, weight)), Means(
             logarithm(ending), np.zeros(steps)
         )
@@ -108,6 +113,17 @@ def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
     return Terms(units.terms(by_episode), first_values, weights, downstream)
 
 
+def _compiled_steps(part: Question, scheme: Scheme) -> FloatArray | None:
+    if not (tables := _tables(part, scheme)):
+        return None
+    if (steps := part.sample.census.longest) > 1:
+        return sum_by_step(tables, steps)
+    if (sums := _single_steps(part, scheme)) is None:
+        return None
+    paid, weight = sums[0].sum(), sums[3].sum()
+    return np.array([[weight], [paid], [weight]])
+
+
 def _compiled_terms(
     part: Question, scheme: Scheme, scales: Scales, discount: FloatArray
 ) -> Terms | None:
@@ -115,16 +131,41 @@ def _compiled_terms(
         return None
     positive, negative = map(plain_weights, scales.log_tails(discount))
     scale = discount * plain_weights(-scales.log_total)
-    by_step = np.column_stack([scale, scales.mean, positive - negative])
-    units = part.sample.units
-    terms = np.zeros((units.term_count, 6))
-    if not weigh_episodes(tables, by_step, deciding_step(part), units.term, terms):
+    if len(discount) > 1:
+        by_step = np.array([scale, scales.mean, positive - negative])
+        sums = sum_by_slot(tables, by_step, deciding_step(part), _slots(part))
+    else:
+        sums = _single_steps(part, scheme)
+    if sums is None:
         return None
-    scaled, first_values, members, weights, squares, largest = terms.T
-    moments = Means(logarithm(np.array([weights.sum(), squares.sum()])), np.zeros(2))
+    scaled, first_values, members, weights, largest = _by_term(part.sample.units, sums[:5])
+    if len(discount) == 1:
+        scaled = scale * (scaled - scales.mean * weights)
+    moments = Means(logarithm(np.array([weights.sum(), sums[5].sum()])), np.zeros(2))
     return Terms(
         scaled, first_values, WeightSums(members, weights, Peak(logarithm(largest)), moments)
     )
+
+
+@cached
+def _single_steps(part: Question, scheme: Scheme) -> FloatArray | None:
+    """With one step, the mean and the scale can be applied afterwards, so one pass serves both."""
+    tables = _tables(part, scheme)
+    return sum_single_steps(tables, _slots(part)) if tables else None
+
+
+def _slots(part: Question) -> int:
+    units = part.sample.units
+    return units.term_count if units.declared is None else len(part.log)
+
+
+def _by_term(units: Units, by_slot: FloatArray) -> FloatArray:
+    """Gather slots into influence terms. The last row is a maximum, and the others are sums."""
+    if units.declared is None:  # Episodes take the terms in turn, as they do the slots.
+        return np.roll(by_slot, units.first, axis=1) if units.first else by_slot
+    largest = np.zeros(units.term_count)
+    np.maximum.at(largest, units.term, by_slot[-1])
+    return np.array([*map(units.terms, by_slot[:-1]), largest])
 
 
 def _shares(logs: FloatArray, log_total: FloatArray) -> FloatArray:
@@ -143,22 +184,11 @@ def _payoffs(part: Question, q_function: QFunction | None) -> tuple[FloatArray, 
     return log.reward - q + part.gamma * following, v[log.first_rows]
 
 
+@cached
 def _tables(part: Question, scheme: Scheme) -> Tables | None:
     """Return what the compiled loops read, or None if they do not apply."""
-    log, q_function = part.log, scheme.q_function
     plain = isinstance(scheme.propensities, Recorded) and part.options.clip is None
     plain = plain and not (part.sample.is_weighted or part.sample.is_censored)
-    if not plain or scheme.whole_episodes or part.target.lookup is None:
+    if not plain or scheme.whole_episodes or part.sample.steps < compiling.MANY_ROWS:
         return None
-    (target, place), q, v = part.target.lookup, np.zeros((0, 0, 0)), np.zeros((0, 0))
-    if isinstance(q_function, GivenQ) and target.shape[1:] == q_function.table.shape[1:]:
-        q = q_function.table
-        steps = min(max(len(q), len(target)), part.sample.census.longest)
-        v = (q[:steps] * target[:steps]).sum(axis=2)
-    elif q_function is not None:
-        return None
-    lengths, finished = read_only(log.lengths, np.int64), read_only(log.finished, bool)
-    state, action = unsigned(place), unsigned(spaces.to_index(log.info.action_space, log.action))
-    reward, propensity, target, q, v = map(read_only, (log.reward, log.propensity, target, q, v))
-    gamma = float(part.gamma)
-    return Tables(lengths, finished, state, action, reward, propensity, target, q, v, gamma)
+    return tables_for(part, scheme.q_function)

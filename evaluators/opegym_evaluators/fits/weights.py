@@ -64,7 +64,8 @@ def log_importance(part: Question, propensities: Propensities) -> FloatArray:
 
 
 def logarithm(values: FloatArray) -> FloatArray:
-    return np.asarray(np.log(values, out=np.full(len(values), -np.inf), where=values > 0))
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(np.fmax(values, 0.0)))
 
 
 def deciding_step(question: Question) -> int:

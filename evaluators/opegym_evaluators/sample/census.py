@@ -4,15 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
-from opegym_core.data import spaces
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.data.log import Log
-from opegym_evaluators.sample.compiling import compiled, read_only, unsigned
 from opegym_evaluators.sample.merging import Peak
+from opegym_evaluators.sample.survey import Survey, can_number_actions
 
 #: Columns that count only if every shard has them.
 OPTIONAL = ("policy_version", "prior_observation", "action_mask")
-_MOST_PAIRS = 2**18
 _FEWEST_PAYING_ENDS = 10  # Fewer rewards could all fall on last steps by chance.
 _PILE_UP_LEVEL = 1e-3  # Endings at the last step this unlikely by chance are a time limit.
 
@@ -90,96 +88,23 @@ class Census(NamedTuple):
         return float(-self.extremes.value[3]), float(self.extremes.value[2])
 
 
-def take_census(log: Log) -> Census:
-    by_length = np.zeros((log.lengths.max() + 1, 3), dtype=np.int64)
-    reward, lengths = read_only(log.reward), read_only(log.lengths, np.int64)
-    terminated, truncated = read_only(log.terminated, bool), read_only(log.truncated, bool)
-    last_paid, last_gained = _count_endings(lengths, terminated, truncated, reward, by_length)
-
-    seen, taken = log.info.observation_space, log.info.action_space
-    states, actions = (spaces.size(x) if spaces.is_finite(x) else np.inf for x in (seen, taken))
-    state = spaces.to_index(seen, log.observation) if states * actions <= _MOST_PAIRS else None
-    action = spaces.to_index(taken, log.action) if actions <= _MOST_PAIRS else None
-    shape = (1 if state is None else int(states), 1 if action is None else int(actions))
-    inverse = np.zeros((*shape, 3))
-    low, high, paid, gained, least, most, known = _survey_rows(
-        reward, read_only(log.propensity), unsigned(state), unsigned(action), inverse
-    )
-
+def take_census(log: Log, survey: Survey) -> Census:
+    rewards, (least, most) = survey.rewards, survey.propensity_range
+    inverse = survey.inverse_propensities
     versions = []
     if (version := log.policy_version) is not None:
         first = version[log.first_rows]
         rising = bool((np.diff(first) >= 0).all())
         versions = [Versions(first[0], first[-1], rising, version.min(), version.max())]
     return Census(
-        by_length,
-        Peak(np.array([high, -low, most, -least])),
-        paid,
-        last_paid,
-        gained,
-        last_gained,
-        known,
-        np.zeros_like(inverse) if action is None else inverse,
+        survey.by_length,
+        Peak(np.array([rewards.high, -rewards.low, most, -least])),
+        rewards.paying_steps,
+        rewards.paying_last_steps,
+        rewards.gaining_steps,
+        rewards.gaining_last_steps,
+        int(inverse[..., 0].sum()),
+        inverse if can_number_actions(log) else np.zeros_like(inverse),
         [name for name in OPTIONAL if getattr(log, name) is None],
         versions,
     )
-
-
-@compiled
-def _count_endings(
-    lengths: IntArray,
-    terminated: BoolArray,
-    truncated: BoolArray,
-    reward: FloatArray,
-    by_length: IntArray,
-) -> tuple[int, int]:
-    """Count all, finished and truncated episodes by length.
-
-    Return how many last steps pay, and how many pay more than 0.
-    """
-    paid, gained, end = 0, 0, 0
-    if len(lengths) == len(reward) > 0:
-        finished = cut = 0
-        for row in range(len(reward)):
-            paid += reward[row] != 0
-            gained += reward[row] > 0
-            finished += terminated[row] | truncated[row]
-            cut += truncated[row]
-        by_length[1] += np.array([len(reward), finished, cut])
-        return paid, gained
-    for episode, length in enumerate(lengths):
-        end += length
-        paid += reward[end - 1] != 0
-        gained += reward[end - 1] > 0
-        by_length[length, 0] += 1
-        by_length[length, 1] += terminated[episode] | truncated[episode]
-        by_length[length, 2] += truncated[episode]
-    return paid, gained
-
-
-@compiled
-def _survey_rows(
-    reward: FloatArray, propensity: FloatArray, state: Array, action: Array, inverse: FloatArray
-) -> tuple[float, float, int, int, float, float, int]:
-    """Return the rewards' range, how many pay and gain, and the propensities' range and count.
-
-    Adds 1, 1/p and 1/p² to `inverse` by state and action. An empty array of those stands for 0.
-    """
-    low, high, least, most, paid, gained, known = np.inf, -np.inf, np.inf, -np.inf, 0, 0, 0
-    s = a = np.uint64(0)
-    for row in range(len(reward)):
-        low, high = min(low, reward[row]), max(high, reward[row])
-        paid += reward[row] != 0
-        gained += reward[row] > 0
-        p = propensity[row] if len(propensity) else 0.0
-        if p > 0:
-            least, most, known = min(least, p), max(most, p), known + 1
-            if len(state):
-                s = state[row]
-            if len(action):
-                a = action[row]
-            w = 1 / p
-            inverse[s, a, 0] += 1
-            inverse[s, a, 1] += w
-            inverse[s, a, 2] += w * w
-    return low, high, paid, gained, least, most, known

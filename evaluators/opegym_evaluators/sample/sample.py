@@ -25,6 +25,7 @@ from opegym_evaluators.sample.merging import merged
 from opegym_evaluators.sample.parts import Piece, Size, narrowed
 from opegym_evaluators.sample.people import NOTHING_COUNTS, prepared, varying_masks
 from opegym_evaluators.sample.roster import Roster
+from opegym_evaluators.sample.survey import Survey, survey
 from opegym_evaluators.sample.thinning import thinned, thinned_pieces
 from opegym_evaluators.sample.units import Units
 
@@ -269,6 +270,11 @@ class Sample:
         episodes = 1 + _HEAD_STEPS * self.episodes // self.steps
         return Sample(concatenate(self.sum_over_parts(_first_episodes, episodes)))
 
+    @cached
+    def survey(self) -> Survey:
+        """That of the rows in hand, as with `cells`."""
+        return survey(self.log)
+
     @cached_property
     def census(self) -> Census:
         return self._sum({}, _census)
@@ -347,7 +353,7 @@ def _first_episodes(part: Sample, count: int) -> list[Log]:
 
 
 def _census(part: Sample) -> Census:
-    return take_census(part.log)
+    return take_census(part.log, part.survey())
 
 
 def _occurring(part: Sample) -> Occurring:

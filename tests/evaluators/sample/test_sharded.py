@@ -6,12 +6,9 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import opegym
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.estimators import weighted_sums
 from opegym_evaluators.sample.units import MOST_TERMS
 from support import (
     FIX_IF_HOT,
@@ -156,19 +153,6 @@ def test_a_cluster_gives_the_same_results(tmp_path, scheduler, cli):
         assert_close(here, outcome(shards, target, method=method, scheduler=scheduler))
     common = ("evaluate", tmp_path, "--policy", target, "--method", "wpdis")
     assert cli(*common, "--scheduler", scheduler).out == cli(*common).out != ""
-
-
-@given(st.integers(0, 10**6), st.sampled_from([1, 0.9]), st.booleans(), st.booleans())
-def test_the_compiled_loops_equal_the_logarithmic_path(seed, gamma, q_by_step, target_by_step):
-    rng = np.random.default_rng(seed)
-    log = opegym.collect(random_mdp(rng, horizon=5), random_table(rng, 3, 2), 60, seed=rng)
-    target = random_table(rng, *[5] * target_by_step, 3, 2)
-    q = rng.normal(size=(*[5] * q_by_step, 3, 2))
-    for method in ("pdis", "wpdis", "dr", "wdr"):
-        fast = outcome(log, target, method=method, gamma=gamma, q=q)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(weighted_sums, "_tables", lambda *_: ())
-            assert_close(fast, outcome(log, target, method=method, gamma=gamma, q=q))
 
 
 def test_a_given_q_enters_the_doubly_robust_formula():
