@@ -115,8 +115,8 @@ class ShardedLog:
         size = self.steps * 8 * (self.info.observation_space.width + 20) / 2**30
         return NotApplicableError(
             f"This needs the whole log in memory (about {size:.2g} GB): open it with read_log, or "
-            "--in-memory on the command line. Shard by shard, the weighted methods, 'model', 'adaptive' "
-            "and the proxy methods work on discrete logs, and 'is' to 'wpdis' on any with propensities."
+            "--in-memory on the command line. Shard by shard, the weighted methods work on any log, "
+            "and 'model', 'adaptive' and the proxy methods on discrete ones."
         )
 
     def __repr__(self) -> str:
