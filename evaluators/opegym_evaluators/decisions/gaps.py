@@ -96,7 +96,7 @@ def _gaps_among_features(question: Question) -> Gaps:
     avoided = np.broadcast_to(~np.isin(actions, taken), target.shape)
     if not isinstance(propensities, Fitted) and log.propensity is not None:
         avoided = avoided | ((log.propensity[:, None] == 1) & (taken[:, None] != actions))
-    lasting = (target * avoided).any(axis=0).tolist()
+    lasting = np.count_nonzero(target * avoided, axis=0)
     if isinstance(propensities, Fitted):  # A classifier cannot tell rare from never.
         avoided = avoided | (propensities.probabilities < _SELDOM / len(actions))
     missed = target * avoided
@@ -110,7 +110,7 @@ def _gaps_among_features(question: Question) -> Gaps:
                 _region(question, missed[:, action] > 0),
                 label,
                 float(steps[action]),
-                lasting[action],
+                bool(lasting[action]),
             )
             for action, label in zip(largest, labels(log.info.action_space, largest), strict=True)
         )

@@ -77,8 +77,8 @@ def learners_trend(question: Question, variance: float) -> Trend:
         left = so_far[-1] / visits
         variances = seen * left, unseen * left**2
         room = exposure * np.sqrt(sum(variances))
-        of_cells: FloatArray = np.array([*variances, room]) @ stands_for
-        return of_cells + np.array([of_first_states / growth, 0, 0])
+        of_cells = np.array([*variances, room]) @ stands_for
+        return np.asarray(of_cells + np.array([of_first_states / growth, 0, 0]))
 
     now, rates = parts(1, 1), []
     for growth in GROWTHS:

@@ -66,7 +66,8 @@ class Sweep:
             logarithms = np.log(totals) * weights.take(self._episode, axis=0)
             flows = links * [[self._sum_links @ (i * j) for j in ahead] for i in before]
             if len(beliefs):
-                for kind, (table, later) in enumerate([(moves, 1), (links, ahead)]):
+                kinds: list[tuple[FloatArray, FloatArray | float]] = [(moves, 1.0), (links, ahead)]
+                for kind, (table, later) in enumerate(kinds):
                     found = _arrive(before, table.take(self._link, axis=2)) * later
                     beliefs[self._place_in_beliefs, kind] = found.swapaxes(0, 1)
         seen = np.broadcast_to(flows.sum(axis=0), (*self._factors.shape, LANES))
