@@ -81,7 +81,9 @@ class _Numbers:
         return pd.DataFrame(columns, dtype=np.float64)
 
 
-_numbers = cached(_Numbers)
+@cached
+def _numbers(sample: Sample) -> _Numbers:
+    return _Numbers(sample)
 
 
 @cached
