@@ -81,9 +81,7 @@ class _Numbers:
         return pd.DataFrame(columns, dtype=np.float64)
 
 
-@cached
-def _numbers(sample: Sample) -> _Numbers:
-    return _Numbers(sample)
+_numbers = cached(_Numbers)
 
 
 @cached

@@ -12,7 +12,8 @@ def cached(compute: Function) -> Function:
 
     @functools.wraps(compute)
     def look_up(owner: Any, *arguments: Any) -> Any:
-        key = (look_up, *arguments)
+        # Results can be pickled only if the key is what its name stands for in its module.
+        key = (compute if isinstance(compute, type) else look_up, *arguments)
         if key not in owner.cache:
             owner.cache[key] = compute(owner, *arguments)
         return owner.cache[key]
