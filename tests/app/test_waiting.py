@@ -4,14 +4,15 @@ import opegym
 from support import maintenance, run_python
 
 SCRIPT = """
-import contextlib, sys
+import contextlib, sys, typer
+unavoidable = set(sys.modules)  # An old Typer loads Rich itself.
 from opegym.cli import main
 
 for flags in ([], ["--method", "pdis"]):
     sys.argv[2:] = [sys.argv[2], "--policy", "uniform", *flags]
     with contextlib.suppress(SystemExit):
         main()
-print({"numba", "sklearn", "scipy.stats", "matplotlib", "rich", "torch"} & set(sys.modules))
+print({"numba", "sklearn", "scipy.stats", "matplotlib", "rich", "torch"} & set(sys.modules) - unavoidable)
 """
 
 

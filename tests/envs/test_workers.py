@@ -67,7 +67,9 @@ FORKED = """
     with fork.Pool(2) as pool:
         pool.map(functools.partial(task, "pool"), twenty)
     saves = 1 + (time.monotonic() - start) // 4  # Each worker saves every 4 seconds, and at its end.
-    assert tags("pool") == twenty and len(os.listdir("pool")) <= 2 * saves
+    # A save that SIGTERM interrupts is made again, and leaves a hidden temporary file.
+    shards = [name for name in os.listdir("pool") if not name.endswith(".tmp")]
+    assert tags("pool") == twenty and len(shards) <= 2 * saves
 
     with fork.Pool(1) as pool:
         pool.map(functools.partial(task, "pool.parquet"), twenty)
