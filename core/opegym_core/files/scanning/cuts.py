@@ -1,6 +1,5 @@
 """Where a long table can be cut without splitting an episode."""
 
-import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -25,18 +24,6 @@ from opegym_core.files.scanning.stretches import Stretch
 
 _INSTEAD = "or load the table whole with read_log (--in-memory on the command line)."
 _IDS_IN_MEMORY = 1_000_000
-
-
-class NeedsWholeTableError(OpegymError):
-    """The table can be read whole, but not in parts."""
-
-
-@contextlib.contextmanager
-def _only_in_parts() -> Iterator[None]:
-    try:
-        yield
-    except OpegymError as error:
-        raise NeedsWholeTableError(str(error)) from None
 
 
 def holders(rows: Stretch, names: Sequence[str]) -> list[str]:
@@ -82,8 +69,7 @@ def cut(rows: Stretch, most: int, whole: Whole, horizon: int | None) -> tuple[li
             problem = (
                 f"With no episode column, rows must be in order of time. Sort them, {_INSTEAD}"
             )
-            with _only_in_parts():
-                table.refuse(step, np.append(False, np.diff(times) < 0), problem)
+            table.refuse(step, np.append(False, np.diff(times) < 0), problem)
         ends = {role: values.flags(table, column) for role, column in flags.items()}
         number = episodes.split_rows(table, times, is_clock, ends, None, horizon)
         return np.asarray(number[1:] != number[:-1])
@@ -93,7 +79,7 @@ def cut(rows: Stretch, most: int, whole: Whole, horizon: int | None) -> tuple[li
     elif not (flags or whole.restarts):  # Each row is an episode.
         edges = list(range(0, len(rows), most))
     elif "env_index" in name:
-        raise NeedsWholeTableError(
+        raise OpegymError(
             f"The episodes in column {name['env_index']!r} run side by side, so the rows cannot be "
             f"cut into parts. Add an episode column and sort by it, {_INSTEAD}"
         )
@@ -131,7 +117,7 @@ def _edges(
             yield (part := edge)
         latest, held = latest + int(starts[-1]), [data.slice(starts[-1])]
         if len(held[0]) > max(most, limits.HORIZON):
-            raise NeedsWholeTableError(
+            raise OpegymError(
                 f"The episode that starts at {rows.where(latest)} has over {limits.HORIZON:,} steps, "
                 f"which is too many for one part. Split it, {_INSTEAD}"
             )
@@ -146,7 +132,7 @@ def _restarts(rows: Stretch, most: int, step: str, whole: Whole) -> bool:
         falls, restarts = falls + int((gaps < 0).sum()), restarts or bool((gaps <= 0).any())
         first, last = first + len(block), times[-1:]
     if 2 * falls > len(rows) - 1:
-        raise NeedsWholeTableError(
+        raise OpegymError(
             f"Column {step!r} runs backwards, and there is no episode column. Put the oldest rows "
             f"first, {_INSTEAD}"
         )
@@ -176,8 +162,7 @@ def _check_ids(found: Sequence[Stretch], name: str, whole: Whole) -> bool:
                     f"That episode is also at {one.where(earlier)}, with others in between. To scan "
                     f"a table, each episode's rows must be together. Sort them by episode, {_INSTEAD}"
                 )
-                with _only_in_parts():
-                    table.refuse(name, again, problem)
+                table.refuse(name, again, problem)
     whole.ids_count = len(counted) == 2 * len(found) and episodes.is_dense(np.array(counted), count)
     return not whole.ids_count or counted == sorted(counted)
 

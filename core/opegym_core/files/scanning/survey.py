@@ -23,7 +23,7 @@ from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_text
 from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.whole import Whole
-from opegym_core.files.scanning.cuts import NeedsWholeTableError, columns_of, cut, holders
+from opegym_core.files.scanning.cuts import columns_of, cut, holders
 from opegym_core.files.scanning.stretches import Stretch
 
 UNORDERED = (
@@ -210,7 +210,7 @@ def _check_masks_agree(found: Sequence[Rows], by_part: Sequence[Sequence[str]]) 
     as_flags = [any(masks.FLAG_FOR_EACH in note for note in notes) for notes in by_part]
     if any(as_flags) and not all(as_flags):
         one, other = (found[as_flags.index(kind)].paths[0] for kind in (True, False))
-        raise NeedsWholeTableError(
+        raise OpegymError(
             f"The masks look like flags in {one}, and like lists of actions in {other}. Give each "
             "action a column of flags, or load the table whole with read_log."
         )
