@@ -44,7 +44,7 @@ def lazily(**options: Any) -> Callable[[Function], Function]:
 def by_size(rows: int, loop: Function, twin: Function) -> Function:
     """Return the compiled loop for many rows, and its twin in NumPy for few.
 
-    Size alone decides, so that a result's last digits never depend on what ran before.
+    Neither a clock nor the cache on disk decides, so a program gives the same digits on each run.
     """
     return loop if rows >= MANY_ROWS else twin
 

@@ -6,6 +6,7 @@ import pytest
 import opegym
 from opegym_core import compiling
 from opegym_evaluators.checks.echoes import echo
+from opegym_evaluators.fits.latent import family as families
 from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
 from opegym_evaluators.fits.latent.readings import view_of
 from opegym_evaluators.fits.latent.steps import Steps
@@ -42,6 +43,30 @@ def test_forward_backward(states, tied, assert_twins_agree):
         return (*beliefs, *family.expected_counts(parameters, weighted, weights))
 
     assert_twins_agree(passes)
+
+
+def test_small_logs_are_compiled_once_earlier_ones_have_cost_as_much(monkeypatch):
+    monkeypatch.setattr(families, "_COST_OF_A_ROW", 4)
+    monkeypatch.setattr(families._Process, "spent", 0)
+    log = opegym.collect(maintenance(), "uniform", 20, seed=0)
+    # A pass costs a third of what is compiled outright, so six cost as much as compiling.
+    monkeypatch.setattr(compiling, "MANY_ROWS", 3 * (4 * log.steps + 600 * log.lengths.max()))
+    monkeypatch.setattr(families, "_PASSES_A_COMPILATION", 2)
+    sweeps, sweep = [], families.Sweep.__call__
+    monkeypatch.setattr(families.Sweep, "__call__", lambda *a: sweeps.append(1) or sweep(*a))
+
+    def passes_in_numpy(passes):
+        sample = Sample(log)
+        steps = Steps(sample, view_of(sample, frozenset(), 0))
+        family = Family(steps, Structure(2, (Factor("reading"),)))
+        sweeps.clear()
+        for _ in range(passes):
+            family.improve(
+                family.normalised(np.ones((family.size, 8))), spans(steps, np.arange(20))
+            )
+        return len(sweeps)
+
+    assert [passes_in_numpy(passes) for passes in (5, 10, 1)] == [5, 10, 0]
 
 
 @pytest.mark.parametrize("logger", ["uniform", "expert"])

@@ -16,13 +16,15 @@ from opegym_core.compiling import by_size
 from opegym_evaluators.fits.latent.dirichlet import evidence
 from opegym_evaluators.fits.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 from opegym_evaluators.fits.latent.sweep import LANES, Layout, Sweep
-from opegym_evaluators.sample import examples, indicator
+from opegym_evaluators.sample import Sample, cached, examples, indicator
 
 _PSEUDO_COUNT = 1e-3
 _ROWS_AT_ONCE = 50_000
 #: A fit makes hundreds of passes, so compiling pays sooner than for other loops. In NumPy, each step
 #: of the longest episode costs as much as many rows.
 _COST_OF_A_ROW, _COST_OF_A_STEP = 4, 600
+#: Compiling takes as long as this many passes in NumPy over the largest log that goes without it.
+_PASSES_A_COMPILATION = 500
 _EQUAL_WEIGHTS = np.ones((1, LANES))
 
 
@@ -64,6 +66,17 @@ class Beliefs(NamedTuple):
     rows: IntArray
     predicted: FloatArray
     smoothed: FloatArray
+
+
+class _Process:
+    #: The cost of all passes so far. Unlike a clock, it is the same each time that a program runs.
+    spent = 0
+
+
+@cached
+def _spent_before(sample: Sample) -> int:
+    """Only other logs count, so that none waits for compilation halfway through its fit."""
+    return _Process.spent
 
 
 class Family:
@@ -144,8 +157,12 @@ class Family:
                 sweep = self._sweep = Sweep(self._layout, episodes, self.size)
             return sweep(parameters, weights, beliefs)
 
-        rows, longest = self.steps.log.steps, self.steps.sample.census.longest
-        return by_size(_COST_OF_A_ROW * rows + _COST_OF_A_STEP * longest, compiled, plain)()
+        sample = self.steps.sample
+        cost = _COST_OF_A_ROW * self.steps.log.steps + _COST_OF_A_STEP * sample.census.longest
+        # Many small logs in one process repay compiling as one large log does.
+        size = max(cost, _spent_before(sample) // _PASSES_A_COMPILATION)
+        _Process.spent += cost
+        return by_size(size, compiled, plain)()
 
     def beliefs(self, parameters: FloatArray, episodes: IntArray) -> Iterator[Beliefs]:
         """Yield the beliefs about the numbered episodes, in blocks that fit in memory."""
