@@ -156,7 +156,7 @@ def scan_log(
     from opegym_core.files.reading.read import check_keywords
     from opegym_core.files.shards import ShardedLog
 
-    check_keywords(columns)
+    check_keywords(columns)  # `ShardedLog` has keywords of its own, which are internal.
     return ShardedLog(path, skip_damaged, **columns)
 
 

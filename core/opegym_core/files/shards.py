@@ -19,7 +19,8 @@ from opegym_core.files.formats import file_format
 from opegym_core.files.reading import parts
 from opegym_core.files.reading.read import check_keywords, read
 from opegym_core.files.reading.table import Table
-from opegym_core.files.scanning.stretches import Stretch, opened
+from opegym_core.files.scanning.readers import opened
+from opegym_core.files.scanning.stretches import Stretch
 from opegym_core.files.scanning.survey import Reading, survey_shards, survey_table
 
 ROWS_IN_PART = 500_000

@@ -212,6 +212,27 @@ def test_dates_in_order_stay_ordered(tmp_path):
     assert_scans_as_read(write(tmp_path, visits(step=pd.date_range("2024", periods=40)), [18]))
 
 
+@pytest.mark.parametrize("send", [lambda part: part, lambda part: pickle.loads(pickle.dumps(part))])
+def test_a_pass_reads_one_huge_row_group_once(send, tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_core.files.scanning.stretches._BATCH_ROWS", 7)
+    write(tmp_path, visits(400, reward=np.arange(400.0)), group=400)
+    parts, decoded = ShardedLog(tmp_path, False, 20).parts, []
+    iter_batches = pq.ParquetFile.iter_batches
+
+    def counting(*arguments, **keywords):
+        for batch in iter_batches(*arguments, **keywords):
+            decoded.append(len(batch))
+            yield batch
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", counting)
+    assert [x for part in parts for x in send(part).load().reward] == [*range(400)]
+    assert sum(decoded) == 400
+    assert [send(part).load().reward[0] for part in parts[::-3]] == [*range(380, 0, -60)]
+    write(tmp_path, visits(401), group=401)
+    with pytest.raises(OpegymError, match="scan_log again"):
+        send(parts[2]).load()
+
+
 def test_a_damaged_or_changed_file(tmp_path):
     write(tmp_path, visits(), [20])
     (tmp_path / "part-2.parquet").write_bytes(b"PAR1 cut off")

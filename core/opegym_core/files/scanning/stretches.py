@@ -1,6 +1,5 @@
 """Parquet files as one long table, of which any stretch of rows can be read by itself."""
 
-import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,25 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from opegym_core.errors import OpegymError
 from opegym_core.files.reading import parts
 from opegym_core.files.reading.table import Table
+from opegym_core.files.scanning.readers import Readers
 
-_BATCH_ROWS, _BATCH_CELLS, _BUFFER_BYTES = 2**16, 2**20, 2**16
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[pq.ParquetFile]:
-    """Open a file to be read page by page, since one row group may be larger than memory."""
-    try:
-        with pq.ParquetFile(
-            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
+_BATCH_ROWS, _BATCH_CELLS = 2**16, 2**20
 
 
 @dataclass(frozen=True)
@@ -38,28 +24,15 @@ class Span:
     start: int
     stop: int
     keys: Mapping[str, pa.Array]
+    readers: Readers
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def batches(self, names: Collection[str], size: int) -> Iterator[pa.Table]:
         """Yield those of the named columns that the file has, in at most `size` rows at a time."""
-        with opened(self.path) as file:
-            if file.metadata.num_rows != self.rows:
-                raise OpegymError(f"{self.path} has changed. Call scan_log again.")
-            sizes = [file.metadata.row_group(x).num_rows for x in range(file.num_row_groups)]
-            edges = np.cumsum([0, *sizes])
-            own = file.schema_arrow.names
-            wanted = [name for name in own if name in names] or own[:1]  # One counts the rows.
-            for group in np.flatnonzero((edges[1:] > self.start) & (edges[:-1] < self.stop)):
-                row = int(edges[group])
-                for batch in file.iter_batches(size, [group], wanted, use_threads=False):
-                    low, high = max(self.start - row, 0), min(self.stop - row, len(batch))
-                    if low < high:
-                        batch.validate(full=True)
-                        yield self._with_keys(pa.table(batch.slice(low, high - low)), names)
-                    if (row := row + len(batch)) >= self.stop:
-                        break
+        for data in self.readers.read(self.path, self.rows, names, size, self.start, self.stop):
+            yield self._with_keys(data, names)
 
     def _with_keys(self, data: pa.Table, names: Collection[str]) -> pa.Table:
         for name, value in self.keys.items():
@@ -83,8 +56,9 @@ class Stretch:
         keys = parts.partition_columns(folder, files, schema.names)
         for name, column in keys.items():
             schema = schema.append(pa.field(name, column.type))
+        readers = Readers()
         spans = [
-            Span(path, rows, 0, rows, {name: x.take([place]) for name, x in keys.items()})
+            Span(path, rows, 0, rows, {name: x.take([place]) for name, x in keys.items()}, readers)
             for place, (path, (_, rows)) in enumerate(files.items())
             if rows
         ]

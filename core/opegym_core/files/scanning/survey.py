@@ -25,6 +25,7 @@ from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.whole import Whole
 from opegym_core.files.scanning.cuts import columns_of, cut, holders
 from opegym_core.files.scanning.stretches import Stretch
+from opegym_core.progress import progress
 
 UNORDERED = (
     "The files do not hold the episodes in the order of collection, and a scan cannot sort them, "
@@ -166,7 +167,7 @@ def _survey(
     parts, by_part, unflagged = [], [], Counter[int]()
     longest, has_weight, has_reward, widest = 0, False, False, Whole()
     splits_at_limit = not (whole.restarts or whole.roles.keys() & {"episode", "truncated"})
-    for rows in found:
+    for rows in progress(found, "Scanning files"):
         log = (reading := Reading(rows, keywords, whole))()
         parts.append((reading, len(log), log.steps))
         by_part.append([note for note in log.info.notes if note not in saved])
@@ -219,11 +220,11 @@ def _check_masks_agree(found: Sequence[Rows], by_part: Sequence[Sequence[str]]) 
 def _merged(by_part: Sequence[Sequence[str]]) -> list[str]:
     """Return the parts' notes without repeats, and with what they count added up."""
     first: dict[str, str] = {}
-    totals: Counter[str] = Counter()
+    sums: Counter[str] = Counter()
     for notes in by_part:
         for note in notes:
             count = _COUNT.search(note)
             key = note[: count.start()] + count[1] if count else note
             first.setdefault(key, note)
-            totals[key] += int(count[0].replace(",", "")) if count else 0
-    return [_COUNT.sub(f"{totals[key]:,}", note, count=1) for key, note in first.items()]
+            sums[key] += int(count[0].replace(",", "")) if count else 0
+    return [_COUNT.sub(f"{sums[key]:,}", note, count=1) for key, note in first.items()]
