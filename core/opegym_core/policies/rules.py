@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,15 +22,27 @@ from opegym_core.policies.row_order import table_ranks
 
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
-RULE_OF_THE_TABLE = "the result of the rule, which was called once on the whole table"
 _TWO_READINGS = (
     "The policy function works both on one observation and on the whole table, and the answers "
     "differ, as they do if it takes a column's mean."
 )
 
 
+class Function(NamedTuple):
+    """How a user's function was read."""
+
+    policy: BasePolicy
+    is_rule_of_the_table: bool
+
+
 def from_function(given: object, log: Log) -> BasePolicy | None:
-    """Return the policy for a plain function, trying it on single observations first."""
+    """Return the policy for a plain function."""
+    function = read_function(given, log)
+    return None if function is None else function.policy
+
+
+def read_function(given: object, log: Log) -> Function | None:
+    """Try a plain function on single observations first, and then on the table."""
     is_model = hasattr(given, "fit") and hasattr(given, "predict")
     if not callable(given) or isinstance(given, type | BasePolicy) or is_model or is_frozen(given):
         return None
@@ -43,7 +55,7 @@ def from_function(given: object, log: Log) -> BasePolicy | None:
     except Exception as error:
         return _as_a_rule(given, log, error)
     if (alone := compares_rows(given, log)) is None:
-        return policy
+        return Function(policy, is_rule_of_the_table=False)
     if alone.always_the_same:
         return _as_a_rule(given, log, OpegymError("It gives every observation the same answer"))
     if _is_label(alone.example, log):
@@ -55,7 +67,7 @@ def from_function(given: object, log: Log) -> BasePolicy | None:
         f"{_TWO_READINGS} It is read as a function of one observation. For the whole table, give "
         "its result, function(df)."
     )
-    return policy
+    return Function(policy, is_rule_of_the_table=False)
 
 
 def _is_label(result: Any, log: Log) -> bool:
@@ -66,9 +78,9 @@ def _is_label(result: Any, log: Log) -> bool:
     return bool(np.shape(result) != (math.prod(actions.counts or ()),))
 
 
-def _as_a_rule(rule: Callable[[Any], Any], log: Log, alone: Exception) -> BasePolicy:
+def _as_a_rule(rule: Callable[[Any], Any], log: Log, alone: Exception) -> Function:
     try:
-        return of_the_table(rule, log)
+        return Function(of_the_table(rule, log), is_rule_of_the_table=True)
     except Exception as error:
         raise OpegymError(
             "The policy function works neither on one observation nor on the whole table. "
@@ -102,7 +114,8 @@ def of_the_table(rule: Callable[[Any], Any], log: Log) -> BasePolicy:
     result = rule(_visible_columns(log))
     if isinstance(result, Mapping):
         result = {key: _in_frame_order(column) for key, column in result.items()}
-    return in_table_order(_in_frame_order(result), log, RULE_OF_THE_TABLE, sees_action=False)
+    source = "the result of the rule, which was called once on the whole table"
+    return in_table_order(_in_frame_order(result), log, source, sees_action=False)
 
 
 def _in_frame_order(result: Any) -> Any:
