@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from opegym_core.errors import OpegymError
+
 
 def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
     """Join the parts. A column that has numbers in one and words in another becomes text."""
@@ -21,6 +23,18 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
         return table
 
     return pa.concat_tables(map(with_text, tables), promote_options="permissive")
+
+
+def join_extras(extras: Sequence[tuple[pa.Table | None, int]]) -> pa.Table:
+    """Join some logs' other columns, each with its number of rows. Where a log lacks one, it has gaps."""
+    names = next(table for table, _ in extras if table is not None).column_names
+    tables = [pa.table({names[0]: pa.nulls(rows)}) if x is None else x for x, rows in extras]
+    try:
+        return join_tables(tables)
+    except pa.ArrowException as error:
+        raise OpegymError(
+            f"The other columns of these logs do not fit together: {error}"
+        ) from error
 
 
 def _can_join(kinds: set[pa.DataType]) -> bool:

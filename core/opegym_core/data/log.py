@@ -326,24 +326,10 @@ def concatenate(logs: Sequence[Log]) -> Log:
     if any(log.table_row is not None for log in logs):
         arrays["table_row"] = _table_rows(logs)
     if any(log.extras is not None for log in logs):
-        arrays["extras"] = _extras(logs)
+        from opegym_core.data.joining import join_extras
+
+        arrays["extras"] = join_extras([(log.extras, log.steps) for log in logs])
     return Log(info=first.info, **arrays)
-
-
-def _extras(logs: Sequence[Log]) -> pa.Table:
-    """Return every log's other columns, with gaps for the rows of a log that lacks one."""
-    import pyarrow as pa
-
-    from opegym_core.data.joining import join_tables
-
-    name = next(log.extras for log in logs if log.extras is not None).column_names[0]
-    tables = [pa.table({name: pa.nulls(x.steps)}) if x.extras is None else x.extras for x in logs]
-    try:
-        return join_tables(tables)
-    except pa.ArrowException as error:
-        raise OpegymError(
-            f"The other columns of these logs do not fit together: {error}"
-        ) from error
 
 
 def _joined(name: str, arrays: Sequence[Array]) -> Array:

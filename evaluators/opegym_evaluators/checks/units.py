@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
+from opegym_core.data.joining import join_extras
+from opegym_core.data.log import Log
 from opegym_evaluators.fits.counted import CountedModel
 from opegym_evaluators.fits.rollout import first_order_errors, roll_out
 from opegym_evaluators.results import Finding, Score, assumed, tested
@@ -23,11 +26,7 @@ from opegym_evaluators.sample import (
     effective_count,
 )
 from opegym_evaluators.sample.clustering import design_effect
-from opegym_evaluators.sample.excerpt import made_on
 from opegym_evaluators.sample.outcomes import outcome_names
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
 _FEWEST_UNITS_A_CELL, _MOST_ON_PRIVATE_CELLS = 5, 0.1
@@ -95,20 +94,14 @@ def _units_in_cells(
 @cached
 def check_independence(sample: Sample) -> Finding:
     """Look for an unused column of ids whose episodes have like returns."""
-    if not sample.in_memory:  # In a random sample of episodes, few ids would repeat.
-        first = sample.leading(_MOST_EPISODES)
-        found_there = check_independence(first)
-        return (
-            made_on(found_there, first, sample, "the first")
-            if found_there.testable
-            else found_there
-        )
-    log = sample.log
-    if log.extras is None:
+    if sample.in_memory and sample.log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
-    episodes = min(len(log), _MOST_EPISODES)
-    firsts = log.extras.drop_columns(outcome_names(log)).take(log.first_rows[:episodes])
-    residual = _residuals(sample)[:episodes]
+    # It reads the first episodes, since in a random sample few ids would repeat.
+    parts = sample.read_leading(_MOST_EPISODES, _Episodes.of)
+    if all(part.columns is None for part in parts):
+        return assumed("repeated-units", _INDEPENDENT)
+    firsts = join_extras([(part.columns, len(part.returns)) for part in parts])[:_MOST_EPISODES]
+    residual = _residuals(parts)[:_MOST_EPISODES]
     found = [
         (_looks_like_ids(name, groups), design_effect(groups, residual), name)
         for name, column in zip(firsts.column_names, firsts.columns, strict=True)
@@ -130,18 +123,32 @@ def check_independence(sample: Sample) -> Finding:
     )
 
 
-def _residuals(sample: Sample) -> FloatArray:
+class _Episodes(NamedTuple):
+    """Each episode's return and first action, and the unused columns of the first ones."""
+
+    returns: FloatArray
+    action: IntArray
+    columns: pa.Table | None
+
+    @classmethod
+    def of(cls, log: Log) -> "_Episodes":
+        actions, action = log.info.action_space, np.zeros(len(log), dtype=np.int64)
+        if spaces.is_finite(actions):
+            action = spaces.to_index(actions, log.action[log.first_rows])
+        columns = log.extras
+        if columns is not None:
+            columns = columns.drop_columns(outcome_names(log)).take(log.first_rows[:_MOST_EPISODES])
+        return cls(discounted_sums(log, log.reward, 1.0), action, columns)
+
+
+def _residuals(parts: Sequence[_Episodes]) -> FloatArray:
     """Return each episode's return, less the mean of those that began with its action."""
-    log, actions = sample.log, sample.info.action_space
-    returns, action = discounted_sums(log, log.reward, 1.0), np.zeros(len(log), dtype=np.int64)
-    if spaces.is_finite(actions):
-        action = common(
-            combine(spaces.to_index(actions, log.action[log.first_rows])), _MOST_ACTIONS
-        )
+    returns = np.concatenate([part.returns for part in parts])
+    action = common(combine(np.concatenate([part.action for part in parts])), _MOST_ACTIONS)
     return returns - ratio(totals(action, returns, 0), np.bincount(action))[action]
 
 
-def _repeating_groups(column: "pa.ChunkedArray") -> IntArray | None:
+def _repeating_groups(column: pa.ChunkedArray) -> IntArray | None:
     """Return each episode's group in sorted order, if the column could hold ids that repeat."""
     import pandas as pd
 

@@ -65,13 +65,10 @@ def check_on_excerpt(name: str, sample: Sample, check: Callable[[Sample], Findin
         rows = excerpt(sample)
     except NotApplicableError as refusal:
         return untested(name, str(refusal))
-    return made_on(check(rows), rows, sample)
-
-
-def made_on(finding: Finding, rows: Sample, whole: Sample, how: str = "a random") -> Finding:
-    if rows.steps == whole.steps:
+    finding = check(rows)
+    if rows.steps == sample.steps:
         return finding
-    said = f"The check for {finding.name} ran on {how} {rows.steps:,} of {whole.steps:,} steps."
+    said = f"The check for {finding.name} ran on a random {rows.steps:,} of {sample.steps:,} steps."
     return replace(finding, reason=f"{finding.reason} {said}", assumes=(*finding.assumes, said))
 
 

@@ -18,6 +18,7 @@ from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.shards import ShardedLog
 from opegym_core.parallel import ordered_map
+from opegym_core.progress import progress
 from opegym_evaluators.sample.caching import cached
 from opegym_evaluators.sample.cells import Cells, Numbering, Occurring, occurring
 from opegym_evaluators.sample.census import Census, take_census
@@ -101,8 +102,11 @@ class Sample:
             self.units = Units(self._roster.count, 0, 0, np.arange(0))
 
     def _each_log(self, read: Callable[..., T], *arguments: Any) -> Iterator[T]:
-        jobs = [(piece, read, arguments) for piece in self._pieces]
-        return ordered_map(_read_piece, jobs, *self._pool, threads=True)
+        return self._on_workers(_read_piece, [(piece, read, arguments) for piece in self._pieces])
+
+    def _on_workers(self, work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> Iterator[T]:
+        results = ordered_map(work, jobs, *self._pool, threads=True)
+        return progress(results, "Reading shards", len(jobs))
 
     def holding(self, log: Log, units: Units) -> "Sample":
         """Return some of the shards' episodes as a log of their own, of the same kind."""
@@ -113,15 +117,12 @@ class Sample:
             sample.numbering = self.numbering
         return sample
 
-    def leading(self, steps: int) -> "Sample":
-        """Return the first episodes of a log in shards, with about so many steps."""
-        logs = []
-        for piece in self._pieces:
-            log = piece.load()
-            logs.append(log[log.first_rows < steps])
-            if (steps := steps - log.steps) <= 0:
-                break
-        return Sample(concatenate(logs))
+    def read_leading(self, episodes: int, read: Callable[[Log], T]) -> list[T]:
+        """Return `read` of the log of each part that holds any of the first so many episodes."""
+        if isinstance(self.source, Log):
+            return [read(self.source)]
+        pieces = [piece for piece in self._pieces if piece.first_episode < episodes]
+        return list(self._on_workers(_read_piece, [(piece, read, ()) for piece in pieces]))
 
     @property
     def log(self) -> Log:
@@ -171,8 +172,7 @@ class Sample:
         facts = facts | {"episodes": self.episodes, "steps": self.steps, "_whole_table": False}
         facts |= {"_roster": self._roster, "is_weighted": self.is_weighted}
         jobs = [(piece, facts, summarise, arguments) for piece in self._pieces]
-        summaries = ordered_map(_summarise_part, jobs, *self._pool, threads=True)
-        total: T = functools.reduce(merged, summaries)
+        total: T = functools.reduce(merged, self._on_workers(_summarise_part, jobs))
         return total
 
     def resampled(self, episodes: IntArray) -> "Sample":
@@ -380,18 +380,18 @@ def _read_piece(piece: Piece, read: Callable[..., T], arguments: tuple[Any, ...]
 
 
 def _summarise_part(
-    shards: Piece, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
+    piece: Piece, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
 ) -> T:
-    log = shards.load()
+    log = piece.load()
     roster: Roster | None = facts["_roster"]
     expected = ["unit"] * (roster is not None) + ["weight"] * facts["is_weighted"]
     require_honoured(log, "Evaluation shard by shard", expected, "Open the log with read_log.")
     if "census" in facts:
         lacking: dict[str, Any] = dict.fromkeys(facts["census"].lacks)
         log = dataclasses.replace(log, **lacking)
-    units = Units(facts["episodes"], shards.first_episode, len(log))
+    units = Units(facts["episodes"], piece.first_episode, len(log))
     if roster is not None and log.unit is not None:
         units = roster.units(log.unit)
     part = Sample(log, units=units)
-    vars(part).update(facts, first_episode=shards.first_episode)
+    vars(part).update(facts, first_episode=piece.first_episode)
     return summarise(part, *arguments)

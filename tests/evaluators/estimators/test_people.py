@@ -48,6 +48,14 @@ def test_a_difference_goes_by_unit():
     assert expected < found.difference("on", "off").interval.width < 1.6 * expected
 
 
+def test_an_outcome_is_not_searched_for_ids_even_if_it_is_the_only_other_column():
+    rng = np.random.default_rng(0)
+    table = {"action": rng.integers(2, size=400), "reward": rng.random(400)}
+    log = opegym.read_log(table | {"cost": rng.integers(20, size=400), "propensity": [0.5] * 400})
+    estimate = opegym.evaluate(log, "uniform", method="wpdis", outcome="cost")
+    assert estimate.verdict == "supported"
+
+
 def test_undeclared_people_are_noticed_and_independence_is_named():
     rng = np.random.default_rng(0)
     table = visits(rng)
