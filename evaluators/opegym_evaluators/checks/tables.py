@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data.time_limit import NO_TIME_LIMIT
+from opegym_core.files.scanning.survey import UNORDERED
 from opegym_evaluators.checks.censoring import check_censoring
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
 from opegym_evaluators.checks.reward_drift import check_reward_drift
@@ -18,6 +19,10 @@ _UNSAMPLED = (
 )
 _WEIGHTED = "Each episode was kept with a chance in inverse proportion to its weight."
 _CAP = "Keep more of the kind that weighs most, or evaluate that kind apart."
+_NOT_SORTED = (
+    "A scan cannot put the rows in order of time. Sort the files, or open the log with read_log. If "
+    "their order means nothing, say so with ordered=False."
+)
 _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 
@@ -39,8 +44,11 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield from check_censoring(question, allows_for_drop_out)
     if info.from_table and not sample.in_memory and "action_mask" not in sample.census.lacks:
         yield untested("no-overlap", "Masks do not apply on shards. Open the log with read_log.")
-    if info.from_table and sample.census.longest == 1 and info.ordered:
-        yield check_on_excerpt("reward-drift", sample.thinned, check_reward_drift)
+    if info.from_table and sample.census.longest == 1:
+        if info.ordered:
+            yield check_on_excerpt("reward-drift", sample.thinned, check_reward_drift)
+        elif UNORDERED in info.notes:
+            yield untested("reward-drift", _NOT_SORTED)
 
 
 def _weight_sums(part: Sample) -> tuple[FloatArray, float]:

@@ -198,3 +198,48 @@ def test_a_cluster_gives_the_result_of_threads(tmp_path, small_excerpt, schedule
         opegym.evaluate(shards, "advice", **options).to_dict(),
         opegym.evaluate(shards, "advice", scheduler=scheduler, **options).to_dict(),
     )
+
+
+@pytest.mark.parametrize("observed", [["x"], ["x", "day"]])
+def test_a_rule_that_compares_days_is_refused_though_each_shard_has_one(tmp_path, observed):
+    log = opegym.read_log(patients(600).assign(day=np.arange(600) // 200), observation=observed)
+    with pytest.raises(opegym.OpegymError, match="depends on the other rows"):
+        opegym.evaluate(sharded(log, tmp_path), lambda df: 1 * (df["day"] > df["day"].mean()))
+
+
+def test_undeclared_people_are_sought_among_the_same_episodes_as_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.checks.units._MOST_EPISODES", 600)
+    rng, episode = np.random.default_rng(0), np.arange(3000) // 5
+    person = episode % 150  # Nobody comes back in the first 600 steps.
+    table = {"episode": episode, "person": person, "reward": rng.normal(size=150)[person]}
+    log = opegym.read_log(
+        table | {"action": rng.integers(2, size=3000), "propensity": [0.5] * 3000}
+    )
+    shards = sharded(log, tmp_path)
+    assert "repeated-units" in codes(opegym.evaluate(shards, "uniform", method="wpdis"))
+    assert_same(log, shards, "uniform", method="wpdis")
+
+
+def test_reward_drift_is_untested_where_only_memory_could_sort_the_rows(tmp_path):
+    table = patients(900).assign(step=pd.date_range("2024", periods=900, freq="h"))
+    table.loc[600:, "reward"] += 2
+    table[["step", "action", "reward", "propensity", "ward"]].to_parquet(
+        tmp_path, partition_cols=["ward"]
+    )
+
+    def outcome(log):
+        checks = opegym.evaluate(log, "uniform", method="wpdis").checks
+        return {check.name: check.outcome for check in checks}.get("reward-drift")
+
+    assert outcome(opegym.read_log(tmp_path)) == "failed"
+    assert outcome(ShardedLog(tmp_path, rows_in_part=300)) == "untested"
+    assert outcome(ShardedLog(tmp_path, rows_in_part=300, ordered=False)) is None
+
+
+def test_a_learned_policy_obeys_the_masks_of_recorded_shards(tmp_path):
+    log = opegym.collect(random_mdp(np.random.default_rng(0)), "uniform", 600, seed=0)
+    policy = opegym.improve(log).policy
+    mask = np.ones((log.steps, 2), dtype=bool)
+    mask[::4] = np.eye(2, dtype=bool)[log.action[::4]]
+    masked = dataclasses.replace(log, action_mask=mask, propensity=1 / mask.sum(axis=1))
+    assert_same(masked, sharded(masked, tmp_path), policy, method="wpdis")
