@@ -4,6 +4,7 @@ A test of independence spreads its power over thousands of cells. These have a f
 freedom, and ask about what a value is made of: the reward, alone and with the next state's worth.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from opegym_evaluators.sample.compiling import compiled
 _STEADY = 20  # A sum that fewer rows dominate is far from normal.
 _FEW_ACTIONS = 4
 _PRIOR_VISITS = 5
+_ROWS_AT_ONCE = 1 << 14
 #: The kinds of surprise, in the order of `_Usual.means`. Those before _NUMBER are outcomes.
 _REWARD, _WORTH, _NUMBER, _SHARE = range(4)
 
@@ -116,31 +118,46 @@ class _Rows(NamedTuple):
 
 
 @cached
-def _rows(part: Sample, usual: _Usual) -> _Rows:
-    log, cells = part.log, part.cells
-    cell = usual.cells.find(*_keys(part, usual.pooled))
+def _cell_of_rows(part: Sample, usual: _Usual) -> IntArray:
+    return usual.cells.find(*_keys(part, usual.pooled))
+
+
+def _blocks(part: Sample, usual: _Usual) -> Iterator[_Rows]:
+    """Ten numbers for each row take longer to store than to work out again, a block at a time."""
+    size = max(_ROWS_AT_ONCE, len(usual.cells))  # Each block also costs a pass over the cells.
+    for start in range(0, part.log.steps, size):
+        yield _rows(part, usual, start, start + size)
+
+
+def _rows(part: Sample, usual: _Usual, start: int, stop: int) -> _Rows:
+    log, cells, lead = part.log, part.cells, min(start, 2)
+    block = slice(start - lead, stop)  # The rows in the lead serve only as the others' past.
+    cell, step, taken = _cell_of_rows(part, usual)[block], log.step[block], cells.action[block]
     surprises = usual.means.take(cell, axis=1)
-    surprises[_REWARD] = log.reward - surprises[_REWARD]
-    worth = usual.worth[part.episode % 2, cells.outcome]
+    surprises[_REWARD] = log.reward[block] - surprises[_REWARD]
+    worth = usual.worth[(log.episode[block] + part.first_episode) % 2, cells.outcome[block]]
     surprises[_WORTH] = surprises[_REWARD] + worth - surprises[_WORTH]
     outcomes = surprises[:_NUMBER]
     outcomes[np.abs(outcomes) < 1e-9 * np.abs(part.census.rewards).max()] = 0
     # Two rows that share a small cell's mean are anticorrelated by that alone.
     small = usual.cells.counts[cell] < np.sqrt(part.steps)
-    later = np.flatnonzero((log.step > 0) & ~(small & (cell == np.roll(cell, 1))))
-    action, before = cells.action[later], cells.action[later - 1]
+    later = lead + np.flatnonzero(((step > 0) & ~(small & (cell == np.roll(cell, 1))))[lead:])
+    action, before = taken[later], taken[later - 1]
     past = surprises.take(later - 1, axis=1)
     past[_SHARE] *= surprises[_SHARE, later]
     actions = (before * cells.actions + action) * (cells.actions <= _FEW_ACTIONS)
     # Habits repeat actions too, but only something that lasts brings one back after a change.
-    returns = (action == cells.action[later - 2]) & (log.step[later] > 1) & (action != before)
+    returns = (action == taken[later - 2]) & (step[later] > 1) & (action != before)
     past = np.vstack([past, action == before, returns])
     return _Rows(cell[later], actions, outcomes.take(later, axis=1), past)
 
 
 def _past_sums(part: Sample, usual: _Usual) -> FloatArray:
-    rows, size = _rows(part, usual), len(usual.cells)
-    return np.array([totals(rows.cell, x, size) for x in (np.ones(len(rows.cell)), *rows.past)])
+    def of_block(rows: _Rows) -> FloatArray:
+        columns = (np.ones(len(rows.cell)), *rows.past)
+        return np.array([totals(rows.cell, x, len(usual.cells)) for x in columns])
+
+    return np.asarray(sum(map(of_block, _blocks(part, usual))))
 
 
 def _products(
@@ -148,9 +165,10 @@ def _products(
 ) -> tuple[FloatArray, ...]:
     """Return the sums of the products, their squares and their fourth powers, by (surprise, past,
     pair of actions), and the past's own squares."""
-    rows = _rows(part, usual)
     sum_products = by_size(part.steps, _sum_products, _sum_few_products)
-    return tuple(sum_products(*rows, usual_past, compared / np.maximum(compared - 1, 1)))
+    inflation = compared / np.maximum(compared - 1, 1)
+    by_block = [sum_products(*rows, usual_past, inflation) for rows in _blocks(part, usual)]
+    return tuple(np.sum(each, axis=0) for each in zip(*by_block, strict=True))
 
 
 def _sum_few_products(
