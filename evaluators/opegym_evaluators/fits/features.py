@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray, IntArray, vecdot
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.errors import NotApplicableError, OpegymError
@@ -169,12 +169,13 @@ def indicators(classes: IntArray) -> FloatArray:
     return np.asarray(classes[:, None] == np.unique(classes), dtype=np.float64)
 
 
-def bumps(points: FloatArray, centres: FloatArray) -> FloatArray:
+def bumps(points: FloatArray, centres: FloatArray, out: FloatArray | None = None) -> FloatArray:
     """Return each standardised point's nearness to each centre, as radial basis functions."""
     steepness = 1 / (2 * _BANDWIDTH * points.shape[1])
-    exponents: FloatArray = points @ (2 * steepness * centres.T)
-    exponents -= steepness * (points**2).sum(axis=1)[:, None]
-    exponents -= steepness * (centres**2).sum(axis=1)
+    # One product gives all three terms of -|p - c|² = 2 p·c - |p|² - |c|².
+    left = np.column_stack([points, vecdot(points, points), np.ones(len(points))])
+    right = np.column_stack([2 * centres, -np.ones(len(centres)), -vecdot(centres, centres)])
+    exponents: FloatArray = np.matmul(left, steepness * right.T, out=out)
     return np.exp(exponents, out=exponents)
 
 

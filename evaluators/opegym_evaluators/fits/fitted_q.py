@@ -11,13 +11,13 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.progress import progress
 from opegym_evaluators.fits.censoring import fit_weights
 from opegym_evaluators.fits.iterated_q import iterate
-from opegym_evaluators.fits.linear_q import LinearQ
+from opegym_evaluators.fits.linear_q import FITTING, LinearQ
 from opegym_evaluators.fits.q_basis import Basis, Sums
+from opegym_evaluators.fits.stepwise_q import StepwiseQ
 from opegym_evaluators.fits.transitions import Transitions
 from opegym_evaluators.sample import Question, cached, effective_count
 
 _SUBSAMPLES = 8
-_FITTING = "Fitting the Q-function"
 _MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
 MOST_IMPOSSIBLE = 0.02  # The share of rows whose values may overshoot by more.
 
@@ -52,7 +52,7 @@ def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
         by_fold = _linear_by_fold(data, [test for _, test in splits])
     else:
         by_fold = []
-        for train, test in progress(splits, _FITTING):
+        for train, test in progress(splits, FITTING):
             rows = test[log.episode]
             by_fold.append(np.array(iterate(data, options.q_model, train))[:, rows])
     q, v = np.zeros((2, log.steps))
@@ -65,6 +65,10 @@ def cross_fitted(question: Question) -> tuple[FloatArray, FloatArray]:
 def _linear_by_fold(data: Transitions, folds: list[BoolArray]) -> list[FloatArray]:
     """Return Q and V on each fold's rows, from the sums of the other folds."""
     basis = Basis(data, len(folds))
+    # Past this many folds, Σφφ′ᵀ is the cheaper way to back up all of them.
+    if not data.pooled and len(folds) <= basis.width:
+        fit = StepwiseQ(basis, np.argmax(folds, axis=0), len(folds))
+        return [np.array([x[fold[data.log.episode]] for x in (fit.q, fit.v)]) for fold in folds]
     parts = on_cores(partial(Sums.of, basis), folds, "Summing the log")
     whole = reduce(Sums.plus, parts)
 
@@ -74,7 +78,7 @@ def _linear_by_fold(data: Transitions, folds: list[BoolArray]) -> list[FloatArra
             LinearQ(basis, others).predict(np.flatnonzero(folds[fold][data.log.episode]))
         )
 
-    return on_cores(held_out, range(len(folds)), _FITTING)
+    return on_cores(held_out, range(len(folds)), FITTING)
 
 
 def impossible_share(question: Question, values: FloatArray) -> float:

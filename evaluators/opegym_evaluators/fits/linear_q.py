@@ -13,6 +13,8 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, vecdot
 from opegym_evaluators.fits.q_basis import ROWS_AT_ONCE, Basis, Sums
 
+FITTING = "Fitting the Q-function"
+LARGEST_WEIGHT = 1e100  # Keeps a fit that diverges finite.
 _RIDGES = 10.0 ** np.arange(-2, 5)
 _POOLED_RIDGE = 0.01
 _SLOPE_RIDGE, _INTERCEPT_RIDGE, _DROPPED = 1e-3, 1e-3, 1e15
@@ -23,17 +25,14 @@ class LinearQ:
 
     def __init__(self, basis: Basis, sums: Sums, coarse: bool = False) -> None:
         data, self._basis, self._sums = basis.data, basis, sums
-        self._inverse = []
-        for gram, response, moments in zip(sums.gram, sums.response, sums.moments, strict=True):
-            error = partial(_cross_validation_error, gram, response, moments)
-            inverses = _inverses(basis, gram, coarse)
-            self._inverse.append(next(inverses) if data.pooled else min(inverses, key=error))
+        layers = zip(sums.gram, sums.response, sums.moments, strict=True)
+        self._inverse = [chosen_inverse(basis, *layer, coarse) for layer in layers]
         self.weights = np.zeros((data.steps + 1, data.actions, basis.width))
         for step in reversed(range(data.steps)):
             layer = self._layer(step)
             ahead = data.question.gamma * sums.backward(basis, layer, self.weights[step + 1])
             backed_up = self._inverse[layer].times(sums.response[layer] + ahead)
-            self.weights[step] = np.clip(backed_up, -1e100, 1e100)
+            self.weights[step] = np.clip(backed_up, -LARGEST_WEIGHT, LARGEST_WEIGHT)
 
     def _layer(self, step: int) -> int:
         return 0 if self._basis.data.pooled else step
@@ -85,7 +84,7 @@ class LinearQ:
         for step in range(data.steps):
             duals[step] = self._inverse[self._layer(step)].times(mass)
             onward = self._sums.forward(basis, self._layer(step), duals[step])
-            mass = np.clip(data.question.gamma * onward, -1e100, 1e100)
+            mass = np.clip(data.question.gamma * onward, -LARGEST_WEIGHT, LARGEST_WEIGHT)
         return duals
 
 
@@ -106,6 +105,15 @@ class _Inverse(NamedTuple):
 
     def times(self, vector: FloatArray) -> FloatArray:
         return _by_block(self.blocks, vector) + self.link * np.vdot(self.link, vector)
+
+
+def chosen_inverse(
+    basis: Basis, gram: FloatArray, response: FloatArray, moments: FloatArray, coarse: bool = False
+) -> _Inverse:
+    """Return the inverse for one layer's sums, with the ridge that forecasts its rewards best."""
+    error = partial(_cross_validation_error, gram, response, moments)
+    inverses = _inverses(basis, gram, coarse)
+    return next(inverses) if basis.data.pooled else min(inverses, key=error)
 
 
 def _inverses(basis: Basis, gram: FloatArray, coarse: bool) -> Iterator[_Inverse]:

@@ -16,6 +16,7 @@ from opegym_evaluators.fits.transitions import Transitions
 ROWS_AT_ONCE = 4096
 _MOST_CENTRES, _MOST_WEIGHTS, _ROWS_A_CENTRE = 250, 600, 25
 _MOST_PASSES = 100  # Over the same rows, one for each step of a pooled model.
+_ROWS_A_KIND = 16  # With fewer, a product for each kind of row saves nothing.
 
 
 class Features(NamedTuple):
@@ -36,6 +37,19 @@ class Features(NamedTuple):
     def spread_out(self, rows: IntArray | slice = slice(None)) -> FloatArray:
         blocks = self.shares[rows, :, None] * self.heights[rows, None]
         return blocks.reshape(len(blocks), -1)
+
+    def crossed(self, left: FloatArray, rows: IntArray) -> FloatArray:
+        """Return the transpose of `left` times `spread_out(rows)`.
+
+        A target that is constant, deterministic or ε-greedy has one row of shares for each favourite
+        action. The heights can then be summed first, and spread out afterwards.
+        """
+        shares = self.shares[rows]
+        _, first, kind = np.unique(shares.argmax(axis=1), return_index=True, return_inverse=True)
+        if len(rows) < _ROWS_A_KIND * len(first) or (shares != shares[first][kind]).any():
+            return left.T @ self.spread_out(rows)
+        by_kind = [left[kind == k].T @ self.heights[rows[kind == k]] for k in range(len(first))]
+        return np.asarray(shares[first].T @ np.stack(by_kind, axis=1)).reshape(left.shape[1], -1)
 
 
 class Moves(NamedTuple):
@@ -110,25 +124,33 @@ class Basis:
         return q, v
 
     def _heights(self, x: FloatArray) -> FloatArray:
-        return np.column_stack([np.ones(len(x)), x, bumps(x, self._centres)])
+        heights = np.empty((len(x), self.width))
+        heights[:, 0], heights[:, 1 : self.plain] = 1, x
+        bumps(x, self._centres, out=heights[:, self.plain :])
+        return heights
 
     def expected(self, rows: IntArray) -> Features:
         """The features' mean over the target's actions."""
         return Features(self._chances[rows], self._heights(self._wanted[rows]))
 
+    def taken(self, rows: IntArray) -> Features:
+        """The features of the logged actions."""
+        chosen = self.data.action[rows, None] == np.arange(self.data.actions)
+        return Features(chosen.astype(np.float64), self._heights(self._logged[rows]))
+
     def taken_and_expected(self, rows: IntArray, later: IntArray) -> tuple[Features, Features]:
         """The features of the logged actions on `rows`, and the expected ones on `later` rows."""
-        data = self.data
-        chosen = (data.action[rows, None] == np.arange(data.actions)).astype(np.float64)
-        if not data.discrete:
-            return Features(chosen, self._heights(self._logged[rows])), self.expected(later)
-        now = self._heights(self._logged[rows])
+        taken = self.taken(rows)
+        if not self.data.discrete:
+            return taken, self.expected(later)
+        if np.array_equal(rows, later):
+            return taken, Features(self._chances[later], taken.heights)
         # Most of the later rows are among the first, and need no heights of their own.
         order = np.argsort(rows)
         place = order[np.searchsorted(rows[order[:-1]], later)]
-        then, new = now[place], rows[place] != later
+        then, new = taken.heights[place], rows[place] != later
         then[new] = self._heights(self._logged[later[new]])
-        return Features(chosen, now), Features(self._chances[later], then)
+        return taken, Features(self._chances[later], then)
 
     def moves(self, layer: int, episodes: BoolArray) -> Iterator[Moves]:
         """Yield a layer's usable rows in these episodes, some at a time."""
@@ -185,8 +207,9 @@ class Sums(NamedTuple):
                     root = np.sqrt(weight[own, None])
                     scaled = taken.heights[own] * root
                     gram[layer, action] += scaled.T @ scaled
-                    if across and data.continues[rows[own]].any():
-                        cross[layer, action] += (scaled * root).T @ following.spread_out(own)
+                    if across and (goes_on := data.continues[rows[own]]).any():
+                        scaled *= root
+                        cross[layer, action] += following.crossed(scaled[goes_on], own[goes_on])
         return cls(gram, cross, response, moments, episodes.astype(np.float64))
 
     def plus(self, other: "Sums", sign: int = 1) -> "Sums":

@@ -6,8 +6,8 @@ import pytest
 
 import opegym
 from opegym import api
-from opegym_evaluators.fits import linear_q
-from opegym_evaluators.fits.q_basis import Basis, Sums
+from opegym_evaluators.fits import linear_q, stepwise_q
+from opegym_evaluators.fits.q_basis import Basis, Features, Sums
 from opegym_evaluators.fits.transitions import Transitions
 
 EPISODES, STEPS, ACTIONS, GAMMA, RIDGE = 160, 3, 3, 0.9, 0.01
@@ -57,3 +57,38 @@ def test_blocks_solve_the_whole_system(monkeypatch, pool, keeps_rows):
     weight, influence, _ = linear_q.LinearQ(basis, whole).row_terms()
     assert influence[4] == pytest.approx(slope, rel=1e-4)
     assert weight @ log.reward == pytest.approx(start @ solved(1)[0])
+
+
+@pytest.mark.parametrize("folds", [1, 3])
+@pytest.mark.parametrize("doses", [False, True])
+def test_folds_that_go_back_together_get_what_each_gets_alone(monkeypatch, doses, folds):
+    monkeypatch.setattr(stepwise_q, "ROWS_AT_ONCE", 16)
+    rng = np.random.default_rng(0)
+    episode = np.arange(400).repeat(rng.integers(1, STEPS + 1, size=400))
+    rows = len(episode)
+    table = pd.DataFrame(rng.normal(size=(rows, 3)), columns=["x", "y", "reward"])
+    action = rng.normal(size=rows) if doses else rng.integers(2, size=rows)
+    log = opegym.read_log(table.assign(action=action, episode=episode), observation=["x", "y"])
+    target = 2.5 if doses else [0.2, 0.8]
+    question = api.questions(log, {"": target}, {"gamma": GAMMA, "pool": False})[""]
+    data = Transitions(question, rng.integers(3, size=rows) * rng.random(rows))
+    basis, fold = Basis(data, folds), rng.integers(folds, size=400)
+    assert basis.width > basis.plain and data.discrete != doses
+
+    together = stepwise_q.StepwiseQ(basis, fold, folds)
+    for number in range(folds):
+        own = np.flatnonzero(fold[episode] == number)
+        alone = linear_q.LinearQ(basis, Sums.of(basis, (fold != number) | (folds == 1)))
+        np.testing.assert_allclose(
+            [together.q[own], together.v[own]], alone.predict(own), atol=1e-8
+        )
+
+
+@pytest.mark.parametrize("kinds", [1, 3, 200], ids=["constant", "epsilon-greedy", "any"])
+def test_rows_with_the_same_shares_may_be_summed_first(kinds):
+    rng = np.random.default_rng(0)
+    menu = 0.1 + 0.7 * np.eye(3) if kinds == 3 else rng.dirichlet(np.ones(3), kinds)
+    shares, heights = menu[rng.integers(kinds, size=200)], rng.normal(size=(200, 4))
+    rows, left = rng.permutation(200)[:150], rng.normal(size=(150, 4))
+    expected = np.einsum("ni,na,nj->iaj", left, shares[rows], heights[rows]).reshape(4, -1)
+    assert Features(shares, heights).crossed(left, rows) == pytest.approx(expected)
