@@ -58,6 +58,8 @@ def choose(question: Question, run: Runner, steps: Plan | None = None) -> Result
         best.estimate, explanation=f"{steps.reason}. {why}.", warnings=tuple(warnings)
     )
     estimate = _cross_checked(estimate, others)
+    if steps.missing_check is not None:
+        estimate = with_finding(estimate, steps.missing_check)
     if estimate.method == "adaptive" and pointwise_work(question) <= _CHEAP_CERTIFICATE:
         with suppress(NotApplicableError):
             certified = run(question, METHODS["certified"]).estimate

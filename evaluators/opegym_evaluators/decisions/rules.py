@@ -19,13 +19,19 @@ from opegym_evaluators.fits.latent.value import latent_fit_for
 from opegym_evaluators.fits.recorded import has_true_propensities
 from opegym_evaluators.fits.simulator.fit import SimulatorFit
 from opegym_evaluators.fits.simulator.refusals import require_simulator
+from opegym_evaluators.results import Finding, untested
 from opegym_evaluators.sample import Question
+from opegym_evaluators.sample.excerpt import on_excerpt
 
 _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40
 _LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
 _MOST_FQE_ACTIONS = 50  # Its cost grows with their cube.
 _CLEARLY, _HINT = 1e-4, 0.05
+_LATENT_NEEDS_MEMORY = untested(
+    "methods-disagree",
+    "A hidden-state model fits the log, and 'latent' cannot run on shards. Open it with read_log.",
+)
 
 
 class Plan(NamedTuple):
@@ -34,6 +40,8 @@ class Plan(NamedTuple):
     fallbacks: Sequence[str] = ()  # Tried in turn while nothing is supported.
     #: The method to show if none is supported, where that is not the first.
     last_resort: str | None = None
+    #: A check that the plan calls for and that cannot be made, whichever method is chosen.
+    missing_check: Finding | None = None
 
 
 def plan(question: Question) -> Plan:
@@ -51,7 +59,9 @@ def plan(question: Question) -> Plan:
         if question.options.learned:
             return Plan("The target was learned from this log", ["adaptive"])
         if _fit_finds_a_state(question, p_value):
-            return Plan("The logger acted on a state that the log omits", ["latent", "wdr"])
+            reason = "The logger acted on a state that the log omits"
+            missing = None if sample.in_memory else _LATENT_NEEDS_MEMORY
+            return Plan(reason, ["latent", "wdr"], missing_check=missing)
         if adapts:
             return Plan("The logger changed as it went", ["adaptive"], ["wdr"])
         if sample.is_censored or sample.units.declared is not None:
@@ -109,13 +119,15 @@ def method_of_fit(fit: object) -> str:
 def _fit_finds_a_state(question: Question, p_value: float) -> bool:
     """A logger that seems to remember may only have habits, which the hidden-state model allows."""
     sample = question.sample
-    quick = sample.in_memory and sample.steps <= _QUICK_FIT and not declared(sample.log)
-    if not quick or sample.census.longest < 3 or has_true_propensities(sample):
+    if sample.steps > _QUICK_FIT or sample.census.longest < 3 or has_true_propensities(sample):
         return False
     if p_value >= _HINT and not logger_remembers(sample):
         return False
     try:
-        fit = latent_fit_for(question)
+        in_memory = on_excerpt(question)
+        if declared(in_memory.log):
+            return False
+        fit = latent_fit_for(in_memory)
     except NotApplicableError:
         return False
     # A learner's actions go together too, and a poor fit spends its states on that.

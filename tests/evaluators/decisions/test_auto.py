@@ -152,7 +152,9 @@ def test_users_run_their_own_estimator_through_the_trust_study():
     assert summary.set_index(["scenario", "method"]).supported_and_wrong["clean", "yours"] > 0.5
 
 
-def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show():
+@pytest.fixture(scope="module")
+def faint_state():
+    """An environment whose rewards barely show its state, and logs of a logger that sees it."""
     model = opegym.TabularModel(
         start=[0.5, 0.5],
         transitions=[[[0.3, 0.7], [0.7, 0.3]]] * 2,
@@ -163,12 +165,25 @@ def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show():
     )
     env = gym.make("Tabular-v0", model=model)
     logger = opegym.StatePolicy([[0.9, 0.1], [0.1, 0.9]])
-    estimates = [
-        opegym.evaluate(opegym.collect(env, logger, 700, seed=s), [0, 1]) for s in range(12)
-    ]
+    return env, [opegym.collect(env, logger, 700, seed=seed) for seed in range(12)]
+
+
+def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show(faint_state):
+    env, logs = faint_state
+    estimates = [opegym.evaluate(log, [0, 1]) for log in logs]
     assert {estimate.method for estimate in estimates} == {"latent"}
     assert any("acted on a state" in estimate.explanation for estimate in estimates)
     assert sum(opegym.true_value(env, [0, 1]) in e.interval for e in estimates) >= 10
+
+
+def test_shards_do_not_support_a_value_where_only_a_fit_reveals_the_state(faint_state, tmp_path):
+    _, logs = faint_state
+    log = next(x for x in logs if "acted on a state" in opegym.evaluate(x, [0, 1]).explanation)
+    log[:350].save(tmp_path / "0.parquet")
+    log[350:].save(tmp_path / "1.parquet")
+    scanned = opegym.evaluate(opegym.scan_log(tmp_path), [0, 1])
+    assert "acted on a state" in scanned.explanation and scanned.verdict == "doubtful"
+    assert ("methods-disagree", "untested") in [(x.name, x.outcome) for x in scanned.checks]
 
 
 def test_a_loggers_habit_is_not_taken_for_hidden_state():
