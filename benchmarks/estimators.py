@@ -50,5 +50,5 @@ def main():
     print(
         "Theirs is a percentile bootstrap: 1,000 resamples in SCOPE-RL, 100 in Open Bandit Pipeline."
     )
-    against("scope-rl", "episodic", 100_000, 20, 4, 5, gamma=0.99)
-    against("obp", "one_step", 1_000_000, 1, 10, 2)
+    against("scope-rl", "episodic", 100_000, 20, 4, 10, gamma=0.99)
+    against("obp", "one_step", 1_000_000, 1, 10, 5)

@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from opegym_core.errors import OpegymError, number
-
 Width = Annotated[
     float | None,
     typer.Option(
@@ -26,10 +24,7 @@ Threshold = Annotated[
 
 def is_asked(width: float | None, threshold: float | None) -> bool:
     """Return whether either flag was given, and refuse bad ones before the long work."""
-    if width is not None and threshold is not None:
-        raise OpegymError("Give --width or --threshold, and not both.")
-    if width is not None and number("--width", width) <= 0:
-        raise OpegymError(f"--width must be above 0; found {width:g}.")
-    if threshold is not None:
-        number("--threshold", threshold)
+    from opegym_evaluators.decisions.episodes_needed import check_goal  # Keeps --help quick.
+
+    check_goal(width, threshold, prefix="--")
     return width is not None or threshold is not None

@@ -91,14 +91,19 @@ def _check(result: object, width: float | None, threshold: float | None, power: 
             "Expected an Estimate, as from evaluate or from a comparison's gain(name) or "
             f"difference(a, b); found {type(result).__name__}."
         )
-    if width is not None and threshold is not None:
-        raise OpegymError("Give a width or a threshold, and not both.")
-    if width is not None and number("width", width) <= 0:
-        raise OpegymError(f"width must be above 0; found {width!r}.")
-    if threshold is not None:
-        number("threshold", threshold)
+    check_goal(width, threshold)
     if not 0.5 <= number("power", power) < 1:
         raise OpegymError(f"power must be at least 0.5 and below 1, such as 0.8; found {power!r}.")
+
+
+def check_goal(width: float | None, threshold: float | None, prefix: str = "") -> None:
+    """`prefix` makes the names those of the command line's flags."""
+    if width is not None and threshold is not None:
+        raise OpegymError(f"Give {prefix}width or {prefix}threshold, and not both.")
+    if width is not None and number(f"{prefix}width", width) <= 0:
+        raise OpegymError(f"{prefix}width must be above 0; found {width!r}.")
+    if threshold is not None:
+        number(f"{prefix}threshold", threshold)
 
 
 def _forecast(now: Interval, precision: Precision, growth: float) -> Interval:
