@@ -39,7 +39,7 @@ class Sweep:
         step, episode = np.nonzero(np.arange(length[0])[:, None] < length)
         ends = np.bincount(step).cumsum().tolist()
         self._steps = [slice(*bounds) for bounds in zip([0, *ends[:-1]], ends, strict=True)]
-        self._episode = episode
+        self._sum_episodes = indicator(episode, len(episodes))
         self._place_in_beliefs = (episodes[:, 1].cumsum() - episodes[:, 1])[order][episode] + step
 
         row = first[episode] + step
@@ -60,25 +60,30 @@ class Sweep:
     ) -> tuple[FloatArray, FloatArray]:
         moves, weights = parameters[self._moves], weights[self._weight]
         links = moves * parameters[self._factors].prod(axis=0)
+        # The allocator keeps one large block for the next pass, and would give back several small ones.
+        space = np.empty((2 * len(links) + 2, len(self._link), LANES))
+        totals, spare, (before, ahead) = space[0], space[1], np.split(space[2:], 2)
         with np.errstate(all="ignore"):  # A model that rules a row out gets NaN, as when compiled.
-            before, totals = self._forward(links)
-            ahead = self._backward(links, totals, weights)
-            logarithms = np.log(totals) * weights.take(self._episode, axis=0)
-            flows = links * [[self._sum_links @ (i * j) for j in ahead] for i in before]
+            self._forward(links, before, totals)
+            self._backward(links, totals, weights, ahead)
+            logarithms = self._sum_episodes @ np.log(totals, out=spare)
+            flows = links * [
+                [self._sum_links @ np.multiply(origin, arrival, out=spare) for arrival in ahead]
+                for origin in before
+            ]
             if len(beliefs):
                 kinds: list[tuple[FloatArray, FloatArray | float]] = [(moves, 1.0), (links, ahead)]
                 for kind, (table, later) in enumerate(kinds):
                     found = _arrive(before, table.take(self._link, axis=2)) * later
                     beliefs[self._place_in_beliefs, kind] = found.swapaxes(0, 1)
+            likelihood = (logarithms * weights).sum(axis=0)
         seen = np.broadcast_to(flows.sum(axis=0), (*self._factors.shape, LANES))
         counts = self._sum_moves @ flows.reshape(-1, LANES)
         counts += self._sum_factors @ seen.reshape(-1, LANES)
-        return np.einsum("nl->l", logarithms), counts
+        return likelihood, counts
 
-    def _forward(self, links: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """Return the belief about the state that each row comes from, and each row's chance."""
-        before = np.empty((len(links), len(self._link), LANES))
-        totals = np.empty(before.shape[1:])
+    def _forward(self, links: FloatArray, before: FloatArray, totals: FloatArray) -> None:
+        """Fill in the belief about the state that each row comes from, and each row's chance."""
         joint, total = np.zeros_like(before[:, self._steps[0]]), np.ones((len(self._weight), 1))
         joint[0] = 1
         for rows in self._steps:
@@ -86,11 +91,11 @@ class Sweep:
             np.divide(joint[:, :count], total[:count], out=before[:, rows])
             joint = _arrive(before[:, rows], links.take(self._link[rows], axis=2))
             total = joint.sum(axis=0, out=totals[rows])
-        return before, totals
 
-    def _backward(self, links: FloatArray, totals: FloatArray, weights: FloatArray) -> FloatArray:
-        """Return what turns the forward pass's joint chance of each state into a weighted belief."""
-        ahead = np.empty((len(links), *totals.shape))
+    def _backward(
+        self, links: FloatArray, totals: FloatArray, weights: FloatArray, ahead: FloatArray
+    ) -> None:
+        """Fill in what turns the forward pass's joint chance of each state into a weighted belief."""
         # An episode keeps its weight until the pass comes to its last step.
         backward = np.tile(weights, (len(links), 1, 1))
         for rows in reversed(self._steps):
@@ -98,7 +103,6 @@ class Sweep:
             np.divide(running, totals[rows], out=ahead[:, rows])
             chances = links.take(self._link[rows], axis=2)
             np.einsum("ijnl,jnl->inl", chances, ahead[:, rows], out=running)
-        return ahead
 
 
 def _arrive(belief: FloatArray, chances: FloatArray) -> FloatArray:
