@@ -1,7 +1,7 @@
 """How the time and memory of `auto` grow with ten times the rows, length, features, actions or policies.
 
 Each job is `read_log` and then `evaluate`, or `compare` for several policies. It runs in a process
-of its own, forked from one that small logs have warmed up. Memory is the peak beyond what that
+of its own, forked from one that other logs have warmed up. Memory is the peak beyond what that
 process held at the start. Name cases to run only those: `python benchmarks/growth.py features`.
 """
 
@@ -32,21 +32,21 @@ class Size(NamedTuple):
     policies: int = 1
 
 
-# Each base takes about a second or more, so that fixed costs do not hide the growth.
+# Each base takes a second or more, so that fixed costs do not hide the growth.
 CASES = {
-    "table-rows": (Size(100_000, 10), "episodes"),
-    "table-length": (Size(25_000, 50), "length"),
-    "table-actions": (Size(100_000, 10, actions=10), "actions"),
-    "table-policies": (Size(35_000, 10, policies=10), "policies"),
+    "table-rows": (Size(140_000, 10), "episodes"),
+    "table-length": (Size(30_000, 50), "length"),
+    "table-actions": (Size(170_000, 10, actions=10), "actions"),
+    "table-policies": (Size(55_000, 10, policies=10), "policies"),
     "rows": (Size(50_000, features=10), "episodes"),
     "features": (Size(10_000, features=100), "features"),
     "actions": (Size(50_000, features=10, actions=20), "actions"),
     "policies": (Size(20_000, features=10, policies=10), "policies"),
-    "episodes": (Size(6_000, 10, features=10), "episodes"),
-    "length": (Size(6_000, 10, features=10), "length"),
-    "features-in-episodes": (Size(8_000, 5, features=30), "features"),
-    "actions-in-episodes": (Size(12_000, 5, features=10), "actions"),
-    "policies-in-episodes": (Size(2_000, 5, features=10, policies=10), "policies"),
+    "episodes": (Size(18_000, 10, features=10), "episodes"),
+    "length": (Size(18_000, 10, features=10), "length"),
+    "features-in-episodes": (Size(20_000, 5, features=30), "features"),
+    "actions-in-episodes": (Size(36_000, 5, features=10), "actions"),
+    "policies-in-episodes": (Size(3_500, 5, features=10, policies=10), "policies"),
 }
 
 
@@ -109,7 +109,8 @@ def measure(size):
 
 
 def warm_up():
-    for size in (Size(30_000, 10, policies=2), Size(1000, features=2), Size(500, 3, features=2)):
+    """Compile every loop, so that no base includes that."""
+    for size in (Size(30_000, 10, policies=2), Size(1000, features=2), Size(35_000, 3, features=2)):
         answer(draw_table(size), size)
 
 

@@ -24,7 +24,9 @@ Threshold = Annotated[
 
 def is_asked(width: float | None, threshold: float | None) -> bool:
     """Return whether either flag was given, and refuse bad ones before the long work."""
+    if width is None and threshold is None:
+        return False
     from opegym_evaluators.decisions.episodes_needed import check_goal  # Keeps --help quick.
 
     check_goal(width, threshold, prefix="--")
-    return width is not None or threshold is not None
+    return True
