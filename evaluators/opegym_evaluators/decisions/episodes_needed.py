@@ -1,7 +1,7 @@
 """How many episodes like the log's a wanted width, or a decision, would take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from scipy.special import ndtri
@@ -15,6 +15,8 @@ from opegym_evaluators.results.precision import Precision
 _MOST_GROWTH = 1e12
 _FAR = 30  # The forecast is measured up to about ten times the log, and called rough past this.
 _FEWEST_UNITS = 30
+_FEW_BLOCKS = 100  # A standard error from fewer is itself off by 7% or more.
+_MUCH_UNSEEN = 1 / 3  # As a share of the variance.
 _TRUE_PROPENSITIES = "Record the probabilities that the logger really used."
 _WHOLE_STATE = "Log what the logger acted on, or its true propensities."
 #: The failed checks that more episodes only confirm, and what would help instead.
@@ -148,15 +150,22 @@ def _counted(
         return answer
     if precision.units is not None:
         answer = _noted(answer, "The episodes must come from new people, with as many each as now.")
+    return replace(answer, notes=(*answer.notes, *_reasons_to_ask_again(precision, growth)))
+
+
+def _reasons_to_ask_again(precision: Precision, growth: float) -> Iterator[str]:
     if precision.learner:
-        answer = _noted(
-            answer,
+        yield (
             "The logger learns, so this is rough: it goes on as of late, and takes up better "
-            "actions at a time that the log cannot tell. A fixed logger that explores may need far fewer.",
+            "actions at a time that the log cannot tell. A fixed logger that explores may need far fewer."
         )
+    if precision.most_freedom < _FEW_BLOCKS:
+        yield "This method's width varies from log to log, so the number is rough. Ask again on the way."
+    unseen = sum(part.variance for part in precision.unseen)
+    if unseen > _MUCH_UNSEEN * precision.standard_error(1) ** 2:
+        yield "Much of the width allows for outcomes too rare to have shown up, so the number is rough."
     if growth > _FAR:
-        answer = _noted(answer, "That is far beyond this log, so ask again on the way.")
-    return answer
+        yield "That is far beyond this log, so ask again on the way."
 
 
 def _never(answer: EpisodesNeeded, precision: Precision) -> EpisodesNeeded:

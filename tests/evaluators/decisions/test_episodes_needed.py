@@ -86,6 +86,17 @@ def test_a_learner_that_is_still_improving_is_not_taken_to_stand_still():
     assert np.median(ratios) == pytest.approx(1, abs=0.2)
 
 
+def test_a_rough_forecast_says_so(treated):
+    def notes(result):
+        return " ".join(opegym.episodes_needed(result, width=result.interval.width / 2).notes)
+
+    hidden = opegym.evaluate(played("expert", 800, name="Maintenance-POMDP-v0"), "fix-if-hot")
+    assert hidden.method == "latent" and "varies from log to log" in notes(hidden)
+    rare = trial(2000).assign(reward=(np.arange(2000) % 700 == 0) * 1.0)
+    assert "too rare" in notes(opegym.evaluate(opegym.read_log(rare), "treat"))
+    assert "rough" not in notes(treated)
+
+
 def test_improve_is_answered_for_its_whole_log():
     def improved(rows):
         frame = trial(rows, effect=1.0).assign(age=np.linspace(20, 80, rows))
