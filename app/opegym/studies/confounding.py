@@ -1,4 +1,4 @@
-"""The comparison in Mannor's slides: error against log size, on the maintenance example."""
+"""Error against the size of the log, on the maintenance example from Mannor's talk."""
 
 import dataclasses
 
