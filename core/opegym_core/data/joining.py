@@ -1,7 +1,7 @@
 """Tables end to end, though their columns differ."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 
@@ -14,15 +14,17 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
     for table in tables:
         for field in table.schema:
             kinds[field.name].add(field.type)
-    clashing = {name for name, found in kinds.items() if not _can_join(found)}
+    clashing = {name for name, found in kinds.items() if not _arrow_joins(found)}
+    mixed = {name for name in clashing if not can_join(kinds[name])}
 
-    def with_text(table: pa.Table) -> pa.Table:
+    def aligned(table: pa.Table) -> pa.Table:
         for name in clashing.intersection(table.column_names):
             place = table.column_names.index(name)
-            table = table.set_column(place, name, table[name].cast(pa.large_string()))
+            kind = pa.large_string() if name in mixed else _decoded(table[name].type)
+            table = table.set_column(place, name, table[name].cast(kind))
         return table
 
-    return pa.concat_tables(map(with_text, tables), promote_options="permissive")
+    return pa.concat_tables(map(aligned, tables), promote_options="permissive")
 
 
 def join_extras(extras: Sequence[tuple[pa.Table | None, int]]) -> pa.Table:
@@ -37,7 +39,16 @@ def join_extras(extras: Sequence[tuple[pa.Table | None, int]]) -> pa.Table:
         ) from error
 
 
-def _can_join(kinds: set[pa.DataType]) -> bool:
+def can_join(kinds: Collection[pa.DataType]) -> bool:
+    """Return whether one type holds all of these values, without making text of numbers."""
+    return _arrow_joins({_decoded(kind) for kind in kinds})
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _arrow_joins(kinds: set[pa.DataType]) -> bool:
     try:
         pa.unify_schemas([pa.schema({"x": kind}) for kind in kinds], promote_options="permissive")
     except pa.ArrowException:

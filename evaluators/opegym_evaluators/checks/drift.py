@@ -18,6 +18,15 @@ from opegym_evaluators.sample import (
 from opegym_evaluators.sample.excerpt import check_on_excerpt
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
+_CHANGED = (
+    "The logger changed as it went, and a learner abandons what looked unlucky, so this interval "
+    "may be too narrow."
+)
+_FOR_LEARNERS = "Use 'adaptive' or 'certified'."
+_FOR_FEATURES = (
+    "Record its propensities or its policy_version. If the rows were sorted by something else, "
+    "put them back in order of time."
+)
 
 
 @cached_on_population
@@ -25,10 +34,7 @@ def check_drift(sample: Sample) -> Finding:
     """Loggers that take turns have several versions, but did not learn."""
     parts = [] if "policy_version" in sample.census.lacks else sample.census.versions
     versioned = len({version for part in parts for version in (part.least, part.most)}) > 1
-    message = (
-        "The logger changed as it went, and a learner abandons what looked unlucky, so this "
-        "interval may be too narrow. Use 'adaptive' or 'certified'."
-    )
+    message = f"{_CHANGED} {_FOR_LEARNERS if sample.discrete else _FOR_FEATURES}"
     if policy_is_constant(sample):
         return passed("adaptive-log", "The recorded propensities never change.")
     if not sample.info.ordered:

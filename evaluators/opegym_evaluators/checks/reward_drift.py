@@ -25,7 +25,8 @@ def check_reward_drift(sample: Sample) -> Finding:
         notable=drifts,
         message="The same action earns more, or less, as the log goes on, so its average may not "
         "be today's value. If recent outcomes have not all arrived, leave those rows' rewards empty "
-        "and read the log with pending=True. If the rows are not in order of time, shuffle them.",
+        "and read the log with pending=True. If the rows are not in order of time, name their "
+        "column of dates with step=, or say that there is none with ordered=False.",
     )
 
 

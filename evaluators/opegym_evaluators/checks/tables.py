@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data.time_limit import NO_TIME_LIMIT
+from opegym_core.files.reading.layout import ABSENT_COLUMN
 from opegym_core.files.scanning.survey import UNORDERED
 from opegym_evaluators.checks.censoring import check_censoring
 from opegym_evaluators.checks.improbable import LEAST_SAMPLE_SIZE
@@ -23,6 +24,7 @@ _NOT_SORTED = (
     "A scan cannot put the rows in order of time. Sort the files, or open the log with read_log. If "
     "their order means nothing, say so with ordered=False."
 )
+_FILL_IN = "Add the column to every file. Leave its cells empty only where nobody knew the value."
 _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 
@@ -38,6 +40,8 @@ def check_table(question: Question, allows_for_drop_out: bool) -> Iterator[Findi
         yield assumed("sampled-rows", _WEIGHTED if sample.is_weighted else _UNSAMPLED)
     if NO_TIME_LIMIT in info.notes:
         yield assumed("unfinished-episodes", NO_TIME_LIMIT)
+    if absent := [note for note in info.notes if note.startswith(ABSENT_COLUMN)]:
+        yield tested("absent-column", None, fails=True, message=f"{absent[0]} {_FILL_IN}")
     if sample.is_weighted:
         yield from _check_weights(sample)
     if info.from_table or sample.is_censored:

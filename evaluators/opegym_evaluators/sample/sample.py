@@ -78,6 +78,7 @@ class Sample:
         self.resampled_from: Sample | None = None
         self.cache: dict[Hashable, Any] = {}
         self._pool = (scheduler, workers or _threads(log))
+        self._passes = 0
         self.is_weighted = isinstance(log, Log) and log.weight is not None
         self._roster: Roster | None = None
         if isinstance(log, ShardedLog):
@@ -106,7 +107,8 @@ class Sample:
 
     def _on_workers(self, work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> Iterator[T]:
         results = ordered_map(work, jobs, *self._pool, threads=True)
-        return progress(results, "Reading shards", len(jobs))
+        self._passes += 1
+        return progress(results, f"Reading shards, pass {self._passes}", len(jobs))
 
     def holding(self, log: Log, units: Units) -> "Sample":
         """Return some of the shards' episodes as a log of their own, of the same kind."""

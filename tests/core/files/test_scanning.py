@@ -155,7 +155,7 @@ def test_partitions_with_other_types_and_columns(tmp_path):
                 20, episode=rows % 5 + day * 100, step=rows // 5, size=size, **{f"only{day}": rows}
             ),
         )
-    assert_scans_as_read(tmp_path, 25, observation=["day", "size"])
+    assert_scans_as_read(tmp_path, 25, observation="day")
 
 
 def test_a_time_limit_splits_rows_across_files(tmp_path):

@@ -14,6 +14,7 @@ from opegym_core.data.joining import join_tables
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import folders, storage
+from opegym_core.files.reading.layout import Layout, respelled
 from opegym_core.files.reading.records import as_column
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table
@@ -42,12 +43,19 @@ def open_folder(
     if len(shards) == len(found):
         return folders.joined(found)
     refuse_mixed(folder, shards, found)
-    table = joined_files(folder, list(found.values()))
+    layout = Layout.of(folder, {path: (part.schema, len(part)) for path, part in found.items()})
+    table = joined_files(folder, [respelled(x, layout.names[path]) for path, x in found.items()])
     keys = partition_columns(folder, found, table.column_names)
     file_of_row = np.repeat(np.arange(len(found)), [len(part) for part in found.values()])
     for name, column in keys.items():
         table = table.append_column(name, column.take(file_of_row))
-    return Table(table, notes=partition_notes(folder, found))
+    paths = list(found)
+
+    def origin(row: int) -> str:
+        first_row = np.searchsorted(file_of_row, file_of_row[row])
+        return f"row {row - first_row} (from 0) of {paths[file_of_row[row]]}"
+
+    return Table(table, notes=partition_notes(folder, found), origin=origin, layout=layout)
 
 
 def refuse_delta(folder: Path) -> None:

@@ -73,6 +73,7 @@ def assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
     named = [f"{role} is {listing(names)}" for role, names in roles.items() if names != [role]]
     if named:
         table.notes.append(f"Columns: {'; '.join(named)}.")
+    table.notes += table.layout.check(roles)
     return roles
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.columns import find_column
 from opegym_core.errors import OpegymError
+from opegym_core.files.reading.layout import Layout
 from opegym_core.files.reading.whole import Whole
 
 _SHOWN = 200
@@ -25,6 +26,7 @@ class Table:
     `quoted` marks JSON, whose fields of `large_string` had quotes around every value. Its other
     text comes from fields of mixed types. `gap_hint` says what may have left a cell empty.
     A part of a larger table has its `whole`, and an `origin` that names each row's place in a file.
+    A table that was joined from several files has their `layout`.
     """
 
     data: pa.Table
@@ -38,6 +40,7 @@ class Table:
     gap_hint: str = ""
     whole: Whole | None = None
     origin: Callable[[int], str] | None = None
+    layout: Layout = field(default_factory=Layout)
 
     def says_text(self, cells: pa.Array) -> bool:
         """Return whether the source chose text for these cells, where it could have numbers."""

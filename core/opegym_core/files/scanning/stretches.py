@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from opegym_core.files.reading import parts
+from opegym_core.files.reading.layout import Layout, respelled
 from opegym_core.files.reading.table import Table
 from opegym_core.files.scanning.readers import Readers
 
@@ -17,13 +18,17 @@ _BATCH_ROWS, _BATCH_CELLS = 2**16, 2**20
 
 @dataclass(frozen=True)
 class Span:
-    """Rows `start` to `stop` of a file of `rows` rows, and the values of its partition's keys."""
+    """Rows `start` to `stop` of a file of `rows` rows.
+
+    `keys` has the values of its partition's keys, and `names` the folder's name for each column.
+    """
 
     path: Path
     rows: int
     start: int
     stop: int
     keys: Mapping[str, pa.Array]
+    names: Mapping[str, str]
     readers: Readers
 
     def __len__(self) -> int:
@@ -31,8 +36,9 @@ class Span:
 
     def batches(self, names: Collection[str], size: int) -> Iterator[pa.Table]:
         """Yield those of the named columns that the file has, in at most `size` rows at a time."""
-        for data in self.readers.read(self.path, self.rows, names, size, self.start, self.stop):
-            yield self._with_keys(data, names)
+        own = {name for name, shared in self.names.items() if shared in names}
+        for data in self.readers.read(self.path, self.rows, own, size, self.start, self.stop):
+            yield self._with_keys(respelled(data, self.names), names)
 
     def _with_keys(self, data: pa.Table, names: Collection[str]) -> pa.Table:
         for name, value in self.keys.items():
@@ -47,22 +53,26 @@ class Stretch:
 
     spans: Sequence[Span]
     schema: pa.Schema
+    layout: Layout
     batch_rows: int = 64
 
     @classmethod
     def of(cls, folder: Path, files: Mapping[Path, tuple[pa.Schema, int]]) -> "Stretch":
         """Return all rows of the files, given each one's schema and number of rows."""
-        schema = parts.joined_files(folder, [x.empty_table() for x, _ in files.values()]).schema
+        layout = Layout.of(folder, files)
+        headers = [respelled(x.empty_table(), layout.names[path]) for path, (x, _) in files.items()]
+        schema = parts.joined_files(folder, headers).schema
         keys = parts.partition_columns(folder, files, schema.names)
         for name, column in keys.items():
             schema = schema.append(pa.field(name, column.type))
         readers = Readers()
-        spans = [
-            Span(path, rows, 0, rows, {name: x.take([place]) for name, x in keys.items()}, readers)
-            for place, (path, (_, rows)) in enumerate(files.items())
-            if rows
-        ]
-        return cls(spans, schema)
+        spans = []
+        for place, (path, (_, rows)) in enumerate(files.items()):
+            if rows:
+                own_keys = {name: column.take([place]) for name, column in keys.items()}
+                spans.append(Span(path, rows, 0, rows, own_keys, layout.names[path], readers))
+        # Each part is sent to a worker, and needs no names but those of its own spans.
+        return cls(spans, schema, dataclasses.replace(layout, names={}))
 
     def __len__(self) -> int:
         return sum(map(len, self.spans))
@@ -96,7 +106,7 @@ class Stretch:
         """Return the rows, with the named columns or else with all."""
         names = self.schema.names if names is None else names
         found = [batch for span in self.spans for batch in span.batches(names, self.batch_rows)]
-        return Table(self._joined(found, names), origin=self.where)
+        return Table(self._joined(found, names), origin=self.where, layout=self.layout)
 
     def blocks(self, names: Collection[str], size: int) -> Iterator[pa.Table]:
         """Yield the named columns of each file, in blocks of `size` rows if it has more."""
