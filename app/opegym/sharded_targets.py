@@ -26,7 +26,7 @@ _RULE_ON_SHARDS = (
 def from_shards(given: object, log: ShardedLog) -> BasePolicy | None:
     """Return the policy for columns or a function. Columns and rules are read anew from each part."""
     if callable(given):
-        return _from_function(given, _cross_section(log))
+        return _from_function(given, cross_section(log))
     if log.info.from_table and isinstance(given, str | list | tuple | Mapping):
         example = from_columns(given, log.parts[0].load())
         if example is not None:
@@ -34,7 +34,7 @@ def from_shards(given: object, log: ShardedLog) -> BasePolicy | None:
     return None
 
 
-def _cross_section(log: ShardedLog) -> Log:
+def cross_section(log: ShardedLog) -> Log:
     """Return episodes from the start, middle and end, since one part may hold a single day."""
     places = sorted({0, len(log.parts) // 2, len(log.parts) - 1})
     return concatenate([log.parts[place].load()[:: len(places)] for place in places])

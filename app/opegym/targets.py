@@ -35,15 +35,17 @@ def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
 
 
 def _for_shards(log: "ShardedLog", given: object) -> BasePolicy:
-    from opegym.sharded_targets import from_shards
+    from opegym.sharded_targets import cross_section, from_shards
 
     if not log.parts:
         return _without_rows(given, log.info, None)
     if (policy := from_shards(given, log)) is not None:
         return policy
     policy = _without_rows(given, log.info, None)
-    if isinstance(policy, LearnedPolicy):  # It obeys the masks of any log that has them.
-        return limited_by_masks(policy, log.parts[0].load())
+    if isinstance(policy, LearnedPolicy):
+        rows = cross_section(log)
+        policy = policy._noting(log.info.observation_space.decode(rows.observation))
+        return limited_by_masks(policy, log.parts[0].load())  # It obeys any log's masks.
     return policy
 
 

@@ -91,6 +91,14 @@ def test_unknown_labels_are_refused_if_all_and_noted_if_many(how):
     assert not notes["new-observations"].serious
 
 
+def test_unknown_labels_are_noted_on_shards_too(tmp_path):
+    policy = opegym.improve(read(table_of(["a", "b"]))).policy
+    table_of(["a", "y"]).to_parquet(tmp_path / "part-0.parquet")
+    found = opegym.evaluate(opegym.scan_log(tmp_path, observation="kind"), policy, method="is")
+    (note,) = [each for each in found.warnings if each.code == "new-observations"]
+    assert "50%" in note.message
+
+
 def test_a_column_that_no_rule_reads_may_hold_anything():
     table = table_of(["a", "b"]).assign(shop=["p"] * 100 + ["q"] * 100)
     log = opegym.read_log(table, observation=["kind", "shop"])

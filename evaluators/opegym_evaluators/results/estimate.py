@@ -112,7 +112,7 @@ class Estimate:
         details += [
             ("warning" if w.serious else "note", f"{w.code}: {w.message}") for w in self.warnings
         ]
-        if passed := [check.name for check in self.checks if check.outcome == "passed"]:
+        if passed := dict.fromkeys(x.name for x in self.checks if x.outcome == "passed"):
             details.append(("passed", f"the checks for {', '.join(passed)}"))
         details += [("assumes", assumption) for assumption in self.assumptions]
         numbers = [

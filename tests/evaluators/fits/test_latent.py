@@ -101,6 +101,7 @@ def test_one_fit_values_many_policies_and_runs_as_an_environment(expert, policy)
     assert opegym.true_value(env, table, gamma=0.95) == pytest.approx(estimate.value, rel=1e-3)
     assert opegym.true_value(env, fit.logger) == pytest.approx(log.returns().mean(), abs=0.05)
     assert "mean reward -11" in str(fit)
+    assert "mean reward 0;" in str(fit)
 
 
 def test_auto_turns_to_it(expert):

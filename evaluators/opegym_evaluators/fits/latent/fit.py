@@ -141,6 +141,9 @@ class LatentFit:
 
         acting = self._expected(self.steps.columns["action"], len(actions))
         moves = dense(usual.transitions).reshape(len(start), len(actions), -1)
+        # EM only approaches a reward of 0, so show the digits that matter beside the largest.
+        decimals = 3 - int(np.floor(np.log10(np.abs(usual.rewards).max() or 1)))
+        rewards = usual.rewards.round(decimals) + 0.0  # Adding 0 turns -0 into 0.
         for state in range(self.hidden_states):
             lines += [
                 f"state {state}, at the start with probability {start[state]:.3f}",
@@ -148,7 +151,7 @@ class LatentFit:
                 f"  logged action {row(actions, ratio(acting[state], acting[state].sum()))}",
             ]
             lines += [
-                f"  action {label}: mean reward {usual.rewards[state, a]:.4g}; "
+                f"  action {label}: mean reward {rewards[state, a]:.4g}; "
                 f"next state {row(list(range(self.hidden_states)), moves[state, a])}"
                 for a, label in enumerate(actions)
             ]
