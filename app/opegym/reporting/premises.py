@@ -49,6 +49,7 @@ _FAULTS_BY_SENTENCE = {
         "empty-bound",
         "methods-disagree",
     ),
+    "Some of the log's files lack a column that the others have.": ("absent-column",),
     "The log has too few cases.": ("few-episodes", "thin-tail"),
     "The log has too few separate people.": ("few-units",),
     "The same people seem to appear many times, yet were counted as different people.": (
