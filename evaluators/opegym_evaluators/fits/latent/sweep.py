@@ -60,21 +60,23 @@ class Sweep:
     ) -> tuple[FloatArray, FloatArray]:
         moves, weights = parameters[self._moves], weights[self._weight]
         links = moves * parameters[self._factors].prod(axis=0)
+        k = len(links)
         # The allocator keeps one large block for the next pass, and would give back several small ones.
-        space = np.empty((2 * len(links) + 2, len(self._link), LANES))
-        totals, spare, (before, ahead) = space[0], space[1], np.split(space[2:], 2)
+        space = np.empty((2 + 2 * k + k * k, len(self._link), LANES))
+        (totals, spare), before, ahead, pairs = np.split(space, [2, 2 + k, 2 + 2 * k])
+        chances = self._by_row(links, out=pairs.reshape(k, k, -1, LANES))
         with np.errstate(all="ignore"):  # A model that rules a row out gets NaN, as when compiled.
-            self._forward(links, before, totals)
-            self._backward(links, totals, weights, ahead)
+            self._forward(chances, before, totals)
+            self._backward(chances, totals, weights, ahead)
             logarithms = self._sum_episodes @ np.log(totals, out=spare)
             flows = links * [
                 [self._sum_links @ np.multiply(origin, arrival, out=spare) for arrival in ahead]
                 for origin in before
             ]
             if len(beliefs):
-                kinds: list[tuple[FloatArray, FloatArray | float]] = [(moves, 1.0), (links, ahead)]
-                for kind, (table, later) in enumerate(kinds):
-                    found = _arrive(before, table.take(self._link, axis=2)) * later
+                smoothed = _arrive(before, chances) * ahead
+                predicted = _arrive(before, self._by_row(moves, out=chances))
+                for kind, found in enumerate((predicted, smoothed)):
                     beliefs[self._place_in_beliefs, kind] = found.swapaxes(0, 1)
             likelihood = (logarithms * weights).sum(axis=0)
         seen = np.broadcast_to(flows.sum(axis=0), (*self._factors.shape, LANES))
@@ -82,27 +84,30 @@ class Sweep:
         counts += self._sum_factors @ seen.reshape(-1, LANES)
         return likelihood, counts
 
-    def _forward(self, links: FloatArray, before: FloatArray, totals: FloatArray) -> None:
+    def _by_row(self, table: FloatArray, out: FloatArray) -> FloatArray:
+        """Look up each row's link. In its default mode, `take` would fill a copy of `out` first."""
+        return table.take(self._link, axis=2, out=out, mode="clip")
+
+    def _forward(self, chances: FloatArray, before: FloatArray, totals: FloatArray) -> None:
         """Fill in the belief about the state that each row comes from, and each row's chance."""
         joint, total = np.zeros_like(before[:, self._steps[0]]), np.ones((len(self._weight), 1))
         joint[0] = 1
         for rows in self._steps:
             count = rows.stop - rows.start
             np.divide(joint[:, :count], total[:count], out=before[:, rows])
-            joint = _arrive(before[:, rows], links.take(self._link[rows], axis=2))
+            joint = _arrive(before[:, rows], chances[:, :, rows])
             total = joint.sum(axis=0, out=totals[rows])
 
     def _backward(
-        self, links: FloatArray, totals: FloatArray, weights: FloatArray, ahead: FloatArray
+        self, chances: FloatArray, totals: FloatArray, weights: FloatArray, ahead: FloatArray
     ) -> None:
         """Fill in what turns the forward pass's joint chance of each state into a weighted belief."""
         # An episode keeps its weight until the pass comes to its last step.
-        backward = np.tile(weights, (len(links), 1, 1))
+        backward = np.tile(weights, (len(chances), 1, 1))
         for rows in reversed(self._steps):
             running = backward[:, : rows.stop - rows.start]
             np.divide(running, totals[rows], out=ahead[:, rows])
-            chances = links.take(self._link[rows], axis=2)
-            np.einsum("ijnl,jnl->inl", chances, ahead[:, rows], out=running)
+            np.einsum("ijnl,jnl->inl", chances[:, :, rows], ahead[:, rows], out=running)
 
 
 def _arrive(belief: FloatArray, chances: FloatArray) -> FloatArray:
