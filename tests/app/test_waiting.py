@@ -1,5 +1,8 @@
 """Small logs wait for no library that they do not need."""
 
+import gc
+import weakref
+
 import opegym
 from support import maintenance, run_python
 
@@ -22,3 +25,20 @@ def test_a_small_confounded_log_loads_nothing_heavy(tmp_path):
     assert "method latent" in run.stdout
     assert "method pdis" in run.stdout
     assert run.stdout.endswith("\nset()\n")
+
+
+def test_a_long_command_frees_the_logs_that_it_is_done_with(cli, monkeypatch):
+    class Sample:
+        pass
+
+    def work(_):
+        gc.collect()
+        sample = Sample()
+        sample.cache = {"fit": sample}
+        earlier = weakref.ref(sample)
+        del sample
+        later_work = [[] for _ in range(20_000)]
+        raise opegym.OpegymError(f"{earlier()} is left after {len(later_work)} objects")
+
+    monkeypatch.setattr("opegym.cli.study.check_outputs", work)
+    assert "None is left" in cli("study", "coverage").err
