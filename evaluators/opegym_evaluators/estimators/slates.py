@@ -36,7 +36,8 @@ def estimate_pseudo_inverse(question: Question) -> Score:
 
     value, influence = doubly_robust(logged, wanted)
     powers, powers_wanted = (np.vander(standardised(q, logged), 3) for q in (logged, wanted))
-    curve = np.linalg.lstsq(powers * np.sqrt(weight)[:, None], reward * np.sqrt(weight))[0]
+    scale = np.sqrt(weight)
+    curve = np.linalg.lstsq(powers * scale[:, None], reward * scale, rcond=None)[0]
     curved_value = doubly_robust(powers @ curve, powers_wanted @ curve)[0]
     return Score(value, influence, allowance=towards(curved_value - value))
 
