@@ -1,4 +1,4 @@
-"""`auto` on logs of many items: its time beside the release's, and its time and memory by items.
+"""`auto` on logs of many items: its time beside the first release's, and its time and memory by items.
 
 Each row has five categorical columns, an item drawn uniformly, its recorded propensity and a click.
 The target is uniform. A time is of `read_log` and `evaluate`, in a process of its own that a small
@@ -22,6 +22,7 @@ from timing import report
 
 CATEGORIES, CLICK_RATE = (3, 3, 5, 8, 8), 0.1
 TURNS = 3
+FIRST_RELEASE = "1abf003"  # The goal of a tenth is a tenth of its time.
 
 
 def clicks(rows, items):
@@ -67,10 +68,10 @@ def measure(checkout, rows, items):
 
 def beside_the_release():
     with tempfile.TemporaryDirectory() as folder:
-        release.extract(folder)
+        release.extract(folder, FIRST_RELEASE)
         theirs, ours = (measure(checkout, 10_000, 80) for checkout in (folder, release.ROOT))
     share = ours["seconds"] / theirs["seconds"]
-    report("10,000 rows, 80 items: time / the release's", share, 0.1, at_most=True)
+    report("10,000 rows, 80 items: time / the first release's", share, 0.1, at_most=True)
 
 
 def by_items():

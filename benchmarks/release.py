@@ -18,8 +18,8 @@ PACKAGES = ("app", "agents", "envs", "evaluators", "core")
 TURNS = 9
 
 
-def extract(folder):
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+def extract(folder, release=RELEASE):
+    archive = subprocess.check_output(["git", "archive", release], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
