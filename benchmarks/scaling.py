@@ -23,8 +23,8 @@ print(json.dumps([time.process_time() - start, int(peak) * 1024, found.value, *f
 """
 
 
-def evaluating(log, method, target):
-    return lambda: opegym.evaluate(dataclasses.replace(log), target, method=method)
+def evaluating(log, method, target, **options):
+    return lambda: opegym.evaluate(dataclasses.replace(log), target, method=method, **options)
 
 
 def ten_times_the_steps():
@@ -64,6 +64,10 @@ def one_long_episode():
             2,
             True,
         )
+    # These work step by step, and have no goal.
+    for method, options in [("bounds", {}), ("proximal-history", {}), ("model", {"pool": False})]:
+        runs = (evaluating(log, method, target, **options) for log in logs)
+        print(f"{method} {options}: the same ratio is {ratio(*runs, repeats=1):.3g}", flush=True)
 
 
 def from_disk(folder):
