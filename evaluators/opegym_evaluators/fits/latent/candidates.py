@@ -69,6 +69,7 @@ class Fitter:
         count = 1 + _SEARCH_ROWS * len(log) // log.steps
         self._episodes = np.sort(rng.permutation(len(log))[:count])
         self.rows = log.rows_of(self._episodes)
+        self._latest: tuple[Candidate, FloatArray] | None = None
         certain = np.ones((len(self.rows), 1, LANES))
         blind = revised(steps, plainest(steps), self.rows, certain[..., 0])
         self._logger_evidence = factor_evidence(
@@ -100,8 +101,13 @@ class Fitter:
         )
 
     def beliefs(self, candidate: Candidate) -> FloatArray:
-        blocks = candidate.family.beliefs(candidate.parameters, self._episodes)
-        return np.concatenate([block.smoothed for block in blocks])
+        # A candidate that has just been polished is often the start of the next fit.
+        if self._latest is None or self._latest[0] is not candidate:
+            blocks = candidate.family.beliefs(candidate.parameters, self._episodes)
+            beliefs = np.concatenate([block.smoothed for block in blocks])
+            beliefs.flags.writeable = False
+            self._latest = candidate, beliefs
+        return self._latest[1]
 
     def finished(self, candidate: Candidate) -> Candidate:
         """Return a candidate fitted closely."""
