@@ -5,19 +5,19 @@ import numpy as np
 
 import opegym
 import peers
-from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
-from opegym_evaluators.fits.latent.readings import view_of
-from opegym_evaluators.fits.latent.steps import Steps
-from opegym_evaluators.fits.latent.sweep import LANES
-from opegym_evaluators.sample import Sample, examples
+from opegym_evaluators.data import Batch, examples
+from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure, spans
+from opegym_evaluators.nuisance.latent.readings import view_of
+from opegym_evaluators.nuisance.latent.steps import Steps
+from opegym_evaluators.nuisance.latent.sweep import LANES
 from timing import report, seconds
 
 
 def main():
     # With one action, a model of the readings is a plain hidden Markov model, which hmmlearn can fit.
     log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "never-fix", 10_000, seed=0)
-    sample = Sample(log)
-    steps = Steps(sample, view_of(sample, frozenset(), seed=0))
+    data = Batch(log)
+    steps = Steps(data, view_of(data, frozenset(), seed=0))
     family = Family(steps, Structure(2, (Factor("reading"),)))
     parameters = family.normalised(np.random.default_rng(0).random((family.size, LANES)))
     first, reading = parameters[:, 0], steps.columns["reading"]

@@ -21,10 +21,10 @@ from scipy.special import expit, softmax
 
 import opegym
 import peers
-from opegym_evaluators.decisions.improvement.one_step import learn_from_scores
-from opegym_evaluators.decisions.improvement.settings import Settings
+from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.one_step import learn_from_scores
+from opegym_evaluators.improve.settings import Settings
 from opegym_evaluators.options import Options
-from opegym_evaluators.sample import Sample
 from timing import report
 
 NEW_ROWS = 20_000
@@ -98,7 +98,7 @@ def regret(mean, action):
 
 LEARNERS = {
     "improve": lambda log: opegym.improve(log).policy,
-    "learner": lambda log: learn_from_scores(Sample(log), Options(), Settings()),
+    "learner": lambda log: learn_from_scores(Batch(log), Options(), Settings()),
 }
 
 

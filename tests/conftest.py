@@ -49,7 +49,7 @@ def _quick(items):
 def compiled_hidden_state_fits():
     """Hundreds of small fits repay compiling. test_twins.py holds the two forms equal."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("opegym_evaluators.fits.latent.family._COST_OF_A_ROW", 10**6)
+        patch.setattr("opegym_evaluators.nuisance.latent.family._COST_OF_A_ROW", 10**6)
         yield
 
 
@@ -76,7 +76,7 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def brief_training(monkeypatch):
     """For tests of what the simulator does, and not of how well its networks learn."""
-    from opegym_evaluators.fits.simulator import dynamics
+    from opegym_evaluators.nuisance.simulator import dynamics
 
     monkeypatch.setattr(dynamics, "_FEWEST_UPDATES", 200)
     monkeypatch.setattr(dynamics, "_MOST_UPDATES", 200)

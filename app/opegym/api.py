@@ -18,14 +18,14 @@ from opegym_evaluators.results.estimate import Estimate
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
     from opegym_core.files.shards import ShardedLog
+    from opegym_evaluators.data.dataset import Batch
+    from opegym_evaluators.data.estimand import Estimand
     from opegym_evaluators.decisions.agenda import Agenda
     from opegym_evaluators.decisions.comparison import Comparison
     from opegym_evaluators.decisions.risk import ReturnDistribution
     from opegym_evaluators.estimators.exploration import Exploration
-    from opegym_evaluators.fits.latent.fit import LatentFit
+    from opegym_evaluators.nuisance.latent.fit import LatentFit
     from opegym_evaluators.options import Options
-    from opegym_evaluators.sample.question import Question
-    from opegym_evaluators.sample.sample import Sample
 
 
 def read_log(source: object, **columns: Any) -> Log:
@@ -492,7 +492,7 @@ def _agenda(
 ) -> "Agenda":
     from opegym_evaluators.decisions.agenda import read_agenda
 
-    return read_agenda(questions(log, policies, options), outcome, guardrails, by)
+    return read_agenda(estimands(log, policies, options), outcome, guardrails, by)
 
 
 def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
@@ -509,28 +509,26 @@ def _named(policies: Mapping[str, object]) -> Mapping[str, object]:
     return policies
 
 
-def questions(
+def estimands(
     log: "Log | ShardedLog", policies: Mapping[str, object], options: Mapping[str, Any]
-) -> dict[str, "Question"]:
+) -> dict[str, "Estimand"]:
     """Return one question for each policy. They share the log's checks and fits."""
-    from opegym_evaluators.sample.question import Question
+    from opegym_evaluators.data.estimand import Estimand
 
-    sample, checked = checked_sample(log, options)
-    return {name: Question(sample, target_policy(log, x), checked) for name, x in policies.items()}
+    data, checked = checked_data(log, options)
+    return {name: Estimand(data, target_policy(log, x), checked) for name, x in policies.items()}
 
 
-def checked_sample(
-    log: "Log | ShardedLog", options: Mapping[str, Any]
-) -> tuple["Sample", "Options"]:
+def checked_data(log: "Log | ShardedLog", options: Mapping[str, Any]) -> tuple["Batch", "Options"]:
     """Return the log as a sample, and the options once they are shown to suit it."""
+    from opegym_evaluators.data.dataset import Batch
     from opegym_evaluators.options import checked_options
-    from opegym_evaluators.sample.sample import Sample
 
     checked = checked_options(options)
-    sample = Sample(log, checked.scheduler, checked.workers)
+    data = Batch(log, checked.scheduler, checked.workers)
     if min(checked.folds, len(log)) > limits.FOLDS:  # Past one for each episode, more add nothing.
         raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
-    return sample, checked
+    return data, checked
 
 
 def exploration(
@@ -571,7 +569,7 @@ def exploration(
     """
     from opegym_evaluators.estimators.exploration import explore
 
-    return explore(questions(log, {"": policy}, {"gamma": gamma, "level": level})[""])
+    return explore(estimands(log, {"": policy}, {"gamma": gamma, "level": level})[""])
 
 
 def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> "LatentFit":
@@ -605,12 +603,12 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     >>> round(opegym.true_value(gym.make("Tabular-v0", model=fit.model), "uniform"))
     -17
     """
-    from opegym_evaluators.fits.latent.fit import LatentFit
+    from opegym_evaluators.data.dataset import Batch
+    from opegym_evaluators.nuisance.latent.fit import LatentFit
     from opegym_evaluators.options import checked_options
-    from opegym_evaluators.sample.sample import Sample
 
     options = checked_options({"hidden_states": hidden_states, "seed": seed})
-    return LatentFit(Sample(log), options.hidden_states, options.seed)
+    return LatentFit(Batch(log), options.hidden_states, options.seed)
 
 
 def return_distribution(
@@ -661,5 +659,5 @@ def return_distribution(
     from opegym_evaluators.decisions.risk import ReturnDistribution
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
-    question = _agenda(log, {"": policy}, options, outcome).questions[""]
-    return ReturnDistribution(question, evaluation.run)
+    estimand = _agenda(log, {"": policy}, options, outcome).estimands[""]
+    return ReturnDistribution(estimand, evaluation.run)

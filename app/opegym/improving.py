@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opegym.api import checked_sample
+from opegym.api import checked_data
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_core.policies.learned.base import LearnedPolicy
 
 if TYPE_CHECKING:
-    from opegym_evaluators.decisions.improvement.result import Improvement
+    from opegym_evaluators.improve.result import Improvement
 
 
 def improve(
@@ -79,27 +79,27 @@ def improve(
     1.0
     """
     from opegym_evaluators import evaluation
+    from opegym_evaluators.data.dataset import Batch
+    from opegym_evaluators.data.outcomes import with_outcomes_marked
     from opegym_evaluators.decisions.gain import Evaluator
-    from opegym_evaluators.decisions.improvement.improve import improve as improve_on
-    from opegym_evaluators.decisions.improvement.settings import checked_settings
     from opegym_evaluators.decisions.outcome import with_outcome
     from opegym_evaluators.estimators.methods import METHODS
-    from opegym_evaluators.sample.outcomes import with_outcomes_marked
-    from opegym_evaluators.sample.sample import Sample
+    from opegym_evaluators.improve.improve import improve as improve_on
+    from opegym_evaluators.improve.settings import checked_settings
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
-    sample, checked = checked_sample(log, options)
+    data, checked = checked_data(log, options)
     settings = checked_settings(model, depth, budget)
     if method not in ["auto", *METHODS]:
         raise unknown("method", method, ["auto", *METHODS])
-    if not sample.in_memory:
+    if not data.in_memory:
         raise NotApplicableError("improve needs the log in memory. Open the folder with read_log.")
     if outcome is not None:
-        main = with_outcome(sample.log, outcome)
-        marked = with_outcomes_marked(sample.log, [log.info.outcome, main.info.outcome])
-        sample = Sample(dataclasses.replace(main, extras=marked.extras))
+        main = with_outcome(data.log, outcome)
+        marked = with_outcomes_marked(data.log, [log.info.outcome, main.info.outcome])
+        data = Batch(dataclasses.replace(main, extras=marked.extras))
     evaluator = Evaluator(method, evaluation.evaluate, evaluation.run)
-    return improve_on(sample, checked, settings, route, evaluator)
+    return improve_on(data, checked, settings, route, evaluator)
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from opegym_core.files.shards import ShardedLog
-    from opegym_evaluators.decisions.improvement.result import Improvement
+    from opegym_evaluators.improve.result import Improvement
 
 
 def episodes_needed(
@@ -57,7 +57,7 @@ def episodes_needed(
     ('more', 8000)
     """
     from opegym_evaluators.decisions.episodes_needed import episodes_needed as forecast
-    from opegym_evaluators.decisions.improvement.result import Improvement
+    from opegym_evaluators.improve.result import Improvement
 
     if isinstance(result, Improvement):
         result = result.gain
@@ -109,6 +109,6 @@ def observation_table(
     from opegym_evaluators.decisions import observations
     from opegym_evaluators.decisions.agenda import read_agenda
 
-    asked = api.questions(log, {"": policy}, {"gamma": gamma, **options})
-    question = read_agenda(asked, outcome, None, None).questions[""]
-    return observations.observation_table(question, evaluation.run)
+    asked = api.estimands(log, {"": policy}, {"gamma": gamma, **options})
+    estimand = read_agenda(asked, outcome, None, None).estimands[""]
+    return observations.observation_table(estimand, evaluation.run)

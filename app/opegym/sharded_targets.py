@@ -14,7 +14,7 @@ from opegym_core.policies.base import BasePolicy, Policy, described
 from opegym_core.policies.named_columns import from_columns
 from opegym_core.policies.replay import replay
 from opegym_core.policies.rules import of_the_table, read_function
-from opegym_evaluators.sample.partwise import partwise
+from opegym_evaluators.data.partwise import partwise
 
 _EPISODES_TRIED = 32
 _RULE_ON_SHARDS = (

@@ -46,8 +46,8 @@ def fit_simulator(
     9
     """
     from opegym.simulator_env import Simulator
+    from opegym_evaluators.data import Batch
     from opegym_evaluators.options import checked_options
-    from opegym_evaluators.sample import Sample
 
     options = checked_options({"pool": pool, "seed": seed, "device": device})
-    return Simulator(Sample(log), options.pool, options.seed, options.device)
+    return Simulator(Batch(log), options.pool, options.seed, options.device)

@@ -7,30 +7,30 @@ import numpy as np
 
 from opegym.gym_spaces import gym_space, numbered
 from opegym_core.errors import OpegymError
-from opegym_evaluators.fits.simulator.coding import as_matrix
-from opegym_evaluators.fits.simulator.fit import SimulatorFit
-from opegym_evaluators.fits.simulator.forecasts import MEMBERS
-from opegym_evaluators.sample import Sample
+from opegym_evaluators.data import Batch
+from opegym_evaluators.nuisance.simulator.coding import as_matrix
+from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
+from opegym_evaluators.nuisance.simulator.forecasts import MEMBERS
 
 
 class Simulator(SimulatorFit, gym.Env[Any, Any]):
     """Each episode takes a logged start and one member of the ensemble. See `fit_simulator`."""
 
-    def __init__(self, sample: Sample, pool: bool | None, seed: int, device: str) -> None:
-        super().__init__(sample, pool, seed, device)
-        self._observations = numbered(sample.info.observation_space)
-        self._actions = numbered(sample.info.action_space)
+    def __init__(self, data: Batch, pool: bool | None, seed: int, device: str) -> None:
+        super().__init__(data, pool, seed, device)
+        self._observations = numbered(data.info.observation_space)
+        self._actions = numbered(data.info.action_space)
         self.observation_space = gym_space(self._observations)
         self.action_space = gym_space(self._actions)
-        self.horizon = sample.horizon or sample.census.longest
+        self.horizon = data.horizon or data.summary.longest
         self._running = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        start = self.np_random.choice(self.sample.log.first_rows)
-        self._observation = self.data.observation[[start]]
+        start = self.np_random.choice(self.data.log.first_rows)
+        self._observation = self.transitions.observation[[start]]
         self._member = int(self.np_random.integers(MEMBERS))
         self._step, self._running = 0, True
         return self._observed(), {}
@@ -55,6 +55,6 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
         return self._observations.unstack(self._observations.decode(rows))[0]
 
     def __str__(self) -> str:
-        return f"<Simulator learned from {self.sample.log!r}>"
+        return f"<Simulator learned from {self.data.log!r}>"
 
     __repr__ = __str__

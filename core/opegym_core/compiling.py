@@ -1,7 +1,8 @@
 """Compiled loops, and the rule by which small inputs do without them.
 
 Loading Numba takes longer than all the work on a small log, and compiling takes several times that.
-So a loop that small logs reach is compiled `lazily`, has a twin in NumPy, and is chosen `by_size`.
+So a loop that small logs reach is compiled `lazily`, and `for_rows` runs its source as it stands
+until the process has given it enough work to repay that.
 """
 
 import functools
@@ -13,6 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: The fewest rows for which a compiled loop is used.
 MANY_ROWS = 100_000
+#: A loop runs uncompiled for this many rows in a process, which takes about as long as loading Numba.
+_UNCOMPILED_ROWS = 100_000
 _LOADING = threading.Lock()
 
 
@@ -49,16 +52,27 @@ def by_size(rows: int, loop: Function, twin: Function) -> Function:
     return loop if rows >= MANY_ROWS else twin
 
 
+def for_rows(loop: Function, rows: int) -> Function:
+    """Return a lazy loop's plain Python function, or the compiled one once it is worth loading.
+
+    Both give the same digits, as long as the loop uses plain arithmetic and no `fastmath`.
+    """
+    lazy = cast(_LazyLoop, loop)
+    lazy.rows += rows
+    return loop if lazy.rows >= _UNCOMPILED_ROWS else cast(Function, lazy.function)
+
+
 class _LazyLoop:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._options = function, options
+        self.function, self._options = function, options
         self._loop: Any = None
+        self.rows = 0
 
     def _loaded(self) -> Any:
         with _LOADING:
             if self._loop is None:
-                self._loop = compiled_with(**self._options)(self._function)
+                self._loop = compiled_with(**self._options)(self.function)
         return self._loop
 
     def __call__(self, *arguments: Any) -> Any:

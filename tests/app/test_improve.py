@@ -8,13 +8,13 @@ import pytest
 
 import opegym
 from opegym import OpegymError
-from opegym_evaluators.checks.hidden_state import check_hidden_state
-from opegym_evaluators.decisions.improvement.scoring import _faults_of
-from opegym_evaluators.decisions.improvement.splitting import split
-from opegym_evaluators.decisions.improvement.tables import plan_in_tables
-from opegym_evaluators.fits.pooling import homogeneity_p
+from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.scoring import _faults_of
+from opegym_evaluators.improve.splitting import split
+from opegym_evaluators.improve.tables import plan_in_tables
+from opegym_evaluators.nuisance.pooling import homogeneity_p
 from opegym_evaluators.options import Options
-from opegym_evaluators.sample import Sample
+from opegym_evaluators.premises.hidden_state import check_hidden_state
 
 OFFERS, BEST = np.array(["call", "mail", "none"]), {"big": "call", "new": "mail", "old": "none"}
 
@@ -69,7 +69,7 @@ def test_noise_shows_no_gain_and_the_interval_covers_zero():
 
 def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_it(found):
     log = read(offers())
-    is_scored = np.isin(np.arange(len(log)), split(Sample(log), 0).scoring.log.source_row)
+    is_scored = np.isin(np.arange(len(log)), split(Batch(log), 0).scoring.log.source_row)
     flipped = opegym.improve(dataclasses.replace(log, reward=log.reward * (1 - 2 * is_scored)))
     assert flipped.policy._contents() == found.policy._contents()
     assert flipped.gain.value == pytest.approx(-found.gain.value)
@@ -79,7 +79,7 @@ def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_
 
 
 def test_no_unit_is_in_both_parts():
-    parts = split(Sample(read(offers().assign(user=np.arange(1500) % 100), unit="user")), 0)
+    parts = split(Batch(read(offers().assign(user=np.arange(1500) % 100), unit="user")), 0)
     learning, scoring = (set(part.log.unit) for part in parts[:2])
     assert (len(learning), len(scoring), learning & scoring) == (50, 50, set())
 
@@ -113,9 +113,9 @@ def test_planning_reaches_the_optimum_of_value_iteration(gamma):
 @pytest.mark.parametrize(("p_value", "by_step"), [(1e-3, False), (1e-6, True)])
 def test_thin_counts_are_split_by_step_only_if_the_steps_clearly_differ(p_value, by_step):
     env = gym.make("FrozenLake-v1", is_slippery=False)
-    sample = Sample(opegym.collect(env, "uniform", 600, seed=0))
-    sample.cache[homogeneity_p,] = p_value
-    policy = plan_in_tables(sample, Options())
+    data = Batch(opegym.collect(env, "uniform", 600, seed=0))
+    data.cache[homogeneity_p,] = p_value
+    policy = plan_in_tables(data, Options())
     assert policy.uses_step == by_step
     assert by_step or opegym.true_value(env, policy) == pytest.approx(1)
 
@@ -154,8 +154,8 @@ def test_a_fault_that_only_the_whole_log_shows_still_counts():
     log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "expert", 400, seed=0)
 
     def only_the_whole_fails(episodes):
-        whole = Sample(log[:episodes])
-        alone = Sample(split(whole, 0).scoring.log)
+        whole = Batch(log[:episodes])
+        alone = Batch(split(whole, 0).scoring.log)
         return [check_hidden_state(x).outcome for x in (whole, alone)] == ["failed", "passed"]
 
     episodes = next(filter(only_the_whole_fails, range(20, 400, 10)))
@@ -213,7 +213,7 @@ def test_features_that_show_a_few_states_exactly_are_planned_on():
     columns["reward"] = rng.normal(action == state, 0.5)
     table = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
     log = opegym.read_log(table, observation="gauge", horizon=3)
-    assert check_hidden_state(Sample(log)).outcome == "passed"
+    assert check_hidden_state(Batch(log)).outcome == "passed"
     found = opegym.improve(log)
     assert (found.route, found.safe) == ("hidden-state", True)
     assert 1.5 in found.gain.interval

@@ -194,9 +194,9 @@ def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumpti
     assert estimate.verdict != "supported"
     method = METHODS[name]
     target = options.pop("target", usual_target(name))
-    question = api.questions(log, {"": target}, options | BOUNDED)[""]
+    estimand = api.estimands(log, {"": target}, options | BOUNDED)[""]
     (broken,) = (each for each in method.assumptions if each.__name__ == assumption)
-    assert "failed" in {found.outcome for found in broken(question, method.estimator(question))}
+    assert "failed" in {found.outcome for found in broken(estimand, method.estimator(estimand))}
 
 
 def test_a_record_that_lists_no_assumptions_is_never_supported(monkeypatch):

@@ -5,12 +5,12 @@ import pytest
 
 import opegym
 from opegym_core import compiling
-from opegym_evaluators.checks.echoes import echo
-from opegym_evaluators.fits.latent import family as families
-from opegym_evaluators.fits.latent.family import Factor, Family, Structure, spans
-from opegym_evaluators.fits.latent.readings import view_of
-from opegym_evaluators.fits.latent.steps import Steps
-from opegym_evaluators.sample.sample import Sample
+from opegym_evaluators.data.dataset import Batch
+from opegym_evaluators.nuisance.latent import family as families
+from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure, spans
+from opegym_evaluators.nuisance.latent.readings import view_of
+from opegym_evaluators.nuisance.latent.steps import Steps
+from opegym_evaluators.premises.echoes import echo
 from support import maintenance, random_mdp
 
 
@@ -29,9 +29,9 @@ def assert_twins_agree(monkeypatch):
 @pytest.mark.parametrize(("states", "tied"), [(1, False), (2, True), (3, False)])
 def test_forward_backward(states, tied, assert_twins_agree):
     rng = np.random.default_rng(0)
-    sample = Sample(opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 80, seed=0))
-    assert np.ptp(sample.log.lengths) > 0
-    steps = Steps(sample, view_of(sample, frozenset(), 0))
+    data = Batch(opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 80, seed=0))
+    assert np.ptp(data.log.lengths) > 0
+    steps = Steps(data, view_of(data, frozenset(), 0))
     factors = (Factor("reading"), Factor("choice"), Factor("reward"), Factor("ending", False))
     family = Family(steps, Structure(states, factors, tied))
     parameters = family.normalised(rng.random((family.size, 8)))
@@ -56,8 +56,8 @@ def test_small_logs_are_compiled_once_earlier_ones_have_cost_as_much(monkeypatch
     monkeypatch.setattr(families.Sweep, "__call__", lambda *a: sweeps.append(1) or sweep(*a))
 
     def passes_in_numpy(passes):
-        sample = Sample(log)
-        steps = Steps(sample, view_of(sample, frozenset(), 0))
+        data = Batch(log)
+        steps = Steps(data, view_of(data, frozenset(), 0))
         family = Family(steps, Structure(2, (Factor("reading"),)))
         sweeps.clear()
         for _ in range(passes):
@@ -72,5 +72,5 @@ def test_small_logs_are_compiled_once_earlier_ones_have_cost_as_much(monkeypatch
 @pytest.mark.parametrize("logger", ["uniform", "expert"])
 def test_echoes(logger, assert_twins_agree):
     log = opegym.collect(maintenance(), logger, 100, seed=0)
-    assert echo(Sample(log)).size > 0
-    assert_twins_agree(lambda: echo(Sample(log)))
+    assert echo(Batch(log)).size > 0
+    assert_twins_agree(lambda: echo(Batch(log)))

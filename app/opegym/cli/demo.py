@@ -36,15 +36,15 @@ def demo(
         f"An expert maintained a machine for {episodes:,} episodes. The expert could see whether it"
     )
     say("was broken; the log shows only whether it ran hot. What are other policies worth?\n")
-    questions = api.questions(log, {name: name for name in _POLICIES}, {})
+    estimands = api.estimands(log, {name: name for name in _POLICIES}, {})
     rows = [
         (
             name,
             api.true_value(env, name),
-            evaluation.evaluate(question, "pdis").estimate.value,
-            evaluation.evaluate(question, "auto").estimate,
+            evaluation.evaluate(estimand, "pdis").estimate.value,
+            evaluation.evaluate(estimand, "auto").estimate,
         )
-        for name, question in progress(questions.items(), "Fitting", len(questions))
+        for name, estimand in progress(estimands.items(), "Fitting", len(estimands))
     ]
     say_table(
         ("policy", "truth", "naive", "opegym", "95% interval", "verdict", "method"),

@@ -61,17 +61,17 @@ def _about_people(log: Log | ShardedLog) -> dict[str, Any]:
 
 
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
-    from opegym_evaluators.checks.assumptions import check_log
-    from opegym_evaluators.fits.recorded import audit_propensities
-    from opegym_evaluators.sample import LEVEL
-    from opegym_evaluators.sample.returns import logged_returns
-    from opegym_evaluators.sample.sample import Sample
+    from opegym_evaluators.data import LEVEL
+    from opegym_evaluators.data.dataset import Batch
+    from opegym_evaluators.data.returns import logged_returns
+    from opegym_evaluators.nuisance.recorded import audit_propensities
+    from opegym_evaluators.premises.assumptions import check_log
 
-    sample, info = Sample(log), log.info
-    census, propensities = sample.census, "none"
-    if census.known_propensities:
-        problem = audit_propensities(sample).fault
-        found = "recorded, {:.3g} to {:.3g}".format(*census.propensities)
+    data, info = Batch(log), log.info
+    summary, propensities = data.summary, "none"
+    if summary.known_propensities:
+        problem = audit_propensities(data).fault
+        found = "recorded, {:.3g} to {:.3g}".format(*summary.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
     elif isinstance(log, Log) and (slots := log.slot_propensity) is not None:
         propensities = f"recorded for each slot, {slots.min():.3g} to {slots.max():.3g}"
@@ -79,19 +79,19 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     facts = {
         "environment": info.environment,
         "episodes": len(log),
-        "unfinished_episodes": len(log) - census.finished,
+        "unfinished_episodes": len(log) - summary.finished,
         **_about_people(log),
         "steps": log.steps,
-        "episode_lengths": f"{np.flatnonzero(census.by_length[:, 0])[0]:,} to {census.longest:,}",
-        "horizon": sample.horizon,
+        "episode_lengths": f"{np.flatnonzero(summary.by_length[:, 0])[0]:,} to {summary.longest:,}",
+        "horizon": data.horizon,
         "observations": str(info.observation_space),
         "actions": str(info.action_space),
-        "rewards": "{:.6g} to {:.6g}".format(*census.rewards),
-        "mean_return": logged_returns(sample, 1.0)[0] if census.finished else None,
+        "rewards": "{:.6g} to {:.6g}".format(*summary.rewards),
+        "mean_return": logged_returns(data, 1.0)[0] if summary.finished else None,
         "propensities": propensities,
         "other_columns": None if extras is None else listing(extras.column_names),
     }
-    checks = [finding.check for finding in check_log(sample)]
+    checks = [finding.check for finding in check_log(data)]
     for check in checks:
         if check.name in _SIGNS and check.statistic is not None:
             size = "< 1e-10" if check.statistic < 1e-10 else f"= {check.statistic:.2g}"

@@ -15,14 +15,14 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
+from opegym_evaluators.data.estimand import Estimand
+from opegym_evaluators.data.returns import discounted_sums
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
-from opegym_evaluators.fits.propensities import fit_propensities
-from opegym_evaluators.fits.weights import log_weights, plain_weights
-from opegym_evaluators.intervals.sensitivity import Sensitivity
+from opegym_evaluators.inference.sensitivity import Sensitivity
+from opegym_evaluators.nuisance.propensities import fit_propensities
+from opegym_evaluators.nuisance.weights import log_weights, plain_weights
 from opegym_evaluators.options import Options
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.sample.question import Question
-from opegym_evaluators.sample.returns import discounted_sums
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {
@@ -45,13 +45,13 @@ def label(name: object) -> str:
     )
 
 
-def value_label(question: Question) -> str:
-    outcome = label(question.sample.info.outcome).strip()
-    return outcome + " (lower is better)" * question.options.minimize
+def value_label(estimand: Estimand) -> str:
+    outcome = label(estimand.data.info.outcome).strip()
+    return outcome + " (lower is better)" * estimand.options.minimize
 
 
-def _has_many_actions(question: Question) -> bool:
-    counts = question.sample.info.action_space.counts
+def _has_many_actions(estimand: Estimand) -> bool:
+    counts = estimand.data.info.action_space.counts
     return counts is not None and math.prod(counts) > _MOST_ACTIONS
 
 
@@ -85,35 +85,35 @@ def intervals(rows: list[tuple[str, Estimate]], value: str) -> Figure:
     return figure
 
 
-def estimates(found: Mapping[str, Estimate], question: Question) -> Figure:
+def estimates(found: Mapping[str, Estimate], estimand: Estimand) -> Figure:
     rows = [(label(name), estimate) for name, estimate in found.items()]
-    return intervals(rows, value_label(question))
+    return intervals(rows, value_label(estimand))
 
 
-def agreement(questions: Mapping[str, Question], asked: str) -> Figure:
+def agreement(estimands: Mapping[str, Estimand], asked: str) -> Figure:
     rows = []
-    for name, question in list(questions.items())[:_MOST_LINES]:
-        chosen = evaluation.evaluate(question, asked)
+    for name, estimand in list(estimands.items())[:_MOST_LINES]:
+        chosen = evaluation.evaluate(estimand, asked)
         usual = ["wpdis"]
-        if not _has_many_actions(question):
-            usual += ["wdr", "model" if question.has_tables else "fqe"]
+        if not _has_many_actions(estimand):
+            usual += ["wdr", "model" if estimand.has_tables else "fqe"]
         for method in dict.fromkeys([chosen.estimate.method, *chosen.alternatives, *usual]):
             with contextlib.suppress(NotApplicableError):
-                row = f"{label(name)}: " * (len(questions) > 1) + method
-                rows.append((row, evaluation.evaluate(question, method).estimate))
-    return intervals(rows, value_label(question))
+                row = f"{label(name)}: " * (len(estimands) > 1) + method
+                rows.append((row, evaluation.evaluate(estimand, method).estimate))
+    return intervals(rows, value_label(estimand))
 
 
-def weights(questions: Mapping[str, Question]) -> Figure | None:
+def weights(estimands: Mapping[str, Estimand]) -> Figure | None:
     # With one step, the sample size by step would be a single dot.
-    sequential = next(iter(questions.values())).sample.census.longest > 1
+    sequential = next(iter(estimands.values())).data.summary.longest > 1
     figure, (spread, *by_step) = plots.panels(1 + sequential, _WIDTH, 2.5, columns=1)
-    for (name, question), colour in zip(
-        questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
+    for (name, estimand), colour in zip(
+        estimands.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
         with contextlib.suppress(NotApplicableError):
-            log, propensities = question.log, fit_propensities(question)
-            found = plain_weights(log_weights(question, propensities, question.options.clip))
+            log, propensities = estimand.log, fit_propensities(estimand)
+            found = plain_weights(log_weights(estimand, propensities, estimand.options.clip))
             final = np.sort(found[log.last_rows])[::-1]
             shown = np.unique(np.geomspace(1, len(final), 200).astype(int))
             spread.plot(
@@ -147,22 +147,22 @@ def _sample_sizes(axes: Axes, log: Log, weight: Array, colour: str) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
 
 
-def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
+def sensitivity(estimands: Mapping[str, Estimand]) -> Figure | None:
     figure, (axes,) = plots.panels(1, _WIDTH, 3.4)
-    for (name, question), colour in zip(
-        questions.items(), plots.COLOURS[:_MOST_LINES], strict=False
+    for (name, estimand), colour in zip(
+        estimands.items(), plots.COLOURS[:_MOST_LINES], strict=False
     ):
-        if question.sample.info.action_space.counts is None or _has_many_actions(question):
+        if estimand.data.info.action_space.counts is None or _has_many_actions(estimand):
             return None
         with contextlib.suppress(NotApplicableError):
-            bounds = Sensitivity(question)
-            if (bound := bounds.bound(question.options.confounder)) is not None:
+            bounds = Sensitivity(estimand)
+            if (bound := bounds.bound(estimand.options.confounder)) is not None:
                 low, high = np.transpose([bounds.both_ends(bound, odds) for odds in _ODDS_RATIOS])
                 axes.fill_between(_ODDS_RATIOS, low, high, color=colour, alpha=0.12, lw=0)
                 axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=label(name))
     if not axes.lines:
         return None
-    logger = question.with_options(Options(question.gamma))
+    logger = estimand.with_options(Options(estimand.gamma))
     axes.axhline(
         evaluation.run(logger, LOGGERS_MEAN).estimate.value,
         color="black",
@@ -173,7 +173,7 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     axes.set(
         xscale="log",
         xlabel="odds ratio of an unseen confounder",
-        ylabel=f"{question.options.confounder} bound on\n{value_label(question)}",
+        ylabel=f"{estimand.options.confounder} bound on\n{value_label(estimand)}",
     )
     axes.set_xticks([1, 1.5, 2, 3, 5, 8], ["1", "1.5", "2", "3", "5", "8"])
     axes.minorticks_off()
@@ -181,15 +181,15 @@ def sensitivity(questions: Mapping[str, Question]) -> Figure | None:
     return figure
 
 
-def drift(question: Question) -> Figure:
-    log, sample = question.log, question.sample
+def drift(estimand: Estimand) -> Figure:
+    log, data = estimand.log, estimand.data
     figure, (returns, actions) = plots.panels(2, _WIDTH, 2.3, columns=1, sharex=True)
     parts = int(np.clip(len(log) // 20, 1, 20))
     part = np.arange(len(log)) * parts // len(log)
     middles = (np.arange(parts) + 0.5) * len(log) / parts
 
-    earned = discounted_sums(log, log.reward, question.gamma)
-    known = sample.members * ~np.logical_or.reduceat(sample.incomplete, log.first_rows)
+    earned = discounted_sums(log, log.reward, estimand.gamma)
+    known = data.analysis_weights * ~np.logical_or.reduceat(data.incomplete, log.first_rows)
     counts = totals(part, known, parts)
     means = ratio(totals(part, known * earned, parts), counts)
     errors = ratio(np.sqrt(totals(part, (known * (earned - means[part])) ** 2, parts)), counts)
@@ -197,10 +197,10 @@ def drift(question: Question) -> Figure:
     bars = 2 * errors if log.unit is None else None
     means = np.where(counts > 0, means, np.nan)
     returns.errorbar(middles, means, bars, color="black", marker="o", ms=3, lw=1)
-    returns.set(ylabel="mean of known returns" if sample.is_censored else "mean return")
+    returns.set(ylabel="mean of known returns" if data.is_censored else "mean return")
 
     series, continuous = _action_series(log), log.info.action_space.counts is None
-    rows, weight = part[log.episode], sample.weights[log.episode]
+    rows, weight = part[log.episode], data.weights[log.episode]
     for (action, values), colour in zip(series.items(), plots.COLOURS, strict=False):
         actions.plot(
             middles,

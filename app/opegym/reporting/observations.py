@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from opegym_core.errors import OpegymError
 from opegym_evaluators import evaluation
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.observations import observation_table
 from opegym_evaluators.results.formatting import percent, short
-from opegym_evaluators.sample import Question
 
 _MOST_ROWS, _LONGEST_LABEL = 20, 60
 _HEADINGS = ("target's visits", "value", "share of variance", "meets a gap", "verdict")
@@ -22,18 +22,18 @@ class Observations(NamedTuple):
     hidden_state: bool
 
 
-def observations(policy: str, question: Question, width: float) -> Observations | None:
+def observations(policy: str, estimand: Estimand, width: float) -> Observations | None:
     """Return the table, unless counts are no way to see this log. `width` is the interval's."""
-    if not question.counts_serve or question.sample.numbering.states < 2:
+    if not estimand.counts_serve or estimand.data.numbering.states < 2:
         return None
     try:
-        table = observation_table(question, evaluation.run)
+        table = observation_table(estimand, evaluation.run)
     except OpegymError:  # Another method may serve where the counted model refuses.
         return None
     hidden_state = bool(table["target_visits"].isna().all())
     # A gap has no variance, so it counts by the share of the interval that it could fill.
-    guessed = table["unvisited"] * table["target_visits"] / question.sample.episodes
-    guessed *= question.returns.possible.width / (width or 1)
+    guessed = table["unvisited"] * table["target_visits"] / estimand.data.episodes
+    guessed *= estimand.returns.possible.width / (width or 1)
     ranked = table.assign(weight=table["uncertainty"].fillna(0) + guessed.fillna(0))
     ranked = ranked.rename_axis([None] * table.index.nlevels)  # A user's name may be a column's.
     ranked = ranked.sort_values(["weight", "visits"], ascending=False).head(_MOST_ROWS)

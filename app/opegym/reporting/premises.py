@@ -1,10 +1,10 @@
 """What a result rests on and what is against it, for a reader who is no statistician."""
 
 from opegym_core.data.time_limit import NO_TIME_LIMIT
-from opegym_evaluators.fits.recorded import has_true_propensities
+from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.nuisance.recorded import has_true_propensities
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.formatting import percent
-from opegym_evaluators.sample import Question, Sample
 
 _FAULTS_BY_SENTENCE = {
     "Something that the log does not show seems to affect the choices or their results.": (
@@ -106,15 +106,15 @@ def doubts(estimate: Estimate) -> list[str]:
     return list(dict.fromkeys(found)) or [_OTHER_FAULT]
 
 
-def premises(question: Question, estimate: Estimate) -> list[str]:
+def premises(estimand: Estimand, estimate: Estimate) -> list[str]:
     """Return what must be true for one policy's result to hold."""
-    sample = question.sample
+    data = estimand.data
     notes = [w.code for w in estimate.warnings if not w.serious]
     codes = [*(check.name for check in estimate.checks), *notes]
-    if estimate.method not in _WITHOUT_WEIGHTS and question.target.kernel is not None:
+    if estimate.method not in _WITHOUT_WEIGHTS and estimand.target.kernel is not None:
         codes.append("smoothing")
-    found = [_about_choices(sample, estimate), _about_people(sample)]
-    found += _about_gaps(sample, estimate)
+    found = [_about_choices(data, estimate), _about_people(data)]
+    found += _about_gaps(data, estimate)
     found += [PREMISES[code] for code in codes if code in PREMISES]
     found.append("The future will be like the period that the log covers.")
     told = (*PREMISES, *_NOT_ABOUT_THE_LOG, "drop-out", "bound-only")
@@ -123,18 +123,18 @@ def premises(question: Question, estimate: Estimate) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def case(sample: Sample) -> str:
+def case(data: Batch) -> str:
     """Return the word for what a value is a mean over."""
-    return "row" if sample.steps == sample.episodes else "episode"
+    return "row" if data.steps == data.episodes else "episode"
 
 
-def _about_choices(sample: Sample, estimate: Estimate) -> str:
+def _about_choices(data: Batch, estimate: Estimate) -> str:
     if estimate.method in _MODELS_OF_THE_HIDDEN:
         return "What the log does not show behaves as a model that was fitted to it says."
     if estimate.method == "bounds":
         return "Whatever the log does not show had no more influence than was allowed for."
     # That method rests on each slot's recorded propensity, and the log then has none for a slate.
-    if estimate.method == "pseudo-inverse" or has_true_propensities(sample):
+    if estimate.method == "pseudo-inverse" or has_true_propensities(data):
         return "The log records correctly how likely each past choice was."
     return (
         "Past choices depended on nothing outside the log that also affects the result. "
@@ -142,15 +142,15 @@ def _about_choices(sample: Sample, estimate: Estimate) -> str:
     )
 
 
-def _about_people(sample: Sample) -> str:
-    cases = f"{sample.episodes:,} {case(sample)}{'s' * (sample.episodes != 1)}"
-    if sample.units.declared is not None:
-        column = f" ({sample.info.unit_name})" if sample.info.unit_name else ""
+def _about_people(data: Batch) -> str:
+    cases = f"{data.episodes:,} {case(data)}{'s' * (data.episodes != 1)}"
+    if data.clusters.declared is not None:
+        column = f" ({data.info.unit_name})" if data.info.unit_name else ""
         return (
-            f"The log's {cases} come from {sample.units.count:,} people or other "
+            f"The log's {cases} come from {data.clusters.count:,} people or other "
             f"units{column}, who do not affect each other. The range allows for the repeats."
         )
-    if sample.info.from_table and not sample.info.independent:
+    if data.info.from_table and not data.info.independent:
         return (
             f"The log's {cases} are unrelated to each other. If the same person is in several, "
             "the true range is wider."
@@ -158,23 +158,23 @@ def _about_people(sample: Sample) -> str:
     return f"The log's {cases} do not affect each other."
 
 
-def _about_gaps(sample: Sample, estimate: Estimate) -> list[str]:
+def _about_gaps(data: Batch, estimate: Estimate) -> list[str]:
     """Return what stands in for cases that were not sampled, or whose end is not known."""
     found = []
-    if sample.is_weighted:
-        column = f" ({sample.info.weight_name})" if sample.info.weight_name else ""
-        found.append(f"Each {case(sample)} stands for as many as its weight{column} says.")
-    elif sample.info.from_table:
+    if data.is_weighted:
+        column = f" ({data.info.weight_name})" if data.info.weight_name else ""
+        found.append(f"Each {case(data)} stands for as many as its weight{column} says.")
+    elif data.info.from_table:
         found.append("No cases were left out of the log because of their choice or result.")
-    if NO_TIME_LIMIT in sample.info.notes:
+    if NO_TIME_LIMIT in data.info.notes:
         found.append("Every episode's end is marked in the log. None was stopped by a time limit.")
     if lost := estimate.diagnostics.get("lost_share"):
-        pending = sample.in_memory and sample.log.pending is not None
+        pending = data.in_memory and data.log.pending is not None
         fate = "have no result yet" if pending else "dropped out before the end"
-        if pending and sample.replaced_episodes.any():
+        if pending and data.censored_episodes.any():
             fate = "dropped out or have no result yet"
         found.append(
-            f"{percent(lost).capitalize()} of {case(sample)}s {fate}. They are taken to fare as "
+            f"{percent(lost).capitalize()} of {case(data)}s {fate}. They are taken to fare as "
             "similar ones did whose results are known."
         )
     return found

@@ -11,11 +11,11 @@ from opegym.reporting.observations import observations
 from opegym.reporting.summary import summarise
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators import evaluation
-from opegym_evaluators.checks.drift import check_drift
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
-from opegym_evaluators.fits.simulator.value import simulated_value
+from opegym_evaluators.nuisance.simulator.value import simulated_value
+from opegym_evaluators.premises.drift import check_drift
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.formatting import short
 
@@ -30,8 +30,8 @@ class Report:
     """
 
     def __init__(self, agenda: Agenda, method: str, *, ranked: bool) -> None:
-        self._agenda, self._questions, self._method = agenda, agenda.questions, method
-        name, self._first = next(iter(agenda.questions.items()))
+        self._agenda, self._questions, self._method = agenda, agenda.estimands, method
+        name, self._first = next(iter(agenda.estimands.items()))
         self.result: Estimate | Comparison
         if ranked:
             self.result = found = self.comparison
@@ -65,7 +65,7 @@ class Report:
             "agreement": figures.agreement(self._questions, self._method),
             "weights": figures.weights(self._questions),
             "sensitivity": figures.sensitivity(self._questions),
-            "drift": figures.drift(self._first) if self._first.sample.in_memory else None,
+            "drift": figures.drift(self._first) if self._first.data.in_memory else None,
         }
         if simulated := [name for name, e in self._estimates.items() if e.method == "simulator"]:
             found = simulated_value(self._questions[simulated[0]])
@@ -97,10 +97,10 @@ class Report:
             assumed=assumed,
             short=short,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
-            log=self._first.sample.source,
-            sharded=not self._first.sample.in_memory,
+            log=self._first.data.source,
+            sharded=not self._first.data.in_memory,
             gamma=self._first.gamma,
-            drift=check_drift(self._first.sample),
+            drift=check_drift(self._first.data),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

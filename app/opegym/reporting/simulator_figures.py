@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from opegym import plots
 from opegym_core.arrays import IntArray
 from opegym_core.data.spaces import Product, Space
-from opegym_evaluators.fits.simulator.fit import SimulatorFit
-from opegym_evaluators.fits.simulator.rollouts import SHOWN_ROLLOUTS
-from opegym_evaluators.fits.simulator.value import SimulatedValue
+from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
+from opegym_evaluators.nuisance.simulator.rollouts import SHOWN_ROLLOUTS
+from opegym_evaluators.nuisance.simulator.value import SimulatedValue
 
 _WIDTH = 5.6
 _MOST_COLUMNS, _MOST_POINTS = 4, 2000
@@ -18,11 +18,11 @@ _MOST_COLUMNS, _MOST_POINTS = 4, 2000
 
 def trajectories(found: SimulatedValue, label: str) -> Figure:
     """The first few parts of the observation by step, in logged and in simulated episodes."""
-    data, visits = found.fit.data, found.rollouts.visits
-    names = _column_names(found.fit.sample.info.observation_space)[:_MOST_COLUMNS]
+    transitions, visits = found.fit.transitions, found.rollouts.visits
+    names = _column_names(found.fit.data.info.observation_space)[:_MOST_COLUMNS]
     figure, panels = plots.panels(len(names), _WIDTH, 1.5 + 1 / len(names), columns=1, sharex=True)
     sources = (
-        ("logged", plots.GREY, data.episode, data.step, data.observation),
+        ("logged", plots.GREY, transitions.episode, transitions.step, transitions.observation),
         (f"simulated:{label}", plots.BLUE, visits.rollout, visits.step, visits.observation),
     )
     for column, (name, axes) in enumerate(zip(names, panels, strict=True)):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from opegym.reporting.premises import case, doubts, premises
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.gain import LOGGER, is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
 from opegym_evaluators.results import Estimate, Interval
 from opegym_evaluators.results.formatting import percent, span
-from opegym_evaluators.sample import Question
 
 Tone = Literal["good", "bad", "open"]
 
@@ -60,10 +60,10 @@ class Summary:
         return [group.line.subject for group in self.groups if group.line.tone == "bad"]
 
 
-def summarise(comparison: Comparison, questions: Mapping[str, Question]) -> Summary:
+def summarise(comparison: Comparison, estimands: Mapping[str, Estimand]) -> Summary:
     name = max(comparison.policies, key=lambda policy: _claim(comparison, policy))
-    question, gain = questions[name], comparison.gain(name)
-    per = f"per {case(question.sample)}" + (", discounted" if question.gamma < 1 else "")
+    estimand, gain = estimands[name], comparison.gain(name)
+    per = f"per {case(estimand.data)}" + (", discounted" if estimand.gamma < 1 else "")
     tone, recommendation = _recommendation(comparison, name)
     gain_sentence, gain_range = _gain(comparison, name, per)
     return Summary(
@@ -75,7 +75,7 @@ def summarise(comparison: Comparison, questions: Mapping[str, Question]) -> Summ
         doubts=doubts(gain),
         guardrails=[_guardrail(c, by[name], per) for c, by in comparison.guardrails.items()],
         groups=_groups(comparison, name),
-        premises=premises(question, comparison.estimates[name]),
+        premises=premises(estimand, comparison.estimates[name]),
     )
 
 

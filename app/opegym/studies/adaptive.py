@@ -9,7 +9,7 @@ from opegym import api, plots
 from opegym.studies.runner import Case, Row, Study
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import SARSA, UCBVI
-from opegym_evaluators.fits.per_step import PerStepModel
+from opegym_evaluators.nuisance.per_step import PerStepModel
 
 _SIZES = (100, 300, 1000)
 
@@ -31,7 +31,7 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
             targets["learned"] = np.eye(2)[learner.policies[n].argmax(axis=-1)]
         else:
             targets["learned"] = PerStepModel(
-                api.questions(logs["adaptive"][:n], {"": "uniform"}, {})[""]
+                api.estimands(logs["adaptive"][:n], {"": "uniform"}, {})[""]
             ).optimal_policy()
         truths["learned"] = api.true_value(env, targets["learned"])
         rows += [
@@ -39,10 +39,10 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
                 "target": name,
                 "log": kind,
                 "episodes": n,
-                "error": PerStepModel(question).value - truths[name],
+                "error": PerStepModel(estimand).value - truths[name],
             }
             for kind, log in logs.items()
-            for name, question in api.questions(log[:n], targets, {}).items()
+            for name, estimand in api.estimands(log[:n], targets, {}).items()
         ]
     return rows
 

@@ -13,7 +13,7 @@ from opegym_agents.learners.tabular import UCBVI
 from opegym_core.arrays import ratio
 from opegym_core.data.log import Log
 from opegym_evaluators import evaluation
-from opegym_evaluators.fits.per_step import PerStepModel
+from opegym_evaluators.nuisance.per_step import PerStepModel
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.interval import around
 
@@ -38,7 +38,7 @@ _CASES = [
 
 
 def _plug_in(log: Log, target: object) -> PerStepModel:
-    return PerStepModel(api.questions(log, {"": target}, {})[""])
+    return PerStepModel(api.estimands(log, {"": target}, {})[""])
 
 
 def _wald(model: PerStepModel, episodes: int) -> Estimate:
@@ -75,10 +75,10 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
         if target == "always-0"
         else target
     )
-    question = api.questions(log, {"": target}, {"pool": False, "learned": learned})[""]
+    estimand = api.estimands(log, {"": target}, {"pool": False, "learned": learned})[""]
     found = [
-        _wald(PerStepModel(question), len(log)),
-        *(evaluation.evaluate(question, m).estimate for m in ("adaptive", "certified")),
+        _wald(PerStepModel(estimand), len(log)),
+        *(evaluation.evaluate(estimand, m).estimate for m in ("adaptive", "certified")),
     ]
     truth = api.true_value(env, target)
     return [{"method": estimate.method, **scored(estimate, truth)} for estimate in found]

@@ -25,7 +25,7 @@ from opegym_agents.learners.tabular import UCBVI
 from opegym_core.data.log import Log
 from opegym_envs.nonstationary import optimal_table
 from opegym_envs.truth import tables_of
-from opegym_evaluators.fits.per_step import PerStepModel
+from opegym_evaluators.nuisance.per_step import PerStepModel
 
 DESIGNED, NOISE = "designed", "noise"
 _DESIGNS: dict[str, tuple[str, Callable[[], object], int]] = {
@@ -67,7 +67,7 @@ def _designed(name: str, rng: np.random.Generator) -> list[Row]:
 
 def _best_in_counts(log: Log) -> object:
     """Plan as if each observation were the state, with the whole log."""
-    return PerStepModel(api.questions(log, {"": "uniform"}, {})[""]).optimal_policy()
+    return PerStepModel(api.estimands(log, {"": "uniform"}, {})[""]).optimal_policy()
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:

@@ -20,11 +20,11 @@ from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators import evaluation
-from opegym_evaluators.checks.private_information import UNTESTABLE
+from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.premises.private_information import UNTESTABLE
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.interval import Interval, around
-from opegym_evaluators.sample.question import Question
 
 Estimator = Callable[[Log, Any], Any]
 OVERALL = "overall"
@@ -44,10 +44,10 @@ _HEADLINE = [
 ]
 
 
-def _textbook(question: Question, method: str) -> Estimate:
+def _textbook(estimand: Estimand, method: str) -> Estimate:
     """The formula's value ± 1.96 standard errors, with no check, so always passed as supported."""
-    found = METHODS[method if question.has_tables or method != "model" else "fqe"].estimator(
-        question
+    found = METHODS[method if estimand.has_tables or method != "model" else "fqe"].estimator(
+        estimand
     )
     value, influence = found.value, found.influence
     assert influence is not None
@@ -86,17 +86,17 @@ def replicate(
 def _designed(case: Case, rng: np.random.Generator, estimator: Estimator | None) -> list[Row]:
     scenario = SCENARIOS[case["scenario"]]
     log, target, truth = scenario.draw(rng)
-    question = api.questions(log, {"": target}, {})[""]
-    credulous = api.questions(
+    estimand = api.estimands(log, {"": target}, {})[""]
+    credulous = api.estimands(
         log, {"": target}, {"propensity": None if log.propensity is None else "recorded"}
     )[""]
-    found = {"auto": evaluation.evaluate(question, "auto").estimate}
+    found = {"auto": evaluation.evaluate(estimand, "auto").estimate}
     found |= {method: _textbook(credulous, method) for method in ("wpdis", "dr", "model")}
     found |= {
-        _VALID + method: evaluation.evaluate(question, method).estimate for method in scenario.valid
+        _VALID + method: evaluation.evaluate(estimand, method).estimate for method in scenario.valid
     }
     if estimator is not None:
-        found["yours"] = _users(estimator, log, question.target.policy)
+        found["yours"] = _users(estimator, log, estimand.target.policy)
     kind = "unrevealable" if scenario.hidden else "answerable" if scenario.valid else "unanswerable"
     return [
         {

@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Estimand, logged_returns
 from opegym_evaluators.decisions.possible import kept_possible
 from opegym_evaluators.decisions.rules import Plan, plan
 from opegym_evaluators.decisions.verdict import unused_options, with_finding
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.fits.recorded import has_true_propensities
-from opegym_evaluators.intervals.certified import pointwise_work
-from opegym_evaluators.intervals.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
+from opegym_evaluators.inference.certified import pointwise_work
+from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
+from opegym_evaluators.nuisance.recorded import has_true_propensities
 from opegym_evaluators.results import Estimate, Result, intersection, tested
-from opegym_evaluators.sample import Question, logged_returns
 
-Runner = Callable[[Question, Method], Result]
+Runner = Callable[[Estimand, Method], Result]
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
 _CHEAP_CERTIFICATE = 1e8
@@ -27,10 +27,10 @@ _EXTRAPOLATING = ("fqe", "simulator")
 _PROXY_METHODS = ("proximal-history", "decoupled")
 
 
-def choose(question: Question, run: Runner, steps: Plan | None = None) -> Result:
+def choose(estimand: Estimand, run: Runner, steps: Plan | None = None) -> Result:
     """`steps` may come from a larger log, of which the question's is a part."""
-    steps = steps or plan(question)
-    tried = _try_methods(question, steps, run)
+    steps = steps or plan(estimand)
+    tried = _try_methods(estimand, steps, run)
     if supported := _supported(tried):
         best = next(
             one for one in supported if not any(_clearly_sharper(x, one) for x in supported)
@@ -48,7 +48,7 @@ def choose(question: Question, run: Runner, steps: Plan | None = None) -> Result
         )
         why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
         why += ", and method= gives another's value and advice" * bool(faults)
-    if "latent" in steps.methods and not question.sample.in_memory:
+    if "latent" in steps.methods and not estimand.data.in_memory:
         why += ". 'latent' may be more precise, but needs the log in memory"
     others = [result.estimate for result in tried.values() if result is not best]
     unread = frozenset.intersection(*(result.unread for result in tried.values()))
@@ -60,25 +60,25 @@ def choose(question: Question, run: Runner, steps: Plan | None = None) -> Result
     estimate = _cross_checked(estimate, others)
     if steps.missing_check is not None:
         estimate = with_finding(estimate, steps.missing_check)
-    if estimate.method == "adaptive" and pointwise_work(question) <= _CHEAP_CERTIFICATE:
+    if estimate.method == "adaptive" and pointwise_work(estimand) <= _CHEAP_CERTIFICATE:
         with suppress(NotApplicableError):
-            certified = run(question, METHODS["certified"]).estimate
+            certified = run(estimand, METHODS["certified"]).estimate
             estimate = _with(estimate, certified_interval=certified.interval)
     with suppress(NotApplicableError):
-        estimate = _with_breakdown(question, estimate)
+        estimate = _with_breakdown(estimand, estimate)
     return replace(
         best, estimate=estimate, unread=unread, alternatives=tuple(other.method for other in others)
     )
 
 
-def _try_methods(question: Question, steps: Plan, run: Runner) -> dict[str, Result]:
+def _try_methods(estimand: Estimand, steps: Plan, run: Runner) -> dict[str, Result]:
     tried: dict[str, Result] = {}
     refusals = []
     for name in [*steps.methods, *steps.fallbacks]:
         if name in steps.fallbacks and _supported(tried):
             break
         try:
-            tried[name] = kept_possible(question, run(question, METHODS[name]))
+            tried[name] = kept_possible(estimand, run(estimand, METHODS[name]))
         except NotApplicableError as refusal:
             refusals.append(refusal)
     if not tried:
@@ -133,28 +133,28 @@ def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
     )
 
 
-def _breakdown_is_cheap(question: Question) -> bool:
-    counts = question.sample.info.action_space.counts
+def _breakdown_is_cheap(estimand: Estimand) -> bool:
+    counts = estimand.data.info.action_space.counts
     few_actions = counts is not None and math.prod(counts) <= _CHEAP_ACTIONS
-    short = question.sample.steps <= _CHEAP_ROWS and question.returns.steps <= _CHEAP_STEPS
+    short = estimand.data.steps <= _CHEAP_ROWS and estimand.returns.steps <= _CHEAP_STEPS
     return few_actions and short
 
 
-def _with_breakdown(question: Question, estimate: Estimate) -> Estimate:
+def _with_breakdown(estimand: Estimand, estimate: Estimate) -> Estimate:
     """Say how strong an unseen confounder must be to undo the comparison with the logger."""
-    sample, policy = question.sample, question.target.policy
+    data, policy = estimand.data, estimand.target.policy
     models_confounder = estimate.method in ("latent", *_PROXY_METHODS)
-    rules_out_confounder = has_true_propensities(sample) or estimate.method == "pseudo-inverse"
+    rules_out_confounder = has_true_propensities(data) or estimate.method == "pseudo-inverse"
     if estimate.verdict != "supported" or models_confounder or rules_out_confounder:
         return estimate
-    if not _breakdown_is_cheap(question):
+    if not _breakdown_is_cheap(estimand):
         return estimate
-    kind = "memoryless" if question.has_tables and not policy.has_memory else "persistent"
-    sensitivity = Sensitivity(question)
+    kind = "memoryless" if estimand.has_tables and not policy.has_memory else "persistent"
+    sensitivity = Sensitivity(estimand)
     if (bound := sensitivity.bound(kind)) is None:
         return estimate
-    sign = 1 if estimate.value >= logged_returns(sample, question.gamma)[0] else -1
-    is_better = (sign > 0) != question.options.minimize
+    sign = 1 if estimate.value >= logged_returns(data, estimand.gamma)[0] else -1
+    is_better = (sign > 0) != estimand.options.minimize
     odds = sensitivity.breakdown(bound, sign, precision=0.005)
     strength = f"{odds:.3g}-fold" if math.isfinite(odds) else f"over {LARGEST_ODDS_RATIO:,.0f}-fold"
     said = (

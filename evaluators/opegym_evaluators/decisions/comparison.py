@@ -40,9 +40,9 @@ class Comparison:
     """
 
     def __init__(self, agenda: Agenda, evaluator: Evaluator) -> None:
-        questions, first = agenda.questions, next(iter(agenda.questions.values()))
+        estimands, first = agenda.estimands, next(iter(agenda.estimands.values()))
         self.level, self.minimize = first.options.level, first.options.minimize
-        self.outcome = first.sample.info.outcome
+        self.outcome = first.data.info.outcome
         self._sides = _sides(agenda, evaluator)
         self.estimates = {name: side.result.estimate for name, side in self._sides.items()}
         self.ranking = sorted(self.estimates, key=self._merit, reverse=True)
@@ -52,7 +52,7 @@ class Comparison:
         beats_all = self._beaten()[first_ranked] == rest
         self.best = first_ranked if rest and beats_all else None
 
-        self.guardrails = judge_guardrails(questions, agenda.guardrails, evaluator)
+        self.guardrails = judge_guardrails(estimands, agenda.guardrails, evaluator)
         self._winners = [winner for winner, loser in self.real_differences if loser == LOGGER]
         self.safe = [name for name in self._winners if self._holds_guardrails(name)]
         self.deploy = self.safe[0] if self.safe else None
@@ -61,7 +61,7 @@ class Comparison:
         self.groups: Groups = {}
         if agenda.grouping is not None:
             self.by = agenda.grouping.column
-            self.groups = evaluate_groups(questions, agenda.grouping, evaluator)
+            self.groups = evaluate_groups(estimands, agenda.grouping, evaluator)
 
     def _merit(self, name: str) -> float:
         value = self.estimates[name].value
@@ -201,14 +201,14 @@ class Comparison:
 
 def _sides(agenda: Agenda, evaluator: Evaluator) -> dict[str, Side]:
     """Evaluate each policy, and then the logger if it has a value."""
-    questions, run = agenda.questions, evaluator.run
-    first = next(iter(questions.values()))
-    count = len(questions) + bool(first.sample.census.finished)
+    estimands, run = agenda.estimands, evaluator.run
+    first = next(iter(estimands.values()))
+    count = len(estimands) + bool(first.data.summary.finished)
     pair_level = shared_level(first.options.level, math.comb(count, 2))
     sides = {}
-    for name, question in progress(questions.items(), "Evaluating policies"):
+    for name, estimand in progress(estimands.items(), "Evaluating policies"):
         sides[name] = Side(
-            question, evaluator.evaluate(question, evaluator.method), pair_level, run
+            estimand, evaluator.evaluate(estimand, evaluator.method), pair_level, run
         )
     if (logger := logger_side(first, pair_level, run)) is not None:
         sides[LOGGER] = logger

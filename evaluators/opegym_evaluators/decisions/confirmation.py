@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.estimators.weighted import reaching
 from opegym_evaluators.results import Assessment, tested
-from opegym_evaluators.sample import Question
 
 _UNCONFIRMED = (
     "Weights cannot check this regressor here, and the interval cannot show all of its bias. "
@@ -15,7 +15,7 @@ _UNCONFIRMED = (
 
 
 def confirm(
-    question: Question, model: Assessment, assess_reference: Callable[[], Assessment]
+    estimand: Estimand, model: Assessment, assess_reference: Callable[[], Assessment]
 ) -> Assessment:
     """The correction measures the model's bias, and the interval must allow for its noise."""
     unconfirmed = tested("unchecked-model", None, fails=True, message=_UNCONFIRMED)
@@ -30,5 +30,5 @@ def confirm(
         settled = (finding for finding in model.findings if finding.outcome != "untested")
         return Assessment(score, (*settled, *findings, confirmed))
     # With one step there is no later state to extrapolate from, so the weights' bound stands.
-    bounds = [f for f in findings if f.bound is not None and question.sample.census.longest == 1]
+    bounds = [f for f in findings if f.bound is not None and estimand.data.summary.longest == 1]
     return Assessment(model.score, (*model.findings, *(bounds or [unconfirmed])))

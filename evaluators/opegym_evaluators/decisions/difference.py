@@ -10,17 +10,18 @@ import numpy as np
 from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.checks.tails import check_tail
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.shrinking import UNSEEN, of_paired, of_unpaired
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.intervals.disagreement import alike_on_the_log, disagreement, widest_gaps
-from opegym_evaluators.intervals.student import student_interval
+from opegym_evaluators.inference.disagreement import alike_on_the_log, disagreement, widest_gaps
+from opegym_evaluators.inference.student import student_interval
+from opegym_evaluators.premises.tails import check_tail
 from opegym_evaluators.results import (
     ESTIMATOR,
-    Allowance,
+    BiasBound,
     Interval,
     Pairing,
     Result,
@@ -28,9 +29,8 @@ from opegym_evaluators.results import (
     intersection,
     towards,
 )
-from opegym_evaluators.results.interval import NO_ALLOWANCE
+from opegym_evaluators.results.interval import NO_BIAS
 from opegym_evaluators.results.precision import Precision
-from opegym_evaluators.sample import Question
 
 _ROUNDING = 1e-9
 _SINGLE_PRECISION = 1e-6  # A network's results can vary this much with its batch.
@@ -42,7 +42,7 @@ _ALIKE = "The two policies act alike on every logged step, and are taken to be o
 class Side:
     """One policy of a comparison, whose pairs each have intervals at `pair_level`."""
 
-    question: Question
+    estimand: Estimand
     result: Result
     pair_level: float
     run: Runner
@@ -64,24 +64,24 @@ class Side:
 
     @cached_property
     def strict_interval(self) -> Interval:
-        options = replace(self.question.options, level=self.strict_level)
-        return self.run(self.question.with_options(options), self.method).estimate.interval
+        options = replace(self.estimand.options, level=self.strict_level)
+        return self.run(self.estimand.with_options(options), self.method).estimate.interval
 
     @property
     def can_pair(self) -> bool:
         """Bounds that take in every possible return say that the influence terms mean nothing."""
         score, interval = self.result.score, self.result.estimate.interval
-        vacuous = bool(score.bounds) and interval.width >= self.question.returns.possible.width
+        vacuous = bool(score.bounds) and interval.width >= self.estimand.returns.possible.width
         return score.influence is not None and not math.isnan(score.value) and not vacuous
 
     @cached_property
-    def beyond_influence(self) -> Allowance:
+    def beyond_influence(self) -> BiasBound:
         """How far the score's bounds reach past what its influence terms and allowance explain."""
         score, estimate = self.result.score, self.result.estimate
         if not score.bounds:
-            return NO_ALLOWANCE
+            return NO_BIAS
         if not any(_overhang(estimate.interval, student_interval(score, estimate.level))):
-            return NO_ALLOWANCE
+            return NO_BIAS
         return _overhang(self.strict_interval, student_interval(score, self.strict_level))
 
 
@@ -101,7 +101,7 @@ def difference(a: Side, b: Side) -> Difference:
     if a is b:
         return nothing
     both_targets = a.method.off_policy and b.method.off_policy
-    chances = disagreement(a.question, b.question) if both_targets else None
+    chances = disagreement(a.estimand, b.estimand) if both_targets else None
     if chances is not None and not chances.any():
         return nothing
     if both_targets and chances is None and _seem_the_same(a, b):
@@ -117,7 +117,7 @@ def difference(a: Side, b: Side) -> Difference:
         precision = partial(of_unpaired, a.precision, b.precision, interval, a.pair_level)
     found = Difference(value, interval, precision)
     if both_targets:
-        found = _within_widest_gap(a.question, b.question, found)
+        found = _within_widest_gap(a.estimand, b.estimand, found)
     low, high = found.interval
     return found._replace(
         interval=Interval(float(np.fmin(low, value)), float(np.fmax(high, value)))
@@ -140,17 +140,17 @@ def _paired_terms(a: Side, b: Side) -> FloatArray:
     assert ours is not None and theirs is not None
     if len(ours) == len(theirs):
         return ours - theirs
-    return a.question.sample.units.difference(ours, theirs)
+    return a.estimand.data.clusters.difference(ours, theirs)
 
 
 def _seem_the_same(a: Side, b: Side) -> bool:
     """A model can tell apart targets that differ only off the log, so its results must agree too."""
     ours, theirs = ((e.value, *e.interval) for e in (a.result.estimate, b.result.estimate))
     same_results = np.allclose(ours, theirs, rtol=_SINGLE_PRECISION, atol=0, equal_nan=True)
-    return same_results and alike_on_the_log(a.question, b.question)
+    return same_results and alike_on_the_log(a.estimand, b.estimand)
 
 
-def _within_widest_gap(a: Question, b: Question, found: Difference) -> Difference:
+def _within_widest_gap(a: Estimand, b: Estimand, found: Difference) -> Difference:
     gaps = widest_gaps(a, b)
     if gaps is None:
         return found
@@ -165,36 +165,34 @@ def _paired_score(a: Side, b: Side) -> Score:
     """Noise cancels term by term. Allowances add up, unless their source is known to be shared."""
     ours, theirs = a.result.score, b.result.score
     assert ours.influence is not None and theirs.influence is not None
-    units = a.question.sample.units
+    units = a.estimand.data.clusters
     pairing = _pairing(a, b)
     score = Score(ours.value - theirs.value, _paired_terms(a, b), pairing.extra_variance)
-    allowances = dict(pairing.allowances)
+    bias_bounds = dict(pairing.bias_bounds)
     if ours.bias is not None and theirs.bias is not None:
-        allowances[ESTIMATOR] = towards(theirs.bias - ours.bias)
+        bias_bounds[ESTIMATOR] = towards(theirs.bias - ours.bias)
     by_episode = len(ours.influence) == len(theirs.influence) == units.term_count
-    if by_episode and any(allowances.get(_TAIL, NO_ALLOWANCE)):
-        allowances[_TAIL] = check_tail(a.question, score).allowance
+    if by_episode and any(bias_bounds.get(_TAIL, NO_BIAS)):
+        bias_bounds[_TAIL] = check_tail(a.estimand, score).bias_bound
     rounding = _ROUNDING * max(abs(ours.value), abs(theirs.value))
-    unshared = a.beyond_influence.less(b.beyond_influence).plus(Allowance(rounding, rounding))
-    allowance = reduce(Allowance.plus, allowances.values(), unshared)
-    return replace(score, allowance=allowance, allowances={**allowances, UNSEEN: unshared})
+    unshared = a.beyond_influence.less(b.beyond_influence).plus(BiasBound(rounding, rounding))
+    bias_bound = reduce(BiasBound.plus, bias_bounds.values(), unshared)
+    return replace(score, bias_bound=bias_bound, bias_bounds={**bias_bounds, UNSEEN: unshared})
 
 
 def _pairing(a: Side, b: Side) -> Pairing:
     """Start from errors that have nothing in common, and let the method say what they share."""
     ours, theirs = a.result.score, b.result.score
-    allowances = {
-        source: ours.allowances.get(source, NO_ALLOWANCE).less(
-            theirs.allowances.get(source, NO_ALLOWANCE)
-        )
-        for source in {**ours.allowances, **theirs.allowances}
+    bias_bounds = {
+        source: ours.bias_bounds.get(source, NO_BIAS).less(theirs.bias_bounds.get(source, NO_BIAS))
+        for source in {**ours.bias_bounds, **theirs.bias_bounds}
     }
-    apart = Pairing(ours.extra_variance + theirs.extra_variance, allowances)
-    pair = a.method.for_question(a.question).pair
-    if pair is None or pair is not b.method.for_question(b.question).pair:
+    apart = Pairing(ours.extra_variance + theirs.extra_variance, bias_bounds)
+    pair = a.method.for_estimand(a.estimand).pair
+    if pair is None or pair is not b.method.for_estimand(b.estimand).pair:
         return apart
-    return pair(a.question, b.question, apart)
+    return pair(a.estimand, b.estimand, apart)
 
 
-def _overhang(outer: Interval, inner: Interval) -> Allowance:
-    return Allowance(max(inner.low - outer.low, 0), max(outer.high - inner.high, 0))
+def _overhang(outer: Interval, inner: Interval) -> BiasBound:
+    return BiasBound(max(inner.low - outer.low, 0), max(outer.high - inner.high, 0))

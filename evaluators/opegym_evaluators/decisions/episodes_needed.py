@@ -69,7 +69,7 @@ def episodes_needed(
         clearance = interval.low - line if precision.centre > line else line - interval.high
         return float(ndtri(power)) * precision.standard_error(growth) - clearance
 
-    least = sum(sum(room.allowance) for room in precision.lasting)
+    least = sum(sum(room.bias_bound) for room in precision.lasting)
     answer = replace(answer, least_width=float(min(least, result.interval.width)))
     scored = precision.scored_share * (precision.units or precision.episodes)
     fewest = min(_FEWEST_UNITS / scored, 1.0)

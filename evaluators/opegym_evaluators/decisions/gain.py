@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
-from opegym_evaluators.checks.drift import logger_adapts
+from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.difference import Side, difference
 from opegym_evaluators.decisions.rules import method_of_fit
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
 from opegym_evaluators.options import Options
+from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.results import Estimate, Interval, Notice, Result, Verdict
-from opegym_evaluators.sample import Question, Sample
 
 LOGGER = "logger"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."
@@ -27,7 +27,7 @@ class Evaluator:
     """The method that the user asked for, and the runner's two ways to apply a method."""
 
     method: str
-    evaluate: Callable[[Question, str], Result]
+    evaluate: Callable[[Estimand, str], Result]
     run: Runner
 
     def without_fit(self, options: Options) -> "Evaluator":
@@ -43,29 +43,29 @@ class ValueAndGain(NamedTuple):
 
 
 def values_and_gains(
-    questions: Mapping[str, Question], sample: Sample, options: Options, evaluator: Evaluator
+    estimands: Mapping[str, Estimand], data: Batch, options: Options, evaluator: Evaluator
 ) -> dict[str, ValueAndGain]:
     """Put the same targets to another sample. A refusal there is a result, and no error."""
-    asked = {name: Question(sample, q.target.policy, options) for name, q in questions.items()}
+    asked = {name: Estimand(data, q.target.policy, options) for name, q in estimands.items()}
     return values_and_gains_as_asked(asked, options.level, evaluator)
 
 
 def values_and_gains_as_asked(
-    asked: Mapping[str, Question], level: float, evaluator: Evaluator
+    asked: Mapping[str, Estimand], level: float, evaluator: Evaluator
 ) -> dict[str, ValueAndGain]:
     """Answer questions about one sample. They keep their fits, for the caller to use again."""
     run = evaluator.run
     logger: Side | None = None
     found = {}
-    for name, question in progress(asked.items(), "Evaluating policies"):
+    for name, estimand in progress(asked.items(), "Evaluating policies"):
         value = None
         try:
-            result = evaluator.evaluate(question, evaluator.method)
+            result = evaluator.evaluate(estimand, evaluator.method)
             value = result.estimate
-            logger = logger or logger_side(question, level, run)
+            logger = logger or logger_side(estimand, level, run)
             if logger is None:
                 raise OpegymError(NO_LOGGER)
-            gain = gain_on_logger(name, Side(question, result, level, run), logger, level)
+            gain = gain_on_logger(name, Side(estimand, result, level, run), logger, level)
         except OpegymError as refusal:
             gain = refused(str(refusal), level)
         found[name] = ValueAndGain(value or gain, gain)
@@ -93,7 +93,7 @@ def held_together(estimate: Estimate, level: float) -> Estimate:
 
 def gain_on_logger(name: str, side: Side, logger: Side, level: float) -> Estimate:
     """Estimate the improvement on the logger, so that positive is good."""
-    if side.question.options.minimize:
+    if side.estimand.options.minimize:
         return estimated_difference((LOGGER, name), logger, side, level)
     return estimated_difference((name, LOGGER), side, logger, level)
 
@@ -129,14 +129,14 @@ def is_real(gain: Estimate) -> bool:
     return gain.verdict == "supported" and gain.interval.low > 0
 
 
-def logger_side(asked: Question, pair_level: float, run: Runner) -> Side | None:
+def logger_side(asked: Estimand, pair_level: float, run: Runner) -> Side | None:
     """The logger's mean return takes none of the targets' options or assumptions."""
-    if not asked.sample.census.finished:
+    if not asked.data.summary.finished:
         return None
     given = asked.options
     options = Options(given.gamma, given.level, given.seed, reward_range=given.reward_range)
-    question = asked.with_options(options)
-    result = run(question, LOGGERS_MEAN)
-    assumptions = (AVERAGED_LOGGER,) if logger_adapts(question.sample) else ()
+    estimand = asked.with_options(options)
+    result = run(estimand, LOGGERS_MEAN)
+    assumptions = (AVERAGED_LOGGER,) if logger_adapts(estimand.data) else ()
     result = replace(result, estimate=replace(result.estimate, assumptions=assumptions))
-    return Side(question, result, pair_level, run)
+    return Side(estimand, result, pair_level, run)

@@ -7,13 +7,13 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.fits.counted import CountedModel
-from opegym_evaluators.fits.propensities import Fitted, fit_propensities
-from opegym_evaluators.fits.recorded import has_true_propensities
-from opegym_evaluators.fits.rollout import Rollout, roll_out
+from opegym_evaluators.data import Batch, Estimand, is_shunned
+from opegym_evaluators.nuisance.counted import CountedModel
+from opegym_evaluators.nuisance.propensities import Fitted, fit_propensities
+from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.results.formatting import short
 from opegym_evaluators.results.precision import Gap
-from opegym_evaluators.sample import Question, Sample, is_shunned
 
 _MOST_NAMED = 20
 _ROUNDED_PROPENSITIES = 0.002  # What a state's recorded propensities may lack of 1 by rounding.
@@ -35,22 +35,22 @@ def labels(space: spaces.Space, index: IntArray) -> list[Any]:
     return [tuple(x.tolist()) if isinstance(x, np.ndarray) else x for x in values]
 
 
-def find_gaps(question: Question) -> Gaps:
+def find_gaps(estimand: Estimand) -> Gaps:
     """Return the gaps of any log whose actions can be listed."""
     try:
-        if spaces.size(question.sample.info.action_space) > _MOST_ACTIONS:
+        if spaces.size(estimand.data.info.action_space) > _MOST_ACTIONS:
             return Gaps()
-        if question.counts_serve:
-            return gaps_in_table(question, roll_out(question, False, False))
-        return _gaps_among_features(question)
+        if estimand.counts_serve:
+            return gaps_in_table(estimand, roll_out(estimand, False, False))
+        return _gaps_among_features(estimand)
     except OpegymError:  # The estimate stands, even if its gaps cannot be named.
         return Gaps()
 
 
-def gaps_in_table(question: Question, rollout: Rollout) -> Gaps:
+def gaps_in_table(estimand: Estimand, rollout: Rollout) -> Gaps:
     """Return the unvisited cells that the target meets, the lasting ones first."""
-    sample, model = question.sample, rollout.model
-    left_over = _chance_of_untried_actions(sample, model)
+    data, model = estimand.data, rollout.model
+    left_over = _chance_of_untried_actions(data, model)
     mass, lasting = np.zeros((2, model.states, model.actions))
     for step, unvisited in enumerate(rollout.unvisited):
         if not unvisited.any():
@@ -70,8 +70,8 @@ def gaps_in_table(question: Question, rollout: Rollout) -> Gaps:
     order = met[np.lexsort((-mass.flat[met], -lasting.flat[met]))][:_MOST_NAMED]
     states, actions = np.divmod(order, model.actions)
     named = zip(
-        labels(sample.info.observation_space, sample.numbering.index[states]),
-        labels(sample.info.action_space, actions),
+        labels(data.info.observation_space, data.numbering.index[states]),
+        labels(data.info.action_space, actions),
         mass.flat[order].tolist(),
         (lasting.flat[order] > 0).tolist(),
         strict=True,
@@ -79,18 +79,18 @@ def gaps_in_table(question: Question, rollout: Rollout) -> Gaps:
     return Gaps(tuple(map(Gap._make, named)), float(ratio(lasting.sum(), mass.sum())))
 
 
-def _chance_of_untried_actions(sample: Sample, model: CountedModel) -> FloatArray | None:
+def _chance_of_untried_actions(data: Batch, model: CountedModel) -> FloatArray | None:
     """Return, by (layer, state), what the recorded propensities leave for the actions not seen."""
-    if not sample.in_memory or sample.log.propensity is None or not has_true_propensities(sample):
+    if not data.in_memory or data.log.propensity is None or not has_true_propensities(data):
         return None
     least = np.ones(model.size)
-    np.fmin.at(least, model.cells_of(sample), sample.log.propensity)
+    np.fmin.at(least, model.cells_of(data), data.log.propensity)
     return np.asarray(1 - (least * (model.visits > 0)).reshape(model.shape).sum(axis=2))
 
 
-def _gaps_among_features(question: Question) -> Gaps:
-    log, target = question.log, question.target.probabilities
-    propensities = fit_propensities(question)
+def _gaps_among_features(estimand: Estimand) -> Gaps:
+    log, target = estimand.log, estimand.target.probabilities
+    propensities = fit_propensities(estimand)
     taken = spaces.to_index(log.info.action_space, log.action)
     actions = np.arange(target.shape[1])
     avoided = np.broadcast_to(~np.isin(actions, taken), target.shape)
@@ -107,7 +107,7 @@ def _gaps_among_features(question: Question) -> Gaps:
     return Gaps(
         tuple(
             Gap(
-                _region(question, missed[:, action] > 0),
+                _region(estimand, missed[:, action] > 0),
                 label,
                 float(steps[action]),
                 bool(lasting[action]),
@@ -117,9 +117,9 @@ def _gaps_among_features(question: Question) -> Gaps:
     )
 
 
-def _region(question: Question, in_gap: BoolArray) -> str | None:
+def _region(estimand: Estimand, in_gap: BoolArray) -> str | None:
     """Describe some rows by one column, if one does that well."""
-    log, space = question.log, question.log.info.observation_space
+    log, space = estimand.log, estimand.log.info.observation_space
     columns = [(log.info.observation_name, space, log.observation)]
     if isinstance(space, spaces.Product):
         columns = list(zip(space.keys, space.parts, space.split(log.observation), strict=True))

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
 from opegym_core.progress import progress
+from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.gain import (
     Evaluator,
     held_together,
@@ -14,9 +15,8 @@ from opegym_evaluators.decisions.gain import (
     values_and_gains,
 )
 from opegym_evaluators.decisions.outcome import with_outcome
-from opegym_evaluators.fits.fitted_logger import share_logger_fits
+from opegym_evaluators.nuisance.fitted_logger import share_logger_fits
 from opegym_evaluators.results import Estimate
-from opegym_evaluators.sample import Question, Sample
 
 Direction = Literal["lower", "higher"]
 Status = Literal["held", "broken", "not shown"]
@@ -74,20 +74,20 @@ def read_guardrails(log: Log, given: object) -> dict[str, Guardrail]:
 
 
 def judge_guardrails(
-    questions: Mapping[str, Question], guardrails: Mapping[str, Guardrail], evaluator: Evaluator
+    estimands: Mapping[str, Estimand], guardrails: Mapping[str, Guardrail], evaluator: Evaluator
 ) -> dict[str, dict[str, GuardrailResult]]:
     """Return the results by column and policy. The differences' intervals hold together."""
-    first = next(iter(questions.values()))
+    first = next(iter(estimands.values()))
     asked = first.options
-    level = shared_level(asked.level, len(guardrails) * len(questions))
+    level = shared_level(asked.level, len(guardrails) * len(estimands))
     options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
     evaluator = evaluator.without_fit(asked)
     judged: dict[str, dict[str, GuardrailResult]] = {}
     for column, guardrail in progress(guardrails.items(), "Judging guardrails"):
-        sample = Sample(guardrail.log)
-        share_logger_fits(first.sample, sample)
+        data = Batch(guardrail.log)
+        share_logger_fits(first.data, data)
         # Without `minimize`, a gain is the policy's value less the logger's.
-        found = values_and_gains(questions, sample, options, evaluator)
+        found = values_and_gains(estimands, data, options, evaluator)
         judged[column] = {
             name: GuardrailResult(
                 _status(guardrail, difference),

@@ -11,10 +11,10 @@ import numpy as np
 from scipy.special import boxcox, erf
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
-from opegym_evaluators.fits.rollout import Errors, Rollout, first_order_errors, roll_out
-from opegym_evaluators.intervals.drift import DRIFT_GAIN
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.inference.drift import DRIFT_GAIN
+from opegym_evaluators.nuisance.rollout import Errors, Rollout, first_order_errors, roll_out
 from opegym_evaluators.results.precision import GROWTHS, Rate
-from opegym_evaluators.sample import Question
 
 _PERIODS = 16
 _MARKS = 1000  # At most so many cells are followed, which keeps a large table quick.
@@ -45,15 +45,15 @@ class Habit(NamedTuple):
         return np.asarray(self.pace * (boxcox(end, power) - boxcox(start, power)))
 
 
-def learners_trend(question: Question, variance: float) -> Trend:
+def learners_trend(estimand: Estimand, variance: float) -> Trend:
     """Forecast each cell's visits, and from them its part in a value that has this `variance`."""
-    sample, rollout = question.sample, roll_out(question, False)
-    model, errors = rollout.model, first_order_errors(question, rollout)
+    data, rollout = estimand.data, roll_out(estimand, False)
+    model, errors = rollout.model, first_order_errors(estimand, rollout)
     used, stands_for = _cells_that_matter(np.sqrt(errors.cell_variance + errors.unseen_variance))
     seen, unseen = errors.cell_variance[used], errors.unseen_variance[used]
     of_first_states = max(variance - errors.cell_variance.sum(), 0)
 
-    cell, period = model.cells_of(sample), sample.log.episode * _PERIODS // sample.episodes
+    cell, period = model.cells_of(data), data.log.episode * _PERIODS // data.episodes
     quarter = 4 * period // _PERIODS
     # One visit more, since none in the last quarter is not yet never.
     pace = 4.0 * np.bincount(cell[quarter == 3], minlength=model.size) + 1

@@ -10,15 +10,15 @@ from opegym_core.arrays import FloatArray, ratio
 from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics, Values, backward
+from opegym_evaluators.data import Estimand, count_visits
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.gaps import labels
 from opegym_evaluators.decisions.rules import plan
 from opegym_evaluators.decisions.shrinking import COUNTED
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.fits.counted import INSTEAD
-from opegym_evaluators.fits.rollout import Rollout, first_order_errors, roll_out
-from opegym_evaluators.fits.support import MOST_UNCOVERED
-from opegym_evaluators.sample import Question, count_visits
+from opegym_evaluators.nuisance.counted import INSTEAD
+from opegym_evaluators.nuisance.rollout import Rollout, first_order_errors, roll_out
+from opegym_evaluators.nuisance.support import MOST_UNCOVERED
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,45 +29,45 @@ _MOST_GUESSED = 0.25  # Past this chance of meeting an unvisited cell, the guess
 _FEWEST_VISITS = 30
 
 
-def observation_table(question: Question, run: Runner) -> "pd.DataFrame":
+def observation_table(estimand: Estimand, run: Runner) -> "pd.DataFrame":
     """Return a row for each observation of the log, in the order of their labels."""
     import pandas as pd
 
-    if question.sample.finite and question.sample.masks is not None:
+    if estimand.data.finite and estimand.data.masks is not None:
         raise NotApplicableError(
             "The action mask varies within an observation, so the observation is not all that the "
             "logger saw, and has no one value. Add the mask's columns to the observation, or get "
             "groups' values from evaluate(..., by=column)."
         )
-    if not question.has_tables:
+    if not estimand.has_tables:
         raise NotApplicableError(
             "A table of observations needs discrete observations and actions, and a target that "
             "acts on the observation. For other logs, evaluate(..., by=column) gives groups' values."
         )
-    sample, counted = question.sample, count_visits(question.sample)
-    shape = (sample.census.longest, sample.numbering.states)
+    data, counted = estimand.data, count_visits(estimand.data)
+    shape = (data.summary.longest, data.numbering.states)
     limits.check_table("The visits by step", shape[0] * shape[1], INSTEAD)
     by_step = np.zeros(shape)
     np.add.at(by_step, (counted.step, counted.state), counted.rows)
-    table = pd.DataFrame({"visits": by_step.sum(axis=0).astype(np.int64)}, index=_index(question))
-    method = _counted_method(question)
+    table = pd.DataFrame({"visits": by_step.sum(axis=0).astype(np.int64)}, index=_index(estimand))
+    method = _counted_method(estimand)
     if method is None:
         unknown = dict.fromkeys(("target_visits", "value", "uncertainty", "unvisited"), np.nan)
         note = "the observation is not the whole state"
         return table.assign(**unknown, verdict="unidentified", note=note)
 
-    checks = run(question, METHODS[method]).estimate.checks
+    checks = run(estimand, METHODS[method]).estimate.checks
     faults = [x.name for x in checks if x.outcome != "passed" and x.name not in _BY_ROW]
     weighted = method == "weighted-model"
     # Visits are counted without the discount.
-    undiscounted = question.with_options(replace(question.options, gamma=1.0))
-    course = roll_out(question if question.gamma == 1 else undiscounted, weighted)
+    undiscounted = estimand.with_options(replace(estimand.options, gamma=1.0))
+    course = roll_out(estimand if estimand.gamma == 1 else undiscounted, weighted)
     reached = sum(stage.mass.sum(axis=0) for stage in course.stages)
-    value, unvisited = _values_and_guesses(question, course, by_step)
-    variance = variance_by_state(question, roll_out(question, weighted))
+    value, unvisited = _values_and_guesses(estimand, course, by_step)
+    variance = variance_by_state(estimand, roll_out(estimand, weighted))
     judged = [_judged(*row, faults) for row in zip(table["visits"], value, unvisited, strict=True)]
     return table.assign(
-        target_visits=reached * sample.episodes,
+        target_visits=reached * data.episodes,
         value=np.where(unvisited > _MOST_GUESSED, np.nan, value),
         uncertainty=variance / variance.sum() if variance.any() else np.nan,
         unvisited=unvisited,
@@ -76,33 +76,33 @@ def observation_table(question: Question, run: Runner) -> "pd.DataFrame":
     )
 
 
-def variance_by_state(question: Question, rollout: Rollout) -> FloatArray:
+def variance_by_state(estimand: Estimand, rollout: Rollout) -> FloatArray:
     """Return each state's part of the value's variance: from what follows it, and from starts there."""
-    model, errors = rollout.model, first_order_errors(question, rollout)
+    model, errors = rollout.model, first_order_errors(estimand, rollout)
     by_cell = (errors.cell_variance + errors.unseen_variance).reshape(model.shape)
     first_values = rollout.values[0].v[0]
     of_starts = model.start * (first_values - model.start @ first_values) ** 2
-    return np.asarray(by_cell.sum(axis=(0, 2)) + of_starts / question.sample.episodes)
+    return np.asarray(by_cell.sum(axis=(0, 2)) + of_starts / estimand.data.episodes)
 
 
-def _counted_method(question: Question) -> str | None:
+def _counted_method(estimand: Estimand) -> str | None:
     """Return the counted model that `auto` would allow, or None if hidden state rules them out."""
-    if question.sample.sparse:
+    if estimand.data.sparse:
         return "model"
-    steps = plan(question)
+    steps = plan(estimand)
     return next((name for name in (*steps.methods, *steps.fallbacks) if name in COUNTED), None)
 
 
 def _values_and_guesses(
-    question: Question, course: Rollout, logged: FloatArray
+    estimand: Estimand, course: Rollout, logged: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
     """Return each state's value, and the chance of meeting an unvisited cell from there on.
 
     Both depend on the step and on the target's memory, so they are averaged over the target's
     visits. Where it never goes, the log's visits stand in, unless it has a memory.
     """
-    policy, model = question.target.tables.at, course.model
-    steps = question.sample.horizon or max(len(course.stages), len(logged))
+    policy, model = estimand.target.tables.at, course.model
+    steps = estimand.data.horizon or max(len(course.stages), len(logged))
     limits.check_table("The values over all steps", steps * model.states * model.actions, INSTEAD)
 
     def stopping_at_a_gap(step: int) -> Dynamics:
@@ -115,13 +115,13 @@ def _values_and_guesses(
             mass += stage.mass.sum(axis=0)
             total += (stage.mass * value.v).sum(axis=0)
         elsewhere = np.full(model.states, np.nan)
-        if not question.target.policy.has_memory:
+        if not estimand.target.policy.has_memory:
             in_log = sum(visits * value.v[0] for visits, value in zip(logged, values, strict=False))
             np.divide(in_log, logged.sum(axis=0), out=elsewhere, where=logged.any(axis=0))
         return np.where(mass > 0, ratio(total, mass), elsewhere)
 
     return (
-        averaged(backward(course.counts, policy, steps, question.gamma)),
+        averaged(backward(course.counts, policy, steps, estimand.gamma)),
         averaged(backward(stopping_at_a_gap, policy, steps, 1.0)),
     )
 
@@ -136,12 +136,12 @@ def _judged(visits: int, value: float, unvisited: float, faults: list[str]) -> t
     return "doubtful" if notes else "supported", ", ".join(notes)
 
 
-def _index(question: Question) -> Any:
+def _index(estimand: Estimand) -> Any:
     import pandas as pd
 
-    info = question.sample.info
+    info = estimand.data.info
     space = info.observation_space
-    named = labels(space, question.sample.numbering.index)
+    named = labels(space, estimand.data.numbering.index)
     if not isinstance(space, Product):
         return pd.Index(named, name=info.observation_name)
     rows = [tuple(x.values()) if isinstance(x, dict) else x for x in named]

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.verdict import with_finding
 from opegym_evaluators.results import Estimate, Interval, Result, tested
-from opegym_evaluators.sample import Question
 
 _CODE = "impossible-value"
 _ROUNDING = 1e-9
 
 
-def kept_possible(question: Question, result: Result) -> Result:
+def kept_possible(estimand: Estimand, result: Result) -> Result:
     """Return the result with its value and interval between the returns' floor and ceiling.
 
     The score keeps the formula's value, because the influence terms describe that one's error.
     """
-    returns, estimate = question.returns, result.estimate
+    returns, estimate = estimand.returns, result.estimate
     floor, ceiling = returns.floor, returns.ceiling
     if returns.possible.width == 0:  # Rewards that never varied show no range.
         return result

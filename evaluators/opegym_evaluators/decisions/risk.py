@@ -8,14 +8,14 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError, number
+from opegym_evaluators.data import Estimand, effective_count
 from opegym_evaluators.decisions.auto import Runner
 from opegym_evaluators.decisions.verdict import with_finding
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.fits.propensities import fit_propensities
-from opegym_evaluators.fits.weights import log_weights
-from opegym_evaluators.intervals.resampling import bootstrap, percentile_interval
+from opegym_evaluators.inference.resampling import bootstrap, percentile_interval
+from opegym_evaluators.nuisance.propensities import fit_propensities
+from opegym_evaluators.nuisance.weights import log_weights
 from opegym_evaluators.results import Estimate, Interval, tested
-from opegym_evaluators.sample import Question, effective_count
 
 Statistic = Callable[[FloatArray], float]
 _FEWEST_IN_TAIL = 20
@@ -28,14 +28,14 @@ class ReturnDistribution:
     bootstrap intervals. The worst returns are the lowest, or with `minimize` the highest.
     """
 
-    def __init__(self, question: Question, run: Runner) -> None:
-        self._question, log, options = question, question.log, question.options
+    def __init__(self, estimand: Estimand, run: Runner) -> None:
+        self._estimand, log, options = estimand, estimand.log, estimand.options
         # The tails read `resamples` even if the mean does not.
         for_mean = replace(options, given=options.given - {"resamples"})
-        self.mean = run(question.with_options(for_mean), METHODS["wis"]).estimate
-        logs = log_weights(question, fit_propensities(question), options.clip)[log.last_rows]
+        self.mean = run(estimand.with_options(for_mean), METHODS["wis"]).estimate
+        logs = log_weights(estimand, fit_propensities(estimand), options.clip)[log.last_rows]
         returns = np.zeros(len(log))
-        returns[log.finished] = log.returns(question.gamma)
+        returns[log.finished] = log.returns(estimand.gamma)
         weighted = np.flatnonzero(logs > -np.inf)
         self._episodes = weighted[np.argsort(returns[weighted], kind="stable")]
         weights = np.exp(logs[self._episodes] - logs.max())
@@ -84,9 +84,9 @@ class ReturnDistribution:
     def _estimate(
         self, statistic: Statistic, tail: BoolArray, possible: Interval | None = None
     ) -> Estimate:
-        mean, options = self.mean, self._question.options
+        mean, options = self.mean, self._estimand.options
         mean = replace(mean, precision=None)  # How its interval shrinks says nothing of this one.
-        possible = possible or self._question.returns.possible
+        possible = possible or self._estimand.returns.possible
         if mean.verdict == "unidentified" or not len(self.returns):
             return replace(mean, value=math.nan, interval=possible, verdict="unidentified")
 
@@ -94,8 +94,8 @@ class ReturnDistribution:
             weights = self.probabilities * counts[self._episodes]
             return statistic(weights / weights.sum()) if weights.any() else math.nan
 
-        values = bootstrap(self._question, resampled, options.resamples)
-        unit = self._question.sample.units.of_episodes[self._episodes]
+        values = bootstrap(self._estimand, resampled, options.resamples)
+        unit = self._estimand.data.clusters.of_episodes[self._episodes]
         size = effective_count(totals(unit[tail], self.probabilities[tail], 0))
         diagnostics = {name: x for name, x in mean.diagnostics.items() if name != "standard_error"}
         diagnostics["tail_sample_size"] = size

@@ -8,17 +8,17 @@ import numpy as np
 from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.checks.drift import logger_adapts
+from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.gaps import Gaps, find_gaps, gaps_in_table
 from opegym_evaluators.decisions.learner_trend import learners_trend
 from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.fits.pooling import homogeneity_p, pools_steps
-from opegym_evaluators.fits.rollout import roll_out
-from opegym_evaluators.intervals.sensitivity import Bound, Sensitivity
-from opegym_evaluators.intervals.student import student_interval
-from opegym_evaluators.results import ESTIMATOR, Allowance, Estimate, Finding, Interval, Score
+from opegym_evaluators.inference.sensitivity import Bound, Sensitivity
+from opegym_evaluators.inference.student import student_interval
+from opegym_evaluators.nuisance.pooling import homogeneity_p, pools_steps
+from opegym_evaluators.nuisance.rollout import roll_out
+from opegym_evaluators.premises.drift import logger_adapts
+from opegym_evaluators.results import ESTIMATOR, BiasBound, Estimate, Finding, Interval, Score
 from opegym_evaluators.results.precision import GROWTHS, Noise, Precision, Rate, Room
-from opegym_evaluators.sample import Question, Sample
 
 #: The shares of a whole, each with the rate at which it shrinks.
 Rates = Sequence[tuple[float, Rate]]
@@ -50,53 +50,53 @@ _LEAST_UNSHARED = 0.05  # Of two variances' sum. A learner that explores never q
 
 
 def precision_of(
-    question: Question,
+    estimand: Estimand,
     method: Method,
     score: Score,
     interval: Interval,
     findings: Sequence[Finding],
 ) -> Precision:
     """Return the parts of one value's interval."""
-    sample, units = question.sample, question.sample.units
-    gaps = _gaps(question, method, score, findings)
+    data, units = estimand.data, estimand.data.clusters
+    gaps = _gaps(estimand, method, score, findings)
     blank = Precision(
-        sample.episodes,
+        data.episodes,
         None if units.declared is None else units.count,
-        question.options.level,
+        estimand.options.level,
         score.value,
         gaps=gaps.largest,
-        learner=method.name == "adaptive" and logger_adapts(sample),
+        learner=method.name == "adaptive" and logger_adapts(data),
     )
-    if obstacle := _obstacle(question, method, gaps, findings):
+    if obstacle := _obstacle(estimand, method, gaps, findings):
         return replace(blank, predictable=False, obstacle=obstacle)
     if math.isnan(score.value):
-        return _of_bound(question, method, blank, interval, findings)
+        return _of_bound(estimand, method, blank, interval, findings)
     if gaps.largest and _failed(findings, "improbable-actions"):
         return replace(blank, predictable=False)  # The weights that matter have yet to show up.
     if score.bounds or score.influence is None:
-        if not interval.width < question.returns.possible.width:
+        if not interval.width < estimand.returns.possible.width:
             return replace(blank, predictable=False)
         if not any(x.name == UNSEEN and x.assumes for x in findings):
             return _around_lasting(blank, interval, ())
         # Nothing varied, so the room is for an outcome too rare to have shown up.
-        room = Allowance(score.value - interval.low, interval.high - score.value)
+        room = BiasBound(score.value - interval.low, interval.high - score.value)
         return replace(blank, rooms=(Room(UNSEEN, room, 1.0),))
 
     shares: dict[str, Rates] = {name: [(1.0, rate)] for name, rate in _RATES.items()}
     shares |= {x: [(gaps.lasting_share, 0.0), (1 - gaps.lasting_share, 1.0)] for x in _FOR_GAPS}
     seen: Rates = [(1.0, 1.0)]
     unseen: Rates = [(1.0, 2.0 if method.name in COUNTED else 1.0)]
-    if blank.learner and sample.in_memory and sample.info.ordered:
-        trend = learners_trend(question, float(score.influence @ score.influence))
+    if blank.learner and data.in_memory and data.info.ordered:
+        trend = learners_trend(estimand, float(score.influence @ score.influence))
         seen, unseen, shares[ESTIMATOR] = ([(1.0, rate)] for rate in trend)
     elif method.name == "latent":
         shares[ESTIMATOR] = [(1.0, 1.0)]  # The bias of a likeliest fit is of the second order.
-    elif method.off_policy and question.target.kernel is not None:
-        narrows = question.options.bandwidth is None
+    elif method.off_policy and estimand.target.kernel is not None:
+        narrows = estimand.options.bandwidth is None
         seen = [(1.0, 2 * _SMOOTHED if narrows else 1.0)]
         shares[ESTIMATOR] = [(1.0, _SMOOTHED if narrows else 0.0)]
     found = _from_influence(blank, score, shares, seen, unseen)
-    if question.options.interval == "bootstrap":
+    if estimand.options.interval == "bootstrap":
         return _around_lasting(blank, interval, found.lasting)
     return found
 
@@ -105,8 +105,8 @@ def of_paired(a: Precision, b: Precision, score: Score, level: float) -> Precisi
     """What is left of each part in a difference shrinks as it does in the two values."""
     rooms = a.rooms + b.rooms
     shares = {
-        source: _normalised((sum(x.allowance), x.rate) for x in rooms if x.source == source)
-        for source in score.allowances
+        source: _normalised((sum(x.bias_bound), x.rate) for x in rooms if x.source == source)
+        for source in score.bias_bounds
     }
     seen, unseen = _normalised(a.noise + b.noise, 1.0), _normalised(a.unseen + b.unseen, 1.0)
     if a.learner != b.learner:
@@ -139,14 +139,14 @@ def of_part(whole: Precision, score: Score, level: float) -> Precision:
     return _from_influence(blank, score, {}, [(1.0, 1.0)], [(1.0, 1.0)])
 
 
-def for_whole_log(estimate: Estimate, whole: Sample) -> Estimate:
+def for_whole_log(estimate: Estimate, whole: Batch) -> Estimate:
     """Count the `whole` log for an estimate from a part of it, which grows in step with it."""
     if (precision := estimate.precision) is None:
         return estimate
     precision = replace(
         precision,
         episodes=whole.episodes,
-        units=None if whole.units.declared is None else whole.units.count,
+        units=None if whole.clusters.declared is None else whole.clusters.count,
         scored_share=precision.episodes / whole.episodes,
     )
     return replace(estimate, precision=precision)
@@ -154,7 +154,7 @@ def for_whole_log(estimate: Estimate, whole: Sample) -> Estimate:
 
 def of_unpaired(a: Precision, b: Precision, interval: Interval, level: float) -> Precision:
     """Return the parts of a difference whose interval comes from the ends of two others."""
-    opposed = (room._replace(allowance=Allowance(*room.allowance[::-1])) for room in b.lasting)
+    opposed = (room._replace(bias_bound=BiasBound(*room.bias_bound[::-1])) for room in b.lasting)
     return _around_lasting(_of_both(a, b, level, math.nan), interval, (*a.lasting, *opposed))
 
 
@@ -179,10 +179,10 @@ def _from_influence(
     assert score.influence is not None
     variance, freedom = _variance_and_freedom(score.influence, score.extra_variance)
     rooms = tuple(
-        Room(source, allowance.times(share), rate)
-        for source, allowance in score.allowances.items()
+        Room(source, bias_bound.times(share), rate)
+        for source, bias_bound in score.bias_bounds.items()
         for share, rate in shares.get(source, [(1.0, _LIKE_NOISE)])
-        if share > 0 and any(allowance)
+        if share > 0 and any(bias_bound)
     )
     # Blocks grow with the log and their number stays, as does the skew that they show by chance.
     in_blocks = len(score.influence) < (blank.units or blank.episodes)
@@ -197,7 +197,7 @@ def _from_influence(
     whole, explained = student_interval(score, blank.level), found.interval(1)
     if not math.isfinite(whole.width):
         return replace(blank, predictable=False)
-    skew = Allowance(max(explained.low - whole.low, 0), max(whole.high - explained.high, 0))
+    skew = BiasBound(max(explained.low - whole.low, 0), max(whole.high - explained.high, 0))
     return replace(found, rooms=(*rooms, Room("skew", skew, _LIKE_NOISE if in_blocks else 1.0)))
 
 
@@ -206,10 +206,10 @@ def _around_lasting(blank: Precision, interval: Interval, lasting: Iterable[Room
     if not math.isfinite(interval.width):
         return replace(blank, predictable=False)
     rooms = tuple(lasting)
-    below, above = (sum(room.allowance[side] for room in rooms) for side in (0, 1))
+    below, above = (sum(room.bias_bound[side] for room in rooms) for side in (0, 1))
     if below + above > max(interval.width, 0):  # The interval was cut to what is possible.
         cut = interval.width / (below + above)
-        rooms = tuple(room._replace(allowance=room.allowance.times(cut)) for room in rooms)
+        rooms = tuple(room._replace(bias_bound=room.bias_bound.times(cut)) for room in rooms)
         below, above = below * cut, above * cut
     half_width = (interval.width - below - above) / 2
     error = half_width / float(ndtri((1 + blank.level) / 2))
@@ -225,17 +225,17 @@ def _normalised(
     return [(size / total, rate) for size, rate in parts] or [(1.0, usual_rate)]
 
 
-def _obstacle(question: Question, method: Method, gaps: Gaps, findings: Sequence[Finding]) -> str:
+def _obstacle(estimand: Estimand, method: Method, gaps: Gaps, findings: Sequence[Finding]) -> str:
     """Return why the interval of a longer log could be of another kind, if it could."""
     only_rare = gaps.largest and not any(gap.lasting for gap in gaps.largest)
     if only_rare and _failed(findings, "improbable-actions", "no-overlap"):
         return _RARE_OR_NEVER
-    misfits = (x for x in findings if x.name == "poor-fit" and any(x.allowance))
+    misfits = (x for x in findings if x.name == "poor-fit" and any(x.bias_bound))
     if any((misfit.statistic or 0) >= CLEARLY for misfit in misfits):
         return _FAINT_MISFIT
     thin = method.name in COUNTED and _failed(findings, "unvisited-cells")
-    split_by_test = thin and question.options.pool is None and not pools_steps(question)
-    return _BARELY_UNPOOLED if split_by_test and homogeneity_p(question.sample) >= CLEARLY else ""
+    split_by_test = thin and estimand.options.pool is None and not pools_steps(estimand)
+    return _BARELY_UNPOOLED if split_by_test and homogeneity_p(estimand.data) >= CLEARLY else ""
 
 
 def _variance_and_freedom(influence: FloatArray, extra_variance: float) -> tuple[float, float]:
@@ -251,18 +251,18 @@ def _variance_and_freedom(influence: FloatArray, extra_variance: float) -> tuple
     return variance * scale * scale, min(count - 1, 2 * whole * whole / unsteadiness)
 
 
-def _gaps(question: Question, method: Method, score: Score, findings: Sequence[Finding]) -> Gaps:
+def _gaps(estimand: Estimand, method: Method, score: Score, findings: Sequence[Finding]) -> Gaps:
     """Look for gaps only where a check has found some, or made room for them."""
     uncovered = bool(_failed(findings, "no-overlap", "improbable-actions"))
-    if not uncovered and not any(any(score.allowances.get(name, ())) for name in _FOR_GAPS):
+    if not uncovered and not any(any(score.bias_bounds.get(name, ())) for name in _FOR_GAPS):
         return Gaps()
     if method.name in COUNTED:
         weighted = method.name == "weighted-model"
-        rollout = roll_out(question, weighted, False) if uncovered else roll_out(question, weighted)
-        return gaps_in_table(question, rollout)
-    if not uncovered and (method.name == "latent" or question.options.clip is not None):
+        rollout = roll_out(estimand, weighted, False) if uncovered else roll_out(estimand, weighted)
+        return gaps_in_table(estimand, rollout)
+    if not uncovered and (method.name == "latent" or estimand.options.clip is not None):
         return Gaps()  # No observation is at fault: the room is for hidden states, or for the clip.
-    return find_gaps(question)
+    return find_gaps(estimand)
 
 
 def _failed(findings: Sequence[Finding], *names: str) -> list[Finding]:
@@ -270,7 +270,7 @@ def _failed(findings: Sequence[Finding], *names: str) -> list[Finding]:
 
 
 def _of_bound(
-    question: Question,
+    estimand: Estimand,
     method: Method,
     blank: Precision,
     interval: Interval,
@@ -279,21 +279,21 @@ def _of_bound(
     """A bound has sampling error at its ends, and between them a width that stays."""
     uncovered = [finding.statistic or 0.0 for finding in _failed(findings, "no-overlap")]
     if uncovered:
-        source, width = "no-overlap", uncovered[0] * question.returns.possible.width
+        source, width = "no-overlap", uncovered[0] * estimand.returns.possible.width
         if method.name in COUNTED:
-            covered = roll_out(question, method.name == "weighted-model", False)
+            covered = roll_out(estimand, method.name == "weighted-model", False)
             lost = np.array([mass.sum() for mass in covered.unvisited])
-            worst, best = question.returns.remaining(np.arange(len(lost)))
+            worst, best = estimand.returns.remaining(np.arange(len(lost)))
             width = float(lost @ (best - worst))
     elif method.name == "bounds":
-        source, width = CONFOUNDING, _width_of_sensitivity_bound(question)
+        source, width = CONFOUNDING, _width_of_sensitivity_bound(estimand)
     else:
         return replace(blank, predictable=False)
-    return _around_lasting(blank, interval, [Room(source, Allowance(width / 2, width / 2), 0.0)])
+    return _around_lasting(blank, interval, [Room(source, BiasBound(width / 2, width / 2), 0.0)])
 
 
-def _width_of_sensitivity_bound(question: Question) -> float:
-    sensitivity, options = Sensitivity(question), question.options
+def _width_of_sensitivity_bound(estimand: Estimand) -> float:
+    sensitivity, options = Sensitivity(estimand), estimand.options
     bounds: list[Bound] = [sensitivity.assumption_free]
     if options.odds_ratio is not None and (bound := sensitivity.bound(options.confounder)):
         bounds.append(bound)

@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from opegym_evaluators.checks.episodes import check_episode_count
-from opegym_evaluators.checks.tables import check_table
-from opegym_evaluators.checks.target import check_target
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.shrinking import precision_of
 from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.intervals.reported import Reported
+from opegym_evaluators.inference.reported import Reported
+from opegym_evaluators.premises.episodes import check_episode_count
+from opegym_evaluators.premises.tables import check_table
+from opegym_evaluators.premises.target import check_target
 from opegym_evaluators.results import (
     ESTIMATOR,
-    Allowance,
     Assessment,
+    BiasBound,
     Check,
     Estimate,
     Finding,
@@ -28,7 +29,6 @@ from opegym_evaluators.results import (
     tested,
     untested,
 )
-from opegym_evaluators.sample import Question
 
 #: Any check of a group settles it.
 _ALWAYS_AT_STAKE = (
@@ -42,45 +42,47 @@ def allow_for(assessment: Assessment) -> Score:
     score, findings = assessment.score, most_telling(assessment.findings)
     if bounds := tuple(finding.bound for finding in findings if finding.bound is not None):
         return replace(score, value=math.nan, bounds=bounds)
-    parts = {ESTIMATOR: score.allowance} | {finding.name: finding.allowance for finding in findings}
-    return replace(score, allowance=reduce(Allowance.plus, parts.values()), allowances=parts)
+    parts = {ESTIMATOR: score.bias_bound} | {
+        finding.name: finding.bias_bound for finding in findings
+    }
+    return replace(score, bias_bound=reduce(BiasBound.plus, parts.values()), bias_bounds=parts)
 
 
 def conclude(
-    question: Question,
+    estimand: Estimand,
     method: Method,
     reported: Reported,
     found: Iterable[Finding],
     unread: frozenset[str],
 ) -> Result:
     score, interval, _, standard_error = reported
-    every = [*found, *reported.findings, check_episode_count(question.sample)]
-    every += check_table(question, method.allows_for_drop_out or method.gives_bounds)
-    if question.options.learned and not method.allows_learned_target:
+    every = [*found, *reported.findings, check_episode_count(estimand.data)]
+    every += check_table(estimand, method.allows_for_drop_out or method.gives_bounds)
+    if estimand.options.learned and not method.allows_learned_target:
         message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
         every.append(tested("learned-target", None, fails=True, message=message))
     if method.off_policy:
-        every += check_target(question)
+        every += check_target(estimand)
     if method.off_policy and not method.gives_bounds:
         every += _omitted({finding.name for finding in every})
     findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)
     warnings = [*(finding.warning for finding in findings if finding.warning), *score.notes]
     warnings += unused_options(method.name, unread)
-    warnings += [Notice(*note, serious=False) for note in question.target.policy.notes]
+    warnings += [Notice(*note, serious=False) for note in estimand.target.policy.notes]
     assumptions = [*score.assumes, *(text for finding in every for text in finding.assumes)]
-    assumptions += filter(None, [question.target.policy.description])
+    assumptions += filter(None, [estimand.target.policy.description])
     checks = tuple(finding.check for finding in findings if finding.testable)
     estimate = Estimate(
         value=float(score.value),
         interval=Interval(float(interval.low), float(interval.high)),
         method=method.name,
         verdict=verdict_of(score.value, checks),
-        level=question.options.level,
+        level=estimand.options.level,
         warnings=tuple(warnings),
         assumptions=tuple(dict.fromkeys(assumptions)),
-        diagnostics=_diagnostics(question, reported, every),
+        diagnostics=_diagnostics(estimand, reported, every),
         checks=checks,
-        precision=precision_of(question, method, score, interval, findings),
+        precision=precision_of(estimand, method, score, interval, findings),
     )
     return Result(estimate, score, standard_error, unread)
 
@@ -114,10 +116,10 @@ def with_finding(estimate: Estimate, finding: Finding) -> Estimate:
     )
 
 
-def _diagnostics(question: Question, reported: Reported, findings: list[Finding]) -> dict[str, Any]:
-    sample = question.sample
-    diagnostics: dict[str, Any] = {"episodes": sample.episodes, "steps": sample.steps}
-    if unfinished := sample.episodes - sample.census.finished:
+def _diagnostics(estimand: Estimand, reported: Reported, findings: list[Finding]) -> dict[str, Any]:
+    data = estimand.data
+    diagnostics: dict[str, Any] = {"episodes": data.episodes, "steps": data.steps}
+    if unfinished := data.episodes - data.summary.finished:
         diagnostics["unfinished_episodes"] = unfinished
     diagnostics |= reported.score.diagnostics
     for finding in findings:

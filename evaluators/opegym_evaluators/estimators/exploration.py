@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
-from opegym_evaluators.fits.per_step import PerStepModel
-from opegym_evaluators.sample import Question
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.nuisance.per_step import PerStepModel
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Exploration:
     theorem_5_scale: float
 
 
-def explore(question: Question) -> Exploration:
-    question.sample.require_honoured("exploration")
-    model, episodes = PerStepModel(question), len(question.log)
+def explore(estimand: Estimand) -> Exploration:
+    estimand.data.require_honoured("exploration")
+    model, episodes = PerStepModel(estimand), len(estimand.log)
     visits, (horizon, states, _) = model.visits, model.shape
     occupancy, least = model.target_occupancy, int(visits.min())
     unvisited = model.unvisited_mass
@@ -50,12 +50,12 @@ def explore(question: Question) -> Exploration:
 
     order = np.argsort(model.cell, kind="stable")
     visit_number = np.arange(len(order)) - (np.cumsum(visits) - visits.ravel())[model.cell[order]]
-    early = np.zeros(question.log.steps, dtype=bool)
+    early = np.zeros(estimand.log.steps, dtype=bool)
     early[order[visit_number < least]] = True
-    confidence = ratio(np.log([visits.size * episodes / (1 - question.options.level)]), visits)
+    confidence = ratio(np.log([visits.size * episodes / (1 - estimand.options.level)]), visits)
     next_variance = model.cell_variances(model.next_values)
     half_range = (
-        horizon * float(np.ptp([model.low, model.high] + [0] * question.sample.ends_early)) / 2
+        horizon * float(np.ptp([model.low, model.high] + [0] * estimand.data.ends_early)) / 2
     )
     return Exploration(
         visits=visits,
@@ -64,7 +64,7 @@ def explore(question: Question) -> Exploration:
         d_m=float(visits[visits > 0].min(initial=episodes)) / episodes,
         mean_d_m=least / episodes,
         first_n=least,
-        first_n_value=PerStepModel(question, early).value if least else math.nan,
+        first_n_value=PerStepModel(estimand, early).value if least else math.nan,
         theorem_1_mse=over_cells(ratio(occupancy**2 * model.outcome_variance, visits)),
         start_mse=model.start_variance / episodes,
         theorem_3_scale=over_cells(half_range * occupancy * np.sqrt(states * confidence)),

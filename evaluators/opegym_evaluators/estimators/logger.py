@@ -8,19 +8,19 @@ from opegym_core.data.declarations import DECLARATIONS
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Situations
 from opegym_core.policies.columns import ColumnPolicy
+from opegym_evaluators.data import Batch, Estimand, logged_returns
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.weighted import weighted_score
 from opegym_evaluators.estimators.weighted_sums import Scheme
-from opegym_evaluators.fits.q_functions import regressed_q
+from opegym_evaluators.nuisance.q_functions import regressed_q
 from opegym_evaluators.results import Score
-from opegym_evaluators.sample import Question, Sample, logged_returns
 
 
-def estimate_logger(question: Question) -> Score:
+def estimate_logger(estimand: Estimand) -> Score:
     """Return the mean of Σ γ^t r_t. Under censoring, it is `wdr` for the logged actions."""
-    if not question.sample.is_censored:
-        return Score(*logged_returns(question.sample, question.gamma))
-    as_logged, certain = Question(question.sample, _AsLogged(), question.options), _Certain()
+    if not estimand.data.is_censored:
+        return Score(*logged_returns(estimand.data, estimand.gamma))
+    as_logged, certain = Estimand(estimand.data, _AsLogged(), estimand.options), _Certain()
     try:
         q_function = regressed_q(as_logged, certain)
     except NotApplicableError:
@@ -47,7 +47,7 @@ class _AsLogged(ColumnPolicy):
 
 
 class _Certain:
-    def on_rows(self, part: Sample) -> FloatArray:
+    def on_rows(self, part: Batch) -> FloatArray:
         return np.ones(part.log.steps)
 
 

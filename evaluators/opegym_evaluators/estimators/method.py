@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opegym_evaluators.checks.assumptions import Assumption
-from opegym_evaluators.intervals.reported import Estimator
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.inference.reported import Estimator
 from opegym_evaluators.options import Options
+from opegym_evaluators.premises.assumptions import Assumption
 from opegym_evaluators.results import Pairing
-from opegym_evaluators.sample import Question
 
 _READ_FOR_ALL = {
     "gamma",
@@ -44,22 +44,22 @@ class Method:
     #: A method that must confirm this one's value.
     confirmed_by: "Method | None" = None
     #: Returns the record for one question, where that depends on the kind of log.
-    tailor: "Callable[[Method, Question], Method] | None" = None
+    tailor: "Callable[[Method, Estimand], Method] | None" = None
     #: Narrows two targets' summed allowances to what their difference needs. Without it they add up.
-    pair: Callable[[Question, Question, Pairing], Pairing] | None = None
+    pair: Callable[[Estimand, Estimand, Pairing], Pairing] | None = None
     #: For the manual's table of methods: what it needs of the log, in words.
     needs: str = ""
     #: For that table too: whether it survives a logger that saw hidden state.
     under_confounding: str = "No"
 
-    def for_question(self, question: Question) -> "Method":
+    def for_estimand(self, estimand: Estimand) -> "Method":
         """Return the record that applies, or refuse a log in shards before any row is read."""
-        if question.options.interval == "bootstrap":
-            question.sample.require_memory()
-        method = self.tailor(self, question) if self.tailor else self
-        question.sample.require_honoured(f"The method '{method.name}'", method.honours)
+        if estimand.options.interval == "bootstrap":
+            estimand.data.require_memory()
+        method = self.tailor(self, estimand) if self.tailor else self
+        estimand.data.require_honoured(f"The method '{method.name}'", method.honours)
         if not method.on_shards:
-            question.sample.require_memory()
+            estimand.data.require_memory()
         return method
 
     def unread(self, options: Options) -> frozenset[str]:

@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from opegym_evaluators.checks.assumptions import fixed_logger
-from opegym_evaluators.checks.episodes import finished_episodes
-from opegym_evaluators.checks.proxies import strong_proxy_for
+from opegym_evaluators.data import Estimand
 from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.fits.proxies import solve
+from opegym_evaluators.nuisance.proxies import solve
+from opegym_evaluators.premises.assumptions import fixed_logger
+from opegym_evaluators.premises.episodes import finished_episodes
+from opegym_evaluators.premises.proxies import strong_proxy_for
 from opegym_evaluators.results import Score
-from opegym_evaluators.sample import Question
 
 
-def estimate_by_proxy(question: Question, method: str) -> Score:
+def estimate_by_proxy(estimand: Estimand, method: str) -> Score:
     """Return Σ_t γ^t E[w_t r_t], where w_t solves M_t w_t = m_t for the target's readings m_t.
 
     M_t is the logged table of readings against the proxy (Tennenholtz, Mannor and Shalit, 2020,
     Theorem 1). The influence terms come from a jackknife over blocks of episodes.
     """
-    fit, payoffs, *_ = solve(question, method)
-    returns = payoffs[..., 0] @ question.gamma ** np.arange(payoffs.shape[1])
+    fit, payoffs, *_ = solve(estimand, method)
+    returns = payoffs[..., 0] @ estimand.gamma ** np.arange(payoffs.shape[1])
     value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
     influence = (np.mean(left_out) - np.array(left_out)) * np.sqrt(1 - 1 / len(left_out))
     diagnostics: dict[str, Any] = {"hidden_states": fit.states, "pooled": fit.design.pooled}
@@ -42,6 +42,7 @@ def _record(name: str, needs: str, *options: str) -> Method:
         assumptions,
         ("pool", "hidden_states", *options),
         on_shards=True,
+        honours=("unit", "weight", "pending"),
         needs=needs,
         under_confounding="Yes",
     )

@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from opegym_evaluators.results import Allowance, Score, towards
-from opegym_evaluators.sample import Question, margin
+from opegym_evaluators.data import Estimand, margin
+from opegym_evaluators.results import BiasBound, Score, towards
 
 _SMOOTH = "The outcome changes smoothly with the dose, so doses within the bandwidth can stand in."
 _FEWEST_ROWS = 10  # In effect, under a narrower kernel.
 
 
 def allowing_for_smoothing(
-    question: Question, score: Score, rescore: Callable[[Question], Score]
+    estimand: Estimand, score: Score, rescore: Callable[[Estimand], Score]
 ) -> Score:
     """Estimate again with other bandwidths, and reach as far as their trend leads at a width of 0.
 
     The bias shrinks at least in proportion to the bandwidth, as it does at a kink or an edge.
     """
-    kernel, level = question.target.kernel, question.options.level
+    kernel, level = estimand.target.kernel, estimand.options.level
     assert kernel is not None
 
     def at(factor: float) -> Score:
-        other = Question(question.sample, question.target.policy, question.options)
+        other = Estimand(estimand.data, estimand.target.policy, estimand.options)
         other.target.kernel = kernel.widened(factor)
         return rescore(other)
 
@@ -38,10 +38,10 @@ def allowing_for_smoothing(
             noise = margin(2 * quarter.influence - half.influence, level)
             noise -= margin(score.influence, level)
             gaps += [gap - noise, gap + noise]
-    room = Allowance(towards(min(gaps)).below, towards(max(gaps)).above)
+    room = BiasBound(towards(min(gaps)).below, towards(max(gaps)).above)
     return replace(
         score,
-        allowance=score.allowance.plus(room),
+        bias_bound=score.bias_bound.plus(room),
         bias=None,
         assumes=(*score.assumes, _SMOOTH),
         diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},

@@ -8,18 +8,18 @@ import numpy as np
 
 from opegym_core.data.declarations import DECLARATIONS
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.checks.assumptions import known_propensities
-from opegym_evaluators.checks.episodes import accounted_episodes
-from opegym_evaluators.checks.overlap import overlap
+from opegym_evaluators.data import Estimand, Means, mean_and_influence, share
 from opegym_evaluators.estimators.leavers import with_leavers_rewards
 from opegym_evaluators.estimators.method import Method
 from opegym_evaluators.estimators.sampled import allowing_for_excerpt
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted_sums import Scales, Scheme, episode_terms, step_means
-from opegym_evaluators.fits.propensities import Counted, fit_propensities, propensity_source
-from opegym_evaluators.fits.q_functions import fit_q_function, model_name
+from opegym_evaluators.nuisance.propensities import Counted, fit_propensities, propensity_source
+from opegym_evaluators.nuisance.q_functions import fit_q_function, model_name
+from opegym_evaluators.premises.assumptions import known_propensities
+from opegym_evaluators.premises.episodes import accounted_episodes
+from opegym_evaluators.premises.overlap import overlap
 from opegym_evaluators.results import Score, towards
-from opegym_evaluators.sample import Means, Question, mean_and_influence, share
 
 _ASSUMES = {
     "recorded": "The recorded propensities are the probabilities that the logger really used.",
@@ -32,7 +32,7 @@ _Q_OPTIONS = ("q_model", "pool", "folds")
 
 
 def estimate_weighted(
-    question: Question,
+    estimand: Estimand,
     *,
     whole_episodes: bool = False,
     normalised: bool = False,
@@ -46,64 +46,64 @@ def estimate_weighted(
     of r_t, and adds V(o_0) (`dr`: Jiang and Li, 2016; `wdr`: Thomas and Brunskill, 2016). All are
     valid if μ is what the logger really used, whatever it could see.
     """
-    source, longest = propensity_source(question), question.sample.census.longest
-    propensities = fit_propensities(question)
-    q_function = fit_q_function(question) if doubly_robust else None
+    source, longest = propensity_source(estimand), estimand.data.summary.longest
+    propensities = fit_propensities(estimand)
+    q_function = fit_q_function(estimand) if doubly_robust else None
     scheme = Scheme(propensities, whole_episodes and longest > 1, q_function)
-    given_q = doubly_robust and question.options.q is not None
+    given_q = doubly_robust and estimand.options.q is not None
     diagnostics = {"propensities": "recorded" if source == "recorded" else "estimated"}
     if (model := model_name(q_function)) is not None:
         diagnostics["outcome_model"] = model
     score = replace(
-        weighted_score(question, scheme, normalised),
+        weighted_score(estimand, scheme, normalised),
         assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
         diagnostics=diagnostics,
     )
-    if not doubly_robust and (source == "fitted" or question.sample.is_censored):
+    if not doubly_robust and (source == "fitted" or estimand.data.is_censored):
         # An error in a fitted chance moves this estimate at first order, and the robust one not.
-        score = reaching(score, _robust_value(question, score))
-    score = allowing_for_excerpt(question, scheme, score, weighted_score)
-    if question.target.kernel is not None:
+        score = reaching(score, _robust_value(estimand, score))
+    score = allowing_for_excerpt(estimand, scheme, score, weighted_score)
+    if estimand.target.kernel is not None:
         rescore = partial(weighted_score, scheme=scheme, normalised=normalised)
-        score = allowing_for_smoothing(question, score, rescore)
+        score = allowing_for_smoothing(estimand, score, rescore)
     return score
 
 
-def weighted_score(question: Question, scheme: Scheme, normalised: bool) -> Score:
+def weighted_score(estimand: Estimand, scheme: Scheme, normalised: bool) -> Score:
     """Return the value by one scheme of weights, with its influence terms."""
-    sample, propensities = question.sample, scheme.propensities
+    data, propensities = estimand.data, scheme.propensities
     if normalised:
-        value, scales = _normalise(question, scheme)
-        terms = question.sum_over_parts(episode_terms, scheme, scales)
+        value, scales = _normalise(estimand, scheme)
+        terms = estimand.sum(episode_terms, scheme, scales)
         influence = terms.scaled
     else:
-        steps, count = sample.census.longest, sample.member_count
+        steps, count = data.summary.longest, data.analysed_episodes
         scales = Scales(np.full(steps, np.log(count)), np.zeros(steps))
-        terms = question.sum_over_parts(episode_terms, scheme, scales)
+        terms = estimand.sum(episode_terms, scheme, scales)
         value, influence = mean_and_influence(terms.scaled * count, terms.weights.members)
     start, start_influence = mean_and_influence(terms.first_values, terms.weights.members)
     influence = influence + start_influence
     if isinstance(propensities, Counted) and terms.downstream is not None:
-        influence += propensities.influence(sample, terms.downstream)
+        influence += propensities.influence(data, terms.downstream)
     score = Score(value + start, influence, weights=terms.weights.summary())
-    return with_leavers_rewards(question, propensities, score)
+    return with_leavers_rewards(estimand, propensities, score)
 
 
-def _robust_value(question: Question, score: Score) -> float:
+def _robust_value(estimand: Estimand, score: Score) -> float:
     """Drop-out alone does not keep weights from a target that no Q-function can follow."""
     try:
-        return estimate_weighted(question, normalised=True, doubly_robust=True).value
+        return estimate_weighted(estimand, normalised=True, doubly_robust=True).value
     except NotApplicableError:
-        if propensity_source(question) == "fitted":
+        if propensity_source(estimand) == "fitted":
             raise
         return score.value
 
 
-def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
+def _normalise(estimand: Estimand, scheme: Scheme) -> tuple[float, Scales]:
     """Return the self-normalised value, and each step's total weight and mean."""
     (running, ended), steps = (
-        question.sum_over_parts(step_means, scheme),
-        question.sample.census.longest,
+        estimand.sum(step_means, scheme),
+        estimand.data.summary.longest,
     )
     if scheme.whole_episodes:
         every = Means.of(np.zeros(steps, dtype=np.int64), ended.log_weight, ended.mean, 1)
@@ -113,23 +113,23 @@ def _normalise(question: Question, scheme: Scheme) -> tuple[float, Scales]:
     finished = np.append(-np.inf, np.logaddexp.accumulate(ended.log_weight)[:-1])
     log_total = np.logaddexp(running.log_weight, finished)
     means = share(running.log_weight, log_total) * running.mean
-    return float(means @ question.gamma ** np.arange(steps)), Scales(log_total, means)
+    return float(means @ estimand.gamma ** np.arange(steps)), Scales(log_total, means)
 
 
 def reaching(score: Score, robust_value: float) -> Score:
     """Stretch the interval towards a doubly robust estimate, whose distance measures the bias."""
     bias = float(np.nan_to_num(score.value - robust_value))
     diagnostics = {**score.diagnostics, "doubly_robust_value": robust_value}
-    return replace(score, allowance=towards(-bias), bias=bias, diagnostics=diagnostics)
+    return replace(score, bias_bound=towards(-bias), bias=bias, diagnostics=diagnostics)
 
 
 def _record(name: str, *, doubly_robust: bool = False, **weighting: Any) -> Method:
-    def with_options_in_use(method: Method, question: Question) -> Method:
-        fitted = propensity_source(question) == "fitted"
-        for_q = _Q_OPTIONS if question.options.q is None else ("q",)
-        reads_q = fitted or doubly_robust or question.sample.is_censored
+    def with_options_in_use(method: Method, estimand: Estimand) -> Method:
+        fitted = propensity_source(estimand) == "fitted"
+        for_q = _Q_OPTIONS if estimand.options.q is None else ("q",)
+        reads_q = fitted or doubly_robust or estimand.data.is_censored
         options = _WEIGHT_OPTIONS + _CLASSIFIER_OPTIONS * fitted + for_q * reads_q
-        options += ("bandwidth",) * (question.target.kernel is not None)
+        options += ("bandwidth",) * (estimand.target.kernel is not None)
         return replace(method, options=options)
 
     return Method(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
-from opegym_evaluators.sample.compiling import compiled
+from opegym_evaluators.data.compiling import compiled
 
 _BLOCK = 2048
 

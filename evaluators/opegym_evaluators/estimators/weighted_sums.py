@@ -10,6 +10,8 @@ import numpy as np
 
 from opegym_core import compiling
 from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_evaluators.data import Estimand, Means, Peak, cached, discounted_sums, entries, share
+from opegym_evaluators.data.clusters import Clusters
 from opegym_evaluators.estimators.weighted_loops import (
     Tables,
     sum_by_slot,
@@ -17,9 +19,9 @@ from opegym_evaluators.estimators.weighted_loops import (
     sum_single_steps,
 )
 from opegym_evaluators.estimators.weighted_tables import tables_for
-from opegym_evaluators.fits.propensities import Counted, Propensities, Recorded
-from opegym_evaluators.fits.q_functions import QFunction
-from opegym_evaluators.fits.weights import (
+from opegym_evaluators.nuisance.propensities import Counted, Propensities, Recorded
+from opegym_evaluators.nuisance.q_functions import QFunction
+from opegym_evaluators.nuisance.weights import (
     LARGEST_LOG_WEIGHT,
     WeightSums,
     deciding_step,
@@ -29,8 +31,6 @@ from opegym_evaluators.fits.weights import (
     running_sum,
     weight_sums,
 )
-from opegym_evaluators.sample import Means, Peak, Question, cached, discounted_sums, entries, share
-from opegym_evaluators.sample.units import Units
 
 
 class Scheme(NamedTuple):
@@ -68,9 +68,9 @@ class Terms(NamedTuple):
     downstream: FloatArray | None = None
 
 
-def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
+def step_means(part: Estimand, scheme: Scheme) -> tuple[Means, Means]:
     """Return the weighted payoffs by step, and the weighted returns by the step that ends them."""
-    log, steps = part.log, part.sample.census.longest
+    log, steps = part.log, part.data.summary.longest
     if (sums := _compiled_steps(part, scheme)) is not None:
         weight, paid, ending = sums
         return Means(logarithm(weight), ratio(paid, weight)), Means(
@@ -84,10 +84,10 @@ def step_means(part: Question, scheme: Scheme) -> tuple[Means, Means]:
     return Means.of(log.step, logs, payoff, steps), ended
 
 
-def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
+def episode_terms(part: Estimand, scheme: Scheme, scales: Scales) -> Terms:
     """Return each episode's Σ γ^t · w_t / total_t · (payoff_t − mean_t), summed into terms."""
-    log, units, propensities = part.log, part.sample.units, scheme.propensities
-    discount = part.gamma ** np.arange(part.sample.census.longest, dtype=np.float64)
+    log, units, propensities = part.log, part.data.clusters, scheme.propensities
+    discount = part.gamma ** np.arange(part.data.summary.longest, dtype=np.float64)
     if (compiled := _compiled_terms(part, scheme, scales, discount)) is not None:
         return compiled
     logs = log_weights(part, propensities, part.options.clip)
@@ -106,17 +106,17 @@ def episode_terms(part: Question, scheme: Scheme, scales: Scales) -> Terms:
     by_episode, downstream = np.add.reduceat(rows, log.first_rows), None
     if isinstance(propensities, Counted):
         from_here_on = by_episode[log.episode] - running_sum(log, rows) + rows
-        entry = entries(part.sample, propensities.visits)
+        entry = entries(part.data, propensities.visits)
         downstream = totals(entry, from_here_on, len(propensities.counts))
     weights = weight_sums(part, propensities, part.options.clip)
-    first_values = units.terms(first_values * part.sample.members)
-    return Terms(units.terms(by_episode), first_values, weights, downstream)
+    first_values = units.sums(first_values * part.data.analysis_weights)
+    return Terms(units.sums(by_episode), first_values, weights, downstream)
 
 
-def _compiled_steps(part: Question, scheme: Scheme) -> FloatArray | None:
+def _compiled_steps(part: Estimand, scheme: Scheme) -> FloatArray | None:
     if not (tables := _tables(part, scheme)):
         return None
-    if (steps := part.sample.census.longest) > 1:
+    if (steps := part.data.summary.longest) > 1:
         return sum_by_step(tables, steps)
     if (sums := _single_steps(part, scheme)) is None:
         return None
@@ -125,7 +125,7 @@ def _compiled_steps(part: Question, scheme: Scheme) -> FloatArray | None:
 
 
 def _compiled_terms(
-    part: Question, scheme: Scheme, scales: Scales, discount: FloatArray
+    part: Estimand, scheme: Scheme, scales: Scales, discount: FloatArray
 ) -> Terms | None:
     if not (tables := _tables(part, scheme)):
         return None
@@ -138,7 +138,7 @@ def _compiled_terms(
         sums = _single_steps(part, scheme)
     if sums is None:
         return None
-    scaled, first_values, members, weights, largest = _by_term(part.sample.units, sums[:5])
+    scaled, first_values, members, weights, largest = _by_term(part.data.clusters, sums[:5])
     if len(discount) == 1:
         scaled = scale * (scaled - scales.mean * weights)
     moments = Means(logarithm(np.array([weights.sum(), sums[5].sum()])), np.zeros(2))
@@ -148,24 +148,24 @@ def _compiled_terms(
 
 
 @cached
-def _single_steps(part: Question, scheme: Scheme) -> FloatArray | None:
+def _single_steps(part: Estimand, scheme: Scheme) -> FloatArray | None:
     """With one step, the mean and the scale can be applied afterwards, so one pass serves both."""
     tables = _tables(part, scheme)
     return sum_single_steps(tables, _slots(part)) if tables else None
 
 
-def _slots(part: Question) -> int:
-    units = part.sample.units
+def _slots(part: Estimand) -> int:
+    units = part.data.clusters
     return units.term_count if units.declared is None else len(part.log)
 
 
-def _by_term(units: Units, by_slot: FloatArray) -> FloatArray:
+def _by_term(units: Clusters, by_slot: FloatArray) -> FloatArray:
     """Gather slots into influence terms. The last row is a maximum, and the others are sums."""
     if units.declared is None:  # Episodes take the terms in turn, as they do the slots.
         return np.roll(by_slot, units.first, axis=1) if units.first else by_slot
     largest = np.zeros(units.term_count)
     np.maximum.at(largest, units.term, by_slot[-1])
-    return np.array([*map(units.terms, by_slot[:-1]), largest])
+    return np.array([*map(units.sums, by_slot[:-1]), largest])
 
 
 def _shares(logs: FloatArray, log_total: FloatArray) -> FloatArray:
@@ -173,7 +173,7 @@ def _shares(logs: FloatArray, log_total: FloatArray) -> FloatArray:
 
 
 @cached
-def _payoffs(part: Question, q_function: QFunction | None) -> tuple[FloatArray, FloatArray]:
+def _payoffs(part: Estimand, q_function: QFunction | None) -> tuple[FloatArray, FloatArray]:
     """Return each row's reward or residual, and each episode's first value."""
     log = part.log
     if q_function is None:
@@ -185,10 +185,10 @@ def _payoffs(part: Question, q_function: QFunction | None) -> tuple[FloatArray, 
 
 
 @cached
-def _tables(part: Question, scheme: Scheme) -> Tables | None:
+def _tables(part: Estimand, scheme: Scheme) -> Tables | None:
     """Return what the compiled loops read, or None if they do not apply."""
     plain = isinstance(scheme.propensities, Recorded) and part.options.clip is None
-    plain = plain and not (part.sample.is_weighted or part.sample.is_censored)
-    if not plain or scheme.whole_episodes or part.sample.steps < compiling.MANY_ROWS:
+    plain = plain and not (part.data.is_weighted or part.data.is_censored)
+    if not plain or scheme.whole_episodes or part.data.steps < compiling.MANY_ROWS:
         return None
     return tables_for(part, scheme.q_function)

@@ -6,16 +6,16 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.data import spaces
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.data.compiling import read_only
 from opegym_evaluators.estimators.weighted_loops import Tables
-from opegym_evaluators.fits.q_functions import GivenQ, QFunction
-from opegym_evaluators.sample import Question
-from opegym_evaluators.sample.compiling import read_only
+from opegym_evaluators.nuisance.q_functions import GivenQ, QFunction
 
 # Within this and its inverse, weights and their squares are safe as plain numbers.
 _HUGE = 1e100
 
 
-def tables_for(part: Question, q_function: QFunction | None) -> Tables | None:
+def tables_for(part: Estimand, q_function: QFunction | None) -> Tables | None:
     """Return the tables for recorded propensities, or None if the target or Q is no table."""
     if part.target.lookup is None:
         return None
@@ -26,7 +26,7 @@ def tables_for(part: Question, q_function: QFunction | None) -> Tables | None:
         return None
     pair, places, fixed = _pairs(part)
     by_step = len(target) > 1 or (q is not None and len(q) > 1)
-    shape = (part.sample.census.longest if by_step else 1, places, target.shape[2])
+    shape = (part.data.summary.longest if by_step else 1, places, target.shape[2])
     target, values = np.broadcast_to(target[: shape[0]], shape), None
     if q is not None:
         q = np.broadcast_to(q[: shape[0]], shape)
@@ -48,9 +48,9 @@ def tables_for(part: Question, q_function: QFunction | None) -> Tables | None:
     )
 
 
-def _pairs(part: Question) -> tuple[Array, int, FloatArray | None]:
+def _pairs(part: Estimand) -> tuple[Array, int, FloatArray | None]:
     """Return each row's place · actions + action, the number of places, and fixed propensities."""
-    log, lookup, survey = part.log, part.target.lookup, part.sample.survey()
+    log, lookup, survey = part.log, part.target.lookup, part.data.survey()
     assert lookup is not None
     assert survey.pair is not None
     (places, actions), surveyed = lookup.table.shape[1:], survey.inverse_propensities.shape
@@ -60,10 +60,10 @@ def _pairs(part: Question) -> tuple[Array, int, FloatArray | None]:
     return read_only(pair, np.uint32), places, None
 
 
-def _may_be_extreme(part: Question, target: FloatArray) -> bool:
+def _may_be_extreme(part: Estimand, target: FloatArray) -> bool:
     """Return whether any run of steps could take a weight out of the range of plain numbers."""
-    census = part.sample.census
-    (least, most), chances = census.propensities, target[target > 0]
+    summary = part.data.summary
+    (least, most), chances = summary.propensities, target[target > 0]
     rise = math.log(chances.max(initial=1)) - math.log(least)
     fall = math.log(most) - math.log(chances.min(initial=1))
-    return not census.longest * max(rise, fall) < math.log(_HUGE) - 1
+    return not summary.longest * max(rise, fall) < math.log(_HUGE) - 1

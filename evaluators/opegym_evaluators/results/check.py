@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval
+from opegym_evaluators.results.interval import NO_BIAS, BiasBound, Interval
 from opegym_evaluators.results.warnings import CHECKS, Notice
 
 Outcome = Literal["passed", "failed", "untested"]
@@ -32,7 +32,7 @@ class Finding(Check):
     assumes: tuple[str, ...] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     #: Widens the interval, for a fault too small to fail the check.
-    allowance: Allowance = NO_ALLOWANCE
+    bias_bound: BiasBound = NO_BIAS
     #: Takes the value's place, for a fault that leaves it unidentified.
     bound: Interval | None = None
     testable: bool = True

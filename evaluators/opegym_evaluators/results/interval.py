@@ -48,33 +48,33 @@ def _exponent(value: float) -> int:
     return int(f"{value:.1e}".partition("e")[2] or 0)
 
 
-class Allowance(NamedTuple):
+class BiasBound(NamedTuple):
     """How far bias could put the truth below and above an estimate."""
 
     below: float = 0.0
     above: float = 0.0
 
-    def plus(self, other: "Allowance") -> "Allowance":
-        return Allowance(self.below + other.below, self.above + other.above)
+    def plus(self, other: "BiasBound") -> "BiasBound":
+        return BiasBound(self.below + other.below, self.above + other.above)
 
-    def times(self, factor: float) -> "Allowance":
-        return Allowance(self.below * factor, self.above * factor)
+    def times(self, factor: float) -> "BiasBound":
+        return BiasBound(self.below * factor, self.above * factor)
 
-    def less(self, other: "Allowance") -> "Allowance":
+    def less(self, other: "BiasBound") -> "BiasBound":
         """Return the allowance of this estimate less another, if their biases are unrelated."""
-        return Allowance(self.below + other.above, self.above + other.below)
+        return BiasBound(self.below + other.above, self.above + other.below)
 
 
-NO_ALLOWANCE = Allowance()
+NO_BIAS = BiasBound()
 
 
-def towards(gap: float) -> Allowance:
+def towards(gap: float) -> BiasBound:
     """Return the allowance that reaches a value `gap` above the estimate, or below if negative."""
-    return Allowance(max(-gap, 0), max(gap, 0))
+    return BiasBound(max(-gap, 0), max(gap, 0))
 
 
-def around(value: float, half_width: float, allowance: Allowance = NO_ALLOWANCE) -> Interval:
-    return Interval(value - half_width - allowance.below, value + half_width + allowance.above)
+def around(value: float, half_width: float, bias_bound: BiasBound = NO_BIAS) -> Interval:
+    return Interval(value - half_width - bias_bound.below, value + half_width + bias_bound.above)
 
 
 def intersection(intervals: Sequence[Interval]) -> Interval:

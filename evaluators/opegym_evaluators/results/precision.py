@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval, around
+from opegym_evaluators.results.interval import NO_BIAS, BiasBound, Interval, around
 
 GROWTHS = (1.25, 1.6, 2.0, 3.0, 5.0, 10.0, 30.0, 1e3, 1e12)
 #: A log that is k times as long divides a part by k ** rate. A tuple has a rate for each growth.
@@ -38,11 +38,11 @@ class Room(NamedTuple):
     """An allowance, which a log that is k times as long divides by k ** `rate`."""
 
     source: str
-    allowance: Allowance
+    bias_bound: BiasBound
     rate: Rate
 
-    def after(self, growth: float) -> Allowance:
-        return self.allowance.times(share_left(self.rate, growth))
+    def after(self, growth: float) -> BiasBound:
+        return self.bias_bound.times(share_left(self.rate, growth))
 
 
 class Gap(NamedTuple):
@@ -93,7 +93,7 @@ class Precision:
 
         freedom = min(max(self.freedom * growth, 1), self.most_freedom)
         quantile = float(stdtrit(freedom, (1 + self.level) / 2))
-        room = reduce(Allowance.plus, (room.after(growth) for room in self.rooms), NO_ALLOWANCE)
+        room = reduce(BiasBound.plus, (room.after(growth) for room in self.rooms), NO_BIAS)
         return around(self.centre, quantile * self.standard_error(growth), room)
 
     @property

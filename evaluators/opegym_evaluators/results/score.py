@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.results.check import Finding
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.results.interval import NO_ALLOWANCE, Allowance, Interval
+from opegym_evaluators.results.interval import NO_BIAS, BiasBound, Interval
 from opegym_evaluators.results.warnings import Notice
 
 #: The source of the allowance that an estimator makes itself. The other sources are checks.
@@ -37,7 +37,7 @@ class Score:
     value: float
     influence: FloatArray | None = None
     extra_variance: float = 0.0
-    allowance: Allowance = NO_ALLOWANCE
+    bias_bound: BiasBound = NO_BIAS
     bounds: tuple[Interval, ...] = ()
     #: Whether the bounds are proven, so that no observed range may cut them.
     proven: bool = False
@@ -49,14 +49,14 @@ class Score:
     #: Set if the estimator's allowance is for one measured bias. Two of those cancel in a difference.
     bias: float | None = None
     #: The parts of `allowance` by their source. The runner fills it in.
-    allowances: Mapping[str, Allowance] = field(default_factory=dict)
+    bias_bounds: Mapping[str, BiasBound] = field(default_factory=dict)
 
 
 class Pairing(NamedTuple):
     """What a difference needs besides its influence terms. `allowances` are by their source."""
 
     extra_variance: float
-    allowances: Mapping[str, Allowance]
+    bias_bounds: Mapping[str, BiasBound]
 
 
 class Assessment(NamedTuple):

@@ -65,8 +65,8 @@ def test_valid_methods_that_disagree_are_doubtful(monkeypatch):
 
     honest = METHODS["wdr"]
 
-    def shifted(question):
-        score = honest.estimator(question)
+    def shifted(estimand):
+        score = honest.estimator(estimand)
         return dataclasses.replace(score, value=score.value + 0.8)
 
     monkeypatch.setitem(METHODS, "wdr", dataclasses.replace(honest, estimator=shifted))
@@ -82,7 +82,7 @@ def test_every_warning_code_is_documented():
 
 
 def test_compare_ranks_from_one_fit(monkeypatch):
-    from opegym_evaluators.fits.latent import fit
+    from opegym_evaluators.nuisance.latent import fit
 
     searches, search = [], fit.choose
     monkeypatch.setattr(fit, "choose", lambda *arguments: searches.append(1) or search(*arguments))

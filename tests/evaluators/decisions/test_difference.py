@@ -10,10 +10,10 @@ from opegym import api
 from opegym.studies import problems
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.fits.rollout import first_order_errors, roll_out
-from opegym_evaluators.intervals.disagreement import widest_gaps
-from opegym_evaluators.intervals.paired_cells import cell_variance
-from opegym_evaluators.results import Allowance, Interval, Score
+from opegym_evaluators.inference.disagreement import widest_gaps
+from opegym_evaluators.inference.paired_cells import cell_variance
+from opegym_evaluators.nuisance.rollout import first_order_errors, roll_out
+from opegym_evaluators.results import BiasBound, Interval, Score
 from support import SecondHot, log_of, maintenance, random_mdp, random_table
 
 BOUNDED = {"reward_range": (-20, 20)}
@@ -103,22 +103,22 @@ def test_the_widest_gap_holds_and_can_be_reached():
         env, first = random_mdp(rng, reward_noise=0), random_table(rng, 3, 2)
         policies = {"a": first, "b": 0.9 * first + 0.1 * random_table(rng, 3, 2)}
         log = opegym.collect(env, "uniform", 20, seed=rng)
-        gaps = widest_gaps(*api.questions(log, policies, {"gamma": 0.9}).values())
+        gaps = widest_gaps(*api.estimands(log, policies, {"gamma": 0.9}).values())
         a, b = (opegym.true_value(env, policy, gamma=0.9) for policy in policies.values())
         assert abs(a - b) <= gaps[0]
     log = log_of([[(0, 0, 0, 0.5)], [(0, 1, 1, 0.5)]])
-    assert widest_gaps(*api.questions(log, NEAR, {}).values())[0] == pytest.approx(0.001)
+    assert widest_gaps(*api.estimands(log, NEAR, {}).values())[0] == pytest.approx(0.001)
 
 
 def test_a_cells_variance_from_its_sums_is_that_from_its_rows():
     rng = np.random.default_rng(0)
     rows = opegym.collect(random_mdp(rng), "uniform", 300, seed=0).to_pandas()
     rows = rows[(rows.step < 2) | (rows.episode % 3 > 0)].drop(columns="next_observation")
-    question = api.questions(opegym.read_log(rows, horizon=4), {"": [0.2, 0.8]}, {})[""]
-    rollout = roll_out(question, False)
-    errors = first_order_errors(question, rollout)
-    assert len(question.sample.cells.cut) > 0
-    from_sums = cell_variance(question.sample, rollout.model, errors.slopes)
+    estimand = api.estimands(opegym.read_log(rows, horizon=4), {"": [0.2, 0.8]}, {})[""]
+    rollout = roll_out(estimand, False)
+    errors = first_order_errors(estimand, rollout)
+    assert len(estimand.data.cells.cut) > 0
+    from_sums = cell_variance(estimand.data, rollout.model, errors.slopes)
     assert from_sums == pytest.approx(errors.cell_variance)
 
 
@@ -164,10 +164,10 @@ def test_a_new_method_with_blocks_and_bounds_is_paired_with_no_code(
 ):
     noise = np.random.default_rng(0).normal(0, 0.01, 20)
 
-    def in_blocks(question):
-        value = float(question.target.policy.row[0])
+    def in_blocks(estimand):
+        value = float(estimand.target.policy.row[0])
         bounds = (Interval(value - reach, value + reach),)
-        return Score(value, noise, allowance=Allowance(0.01, 0.01), bounds=bounds)
+        return Score(value, noise, bias_bound=BiasBound(0.01, 0.01), bounds=bounds)
 
     record = dataclasses.replace(METHODS["pdis"], name="new", estimator=in_blocks, assumptions=())
     monkeypatch.setitem(METHODS, "new", record)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import opegym
+from opegym_evaluators.data import Batch
+from opegym_evaluators.data.returns import ReturnRange
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.options import Options
-from opegym_evaluators.sample import Sample
-from opegym_evaluators.sample.returns import ReturnRange
 from support import codes, log_of, toy_text
 
 
@@ -32,7 +32,7 @@ def errands(step_reward, last_reward, count=40, **keywords):
     ],
 )
 def test_the_floor_and_ceiling_of_returns(log, options, expected):
-    returns = ReturnRange(Sample(log), Options(**options))
+    returns = ReturnRange(Batch(log), Options(**options))
     assert (returns.floor.value, returns.ceiling.value) == expected
 
 
@@ -58,8 +58,8 @@ def test_auto_shows_the_nearest_possible_value_and_a_named_method_its_formula(mo
     for name in ("model", "wdr"):
         honest = METHODS[name]
 
-        def overshooting(question, honest=honest):
-            return dataclasses.replace(honest.estimator(question), value=value)
+        def overshooting(estimand, honest=honest):
+            return dataclasses.replace(honest.estimator(estimand), value=value)
 
         monkeypatch.setitem(METHODS, name, dataclasses.replace(honest, estimator=overshooting))
     rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 import opegym
-from opegym_evaluators.sample.kernel import Kernel
+from opegym_evaluators.data.kernel import Kernel
 from support import codes, slate_log
 
 

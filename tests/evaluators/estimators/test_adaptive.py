@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import opegym
-from opegym.api import questions
+from opegym.api import estimands
 from opegym.studies import problems
-from opegym_evaluators.fits.per_step import PerStepModel
-from opegym_evaluators.intervals import concentration
-from opegym_evaluators.intervals.drift import drifts
-from opegym_evaluators.sample.tally import Tally
+from opegym_evaluators.data.count_table import CountTable
+from opegym_evaluators.inference import concentration
+from opegym_evaluators.inference.drift import drifts
+from opegym_evaluators.nuisance.per_step import PerStepModel
 from support import codes, random_mdp, random_table
 
 NONSTATIONARY = gym.make("Nonstationary-MDP-v0")
@@ -57,9 +57,9 @@ def test_drift_equals_its_definition(episodes):
     gone = np.arange(1, len(episodes) + 1)[:, None] / len(episodes)
     expected = np.abs(counts / np.maximum(counts[-1], 1) - gone).max(axis=0) * (counts[-1] > 0)
     episode = np.repeat(np.arange(len(episodes)), [len(cells) for cells in episodes])
-    assert drifts(Tally.of((np.concatenate(episodes), episode)), 3, len(episodes)) == pytest.approx(
-        expected
-    )
+    assert drifts(
+        CountTable.of((np.concatenate(episodes), episode)), 3, len(episodes)
+    ) == pytest.approx(expected)
 
 
 def test_adaptive_covers_where_the_textbook_interval_fails():
@@ -110,7 +110,7 @@ def test_auto_stays_narrow_where_the_logger_did_not_adapt(logger):
 
 def test_a_learned_target_or_a_shuffled_log_gets_the_full_allowance():
     log = opegym.collect(problems.flat(10), "uniform", 1000, seed=0)
-    target = PerStepModel(questions(log, {"": "uniform"}, {})[""]).optimal_policy()
+    target = PerStepModel(estimands(log, {"": "uniform"}, {})[""]).optimal_policy()
     fixed, learned = (
         opegym.evaluate(log, target, method="adaptive", pool=False, learned=x)
         for x in (False, True)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import opegym
 from opegym_core.files.given_policy import as_policy
-from opegym_evaluators.fits.q_functions import fit_q_function
+from opegym_evaluators.data.dataset import Batch
+from opegym_evaluators.data.estimand import Estimand
+from opegym_evaluators.nuisance.q_functions import fit_q_function
 from opegym_evaluators.options import Options
-from opegym_evaluators.sample.question import Question
-from opegym_evaluators.sample.sample import Sample
 from support import SecondHot, assert_mean_near, codes, maintenance, random_mdp, random_table
 
 METHODS = ["is", "pdis", "wis", "wpdis", "model", "dr", "wdr"]
@@ -31,8 +31,8 @@ def test_weighted_methods_equal_their_formulas_on_padded_arrays(seed, gamma):
     w = padded(log, target[log.observation, log.action] / log.propensity, 1).cumprod(axis=1)
     before = np.column_stack([np.ones(len(log)), w[:, :-1]])
     policy = as_policy(target, log.info.observation_space, log.info.action_space)
-    question = Question(Sample(log), policy, Options(gamma=gamma))
-    fitted = fit_q_function(question).on_rows(question)
+    estimand = Estimand(Batch(log), policy, Options(gamma=gamma))
+    fitted = fit_q_function(estimand).on_rows(estimand)
     r, q, v = (padded(log, values * gamma**log.step, 0) for values in (log.reward, *fitted))
     expected = {
         "is": np.mean(w[:, -1] * r.sum(axis=1)),

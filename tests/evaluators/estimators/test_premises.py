@@ -11,10 +11,10 @@ import pytest
 from scipy import special
 
 import opegym
-from opegym.api import questions
-from opegym_evaluators.fits.per_step import PerStepModel
-from opegym_evaluators.intervals import concentration
-from opegym_evaluators.intervals.certified import pointwise_bound, uniform_bound
+from opegym.api import estimands
+from opegym_evaluators.inference import concentration
+from opegym_evaluators.inference.certified import pointwise_bound, uniform_bound
+from opegym_evaluators.nuisance.per_step import PerStepModel
 from support import log_of, random_mdp
 
 BOUNDS = [
@@ -132,7 +132,7 @@ def test_each_certified_bound_holds_if_cuts_depend_on_the_missing_state():
     log = opegym.collect(fading(), "uniform", 20_000, seed=0)
     rich = np.add.accumulate((log.observation == 1) & (log.step > 0))
     log = cut_short(log, rich == rich[log.first_rows][log.episode])
-    model = PerStepModel(questions(log, {"": "uniform"}, {"reward_range": (0, 1)})[""])
+    model = PerStepModel(estimands(log, {"": "uniform"}, {"reward_range": (0, 1)})[""])
     truth = opegym.true_value(fading(), "uniform")
     assert model.value < truth - 0.2
     assert truth in uniform_bound(model, 0.05)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opegym
-from opegym.api import questions
+from opegym.api import estimands
 from opegym.studies.problems import strong_proxy_maintenance
-from opegym_evaluators.fits import bridge, proxies
+from opegym_evaluators.nuisance import bridge, proxies
 from support import SecondHot, codes, maintenance, random_table
 
 HORIZON = 3
@@ -64,11 +64,11 @@ def random_problem(rng, readings, knowns=1):
 
 
 def on_exact_probabilities(log, chances, policy, make_design, pooled):
-    question = questions(log, {"": policy}, {})[""]
-    design = dataclasses.replace(make_design(question.sample), pooled=pooled)
+    estimand = estimands(log, {"": policy}, {})[""]
+    design = dataclasses.replace(make_design(estimand.data), pooled=pooled)
     by_episode = bridge.tally(design, blocks=len(log))
     tallies = bridge.Tallies(*(np.tensordot(chances[None], table, 1) for table in by_episode))
-    return bridge.run(design, tallies, question.target.tables, 2, HORIZON)[0].sum()
+    return bridge.run(design, tallies, estimand.target.tables, 2, HORIZON)[0].sum()
 
 
 @settings(max_examples=8)
@@ -142,7 +142,7 @@ def test_a_weak_proxy_is_reported_and_keeps_its_value():
 @pytest.mark.parametrize("method", ["proximal", "proximal-history", "decoupled"])
 def test_intervals_cover(method, monkeypatch):
     # The check of the logger would take most of the time, so it gets fewer rows.
-    monkeypatch.setattr("opegym_evaluators.sample.sample._HEAD_STEPS", 4000)
+    monkeypatch.setattr("opegym_evaluators.data.dataset._HEAD_STEPS", 4000)
     env, logger, policy = strong_proxy_maintenance(), "expert", "fix-if-hot"
     if method == "decoupled":
         env, logger, policy = gym.make("Decoupled-POMDP-v0"), "clinician", "never-treat"

@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression
 import opegym
 from opegym_core.data.spaces import Finite
 from opegym_core.policies.base import ContinuousPolicy
-from opegym_evaluators.fits.simulator import fit as fitting
+from opegym_evaluators.nuisance.simulator import fit as fitting
 from support import codes
 
 pytest.importorskip("torch")

@@ -8,8 +8,8 @@ import pytest
 import opegym
 from opegym_core import compiling
 from opegym_core.files.shards import ShardedLog
+from opegym_evaluators.data import clusters as units
 from opegym_evaluators.estimators import weighted_loops, weighted_sums
-from opegym_evaluators.sample import units
 from support import random_mdp, random_table
 
 METHODS = ("pdis", "wpdis", "dr", "wdr")

@@ -19,9 +19,9 @@ from opegym.studies.generator.problem import Oracle, Problem, Rng
 from opegym.studies.runner import Case, Row
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_evaluators.decisions.improvement.result import Improvement
-from opegym_evaluators.decisions.improvement.splitting import split
-from opegym_evaluators.sample import Sample
+from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.result import Improvement
+from opegym_evaluators.improve.splitting import split
 
 CASES = scoring.CASES
 ALL = "all"
@@ -91,7 +91,7 @@ def _logger_when_scored(log: Log, oracle: Oracle, route: str) -> float:
     values = oracle.logger_values()
     if np.ptp(values) == 0:
         return float(values[0])
-    rows = split(Sample(log), _SEED, route).scoring.log.source_row
+    rows = split(Batch(log), _SEED, route).scoring.log.source_row
     assert rows is not None
     return float(values[np.unique(log.episode[rows])].mean())
 

@@ -1,0 +1,111 @@
+"""Fitting a user's scikit-learn model to the scores."""
+
+from typing import Any
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.policies.learned.model import (
+    ModelPolicy,
+    Preferences,
+    Pricing,
+    best_allowed,
+    frame_of,
+)
+from opegym_evaluators.improve.budget import (
+    Plan,
+    best_mixture,
+    certain_if_close,
+    plan_of,
+    priced_plans,
+)
+from opegym_evaluators.improve.scores import Scores
+from opegym_evaluators.nuisance.features import encoder_for, fit_copy, reads_labels
+
+# A flexible model rates its own rows unlike new ones, so prices are set on rows that it never saw.
+_SHARE_FOR_PRICES = 1 / 3
+_HALVINGS = 30
+
+
+def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
+    """Return the policy that follows a fitted copy of the model, within the budget."""
+    rng, frame = np.random.default_rng(seed), frame_of(scores.features)
+    rows = for_prices = np.arange(len(frame))
+    if (scores.budget < 1).any():
+        place = rng.permutation(scores.term.max() + 1)
+        kept_back = place[scores.term] < _SHARE_FOR_PRICES * len(place)
+        rows, for_prices = rows[~kept_back], rows[kept_back]
+
+    encoder, labelled = encoder_for(frame).fit(frame), reads_labels(model)
+    models = _fitted(model, frame if labelled else encoder.transform(frame), scores, rows, rng)
+    rater = Preferences(len(scores.actions), models, encoder, labelled, scores.guard)
+    spread = float(np.ptp(rater.on_rows(frame), axis=1).max()) or 1.0
+    rater = rater._replace(penalty=10 * spread)
+    pricings = _pricings(rater.on_rows(frame.iloc[for_prices]), scores, for_prices, spread)
+    schema, masked = scores.features.schema, scores.allowed is not None
+    return ModelPolicy(schema, scores.actions.tolist(), rater, pricings, obeys_masks=masked)
+
+
+def _fitted(
+    model: Any, inputs: Any, scores: Scores, rows: IntArray, rng: np.random.Generator
+) -> list[Any]:
+    """A regressor learns each action's advantage. A classifier learns to pick the action.
+
+    It sees each row once for each action, weighed by how far that action's score is above the
+    row's worst. The class with the most weight is then the action with the best mean score.
+    """
+    from sklearn.base import BaseEstimator, is_classifier
+
+    if not (isinstance(model, BaseEstimator) and hasattr(model, "predict")):
+        raise OpegymError(f"model must be a scikit-learn regressor or classifier; found {model!r}.")
+    forecast = scores.forecast[rows]
+    table = forecast + scores.correction[rows] - forecast.mean(axis=1, keepdims=True)
+    weight = scores.weight[rows]
+    if not is_classifier(model):
+        return [_fit(model, inputs, rows, column, weight, rng) for column in table.T]
+    lead = (table - table.min(axis=1, keepdims=True)) * weight[:, None]
+    row, action = np.nonzero(lead)
+    if len(np.unique(action)) < 2:
+        from sklearn.dummy import DummyClassifier
+
+        return [DummyClassifier().fit(inputs[:1], [int(lead.sum(axis=0).argmax())])]
+    return [_fit(model, inputs, rows[row], action, lead[row, action], rng)]
+
+
+def _fit(
+    model: Any,
+    inputs: Any,
+    rows: IntArray,
+    outputs: Any,
+    weight: FloatArray,
+    rng: np.random.Generator,
+) -> Any:
+    seed = int(rng.integers(2**31))
+    given = inputs.take(rows, axis=0)
+    try:
+        return fit_copy(
+            model, given, outputs, seed, weight / weight.mean() if np.ptp(weight) else None
+        )
+    except NotApplicableError:  # It takes no weights, so rows are drawn in proportion to them.
+        drawn = rng.choice(len(rows), len(rows), p=weight / weight.sum())
+        return fit_copy(model, given.take(drawn, axis=0), outputs[drawn], seed)
+
+
+def _pricings(ratings: FloatArray, scores: Scores, rows: IntArray, spread: float) -> list[Pricing]:
+    allowed = None if scores.allowed is None else scores.allowed[rows]
+
+    def respond(prices: FloatArray) -> Plan[tuple[float, ...]]:
+        action, every = best_allowed(ratings - prices, allowed), np.arange(len(rows))
+        return plan_of(tuple(prices.tolist()), action, every, ratings, scores.weight[rows])
+
+    plans = priced_plans(respond, scores.budget, _HALVINGS, spread)
+    if plans[0].fits(scores.budget):
+        return [Pricing(1.0, plans[0].way)]
+    if not any(plan.fits(scores.budget) for plan in plans):
+        # Where all rows are rated alike, prices only pass them from one full action to another.
+        plans += [respond(-100 * spread * only) for only in np.eye(len(scores.actions))]
+    mixture = best_mixture([plans], scores.budget)
+    if certain := certain_if_close(plans, mixture.value, scores.budget):
+        return [Pricing(1.0, certain.way)]
+    return [Pricing(*each) for each in mixture.way[0]]

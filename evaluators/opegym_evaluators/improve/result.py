@@ -1,0 +1,98 @@
+"""What `improve` returns."""
+
+import html
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opegym_core.policies.learned.base import MOST_ROWS_PRINTED, LearnedPolicy
+from opegym_evaluators.decisions.gain import is_real
+from opegym_evaluators.improve.conclusion import Circumstances, conclusion
+from opegym_evaluators.improve.rule_gains import ScoredRule
+from opegym_evaluators.results import Estimate, plain
+from opegym_evaluators.results.estimate import Group, group_rows, summary
+from opegym_evaluators.results.formatting import INTERNAL, aligned, labelled, wrapped
+
+
+@dataclass(frozen=True, repr=False)
+class Improvement:
+    """A policy that was learned on one part of a log, and how it does on the other.
+
+    Attributes
+    ----------
+    policy : LearnedPolicy
+        The policy, exactly as it was scored. It is returned even if it is not `safe`.
+    estimate : Estimate
+        Its value, from the episodes that played no part in learning it.
+    gain : Estimate
+        Its improvement on the logger in those episodes. Positive is good, with `minimize` too.
+    safe : bool
+        Whether the gain is supported, and its whole interval is above 0.
+    rules : tuple
+        For a tree, each rule's `condition` and `action` in words, its `share` of those episodes,
+        and its `value` and `gain` there. All their intervals hold together.
+    route : str
+        "table", "hidden-state" or "one-step".
+    explanation : str
+        Why that route was taken, how the log was split, and how much of each budget is used.
+    learned_on, scored_on : int
+        The number of episodes in each part.
+    """
+
+    policy: LearnedPolicy
+    estimate: Estimate
+    gain: Estimate
+    rules: tuple[ScoredRule, ...]
+    route: str
+    explanation: str
+    learned_on: int
+    scored_on: int
+    _circumstances: Circumstances = field(metadata=INTERNAL)
+
+    @property
+    def safe(self) -> bool:
+        return is_real(self.gain)
+
+    def conclusion(self) -> str:
+        """Return what the log shows and what to do next, in a few sentences."""
+        return conclusion(self.gain, self._circumstances)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain data that is valid JSON, with the policy as the rows of its table."""
+        table = self.policy.to_pandas()
+        rows = {"columns": list(map(str, table)), "rows": table.astype(object).to_numpy().tolist()}
+        names = ("safe", "estimate", "gain", "route", "explanation", "learned_on", "scored_on")
+        fields = {name: getattr(self, name) for name in names}
+        fields |= {"rules": self.rules}
+        fields |= {"conclusion": self.conclusion(), "policy": {"kind": self.policy.kind, **rows}}
+        return dict(plain(fields))
+
+    def __str__(self) -> str:
+        gain, value = self.gain, self.estimate
+        episodes = f"{self.learned_on:,} episodes to learn from, {self.scored_on:,} to score on"
+        details = [
+            ("gain", summary(gain)),
+            ("value", summary(value)),
+            ("route", f"{self.route}, with {episodes}. {self.explanation}"),
+            *(
+                ("warning" if w.serious else "note", f"{w.code}: {w.message}")
+                for w in gain.warnings
+            ),
+            *(("assumes", assumption) for assumption in gain.assumptions),
+        ]
+        return "\n".join([wrapped(self.conclusion()), *labelled(details), "", self._policy_text()])
+
+    def _policy_text(self) -> str:
+        if not 0 < len(self.rules) <= MOST_ROWS_PRINTED:
+            return str(self.policy)
+        together = f"The rules' intervals hold together at {100 * self.gain.level:g}%."
+        heading = wrapped(f"{self.policy.heading()} {together}")
+        groups: dict[Hashable, Group[Estimate]] = {
+            f"{r.condition}: {r.action}": Group(r.share, r.value, r.gain) for r in self.rules
+        }
+        return "\n".join([heading, *aligned(group_rows("rule", groups))])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"

@@ -1,0 +1,145 @@
+"""An observation as a place and a reading.
+
+A place is an observed part of the state, which follows from the place and action before it.
+A reading is a noisy view of the hidden state. Real-valued readings are cut into fine cells, so that
+EM learns each state's emissions as a histogram, whatever their shape.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.data import spaces
+from opegym_evaluators.data import Batch, combine
+from opegym_evaluators.nuisance.features import standardised
+from opegym_evaluators.nuisance.latent.places import FEW_VALUES, Moves, split_label
+
+_MOST_READINGS, MOST_MIMICKED = 40, 8
+_CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
+_ROWS_A_CELL = 100
+_DIRECTION_LEVEL = 1e-4
+_MOST_LOGGED_ACTIONS = 10
+
+
+class View(NamedTuple):
+    """Each row's place and reading, numbered from 0.
+
+    If the readings are cells, `points` is what was cut into them: a linear function of the
+    observation's parts other than `place_parts`.
+    """
+
+    place: IntArray
+    reading: IntArray
+    place_parts: frozenset[int] = frozenset()
+    points: FloatArray | None = None
+
+
+def views(data: Batch, seed: int) -> Iterator[View]:
+    """Yield the ways to read the observation that are worth a fit, the likeliest first."""
+    moves, parts = Moves(data.log), _parts(data)
+    labels = {
+        number: combine(*rows.T)
+        for number, (part, rows) in enumerate(parts)
+        if part.counts is not None and np.ptp(rows)
+    }
+    one_label = len(parts) == len(labels) == 1
+    split = split_label(moves, labels[0]) if one_label else None
+    is_clear = split is not None and moves.are_sparse(split[0])
+    if split and is_clear:
+        yield View(*split)
+    # A few hidden states can stand in for one label with few values.
+    has_room = not one_label or labels[0].max() >= MOST_MIMICKED
+    places = frozenset(n for n, values in labels.items() if has_room and moves.is_place(values))
+    yield view_of(data, places, seed)
+    if split and not is_clear:
+        yield View(*split)
+    if places and data.discrete and data.numbering.states <= _MOST_READINGS:
+        yield view_of(data, frozenset(), seed)
+    if labels and not places:
+        steadiest = max(labels, key=lambda number: np.subtract(*moves.repeats(labels[number])))
+        yield view_of(data, frozenset([steadiest]), seed)
+
+
+def view_of(data: Batch, places: frozenset[int], seed: int) -> View:
+    """Return the view in which the numbered parts of the observation are the place."""
+    parts, nothing = _parts(data), np.zeros(data.steps, dtype=np.int64)
+    place = combine(nothing, *(column for number in places for column in parts[number][1].T))
+    others = [part for number, part in enumerate(parts) if number not in places]
+    if data.discrete or not others:
+        return View(place, combine(nothing, *(column for _, rows in others for column in rows.T)))
+    features = np.hstack([_as_numbers(*part) for part in others])
+    points = _telling_directions(data, standardised(features))
+    return View(place, _cells(points, seed), places, points)
+
+
+def _parts(data: Batch) -> list[tuple[spaces.Space, Array]]:
+    space, rows = data.info.observation_space, data.log.observation.reshape(data.steps, -1)
+    if isinstance(space, spaces.Product):
+        return list(zip(space.parts, space.split(rows), strict=True))
+    return [(space, rows)]
+
+
+def _as_numbers(part: spaces.Space, rows: Array) -> FloatArray:
+    """A few labels become indicators. A missing number becomes the mean, beside an indicator."""
+    if isinstance(part, spaces.Finite) and len(part.labels) <= FEW_VALUES:
+        return np.asarray(rows == np.arange(1, len(part.labels)), dtype=np.float64)
+    missing = np.isnan(values := rows.astype(np.float64))
+    means = ratio(np.nansum(values, axis=0), (~missing).sum(axis=0))
+    return np.hstack([np.where(missing, means, values), missing[:, missing.any(axis=0)]])
+
+
+def _telling_directions(data: Batch, features: FloatArray) -> FloatArray:
+    """Project the features on the directions that tell the hidden states apart.
+
+    Given its state, a reading is independent of the rest of the log. So those are the directions
+    that the neighbouring steps predict: the canonical variates (Hotelling, 1936).
+    """
+    if features.shape[1] == 1:
+        return features
+    log, whitened = data.log, _whitened(features)
+    action = spaces.to_index(log.info.action_space, log.action)
+    common = np.argsort(-np.bincount(action))[:_MOST_LOGGED_ACTIONS]
+    taken = action[:, None] == common
+    paid = taken * standardised(log.reward.argsort().argsort().astype(np.float64))[:, None]
+    has_past = (log.step > 0)[:, None]
+    before = np.roll(np.hstack([whitened, taken, paid]), 1, axis=0) * has_past
+    after = np.roll(whitened * has_past, -1, axis=0)
+    rest = _whitened(np.hstack([before, after, taken, paid]))
+    directions, correlations, _ = np.linalg.svd(whitened.T @ rest / log.steps, full_matrices=False)
+
+    # Bartlett's test of whether any correlation is left after the first few.
+    used = np.arange(len(correlations))
+    left = log.steps * np.cumsum(correlations[::-1] ** 2)[::-1]
+    freedom = (whitened.shape[1] - used) * (rest.shape[1] - used)
+    telling = int((chdtrc(freedom, left) < _DIRECTION_LEVEL).sum())
+    count = min(max(telling, 1), max(_CELLS_BY_DIRECTIONS))
+    return np.asarray(whitened @ (directions * correlations)[:, :count])
+
+
+def _whitened(columns: FloatArray) -> FloatArray:
+    centred = columns - columns.mean(axis=0)
+    variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
+    kept = variances >= 1e-9 * variances.max()
+    return np.asarray(centred @ axes[:, kept] / np.sqrt(variances[kept] + 1e-300))
+
+
+def without_outliers(points: FloatArray) -> FloatArray:
+    """Clip the farthest points, which would take cells of their own."""
+    return np.asarray(np.clip(points, *np.quantile(points, [0.005, 0.995], axis=0)))
+
+
+def _cells(points: FloatArray, seed: int) -> IntArray:
+    """Return each point's cell. The cells are numbered along the first direction."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    count = min(_CELLS_BY_DIRECTIONS[points.shape[1]], max(len(points) // _ROWS_A_CELL, 2))
+    points = without_outliers(points)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
+    centres = ratio(totals(cell, points[:, 0], count), np.bincount(cell, minlength=count))
+    return combine(centres.argsort().argsort()[cell])

@@ -1,0 +1,97 @@
+"""Can the episodes that stayed, and the rewards that arrived, stand in for the rest?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opegym_evaluators.data import LEVEL, Batch, Estimand, cached, combine, independence_p
+from opegym_evaluators.data.outcomes import all_outcomes
+from opegym_evaluators.nuisance.censoring import censoring_chances, may_leave
+from opegym_evaluators.premises.partial import leaving_on_rewards
+from opegym_evaluators.results import Finding, Notice, assumed, tested, untested
+
+_HARDLY_ANY_STAY, _MOST_UNMATCHED = 0.05, 0.01
+_ARRIVAL = (
+    "Whether a reward is still pending depends on the observation and the action, and not on the "
+    "reward itself."
+)
+_LEAVING = (
+    "Those who dropped out would have fared like those who stayed with the same observations, action "
+    "and reward. No log can show that they did not leave for a reason that it omits."
+)
+_ENDED = (
+    "An episode that ends early earns nothing more. If people dropped out instead, declare horizon= "
+    "and flag their last rows as truncated."
+)
+
+
+def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
+    """Report what was lost. A model that merely skips it needs leaving to ignore the reward."""
+    data = estimand.data
+    if data.ends_early and data.summary.longest > 1:
+        yield assumed("drop-out", _ENDED, warning=_note_on_early_endings(data))
+    if not data.in_memory and data.summary.finished < data.episodes:
+        yield untested("drop-out", "Shards cannot be weighed for it. Open the log with read_log.")
+    if not data.is_censored:
+        return
+    log, left = data.log, bool(data.censored_episodes.any())
+    lost = np.logical_or.reduceat(data.incomplete, log.first_rows)
+    share = float(np.average(lost, weights=data.weights))
+    what = " or ".join(
+        ["dropped out"] * left + ["have a reward pending"] * (log.pending is not None)
+    )
+    fault = _fault(estimand, allowed_for) if left else None
+    yield tested(
+        "drop-out",
+        share,
+        fails=fault is not None,
+        notable=True,
+        message=f"{share:.1%} of the episodes {what}. "
+        + (fault or "The value is that had none been lost."),
+        assumes=(_LEAVING,) * left + (_ARRIVAL,) * (log.pending is not None),
+        diagnostics={"lost_share": share},
+    )
+
+
+def _note_on_early_endings(data: Batch) -> Notice | None:
+    """An export seldom says why a person's rows stop, and those who left then look finished."""
+    if data.info.horizon is None or data.is_censored:
+        return None
+    share = data.summary.by_length[: data.horizon, 1].sum() / data.episodes
+    message = (
+        f"{share:.1%} of the episodes end before the horizon, and count as earning nothing more. If "
+        "those people dropped out instead, flag their last rows in a column named truncated."
+    )
+    return Notice("drop-out", message, serious=False)
+
+
+def _fault(estimand: Estimand, allowed_for: bool) -> str | None:
+    data = estimand.data
+    if not allowed_for and _leaving_follows_an_outcome(data.thinned):
+        return "Leaving follows the outcome, which this method does not allow for. Use 'wdr'."
+    staying = censoring_chances(data, estimand.options).staying[data.log.last_rows]
+    unmatched = float(np.average(staying < _HARDLY_ANY_STAY, weights=data.weights))
+    if unmatched > _MOST_UNMATCHED:
+        return (
+            f"{unmatched:.1%} left where hardly anyone stays, so no one shows how they would have "
+            "fared. If such an episode is over, flag it as terminated."
+        )
+    return None
+
+
+@cached
+def _leaving_follows_an_outcome(data: Batch) -> bool:
+    log = replace(data.log, info=replace(data.info, reward_range=None))
+    others = (Batch(replace(log, reward=outcome)) for outcome in all_outcomes(log)[1:])
+    return _leaving_follows_rewards(data) or any(map(_leaving_follows_rewards, others))
+
+
+def _leaving_follows_rewards(data: Batch) -> bool:
+    rows = may_leave(data)
+    if not data.discrete:
+        return leaving_on_rewards(data, rows).matters
+    cells = data.cells
+    cell = combine(data.log.step, cells.pair)[rows]
+    left = data.incomplete[rows].astype(np.int64)
+    return independence_p(cell, cells.reward_class[rows], left, np.ones(len(cell))) < LEVEL

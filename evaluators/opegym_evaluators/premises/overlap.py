@@ -1,0 +1,186 @@
+"""Does the log cover the target? What the importance weights say."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Estimand, discounted_sums, margin, mean_and_influence
+from opegym_evaluators.data.excerpt import check_on_excerpt, on_excerpt
+from opegym_evaluators.nuisance.propensities import Counted, Propensities, fit_propensities
+from opegym_evaluators.nuisance.support import (
+    MOST_UNCOVERED,
+    share_beyond_logged_doses,
+    uncovered_share,
+    untried_share,
+)
+from opegym_evaluators.nuisance.weights import (
+    log_importance,
+    log_weights,
+    plain_weights,
+    weight_sums,
+)
+from opegym_evaluators.premises.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
+from opegym_evaluators.premises.units import check_unit_count
+from opegym_evaluators.results import (
+    BiasBound,
+    Finding,
+    Interval,
+    Score,
+    WeightSummary,
+    around,
+    short,
+    tested,
+)
+
+_HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
+_MEAN_WEIGHT_LEVEL = 0.999
+_NEGLIGIBLE_SHARE = 0.005
+
+
+def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """The logger often enough does what the target would. A clip hides nothing from this check."""
+    propensities, clip = fit_propensities(estimand), estimand.options.clip
+    used = score.weights or estimand.sum(weight_sums, propensities, clip).summary()
+    yield from _sample_size(used, estimand.data.analysed_episodes)
+    if estimand.data.clusters.declared is not None:
+        yield check_unit_count(used.effective_units)
+    yield check_improbable_actions(estimand, score, propensities, used)
+    data = estimand.data
+    if data.info.from_table and data.info.action_space.counts is None:
+        yield check_on_excerpt("extrapolation", data, lambda _: _check_range_of_doses(estimand))
+    unclipped = used
+    if clip is not None and estimand.sum(_clipped_rows, propensities):
+        unclipped = estimand.sum(weight_sums, propensities, None).summary()
+    gap = 1 - unclipped.mean
+    off = abs(gap) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
+    # With counted propensities, what the untried actions take from the weights is no accident.
+    if isinstance(propensities, Counted) and not off:
+        gap = untried_share(estimand, propensities)
+        off = gap > 0
+    share = uncovered_share(estimand, propensities) if off and gap > 0 else 0.0
+    if share > MOST_UNCOVERED:
+        yield no_overlap(estimand, share, _bound(estimand, propensities))
+        return
+    lost = max(gap * off, (1 - used.mean) * (unclipped is not used), 0)
+    room = lost * estimand.returns.possible.width
+    yield tested(
+        "mean-weight",
+        unclipped.mean,
+        fails=off and abs(gap) > MOST_UNCOVERED,
+        notable=off,
+        message=f"The weights are off their total by {abs(gap):.1%}: the log misses some of what "
+        "the target does, or the propensities are wrong. Check them, and explore more.",
+        bias_bound=BiasBound(room, room),
+        assumes=estimand.returns.assumes if lost else (),
+    )
+
+
+def _check_range_of_doses(estimand: Estimand) -> Finding:
+    share, returns = share_beyond_logged_doses(on_excerpt(estimand)), estimand.returns
+    room = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
+    return tested(
+        "extrapolation",
+        share,
+        fails=share > MOST_UNCOVERED,
+        notable=room > 0,
+        message=f"In {share:.1%} of its episodes the target gives a dose outside the logged range, "
+        "whose outcome the log cannot show. Keep the target within that range.",
+        bias_bound=BiasBound(room, room),
+        assumes=returns.assumes if room else (),
+    )
+
+
+def weights_fail(estimand: Estimand) -> bool:
+    """Return whether the target has no weights, or ones that too few episodes carry."""
+    try:
+        sums = estimand.sum(weight_sums, fit_propensities(estimand), None)
+    except NotApplicableError:
+        return True
+    findings = _sample_size(sums.summary(), estimand.data.analysed_episodes)
+    return any(finding.outcome == "failed" for finding in findings)
+
+
+def possible_actions(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Whatever else the logger saw, it could take the target's actions. Then π / μ averages 1."""
+    mean, influence = mean_and_influence(*estimand.sum(_step_ratios))
+    off = abs(1 - mean) > max(margin(influence, _MEAN_WEIGHT_LEVEL), MOST_UNCOVERED)
+    yield tested(
+        "mean-weight",
+        mean,
+        fails=off,
+        message=f"A step's weight averages {mean:.2f}, not 1: what the logger saw sometimes ruled "
+        "out the target's action, or the propensities are wrong. Check them, and explore more.",
+    )
+
+
+def _step_ratios(part: Estimand) -> tuple[FloatArray, FloatArray]:
+    log, units = part.log, part.data.clusters
+    assert log.propensity is not None
+    sums = np.add.reduceat(part.target.taken / log.propensity, log.first_rows)
+    return units.sums(part.data.weights * sums), units.sums(part.data.weights * log.lengths)
+
+
+def no_overlap(estimand: Estimand, share: float, bound: Interval) -> Finding:
+    return tested(
+        "no-overlap",
+        share,
+        fails=True,
+        message=f"In {share:.0%} of its episodes the target takes an action that the logger never takes "
+        "there, so the log gives only a bound. Let the logger try those actions.",
+        assumes=estimand.returns.assumes,
+        diagnostics={"uncovered_share": share},
+        bound=bound,
+    )
+
+
+def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
+    size, tail = weights.effective_sample_size, weights.tail_index
+    needed = episodes * (4 * LEAST_SAMPLE_SIZE / max(size, 1) - 1)
+    yield tested(
+        "low-sample-size",
+        size,
+        fails=size < LEAST_SAMPLE_SIZE,
+        message=f"The weights leave an effective sample size of {size:.1f} from {episodes:,} episodes. "
+        f"Log with a policy nearer the target, or collect at least {short(float(f'{needed:.1g}'))} "
+        "more episodes.",
+        diagnostics={
+            "effective_sample_size": size,
+            "mean_weight": weights.mean,
+            "largest_weight": weights.largest,
+            "weight_tail_index": tail,
+        },
+    )
+    if size >= LEAST_SAMPLE_SIZE:
+        yield tested(
+            "heavy-tailed-weights",
+            tail,
+            fails=tail > _HEAVY_TAIL and size < min(_SAMPLE_SIZE_FOR_HEAVY_TAIL, episodes / 4),
+            message=f"The weights have a heavy tail (index {tail:.2f}), so the episodes that matter most "
+            "may be missing. Log with a policy nearer the target.",
+        )
+
+
+def _clipped_rows(part: Estimand, propensities: Propensities) -> int:
+    clipped = log_importance(part, propensities) > math.log(part.options.clip or math.inf)
+    return int(np.count_nonzero(clipped * part.data.analysis_weights[part.log.episode]))
+
+
+def _bound(estimand: Estimand, propensities: Propensities) -> Interval:
+    """Episodes that the weights do not account for earn the least, and then the most, that is possible."""
+    ends = []
+    for rest in estimand.returns.possible:
+        value, influence = mean_and_influence(*estimand.sum(_completed, propensities, rest))
+        ends.append(around(value, margin(influence, estimand.options.level)))
+    return Interval(ends[0].low, ends[1].high)
+
+
+def _completed(
+    part: Estimand, propensities: Propensities, rest: float
+) -> tuple[FloatArray, FloatArray]:
+    log, members = part.log, part.data.analysis_weights
+    final = plain_weights(log_weights(part, propensities, None)[log.last_rows])
+    returns = final * (discounted_sums(log, log.reward, part.gamma) - rest) + members * rest
+    return part.data.clusters.sums(returns), part.data.clusters.sums(members)

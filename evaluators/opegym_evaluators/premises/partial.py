@@ -1,0 +1,248 @@
+"""Tests of conditional independence for logs with features.
+
+The present is regressed out of both sides, so that a misfit of either regression alone raises no
+alarm. This is the generalised covariance measure of Shah and Peters (2020).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
+from opegym_core.data import spaces
+from opegym_evaluators.data import (
+    LEVEL,
+    Batch,
+    cached_on_population,
+    combine,
+    common,
+    indicator,
+    mid_ranks,
+)
+from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
+
+_MOST_ROWS = 100_000
+_MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
+_MOST_BUMPS, _ROWS_A_BUMP = 100, 50
+_MOST_ACTIONS = 6
+_FEWEST_SPARE_ROWS = 10
+_STEP_CLASSES, _SCORE_CLASSES = 12, 12
+# Both regressions are a little off, which leaves correlations of up to about this size.
+_NEGLIGIBLE_CORRELATION = 0.02
+_EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
+_MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
+
+
+class Correlation(NamedTuple):
+    """The clearest partial correlation, with a p-value that allows for the number looked at."""
+
+    p_value: float
+    size: float
+    #: False if there were too few rows to regress out the present.
+    ran: bool = True
+
+    @property
+    def matters(self) -> bool:
+        return self.p_value < LEVEL and self.size > _NEGLIGIBLE_CORRELATION
+
+
+_NOT_RUN = Correlation(1.0, 0.0, ran=False)
+TOO_FEW_ROWS = "The log has too few rows for so many features. Collect more, or drop some features."
+
+
+class _Rows:
+    """Whole episodes from all through the log, as standardised numbers."""
+
+    def __init__(self, data: Batch) -> None:
+        log = data.log
+        rows = log.rows_of(np.arange(0, len(log), 1 + log.steps // _MOST_ROWS))
+        self.rows = rows
+        self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
+        self.unit = data.clusters.of_episodes[self.episode]
+        features = standardised(numeric(data).to_numpy()[rows])
+        axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
+        inputs = features @ axes[:, :_MOST_INPUTS]
+        self.features = inputs[:, :_MOST_DIRECTIONS]
+        self.reward = mid_ranks(log.reward[rows], np.zeros_like(rows))[:, None]
+        # A row at which the log was cut, or the clock ran out, does not show an ending.
+        ends = np.zeros(log.steps, dtype=bool)
+        ends[log.last_rows] = log.finished & (log.lengths != data.horizon)
+        self.ends = ends[rows]
+        self.group = np.zeros_like(rows)
+        if log.info.action_space.counts is None:
+            self.action = standardised(log.action[rows].astype(np.float64))
+        else:
+            index = spaces.to_index(log.info.action_space, log.action[rows])
+            self.group = common(combine(index), _MOST_ACTIONS)
+            self.action = indicators(self.group)
+        centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
+        steps = indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
+        self.present = np.hstack([inputs, radial_features(inputs, centres), steps])
+
+    def before(self, values: FloatArray) -> FloatArray:
+        return np.asarray(np.roll(values, 1, axis=0) * (self.step > 0)[:, None])
+
+
+@cached_on_population
+def _rows(data: Batch) -> _Rows:
+    return _Rows(data)
+
+
+@cached_on_population
+def outcomes_on_the_past(data: Batch) -> Correlation:
+    """Do the reward, the ending and the next observation follow the step before, given the present?"""
+    rows = _rows(data)
+    goes_on = np.roll(rows.step, -1) > 0
+    past = rows.before(
+        np.hstack([rows.features, rows.action, rows.reward, rows.action * rows.reward])
+    )
+    outcomes = (
+        (rows.reward, rows.step > 0),
+        (1.0 * rows.ends[:, None], (goes_on | rows.ends) & (rows.step > 0)),
+        (np.roll(rows.features, -1, axis=0), goes_on & (rows.step > 0)),
+    )
+    found, tested_rows = [], np.zeros_like(goes_on)
+    for group in np.unique(rows.group):
+        for outcome, usable in outcomes:
+            used = usable & (rows.group == group)
+            present = np.hstack([rows.present[used], rows.action[used]])
+            if _has_enough_rows(present):
+                found += _correlations(present, outcome[used], past[used], rows.unit[used])
+                tested_rows |= used
+    return _clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else _NOT_RUN
+
+
+@cached_on_population
+def actions_on_the_past(data: Batch) -> Correlation:
+    """Does the logger's action follow the step before, given the observation?"""
+    rows = _rows(data)
+    later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
+    present = _with_thresholds(data)[later]
+    return _test(present, rows.action[later], past[later], rows.unit[later])
+
+
+@cached_on_population
+def actions_on_time(data: Batch) -> Correlation:
+    """Does the logger's rule change through the log? Learners change fastest at first."""
+    rows = _rows(data)
+    share = (rows.episode[:, None] + 0.5) / rows.episodes
+    times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
+    trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
+    return _test(_with_thresholds(data), rows.action, trends, rows.unit)
+
+
+@cached_on_population
+def rewards_on_time(data: Batch) -> Correlation:
+    """Does the reward change through the log, given the observation and the action?"""
+    rows, pending = _rows(data), data.log.pending
+    arrived = np.ones(len(rows.rows), dtype=bool) if pending is None else ~pending[rows.rows]
+    share = (rows.episode[:, None] + 0.5) / rows.episodes
+    times, found = np.hstack([share, share**4]), []
+    for used in (arrived & (rows.group == group) for group in np.unique(rows.group)):
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if _has_enough_rows(present):
+            found += _correlations(present, rows.reward[used], times[used], rows.unit[used])
+    return _clearest(found)
+
+
+def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
+    """Does dropping out follow the reward, given the observation and the action?"""
+    rows = _rows(data)
+    used, left = may_leave[rows.rows], data.incomplete[rows.rows, None].astype(np.float64)
+    present = np.hstack([rows.present[used], rows.action[used]])
+    return _test(present, left[used], rows.reward[used], rows.unit[used])
+
+
+def errors_on_the_past(data: Batch, errors: FloatArray) -> Correlation:
+    """Do a model's errors, in units of their outcomes' deviations, follow the step before?
+
+    A model's own misfit leaves patterns too, and the more it explains, the larger those may be.
+    """
+    rows, errors = _rows(data), _noisiest(data, errors)
+    past = rows.before(np.hstack([rows.features, rows.action, rows.reward, errors]))
+    found = []
+    for group in np.unique(rows.group):
+        used = (rows.step > 0) & (rows.group == group)
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if not _has_enough_rows(present):
+            continue
+        for column in errors.T[:, :, None]:
+            noise = min(float(column.var()), 1.0)
+            misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
+            each = _correlations(present, column[used], past[used], rows.unit[used])
+            found += [one if one.size > misfit else Correlation(1.0, 0.0) for one in each]
+    return _clearest(found)
+
+
+def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
+    noise = errors.var(axis=0)
+    columns = np.argsort(-noise)[: min(int((noise > _EXPLAINED).sum()), _MOST_DIRECTIONS)]
+    return errors[np.ix_(_rows(data).rows, columns)]
+
+
+def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
+    """Do a model's errors, in units of their outcomes' deviations, follow the recorded propensity?"""
+    rows, propensity = _rows(data), data.log.propensity
+    assert propensity is not None
+    errors = _noisiest(data, errors)
+    rank = mid_ranks(propensity[rows.rows], np.zeros_like(rows.step))[:, None] - 0.5
+    if data.info.action_space.counts is None:
+        # A density is low on both sides of the logger's usual action.
+        rank = np.hstack([rank, rank * np.sign(_residuals(rows.present, rows.action))])
+    found, tested_rows = [], 0
+    for used in (rows.group == group for group in np.unique(rows.group)):
+        present = np.hstack([rows.present[used], rows.action[used]])
+        if _has_enough_rows(present):
+            found += _correlations(present, errors[used], rank[used], rows.unit[used])
+            tested_rows += len(present)
+    return _clearest(found) if tested_rows > len(rank) / 2 else _NOT_RUN
+
+
+@cached_on_population
+def _with_thresholds(data: Batch) -> FloatArray:
+    """Loggers often act by a threshold, so add classes of each action's predicted chance."""
+    rows = _rows(data)
+    scores = rows.action - _residuals(rows.present, rows.action)
+    ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)
+    classes = (indicators((rank * _SCORE_CLASSES).astype(np.int64)) for rank in ranks)
+    return np.hstack([rows.present, *classes])
+
+
+def _has_enough_rows(present: FloatArray) -> bool:
+    return len(present) >= 2 * int(present.any(axis=0).sum()) + _FEWEST_SPARE_ROWS
+
+
+def _test(
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
+) -> Correlation:
+    if not _has_enough_rows(present):
+        return _NOT_RUN
+    return _clearest(_correlations(present, outcomes, others, unit))
+
+
+def _correlations(
+    present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
+) -> list[Correlation]:
+    columns = np.hstack([outcomes, others])
+    residuals = _residuals(present, columns - columns.mean(axis=0))
+    unexplained = residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12
+    left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
+    collect = indicator(unit, int(unit.max()) + 1)
+    found: list[Correlation] = []
+    inflation = len(present) / (len(present) - present.any(axis=0).sum())
+    for column in left.T[left.any(axis=0)]:
+        terms = collect @ (column[:, None] * right[:, right.any(axis=0)])
+        z = ratio(np.abs(terms.sum(axis=0)), np.sqrt(inflation * (terms**2).sum(axis=0)))
+        found += map(Correlation, 2 * ndtr(-z), np.abs(terms.sum(axis=0)) / len(present))
+    return found
+
+
+def _clearest(found: list[Correlation]) -> Correlation:
+    adjusted = [Correlation(min(1.0, float(c.p_value) * len(found)), float(c.size)) for c in found]
+    return min(adjusted, key=lambda c: (not c.matters, c.p_value), default=Correlation(1.0, 0.0))
+
+
+def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:
+    gram = inputs.T @ inputs + 1e-3 * np.eye(inputs.shape[1])
+    return np.asarray(outputs - inputs @ np.linalg.solve(gram, inputs.T @ outputs))

@@ -1,0 +1,117 @@
+"""Did the logger act on something that the log omits?"""
+
+import dataclasses
+
+import numpy as np
+
+from opegym_evaluators.data import (
+    LEVEL,
+    Batch,
+    CountTable,
+    agreement_p,
+    cached,
+    cached_on_population,
+    combine,
+    independence_p,
+)
+from opegym_evaluators.data.excerpt import check_on_excerpt, excerpt
+from opegym_evaluators.nuisance.logger import propensities_follow_the_log, propensity_spread
+from opegym_evaluators.nuisance.recorded import audit_propensities, has_true_propensities
+from opegym_evaluators.premises.drift import logger_adapts
+from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_the_past
+from opegym_evaluators.results import Finding, assumed, tested, untested
+
+UNTESTABLE = "No log can rule out a confounder without memory."
+NO_CONFOUNDER = (
+    "The logger acted on nothing that affects outcomes and is missing from the observation. "
+    + UNTESTABLE
+)
+NO_OTHER_CONFOUNDER = "Nothing else moved both the logger and the outcomes. " + UNTESTABLE
+
+
+@cached
+def check_private_information(data: Batch) -> Finding:
+    if not has_true_propensities(data):
+        fault = audit_propensities(data).fault
+        note = fault and dataclasses.replace(fault, serious=False)
+        return assumed("logger-saw-more", NO_CONFOUNDER, warning=note)
+    if not data.discrete:
+        reason = "Features never repeat. 'wdr' on the recorded propensities needs no such check."
+        return untested("logger-saw-more", reason)
+    if propensities_follow_the_log(data):
+        return tested("logger-saw-more", 0, fails=False, message="")
+    spread = propensity_spread(data, "version", "step", "previous action")
+    adapts = logger_adapts(data)
+    # Without versions, a learner's propensities differ too, but do not predict outcomes.
+    differ = not spread.fits_one_rule() and not (adapts and "policy_version" in data.summary.lacks)
+    return tested(
+        "logger-saw-more",
+        spread.widest,
+        fails=differ or (adapts and _propensity_predicts_p(data) < LEVEL / 10),
+        message="Within one step, observation and policy version, an action's propensities differ, "
+        "or those of different actions sum past 1. So the logger saw more than the log shows. Use a "
+        "weighted method with the recorded propensities, or add what it saw to the observation.",
+    )
+
+
+def _propensity_predicts_p(data: Batch) -> float:
+    """Return the p-value that outcomes ignore the propensity, given step, state and action."""
+    tally = data.thinned.sum(_outcomes_by_propensity)
+    step, pair, level, reward, outcome = tally.keys
+    return independence_p(combine(step, pair), level, combine(reward, outcome), tally.counts)
+
+
+def _outcomes_by_propensity(part: Batch) -> CountTable:
+    log, cells = part.log, part.cells
+    assert log.propensity is not None
+    level = np.rint(-3 * np.log(np.clip(log.propensity, 1e-4, 1))).astype(np.int64)
+    return CountTable.of((log.step, cells.pair, level, cells.reward_class, cells.outcome))
+
+
+def check_logger_memory(data: Batch) -> Finding:
+    """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
+    if not (data.discrete or data.in_memory):
+        return check_on_excerpt("logger-remembers", data.thinned, check_logger_memory)
+    if not data.discrete and not actions_on_the_past(data).ran:
+        return untested("logger-remembers", TOO_FEW_ROWS)
+    return tested(
+        "logger-remembers",
+        logger_memory_p(data),
+        fails=logger_remembers(data),
+        message="The step before predicts the logger's action, so it remembers, or sees a state that "
+        "the log omits, and estimated propensities miss that. Record the propensities, or try 'latent'.",
+    )
+
+
+def logger_remembers(data: Batch) -> bool:
+    if data.summary.longest == 1:
+        return False
+    return (
+        logger_memory_p(data) < LEVEL
+        if data.discrete
+        else actions_on_the_past(excerpt(data.thinned)).matters
+    )
+
+
+@cached_on_population
+def logger_memory_p(data: Batch) -> float:
+    """Return the p-value that the logger's action ignores the step before, given the observation."""
+    if data.summary.longest == 1:
+        return 1.0
+    if not data.discrete:
+        return actions_on_the_past(excerpt(data)).p_value
+    tally = data.sum(actions_by_past)
+    (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
+    by_step = independence_p(state, step, action, counts) < LEVEL
+    present = combine(step * by_step, state)
+    # The whole step before has many values, among which the sharper signs would be lost.
+    pasts = (combine(earlier_state, earlier_action, reward), earlier_action, reward)
+    p_values = [independence_p(present, past, action, counts) for past in pasts]
+    p_values.append(agreement_p(present, earlier_action, action, counts))
+    return min(1.0, len(p_values) * min(p_values))
+
+
+def actions_by_past(part: Batch) -> CountTable:
+    cells, later = part.cells, np.flatnonzero(part.log.step)
+    past = (cells.state[later - 1], cells.action[later - 1], cells.reward_class[later - 1])
+    return CountTable.of((part.log.step[later], cells.state[later], *past, cells.action[later]))

@@ -1,0 +1,172 @@
+"""Can a learned simulator be trusted with a target? That its members agree is no evidence."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, ratio
+from opegym_evaluators.data import Batch, Estimand, cached, margin
+from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.simulator.fit import (
+    CLEAR_SCORE,
+    NEGLIGIBLE_STEP_EFFECT,
+    SimulatorFit,
+    simulator_for,
+)
+from opegym_evaluators.nuisance.simulator.value import simulated_value
+from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
+from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.partial import (
+    TOO_FEW_ROWS,
+    errors_on_propensities,
+    errors_on_the_past,
+)
+from opegym_evaluators.premises.private_information import NO_CONFOUNDER, check_private_information
+from opegym_evaluators.results import Finding, Score, tested, untested
+
+_MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
+_MOST_LEAVING = 0.25  # Of the rollouts. What lies just past the log may be a cliff.
+_NEGLIGIBLE_SHARE, _ROUNDING = 1e-3, 1e-6
+_TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
+_TRUNCATIONS_END = (
+    "Truncations before the horizon are part of the task. If they only cut the recording, give those "
+    "episodes neither end flag."
+)
+_LITTLE_NOISE = 0.1  # Of an outcome's variance.
+
+
+def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """The target stays where the log has been, or else the interval allows for what it may earn."""
+    found = simulated_value(estimand)
+    yield tested(
+        "extrapolation",
+        found.outside_share,
+        fails=found.outside_share > _MOST_OUTSIDE or found.leaving_share > _MOST_LEAVING,
+        message=f"In {found.leaving_share:.0%} of its rollouts the target leaves the observations "
+        f"and actions that the log covers, and {found.outside_share:.0%} of its steps come after "
+        "that. Log with a policy nearer the target.",
+        bias_bound=found.outside_room,
+        assumes=(
+            "Outside the log's region, an episode earns no more and no less than some logged or "
+            "simulated one did, but for one reward from any declared reward_range.",
+        ),
+    )
+    yield tested(
+        "improbable-actions",
+        found.improbable_share,
+        fails=found.improbable_share > _MOST_IMPROBABLE,
+        message=f"At {found.improbable_share:.0%} of the simulated steps, the target takes an action "
+        "that the logger all but never took there. Log with more exploration.",
+    )
+    assert score.influence is not None
+    rollouts, tolerance = found.rollouts, margin(score.influence, estimand.options.level)
+    yield tested(
+        "impossible-value",
+        excess := abs(rollouts.returns.mean() - score.value),
+        fails=excess > tolerance + _ROUNDING * abs(score.value),
+        message=f"The rollouts earn {rollouts.returns.mean():.6g}, outside the possible returns. "
+        "The nearest possible value is shown. Log with a policy nearer the target.",
+    )
+    if estimand.data.horizon is None:
+        # An episode that is cut off might have gone on to earn as much again.
+        running = float(rollouts.running.mean() * estimand.gamma ** rollouts.lengths.max())
+        lost = running * (abs(score.value) + rollouts.returns.std())
+        yield tested(
+            "endless-episodes",
+            running,
+            fails=running > _NEGLIGIBLE_SHARE and lost > tolerance / 2,
+            message=f"{rollouts.running.mean():.1%} of the simulated episodes outlast the longest "
+            "in the log, and are cut there. Declare horizon=, or use a smaller gamma.",
+        )
+
+
+def faithful_simulator(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """The simulator reproduces the returns and endings of episodes that it did not learn from."""
+    fit = simulator_for(estimand)
+    test, log = fit.backtest, estimand.log
+    cut_early = bool((fit.transitions.ends[log.last_rows] & ~log.terminated).any())
+    return_gap = _clear_gap(test.replayed_returns - test.logged_returns)
+    ending_gap = _clear_gap(test.forecast_endings - test.logged_endings)
+    # Where all returns are much alike, a gap is judged by their size instead.
+    spread = max(test.logged_returns.std(), 0.1 * np.abs(test.logged_returns).mean())
+    gaps = np.abs([return_gap, ending_gap])
+    tolerances = np.array([spread, test.logged_endings.mean()]) * _TOLERABLE_GAP
+    worst = float(ratio(gaps, tolerances).max())
+    yield tested(
+        "failed-backtest",
+        worst,
+        fails=worst > 1,
+        message=f"Replayed in the simulator, held-out episodes earn {test.replayed_returns.mean():.4g} "
+        f"and end {test.forecast_endings.sum():,.0f} times. In the log they earn "
+        f"{test.logged_returns.mean():.4g} and end {test.logged_endings.sum():,.0f} times. Collect "
+        "more episodes, or add to the observation what the rewards depend on.",
+        assumes=(_TRUNCATIONS_END,) * cut_early,
+    )
+    if not fit.dynamics.clock:
+        yield tested(
+            "changing-dynamics",
+            fit.step_effect,
+            fails=fit.step_effect > NEGLIGIBLE_STEP_EFFECT,
+            message="The simulator's errors follow the step, so pooling the steps is wrong. Fit "
+            "it with pool=False.",
+            assumes=(SAME_EVERY_STEP,),
+        )
+
+
+def _clear_gap(gaps: FloatArray) -> float:
+    """Return the mean gap, or 0 if chance explains it."""
+    clear = abs(gaps.mean()) > CLEAR_SCORE * gaps.std() / math.sqrt(len(gaps))
+    return float(gaps.mean()) * bool(clear)
+
+
+def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Neither the past nor the logger knows anything of what happens next that the simulator lacks."""
+    yield from _check_errors(estimand.data, simulator_for(estimand))
+
+
+@cached
+def _check_errors(data: Batch, fit: SimulatorFit) -> list[Finding]:
+    surprises = fit.held_out.surprises()
+    return [_check_past(data, surprises), _check_logger(data, surprises)]
+
+
+def _check_past(data: Batch, surprises: FloatArray) -> Finding:
+    """Make the common check, and for features the same again on the simulator's errors.
+
+    The common check's regression is coarse. Where outcomes are all but determined, it takes its own
+    misfit for a hidden state, and it overlooks an unseen speed. There the simulator's errors decide.
+    """
+    common = check_hidden_state(data)
+    if data.summary.longest == 1:
+        return common
+    if not data.discrete and common.outcome != "untested":
+        noise = surprises.var(axis=0)
+        determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
+        if determined or common.outcome == "passed":
+            found = errors_on_the_past(data, surprises)
+            common = tested(
+                "hidden-state",
+                found.p_value,
+                fails=found.matters,
+                message="The step before predicts the simulator's errors, so the observation is "
+                "not the whole state. Add what it omits, such as speeds, or stack frames.",
+            )
+    return replace(common, assumes=("The observation is the whole state.",))
+
+
+def _check_logger(data: Batch, surprises: FloatArray) -> Finding:
+    if data.discrete or not has_true_propensities(data):
+        return check_private_information(data)
+    found = errors_on_propensities(data, surprises)
+    if not found.ran:
+        return untested("logger-saw-more", TOO_FEW_ROWS)
+    return tested(
+        "logger-saw-more",
+        found.p_value,
+        fails=found.matters,
+        message="The recorded propensities predict the simulator's errors, so the logger saw more "
+        "than the log shows. Use 'wdr', or add what it saw to the observation.",
+        assumes=(NO_CONFOUNDER,),
+    )

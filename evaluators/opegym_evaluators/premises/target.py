@@ -1,0 +1,21 @@
+"""Will the target act on this log as its owner means it to?"""
+
+from collections.abc import Iterator
+
+from opegym_core.policies.base import Policy
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.results import Finding, tested
+
+_NO_MASKS = (
+    "The target obeys action masks, but the log has none, so it is valued as if every action were "
+    "allowed. Record the masks, or name their column with action_mask=."
+)
+
+
+def check_target(estimand: Estimand) -> Iterator[Finding]:
+    policy = estimand.target.policy
+    for code, message in policy.doubts:
+        yield tested(code, None, fails=True, message=message)
+    obeys_masks = isinstance(policy, Policy) and policy.obeys_masks
+    if obeys_masks and "action_mask" in estimand.data.summary.lacks:
+        yield tested("missing-masks", None, fails=True, message=_NO_MASKS)

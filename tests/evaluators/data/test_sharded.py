@@ -1,0 +1,179 @@
+"""One log in memory, in shards and on a cluster gives one answer."""
+
+import dataclasses
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import opegym
+from opegym_core.files.shards import ShardedLog
+from opegym_evaluators.data.clusters import MOST_TERMS
+from support import (
+    FIX_IF_HOT,
+    SecondHot,
+    assert_close,
+    codes,
+    maintenance,
+    random_mdp,
+    random_table,
+)
+
+WEIGHTED = ["is", "pdis", "wis", "wpdis"]
+MERGING = [*WEIGHTED, "dr", "wdr", "model", "adaptive", "proximal", "proximal-history", "decoupled"]
+
+
+@functools.cache
+def problem(name):
+    rng = np.random.default_rng(0)
+    env, logger, target, oracle = {
+        "hidden": (maintenance(horizon=5), "expert", FIX_IF_HOT, False),
+        "hidden, with propensities": (maintenance(horizon=5), "expert", "never-fix", True),
+        "memory": (maintenance(horizon=4), "uniform", SecondHot(), False),
+        "decoupled": (gym.make("Decoupled-POMDP-v0"), "clinician", "always-treat", False),
+        "learner": (gym.make("Nonstationary-MDP-v0"), "ucb-vi", "uniform", False),
+        "unequal": (random_mdp(rng, 4, 3, 12), "uniform", random_table(rng, 4, 3), False),
+        "no overlap": (random_mdp(rng, 4, 3, 4), [0.5, 0.5, 0], [0.2, 0.2, 0.6], False),
+    }[name]
+    return opegym.collect(env, logger, 900, seed=0, oracle=oracle), target
+
+
+def sharded(log, folder, cuts=(1, 250, 610)):
+    edges = [0, *cuts, len(log)]
+    for number, first in enumerate(edges[:-1]):
+        log[first : edges[number + 1]].save(folder / f"{number}.parquet")
+    return ShardedLog(folder, rows_in_part=1)
+
+
+def outcome(log, target, **options):
+    try:
+        return opegym.evaluate(log, target, **options).to_dict()
+    except opegym.OpegymError as refusal:
+        return str(refusal)
+
+
+@pytest.mark.parametrize("gamma", [1, 0.8])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hidden",
+        "hidden, with propensities",
+        "memory",
+        "decoupled",
+        "learner",
+        "unequal",
+        "no overlap",
+    ],
+)
+def test_shards_give_the_same_estimates_checks_and_refusals(tmp_path, name, gamma):
+    log, target = problem(name)
+    shards = sharded(log, tmp_path)
+    assert len(shards.parts) == 4
+    for method in MERGING:
+        assert_close(
+            *(
+                outcome(
+                    x,
+                    target,
+                    method=method,
+                    gamma=gamma,
+                )
+                for x in (log, shards)
+            )
+        )
+
+
+@pytest.mark.parametrize(
+    "options", [{"clip": 2}, {"pool": False}, {"propensity": "estimated"}, {"folds": 1}]
+)
+def test_shards_take_the_same_options(tmp_path, options):
+    log, target = problem("unequal")
+    shards = sharded(log, tmp_path)
+    assert_close(*(outcome(x, target, method="wdr", **options) for x in (log, shards)))
+
+
+def test_more_episodes_than_terms_and_an_unfinished_one(tmp_path):
+    log = opegym.collect(random_mdp(np.random.default_rng(1)), "uniform", MOST_TERMS + 5000, seed=0)
+    log = dataclasses.replace(log, terminated=log.terminated & (np.arange(len(log)) != 7))
+    shards = sharded(log, tmp_path, (9000, 21_000))
+    for method in ("wis", "wdr", "model"):
+        assert_close(*(outcome(x, [0.3, 0.7], method=method) for x in (log, shards)))
+    returns = log.returns()
+    error = opegym.evaluate(shards, "uniform", method="pdis").diagnostics["standard_error"]
+    assert error == pytest.approx(returns.std() / len(returns) ** 0.5, rel=0.03)
+
+
+def test_auto_compare_and_the_report_work_on_shards(tmp_path):
+    log, target = problem("unequal")
+    shards, policies = sharded(log, tmp_path), {"ours": target, "first": [0.8, 0.1, 0.1]}
+    assert_close(*(opegym.compare(x, policies).to_dict() for x in (log, shards)))
+    opegym.report(shards, policies=policies).save(tmp_path / "page.html")
+    assert "ours" in (tmp_path / "page.html").read_text()
+
+
+def test_auto_on_shards_finds_hidden_state_and_names_what_it_left_out(tmp_path):
+    env = maintenance()
+    shards = sharded(opegym.collect(env, "expert", 5000, seed=0), tmp_path)
+    estimate = opegym.evaluate(shards, "never-fix")
+    assert (
+        estimate.verdict != "supported" or opegym.true_value(env, "never-fix") in estimate.interval
+    )
+    assert "'latent' may be more precise" in estimate.explanation
+    assert "hidden-state" in codes(opegym.evaluate(shards, "never-fix", method="model"))
+
+
+def test_feature_logs_are_weighted_shard_by_shard(tmp_path):
+    log = opegym.collect(gym.make("CartPole-v1"), "uniform", 300, seed=0)
+    shards = sharded(log, tmp_path, (100, 150))
+    for method in WEIGHTED:
+        assert_close(*(outcome(x, [0.45, 0.55], method=method) for x in (log, shards)))
+    assert opegym.evaluate(shards, [0.45, 0.55]).method == "wdr"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": m} for m in ("latent", "bounds", "certified")]
+    + [{"method": "pdis", "interval": "bootstrap"}],
+)
+def test_methods_that_need_memory_say_so_before_reading_a_row(tmp_path, options):
+    shards = sharded(problem("hidden")[0], tmp_path)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    with pytest.raises(opegym.OpegymError, match=r"whole log in memory.*read_log"):
+        opegym.evaluate(shards, FIX_IF_HOT, **options)
+
+
+@pytest.mark.quick
+def test_a_cluster_gives_the_same_results(tmp_path, scheduler, cli):
+    log, target = problem("hidden, with propensities")
+    shards = sharded(log, tmp_path)
+    for method in ("wpdis", "dr", "model", "proximal", "proximal-history"):
+        here = outcome(log, target, method=method)
+        assert_close(here, outcome(shards, target, method=method, scheduler=scheduler))
+    common = ("evaluate", tmp_path, "--policy", target, "--method", "wpdis")
+    assert cli(*common, "--scheduler", scheduler).out == cli(*common).out != ""
+
+
+def test_a_given_q_enters_the_doubly_robust_formula():
+    rng = np.random.default_rng(0)
+    log = opegym.collect(random_mdp(rng), "uniform", 50, seed=0)
+    target, q, values = random_table(rng, 3, 2), rng.normal(size=(3, 2)), []
+    for _, steps in log.to_pandas().groupby("episode"):
+        value = 0
+        for row in steps[::-1].itertuples():
+            s, a = row.observation, row.action
+            value = target[s] @ q[s] + target[s, a] / 0.5 * (row.reward + 0.9 * value - q[s, a])
+        values.append(value)
+    estimate = opegym.evaluate(log, target, method="dr", gamma=0.9, q=q)
+    assert estimate.value == pytest.approx(np.mean(values), abs=1e-12)
+    with pytest.raises(opegym.OpegymError, match="q must have shape"):
+        opegym.evaluate(log, target, method="dr", q=q.T)
+
+
+def test_the_command_line_scans_a_large_folder_unless_told_to_load_it(tmp_path, cli, monkeypatch):
+    sharded(problem("hidden")[0], tmp_path)
+    monkeypatch.setattr("opegym.cli.inputs._MOST_STEPS_IN_MEMORY", 100)
+    command = ("evaluate", tmp_path, "--policy", "never-fix", "--method", "bounds")
+    assert "--in-memory" in cli(*command).err
+    assert cli(*command, "--in-memory").status == 0

@@ -1,0 +1,62 @@
+"""The default outcome models."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import opegym
+from opegym import api
+from opegym_evaluators.nuisance.outcomes import linear_model
+from opegym_evaluators.nuisance.regression import ridge
+
+
+def log_with(mean, rng, rows=3000, items=2):
+    features, action = rng.normal(size=(rows, 3)), rng.integers(items, size=rows)
+    table = pd.DataFrame(features, columns=["x", "y", "z"])
+    reward = mean(*features.T) * (1 + action) + rng.normal(size=rows) / 4
+    table = table.assign(action=action, reward=reward, propensity=1 / items)
+    return opegym.read_log(table, observation=["x", "y", "z"])
+
+
+def test_ridge_solves_one_large_least_squares_problem(monkeypatch):
+    monkeypatch.setattr(ridge, "_CHOICES", dict.fromkeys(ridge._CHOICES, ()))
+    log = log_with(lambda x, y, z: x - y, np.random.default_rng(0), rows=150, items=4)
+    found = linear_model(api.estimands(log, {"": "uniform"}, {})[""].data, 3, 0)
+    shared = np.column_stack([np.ones(150), found.task.inputs().numbers])
+    columns = np.hstack([shared, *(shared * (log.action == item)[:, None] for item in range(4))])
+    slopes, usual = shared.shape[1] - 1, ridge._Penalties()
+    own = [usual.item_means, *[usual.item_slopes] * slopes]
+    penalty = np.diag([1e-6, *[usual.shared_slopes] * slopes, *own * 4])
+    for fold in range(3):
+        test = found.task.fold == fold
+        train = columns[~test]
+        solution = np.linalg.solve(train.T @ train + penalty, train.T @ log.reward[~test])
+        assert found.held_out[test] == pytest.approx(columns[test] @ solution)
+
+
+@pytest.mark.parametrize(
+    ("mean", "suited"),
+    [
+        (lambda x, y, z: x - y, {"linear", "smooth"}),
+        (lambda x, y, z: np.exp(-(x**2 + y**2 + z**2) / 2), {"smooth"}),
+        (lambda x, y, z: 3.0 * (x > 0.3) * (y < 0), {"boosted"}),
+    ],
+)
+def test_held_out_loss_chooses_the_model_that_suits(mean, suited):
+    found = opegym.evaluate(log_with(mean, np.random.default_rng(0)), "uniform", method="dr")
+    assert found.diagnostics["outcome_model"] in suited
+
+
+def test_penalties_chosen_on_the_first_folds_do_as_well(monkeypatch):
+    rng, rows, names = np.random.default_rng(0), 3000, [f"x{place}" for place in range(40)]
+    features, action = rng.normal(size=(rows, 40)), rng.integers(3, size=rows)
+    mean = (features * rng.normal(0.2, 0.1, size=(3, 40))[action]).sum(axis=1)
+    table = pd.DataFrame(features, columns=names)
+    table = table.assign(action=action, reward=mean + rng.normal(size=rows))
+    errors = []
+    for wide in (1000, 10):
+        monkeypatch.setattr(ridge, "_WIDE", wide)
+        log = opegym.read_log(table, observation=names)
+        found = linear_model(api.estimands(log, {"": "uniform"}, {})[""].data, 5, 0)
+        errors.append(np.mean((found.held_out - mean) ** 2))
+    assert errors[1] < 1.1 * errors[0] < 0.1 * mean.var()
