@@ -1,6 +1,7 @@
 """Turning whatever a user calls a policy into a core policy."""
 
 import sys
+from collections.abc import Callable
 
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.files.given_policy import as_policy
@@ -11,10 +12,10 @@ from opegym_core.policies.views import Converted, seen_through
 from opegym_envs import describe
 
 
-def resolve(given: object, info: LogInfo, log: Log | None = None) -> BasePolicy:
+def resolve(given: object, info: LogInfo, rows: Callable[[], Log] | None = None) -> BasePolicy:
     """Return the policy for any of the core's forms or a Stable-Baselines3 model.
 
-    The rows of a `log` can show that a model was trained on observations of another scale.
+    Some `rows` of a log can show that a model was trained on observations of another scale.
     """
     observations, actions = info.observation_space, info.action_space
     # A model can exist only if its library is loaded, so nobody else pays for the import.
@@ -24,7 +25,7 @@ def resolve(given: object, info: LogInfo, log: Log | None = None) -> BasePolicy:
         if frozen.is_model(given):
             given = frozen.freeze(given)
         if isinstance(given, frozen.Frozen):
-            given = fitting.fitted(given, observations, actions, log)
+            given = fitting.fitted(given, observations, actions, None if rows is None else rows())
     return as_policy(given, observations, actions, (info.observation_name, info.action_name))
 
 

@@ -1,21 +1,30 @@
-"""Targets that are read from a log's rows, as columns and functions are, when those are in shards."""
+"""Targets that are read from a log's rows, as columns and rules are, when those are in shards."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opegym_core.arrays import Array
+from opegym_core.arrays import FloatArray
+from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import OpegymError
-from opegym_core.files.shards import ShardedLog
-from opegym_core.policies.base import BasePolicy, Policy, described
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, described
+from opegym_core.policies.columns import ColumnPolicy, as_table, can_tabulate
+from opegym_core.policies.densities import is_frozen
+from opegym_core.policies.masks import leaves_masks, limited
 from opegym_core.policies.named_columns import from_columns
 from opegym_core.policies.replay import replay
-from opegym_core.policies.rules import of_the_table, read_function
-from opegym_evaluators.data.partwise import partwise
+from opegym_core.policies.rules import Function, from_function, from_rule
+from opegym_core.progress import progress
+from opegym_evaluators.data.partwise import Partwise, partwise
 
+if TYPE_CHECKING:
+    from opegym_core.files.shards import ShardedLog
+
+_Reader = Callable[[Any, Log], BasePolicy | None]
 _EPISODES_TRIED = 32
 _RULE_ON_SHARDS = (
     "The target is the result of the rule, which was called on each shard and must not compare "
@@ -23,63 +32,117 @@ _RULE_ON_SHARDS = (
 )
 
 
-def from_shards(given: object, log: ShardedLog) -> BasePolicy | None:
-    """Return the policy for columns or a function. Columns and rules are read anew from each part."""
-    if callable(given):
-        return _from_function(given, cross_section(log))
-    if log.info.from_table and isinstance(given, str | list | tuple | Mapping):
-        example = from_columns(given, log.parts[0].load())
-        if example is not None:
-            return partwise(partial(_on_part, from_columns, given), example)
-    return None
+def cross_section(log: "Log | ShardedLog") -> Log:
+    """Return a log in memory, or episodes of the first, middle and last shards. One may be one day."""
+    if isinstance(log, Log):
+        return log
+    chosen = sorted({0, len(log.parts) // 2, len(log.parts) - 1})
+    return concatenate([log.parts[number].load()[:: len(chosen)] for number in chosen])
 
 
-def cross_section(log: ShardedLog) -> Log:
-    """Return episodes from the start, middle and end, since one part may hold a single day."""
-    places = sorted({0, len(log.parts) // 2, len(log.parts) - 1})
-    return concatenate([log.parts[place].load()[:: len(places)] for place in places])
+def columns_on_shards(given: object, log: "ShardedLog") -> BasePolicy | None:
+    """Return the policy for the names of columns, or None if the text names none."""
+    example = from_columns(given, log.parts[0].load())
+    return None if example is None else _batch_by_batch(from_columns, given, example, log)
 
 
-def _from_function(given: object, rows: Log) -> BasePolicy | None:
-    if (function := read_function(given, rows)) is None:
-        return None
-    if not function.is_rule_of_the_table:
-        return function.policy
-    _require_row_by_row(given, function.policy, rows)
-    policy = partwise(partial(_on_part, of_the_table, given), function.policy)
-    return described(policy, _RULE_ON_SHARDS)
-
-
-def _on_part(read: Callable[[Any, Log], BasePolicy | None], given: object, log: Log) -> BasePolicy:
-    try:
-        policy = read(given, log)
-    except OpegymError as error:
-        raise OpegymError(f"In one part of the shards: {error}") from error
-    if policy is None:
-        raise OpegymError(f"Some of the shards lack the target's columns {given!r}.")
-    return policy
-
-
-def _require_row_by_row(rule: Any, whole: BasePolicy, log: Log) -> None:
-    """A rule that takes a column's mean or rank would be another policy in each part."""
-    singles = np.unique(np.linspace(0, len(log) - 1, _EPISODES_TRIED).astype(np.int64))
+def function_on_shards(function: Function, log: "ShardedLog") -> BasePolicy:
+    """Return the policy for a function of one observation, or a rule that decides each row alone."""
+    rows = cross_section(log)
+    policy, is_rule = from_function(function, rows)
+    if not is_rule:
+        return policy
+    singles = np.unique(np.linspace(0, len(rows) - 1, _EPISODES_TRIED).astype(np.int64))
     for episodes in (slice(None, None, 2), *singles[:, None]):
-        some = log[episodes]
-        if not np.allclose(
-            _answers(whole, some), _answers(_on_part(of_the_table, rule, some), some)
-        ):
+        some = rows[episodes]
+        alone = _on_batch(from_rule, function, type(policy), "", some)
+        if not np.allclose(_behaviour(policy, some), _behaviour(alone, some), equal_nan=True):
             raise OpegymError(
                 "The policy function's answer for a row depends on the other rows, as it does if it "
                 "takes a column's mean, and shards are read one at a time. Put such numbers into the "
                 "function, or its result into a column, or open the log with read_log."
             )
+    return _batch_by_batch(from_rule, function, described(policy, _RULE_ON_SHARDS), log)
 
 
-def _answers(policy: BasePolicy, log: Log) -> Array:
-    """Return what tells two targets apart on a log's rows."""
+def _behaviour(policy: BasePolicy, log: Log) -> FloatArray:
+    """Return what tells two targets apart: the logged actions' probabilities, and some draws."""
     rng, found = np.random.default_rng(0), []
     for rows, situations in replay(policy, log):
-        found.append(policy.draw_actions(situations, rng).ravel())
-        if isinstance(policy, Policy):
-            found.append(policy.action_probability(situations, log.action[rows]))
+        found.append(policy.action_probability(situations, log.action[rows]))
+        if isinstance(policy, Policy | ContinuousPolicy):
+            found.append(policy.draw_actions(situations, rng).ravel())
     return np.concatenate(found)
+
+
+def _batch_by_batch(
+    reader: _Reader, given: object, example: BasePolicy, log: "ShardedLog"
+) -> BasePolicy:
+    """Return a table if the target follows a discrete observation, or else read each batch anew."""
+    read = partial(_on_batch, reader, given, type(example), example.description)
+    if not isinstance(example, Policy) or not can_tabulate(log.info, steps=0):
+        return partwise(read, example)
+    known: list[Log] = []  # An episode for each observation so far, which later ones must match.
+    for part in progress(log.parts, "Reading the target"):
+        rows = concatenate([*known, part.load()])
+        if isinstance(table := as_table(read(rows), rows), ColumnPolicy):
+            return partwise(read, example)
+        index = spaces.to_index(log.info.observation_space, rows.observation)
+        known = [rows[np.unique(rows.episode[np.unique(index, return_index=True)[1]])]]
+    return table
+
+
+def _on_batch(reader: _Reader, given: object, kind: type, description: str, log: Log) -> BasePolicy:
+    try:
+        policy = reader(given, log)
+    except OpegymError as error:
+        raise OpegymError(f"In one part of the shards: {error}") from error
+    if policy is None:
+        raise OpegymError(f"Some of the shards lack the target's columns {given!r}.")
+    if type(policy) is not kind:
+        raise OpegymError(
+            "The target's values look like actions in some shards, and like probabilities or a "
+            "distribution in others. For its probability of the logged action, give "
+            "{'probability': column}."
+        )
+    return described(policy, description)
+
+
+def outline_for(given: object, log: "ShardedLog") -> Log | None:
+    """Return the log without its wide columns, if the target has a value for each row to match."""
+    if not log.steps or not _has_each_row(given, log.steps):
+        return None
+    outlines = []
+    for part in progress(log.parts, "Matching the target's rows"):
+        rows = dataclasses.replace(part.read(), info=log.info, extras=None, action_mask=None)
+        if not spaces.is_finite(log.info.observation_space):  # No table could be made of it.
+            nothing = np.empty((rows.steps, 0))
+            rows = dataclasses.replace(
+                rows, observation=nothing, final_observation=nothing[: len(rows)]
+            )
+        outlines.append(rows)
+    return concatenate(outlines)
+
+
+def _has_each_row(given: Any, steps: int) -> bool:
+    if is_frozen(given):
+        given = {**dict(enumerate(getattr(given, "args", ()))), **getattr(given, "kwds", {})}
+    if isinstance(given, Mapping):
+        return any(_has_each_row(values, steps) for values in given.values())
+    is_array = isinstance(given, list | tuple) or hasattr(given, "__array__")
+    return is_array and getattr(given, "ndim", 1) > 0 and len(given) == steps
+
+
+def within_masks(policy: Policy, log: "ShardedLog") -> BasePolicy:
+    """Return the target limited to the allowed actions, if it leaves them in any shard."""
+    batches = (part.load() for part in progress(log.parts, "Reading the masks"))
+    read: Any = policy.read if isinstance(policy, Partwise) else lambda _: policy
+    if not leaves_masks((read(rows), rows) for rows in batches):
+        return policy
+    if not isinstance(policy, Partwise):
+        return limited(policy)
+    return partwise(partial(_limited_on, read), limited(policy))
+
+
+def _limited_on(read: Callable[[Log], Policy], log: Log) -> Policy:
+    return limited(read(log))

@@ -44,6 +44,14 @@ def distributions(what: str, values: object) -> FloatArray:
     return array
 
 
+def is_distribution(values: Any) -> bool:
+    """Return whether the values are numbers that could be one row of probabilities."""
+    row = np.asarray(values)
+    if row.dtype.kind not in "biuf" or row.ndim != 1 or not len(row):
+        return False
+    return bool(row.min() >= 0 and abs(row.sum() - 1) <= SUM_TOLERANCE)
+
+
 def outside(values: Array, low: float, high: float) -> BoolArray:
     """Return which values leave a range by more than rounding to single precision can explain."""
     slack = float(np.finfo(np.float32).eps)

@@ -325,6 +325,9 @@ def concatenate(logs: Sequence[Log]) -> Log:
             )
     if any(log.table_row is not None for log in logs):
         arrays["table_row"] = _table_rows(logs)
+    if all(log.source_row is not None for log in logs):
+        sources = np.concatenate([source_rows(log) for log in logs])
+        arrays["source_row"] = sources if _are_distinct(sources) else None
     if any(log.extras is not None for log in logs):
         from opegym_core.data.joining import join_extras
 
@@ -342,13 +345,22 @@ def _joined(name: str, arrays: Sequence[Array]) -> Array:
 
 
 def _table_rows(logs: Sequence[Log]) -> IntArray:
-    """Keep the rows of pieces of one table, and lay separate tables end to end."""
-    rows = [np.arange(log.steps) if log.table_row is None else log.table_row for log in logs]
+    """Return the rows of slices of one table as they are, and of separate tables end to end."""
+    rows = [source_rows(log) if log.table_row is None else log.table_row for log in logs]
     joined = np.concatenate(rows)
-    if len(np.unique(joined)) == len(joined):
+    if _are_distinct(joined):
         return joined
     sizes = np.array([part.max(initial=-1) + 1 for part in rows])
     return np.asarray(joined + np.repeat(np.cumsum(sizes) - sizes, [log.steps for log in logs]))
+
+
+def _are_distinct(rows: IntArray) -> bool:
+    return bool((np.diff(np.sort(rows, kind="stable")) > 0).all())
+
+
+def source_rows(log: Log) -> IntArray:
+    """Return each row's number in the log that this one was sliced from."""
+    return np.arange(log.steps) if log.source_row is None else log.source_row
 
 
 def with_note(log: Log, note: str) -> Log:

@@ -226,6 +226,12 @@ def values_at(space: Space, index: IntArray) -> Any:
     return space.decode(from_index(space, index))
 
 
+def in_words(space: Space, row: Array) -> str:
+    """Return one row's value as a message shows it."""
+    (value,) = space.unstack(space.decode(np.asarray(row)[None]))
+    return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+
+
 def to_numbers(space: Space, rows: Array) -> Array:
     """Return rows as a matrix of floats, with numeric labels as their values."""
     if isinstance(space, Product):

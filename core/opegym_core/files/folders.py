@@ -1,11 +1,12 @@
 """The files of a folder of shards: their names and headers, and whether they belong together."""
 
+import contextlib
 import dataclasses
 import re
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
@@ -21,13 +22,14 @@ from opegym_core.files.formats import FORMATS, file_format
 from opegym_core.files.recorded import merged_notes, wait_for_workers
 
 T = TypeVar("T")
+_BUFFER_BYTES = 2**16
 _OUR_NAME = re.compile(r"\d{20}-[0-9a-f]{12}\.parquet")
 # Only a partition's value, as in dose=-0.5, has a sign or a fraction. part-1.2 has neither.
 _NUMBER = re.compile(r"((?<==)-?\d+(?:\.\d+)?|\d+)")
 
 
 def new_shard(folder: Path) -> Path:
-    """Names sort by time, and never collide between processes."""
+    """Return a new shard's path. Names sort by time, and never collide between processes."""
     return folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:12]}.parquet"
 
 
@@ -52,7 +54,7 @@ def in_numeric_order(paths: Iterable[Path]) -> list[Path]:
     def key(path: Path) -> tuple[list[str | Decimal], str]:
         # After the time, our own names are random, and their digits are no numbers.
         pieces = _NUMBER.split(path.name, maxsplit=1 if is_our_shard(path) else 0)
-        return [Decimal(x) if place % 2 else x for place, x in enumerate(pieces)], path.name
+        return [Decimal(x) if i % 2 else x for i, x in enumerate(pieces)], path.name
 
     return sorted(paths, key=key)
 
@@ -80,15 +82,36 @@ def _create(path: Path) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def naming(*paths: Path) -> Iterator[None]:
+    """Turn damage or bad input in these files into an error that names them, unless it does."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        if isinstance(error, OpegymError) and any(str(path) in str(error) for path in paths):
+            raise
+        others = f" to {paths[-1].name}" if paths[1:] else ""
+        raise OpegymError(f"Cannot read {paths[0]}{others}: {error}") from error
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[pq.ParquetFile]:
+    """Yield a file to be read page by page, since one row group may be larger than memory."""
+    with (
+        naming(path),
+        pq.ParquetFile(
+            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        ) as file,
+    ):
+        yield file
+
+
 def header(path: Path) -> tuple[LogInfo, int, int]:
     """Return a shard's metadata, steps and episodes, from its footer and one small column."""
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            info, steps = storage.stored_info(file.schema_arrow), file.metadata.num_rows
-            # The column's statistics would be quicker, but damaged ones crash Arrow.
-            episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py() if info else 0
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
+    with opened(path) as file:
+        info, steps = storage.stored_info(file.schema_arrow), file.metadata.num_rows
+        # The column's statistics would be quicker, but damaged ones crash Arrow.
+        episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py() if info else 0
     if info is None:
         raise OpegymError(f"{path} was not written by opegym. Read it with read_log, and save it.")
     return info, steps, episodes
@@ -147,6 +170,7 @@ def readable(
 
 
 def joined(logs: dict[Path, Log]) -> Log:
+    """Return a folder's shards as one log."""
     info = common_info({path: log.info for path, log in logs.items()})
     # A shard may hold nothing but a note, and then lacks the others' optional columns.
     parts = [log for log in logs.values() if len(log)] or list(logs.values())

@@ -3,78 +3,80 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError, flag
 from opegym_core.files import storage
-from opegym_core.files.folders import common_info, header, readable
+from opegym_core.files.folders import common_info, header, naming, opened, readable
 from opegym_core.files.formats import file_format
 from opegym_core.files.reading import parts
 from opegym_core.files.reading.read import check_keywords, read
 from opegym_core.files.reading.table import Table
-from opegym_core.files.scanning.readers import opened
 from opegym_core.files.scanning.stretches import Stretch
-from opegym_core.files.scanning.survey import Reading, survey_shards, survey_table
+from opegym_core.files.scanning.survey import Scanned, Survey, survey_shards, survey_table
 
 ROWS_IN_PART = 500_000
 _BYTES_IN_PART = 32 * 2**20
 _Footers = Mapping[Path, tuple[pa.Schema, int]]
-#: How to read each part, and its numbers of episodes and steps.
-_Found = Sequence[tuple["Shards | Reading", int, int]]
 
 
 def read_shard(path: Path) -> Log:
-    try:
+    """Return one of our own shards as a log."""
+    with naming(path):
         return read(path)
-    except OpegymError as error:
-        if str(path) in str(error):
-            raise
-        raise OpegymError(f"Cannot read {path}: {error}") from None
 
 
 @dataclass(frozen=True)
-class Shards:
+class _Shards:
     """Neighbouring shards of our own, with the metadata of their whole folder."""
 
     paths: Sequence[Path]
     info: LogInfo
     text_units: bool
 
-    def __call__(self) -> Log:
+    def read(self) -> Log:
         log = concatenate([read_shard(path) for path in self.paths])
         # If any shard has text for ids, the number 7 in another is the same unit as "7".
         unit = log.unit.astype(str) if self.text_units and log.unit is not None else log.unit
         return dataclasses.replace(log, info=self.info, unit=unit)
 
-    def table(self) -> Table:
-        return Table(storage.to_stored(self()))
+    def table(self, names: Collection[str] | None = None) -> Table:
+        return Table(storage.to_stored(self.read()))
 
 
 @dataclass(frozen=True)
 class Part:
     """Whole episodes that fit in memory together. Spaces and ids mean the same in every part."""
 
-    paths: Sequence[Path]
-    first_episode: int
+    folder: Path
     info: LogInfo
-    steps: int
     read: Callable[[], Log]
+    steps: int
+    first_episode: int
+    first_row: int
 
     def load(self) -> Log:
+        """Return the episodes, with their rows numbered as a slice of the whole log has them."""
         log = self.read()
         if log.steps != self.steps:
             raise OpegymError(
-                f"A shard in {self.paths[0].parent} has changed, as when a run resumes. "
-                "Call scan_log again."
+                f"A shard in {self.folder} has changed, as when a run resumes. Call scan_log again."
             )
-        return dataclasses.replace(log, info=self.info)
+        in_table = log.table_row
+        if (
+            in_table is not None and in_table.max() < self.steps
+        ):  # They count from the part's start.
+            in_table = in_table + self.first_row
+        in_log = self.first_row + np.arange(self.steps)
+        return dataclasses.replace(log, info=self.info, table_row=in_table, source_row=in_log)
 
 
 class ShardedLog:
@@ -103,10 +105,11 @@ class ShardedLog:
             self.info, found = _own_shards(files, rows_in_part, keywords)
         else:
             self.info, found = _table(folder, files, rows_in_part, keywords)
+        self.has_masks = bool(found) and all(part.has_masks for part in found)
         self.parts: list[Part] = []
         self.steps = self._episodes = 0
-        for reading, episodes, steps in found:
-            self.parts.append(Part(reading.paths, self._episodes, self.info, steps, reading))
+        for load, episodes, steps, _ in found:
+            self.parts.append(Part(folder, self.info, load, steps, self._episodes, self.steps))
             self.steps, self._episodes = self.steps + steps, self._episodes + episodes
 
     def __len__(self) -> int:
@@ -125,7 +128,7 @@ class ShardedLog:
 
 
 def _is_shard(folder: Path, file: Path, schema: pa.Schema) -> bool:
-    """A partition may keep a saved log's metadata, but need not hold whole episodes."""
+    """Return whether we wrote the file. A partition may have our metadata, but split episodes."""
     return file.parent == folder and storage.METADATA_KEY in (schema.metadata or {})
 
 
@@ -152,9 +155,7 @@ def _footers(path: Path, skip_damaged: bool) -> _Footers:
     return {path: footer(path)}
 
 
-def _table(
-    folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]
-) -> tuple[LogInfo, _Found]:
+def _table(folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Survey:
     rows = Stretch.of(folder, files)
     if not len(rows):
         raise OpegymError("The table has a header but no rows.")
@@ -162,30 +163,23 @@ def _table(
     return survey_table(rows, most, keywords, parts.partition_notes(folder, files))
 
 
-def _own_shards(
-    files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]
-) -> tuple[LogInfo, _Found]:
+def _own_shards(files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Survey:
     headers = {file: header(file) for file in files}
     info = common_info({file: found[0] for file, found in headers.items()})
     most = min(rows_in_part, _BYTES_IN_PART // (8 * info.observation_space.width or 1))
-    groups: list[list[Path]] = []
-    rows = 0
-    for file, (_, steps, _) in headers.items():
-        if steps and (not groups or rows + steps > most):
-            groups.append([])
-            rows = 0
-        if steps:
-            groups[-1].append(file)
-        rows += steps
+    schemas = {file: schema for file, (schema, steps) in files.items() if steps}
     text_units = any(
         storage.UNIT in schema.names and not pa.types.is_integer(schema.field(storage.UNIT).type)
-        for schema, steps in files.values()
-        if steps
+        for schema in schemas.values()
     )
-    shards = [Shards(group, info, text_units) for group in groups]
-    if keywords and shards:
-        return survey_shards(shards, keywords, info)
-    return info, [
-        (x, sum(headers[file][2] for file in x.paths), sum(headers[file][1] for file in x.paths))
-        for x in shards
-    ]
+    has_masks = all("action_mask" in schema.names for schema in schemas.values())
+    shards: list[_Shards] = []
+    found: list[Scanned] = []
+    for file in schemas:
+        paths, (_, steps, episodes) = [file], headers[file]
+        if found and found[-1].steps + steps <= most:  # The file joins the part before it.
+            paths, before = [*shards.pop().paths, file], found.pop()
+            steps, episodes = before.steps + steps, before.episodes + episodes
+        shards.append(_Shards(paths, info, text_units))
+        found.append(Scanned(shards[-1].read, episodes, steps, has_masks))
+    return survey_shards(shards, keywords, info) if keywords and shards else (info, found)

@@ -5,7 +5,7 @@ A NumPy number has a mean, so `df["x"] > df["x"].mean()` runs on one observation
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +20,8 @@ _ROWS_COMPARED = 256
 _DISTRIBUTIONS_COMPARED = 4
 
 
-class Alone(NamedTuple):
-    """How a function that compares rows answers single observations."""
-
-    example: Any
-    always_the_same: bool
-
-
-def compares_rows(function: Callable[[Any], Any], log: Log) -> Alone | None:
-    """Return its answers alone, if its answer for a row of a frame depends on the other rows."""
+def answers_if_comparing(function: Callable[[Any], Any], log: Log) -> Array | None:
+    """Return its answers for single observations, if in a frame they depend on the other rows."""
     space = log.info.observation_space
     has_columns = isinstance(space, Product) and space.form == "dict"
     # The mean of a vector means something, so a function of one is taken at its word.
@@ -45,22 +38,21 @@ def compares_rows(function: Callable[[Any], Any], log: Log) -> Alone | None:
         return None
 
 
-def _compared(function: Callable[[Any], Any], frame: Any, values: list[Any]) -> Alone | None:
+def _compared(function: Callable[[Any], Any], frame: Any, values: list[Any]) -> Array | None:
     first, second = function(frame.copy()), function(frame.copy())
     together, again = _by_row(first, len(frame)), _by_row(second, len(frame))
-    if together is None or again is None or not _same(together, again).all():
+    if together is None or again is None or not same(together, again).all():
         return None  # A random function differs from itself too.
     if is_frozen(first):
         together, values = together[:_DISTRIBUTIONS_COMPARED], values[:_DISTRIBUTIONS_COMPARED]
-    results = [function(value) for value in values]
-    alone = np.array([_flat(result) for result in results])
-    if alone.shape != together.shape or (agree := _same(alone, together).all(axis=1)).all():
+    alone = np.array([_flat(function(value)) for value in values])
+    if alone.shape != together.shape or (agree := same(alone, together).all(axis=1)).all():
         return None
     # Python and pandas also differ on a single row, as in True + True.
     row = int(agree.argmin())
-    if _same(_flat(function(frame.iloc[[row]])), together[row]).all():
+    if same(_flat(function(frame.iloc[[row]])), together[row]).all():
         return None
-    return Alone(results[0], bool(_same(alone, alone[:1]).all()))
+    return alone
 
 
 def _parts(result: Any) -> list[Array]:
@@ -91,7 +83,8 @@ def _by_row(result: Any, rows: int) -> Array | None:
     )
 
 
-def _same(a: Array, b: Array) -> Array:
+def same(a: Array, b: Array) -> Array:
+    """Return which entries are equal as numbers, or else as text."""
     try:
         return np.asarray(np.isclose(a.astype(np.float64), b.astype(np.float64), equal_nan=True))
     except (TypeError, ValueError):

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from opegym_core.arrays import SUM_TOLERANCE, Array
+from opegym_core.arrays import Array
 from opegym_core.data.spaces import Finite, Product, Space, size
 from opegym_core.errors import OpegymError, listing
 
@@ -19,14 +19,6 @@ AS_A_DOSE = (
 def is_slate(actions: Space) -> TypeGuard[Product]:
     """Return whether an action is one item for each of several slots."""
     return isinstance(actions, Product) and all(isinstance(part, Finite) for part in actions.parts)
-
-
-def is_distribution(values: Any) -> bool:
-    """Return whether the values are numbers that could be one row of probabilities."""
-    row = np.asarray(values)
-    if row.dtype.kind not in "biuf" or row.ndim != 1 or not len(row):
-        return False
-    return bool(row.min() >= 0 and abs(row.sum() - 1) <= SUM_TOLERANCE)
 
 
 def slate_in(value: object, actions: Space) -> tuple[Any, ...] | None:
@@ -91,6 +83,7 @@ def encode_slots(slots: Sequence[Any], actions: Product) -> Array:
 
 
 def encode_labels(values: Any, actions: Finite) -> Array:
+    """Return each label's index among the actions."""
     try:
         return actions.encode(actions.stack(values))
     except OpegymError as error:
@@ -123,12 +116,6 @@ def miscounted(given: int, actions: Space) -> OpegymError:
         f"{problem} If the log never shows some actions, declare them all when you read it, with "
         f"actions={given} or a list of labels (--actions on the command line)."
     )
-
-
-def action_in_words(row: Array, actions: Space) -> str:
-    """Return one action, held as in a `Log`, as a message shows it."""
-    (value,) = actions.unstack(actions.decode(np.asarray(row)[None]))
-    return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
 def number_in(text: str) -> float | None:

@@ -1,8 +1,12 @@
-"""The few actions that a policy might take, listed so that the others cost nothing."""
+"""A policy as a function from situations to the distribution of its action in each.
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Targets differ in the distribution (a few listed actions, a fixed dose, a density) and in where it
+comes from (a constant, a table, a function, a log's rows). Any of the one goes with any of the other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -10,18 +14,31 @@ from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray, distributions, draw_each, totals
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
-from opegym_core.policies.base import Policy, Situations
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
+
+
+class ActionDistribution(Protocol):
+    """π(· | s) for each of a batch of situations. Actions are as a `Log` holds them."""
+
+    def take(self, situations: IntArray) -> Self:
+        """Return the distributions of some of the situations."""
+
+    def probability_of(self, action: Array) -> FloatArray:
+        """Return the probability, or density, of one action in each situation."""
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return one action for each of the `count` situations."""
 
 
 class Choices(NamedTuple):
-    """Some `actions` as a `Log` holds them and their `chances`, both by (situation, choice).
+    """A few `actions` and their `probabilities` by (situation, choice). The others cost nothing.
 
     A situation's actions are in sorted order, so that one random number gives the same draw
-    however the policy was written. Choices with no chance pad the shorter lists.
+    however the policy was written. Choices with probability 0 pad the shorter lists.
     """
 
     actions: IntArray
-    chances: FloatArray
+    probabilities: FloatArray
 
     @classmethod
     def certain(cls, actions: IntArray) -> "Choices":
@@ -29,65 +46,113 @@ class Choices(NamedTuple):
         return cls(actions[:, None], np.ones((len(actions), 1)))
 
     @classmethod
-    def among(cls, actions: IntArray, chances: FloatArray) -> "Choices":
-        """Return the same sorted actions for every situation, with a row of chances for each."""
-        return cls(np.broadcast_to(actions, (len(chances), *actions.shape)), chances)
+    def among(cls, actions: IntArray, probabilities: FloatArray) -> "Choices":
+        """Return the same sorted actions for every situation, with a row of probabilities for each."""
+        return cls(np.broadcast_to(actions, (len(probabilities), *actions.shape)), probabilities)
 
     @classmethod
-    def listed(cls, counts: Sequence[int], actions: IntArray, chances: FloatArray) -> "Choices":
+    def listed(cls, counts: Sequence[int], actions: IntArray, weights: FloatArray) -> "Choices":
         """Return the choices from all situations' lists end to end, and the lists' lengths."""
         owner = np.repeat(np.arange(len(counts)), counts)
         order = np.lexsort((*actions.reshape(len(actions), -1).T[::-1], owner))
-        place = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+        choice = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
         shape = (len(counts), max(counts))
-        padded, weights = np.zeros(shape + actions.shape[1:], dtype=np.int64), np.zeros(shape)
-        padded[owner, place], weights[owner, place] = actions[order], chances[order]
-        return cls(padded, distributions("The policy's probabilities", weights))
+        padded, rows = np.zeros(shape + actions.shape[1:], dtype=np.int64), np.zeros(shape)
+        padded[owner, choice], rows[owner, choice] = actions[order], weights[order]
+        return cls(padded, distributions("The policy's probabilities", rows))
 
     def take(self, situations: IntArray) -> "Choices":
-        return Choices(self.actions[situations], self.chances[situations])
+        return Choices(self.actions[situations], self.probabilities[situations])
 
     def probability_of(self, action: Array) -> FloatArray:
         matches = self.actions == action[:, None]
         if matches.ndim == 3:
             matches = matches.all(axis=2)
-        return np.asarray((self.chances * matches).sum(axis=1))
+        return np.asarray((self.probabilities * matches).sum(axis=1))
 
-    def draw(self, rng: np.random.Generator) -> IntArray:
-        return self.actions[np.arange(len(self.actions)), draw_each(self.chances, rng)]
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        return self.actions[np.arange(count), draw_each(self.probabilities, rng)]
 
     def rows(self, actions: Space) -> FloatArray:
         """Return every action's probability in each situation."""
-        (situations, width), count = self.chances.shape, spaces.size(actions)
+        (situations, width), count = self.probabilities.shape, spaces.size(actions)
         instead = "Use 'wpdis' with recorded propensities."
         limits.check_table("The target's probabilities", situations * count, instead)
         index = spaces.to_index(actions, self.actions.reshape(-1, *self.actions.shape[2:]))
         cells = np.repeat(np.arange(situations) * count, width) + index
-        return totals(cells, self.chances.ravel(), situations * count).reshape(situations, count)
+        return totals(cells, self.probabilities.ravel(), situations * count).reshape(-1, count)
 
 
-class ChoicePolicy(Policy):
-    """A policy that lists its choices, and builds a row over all actions only when asked to."""
+class FixedDoses(NamedTuple):
+    """One continuous action for each situation. It has no density."""
+
+    doses: Array
+
+    def take(self, situations: IntArray) -> "FixedDoses":
+        return FixedDoses(self.doses[situations])
+
+    def probability_of(self, action: Array) -> FloatArray:
+        return np.full(len(action), np.nan)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        return self.doses
+
+
+@dataclass
+class Everywhere:
+    """The same distribution in every situation."""
+
+    distribution: ActionDistribution
+
+    def __call__(self, situations: Situations) -> ActionDistribution:
+        return self.distribution.take(np.zeros_like(situations.step))
+
+
+class DistributionPolicy(BasePolicy):
+    """The policy whose `distribution` function gives an `ActionDistribution` for some situations."""
+
+    def __init__(
+        self, distribution: Callable[[Situations], Any], actions: Space, description: str = ""
+    ) -> None:
+        self.distribution, self._actions, self.description = distribution, actions, description
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        return np.asarray(self.distribution(situations).probability_of(action))
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        return np.asarray(self.distribution(situations).draw(len(situations.step), rng))
+
+
+class ChoicePolicy(DistributionPolicy, Policy):
+    """Its distributions are `Choices`, so it builds a row over all actions only when asked to."""
 
     uses_step = False
     builds_rows = False
     _checked_when_made = True
 
-    def __init__(self, actions: Space) -> None:
-        self._actions = actions
-
-    @abstractmethod
-    def choices(self, situations: Situations) -> Choices:
-        """Return what the policy might do in each situation."""
-
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         return self.probability_rows(Situations(observation, step, memory, self._actions))
 
     def probability_rows(self, situations: Situations) -> FloatArray:
-        return self.choices(situations).rows(self._actions)
+        return np.asarray(self.distribution(situations).rows(self._actions))
 
-    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
-        return self.choices(situations).probability_of(action)
 
-    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
-        return self.choices(situations).draw(rng)
+class DosePolicy(DistributionPolicy, ContinuousPolicy):
+    """Its distributions are over continuous actions."""
+
+    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
+        drawn = self.draw_actions(self._situations(observation, memory), rng)
+        return np.asarray(self._actions.decode(drawn))
+
+    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
+        situations = self._situations(observation, memory)
+        return self.action_probability(situations, self._actions.encode(action))
+
+    def _situations(self, observation: Any, memory: Array) -> Situations:
+        return Situations(observation, np.zeros(len(memory), np.int64), memory, self._actions)
+
+
+class FixedDosePolicy(DosePolicy):
+    """Its distributions are `FixedDoses`."""
+
+    deterministic = True

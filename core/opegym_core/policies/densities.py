@@ -1,11 +1,12 @@
 """Frozen scipy.stats distributions, taken apart so that many are evaluated in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray, numbers
+from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 
 
@@ -14,56 +15,70 @@ def is_frozen(given: object) -> bool:
     return hasattr(given, "pdf") and hasattr(given, "rvs")
 
 
-class Distribution(NamedTuple):
-    """A `family` and its parameters, each by (situation or 1, part of the action).
+class Density(NamedTuple):
+    """A `family` over the `actions` and its parameters, each by (situation or 1, part of the action).
 
     The parts are independent, unless the family is `joint`, when it holds its own parameters.
     `names` are the keywords of the last few `parameters`.
     """
 
     family: Any
+    actions: Box
     parameters: tuple[FloatArray, ...] = ()
     names: tuple[str, ...] = ()
     joint: bool = False
 
     @classmethod
-    def of(cls, frozen: Any, situations: int, width: int) -> "Distribution":
+    def of(cls, frozen: Any, situations: int, actions: Box) -> "Density":
         """Return a distribution whose parameters are shared, or given for each situation."""
         from scipy import stats
 
+        width = actions.width
         if not hasattr(frozen, "dist"):
             if callable(frozen):
                 raise OpegymError("Give the distribution its parameters, as in norm(2, 0.5).")
             if getattr(frozen, "dim", None) != width:
                 raise OpegymError(f"The target's distribution must be over {width} number(s).")
-            return cls(frozen, joint=True)
+            return cls(frozen, actions, joint=True)
         # Freezing copies the family. The shared one lets rows be grouped.
         shared = getattr(stats, str(frozen.dist.name), None)
         family = shared if type(shared) is type(frozen.dist) else frozen.dist
         given = (*frozen.args, *frozen.kwds.values())
-        return cls(family, tuple(_shaped(x, situations, width) for x in given), tuple(frozen.kwds))
+        parameters = tuple(_shaped(x, situations, width) for x in given)
+        return cls(family, actions, parameters, tuple(frozen.kwds))
 
     @property
     def is_shared(self) -> bool:
         """Whether every situation has the same distribution."""
         return all(len(values) == 1 for values in self.parameters)
 
-    def take(self, situations: IntArray) -> "Distribution":
+    def take(self, situations: IntArray) -> "Density":
         taken = (values if len(values) == 1 else values[situations] for values in self.parameters)
         return self._replace(parameters=tuple(taken))
 
-    def density(self, action: Array) -> FloatArray:
-        """Return the density of actions of shape (situations, parts)."""
+    def probability_of(self, action: Array) -> FloatArray:
         if self.joint:
             return np.asarray(self.family.pdf(action)).reshape(len(action))
         return np.asarray(self._checked()._call("pdf", x=action).prod(axis=1))
 
-    def draw(self, shape: tuple[int, int], rng: np.random.Generator) -> FloatArray:
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        shape = (count, self.actions.width)
         if self.joint:
-            return np.asarray(self.family.rvs(size=shape[0], random_state=rng)).reshape(shape)
-        return self._checked()._call("rvs", size=shape, random_state=rng)
+            return self.actions.encode(
+                np.reshape(self.family.rvs(size=count, random_state=rng), shape)
+            )
+        return self.actions.encode(self._checked()._call("rvs", size=shape, random_state=rng))
 
-    def _checked(self) -> "Distribution":
+    def is_close_to(self, other: "Density") -> bool:
+        """Return whether both have one family, and the same parameters but for rounding."""
+        pairs = zip(self.parameters, other.parameters, strict=False)
+        return self._kind == other._kind and all(np.allclose(*pair, 1e-9, 0) for pair in pairs)
+
+    @property
+    def _kind(self) -> Hashable:
+        return id(self.family), len(self.parameters), self.names
+
+    def _checked(self) -> "Density":
         with np.errstate(invalid="ignore"):
             if np.isnan(self._call("support")).any():
                 raise OpegymError(
@@ -79,17 +94,27 @@ class Distribution(NamedTuple):
         return np.asarray(getattr(self.family, method)(*arguments, **named, **options))
 
 
-def grouped(each: Sequence[Distribution]) -> list[tuple[IntArray, Distribution]]:
-    """Return the situations that share a family, with their distributions as one."""
-    members: dict[tuple[Any, ...], list[int]] = {}
-    for place, one in enumerate(each):
-        members.setdefault((id(one.family), len(one.parameters), one.names), []).append(place)
-    groups = []
-    for places in members.values():
-        columns = zip(*(each[place].parameters for place in places), strict=True)
-        joined = each[places[0]]._replace(parameters=tuple(map(np.concatenate, columns)))
-        groups.append((np.array(places), joined))
-    return groups
+class Densities:
+    """Situations with families of their own. Those that share one are evaluated in one call."""
+
+    def __init__(self, each: Sequence[Density]) -> None:
+        members: dict[Hashable, list[int]] = {}
+        for situation, one in enumerate(each):
+            members.setdefault(one._kind, []).append(situation)
+        self._groups = []
+        for group in members.values():
+            columns = zip(*(each[situation].parameters for situation in group), strict=True)
+            joined = each[group[0]]._replace(parameters=tuple(map(np.concatenate, columns)))
+            self._groups.append((group, joined))
+        self._order = np.argsort(np.concatenate(list(members.values())))
+
+    def probability_of(self, action: Array) -> FloatArray:
+        found = [density.probability_of(action[group]) for group, density in self._groups]
+        return np.concatenate(found)[self._order]
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        found = [density.draw(len(group), rng) for group, density in self._groups]
+        return np.concatenate(found)[self._order]
 
 
 def _shaped(given: Any, situations: int, width: int) -> FloatArray:

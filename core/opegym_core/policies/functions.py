@@ -1,51 +1,99 @@
-"""A function of one observation as a policy over discrete actions."""
+"""A function of one observation, or a dict by observation, as a policy."""
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import distributions, numbers
+from opegym_core.arrays import Array, FloatArray, distributions, is_distribution, numbers
 from opegym_core.data import spaces
-from opegym_core.data.spaces import Space
+from opegym_core.data.spaces import Box, Space
 from opegym_core.errors import OpegymError
-from opegym_core.policies.actions import (
-    encode_actions,
-    is_distribution,
-    is_slate,
-    miscounted,
-    slate_in,
+from opegym_core.policies.actions import encode_actions, is_slate, miscounted, slate_in
+from opegym_core.policies.base import BasePolicy, Situations
+from opegym_core.policies.choices import (
+    ChoicePolicy,
+    Choices,
+    DosePolicy,
+    FixedDosePolicy,
+    FixedDoses,
 )
-from opegym_core.policies.base import Situations
-from opegym_core.policies.choices import ChoicePolicy, Choices
-from opegym_core.policies.tables import by_label, unknown_action
+from opegym_core.policies.densities import Densities, Density, is_frozen
+
+# A batch's density is believed if this many of its rows get the same one alone.
+_ROWS_COMPARED = 8
+_MOST_REMEMBERED = 200_000
 
 
-class FunctionPolicy(ChoicePolicy):
+def function_policy(
+    function: Callable[[Any], Any], observations: Space, actions: Space, example: object = None
+) -> BasePolicy:
+    """Return the policy for a function. An `example` of its results tells densities from doses."""
+    if not isinstance(actions, Box):
+        words = "The target is a function of one observation."
+        return ChoicePolicy(_ChoiceFunction(function, observations, actions), actions, words)
+    if is_frozen(example):
+        words = "The target draws its action from the distribution that the function returns."
+        return DosePolicy(_DensityFunction(function, observations, actions), actions, words)
+    words = "The target takes the action that the function returns for each observation."
+    return FixedDosePolicy(partial(_doses, function, observations), actions, words)
+
+
+def entry_for(table: Mapping[Any, Any], observations: Space, observation: Any) -> Any:
+    """Return the dict's value for one observation. One of several parts is keyed by a tuple."""
+    parts = observation.values() if isinstance(observation, dict) else observation
+    key = tuple(parts) if isinstance(observations, spaces.Product) else observation
+    if key not in table and observations == spaces.CONSTANT:
+        raise OpegymError(
+            "The policy depends on the observation, but the log has no observation column. "
+            "Name yours with observation= (--observation on the command line)."
+        )
+    if key not in table:
+        raise OpegymError(f"The policy has no entry for the observation {key!r}.")
+    return table[key]
+
+
+def by_label(probabilities: Mapping[Any, Any], actions: Space) -> FloatArray:
+    """Return probabilities keyed by action as a row. Actions left out get 0."""
+    row = np.zeros(spaces.size(actions))
+    index = spaces.to_index(actions, _named_actions(list(probabilities), actions))
+    row[index] = distributions("The policy's probabilities", list(probabilities.values()))
+    return row
+
+
+def _named_actions(keys: list[Any], actions: Space) -> Array:
+    try:
+        return encode_actions(keys, actions)
+    except OpegymError as error:
+        raise OpegymError(
+            f"The policy names an unknown action. {error} "
+            "Declare actions that the log never shows with actions=."
+        ) from error
+
+
+class _ChoiceFunction:
     """A function from one observation to an action, or to probabilities: a sequence or a dict."""
 
-    description = "The target is a function of one observation."
-
     def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Space) -> None:
-        super().__init__(actions)
-        self._function, self._observations = function, observations
+        self._function, self._observations, self._actions = function, observations, actions
         self._count = math.prod(actions.counts or ())
 
-    def choices(self, situations: Situations) -> Choices:
+    def __call__(self, situations: Situations) -> Choices:
         space, observation = self._observations, situations.observation
-        places = np.arange(len(situations.step))
+        inverse = np.arange(len(situations.step))
         if spaces.is_finite(space):  # One call serves all the rows with the same observation.
-            index, places = np.unique(
+            index, inverse = np.unique(
                 spaces.to_index(space, space.encode(observation)), return_inverse=True
             )
             observation = spaces.values_at(space, index)
         results = [self._function(value) for value in space.unstack(observation)]
         in_rows = any(map(self._is_row, results))
-        return (self._from_rows(results) if in_rows else self._from_lists(results)).take(places)
+        return (self._from_rows(results) if in_rows else self._from_lists(results)).take(inverse)
 
     def _is_row(self, result: Any) -> bool:
-        """Tell a probability for each action from an action, which for a slate is a sequence too."""
+        """Return whether this is a probability for each action. A slate is a sequence too."""
         if isinstance(result, str | int | Mapping):
             return False
         if slate_in(result, self._actions) is not None:
@@ -81,22 +129,78 @@ class FunctionPolicy(ChoicePolicy):
         lists = [self._listed(result) for result in results]
         if {} in lists:
             raise OpegymError("The policy's probabilities must sum to 1; found an empty dict.")
+        if not any(lists):
+            try:
+                return Choices.certain(encode_actions(results, self._actions))
+            except OpegymError as error:
+                raise OpegymError(
+                    "A policy function must return an action, a probability for each action, or "
+                    f"{{action: probability}}. {error}"
+                ) from error
         named: list[Any] = []
-        chances: list[Any] = []
+        given: list[Any] = []
         for result, listed in zip(results, lists, strict=True):
             named.extend(listed or [result])
-            chances.extend(listed.values() if listed else [1.0])
-        try:
-            actions = encode_actions(named, self._actions)
-        except OpegymError as error:
-            if any(lists):
-                raise unknown_action(error) from error
-            raise OpegymError(
-                "A policy function must return an action, a probability for each action, or "
-                f"{{action: probability}}. {error}"
-            ) from error
-        if not any(lists):
-            return Choices.certain(actions)
-        if (weights := numbers("The policy's probabilities", chances)).ndim != 1:
+            given.extend(listed.values() if listed else [1.0])
+        actions = _named_actions(named, self._actions)
+        if (weights := numbers("The policy's probabilities", given)).ndim != 1:
             raise OpegymError("The policy must give each action one number as its probability.")
         return Choices.listed([len(listed) if listed else 1 for listed in lists], actions, weights)
+
+
+def _doses(
+    function: Callable[[Any], Any], observations: Space, situations: Situations
+) -> FixedDoses:
+    chosen = [function(value) for value in observations.unstack(situations.observation)]
+    if chosen and is_frozen(chosen[0]):
+        raise OpegymError(
+            "A function that returns a distribution must do so for every observation, and can "
+            "only be the target for a log."
+        )
+    return FixedDoses(situations.actions.encode(numbers("The policy's actions", chosen)))
+
+
+class _DensityFunction:
+    """SciPy takes half a millisecond to freeze a distribution, so calls are few and remembered."""
+
+    def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Box) -> None:
+        self._function, self._observations, self._actions = function, observations, actions
+        self._remembered: dict[bytes, Density] = {}
+        self._takes_batches = True
+
+    def __call__(self, situations: Situations) -> Density | Densities:
+        rows = self._observations.encode(situations.observation)
+        if self._takes_batches and len(rows) > _ROWS_COMPARED:
+            if (together := self._for_batch(rows)) is not None:
+                return together
+            self._takes_batches = False
+        return Densities([self._for_one(row) for row in rows])
+
+    def _for_batch(self, rows: Array) -> Density | None:
+        """Return all rows' densities from one call, if the function works on arrays too."""
+        try:
+            frozen = self._function(self._observations.decode(rows.copy()))
+            together = Density.of(frozen, len(rows), self._actions)
+        except Exception:  # The function was written for one observation, and may fail in any way.
+            return None
+        # If the batch gave one answer, the function may have summarised it, which samples can miss.
+        if together.is_shared:
+            return None
+        for row in np.linspace(0, len(rows) - 1, _ROWS_COMPARED).astype(np.int64):
+            if not self._for_one(rows[row]).is_close_to(together.take(row[None])):
+                return None
+        return together
+
+    def _for_one(self, row: Array) -> Density:
+        if (known := self._remembered.get(row.tobytes())) is not None:
+            return known
+        (value,) = self._observations.unstack(self._observations.decode(row[None]))
+        if not is_frozen(frozen := self._function(value)):
+            raise OpegymError(
+                "The policy function must return a distribution for every observation or for "
+                f"none; found {frozen!r} for {value!r}."
+            )
+        distribution = Density.of(frozen, 1, self._actions)
+        if len(self._remembered) < _MOST_REMEMBERED:
+            self._remembered[row.tobytes()] = distribution
+        return distribution

@@ -13,7 +13,7 @@ from opegym_core.data.spaces import Box, Finite
 from opegym_core.errors import OpegymError, listing, unknown
 from opegym_core.policies.actions import is_slate, number_in
 from opegym_core.policies.base import BasePolicy, described
-from opegym_core.policies.by_row import from_named, from_values, is_logged_probability
+from opegym_core.policies.columns import from_named, from_values, is_logged_probability
 
 
 def from_columns(given: object, log: Log) -> BasePolicy | None:
@@ -37,7 +37,7 @@ def from_columns(given: object, log: Log) -> BasePolicy | None:
 
 
 def _means_columns(given: object, names: Sequence[str], log: Log) -> bool:
-    """Text may also be actions. Where it cannot be, a missing column is an error."""
+    """Return whether the text names columns, or cannot be actions and so misnames some."""
     if all(_find(log, name) is not None for name in set(names)):
         return True
     if isinstance(given, Mapping):

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array
+from opegym_core.arrays import Array, is_distribution
 from opegym_core.data import spaces
 from opegym_core.data.columns import plain_name
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, source_rows
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, warn
-from opegym_core.policies.actions import AS_A_DOSE, is_distribution, is_slate, slate_in
-from opegym_core.policies.base import BasePolicy, described
-from opegym_core.policies.by_row import LOGGED_KEYS, from_named, from_values
-from opegym_core.policies.columns import ColumnDensities
-from opegym_core.policies.densities import Distribution, is_frozen
-from opegym_core.policies.row_order import source_rows, table_ranks, table_rows
+from opegym_core.policies.actions import AS_A_DOSE, is_slate, slate_in
+from opegym_core.policies.base import BasePolicy
+from opegym_core.policies.choices import DosePolicy
+from opegym_core.policies.columns import LOGGED_KEYS, ByRow, from_named, from_values
+from opegym_core.policies.densities import Density, is_frozen
+from opegym_core.policies.row_order import table_ranks, table_rows
 
 
 def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:
@@ -80,9 +80,9 @@ def in_table_order(given: Any, log: Log, source: str, sees_action: bool = True) 
     if is_frozen(given):
         if not isinstance(actions, Box):
             raise OpegymError(f"A density needs continuous actions; found {actions}. {AS_A_DOSE}")
-        distribution = Distribution.of(given, log.steps, actions.width).take(ranks)
+        density = Density.of(given, log.steps, actions).take(ranks)
         words = f"The target draws each row's action from a distribution, read from {source}."
-        return described(ColumnDensities(distribution, log), words)
+        return DosePolicy(ByRow(density, log), actions, words)
     named = given if isinstance(given, Mapping) else _named_columns(given, actions)
     if not named:
         return from_values(in_log_order(given), log, source, sees_action)
@@ -121,7 +121,7 @@ def _is_by_row(given: Any, log: Log) -> bool:
     if is_frozen(given):
         if not isinstance(actions, Box):
             return False
-        return not Distribution.of(given, log.steps, actions.width).is_shared
+        return not Density.of(given, log.steps, actions).is_shared
     if isinstance(given, Mapping):
         return bool(given) and all(_is_named_column(*pair, log) for pair in given.items())
     if not _has_each_row(given, log):
@@ -132,7 +132,7 @@ def _is_by_row(given: Any, log: Log) -> bool:
         return (positional or by_part) and not _is_keyed(given, log)
     if hasattr(given, "to_frame"):
         return not _is_keyed(given, log)
-    return not _has_another_reading(given, log)
+    return not _is_another_form(given, log)
 
 
 def _has_each_row(given: Any, log: Log) -> bool:
@@ -141,7 +141,7 @@ def _has_each_row(given: Any, log: Log) -> bool:
 
 
 def _is_named_column(key: object, values: Any, log: Log) -> bool:
-    """In a tiny log, {observation: probabilities} has the same shape."""
+    """Return whether this is a column by action. In a tiny log a row of a table looks alike."""
     actions = log.info.action_space
     if not _has_each_row(values, log) or (
         actions.counts == (log.steps,) and is_distribution(values)
@@ -174,7 +174,7 @@ def _are_labels(values: Any, space: Space) -> bool:
     return isinstance(space, Finite) and set(values) <= set(space.labels)
 
 
-def _has_another_reading(given: Any, log: Log) -> bool:
+def _is_another_form(given: Any, log: Log) -> bool:
     observations, actions = log.info.observation_space, log.info.action_space
     try:
         shape = np.shape(given)

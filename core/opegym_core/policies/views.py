@@ -37,7 +37,7 @@ class Converted(View):
 def seen_through(view: View, policy: BasePolicy, note: str = "") -> BasePolicy:
     """Return the policy that acts on what `view` shows. `note` joins its description."""
     if isinstance(policy, Policy):
-        return _DiscreteViewer(view, policy, note)
+        return DiscreteViewer(view, policy, note)
     if isinstance(policy, ContinuousPolicy):
         return _ContinuousViewer(view, policy, note)
     raise OpegymError(f"A {type(policy).__name__} cannot be given other observations.")
@@ -83,7 +83,7 @@ class _Viewer(BasePolicy):
         return memory[:, :width], own.astype(first.dtype)
 
 
-class _DiscreteViewer(_Viewer, Policy):
+class DiscreteViewer(_Viewer, Policy):
     _policy: Policy
 
     def __init__(self, view: View, policy: Policy, note: str) -> None:

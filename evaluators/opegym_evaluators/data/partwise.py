@@ -1,4 +1,4 @@
-"""A target that is known only on rows, as a column is, and so is read anew from each part."""
+"""A target that is known only on rows, as a column is, and so is read anew from each batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,7 @@ from opegym_core.arrays import Array, FloatArray
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
-from opegym_core.policies.columns import ColumnPolicy
-from opegym_core.policies.row_order import ONLY_ON_ROWS
+from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy
 
 Reader = Callable[[Log], BasePolicy]
 
@@ -20,6 +19,7 @@ class Partwise(BasePolicy):
 
     def __init__(self, read: Reader, example: BasePolicy) -> None:
         self.read, self.description = read, example.description
+        self.obeys_masks = isinstance(example, Policy) and example.obeys_masks
         self.deterministic = isinstance(example, ContinuousPolicy) and example.deterministic
 
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:
@@ -39,7 +39,7 @@ class _Doses(Partwise, ContinuousPolicy):
 
 
 def partwise(read: Reader, example: BasePolicy) -> Partwise:
-    """Return a stand-in of the same kind as the `example`, which was read from one part."""
+    """Return a stand-in of the same kind as the `example`, which was read from one batch."""
     if isinstance(example, Policy):
         return _Choices(read, example)
     return (_Doses if isinstance(example, ContinuousPolicy) else Partwise)(read, example)

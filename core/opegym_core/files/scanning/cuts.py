@@ -26,21 +26,13 @@ _INSTEAD = "or load the table whole with read_log (--in-memory on the command li
 _IDS_IN_MEMORY = 1_000_000
 
 
-def holders(rows: Stretch, names: Sequence[str]) -> list[str]:
-    """Return the files' columns that hold the named ones, which may be fields such as out.reward."""
-    known = rows.schema.names
-    outer = Table(rows.schema.empty_table())
-    return [name if name in known else str(outer.find(name.partition(".")[0])) for name in names]
-
-
-def columns_of(rows: Stretch, names: Sequence[str], whole: Whole) -> Table:
+def _columns(rows: Stretch, names: Sequence[str], whole: Whole) -> Table:
     """Return a part's named columns."""
-    table = open_table(rows.table(holders(rows, names)), names, TextFormat())
-    table.whole = whole
-    return table
+    return _opened(rows, rows.table(rows.holders(names)).data, 0, names, whole)
 
 
-def _placed(rows: Stretch, data: pa.Table, first: int, names: Sequence[str], whole: Whole) -> Table:
+def _opened(rows: Stretch, data: pa.Table, first: int, names: Sequence[str], whole: Whole) -> Table:
+    """Return the `data` from row `first` on as a table whose errors name the file and row."""
     table = Table(data, whole=whole, origin=lambda row: rows.where(first + row))
     return open_table(table, names, TextFormat())
 
@@ -52,7 +44,7 @@ def cut(rows: Stretch, most: int, whole: Whole, horizon: int | None) -> tuple[li
     flags = {role: name[role] for role in FLAGS if role in name}
     is_clock = False
     if step is not None:
-        first = columns_of(rows.cut(0, most), [step, *filter(None, [episode])], whole)
+        first = _columns(rows.cut(0, most), [step, *filter(None, [episode])], whole)
         is_clock = steps.times(first, step, episode)[1]
     if episode is None and step is not None and not is_clock:
         whole.restarts = _restarts(rows, most, step, whole)
@@ -108,10 +100,10 @@ def _edges(
     yield 0
     part = latest = 0
     held: list[pa.Table] = []  # The rows since the latest episode began.
-    for block in rows.blocks(holders(rows, names), most):
+    for block in rows.blocks(rows.holders(names), most):
         data = pa.concat_tables([*held, block])
         before = len(data) - len(block)
-        starts = np.flatnonzero(np.append(True, changes(_placed(rows, data, latest, names, whole))))
+        starts = np.flatnonzero(np.append(True, changes(_opened(rows, data, latest, names, whole))))
         edge = latest + int(starts[starts <= before][-1])
         if latest + len(data) - part > most and edge > part:
             yield (part := edge)
@@ -126,8 +118,8 @@ def _edges(
 def _restarts(rows: Stretch, most: int, step: str, whole: Whole) -> bool:
     """Return whether the step ever starts again."""
     falls, restarts, first, last = 0, False, 0, np.zeros(0, dtype=np.int64)
-    for block in rows.blocks(holders(rows, [step]), most):
-        times = steps.times(_placed(rows, block, first, [step], whole), step, None)[0]
+    for block in rows.blocks(rows.holders([step]), most):
+        times = steps.times(_opened(rows, block, first, [step], whole), step, None)[0]
         gaps = np.diff(np.concatenate([last, times]))
         falls, restarts = falls + int((gaps < 0).sum()), restarts or bool((gaps <= 0).any())
         first, last = first + len(block), times[-1:]
@@ -140,11 +132,11 @@ def _restarts(rows: Stretch, most: int, step: str, whole: Whole) -> bool:
 
 
 def _ids(part: Stretch, name: str, whole: Whole) -> pa.Array:
-    return columns_of(part, [name], whole).column(name)
+    return _columns(part, [name], whole).column(name)
 
 
 def _check_ids(found: Sequence[Stretch], name: str, whole: Whole) -> bool:
-    """Refuse an episode with rows in two parts. Return False if the ids give another order."""
+    """Return False if the ids give another order. An episode with rows in two parts is refused."""
     spans, counted, count = [], [], 0
     for part in found:
         ids = pc.unique(_ids(part, name, whole))
@@ -154,7 +146,7 @@ def _check_ids(found: Sequence[Stretch], name: str, whole: Whole) -> bool:
         count += len(ids)
     if any(a[1] >= b[0] for a, b in itertools.pairwise(sorted(spans))):
         for one, other in _alike(found, name, whole, count):
-            ids, table = _ids(one, name, whole), columns_of(other, [name], whole)
+            ids, table = _ids(one, name, whole), _columns(other, [name], whole)
             again = storage.to_numpy(pc.is_in(table.column(name), ids))
             if again.any():
                 earlier = pc.index(ids, table.column(name)[int(np.argmax(again))]).as_py()
@@ -180,9 +172,9 @@ def _alike(
                 np.column_stack([hashes, np.full(len(ids), number)]),
                 hashes % len(piles),
             )
-            for place, pile in enumerate(piles):
+            for index, pile in enumerate(piles):
                 with pile.open("ab") as file:
-                    file.write(pairs[pile_of == place].tobytes())
+                    file.write(pairs[pile_of == index].tobytes())
         for pile in piles:
             hashes, numbers = np.fromfile(pile, np.int64).reshape(-1, 2).T
             order = np.argsort(hashes, kind="stable")
@@ -198,7 +190,7 @@ def _follow_the_clock(
     """Return whether each part's episodes start no earlier than those of the part before."""
     names, extremes = [step, *filter(None, [episode])], []
     for part in found:
-        table = columns_of(part, names, whole)
+        table = _columns(part, names, whole)
         starts = pd.Series(steps.times(table, step, episode)[0])
         if episode is not None:
             number = storage.to_numpy(table.column(episode).dictionary_encode().indices)
@@ -215,7 +207,7 @@ def _newest_first(found: Sequence[Stretch], step: str, episode: str, whole: Whol
     """Return whether the steps fall in every episode that has several."""
     falls = False
     for part in found:
-        table = columns_of(part, [step, episode], whole)
+        table = _columns(part, [step, episode], whole)
         number = storage.to_numpy(table.column(episode).dictionary_encode().indices)
         if (np.diff(number) == 0).any():
             falls = episodes.newest_first(number, steps.times(table, step, episode)[0])

@@ -4,38 +4,15 @@ Arrow can start only where a row group does. So a reader that stops within a gro
 next range, or else each part of one huge group would read through all the parts before it.
 """
 
-import contextlib
 import threading
 from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from opegym_core.errors import OpegymError
-
-_BUFFER_BYTES = 2**16
-
-
-@contextlib.contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[pq.ParquetFile]:
-    """Open a file to be read page by page, since one row group may be larger than memory."""
-    with (
-        _naming_damage(path),
-        pq.ParquetFile(
-            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        ) as file,
-    ):
-        yield file
+from opegym_core.files.folders import naming, opened
 
 
 class _Batch(NamedTuple):
@@ -86,7 +63,7 @@ class Readers:
         self, path: Path, rows: int, names: Collection[str], size: int, start: int, stop: int
     ) -> Iterator[pa.Table]:
         """Yield the rows from `start` to `stop` of a file of `rows`, at most `size` at a time."""
-        with _naming_damage(path):
+        with naming(path):
             status = path.stat()
             source = (path, status.st_mtime_ns, status.st_size, frozenset(names), size)
             if (paused := self._resume(source, start)) is None:
@@ -107,11 +84,11 @@ class Readers:
                 self._paused.append(_Paused(source, batch, rest))
 
     def _resume(self, source: Hashable, start: int) -> _Paused | None:
-        """Take the nearest reader before a row in its group. Without one, let the oldest go."""
+        """Return the nearest reader before a row in its group. Without one, let the oldest go."""
         with self._lock:
             usable = [
-                (paused.latest.start, place)
-                for place, paused in enumerate(self._paused)
+                (paused.latest.start, index)
+                for index, paused in enumerate(self._paused)
                 if paused.source == source
                 and paused.latest.start <= start < paused.latest.group_stop
             ]

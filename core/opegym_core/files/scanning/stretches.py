@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from opegym_core.files.reading import parts
@@ -38,13 +37,10 @@ class Span:
         """Yield those of the named columns that the file has, in at most `size` rows at a time."""
         own = {name for name, shared in self.names.items() if shared in names}
         for data in self.readers.read(self.path, self.rows, own, size, self.start, self.stop):
-            yield self._with_keys(respelled(data, self.names), names)
-
-    def _with_keys(self, data: pa.Table, names: Collection[str]) -> pa.Table:
-        for name, value in self.keys.items():
-            if name in names:
-                data = data.append_column(name, value.take(np.zeros(len(data), dtype=np.int64)))
-        return data
+            data = respelled(data, self.names)
+            for name in filter(names.__contains__, self.keys):
+                data = data.append_column(name, pa.repeat(self.keys[name][0], len(data)))
+            yield data
 
 
 @dataclass(frozen=True)
@@ -67,9 +63,9 @@ class Stretch:
             schema = schema.append(pa.field(name, column.type))
         readers = Readers()
         spans = []
-        for place, (path, (_, rows)) in enumerate(files.items()):
+        for number, (path, (_, rows)) in enumerate(files.items()):
             if rows:
-                own_keys = {name: column.take([place]) for name, column in keys.items()}
+                own_keys = {name: column.take([number]) for name, column in keys.items()}
                 spans.append(Span(path, rows, 0, rows, own_keys, layout.names[path], readers))
         # Each part is sent to a worker, and needs no names but those of its own spans.
         return cls(spans, schema, dataclasses.replace(layout, names={}))
@@ -90,6 +86,7 @@ class Stretch:
         return dataclasses.replace(self, batch_rows=size), most
 
     def cut(self, start: int, stop: int) -> "Stretch":
+        """Return the rows from `start` to `stop`."""
         spans = []
         for span in self.spans:
             if start < len(span) and stop > 0:
@@ -99,8 +96,14 @@ class Stretch:
         return dataclasses.replace(self, spans=spans)
 
     def where(self, row: int) -> str:
+        """Return a row's file and its number there, for a message."""
         (span,) = self.cut(row, row + 1).spans
         return f"row {span.start} (from 0) of {span.path}"
+
+    def holders(self, names: Sequence[str]) -> list[str]:
+        """Return the columns that hold the named ones, which may be fields such as out.reward."""
+        known, outer = self.schema.names, Table(self.schema.empty_table())
+        return [x if x in known else str(outer.find(x.partition(".")[0])) for x in names]
 
     def table(self, names: Collection[str] | None = None) -> Table:
         """Return the rows, with the named columns or else with all."""

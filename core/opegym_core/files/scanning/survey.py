@@ -1,13 +1,12 @@
 """Going through a table's parts once, so that each is then read as it would be in the whole."""
 
-import contextlib
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files import storage
+from opegym_core.files.folders import naming
 from opegym_core.files.reading import declarations, episodes, labels, masks, numerals, totals
 from opegym_core.files.reading.read import read, read_actions, roles_in, time_limit
 from opegym_core.files.reading.roles import ROLES, header_names
@@ -23,7 +23,7 @@ from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_text
 from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.whole import Whole
-from opegym_core.files.scanning.cuts import columns_of, cut, holders
+from opegym_core.files.scanning.cuts import cut
 from opegym_core.files.scanning.stretches import Stretch
 from opegym_core.progress import progress
 
@@ -40,47 +40,38 @@ class Rows(Protocol):
     @property
     def paths(self) -> Sequence[Path]: ...
 
-    def table(self) -> Table: ...
+    def table(self, names: Collection[str] | None = None) -> Table:
+        """Return the rows, with at least the named columns or else with all."""
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How to read one part. A table that is one part has no `whole` but itself."""
+class Scanned(NamedTuple):
+    """How to read one part, and what it holds."""
 
-    rows: Rows
-    keywords: Mapping[str, Any]
-    whole: Whole | None
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return self.rows.paths
-
-    def __call__(self) -> Log:
-        with _naming(self.rows):
-            return read(dataclasses.replace(self.rows.table(), whole=self.whole), **self.keywords)
+    read: Callable[[], Log]
+    episodes: int
+    steps: int
+    has_masks: bool
 
 
-#: The log's metadata, and each part's reading with its numbers of episodes and steps.
-Survey = tuple[LogInfo, Sequence[tuple[Reading, int, int]]]
+#: The log's metadata, and its parts.
+Survey = tuple[LogInfo, Sequence[Scanned]]
 
 
-@contextlib.contextmanager
-def _naming(rows: Rows) -> Iterator[None]:
-    try:
-        yield
-    except OpegymError as error:
-        if any(str(path) in str(error) for path in rows.paths):
-            raise
-        others = f" to {rows.paths[-1].name}" if rows.paths[1:] else ""
-        raise OpegymError(f"Cannot read {rows.paths[0]}{others}: {error}") from None
+def _scan(rows: Rows, keywords: Mapping[str, Any], whole: Whole | None) -> tuple[Log, Scanned]:
+    log = (again := partial(_read, rows, keywords, whole))()
+    return log, Scanned(again, len(log), log.steps, log.action_mask is not None)
+
+
+def _read(rows: Rows, keywords: Mapping[str, Any], whole: Whole | None) -> Log:
+    with naming(*rows.paths):
+        return read(dataclasses.replace(rows.table(), whole=whole), **keywords)
 
 
 def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: list[str]) -> Survey:
-    """Survey a user's table, in parts of about `most` rows."""
+    """Return the survey of a user's table, in parts of about `most` rows."""
     if len(rows) <= most:
-        log = (reading := Reading(rows, keywords, None))()
-        info = dataclasses.replace(log.info, notes=(*notes, *log.info.notes))
-        return info, [(reading, len(log), log.steps)]
+        log, part = _scan(rows, keywords, None)
+        return dataclasses.replace(log.info, notes=(*notes, *log.info.notes)), [part]
     whole = _with_roles(rows.cut(0, most).table(), keywords, notes)
     stored, horizon = storage.stored_info(rows.schema), keywords.get("horizon")
     if horizon is not None:
@@ -88,10 +79,7 @@ def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: l
     found, in_order = cut(rows, most, whole, horizon or (stored.horizon if stored else None))
     _type_text(rows, most, whole, keywords, notes)
     if stored is None or _has_new_actions(keywords):
-        for part in found:  # Masks and propensities can be read only once the actions are known.
-            with _naming(part):
-                table = columns_of(part, whole.roles["action"], whole)
-                read_actions(table, whole.roles["action"], None, keywords.get("actions"))
+        _find_actions(found, rows.holders(whole.roles["action"]), whole, keywords)
     if not in_order and keywords.get("ordered") is not False:
         keywords = {**keywords, "ordered": False}
         notes.append(UNORDERED)
@@ -103,16 +91,25 @@ def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: l
 
 
 def survey_shards(found: Sequence[Rows], keywords: Mapping[str, Any], stored: LogInfo) -> Survey:
-    """Survey our own shards, to be read with other columns or declarations than they have."""
+    """Return the survey of our own shards, read with other columns or declarations than theirs."""
     notes: list[str] = []
     whole = _with_roles(found[0].table(), keywords, notes)
     if _has_new_actions(keywords):
-        for part in found:
-            with _naming(part):
-                table = open_table(part.table(), whole.roles["action"], TextFormat())
-                table.whole = whole
-                read_actions(table, whole.roles["action"], None, keywords.get("actions"))
+        _find_actions(found, None, whole, keywords)
     return _survey(found, keywords, whole, notes, stored)
+
+
+def _find_actions(
+    found: Sequence[Rows], columns: list[str] | None, whole: Whole, keywords: Mapping[str, Any]
+) -> None:
+    """Add every part's actions to `whole`. Masks and propensities can be read only after that."""
+    names = whole.roles["action"]
+    for part in found:
+        with naming(*part.paths):
+            table = open_table(
+                dataclasses.replace(part.table(columns), whole=whole), names, TextFormat()
+            )
+            read_actions(table, names, None, keywords.get("actions"))
 
 
 def _has_new_actions(keywords: Mapping[str, Any]) -> bool:
@@ -142,7 +139,7 @@ def _type_text(
     if not names:
         return
     chosen, first, taken = numerals.sample_rows(len(rows)), 0, []
-    for block in rows.blocks(holders(rows, names), most):
+    for block in rows.blocks(rows.holders(names), most):
         taken.append(block.take(chosen[(chosen >= first) & (chosen < first + len(block))] - first))
         first += len(block)
     sample = Table(pa.concat_tables(taken), notes=notes, whole=whole)
@@ -168,8 +165,8 @@ def _survey(
     longest, has_weight, has_reward, widest = 0, False, False, Whole()
     splits_at_limit = not (whole.restarts or whole.roles.keys() & {"episode", "truncated"})
     for rows in progress(found, "Scanning files"):
-        log = (reading := Reading(rows, keywords, whole))()
-        parts.append((reading, len(log), log.steps))
+        log, part = _scan(rows, keywords, whole)
+        parts.append(part)
         by_part.append([note for note in log.info.notes if note not in saved])
         lengths, counts = np.unique(log.lengths[~log.finished], return_counts=True)
         unflagged.update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
@@ -207,7 +204,7 @@ def _survey(
 
 
 def _check_masks_agree(found: Sequence[Rows], by_part: Sequence[Sequence[str]]) -> None:
-    """Lists of 0 and 1 can be flags or labels, and must be the same in every part."""
+    """Refuse lists of 0 and 1 that are flags in one part and labels in another."""
     as_flags = [any(masks.FLAG_FOR_EACH in note for note in notes) for notes in by_part]
     if any(as_flags) and not all(as_flags):
         one, other = (found[as_flags.index(kind)].paths[0] for kind in (True, False))
