@@ -5,20 +5,24 @@ and Zhao, 1995).
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
+from opegym_core.data.log import Log
 from opegym_evaluators.data import Batch, cached
 from opegym_evaluators.data.outcomes import all_outcomes
-from opegym_evaluators.nuisance.classification import Classification
-from opegym_evaluators.nuisance.features import action_columns, context, standardised
+from opegym_evaluators.nuisance.classification import Cases, fit_classifier
+from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, predictions
+from opegym_evaluators.nuisance.features import Scale, context, encoding
+from opegym_evaluators.nuisance.own_models import OwnModel, probabilities
+from opegym_evaluators.nuisance.regression.design import ActionIndicators
 from opegym_evaluators.options import Options
 
 _FEWEST_LOST = 20  # Fewer show no pattern, and all rows get one chance.
 _LEAST_CHANCE = 0.01
-_MOST_PRODUCTS = 100
+_MOST_PRODUCTS, _MOST_ACTIONS = 100, 12
 
 
 class Chances(NamedTuple):
@@ -28,14 +32,93 @@ class Chances(NamedTuple):
     staying: FloatArray
 
 
+class _Hazard:
+    """A model of whether a row is lost: to drop-out if `leaving`, and else to a pending reward."""
+
+    def __init__(self, data: Batch, folds: Folds, own: OwnModel, leaving: bool) -> None:
+        self._own, self._leaving, self._classifier = own, leaving, None
+        rows, log = self._at_risk(data), data.log
+        lost, weight = data.incomplete if leaving else _pending(log), data.weights[log.episode]
+        self._rate = float(ratio(weight[rows] @ lost[rows], weight[rows].sum()))
+        if own.is_fitted or min(lost[rows].sum(), (~lost[rows]).sum()) < _FEWEST_LOST:
+            return
+        self._encoding, self._sees_next = (
+            encoding(data),
+            log.final_known[data.censored_episodes].all(),
+        )
+        self._actions = ActionIndicators(log, _MOST_ACTIONS)
+        self._action_scale = Scale.of(self._actions(log.action))
+        self._outcome_scale = Scale.of(_outcomes(log))
+        self._classifier = fit_classifier(
+            self._cases(data), lost.astype(np.int64), rows, folds, own
+        )
+
+    def _at_risk(self, batch: Batch) -> IntArray:
+        return np.flatnonzero(may_leave(batch) if self._leaving else _complete_so_far(batch))
+
+    def _cases(self, batch: Batch) -> Cases:
+        log, seen = batch.log, context(batch, self._encoding)
+        action = self._action_scale(self._actions(log.action))
+        more = {"action": action}
+        if self._leaving:
+            more["outcome"] = self._outcome_scale(_outcomes(log))
+        if self._leaving and self._sees_next:  # The log shows where those who left had got to.
+            more["next"] = self._encoding.context(replace(log, observation=log.next_observation))
+        if self._own.learns:
+            named = {f"{name} {i}": x for name, each in more.items() for i, x in enumerate(each.T)}
+            inputs: Any = self._encoding.for_model(self._own.value, log).assign(step=log.step, **named)
+        else:
+            crossed = seen if seen.shape[1] * action.shape[1] <= _MOST_PRODUCTS else seen[:, :0]
+            products = (crossed[:, :, None] * action[:, None]).reshape(log.steps, -1)
+            inputs = np.hstack([seen, products, *more.values()])
+        return Cases(batch, inputs, np.zeros_like(log.step), np.ones((log.steps, 2), dtype=bool))
+
+    def predict(self, batch: Batch) -> FloatArray:
+        """Return each row's chance of not being lost."""
+        log, rows, kept = batch.log, self._at_risk(batch), np.ones(batch.log.steps)
+        if self._classifier is not None:
+            kept[rows] = self._classifier.predict(self._cases(batch), rows)[:, 0]
+        elif self._own.is_fitted and len(rows):
+            kept[rows] = probabilities(self._own.option, self._own.by_row(log)[rows])[:, 0]
+        else:
+            kept[rows] = 1 - self._rate
+        return np.maximum(kept, _LEAST_CHANCE)
+
+
+_hazard = cached(_Hazard)
+
+
+class Censoring(NamedTuple):
+    """The models of pending rewards and of drop-out."""
+
+    pending: _Hazard
+    leaving: _Hazard
+
+    def chances(self, batch: Batch) -> Chances:
+        """Return each row's out-of-fold chances."""
+        return Chances(predictions(batch, self.pending), predictions(batch, self.leaving))
+
+    def weights(self, batch: Batch) -> FloatArray:
+        """Return 1 / chance on complete rows, and 0 on the others."""
+        arriving, staying = self.chances(batch)
+        return np.asarray(~batch.incomplete / (arriving * staying))
+
+
+def fit_censoring(data: Batch, options: Options) -> Censoring:
+    """Return the models, which are fitted once for each batch."""
+    folds = folds_of(data, options.folds, options.seed)
+    default, own = (OwnModel(each, "dropout_model") for each in (Options(), options))
+    return Censoring(_hazard(data, folds, default, False), _hazard(data, folds, own, True))
+
+
 def censoring_chances(data: Batch, options: Options) -> Chances:
-    return _fit_chances(data, options.folds, options.seed)
+    """Return the chances on the rows that they are fitted on."""
+    return fit_censoring(data, options).chances(data)
 
 
 def censoring_weights(data: Batch, options: Options) -> FloatArray:
-    """Return 1 / chance on complete rows, and 0 on the others."""
-    arriving, staying = censoring_chances(data, options)
-    return np.asarray(~data.incomplete / (arriving * staying))
+    """Return the weights on the rows that they are fitted on."""
+    return fit_censoring(data, options).weights(data)
 
 
 def fit_weights(data: Batch, options: Options) -> FloatArray:
@@ -46,9 +129,8 @@ def fit_weights(data: Batch, options: Options) -> FloatArray:
 
 def may_leave(data: Batch) -> BoolArray:
     """Return the rows after which an episode could have dropped out, with all its rewards known."""
-    log = data.log
-    rows = _complete_so_far(data) & (True if log.pending is None else ~log.pending)
-    rows[log.last_rows[~data.censored_episodes]] = False
+    rows = _complete_so_far(data) & ~_pending(data.log)
+    rows[data.log.last_rows[~data.censored_episodes]] = False
     return rows
 
 
@@ -59,48 +141,11 @@ def _complete_so_far(data: Batch) -> BoolArray:
     return np.asarray(before == before[log.first_rows][log.episode])
 
 
-@cached
-def _fit_chances(data: Batch, folds: int, seed: int) -> Chances:
-    log = data.log
-    arriving, staying = np.ones((2, log.steps))
-    seen, action = context(data), standardised(action_columns(data))
-    inputs = [seen, action]
-    if seen.shape[1] * action.shape[1] <= _MOST_PRODUCTS:
-        inputs.append((seen[:, :, None] * action[:, None]).reshape(log.steps, -1))
-    if log.pending is not None:
-        at_risk = _complete_so_far(data)
-        arriving[at_risk] = _chance_of(~log.pending, at_risk, inputs, data, folds, seed)
-    if data.censored_episodes.any():
-        now = np.column_stack(all_outcomes(log))
-        before = np.roll(now, 1, axis=0) * (log.step > 0)[:, None]
-        inputs.append(standardised(np.hstack([now, before])))
-        if log.final_known[data.censored_episodes].all():  # The log shows where they had got to.
-            inputs.append(context(Batch(replace(log, observation=log.next_observation))))
-        at_risk = may_leave(data)
-        staying[at_risk] = _chance_of(~data.incomplete, at_risk, inputs, data, folds, seed)
-    return Chances(np.maximum(arriving, _LEAST_CHANCE), np.maximum(staying, _LEAST_CHANCE))
+def _pending(log: Log) -> BoolArray:
+    return np.zeros(log.steps, dtype=bool) if log.pending is None else log.pending
 
 
-def _chance_of(
-    event: BoolArray,
-    rows: BoolArray,
-    inputs: list[FloatArray],
-    data: Batch,
-    folds: int,
-    seed: int,
-) -> FloatArray:
-    """Return the event's held-out chance on each of the chosen rows."""
-    event, episode = event[rows], data.log.episode[rows]
-    weight = data.weights[episode]
-    if min(event.sum(), (~event).sum()) < _FEWEST_LOST:
-        return np.full(len(event), (weight * event).sum() / max(weight.sum(), 1e-300))
-    splits = [(train[episode], test[episode]) for train, test in data.clusters.splits(folds, seed)]
-    classification = Classification(
-        np.hstack(inputs)[rows],
-        event.astype(np.int64),
-        classes=2,
-        splits=[(train, test) for train, test in splits if test.any()],
-        seed=seed,
-        weight=weight if data.is_weighted else None,
-    )
-    return classification.by_best_default()[:, 1]
+def _outcomes(log: Log) -> FloatArray:
+    """Return each row's outcomes, and those of the step before."""
+    now = np.column_stack(all_outcomes(log))
+    return np.hstack([now, np.roll(now, 1, axis=0) * (log.step > 0)[:, None]])

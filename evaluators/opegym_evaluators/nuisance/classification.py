@@ -1,26 +1,34 @@
-"""Cross-fitted probabilities of a class, from a given classifier or the best default one."""
+"""Cross-fitted probabilities of a class, from a user's classifier or the best default one."""
 
-import itertools
+import functools
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
-from opegym_core.progress import progress
+from opegym_core.errors import OpegymError
+from opegym_evaluators.data import Batch
+from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
 from opegym_evaluators.nuisance.features import fit_copy
+from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities, shaped
 
 _STRENGTHS = (0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.
 _MOST_CLASSES_FOR_TREES = 10  # Boosting grows a tree for each class.
-_FEWEST_ROWS_FOR_TREES = 500
-_ROWS_TO_JUDGE_BY = 500
+_FEWEST_ROWS_FOR_TREES, _ROWS_TO_JUDGE_BY = 500, 500
 _CALIBRATING_ENTRIES = 200_000
 _TINY = 1e-6
 
-Split = tuple[BoolArray, BoolArray]
+
+class Cases(NamedTuple):
+    """By row of a batch: the `inputs`, a `stratum` with its own models, and the `allowed` classes."""
+
+    batch: Batch
+    inputs: Any
+    stratum: IntArray
+    allowed: BoolArray
 
 
 class Calibration(NamedTuple):
@@ -33,112 +41,113 @@ class Calibration(NamedTuple):
     trust: float
     floor: float
 
-    def adjusted(self, probabilities: FloatArray, allowed: BoolArray | None) -> FloatArray:
-        possible = (self.frequency > 0) & (True if allowed is None else allowed)
-        possible = np.broadcast_to(possible, probabilities.shape)
-        usual = np.log(self.frequency + _TINY)
-        scores = usual + self.trust * (np.log(probabilities + _TINY) - usual)
+    def adjusted(self, chances: FloatArray, allowed: BoolArray) -> FloatArray:
+        possible, usual = (self.frequency > 0) & allowed, np.log(self.frequency + _TINY)
+        scores = usual + self.trust * (np.log(chances + _TINY) - usual)
         preferred = softmax(np.where(possible, scores, -1e9), axis=1)
         return np.asarray((1 - self.floor) * preferred + self.floor * _normalised(possible))
 
 
 @dataclass(frozen=True, eq=False)
-class Classification:
-    """Predict each row's `label` from its `inputs`. Each split is rows to learn from and to forecast."""
+class Classifier:
+    """For each fold and stratum: the classes that it saw, and a model if there were several."""
 
-    inputs: Any
-    label: IntArray
-    classes: int
-    splits: Sequence[Split]
-    seed: int
-    weight: FloatArray | None = None
-    #: Which classes were possible on each row.
-    allowed: BoolArray | None = None
+    option: str
+    fits: CrossFit[list[tuple[IntArray, Any]]]
+    calibration: Calibration | None = None
 
-    def cross_fitted(self, model: Any) -> FloatArray:
-        return self._forecasts(model, self.splits)
+    def predict(self, cases: Cases, rows: IntArray) -> FloatArray:
+        """Return the probability of every class on these rows."""
+        allowed = cases.allowed[rows]
 
-    def by_best_default(self) -> FloatArray:
-        """Choose a model by held-out log loss on the first splits, then calibrate its forecasts."""
-        from sklearn.exceptions import ConvergenceWarning
+        def in_fold(by_stratum: list[tuple[IntArray, Any]], some: IntArray) -> FloatArray:
+            chances, stratum = np.zeros((len(some), allowed.shape[1])), cases.stratum[rows[some]]
+            for number in np.unique(stratum):
+                (seen, model), here = by_stratum[number], stratum == number
+                inputs = cases.inputs.take(rows[some[here]], axis=0)
+                chances[np.ix_(here, seen)] = self._chances(model, inputs, len(seen))
+            return chances
 
-        in_sample = any((train & test).any() for train, test in self.splits)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            if in_sample:
-                return self.cross_fitted(logistic())
-        _, forecasts, calibration = self.best_default()
-        return calibration.adjusted(forecasts, self.allowed)
+        found = self.fits.predict(cases.batch, rows, in_fold, allowed.shape[1])
+        found = _normalised(found * allowed)
+        return found if self.calibration is None else self.calibration.adjusted(found, allowed)
 
-    def best_default(self) -> tuple[Any, FloatArray, Calibration]:
-        """Return the chosen model, unfitted, with its held-out forecasts and their calibration."""
-        from sklearn.exceptions import ConvergenceWarning
-
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            judged = np.cumsum([test.sum() for _, test in self.splits])
-            count = int(np.searchsorted(judged, _ROWS_TO_JUDGE_BY)) + 1
-            first, rest = self.splits[:count], self.splits[count:]
-            model, forecasts = self._best(first)
-            forecasts = forecasts + self._forecasts(model, rest)
-            return model, forecasts, self._calibration(forecasts)
-
-    def _best(self, splits: Sequence[Split]) -> tuple[Any, FloatArray]:
-        rows = np.flatnonzero(np.any([test for _, test in splits], axis=0))
-        tried: list[tuple[float, Any, FloatArray]] = []
-
-        def loss_of(model: Any) -> float:
-            forecasts = self._forecasts(model, splits)
-            tried.append((self._loss(forecasts[rows], rows), model, forecasts))
-            return tried[-1][0]
-
-        # Less regularised fits are slower, so stop at the first that is worse.
-        for earlier, later in itertools.pairwise(map(loss_of, map(logistic, _STRENGTHS))):
-            if later > earlier:
-                break
-        if self.classes <= _MOST_CLASSES_FOR_TREES and len(self.label) >= _FEWEST_ROWS_FOR_TREES:
-            loss_of(_trees())
-        return min(tried, key=lambda each: each[0])[1:]
-
-    def _forecasts(self, model: Any, splits: Sequence[Split]) -> FloatArray:
-        """Return the probabilities on the splits' own rows, and 0 on the others."""
-        probabilities = np.zeros((len(self.label), self.classes))
-        for train, test in progress(splits, "Fitting a classifier"):
-            seen = np.unique(self.label[train])
-            if len(seen) < 2:
-                probabilities[np.ix_(test, seen)] = 1
-                continue
-            weight = None if self.weight is None else self.weight[train]
-            fitted = fit_copy(model, self.inputs[train], self.label[train], self.seed, weight)
-            probabilities[np.ix_(test, seen)] = fitted.predict_proba(self.inputs[test])
-        return probabilities if self.allowed is None else _normalised(probabilities * self.allowed)
-
-    def _loss(self, probabilities: FloatArray, rows: IntArray) -> float:
-        right = probabilities[np.arange(len(rows)), self.label[rows]]
-        weight = None if self.weight is None else self.weight[rows]
-        return float(np.average(-np.log(right + _TINY), weights=weight))
-
-    def _calibration(self, probabilities: FloatArray) -> Calibration:
-        from scipy.optimize import minimize
-
-        weight = np.ones(len(self.label)) if self.weight is None else self.weight
-        frequency = totals(self.label, weight, self.classes) / weight.sum()
-        every = np.arange(len(self.label))
-        some = every[:: 1 + probabilities.size // _CALIBRATING_ENTRIES]
-        rows = probabilities[some], None if self.allowed is None else self.allowed[some]
-        best = minimize(
-            lambda x: self._loss(Calibration(frequency, *x).adjusted(*rows), some),
-            (1.0, 0.01),
-            bounds=[(0, 3), (0, 0.9)],
-            options={"ftol": 1e-6, "maxiter": 20},
+    def _chances(self, model: Any, inputs: Any, classes: int) -> FloatArray:
+        if model is None:
+            return np.ones(classes)
+        found = np.asarray(
+            predicted(getattr(model, "predict_proba", None) or model.predict, inputs)
         )
-        return Calibration(frequency, *best.x)
+        if not hasattr(model, "predict_proba") and found.dtype.kind != "f":  # These are classes.
+            raise OpegymError(
+                f"{self.option} must be a classifier with predict_proba, or one whose predict gives "
+                f"probabilities; found {model!r}."
+            )
+        return shaped(self.option, probabilities(self.option, found), (len(inputs), classes))
+
+
+def fit_classifier(
+    cases: Cases, label: IntArray, rows: IntArray, folds: Folds, own: OwnModel
+) -> Classifier:
+    """Return a classifier of `label`, learned on `rows`.
+
+    The default is chosen by held-out log loss on the first folds, and then calibrated.
+    """
+    from scipy.optimize import minimize
+    from sklearn.exceptions import ConvergenceWarning
+
+    weight, classes = cases.batch.weights[cases.batch.log.episode], cases.allowed.shape[1]
+
+    def fit(model: Any, fold: int) -> list[tuple[IntArray, Any]]:
+        fits, training = [], rows[folds.train(fold)[rows]]
+        for stratum in range(cases.stratum.max() + 1):
+            train = training[cases.stratum[training] == stratum]
+            seen, code = np.unique(label[train], return_inverse=True)
+            examples = (cases.inputs.take(train, axis=0), code, folds.seed, weight[train])
+            fits.append((seen, fit_copy(model, *examples) if len(seen) > 1 else None))
+        return fits
+
+    if own.learns:
+        return Classifier(own.option, folds.fit(functools.partial(fit, own.value)))
+    fit_once, first = functools.cache(fit), folds.first_holding(rows, _ROWS_TO_JUDGE_BY)
+
+    def classifier(model: Any, first: int | None = None) -> Classifier:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return Classifier(own.option, folds.fit(functools.partial(fit_once, model), first))
+
+    def loss(chances: FloatArray, some: IntArray) -> float:
+        right = chances[np.arange(len(some)), label[some]]
+        return float(np.average(-np.log(right + _TINY), weights=weight[some]))
+
+    if folds.count == 1:  # No rows are held out to choose or calibrate by.
+        return classifier(logistic(1.0))
+    losses, judged = dict[Any, float](), rows[folds.of_row[rows] < first]
+    for model in map(logistic, _STRENGTHS):
+        losses[model] = loss(classifier(model, first).predict(cases, judged), judged)
+        if losses[model] > min(losses.values()):  # Less regularised fits are also slower.
+            break
+    if classes <= _MOST_CLASSES_FOR_TREES and len(rows) >= _FEWEST_ROWS_FOR_TREES:
+        trees = _trees()
+        losses[trees] = loss(classifier(trees, first).predict(cases, judged), judged)
+    best = classifier(min(losses, key=losses.__getitem__))
+
+    frequency = totals(label[rows], weight[rows], classes) / weight[rows].sum()
+    some = rows[:: 1 + len(rows) * classes // _CALIBRATING_ENTRIES]
+    held_out = best.predict(cases, some), cases.allowed[some]
+    found = minimize(
+        lambda x: loss(Calibration(frequency, *x).adjusted(*held_out), some),
+        (1.0, 0.01),
+        bounds=[(0, 3), (0, 0.9)],
+        options={"ftol": 1e-6, "maxiter": 20},
+    )
+    return replace(best, calibration=Calibration(frequency, *found.x))
 
 
 def _normalised(rows: Any) -> FloatArray:
     return ratio(rows, rows.sum(axis=1, keepdims=True))
 
 
-def logistic(strength: float = 1.0) -> Any:
-    """Return a model for standardised inputs."""
+def logistic(strength: float) -> Any:
     from sklearn.linear_model import LogisticRegression
 
     return LogisticRegression(C=strength, max_iter=300)

@@ -1,100 +1,138 @@
-"""The logger's probabilities from a cross-fitted classifier."""
+"""The logger's probabilities of discrete actions, from a cross-fitted classifier or from the user."""
 
-import itertools
-import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
-from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, cached
-from opegym_evaluators.nuisance.classification import Classification, logistic
-from opegym_evaluators.nuisance.features import Encoding, context, inputs_for
+from opegym_evaluators.nuisance.classification import Cases, Classifier, fit_classifier
+from opegym_evaluators.nuisance.cross_fit import CrossFit, OnBatch, folds_of, predictions
+from opegym_evaluators.nuisance.features import Encoding, context, encoding
+from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.options import Options
 
 LEAST_PROPENSITY = 1e-4
+_NEVER, _NEVER_OF_UNIFORM = 0.01, 0.1
 _MOST_VERSIONS, _FEWEST_ROWS_A_VERSION = 10, 300
+
+
+@dataclass(frozen=True, eq=False)
+class _Logger:
+    own: OwnModel
+    encoding: Encoding
+    #: Those of the logger's versions that are fitted apart.
+    versions: IntArray
+    #: None if the user's predictions come ready made.
+    classifier: Classifier | None = None
+
+    def cases(self, batch: Batch) -> Cases:
+        log = batch.log
+        shape = (log.steps, spaces.size(log.info.action_space))
+        instead = "Record the propensities."
+        limits.check_table("The fitted propensities", shape[0] * shape[1], instead, bytes_each=72)
+        if self.own.learns:
+            frame = self.encoding.for_model(self.own.value, log)
+            inputs: Any = frame.assign(step=log.step) if self.encoding.has_steps else frame
+        else:
+            inputs = context(batch, self.encoding)
+        # A version too rare to be in the subsample counts as the one before it.
+        version = np.zeros(log.steps) if log.policy_version is None else log.policy_version
+        stratum = np.searchsorted(self.versions[1:], version, side="right")
+        mask = log.action_mask if log.info.from_table else None
+        return Cases(batch, inputs, stratum, np.broadcast_to(True if mask is None else mask, shape))
+
+    def predict(self, batch: Batch) -> FloatArray:
+        cases = self.cases(batch)
+        if self.classifier is None:
+            found = self.own.by_action(batch.log, chances=True) * cases.allowed
+            found = ratio(found, found.sum(axis=1, keepdims=True))
+        else:
+            found = self.classifier.predict(cases, np.arange(batch.log.steps))
+        return np.maximum(found, LEAST_PROPENSITY)
+
+
+class Fitted(OnBatch[_Logger]):
+    """A model of the logger. Its properties are of the rows that it was fitted on."""
+
+    def all_actions(self, batch: Batch) -> FloatArray:
+        """Return the probability of every action on each row."""
+        return predictions(batch, self.model)
+
+    def on_rows(self, batch: Batch) -> FloatArray:
+        """Return the probability of each logged action."""
+        action = spaces.to_index(batch.info.action_space, batch.log.action)
+        return self.all_actions(batch)[np.arange(len(action)), action]
+
+    @property
+    def probabilities(self) -> FloatArray:
+        return self.all_actions(self.data)
+
+    @property
+    def never(self) -> float:
+        """The probability below which the logger counts as avoiding an action."""
+        return min(_NEVER, _NEVER_OF_UNIFORM / self.probabilities.shape[1])
+
+    @property
+    def avoided(self) -> BoolArray:
+        return self.probabilities < self.never
+
+    def each_fold(self) -> list["Fitted"]:
+        """Return each fold's model as one for all rows, or none if the user's came ready made."""
+        if (whole := self.model.classifier) is None:
+            return []
+        alone = (replace(whole, fits=CrossFit([each], 1, 0)) for each in whole.fits.models)
+        return [Fitted(replace(self.model, classifier=each), self.data) for each in alone]
+
+
+def fit_logger(data: Batch, options: Options) -> Fitted:
+    """Return the model of the logger, which is fitted once for each batch."""
+    if data.info.action_space.counts is None:
+        raise NotApplicableError("A classifier of the logger needs discrete actions.")
+    own = OwnModel(options, "propensity_model")
+    return Fitted(_fit(data, own, options.folds, options.seed), data)
+
+
+@cached
+def _fit(data: Batch, own: OwnModel, folds: int, seed: int) -> _Logger:
+    logger, log = _Logger(own, encoding(data), _versions(data)), data.log
+    if own.is_fitted:
+        return logger
+    action, rows = spaces.to_index(log.info.action_space, log.action), np.arange(log.steps)
+    found = fit_classifier(logger.cases(data), action, rows, folds_of(data, folds, seed), own)
+    return replace(logger, classifier=found)
 
 
 def fitted_probabilities(data: Batch, options: Options) -> FloatArray:
     """Return every action's probability on each row."""
-    require_classifier(data, options.propensity_model)
-    return _fit(data, options.propensity_model, options.folds, options.seed)
+    return fit_logger(data, options).probabilities
 
 
-def require_classifier(data: Batch, model: Any) -> None:
-    actions = data.info.action_space
-    if actions.counts is None:
-        raise NotApplicableError("A classifier of the logger needs discrete actions.")
-    if model is not None and not hasattr(model, "predict_proba"):
-        raise OpegymError(
-            f"propensity_model must be a classifier with predict_proba; found {model!r}."
-        )
-    entries = data.log.steps * spaces.size(actions)
-    limits.check_table(
-        "The fitted propensities", entries, "Record the propensities.", bytes_each=72
-    )
-
-
-@cached
 def rough_probabilities(data: Batch) -> FloatArray:
     """Return them from one logistic regression on all rows, which is quick."""
-    from sklearn.exceptions import ConvergenceWarning
-
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        found = logged_actions(data, context(data), folds=1, seed=0).cross_fitted(logistic())
-    return np.maximum(found, LEAST_PROPENSITY)
-
-
-@cached
-def _fit(data: Batch, model: Any, folds: int, seed: int) -> FloatArray:
-    task = logged_actions(data, logger_inputs(data, model), folds, seed)
-    found = task.by_best_default() if model is None else task.cross_fitted(model)
-    return np.maximum(found, LEAST_PROPENSITY)
+    return fitted_probabilities(data, Options(folds=1))
 
 
 def share_logger_fits(source: Batch, data: Batch) -> None:
-    """Give `sample` the fits of a `source` that has the same rows, with other rewards."""
+    """Give `data` the fits of a `source` that has the same rows, with other rewards."""
     for key, found in source.cache.items():
-        if isinstance(key, tuple) and key[0] in (_fit, rough_probabilities):
+        if isinstance(found, _Logger) or (isinstance(key, tuple) and isinstance(key[-1], _Logger)):
             data.cache[key] = found
 
 
-def logger_inputs(data: Batch, model: Any, like: Encoding | None = None) -> Any:
-    """Return what the user's model, or else a default one, learns the logger's actions from."""
-    if model is None:
-        return context(data) if like is None else like.context(data)
-    inputs = inputs_for(model, data) if like is None else like.inputs_for(model, data)
-    has_steps = data.summary.longest > 1 if like is None else like.has_steps
-    return inputs.assign(step=data.log.step) if has_steps else inputs
-
-
 def batches(data: Batch) -> list[BoolArray] | None:
-    """Return the rows of each version of the logger, if there are a few, each large enough to fit."""
-    if data.log.policy_version is None:
-        return None
-    versions, sizes = np.unique(data.log.policy_version, return_counts=True)
-    if not 1 < len(versions) <= _MOST_VERSIONS or sizes.min() < _FEWEST_ROWS_A_VERSION:
-        return None
-    return [data.log.policy_version == version for version in versions]
+    """Return the rows of each version of the logger, if those are fitted apart."""
+    return [data.log.policy_version == version for version in _versions(data)] or None
 
 
-def logged_actions(data: Batch, inputs: Any, folds: int, seed: int) -> Classification:
-    log, actions = data.log, data.info.action_space
-    parts = batches(data) or [np.ones(log.steps, dtype=bool)]
-    splits = [
-        (train[log.episode] & batch, test[log.episode] & batch)
-        for (train, test), batch in itertools.product(data.clusters.splits(folds, seed), parts)
-    ]
-    return Classification(
-        inputs,
-        spaces.to_index(actions, log.action),
-        spaces.size(actions),
-        [(train, test) for train, test in splits if test.any()],
-        seed,
-        weight=data.weights[log.episode] if data.is_weighted else None,
-        allowed=log.action_mask if log.info.from_table else None,
-    )
+def _versions(data: Batch) -> IntArray:
+    """Return the logger's versions, if there are a few and each is large enough to fit."""
+    if data.log.policy_version is not None:
+        versions, sizes = np.unique(data.log.policy_version, return_counts=True)
+        if 1 < len(versions) <= _MOST_VERSIONS and sizes.min() >= _FEWEST_ROWS_A_VERSION:
+            return versions
+    return np.arange(0)

@@ -1,124 +1,163 @@
 """Fitted Q-evaluation on features, whole or cross-fitted. Backups take the target's expectation."""
 
-from functools import partial, reduce
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray
-from opegym_core.cores import on_cores
-from opegym_core.errors import NotApplicableError
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, numbers, totals, vecdot
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.progress import progress
-from opegym_evaluators.data import Estimand, cached, effective_count
+from opegym_evaluators.data import Estimand, cached, effective_count, mean_and_influence
 from opegym_evaluators.nuisance.censoring import fit_weights
-from opegym_evaluators.nuisance.iterated_q import iterate
-from opegym_evaluators.nuisance.linear_q import FITTING, LinearQ
-from opegym_evaluators.nuisance.q_basis import Basis, Sums
-from opegym_evaluators.nuisance.stepwise_q import StepwiseQ
-from opegym_evaluators.nuisance.transitions import Transitions
+from opegym_evaluators.nuisance.cross_fit import CrossFit, folds_of, in_blocks
+from opegym_evaluators.nuisance.features import fit_copy, weight_keyword
+from opegym_evaluators.nuisance.linear_q import Basis, LinearQ
+from opegym_evaluators.nuisance.own_models import OwnModel, predicted, shaped
+from opegym_evaluators.nuisance.transitions import Layout, StepQ, Transitions
 
 _SUBSAMPLES = 8
 _MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
 MOST_IMPOSSIBLE = 0.02  # The share of rows whose values may overshoot by more.
 
 
+@dataclass(frozen=True, eq=False)
+class CrossFittedQ:
+    """Each fold's Q-function for each step."""
+
+    layout: Layout
+    fits: CrossFit[list[StepQ]]
+
+    def predict(self, estimand: Estimand) -> FloatArray:
+        """Return Q(o, a) and V(o), by row."""
+        moves = Transitions(estimand, self.layout)
+        rows = np.argsort(moves.log.step, kind="stable")  # Then each block has few steps.
+        found = np.empty((len(rows), 2))
+        found[rows] = self.fits.predict(
+            estimand.data, rows, lambda by_step, some: moves.values(by_step, rows[some]), 2
+        )
+        return found.T
+
+
+def cross_fitted(estimand: Estimand) -> CrossFittedQ:
+    """Return Q-functions that never saw the episodes that they predict."""
+    data, options = estimand.data, estimand.options
+    moves, weight = Transitions(estimand, Layout.of(estimand)), fit_weights(data, options)
+    folds = folds_of(data, options.folds, options.seed)
+    if options.q_model is None:
+        fits = folds.fit(LinearQ(moves, weight, folds, Basis.of(moves)).by_step)
+        return CrossFittedQ(moves.layout, fits)
+    if weight_keyword(options.q_model) is None:  # Any Q is valid, so censoring need not be weighed.
+        weight = data.weights[data.log.episode] * (weight > 0)
+    return CrossFittedQ(moves.layout, folds.fit(lambda k: _iterate(moves, weight * folds.train(k))))
+
+
+def _iterate(moves: Transitions, weight: FloatArray) -> list[StepQ]:
+    """Return each step's Q-function, from a copy of the user's regressor for each action."""
+    log, estimand, layout = moves.log, moves.estimand, moves.layout
+    if hasattr(model := estimand.options.q_model, "predict_proba"):
+        raise OpegymError(f"q_model must be a regressor, and not a classifier; found {model!r}.")
+    runaway, by_step = 1e6 * max(map(abs, estimand.returns.possible)), list[StepQ]()
+    latest = np.zeros(log.steps)
+    for step in progress(range(layout.steps)[::-1], "Fitting the Q-function"):
+        here = layout.pooled | (log.step == step)
+        # The last backup needs no next state, so it can also use the rows that the clock ended.
+        train = here & (weight > 0) & (moves.usable | (step == layout.steps - 1))
+        backed_up = log.reward + estimand.gamma * moves.continues * np.roll(latest, -1)
+        # An action that was never taken gets the average, and one taken once gets that row's value.
+        fits: list[Any] = [backed_up[train].mean() if train.any() else 0.0] * moves.actions
+        for action in np.unique(moves.action[train]):
+            rows = train & (moves.action == action)
+            examples = (moves.logged[rows], backed_up[rows], estimand.options.seed, weight[rows])
+            fits[action] = fit_copy(model, *examples) if rows.sum() > 1 else backed_up[rows][0]
+        # Steps that no row will ask for are not kept.
+        by_step = [partial(_by_action, fits), *by_step[: 0 if layout.timeless else None]]
+        if (needed := here & np.roll((weight > 0) & moves.continues, 1)).any():
+            latest[needed] = vecdot(by_step[0](moves.wanted[needed]), moves.chances[needed])
+        if np.abs(latest).max() > runaway > 0:
+            return [partial(_by_action, [runaway] * moves.actions)] * layout.steps
+    return by_step
+
+
+def _by_action(fits: list[Any], inputs: Any) -> FloatArray:
+    found = np.empty((len(inputs), len(fits)))
+    for action, fit in enumerate(fits):
+        values = (
+            np.full(len(inputs), fit) if isinstance(fit, float) else predicted(fit.predict, inputs)
+        )
+        found[:, action] = numbers("q_model", shaped("q_model", values, (len(inputs),)))
+    return found
+
+
+def impossible_share(estimand: Estimand, values: FloatArray) -> float:
+    """Return the share of the values that are far outside the possible returns."""
+    low, high = estimand.returns.possible
+    slack = _MOST_OVERSHOOT * max(high - low, 1e-9 * abs(high))
+    return float(np.mean((values < min(low, 0) - slack) | (values > max(high, 0) + slack)))
+
+
 class FittedQ(NamedTuple):
     """The target's value by a regressor, and by a weaker one, whose distance hints at the bias."""
 
-    transitions: Transitions
+    pooled: bool
     value: float
     influence: FloatArray
     weaker_value: float
     impossible_share: float
-    # Only the linear regressor gives these.
+    # Only the linear regressor gives these. A row that it did not learn from has the residual NaN.
     effective_steps: float | None = None
     reward_residual: FloatArray | None = None
 
 
 @cached
 def fit_whole(estimand: Estimand) -> FittedQ:
+    """Return the target's value by a Q-function that learned from every row."""
+    data, log, own = estimand.data, estimand.log, OwnModel(estimand.options, "q_model")
     if estimand.target.policy.has_memory:
         raise NotApplicableError("'fqe' needs a target without memory. Use 'wpdis' or 'wdr'.")
-    transitions = Transitions(estimand)
-    return _linear(transitions) if estimand.options.q_model is None else _iterated(transitions)
-
-
-def cross_fitted(estimand: Estimand) -> tuple[FloatArray, FloatArray]:
-    """Return Q(o, a) and V(o) for each row, from models that never saw its episode."""
-    log, options = estimand.log, estimand.options
-    transitions = Transitions(estimand, fit_weights(estimand.data, options))
-    splits = estimand.data.clusters.splits(options.folds, options.seed)
-    if options.q_model is None:
-        by_fold = _linear_by_fold(transitions, [test for _, test in splits])
-    else:
-        by_fold = []
-        for train, test in progress(splits, FITTING):
-            rows = test[log.episode]
-            by_fold.append(np.array(iterate(transitions, options.q_model, train))[:, rows])
-    q, v = np.zeros((2, log.steps))
-    for (_, test), values in zip(splits, by_fold, strict=True):
-        q[test[log.episode]], v[test[log.episode]] = values
-    # Any Q is valid in a doubly robust estimate, but one that diverged only adds noise.
-    return (0 * q, 0 * v) if impossible_share(estimand, v) > MOST_IMPOSSIBLE else (q, v)
-
-
-def _linear_by_fold(transitions: Transitions, folds: list[BoolArray]) -> list[FloatArray]:
-    """Return Q and V on each fold's rows, from the sums of the other folds."""
-    basis = Basis(transitions, len(folds))
-    # Past this many folds, Σφφ′ᵀ is the cheaper way to back up all of them.
-    if not transitions.pooled and len(folds) <= basis.width:
-        fit = StepwiseQ(basis, np.argmax(folds, axis=0), len(folds))
-        return [
-            np.array([x[fold[transitions.log.episode]] for x in (fit.q, fit.v)]) for fold in folds
-        ]
-    parts = on_cores(partial(Sums.of, basis), folds, "Summing the log")
-    whole = reduce(Sums.plus, parts)
-
-    def held_out(fold: int) -> FloatArray:
-        others = whole.plus(parts[fold], -1) if len(folds) > 1 else whole
-        return np.array(
-            LinearQ(basis, others).predict(np.flatnonzero(folds[fold][transitions.log.episode]))
+    if own.is_fitted:
+        raise NotApplicableError(
+            "'fqe' shows its error by refitting, so q_model needs a fit method. Use 'wdr', whose "
+            "weights correct ready-made predictions."
         )
+    moves, clusters = Transitions(estimand, Layout.of(estimand)), data.clusters
+    weight = fit_weights(data, estimand.options)
 
-    return on_cores(held_out, range(len(folds)), FITTING)
+    def values(by_step: list[StepQ], rows: IntArray) -> FloatArray:
+        return np.concatenate([moves.values(by_step, some)[:, 1] for some in in_blocks(rows)])
 
+    def value_on(by_step: list[StepQ], episodes: BoolArray | slice = slice(None)) -> float:
+        starts = values(by_step, log.first_rows[episodes])
+        return float(np.average(starts, weights=data.weights[episodes]))
 
-def impossible_share(estimand: Estimand, values: FloatArray) -> float:
-    low, high = estimand.returns.possible
-    room = _MOST_OVERSHOOT * max(high - low, 1e-9 * abs(high))
-    return float(np.mean((values < min(low, 0) - room) | (values > max(high, 0) + room)))
-
-
-def _linear(transitions: Transitions) -> FittedQ:
-    """The weaker regressor has half of the radial features."""
-    log, basis, units = transitions.log, Basis(transitions), transitions.data.clusters
-    sums = Sums.of(basis, np.ones(len(log), dtype=bool))
-    fit = LinearQ(basis, sums)
-    values = fit.predict(np.arange(log.steps))[1]
-    value, influence = units.mean(values[log.first_rows])
-    weight, row_influence, residual = fit.row_terms()
-    influence += units.sums(np.add.reduceat(row_influence, log.first_rows))
-    weaker = float(LinearQ(basis, sums, coarse=True).predict(log.first_rows)[1].mean())
-    effective_steps = effective_count(weight)
-    impossible = impossible_share(transitions.estimand, values)
-    influence = influence.clip(-1e70, 1e70)
-    return FittedQ(transitions, value, influence, weaker, impossible, effective_steps, residual)
-
-
-def _iterated(transitions: Transitions) -> FittedQ:
-    """Refits on disjoint parts of the log show the regressor's own variance, and its bias on less data."""
-    log, model, units = (
-        transitions.log,
-        transitions.estimand.options.q_model,
-        transitions.data.clusters,
+    basis, in_sample = None if own.learns else Basis.of(moves), folds_of(data, 1, 0)
+    fit = basis and LinearQ(moves, weight, in_sample, basis)
+    by_step = fit.by_step(0) if fit else _iterate(moves, weight)
+    v = values(by_step, np.argsort(log.step, kind="stable"))  # It begins with the first rows.
+    sums = (clusters.sums(data.weights * each) for each in (v[: len(log)], 1))
+    value, influence = mean_and_influence(*sums)
+    found = FittedQ(moves.layout.pooled, value, influence, value, impossible_share(estimand, v))
+    if fit is None:
+        # Refits on disjoint blocks show the regressor's own variance, and its bias on less data.
+        block = clusters.blocks(count := min(_SUBSAMPLES, clusters.term_count))
+        present = np.unique(block)
+        refits = np.array(
+            [
+                value_on(_iterate(moves, weight * (block == k)[log.episode]), block == k)
+                for k in present
+            ]
+        )
+        spread = (refits - refits.mean()) / np.sqrt(len(refits) * max(len(refits) - 1, 1))
+        return found._replace(
+            influence=totals(present, spread, count), weaker_value=float(refits.mean())
+        )
+    row_weight, row_influence, residual = fit.row_terms()
+    influence += clusters.sums(np.add.reduceat(row_influence, log.first_rows))
+    half = fit.basis._replace(centres=fit.basis.centres[: (len(fit.basis.centres) + 1) // 2])
+    return found._replace(
+        influence=influence.clip(-1e70, 1e70),
+        weaker_value=value_on(LinearQ(moves, weight, in_sample, half).by_step(0)),
+        effective_steps=effective_count(row_weight),
+        reward_residual=np.where(fit.weight > 0, residual, np.nan),
     )
-    values = iterate(transitions, model, np.ones(len(log), dtype=bool))[1]
-    count = min(_SUBSAMPLES, units.term_count)
-    parts = [units.blocks(count) == block for block in range(count)]
-    refits = np.array(
-        [iterate(transitions, model, part)[1][log.first_rows[part]].mean() for part in parts]
-    )
-    influence = (refits - refits.mean()) / np.sqrt(count * max(count - 1, 1))
-    value = float(values[log.first_rows].mean())
-    impossible = impossible_share(transitions.estimand, values)
-    return FittedQ(transitions, value, influence, float(refits.mean()), impossible)

@@ -1,7 +1,8 @@
-"""The default fitted Q-evaluation: ridge regression on fixed radial features.
+"""The default fitted Q-evaluation: ridge regression on fixed radial features, for each action.
 
-With fixed features a backup is θ_t = b + γ M θ_{t+1}, so hundreds of steps cost no more passes over
-the log, and the estimate is a weighted sum of rewards whose weights show how far it extrapolates.
+With fixed features φ a backup is linear, θ_t = (Σφφᵀ + λ)⁻¹ (Σφr + γ Σφφ′ᵀ θ_{t+1}), where φ′ is the
+target's mean of φ on the next row. So the estimate is a weighted sum of rewards, whose weights show
+how far it extrapolates. All folds are solved together, since they share each row's features.
 """
 
 from collections.abc import Iterator
@@ -10,86 +11,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, vecdot
-from opegym_evaluators.nuisance.q_basis import ROWS_AT_ONCE, Basis, Sums
+from opegym_core import limits
+from opegym_core.arrays import FloatArray, IntArray, matvec
+from opegym_core.progress import progress
+from opegym_evaluators.nuisance.cross_fit import Folds, in_blocks
+from opegym_evaluators.nuisance.features import Scale, radial_features
+from opegym_evaluators.nuisance.transitions import StepQ, Transitions
 
-FITTING = "Fitting the Q-function"
-LARGEST_WEIGHT = 1e100  # Keeps a fit that diverges finite.
-_RIDGES = 10.0 ** np.arange(-2, 5)
-_POOLED_RIDGE = 0.01
-_SLOPE_RIDGE, _INTERCEPT_RIDGE, _DROPPED = 1e-3, 1e-3, 1e15
+_MOST_CENTRES, _MOST_WEIGHTS, _ROWS_A_CENTRE = 250, 600, 25
+_RIDGES = 10.0 ** np.arange(-2, 5)  # For the radial features. A pooled model takes the least.
+_PLAIN_RIDGE = 1e-3
+_LARGEST = 1e100  # Keeps a fit that diverges finite.
+_MOST_PASSES = 30  # Over the same rows, one for each step of a pooled model.
+_ENTRIES_AT_ONCE = 2**21
 
 
-class LinearQ:
-    """Q at every step. `coarse` leaves out half of the bumps, to show what they decide."""
+class Basis(NamedTuple):
+    """A constant, the standardised inputs, and radial features around some logged points."""
 
-    def __init__(self, basis: Basis, sums: Sums, coarse: bool = False) -> None:
-        transitions, self._basis, self._sums = basis.transitions, basis, sums
-        layers = zip(sums.gram, sums.response, sums.moments, strict=True)
-        self._inverse = [chosen_inverse(basis, *layer, coarse) for layer in layers]
-        self.weights = np.zeros((transitions.steps + 1, transitions.actions, basis.width))
-        for step in reversed(range(transitions.steps)):
-            layer = self._layer(step)
-            ahead = transitions.estimand.gamma * sums.backward(basis, layer, self.weights[step + 1])
-            backed_up = self._inverse[layer].times(sums.response[layer] + ahead)
-            self.weights[step] = np.clip(backed_up, -LARGEST_WEIGHT, LARGEST_WEIGHT)
+    scale: Scale
+    centres: FloatArray
 
-    def _layer(self, step: int) -> int:
-        return 0 if self._basis.transitions.pooled else step
+    @classmethod
+    def of(cls, moves: Transitions) -> "Basis":
+        log, scale = moves.log, Scale.of(moves.logged)
+        rows = log.steps if moves.layout.pooled else int((log.lengths == log.lengths.max()).sum())
+        count = min(_MOST_CENTRES, min(_MOST_WEIGHTS, rows // _ROWS_A_CENTRE) // moves.actions)
+        shuffled = np.random.default_rng(moves.estimand.options.seed).permutation(log.steps)
+        return cls(scale, scale(moves.logged[shuffled[:count]]))
 
-    def predict(self, rows: IntArray) -> tuple[FloatArray, FloatArray]:
-        """Return Q(o, a) and V(o)."""
-        return self._basis.values(self.weights, rows)
+    def features(self, inputs: FloatArray) -> FloatArray:
+        x = self.scale(inputs)
+        return np.column_stack([np.ones(len(x)), x, radial_features(x, self.centres)])
 
-    def row_terms(self) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Return each row's weight in the estimate, its influence, and its reward's residual."""
-        basis, transitions, log = self._basis, self._basis.transitions, self._basis.transitions.log
-        duals, everyone = self._duals(), np.ones(len(log), dtype=bool)
-        weight, influence, residual = np.zeros((3, log.steps))
-        for layer in range(basis.layers):
-            steps = slice(None) if transitions.pooled else slice(layer, layer + 1)
-            dual, now, later = duals[steps], self.weights[:-1][steps], self.weights[1:][steps]
-            total_dual = dual.sum(axis=0)
-            if at_once := transitions.pooled and not basis.keeps_rows:
-                now, later = (np.tensordot(dual, x, (0, 0)) for x in (now, later))
-            reward_weights = self._inverse[layer].times(self._sums.response[layer])
-            for rows, taken, following in basis.moves(layer, everyone):
-                weight[rows] = taken.times(total_dual)
-                residual[rows] = log.reward[rows] - taken.times(reward_weights)
-                here, ahead = np.zeros((2, len(rows)))
-                if at_once:
-                    for action in np.unique(transitions.action[rows]):
-                        own = np.flatnonzero(transitions.action[rows] == action)
-                        heights = taken.heights[own]
-                        here[own] = vecdot(heights @ now[action, :, action], heights)
-                        onward = heights @ later[action].reshape(basis.width, -1)
-                        ahead[own] = vecdot(onward, following.spread_out(own))
-                else:
-                    for step in range(len(dual)):
-                        share = taken.times(dual[step])
-                        here += share * taken.times(now[step])
-                        ahead += share * following.times(later[step])
-                influence[rows] = (
-                    weight[rows] * log.reward[rows] + transitions.estimand.gamma * ahead - here
-                )
-        return weight, influence, residual
+    def times(self, coefficients: FloatArray, inputs: FloatArray) -> FloatArray:
+        return self.features(inputs) @ coefficients.T
 
-    def _duals(self) -> FloatArray:
-        """Return, by step, the coefficients that give a row's weight in the estimate."""
-        basis, transitions, first_rows = (
-            self._basis,
-            self._basis.transitions,
-            self._basis.transitions.log.first_rows,
-        )
-        duals, mass = np.zeros_like(self.weights[1:]), np.zeros_like(self.weights[0])
-        for start in range(0, len(first_rows), ROWS_AT_ONCE):
-            rows = first_rows[start : start + ROWS_AT_ONCE]
-            mass += basis.expected(rows).total(np.full(len(rows), 1 / len(first_rows)))
-        for step in range(transitions.steps):
-            duals[step] = self._inverse[self._layer(step)].times(mass)
-            onward = self._sums.forward(basis, self._layer(step), duals[step])
-            mass = np.clip(transitions.estimand.gamma * onward, -LARGEST_WEIGHT, LARGEST_WEIGHT)
-        return duals
+
+class _Features(NamedTuple):
+    """Rows of φ. Each action has a block of it: the `basis` functions times that action's share."""
+
+    shares: FloatArray
+    basis: FloatArray
+
+    def times(self, coefficients: FloatArray) -> FloatArray:
+        """Return φ·θ by (row, k), for coefficients by (k, action, function)."""
+        by_action = self.basis @ coefficients.reshape(-1, coefficients.shape[2]).T
+        return matvec(by_action.reshape(len(self.basis), *coefficients.shape[:2]), self.shares)
+
+    def total(self, weight: FloatArray) -> FloatArray:
+        """Return Σ weight·φ by (action, function)."""
+        return np.asarray((self.shares.T * weight) @ self.basis)
 
 
 class _Inverse(NamedTuple):
@@ -103,53 +75,147 @@ class _Inverse(NamedTuple):
     link: FloatArray
 
     @classmethod
-    def linking(cls, blocks: FloatArray) -> "_Inverse":
-        room = len(blocks) / _INTERCEPT_RIDGE - blocks[:, 0, 0].sum()
-        return cls(blocks, blocks[:, :, 0] / np.sqrt(room))
+    def of(cls, gram: FloatArray, plain: int, ridge: float) -> "_Inverse":
+        penalty = np.where(np.arange(gram.shape[1]) < plain, _PLAIN_RIDGE, ridge) + 1e-9
+        blocks = np.asarray(np.linalg.inv(gram + np.diag(penalty)), np.float64)
+        slack = len(blocks) / _PLAIN_RIDGE - blocks[:, 0, 0].sum()
+        return cls(blocks, blocks[:, :, 0] / np.sqrt(slack))
 
     def times(self, vector: FloatArray) -> FloatArray:
-        return _by_block(self.blocks, vector) + self.link * np.vdot(self.link, vector)
+        product = matvec(self.blocks, vector) + self.link * np.vdot(self.link, vector)
+        return np.clip(product, -_LARGEST, _LARGEST)
 
 
-def chosen_inverse(
-    basis: Basis, gram: FloatArray, response: FloatArray, moments: FloatArray, coarse: bool = False
-) -> _Inverse:
-    """Return the inverse for one layer's sums, with the ridge that forecasts its rewards best."""
-    error = partial(_cross_validation_error, gram, response, moments)
-    inverses = _inverses(basis, gram, coarse)
-    return next(inverses) if basis.transitions.pooled else min(inverses, key=error)
+class _Backup:
+    """The regression on one step's rows, or on all steps' rows if they are pooled, for every fold."""
+
+    def __init__(self, fit: "LinearQ", rows: IntArray, multiply_out: bool) -> None:
+        moves, self._fit, self._rows = fit.moves, fit, rows[fit.weight[rows] > 0]
+        folds, (actions, width) = fit.folds, fit.shape
+        # By (fold, action): Σ (φ, r)(φ, r)ᵀ, and Σφφ′ᵀ if it is to be kept.
+        sums = np.zeros((folds.count, actions, width + 1, width + 1))
+        self._cross = np.zeros((folds.count, actions, width, actions * width * multiply_out))
+        for some, taken, (shares, following) in self.blocks(multiply_out):
+            root = np.sqrt(fit.weight[some, None])
+            scaled = np.column_stack([taken.basis, moves.log.reward[some]]) * root
+            group = folds.of_row[some] * actions + moves.action[some]
+            for each in np.unique(group):
+                where, own = divmod(each, actions), np.flatnonzero(group == each)
+                block = scaled[own]
+                sums[where] += block.T @ block
+                if multiply_out:
+                    ahead = (shares[own] * root[own])[:, :, None] * following[own, None]
+                    self._cross[where] += block[:, :-1].T @ ahead.reshape(len(own), -1)
+        sums, self._cross = folds.training_sums(sums), folds.training_sums(self._cross)
+        self.response, plain = sums[..., :-1, -1].copy(), width - len(fit.basis.centres)
+        ridge = _RIDGES[0]
+        if not moves.layout.pooled and plain < width:
+            ridge = min(_RIDGES, key=partial(_cross_validation_error, sums[0], plain))
+        self.inverses = [_Inverse.of(each[:, :-1, :-1], plain, ridge) for each in sums]
+
+    def blocks(self, onward: bool = True) -> Iterator[tuple[IntArray, _Features, _Features]]:
+        """Yield some rows at a time, with φ and, if `onward`, φ′."""
+        moves, basis, (actions, width) = self._fit.moves, self._fit.basis, self._fit.shape
+        for rows in in_blocks(self._rows, 1 + _ENTRIES_AT_ONCE // (actions * width + 512)):
+            chosen = moves.action[rows, None] == np.arange(actions)
+            following = taken = _Features(1.0 * chosen, basis.features(moves.logged[rows]))
+            if onward:
+                later, goes_on = rows + moves.continues[rows], moves.continues[rows, None]
+                shares = moves.chances[later] * goes_on
+                following = _Features(shares, basis.features(moves.wanted[later]))
+            yield rows, taken, following
+
+    def backward(self, later: FloatArray) -> FloatArray:
+        """Return Σφφ′ᵀ times the next step's coefficients, for each fold."""
+        fit, total = self._fit, np.zeros_like(later)
+        if self._cross.size:
+            return np.array([x @ y.ravel() for x, y in zip(self._cross, later, strict=True)])
+        for rows, taken, following in self.blocks() if later.any() else ():
+            for fold, ahead in enumerate(following.times(later).T):
+                total[fold] += taken.total(fit.weight[rows] * fit.train[fold][rows] * ahead)
+        return total
+
+    def forward(self, ratio: FloatArray) -> FloatArray:
+        """Return the transpose of a single fold's Σφφ′ᵀ, times the marginal ratio's coefficients."""
+        if self._cross.size:
+            return np.tensordot(ratio, self._cross[0], 2).reshape(ratio.shape)
+        total = np.zeros_like(ratio)
+        for rows, taken, following in self.blocks():
+            total += following.total(self._fit.weight[rows] * taken.times(ratio[None])[:, 0])
+        return total
 
 
-def _inverses(basis: Basis, gram: FloatArray, coarse: bool) -> Iterator[_Inverse]:
-    """Yield one for each ridge on the bumps. The plain columns are eliminated only once."""
-    plain, place = basis.plain, np.arange(basis.width)
-    dropped = coarse & (place >= (plain + basis.width) / 2)
-    penalty = np.where(dropped, _DROPPED, 1e-9)
-    penalty[0] += _INTERCEPT_RIDGE
-    penalty[1:plain] += _SLOPE_RIDGE
-    gram = gram + np.diag(penalty)
-    first, between = gram[:, :plain, :plain], gram[:, :plain, plain:]
-    solved = np.linalg.solve(
-        first, np.dstack([np.broadcast_to(np.eye(plain), first.shape), between])
-    )
-    alone, follows = solved[..., :plain], solved[..., plain:]
-    rest = gram[:, plain:, plain:] - between.transpose(0, 2, 1) @ follows
-    for ridge in [_POOLED_RIDGE] if basis.transitions.pooled else _RIDGES:
-        of_bumps = np.linalg.inv(rest + ridge * np.eye(basis.width - plain))
-        mixed = -follows @ of_bumps
-        of_plain = alone - mixed @ follows.transpose(0, 2, 1)
-        yield _Inverse.linking(np.block([[of_plain, mixed], [mixed.transpose(0, 2, 1), of_bumps]]))
-
-
-def _by_block(blocks: FloatArray, vector: FloatArray) -> FloatArray:
-    return np.asarray((blocks @ vector[..., None])[..., 0])
-
-
-def _cross_validation_error(
-    gram: FloatArray, response: FloatArray, moments: FloatArray, inverse: _Inverse
-) -> float:
-    """Return the generalised cross-validation error on the rewards, which chooses the bumps' ridge."""
-    weights, (count, squares) = inverse.times(response), moments
-    explained = np.vdot(weights, 2 * response - _by_block(gram, weights))
-    freedom = np.vdot(inverse.blocks, gram) + np.vdot(inverse.link, _by_block(gram, inverse.link))
+def _cross_validation_error(sums: FloatArray, plain: int, ridge: float) -> float:
+    """Return the generalised cross-validation error on the rewards."""
+    gram, response, squares = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
+    inverse = _Inverse.of(gram, plain, ridge)
+    coefficients, count = inverse.times(response), gram[:, 0, 0].sum()
+    explained = np.vdot(coefficients, 2 * response - matvec(gram, coefficients))
+    freedom = np.vdot(inverse.blocks, gram) + np.vdot(inverse.link, matvec(gram, inverse.link))
     return float(max(squares - explained, 1e-6 * squares) / max(count - freedom, 1) ** 2)
+
+
+class LinearQ:
+    """`coefficients` by (step, fold left out, action, function), from rows with this `weight`."""
+
+    def __init__(self, moves: Transitions, weight: FloatArray, folds: Folds, basis: Basis) -> None:
+        self.moves, self.weight, self.folds, self.basis = moves, weight * moves.usable, folds, basis
+        self.train = [folds.train(fold) for fold in range(folds.count)]
+        log, (_, pooled, steps, _), gamma = moves.log, moves.layout, moves.estimand.gamma
+        self.shape = actions, width = moves.actions, 1 + sum(basis.centres.shape)
+        # Pooled steps all use the same Σφφ′ᵀ, which is kept unless the rows are smaller than it.
+        smaller = folds.count * (actions * width) ** 2 < log.steps * (actions + width)
+        multiply_out = pooled and (smaller or steps > _MOST_PASSES)
+        entries = actions * width**2 * (actions if multiply_out else 1)
+        kept = steps if folds.count == 1 and not pooled else 1
+        limits.check_table(
+            "The Q-function's sums", entries * kept, "Pass q_model=.", 32 * folds.count
+        )
+
+        rows = [np.arange(log.steps)] if pooled else list(log.rows_by_step())
+        self._backups: list[_Backup] = []
+        self.coefficients = np.zeros((steps + 1, folds.count, actions, width))
+        for step in progress(range(steps)[::-1], "Fitting the Q-function"):
+            if rows:
+                backup = _Backup(self, rows.pop(), multiply_out)
+                self._backups = [backup, *self._backups][:kept]
+            backed_up = backup.response + gamma * backup.backward(self.coefficients[step + 1])
+            self.coefficients[step] = list(map(_Inverse.times, backup.inverses, backed_up))
+
+    def by_step(self, fold: int) -> list[StepQ]:
+        """Return each step's Q-function, which holds no rows."""
+        return [partial(self.basis.times, each) for each in self.coefficients[:-1, fold]]
+
+    def row_terms(self) -> FloatArray:
+        """Return each row's weight in a single fold's estimate, its influence and its reward's residual.
+
+        The influence is Σ_t γ^t · marginal ratio · TD residual, and each ratio is linear in φ.
+        """
+        moves, log, gamma = self.moves, self.moves.log, self.moves.estimand.gamma
+        theta, found = self.coefficients[:, 0], np.zeros((3, log.steps))
+        ratios, mass = np.zeros_like(theta[1:]), np.zeros(self.shape)
+        for rows in in_blocks(log.first_rows):
+            start = _Features(moves.chances[rows], self.basis.features(moves.wanted[rows]))
+            mass += start.total(moves.estimand.data.weights[log.episode[rows]] / len(log))
+        for step, backup in enumerate(self._backups * (len(ratios) // len(self._backups))):
+            ratios[step] = backup.inverses[0].times(mass)
+            mass = gamma * backup.forward(ratios[step])
+        layers = np.split(np.arange(len(ratios)), len(self._backups))
+        for steps, backup in zip(layers, self._backups, strict=True):
+            # Hundreds of steps' ratios span few directions, and the sum over steps needs only those.
+            left, sizes, _ = np.linalg.svd(ratios[steps].reshape(len(steps), -1), False)
+            mix = left[:, sizes >= 1e-9 * sizes[0]].T
+            ratio, now, later = (
+                np.tensordot(mix, x, 1) for x in (ratios[steps], theta[steps], theta[steps + 1])
+            )
+            of_reward = backup.inverses[0].times(backup.response[0])[None]
+            for rows, taken, following in backup.blocks():
+                reward, share = log.reward[rows], self.weight[rows, None] * taken.times(ratio)
+                weight = share @ mix.sum(axis=1)
+                ahead = (share * (gamma * following.times(later) - taken.times(now))).sum(axis=1)
+                found[:, rows] = (
+                    weight,
+                    weight * reward + ahead,
+                    reward - taken.times(of_reward)[:, 0],
+                )
+        return found

@@ -5,18 +5,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, numbers
+from opegym_core.arrays import FloatArray, IntArray, numbers, vecdot
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Estimand, cached, share
-from opegym_evaluators.data.excerpt import on_excerpt
 from opegym_evaluators.nuisance.counted import CountedModel, Folds, counted_model
-from opegym_evaluators.nuisance.fitted_q import cross_fitted
+from opegym_evaluators.nuisance.cross_fit import Nuisance, folds_of, predictions
+from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, cross_fitted, impossible_share
 from opegym_evaluators.nuisance.outcomes import fit_outcomes
+from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.nuisance.pooling import pools_steps
 from opegym_evaluators.nuisance.propensities import Propensities, fit_propensities
 from opegym_evaluators.nuisance.rollout import Rollout
-from opegym_evaluators.nuisance.sampled_q import SampledBackups, SampledOutcomes
 from opegym_evaluators.nuisance.weights import log_weights
 
 _MOST_CELLS_KEPT = 5_000_000
@@ -24,40 +24,66 @@ _FEWEST_RUNNING = 5
 
 
 class QFunction(Protocol):
-    def on_rows(self, part: Estimand) -> tuple[FloatArray, FloatArray]:
-        """Return Q(o_t, a_t) and V(o_t) for each row."""
+    def on_rows(self, estimand: Estimand, /) -> tuple[FloatArray, FloatArray]:
+        """Return Q(o_t, a_t) and V(o_t) for each row of the estimand's batch."""
 
 
 @cached
 def fit_q_function(estimand: Estimand) -> QFunction:
+    """Return the Q-function that was given, or else a counted or a regressed one."""
     if estimand.options.q is not None:
         return GivenQ(estimand)
     if estimand.options.q_model is None and estimand.counts_serve:
-        return ZeroQ() if estimand.data.dwarfed_by_its_table else CountedQ(estimand)
-    if not estimand.data.in_memory:
-        return _fit_on_excerpt(estimand)
+        # Any Q is valid, and a table that is all but empty does not repay its counting.
+        return RegressedQ(None) if estimand.data.dwarfed_by_its_table else CountedQ(estimand)
     return regressed_q(estimand, fit_propensities(estimand))
-
-
-def _fit_on_excerpt(estimand: Estimand) -> QFunction:
-    rows = on_excerpt(estimand)
-    if estimand.options.q_model is not None or estimand.data.summary.longest > 1:
-        return SampledBackups(rows)
-    propensities = fit_propensities(estimand)
-    logs = log_weights(rows, propensities, None)
-    return SampledOutcomes.fit(rows, share(logs, logs.max()))
 
 
 def model_name(q_function: QFunction | None) -> str | None:
     """Return the kind of model, if held-out loss chose it."""
-    return q_function.model if isinstance(q_function, RegressedQ | SampledOutcomes) else None
+    return q_function.name if isinstance(q_function, RegressedQ) else None
 
 
 def regressed_q(estimand: Estimand, propensities: Propensities) -> "RegressedQ":
-    if estimand.options.q_model is None and estimand.data.summary.longest == 1:
+    """Return the user's Q-function, or one that is cross-fitted on the features."""
+    own = OwnModel(estimand.options, "q_model")
+    if own.is_fitted:
+        return RegressedQ(_OwnQ(own))
+    if not own.learns and estimand.data.summary.longest == 1:
         logs = log_weights(estimand, propensities, None)
-        return RegressedQ(*fit_outcomes(estimand, share(logs, logs.max())))
-    return RegressedQ(*cross_fitted(estimand))
+        outcomes = fit_outcomes(estimand, share(logs, logs.max()))
+        return RegressedQ(outcomes, outcomes.name)
+    model = cross_fitted(estimand)
+    # One that diverged only adds noise.
+    diverged = impossible_share(estimand, predictions(estimand, model)[1]) > MOST_IMPOSSIBLE
+    return RegressedQ(None if diverged else model)
+
+
+class RegressedQ(NamedTuple):
+    """A model's out-of-fold predictions. With no model Q is 0, and the weights work alone."""
+
+    model: Nuisance | None
+    name: str | None = None
+
+    def on_rows(self, estimand: Estimand) -> tuple[FloatArray, FloatArray]:
+        steps = estimand.log.steps
+        q, v = np.zeros((2, steps)) if self.model is None else predictions(estimand, self.model)
+        return q, v
+
+
+class _OwnQ(NamedTuple):
+    """A fitted function, or columns of predictions."""
+
+    own: OwnModel
+
+    def predict(self, estimand: Estimand) -> FloatArray:
+        log, target = estimand.log, estimand.target
+        if not spaces.is_finite(log.info.action_space):
+            doses = (log.action, target.draw(estimand.rng_for_actions()))
+            return numbers("q_model", [self.own.by_row(log, each) for each in doses])
+        chances, table = target.probabilities, self.own.by_action(log)
+        q = table[np.arange(log.steps), spaces.to_index(log.info.action_space, log.action)]
+        return np.array([q, vecdot(table, chances)])
 
 
 class GivenQ:
@@ -66,7 +92,7 @@ class GivenQ:
     def __init__(self, estimand: Estimand) -> None:
         info, table = estimand.data.info, numbers("q", estimand.options.q)
         shape = (*spaces.table_shape(info.observation_space), spaces.size(info.action_space))
-        steps = estimand.data.summary.longest
+        steps = estimand.data.whole.summary.longest
         if table.shape != shape and (table.shape[1:] != shape or len(table) < steps):
             raise OpegymError(
                 f"q must have shape {shape}, or that with a leading axis for {steps} steps; "
@@ -74,31 +100,13 @@ class GivenQ:
             )
         self.table = table.reshape(-1, spaces.size(info.observation_space), shape[-1])
 
-    def on_rows(self, part: Estimand) -> tuple[FloatArray, FloatArray]:
-        log, v = part.log, np.empty(part.log.steps)
+    def on_rows(self, estimand: Estimand) -> tuple[FloatArray, FloatArray]:
+        log, v = estimand.log, np.empty(estimand.log.steps)
         layer = np.minimum(log.step, len(self.table) - 1)
         state = spaces.to_index(log.info.observation_space, log.observation)
-        for rows, target in part.target.probability_blocks():
+        for rows, target in estimand.target.probability_blocks():
             v[rows] = (target * self.table[layer[rows], state[rows]]).sum(axis=1)
         return self.table[layer, state, spaces.to_index(log.info.action_space, log.action)], v
-
-
-class RegressedQ:
-    """From regressors on the features, which need the whole log in memory."""
-
-    def __init__(self, q: FloatArray, v: FloatArray, model: str | None = None) -> None:
-        #: The kind of model, if held-out loss chose it.
-        self._values, self.model = (q, v), model
-
-    def on_rows(self, part: Estimand) -> tuple[FloatArray, FloatArray]:
-        return self._values
-
-
-class ZeroQ:
-    """For a table that is all but empty. Any Q is valid, and with 0 the weights work alone."""
-
-    def on_rows(self, part: Estimand) -> tuple[FloatArray, FloatArray]:
-        return np.zeros(part.log.steps), np.zeros(part.log.steps)
 
 
 class _Tables(NamedTuple):
@@ -113,8 +121,8 @@ class CountedQ:
     """For each fold, the target's values in the model counted from the other folds."""
 
     def __init__(self, estimand: Estimand) -> None:
-        data, pooled = estimand.data, pools_steps(estimand)
-        self._folds = folds = Folds(estimand.options.folds, estimand.options.seed)
+        data, pooled = estimand.data.whole, pools_steps(estimand)
+        folds = Folds(estimand.options.folds, estimand.options.seed)
         self._timeless = data.horizon is None and pooled and estimand.target.tables.stationary
         # Any Q is valid, and a step's own model is no use where a few long episodes run alone.
         running = np.cumsum(data.summary.by_length[:0:-1, 0])
@@ -133,17 +141,22 @@ class CountedQ:
             sizes = np.array([len(table) for table in q])
             return _Tables(np.cumsum(sizes) - sizes, np.concatenate(q), np.concatenate(v))
 
-        self._tables = [tables(fold) for fold in range(count)]
+        self._tables = folds_of(estimand.data, *folds).fit(tables)
 
-    def on_rows(self, part: Estimand) -> tuple[FloatArray, FloatArray]:
-        log, cells = part.log, part.data.cells
-        fold = part.data.clusters.folds(*self._folds)[log.episode]
-        step = np.zeros_like(log.step) if self._timeless else log.step
-        q, v = np.zeros((2, log.steps))
-        for held_out, tables in enumerate(self._tables):
+    def on_rows(self, estimand: Estimand) -> tuple[FloatArray, FloatArray]:
+        cells, memory_states = estimand.data.cells, estimand.target.memory_states
+        step = estimand.log.step * (not self._timeless)
+
+        def in_fold(tables: _Tables, rows: IntArray) -> FloatArray:
             # Past the rollout's end the target has no mass left, and 0 is as valid as any Q.
-            rows = np.flatnonzero((fold == held_out) & (step < len(tables.first_memory)))
-            memory = tables.first_memory[step[rows]] + part.target.memory_states[rows]
-            q[rows] = tables.q[memory, cells.state[rows], cells.action[rows]]
-            v[rows] = tables.v[memory, cells.state[rows]]
+            found, within = np.zeros((len(rows), 2)), step[rows] < len(tables.first_memory)
+            rows = rows[within]
+            where = (tables.first_memory[step[rows]] + memory_states[rows], cells.state[rows])
+            found[within, 0], found[within, 1] = (
+                tables.q[*where, cells.action[rows]],
+                tables.v[where],
+            )
+            return found
+
+        q, v = self._tables.predict(estimand.data, np.arange(len(step)), in_fold, 2).T
         return q, v

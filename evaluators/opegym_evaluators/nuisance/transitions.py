@@ -1,79 +1,96 @@
 """What fitted Q-evaluation needs of a log and a target, whatever the regressor."""
 
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import FloatArray, IntArray, vecdot
 from opegym_core.data import spaces
 from opegym_evaluators.data import Estimand
+from opegym_evaluators.nuisance.features import Encoding, encoding
 from opegym_evaluators.nuisance.pooling import pools_steps
+
+#: One step's Q-function, from rows of inputs to a value by (row, action).
+StepQ = Callable[[Any], FloatArray]
 
 _LONGEST_BY_STEP = 20
 _ROWS_FOR_A_STEP = 100
 _NEGLIGIBLE_DISCOUNT = 1e-4
 
 
-class Timing(NamedTuple):
-    """Whether one model serves all steps, and how many backups there are."""
+class Layout(NamedTuple):
+    """The inputs' `encoding`, how many `steps` are backed up, and whether they share their rows."""
 
+    encoding: Encoding
     pooled: bool
     steps: int
+    #: Where the discount, not a horizon, set the steps, Q does not depend on the step.
+    timeless: bool
+
+    @classmethod
+    def of(cls, estimand: Estimand) -> "Layout":
+        data, gamma = estimand.data, estimand.gamma
+        if not _pools(estimand):
+            return cls(encoding(data), False, data.summary.longest, False)
+        steps = data.horizon or 3 * data.summary.longest
+        if gamma < 1:
+            steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
+        return cls(encoding(data), True, steps, steps != data.horizon)
+
+
+def _pools(estimand: Estimand) -> bool:
+    """Return False for short episodes that are enough for a model of each step, which assumes less."""
+    data, actions = estimand.data, estimand.data.info.action_space
+    if (longest := data.summary.longest) == 1 or estimand.target.depends_on_step:
+        return False
+    if estimand.options.pool is not None or data.discrete:
+        return pools_steps(estimand)
+    enough = _ROWS_FOR_A_STEP * (spaces.size(actions) if spaces.is_finite(actions) else 1)
+    return longest > _LONGEST_BY_STEP or int((data.log.lengths == longest).sum()) < enough
 
 
 class Transitions:
-    """A row's next state is the next row's. A `usable` row has that, or really ends its episode."""
+    """A batch's rows, with the regressors' inputs under the `logged` and the `wanted` actions.
 
-    def __init__(
-        self, estimand: Estimand, weight: FloatArray | None = None, timing: Timing | None = None
-    ) -> None:
-        log, data = estimand.log, estimand.data
-        #: How much each row counts.
-        self.weight = np.ones(log.steps) if weight is None else weight
-        self.estimand, self.log, self.data = estimand, log, data
-        self.discrete = log.info.action_space.counts is not None
-        self.actions, self.action = 1, np.zeros_like(log.step)
+    Each discrete action has its own regressor. Doses are inputs, and count as one action.
+    """
+
+    def __init__(self, estimand: Estimand, layout: Layout) -> None:
+        self.estimand, self.layout, self.log = estimand, layout, estimand.log
+        log, model = self.log, estimand.options.q_model
+        frame = (
+            layout.encoding.numeric(log) if model is None else layout.encoding.for_model(model, log)
+        )
+        self.discrete = spaces.is_finite(log.info.action_space)
         if self.discrete:
-            self.actions = spaces.size(log.info.action_space)
             self.action = spaces.to_index(log.info.action_space, log.action)
-        self.pooled, self.steps = timing or self._timing()
+            self.chances, both = estimand.target.probabilities, [frame, frame]
+        else:
+            self.action, self.chances = np.zeros_like(log.step), np.ones((log.steps, 1))
+            doses = (log.action, estimand.target.draw(estimand.rng_for_actions()))
+            both = [frame.assign(**{f"action_{i}": x for i, x in enumerate(a.T)}) for a in doses]
+        inputs: list[Any] = [np.ascontiguousarray(x) if model is None else x for x in both]
+        self.logged, self.wanted = inputs
+        self.actions = self.chances.shape[1]
+        #: Whether the next row is of the same episode, and so holds this one's next state.
         self.continues = np.ones(log.steps, dtype=bool)
         self.continues[log.last_rows] = False
+        #: Whether a row has its next state, or really ends its episode.
         self.usable = self.continues.copy()
         # An ending at the horizon is the clock, which a pooled model must not learn.
-        by_the_clock = self.pooled & (log.lengths == data.horizon)
+        by_the_clock = layout.pooled & (log.lengths == estimand.data.horizon)
         self.usable[log.last_rows] = log.finished & ~by_the_clock
-        self.usable &= self.weight > 0
-        #: Where the discount, not a horizon, set the steps, Q does not depend on the step.
-        self.timeless = self.pooled and self.steps != data.horizon
 
-    def _timing(self) -> Timing:
-        longest, gamma = self.data.summary.longest, self.estimand.gamma
-        if not self._pools():
-            return Timing(False, longest)
-        steps = self.data.horizon or 3 * longest
-        if gamma < 1:
-            steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
-        return Timing(True, steps)
-
-    def _pools(self) -> bool:
-        """Short episodes get a model for each step if there are enough, which assumes less."""
-        estimand, data = self.estimand, self.data
-        if data.summary.longest == 1 or estimand.target.depends_on_step:
-            return False
-        if estimand.options.pool is not None or data.discrete:
-            return pools_steps(estimand)
-        longest = data.summary.longest
-        at_last_step = int((self.log.lengths == longest).sum())
-        return longest > _LONGEST_BY_STEP or at_last_step < _ROWS_FOR_A_STEP * self.actions
-
-    @cached_property
-    def chances(self) -> FloatArray:
-        """The target's probabilities on each row; for continuous actions, one column of ones."""
-        return self.estimand.target.probabilities if self.discrete else np.ones((self.log.steps, 1))
-
-    @cached_property
-    def drawn(self) -> FloatArray:
-        """For continuous actions: one action of the target's on each row."""
-        return self.estimand.target.draw(self.estimand.rng_for_actions())
+    def values(self, by_step: Sequence[StepQ], rows: IntArray) -> FloatArray:
+        """Return Q(o, a) and V(o) by row. Past the last step that was fitted, both are 0."""
+        step = self.log.step[rows] * (not self.layout.timeless)
+        found = np.zeros((len(rows), 2))
+        for each in np.unique(step[step < len(by_step)]):
+            here = rows[now := step == each]
+            logged = wanted = by_step[each](self.wanted.take(here, axis=0))
+            if not self.discrete:
+                logged = by_step[each](self.logged.take(here, axis=0))
+            found[now, 0] = logged[np.arange(len(here)), self.action[here]]
+            found[now, 1] = vecdot(wanted, self.chances[here])
+        return found

@@ -12,14 +12,12 @@ from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP, changi
 from opegym_evaluators.results import Finding, Score, tested, untested
 
 _LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY = 50, 0.2
-_EXPLAINED = (
-    0.05  # Rewards with less of their variance left are all but a function of the features.
-)
+_EXPLAINED = 0.05  # Rewards with less variance left are all but a function of the features.
 _RESIDUAL_LEVEL = 2 * ndtr(-3.5)  # Strict, since a regressor's own misfit also leaves patterns.
 
 
 def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The regressor can represent the target's Q-function, also where the log is thin."""
+    """Yield the checks that the regressor can represent the target's Q-function."""
     fit, steps = fit_whole(estimand), estimand.data.steps
     yield tested(
         "diverged",
@@ -31,8 +29,8 @@ def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
             "The regressor can represent the target's Q-function, also where the log is thin.",
         ),
     )
-    if fit.transitions.pooled:
-        yield _same_every_step(fit)
+    if fit.pooled:
+        yield _same_every_step(estimand, fit)
     if (size := fit.effective_steps) is None:
         yield untested("extrapolation", "It needs the default regressor: leave out q_model=.")
         return
@@ -40,21 +38,22 @@ def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
         "extrapolation",
         size,
         # Over many backups a small error in each compounds, so there the weights must be nearly even.
-        fails=size < max(_LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.transitions.pooled),
+        fails=size < max(_LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.pooled),
         message=f"The estimate rests on about {size:,.0f} of {steps:,} steps, so it leans on the "
         "regressor where the log is thin. Log with a policy nearer the target.",
     )
 
 
-def _same_every_step(fit: FittedQ) -> Finding:
-    """What the features leave unexplained of a reward should not follow the step."""
+def _same_every_step(estimand: Estimand, fit: FittedQ) -> Finding:
+    """Return whether what the features leave unexplained of a reward follows the step."""
     if fit.reward_residual is None:
         reason = "It needs the default regressor. Leave out q_model=, or use pool=False."
         return untested("changing-dynamics", reason, assumes=(SAME_EVERY_STEP,))
-    log = fit.transitions.log
-    residual, step = fit.reward_residual[fit.transitions.usable], log.step[fit.transitions.usable]
+    log, used = estimand.log, ~np.isnan(fit.reward_residual)
+    residual, step = fit.reward_residual[used], log.step[used]
     if residual.var() <= _EXPLAINED * log.reward.var() + 1e-6 * np.abs(log.reward).max() ** 2:
         return changing_dynamics(1.0, fails=False)
-    products = residual * (step - step.mean())
+    weight = estimand.data.weights[log.episode[used]]
+    products = weight * residual * (step - np.average(step, weights=weight))
     p_value = float(2 * ndtr(-ratio(abs(products.sum()), np.sqrt(products @ products))))
     return changing_dynamics(p_value, fails=p_value < _RESIDUAL_LEVEL)

@@ -1,23 +1,40 @@
 """Observations and actions as the inputs of one model that serves every action."""
 
-import copy
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_evaluators.data import Batch, common
-from opegym_evaluators.nuisance.features import context
+from opegym_evaluators.nuisance.features import Scale, context, encoding
 
-_SLOT_COLUMNS = 400  # For all of a slate's slots. The rarest items of a slot share one.
+_SLOT_COLUMNS = 400  # For all of a slate's slots.
 
 
 class Inputs(NamedTuple):
-    """`numbers` by (row, column), and the `item` of each row, which may have slopes of its own."""
+    """By row: `numbers`, an `item` that may have its own slopes, and a `position` for distances."""
 
     numbers: FloatArray
     item: IntArray
+    position: FloatArray
+
+
+class ActionIndicators:
+    """An indicator for the item in each slot, of which the rarest share one. Doses stay as they are."""
+
+    def __init__(self, log: Log, most: int) -> None:
+        slots = zip(log.info.action_space.counts or (), log.action.reshape(log.steps, -1).T)  # noqa: B905
+        every = ((np.append(np.arange(count), logged), count) for count, logged in slots)
+        self._classes = [common(items.astype(np.int64), most)[:count] for items, count in every]
+
+    def __call__(self, action: Array) -> FloatArray:
+        if not self._classes:
+            return action.astype(np.float64)
+        slots = zip(self._classes, action.reshape(len(action), -1).astype(np.int64).T, strict=True)
+        shown = [kind[item][:, None] == np.arange(kind.max() + 1) for kind, item in slots]
+        return np.hstack(shown, dtype=np.float64)
 
 
 class Design:
@@ -26,23 +43,15 @@ class Design:
     items = 1
 
     def __init__(self, data: Batch) -> None:
-        self._context = context(data)
+        self._encoding = encoding(data)
 
-    def over(self, context: FloatArray) -> Self:
-        """Return the same design for other rows, given their context in the same columns."""
-        design = copy.copy(self)
-        design._context = context
-        return design
+    def inputs(self, batch: Batch, rows: IntArray, action: Array) -> Inputs:
+        """Return the inputs for taking each action on each row."""
+        seen = context(batch, self._encoding)[rows]
+        return self._with_action(Inputs(seen, np.zeros_like(rows), seen), action)
 
-    def without_rows(self) -> Self:
-        return self.over(self._context[:0].copy())
-
-    def inputs(self, rows: IntArray, action: Array) -> Inputs:
-        return Inputs(self._context[rows], np.zeros_like(rows))
-
-    def position(self, inputs: Inputs) -> FloatArray:
-        """Return the coordinates in which near rows should have near outcomes."""
-        return inputs.numbers[:, : self._context.shape[1]]
+    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
+        return seen
 
 
 class _Items(Design):
@@ -54,24 +63,19 @@ class _Items(Design):
         self._number[logged] = np.arange(len(logged))
         self.items = len(logged) + 1
 
-    def inputs(self, rows: IntArray, action: Array) -> Inputs:
-        return Inputs(self._context[rows], self._number[action.astype(np.int64)])
+    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
+        return seen._replace(item=self._number[action.astype(np.int64)])
 
 
 class _Slates(Design):
-    """An indicator for the item in each slot, so that a linear model adds up over the slots."""
+    """A linear model then adds up over the slots."""
 
-    def __init__(self, data: Batch, counts: tuple[int, ...]) -> None:
+    def __init__(self, data: Batch, slots: int) -> None:
         super().__init__(data)
-        self._classes = []
-        for logged, count in zip(data.log.action.T, counts, strict=True):
-            every = np.append(np.arange(count), logged).astype(np.int64)
-            self._classes.append(common(every, max(_SLOT_COLUMNS // len(counts), 2))[:count])
+        self._shown = ActionIndicators(data.log, max(_SLOT_COLUMNS // slots, 2))
 
-    def inputs(self, rows: IntArray, action: Array) -> Inputs:
-        slots = zip(self._classes, action.astype(np.int64).T, strict=True)
-        shown = [kind[item][:, None] == np.arange(kind.max() + 1) for kind, item in slots]
-        return Inputs(np.hstack([self._context[rows], *shown]), np.zeros_like(rows))
+    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
+        return seen._replace(numbers=np.hstack([seen.numbers, self._shown(action)]))
 
 
 class _Doses(Design):
@@ -79,24 +83,21 @@ class _Doses(Design):
 
     def __init__(self, data: Batch) -> None:
         super().__init__(data)
-        logged = data.log.action.astype(np.float64)
-        self._centre, self._spread = logged.mean(axis=0), logged.std(axis=0)
+        self._scale = Scale.of(data.log.action.astype(np.float64))
 
-    def inputs(self, rows: IntArray, action: Array) -> Inputs:
-        seen, dose = self._context[rows], (action - self._centre) / np.maximum(self._spread, 1e-12)
-        slopes = (seen[:, :, None] * dose[:, None]).reshape(len(rows), -1)
-        return Inputs(np.hstack([seen, dose, dose**2, slopes]), np.zeros_like(rows))
-
-    def position(self, inputs: Inputs) -> FloatArray:
-        """The doses count for as much as all the features."""
-        features, doses = self._context.shape[1], len(self._centre)
-        stretch = np.sqrt(max(features / doses, 1))
-        seen, dose = np.hsplit(inputs.numbers[:, : features + doses], [features])
-        return np.hstack([seen, stretch * dose])
+    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
+        x, dose = seen.numbers, self._scale(action)
+        slopes = (x[:, :, None] * dose[:, None]).reshape(len(x), -1)
+        stretch = np.sqrt(max(x.shape[1] / dose.shape[1], 1))  # Doses count as much as features.
+        numbers = np.hstack([x, dose, dose**2, slopes])
+        return Inputs(numbers, seen.item, np.hstack([x, stretch * dose]))
 
 
 def design_with_actions(data: Batch) -> Design:
+    """Return the design that suits the log's actions."""
     actions = data.info.action_space
     if actions.counts is None:
         return _Doses(data)
-    return _Items(data) if isinstance(actions, spaces.Finite) else _Slates(data, actions.counts)
+    return (
+        _Items(data) if isinstance(actions, spaces.Finite) else _Slates(data, len(actions.counts))
+    )
