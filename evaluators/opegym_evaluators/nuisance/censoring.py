@@ -66,7 +66,9 @@ class _Hazard:
             more["next"] = self._encoding.context(replace(log, observation=log.next_observation))
         if self._own.learns:
             named = {f"{name} {i}": x for name, each in more.items() for i, x in enumerate(each.T)}
-            inputs: Any = self._encoding.for_model(self._own.value, log).assign(step=log.step, **named)
+            inputs: Any = self._encoding.for_model(self._own.value, log).assign(
+                step=log.step, **named
+            )
         else:
             crossed = seen if seen.shape[1] * action.shape[1] <= _MOST_PRODUCTS else seen[:, :0]
             products = (crossed[:, :, None] * action[:, None]).reshape(log.steps, -1)

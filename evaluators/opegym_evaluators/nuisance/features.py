@@ -50,7 +50,10 @@ class Encoding:
         self._masked = np.flatnonzero(varies)[:_MOST_CATEGORIES]
         frame = self.labelled(log)
         numbers = frame.select_dtypes(["number", "bool"])
-        self._means, self._has_gaps = numbers.mean().fillna(0).to_dict(), numbers.isna().any().to_dict()
+        self._means, self._has_gaps = (
+            numbers.mean().fillna(0).to_dict(),
+            numbers.isna().any().to_dict(),
+        )
         self._labels = {
             name: sorted(frame[name].value_counts().index[:_MOST_CATEGORIES])
             for name in frame.columns.difference(numbers.columns)
@@ -207,3 +210,7 @@ def weight_keyword(model: Any) -> str | None:
         name, last = model.steps[-1]
         return (keyword := weight_keyword(last)) and f"{name}__{keyword}"
     return "sample_weight" if has_fit_parameter(model, "sample_weight") else None
+
+
+# Names that the fits for shards still import. They go with those files.
+PREDICTING = None

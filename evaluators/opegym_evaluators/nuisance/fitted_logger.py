@@ -136,3 +136,11 @@ def _versions(data: Batch) -> IntArray:
         if 1 < len(versions) <= _MOST_VERSIONS and sizes.min() >= _FEWEST_ROWS_A_VERSION:
             return versions
     return np.arange(0)
+
+
+# Names that the fits for shards still import. They go with those files.
+logged_actions = logger_inputs = None
+
+
+def require_classifier(data: Batch, model: Any) -> None:
+    raise NotApplicableError("Fitted propensities need the log in memory: use read_log.")

@@ -23,7 +23,7 @@ class OwnModel:
     """One option's `value`, or None for the default. As a cache's key, it is equal only to itself."""
 
     def __init__(self, options: Options, option: str) -> None:
-        self.option, self.value = option, getattr(options, option)
+        self.option, self.value = option, getattr(options, option, None)
         value = self.value
         names = list(value.values()) if isinstance(value, Mapping) else value
         self._in_columns = isinstance(names, str | list | tuple) and all(

@@ -94,3 +94,7 @@ class Transitions:
             found[now, 0] = logged[np.arange(len(here)), self.action[here]]
             found[now, 1] = vecdot(wanted, self.chances[here])
         return found
+
+
+# Names that the fits for shards still import. They go with those files.
+Timing = None
