@@ -17,13 +17,13 @@ _MOST_COLUMNS, _MOST_POINTS = 4, 2000
 
 
 def trajectories(found: SimulatedValue, label: str) -> Figure:
-    """The first few parts of the observation by step, in logged and in simulated episodes."""
+    """Return a figure of the first few features by step, in logged and in simulated episodes."""
     transitions, visits = found.fit.transitions, found.rollouts.visits
     names = _column_names(found.fit.data.info.observation_space)[:_MOST_COLUMNS]
     figure, panels = plots.panels(len(names), _WIDTH, 1.5 + 1 / len(names), columns=1, sharex=True)
     sources = (
-        ("logged", plots.GREY, transitions.episode, transitions.step, transitions.observation),
-        (f"simulated:{label}", plots.BLUE, visits.rollout, visits.step, visits.observation),
+        ("logged", plots.GREY, transitions.episode, transitions.step, transitions.state),
+        (f"simulated:{label}", plots.BLUE, visits.episode, visits.step, visits.state),
     )
     for column, (name, axes) in enumerate(zip(names, panels, strict=True)):
         for source, colour, episode, step, observation in sources:
@@ -40,24 +40,18 @@ def trajectories(found: SimulatedValue, label: str) -> Figure:
 
 
 def backtest(fit: SimulatorFit) -> Figure:
-    """Held-out episodes' returns and endings, as replayed against as logged."""
+    """Return a figure of held-out episodes' returns and endings, as replayed against as logged."""
     test = fit.backtest
     has_endings = bool(test.logged_endings.any())
     figure, panels = plots.panels(1 + has_endings, _WIDTH, 2.8, columns=1)
     shown = slice(None, None, 1 + len(test.logged_returns) // _MOST_POINTS)
-    panels[0].plot(
-        test.logged_returns[shown],
-        test.replayed_returns[shown],
-        "o",
-        ms=3,
-        alpha=0.5,
-        color=plots.BLUE,
-    )
+    returns = (test.logged_returns[shown], test.replayed_returns[shown])
+    panels[0].plot(*returns, "o", ms=3, alpha=0.5, color=plots.BLUE)
     panels[0].axline((test.logged_returns.mean(),) * 2, slope=1, color="black", ls="--", lw=1)
     panels[0].set(xlabel="logged return", ylabel="replayed return")
     if has_endings:
         panels[1].plot(np.cumsum(test.logged_endings), color=plots.GREY, lw=3, label="logged")
-        panels[1].plot(np.cumsum(test.forecast_endings), color=plots.BLUE, lw=1, label="forecast")
+        panels[1].plot(np.cumsum(test.predicted_endings), color=plots.BLUE, lw=1, label="predicted")
         panels[1].set(xlabel="episode", ylabel="endings so far")
         plots.legend(figure, 2)
     return figure

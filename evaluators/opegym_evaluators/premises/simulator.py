@@ -1,13 +1,12 @@
 """Can a learned simulator be trusted with a target? That its members agree is no evidence."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio
-from opegym_evaluators.data import Batch, Estimand, cached, margin
+from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_influence
 from opegym_evaluators.nuisance.recorded import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import (
     CLEAR_SCORE,
@@ -38,7 +37,7 @@ _LITTLE_NOISE = 0.1  # Of an outcome's variance.
 
 
 def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The target stays where the log has been, or else the interval allows for what it may earn."""
+    """Yield whether the target stays where the log has been, and the bias bound where it leaves."""
     found = simulated_value(estimand)
     yield tested(
         "extrapolation",
@@ -47,7 +46,7 @@ def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
         message=f"In {found.leaving_share:.0%} of its rollouts the target leaves the observations "
         f"and actions that the log covers, and {found.outside_share:.0%} of its steps come after "
         "that. Log with a policy nearer the target.",
-        bias_bound=found.outside_room,
+        bias_bound=found.outside_bias,
         assumes=(
             "Outside the log's region, an episode earns no more and no less than some logged or "
             "simulated one did, but for one reward from any declared reward_range.",
@@ -83,24 +82,28 @@ def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
 
 
 def faithful_simulator(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The simulator reproduces the returns and endings of episodes that it did not learn from."""
+    """Yield whether the simulator reproduces the returns and endings of held-out episodes."""
     fit = simulator_for(estimand)
-    test, log = fit.backtest, estimand.log
+    test, data, log = fit.backtest, estimand.data, estimand.log
+    logged_return, replayed_return, logged_endings, predicted_endings = (
+        float(np.average(by_episode, weights=data.weights)) for by_episode in test
+    )
     cut_early = bool((fit.transitions.ends[log.last_rows] & ~log.terminated).any())
-    return_gap = _clear_gap(test.replayed_returns - test.logged_returns)
-    ending_gap = _clear_gap(test.forecast_endings - test.logged_endings)
+    return_gap = _clear_gap(data, test.replayed_returns - test.logged_returns)
+    ending_gap = _clear_gap(data, test.predicted_endings - test.logged_endings)
+    deviation = np.average((test.logged_returns - logged_return) ** 2, weights=data.weights) ** 0.5
     # Where all returns are much alike, a gap is judged by their size instead.
-    spread = max(test.logged_returns.std(), 0.1 * np.abs(test.logged_returns).mean())
+    spread = max(deviation, 0.1 * np.average(np.abs(test.logged_returns), weights=data.weights))
     gaps = np.abs([return_gap, ending_gap])
-    tolerances = np.array([spread, test.logged_endings.mean()]) * _TOLERABLE_GAP
+    tolerances = np.array([spread, logged_endings]) * _TOLERABLE_GAP
     worst = float(ratio(gaps, tolerances).max())
     yield tested(
         "failed-backtest",
         worst,
         fails=worst > 1,
-        message=f"Replayed in the simulator, held-out episodes earn {test.replayed_returns.mean():.4g} "
-        f"and end {test.forecast_endings.sum():,.0f} times. In the log they earn "
-        f"{test.logged_returns.mean():.4g} and end {test.logged_endings.sum():,.0f} times. Collect "
+        message=f"Replayed in the simulator, held-out episodes earn {replayed_return:.4g} "
+        f"and end {predicted_endings * len(log):,.0f} times. In the log they earn "
+        f"{logged_return:.4g} and end {logged_endings * len(log):,.0f} times. Collect "
         "more episodes, or add to the observation what the rewards depend on.",
         assumes=(_TRUNCATIONS_END,) * cut_early,
     )
@@ -115,25 +118,37 @@ def faithful_simulator(estimand: Estimand, score: Score) -> Iterator[Finding]:
         )
 
 
-def _clear_gap(gaps: FloatArray) -> float:
-    """Return the mean gap, or 0 if chance explains it."""
-    clear = abs(gaps.mean()) > CLEAR_SCORE * gaps.std() / math.sqrt(len(gaps))
-    return float(gaps.mean()) * bool(clear)
+def _clear_gap(data: Batch, gaps: FloatArray) -> float:
+    """Return the episodes' mean gap, or 0 if chance explains it."""
+    sums = data.clusters.sums
+    mean, influence = mean_and_influence(sums(data.weights * gaps), sums(data.weights))
+    return mean if abs(mean) > CLEAR_SCORE * np.linalg.norm(influence) else 0.0
 
 
 def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Neither the past nor the logger knows anything of what happens next that the simulator lacks."""
+    """Yield whether the past or the logger knows more of what happens next than the simulator."""
     yield from _check_errors(estimand.data, simulator_for(estimand))
 
 
 @cached
 def _check_errors(data: Batch, fit: SimulatorFit) -> list[Finding]:
-    surprises = fit.held_out.surprises()
-    return [_check_past(data, surprises), _check_logger(data, surprises)]
+    residuals = fit.residuals()[_thinned_rows(data)]
+    return [_check_past(data, residuals), _check_logger(data, residuals)]
 
 
-def _check_past(data: Batch, surprises: FloatArray) -> Finding:
-    """Make the common check, and for features the same again on the simulator's errors.
+def _thinned_rows(data: Batch) -> IntArray:
+    """Return the rows of `data.thinned`, on which the tests of independence are made."""
+    ours, kept = data.log.source_row, data.thinned.log.source_row
+    if kept is None or data.thinned is data:
+        return np.arange(data.log.steps)
+    if ours is None:
+        return kept
+    order = np.argsort(ours)
+    return order[np.searchsorted(ours, kept, sorter=order)]
+
+
+def _check_past(data: Batch, residuals: FloatArray) -> Finding:
+    """Return the common check of hidden state, or for features the same on the simulator's errors.
 
     The common check's regression is coarse. Where outcomes are all but determined, it takes its own
     misfit for a hidden state, and it overlooks an unseen speed. There the simulator's errors decide.
@@ -142,10 +157,10 @@ def _check_past(data: Batch, surprises: FloatArray) -> Finding:
     if data.summary.longest == 1:
         return common
     if not data.discrete and common.outcome != "untested":
-        noise = surprises.var(axis=0)
+        noise = residuals.var(axis=0)
         determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
         if determined or common.outcome == "passed":
-            found = errors_on_the_past(data, surprises)
+            found = errors_on_the_past(data, residuals)
             common = tested(
                 "hidden-state",
                 found.p_value,
@@ -156,10 +171,10 @@ def _check_past(data: Batch, surprises: FloatArray) -> Finding:
     return replace(common, assumes=("The observation is the whole state.",))
 
 
-def _check_logger(data: Batch, surprises: FloatArray) -> Finding:
+def _check_logger(data: Batch, residuals: FloatArray) -> Finding:
     if data.discrete or not has_true_propensities(data):
         return check_private_information(data)
-    found = errors_on_propensities(data, surprises)
+    found = errors_on_propensities(data, residuals)
     if not found.ran:
         return untested("logger-saw-more", TOO_FEW_ROWS)
     return tested(

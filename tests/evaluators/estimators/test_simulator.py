@@ -7,8 +7,10 @@ import pickle
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.utils.env_checker import check_env
+from scipy.special import expit, ndtr
 from sklearn.linear_model import LinearRegression
 
 import opegym
@@ -142,10 +144,10 @@ def test_a_cart_without_its_speeds_has_a_hidden_state():
 @pytest.mark.filterwarnings("ignore:.*Box observation space")
 def test_the_environment_passes_gymnasiums_checks_and_acts_like_the_real_one():
     check_env(simulator(), skip_render_check=True)
-    simulated = opegym.collect(simulator(), Steer(0.4, 0.6), 150, seed=0)
-    assert simulated.lengths.max() == 12
-    error = simulated.returns().std() / np.sqrt(150)
-    assert simulated.returns().mean() == pytest.approx(drift_log().returns().mean(), abs=3 * error)
+    run = opegym.collect(simulator(), Steer(0.4, 0.6), 150, seed=0)
+    assert run.lengths.max() == 12
+    error = run.returns().std() / np.sqrt(150)
+    assert run.returns().mean() == pytest.approx(drift_log().returns().mean(), abs=3 * error)
 
 
 def walks(rng, lengths, **columns):
@@ -199,9 +201,100 @@ def test_noise_keeps_its_correlation():
     table = {"episode": np.arange(2000) // 4, "x": points[:, 0], "y": points[:, 1]}
     table |= {"action": rng.integers(2, size=2000), "reward": points.prod(axis=1)}
     env = opegym.fit_simulator(opegym.read_log(table, observation=["x", "y"]))
-    simulated = opegym.collect(env, "uniform", 150, seed=0)
-    later = simulated.observation[simulated.step > 0]
+    run = opegym.collect(env, "uniform", 150, seed=0)
+    later = run.observation[run.step > 0]
     assert np.corrcoef(later.T)[0, 1] == pytest.approx(0.7, abs=0.1)
+
+
+def visits(people, seed=0):
+    """A table of three steps. Action 1 pays 1 more, so always taking it is worth 3.
+
+    One shock moves both the reward and the next x.
+    """
+    rng = np.random.default_rng(seed)
+    shock, action = rng.normal(size=(people, 3)), rng.integers(2, size=(people, 3))
+    x = np.column_stack([rng.normal(size=people), shock[:, :2]])
+    columns = {"x": x, "action": action, "reward": x + action + shock}
+    columns |= {"episode": np.indices(x.shape)[0], "step": np.indices(x.shape)[1]}
+    return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+
+
+def simulated(table, target=(0, 1), **declared):
+    log = opegym.read_log(table, observation="x", **{"horizon": 3} | declared)
+    return opegym.evaluate(log, target, method="simulator")
+
+
+def test_weights_of_one_and_a_unit_for_each_episode_change_nothing(brief_training):
+    table = visits(200).assign(one=1.0, person=lambda table: table.episode)
+    plain, declared = simulated(table), simulated(table, weight="one", unit="person")
+    assert (declared.value, declared.interval) == (plain.value, plain.interval)
+    assert declared.verdict == plain.verdict
+
+
+def test_weights_undo_sampling_by_the_outcome(brief_training):
+    table = visits(4000)
+    gained = table.groupby("episode").reward.transform("sum") > 1.5
+    table = table.assign(stands_for=np.where(gained, 1, 4))[gained | (table.episode % 4 == 0)]
+    estimate = simulated(table, weight="stands_for")
+    assert estimate.verdict == "supported"
+    assert 3 in estimate.interval
+    assert table.reward.mean() * 3 + 1.5 > estimate.interval.high + 0.5
+
+
+def test_copies_of_a_unit_add_no_precision(brief_training):
+    table = visits(100).query("step == 0").rename(columns={"episode": "person"})
+    copies = pd.concat([table] * 20).assign(episode=np.arange(2000))
+    estimate = simulated(copies, unit="person", horizon=1)
+    assert 1 in estimate.interval
+    # The standard error of the mean of x alone, over the hundred people.
+    assert estimate.diagnostics["standard_error"] > table.x.std() / 10
+
+
+def test_those_who_stay_stand_in_for_those_who_left_after_a_poor_reward(brief_training):
+    table = visits(3000)
+    chance = expit(-1 - (table.reward - table.x - table.action)) * (table.step < 2)
+    leaves = np.random.default_rng(1).random(len(table)) < chance
+    table = table.assign(truncated=leaves, terminated=table.step == 2)
+    estimate = simulated(table[leaves.groupby(table.episode).cumsum() == leaves])
+    assert 3 in estimate.interval
+    assert estimate.value == pytest.approx(3, abs=0.3)  # Without the weights it would be 3.5.
+
+
+def test_pending_rewards_are_learned_from_those_that_arrived(brief_training):
+    table = visits(2000)
+    late = np.random.default_rng(1).random(len(table)) < 0.1 + 0.6 * (table.x > 0)
+    estimate = simulated(table.assign(late=late, reward=table.reward.mask(late)), pending="late")
+    assert estimate.verdict == "supported"
+    assert 3 in estimate.interval
+    assert 3 * table.reward[~late & (table.action == 1)].mean() not in estimate.interval
+
+
+def test_rewards_that_never_arrive_are_not_guessed(brief_training):
+    table = visits(300)
+    assert "extrapolation" in codes(simulated(table.assign(late=table.action == 1), pending="late"))
+    with pytest.raises(opegym.OpegymError, match="at the horizon is pending"):
+        simulated(table.assign(late=table.step == 2), pending="late")
+
+
+def test_the_target_meets_the_masks_that_its_own_actions_bring(brief_training):
+    """Action 1 is forbidden right after itself, and where x is above 1."""
+    table = visits(2000)
+    action, may = table.action.to_numpy().reshape(-1, 3).copy(), np.ones((2000, 3), dtype=bool)
+    for step in range(3):
+        rested = action[:, step - 1] == 0 if step else True
+        may[:, step] = rested & (table.x[table.step == step] < 1)
+        action[:, step] *= may[:, step]
+    reward = table.reward + action.ravel() - table.action
+    table = table.assign(action=action.ravel(), reward=reward, may_0=True, may_1=may.ravel())
+    log = opegym.read_log(table, observation="x", horizon=3, action_mask=["may_0", "may_1"])
+    env = opegym.fit_simulator(log)
+    estimate = opegym.evaluate(log, [0.1, 0.9], fit=env)
+    chance = 0.9 * ndtr(1)
+    assert estimate.verdict == "supported"
+    assert 3 * chance - 2 * chance**2 + chance**3 in estimate.interval
+    assert estimate.interval.width < 1
+    env.reset(seed=0)
+    assert env.step(1)[4]["action_mask"].tolist() == [1, 0]
 
 
 def test_a_comparison_can_be_pickled():

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opegym_core.arrays import Array
+from opegym_core.arrays import Array, ratio
 from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
-from opegym_evaluators.nuisance.simulator.forecasts import Examples, Forecast, Recipe
+from opegym_evaluators.nuisance.simulator.training import Examples, Hyperparameters
 
 _PEAK_RATE = 6e-3
 _LOG_VARIANCES = (-14.0, 3.0)  # Of standardised outputs.
@@ -22,47 +22,57 @@ _REVIEWS, _REVIEWED_ROWS = 20, 2048
 _ROWS_AT_ONCE = 16_384
 
 
+class Prediction(NamedTuple):
+    """A Gaussian for each number, and the log-probabilities of each label's values."""
+
+    mean: Array
+    deviation: Array
+    log_chances: list[Array]
+
+
 class _Batch(NamedTuple):
     """Each has the axes (member, row, column)."""
 
     inputs: Tensor
     numbers: Tensor
-    known: Tensor
     labels: Tensor
     weight: Tensor
 
 
 class Ensemble:
-    """Member m learns from every fold but m, and keeps the weights that forecast fold m best."""
+    """Member m learns from every fold but m, and keeps the weights that predict fold m best."""
 
     def __init__(
-        self, examples: Examples, recipe: Recipe, rng: np.random.Generator, device: str
+        self, examples: Examples, settings: Hyperparameters, rng: np.random.Generator, device: str
     ) -> None:
         self._device, self._counts = _usable(device), examples.counts
-        numbers = np.ma.masked_invalid(examples.numbers)
+        unknown = examples.weight[:, : examples.numbers.shape[1]] == 0
+        numbers = np.ma.masked_where(
+            np.broadcast_to(unknown, examples.numbers.shape), examples.numbers
+        )
         self._centre = np.ma.filled(numbers.mean(axis=0), 0.0)
         self._scale = np.ma.filled(numbers.std(axis=0), 0.0)
         inputs, outputs = examples.inputs.shape[1], 2 * len(self._centre) + sum(self._counts)
-        sizes = list(itertools.pairwise([inputs, *recipe.hidden, outputs]))
+        sizes = list(itertools.pairwise([inputs, *settings.hidden, outputs]))
         self._weights = [
-            self._tensor(rng.normal(0, rows**-0.5, (recipe.members, rows, columns)))
+            self._tensor(rng.normal(0, rows**-0.5, (settings.members, rows, columns)))
             for rows, columns in sizes
         ]
         self._weights[-1] *= 0.1
-        self._biases = [self._tensor(np.zeros((recipe.members, 1, size))) for _, size in sizes]
+        self._biases = [self._tensor(np.zeros((settings.members, 1, size))) for _, size in sizes]
         # A linear path beside the layers, since much of most dynamics is linear.
-        self._shortcut = self._tensor(np.zeros((recipe.members, inputs, outputs)))
+        self._shortcut = self._tensor(np.zeros((settings.members, inputs, outputs)))
         with torch.enable_grad():
-            self._train(examples, recipe, rng)
+            self._train(examples, settings, rng)
 
-    def forecast(self, member: int | None, inputs: Array) -> Forecast:
-        """Return one member's forecast. With None, the members share out the rows in equal runs."""
+    def predict(self, member: int | None, inputs: Array) -> Prediction:
+        """Return one member's prediction. With None, the members share out the rows in equal runs."""
         members = slice(None) if member is None else slice(member, member + 1)
         shared_out = self._tensor(inputs).view(len(self._shortcut[members]), -1, inputs.shape[1])
         blocks = torch.split(shared_out, _ROWS_AT_ONCE, dim=1)
         outputs = torch.cat([self._outputs(block, members) for block in blocks], dim=1)
         mean, log_variance, log_chances = self._heads(outputs.flatten(end_dim=1))
-        return Forecast(
+        return Prediction(
             self._centre + self._scale * mean.cpu().numpy(),
             self._scale * np.exp(log_variance.cpu().numpy() / 2),
             [each.cpu().numpy() for each in log_chances],
@@ -72,7 +82,7 @@ class Ensemble:
         return torch.tensor(values, dtype=torch.float32, device=self._device)
 
     def _outputs(self, inputs: Tensor, members: slice | None = None) -> Tensor:
-        def own(parameter: Tensor) -> Tensor:
+        def own(parameter: Tensor) -> Tensor:  # Slicing would slow each update's gradient.
             return parameter if members is None else parameter[members]
 
         values = inputs
@@ -90,17 +100,20 @@ class Ensemble:
         )
         return mean, log_variance, [score.log_softmax(dim=-1) for score in scores]
 
-    def _train(self, examples: Examples, recipe: Recipe, rng: np.random.Generator) -> None:
-        standardised = (examples.numbers - self._centre) / np.where(self._scale, self._scale, 1)
-        emphasis = np.ones(len(examples.fold)) if examples.emphasis is None else examples.emphasis
+    def _train(
+        self, examples: Examples, settings: Hyperparameters, rng: np.random.Generator
+    ) -> None:
+        emphasis, numbers = examples.emphasis, len(self._centre)
+        learned = np.append(self._scale > 0, np.ones(len(self._counts)))  # Not a constant number.
+        weight = examples.weight * learned * emphasis.mean() / emphasis[:, None]
+        standardised = ratio(examples.numbers - self._centre, self._scale)
         whole = _Batch(
             self._tensor(examples.inputs),
-            self._tensor(np.nan_to_num(standardised)),
-            self._tensor(np.isfinite(standardised) & (self._scale > 0)),
-            torch.tensor(examples.labels, device=self._device),
-            self._tensor(emphasis.mean() / emphasis[:, None]),
+            self._tensor(np.where(weight[:, :numbers] > 0, standardised, 0)),
+            torch.tensor(np.maximum(examples.labels, 0), device=self._device),
+            self._tensor(weight),
         )
-        held_out = examples.fold == np.arange(recipe.members)[:, None]
+        held_out = examples.fold == np.arange(settings.members)[:, None]
 
         def draw(allowed: Array, shape: tuple[int, ...]) -> Tensor:
             chances = allowed * emphasis + 1e-12  # A fold may be empty.
@@ -113,17 +126,17 @@ class Ensemble:
         parameters = [*self._weights, *self._biases, self._shortcut]
         best = [each.clone() for each in parameters]
         optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], fused=True)
-        updates = recipe.updates // _REVIEWS
+        updates = settings.updates // _REVIEWS
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimiser, _PEAK_RATE, updates * _REVIEWS, pct_start=0.15, cycle_momentum=False
         )
         reviewed = batch(draw(held_out, (_REVIEWED_ROWS,)))
-        least_errors = torch.full((recipe.members,), math.inf, device=self._device)
-        for stretch in progress(draw(~held_out, (_REVIEWS, updates, recipe.batch)), recipe.task):
-            for rows in stretch:
+        least_errors = torch.full((settings.members,), math.inf, device=self._device)
+        for round_ in progress(draw(~held_out, (_REVIEWS, updates, settings.batch)), settings.task):
+            for rows in round_:
                 optimiser.zero_grad()
                 self._loss(batch(rows)).backward()  # type: ignore[no-untyped-call]
-                torch.nn.utils.clip_grad_norm_(parameters, 2.0 * recipe.members, foreach=True)
+                torch.nn.utils.clip_grad_norm_(parameters, 2.0 * settings.members, foreach=True)
                 optimiser.step()
                 schedule.step()
             with torch.no_grad():
@@ -137,8 +150,8 @@ class Ensemble:
     def _loss(self, batch: _Batch) -> Tensor:
         mean, log_variance, log_chances = self._heads(self._outputs(batch.inputs))
         gaussian = (mean - batch.numbers).square() * torch.exp(-log_variance) + log_variance
-        gaussian = gaussian * torch.exp(_VARIANCE_POWER * log_variance.detach()) * batch.known / 2
-        losses = torch.cat([gaussian, *_surprises(log_chances, batch.labels)], dim=-1)
+        gaussian = gaussian * torch.exp(_VARIANCE_POWER * log_variance.detach()) / 2
+        losses = torch.cat([gaussian, *_cross_entropies(log_chances, batch.labels)], dim=-1)
         return (losses * batch.weight).mean(dim=1).sum()
 
     def _errors(self, batch: _Batch) -> Tensor:
@@ -147,18 +160,14 @@ class Ensemble:
         The variances are left out: a few outliers would otherwise favour a member that knows little.
         """
         mean, _, log_chances = self._heads(self._outputs(batch.inputs))
-        squares = (mean - batch.numbers).square() * batch.known
-        errors = torch.cat([squares, *_surprises(log_chances, batch.labels)], dim=-1)
+        squares = (mean - batch.numbers).square()
+        errors = torch.cat([squares, *_cross_entropies(log_chances, batch.labels)], dim=-1)
         return torch.log((errors * batch.weight).mean(dim=1) + 1e-7).sum(dim=-1)
 
 
-def _surprises(log_chances: list[Tensor], labels: Tensor) -> list[Tensor]:
-    """Return minus the log-probability of each label, and 0 where it is unknown."""
-    columns = (labels[..., [column]] for column in range(len(log_chances)))
-    return [
-        -chances.gather(-1, label.clamp(min=0)) * (label >= 0)
-        for chances, label in zip(log_chances, columns, strict=True)
-    ]
+def _cross_entropies(log_chances: list[Tensor], labels: Tensor) -> list[Tensor]:
+    """Return minus the log-probability of each label."""
+    return [-chances.gather(-1, labels[..., [i]]) for i, chances in enumerate(log_chances)]
 
 
 def _usable(device: str) -> torch.device:

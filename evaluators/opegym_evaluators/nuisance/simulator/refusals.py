@@ -11,13 +11,21 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_evaluators.data import Batch, Estimand, cached
-from opegym_evaluators.nuisance.simulator.coding import as_matrix, finite_columns
-from opegym_evaluators.nuisance.simulator.forecasts import MEMBERS
+from opegym_evaluators.nuisance.simulator.training import MEMBERS
+from opegym_evaluators.nuisance.simulator.transitions import (
+    MOST_MASKS,
+    arrived,
+    as_matrix,
+    distinct_masks,
+    endings,
+    finite_columns,
+)
 
 _NEGLIGIBLE_DISCOUNT = 1e-4
 
 
 def require_simulator(estimand: Estimand) -> None:
+    """Raise unless the simulator can value this target on this log."""
     require_learnable(estimand.data)
     policy = estimand.target.policy
     if estimand.options.interval == "bootstrap":
@@ -29,9 +37,10 @@ def require_simulator(estimand: Estimand) -> None:
             "The simulator must ask the target about observations that the log lacks, and a "
             "target given as columns cannot answer. Give it as a function or a model."
         )
-    if isinstance(policy, Policy) and policy.obeys_masks:
+    if isinstance(policy, Policy) and policy.obeys_masks and not distinct_masks(estimand.data):
         raise NotApplicableError(
-            "The simulator does not learn which actions are allowed, and this target needs to know."
+            "This target needs to know which actions are allowed. To learn that, the simulator "
+            f"needs a log with action masks, of which at most {MOST_MASKS} differ."
         )
     if (steps := steps_to_run(estimand)) > limits.SIMULATED_STEPS:
         what = "steps in a simulated episode"
@@ -48,8 +57,8 @@ def steps_to_run(estimand: Estimand) -> int:
 
 @cached
 def require_learnable(data: Batch) -> None:
+    """Raise unless networks can learn from this log."""
     log = data.log
-    data.require_honoured("The method 'simulator'")
     if _has_images(log.info.observation_space):
         raise NotApplicableError(
             "The simulator does not learn from images. Record the state, or an encoding of the "
@@ -66,10 +75,22 @@ def require_learnable(data: Batch) -> None:
             "The simulator cannot learn from observations with missing values. Fill them in."
         )
     if data.clusters.count < MEMBERS:
+        kind = "episodes" if log.unit is None else "units"
         raise NotApplicableError(
-            f"The simulator needs at least {MEMBERS} episodes, since each of its networks holds "
+            f"The simulator needs at least {MEMBERS} {kind}, since each of its networks holds "
             f"some out; the log has {data.clusters.count}."
         )
+    ends, at_horizon = endings(data), log.step + 1 == data.horizon
+    kinds = {
+        "at an ending": ends,
+        "at the horizon": at_horizon,
+        "before an episode's last step": ~ends & ~at_horizon,
+    }
+    for where, rows in kinds.items():
+        if rows.any() and not arrived(log)[rows].any():
+            raise NotApplicableError(
+                f"Every reward {where} is pending, so the simulator has none to learn those from."
+            )
     if importlib.util.find_spec("torch") is None:
         raise NotApplicableError(
             "The simulator needs PyTorch: install opegym with its 'neural' extra."
@@ -77,7 +98,7 @@ def require_learnable(data: Batch) -> None:
 
 
 def _feature_count(data: Batch) -> int:
-    """A number is one feature, and a label one for each value that occurs."""
+    """Return the count of numbers, and of the values that each label takes."""
     log, count = data.log, 0
     pairs = ((log.info.observation_space, log.observation), (log.info.action_space, log.action))
     for space, rows in pairs:
