@@ -6,10 +6,9 @@ import numpy as np
 import opegym
 import peers
 from opegym_evaluators.data import Batch, examples
-from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure, spans
-from opegym_evaluators.nuisance.latent.readings import view_of
+from opegym_evaluators.nuisance.latent.family import STARTS, Factor, Family, Structure
+from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.steps import Steps
-from opegym_evaluators.nuisance.latent.sweep import LANES
 from timing import report, seconds
 
 
@@ -17,10 +16,10 @@ def main():
     # With one action, a model of the readings is a plain hidden Markov model, which hmmlearn can fit.
     log = opegym.collect(gym.make("Maintenance-POMDP-v0"), "never-fix", 10_000, seed=0)
     data = Batch(log)
-    steps = Steps(data, view_of(data, frozenset(), seed=0))
-    family = Family(steps, Structure(2, (Factor("reading"),)))
-    parameters = family.normalised(np.random.default_rng(0).random((family.size, LANES)))
-    first, reading = parameters[:, 0], steps.columns["reading"]
+    steps = Steps(data, View(0 * log.step, data.cells.state))
+    family = Family(steps, Structure(2, (Factor("emission"),)))
+    parameters = family.normalised(np.random.default_rng(0).random((family.size, STARTS)))
+    first, reading = parameters[:, 0], steps.columns["emission"]
     theirs = peers.run(
         "hmmlearn",
         "em_pass",
@@ -28,11 +27,11 @@ def main():
         lengths=log.lengths,
         start=first[:2],
         moves=family.moves_after(first, np.array([0]))[0],
-        emitted=family.emitted(first, "reading", examples(reading)).T,
+        emitted=family.emitted(first, "emission", examples(reading)).T,
     )
     if theirs:
-        episodes = spans(steps, np.arange(len(log)))
-        likelihood, _ = family.improve(parameters, episodes)
+        sweeps = family.sweeps()
+        likelihood, _ = family.expected_counts(parameters, sweeps)
         peers.same("log-likelihood", likelihood[0], theirs["likelihood"])
-        speed = theirs["seconds"] / seconds(lambda: family.improve(parameters, episodes))
+        speed = theirs["seconds"] / seconds(lambda: family.expected_counts(parameters, sweeps))
         report("One EM pass (ours for 8 starts at once) / hmmlearn (for one)", speed, 10)

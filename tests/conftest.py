@@ -45,14 +45,6 @@ def _quick(items):
     return {item for item in chosen if not item.get_closest_marker("slow")}
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compiled_hidden_state_fits():
-    """Hundreds of small fits repay compiling. test_twins.py holds the two forms equal."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("opegym_evaluators.nuisance.latent.family._COST_OF_A_ROW", 10**6)
-        yield
-
-
 class Run(NamedTuple):
     status: int
     out: str

@@ -21,13 +21,13 @@ def estimate_latent(estimand: Estimand) -> Score:
     found = latent_value(estimand)
     if estimand.data.resampled_from is not None:  # The bootstrap needs only the value.
         return Score(found.value)
-    fit = found.fit
+    fit, bias = found.fit, found.fit.models.bias(found.changes)
     return Score(
         found.value,
-        found.influence,
+        fit.models.influence(found.changes),
         extra_variance=found.simulation_variance,
-        bias_bound=towards(-found.bias),
-        bias=found.bias,
+        bias_bound=towards(-bias),
+        bias=bias,
         diagnostics={
             "hidden_states": fit.hidden_states,
             "logger_sees_state": fit.structure.logger_sees_state,
@@ -39,7 +39,7 @@ def estimate_latent(estimand: Estimand) -> Score:
 
 def pair_in_fit(a: Estimand, b: Estimand, apart: Pairing) -> Pairing:
     """Only one of the models that fit equally well is true, and it is the same for both targets."""
-    gaps = latent_value(a).rivals - latent_value(b).rivals
+    gaps = latent_value(a).near_optimal - latent_value(b).near_optimal
     rivals = BiasBound(float(gaps[0] - gaps.min()), float(gaps.max() - gaps[0]))
     return apart._replace(bias_bounds={**apart.bias_bounds, "ambiguous-fit": rivals})
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_evaluators.data import Estimand, margin
 from opegym_evaluators.nuisance.latent import adequacy
-from opegym_evaluators.nuisance.latent.calibration import MOST_EXCESS
+from opegym_evaluators.nuisance.latent.candidates import MOST_EXCESS
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
@@ -15,7 +15,7 @@ from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
 _FEWEST_VISITS, _MOST_THIN_SHARE = 2, 0.02
 _LEAST_SAMPLE_SIZE = 20
-_FARTHEST_RIVAL = 3  # In half-widths of the interval.
+_FARTHEST_FIT = 3  # In half-widths of the interval.
 _MOST_UNEXPLAINED = 0.005  # As a share of the variance of the target's probabilities.
 
 
@@ -25,7 +25,7 @@ def few_hidden_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
     misfit, excess = fit.choice.misfit, fit.choice.candidate.excess
     faint = misfit.p_value < adequacy.LEVEL and not misfit.matters
     steps = estimand.data.steps / estimand.data.episodes
-    room = faint * float(np.sqrt(max(misfit.share, 0)) * estimand.log.reward.std()) * steps
+    bias = faint * float(np.sqrt(max(misfit.share, 0))) * fit.steps.reward_deviation * steps
     models_propensities = fit.steps.has_propensities and fit.structure.logger_sees_state
     logger_is_blind = propensities_follow_the_log(estimand.data)
     verb = "state explains" if fit.hidden_states == 1 else "states explain"
@@ -38,7 +38,7 @@ def few_hidden_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
         fails=misfit.matters,
         message=f"The fitted model misses how outcomes depend on {misfit.pattern} "
         f"(p = {misfit.p_value:.2g}). Try other hidden_states=, or use 'bounds'.",
-        bias_bound=BiasBound(room, room),
+        bias_bound=BiasBound(bias, bias),
         assumes=(
             f"{fit.hidden_states} hidden {verb} {explained}.",
             *[NO_OTHER_CONFOUNDER] * (not (models_propensities or logger_is_blind)),
@@ -58,13 +58,14 @@ def few_hidden_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
 def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """The models that the log cannot tell apart roughly agree, and the interval holds them all."""
     found = latent_value(estimand)
-    low, high = float(found.rivals.min()), float(found.rivals.max())
+    low, high = float(found.near_optimal.min()), float(found.near_optimal.max())
     bias_bound = BiasBound(found.value - low, high - found.value)
-    half_width = margin(found.influence, estimand.options.level, found.simulation_variance)
+    influence = found.fit.models.influence(found.changes)
+    half_width = margin(influence, estimand.options.level, found.simulation_variance)
     yield tested(
         "ambiguous-fit",
         max(bias_bound),
-        fails=max(bias_bound) > _FARTHEST_RIVAL * half_width + 1e-9 * abs(found.value),
+        fails=max(bias_bound) > _FARTHEST_FIT * half_width + 1e-9 * abs(found.value),
         message=f"Models that fit equally well give values from {low:.4g} to {high:.4g}. "
         "Collect more episodes, or log a better reading of the state.",
         bias_bound=bias_bound,
@@ -77,14 +78,14 @@ def visited_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
     occupancy, visits = found.occupancy, found.fit.models.visits
     thin = float(occupancy[visits < _FEWEST_VISITS].sum())
     size = float(occupancy.sum() / (occupancy**2 / np.maximum(visits, _FEWEST_VISITS)).sum())
-    room = float(occupancy[visits < 1].sum() * np.ptp(estimand.data.summary.rewards)) / 2
+    bias = float(occupancy[visits < 1].sum() * np.ptp(estimand.data.summary.rewards)) / 2
     yield tested(
         "unvisited-cells",
         thin,
         fails=thin > _MOST_THIN_SHARE * occupancy.sum() or size < _LEAST_SAMPLE_SIZE,
         message="The target often takes actions that the logger hardly ever took in that hidden "
         f"state, which leaves the worth of about {size:.0f} episodes. Let the logger explore more.",
-        bias_bound=BiasBound(room, room),
+        bias_bound=BiasBound(bias, bias),
         diagnostics={"unvisited_mass": thin},
     )
 
@@ -96,11 +97,11 @@ def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Find
         return
     steps, unexplained = found.fit.steps, found.averaged_target.unexplained
     groups = adequacy.groupings(steps) | {
-        "the hidden state": found.fit.choice.forecasts.smoothed.argmax(axis=1)
+        "the hidden state": found.fit.choice.predictions.smoothed.argmax(axis=1)
     }
     chances = estimand.target.probabilities
     varied = np.argsort(-unexplained.var(axis=0))[:2]
-    misfit = adequacy.clearest(list(adequacy.follows(unexplained[:, varied], groups)))
+    misfit = adequacy.clearest(steps, [(unexplained[:, varied], groups, 0.0)])
     share = misfit.share * unexplained.var(axis=0).sum() / (chances.var(axis=0).sum() or 1)
     yield tested(
         "target-saw-more",
@@ -111,8 +112,8 @@ def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Find
     )
     lean = unexplained[np.arange(len(unexplained)), steps.columns["action"]]
     leaning = {"the target's lean": 1 + np.sign(lean.round(9)).astype(np.int64)}
-    errors = adequacy.outcome_errors(found.fit.choice.forecasts)
-    misfit = adequacy.clearest(list(adequacy.follows(errors, leaning, 1.0)))
+    residuals = found.fit.choice.predictions.outcome_residuals()
+    misfit = adequacy.clearest(steps, [(residuals, leaning, 1.0)])
     yield tested(
         "target-saw-more",
         misfit.p_value,

@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 
 from opegym_evaluators.data import Estimand, combine, places
-from opegym_evaluators.nuisance.latent.choice import choose_in
 from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
+from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
 from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, solve
 from opegym_evaluators.premises.assumptions import Assumption
 from opegym_evaluators.premises.changing_dynamics import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, Score, assumed, tested
 
-_FORBIDDEN = ("reading", "previous reading", "previous action")
 _RANK_LEVEL = 0.01
 _MOST_UNREACHED = 0.1
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
@@ -76,17 +75,17 @@ def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator
     if design.shape.knowns > 1:
         state = places(data.numbering.index, data.head.numbering.index)[data.head.cells.state]
         view = View(combine(design.known[state]), combine(design.reading[state]))
-        fit = choose_in(data.head, view, proxies.states, False, seed).candidate
+        fit = Search(data.head, view, False, seed).choose(proxies.states).candidate
     else:
         fit = fit_latent(data.head, None, seed).choice.candidate
     yield tested(
         "logger-follows-reading",
         None,
-        fails=not fit.structure.factor("choice").extra.isdisjoint(_FORBIDDEN),
+        fails=not fit.structure.factor("choice").extra.isdisjoint(SIGNS_OF_A_STATE),
         message="The logger acted on the reading or on the step before, which this method rules out. "
         "Use 'latent'.",
     )
-    observed = int(fit.family.steps.columns["place"].max()) + 1
+    observed = int(fit.family.steps.columns["observed"].max()) + 1
     yield tested(
         "too-few-states",
         None,

@@ -11,8 +11,8 @@ from scipy.special import ndtr
 import opegym
 from opegym_core.data.log import concatenate
 from opegym_evaluators.data.dataset import Batch
-from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure, spans
-from opegym_evaluators.nuisance.latent.readings import view_of
+from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure
+from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.steps import Steps
 from support import (
     FIX_IF_HOT,
@@ -39,54 +39,48 @@ def assert_right(estimate, truth, widest):
 
 @pytest.fixture(params=[False, True], ids=["untied", "tied"])
 def random_start(request):
+    """Three random models, for ragged episodes with unequal weights."""
     rng = np.random.default_rng(0)
-    data = Batch(opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 60, seed=0))
-    steps = Steps(data, view_of(data, frozenset(), 0))
+    log = opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 60, seed=0)
+    data = Batch(dataclasses.replace(log, weight=rng.uniform(0.5, 2, 60)))
+    steps = Steps(data, View(0 * log.step, data.cells.state))
     factors = (
-        Factor("reading"),
-        Factor("choice", extra=frozenset({"reading"})),
+        Factor("emission"),
+        Factor("choice", extra=frozenset({"emission"})),
         Factor("reward"),
         Factor("ending", hidden=False),
     )
     family = Family(steps, Structure(2, factors, tied=request.param))
-    return family, family.normalised(rng.random((family.size, 8))), spans(steps, np.arange(60))
+    return family, family.normalised(rng.random((family.size, 3)))
 
 
-def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start):
-    family, parameters, episodes = random_start
-    log, model = family.steps.log, parameters[:, 3]
+@pytest.mark.parametrize("merged", [False, True])
+def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start, merged):
+    family, parameters = random_start
+    log, model = family.steps.log, parameters[:, 1]
     rows = np.arange(log.steps)
     emitted = np.prod([family.emitted(model, f.outcome, rows) for f in family.factors], axis=0)
-    moves, total, smoothed = family.moves_after(model, rows), 0, np.zeros((log.steps, 2))
+    moves, smoothed = family.moves_after(model, rows), np.zeros((log.steps, 2))
     for first, length in zip(log.first_rows, log.lengths, strict=True):
         own = np.arange(first, first + length)
         for path in itertools.product(range(2), repeat=length):
             chance = model[path[0]] * emitted[own, path].prod()
             smoothed[own, path] += chance * moves[own[:-1], path[:-1], path[1:]].prod()
-        total += np.log(smoothed[first].sum())
-    assert family.improve(parameters, episodes)[0][3] == pytest.approx(total)
-    (beliefs,) = family.beliefs(parameters, np.arange(60))
-    assert beliefs.smoothed[..., 3] == pytest.approx(smoothed / smoothed.sum(1, keepdims=True))
+    total = family.steps.weights @ np.log(smoothed[log.first_rows].sum(axis=1))
+    likelihood, _ = family.expected_counts(parameters, family.sweeps(merged=merged))
+    assert likelihood[1] == pytest.approx(total)
+    _, beliefs = family.beliefs(parameters, family.sweeps(merged=False))
+    assert beliefs[..., 1] == pytest.approx(smoothed / smoothed.sum(1, keepdims=True))
 
 
-def test_em_climbs_and_counts_are_the_likelihoods_gradient(random_start):
-    family, parameters, episodes = random_start
-    likelihood, better = family.improve(parameters, episodes)
-    assert (family.improve(better, episodes)[0] > likelihood).all()
+@pytest.mark.parametrize("merged", [False, True])
+def test_counts_are_the_likelihoods_gradient(random_start, merged):
+    family, parameters = random_start
+    sweeps = family.sweeps(merged=merged)
+    likelihood, counts = family.expected_counts(parameters, sweeps)
     direction = np.random.default_rng(1).normal(size=parameters.shape)
-    moved = family.expected_counts(parameters * np.exp(1e-6 * direction), episodes)[0]
-    counts = family.expected_counts(parameters, episodes)[1]
+    moved = family.expected_counts(parameters * np.exp(1e-6 * direction), sweeps)[0]
     assert (moved - likelihood) / 1e-6 == pytest.approx((counts * direction).sum(0), rel=1e-3)
-
-
-def test_a_weight_of_two_equals_an_episode_twice(random_start):
-    family, parameters, _ = random_start
-    weights = np.array([[1.0] * 8, [2.0] * 8])
-    weighted = spans(family.steps, np.arange(60), (np.arange(60) < 20) * 1)
-    twice = spans(family.steps, np.append(np.arange(60), np.arange(20)))
-    ours = family.expected_counts(parameters, weighted, weights)
-    for found, expected in zip(ours, family.expected_counts(parameters, twice), strict=True):
-        assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("policy", ["fix-if-hot", "never-fix", SecondHot()])
@@ -333,7 +327,7 @@ def clinic_log(paid, one_label):
 def test_places_with_rewards_that_the_move_decides(paid, one_label):
     log, truth = clinic_log(paid, one_label)
     fit = opegym.fit_latent(log)
-    assert (fit.hidden_states, fit.steps.columns["place"].max() + 1) == (2, 10)
+    assert (fit.hidden_states, fit.steps.columns["observed"].max() + 1) == (2, 10)
     assert_right(opegym.evaluate(log, lambda _: [1, 0], fit=fit), truth, 0.15)
 
 

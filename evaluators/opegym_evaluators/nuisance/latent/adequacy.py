@@ -1,23 +1,24 @@
-"""Does the fitted model explain the log? The errors of its forecasts should follow nothing."""
+"""Does the fitted model explain the log? The residuals of its predictions should follow nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
-from opegym_evaluators.data import combine, common, examples, indicator, mid_ranks
+from opegym_evaluators.data import combine, common
 from opegym_evaluators.nuisance.features import numeric
+from opegym_evaluators.nuisance.latent.counts import CLASSES, coarse, is_plain_sample, sums
 from opegym_evaluators.nuisance.latent.family import Family
-from opegym_evaluators.nuisance.latent.rewards import residuals
+from opegym_evaluators.nuisance.latent.rewards import regressed
 from opegym_evaluators.nuisance.latent.steps import UNSEEN, Steps
 
 LEVEL = 0.005
-#: A misfit that explains less of an error's variance only widens the interval.
-NEGLIGIBLE_SHARE = 0.001
+#: A misfit that explains less of a residual's variance only widens the interval.
+_NEGLIGIBLE_SHARE = 0.001
 _LEAST_NOISE = 0.01
-_CLASSES = 4  # Of a column with more values, for a test with few degrees of freedom.
 _MOST_ACTIONS, _MOST_FEATURES = 8, 50
 
 
@@ -30,172 +31,158 @@ class Misfit(NamedTuple):
 
     @property
     def matters(self) -> bool:
-        return self.p_value < LEVEL and self.share > NEGLIGIBLE_SHARE
+        return self.p_value < LEVEL and self.share > _NEGLIGIBLE_SHARE
 
 
-class Forecasts:
-    """One lane's beliefs as each row reveals its outcomes, all by (row, state)."""
+class Predictions:
+    """One model's beliefs as each row reveals its outcomes, all by (row, state)."""
 
-    def __init__(self, family: Family, parameters: FloatArray) -> None:
-        self.family, self.steps, self._model = family, family.steps, parameters[:, 0]
-        log = self.steps.log
-        self.predicted, self.smoothed = np.empty((2, log.steps, family.states))
-        for rows, predicted, smoothed in family.beliefs(parameters, np.arange(len(log))):
-            self.predicted[rows], self.smoothed[rows] = predicted[..., 0], smoothed[..., 0]
+    def __init__(self, family: Family, model: FloatArray) -> None:
+        self.family, self.steps, self._model = family, family.steps, model
+        belief, self.smoothed = family.beliefs(model[:, None], family.sweeps(merged=False))[..., 0]
         #: The belief just before each outcome.
         self.before: dict[str, FloatArray] = {}
         #: The log-probability of all of an outcome's values, each given all before it.
         self.likelihood: dict[str, float] = {}
-        belief = self.predicted
+        predicted, weights = belief, self.steps.weights[self.steps.log.episode]
         for factor in family.factors:
             self.before[factor.outcome] = belief
-            joint = belief * family.emitted(self._model, factor.outcome, np.arange(log.steps))
-            chance = joint.sum(axis=1, keepdims=True)
-            belief, self.likelihood[factor.outcome] = joint / chance, float(np.log(chance).sum())
+            joint = belief * family.emitted(model, factor.outcome, slice(None))
+            chance = joint.sum(axis=1)
+            belief, self.likelihood[factor.outcome] = (
+                joint / chance[:, None],
+                weights @ np.log(chance),
+            )
         self.filtered = belief
+        #: How far each row moves the belief in each state but the first.
+        self.innovations = (belief - predicted)[:, 1:]
 
-    def errors(self, outcome: str, scores: Array) -> FloatArray:
-        """Return scores by (row, score) less their forecast. They must follow from the outcome."""
+    def residuals(self, outcome: str, scores: Array) -> FloatArray:
+        """Return scores by (row, score) less their prediction. They must follow from the outcome."""
         entries = self.steps.entries(outcome, self.family.structure.factor(outcome).given)
         chances = self.family.emitted(self._model, outcome, entries.example)
-        collect, context = (
-            indicator(entries.context, len(entries.outcomes)),
-            entries.context[entries.of_row],
-        )
-        expected = [
-            vecdot(
-                (collect @ (chances * score[entries.example, None]))[context], self.before[outcome]
-            )
-            for score in scores.T
-        ]
-        return np.asarray(
-            (scores - np.column_stack(expected)) * (entries.of_row != UNSEEN)[:, None]
-        )
+        means = sums(entries.context, scores[entries.example, :, None] * chances[:, None])
+        expected = vecdot(means[entries.context[entries.of_row]], self.before[outcome][:, None])
+        return np.asarray((scores - expected) * (entries.of_row != UNSEEN)[:, None])
+
+    def reward_residuals(self) -> FloatArray:
+        """Return the standardised residuals of the rewards themselves, since a thin cell has one class."""
+        steps, ending = self.steps, self.steps.columns["ending"]
+        cell = steps.contexts(self.family.structure.factor("reward").given)
+        belief, residuals = self.before.get("reward", self.filtered), []
+        outcomes = [(steps.log.reward, steps.arrived), (1.0 * (ending == 1), ending != UNSEEN)]
+        for outcome, seen in outcomes[: 1 + self.family.regresses_endings]:
+            means = regressed(steps, outcome, belief, cell, steps.row_weights * seen)
+            residuals.append((outcome - vecdot(means[cell], belief)) * seen / (outcome.std() or 1))
+        return np.column_stack(residuals)
+
+    def outcome_residuals(self) -> FloatArray:
+        """Return each row's residuals of the reward, the ending and the next state, on a scale of 1."""
+        later = self.innovations * (self.steps.log.step > 0)[:, None]
+        return np.hstack([self.reward_residuals(), np.roll(later, -1, axis=0)])
 
 
-def misfit(forecasts: Forecasts) -> Misfit:
-    return clearest(list(_patterns(forecasts)))
+def misfit(predictions: Predictions) -> Misfit:
+    """Return the clearest pattern that the model misses."""
+    return clearest(predictions.steps, _patterns(predictions))
 
 
-def clearest(patterns: list[Misfit]) -> Misfit:
-    adjusted = [
-        found._replace(p_value=min(1.0, found.p_value * len(patterns))) for found in patterns
-    ]
-    nothing = Misfit(1.0, 0.0, "nothing")
-    return min(adjusted, key=lambda found: (not found.matters, found.p_value), default=nothing)
+#: Residuals by (row, column), the ways to group them by name, and the variance of their outcome.
+Pattern = tuple[FloatArray, Mapping[str, IntArray], float]
 
 
-def _patterns(forecasts: Forecasts) -> Iterator[Misfit]:
-    steps, columns = forecasts.steps, forecasts.steps.columns
+def _patterns(predictions: Predictions) -> Iterator[Pattern]:
+    steps, family, columns = predictions.steps, predictions.family, predictions.steps.columns
     past = groupings(steps)
-    reading, action = coarse(columns["reading"]), common(columns["action"], _MOST_ACTIONS)
+    emission, action = coarse(columns["emission"]), common(columns["action"], _MOST_ACTIONS)
+    paid = combine(action, coarse(columns["reward"]))
     present = {
-        "the reading": combine(reading, action),
+        "the reading": combine(emission, action),
         "the propensity": common(columns["choice"], 4 * _MOST_ACTIONS),
         "the actions in a row": combine(action, steps.earlier(action)),
-        "the reward before": combine(
-            action, steps.earlier(combine(action, coarse(columns["reward"])))
-        ),
+        "the reward before": combine(action, steps.earlier(paid)),
     }
-    yield from follows(forecasts.filtered[:, 1:] - forecasts.predicted[:, 1:], past)
-    for outcome in forecasts.before:
+    is_regressed = {
+        "reward": steps.varies("observed") and not family.structure.factor("reward").hidden,
+        "ending": family.regresses_endings,
+    }
+    yield predictions.innovations, past, 0.0
+    for outcome in predictions.before:
         values = columns[outcome]
-        if outcome in ("reward", "ending"):
-            if _is_regressed(forecasts.family, outcome):
-                continue
-            errors = forecasts.errors(outcome, values[:, None])
-            yield from follows(errors, past | present, float(values.var()))
-        elif outcome == "place":
-            yield from follows(forecasts.errors(outcome, _place_scores(steps)), past)
-        else:
-            classes = reading if outcome == "reading" else common(columns["action"], _CLASSES)
-            indicators = classes[:, None] == np.arange(1, classes.max() + 1)
-            yield from follows(forecasts.errors(outcome, indicators), past, float(indicators.var()))
-    if steps.varies("place"):
-        yield from follows(reward_errors(forecasts), past | present, 1.0)
-    if not steps.data.discrete:
-        yield from follows(outcome_errors(forecasts), _by_features(steps), 1.0)
-
-
-def outcome_errors(forecasts: Forecasts) -> FloatArray:
-    """Return each row's errors on the reward, the ending and the next state, on a scale of 1."""
-    has_past = (forecasts.steps.log.step > 0)[:, None]
-    news = (forecasts.filtered - forecasts.predicted)[:, 1:] * has_past
-    return np.hstack([reward_errors(forecasts), np.roll(news, -1, axis=0)])
-
-
-def _by_features(steps: Steps) -> dict[str, IntArray]:
-    """The reading keeps only part of the features, so outcomes must not follow the rest."""
-    features, action = numeric(steps.data), common(steps.columns["action"], _CLASSES)
-    return {
-        f"the feature {name}": combine(action, coarse(combine(features[name].to_numpy())))
-        for name in features.columns[:_MOST_FEATURES]
-    }
-
-
-def _is_regressed(family: Family, outcome: str) -> bool:
-    if outcome == "ending":
-        return family.regresses_endings
-    return family.steps.varies("place") and not family.structure.factor("reward").hidden
-
-
-def _place_scores(steps: Steps) -> FloatArray:
-    """Return each row's place as its mean reward, and as whether it is among the commonest."""
-    place = steps.columns["place"]
-    mean_reward = totals(place, steps.log.reward, 0) / np.bincount(place)
-    return np.column_stack(
-        [mean_reward[place], common(place, _CLASSES)[:, None] == np.arange(_CLASSES - 1)]
-    )
-
-
-def reward_errors(forecasts: Forecasts) -> FloatArray:
-    """Thin cells have one class of reward, so look at the rewards themselves, standardised."""
-    steps = forecasts.steps
-    cell = steps.contexts(forecasts.family.structure.factor("reward").given)
-    belief, outcomes = forecasts.before.get("reward", forecasts.filtered), [steps.log.reward]
-    if forecasts.family.regresses_endings:
-        ending = steps.columns["ending"]
-        hazard = ratio(totals(cell, ending == 1, 0), totals(cell, ending != UNSEEN, 0))
-        outcomes.append(np.where(ending == UNSEEN, hazard[cell], ending))
-    action = steps.columns["action"][examples(cell)]
-    return np.column_stack([residuals(x / (x.std() or 1), belief, cell, action) for x in outcomes])
+        if outcome == "observed":  # Scored by its mean reward, and by being among the commonest.
+            mean_reward = totals(values, steps.log.reward, 0) / np.bincount(values)
+            commonest = common(values, CLASSES)[:, None] == np.arange(CLASSES - 1)
+            scores = np.column_stack([mean_reward[values], commonest])
+            yield predictions.residuals(outcome, scores), past, 0.0
+        elif outcome in ("emission", "choice"):
+            classes = emission if outcome == "emission" else common(columns["action"], CLASSES)
+            scores = classes[:, None] == np.arange(1, classes.max() + 1)
+            yield predictions.residuals(outcome, scores), past, float(scores.var())
+        elif not is_regressed[outcome]:
+            yield (
+                predictions.residuals(outcome, values[:, None]),
+                past | present,
+                float(values.var()),
+            )
+    if steps.varies("observed"):
+        yield predictions.reward_residuals(), past | present, 1.0
+    if not steps.data.discrete:  # The emission keeps only some of what the features tell.
+        features, action = numeric(steps.data), common(columns["action"], CLASSES)
+        by_feature = {
+            f"the feature {name}": combine(action, coarse(combine(features[name].to_numpy())))
+            for name in features.columns[:_MOST_FEATURES]
+        }
+        yield predictions.outcome_residuals(), by_feature, 1.0
 
 
 def groupings(steps: Steps) -> dict[str, IntArray]:
     """Return ways to group the rows by their past."""
     columns = steps.columns
-    seen = combine(coarse(columns["reading"]), common(columns["action"], _CLASSES))
+    seen = combine(coarse(columns["emission"]), common(columns["action"], CLASSES))
     return {
         "the step": columns["step"],
         "the step before": steps.earlier(combine(seen, coarse(columns["reward"]))),
-        "the two steps before": combine(
-            steps.earlier(common(seen, 6)), steps.earlier(common(seen, 6), 2)
-        ),
-        "the order of the episodes": steps.log.episode * _CLASSES // len(steps.log),
+        "the two steps before": combine(*(steps.earlier(common(seen, 6), n) for n in (1, 2))),
+        "the order of the episodes": steps.log.episode * CLASSES // len(steps.log),
     }
 
 
-def follows(
-    errors: FloatArray, groups: Mapping[str, IntArray], variance: float = 0.0
+def clearest(steps: Steps, patterns: Iterable[Pattern]) -> Misfit:
+    """Return the clearest sign that a column of residuals lacks the mean 0 in some group."""
+    found = [test for pattern in patterns for test in _tests(steps, *pattern)]
+    adjusted = [test._replace(p_value=min(1.0, test.p_value * len(found))) for test in found]
+    nothing = Misfit(1.0, 0.0, "nothing")
+    return min(adjusted, key=lambda test: (not test.matters, test.p_value), default=nothing)
+
+
+def _tests(
+    steps: Steps, residuals: FloatArray, groups: Mapping[str, IntArray], variance: float
 ) -> Iterator[Misfit]:
-    """Test whether each column of errors has mean 0 in every group. `variance` is the outcome's."""
-    squared = errors * errors
-    # A forecast that is all but exact leaves only rounding, of which any share is harmless.
-    total = np.maximum(squared.sum(axis=0), _LEAST_NOISE * variance * len(errors))
-    # A group that lacks the rare, large errors would otherwise seem to have no noise.
-    unseen = ratio(vecdot(squared.T, squared.T), squared.sum(axis=0)) + 1e-6
-    for name, group in groups.items():
-        collect, sizes = indicator(group, int(group.max()) + 1), np.bincount(group)[:, None]
-        sums, squares = collect @ errors, collect @ squared
-        statistics, expected = sums**2 / (squares + unseen), squares / (squares + unseen)
-        p_values = chdtrc(np.maximum(expected.sum(axis=0), 1), statistics.sum(axis=0))
-        explained = ((statistics - expected) * ratio(squares + unseen, sizes)).sum(axis=0)
-        for p_value, share in zip(p_values, ratio(explained, total), strict=True):
-            yield Misfit(float(p_value), float(share), name)
+    """Yield a χ² test for each column and grouping.
 
-
-def coarse(column: IntArray) -> IntArray:
-    """Merge neighbouring values into a few classes."""
-    if column.max() < _CLASSES:
-        return column
-    return combine((mid_ranks(column, np.zeros_like(column)) * _CLASSES).astype(np.int64))
+    The model's residuals are uncorrelated in a plain sample. Repeated people, and weights that follow
+    the outcomes, correlate them. Then their covariance is measured by cluster, and the statistic
+    matched to a scaled χ² (Rao and Scott, 1981).
+    """
+    weights, is_plain = steps.row_weights, is_plain_sample(steps.data)
+    cluster = steps.data.clusters.of_episodes[steps.log.episode]
+    for residual in residuals.T:
+        weighted = weights * residual
+        squared = weighted**2
+        # A prediction that is all but exact leaves only rounding, of which any share is harmless.
+        total = max(weighted @ residual, _LEAST_NOISE * variance * weights.sum())
+        # A group that lacks the rare, large residuals would otherwise seem to have no noise.
+        unseen = ratio(squared @ squared, squared.sum()) + 1e-6
+        for name, group in groups.items():
+            squares, scale = totals(group, squared, 0), 1.0
+            if not is_plain:
+                by_cluster = sparse.csr_array((weighted, (cluster, group)))
+                covariance = (by_cluster.T @ by_cluster).toarray()
+                squares = np.maximum(squares, covariance.diagonal())
+                correlations = covariance**2 / np.outer(squares + unseen, squares + unseen)
+                scale = max(float(ratio(correlations.sum(), correlations.trace())), 1)
+            squared_sums = totals(group, weighted, 0) ** 2
+            freedom = max((squares / (squares + unseen)).sum() / scale, 1)
+            p_value = chdtrc(freedom, (squared_sums / (squares + unseen)).sum() / scale)
+            explained = ratio(squared_sums - squares, totals(group, weights, 0)).sum()
+            yield Misfit(float(p_value), float(ratio(explained, total)), name)

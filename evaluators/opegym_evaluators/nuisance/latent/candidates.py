@@ -4,18 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
-from opegym_evaluators.nuisance.latent import calibration
-from opegym_evaluators.nuisance.latent.climbing import Effort, climb
-from opegym_evaluators.nuisance.latent.dependence import factor_evidence, plainest, revised
-from opegym_evaluators.nuisance.latent.family import Family, Structure, spans
-from opegym_evaluators.nuisance.latent.steps import Steps
-from opegym_evaluators.nuisance.latent.sweep import LANES
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_evaluators.data import mid_ranks
+from opegym_evaluators.nuisance.latent.counts import evidence, sums
+from opegym_evaluators.nuisance.latent.family import STARTS, Effort, Factor, Family, Structure
+from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 
 _SEARCH_ROWS = 30_000
 _ROUGH, _BRIEF, _FINE = Effort(15, 0.5), Effort(6, 0.5), Effort(50, 0.01)
 #: In log-evidence. To take a habit for a state costs some precision, but the reverse leaves a bias.
 _AGAINST_HABITS = 25
+_TOLERATED_EXCESS = 1.03
+#: In standard errors, for the largest of all states and actions.
+MOST_EXCESS = 3.5
+#: What else each outcome may depend on.
+_EXTRAS = {
+    "observed": ("previous reward",),
+    "emission": ("previous action", "observed"),
+    "choice": ("observed", "emission", "previous action", "period", "step", "previous emission"),
+    "reward": ("last",),
+}
+_CLUES = ("emission", "action", "reward", "previous emission", "previous action", "episode")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +37,7 @@ class Candidate:
     likelihood: FloatArray
     #: The log-evidence of a logger that the likelihood leaves out.
     logger_evidence: float
-    #: For the best start: the evidence's penalty, the parameters in use, and `calibration.excess`.
+    #: For the best start: the evidence's penalty, the parameters in use, and `_excess`.
     penalty: float
     used: int
     excess: float
@@ -38,23 +47,18 @@ class Candidate:
         return self.family.structure
 
     @property
-    def best(self) -> FloatArray:
-        return self.parameters[:, 0]
-
-    @property
     def evidence(self) -> float:
         """The log-probability of the log under this structure, which is about −BIC / 2."""
-        has_habits = "previous action" in self.structure.factor("choice").extra
-        prior = -_AGAINST_HABITS * has_habits
+        prior = -_AGAINST_HABITS * ("previous action" in self.structure.factor("choice").extra)
         return float(self.likelihood[0]) - self.penalty + self.logger_evidence + prior
 
     @property
     def name(self) -> str:
         structure = self.structure
-        reads = structure.logger_sees_state and "reading" in structure.factor("choice").extra
+        reads = structure.logger_sees_state and "emission" in structure.factor("choice").extra
         return (
             f"{structure.states} states"
-            + ", observed place" * self.family.steps.varies("place")
+            + ", observed state" * self.family.steps.varies("observed")
             + ", logger reads" * reads
             + ", logger sees no state" * (not structure.logger_sees_state)
             + ", rewards tied to moves" * structure.tied
@@ -62,66 +66,158 @@ class Candidate:
 
 
 class Fitter:
-    """Rough fits use some of the episodes. Beliefs are about their `rows`, by (row, state, lane)."""
+    """Rough fits use some of the episodes. Beliefs are about their rows, by (row, state, start)."""
 
     def __init__(self, steps: Steps, rng: np.random.Generator) -> None:
-        self._steps, log = steps, steps.log
+        self._steps, self._rng, log = steps, rng, steps.log
         count = 1 + _SEARCH_ROWS * len(log) // log.steps
         self._episodes = np.sort(rng.permutation(len(log))[:count])
-        self.rows = log.rows_of(self._episodes)
-        self._latest: tuple[Candidate, FloatArray] | None = None
-        certain = np.ones((len(self.rows), 1, LANES))
-        blind = revised(steps, plainest(steps), self.rows, certain[..., 0])
-        self._logger_evidence = factor_evidence(
-            steps, blind.factor("choice"), np.arange(log.steps), np.ones((log.steps, 1))
+        self._rows = log.rows_of(self._episodes)
+        # Beside many observed states, tables by hidden state are sparse, and must earn their keep.
+        hidden = {"emission", "reward", "ending"}
+        if steps.varies("observed"):
+            hidden = {"emission"} if steps.varies("emission") else {"reward", "ending"}
+        outcomes = filter(steps.varies, ALWAYS_GIVEN)
+        self.plainest = Structure(1, tuple(Factor(name, name in hidden) for name in outcomes))
+        certain = np.ones((log.steps, 1, 1))
+        blind = self._revised(self.plainest, certain[self._rows, 0])
+        self._logger_evidence = self._evidence(
+            blind.factor("choice"), np.arange(log.steps), certain[:, 0]
         )
-        self.one_state = self.fit(blind, certain, Effort(1, 0))
+        self.one_state = self.fit(blind, certain[self._rows], Effort(1, 0))
 
     def fit(self, structure: Structure, beliefs: FloatArray, effort: Effort = _ROUGH) -> Candidate:
+        """Return a rough fit from each of the starting beliefs."""
         family = Family(self._steps, structure)
-        found = self._climbed(family, family.from_beliefs(self.rows, beliefs), effort, whole=False)
-        if len(self._episodes) == len(self._steps.log):
-            return found
-        return self._climbed(family, found.parameters, _BRIEF, whole=True)
-
-    def _climbed(
-        self, family: Family, parameters: FloatArray, effort: Effort, *, whole: bool
-    ) -> Candidate:
-        episodes = np.arange(len(self._steps.log)) if whole else self._episodes
-        transitions = spans(self._steps, episodes)
-        parameters = climb(family, parameters, transitions, effort)
-        likelihood, counts = family.expected_counts(parameters, transitions)
-        excess = calibration.excess(family, counts)
-        likelihood -= np.maximum(excess**2 - calibration.MOST_EXCESS**2, 0)
-        order = np.argsort(-likelihood)
-        left_out = 0.0 if family.structure.logger_sees_state else self._logger_evidence
-        judged = (*family.complexity(counts[:, order[0]]), float(excess[order[0]]))
-        return Candidate(
-            family, parameters.take(order, axis=1), likelihood[order], left_out, *judged
-        )
-
-    def beliefs(self, candidate: Candidate) -> FloatArray:
-        # A candidate that has just been polished is often the start of the next fit.
-        if self._latest is None or self._latest[0] is not candidate:
-            blocks = candidate.family.beliefs(candidate.parameters, self._episodes)
-            beliefs = np.concatenate([block.smoothed for block in blocks])
-            beliefs.flags.writeable = False
-            self._latest = candidate, beliefs
-        return self._latest[1]
+        parameters = family.from_beliefs(self._rows, beliefs)
+        if len(self._episodes) < len(self._steps.log):
+            parameters = self._fitted(family, parameters, effort, self._episodes).parameters
+            effort = _BRIEF
+        return self._fitted(family, parameters, effort)
 
     def finished(self, candidate: Candidate) -> Candidate:
         """Return a candidate fitted closely."""
-        return self._climbed(candidate.family, candidate.parameters, _FINE, whole=True)
+        return self._fitted(candidate.family, candidate.parameters, _FINE)
+
+    def _fitted(
+        self, family: Family, start: FloatArray, effort: Effort, episodes: IntArray | None = None
+    ) -> Candidate:
+        sweeps = family.sweeps(episodes)
+        parameters = family.fitted(start, sweeps, effort)
+        likelihood, counts = family.expected_counts(parameters, sweeps)
+        excess = _excess(family, counts)
+        likelihood -= np.maximum(excess**2 - MOST_EXCESS**2, 0)
+        order = np.argsort(-likelihood)
+        left_out = 0.0 if family.structure.logger_sees_state else self._logger_evidence
+        judged = (*family.complexity(counts[:, order[0]]), float(excess[order[0]]))
+        return Candidate(family, parameters[:, order], likelihood[order], left_out, *judged)
+
+    def beliefs(self, candidate: Candidate, starts: int = STARTS) -> FloatArray:
+        """Return the smoothed beliefs of the candidate's best few starts."""
+        unmerged = candidate.family.sweeps(self._episodes, merged=False)
+        return np.asarray(candidate.family.beliefs(candidate.parameters[:, :starts], unmerged)[1])
+
+    def best_belief(self, candidate: Candidate) -> FloatArray:
+        """Return the smoothed beliefs of the candidate's best start, by (row, state)."""
+        return self.beliefs(candidate, 1)[..., 0]
 
     def polished(self, candidate: Candidate) -> Candidate:
-        """Refit while the fit's beliefs favour another structure (Friedman's structural EM, 1998)."""
+        """Return the fit after structural EM (Friedman, 1998): refits while its beliefs favour one."""
         for _ in range(2):
-            beliefs = self.beliefs(candidate)
-            structure = revised(self._steps, candidate.structure, self.rows, beliefs[..., 0])
+            structure = self._revised(candidate.structure, self.best_belief(candidate))
             if structure == candidate.structure:
                 break
-            refit = self.fit(structure, beliefs)
+            refit = self.fit(structure, self.beliefs(candidate))
             if refit.evidence < candidate.evidence:
                 break
             candidate = refit
         return candidate
+
+    def _revised(self, structure: Structure, belief: FloatArray) -> Structure:
+        """Return the structure after changing one dependence at a time, while that adds evidence."""
+        for factor in structure.factors:
+            if factor.outcome == "choice" and not factor.hidden and structure.states > 1:
+                continue
+            scores: dict[Factor, float] = {}
+            while untried := [f for f in (factor, *self._variants(factor)) if f not in scores]:
+                scores |= {f: self._evidence(f, self._rows, belief) for f in untried}
+                factor = max(scores, key=scores.__getitem__)
+            structure = structure.with_factor(factor)
+        # Endings are modelled given the reward. If the state moves one, it must be free to move both.
+        if structure.factor("reward").hidden:
+            structure = structure.with_factor(structure.factor("ending")._replace(hidden=True))
+        return structure
+
+    def _variants(self, factor: Factor) -> list[Factor]:
+        extras = filter(self._steps.varies, _EXTRAS.get(factor.outcome, ()))
+        variants = [factor._replace(extra=factor.extra ^ {name}) for name in extras]
+        if self._steps.varies("observed") and factor.outcome not in ("emission", "choice"):
+            variants.append(factor._replace(hidden=not factor.hidden))
+        return variants
+
+    def _evidence(self, factor: Factor, rows: IntArray, belief: FloatArray) -> float:
+        """Return the log-evidence of one factor's table, given beliefs about the hidden state."""
+        entries = self._steps.entries(factor.outcome, factor.given)
+        weighted = belief * self._steps.weights[self._steps.log.episode[rows], None]
+        counts = sums(entries.of_row[rows] - UNSEEN, weighted, len(entries.context) + 1)[1:]
+        counts = counts if factor.hidden else counts.sum(axis=1, keepdims=True)
+        width = counts.shape[1]
+        group = entries.context[:, None] * width + np.arange(width)
+        return evidence(counts.ravel(), group.ravel(), entries.outcomes.repeat(width))
+
+    def splits(self, candidate: Candidate) -> FloatArray:
+        """Return starting beliefs with one more state than the candidate has.
+
+        The first follows the order of the emissions, and the second is random. Each other one keeps
+        the candidate's beliefs, and splits one of its states in two.
+        """
+        belief, k = self.best_belief(candidate), candidate.structure.states
+        starts = np.zeros((len(self._rows), k + 1, STARTS))
+        rank = mid_ranks(self._steps.columns["emission"][self._rows], np.zeros_like(self._rows))
+        in_order = np.eye(k + 1)[(rank * (k + 1)).astype(np.int64)]
+        starts[..., 0] = 0.7 * in_order + 0.3 * self._random_beliefs(k + 1)
+        starts[..., 1] = self._random_beliefs(k + 1)
+        for start, state in enumerate(np.resize(self._rng.permutation(k), STARTS - 2).tolist(), 2):
+            starts[:, :k, start] = belief
+            starts[:, [state, k], start] = belief[:, [state]] * self._random_beliefs(2)
+        return starts
+
+    def _random_beliefs(self, states: int) -> FloatArray:
+        """Return random beliefs that follow a few of the clues."""
+        steps, rng, logits = self._steps, self._rng, np.zeros((len(self._rows), states))
+        for name in rng.choice(_CLUES, 3, replace=False):
+            column = steps.log.episode if name == "episode" else steps.columns[name]
+            clue = column[self._rows]
+            if name == "action" and steps.log.propensity is not None and steps.has_propensities:
+                # Each state gets a favourite action, with which a row's propensity may agree.
+                likely = steps.log.propensity[self._rows, None] > 1 / steps.actions
+                commonest = np.argsort(-np.bincount(clue))[: states + 1]
+                favourites = np.resize(rng.permutation(commonest), states)
+                logits += 3 * ((clue[:, None] == favourites) == likely)
+            else:
+                logits += rng.normal(size=(column.max() + 1, states))[clue]
+        odds = np.exp(logits)
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+
+
+def _excess(family: Family, counts: FloatArray) -> FloatArray:
+    """Return, by model, how many standard errors the worst (state, action) is too frequent.
+
+    In any state that comes before the action, 1{action} / propensity averages at most 1. A state that
+    breaks this partly describes the action itself, such as "the logger followed its tip". It may fit
+    the log as well as the true one, and still be wrong about every other policy.
+    """
+    steps, factor = family.steps, family.structure.factor("choice")
+    if not factor.hidden or steps.log.propensity is None or not steps.has_propensities:
+        return np.zeros(counts.shape[1])
+    entries, inverse = steps.entries("choice", factor.given), 1 / steps.log.propensity
+    taken = family.table_of("choice", counts).reshape(len(entries.example), -1)
+    weights = steps.row_weights
+
+    def by_action(values: FloatArray) -> FloatArray:
+        mean = totals(entries.of_row, weights * values, 0) / totals(entries.of_row, weights, 0)
+        return sums(steps.columns["action"][entries.example], taken * mean[:, None])
+
+    surplus = by_action(inverse) - _TOLERATED_EXCESS * taken.sum(axis=0)
+    z = ratio(surplus, np.sqrt(by_action(inverse * (inverse - 1)) + 1))
+    return np.asarray(z.reshape(-1, counts.shape[1]).max(axis=0, initial=0))

@@ -3,14 +3,15 @@
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.tabular import TabularModel
 from opegym_core.policies.tables import StatePolicy
-from opegym_evaluators.data import Batch, cached, indicator
-from opegym_evaluators.nuisance.latent.choice import choose
+from opegym_evaluators.data import Batch, cached
+from opegym_evaluators.nuisance.latent.counts import sums
 from opegym_evaluators.nuisance.latent.models import Models
+from opegym_evaluators.nuisance.latent.search import choose
 from opegym_evaluators.nuisance.latent.tables import dense
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 
@@ -20,13 +21,13 @@ class LatentFit:
 
     `model` runs as `gym.make("Tabular-v0", model=fit.model)`, with observations and actions
     numbered in sorted order. Real-valued observations are replaced by the numbers of their cells.
-    If the model has places, each has a state for each hidden one. If episodes end early, the last
+    If there are observed states, each has a state for each hidden one. If episodes end early, the last
     state is the ending. `logger` is the logger's average behaviour as a `StatePolicy`, `bic` scores
     every model tried, and `fit_p` is the check of the fit.
     """
 
     def __init__(self, data: Batch, hidden_states: int | None, seed: int) -> None:
-        data.require_honoured("The method 'latent'")
+        data.require_honoured("The method 'latent'", ("unit", "weight", "pending"))
         self.log, self.given = data.log, data.given
         if data.info.action_space.counts is None:
             raise NotApplicableError("'latent' needs discrete actions. Use 'wdr' or 'fqe'.")
@@ -43,7 +44,7 @@ class LatentFit:
     @property
     def logger_reads(self) -> bool:
         """Whether the logger's choice depends on the observation itself."""
-        return not self.structure.factor("choice").extra.isdisjoint({"reading", "place"})
+        return not self.structure.factor("choice").extra.isdisjoint({"emission", "observed"})
 
     @property
     def model(self) -> TabularModel:
@@ -61,7 +62,7 @@ class LatentFit:
                 [self._with_ending(x.rewards) for x in [usual] * (horizon - 1) + [last]]
             )
             moves, values = np.broadcast_to(moves, (horizon, *moves.shape)), None
-        emissions = self._with_ending(self._over_space(dense(usual.emissions), 0))
+        emissions = self._with_ending(self._over_space(self._emissions, 0))
         axes = spaces.table_shape(data.info.observation_space) if data.discrete else (-1,)
         return TabularModel(
             start=start,
@@ -74,6 +75,10 @@ class LatentFit:
             horizon=horizon or (None if data.ends_early else data.summary.longest),
         )
 
+    @property
+    def _emissions(self) -> FloatArray:
+        return dense(self.steps.without_masks(self.models.best.emissions))
+
     def _reward_distribution(self) -> tuple[FloatArray, FloatArray | None, FloatArray | float]:
         """Return the chance of each value if they are few, and otherwise means with normal noise."""
         steps, means = self.steps, self.models.best.usual.rewards
@@ -81,34 +86,35 @@ class LatentFit:
         if len(means) > self.hidden_states:
             return self._with_ending(means), None, 0.0
         if values is not None:
-            counts = self._expected(
-                action * len(values) + steps.columns["reward"], means[0].size * len(values)
-            )
+            cell = action * len(values) + steps.columns["reward"] * steps.arrived
+            counts = self._expected(cell, steps.actions * len(values), steps.arrived[:, None])
             counts = counts.reshape(*means.shape, -1) + 1e-12
             return self._with_ending(counts / counts.sum(axis=2, keepdims=True)), values, 0.0
-        squares = self.choice.forecasts.smoothed * (self.log.reward[:, None] - means.T[action]) ** 2
-        variance = ratio(
-            (indicator(action, steps.actions) @ squares).T, self._expected(action, steps.actions)
+        arrived, squares = steps.arrived[:, None], (self.log.reward[:, None] - means.T[action]) ** 2
+        total, rows = (
+            self._expected(action, steps.actions, x) for x in (squares * arrived, arrived)
         )
+        variance = ratio(total, rows)
         return self._with_ending(means), None, self._with_ending(np.sqrt(variance))
 
     @property
     def logger(self) -> StatePolicy:
-        steps, sites = self.steps, len(self.models.layout.place_of_site)
-        observations = steps.observations if self.logger_reads else 1
-        cell = steps.observation * self.logger_reads * steps.actions + steps.columns["action"]
+        steps, sites = self.steps, len(self.models.layout.observed_at_site)
+        observations = steps.shown_count if self.logger_reads else 1
+        cell = steps.shown * self.logger_reads * steps.actions + steps.columns["action"]
         counts = self._expected(cell, observations * steps.actions) + 1e-12
         counts = np.tile(counts.reshape(-1, observations, steps.actions), (sites, 1, 1))
         table = counts / counts.sum(axis=2, keepdims=True)
         table = self._over_space(table, 1 / steps.actions) if self.logger_reads else table[:, 0]
         return StatePolicy(self._with_ending(table))
 
-    def _expected(self, group: IntArray, size: int) -> FloatArray:
-        """Return the expected number of rows by (hidden state, group)."""
-        return np.asarray((indicator(group, size) @ self.choice.forecasts.smoothed).T)
+    def _expected(self, group: IntArray, size: int, values: Array | float = 1.0) -> FloatArray:
+        """Return the expected sum of `values` over the rows, by (hidden state, group)."""
+        weighted = self.choice.predictions.smoothed * self.steps.row_weights[:, None]
+        return sums(group, weighted * values, size).T
 
     def _over_space(self, table: FloatArray, fill: float) -> FloatArray:
-        """Widen axis 1 from the observations in the log to all in its space."""
+        """Return the table with axis 1 widened from the log's observations to all in its space."""
         data = self.steps.data
         if not data.discrete:
             return table
@@ -119,7 +125,7 @@ class LatentFit:
         return wide
 
     def _with_ending(self, table: FloatArray) -> FloatArray:
-        """Give the ending a row, which is never used."""
+        """Return the table with a row for the ending, which is never used."""
         return np.concatenate([table, table[:1]]) if self.steps.data.ends_early else table
 
     def __repr__(self) -> str:
@@ -127,7 +133,7 @@ class LatentFit:
         lines = [f"{self.hidden_states} hidden states (check of the fit: p = {self.fit_p:.2g})"]
         if len(start) > self.hidden_states:
             return f"{lines[0]}, in each of {len(start) // self.hidden_states} observed situations"
-        emissions = dense(usual.emissions)
+        emissions = self._emissions
         seen: list[object] = [f"cell {number}" for number in range(emissions.shape[1])]
         if data.discrete:
             values = spaces.values_at(info.observation_space, data.numbering.index)
@@ -158,6 +164,4 @@ class LatentFit:
         return "\n".join(lines)
 
 
-@cached
-def fit_latent(data: Batch, hidden_states: int | None, seed: int) -> LatentFit:
-    return LatentFit(data, hidden_states, seed)
+fit_latent = cached(LatentFit)

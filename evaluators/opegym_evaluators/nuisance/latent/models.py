@@ -1,21 +1,17 @@
-"""The models that a target is valued in: the best fit, its rivals, and refits that show its noise."""
+"""The models that a target is valued in: the best fit, near-optimal ones, and refits for its noise."""
 
-import itertools
 from functools import cached_property
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
-from opegym_evaluators.data import indicator
+from opegym_core.arrays import FloatArray, ratio
 from opegym_evaluators.nuisance.latent.candidates import Candidate
-from opegym_evaluators.nuisance.latent.choice import Choice
-from opegym_evaluators.nuisance.latent.climbing import Effort, climb
-from opegym_evaluators.nuisance.latent.family import Family, spans
-from opegym_evaluators.nuisance.latent.rewards import state_means
-from opegym_evaluators.nuisance.latent.sweep import LANES
+from opegym_evaluators.nuisance.latent.counts import design_effect, sums
+from opegym_evaluators.nuisance.latent.family import STARTS, Effort
+from opegym_evaluators.nuisance.latent.search import Choice
 from opegym_evaluators.nuisance.latent.tables import Layout, Tables
 
-_BLOCKS = 5 * LANES
+_BLOCKS = 5 * STARTS
 _PERTURBATION = 0.65  # The design's entries reach √2, and weights must stay positive.
 _REFIT = Effort(60, 0.002)  # Refits that stop early understate the noise.
 _JITTER = 0.01  # Lets a probability that was fitted as 0 grow again.
@@ -25,48 +21,47 @@ _EQUAL_LIKELIHOOD = 2.0
 class Models:
     """The refits are Fay's balanced replication (Judkins, 1990).
 
-    Each reweights blocks of episodes by one row of an orthogonal design, which moves the data about
+    Each reweights blocks of clusters by one row of an orthogonal design, which moves the data about
     as much as a new log would. Unlike the delta method, that holds up where probabilities are near 0.
     """
 
     def __init__(self, choice: Choice, seed: int) -> None:
         self._choice, self._seed, self._family = choice, seed, choice.candidate.family
-        self._steps, self.layout = self._family.steps, Layout(choice.candidate.family)
-        self._block = self._steps.data.clusters.blocks(_BLOCKS)
+        self._steps, self.layout = self._family.steps, Layout(self._family)
         angles = 2 * np.pi * np.outer(np.arange(_BLOCKS), np.arange(_BLOCKS)) / _BLOCKS
         signs = np.random.default_rng(seed).choice([-1, 1], _BLOCKS)
         self._design = signs * (np.cos(angles) + np.sin(angles))  # By (block, refit): Hartley's.
-        self._equal = np.ones((len(self._block), LANES))
         self.best, *self._other_starts = self._likeliest(choice.candidate, self.layout)
 
     def _likeliest(self, candidate: Candidate, layout: Layout) -> list[Tables]:
-        """The starts that fit as well as the best. A spare state is free to wander, so it gets one."""
-        likelihood = candidate.likelihood
-        as_likely = int((likelihood > likelihood[0] - _EQUAL_LIKELIHOOD).sum())
-        lanes = as_likely if candidate.structure.states <= self._family.states else 1
-        return _tables(layout, candidate.parameters, self._equal, lanes)
+        """Return the starts that fit as well as the best. A spare state may wander, so it gets one."""
+        as_likely = int((candidate.likelihood > candidate.likelihood[0] - _EQUAL_LIKELIHOOD).sum())
+        count = as_likely if candidate.structure.states <= self._family.states else 1
+        weights = self._steps.data.weights[:, None].repeat(count, axis=1)
+        return layout.tables(candidate.parameters[:, :count], weights)
 
     @cached_property
-    def rivals(self) -> list[Tables]:
+    def near_optimal(self) -> list[Tables]:
         """The fits from other starts, and of other structures, that the log cannot tell from the best."""
-        others = (self._likeliest(rival, Layout(rival.family)) for rival in self._choice.rivals)
-        return [*self._other_starts, *itertools.chain(*others)]
+        others = [self._likeliest(c, Layout(c.family)) for c in self._choice.near_optimal]
+        return self._other_starts + [tables for starts in others for tables in starts]
 
     @property
     def refit_weights(self) -> FloatArray:
         """By (episode, refit)."""
-        return np.asarray(1 + _PERTURBATION * self._design[self._block])
+        data = self._steps.data
+        replicates = 1 + _PERTURBATION * self._design[data.clusters.blocks(_BLOCKS)]
+        return np.asarray(data.weights[:, None] * replicates)
 
     @cached_property
     def refits(self) -> list[Tables]:
         family, rng = self._family, np.random.default_rng(self._seed)
-        episodes = spans(self._steps, np.arange(len(self._block)), self._block)
-        refits = []
-        for design in np.split(self._design, _BLOCKS // LANES, axis=1):
-            weights = 1 + _PERTURBATION * design
-            start = _jittered(family, self._choice.candidate.best, rng)
-            parameters = climb(family, start, episodes, _REFIT, weights)
-            refits += _tables(self.layout, parameters, weights[self._block], LANES)
+        sweeps, best, refits = family.sweeps(), self._choice.candidate.parameters[:, :1], []
+        for weights in np.split(self.refit_weights, _BLOCKS // STARTS, axis=1):
+            noise = family.normalised(rng.exponential(size=(family.size, STARTS)))
+            start = (1 - _JITTER) * best + _JITTER * noise
+            scaled = weights / design_effect(self._steps.data).total
+            refits += self.layout.tables(family.fitted(start, sweeps, _REFIT, scaled), weights)
         return refits
 
     def influence(self, changes: FloatArray) -> FloatArray:
@@ -79,25 +74,15 @@ class Models:
 
     @cached_property
     def visits(self) -> FloatArray:
-        """The rows that are known to be in each (place, state, action), as Σ belief².
+        """The effective number of complete rows known to be in each (observed, hidden state, action).
 
-        A faint belief on many rows adds up to some visits, even where the true count is 0.
+        A row counts by its belief². A faint belief on many rows would add up to some visits, even
+        where the true count is 0.
         """
-        place, action = self._steps.columns["place"], self._steps.columns["action"]
-        shape = (int(place.max()) + 1, self._steps.actions)
-        collect = indicator(place * shape[1] + action, shape[0] * shape[1])
-        return np.asarray(
-            (collect @ self._choice.forecasts.smoothed**2).reshape(*shape, -1).swapaxes(-1, -2)
-        )
-
-
-def _jittered(family: Family, model: FloatArray, rng: np.random.Generator) -> FloatArray:
-    noise = family.normalised(rng.exponential(size=(family.size, LANES)))
-    return (1 - _JITTER) * model[:, None] + _JITTER * noise
-
-
-def _tables(
-    layout: Layout, parameters: FloatArray, weights: FloatArray, lanes: int
-) -> list[Tables]:
-    means = state_means(layout.family, parameters, weights)
-    return [layout.tables(parameters[:, lane], means[lane]) for lane in range(lanes)]
+        steps, observed = self._steps, self._steps.columns["observed"]
+        shape, weights = (int(observed.max()) + 1, steps.actions), steps.row_weights[:, None]
+        known = self._choice.predictions.smoothed**2 * weights * steps.arrived[:, None]
+        cell = observed * steps.actions + steps.columns["action"]
+        total, squares = (sums(cell, x, shape[0] * shape[1]) for x in (known, known * weights))
+        visits = ratio(total**2, squares) / design_effect(steps.data).clusters
+        return visits.reshape(*shape, -1).swapaxes(-1, -2)

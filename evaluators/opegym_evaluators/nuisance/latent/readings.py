@@ -1,8 +1,8 @@
-"""An observation as a place and a reading.
+"""An observation as an observed state and an emission.
 
-A place is an observed part of the state, which follows from the place and action before it.
-A reading is a noisy view of the hidden state. Real-valued readings are cut into fine cells, so that
-EM learns each state's emissions as a histogram, whatever their shape.
+The observed state follows from the one before it and the action. The emission is a noisy reading of
+the hidden state. Real-valued ones are cut into fine cells, so that EM learns each state's emissions
+as a histogram, whatever their shape.
 """
 
 import warnings
@@ -16,9 +16,9 @@ from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_evaluators.data import Batch, combine
 from opegym_evaluators.nuisance.features import standardised
-from opegym_evaluators.nuisance.latent.places import FEW_VALUES, Moves, split_label
+from opegym_evaluators.nuisance.latent.observed import FEW_VALUES, Moves, split_label
 
-_MOST_READINGS, MOST_MIMICKED = 40, 8
+_MOST_EMISSIONS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
 _DIRECTION_LEVEL = 1e-4
@@ -26,76 +26,80 @@ _MOST_LOGGED_ACTIONS = 10
 
 
 class View(NamedTuple):
-    """Each row's place and reading, numbered from 0.
+    """Each row's observed state and its `reading`, the emission, both numbered from 0.
 
-    If the readings are cells, `points` is what was cut into them: a linear function of the
-    observation's parts other than `place_parts`.
+    If the emissions are cells, `points` is what was cut into them: a linear function of the
+    observation's components other than `observed_components`.
     """
 
-    place: IntArray
+    observed: IntArray
     reading: IntArray
-    place_parts: frozenset[int] = frozenset()
+    observed_components: frozenset[int] = frozenset()
     points: FloatArray | None = None
 
 
 def views(data: Batch, seed: int) -> Iterator[View]:
     """Yield the ways to read the observation that are worth a fit, the likeliest first."""
-    moves, parts = Moves(data.log), _parts(data)
+    moves, components = Moves(data.log), _components(data)
     labels = {
         number: combine(*rows.T)
-        for number, (part, rows) in enumerate(parts)
-        if part.counts is not None and np.ptp(rows)
+        for number, (space, rows) in enumerate(components)
+        if space.counts is not None and np.ptp(rows)
     }
-    one_label = len(parts) == len(labels) == 1
+    one_label = len(components) == len(labels) == 1
     split = split_label(moves, labels[0]) if one_label else None
     is_clear = split is not None and moves.are_sparse(split[0])
     if split and is_clear:
         yield View(*split)
     # A few hidden states can stand in for one label with few values.
-    has_room = not one_label or labels[0].max() >= MOST_MIMICKED
-    places = frozenset(n for n, values in labels.items() if has_room and moves.is_place(values))
-    yield view_of(data, places, seed)
+    is_large = not one_label or labels[0].max() >= MOST_MIMICKED
+    chosen = frozenset(n for n, values in labels.items() if is_large and moves.is_state(values))
+    yield _view(data, chosen, seed)
     if split and not is_clear:
         yield View(*split)
-    if places and data.discrete and data.numbering.states <= _MOST_READINGS:
-        yield view_of(data, frozenset(), seed)
-    if labels and not places:
+    if chosen and data.discrete and data.numbering.states <= _MOST_EMISSIONS:
+        yield _view(data, frozenset(), seed)
+    if labels and not chosen:
         steadiest = max(labels, key=lambda number: np.subtract(*moves.repeats(labels[number])))
-        yield view_of(data, frozenset([steadiest]), seed)
+        yield _view(data, frozenset([steadiest]), seed)
 
 
-def view_of(data: Batch, places: frozenset[int], seed: int) -> View:
-    """Return the view in which the numbered parts of the observation are the place."""
-    parts, nothing = _parts(data), np.zeros(data.steps, dtype=np.int64)
-    place = combine(nothing, *(column for number in places for column in parts[number][1].T))
-    others = [part for number, part in enumerate(parts) if number not in places]
+def _view(data: Batch, chosen: frozenset[int], seed: int) -> View:
+    """Return the view in which the numbered components are the observed state."""
+    components, nothing = _components(data), np.zeros(data.steps, dtype=np.int64)
+    observed = combine(
+        nothing, *(column for number in chosen for column in components[number][1].T)
+    )
+    others = [space for number, space in enumerate(components) if number not in chosen]
     if data.discrete or not others:
-        return View(place, combine(nothing, *(column for _, rows in others for column in rows.T)))
-    features = np.hstack([_as_numbers(*part) for part in others])
+        return View(
+            observed, combine(nothing, *(column for _, rows in others for column in rows.T))
+        )
+    features = np.hstack([_as_numbers(*space) for space in others])
     points = _telling_directions(data, standardised(features))
-    return View(place, _cells(points, seed), places, points)
+    return View(observed, _cells(points, seed), chosen, points)
 
 
-def _parts(data: Batch) -> list[tuple[spaces.Space, Array]]:
+def _components(data: Batch) -> list[tuple[spaces.Space, Array]]:
     space, rows = data.info.observation_space, data.log.observation.reshape(data.steps, -1)
     if isinstance(space, spaces.Product):
         return list(zip(space.parts, space.split(rows), strict=True))
     return [(space, rows)]
 
 
-def _as_numbers(part: spaces.Space, rows: Array) -> FloatArray:
-    """A few labels become indicators. A missing number becomes the mean, beside an indicator."""
-    if isinstance(part, spaces.Finite) and len(part.labels) <= FEW_VALUES:
-        return np.asarray(rows == np.arange(1, len(part.labels)), dtype=np.float64)
+def _as_numbers(space: spaces.Space, rows: Array) -> FloatArray:
+    """Return a few labels as indicators, and a missing number as the mean beside an indicator."""
+    if isinstance(space, spaces.Finite) and len(space.labels) <= FEW_VALUES:
+        return np.asarray(rows == np.arange(1, len(space.labels)), dtype=np.float64)
     missing = np.isnan(values := rows.astype(np.float64))
     means = ratio(np.nansum(values, axis=0), (~missing).sum(axis=0))
     return np.hstack([np.where(missing, means, values), missing[:, missing.any(axis=0)]])
 
 
 def _telling_directions(data: Batch, features: FloatArray) -> FloatArray:
-    """Project the features on the directions that tell the hidden states apart.
+    """Return the features projected on the directions that tell the hidden states apart.
 
-    Given its state, a reading is independent of the rest of the log. So those are the directions
+    Given its state, an emission is independent of the rest of the log. So those are the directions
     that the neighbouring steps predict: the canonical variates (Hotelling, 1936).
     """
     if features.shape[1] == 1:
@@ -128,7 +132,7 @@ def _whitened(columns: FloatArray) -> FloatArray:
 
 
 def without_outliers(points: FloatArray) -> FloatArray:
-    """Clip the farthest points, which would take cells of their own."""
+    """Return the points with the farthest clipped, which would take cells of their own."""
     return np.asarray(np.clip(points, *np.quantile(points, [0.005, 0.995], axis=0)))
 
 

@@ -1,6 +1,6 @@
-"""Which part of an observation is a place: an observed state, which follows from the one before.
+"""Which component of an observation is an observed state, which follows from the one before.
 
-A noisy reading can follow anything. A place has few successors, so most pairs of places never occur.
+A noisy emission can follow anything. A state has few successors, so most pairs of states never occur.
 """
 
 import numpy as np
@@ -10,10 +10,10 @@ from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_evaluators.data import combine, examples, indicator
-from opegym_evaluators.nuisance.latent.dirichlet import evidence
+from opegym_evaluators.nuisance.latent.counts import evidence
 
-FEW_VALUES = 12  # With no more, a few hidden states could stand in for the places.
-_FEWEST_PLACES = 5
+FEW_VALUES = 12  # With no more, a few hidden states could stand in for the observed ones.
+_FEWEST_STATES = 5
 _LIKELY_REPEAT, _LIKELIER_REPEAT = 0.25, 4
 _WELL_VISITED, _LEAST_RULED_OUT = 30, 0.3
 _MOST_LABELS, _CUTS, _SWEEPS = 2000, 30, 3
@@ -27,10 +27,10 @@ class Moves:
         self.action = spaces.to_index(log.info.action_space, log.action)[self.later - 1]
 
     def origins(self, values: IntArray) -> IntArray:
-        """Number each move by the value and the action that it starts from."""
+        """Return a number for each move, by the value and the action that it starts from."""
         return combine(values[self.later - 1], self.action)
 
-    def is_place(self, values: IntArray) -> bool:
+    def is_state(self, values: IntArray) -> bool:
         if values.max() < FEW_VALUES:
             return self.are_sparse(values)
         after_the_same, at_random = self.repeats(values)
@@ -54,7 +54,7 @@ class Moves:
         successors = np.bincount(origin[examples(combine(origin, arrival))])
         visits = visits * (visits >= min(_WELL_VISITED, visits.max()))
         ruled_out = np.average(1 - successors / count, weights=visits)
-        return bool(count >= _FEWEST_PLACES and ruled_out > _LEAST_RULED_OUT)
+        return bool(count >= _FEWEST_STATES and ruled_out > _LEAST_RULED_OUT)
 
     def evidence(self, values: IntArray, after: IntArray) -> float:
         """Return the log-probability of the values, given the action and `after` of the row before."""
@@ -65,9 +65,9 @@ class Moves:
 
 
 def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | None:
-    """Return each row's place and reading, if one label holds both, as a numbered grid does.
+    """Return each row's observed state and emission, if one label holds both, as a numbered grid does.
 
-    The labels of one place are reached from the same origins, and lead to the same labels.
+    The labels of one state are reached from the same origins, and lead to the same labels.
     """
     count = int(label.max()) + 1
     if not FEW_VALUES <= count <= _MOST_LABELS:
@@ -76,14 +76,14 @@ def split_label(moves: Moves, label: IntArray) -> tuple[IntArray, IntArray] | No
 
     tree = hierarchy.linkage(_distances(moves, label, count), "average")
     best, most = None, moves.evidence(label, label)
-    for size in np.unique(np.geomspace(_FEWEST_PLACES, count * 0.75, _CUTS).round()):
+    for size in np.unique(np.geomspace(_FEWEST_STATES, count * 0.75, _CUTS).round()):
         cut = combine(hierarchy.fcluster(tree, size, "maxclust"))
-        place = _reassigned(moves, label, cut)
-        place, reading = place[label], _rank_within(place)[label]
-        # A hidden state that steers the moves makes them depend on the reading too.
-        of_places = max(moves.evidence(place, after) for after in (place, label))
-        if (found := of_places + moves.evidence(reading, reading)) > most:
-            best, most = (place, reading), found
+        state = _reassigned(moves, label, cut)
+        state, emission = state[label], _rank_within(state)[label]
+        # A hidden state that steers the moves makes them depend on the emission too.
+        of_states = max(moves.evidence(state, after) for after in (state, label))
+        if (found := of_states + moves.evidence(emission, emission)) > most:
+            best, most = (state, emission), found
     return best
 
 
@@ -99,31 +99,31 @@ def _distances(moves: Moves, label: IntArray, count: int) -> FloatArray:
     return np.asarray(squareform(1 - products / np.outer(lengths, lengths), checks=False).clip(0))
 
 
-def _reassigned(moves: Moves, label: IntArray, place: IntArray) -> IntArray:
-    """Move each label to the place that best explains its own moves. Rare labels need that."""
-    labels, before, after = len(place), label[moves.later - 1], label[moves.later]
+def _reassigned(moves: Moves, label: IntArray, state: IntArray) -> IntArray:
+    """Return for each label the state that best explains its own moves. Rare labels need that."""
+    labels, before, after = len(state), label[moves.later - 1], label[moves.later]
     for _ in range(_SWEEPS):
-        places, on_rows = int(place.max()) + 1, place[label]
-        fit = np.zeros((labels, places))
-        ends = ((after, moves.origins(on_rows)), (before, combine(place[after], moves.action)))
+        states, on_rows = int(state.max()) + 1, state[label]
+        fit = np.zeros((labels, states))
+        ends = ((after, moves.origins(on_rows)), (before, combine(state[after], moves.action)))
         for own, neighbour in ends:
             counts = _counts(own, neighbour, labels)
-            by_place = indicator(place, places) @ counts
+            by_state = indicator(state, states) @ counts
             # Dirichlet smoothing, written so that the unseen neighbours need no entry.
-            sizes = totals(place[own], np.ones(len(own)), places)
-            fit += (counts @ (by_place * counts.shape[1]).log1p().T).toarray()
+            sizes = totals(state[own], np.ones(len(own)), states)
+            fit += (counts @ (by_state * counts.shape[1]).log1p().T).toarray()
             fit -= np.outer(counts.sum(axis=1), np.log1p(sizes))
-        place, previous = combine(fit.argmax(axis=1)), place
-        if (place == previous).all():
+        state, previous = combine(fit.argmax(axis=1)), state
+        if (state == previous).all():
             break
-    return place
+    return state
 
 
 def _counts(row: IntArray, column: IntArray, rows: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(row)), (row, column)), (rows, column.max() + 1))
 
 
-def _rank_within(place: IntArray) -> IntArray:
-    """Number the labels of each place in their order."""
-    sizes = np.bincount(place)
-    return np.asarray(np.argsort(place, kind="stable").argsort() - (sizes.cumsum() - sizes)[place])
+def _rank_within(state: IntArray) -> IntArray:
+    """Return each label's rank among those of its state."""
+    sizes = np.bincount(state)
+    return np.asarray(np.argsort(state, kind="stable").argsort() - (sizes.cumsum() - sizes)[state])
