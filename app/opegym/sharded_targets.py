@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +11,17 @@ from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import OpegymError
+from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, described
 from opegym_core.policies.columns import ColumnPolicy, as_table, can_tabulate
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.masks import leaves_masks, limited
 from opegym_core.policies.named_columns import from_columns
 from opegym_core.policies.replay import replay
+from opegym_core.policies.row_arrays import from_row_arrays
 from opegym_core.policies.rules import Function, from_function, from_rule
 from opegym_core.progress import progress
 from opegym_evaluators.data.partwise import Partwise, partwise
-
-if TYPE_CHECKING:
-    from opegym_core.files.shards import ShardedLog
 
 _Reader = Callable[[Any, Log], BasePolicy | None]
 _EPISODES_TRIED = 32
@@ -32,37 +31,82 @@ _RULE_ON_SHARDS = (
 )
 
 
-def cross_section(log: "Log | ShardedLog") -> Log:
-    """Return a log in memory, or episodes of the first, middle and last shards. One may be one day."""
-    if isinstance(log, Log):
-        return log
-    chosen = sorted({0, len(log.parts) // 2, len(log.parts) - 1})
-    return concatenate([log.parts[number].load()[:: len(chosen)] for number in chosen])
+class OnShards:
+    """What a target needs from the rows of a log in shards."""
 
+    def __init__(self, log: ShardedLog) -> None:
+        self._log, self._parts, self.has_masks = log, log.parts, log.has_masks
 
-def columns_on_shards(given: object, log: "ShardedLog") -> BasePolicy | None:
-    """Return the policy for the names of columns, or None if the text names none."""
-    example = from_columns(given, log.parts[0].load())
-    return None if example is None else _batch_by_batch(from_columns, given, example, log)
+    def examples(self) -> Log:
+        """Return episodes from the start, middle and end, since one shard may hold a single day."""
+        chosen = sorted({0, len(self._parts) // 2, len(self._parts) - 1})
+        return concatenate([self._parts[number].load()[:: len(chosen)] for number in chosen])
 
+    def from_columns(self, given: object) -> BasePolicy | None:
+        """Return the policy for the names of columns, or None if the text names none."""
+        if not self._log.info.from_table or not self._parts:
+            return None
+        example = from_columns(given, self._parts[0].load())
+        return example and self._batch_by_batch(from_columns, given, example)
 
-def function_on_shards(function: Function, log: "ShardedLog") -> BasePolicy:
-    """Return the policy for a function of one observation, or a rule that decides each row alone."""
-    rows = cross_section(log)
-    policy, is_rule = from_function(function, rows)
-    if not is_rule:
-        return policy
-    singles = np.unique(np.linspace(0, len(rows) - 1, _EPISODES_TRIED).astype(np.int64))
-    for episodes in (slice(None, None, 2), *singles[:, None]):
-        some = rows[episodes]
-        alone = _on_batch(from_rule, function, type(policy), "", some)
-        if not np.allclose(_behaviour(policy, some), _behaviour(alone, some), equal_nan=True):
-            raise OpegymError(
-                "The policy function's answer for a row depends on the other rows, as it does if it "
-                "takes a column's mean, and shards are read one at a time. Put such numbers into the "
-                "function, or its result into a column, or open the log with read_log."
-            )
-    return _batch_by_batch(from_rule, function, described(policy, _RULE_ON_SHARDS), log)
+    def from_function(self, function: Function) -> BasePolicy:
+        """Return the policy for a function of one observation, or a rule that decides each row alone."""
+        rows = self.examples()
+        policy, is_rule = from_function(function, rows)
+        if not is_rule:
+            return policy
+        singles = np.unique(np.linspace(0, len(rows) - 1, _EPISODES_TRIED).astype(np.int64))
+        for episodes in (slice(None, None, 2), *singles[:, None]):
+            some = rows[episodes]
+            alone = _on_batch(from_rule, function, type(policy), "", some)
+            if not np.allclose(_behaviour(policy, some), _behaviour(alone, some), equal_nan=True):
+                raise OpegymError(
+                    "The policy function's answer for a row depends on the other rows, as it does "
+                    "if it takes a column's mean, and shards are read one at a time. Put such numbers "
+                    "into the function, or its result into a column, or open the log with read_log."
+                )
+        return self._batch_by_batch(from_rule, function, described(policy, _RULE_ON_SHARDS))
+
+    def _batch_by_batch(self, reader: _Reader, given: object, example: BasePolicy) -> BasePolicy:
+        """Return a table if the target follows a discrete observation, or else read each batch anew."""
+        read = partial(_on_batch, reader, given, type(example), example.description)
+        if not isinstance(example, Policy) or not can_tabulate(self._log.info, steps=0):
+            return partwise(read, example)
+        known: list[
+            Log
+        ] = []  # An episode for each observation so far, which later ones must match.
+        for part in progress(self._parts, "Reading the target"):
+            rows = concatenate([*known, part.load()])
+            if isinstance(table := as_table(read(rows), rows), ColumnPolicy):
+                return partwise(read, example)
+            index = spaces.to_index(rows.info.observation_space, rows.observation)
+            firsts = np.unique(index, return_index=True)[1]
+            known = [rows[np.unique(rows.episode[firsts])]]
+        return table
+
+    def from_row_arrays(self, given: object) -> BasePolicy | None:
+        """Return the policy for values by row, which it matches to the log without its wide columns."""
+        info, narrow = self._log.info, []
+        if not self._parts or not _has_each_row(given, self._log.steps):
+            return None
+        for part in progress(self._parts, "Matching the target's rows"):
+            rows = dataclasses.replace(part.read(), info=info, extras=None, action_mask=None)
+            if not spaces.is_finite(info.observation_space):  # No table could be made of it.
+                blank, final = np.empty((rows.steps, 0)), np.empty((len(rows), 0))
+                rows = dataclasses.replace(rows, observation=blank, final_observation=final)
+            narrow.append(rows)
+        policy = from_row_arrays(given, rows := concatenate(narrow))
+        return policy and as_table(policy, rows)
+
+    def within_masks(self, policy: Policy) -> BasePolicy:
+        """Return the target limited to the allowed actions, if it leaves them in any shard."""
+        batches = (part.load() for part in progress(self._parts, "Reading the masks"))
+        read: Any = policy.read if isinstance(policy, Partwise) else lambda _: policy
+        if not leaves_masks((read(rows), rows) for rows in batches):
+            return policy
+        if not isinstance(policy, Partwise):
+            return limited(policy)
+        return partwise(partial(_limited_on, read), limited(policy))
 
 
 def _behaviour(policy: BasePolicy, log: Log) -> FloatArray:
@@ -73,23 +117,6 @@ def _behaviour(policy: BasePolicy, log: Log) -> FloatArray:
         if isinstance(policy, Policy | ContinuousPolicy):
             found.append(policy.draw_actions(situations, rng).ravel())
     return np.concatenate(found)
-
-
-def _batch_by_batch(
-    reader: _Reader, given: object, example: BasePolicy, log: "ShardedLog"
-) -> BasePolicy:
-    """Return a table if the target follows a discrete observation, or else read each batch anew."""
-    read = partial(_on_batch, reader, given, type(example), example.description)
-    if not isinstance(example, Policy) or not can_tabulate(log.info, steps=0):
-        return partwise(read, example)
-    known: list[Log] = []  # An episode for each observation so far, which later ones must match.
-    for part in progress(log.parts, "Reading the target"):
-        rows = concatenate([*known, part.load()])
-        if isinstance(table := as_table(read(rows), rows), ColumnPolicy):
-            return partwise(read, example)
-        index = spaces.to_index(log.info.observation_space, rows.observation)
-        known = [rows[np.unique(rows.episode[np.unique(index, return_index=True)[1]])]]
-    return table
 
 
 def _on_batch(reader: _Reader, given: object, kind: type, description: str, log: Log) -> BasePolicy:
@@ -108,22 +135,6 @@ def _on_batch(reader: _Reader, given: object, kind: type, description: str, log:
     return described(policy, description)
 
 
-def outline_for(given: object, log: "ShardedLog") -> Log | None:
-    """Return the log without its wide columns, if the target has a value for each row to match."""
-    if not log.steps or not _has_each_row(given, log.steps):
-        return None
-    outlines = []
-    for part in progress(log.parts, "Matching the target's rows"):
-        rows = dataclasses.replace(part.read(), info=log.info, extras=None, action_mask=None)
-        if not spaces.is_finite(log.info.observation_space):  # No table could be made of it.
-            nothing = np.empty((rows.steps, 0))
-            rows = dataclasses.replace(
-                rows, observation=nothing, final_observation=nothing[: len(rows)]
-            )
-        outlines.append(rows)
-    return concatenate(outlines)
-
-
 def _has_each_row(given: Any, steps: int) -> bool:
     if is_frozen(given):
         given = {**dict(enumerate(getattr(given, "args", ()))), **getattr(given, "kwds", {})}
@@ -131,17 +142,6 @@ def _has_each_row(given: Any, steps: int) -> bool:
         return any(_has_each_row(values, steps) for values in given.values())
     is_array = isinstance(given, list | tuple) or hasattr(given, "__array__")
     return is_array and getattr(given, "ndim", 1) > 0 and len(given) == steps
-
-
-def within_masks(policy: Policy, log: "ShardedLog") -> BasePolicy:
-    """Return the target limited to the allowed actions, if it leaves them in any shard."""
-    batches = (part.load() for part in progress(log.parts, "Reading the masks"))
-    read: Any = policy.read if isinstance(policy, Partwise) else lambda _: policy
-    if not leaves_masks((read(rows), rows) for rows in batches):
-        return policy
-    if not isinstance(policy, Partwise):
-        return limited(policy)
-    return partwise(partial(_limited_on, read), limited(policy))
 
 
 def _limited_on(read: Callable[[Log], Policy], log: Log) -> Policy:

@@ -2,14 +2,12 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 
-from opegym import sharded_targets
 from opegym_agents.resolve import named_for, resolve
 from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
@@ -29,52 +27,52 @@ from opegym_core.policies.tables import from_table
 from opegym_envs import ENVIRONMENTS
 
 if TYPE_CHECKING:
+    from opegym.sharded_targets import OnShards
     from opegym_core.files.shards import ShardedLog
 
 
 def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
     """Return the core policy for anything that `evaluate` accepts, within the log's masks."""
-    policy = _of_any_form(given, log)
-    has_masks = log.action_mask is not None if isinstance(log, Log) else log.has_masks
-    if has_masks and isinstance(policy, LearnedPolicy):
+    rows: _InMemory | OnShards
+    if isinstance(log, Log):
+        rows = _InMemory(log)
+    else:
+        from opegym import sharded_targets  # Loads pandas.
+
+        rows = sharded_targets.OnShards(log)
+    policy = _of_any_form(given, log, rows)
+    if rows.has_masks and isinstance(policy, LearnedPolicy):
         policy.obeys_masks = True  # It is a copy, and has its own second choices.
-    elif has_masks and log.info.from_table and isinstance(policy, Policy):
-        if not isinstance(log, Log):
-            return sharded_targets.within_masks(policy, log)
-        return limited(policy) if leaves_masks([(policy, log)]) else policy
+    elif rows.has_masks and log.info.from_table and isinstance(policy, Policy):
+        return rows.within_masks(policy)
     return policy
 
 
-def _of_any_form(given: Any, log: "Log | ShardedLog") -> BasePolicy:
-    info, rows = log.info, partial(sharded_targets.cross_section, log)
-    if _may_name_columns(given, log) and (policy := _from_columns(given, log)) is not None:
+def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShards") -> BasePolicy:
+    info, examples = log.info, rows.examples if log.steps else None
+    if _is_text(given) and (policy := rows.from_columns(given)) is not None:
         return policy
     if _names_a_policy(given, info):
         named = named_policy(info, given)
-        policy = copy.copy(resolve(named, info, rows))  # The environment may share its own.
+        policy = copy.copy(resolve(named, info, examples))  # The environment may share its own.
         remark = policy.description if isinstance(named, BasePolicy) else ""
         words = f"The target is the environment's policy {given!r}. {remark}"
         return described(policy, words.strip())
     if isinstance(info.action_space, Finite) and _is_table(given, log.steps):
         return from_table(given, info.observation_space, info.action_space)
     if _is_function(given) and log.steps:
-        return _from_function(given, log)
-    if (policy := _from_row_arrays(given, log)) is not None:
-        return policy
-    policy = resolve(given, info, rows if log.steps else None)
-    if isinstance(policy, LearnedPolicy) and log.steps:
-        return policy._noting(info.observation_space.decode(rows().observation))
+        return rows.from_function(given)
+    policy = rows.from_row_arrays(given) or resolve(given, info, examples)
+    if isinstance(policy, LearnedPolicy) and examples:
+        return policy._noting(info.observation_space.decode(examples().observation))
     return policy
 
 
-def _may_name_columns(given: Any, log: "Log | ShardedLog") -> bool:
-    if not isinstance(log, Log) and not (log.info.from_table and log.steps):
-        return False
-    if isinstance(given, str) and isinstance(log, Log) and ":" not in given:
-        return log.extras is not None and find_column(log.extras.column_names, given) is not None
-    entries = given.values() if isinstance(given, Mapping) else given
-    is_listed = isinstance(given, Mapping | list | tuple)
-    return isinstance(next(iter(entries), None) if is_listed else given, str)
+def _is_text(given: Any) -> bool:
+    """Return whether this is a name, or a list or dict that starts with one."""
+    if isinstance(given, Mapping | list | tuple):
+        given = next(iter(given.values() if isinstance(given, Mapping) else given), None)
+    return isinstance(given, str)
 
 
 def _names_a_policy(given: object, info: LogInfo) -> bool:
@@ -94,23 +92,32 @@ def _is_function(given: object) -> bool:
     return callable(given) and not is_other
 
 
-def _from_columns(given: object, log: "Log | ShardedLog") -> BasePolicy | None:
-    if not isinstance(log, Log):
-        return sharded_targets.columns_on_shards(given, log)
-    policy = from_columns(given, log)
-    return policy and as_table(policy, log)
+class _InMemory:
+    """What a target needs from the rows of a log in memory. `OnShards` has the same methods."""
 
+    def __init__(self, log: Log) -> None:
+        self._log, self.has_masks = log, log.action_mask is not None
 
-def _from_function(given: Any, log: "Log | ShardedLog") -> BasePolicy:
-    if not isinstance(log, Log):
-        return sharded_targets.function_on_shards(given, log)
-    return as_table(from_function(given, log)[0], log)
+    def examples(self) -> Log:
+        return self._log
 
+    def from_columns(self, given: object) -> BasePolicy | None:
+        log = self._log
+        is_one_name = isinstance(given, str) and ":" not in given
+        if is_one_name and (log.extras is None or not find_column(log.extras.column_names, given)):
+            return None
+        policy = from_columns(given, log)
+        return policy and as_table(policy, log)
 
-def _from_row_arrays(given: object, log: "Log | ShardedLog") -> BasePolicy | None:
-    rows = log if isinstance(log, Log) else sharded_targets.outline_for(given, log)
-    policy = None if rows is None else from_row_arrays(given, rows)
-    return None if rows is None or policy is None else as_table(policy, rows)
+    def from_function(self, given: Any) -> BasePolicy:
+        return as_table(from_function(given, self._log)[0], self._log)
+
+    def from_row_arrays(self, given: object) -> BasePolicy | None:
+        policy = from_row_arrays(given, self._log)
+        return policy and as_table(policy, self._log)
+
+    def within_masks(self, policy: Policy) -> BasePolicy:
+        return limited(policy) if leaves_masks([(policy, self._log)]) else policy
 
 
 def named_policy(info: LogInfo, name: str) -> object:

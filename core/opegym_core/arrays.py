@@ -81,12 +81,12 @@ def totals(groups: Array, values: Array, size: int) -> FloatArray:
 
 
 def renumber(keys: Array) -> tuple[IntArray, IntArray]:
-    """Return the distinct non-negative keys in order, and each key's place among them."""
+    """Return the distinct non-negative keys in order, and each key's index among them."""
     if len(keys) and keys.max() < 4 * len(keys) + 1024:
         present = np.bincount(keys) > 0  # Counting is several times as fast as sorting.
         return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
-    distinct, places = np.unique(keys, return_inverse=True)
-    return distinct, places
+    distinct, index = np.unique(keys, return_inverse=True)
+    return distinct, index
 
 
 def generator(seed: int | np.random.Generator | None) -> np.random.Generator:
@@ -112,12 +112,12 @@ class Categorical:
 
     def draw(self, rows: IntArray, rng: np.random.Generator) -> IntArray:
         """Return one outcome for each of the given rows."""
-        uniform, place = rng.random(len(rows)), rows
+        uniform, node = rng.random(len(rows)), rows
         for level in self._levels:
-            above = uniform >= level.take(place)
-            place = place + place
-            place += above
-        return place & (self._width - 1)
+            above = uniform >= level.take(node)
+            node = node + node
+            node += above
+        return node & (self._width - 1)
 
 
 def draw_each(probabilities: FloatArray, rng: np.random.Generator) -> IntArray:

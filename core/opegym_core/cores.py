@@ -1,50 +1,42 @@
-"""Sharing the independent pieces of one computation among threads."""
+"""Sharing the independent tasks of one computation among threads."""
 
 import functools
 import itertools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
 from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
 
-from opegym_core.progress import progress_bar
+from opegym_core.progress import progress
 
-Piece = TypeVar("Piece")
+Task = TypeVar("Task")
 T = TypeVar("T")
-_WORTH_A_THREAD = 0.005  # Seconds. Shorter pieces would mostly wait for the interpreter's lock.
+_WORTH_A_THREAD = 0.005  # Seconds. Shorter tasks would mostly wait for the interpreter's lock.
 _ALL_CORES = threading.Lock()
 
 
 def on_cores(
-    work: Callable[[Piece], T], pieces: Iterable[Piece], description: str, total: int | None = None
+    work: Callable[[Task], T], tasks: Iterable[Task], description: str, total: int | None = None
 ) -> list[T]:
-    """Return `work` of each piece, in order, and show progress.
+    """Return `work` of each task, in order, and show progress.
 
     It uses as many threads as NumPy's linear algebra may, and meanwhile gives that only one, so
-    results do not depend on their number. `work` must not call a user's policy or model, which need
-    not be safe in threads. `pieces` is read in order by the calling thread, so it may draw from a
-    generator. A call within a call runs in its own thread alone.
+    results do not depend on their number. Neither `work` nor `tasks` may call a user's policy or
+    model, which need not be safe in threads. `tasks` is read in order, one at a time, so it may
+    draw from a generator. A call within a call runs in its own thread alone.
     """
-    results = []
-    with ExitStack() as stack:
-        advance = stack.enter_context(
-            progress_bar(description, total or length_hint(pieces) or None)
-        )
-        threads = 1
-        if _ALL_CORES.acquire(blocking=False):
-            stack.callback(_ALL_CORES.release)
-            threads = _allowed_threads()
-            stack.enter_context(_linear_algebra().limit(limits=1))
-        for result in stack.enter_context(closing(_results(work, iter(pieces), threads))):
-            results.append(result)
-            advance()
-    return results
+    total = total or length_hint(tasks) or None
+    if not _ALL_CORES.acquire(blocking=False):
+        return list(progress(map(work, tasks), description, total))
+    try:
+        threads = _allowed_threads()
+        with _linear_algebra().limit(limits=1):
+            return list(progress(_results(work, iter(tasks), threads), description, total))
+    finally:
+        _ALL_CORES.release()
 
 
 @functools.cache
@@ -55,30 +47,24 @@ def _linear_algebra() -> Any:
 
 
 def _allowed_threads() -> int:
-    """Follow OMP_NUM_THREADS and `threadpool_limits`, by which users and workers limit a process."""
+    """Return the threads that OMP_NUM_THREADS and `threadpool_limits` leave to this process."""
     return min((library["num_threads"] for library in _linear_algebra().info()), default=1)
 
 
-def _results(
-    work: Callable[[Piece], T], pieces: Iterator[Piece], threads: int
-) -> Generator[T, None, None]:
-    """The first piece runs alone. It fills the caches that all share, and shows how long one takes."""
+def _results(work: Callable[[Task], T], tasks: Iterator[Task], threads: int) -> Iterator[T]:
+    """Yield the results. The first task runs alone: it fills shared caches, and is timed."""
     start = time.perf_counter()
-    yield from map(work, itertools.islice(pieces, 1))
+    yield from map(work, itertools.islice(tasks, 1))
     if threads == 1 or time.perf_counter() - start < _WORTH_A_THREAD:
-        yield from map(work, pieces)
+        yield from map(work, tasks)
         return
+    import joblib
+
     on_errors = np.geterr()
 
-    def as_the_caller_would(piece: Piece) -> T:
+    def as_the_caller_would(task: Task) -> T:
         with np.errstate(**on_errors):
-            return work(piece)
+            return work(task)
 
-    with ThreadPoolExecutor(threads) as pool:
-        running = deque[Future[T]]()
-        for piece in pieces:
-            running.append(pool.submit(as_the_caller_would, piece))
-            if len(running) > threads:
-                yield running.popleft().result()
-        for future in running:
-            yield future.result()
+    pool = joblib.Parallel(threads, "threading", return_as="generator", pre_dispatch=threads + 1)
+    yield from pool(map(joblib.delayed(as_the_caller_would), tasks))

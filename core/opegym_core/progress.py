@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from operator import length_hint
 from typing import TypeVar
 
@@ -13,61 +12,45 @@ _ONE_BAR = threading.Lock()
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Yield the items, and count each on a `progress_bar` once the loop has dealt with it."""
-    with progress_bar(description, total or length_hint(items) or None) as advance:
-        for item in items:
-            yield item
-            advance()
-
-
-@contextmanager
-def progress_bar(description: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Give a function to call after each piece of work.
+    """Yield the items, and count each on a bar once the loop has dealt with it.
 
     The bar shows only in a terminal or a notebook, and only once the work has taken a while. Of
-    nested loops, the outermost with more than one piece has it.
+    nested loops, the outermost with more than one item has it.
     """
-    if total == 1 or not _is_watched() or not _ONE_BAR.acquire(blocking=False):
-        yield lambda: None
+    total = total or length_hint(items) or None
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if total == 1 or not is_watched or not _ONE_BAR.acquire(blocking=False):
+        yield from items
         return
-    with ExitStack() as stack:
-        stack.callback(_ONE_BAR.release)
-        bar = _Bar(description, total)
-        bar.start()
-        stack.callback(bar.finish)
-        yield bar.advance
+    done, finished = 0, threading.Event()
+    # A thread draws it, so that it also appears while the first item is still at work.
+    bar = threading.Thread(
+        target=_draw, args=(description, total, lambda: done, finished), daemon=True
+    )
+    bar.start()
+    try:
+        for item in items:
+            yield item
+            done += 1
+    finally:
+        finished.set()
+        bar.join()
+        _ONE_BAR.release()
 
 
-def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+def _draw(
+    description: str, total: int | None, done: Callable[[], int], finished: threading.Event
+) -> None:
+    if finished.wait(_QUIET_SECONDS):
+        return
+    from rich.console import Console  # Rich is slow to import.
+    from rich.progress import Progress
 
-
-class _Bar(threading.Thread):
-    """A thread draws it, so that it also appears while the first piece is still at work."""
-
-    def __init__(self, description: str, total: int | None) -> None:
-        super().__init__(daemon=True)
-        self._description, self._total, self._done = description, total, 0
-        self._finished = threading.Event()
-
-    def advance(self) -> None:
-        self._done += 1
-
-    def finish(self) -> None:
-        self._finished.set()
-        self.join()
-
-    def run(self) -> None:
-        if self._finished.wait(_QUIET_SECONDS):
-            return
-        from rich.console import Console  # Rich is slow to import.
-        from rich.progress import Progress
-
-        console = Console(stderr=True)
-        if not (console.is_terminal or console.is_jupyter):
-            return
-        bar = Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-        task = bar.add_task(self._description, total=self._total, completed=self._done)
-        with bar:
-            while not self._finished.wait(0.2):
-                bar.update(task, completed=self._done, refresh=True)
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        return
+    bar = Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+    task = bar.add_task(description, total=total, completed=done())
+    with bar:
+        while not finished.wait(0.2):
+            bar.update(task, completed=done(), refresh=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opegym_core.arrays import Array
+from opegym_core.data.lazy import pd
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError
 
@@ -27,13 +28,11 @@ def find_column(names: Sequence[str], wanted: object) -> str | None:
 
 def as_frame(space: Space, rows: Array, name: str = "observation") -> Any:
     """Return rows as a pandas table with one column for each label or number."""
-    import pandas as pd
-
     if isinstance(space, Product):
-        names = space.names or [f"{name}_{place}" for place in range(len(space.parts))]
+        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
         return pd.concat(
             [as_frame(*part) for part in zip(space.parts, space.split(rows), names, strict=True)],
             axis=1,
         )
-    columns = [name] if space.width == 1 else [f"{name}_{place}" for place in range(space.width)]
+    columns = [name] if space.width == 1 else [f"{name}_{index}" for index in range(space.width)]
     return pd.DataFrame(space.decode(rows).reshape(len(rows), space.width), columns=columns)

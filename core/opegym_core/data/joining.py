@@ -9,7 +9,7 @@ from opegym_core.errors import OpegymError
 
 
 def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """Join the parts. A column that has numbers in one and words in another becomes text."""
+    """Return the tables as one. A column that has numbers in one and words in another becomes text."""
     kinds = defaultdict(set)
     for table in tables:
         for field in table.schema:
@@ -19,16 +19,16 @@ def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
 
     def aligned(table: pa.Table) -> pa.Table:
         for name in clashing.intersection(table.column_names):
-            place = table.column_names.index(name)
+            index = table.column_names.index(name)
             kind = pa.large_string() if name in mixed else _decoded(table[name].type)
-            table = table.set_column(place, name, table[name].cast(kind))
+            table = table.set_column(index, name, table[name].cast(kind))
         return table
 
     return pa.concat_tables(map(aligned, tables), promote_options="permissive")
 
 
 def join_extras(extras: Sequence[tuple[pa.Table | None, int]]) -> pa.Table:
-    """Join some logs' other columns, each with its number of rows. Where a log lacks one, it has gaps."""
+    """Return logs' other columns, given with their numbers of rows, with gaps where one is absent."""
     names = next(table for table, _ in extras if table is not None).column_names
     tables = [pa.table({names[0]: pa.nulls(rows)}) if x is None else x for x, rows in extras]
     try:

@@ -10,10 +10,11 @@ import numpy as np
 
 from opegym_core.arrays import Array, IntArray
 from opegym_core.data.columns import plain_name
+from opegym_core.data.lazy import pd
 
 #: The label of an empty cell.
 MISSING_LABEL = "(missing)"
-#: The place of a cell that stands for none of the labels.
+#: The index of a cell that stands for none of the labels.
 UNSEEN = -1
 
 _FLAGS = {"true": 1, "false": 0}
@@ -41,8 +42,6 @@ def _words(cell: object) -> str:
 
 def _meaning(cell: object) -> Hashable:
     """Return the number, moment or gap that a cell stands for, or None. True is the number 1."""
-    import pandas as pd
-
     text = "" if cell is None else str(cell).strip().lower()
     if text in ("", MISSING_LABEL):
         return MISSING_LABEL
@@ -69,38 +68,36 @@ class Matcher:
 
     def __init__(self, labels: Sequence[Any]) -> None:
         self._labels = labels
-        self._exact = {label: place for place, label in enumerate(labels)}
+        self._exact = {label: index for index, label in enumerate(labels)}
         self._tables: dict[object, dict[Hashable, int]] = {}
 
-    def place(self, cell: object) -> int:
-        """Return the place of the cell's label, or `UNSEEN`. An empty cell is None."""
+    def index(self, cell: object) -> int:
+        """Return the index of the cell's label, or `UNSEEN`. An empty cell is None."""
         given = MISSING_LABEL if cell is None else cell
         if isinstance(given, Hashable) and given in self._exact:
             return self._exact[given]
         for likeness in (str, spelling, _words):
-            if (place := self._by(likeness).get(likeness(given))) is not None:
-                return place
-        place = self._by(_meaning).get(_meaning(cell), UNSEEN)
-        pair = (cell, self._labels[place]) if place != UNSEEN else ()
+            if (index := self._by(likeness).get(likeness(given))) is not None:
+                return index
+        index = self._by(_meaning).get(_meaning(cell), UNSEEN)
+        pair = (cell, self._labels[index]) if index != UNSEEN else ()
         # As text on both sides, 1.1 and 1.10 are different codes.
         are_codes = all(isinstance(x, str) for x in pair) and any(map(_is_decimal_text, pair))
-        return UNSEEN if are_codes else place
+        return UNSEEN if are_codes else index
 
     def _by(self, likeness: Callable[[object], Hashable]) -> dict[Hashable, int]:
         if likeness not in self._tables:
             table: dict[Hashable, int] = {}
-            for place, label in enumerate(self._labels):
+            for index, label in enumerate(self._labels):
                 if (key := likeness(label)) is not None:
-                    table[key] = UNSEEN if key in table else place
+                    table[key] = UNSEEN if key in table else index
             self._tables[likeness] = table
         return self._tables[likeness]
 
 
 def places(labels: Sequence[Any], cells: Sequence[Any] | Array) -> IntArray:
-    """Return each cell's place among the labels, or `UNSEEN`."""
-    import pandas as pd
-
+    """Return each cell's index among the labels, or `UNSEEN`."""
     codes, distinct = pd.factorize(pd.Series(cells))
     # An empty cell has the code -1, which picks the last entry.
     wanted = distinct.tolist() + [None] * bool((codes < 0).any())
-    return np.fromiter(map(Matcher(labels).place, wanted), np.int64, len(wanted))[codes]
+    return np.fromiter(map(Matcher(labels).index, wanted), np.int64, len(wanted))[codes]

@@ -5,19 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.lazy import pa, pd
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import pyarrow as pa
 
 STEP_FIELDS = (
     "observation",
@@ -96,7 +93,7 @@ class Log:
     propensity : ndarray or None
         The logger's probability, or density, of each step's action. It is NaN where unknown.
     episode, step : ndarray
-        Each step's episode and its place in that episode, both from 0.
+        Each step's episode and its number in that episode, both from 0.
     policy_version, hidden_state, action_mask : ndarray or None
         Each step's version of the logger, hidden state and allowed actions, if they were recorded.
     pending : ndarray or None
@@ -112,7 +109,7 @@ class Log:
     final_observation, final_known : ndarray
         The observation after each episode's last step, and whether it is known.
     prior_observation, env_index : ndarray or None
-        A reading from before each episode, and which parallel environment ran it.
+        An observation from before each episode, and which parallel environment ran it.
     unit, weight : ndarray or None
         The id of each episode's person, and how many episodes it stands for, if they were declared.
 
@@ -144,7 +141,7 @@ class Log:
     table_row: IntArray | None = None
     # A slice's rows in the log that it came from, by which a target given by row follows them.
     source_row: IntArray | None = None
-    extras: pa.Table | None = field(default=None)  # A user's other columns.
+    extras: pa.Table | None = None  # A user's other columns.
     # One entry an episode.
     lengths: IntArray
     terminated: BoolArray

@@ -2,7 +2,7 @@
 
 A value has three forms. A *value* is what an environment gives or takes. A *batch* is values
 stacked as a vector environment stacks them. *Rows* are what a `Log` holds: one array, with
-each label replaced by its place in sorted order.
+each label replaced by its index in sorted order.
 """
 
 import math
@@ -66,9 +66,9 @@ class Finite:
             rows = np.fromiter(whole, np.int64, len(values)) - start
             wrong = rows < 0
         else:
-            places = {label: place for place, label in enumerate(self.labels)}
+            indices = {label: index for index, label in enumerate(self.labels)}
             # Beside a label such as "none", 10 is the text "10".
-            found = (places.get(x, places.get(str(x), -1)) for x in values.tolist())
+            found = (indices.get(x, indices.get(str(x), -1)) for x in values.tolist())
             rows = np.fromiter(found, np.int64, len(values))
             wrong = rows < 0
         if wrong.any():

@@ -36,8 +36,8 @@ def check_writable(path: str | os.PathLike[str], *, folder: bool = False) -> Non
     try:
         if target.exists() and not (target.is_dir() if folder else target.is_file()):
             raise OpegymError(f"Cannot write {path}: it is not a {'folder' if folder else 'file'}.")
-        places = [target, *target.parents] if folder else target.parents
-        nearest = next(place for place in places if os.path.lexists(place))
+        folders = [target, *target.parents] if folder else target.parents
+        nearest = next(x for x in folders if os.path.lexists(x))
         # Permissions alone do not tell, as for root or on a read-only mount.
         with tempfile.TemporaryFile(dir=nearest, prefix="."):
             pass

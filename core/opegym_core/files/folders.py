@@ -53,8 +53,8 @@ def in_numeric_order(paths: Iterable[Path]) -> list[Path]:
 
     def key(path: Path) -> tuple[list[str | Decimal], str]:
         # After the time, our own names are random, and their digits are no numbers.
-        pieces = _NUMBER.split(path.name, maxsplit=1 if is_our_shard(path) else 0)
-        return [Decimal(x) if i % 2 else x for i, x in enumerate(pieces)], path.name
+        fields = _NUMBER.split(path.name, maxsplit=1 if is_our_shard(path) else 0)
+        return [Decimal(x) if i % 2 else x for i, x in enumerate(fields)], path.name
 
     return sorted(paths, key=key)
 

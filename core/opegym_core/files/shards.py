@@ -21,7 +21,7 @@ from opegym_core.files.reading import parts
 from opegym_core.files.reading.read import check_keywords, read
 from opegym_core.files.reading.table import Table
 from opegym_core.files.scanning.stretches import Stretch
-from opegym_core.files.scanning.survey import Scanned, Survey, survey_shards, survey_table
+from opegym_core.files.scanning.survey import Scan, Scanned, scan_shards, scan_table
 
 ROWS_IN_PART = 500_000
 _BYTES_IN_PART = 32 * 2**20
@@ -80,7 +80,19 @@ class Part:
 
 
 class ShardedLog:
-    """The files that a folder held when it was scanned. Their rows stay on disk until needed."""
+    """The files that a folder held when it was scanned. Their rows stay on disk until needed.
+
+    It comes from `scan_log`, and `len(log)` counts its episodes.
+
+    Attributes
+    ----------
+    info : LogInfo
+        The spaces, horizon, reward range and environment, and notes on how the files were understood.
+    steps : int
+        The number of steps in all episodes.
+    path : pathlib.Path
+        The folder or file that was scanned.
+    """
 
     def __init__(
         self,
@@ -155,15 +167,15 @@ def _footers(path: Path, skip_damaged: bool) -> _Footers:
     return {path: footer(path)}
 
 
-def _table(folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Survey:
+def _table(folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Scan:
     rows = Stretch.of(folder, files)
     if not len(rows):
         raise OpegymError("The table has a header but no rows.")
     rows, most = rows.sized(rows_in_part, _BYTES_IN_PART)
-    return survey_table(rows, most, keywords, parts.partition_notes(folder, files))
+    return scan_table(rows, most, keywords, parts.partition_notes(folder, files))
 
 
-def _own_shards(files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Survey:
+def _own_shards(files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Scan:
     headers = {file: header(file) for file in files}
     info = common_info({file: found[0] for file, found in headers.items()})
     most = min(rows_in_part, _BYTES_IN_PART // (8 * info.observation_space.width or 1))
@@ -182,4 +194,4 @@ def _own_shards(files: _Footers, rows_in_part: int, keywords: Mapping[str, Any])
             steps, episodes = before.steps + steps, before.episodes + episodes
         shards.append(_Shards(paths, info, text_units))
         found.append(Scanned(shards[-1].read, episodes, steps, has_masks))
-    return survey_shards(shards, keywords, info) if keywords and shards else (info, found)
+    return scan_shards(shards, keywords, info) if keywords and shards else (info, found)

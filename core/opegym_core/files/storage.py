@@ -87,7 +87,7 @@ def _checksum(before: bytes, after: bytes) -> bytes:
 
 
 def read_parquet(path: Path) -> pa.Table:
-    """Read anybody's Parquet file, and verify the checksum of one of ours."""
+    """Return the table in anybody's Parquet file. One of ours must match its checksum."""
     data = path.read_bytes()
     # The checksum is sought in the bytes, since a damaged footer may parse without it.
     check = _CHECK.search(data, max(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0))
@@ -199,7 +199,7 @@ def info_from_json(text: str | bytes) -> LogInfo:
 
 
 def _names_in_version_1(notes: tuple[str, ...]) -> dict[str, str]:
-    """Version 1 has the name of a lone column only in a note, whose words are fixed with it."""
+    """Return the names of lone columns, which version 1 has only in a note of fixed words."""
     names = {}
     for role in ("observation", "action"):
         pattern = re.compile(rf"""Columns: (?:.*; )?{role} is ('[^']*'|"[^"]*")[;.]""")

@@ -45,11 +45,11 @@ class Dynamics:
         return self.rewards + gamma * expected.T.reshape(-1, *self.rewards.shape)
 
     def redirect(self, occupancy: FloatArray) -> FloatArray:
-        """Move mass off the cells that the model knows nothing of. By default it knows all."""
+        """Return the mass moved off the cells that the model knows nothing of. By default it knows all."""
         return occupancy
 
     def impute(self, q_values: FloatArray) -> FloatArray:
-        """The transpose of `redirect`: give those cells the value of where their mass goes."""
+        """Return Q with those cells valued as where their mass goes: the transpose of `redirect`."""
         return q_values
 
 

@@ -40,7 +40,7 @@ class TabularModel:
         The probability of each observation, which makes the model a POMDP. The shape (S, *nvec)
         gives a `MultiDiscrete` observation.
     prior_emissions : array-like of shape (S, P), optional
-        The probability of each reading from before the start. It defaults to `emissions`.
+        The probability of each observation from before the start. It defaults to `emissions`.
     reward_values : array-like of shape (K,), optional
         The values that a reward can take.
     reward_noise : float or array-like of shape (S, A), default 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from opegym_core.arrays import SUM_TOLERANCE, Array, FloatArray, IntArray, is_distribution, numbers
 from opegym_core.data import spaces
+from opegym_core.data.lazy import pd
 from opegym_core.data.log import Log, LogInfo, source_rows
 from opegym_core.data.spaces import Box, Finite
 from opegym_core.errors import NotApplicableError, OpegymError, listing
@@ -165,8 +166,6 @@ def is_logged_probability(given: Mapping[Any, Any], log: Log) -> bool:
 
 
 def _refuse_missing(values: Array, log: Log) -> None:
-    import pandas as pd
-
     missing = np.asarray(pd.isna(values).any(axis=tuple(range(1, values.ndim))))
     if missing.any():
         others = f" (and {missing.sum() - 1:,} more)" if missing.sum() > 1 else ""

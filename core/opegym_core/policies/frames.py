@@ -11,7 +11,7 @@ from opegym_core.policies.views import View
 
 
 def on_new_axis(frames: Sequence[Any]) -> Any:
-    """Join batches of frames as Gymnasium's `FrameStackObservation` does."""
+    """Return batches of frames joined as Gymnasium's `FrameStackObservation` joins them."""
     first = frames[0]
     if isinstance(first, dict):
         return {key: on_new_axis([frame[key] for frame in frames]) for key in first}

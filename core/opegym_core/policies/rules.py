@@ -8,6 +8,7 @@ import numpy as np
 
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
+from opegym_core.data.lazy import pd
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError, warn
@@ -95,8 +96,6 @@ def _in_frame_order(result: Any) -> Any:
 
 def _visible_columns(log: Log) -> Any:
     """Return what a target may know, in the order of the user's table."""
-    import pandas as pd
-
     space, frames = log.info.observation_space, [pd.DataFrame(index=range(log.steps))]
     name = log.info.observation_name
     if space != spaces.CONSTANT or name != "observation":

@@ -29,12 +29,12 @@ class StepTable:
     next_memories: int = 1
 
     def carry(self, mass: FloatArray) -> FloatArray:
-        """Move mass of shape (memory, observation, action) on to the memory that follows."""
+        """Return mass of shape (memory, observation, action) by the memory that follows."""
         if self.next_memory is None:
             return mass
         cells = self.next_memory[0].size
-        places = self.next_memory.reshape(-1, cells) * cells + np.arange(cells)
-        moved = totals(places.ravel(), mass.ravel(), self.next_memories * cells)
+        index = self.next_memory.reshape(-1, cells) * cells + np.arange(cells)
+        moved = totals(index.ravel(), mass.ravel(), self.next_memories * cells)
         return moved.reshape(self.next_memories, *mass.shape[1:])
 
     def joint(self) -> FloatArray:
@@ -44,7 +44,7 @@ class StepTable:
         return self.probabilities[..., None] * np.eye(self.next_memories)[self.next_memory]
 
     def look_ahead(self, values: FloatArray) -> FloatArray:
-        """The transpose of `carry`: turn values by the memory that follows into values by this one."""
+        """Return values by this memory from those by the next: the transpose of `carry`."""
         if self.next_memory is None:
             return values
         return np.take_along_axis(values, self.next_memory, axis=0)
@@ -91,21 +91,21 @@ class TabulatedPolicy:
         size = self._bytes + working * entries * width
         limits.check_fit("The policy's tables over all steps", size, _INSTEAD)
         self._bytes += kept * entries
-        memory, place = np.indices(shape[:2]).reshape(2, -1)
+        memory, state = np.indices(shape[:2]).reshape(2, -1)
         probabilities = checked_probabilities(
             self._policy,
-            spaces.values_at(self._observations, self._index[place]),
-            np.full(len(place), len(self._tables)),
+            spaces.values_at(self._observations, self._index[state]),
+            np.full(len(state), len(self._tables)),
             self._memory[memory],
             shape[2],
-            None if self._masks is None else self._masks[place],
+            None if self._masks is None else self._masks[state],
         ).reshape(shape)
         if not self.has_memory:
             return StepTable(probabilities)
-        memory, place, action = np.indices(shape).reshape(3, -1)
+        memory, state, action = np.indices(shape).reshape(3, -1)
         following = self._policy.remember(
             self._memory[memory],
-            spaces.values_at(self._observations, self._index[place]),
+            spaces.values_at(self._observations, self._index[state]),
             spaces.values_at(self._actions, action),
         )
         reached, numbers = np.unique(following, axis=0, return_inverse=True)

@@ -1,4 +1,6 @@
+import inspect
 import json
+import typing
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import opegym
+from opegym_core.files.shards import ShardedLog
 from support import ROOT, assert_same_rows, maintenance
 
 
@@ -68,3 +71,15 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
         log[:1].save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert len(opegym.read_log(path)) == 3
+
+
+@pytest.mark.parametrize(
+    "kind", [opegym.Log, opegym.Policy, opegym.StatePolicy, opegym.TabularModel, ShardedLog]
+)
+def test_type_hints_resolve(kind):
+    typing.get_type_hints(kind)
+    for name, member in inspect.getmembers(kind):
+        function = getattr(member, "fget", getattr(member, "func", member))
+        if inspect.isfunction(function) and not name.startswith("_"):
+            assert "return" in typing.get_type_hints(function)
+    typing.get_type_hints(kind.__init__)

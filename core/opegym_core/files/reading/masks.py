@@ -237,7 +237,7 @@ def _as_labels(items: Sequence[Any], space: Finite) -> list[Any]:
     new: dict[str, str] = {}
 
     def label_of(text: str) -> Label | None:
-        if text and (place := matcher.place(text)) != UNSEEN:
+        if text and (place := matcher.index(text)) != UNSEEN:
             return space.labels[place]
         if isinstance(space.labels[0], str):
             return new.setdefault(spelling(text), text) or None

@@ -33,7 +33,7 @@ class Labels:
 
     def typed(self, cell: object) -> object:
         """Return the label that a cell stands for, or else its text."""
-        place = self._matcher.place(cell)
+        place = self._matcher.index(cell)
         return str(cell) if place == UNSEEN else self._labels[place]
 
     def column(self, table: Table, name: str) -> list[object]:

@@ -230,7 +230,7 @@ def _labels(
         places = np.array([_place_in_range(x, declared) for x in seen])
     else:
         known = sorted(seen if declared is None else declared)
-        places = np.array(list(map(Matcher(known).place, seen)))
+        places = np.array(list(map(Matcher(known).index, seen)))
     if (places < 0).any():
         shown = Finite(known) if len(known) > _LISTED else listing(known)
         problem = f"That is not among the declared values: {shown}."

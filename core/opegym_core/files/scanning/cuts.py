@@ -100,7 +100,7 @@ def _edges(
     yield 0
     part = latest = 0
     held: list[pa.Table] = []  # The rows since the latest episode began.
-    for block in rows.blocks(rows.holders(names), most):
+    for block in rows.blocks(names, most):
         data = pa.concat_tables([*held, block])
         before = len(data) - len(block)
         starts = np.flatnonzero(np.append(True, changes(_opened(rows, data, latest, names, whole))))
@@ -118,7 +118,7 @@ def _edges(
 def _restarts(rows: Stretch, most: int, step: str, whole: Whole) -> bool:
     """Return whether the step ever starts again."""
     falls, restarts, first, last = 0, False, 0, np.zeros(0, dtype=np.int64)
-    for block in rows.blocks(rows.holders([step]), most):
+    for block in rows.blocks([step], most):
         times = steps.times(_opened(rows, block, first, [step], whole), step, None)[0]
         gaps = np.diff(np.concatenate([last, times]))
         falls, restarts = falls + int((gaps < 0).sum()), restarts or bool((gaps <= 0).any())

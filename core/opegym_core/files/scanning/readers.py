@@ -56,7 +56,7 @@ class Readers:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Open files cannot be sent to a worker, so all its jobs share that process's readers."""
+        """Return the readers of whichever process unpickles this, since open files cannot be sent."""
         return _of_this_process, ()
 
     def read(

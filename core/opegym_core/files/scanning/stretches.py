@@ -109,24 +109,15 @@ class Stretch:
         """Return the rows, with the named columns or else with all."""
         names = self.schema.names if names is None else names
         found = [batch for span in self.spans for batch in span.batches(names, self.batch_rows)]
-        return Table(self._joined(found, names), origin=self.where, layout=self.layout)
-
-    def blocks(self, names: Collection[str], size: int) -> Iterator[pa.Table]:
-        """Yield the named columns of each file, in blocks of `size` rows if it has more."""
-        for span in self.spans:
-            held: list[pa.Table] = []
-            rows = 0
-            for batch in span.batches(names, self.batch_rows):
-                held.append(batch)
-                rows += len(batch)
-                while rows >= size:
-                    data = pa.concat_tables(held)
-                    yield self._joined([data.slice(0, size)], names)
-                    held, rows = [data.slice(size)], rows - size
-            if rows:
-                yield self._joined(held, names)
-
-    def _joined(self, batches: Sequence[pa.Table], names: Collection[str]) -> pa.Table:
         kept = [name for name in self.schema.names if name in names]
         empty = self.schema.empty_table().select(kept)
-        return parts.joined_files(self.spans[0].path.parent, [empty, *batches]).select(kept)
+        data = parts.joined_files(self.spans[0].path.parent, [empty, *found]).select(kept)
+        return Table(data, origin=self.where, layout=self.layout)
+
+    def blocks(self, names: Sequence[str], size: int) -> Iterator[pa.Table]:
+        """Yield the columns that hold the named ones, by file and at most `size` rows at a time."""
+        columns = self.holders(names)
+        for span in self.spans:
+            file = dataclasses.replace(self, spans=[span])
+            for start in range(0, len(span), size):
+                yield file.cut(start, start + size).table(columns).data

@@ -54,10 +54,10 @@ class Scanned(NamedTuple):
 
 
 #: The log's metadata, and its parts.
-Survey = tuple[LogInfo, Sequence[Scanned]]
+Scan = tuple[LogInfo, Sequence[Scanned]]
 
 
-def _scan(rows: Rows, keywords: Mapping[str, Any], whole: Whole | None) -> tuple[Log, Scanned]:
+def _scan_part(rows: Rows, keywords: Mapping[str, Any], whole: Whole | None) -> tuple[Log, Scanned]:
     log = (again := partial(_read, rows, keywords, whole))()
     return log, Scanned(again, len(log), log.steps, log.action_mask is not None)
 
@@ -67,10 +67,10 @@ def _read(rows: Rows, keywords: Mapping[str, Any], whole: Whole | None) -> Log:
         return read(dataclasses.replace(rows.table(), whole=whole), **keywords)
 
 
-def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: list[str]) -> Survey:
-    """Return the survey of a user's table, in parts of about `most` rows."""
+def scan_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: list[str]) -> Scan:
+    """Return the scan of a user's table, in parts of about `most` rows."""
     if len(rows) <= most:
-        log, part = _scan(rows, keywords, None)
+        log, part = _scan_part(rows, keywords, None)
         return dataclasses.replace(log.info, notes=(*notes, *log.info.notes)), [part]
     whole = _with_roles(rows.cut(0, most).table(), keywords, notes)
     stored, horizon = storage.stored_info(rows.schema), keywords.get("horizon")
@@ -84,19 +84,19 @@ def survey_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: l
         keywords = {**keywords, "ordered": False}
         notes.append(UNORDERED)
     total = totals.RunningTotal()
-    survey = _survey(found, keywords, whole, notes, stored, total)
+    scan = _scan_parts(found, keywords, whole, notes, stored, total)
     if stored is None:
         total.refuse(whole.roles["reward"][0], rows.where)
-    return survey
+    return scan
 
 
-def survey_shards(found: Sequence[Rows], keywords: Mapping[str, Any], stored: LogInfo) -> Survey:
-    """Return the survey of our own shards, read with other columns or declarations than theirs."""
+def scan_shards(found: Sequence[Rows], keywords: Mapping[str, Any], stored: LogInfo) -> Scan:
+    """Return the scan of our own shards, read with other columns or declarations than theirs."""
     notes: list[str] = []
     whole = _with_roles(found[0].table(), keywords, notes)
     if _has_new_actions(keywords):
         _find_actions(found, None, whole, keywords)
-    return _survey(found, keywords, whole, notes, stored)
+    return _scan_parts(found, keywords, whole, notes, stored)
 
 
 def _find_actions(
@@ -139,7 +139,7 @@ def _type_text(
     if not names:
         return
     chosen, first, taken = numerals.sample_rows(len(rows)), 0, []
-    for block in rows.blocks(rows.holders(names), most):
+    for block in rows.blocks(names, most):
         taken.append(block.take(chosen[(chosen >= first) & (chosen < first + len(block))] - first))
         first += len(block)
     sample = Table(pa.concat_tables(taken), notes=notes, whole=whole)
@@ -152,20 +152,20 @@ def _may_be_text(column: pa.Array) -> bool:
     return is_text(column) or bool(pa.types.is_struct(column.type))
 
 
-def _survey(
+def _scan_parts(
     found: Sequence[Rows],
     keywords: Mapping[str, Any],
     whole: Whole,
     notes: list[str],
     stored: LogInfo | None,
     total: totals.RunningTotal | None = None,
-) -> Survey:
+) -> Scan:
     saved = () if stored is None else stored.notes  # What they count is for the whole log already.
     parts, by_part, unflagged = [], [], Counter[int]()
     longest, has_weight, has_reward, widest = 0, False, False, Whole()
     splits_at_limit = not (whole.restarts or whole.roles.keys() & {"episode", "truncated"})
     for rows in progress(found, "Scanning files"):
-        log, part = _scan(rows, keywords, whole)
+        log, part = _scan_part(rows, keywords, whole)
         parts.append(part)
         by_part.append([note for note in log.info.notes if note not in saved])
         lengths, counts = np.unique(log.lengths[~log.finished], return_counts=True)
