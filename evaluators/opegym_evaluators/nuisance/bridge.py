@@ -1,140 +1,122 @@
 """The recursion behind `proximal`, `proximal-history` and `decoupled`.
 
-An observation has a known part z and a reading o of the hidden state. A proxy x comes from the
-past, so given the state and action it says nothing about o or what follows. With M[o, x] the
-logged counts for (z, action) and m the target's distribution of readings, any w with M w = m
+An observation has a known component z and an emission o of the hidden state. A proxy x comes from
+the past, so given the state and action it says nothing about o or what follows. With M[o, x] the
+logged counts for (z, action) and m the target's distribution of emissions, any w with M w = m
 reweights logged steps to the target's distribution of hidden states. Weights may be negative,
 and are never clipped. This is Theorem 1 of Tennenholtz, Mannor and Shalit, linear in the horizon.
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.tabulated import TabulatedPolicy
-from opegym_evaluators.data import UNKNOWN, Batch, CountTable, places
+from opegym_evaluators.data import UNKNOWN, Batch, places
+from opegym_evaluators.nuisance.latent.counts import sums
 
 NO_PROXY = -1
 
 
-class Shape(NamedTuple):
-    layers: int
-    knowns: int
-    actions: int
-    readings: int
-    proxies: int
+class Design(NamedTuple):
+    """How a log is read: each state's z and o, the proxy, and whether steps are pooled."""
 
+    known: IntArray
+    emission: IntArray
+    #: The proxy that each state leaves. None stands for the state, action and reward class together.
+    trace: IntArray | None
+    uses_prior: bool
+    pooled: bool
 
-class Proxy(NamedTuple):
-    """What each step leaves as the next one's proxy. The first step's is the prior observation."""
-
-    #: By state. None stands for the state, action and reward class together.
-    trace: tuple[int, ...] | None
-    uses_prior: bool = True
-
-    def on_rows(self, part: Batch) -> IntArray:
-        cells, prior, numbering = part.cells, part.log.prior_observation, part.numbering
+    def proxies(self, batch: Batch) -> IntArray:
+        """Return each row's proxy. A first step's is the prior observation, or NO_PROXY."""
+        cells, prior, numbering = batch.cells, batch.log.prior_observation, batch.numbering
         if self.trace is None:
-            left = cells.pair * (len(numbering.reward_edges) + 1) + cells.reward_class
+            proxy = np.roll(cells.pair * (len(numbering.reward_edges) + 1) + cells.reward_class, 1)
         else:
-            left = np.array(self.trace)[cells.state]
-        proxy = np.roll(left, 1)
-        proxy[part.log.first_rows] = (
+            proxy = np.roll(self.trace[cells.state], 1)
+        proxy[batch.log.first_rows] = (
             places(numbering.priors, prior) if self.uses_prior and prior is not None else NO_PROXY
         )
         return proxy
 
 
-@dataclass(frozen=True)
-class Design:
-    """How a log is read: each state's (z, o), the proxy, and whether steps are pooled."""
+class Counts(NamedTuple):
+    """Weighted sums by (version of the log, step or 0, z, action, o, proxy), and one more axis."""
 
-    data: Batch
-    known: IntArray
-    reading: IntArray
-    proxy: Proxy
-    pooled: bool
-
-    @property
-    def seen(self) -> CountTable:
-        """Rows that have a proxy, by (proxy, step, state, action, reward class, outcome)."""
-        return self.data.cached_sum(_seen, self.proxy)
-
-    @cached_property
-    def proxy_values(self) -> IntArray:
-        return np.unique(self.seen.keys[0])
-
-    @property
-    def shape(self) -> Shape:
-        layers = 1 if self.pooled else self.data.summary.longest
-        knowns, readings = int(self.known.max()) + 1, int(self.reading.max()) + 1
-        actions = self.data.numbering.actions
-        return Shape(layers, knowns, actions, readings, len(self.proxy_values))
+    start: FloatArray  # Only by (version, state).
+    rewards: FloatArray  # The rows, their rewards, and the rows up to each edge of the rewards.
+    moves: FloatArray  # The rows by next state, and then those that end.
 
 
-def _seen(part: Batch, proxy: Proxy) -> CountTable:
-    cells, x = part.cells, proxy.on_rows(part)
-    keys = (x, part.log.step, cells.state, cells.action, cells.reward_class, cells.outcome)
-    return CountTable.of([key[x != NO_PROXY] for key in keys])
+def count(data: Batch, design: Design, blocks: int, edges: FloatArray | None) -> Counts:
+    """Return the counts of the whole log that `data` stands for, then of all its blocks but each."""
+    values = np.setdiff1d(design.proxies(data), [NO_PROXY])
+    layers = 1 if design.pooled else data.whole.summary.longest
+    sizes = (design.known.max() + 1, data.numbering.actions, design.emission.max() + 1, len(values))
+    shape = (blocks, layers, *map(int, sizes))
+    width = max(data.numbering.states + 1, 2 if edges is None else len(edges) + 2)
+    limits.check_table("The proxy's table", math.prod(shape) * width, "Try 'latent'.")
+    complete = data.whole.sum(_complete_rows) if data.is_censored else None
+    by_block = data.whole.sum(_count, design, values, shape, edges, complete)
+    wholes = [table.sum(axis=0, keepdims=True) for table in by_block]
+    return Counts(*(np.concatenate([a, a - b]) for a, b in zip(wholes, by_block, strict=True)))
 
 
-class Tallies(NamedTuple):
-    """Sums over the rows, with a leading axis for versions of the log, then the design's shape."""
-
-    start: FloatArray  # Only (versions, states).
-    counts: FloatArray
-    payoffs: FloatArray  # One more axis, for the payoffs.
-    moves: FloatArray  # One more axis, for the next state or the ending.
-
-    def whole_and_leaving_out_each(self) -> "Tallies":
-        """Turn tallies of blocks into those of the whole log, then of all blocks but one."""
-        sums = [(table, table.sum(axis=0, keepdims=True)) for table in self]
-        return Tallies(*(np.concatenate([whole, whole - table]) for table, whole in sums))
+def _strata(batch: Batch) -> list[tuple[IntArray, BoolArray]]:
+    """Return each row's stratum and whether it is complete: for its reward, and for its move."""
+    log, cells = batch.log, batch.cells
+    arrived = np.ones(log.steps, dtype=bool) if log.pending is None else ~log.pending
+    cell = log.step * cells.states * cells.actions + cells.pair
+    paid = cell * (len(batch.numbering.reward_edges) + 2) + (cells.reward_class + 1) * arrived
+    return [(cell, arrived), (2 * paid + (cells.outcome == cells.states), cells.outcome != UNKNOWN)]
 
 
-def tally(design: Design, blocks: int, edges: FloatArray | None = None) -> Tallies:
-    """Sum episodes into blocks. The payoffs are the reward, and whether it falls up to each edge."""
-    shape, outcomes = (blocks, *design.shape), design.data.numbering.states + 1
-    entries = math.prod(shape) * max(outcomes, 1 if edges is None else len(edges) + 1)
-    limits.check_table("The proxy's table", entries, "Try 'latent'.")
-    keys = (design.known, design.reading, design.proxy, design.proxy_values)
-    return design.data.sum(_tally, *keys, shape, edges)
+def _complete_rows(batch: Batch) -> tuple[FloatArray, ...]:
+    """Return the weight of all rows and of the complete ones, by stratum, for both kinds."""
+    weight = batch.weights[batch.log.episode]
+    return tuple(sums(key, np.column_stack([weight, weight * ok])) for key, ok in _strata(batch))
 
 
-def _tally(
-    part: Batch,
-    known: IntArray,
-    reading: IntArray,
-    proxy: Proxy,
-    proxy_values: IntArray,
+def _count(
+    batch: Batch,
+    design: Design,
+    values: IntArray,
     shape: tuple[int, ...],
     edges: FloatArray | None,
-) -> Tallies:
-    cells, log, x = part.cells, part.log, proxy.on_rows(part)
-    (blocks, layers, *_), rows = shape, x != NO_PROXY
-    block = part.clusters.blocks(blocks)[log.episode]
-    state, reward, outcome = cells.state[rows], log.reward[rows], cells.outcome[rows]
-    keys = (block[rows], log.step[rows] * (layers > 1), known[state], cells.action[rows])
-    cell = np.ravel_multi_index((*keys, reading[state], places(proxy_values, x[rows])), shape)
+    complete: tuple[FloatArray, ...] | None,
+) -> Counts:
+    """Return one batch's counts by block.
 
-    def table(values: Array, last: IntArray | int = 0, width: int = 1) -> FloatArray:
-        sums = totals(np.asarray(cell * width + last), values, math.prod(shape) * width)
-        return sums.reshape(*shape, width)
+    Rows may be left out for their past, as those are whose proxy is not among the `values`. To lose
+    them for their emission would distort M, so complete rows stand in for the rest of their stratum.
+    """
+    cells, log, proxy = batch.cells, batch.log, design.proxies(batch)
+    block, rows = batch.clusters.blocks(shape[0]), np.isin(proxy, values)
+    weights = [batch.weights[log.episode] * is_complete for _, is_complete in _strata(batch)]
+    if complete is not None:
+        for weight, (stratum, _), table in zip(weights, _strata(batch), complete, strict=True):
+            weight *= ratio(*table.T)[stratum]
+    paid, moved = (weight[rows] for weight in weights)
+    state, reward, layer = cells.state[rows], log.reward[rows], log.step[rows] * (shape[1] > 1)
+    keys = (design.known[state], cells.action[rows], design.emission[state])
+    where = (block[log.episode[rows]], layer, *keys, places(values, proxy[rows]))
+    cell = np.asarray(np.ravel_multi_index(where, shape))
 
-    ones, payoffs = np.ones(len(state)), [table(reward)]
+    def table(amounts: FloatArray, last: IntArray | int = 0, width: int = 1) -> FloatArray:
+        return totals(cell * width + last, amounts, math.prod(shape) * width).reshape(*shape, width)
+
+    rewards = [table(paid), table(paid * reward)]
     if edges is not None:
-        payoffs.append(table(ones, np.searchsorted(edges, reward), len(edges)))
-    first = (block * cells.states + cells.state)[log.first_rows]
-    return Tallies(
-        totals(first, np.ones(len(log)), blocks * cells.states).reshape(blocks, -1),
-        table(ones)[..., 0],
-        np.concatenate(payoffs, axis=-1),
-        table(outcome != UNKNOWN, np.maximum(outcome, 0), cells.states + 1),
+        rewards.append(table(paid, np.searchsorted(edges, reward), len(edges)))
+    first = block * cells.states + cells.state[log.first_rows]
+    return Counts(
+        totals(first, batch.weights, shape[0] * cells.states).reshape(shape[0], -1),
+        np.concatenate(rewards, axis=-1),
+        table(moved, np.maximum(cells.outcome[rows], 0), cells.states + 1),
     )
 
 
@@ -147,38 +129,39 @@ def _right_inverse(counts: FloatArray, rank: int) -> FloatArray:
     return np.asarray(inverse * scale)
 
 
-def unreached_start(design: Design, tallies: Tallies, rank: int, used: BoolArray) -> float:
+def unreached_start(design: Design, counts: Counts, rank: int, used: BoolArray) -> float:
     """Return how far M w = m is from solved at the first step, in total variation.
 
     Pooled tables have no first steps, so nothing else shows that these fit the same hidden states.
     """
-    counts, start = tallies.counts[0, 0], np.zeros((design.shape.knowns, design.shape.readings))
-    start[design.known, design.reading] = tallies.start[0] / tallies.start[0].sum()
-    reached = np.einsum("zp,zapx,zaox->zao", start, _right_inverse(counts, rank), counts)
+    table = counts.rewards[0, 0, ..., 0]
+    start = np.zeros_like(table[:, 0, :, 0])
+    start[design.known, design.emission] = counts.start[0] / counts.start[0].sum()
+    reached = np.einsum("zp,zapx,zaox->zao", start, _right_inverse(table, rank), table)
     gaps = np.abs(reached - start[:, None]).sum(axis=2) / 2
     return float((gaps * used[0]).max(axis=1).sum())
 
 
 def run(
-    design: Design, tallies: Tallies, policy: TabulatedPolicy, rank: int, steps: int
+    design: Design, counts: Counts, policy: TabulatedPolicy, rank: int, steps: int
 ) -> tuple[FloatArray, BoolArray]:
-    """Return each payoff's mean by (version, step), and which (layer, z, action) the target uses."""
-    # "p" is the reading whose mass is given, and "o" the reading on the reweighted logged step.
-    inverse = _right_inverse(tallies.counts, rank)
-    moving_inverse = _right_inverse(tallies.moves.sum(-1), rank)
-    pay = np.einsum("blzapx,blzaoxk->blzapok", inverse, tallies.payoffs)
-    move = np.einsum("blzapx,blzaoxn->blzapon", moving_inverse, tallies.moves[..., :-1])
-    layers, knowns, actions, readings, _ = design.shape
-    mass = ratio(tallies.start, tallies.start.sum(axis=1, keepdims=True))[:, None]
+    """Return the target's means by (version, step, reward or edge), and the (layer, z, a) it uses."""
+    # "p" is the emission whose mass is given, and "o" that of the reweighted logged step.
+    inverse = _right_inverse(counts.rewards[..., 0], rank)
+    moving_inverse = _right_inverse(counts.moves.sum(-1), rank)
+    pay = np.einsum("blzapx,blzaoxk->blzapok", inverse, counts.rewards[..., 1:])
+    move = np.einsum("blzapx,blzaoxn->blzapon", moving_inverse, counts.moves[..., :-1])
+    _, layers, knowns, actions, emissions, _ = inverse.shape
+    mass = ratio(counts.start, counts.start.sum(axis=1, keepdims=True))[:, None]
     used, means = np.zeros((layers, knowns, actions), dtype=bool), []
     for step in range(steps):
         layer, table = 0 if design.pooled else step, policy.at(step)
         entries = table.probabilities.size * table.next_memories
         limits.check_table("The target's memory", entries, "Try 'latent'.")
-        split = np.zeros((*mass.shape[:2], knowns, readings))
-        split[:, :, design.known, design.reading] = mass
-        choice = np.zeros((mass.shape[1], knowns, readings, actions, table.next_memories))
-        choice[:, design.known, design.reading] = table.joint()
+        split = np.zeros((*mass.shape[:2], knowns, emissions))
+        split[:, :, design.known, design.emission] = mass
+        choice = np.zeros((mass.shape[1], knowns, emissions, actions, table.next_memories))
+        choice[:, design.known, design.emission] = table.joint()
         flow = np.einsum("bmzp,mzoaf->bfzapo", split, choice)
         used[layer] |= np.abs(flow[0]).sum(axis=(0, 3, 4)) > 1e-9
         means.append(np.einsum("bfzapo,bzapok->bk", flow, pay[:, layer]))

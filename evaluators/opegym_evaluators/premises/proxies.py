@@ -72,9 +72,10 @@ def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator
             "logger-follows-reading", "Episodes this short cannot show what the logger saw."
         )
         return
-    if design.shape.knowns > 1:
+    knowns = int(design.known.max()) + 1
+    if knowns > 1:
         state = places(data.numbering.index, data.head.numbering.index)[data.head.cells.state]
-        view = View(combine(design.known[state]), combine(design.reading[state]))
+        view = View(combine(design.known[state]), combine(design.emission[state]))
         fit = Search(data.head, view, False, seed).choose(proxies.states).candidate
     else:
         fit = fit_latent(data.head, None, seed).choice.candidate
@@ -89,7 +90,6 @@ def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator
     yield tested(
         "too-few-states",
         None,
-        fails=observed > 1
-        and observed * fit.structure.states > design.shape.knowns * proxies.states,
+        fails=observed > 1 and observed * fit.structure.states > knowns * proxies.states,
         message="The log has a hidden part that the observation does not read. Use 'latent'.",
     )

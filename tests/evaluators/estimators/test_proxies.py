@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import opegym
 from opegym.api import estimands
 from opegym.studies.problems import strong_proxy_maintenance
-from opegym_evaluators.nuisance import bridge, proxies
+from opegym_evaluators.nuisance.proxies import solve
 from support import SecondHot, codes, maintenance, random_table
 
 HORIZON = 3
@@ -63,12 +63,11 @@ def random_problem(rng, readings, knowns=1):
     )
 
 
-def on_exact_probabilities(log, chances, policy, make_design, pooled):
-    estimand = estimands(log, {"": policy}, {})[""]
-    design = dataclasses.replace(make_design(estimand.data), pooled=pooled)
-    by_episode = bridge.tally(design, blocks=len(log))
-    tallies = bridge.Tallies(*(np.tensordot(chances[None], table, 1) for table in by_episode))
-    return bridge.run(design, tallies, estimand.target.tables, 2, HORIZON)[0].sum()
+def on_exact_probabilities(log, chances, policy, method, pool):
+    """Weights make the log stand for the population. The checks would take most of the time."""
+    weighted = dataclasses.replace(log, weight=chances)
+    estimand = estimands(weighted, {"": policy}, {"pool": pool, "hidden_states": 2})[""]
+    return solve(estimand, method).means[0, :, 0].sum()
 
 
 @settings(max_examples=8)
@@ -79,10 +78,10 @@ def test_proximal_methods_are_exact_on_exact_probabilities(seed, readings):
     policies = [random_table(rng, readings, 2), random_table(rng, HORIZON, readings, 2)] + [
         SecondHot()
     ] * (readings == 2)
-    for policy, design, pooled in itertools.product(
-        policies, (proxies.proximal_design, proxies.history_design), (False, True)
+    for policy, method, pooled in itertools.product(
+        policies, ("proximal", "proximal-history"), (False, True)
     ):
-        found = on_exact_probabilities(log, chances, policy, design, pooled)
+        found = on_exact_probabilities(log, chances, policy, method, pooled)
         assert found == pytest.approx(opegym.true_value(env, policy), abs=1e-8)
 
 
@@ -92,7 +91,7 @@ def test_decoupled_is_exact_on_exact_probabilities(seed, pooled):
     rng = np.random.default_rng(seed)
     env, log, chances = random_problem(rng, readings=2, knowns=2)
     policy = random_table(rng, 2, 2, 2)
-    found = on_exact_probabilities(log, chances, policy, proxies.decoupled_design, pooled)
+    found = on_exact_probabilities(log, chances, policy, "decoupled", pooled)
     assert found == pytest.approx(opegym.true_value(env, policy), abs=1e-9)
 
 
