@@ -38,7 +38,7 @@ def distributions(what: str, values: object) -> FloatArray:
     wrong = np.abs(sums - 1) > SUM_TOLERANCE
     if wrong.any():
         row = tuple(np.argwhere(wrong)[0][:-1].tolist())
-        where = f"row {list(row)}" if row else "it"
+        where = f"row {list(row)}" if sums.size > 1 else "it"
         raise OpegymError(f"{what} must sum to 1 in each row; {where} sums to {sums[row][0]:.6g}.")
     array /= sums
     return array

@@ -4,7 +4,9 @@ import functools
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -24,9 +26,9 @@ def on_cores(
     """Return `work` of each task, in order, and show progress.
 
     It uses as many threads as NumPy's linear algebra may, and meanwhile gives that only one, so
-    results do not depend on their number. Neither `work` nor `tasks` may call a user's policy or
-    model, which need not be safe in threads. `tasks` is read in order, one at a time, so it may
-    draw from a generator. A call within a call runs in its own thread alone.
+    results do not depend on their number. `work` must not call a user's policy or model, which need
+    not be safe in threads. `tasks` is read in order by the calling thread, so it may draw from a
+    generator. A call within a call runs in its own thread alone.
     """
     total = total or length_hint(tasks) or None
     if not _ALL_CORES.acquire(blocking=False):
@@ -58,13 +60,17 @@ def _results(work: Callable[[Task], T], tasks: Iterator[Task], threads: int) -> 
     if threads == 1 or time.perf_counter() - start < _WORTH_A_THREAD:
         yield from map(work, tasks)
         return
-    import joblib
-
     on_errors = np.geterr()
 
     def as_the_caller_would(task: Task) -> T:
         with np.errstate(**on_errors):
             return work(task)
 
-    pool = joblib.Parallel(threads, "threading", return_as="generator", pre_dispatch=threads + 1)
-    yield from pool(map(joblib.delayed(as_the_caller_would), tasks))
+    # joblib polls for results, which costs a short computation more than its threads gain.
+    with ThreadPoolExecutor(threads) as pool:
+        running = deque[Future[T]]()
+        for task in tasks:
+            running.append(pool.submit(as_the_caller_would, task))
+            if len(running) > threads:
+                yield running.popleft().result()
+        yield from map(Future.result, running)

@@ -31,7 +31,7 @@ from opegym_core.policies.choices import (
 )
 from opegym_core.policies.classifier import ClassifierPolicy, is_model
 from opegym_core.policies.densities import Density, is_frozen
-from opegym_core.policies.functions import by_label, entry_for, function_policy
+from opegym_core.policies.functions import entry_for, function_policy, listed
 from opegym_core.policies.tables import (
     ONE_EACH,
     ConstantPolicy,
@@ -88,7 +88,7 @@ def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> Bas
         by_action = text_actions or observations == spaces.CONSTANT or observations.counts is None
         may_be = _are_actions(table, actions) and is_distribution(list(table.values()))
         if by_action or (may_be and not _are_actions(table.values(), actions)):
-            return constant(by_label(table, actions), actions)
+            return constant(listed([table.items()], actions).rows(actions)[0], actions)
         if may_be:
             words = (
                 "The target is read as {observation: action}. For probabilities of actions, give a "
@@ -126,8 +126,7 @@ def _slates(given: object, actions: Product) -> Policy | None:
         choices = Choices.certain(encoded)
         words = f"The target always takes {spaces.in_words(actions, encoded[0])}."
     elif isinstance(given, Mapping) and _lists_slates(given):
-        weights = numbers("The policy's probabilities", list(given.values()))
-        choices = Choices.listed([len(given)], encode_actions(list(given), actions), weights)
+        choices = listed([given.items()], actions)
         words = "The target draws one of the given slates, whatever is observed."
     else:
         refuse_short_slate(given, actions)

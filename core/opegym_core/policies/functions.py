@@ -1,13 +1,13 @@
 """A function of one observation, or a dict by observation, as a policy."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, distributions, is_distribution, numbers
+from opegym_core.arrays import Array, distributions, is_distribution, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Space
 from opegym_core.errors import OpegymError
@@ -55,22 +55,21 @@ def entry_for(table: Mapping[Any, Any], observations: Space, observation: Any) -
     return table[key]
 
 
-def by_label(probabilities: Mapping[Any, Any], actions: Space) -> FloatArray:
-    """Return probabilities keyed by action as a row. Actions left out get 0."""
-    row = np.zeros(spaces.size(actions))
-    index = spaces.to_index(actions, _named_actions(list(probabilities), actions))
-    row[index] = distributions("The policy's probabilities", list(probabilities.values()))
-    return row
-
-
-def _named_actions(keys: list[Any], actions: Space) -> Array:
+def listed(lists: Sequence[Collection[tuple[Any, Any]]], actions: Space) -> Choices:
+    """Return the choices for some pairs of an action and its probability in each situation."""
+    if not all(lists):
+        raise OpegymError("The policy's probabilities must sum to 1; found an empty dict.")
     try:
-        return encode_actions(keys, actions)
+        named = encode_actions([action for each in lists for action, _ in each], actions)
     except OpegymError as error:
         raise OpegymError(
             f"The policy names an unknown action. {error} "
             "Declare actions that the log never shows with actions=."
         ) from error
+    weights = numbers("The policy's probabilities", [p for each in lists for _, p in each])
+    if weights.ndim != 1:
+        raise OpegymError("The policy must give each action one number as its probability.")
+    return Choices.listed([len(each) for each in lists], named, weights)
 
 
 class _ChoiceFunction:
@@ -102,10 +101,9 @@ class _ChoiceFunction:
             return hasattr(result, "__len__") and np.size(result) == self._count
         return bool(np.ndim(result))
 
-    def _listed(self, result: Any) -> Mapping[Any, Any] | None:
-        """Return the result if it is {action: probability}."""
-        is_listed = isinstance(result, Mapping) and slate_in(result, self._actions) is None
-        return result if is_listed else None
+    def _is_listed(self, result: Any) -> bool:
+        """Return whether this is {action: probability}. A slate may be a dict too."""
+        return isinstance(result, Mapping) and slate_in(result, self._actions) is None
 
     def _from_rows(self, results: list[Any]) -> Choices:
         rows = distributions("The policy function's result", list(map(self._row, results)))
@@ -119,33 +117,19 @@ class _ChoiceFunction:
         return Choices.among(spaces.from_index(self._actions, np.arange(self._count)), rows)
 
     def _row(self, result: Any) -> Any:
-        if self._is_row(result):
-            return result
-        if listed := self._listed(result):
-            return by_label(listed, self._actions)
-        return self._from_lists([result]).rows(self._actions)[0]
+        return result if self._is_row(result) else self._from_lists([result]).rows(self._actions)[0]
 
     def _from_lists(self, results: list[Any]) -> Choices:
-        lists = [self._listed(result) for result in results]
-        if {} in lists:
-            raise OpegymError("The policy's probabilities must sum to 1; found an empty dict.")
-        if not any(lists):
-            try:
-                return Choices.certain(encode_actions(results, self._actions))
-            except OpegymError as error:
-                raise OpegymError(
-                    "A policy function must return an action, a probability for each action, or "
-                    f"{{action: probability}}. {error}"
-                ) from error
-        named: list[Any] = []
-        given: list[Any] = []
-        for result, listed in zip(results, lists, strict=True):
-            named.extend(listed or [result])
-            given.extend(listed.values() if listed else [1.0])
-        actions = _named_actions(named, self._actions)
-        if (weights := numbers("The policy's probabilities", given)).ndim != 1:
-            raise OpegymError("The policy must give each action one number as its probability.")
-        return Choices.listed([len(listed) if listed else 1 for listed in lists], actions, weights)
+        actions = self._actions
+        if any(map(self._is_listed, results)):
+            return listed([x.items() if self._is_listed(x) else [(x, 1)] for x in results], actions)
+        try:
+            return Choices.certain(encode_actions(results, actions))
+        except OpegymError as error:
+            raise OpegymError(
+                "A policy function must return an action, a probability for each action, or "
+                f"{{action: probability}}. {error}"
+            ) from error
 
 
 def _doses(

@@ -1,19 +1,21 @@
 """A user's function as a target: one of a single observation, or else a rule over the whole table."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from opegym_core.arrays import Array
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.lazy import pd
 from opegym_core.data.log import Log
-from opegym_core.data.spaces import Box
+from opegym_core.data.spaces import Box, Product
 from opegym_core.errors import OpegymError, warn
-from opegym_core.policies.across_rows import answers_if_comparing, same
 from opegym_core.policies.base import BasePolicy, Situations
+from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.functions import function_policy
 from opegym_core.policies.row_arrays import in_table_order
 from opegym_core.policies.row_order import table_ranks
@@ -22,6 +24,9 @@ Function = Callable[[Any], Any]
 
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
+_ROWS_COMPARED = 256
+# Distributions are slow to freeze, and their parameters show a difference on almost any row.
+_DISTRIBUTIONS_COMPARED = 4
 _TWO_READINGS = (
     "The policy function works both on one observation and on the whole table, and the answers "
     "differ, as they do if it takes a column's mean."
@@ -42,9 +47,9 @@ def from_function(function: Function, log: Log) -> tuple[BasePolicy, bool]:
             policy.draw_actions(situations, np.random.default_rng(0))  # Only a failure matters.
     except Exception as error:
         return _as_a_rule(function, log, error), True
-    if (alone := answers_if_comparing(function, log)) is None:
+    if (alone := _answers_if_comparing(function, log)) is None:
         return policy, False
-    if same(alone, alone[:1]).all():
+    if _same(alone, alone[:1]).all():
         problem = OpegymError("It gives every observation the same answer")
         return _as_a_rule(function, log, problem), True
     # Functions for probabilities and doses were released as those of one observation, and stay so.
@@ -103,3 +108,77 @@ def _visible_columns(log: Log) -> Any:
     if log.extras is not None:
         frames.append(log.extras.to_pandas(ignore_metadata=True))
     return pd.concat(frames, axis=1).iloc[np.argsort(table_ranks(log))].reset_index(drop=True)
+
+
+def _answers_if_comparing(function: Function, log: Log) -> Array | None:
+    """Return its answers for single observations, if in a frame they depend on the other rows.
+
+    A NumPy number has a mean, so `df["x"] > df["x"].mean()` runs on one row and is never true.
+    """
+    space = log.info.observation_space
+    has_columns = isinstance(space, Product) and space.form == "dict"
+    # The mean of a vector means something, so a function of one is taken at its word.
+    if not has_columns and (space.width > 1 or log.info.environment is not None):
+        return None
+    rows = np.unique(np.linspace(0, log.steps - 1, _ROWS_COMPARED).astype(np.int64))
+    observation = log.observation[rows]
+    frame = as_frame(space, observation, log.info.observation_name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _compared(function, frame, space.unstack(space.decode(observation)))
+    except Exception:  # Most functions of one observation fail on a frame, in any way.
+        return None
+
+
+def _compared(function: Function, frame: Any, values: list[Any]) -> Array | None:
+    first, second = function(frame.copy()), function(frame.copy())
+    together, again = _by_row(first, len(frame)), _by_row(second, len(frame))
+    if together is None or again is None or not _same(together, again).all():
+        return None  # A random function differs from itself too.
+    if is_frozen(first):
+        together, values = together[:_DISTRIBUTIONS_COMPARED], values[:_DISTRIBUTIONS_COMPARED]
+    alone = np.array([_flat(function(value)) for value in values])
+    if alone.shape != together.shape or (agree := _same(alone, together).all(axis=1)).all():
+        return None
+    # Python and pandas also differ on a single row, as in True + True.
+    row = int(agree.argmin())
+    if _same(_flat(function(frame.iloc[[row]])), together[row]).all():
+        return None
+    return alone
+
+
+def _parts(result: Any) -> list[Array]:
+    if is_frozen(result):
+        return [np.asarray(part) for part in (*result.args, *result.kwds.values())]
+    if isinstance(result, Mapping | tuple):
+        parts = result.values() if isinstance(result, Mapping) else result
+        return [np.asarray(part) for part in parts]
+    return [np.asarray(result)]
+
+
+def _flat(result: Any) -> Array:
+    return np.concatenate([part.ravel() for part in _parts(result)])
+
+
+def _by_row(result: Any, rows: int) -> Array | None:
+    """Return a rule's result by (row, entry), or None if no part of it has a value for each row."""
+    parts = _parts(result)
+    if not any(part.shape[:1] == (rows,) for part in parts):
+        return None
+    return np.hstack(
+        [
+            part.reshape(rows, -1)
+            if part.shape[:1] == (rows,)
+            else np.tile(part.ravel(), (rows, 1))
+            for part in parts
+        ]
+    )
+
+
+def _same(a: Array, b: Array) -> Array:
+    """Return which entries are equal as numbers, or else as text."""
+    try:
+        return np.asarray(np.isclose(a.astype(np.float64), b.astype(np.float64), equal_nan=True))
+    except (TypeError, ValueError):
+        return np.asarray(a.astype(str) == b.astype(str))

@@ -1,18 +1,34 @@
-"""Parquet files as one long table, of which any stretch of rows can be read by itself."""
+"""Parquet files as one long table, of which any stretch of rows can be read by itself.
+
+Arrow, and so `pyarrow.dataset`, can start only where a row group does. A thread that stops within a
+group therefore keeps its reader, or each part of one huge group would decode all the parts before it.
+"""
 
 import dataclasses
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
+from opegym_core.errors import OpegymError
+from opegym_core.files.folders import naming, opened
 from opegym_core.files.reading import parts
 from opegym_core.files.reading.layout import Layout, respelled
 from opegym_core.files.reading.table import Table
-from opegym_core.files.scanning.readers import Readers
 
 _BATCH_ROWS, _BATCH_CELLS = 2**16, 2**20
+_THIS_THREAD = threading.local()
+
+
+class _Batch(NamedTuple):
+    """Some rows, where they start in the file, and where their row group ends."""
+
+    data: pa.RecordBatch
+    start: int
+    group_stop: int
 
 
 @dataclass(frozen=True)
@@ -28,19 +44,52 @@ class Span:
     stop: int
     keys: Mapping[str, pa.Array]
     names: Mapping[str, str]
-    readers: Readers
 
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def batches(self, names: Collection[str], size: int) -> Iterator[pa.Table]:
-        """Yield those of the named columns that the file has, in at most `size` rows at a time."""
-        own = {name for name, shared in self.names.items() if shared in names}
-        for data in self.readers.read(self.path, self.rows, own, size, self.start, self.stop):
-            data = respelled(data, self.names)
-            for name in filter(names.__contains__, self.keys):
-                data = data.append_column(name, pa.repeat(self.keys[name][0], len(data)))
-            yield data
+    def table(self, names: Collection[str], size: int) -> pa.Table:
+        """Return those of the named columns that the file has, decoding `size` rows at a time."""
+        own = frozenset(name for name, shared in self.names.items() if shared in names)
+        with naming(self.path):
+            data = pa.Table.from_batches(self._read(own, size))
+            data.validate(full=True)
+        data = respelled(data, self.names)
+        for name in filter(names.__contains__, self.keys):
+            data = data.append_column(name, pa.repeat(self.keys[name][0], len(data)))
+        return data
+
+    def _read(self, names: frozenset[str], size: int) -> Iterator[pa.RecordBatch]:
+        status = self.path.stat()
+        source = (self.path, status.st_mtime_ns, status.st_size, names, size)
+        paused, batch, rest = vars(_THIS_THREAD).pop("reader", (None, None, None))
+        if paused != source or not batch.start <= self.start < batch.group_stop:
+            batch = next(rest := self._to_the_end(names, size))
+        while True:
+            low, high = max(self.start - batch.start, 0), self.stop - batch.start
+            if low < len(batch.data):
+                yield batch.data.slice(low, high - low)
+            if high <= len(batch.data):
+                break
+            batch = next(rest)
+        if self.stop < batch.group_stop:
+            _THIS_THREAD.reader = source, batch, rest
+
+    def _to_the_end(self, names: Collection[str], size: int) -> Iterator[_Batch]:
+        """Yield the rest of the file, from the row group that holds the first row."""
+        with opened(self.path) as file:
+            if file.metadata.num_rows != self.rows:
+                raise OpegymError(f"{self.path} has changed. Call scan_log again.")
+            own = file.schema_arrow.names
+            wanted = [name for name in own if name in names] or own[:1]  # One counts the rows.
+            stop = 0
+            for group in range(file.num_row_groups):
+                row, stop = stop, stop + file.metadata.row_group(group).num_rows
+                if stop > max(self.start, row):
+                    for data in file.iter_batches(size, [group], wanted, use_threads=False):
+                        yield _Batch(data, row, stop)
+                        row += len(data)
+        raise OpegymError(f"Cannot read {self.path}: it has fewer rows than its footer says.")
 
 
 @dataclass(frozen=True)
@@ -61,12 +110,11 @@ class Stretch:
         keys = parts.partition_columns(folder, files, schema.names)
         for name, column in keys.items():
             schema = schema.append(pa.field(name, column.type))
-        readers = Readers()
         spans = []
         for number, (path, (_, rows)) in enumerate(files.items()):
             if rows:
                 own_keys = {name: column.take([number]) for name, column in keys.items()}
-                spans.append(Span(path, rows, 0, rows, own_keys, layout.names[path], readers))
+                spans.append(Span(path, rows, 0, rows, own_keys, layout.names[path]))
         # Each part is sent to a worker, and needs no names but those of its own spans.
         return cls(spans, schema, dataclasses.replace(layout, names={}))
 
@@ -108,7 +156,7 @@ class Stretch:
     def table(self, names: Collection[str] | None = None) -> Table:
         """Return the rows, with the named columns or else with all."""
         names = self.schema.names if names is None else names
-        found = [batch for span in self.spans for batch in span.batches(names, self.batch_rows)]
+        found = [span.table(names, self.batch_rows) for span in self.spans]
         kept = [name for name in self.schema.names if name in names]
         empty = self.schema.empty_table().select(kept)
         data = parts.joined_files(self.spans[0].path.parent, [empty, *found]).select(kept)
