@@ -21,6 +21,7 @@ class Actor:
     def __init__(self, policy: BasePolicy | StatePolicy, info: LogInfo, simulator: object) -> None:
         self.policy, self._actions = policy, info.action_space
         self._observations = info.observation_space
+        self.obeys_masks: bool = getattr(policy, "obeys_masks", False)
         self._table: FloatArray | None = None
         if isinstance(policy, StatePolicy):
             if not isinstance(simulator, TabularEnv):
@@ -73,12 +74,22 @@ class Actor:
         action = self._actions.decode(drawn)
         return action, propensity, np.array(policy.remember(memory, observation, action))
 
+    def act_once(
+        self, observation: Any, step: int, rng: np.random.Generator, state: Any, mask: Array | None
+    ) -> tuple[Any, float]:
+        """Return the action and its propensity in a lone episode, whose memory the actor keeps."""
+        if step == 0:
+            self._memory = self.initial_memory(1)
+        batch, steps = self._observations.stack([observation]), np.array([step])
+        action, propensity, self._memory = self.act(batch, steps, self._memory, rng, state, mask)
+        return self._actions.unstack(action)[0], float(propensity[0])
+
     def _table_rows(self, observation: Any, step: IntArray, state: Any) -> IntArray:
         policy = self.policy
         if isinstance(policy, StatePolicy):
             present = newest_frame(observation) if self._stacked else observation
-            reading = self._simulator.reading_of(present)
-            return np.asarray(state * self._simulator.model.observations + reading)
+            index = self._simulator.emission_of(present)
+            return np.asarray(state * self._simulator.model.observations + index)
         if not isinstance(policy, TablePolicy):
             return np.zeros_like(step)
         index = spaces.to_index(self._observations, self._observations.encode(observation))

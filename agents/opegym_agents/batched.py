@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from opegym_agents.acting import Actor
-from opegym_agents.allowance import Allowance
+from opegym_agents.run import Run
 from opegym_core import limits
 from opegym_core.arrays import Array
 from opegym_core.data import spaces
-from opegym_core.data.log import Log, LogInfo, concatenate
+from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import OpegymError
 from opegym_envs.base import SimulatedEnv
 
@@ -18,34 +18,17 @@ _BATCH_BYTES = 1_000_000_000
 _BYTES_AN_ACTION = 32  # A policy's probabilities, and the sums that draw from them.
 
 
-def collect_batched(
-    env: SimulatedEnv,
-    actor: Actor,
-    episodes: int,
-    info: LogInfo,
-    rng: np.random.Generator,
-    keep_state: bool,
-    allowance: Allowance,
-) -> Log:
+def collect_batched(env: SimulatedEnv, actor: Actor, episodes: int, run: Run) -> Log:
     """Return a log with propensities, and with the state if asked."""
-    each = env.bytes_an_episode + _BYTES_AN_ACTION * spaces.size(info.action_space)
+    each = env.bytes_an_episode + _BYTES_AN_ACTION * spaces.size(run.info.action_space)
     most = min(_BATCH, max(_BATCH_BYTES // each, 1))
     sizes = [min(most, episodes - done) for done in range(0, episodes, most)]
-    return concatenate(
-        [_batch(env, actor, size, info, rng, keep_state, allowance) for size in sizes]
-    )
+    return concatenate([_batch(env, actor, size, run) for size in sizes])
 
 
-def _batch(
-    env: SimulatedEnv,
-    actor: Actor,
-    count: int,
-    info: LogInfo,
-    rng: np.random.Generator,
-    keep_state: bool,
-    allowance: Allowance,
-) -> Log:
-    allowance.begin(count)
+def _batch(env: SimulatedEnv, actor: Actor, count: int, run: Run) -> Log:
+    info, rng = run.info, run.rng
+    run.begin(count)
     state, observation, start_info = env.start_many(count, rng)
     memory, running = actor.initial_memory(count), np.arange(count)
     lengths, terminated = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
@@ -53,14 +36,13 @@ def _batch(
     steps: list[dict[str, Array]] = []
     present: list[Array] = []
     while len(running):
-        allowance.spend(len(running))
+        run.spend(len(running))
         step = np.full(len(running), len(steps))
         action, propensity, memory = actor.act(observation, step, memory, rng, state)
         outcome = env.step_many(state, step, action, rng)
         row = {"observation": observation, "action": action, "reward": outcome.reward}
-        steps.append(
-            row | {"propensity": propensity} | ({"hidden_state": state} if keep_state else {})
-        )
+        hidden = {"hidden_state": state} if run.keep_state else {}
+        steps.append(row | {"propensity": propensity} | hidden)
         present.append(running)
         state, observation = outcome.state, outcome.observation
         cut = len(steps) == info.horizon != env.horizon  # By a TimeLimit wrapper.
@@ -78,11 +60,9 @@ def _batch(
 
     first_rows = np.cumsum(lengths) - lengths
     equal = len(present[-1]) == count
-    places = (
-        None if equal else np.concatenate([first_rows[ids] + t for t, ids in enumerate(present)])
-    )
+    rows = None if equal else np.concatenate([first_rows[ids] + t for t, ids in enumerate(present)])
     columns: dict[str, Any] = {
-        name: _by_episode([s.pop(name) for s in steps], places) for name in list(steps[0])
+        name: _by_episode([s.pop(name) for s in steps], rows) for name in list(steps[0])
     }
     return Log(
         info=info,
@@ -96,11 +76,11 @@ def _batch(
     )
 
 
-def _by_episode(by_step: list[Array], places: Array | None) -> Array:
-    """Reorder one array a step into whole episodes, end to end."""
-    if places is None:
+def _by_episode(by_step: list[Array], rows: Array | None) -> Array:
+    """Return one array a step as whole episodes, end to end."""
+    if rows is None:
         return np.array(by_step).swapaxes(0, 1).reshape(-1, *by_step[0].shape[1:])
     values = np.concatenate(by_step)
     ordered = np.empty_like(values)
-    ordered[places] = values
+    ordered[rows] = values
     return ordered

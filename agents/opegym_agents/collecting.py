@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
-from opegym_agents.allowance import Allowance
 from opegym_agents.batched import collect_batched
 from opegym_agents.learners.history import History, InTurn
 from opegym_agents.learners.tabular import LEARNERS, TabularLearner
 from opegym_agents.resolve import resolve_in
-from opegym_agents.stepping import collect_learning, collect_stepwise, collect_vectorised
+from opegym_agents.run import Run
+from opegym_agents.stepping import collect_stepwise, collect_vectorised
 from opegym_core.arrays import generator
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo, concatenate, with_note
@@ -22,8 +22,8 @@ from opegym_core.errors import OpegymError, flag, whole_number
 from opegym_core.policies.learner import Learner
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs import describe
+from opegym_envs.describe import AnyEnv, beneath_stack
 from opegym_envs.masks import has_mask_method, warn_of_no_masks
-from opegym_envs.stacking import beneath_stack
 from opegym_envs.tabular import TabularEnv
 
 _BY_STEP = (
@@ -34,14 +34,14 @@ _COPIES_BATCHED, _COPIES_IN_TURNS, _COPIES_RECORDED = 2, 3, 6
 
 
 def collect(
-    env: describe.AnyEnv,
+    env: AnyEnv,
     agent: object,
     episodes: int,
     *,
     seed: int | np.random.Generator | None = None,
     oracle: bool = False,
 ) -> Log:
-    """Run an agent for a number of whole episodes, and return their log.
+    """Return the log of an agent's run of so many whole episodes.
 
     Parameters
     ----------
@@ -79,30 +79,22 @@ def collect(
     episodes, oracle = whole_number("episodes", episodes), flag("oracle", oracle)
     rng = generator(seed)
     info = describe.log_info(env, seed if isinstance(seed, int) else None)
-    if isinstance(agent, str) and agent in LEARNERS.keys() - getattr(
-        describe.innermost(env), "policies", {}
-    ):
+    named = getattr(describe.innermost(env), "policies", {})
+    if isinstance(agent, str) and agent in LEARNERS.keys() - named:
         agent = LEARNERS[agent]()
-    allowance = _allowance(env, agent, episodes, info, oracle)
+    run = _new_run(env, agent, episodes, info, rng, oracle)
     if isinstance(agent, Learner):
-        return _learning(env, agent, episodes, info, rng, oracle, allowance)
+        return _learning(env, agent, episodes, run)
     if isinstance(agent, History):
-        if not len(agent) or agent.best.shape[1:] != (
-            info.horizon,
-            spaces.size(info.observation_space),
-            spaces.size(info.action_space),
-        ):
+        sizes = map(spaces.size, (info.observation_space, info.action_space))
+        if not len(agent) or agent.best.shape[1:] != (info.horizon, *sizes):
             raise OpegymError("These policies come from an environment of another size or horizon.")
-        log = _acting(env, InTurn(agent), episodes, info, rng, oracle, allowance)
-        return _with_turns(log, len(agent))
+        return _with_turns(_acting(env, InTurn(agent), episodes, run, oracle), len(agent))
     if not _is_list_of_policies(agent, info):
-        log = _acting(env, agent, episodes, info, rng, oracle, allowance)
+        log = _acting(env, agent, episodes, run, oracle)
         return with_note(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
     turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
-    logs = [
-        _acting(env, each, len(turn), info, rng, oracle, allowance)
-        for each, turn in zip(agent, turns, strict=False)
-    ]
+    logs = [_acting(env, agent[i], len(turn), run, oracle) for i, turn in enumerate(turns)]
     if len({log.info.observation_space for log in logs}) > 1:
         raise OpegymError("Policies that take turns must leave the same features in the log.")
     joined = concatenate(logs)
@@ -110,10 +102,10 @@ def collect(
     return _with_turns(joined[np.argsort(np.concatenate(turns))], len(agent))
 
 
-def _allowance(
-    env: describe.AnyEnv, agent: object, episodes: int, info: LogInfo, oracle: bool
-) -> Allowance:
-    """Return the allowance of this way of collecting, or refuse if even the least log is past it."""
+def _new_run(
+    env: AnyEnv, agent: object, episodes: int, info: LogInfo, rng: np.random.Generator, oracle: bool
+) -> Run:
+    """Return the run for this way of collecting, or refuse if even the least log is too large."""
     simulator, learns = describe.batch_simulator(env), isinstance(agent, Learner)
     in_turns = isinstance(agent, History) or _is_list_of_policies(agent, info)
     compiled = _compiled_simulator(env, agent) is not None
@@ -121,14 +113,16 @@ def _allowance(
         copies = _COPIES_RECORDED
     else:
         copies = _COPIES_IN_TURNS if in_turns else _COPIES_BATCHED
-    # The compiled loop sets room aside for episodes of full length.
+    inner = _with_visible_state(env)
+    keep_state = oracle and isinstance(inner, TabularEnv) and inner.model.emissions is not None
+    run = Run(info, rng, keep_state, episodes, copies, alike=not (learns or in_turns))
+    # The compiled loop allocates episodes of full length.
     full = compiled or (isinstance(simulator, TabularEnv) and not simulator.model.terminal.any())
-    shortest = (info.horizon or 1) if full else 1
-    alike = not (learns or in_turns)
-    return Allowance(info, episodes, copies, shortest, alike, _keeps_state(env, oracle))
+    run.check_size(episodes * ((info.horizon or 1) if full else 1))
+    return run
 
 
-def _compiled_simulator(env: describe.AnyEnv, agent: object) -> TabularEnv | None:
+def _compiled_simulator(env: AnyEnv, agent: object) -> TabularEnv | None:
     """Return the environment in whose tables a learner can run without stepping it."""
     simulator = describe.batch_simulator(env)
     if isinstance(agent, TabularLearner) and isinstance(simulator, TabularEnv):
@@ -137,7 +131,7 @@ def _compiled_simulator(env: describe.AnyEnv, agent: object) -> TabularEnv | Non
 
 
 def _is_list_of_policies(agent: object, info: LogInfo) -> TypeGuard[Sequence[object]]:
-    """Tell a list of policies from one table. A list of tables as long as the horizon is by-step."""
+    """Return whether this lists policies. As many tables as steps are one by-step policy."""
     if not isinstance(agent, list | tuple) or not agent:
         return False
     if not all(isinstance(item, list | tuple | np.ndarray | numbers.Number) for item in agent):
@@ -163,59 +157,38 @@ def _with_turns(log: Log, policies: int) -> Log:
     return dataclasses.replace(log, policy_version=log.episode % policies)
 
 
-def _keeps_state(env: describe.AnyEnv, oracle: bool) -> bool:
-    inner = _with_visible_state(env)
-    return oracle and isinstance(inner, TabularEnv) and inner.model.emissions is not None
-
-
-def _with_visible_state(env: describe.AnyEnv) -> object:
+def _with_visible_state(env: AnyEnv) -> object:
     """Return the innermost environment, if the agent's observations are its own or a stack of them."""
     unstacked, _ = beneath_stack(env)
     return None if describe.changing_wrappers(unstacked) else describe.innermost(env)
 
 
-def _learning(
-    env: describe.AnyEnv,
-    learner: Learner,
-    episodes: int,
-    info: LogInfo,
-    rng: np.random.Generator,
-    oracle: bool,
-    allowance: Allowance,
-) -> Log:
+def _learning(env: AnyEnv, learner: Learner, episodes: int, run: Run) -> Log:
     if isinstance(env, VectorEnv):
         raise OpegymError("A learner runs one episode after another: pass a single environment.")
-    learner.prepare(info, episodes)
+    learner.prepare(run.info, episodes)
     if (simulator := _compiled_simulator(env, learner)) is not None:
         assert isinstance(learner, TabularLearner)
-        return learner.run_compiled(simulator, episodes, rng, _keeps_state(env, oracle))
-    return collect_learning(env, learner, episodes, info, rng, allowance)
+        return learner.run_compiled(simulator, episodes, run.rng, run.keep_state)
+    return collect_stepwise(env, learner, episodes, run)
 
 
-def _acting(
-    env: describe.AnyEnv,
-    agent: object,
-    episodes: int,
-    info: LogInfo,
-    rng: np.random.Generator,
-    oracle: bool,
-    allowance: Allowance,
-) -> Log:
-    policy, keep_state = resolve_in(env, agent), _keeps_state(env, oracle)
-    obeys_masks = getattr(policy, "obeys_masks", False)
-    actor = Actor(policy, info, _with_visible_state(env))
+def _acting(env: AnyEnv, agent: object, episodes: int, run: Run, oracle: bool) -> Log:
+    policy = resolve_in(env, agent)
+    actor = Actor(policy, run.info, _with_visible_state(env))
+    obeys_masks = actor.obeys_masks
     simulator = None if obeys_masks and has_mask_method(env) else describe.batch_simulator(env)
     if simulator is not None:
-        log = collect_batched(simulator, actor, episodes, info, rng, keep_state, allowance)
+        log = collect_batched(simulator, actor, episodes, run)
     elif not isinstance(env, VectorEnv):
-        log = collect_stepwise(env, actor, episodes, info, rng, keep_state, allowance)
-    elif keep_state or isinstance(policy, StatePolicy) or obeys_masks:
+        log = collect_stepwise(env, actor, episodes, run)
+    elif run.keep_state or isinstance(policy, StatePolicy) or obeys_masks:
         raise OpegymError(
             "Hidden states and action masks cannot be read through this vector environment. "
             "Pass a single environment."
         )
     else:
-        log = collect_vectorised(env, actor, episodes, info, rng, allowance)
+        log = collect_vectorised(env, actor, episodes, run)
 
     if obeys_masks and log.action_mask is None:
         warn_of_no_masks()
@@ -227,7 +200,7 @@ def _acting(
 
 
 def _first_features(log: Log, visible: int) -> Log:
-    """Keep the first features as the observation, and move the others to the hidden state."""
+    """Return the log with the first features as its observation, and the others as hidden state."""
     return dataclasses.replace(
         log,
         info=dataclasses.replace(log.info, observation_space=spaces.Box((visible,))),

@@ -1,7 +1,7 @@
 """`run_oful`: resolves names and sizes, then hands over to the bandit learner."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import gymnasium as gym
 
@@ -13,9 +13,17 @@ from opegym_core.data.log import Log
 from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, whole_number
 from opegym_envs import describe
+from opegym_evaluators.bandits import querying
+from opegym_evaluators.bandits.learner import OFUL
+from opegym_evaluators.bandits.running import BanditRun, Replay, run_online
+from opegym_evaluators.bandits.state import Keywords
 
-if TYPE_CHECKING:
-    from opegym_evaluators.bandits.running import BanditRun
+
+class _RunKeywords(Keywords, total=False):
+    observed: int | None
+    matrices: object
+    values: object
+    floor: float | None
 
 
 def run_oful(
@@ -26,9 +34,9 @@ def run_oful(
     constraints: str = "soft",
     behavior: Any = None,
     seed: int = 0,
-    **options: Any,
-) -> "BanditRun":
-    """Learn a linear bandit online, helped by a log that shows only the first features.
+    **options: Unpack[_RunKeywords],
+) -> BanditRun:
+    """Return a run of a linear bandit learner, helped by a log of only the first features.
 
     Parameters
     ----------
@@ -67,8 +75,8 @@ def run_oful(
     >>> bool(helped.regret[-1] < plain.regret[-1])
     True
     """
-    options = {"constraints": constraints, "behavior": behavior, **options}
-    return run_tracked(log, online, rounds, seed, options, track=iter)
+    given = {"constraints": constraints, "behavior": behavior, **options}
+    return run_tracked(log, online, rounds, seed, given, track=iter)
 
 
 def run_tracked(
@@ -78,11 +86,8 @@ def run_tracked(
     seed: int,
     options: dict[str, Any],
     track: Callable[[range], Iterable[int]],
-) -> "BanditRun":
-    """Do as `run_oful` does. `track` wraps an environment's rounds, as a progress bar would."""
-    from opegym_evaluators.bandits import querying, running
-    from opegym_evaluators.bandits.learner import OFUL
-
+) -> BanditRun:
+    """Return what `run_oful` does. `track` wraps an environment's rounds, as a progress bar would."""
     rng = generator(seed)
     behavior = options.pop("behavior", None)
     if not isinstance(online, gym.Env | Log):
@@ -101,7 +106,7 @@ def run_tracked(
 
     if isinstance(online, Log):
         queries_from_log = isinstance(behavior, str) and behavior == "logged"
-        replay = running.Replay(online, options.pop("floor", None), queries_from_log)
+        replay = Replay(online, options.pop("floor", None), queries_from_log)
         if isinstance(behavior, str):
             behavior = querying.SUPPLIED if queries_from_log else api.named_policy(info, behavior)
         learner = new_learner(replay.contexts.shape[1], behavior)
@@ -113,4 +118,4 @@ def run_tracked(
     if isinstance(behavior, str):
         behavior = describe.named_policy(online, behavior)
     learner = new_learner(info.observation_space.width, behavior)
-    return running.run_online(learner, online, track(range(rounds or 0)), environment_seed(rng))
+    return run_online(learner, online, track(range(rounds or 0)), environment_seed(rng))

@@ -22,6 +22,8 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
     `info["action_mask"]` holds the allowed actions.
     """
 
+    __no_type_check__ = True  # `get_type_hints` fails on the attributes of Gymnasium's base class.
+
     def __init__(self, data: Batch, pool: bool | None, seed: int, device: str) -> None:
         super().__init__(data, pool, seed, device)
         self._observations = numbered(data.info.observation_space)

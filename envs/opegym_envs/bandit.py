@@ -51,7 +51,7 @@ class LinearPolicy(Policy):
 
 
 def _gaussians(count: int, rng: np.random.Generator) -> Array:
-    """Box and Muller's transform in single precision, which vectorises where NumPy's sampler cannot."""
+    """Return normal draws by Box and Muller's transform, which vectorises in single precision."""
     bits = rng.integers(2**64, size=(count + 1) // 2, dtype=np.uint64).view(np.int32)
     pairs = bits.astype(np.float32).reshape(2, -1)
     pairs *= 2.0**-31
@@ -119,7 +119,7 @@ class ConfoundedBanditEnv(SimulatedEnv):
         self._context = np.zeros(features)
 
     def contexts(self, count: int, rng: np.random.Generator) -> FloatArray:
-        """Draw contexts: an intercept, then equally correlated Gaussians, all over √features."""
+        """Return contexts: an intercept, then equally correlated Gaussians, all over √features."""
         draws = _gaussians(count * self.features, rng).reshape(self.features, count)
         shared = draws[0] * math.sqrt(self._correlation / self.features)
         draws *= math.sqrt((1 - self._correlation) / self.features)

@@ -59,11 +59,11 @@ class SimulatedEnv(gym.Env[Any, Any], ABC):
     def step_many(
         self, state: Array, step: IntArray, action: IntArray, rng: np.random.Generator
     ) -> Outcome:
-        """Take one step in each of many episodes."""
+        """Return the outcome of one step in each of many episodes."""
 
     @abstractmethod
     def scene(self, state: Any, step: int, observation: Any) -> Scene:
-        """Describe one episode's present for rendering."""
+        """Return what to draw of one episode's present."""
 
     def invalid_action(self, action: object) -> OpegymError:
         return OpegymError(f"The action must be in {self.action_space}; found {action!r}.")
@@ -90,7 +90,7 @@ class Draws(list[Any]):
         self._block = 16
 
     def refill(self, draw: Callable[[int], list[Any]]) -> Any:
-        """Draw another block and return one value. Blocks grow, so a seeded reset stays cheap."""
+        """Return one value of a newly drawn block. Blocks grow, so a seeded reset stays cheap."""
         self.extend(draw(self._block))
         self._block = min(2 * self._block, self._LARGEST_BLOCK)
         return self.pop()

@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from opegym_core.data import spaces
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError, unknown
+from opegym_core.policies.frames import FrameStack
 from opegym_envs.base import SimulatedEnv
 from opegym_envs.clocks import clocks_of, least_limit
 from opegym_envs.vector import SimulatedVectorEnv
@@ -122,3 +123,23 @@ def named_policy(env: AnyEnv, name: str) -> object:
     if name not in policies:
         raise unknown("policy", name, policies)
     return policies[name]
+
+
+def beneath_stack(env: AnyEnv) -> tuple[AnyEnv, FrameStack | None]:
+    """Return the environment under a frame stack and that stack, if no other wrapper changes it."""
+    if changing_wrappers(env) != [wrappers.FrameStackObservation.__name__]:
+        return env, None
+    wrapper = next(x for x in layers(env) if isinstance(x, wrappers.FrameStackObservation))
+    frame = core_space(wrapper.env.observation_space)
+    return wrapper.env, frame_stack(
+        frame, wrapper.stack_size, wrapper.padding_type, wrapper.padding_value
+    )
+
+
+def frame_stack(
+    frame: spaces.Space, count: int, padding_type: str, padding_value: Any
+) -> FrameStack:
+    """Return the stack that a `FrameStackObservation` with these attributes makes."""
+    if padding_type == "reset":
+        return FrameStack(frame, count, None)
+    return FrameStack(frame, count, frame.encode(frame.stack([padding_value])).ravel())

@@ -40,18 +40,20 @@ class Scene:
         axes.set_axis_off()
         figure.text(0.03, 0.89, self.title, color=_INK, weight="bold", parse_math=False)
         if self.bars:
-            places, split = np.arange(len(self.bars)), self.visible_bars
-            axes.bar(places[:split], self.bars[:split], color=_ACCENT, label="in old logs")
-            axes.bar(places[split:], self.bars[split:], color="#aab4bd", label="hidden from them")
+            positions, split = np.arange(len(self.bars)), self.visible_bars
+            axes.bar(positions[:split], self.bars[:split], color=_ACCENT, label="in old logs")
+            axes.bar(
+                positions[split:], self.bars[split:], color="#aab4bd", label="hidden from them"
+            )
             axes.set_ylim(-1, 1.2)
             axes.legend(loc="upper right", ncols=2, frameon=False, fontsize=8)
         for row, (caption, names, now) in enumerate(self.rows):
             height = 1 - (row + 0.5) / len(self.rows)
             axes.text(0, height, caption, va="center", color=_INK)
             shown = range(len(names)) if len(names) <= _WIDEST_ROW else [now]
-            for place, choice in enumerate(shown):
+            for position, choice in enumerate(shown):
                 axes.text(
-                    0.3 + 0.7 * (place + 0.5) / len(shown),
+                    0.3 + 0.7 * (position + 0.5) / len(shown),
                     height,
                     names[choice],
                     ha="center",

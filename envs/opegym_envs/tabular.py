@@ -47,9 +47,9 @@ class TabularEnv(SimulatedEnv):
         self.model, self.horizon, self.reward_range = model, model.horizon, model.reward_range
         self.observe_step = flag("observe_step", observe_step)
         axes = spaces.table_shape(model.observation_space)
-        self._readings = spaces.from_index(model.observation_space, np.arange(model.observations))
-        self._reading_rows: list[Array] = (
-            list(self._readings) if len(axes) > 1 and not observe_step else []
+        self._emissions = spaces.from_index(model.observation_space, np.arange(model.observations))
+        self._emission_rows: list[Array] = (
+            list(self._emissions) if len(axes) > 1 and not observe_step else []
         )
         self._plain = len(axes) == 1 and not observe_step
         if observe_step:
@@ -69,7 +69,7 @@ class TabularEnv(SimulatedEnv):
         self._choices = self._stopped
         self._uniforms, self._noises = Draws(), Draws()
         self._starts = Draws()
-        self.state = self._step = self._reading = 0
+        self.state = self._step = self._emission = 0
 
     def _named(self, given: object) -> Policy | StatePolicy:
         model = self.model
@@ -93,9 +93,9 @@ class TabularEnv(SimulatedEnv):
             super().reset(seed=seed)
             self._uniforms, self._noises, self._starts = Draws(), Draws(), Draws()
         start = self._starts.pop() if self._starts else self._starts.refill(self._draw_starts)
-        self._choices, self.state, self._reading, prior = start
+        self._choices, self.state, self._emission, prior = start
         self._step = 0
-        observation = self._reading if self._plain else self._compound_observation()
+        observation = self._emission if self._plain else self._compound_observation()
         return observation, {} if prior is None else {"prior_observation": prior}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -106,7 +106,7 @@ class TabularEnv(SimulatedEnv):
         uniforms = self._uniforms
         uniform = uniforms.pop() if uniforms else uniforms.refill(self._draw_uniforms)
         self._choices, self.state, observation, reward, ended = outcomes[bisect(edges, uniform)]
-        self._reading = observation
+        self._emission = observation
         if spread:
             noises = self._noises
             reward += spread * (noises.pop() if noises else noises.refill(self._draw_noises))
@@ -115,14 +115,14 @@ class TabularEnv(SimulatedEnv):
             self._choices, ended = self._stopped, True
         if self._plain:
             return observation, reward, ended, False, {}
-        rows = self._reading_rows  # Used here directly, to save a call.
+        rows = self._emission_rows  # Used here directly, to save a call.
         observation = rows[observation].copy() if rows else self._compound_observation()
         return observation, reward, ended, False, {}
 
     def _compound_observation(self) -> Array:
         if self.observe_step:
-            return np.append(self._readings[self._reading], self._step)
-        return self._reading_rows[self._reading].copy()
+            return np.append(self._emissions[self._emission], self._step)
+        return self._emission_rows[self._emission].copy()
 
     def _draw_uniforms(self, count: int) -> list[float]:
         return list(self.np_random.random(count).tolist())
@@ -131,14 +131,14 @@ class TabularEnv(SimulatedEnv):
         return list(self._noise(count, self.np_random).tolist())
 
     def _draw_starts(self, count: int) -> list[tuple[Any, ...]]:
-        state, reading, info = self._start_readings(count, self.np_random)
+        state, emission, info = self._start_emissions(count, self.np_random)
         priors = info["prior_observation"].tolist() if info else [None] * count
         choices = {s: self._choices_at.setdefault((0, s), {}) for s in np.unique(state).tolist()}
         states = state.tolist()
-        return list(zip(map(choices.get, states), states, reading.tolist(), priors, strict=True))
+        return list(zip(map(choices.get, states), states, emission.tolist(), priors, strict=True))
 
     def _add_choice(self, given: object) -> tuple[list[float], list[tuple[Any, ...]], float]:
-        """Check an action, and list every joint outcome of taking it in the present state."""
+        """Return every joint outcome of an action in the present state, once it is checked."""
         if self._choices is self._stopped:
             raise OpegymError(NEEDS_RESET)
         action, model = self.checked_action(given), self.model
@@ -157,10 +157,10 @@ class TabularEnv(SimulatedEnv):
                 paid = [(np.broadcast_to(model.rewards[cell], model.states)[state], 1.0)]
             else:
                 paid = list(zip(model.reward_values, model.rewards[cell], strict=True))
-            for reading, reading_chance in seen.items():
+            for emission, emission_chance in seen.items():
                 for reward, reward_chance in paid:
-                    chances.append(model.transitions[cell][state] * reading_chance * reward_chance)
-                    outcomes.append((choices, state, reading, float(reward), ended))
+                    chances.append(model.transitions[cell][state] * emission_chance * reward_chance)
+                    outcomes.append((choices, state, emission, float(reward), ended))
         edges = np.cumsum(chances)
         spread = float(model.reward_noise[self.state, action])
         self._choices[action] = (edges / edges[-1]).tolist(), outcomes, spread
@@ -174,7 +174,7 @@ class TabularEnv(SimulatedEnv):
         tables = {
             "start": model.start,
             "next": model.transitions,
-            "reading": model.emissions,
+            "emission": model.emissions,
             "prior": model.prior_emissions,
             "reward": None if model.reward_values is None else model.rewards,
         }
@@ -190,34 +190,36 @@ class TabularEnv(SimulatedEnv):
         gaussian = self.model.noise == "gaussian"
         return rng.standard_normal(count) if gaussian else rng.uniform(-1, 1, count)
 
-    def _read(self, state: IntArray, rng: np.random.Generator) -> IntArray:
-        return state if self.model.emissions is None else self._samplers["reading"].draw(state, rng)
+    def _emit(self, state: IntArray, rng: np.random.Generator) -> IntArray:
+        return (
+            state if self.model.emissions is None else self._samplers["emission"].draw(state, rng)
+        )
 
-    def _start_readings(
+    def _start_emissions(
         self, count: int, rng: np.random.Generator
     ) -> tuple[IntArray, IntArray, dict[str, Array]]:
         state = self._samplers["start"].draw(np.zeros(count, dtype=np.int64), rng)
         prior = self._samplers.get("prior")
         info = {} if prior is None else {"prior_observation": prior.draw(state, rng)}
-        return state, self._read(state, rng), info
+        return state, self._emit(state, rng), info
 
-    def observe(self, reading: IntArray, step: IntArray) -> Array:
-        """Return the observations for the model's numbered readings at the given steps."""
+    def observe(self, emission: IntArray, step: IntArray) -> Array:
+        """Return the observations for the model's numbered emissions at the given steps."""
         if self._plain:
-            return reading
-        parts = self._readings.take(reading, axis=0)
+            return emission
+        parts = self._emissions.take(emission, axis=0)
         return np.column_stack([parts, step]) if self.observe_step else parts
 
-    def reading_of(self, observation: Array) -> IntArray:
-        """Undo `observe`."""
+    def emission_of(self, observation: Array) -> IntArray:
+        """Return the numbered emissions behind observations, which undoes `observe`."""
         index = spaces.to_index(self._observed, observation)
         return index // spaces.table_shape(self._observed)[-1] if self.observe_step else index
 
     def start_many(
         self, count: int, rng: np.random.Generator
     ) -> tuple[Array, Array, dict[str, Array]]:
-        state, reading, info = self._start_readings(count, rng)
-        return state, self.observe(reading, np.zeros_like(state)), info
+        state, emission, info = self._start_emissions(count, rng)
+        return state, self.observe(emission, np.zeros_like(state)), info
 
     def step_many(
         self, state: Array, step: IntArray, action: IntArray, rng: np.random.Generator
@@ -237,7 +239,7 @@ class TabularEnv(SimulatedEnv):
         ended = step == (self.horizon or 0)
         if self._can_end_early:
             ended |= model.terminal.take(following)
-        return Outcome(following, self.observe(self._read(following, rng), step), reward, ended, {})
+        return Outcome(following, self.observe(self._emit(following, rng), step), reward, ended, {})
 
     @cached_property
     def _can_end_early(self) -> bool:
@@ -249,14 +251,14 @@ class TabularEnv(SimulatedEnv):
         title = f"Step {step}" + (f" of {self.horizon}" if self.horizon else "")
         if model.emissions is None:
             return Scene(title, (("state", states, int(state)),))
-        readings = tuple(self.observation_names or map(str, self._readings.tolist()))
-        reading = int(self.reading_of(np.array([observation]))[0])
+        emissions = tuple(self.observation_names or map(str, self._emissions.tolist()))
+        emission = int(self.emission_of(np.array([observation]))[0])
         return Scene(
-            title, (("hidden state", states, int(state)), ("observation", readings, reading))
+            title, (("hidden state", states, int(state)), ("observation", emissions, emission))
         )
 
     def render(self) -> Any:
-        observation = self._reading if self._plain else self._compound_observation()
+        observation = self._emission if self._plain else self._compound_observation()
         return self.scene(self.state, self._step, observation).render(self.render_mode)
 
 

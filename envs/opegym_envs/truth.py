@@ -17,7 +17,6 @@ from opegym_core.policies.views import seen_through
 from opegym_envs import describe
 from opegym_envs.bandit import ConfoundedBanditEnv
 from opegym_envs.masks import masks_by_state
-from opegym_envs.stacking import beneath_stack
 from opegym_envs.tabular import TabularEnv
 
 _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
@@ -26,7 +25,7 @@ _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
 def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
     """Return a `Policy`'s or `StatePolicy`'s expected discounted return."""
     horizon = describe.time_limit(env)  # A limit may lie above a frame stack.
-    env, stack = beneath_stack(env)
+    env, stack = describe.beneath_stack(env)
     if stack is not None and isinstance(policy, Policy):
         policy = seen_through(stack, policy)
     if changed := describe.changing_wrappers(env):
@@ -81,7 +80,7 @@ def tables_of(env: describe.AnyEnv) -> TabularModel:
 
 
 def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> float:
-    """Average the mean reward over a million fixed contexts."""
+    """Return the mean reward over a million fixed contexts."""
     size = _BANDIT_BLOCK * (20 * env.features + 32 * env.arms)
     instead = "Estimate it with collect(env, policy, episodes).returns().mean()."
     limits.check_run("The value of so large a bandit", size, instead)
@@ -95,7 +94,7 @@ def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> float:
 
 
 class _WithStep(Policy):
-    """A policy over (reading, step), presented as a by-step policy over readings."""
+    """A policy over (observation, step), presented as a by-step policy over observations."""
 
     def __init__(self, policy: Policy, env: TabularEnv) -> None:
         self._policy, self._env = policy, env

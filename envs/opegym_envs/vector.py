@@ -78,14 +78,14 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         return np.copy(self._observation), outcome.reward, self._ended.copy(), nothing, info
 
     def _restart(self, state: Array, mask: BoolArray) -> dict[str, Array]:
-        places = np.flatnonzero(mask)
-        state[places], self._observation[places], found = self.single.start_many(
-            len(places), self.np_random
+        copies = np.flatnonzero(mask)
+        state[copies], self._observation[copies], found = self.single.start_many(
+            len(copies), self.np_random
         )
-        self._step[places], self._ended[places] = 0, False
+        self._step[copies], self._ended[copies] = 0, False
         info = {key: np.zeros(self.num_envs, values.dtype) for key, values in found.items()}
         for key, values in found.items():
-            info[key][places] = values
+            info[key][copies] = values
         return _with_masks(info, mask)
 
     def render(self) -> Any:

@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
 from stable_baselines3.common.noise import NormalActionNoise  # noqa: E402
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize  # noqa: E402
 
-from opegym_agents.sb3.densities import BoundedGaussian  # noqa: E402
+from opegym_agents.sb3.network import BoundedGaussian  # noqa: E402
 
 torch.set_num_threads(1)
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}

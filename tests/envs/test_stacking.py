@@ -4,7 +4,7 @@ import pytest
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation, TimeLimit
 
 import opegym
-from opegym_envs.stacking import beneath_stack
+from opegym_envs.describe import beneath_stack
 from support import assert_mean_near, maintenance
 
 

@@ -1,10 +1,11 @@
 """UCB-VI and SARSA, with separate tables for each step of the episode."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from opegym_agents.learners import loops
 from opegym_agents.learners.history import History
 from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray
@@ -14,21 +15,16 @@ from opegym_core.errors import OpegymError, flag, number
 from opegym_core.policies.learner import Learner
 from opegym_envs.tabular import TabularEnv
 
-if TYPE_CHECKING:
-    from opegym_agents.learners.kernels import Brain
-
 
 class TabularLearner(Learner):
     """It goes on learning from one `collect` to the next. Its `version` counts its episodes."""
 
-    _brain: "Brain"
+    _tables: loops.Tables
 
     def __init__(
-        self, rule: str, bonus: float, rate: float, epsilon: float, keep_policies: bool
+        self, rule: int, bonus: float, rate: float, epsilon: float, keep_policies: bool
     ) -> None:
-        from opegym_agents.learners import kernels  # Loads Numba.
-
-        self._settings = (int(getattr(kernels, rule)), bonus, rate, epsilon)
+        self._settings = (rule, bonus, rate, epsilon)
         self._keep = flag("keep_policies", keep_policies)
         self._info: LogInfo | None = None
         self._steps: list[tuple[int, int, float]] = []
@@ -39,58 +35,43 @@ class TabularLearner(Learner):
         if self._info is None or not self._keep:
             raise OpegymError("No policies are kept: run collect first, with keep_policies=True.")
         return History(
-            self._history[: self.version], self._brain.epsilon, self._info.observation_space
+            self._history[: self.version], self._tables.epsilon, self._info.observation_space
         )
 
     @property
     def greedy_policy(self) -> FloatArray:
         """The best by-step table so far, without exploration. Evaluate it with `learned=True`."""
-        from opegym_agents.learners import kernels
-
         if self._info is None:
             raise OpegymError("Nothing is learned yet: run collect first.")
-        brain = self._brain._replace(q=self._brain.q.copy(), bonus=0.0)
-        brain = brain._replace(rule=kernels.UCB) if brain.rule == kernels.THOMPSON else brain
-        best = np.zeros((1, *brain.q.shape), dtype=bool)
-        kernels.plan(brain, 1, np.random.default_rng(0), best[0], self._value)
+        tables = self._tables._replace(q=self._tables.q.copy(), bonus=0.0)
+        tables = tables._replace(rule=loops.UCB) if tables.rule == loops.THOMPSON else tables
+        best = np.zeros((1, *tables.q.shape), dtype=bool)
+        loops.plan(tables, 1, np.random.default_rng(0), best[0], self._value)
         return History(best, 0, self._info.observation_space)[0]
 
     def prepare(self, info: LogInfo, episodes: int) -> None:
-        from opegym_agents.learners import kernels
-
         if info.horizon is None:
             raise OpegymError(
                 "This learner needs a time limit: gym.make(id, max_episode_steps=...)."
             )
         shape = (info.horizon, spaces.size(info.observation_space), spaces.size(info.action_space))
-        next_states = 0 if self._settings[0] == kernels.SARSA else shape[1]
+        next_states = 0 if self._settings[0] == loops.SARSA else shape[1]
+        cells, kept = np.prod(shape, dtype=float), self.version + episodes if self._keep else 1
         limits.check_table(
-            "The learner's tables",
-            np.prod(shape, dtype=float) * max(next_states, 1),
-            "SARSA needs fewer.",
+            "The learner's tables", cells * max(next_states, 1), "SARSA needs fewer."
         )
-        kept = self.version + episodes if self._keep else 1
-        limits.check_table(
-            "The episodes' policies, in 8-byte words,",
-            kept * np.prod(shape, dtype=float) / 8,
-            "Pass keep_policies=False.",
-        )
+        what = "The episodes' policies, in 8-byte words,"
+        limits.check_table(what, kept * cells / 8, "Pass keep_policies=False.")
         if self._info is None:
             scale = float(max(map(abs, info.reward_range or (1,)))) or 1.0
-            tables = np.zeros((3, *shape))
-            self._brain = kernels.Brain(
-                *self._settings,
-                scale,
-                tables[0],
-                tables[1],
-                tables[2],
-                np.zeros((*shape, next_states)),
-            )
+            q, visits, reward_sums = np.zeros((3, *shape))
+            moves = np.zeros((*shape, next_states))
+            self._tables = loops.Tables(*self._settings, scale, q, visits, reward_sums, moves)
             self._history: BoolArray = np.zeros((0, *shape), dtype=bool)
             self._value = np.zeros((shape[0] + 1, shape[1]))
-        elif shape != self._brain.q.shape:
+        elif shape != self._tables.q.shape:
             raise OpegymError(
-                f"This learner has (steps, observations, actions) = {self._brain.q.shape}; "
+                f"This learner has (steps, observations, actions) = {self._tables.q.shape}; "
                 f"the environment has {shape}. Use a new learner."
             )
         self._info = info
@@ -100,34 +81,28 @@ class TabularLearner(Learner):
         )
 
     def act(self, observation: Any, step: int, rng: np.random.Generator) -> tuple[Any, float]:
-        from opegym_agents.learners import kernels
-
         assert self._info is not None
         seen, actions = self._info.observation_space, self._info.action_space
         best = self._history[self.version % len(self._history)]
         if step == 0:
             self._steps = []
-            kernels.plan(self._brain, self.version + 1, rng, best, self._value)
+            loops.plan(self._tables, self.version + 1, rng, best, self._value)
         state = int(spaces.to_index(seen, seen.encode(seen.stack([observation])))[0])
-        action, chance = kernels.choose(best, step, state, self._brain.epsilon, rng.random())
+        action, chance = loops.choose(best, step, state, self._tables.epsilon, rng.random())
         self._cell = (state, action)
         return actions.unstack(spaces.values_at(actions, np.array([action])))[0], chance
 
     def learn(self, observation: Any, action: Any, reward: float, ended: bool) -> None:
-        from opegym_agents.learners import kernels
-
         self._steps.append((*self._cell, reward))
         if ended:
             states, actions, rewards = map(np.array, zip(*self._steps, strict=True))
-            kernels.learn(self._brain, states, actions, rewards, 0, len(rewards))
+            loops.learn(self._tables, states, actions, rewards, 0, len(rewards))
             self.version += 1
 
     def run_compiled(
         self, env: TabularEnv, episodes: int, rng: np.random.Generator, keep_state: bool
     ) -> Log:
-        """Run prepared episodes in the environment's tables, without stepping it."""
-        from opegym_agents.learners import kernels
-
+        """Return prepared episodes, run in the environment's tables without stepping it."""
         assert self._info is not None
         model, space = env.model, self._info.observation_space
 
@@ -136,7 +111,7 @@ class TabularLearner(Learner):
             return np.asarray(sums / sums[:, -1:])
 
         values = model.reward_values
-        world = kernels.World(
+        sampled = loops.Model(
             edges(model.transitions),
             np.zeros((0, 0)) if model.emissions is None else edges(model.emissions),
             model.rewards.reshape(-1, model.rewards.shape[-1])
@@ -148,10 +123,10 @@ class TabularLearner(Learner):
             model.terminal,
         )
         state, observation, info = env.start_many(episodes, rng)
-        starts = np.column_stack([state, env.reading_of(observation)])
+        starts = np.column_stack([state, env.emission_of(observation)])
         history = self._history[self.version * self._keep :]
-        whole, real, (lengths, final, absorbed) = kernels.simulate(
-            self._brain, world, self.version, starts, history, rng
+        whole, real, (lengths, final, absorbed) = loops.simulate(
+            self._tables, sampled, self.version, starts, history, rng
         )
         self.version += episodes
         return Log(
@@ -209,7 +184,7 @@ class UCBVI(TabularLearner):
     def __init__(
         self, bonus: float = 1.0, *, thompson: bool = False, keep_policies: bool = True
     ) -> None:
-        rule = "THOMPSON" if flag("thompson", thompson) else "UCB"
+        rule = loops.THOMPSON if flag("thompson", thompson) else loops.UCB
         super().__init__(rule, number("bonus", bonus, 0), 0.0, 0.0, keep_policies)
 
 
@@ -249,7 +224,7 @@ class SARSA(TabularLearner):
         self, *, step_size: float = 0.1, epsilon: float = 0.1, keep_policies: bool = True
     ) -> None:
         rate, epsilon = number("step_size", step_size, 0, 1), number("epsilon", epsilon, 0, 1)
-        super().__init__("SARSA", 0.0, rate, epsilon, keep_policies)
+        super().__init__(loops.SARSA, 0.0, rate, epsilon, keep_policies)
 
 
 #: What `collect` makes for these names.

@@ -4,9 +4,8 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from opegym_agents.sb3 import environments
 from opegym_agents.sb3.propensities import Propensities
-from opegym_agents.sb3.tap import Tap, tap_on
+from opegym_agents.sb3.tap import Tap, clocks, log_info, tap_on
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import joint_mask
 from opegym_core.errors import OpegymError
@@ -46,6 +45,8 @@ class RecordCallback(BaseCallback):
     (128, 0.5)
     """
 
+    __no_type_check__ = True  # `get_type_hints` fails on the attributes of SB3's base class.
+
     def __init__(self, path: PathLike | None = None, *, overwrite: bool = False) -> None:
         super().__init__()
         self._path, self._overwrite = claim(path, overwrite), overwrite
@@ -64,10 +65,10 @@ class RecordCallback(BaseCallback):
     def _on_training_start(self) -> None:
         model: Any = self.model
         tap = tap_on(model, just_reset=model.num_timesteps == 0)
-        self._open(environments.log_info(tap.envs, model.seed))
+        self._open(log_info(tap.envs, model.seed))
         self._propensities = Propensities(model)
         self._policy: object = object()  # Anything may have changed the weights between two runs.
-        self._clocks: list[Clock] | None = environments.clocks(tap.envs)
+        self._clocks: list[Clock] | None = clocks(tap.envs)
         lost_track = tap is not self._tap or tap.moves != self._moves
         if lost_track:
             self._tap = tap
@@ -147,7 +148,7 @@ class RecordCallback(BaseCallback):
 
     def _check_horizon(self, tap: Tap, before: list[Clock]) -> None:
         self._clocks = None
-        if not limit_counts_steps(environments.clocks(tap.envs), before):
+        if not limit_counts_steps(clocks(tap.envs), before):
             self._streams.tape.forget_horizon()
 
     def _begin(self, tap: Tap, stream: int, observation: Any) -> None:

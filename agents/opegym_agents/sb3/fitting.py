@@ -45,7 +45,7 @@ def _for_observations(policy: Frozen, observations: Space, log: Log | None) -> B
 def _scaling_each_frame(
     policy: Frozen, stack: VectorStack, stacked: Space, observations: Space
 ) -> BasePolicy:
-    """The stack's padding was never scaled, so even stacked observations are stacked afresh."""
+    """Return the policy on frames stacked afresh, since the stack's padding was never scaled."""
     assert policy.normalizer is not None
     note = f"It sees the last {stack.count} observations, each normalised, as in training."
     on_frames = seen_through(

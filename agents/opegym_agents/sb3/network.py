@@ -2,14 +2,62 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtr
 from stable_baselines3.common.utils import obs_as_tensor
 
-from opegym_agents.sb3.densities import BoundedGaussian
 from opegym_core.arrays import Array, FloatArray
+
+_ROUNDING = float(np.finfo(np.float32).eps)
+
+
+@dataclass(frozen=True)
+class BoundedGaussian:
+    """Independent Gaussians, then clipped to the bounds, or squashed into them by tanh."""
+
+    mean: FloatArray
+    deviation: FloatArray
+    low: FloatArray
+    high: FloatArray
+    squashed: bool
+
+    def action(self, noise: FloatArray | float) -> FloatArray:
+        raw = self.mean + self.deviation * noise
+        if self.squashed:
+            raw = self.low + (np.tanh(raw) + 1) * (self.high - self.low) / 2
+        return np.clip(raw, self.low, self.high)
+
+    def density(self, action: Array) -> FloatArray:
+        value = action.reshape(self.mean.shape).astype(np.float64)
+        densities = self._squashed_density(value) if self.squashed else self._clipped_density(value)
+        return np.asarray(densities.prod(axis=1))
+
+    def _clipped_density(self, value: FloatArray) -> FloatArray:
+        """Return the density, or on a bound the mass of the whole tail beyond it."""
+        z = (value - self.mean) / self.deviation
+        inside = np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * self.deviation)
+        tail = ndtr(np.where(value <= self.low, z, -z))
+        return np.asarray(np.where((value <= self.low) | (value >= self.high), tail, inside))
+
+    def _squashed_density(self, value: FloatArray) -> FloatArray:
+        """Return the mean density of the actions that single precision cannot tell from this one.
+
+        Near a bound these span many deviations, so the density at the rounded point means nothing.
+        """
+        half_range = (self.high - self.low) / 2
+        reach = _ROUNDING * (half_range + np.maximum(abs(self.low), abs(self.high)))
+        ends = np.clip(
+            (np.stack([value - reach, value + reach]) - self.low) / half_range - 1, -1, 1
+        )
+        with np.errstate(divide="ignore"):
+            below, above = (np.arctanh(ends) - self.mean) / self.deviation
+        # Differences keep their digits only in the lower tail.
+        mass = np.where(below > 0, ndtr(-below) - ndtr(-above), ndtr(above) - ndtr(below))
+        return np.asarray(mass / (2 * reach))
 
 
 class Network:
@@ -25,7 +73,7 @@ class Network:
         self.has_distribution = self._squashed_actor or hasattr(policy, "get_distribution")
 
     @contextmanager
-    def _reading(self, observation: Any) -> Iterator[Any]:
+    def _evaluating(self, observation: Any) -> Iterator[Any]:
         if self._normalizer is not None:
             observation = self._normalizer.normalize_obs(observation)
         was_training = self._policy.training
@@ -46,7 +94,7 @@ class Network:
         return np.zeros((episodes, 2, lstm.num_layers, lstm.hidden_size), dtype=np.float32)
 
     def next_memory(self, observation: Any, memory: Array) -> Array:
-        with self._reading(observation) as tensor:
+        with self._evaluating(observation) as tensor:
             return np.asarray(
                 torch.stack(self._lstm_step(tensor, memory)[1]).permute(2, 0, 1, 3).cpu()
             )
@@ -69,7 +117,7 @@ class Network:
 
     def best_action(self, observation: Any) -> Array:
         """Return the network's own action, for models without a distribution."""
-        with self._reading(observation) as tensor:
+        with self._evaluating(observation) as tensor:
             action = self._policy._predict(tensor, deterministic=True).cpu().numpy()
         space = self.model.action_space
         if hasattr(space, "low"):
@@ -92,7 +140,7 @@ class Network:
 
     def probabilities(self, observation: Any, memory: Array) -> FloatArray:
         """Return the joint probability of every combination of the action's parts."""
-        with self._reading(observation) as tensor:
+        with self._evaluating(observation) as tensor:
             found = self._distribution(tensor, memory)
             parts = getattr(found, "distributions", None) or found.distribution
             if isinstance(parts, torch.distributions.Bernoulli):
@@ -106,13 +154,13 @@ class Network:
         return joint
 
     def gaussian(self, observation: Any, memory: Array) -> BoundedGaussian:
-        with self._reading(observation) as tensor:
+        with self._evaluating(observation) as tensor:
             normal = self._distribution(tensor, memory).distribution
             return self._bounded(normal.loc, normal.scale)
 
     def action_with_held_noise(self, observation: Any, memory: Array) -> FloatArray:
         """Return a gSDE model's action under the noise matrix that it holds between resets."""
-        with self._reading(observation) as tensor:
+        with self._evaluating(observation) as tensor:
             found = self._distribution(tensor, memory)
             noise = found._latent_sde @ found.exploration_mat.to(self._policy.device)
             return self._bounded(found.distribution.loc + noise, found.distribution.scale).action(0)

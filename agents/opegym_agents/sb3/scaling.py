@@ -43,7 +43,9 @@ def shows_scaling(model: Any) -> bool:
     if model._last_obs is None:
         return False
     for key, box in _boxes(model).items():
-        seen, raw = (_part(batch, key) for batch in (model._last_obs, model._last_original_obs))
+        seen, raw = (
+            _component(batch, key) for batch in (model._last_obs, model._last_original_obs)
+        )
         if (seen.shape, seen.dtype) != (raw.shape, raw.dtype):
             return True
         if _within(raw, box) and not _within(seen, box):
@@ -67,12 +69,12 @@ def log_shows_scaling(model: Any, log: Log) -> bool:
     starts, logged = as_numbers(log.observation[log.first_rows]), as_numbers(log.observation)
     same_episode = log.step[1 : len(logged)] > 0
     moves = np.diff(logged, axis=0)[same_episode]
-    surprise = np.minimum(_surprise(seen, starts), _surprise(seen - earlier, moves))
+    z_score = np.minimum(_z_score(seen, starts), _z_score(seen - earlier, moves))
     unscaled = (seen == earlier).all()  # As when only rewards were normalised.
-    return bool(not unscaled and np.median(surprise) > _IMPLAUSIBLE)
+    return bool(not unscaled and np.median(z_score) > _IMPLAUSIBLE)
 
 
-def _surprise(values: FloatArray, usual: FloatArray) -> FloatArray:
+def _z_score(values: FloatArray, usual: FloatArray) -> FloatArray:
     """Return each row's root mean square z-score, or infinity if nothing says what is usual."""
     if not len(usual):
         return np.full(len(values), np.inf)
@@ -91,7 +93,7 @@ def _boxes(model: Any) -> dict[str | None, gym_spaces.Box]:
     return {key: box for key, box in boxes.items() if not is_image_space(box)}
 
 
-def _part(batch: Any, key: str | None) -> Array:
+def _component(batch: Any, key: str | None) -> Array:
     return np.asarray(batch if key is None else batch[key])
 
 

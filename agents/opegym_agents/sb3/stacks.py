@@ -11,8 +11,7 @@ from stable_baselines3.common.vec_env.stacked_observations import StackedObserva
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
 from opegym_core.policies.frames import FrameStack
-from opegym_envs.describe import core_space
-from opegym_envs.stacking import frame_stack
+from opegym_envs.describe import core_space, frame_stack
 
 
 class VectorStack(FrameStack):

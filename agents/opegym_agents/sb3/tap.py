@@ -1,8 +1,12 @@
-"""Watching what a vector environment really does, whoever steps it."""
+"""What a vector environment of Stable-Baselines3's is, and what it does, whoever steps it."""
 
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+
+from opegym_core.data.log import LogInfo
+from opegym_envs import describe
+from opegym_envs.clocks import Clock, clocks_of, least_limit, remote_clocks
 
 _ATTRIBUTE = "_opegym_tap"
 
@@ -59,7 +63,31 @@ def _innermost_normalizer(envs: VecEnv) -> VecNormalize | None:
 
 
 def _never_stepped(envs: VecEnv) -> list[bool]:
-    """Ask `Monitor`. The model's own flags are out of date if a callback stopped its last run."""
+    """Return which have taken no step, by `Monitor`. The model's own flags may be out of date."""
     if not envs.has_attr("get_total_steps"):
         return [False] * envs.num_envs
     return [steps == 0 for steps in envs.env_method("get_total_steps")]
+
+
+def log_info(envs: VecEnv, seed: int | None) -> LogInfo:
+    """Return the metadata for a log. It is read by attribute, since environments may be remote."""
+    spec = envs.get_attr("spec", 0)[0]
+    wrappers = [wrapper.name for wrapper in spec.additional_wrappers] if spec else ["unknown"]
+    unchanged = envs.has_attr("start_many") and all(name in describe.WATCHERS for name in wrappers)
+    return LogInfo(
+        describe.core_space(envs.observation_space),
+        describe.core_space(envs.action_space, bounds=True),
+        horizon=least_limit(clocks(envs)),
+        reward_range=envs.get_attr("reward_range", 0)[0] if unchanged else None,
+        environment=spec and spec.id,
+        environment_keywords=spec and describe.plain_keywords(spec.kwargs),
+        seed=seed,
+    )
+
+
+def clocks(envs: VecEnv) -> list[Clock]:
+    """Return the first environment's clocks."""
+    if isinstance(base := envs.unwrapped, DummyVecEnv):
+        return clocks_of(base.envs[0])
+    spec = envs.get_attr("spec", 0)[0]
+    return remote_clocks(envs.has_attr, lambda name: envs.get_attr(name, 0)[0], spec)

@@ -73,7 +73,7 @@ def _column(name: str, values: Sequence[Any], info: LogInfo) -> Array:
 
 
 def _masks(masks: Sequence[Any], actions: Space) -> BoolArray:
-    """A step without a mask allows every action."""
+    """Return the masks as one array. A step without one allows every action."""
     given = np.array([mask for mask in masks if mask is not None], dtype=bool)
     given, counts = given.reshape(len(given), -1), actions.counts
     if counts and given.shape[1] not in (math.prod(counts), sum(counts)):  # Joint, or by part.
@@ -98,7 +98,7 @@ def selected(block: Block, rows: BoolArray) -> Block:
 
 
 def joined(blocks: list[Block]) -> Block:
-    """A step without a mask allows every action."""
+    """Return the blocks as one. A step without a mask allows every action."""
     if masks := [block["action_mask"] for block in blocks if "action_mask" in block]:
         actions = masks[0].shape[1]
         blocks = [{"action_mask": np.ones((len(x["reward"]), actions), bool), **x} for x in blocks]

@@ -29,7 +29,7 @@ def is_file(path: Path) -> bool:
 
 
 def claim(path: PathLike | None, overwrite: bool) -> Path | None:
-    """Refuse a path now, before the run, if the log could not or should not go there."""
+    """Return the absolute path, or refuse it before the run if the log cannot or should not go there."""
     if path is None:
         return None
     from opegym_core.files.storage import check_name
@@ -147,10 +147,10 @@ class Destination:
     def _take_file(self, path: Path) -> None:
         """Become the file's only recorder, or refuse."""
         replaces = self._overwrite and not self._has_opened and not self.inherited
-        for rival in [x for x in _OPEN if x._path and x._path.resolve() == path.resolve()]:
+        for earlier in [x for x in _OPEN if x._path and x._path.resolve() == path.resolve()]:
             if not replaces:
                 raise in_use(path)
-            rival.close()  # As when a notebook's cell runs again.
+            earlier.close()  # As when a notebook's cell runs again.
         lock = FileLock(path)
         if not replaces and _stamp(path) not in (None, self._stamp):
             lock.release()

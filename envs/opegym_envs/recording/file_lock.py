@@ -17,7 +17,7 @@ def in_use(path: Path) -> OpegymError:
 class FileLock:
     """A lock on a hidden file beside `path`. It ends with the process, and no fork inherits it.
 
-    Windows and some file systems have no such locks. There a rival is noticed at the next save.
+    Windows and some file systems have no such locks. There another run is noticed at the next save.
     """
 
     def __init__(self, path: Path) -> None:

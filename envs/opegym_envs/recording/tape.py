@@ -155,7 +155,7 @@ class Tape:
                 self._new_bytes += sum(x.nbytes for block in blocks for x in block.values())
 
     def _good_blocks(self, rows: list[Row]) -> list[Block]:
-        """Halve the rows until each bad one stands alone, and note its episode."""
+        """Return blocks of the good rows. Halving finds each bad one, whose episode is noted."""
         try:
             return [to_block(rows, self.info)]
         except BadStepError as error:

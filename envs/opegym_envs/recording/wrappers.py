@@ -67,6 +67,8 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
     <Log of 1 episodes, 12 steps from Maintenance-POMDP-v0>
     """
 
+    __no_type_check__ = True  # `get_type_hints` fails on the attributes of Gymnasium's base class.
+
     def __init__(
         self, env: gym.Env[Any, Any], path: PathLike | None = None, *, overwrite: bool = False
     ) -> None:
@@ -190,6 +192,8 @@ class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
     >>> len(envs.log), envs.log.steps
     (3, 36)
     """
+
+    __no_type_check__ = True  # `get_type_hints` fails on the attributes of Gymnasium's base class.
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def solutions(matrices: FloatArray, values: FloatArray) -> tuple[FloatArray, Flo
 def hard(
     gram: FloatArray, response: FloatArray, ridge: float, anchor: FloatArray, kernel: FloatArray
 ) -> Belief:
-    """Line 5 of the slides' Algorithm 1: ridge regression among the `solutions` of M w = b.
+    """Return the ridge estimate among the `solutions` of M w = b: line 5 of Algorithm 1.
 
     With the shortest solution w₀ (`anchor`) and the projection P (`kernel`),
     A = P (λI + P Σxxᵀ P)⁻¹ P and ŵ = w₀ + A (Σxr − Σxxᵀ w₀).
@@ -43,7 +43,7 @@ def hard(
 def soft(
     gram: FloatArray, response: FloatArray, variance: float, fit: OfflineFit, queries: QueryMoments
 ) -> Belief:
-    """Treat b as a noisy measurement of M w, and distrust it as far as the online data disagree.
+    """Return the estimate if b is a noisy measurement of M w, distrusted as far as data disagree.
 
     Its covariance C adds b's sampling error, M's error and a distrust ρ chosen by likelihood. Then
     A = (σ²I + σ² MᵀC⁻¹M + Σxxᵀ)⁻¹ and ŵ = A (Σxr + σ² MᵀC⁻¹b).

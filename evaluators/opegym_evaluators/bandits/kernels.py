@@ -7,16 +7,15 @@ Each arm has a row: the upper triangle of A, then ŵ, Σxr, all of Σxxᵀ, and 
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.compiling import compiled_with
+from opegym_core.compiling import lazily
 
 LARGEST_VALUE = 1e12
 REFUSED = -1
 GAIN, SQUARED_REWARDS, PULLS = -3, -2, -1  # The last columns of an arm's row.
-_BLOCK = 64
 _REORDER = {"reassoc", "contract"}  # Lets sums vectorise, and still notices NaN.
 
 
-@compiled_with()
+@lazily()
 def usable(x: FloatArray) -> bool:
     """Return whether no value is NaN or larger in size than `LARGEST_VALUE`."""
     fine = True
@@ -25,7 +24,7 @@ def usable(x: FloatArray) -> bool:
     return fine
 
 
-@compiled_with(fastmath=_REORDER)
+@lazily(fastmath=_REORDER)
 def _dot(short: FloatArray, long: FloatArray) -> float:
     total = 0.0
     for i in range(len(short)):
@@ -33,81 +32,57 @@ def _dot(short: FloatArray, long: FloatArray) -> float:
     return total
 
 
-@compiled_with()
-def _fill_products(x: FloatArray, products: FloatArray) -> None:
-    """Write the terms whose dot product with A's upper triangle is xᵀAx."""
-    start = 0
-    for i in range(len(x)):
-        line, rest = products[start:], x[i:]
-        for j in range(len(rest)):
-            line[j] = 2 * rest[0] * rest[j]
-        line[0] /= 2
-        start += len(rest)
-
-
-@compiled_with()
+@lazily()
 def _radius(tuning: FloatArray, gain: float) -> float:
     """Return α · (σ · √(2 ln(K / δ) + γ) + σS), the radius of the confidence ellipsoid."""
     noise, alpha, confidence, bias = tuning[0], tuning[1], tuning[2], tuning[3]
     return float(alpha * (noise * np.sqrt(confidence + gain) + bias))
 
 
-@compiled_with()
-def _sampled_radius(tuning: FloatArray, draw: float) -> float:
-    return float(0.5 * tuning[0] * draw)
+@lazily()
+def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, draws: FloatArray) -> int:
+    """Return the arm with the best score. `draws` is empty, or one normal draw an arm for Thompson.
 
-
-@compiled_with()
-def _best(means: FloatArray, variances: FloatArray, radii: FloatArray) -> int:
-    """A tie, up to rounding, goes to the first arm, so that `choose` and `play` agree."""
+    A tie, up to rounding, goes to the first arm.
+    """
+    if not usable(x):
+        return REFUSED
+    # The terms whose dot product with A's upper triangle is xᵀAx.
+    products, start = np.empty(len(x) * (len(x) + 1) // 2), 0
+    for i in range(len(x)):
+        line, rest = products[start:], x[i:]
+        for j in range(len(rest)):
+            line[j] = 2 * rest[0] * rest[j]
+        line[0] /= 2
+        start += len(rest)
     best, to_beat = 0, -np.inf
-    for arm in range(len(means)):
-        score = means[arm] + radii[arm] * np.sqrt(max(variances[arm], 0.0))
+    for arm in range(len(table)):
+        row = table[arm]
+        radius = 0.5 * tuning[0] * draws[arm] if len(draws) else _radius(tuning, row[GAIN])
+        score = _dot(x, row[len(products) :]) + radius * np.sqrt(max(_dot(products, row), 0.0))
         if score > to_beat:
             best, to_beat = arm, score + 1e-12 * abs(score)
     return best
 
 
-@compiled_with()
-def choose(table: FloatArray, tuning: FloatArray, x: FloatArray, draws: FloatArray) -> int:
-    """Return the arm with the best score. `draws` is empty, or one normal draw an arm for Thompson."""
-    if not usable(x):
-        return REFUSED
-    products = np.empty(len(x) * (len(x) + 1) // 2)
-    _fill_products(x, products)
-    means, variances, radii = np.empty((3, len(table)))
-    for arm in range(len(table)):
-        row = table[arm]
-        means[arm] = _dot(x, row[len(products) :])
-        variances[arm] = _dot(products, row)
-        gain = row[GAIN]
-        radii[arm] = _sampled_radius(tuning, draws[arm]) if len(draws) else _radius(tuning, gain)
-    return _best(means, variances, radii)
-
-
-@compiled_with()
+@lazily()
 def update(table: FloatArray, x: FloatArray, arm: int, reward: float) -> bool:
-    """Apply one observation, or change nothing and return False."""
+    """Return whether the observation is usable, and if so apply it."""
     if not (usable(x) and abs(reward) <= LARGEST_VALUE):
         return False
-    _rank_one(table[arm], x, reward, np.empty(len(x)))
+    _rank_one(table[arm], x, reward)
     return True
 
 
-@compiled_with(fastmath=_REORDER, error_model="numpy")
-def _rank_one(
-    row: FloatArray, x: FloatArray, reward: float, direction: FloatArray
-) -> tuple[float, float]:
-    """Apply the Sherman–Morrison update A −= uuᵀ / (1 + xᵀu), where u = Ax, and add to the sums.
-
-    Set `direction` to u. Return the multiples of u added to ŵ and of uuᵀ taken from A.
-    """
+@lazily(fastmath=_REORDER, error_model="numpy")
+def _rank_one(row: FloatArray, x: FloatArray, reward: float) -> None:
+    """Apply the Sherman–Morrison update A −= uuᵀ / (1 + xᵀu), where u = Ax, and add to the sums."""
     features = len(x)
     triangle = features * (features + 1) // 2
     weights = row[triangle:]
     response = weights[features:]
     gram = response[features:]
-    direction[:] = 0.0
+    direction = np.zeros(features)  # u
     start = 0
     for i in range(features):
         line, rest, later = row[start:], x[i:], direction[i:]  # Each from the diagonal onwards.
@@ -137,10 +112,9 @@ def _rank_one(
     row[GAIN] += np.log1p(leverage)
     row[SQUARED_REWARDS] += reward * reward
     row[PULLS] += 1
-    return error / (1 + leverage), 1 / (1 + leverage)
 
 
-@compiled_with()
+@lazily()
 def play(
     table: FloatArray,
     tuning: FloatArray,
@@ -148,35 +122,9 @@ def play(
     rewards: FloatArray,
     draws: FloatArray,
 ) -> IntArray:
-    """Choose and update on checked contexts. Only the chosen arm's reward is read.
-
-    Two matrix products score a block of rounds, and each update corrects its arm's later scores.
-    """
-    rounds, features = contexts.shape
-    triangle = features * (features + 1) // 2
-    arms = np.empty(rounds, np.int64)
-    direction = np.empty(features)
-    products = np.empty((min(rounds, _BLOCK), triangle))
-    radii = np.array([_radius(tuning, gain) for gain in table[:, GAIN]])
-    shapes = table[:, :triangle].copy()
-    for first in range(0, rounds, _BLOCK):
-        block = contexts[first : first + _BLOCK]
-        for i in range(len(block)):
-            _fill_products(block[i], products[i])
-        means = block @ table[:, triangle : triangle + features].copy().T
-        variances = products[: len(block)] @ shapes.T
-        for i in range(len(block)):
-            t = first + i
-            for each in range(draws.shape[1]):
-                radii[each] = _sampled_radius(tuning, draws[t, each])
-            arms[t] = arm = _best(means[i], variances[i], radii)
-            shift, shrink = _rank_one(table[arm], block[i], rewards[t, arm], direction)
-            radii[arm] = _radius(tuning, table[arm, GAIN])
-            for later in range(i + 1, len(block)):
-                along = _dot(direction, block[later])
-                means[later, arm] += shift * along
-                variances[later, arm] -= shrink * along * along
-        for arm in range(len(table)):
-            for i in range(triangle):
-                shapes[arm, i] = table[arm, i]
+    """Return the arms taken in checked contexts, learning from each. No other reward is read."""
+    arms = np.empty(len(contexts), np.int64)
+    for t in range(len(contexts)):
+        arms[t] = arm = choose(table, tuning, contexts[t], draws[t])
+        _rank_one(table[arm], contexts[t], rewards[t, arm])
     return arms

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from scipy.special import gammaincinv
@@ -12,11 +12,10 @@ from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, generator, numbers, vecdot
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Finite, Label
-from opegym_core.errors import OpegymError, whole_number
+from opegym_core.errors import OpegymError, unknown, whole_number
 from opegym_core.policies.learner import Learner
 from opegym_evaluators.bandits import beliefs, kernels, offline, querying
 from opegym_evaluators.bandits import state as states
-from opegym_evaluators.bandits.settings import checked_settings
 
 _NO_DRAWS = np.zeros(0)
 _PRIOR_ROUNDS = 20  # What the first guess of the noise counts for.
@@ -117,35 +116,41 @@ class OFUL(Learner):
         matrices: object = None,
         values: object = None,
         seed: int | np.random.Generator | None = 0,
-        **options: Any,
+        constraints: str = "soft",
+        **options: Unpack[states.Keywords],
     ) -> None:
-        settings = checked_settings(options)
+        known = states.Keywords.__annotations__
+        for name in options.keys() - known:
+            others = ("constraints", "behavior", "observed", "matrices", "values", "floor")
+            raise unknown("option", name, [*known, *others])
+        settings = states.Settings(constraints, **options)
         features = whole_number("features", features)
         labels = _arm_labels(log, arms)
         limits.check_table("The learner", 2 * len(labels.labels) * features**2, _FEWER)
-        kind = settings.constraints
-        if (matrices is not None) != (kind == "known") or (values is not None and matrices is None):
+        if (matrices is not None) != (constraints == "known") or (
+            values is not None and matrices is None
+        ):
             raise OpegymError(
                 "constraints='known' needs matrices=, and no other kind takes matrices= or values=."
             )
-        if kind == "estimated" and behavior is None:
+        if constraints == "estimated" and behavior is None:
             raise OpegymError(
                 "constraints='estimated' needs behavior= to query. 'soft' works without."
             )
-        if log is None and kind != "none" and values is None:
+        if log is None and constraints != "none" and values is None:
             raise OpegymError(
-                f"constraints={kind!r} needs a log. Without one, use constraints='none'."
+                f"constraints={constraints!r} needs a log. Without one, use constraints='none'."
             )
         querying.check_behavior(behavior)
         fit = _fit_log(log, labels, features, observed)
-        limits.check_run("The learner", _peak_bytes(fit, features, kind), _FEWER)
+        limits.check_run("The learner", _peak_bytes(fit, features, constraints), _FEWER)
         self._state = states.initial(
             settings, labels, features, fit, behavior is not None, generator(seed)
         )
-        if kind == "known":
+        if constraints == "known":
             given = _given_constraints(matrices, values, fit, features)
             self._state.matrices, self._state.values = given
-        elif kind == "naive":
+        elif constraints == "naive":
             self._estimate_constraints()
         self._attach(behavior)
         self._refit()
@@ -242,7 +247,7 @@ class OFUL(Learner):
         state.queries = state.queries.plus(x[None], querying.as_probabilities([answer], state.arms))
 
     def run(self, contexts: object, rewards: object) -> Array:
-        """Choose and update on contexts drawn in advance, faster than a loop would.
+        """Return the actions taken on contexts drawn in advance, learning faster than a loop would.
 
         Parameters
         ----------
@@ -258,25 +263,25 @@ class OFUL(Learner):
         """
         state = self._state
         x = numbers("contexts", contexts)
-        payoffs = numbers("rewards", rewards)
-        if x.shape[1:] != self._shape or payoffs.shape != (len(x), len(state.table)):
+        earnings = numbers("rewards", rewards)
+        if x.shape[1:] != self._shape or earnings.shape != (len(x), len(state.table)):
             raise OpegymError(
                 f"Expected shapes (rounds, {state.features}) and (rounds, {len(state.table)}); "
-                f"found {x.shape} and {payoffs.shape}."
+                f"found {x.shape} and {earnings.shape}."
             )
-        largest = max(np.abs(x).max(initial=0), np.abs(payoffs).max(initial=0))
+        largest = max(np.abs(x).max(initial=0), np.abs(earnings).max(initial=0))
         if largest > kernels.LARGEST_VALUE:
             raise _unusable("contexts and rewards", largest)
-        x, payoffs = np.ascontiguousarray(x), np.ascontiguousarray(payoffs)
+        x, earnings = np.ascontiguousarray(x), np.ascontiguousarray(earnings)
         checkpoint = state.copy()
         arms = np.zeros(len(x), dtype=np.int64)
         done = 0
         while done < len(x):
             count = min(len(x) - done, state.next_pause - state.rounds)
-            part = slice(done, done + count)
+            batch = slice(done, done + count)
             draws = state.rng.standard_normal((count, len(state.table) * state.settings.thompson))
-            arms[part] = kernels.play(state.table, state.tuning, x[part], payoffs[part], draws)
-            state.waiting[state.waiting_count : state.waiting_count + count] = x[part]
+            arms[batch] = kernels.play(state.table, state.tuning, x[batch], earnings[batch], draws)
+            state.waiting[state.waiting_count : state.waiting_count + count] = x[batch]
             self._advance(count, checkpoint)
             done += count
         return np.asarray(state.arms.decode(arms))
@@ -293,7 +298,7 @@ class OFUL(Learner):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, behavior: Any = None) -> "OFUL":
-        """Restore a saved learner.
+        """Return a saved learner.
 
         Parameters
         ----------
@@ -406,7 +411,7 @@ class OFUL(Learner):
         return math.sqrt(self._state.features) if norm is None else norm
 
     def _noise_variance(self) -> float:
-        """Pool the online residuals with a first guess that errs high: the log's, or the rewards' size.
+        """Return the variance of the online residuals, pooled with a first guess that errs high.
 
         A bonus that is meant to hold the weights cannot trust a few rewards that happen to be
         small. Its guess is at least the largest mean reward, and it takes χ²'s upper limit.

@@ -63,6 +63,7 @@ def contexts_of(log: Log, with_hidden: bool) -> FloatArray:
 
 
 def arms_of(log: Log, arms: Finite) -> IntArray:
+    """Return the number of each row's arm."""
     try:
         return arms.encode(log.info.action_space.decode(log.action))
     except OpegymError as error:
@@ -72,7 +73,7 @@ def arms_of(log: Log, arms: Finite) -> IntArray:
 def fit_offline(
     contexts: FloatArray, arm: IntArray, reward: FloatArray, arms: Finite
 ) -> OfflineFit:
-    """Fit each arm. One with too few rows, or a direction without variation, gives no constraint."""
+    """Return each arm's fit. Too few rows, or a direction without variation, give no constraint."""
     count, observed = len(arms.labels), contexts.shape[1]
     counts = np.bincount(arm, minlength=count)
     b = np.zeros((count, observed))
@@ -116,7 +117,7 @@ class QueryMoments:
         )
 
     def plus(self, contexts: FloatArray, probabilities: FloatArray) -> "QueryMoments":
-        """Add queries. A sampled action is a row of `probabilities` with a single 1."""
+        """Return the sums with more queries. A sampled action is a row of `probabilities` with a single 1."""
         observed = self.cross.shape[1]
         cross, squared = np.empty_like(self.cross), np.empty_like(self.squared)
         columns = np.ascontiguousarray(contexts.T)
@@ -130,7 +131,7 @@ class QueryMoments:
         return QueryMoments(self.count + len(contexts), self.cross + cross, self.squared + squared)
 
     def r12(self, fit: OfflineFit) -> FloatArray:
-        """The slides' estimator: the weighted mean of o hᵀ, over the arm's share of the log."""
+        """Return the slides' estimator: the weighted mean of o hᵀ, over the arm's share of the log."""
         share = ratio(fit.counts * self.count, float(fit.counts.sum()))
         return ratio(self.cross[:, :, fit.b.shape[1] :], share[:, None, None])
 

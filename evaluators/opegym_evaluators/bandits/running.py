@@ -46,7 +46,7 @@ class BanditRun:
 
 
 def run_online(learner: OFUL, env: Any, rounds: Iterable[int], seed: int) -> BanditRun:
-    """The environment is reached only through `reset` and `step`."""
+    """Return a run in an environment, which is reached only through `reset` and `step`."""
     rewards, actions, regrets = [], [], []
     ended = True
     for round_number in rounds:

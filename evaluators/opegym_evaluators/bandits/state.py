@@ -1,4 +1,4 @@
-"""Everything that a bandit learner knows, and its file: NumPy arrays with a JSON header."""
+"""A bandit learner's settings, all that it knows, and its file: arrays with a JSON header."""
 
 import copy
 import dataclasses
@@ -7,24 +7,61 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Finite
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, flag, number, unknown
 from opegym_core.files.atomic import atomic_write
 from opegym_evaluators.bandits.beliefs import Belief
 from opegym_evaluators.bandits.kernels import GAIN
 from opegym_evaluators.bandits.offline import OfflineFit, QueryMoments
-from opegym_evaluators.bandits.settings import Settings
 
 FORMAT_VERSION = 1
+CONSTRAINTS = ("none", "naive", "known", "estimated", "soft")
+_RANGES = {"alpha": (0, 1e12), "delta": (1e-300, 1), "noise": (1e-12, 1e12), "norm": (0, 1e12)}
 _QUERIES_AT_ONCE = 512
 _ARRAYS = ("table", "forgotten", "tuning", "matrices", "values", "waiting")
 _SCALARS = ("features", "has_behavior", "rounds", "waiting_count", "next_refit", "next_pause")
+
+
+class Keywords(TypedDict, total=False):
+    """The `Settings` that `OFUL` and `run_oful` both take as further keywords."""
+
+    restart: bool
+    thompson: bool
+    alpha: float
+    delta: float
+    noise: float | None
+    norm: float | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The docstring of `OFUL` describes each option."""
+
+    constraints: str = "soft"
+    restart: bool = False
+    thompson: bool = False
+    alpha: float = 0.25
+    delta: float = 0.05
+    noise: float | None = None
+    norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.constraints not in CONSTRAINTS:
+            raise unknown("constraints", self.constraints, CONSTRAINTS)
+        if flag("restart", self.restart) and self.constraints != "estimated":
+            raise OpegymError("restart=True applies to constraints='estimated' only.")
+        for name in ("restart", "thompson"):
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name in ("alpha", "delta"):
+                object.__setattr__(self, name, number(name, value, low, high))
 
 
 @dataclass
@@ -76,6 +113,7 @@ def initial(
     has_behavior: bool,
     rng: np.random.Generator,
 ) -> State:
+    """Return the state of a learner that has played no round."""
     count, observed = fit.b.shape
     table = np.zeros((count, features * (features + 1) // 2 + features * (features + 2) + 3))
     waiting = np.zeros((max(1, min(_QUERIES_AT_ONCE, 2**20 // features**2)), features))
@@ -111,11 +149,12 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> State:
+    """Return the state that `save` wrote."""
     try:
         with np.load(Path(path).expanduser(), allow_pickle=False) as file:
             header = json.loads(str(file["header"]))
             if (version := header["format_version"]) <= FORMAT_VERSION:
-                return _checked(_from_parts(header, dict(file)))
+                return _restored(header, dict(file))
     except Exception as error:  # Damage surfaces from zipfile, zlib and NumPy in many ways.
         raise OpegymError(f"Cannot read {path} as a saved learner: {error}") from error
     raise OpegymError(
@@ -123,12 +162,12 @@ def load(path: str | os.PathLike[str]) -> State:
     )
 
 
-def _from_parts(header: dict[str, Any], arrays: dict[str, Any]) -> State:
+def _restored(header: dict[str, Any], arrays: dict[str, Any]) -> State:
     rng = np.random.default_rng(0)
     arms = spaces.from_json(header["arms"])
     rng.bit_generator.state = header["rng"]
     assert isinstance(arms, Finite)
-    return State(
+    state = State(
         settings=Settings(**header["settings"]),
         arms=arms,
         fit=OfflineFit(*(arrays[field.name] for field in dataclasses.fields(OfflineFit))),
@@ -137,13 +176,8 @@ def _from_parts(header: dict[str, Any], arrays: dict[str, Any]) -> State:
         **{name: arrays[name] for name in _ARRAYS},
         **{name: header[name] for name in _SCALARS},
     )
-
-
-def _checked(state: State) -> State:
-    """The compiled code trusts these shapes."""
-    fresh = initial(
-        state.settings, state.arms, state.features, state.fit, False, np.random.default_rng(0)
-    )
+    # The compiled code trusts these shapes.
+    fresh = initial(state.settings, arms, state.features, state.fit, False, copy.deepcopy(rng))
     if (state.table.shape, state.tuning.shape) != (fresh.table.shape, fresh.tuning.shape):
         raise ValueError("its arrays do not match its header")
     return state

@@ -1,4 +1,4 @@
-"""How much one call of `collect` may gather."""
+"""What one call of `collect` shares among its ways of collecting, and how much it may gather."""
 
 import numpy as np
 
@@ -12,47 +12,54 @@ _INSTEAD = (
 )
 _STEP_BYTES = 16  # The reward and the propensity.
 _EPISODE_BYTES = 19  # The length, the prior observation and three flags.
-_EPISODES_TO_FORECAST = 100
+_EPISODES_TO_PREDICT = 100
 
 
-class Allowance:
-    """Counts steps as they are taken, and refuses as soon as the log is sure to be too large.
+class Run:
+    """The log's `info`, the `rng`, whether to `keep_state`, and a count of the steps so far.
 
-    Collecting holds the log `copies` times at its peak. No episode has fewer steps than `shortest`.
-    If episodes are `alike`, the first ones show how long the others will be.
+    It refuses as soon as the log is sure to be too large. Collecting holds the log `copies` times
+    at its peak. If episodes are `alike`, the first ones show how long the others will be.
     """
 
     def __init__(
-        self, info: LogInfo, episodes: int, copies: int, shortest: int, alike: bool, states: bool
+        self,
+        info: LogInfo,
+        rng: np.random.Generator,
+        keep_state: bool,
+        episodes: int,
+        copies: int,
+        alike: bool,
     ) -> None:
+        self.info, self.rng, self.keep_state = info, rng, keep_state
         observation, action = _row_bytes(info.observation_space), _row_bytes(info.action_space)
-        self._step_bytes = copies * (observation + action + _STEP_BYTES + 8 * states)
+        self._step_bytes = copies * (observation + action + _STEP_BYTES + 8 * keep_state)
         self._fixed_bytes = copies * episodes * (observation + _EPISODE_BYTES)
         self._episodes, self._alike = episodes, alike
         self._steps = self._begun = 0
         self._most_steps = (limits.RUN_BYTES - self._fixed_bytes) // self._step_bytes
-        self._check(episodes * shortest)
 
     def begin(self, episodes: int) -> None:
         """Count episodes that are about to start."""
-        if self._alike and self._begun >= _EPISODES_TO_FORECAST:
-            # Half of the forecast, so that chance does not refuse a log that would fit.
-            self._check(self._steps * self._episodes // self._begun // 2)
+        if self._alike and self._begun >= _EPISODES_TO_PREDICT:
+            # Half of the prediction, so that chance does not refuse a log that would fit.
+            self.check_size(self._steps * self._episodes // self._begun // 2)
         self._begun += episodes
 
     def spend(self, steps: int) -> None:
         """Count steps that are about to be taken."""
         self._steps += steps
-        self._check(self._steps)
+        self.check_size(self._steps)
 
-    def _check(self, steps: int) -> None:
+    def check_size(self, steps: int) -> None:
+        """Raise if a log of so many steps is too large."""
         if steps > self._most_steps:
             what = f"Collecting {self._episodes:,} episodes, with {steps:,} steps or more,"
             limits.check_run(what, self._fixed_bytes + steps * self._step_bytes, _INSTEAD)
 
 
 def _row_bytes(space: Space) -> int:
-    """Parts side by side share one array, and so take the widest type."""
+    """Return a row's size. Its columns share one array, and so take the widest type."""
     return space.width * _number_bytes(space)
 
 

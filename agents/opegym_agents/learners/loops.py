@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
-from opegym_core.compiling import compiled_with
+from opegym_core.compiling import lazily
 
 UCB, THOMPSON, SARSA = 0, 1, 2
 
 
-class Brain(NamedTuple):
+class Tables(NamedTuple):
     """A learner's settings, and its tables by (step, state, action)."""
 
     rule: int
@@ -24,11 +24,11 @@ class Brain(NamedTuple):
     moves: FloatArray  # One more axis, for the next state.
 
 
-class World(NamedTuple):
+class Model(NamedTuple):
     """A model's tables, with probabilities as cumulative sums. Unused ones are empty."""
 
     moves: FloatArray
-    readings: FloatArray
+    emissions: FloatArray
     rewards: FloatArray
     reward_values: FloatArray
     spread: FloatArray
@@ -36,21 +36,21 @@ class World(NamedTuple):
     terminal: BoolArray
 
 
-@compiled_with(error_model="numpy", inline="always")
+@lazily(error_model="numpy")
 def plan(
-    brain: Brain, episode: int, rng: np.random.Generator, best: BoolArray, value: FloatArray
+    tables: Tables, episode: int, rng: np.random.Generator, best: BoolArray, value: FloatArray
 ) -> None:
     """Mark in `best` the greedy actions for an episode, counted from 1. `value` is scratch space."""
-    q, visits, reward_sums, moves = brain.q, brain.visits, brain.reward_sums, brain.moves
+    q, visits, reward_sums, moves = tables.q, tables.visits, tables.reward_sums, tables.moves
     horizon, states, actions = q.shape
-    optimism = brain.scale * brain.bonus * np.sqrt(np.log(episode + 1.0))
+    optimism = tables.scale * tables.bonus * np.sqrt(np.log(episode + 1.0))
     for step in range(horizon - 1, -1, -1):
-        most = brain.scale * (horizon - step)
+        most = tables.scale * (horizon - step)
         for state in range(states):
             top = 0
             for action in range(actions):
                 count = visits[step, state, action]
-                if brain.rule != SARSA:
+                if tables.rule != SARSA:
                     worth = most
                     if count:
                         total = reward_sums[step, state, action]
@@ -59,8 +59,8 @@ def plan(
                                 moves[step, state, action, following] * value[step + 1, following]
                             )
                         noise = (
-                            brain.scale * rng.standard_normal() / np.sqrt(3.0)
-                            if brain.rule == THOMPSON
+                            tables.scale * rng.standard_normal() / np.sqrt(3.0)
+                            if tables.rule == THOMPSON
                             else optimism
                         )
                         worth = min(most, (total + noise * np.sqrt(count)) / count)
@@ -70,11 +70,11 @@ def plan(
                     top = action
             value[step, state] = q[step, state, top]
             for action in range(actions):
-                tied = brain.rule == SARSA and q[step, state, action] == value[step, state]
+                tied = tables.rule == SARSA and q[step, state, action] == value[step, state]
                 best[step, state, action] = action == top or tied
 
 
-@compiled_with(error_model="numpy", inline="always")
+@lazily(error_model="numpy")
 def choose(
     best: BoolArray, step: int, state: int, epsilon: float, uniform: float
 ) -> tuple[int, float]:
@@ -90,18 +90,18 @@ def choose(
     return chosen, chance
 
 
-@compiled_with(inline="always")
+@lazily()
 def learn(
-    brain: Brain, state: IntArray, action: IntArray, reward: FloatArray, first: int, length: int
+    tables: Tables, state: IntArray, action: IntArray, reward: FloatArray, first: int, length: int
 ) -> None:
     """Learn from one episode. Each step has its own tables, so waiting for the end changes nothing."""
-    q, visits, reward_sums, moves = brain.q, brain.visits, brain.reward_sums, brain.moves
+    q, visits, reward_sums, moves = tables.q, tables.visits, tables.reward_sums, tables.moves
     for step in range(length):
         row, goes_on = first + step, step + 1 < length
         cell = (step, state[row], action[row])
-        if brain.rule == SARSA:
+        if tables.rule == SARSA:
             ahead = q[step + 1, state[row + 1], action[row + 1]] if goes_on else 0.0
-            q[cell] += brain.rate * (reward[row] + ahead - q[cell])
+            q[cell] += tables.rate * (reward[row] + ahead - q[cell])
         else:
             visits[cell] += 1
             reward_sums[cell] += reward[row]
@@ -109,30 +109,30 @@ def learn(
                 moves[step, state[row], action[row], state[row + 1]] += 1
 
 
-@compiled_with(inline="always")
+@lazily()
 def _draw(edges: FloatArray, row: int, uniform: float) -> int:
     outcome = 0
-    for place in range(edges.shape[1] - 1):
-        outcome += uniform >= edges[row, place]
+    for edge in range(edges.shape[1] - 1):
+        outcome += uniform >= edges[row, edge]
     return outcome
 
 
-@compiled_with(error_model="numpy")
+@lazily(error_model="numpy")
 def simulate(
-    brain: Brain,
-    world: World,
+    tables: Tables,
+    model: Model,
     done: int,
     starts: IntArray,
     history: BoolArray,
     rng: np.random.Generator,
 ) -> tuple[IntArray, FloatArray, IntArray]:
-    """Run an episode from each (state, reading) in `starts`, keeping each policy in `history`.
+    """Return an episode from each (state, observation) in `starts`. `history` keeps the policies.
 
-    Return the steps' (state, reading, action) and (reward, propensity), and the episodes'
-    (length, final reading, whether a terminal state ended it).
+    The arrays are the steps' (state, observation, action) and (reward, propensity), and the episodes'
+    (length, final observation, whether a terminal state ended it).
     """
-    horizon, observations, actions = brain.q.shape
-    moves, readings, rewards, reward_values, spread, gaussian, terminal = world
+    horizon, observations, actions = tables.q.shape
+    moves, emissions, rewards, reward_values, spread, gaussian, terminal = model
     states, value = len(terminal), np.zeros((horizon + 1, observations))
     whole, real = (
         np.empty((3, len(starts) * horizon), np.int64),
@@ -142,13 +142,17 @@ def simulate(
     seen, taken, earned = whole[1], whole[2], real[0]
     for episode in range(len(starts)):
         best, first = history[episode % len(history)], row
-        plan(brain, done + episode + 1, rng, best, value)
-        state, reading = starts[episode, 0], starts[episode, 1]
+        plan(tables, done + episode + 1, rng, best, value)
+        state, observation = starts[episode, 0], starts[episode, 1]
         for step in range(horizon):
             action, real[1, row] = choose(
-                best, step, reading, brain.epsilon, rng.random() if brain.rule == SARSA else 0.0
+                best,
+                step,
+                observation,
+                tables.epsilon,
+                rng.random() if tables.rule == SARSA else 0.0,
             )
-            whole[0, row], seen[row], taken[row] = state, reading, action
+            whole[0, row], seen[row], taken[row] = state, observation, action
             cell = (
                 (step if len(moves) > states * actions else 0) * states + state
             ) * actions + action
@@ -162,9 +166,13 @@ def simulate(
                     rng.standard_normal() if gaussian else 2 * rng.random() - 1
                 )
             state, row = following, row + 1
-            reading = _draw(readings, state, rng.random()) if len(readings) else state
+            observation = _draw(emissions, state, rng.random()) if len(emissions) else state
             if terminal[state]:
                 break
-        ends[0, episode], ends[1, episode], ends[2, episode] = row - first, reading, terminal[state]
-        learn(brain, seen, taken, earned, first, row - first)
+        ends[0, episode], ends[1, episode], ends[2, episode] = (
+            row - first,
+            observation,
+            terminal[state],
+        )
+        learn(tables, seen, taken, earned, first, row - first)
     return whole[:, :row], real[:, :row], ends
