@@ -40,6 +40,14 @@ if TYPE_CHECKING:
 _HEAVY = {
     "RecordCallback": "opegym_agents.sb3.callback",
     "OFUL": "opegym_evaluators.bandits.learner",
+    "Batch": "opegym_evaluators.data",
+    "Check": "opegym_evaluators.results",
+    "Dataset": "opegym_evaluators.data",
+    "Estimator": "opegym_evaluators.estimators.base",
+    "NotApplicableError": "opegym_core.errors",
+    "Nuisances": "opegym_evaluators.nuisance.nuisances",
+    "Premise": "opegym_evaluators.premises.premise",
+    "Score": "opegym_evaluators.results",
 }
 
 # RecordCallback is left out so that `import *` works without PyTorch.

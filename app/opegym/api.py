@@ -18,8 +18,7 @@ from opegym_evaluators.results.estimate import Estimate
 if TYPE_CHECKING:
     from opegym.reporting.report import Report
     from opegym_core.files.shards import ShardedLog
-    from opegym_evaluators.data.dataset import Batch
-    from opegym_evaluators.data.estimand import Estimand
+    from opegym_evaluators.data import Dataset, Estimand
     from opegym_evaluators.decisions.agenda import Agenda
     from opegym_evaluators.decisions.comparison import Comparison
     from opegym_evaluators.decisions.risk import ReturnDistribution
@@ -354,10 +353,12 @@ def evaluate(
     True
     """
     from opegym_evaluators import evaluation
+    from opegym_evaluators.decisions.agenda import estimate
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
-    agenda = _agenda(log, {"the target": policy}, options, outcome, by=by)
-    return evaluation.estimate(agenda, method)
+    if outcome is None and by is None:
+        return evaluation.evaluate(estimands(log, {"": policy}, options)[""], method).estimate
+    return estimate(_agenda(log, {"the target": policy}, options, outcome, by=by), method)
 
 
 def compare(
@@ -414,11 +415,11 @@ def compare(
     >>> opegym.compare(log, {"new": "optimal", "old": "always-0"}, minimize=True).deploy
     'old'
     """
-    from opegym_evaluators import evaluation
+    from opegym_evaluators.decisions.comparison import Comparison
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
     agenda = _agenda(log, _named(policies), options, outcome, guardrails, by)
-    return evaluation.compare(agenda, method)
+    return Comparison(agenda, method)
 
 
 def report(
@@ -519,13 +520,34 @@ def estimands(
     return {name: Estimand(data, target_policy(log, x), checked) for name, x in policies.items()}
 
 
-def checked_data(log: "Log | ShardedLog", options: Mapping[str, Any]) -> tuple["Batch", "Options"]:
-    """Return the log as a sample, and the options once they are shown to suit it."""
-    from opegym_evaluators.data.dataset import Batch
+def dataset(
+    log: "Log | ShardedLog", scheduler: str | None = None, workers: int | None = None
+) -> "Dataset":
+    """Return a log in memory or in shards as estimators read it."""
+    from opegym_evaluators.data import Batch
+
+    if isinstance(log, Log):
+        if scheduler or workers:
+            raise OpegymError(
+                "scheduler and workers share out shards: open a folder with scan_log."
+            )
+        return Batch(log)
+    from opegym_core.files.shards import ShardedLog
+    from opegym_evaluators.data.shards import Shards
+
+    if not isinstance(log, ShardedLog):
+        raise OpegymError(f"Expected a Log, as from read_log(path); found {type(log).__name__}.")
+    return Shards(log, scheduler, workers)
+
+
+def checked_data(
+    log: "Log | ShardedLog", options: Mapping[str, Any]
+) -> tuple["Dataset", "Options"]:
+    """Return the log as a dataset, and the options once they are shown to suit it."""
     from opegym_evaluators.options import checked_options
 
     checked = checked_options(options)
-    data = Batch(log, checked.scheduler, checked.workers)
+    data = dataset(log, checked.scheduler, checked.workers)
     if min(checked.folds, len(log)) > limits.FOLDS:  # Past one for each episode, more add nothing.
         raise limits.too_many("folds", checked.folds, limits.FOLDS, "The default of 5 is enough.")
     return data, checked
@@ -603,12 +625,11 @@ def fit_latent(log: Log, *, hidden_states: int | None = None, seed: int = 0) -> 
     >>> round(opegym.true_value(gym.make("Tabular-v0", model=fit.model), "uniform"))
     -17
     """
-    from opegym_evaluators.data.dataset import Batch
     from opegym_evaluators.nuisance.latent.fit import LatentFit
     from opegym_evaluators.options import checked_options
 
     options = checked_options({"hidden_states": hidden_states, "seed": seed})
-    return LatentFit(Batch(log), options.hidden_states, options.seed)
+    return LatentFit(dataset(log).subsample, options.hidden_states, options.seed)
 
 
 def return_distribution(
@@ -655,9 +676,8 @@ def return_distribution(
     >>> returns.cvar(0.1).value < 0
     True
     """
-    from opegym_evaluators import evaluation
     from opegym_evaluators.decisions.risk import ReturnDistribution
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
     estimand = _agenda(log, {"": policy}, options, outcome).estimands[""]
-    return ReturnDistribution(estimand, evaluation.run)
+    return ReturnDistribution(estimand)

@@ -1,6 +1,5 @@
 """From a log to a better policy."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from opegym.api import checked_data
 from opegym_core.data.log import Log
-from opegym_core.errors import NotApplicableError, OpegymError, unknown
+from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 
 if TYPE_CHECKING:
@@ -78,28 +77,18 @@ def improve(
     >>> round(opegym.true_value(env, found.policy), 2)
     1.0
     """
-    from opegym_evaluators import evaluation
-    from opegym_evaluators.data.dataset import Batch
-    from opegym_evaluators.data.outcomes import with_outcomes_marked
-    from opegym_evaluators.decisions.gain import Evaluator
-    from opegym_evaluators.decisions.outcome import with_outcome
-    from opegym_evaluators.estimators.methods import METHODS
+    from opegym_evaluators.decisions.outcome import for_outcome, outcome_name
+    from opegym_evaluators.evaluation import resolved
     from opegym_evaluators.improve.improve import improve as improve_on
     from opegym_evaluators.improve.settings import checked_settings
 
     options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
     data, checked = checked_data(log, options)
     settings = checked_settings(model, depth, budget)
-    if method not in ["auto", *METHODS]:
-        raise unknown("method", method, ["auto", *METHODS])
-    if not data.in_memory:
-        raise NotApplicableError("improve needs the log in memory. Open the folder with read_log.")
     if outcome is not None:
-        main = with_outcome(data.log, outcome)
-        marked = with_outcomes_marked(data.log, [log.info.outcome, main.info.outcome])
-        data = Batch(dataclasses.replace(main, extras=marked.extras))
-    evaluator = Evaluator(method, evaluation.evaluate, evaluation.run)
-    return improve_on(data, checked, settings, route, evaluator)
+        name = outcome_name(data.subsample.log, outcome)
+        data = for_outcome(data, name, [data.info.outcome, name])
+    return improve_on(data.subsample, checked, settings, route, resolved(method, checked))
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:

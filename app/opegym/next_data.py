@@ -105,10 +105,9 @@ def observation_table(
     >>> int(table["visits"].sum()), table["verdict"].tolist()
     (20000, ['supported', 'supported'])
     """
-    from opegym_evaluators import evaluation
     from opegym_evaluators.decisions import observations
     from opegym_evaluators.decisions.agenda import read_agenda
 
     asked = api.estimands(log, {"": policy}, {"gamma": gamma, **options})
     estimand = read_agenda(asked, outcome, None, None).estimands[""]
-    return observations.observation_table(estimand, evaluation.run)
+    return observations.observation_table(estimand)

@@ -10,10 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: The fewest rows for which a compiled loop is used.
-MANY_ROWS = 100_000
 #: A loop runs uncompiled for this many rows in a process, which takes about as long as loading Numba.
 _UNCOMPILED_ROWS = 100_000
 _LOADING = threading.Lock()
@@ -44,14 +45,6 @@ def lazily(**options: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def by_size(rows: int, loop: Function, twin: Function) -> Function:
-    """Return the compiled loop for many rows, and its twin in NumPy for few.
-
-    Neither a clock nor the cache on disk decides, so a program gives the same digits on each run.
-    """
-    return loop if rows >= MANY_ROWS else twin
-
-
 def for_rows(loop: Function, rows: int) -> Function:
     """Return a lazy loop's plain Python function, or the compiled one once it is worth loading.
 
@@ -60,6 +53,13 @@ def for_rows(loop: Function, rows: int) -> Function:
     lazy = cast(_LazyLoop, loop)
     lazy.rows += rows
     return loop if lazy.rows >= _UNCOMPILED_ROWS else cast(Function, lazy.function)
+
+
+def read_only(array: NDArray[Any], dtype: type = np.float64) -> NDArray[Any]:
+    """Return an array in one form, so that a loop is compiled once for all that it may be given."""
+    view: NDArray[Any] = np.ascontiguousarray(array, dtype=dtype).view()
+    view.flags.writeable = False
+    return view
 
 
 class _LazyLoop:

@@ -47,6 +47,7 @@ class Options:
     confounder: str = "persistent"
     propensity_model: Any = None
     q_model: Any = None
+    dropout_model: Any = None
     q: object = None
     folds: int = 5
     bandwidth: float | None = None

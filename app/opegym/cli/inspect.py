@@ -61,16 +61,16 @@ def _about_people(log: Log | ShardedLog) -> dict[str, Any]:
 
 
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
+    from opegym.api import dataset
     from opegym_evaluators.data import LEVEL
-    from opegym_evaluators.data.dataset import Batch
     from opegym_evaluators.data.returns import logged_returns
     from opegym_evaluators.nuisance.recorded import audit_propensities
-    from opegym_evaluators.premises.assumptions import check_log
+    from opegym_evaluators.premises.premise import check_log
 
-    data, info = Batch(log), log.info
+    data, info = dataset(log), log.info
     summary, propensities = data.summary, "none"
     if summary.known_propensities:
-        problem = audit_propensities(data).fault
+        problem = audit_propensities(data.subsample).fault
         found = "recorded, {:.3g} to {:.3g}".format(*summary.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
     elif isinstance(log, Log) and (slots := log.slot_propensity) is not None:
@@ -91,7 +91,7 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
         "propensities": propensities,
         "other_columns": None if extras is None else listing(extras.column_names),
     }
-    checks = [finding.check for finding in check_log(data)]
+    checks = [finding.check for finding in check_log(data.subsample)]
     for check in checks:
         if check.name in _SIGNS and check.statistic is not None:
             size = "< 1e-10" if check.statistic < 1e-10 else f"= {check.statistic:.2g}"

@@ -16,13 +16,14 @@ from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
 from opegym_evaluators.data.estimand import Estimand
-from opegym_evaluators.data.returns import discounted_sums
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
+from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.sensitivity import Sensitivity
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights, plain_weights
 from opegym_evaluators.options import Options
 from opegym_evaluators.results.estimate import Estimate
+from opegym_evaluators.running import run
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {
@@ -90,16 +91,18 @@ def estimates(found: Mapping[str, Estimate], estimand: Estimand) -> Figure:
     return intervals(rows, value_label(estimand))
 
 
-def agreement(estimands: Mapping[str, Estimand], asked: str) -> Figure:
+def agreement(estimands: Mapping[str, Estimand], asked: evaluation.Method) -> Figure:
     rows = []
     for name, estimand in list(estimands.items())[:_MOST_LINES]:
         chosen = evaluation.evaluate(estimand, asked)
         usual = ["wpdis"]
         if not _has_many_actions(estimand):
             usual += ["wdr", "model" if estimand.has_tables else "fqe"]
-        for method in dict.fromkeys([chosen.estimate.method, *chosen.alternatives, *usual]):
+        tried = (chosen.estimator, *chosen.alternatives)
+        methods = {x.name or type(x).__name__: x for x in (*tried, *(METHODS[x] for x in usual))}
+        for shown, method in methods.items():
             with contextlib.suppress(NotApplicableError):
-                row = f"{label(name)}: " * (len(estimands) > 1) + method
+                row = f"{label(name)}: " * (len(estimands) > 1) + shown
                 rows.append((row, evaluation.evaluate(estimand, method).estimate))
     return intervals(rows, value_label(estimand))
 
@@ -164,7 +167,7 @@ def sensitivity(estimands: Mapping[str, Estimand]) -> Figure | None:
         return None
     logger = estimand.with_options(Options(estimand.gamma))
     axes.axhline(
-        evaluation.run(logger, LOGGERS_MEAN).estimate.value,
+        run(logger, LOGGERS_MEAN).estimate.value,
         color="black",
         ls="--",
         lw=1,
@@ -188,7 +191,7 @@ def drift(estimand: Estimand) -> Figure:
     part = np.arange(len(log)) * parts // len(log)
     middles = (np.arange(parts) + 0.5) * len(log) / parts
 
-    earned = discounted_sums(log, log.reward, estimand.gamma)
+    earned = data.discounted_sums(log.reward, estimand.gamma)
     known = data.analysis_weights * ~np.logical_or.reduceat(data.incomplete, log.first_rows)
     counts = totals(part, known, parts)
     means = ratio(totals(part, known * earned, parts), counts)

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from opegym_core.errors import OpegymError
-from opegym_evaluators import evaluation
 from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.observations import observation_table
 from opegym_evaluators.results.formatting import percent, short
@@ -27,7 +26,7 @@ def observations(policy: str, estimand: Estimand, width: float) -> Observations 
     if not estimand.counts_serve or estimand.data.numbering.states < 2:
         return None
     try:
-        table = observation_table(estimand, evaluation.run)
+        table = observation_table(estimand)
     except OpegymError:  # Another method may serve where the counted model refuses.
         return None
     hidden_state = bool(table["target_visits"].isna().all())

@@ -169,7 +169,7 @@ def _about_gaps(data: Batch, estimate: Estimate) -> list[str]:
     if NO_TIME_LIMIT in data.info.notes:
         found.append("Every episode's end is marked in the log. None was stopped by a time limit.")
     if lost := estimate.diagnostics.get("lost_share"):
-        pending = data.in_memory and data.log.pending is not None
+        pending = data.whole.summary.pending > 0
         fate = "have no result yet" if pending else "dropped out before the end"
         if pending and data.censored_episodes.any():
             fate = "dropped out or have no result yet"

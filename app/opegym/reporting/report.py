@@ -29,8 +29,8 @@ class Report:
     The page's recommendation comes from `comparison`, which sets even one policy beside the logger.
     """
 
-    def __init__(self, agenda: Agenda, method: str, *, ranked: bool) -> None:
-        self._agenda, self._questions, self._method = agenda, agenda.estimands, method
+    def __init__(self, agenda: Agenda, method: evaluation.Method, *, ranked: bool) -> None:
+        self._agenda, self._estimands, self._method = agenda, agenda.estimands, method
         name, self._first = next(iter(agenda.estimands.items()))
         self.result: Estimate | Comparison
         if ranked:
@@ -43,10 +43,10 @@ class Report:
     @cached_property
     def comparison(self) -> Comparison:
         """The policies beside the logger, with their gains, guardrails and groups."""
-        return evaluation.compare(self._agenda, self._method)
+        return Comparison(self._agenda, self._method)
 
     def _estimate_of(self, name: str) -> Estimate:
-        estimate = evaluation.evaluate(self._questions[name], self._method).estimate
+        estimate = evaluation.evaluate(self._estimands[name], self._method).estimate
         if self._agenda.grouping is None:
             return estimate
         groups = of_policy(self.comparison.groups, name)
@@ -62,13 +62,13 @@ class Report:
 
         drawn = {
             "estimates": figures.estimates(self._estimates, self._first),
-            "agreement": figures.agreement(self._questions, self._method),
-            "weights": figures.weights(self._questions),
-            "sensitivity": figures.sensitivity(self._questions),
-            "drift": figures.drift(self._first) if self._first.data.in_memory else None,
+            "agreement": figures.agreement(self._estimands, self._method),
+            "weights": figures.weights(self._estimands),
+            "sensitivity": figures.sensitivity(self._estimands),
+            "drift": figures.drift(self._first),
         }
         if simulated := [name for name, e in self._estimates.items() if e.method == "simulator"]:
-            found = simulated_value(self._questions[simulated[0]])
+            found = simulated_value(self._estimands[simulated[0]])
             drawn["trajectories"] = simulator_figures.trajectories(
                 found, figures.label(simulated[0])
             )
@@ -89,16 +89,16 @@ class Report:
         leader = self.comparison.policies[0]
         width = self.comparison.estimates[leader].interval.width
         return template.render(
-            observations=observations(leader, self._questions[leader], width),
-            summary=summarise(self.comparison, self._questions),
+            observations=observations(leader, self._estimands[leader], width),
+            summary=summarise(self.comparison, self._estimands),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),
             estimates=self._estimates,
             assumed=assumed,
             short=short,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
-            log=self._first.data.source,
-            sharded=not self._first.data.in_memory,
+            log=self._first.data.given,
+            sharded=self._first.data.whole is not self._first.data,
             gamma=self._first.gamma,
             drift=check_drift(self._first.data),
         )

@@ -22,6 +22,7 @@ from opegym_core.errors import OpegymError
 from opegym_evaluators import evaluation
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.private_information import UNTESTABLE
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.interval import Interval, around
@@ -46,9 +47,8 @@ _HEADLINE = [
 
 def _textbook(estimand: Estimand, method: str) -> Estimate:
     """The formula's value ± 1.96 standard errors, with no check, so always passed as supported."""
-    found = METHODS[method if estimand.has_tables or method != "model" else "fqe"].estimator(
-        estimand
-    )
+    estimator = METHODS[method if estimand.has_tables or method != "model" else "fqe"]
+    found = estimator.estimate(estimand.data, Nuisances(estimand))
     value, influence = found.value, found.influence
     assert influence is not None
     return Estimate(

@@ -19,7 +19,7 @@ _SAMPLED_STEPS = 200_000
 
 @dataclass(frozen=True)
 class Numbering:
-    """The numbers that all parts of a log share. States number only the observations that occur."""
+    """The numbers that all batches of a log share. States number only the observations that occur."""
 
     index: IntArray  # Each state's number in the observation space.
     actions: int
@@ -39,7 +39,7 @@ class Numbering:
 
 
 class Occurring(NamedTuple):
-    """What one part of a log contributes to the numbering."""
+    """What one batch of a log contributes to the numbering."""
 
     observations: CountTable
     priors: CountTable
@@ -54,7 +54,7 @@ class Occurring(NamedTuple):
         return Numbering(self.observations.keys[0], actions, self.priors.keys[0], values, data)
 
 
-def occurring(log: Log, horizon: int | None, first_episode: int, all_steps: int) -> Occurring:
+def occurring(log: Log, horizon: int | None, first_episode: int, all_steps: float) -> Occurring:
     stride = math.ceil(all_steps / _SAMPLED_STEPS)
     sampled = log.rows_of(np.arange(-first_episode % stride, len(log), stride))
     observations = renumber(_observed(log, horizon)[0])[0]

@@ -7,7 +7,7 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data.caching import cached
+from opegym_evaluators.data.dataset import cached
 from opegym_evaluators.data.estimand import Estimand
 
 _LISTED_PAIRS, _LISTED_A_ROW = 500_000, 8
@@ -23,7 +23,7 @@ class TargetActions(NamedTuple):
 
 @cached
 def target_choices(estimand: Estimand, draws: int = _LISTED_A_ROW) -> TargetActions:
-    """List every action if they are few, and otherwise draw some.
+    """Return every action if they are few, and otherwise some draws.
 
     The draws' noise is independent from row to row, so influence terms include it.
     """

@@ -1,7 +1,7 @@
-"""The sampling unit: which rows belong together, and so which are independent of each other.
+"""Which episodes belong together, and so which are independent of each other.
 
-Folds, resampling, influence terms and paired differences all ask here. A unit is an episode,
-unless the log declares the person that each episode belongs to.
+Folds, resampling, influence terms and paired differences all ask here. A cluster is an episode,
+unless the log declares the unit that each episode belongs to.
 """
 
 import math
@@ -14,58 +14,55 @@ from scipy.special import stdtrit
 
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.data.log import Log
 
-#: More units than this share influence terms, so that the terms fit in memory.
+#: More clusters than this share influence terms, so that the terms fit in memory.
 MOST_TERMS = 20_000
+_MOST_IDS = 2**18  # The count of more units in shards is an estimate, good to 0.2%.
 
 
 @dataclass(frozen=True, eq=False)
 class Clusters:
-    """The units of the `episodes` in hand, which start at number `first` of the log's `count`."""
+    """The clusters of some episodes, out of the whole log's `count`."""
 
     count: int
-    first: int
-    episodes: int
-    #: Each episode's unit, from 0, if units are not episodes.
+    #: The influence term that each episode adds to.
+    term: Array
+    #: Each episode's unit, from 0 among these episodes, if the log declares units.
     declared: IntArray | None = None
-    #: Each episode's influence term, if that does not follow from its unit's number.
-    given_term: Array | None = None
 
     @classmethod
-    def of(cls, ids: Array) -> Self:
-        """Return the units of a whole log, from each episode's id."""
-        distinct, number = np.unique(ids, return_inverse=True)
-        if len(distinct) <= MOST_TERMS:
-            return cls(len(distinct), 0, len(ids), number)
-        # A part of a log cannot know the rank of an id among so many, but it can know this.
-        term = scrambled(distinct) % np.uint64(MOST_TERMS)
-        return cls(len(distinct), 0, len(ids), number, term[number])
+    def of(cls, log: Log) -> "Clusters":
+        """Return the clusters of a whole log."""
+        if log.unit is not None:
+            return DistinctIds(np.unique(log.unit)).clusters(log.unit)
+        one_round = np.arange(min(len(log), MOST_TERMS), dtype=np.uint16)
+        return cls(len(log), np.resize(one_round, len(log)))
+
+    @classmethod
+    def of_episodes_at(cls, places: IntArray, episodes: int) -> Self:
+        """Return the clusters of some of a log's so many independent episodes."""
+        return cls(episodes, (places % MOST_TERMS).astype(np.uint16))
+
+    def without_episodes(self) -> "Clusters":
+        declared = None if self.declared is None else self.declared[:0]
+        return Clusters(self.count, self.term[:0], declared)
 
     @property
     def of_episodes(self) -> IntArray:
-        return np.arange(self.episodes) if self.declared is None else self.declared
+        return np.arange(len(self.term)) if self.declared is None else self.declared
 
     @property
     def term_count(self) -> int:
         return min(self.count, MOST_TERMS)
 
-    @cached_property
-    def term(self) -> Array:
-        """Each episode's influence term."""
-        if self.given_term is not None:
-            return self.given_term.astype(np.uint16)
-        if self.declared is not None:
-            return (self.declared % self.term_count).astype(np.uint16)
-        one_round = np.roll(np.arange(self.term_count, dtype=np.uint16), -self.first)
-        return np.resize(one_round, self.episodes)
-
     def sums(self, by_episode: Array) -> FloatArray:
-        """Sum a value for each episode into independent terms."""
+        """Return the independent terms that a value for each episode adds up to."""
         return totals(self.term, by_episode, self.term_count)
 
     def mean(self, by_episode: Array) -> tuple[float, FloatArray]:
-        """Return the mean of a value for each episode of a whole log, and its influence terms."""
-        return mean_and_influence(self.sums(by_episode), self.sums(np.ones(self.episodes)))
+        """Return the mean of a value for each episode, and its influence terms."""
+        return mean_and_influence(self.sums(by_episode), self.sums(np.ones(len(self.term))))
 
     def blocks(self, count: int) -> IntArray:
         """Return each episode's block, for an estimator that can afford only `count` terms."""
@@ -85,16 +82,51 @@ class Clusters:
         return [(test if count == 1 else ~test, test) for test in held_out]
 
     def resample(self, rng: np.random.Generator) -> IntArray:
-        """Draw as many units as there are, and return how often each episode is drawn."""
-        draws = np.bincount(rng.integers(self.count, size=self.count), minlength=self.count)
-        return draws[self.of_episodes]
+        """Return how often each episode is drawn, in as many draws as there are clusters in hand."""
+        cluster = self.of_episodes
+        count = int(cluster.max()) + 1
+        return np.bincount(rng.integers(count, size=count), minlength=count)[cluster]
 
-    def difference(self, first: FloatArray, second: FloatArray) -> FloatArray:
-        """Subtract two estimates' influence terms, in the finest blocks that both have."""
-        coarse = [len(terms) for terms in (first, second) if len(terms) < self.term_count]
-        count = math.gcd(*coarse) or self.term_count
-        ours, theirs = (totals(np.arange(len(x)) % count, x, count) for x in (first, second))
-        return ours - theirs
+    def aligned(self, *influences: FloatArray) -> list[FloatArray]:
+        """Return several estimates' influence terms, in the finest blocks that all of them have."""
+        count = math.gcd(*(len(x) for x in influences if len(x) != self.term_count))
+        if not count:
+            return list(influences)
+        return [totals(np.arange(len(x)) % count, x, count) for x in influences]
+
+
+@dataclass(frozen=True)
+class DistinctIds:
+    """The sorted ids of a log's units. Of too many, it keeps those whose hashes are least."""
+
+    ids: Array
+    is_sample: bool = False
+
+    @classmethod
+    def of(cls, ids: Array, is_sample: bool = False) -> Self:
+        distinct = np.unique(ids)
+        if len(distinct) <= _MOST_IDS:
+            return cls(distinct, is_sample)
+        least = np.argpartition(scrambled(distinct), _MOST_IDS)[:_MOST_IDS]
+        return cls(distinct[np.sort(least)], True)
+
+    def __add__(self, other: Self) -> Self:
+        return self.of(np.concatenate([self.ids, other.ids]), self.is_sample or other.is_sample)
+
+    @cached_property
+    def count(self) -> int:
+        share = scrambled(self.ids).max() / 2.0**64 if self.is_sample else 1
+        return round(len(self.ids) / share)
+
+    def clusters(self, unit: Array) -> Clusters:
+        """Return the clusters of episodes with these ids, with their terms in the whole log."""
+        distinct, number = np.unique(unit, return_inverse=True)
+        term: Array
+        if self.count <= MOST_TERMS:
+            term = np.searchsorted(self.ids, distinct)
+        else:  # A batch cannot know the rank of an id among so many, but it can know this.
+            term = scrambled(distinct) % np.uint64(MOST_TERMS)
+        return Clusters(self.count, term.astype(np.uint16)[number], number)
 
 
 def scrambled(ids: Array) -> Array:

@@ -1,302 +1,180 @@
-"""A log as estimators see it, whether it is in memory or in shards."""
+"""A log as estimators see it: a `Dataset` to sum over, and a `Batch` of episodes in memory."""
 
-import copy
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Collection, Hashable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.declarations import require_honoured
-from opegym_core.data.log import Log, concatenate
+from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.files.shards import ShardedLog
-from opegym_core.parallel import ordered_map
-from opegym_core.progress import progress
-from opegym_evaluators.data.caching import cached
-from opegym_evaluators.data.cells import Cells, Numbering, Occurring, occurring
-from opegym_evaluators.data.clusters import Clusters
-from opegym_evaluators.data.merging import merged
-from opegym_evaluators.data.parts import Piece, Size, narrowed
-from opegym_evaluators.data.people import NOTHING_COUNTS, prepared, varying_masks
-from opegym_evaluators.data.roster import Roster
-from opegym_evaluators.data.summary import Summary, summarise_log
-from opegym_evaluators.data.survey import Survey, survey
-from opegym_evaluators.data.thinning import thinned, thinned_pieces
+from opegym_evaluators.data.cells import Cells, Numbering, occurring
+from opegym_evaluators.data.clusters import Clusters, mean_and_influence
+from opegym_evaluators.data.summary import Pairs, Summary, number_pairs, summarise
+from opegym_evaluators.data.thinning import thinned
+from opegym_evaluators.results import Score
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+NOTHING_COUNTS = "Every episode has the weight 0, so nothing counts."
 _FEW_STATES, _ROWS_A_STATE = 50, 20
 _ROWS_A_CELL, _FEW_ACTIONS = 5, 50
 _HEAD_STEPS = 40_000
 # Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
 _CELLS_A_ROW = 20
-_MOST_THREADS = 4  # Each holds a part in memory.
-_FEATURE_BYTES = 64 * 2**20  # In all threads' parts. Reading and scoring take ten times as much.
 
 
-class Batch:
-    """Code reads rows through `sum_over_parts`, so it serves memory, shards and a cluster alike.
+def cached(compute: Function) -> Function:
+    """Return `compute`, with each result kept in its first argument's `cache` and freed with it."""
 
-    A part is a `Sample` too. Its `log`, `cells` and `units` are its own, and all else the whole's.
+    @functools.wraps(compute)
+    def look_up(owner: Any, *arguments: Any) -> Any:
+        # Results can be pickled only if the key is what its name stands for in its module.
+        key = (compute if isinstance(compute, type) else look_up, *arguments)
+        if key not in owner.cache:
+            owner.cache[key] = compute(owner, *arguments)
+        return owner.cache[key]
+
+    return cast(Function, look_up)
+
+
+def cached_on_population(test: Function) -> Function:
+    """Return a `cached` test that counts rows, and so sees the batch's `thinned` episodes."""
+
+    @functools.wraps(test)
+    def on_thinned(data: "Batch", *arguments: Any) -> Any:
+        return test(data.thinned, *arguments)
+
+    return cached(cast(Function, on_thinned))
+
+
+class Dataset(ABC):
+    """A log in memory or in shards, as an `Estimator` gets it.
+
+    An estimator reads rows through `mean` or `sum`, and so serves memory, shards and Dask alike.
+
+    Attributes
+    ----------
+    info : LogInfo
+        The spaces, the declared horizon and the reward range.
+    episodes, steps, longest : int
+        The numbers of episodes and of rows, and the length of the longest episode.
+    subsample : Batch
+        The log itself if it is in memory, or else a bounded random sample of its episodes. Fit a
+        model of your own on this.
     """
 
-    def __init__(
-        self,
-        log: Log | ShardedLog,
-        scheduler: str | None = None,
-        workers: int | None = None,
-        *,
-        units: Clusters | None = None,
-    ) -> None:
-        if not isinstance(log, Log | ShardedLog):
-            found = type(log).__name__
-            raise OpegymError(f"Expected a Log, as from read_log(path); found {found}.")
-        #: The user's own object, by which a fit knows its log.
-        self.given = log
-        if isinstance(log, Log):
-            log = prepared(log)
-        if not len(log):
-            raise OpegymError("The log has no episodes.")
-        self.in_memory = isinstance(log, Log)
-        if self.in_memory and (scheduler or workers):
-            raise OpegymError(
-                "scheduler and workers share out shards: open a folder with scan_log."
-            )
-        self.source, self.info, self.episodes, self.steps = log, log.info, len(log), log.steps
-        self.clusters, self.first_episode = units or Clusters(len(log), 0, len(log)), 0
-        if units is None and isinstance(log, Log) and log.unit is not None:
-            self.clusters = Clusters.of(log.unit)
-        #: Whether drop-out can be modelled. Parts leave unfinished episodes out instead.
-        self._whole_table = self.in_memory and log.info.from_table
-        #: For a resample, the sample that it came from. Choices of model are made on that one.
-        self.resampled_from: Batch | None = None
-        self.cache: dict[Hashable, Any] = {}
-        self._pool = (scheduler, workers or _threads(log))
-        self._passes = 0
-        self.is_weighted = isinstance(log, Log) and log.weight is not None
-        self._roster: Roster | None = None
-        if isinstance(log, ShardedLog):
-            self._pieces = [Piece(part, part.first_episode) for part in log.parts]
-            self.is_weighted = log.info.weight_name is not None
-            if self.is_weighted:
-                self._drop_weightless()
-            self._find_units()
+    info: LogInfo
+    episodes: int
+    steps: int
+    clusters: Clusters
+    cache: dict[Hashable, Any]
 
-    def _drop_weightless(self) -> None:
-        sizes = zip(self._pieces, self._each_log(_size_with_weight), strict=True)
-        choices = ((piece, _has_weight, size) for piece, size in sizes)
-        self._pieces, (self.episodes, self.steps) = narrowed(choices)
-        if not self.episodes:
-            raise OpegymError(NOTHING_COUNTS)
+    @abstractmethod
+    def sum(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Return the sum of `function(batch, *arguments)` over the log's batches.
 
-    def _find_units(self) -> None:
-        """The whole of a log in shards has no episodes in hand."""
-        self.clusters = Clusters(self.episodes, 0, 0)
-        if self.info.unit_name is not None:
-            self._roster = Roster(self._each_log)
-            self.clusters = Clusters(self._roster.count, 0, 0, np.arange(0))
-
-    def _each_log(self, read: Callable[..., T], *arguments: Any) -> Iterator[T]:
-        return self._on_workers(_read_piece, [(piece, read, arguments) for piece in self._pieces])
-
-    def _on_workers(self, work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> Iterator[T]:
-        results = ordered_map(work, jobs, *self._pool, threads=True)
-        self._passes += 1
-        return progress(results, f"Reading shards, pass {self._passes}", len(jobs))
-
-    def holding(self, log: Log, units: Clusters) -> "Batch":
-        """Return some of the shards' episodes as a log of their own, of the same kind."""
-        data = Batch(log, units=units)
-        data._whole_table = False
-        data.horizon, data.discrete, data.sparse = self.horizon, self.discrete, self.sparse
-        if self.finite:
-            data.numbering = self.numbering
-        return data
-
-    def read_leading(self, episodes: int, read: Callable[[Log], T]) -> list[T]:
-        """Return `read` of the log of each part that holds any of the first so many episodes."""
-        if isinstance(self.source, Log):
-            return [read(self.source)]
-        pieces = [piece for piece in self._pieces if piece.first_episode < episodes]
-        return list(self._on_workers(_read_piece, [(piece, read, ()) for piece in pieces]))
-
-    @property
-    def whole(self) -> "Batch":
-        """The dataset that these episodes stand for."""
-        return self
-
-    @property
-    def log(self) -> Log:
-        return self.require_memory()
-
-    def require_memory(self) -> Log:
-        """Return the rows themselves, which a log in shards refuses to give."""
-        if isinstance(self.source, ShardedLog):
-            raise self.source.needs_memory()
-        return self.source
-
-    def require_honoured(self, who: str, honours: Collection[str] = ()) -> None:
-        """Refuse a log with units, weights or pending rewards, unless `who` honours them.
-
-        No method can honour pending rewards if none has arrived to stand in for them.
+        The function may return a number, an array, a list or a tuple of those.
         """
-        log = self.source
-        instead = "'wdr' and the other weighted methods can."
-        if not isinstance(log, Log):
-            for name, has in (("unit", self._roster is not None), ("weight", self.is_weighted)):
-                if has and name not in honours:
-                    raise NotApplicableError(f"{who} cannot honour the log's {name}=. {instead}")
-            return
-        if log.pending is not None and log.pending.all():
-            raise NotApplicableError(
-                f"Every value of {log.info.outcome!r} in these episodes is pending"
-                f"{' or has the weight 0' * self.is_weighted}, so nothing is known yet."
-            )
-        require_honoured(log, who, honours, instead)
 
-    def sum(self, summarise: Callable[..., T], *arguments: Any) -> T:
-        """Return the sum of `summarise(part, *arguments)` over the parts of the log."""
-        facts: dict[str, Any] = {"summary": self.summary}
-        if self.finite and not self.in_memory:
-            facts["numbering"] = self.numbering
-        if self.is_weighted and not self.in_memory:
-            facts["_mean_weights"] = self._mean_weights
-        return self._sum(facts, summarise, *arguments)
+    def mean(self, function: Callable[["Batch"], Array]) -> Score:
+        """Return the mean of a number for each episode, with its influence.
 
-    #: The same sum, kept for the other fits that need it.
-    cached_sum = cached(sum)
-
-    def _sum(self, facts: dict[str, Any], summarise: Callable[..., T], *arguments: Any) -> T:
-        if isinstance(self.source, Log):
-            assert len(self.source) == self.episodes, "Only the whole log can be summed over."
-            return summarise(self, *arguments)
-        facts = facts | {"episodes": self.episodes, "steps": self.steps, "_whole_table": False}
-        facts |= {"_roster": self._roster, "is_weighted": self.is_weighted}
-        jobs = [(piece, facts, summarise, arguments) for piece in self._pieces]
-        total: T = functools.reduce(merged, self._on_workers(_summarise_part, jobs))
-        return total
-
-    def resampled(self, episodes: IntArray) -> "Batch":
-        data = Batch(self.log[episodes])
-        data.resampled_from, data.horizon, data.discrete = self, self.horizon, self.discrete
-        return data
-
-    @cached_property
-    def _mean_weights(self) -> tuple[float, float]:
-        """The whole log's mean sampling weight, and that of its `members`."""
-        total, of_members, members = self._sum({}, _weight_sums)
-        return total / self.episodes, of_members / members if members else 1.0
-
-    @cached_property
-    def weights(self) -> FloatArray:
-        """Each episode's sampling weight, scaled to average 1."""
-        weight = self.log.weight
-        return np.ones(len(self.log)) if weight is None else weight / self._mean_weights[0]
-
-    @property
-    def thinned(self) -> "Batch":
-        """Episodes that follow the population without weights, for tests that count rows."""
-        return self._thinned if self.is_weighted else self
-
-    @cached_property
-    def _thinned(self) -> "Batch":
-        if self.in_memory:
-            data = Batch(thinned(self.log))
-        else:
-            data = self._without_facts()
-            data._pieces, size = thinned_pieces(self._pieces, self._each_log)
-            (data.episodes, data.steps), data.is_weighted = size, False
-            data._find_units()
-        data.horizon, data.discrete = self.horizon, self.discrete
-        return data
-
-    def _without_facts(self) -> "Batch":
-        """Return a copy that has worked nothing out yet."""
-        data = copy.copy(self)
-        for name, member in vars(Batch).items():
-            if isinstance(member, cached_property):
-                vars(data).pop(name, None)
-        data.cache = {}
-        return data
-
-    @cached_property
-    def censored_episodes(self) -> BoolArray:
-        """Those of `Log.dropped_out` that others stand in for, which takes some that finished.
-
-        One that reached the apparent horizon has nothing left to replace.
+        `function` gives those numbers for one batch. The mean honours `weight=`, the influence is
+        summed by `unit=`, and an episode that the recording merely cut off is left out.
         """
-        log = self.log
-        if not self._whole_table or not self.summary.finished:
-            return np.zeros(len(log), dtype=bool)
-        return np.asarray(log.dropped_out & (log.lengths != self.horizon))
+        return Score(*mean_and_influence(*self.sum(_weighted_sums, function)))
 
-    @cached_property
-    def is_censored(self) -> bool:
-        """Whether episodes dropped out or have pending rewards, so that others stand in for them."""
-        return self.in_memory and (
-            self.log.pending is not None or bool(self.censored_episodes.any())
-        )
+    @abstractmethod
+    def transformed(self, change: Callable[[Log], Log]) -> "Dataset":
+        """Return the dataset whose episodes are `change` of these, which may leave some out."""
 
-    @cached_property
-    def incomplete(self) -> BoolArray:
-        """Whether each row's reward, or what followed it, is unknown because of censoring."""
-        log = self.log
-        rows = np.zeros(log.steps, dtype=bool) if log.pending is None else log.pending.copy()
-        rows[log.last_rows[self.censored_episodes]] = True
-        return rows
-
-    @cached_property
-    def analysis_weights(self) -> FloatArray:
-        """How much each episode counts in a weighted mean. One that was merely cut off counts 0."""
-        counted = self.log.finished | self.censored_episodes
-        if self.log.weight is None:
-            return counted.astype(np.float64)
-        return np.asarray(counted * self.log.weight / self._mean_weights[1])
+    @abstractmethod
+    def leading(self, episodes: int) -> Iterator[Log]:
+        """Yield the log of each batch that holds any of the first so many episodes."""
 
     @property
-    def analysed_episodes(self) -> int:
-        """The sum of `members` over the whole log."""
-        return self.summary.finished + (
-            int(self.censored_episodes.sum()) if self.is_censored else 0
-        )
+    @abstractmethod
+    def subsample(self) -> "Batch": ...
 
-    @cached_property
-    def masks(self) -> BoolArray | None:
-        """The allowed actions, if the logger saw in them what the observation does not show."""
-        return varying_masks(self.log) if self._whole_table else None
+    @property
+    @abstractmethod
+    def summary(self) -> Summary: ...
 
-    @cached_property
-    def head(self) -> "Batch":
-        """The first episodes, in memory, for a fit that need not see them all."""
-        if self.in_memory and self.steps <= _HEAD_STEPS:
-            return self
-        episodes = 1 + _HEAD_STEPS * self.episodes // self.steps
-        return Batch(concatenate(self.sum(_first_episodes, episodes)))
+    @property
+    @abstractmethod
+    def numbering(self) -> Numbering: ...
 
     @cached
-    def survey(self) -> Survey:
-        """That of the rows in hand, as with `cells`."""
-        return survey(self.log)
+    def cached_sum(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Return `sum`, which is kept for the other fits that need it."""
+        return self.sum(function, *arguments)
 
     @cached_property
-    def summary(self) -> Summary:
-        return self._sum({}, _census)
+    def longest(self) -> int:
+        return self.summary.longest
 
     @cached_property
     def horizon(self) -> int | None:
         """The declared horizon, or else the one that the episodes' lengths show."""
         return self.info.horizon or self.summary.apparent_horizon(self.steps)
 
-    @property
+    @cached_property
     def ends_early(self) -> bool:
         """Whether anything but the horizon ends episodes."""
         return bool(self.summary.by_length[: self.horizon, 1].any())
+
+    @cached_property
+    def has_drop_out(self) -> bool:
+        """Whether a table's episodes stop short, and finished ones can stand in for them."""
+        episodes, finished, _ = self.summary.by_length[: self.horizon].T
+        can_stand_in = self.info.from_table and self.summary.finished > 0
+        return can_stand_in and bool((episodes > finished).any())
+
+    @cached_property
+    def is_censored(self) -> bool:
+        """Whether episodes dropped out or have pending rewards."""
+        return self.has_drop_out or self.summary.pending > 0
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.summary.weight_by_length is not None
+
+    @property
+    def analysed_episodes(self) -> int:
+        """The number of episodes that finished or dropped out."""
+        return int(self._of_analysed(self.summary.by_length))
+
+    @cached_property
+    def mean_weights(self) -> tuple[float, float]:
+        """The mean sampling weight of all episodes, and of the analysed ones."""
+        if (weights := self.summary.weight_by_length) is None:
+            return 1.0, 1.0
+        of_analysed = self._of_analysed(weights) / max(self.analysed_episodes, 1)
+        return float(weights[:, 0].sum()) / self.episodes, of_analysed or 1.0
+
+    def _of_analysed(self, by_length: Array) -> float:
+        stopped_short = by_length[: self.horizon, 0].sum() - by_length[: self.horizon, 1].sum()
+        return float(by_length[:, 1].sum() + self.has_drop_out * stopped_short)
+
+    @cached_property
+    def masks_vary(self) -> bool:
+        """Whether a table's action masks tell something that its observations do not."""
+        log, space = self.subsample.log, self.info.observation_space
+        masks = log.action_mask
+        if masks is None or not self.info.from_table or (masks == masks[0]).all():
+            return False
+        if not spaces.is_finite(space):
+            return True
+        index = spaces.to_index(space, log.observation)
+        _, example, state = np.unique(index, return_index=True, return_inverse=True)
+        return bool((masks != masks[example[state]]).any())
 
     @property
     def finite(self) -> bool:
@@ -308,14 +186,14 @@ class Batch:
         space = self.info.observation_space
         numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
         few = max(_FEW_STATES, self.steps / _ROWS_A_STATE)
-        if not self.finite or self.masks is not None:
+        if not self.finite or self.masks_vary:
             return False
         return numbered_states or spaces.size(space) <= few or self.numbering.states <= few
 
     @cached_property
     def sparse(self) -> bool:
         """Whether one-step rows are so thin on their table that a regression should pool them."""
-        if not (self.discrete and self.summary.longest == 1):
+        if not (self.discrete and self.longest == 1):
             return False
         states, actions = self.numbering.states, self.numbering.actions
         has_parts = isinstance(self.info.observation_space, spaces.Product)
@@ -326,81 +204,201 @@ class Batch:
     def dwarfed_by_its_table(self) -> bool:
         """Whether a model over several steps would be vast, and all but empty."""
         cells = self.numbering.states * self.numbering.actions
-        return self.summary.longest > 1 and cells > max(
-            limits.EMPTY_CELLS, _CELLS_A_ROW * self.steps
-        )
+        return self.longest > 1 and cells > max(limits.EMPTY_CELLS, _CELLS_A_ROW * self.steps)
 
-    @cached_property
-    def numbering(self) -> Numbering:
+    def _require_finite(self) -> None:
         if not self.finite:
             raise NotApplicableError(
                 "This method needs discrete observations and actions, and the log's are continuous. "
                 "'wpdis', 'wdr', 'fqe' and 'simulator' work, and 'bounds' if the actions are discrete."
             )
-        found = self._sum({"summary": self.summary}, _occurring)
+
+
+class Batch(Dataset):
+    """Episodes in memory: a whole log, or some of a log in shards.
+
+    Attributes
+    ----------
+    log : Log
+        The rows.
+    weights : ndarray
+        Each episode's sampling weight. They average 1 in the whole log.
+    whole : Dataset
+        The dataset that these episodes come from. A log in memory is its own.
+    """
+
+    def __init__(self, log: Log) -> None:
+        #: The user's own object, by which a fit knows its log.
+        self.given: object = log
+        if not len(log):
+            raise OpegymError("The log has no episodes.")
+        self.log = log = prepared(log)
+        if not len(log):
+            raise OpegymError(NOTHING_COUNTS)
+        self.info, self.episodes, self.steps = log.info, len(log), log.steps
+        self.clusters = Clusters.of(log)
+        #: The first episode's place in the whole log.
+        self.first_episode = 0
+        #: For a resample, the batch that it came from. Choices of model are made on that one.
+        self.resampled_from: Batch | None = None
+        self.cache = {}
+        self._whole: Dataset | None = None
+
+    @classmethod
+    def within(cls, whole: Dataset, log: Log, clusters: Clusters) -> "Batch":
+        """Return some episodes of `whole`, which says what kind of log they are."""
+        batch = cls(log)
+        batch._whole, batch.clusters = whole, clusters
+        facts = ("longest", "horizon", "ends_early", "has_drop_out", "is_censored", "mean_weights")
+        for name in (*facts, "masks_vary", "discrete", "sparse"):
+            setattr(batch, name, getattr(whole, name))
+        return batch
+
+    @property
+    def whole(self) -> Dataset:
+        return self._whole or self
+
+    @property
+    def subsample(self) -> "Batch":
+        return self
+
+    def sum(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self, *arguments)
+
+    def transformed(self, change: Callable[[Log], Log]) -> "Batch":
+        batch = Batch(change(self.log))
+        batch.horizon = self.horizon  # Episodes that all end early have the same time limit.
+        return batch
+
+    def leading(self, episodes: int) -> Iterator[Log]:
+        yield self.log
+
+    def discounted_sums(self, by_row: Array, gamma: float) -> FloatArray:
+        """Return each episode's Σ γ^t x_t, for a number x on each row."""
+        discounted = by_row if gamma == 1 else by_row * gamma**self.log.step
+        return np.add.reduceat(discounted, self.log.first_rows)
+
+    def require_honoured(self, *_: object) -> None:
+        """Do nothing. It is about to be deleted, and so are its calls."""
+
+    def require_whole(self, what: str) -> None:
+        """Raise if these episodes are only a subsample."""
+        if self.steps < self.whole.steps:
+            raise NotApplicableError(
+                f"{what} needs the whole log in memory. Open it with read_log."
+            )
+
+    def resampled(self, counts: IntArray) -> "Batch":
+        """Return the batch that has each episode so many times."""
+        episodes = np.arange(self.episodes).repeat(counts)
+        batch = self.transformed(lambda log: log[episodes])
+        # An episode keeps its fold, so that no model is scored on a copy of what it learned from.
+        term = self.clusters.term[episodes]
+        batch.clusters = Clusters(self.clusters.count, term, batch.clusters.declared)
+        batch.resampled_from, batch.discrete = self, self.discrete
+        return batch
+
+    @cached_property
+    def pairs(self) -> Pairs | None:
+        return number_pairs(self.log)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.log, self.pairs)
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.log.weight is not None
+
+    @cached_property
+    def numbering(self) -> Numbering:
+        if self._whole is not None:
+            return self._whole.numbering
+        self._require_finite()
+        found = occurring(self.log, self.horizon, 0, self.steps)
         return found.numbering(spaces.size(self.info.action_space))
 
     @cached_property
     def cells(self) -> Cells:
         return Cells(self.log, self.numbering, self.horizon)
 
+    @cached_property
+    def weights(self) -> FloatArray:
+        weight = self.log.weight
+        return np.ones(self.episodes) if weight is None else weight / self.mean_weights[0]
+
+    @cached_property
+    def analysis_weights(self) -> FloatArray:
+        """How much each episode counts in a mean. One that was merely cut off counts 0."""
+        counted = self.log.finished | self.censored_episodes
+        if self.log.weight is None:
+            return counted.astype(np.float64)
+        return np.asarray(counted * self.log.weight / self.mean_weights[1])
+
+    @cached_property
+    def censored_episodes(self) -> BoolArray:
+        """Whether each episode dropped out. One that reached the apparent horizon did not."""
+        if not self.has_drop_out:
+            return np.zeros(self.episodes, dtype=bool)
+        return np.asarray(~self.log.finished & (self.log.lengths != self.horizon))
+
+    @cached_property
+    def incomplete(self) -> BoolArray:
+        """Whether each row's reward, or what followed it, is unknown because of censoring."""
+        log = self.log
+        rows = np.zeros(log.steps, dtype=bool) if log.pending is None else log.pending.copy()
+        rows[log.last_rows[self.censored_episodes]] = True
+        return rows
+
     @property
-    def episode(self) -> IntArray:
-        """Each row's episode, by its place in the whole log."""
-        return self.log.episode + self.first_episode
+    def masks(self) -> BoolArray | None:
+        """The allowed actions, if the logger saw in them what the observation does not show."""
+        return self.log.action_mask if self.masks_vary else None
+
+    @property
+    def thinned(self) -> "Batch":
+        """Episodes that follow the population without weights, for tests that count rows."""
+        return self._thinned if self.is_weighted else self
+
+    @cached_property
+    def _thinned(self) -> "Batch":
+        batch = self.transformed(thinned)
+        batch.discrete = self.discrete
+        return batch
+
+    @cached_property
+    def head(self) -> "Batch":
+        """The first episodes, for a fit that need not see them all."""
+        if self.steps <= _HEAD_STEPS:
+            return self
+        return Batch(self.log[: 1 + _HEAD_STEPS * self.episodes // self.steps])
 
 
-def _threads(log: Log | ShardedLog) -> int:
-    if isinstance(log, Log):
-        return 1
-    size = 8 * log.info.observation_space.width * max(part.steps for part in log.parts)
-    return max(min(os.cpu_count() or 1, _MOST_THREADS, _FEATURE_BYTES // max(size, 1)), 1)
+def prepared(log: Log) -> Log:
+    """Return the log in the one form that estimators read.
+
+    Episodes of weight 0 are gone, and every episode that dropped out is unfinished. A pending reward
+    holds a typical value, so that it adds nothing to the rewards' range.
+    """
+    if log.weight is not None and not log.weight.all():
+        log = log[log.weight > 0]
+    if log.info.from_table and (cut_short := log.truncated & log.dropped_out).any():
+        log = dataclasses.replace(log, truncated=log.truncated & ~cut_short)
+    if log.pending is not None and not log.pending.any():
+        log = dataclasses.replace(log, pending=None)
+    if log.pending is not None and not log.pending.all():
+        typical = np.quantile(log.reward[~log.pending], 0.5, method="lower")
+        log = dataclasses.replace(log, reward=np.where(log.pending, typical, log.reward))
+    return log
 
 
-def _first_episodes(part: Batch, count: int) -> list[Log]:
-    return [part.log[: count - part.first_episode]] if count > part.first_episode else []
-
-
-def _census(part: Batch) -> Summary:
-    return summarise_log(part.log, part.survey())
-
-
-def _occurring(part: Batch) -> Occurring:
-    return occurring(part.log, part.horizon, part.first_episode, part.steps)
-
-
-def _weight_sums(part: Batch) -> tuple[float, float, int]:
-    weight, counted = part.log.weight, part.log.finished | part.censored_episodes
-    assert weight is not None
-    return float(weight.sum()), float(weight[counted].sum()), int(counted.sum())
-
-
-def _has_weight(log: Log) -> BoolArray:
-    assert log.weight is not None
-    return log.weight > 0
-
-
-def _size_with_weight(log: Log) -> Size:
-    return Size.of(log.lengths[_has_weight(log)])
-
-
-def _read_piece(piece: Piece, read: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    return read(piece.load(), *arguments)
-
-
-def _summarise_part(
-    piece: Piece, facts: dict[str, Any], summarise: Callable[..., T], arguments: tuple[Any, ...]
-) -> T:
-    log = piece.load()
-    roster: Roster | None = facts["_roster"]
-    expected = ["unit"] * (roster is not None) + ["weight"] * facts["is_weighted"]
-    require_honoured(log, "Evaluation shard by shard", expected, "Open the log with read_log.")
-    if "summary" in facts:
-        lacking: dict[str, Any] = dict.fromkeys(facts["summary"].lacks)
-        log = dataclasses.replace(log, **lacking)
-    units = Clusters(facts["episodes"], piece.first_episode, len(log))
-    if roster is not None and log.unit is not None:
-        units = roster.units(log.unit)
-    part = Batch(log, units=units)
-    vars(part).update(facts, first_episode=piece.first_episode)
-    return summarise(part, *arguments)
+def _weighted_sums(
+    batch: Batch, function: Callable[[Batch], Array]
+) -> tuple[FloatArray, FloatArray]:
+    values, weights = np.asarray(function(batch), dtype=np.float64), batch.analysis_weights
+    if values.shape != weights.shape:
+        raise OpegymError(
+            f"A mean needs one number for each of the batch's {batch.episodes:,} episodes; found "
+            f"shape {values.shape}. batch.discounted_sums turns rows into episodes."
+        )
+    return batch.clusters.sums(weights * values), batch.clusters.sums(weights)

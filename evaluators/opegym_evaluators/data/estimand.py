@@ -1,39 +1,54 @@
-"""One evaluation to be made."""
+"""What is to be estimated: a target's expected return in a log, and the range that it lies in."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from opegym_core import limits
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, outside
+from opegym_core.data import spaces
 from opegym_core.data.log import Log
-from opegym_core.policies.base import BasePolicy, Policy
+from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
 from opegym_core.policies.columns import ColumnPolicy
-from opegym_evaluators.data.dataset import Batch
+from opegym_core.policies.replay import replay, row_blocks
+from opegym_core.policies.tables import ConstantPolicy, TablePolicy
+from opegym_core.policies.tabulated import TabulatedPolicy
+from opegym_evaluators.data.dataset import Batch, Dataset
+from opegym_evaluators.data.kernel import Kernel
 from opegym_evaluators.data.partwise import Partwise
-from opegym_evaluators.data.returns import ReturnRange
-from opegym_evaluators.data.target import Target
 from opegym_evaluators.options import Options
+from opegym_evaluators.results import Interval
 
 T = TypeVar("T")
 
 
 class Estimand:
-    """A sample, a target and the options."""
+    """A target `policy` and the `options`, on the rows of `data`.
 
-    def __init__(self, data: Batch, policy: BasePolicy, options: Options) -> None:
-        if isinstance(policy, Partwise) and data.in_memory:
-            policy = policy.read(data.log)
-        self.data, self.options, self.gamma = data, options, options.gamma
-        self.target = Target(data, policy, options.bandwidth)
+    For a log in shards, `data` is its subsample, on which models are fitted and premises tested.
+    `sum` goes through all of the log.
+    """
+
+    def __init__(
+        self, data: Dataset, policy: BasePolicy, options: Options, kernel: Kernel | None = None
+    ) -> None:
+        self.data, self.policy = data.subsample, policy
+        self.options, self.gamma = options, options.gamma
+        on_rows = policy.read(self.log) if isinstance(policy, Partwise) else policy
+        if kernel is None and isinstance(on_rows, ContinuousPolicy) and on_rows.deterministic:
+            kernel = Kernel.for_doses(self.log, self.data.whole.steps, options.bandwidth)
+        self.target = Target(self.data, on_rows, kernel)
         self.cache: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Results that hold a question can be pickled, and work out again what they need."""
+        """Return all but the cache, so that a result can be pickled and work out again what it needs."""
         return vars(self) | {"cache": {}}
 
     def with_options(self, options: Options) -> "Estimand":
-        estimand = Estimand(self.data, self.target.policy, options)
+        estimand = Estimand(self.data, self.policy, options)
         if options.bandwidth == self.options.bandwidth:
             estimand.target = self.target
         return estimand
@@ -43,8 +58,8 @@ class Estimand:
         return self.data.log
 
     @cached_property
-    def returns(self) -> ReturnRange:
-        return ReturnRange(self.data, self.options)
+    def returns(self) -> "ReturnRange":
+        return ReturnRange(self.data.whole, self.options)
 
     @property
     def has_tables(self) -> bool:
@@ -56,25 +71,260 @@ class Estimand:
     @property
     def counts_serve(self) -> bool:
         """Whether the counted model is the one to choose, and not only one that can be asked for."""
-        data = self.data
-        pending = data.in_memory and data.log.pending is not None
-        return self.has_tables and not data.sparse and not pending
+        return self.has_tables and not self.data.sparse and not self.data.whole.summary.pending
 
     def rng_for_actions(self) -> np.random.Generator:
-        """Return the source of the target's draws. Parts must not repeat each other's."""
+        """Return the source of the target's draws. Batches must not repeat each other's."""
         rng, first = self.options.rng_for_actions(), self.data.first_episode
         return np.random.default_rng([int(rng.integers(2**63)), first]) if first else rng
 
-    def sum(self, summarise: Callable[..., T], *arguments: Any) -> T:
-        """Like the sample's, but each part comes as this question about its episodes."""
-        if self.data.in_memory:
-            return summarise(self, *arguments)
-        asked = (self.target.policy, self.options)
-        total: T = self.data.sum(_ask_part, asked, summarise, *arguments)
+    @cached_property
+    def query(self) -> "Query":
+        return Query(self.policy, self.options, self.target.kernel)
+
+    def sum(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Return the sum of `function(estimand, *arguments)` over the batches of the whole log."""
+        if self.data.whole is self.data:
+            return function(self, *arguments)
+        total: T = self.data.whole.sum(self.query.apply, function, *arguments)
         return total
 
 
-def _ask_part(
-    part: Batch, asked: tuple[BasePolicy, Options], summarise: Callable[..., T], *arguments: Any
-) -> T:
-    return summarise(Estimand(part, *asked), *arguments)
+class Query:
+    """An estimand without its rows, which is small enough to send to a worker."""
+
+    def __init__(self, policy: BasePolicy, options: Options, kernel: Kernel | None) -> None:
+        self.policy, self.options, self.kernel = policy, options, kernel
+
+    def on(self, batch: Batch) -> Estimand:
+        """Return the estimand on a batch's rows."""
+        return Estimand(batch, self.policy, self.options, self.kernel)
+
+    def apply(self, batch: Batch, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self.on(batch), *arguments)
+
+
+class Lookup(NamedTuple):
+    """A policy's `table` by (step or 0, place, action), and each row's `place`."""
+
+    table: FloatArray
+    place: IntArray
+
+    def by_row(self, step: IntArray) -> tuple[FloatArray, IntArray]:
+        """Return the table with its first two axes as one, and each row's place on that axis."""
+        layers, places, actions = self.table.shape
+        place = self.place if layers == 1 else step * places + self.place
+        return self.table.reshape(-1, actions), place
+
+
+class Target:
+    """A target policy, as it would have acted at each step of a batch."""
+
+    def __init__(self, data: Batch, policy: BasePolicy, kernel: Kernel | None) -> None:
+        #: The `kernel` spreads a dose that the target fixes over the doses near it.
+        self._data, self.policy, self.kernel = data, policy, kernel
+
+    @property
+    def _with_rows(self) -> Policy:
+        if not isinstance(self.policy, Policy):
+            raise NotApplicableError(
+                "This needs the target's probability of every action. Use 'wpdis'."
+            )
+        return self.policy
+
+    @cached_property
+    def taken(self) -> FloatArray:
+        """The probability (or density) that the target gives each logged action."""
+        log, policy = self._data.log, self.policy
+        if self.kernel is not None:
+            return self.kernel.densities(log.action, self.draw(np.random.default_rng(0)))
+        if isinstance(policy, ContinuousPolicy) and policy.deterministic:
+            raise NotApplicableError(
+                "A deterministic target never repeats a logged continuous action, so weights "
+                "cannot evaluate it. Use 'simulator' or 'fqe'."
+            )
+        if self.lookup is not None:
+            table, place = self.lookup.by_row(log.step)
+            action = spaces.to_index(log.info.action_space, log.action)
+            return np.asarray(table.take(place * table.shape[1] + action))
+        taken = np.empty(log.steps)
+        for rows, situations in replay(policy, log):
+            taken[rows] = policy.action_probability(situations, log.action[rows])
+        return taken
+
+    def draw(self, rng: np.random.Generator) -> FloatArray:
+        """Return one action of the target's for each row."""
+        actions = np.empty(self._data.log.action.shape)
+        for rows, situations in replay(self.policy, self._data.log):
+            actions[rows] = self.policy.draw_actions(situations, rng)
+        return actions
+
+    def probability_blocks(self) -> Iterator[tuple[IntArray, FloatArray]]:
+        """Yield rows of the log, and the target's probability of every action on them."""
+        log, policy = self._data.log, self._with_rows
+        if self.lookup is None:
+            blocks = replay(policy, log, dense=True)
+            return ((rows, policy.probability_rows(seen)) for rows, seen in blocks)
+        table, place = self.lookup.by_row(log.step)
+        return ((rows, table[place[rows]]) for rows in row_blocks(log))
+
+    @cached_property
+    def probabilities(self) -> FloatArray:
+        """The probability of every action on each row."""
+        steps, actions = self._data.log.steps, spaces.size(self._data.info.action_space)
+        instead = "Use 'wpdis' with recorded propensities."
+        limits.check_table("The target's probabilities", steps * actions, instead)
+        probabilities = np.empty((steps, actions))
+        for rows, block in self.probability_blocks():
+            probabilities[rows] = block
+        return probabilities
+
+    @cached_property
+    def depends_on_step(self) -> bool:
+        """Whether a policy that may use the step acts otherwise when told that it is step 0."""
+        policy = self.policy
+        if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
+            return False
+        for _, now in replay(policy, self._data.log, dense=True):
+            at_the_start = now._replace(step=np.zeros_like(now.step))
+            if not np.allclose(policy.probability_rows(now), policy.probability_rows(at_the_start)):
+                return True
+        return False
+
+    @cached_property
+    def tables(self) -> TabulatedPolicy:
+        """The policy over the log's states."""
+        index, info = self._data.numbering.index, self._data.info
+        policy = self._with_rows
+        masks = self._masks_by_state() if policy.obeys_masks else None
+        return TabulatedPolicy(policy, info.observation_space, info.action_space, index, masks)
+
+    def _masks_by_state(self) -> BoolArray | None:
+        masks, cells = self._data.log.action_mask, self._data.cells
+        if masks is None:
+            return None
+        by_state = np.ones((cells.states, cells.actions), dtype=bool)
+        by_state[cells.state] = masks
+        if (by_state[cells.state] != masks).any():
+            raise NotApplicableError(
+                "The allowed actions vary within one observation, so the target is no table. "
+                "Weighted methods such as 'wpdis' work."
+            )
+        return by_state
+
+    @cached_property
+    def memory_states(self) -> IntArray:
+        """Each row's memory state, as `tables` numbers them."""
+        log, cells = self._data.log, self._data.cells
+        memory = np.zeros(log.steps, dtype=np.int64)
+        if self.policy.has_memory:
+            for step, rows in enumerate(log.rows_by_step(skip_last=True)):
+                following = self.tables.at(step).next_memory
+                assert following is not None
+                memory[rows + 1] = following[memory[rows], cells.state[rows], cells.action[rows]]
+        return memory
+
+    @cached_property
+    def lookup(self) -> Lookup | None:
+        """The policy as a table, where that saves calling it on every row."""
+        data, policy = self._data, self.policy
+        if not isinstance(policy, Policy) or isinstance(policy, ColumnPolicy):
+            return None
+        observations, actions = data.info.observation_space, spaces.size(data.info.action_space)
+        if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:
+            return Lookup(policy.row[None, None], np.zeros(data.log.steps, dtype=np.int64))
+        if isinstance(policy, TablePolicy) and policy.is_over(observations, actions):
+            last_step = np.array([data.longest - 1])
+            policy.layer(last_step)  # Refuses a table that is too short.
+            return Lookup(policy.table, spaces.to_index(observations, data.log.observation))
+        if policy.uses_step or policy.has_memory or policy.obeys_masks or not data.discrete:
+            return None
+        if data.numbering.states * actions > limits.TABLE_ENTRIES:
+            return None
+        return Lookup(self.tables.at(0).probabilities, data.cells.state)
+
+
+class ReturnRange:
+    """The range of one step's `rewards`, and of the `possible` returns over so many `steps`."""
+
+    def __init__(self, data: Dataset, options: Options) -> None:
+        self._data, self._gamma = data, options.gamma
+        declared = options.reward_range or data.info.reward_range
+        least, most = observed = data.summary.rewards
+        low, high = declared or observed
+        if (beyond := outside(np.array(observed), low, high)).any():
+            raise OpegymError(
+                f"The log has a reward of {least if beyond[0] else most:.9g}, outside the "
+                f"declared reward_range ({low:g}, {high:g})."
+            )
+        self.is_declared = declared is not None
+        self.rewards = Interval(min(low, least), max(high, most))  # Wider only by rounding.
+        self.steps = data.horizon or data.longest
+        worst, best = self.remaining(np.zeros(1, dtype=np.int64))
+        self.possible = Interval(float(worst[0]), float(best[0]))
+
+    @cached_property
+    def limits(self) -> Interval:
+        """The `possible` returns, narrowed where a prize or a penalty is paid only once."""
+        summary, (least, most), (low, high) = self._data.summary, self.possible, self.rewards
+        return Interval(
+            max(least, low) if summary.loses_only_at_the_end else least,
+            min(most, high) if summary.gains_only_at_the_end else most,
+        )
+
+    @property
+    def assumes_of_limits(self) -> tuple[str, ...]:
+        """What `limits` takes on trust."""
+        sides = zip(("less", "more"), self.limits, self.possible, strict=True)
+        once = "Only an episode's last step pays {} than 0, as in the log."
+        return (*self.assumes, *(once.format(side) for side, x, y in sides if x != y))
+
+    def remaining(self, step: Array) -> tuple[FloatArray, FloatArray]:
+        """Return the least and most that can be earned from each step on, discounted to that step."""
+        if self._data.summary.pays_only_at_the_end:
+            low, high = self.rewards
+            return np.full(step.shape, min(low, 0.0)), np.full(step.shape, max(high, 0.0))
+        return self._over(np.maximum(self.steps - step, 1))
+
+    @cached_property
+    def extremes(self) -> FloatArray:
+        """`remaining` as two rows if any step may pay, with a last column of zeros."""
+        return np.column_stack([self._over(np.arange(self.steps, 0, -1)), np.zeros(2)])
+
+    def _over(self, left: Array) -> tuple[FloatArray, FloatArray]:
+        (low, high), gamma = self.rewards, self._gamma
+        span = left if gamma == 1 else (1 - gamma**left) / (1 - gamma)
+        # The target may end episodes sooner than the logger ever did.
+        return np.minimum(low, low * span), np.maximum(high, high * span)
+
+    @property
+    def assumes(self) -> tuple[str, ...]:
+        """What `possible` takes on trust."""
+        if self._data.summary.pays_only_at_the_end:
+            return (*self._assumed_rewards, "Only an episode's last step pays, as in the log.")
+        return (*self._assumed_rewards, *self._assumed_horizon)
+
+    @property
+    def _assumed_rewards(self) -> tuple[str, ...]:
+        if self.is_declared:
+            return ()
+        return (f"Rewards stay within the observed range, {self.rewards}.",)
+
+    @property
+    def _assumed_horizon(self) -> tuple[str, ...]:
+        if self._data.info.horizon is not None:
+            return ()
+        steps = f"{self.steps:,} step{'s' * (self.steps > 1)}"
+        return (f"No episode outlasts the longest in the log, {steps}.",)
+
+    @property
+    def assumes_of_episodes(self) -> tuple[str, ...]:
+        """What a bound that follows the logged episodes to their ends takes on trust."""
+        found = [*self._assumed_horizon]
+        if self._data.ends_early:
+            found.append("An episode that the log shows as ended was not merely cut off.")
+        if self.steps > 1:
+            found.append(
+                "No episode was left out of the log for how it went, or for still running."
+            )
+        return tuple(found)

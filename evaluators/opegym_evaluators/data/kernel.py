@@ -1,7 +1,6 @@
 """A dose that the target fixes is never logged exactly, so it is spread over the doses near it."""
 
-import copy
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,46 +13,42 @@ _OFTEN_CUT = 0.25
 _EDGE = 0.02  # Of the logged range. A target further out than this is not in the log.
 
 
-def can_smooth(log: Log) -> bool:
-    return log.steps == len(log) and log.info.action_space.width <= _MOST_DOSES
+class Kernel(NamedTuple):
+    """Epanechnikov's kernel, cut to the logged range. Each field has a value for each dose."""
 
+    bandwidth: FloatArray
+    least: FloatArray
+    most: FloatArray
 
-class Kernel:
-    """Epanechnikov's kernel around each `wanted` dose, cut to the range of the `logged` ones."""
+    @classmethod
+    def for_doses(cls, log: Log, rows: int, bandwidth: float | None) -> "Kernel | None":
+        """Return the kernel for so many rows like the log's, or None if smoothing cannot serve."""
+        doses = log.info.action_space.width
+        if log.steps != len(log) or doses > _MOST_DOSES:
+            return None
+        logged = log.action.astype(np.float64)
+        usual = _DEVIATIONS * logged.std(axis=0) * rows ** (-1 / (4 + doses))
+        width = usual if bandwidth is None else np.full(doses, float(bandwidth))
+        return cls(width, logged.min(axis=0), logged.max(axis=0))
 
-    def __init__(self, logged: Array, wanted: FloatArray, bandwidth: float | None) -> None:
-        self._logged, self._wanted = logged.astype(np.float64), wanted
-        rows, doses = logged.shape
-        usual = _DEVIATIONS * self._logged.std(axis=0) * rows ** (-1 / (4 + doses))
-        #: The half-width for each part of the action.
-        self.bandwidth = usual if bandwidth is None else np.full(doses, float(bandwidth))
+    def is_cut(self, wanted: FloatArray) -> bool:
+        """Return whether it often reaches past the logged doses, and so leans to one side."""
+        to_the_edge = np.minimum(wanted - self.least, self.most - wanted)
+        return bool((to_the_edge < self.bandwidth).any(axis=1).mean() > _OFTEN_CUT)
 
-    def widened(self, factor: float) -> Self:
-        wider = copy.copy(self)
-        wider.bandwidth = factor * self.bandwidth
-        return wider
-
-    @property
-    def is_cut(self) -> bool:
-        """Whether it often reaches past the logged doses, and so leans to one side."""
-        room = np.minimum(
-            self._wanted - self._logged.min(axis=0), self._logged.max(axis=0) - self._wanted
+    def densities(self, logged: Array, wanted: FloatArray) -> FloatArray:
+        """Return the density at each `logged` dose of the kernel around the `wanted` one."""
+        bandwidth, least, most = self
+        below, above, offset = (
+            np.clip(ratio(dose - wanted, bandwidth), -1, 1) for dose in (least, most, logged)
         )
-        return bool((room < self.bandwidth).any(axis=1).mean() > _OFTEN_CUT)
-
-    def densities(self) -> FloatArray:
-        """Return the spread target's density at each logged dose."""
-        least, most = self._logged.min(axis=0), self._logged.max(axis=0)
-        below, above, logged = (
-            np.clip(ratio(dose - self._wanted, self.bandwidth), -1, 1)
-            for dose in (least, most, self._logged)
-        )
-        mass_in_range = _mass_up_to(above) - _mass_up_to(below)
-        density = ratio(0.75 * (1 - logged**2), self.bandwidth * mass_in_range)
+        density = ratio(0.75 * (1 - offset**2), bandwidth * (_mass(above) - _mass(below)))
         edge = _EDGE * (most - least)
-        in_range = (self._wanted >= least - edge) & (self._wanted <= most + edge)
+        in_range = (wanted >= least - edge) & (wanted <= most + edge)
+        in_range &= (logged >= least) & (logged <= most)
         return np.asarray((density * in_range).prod(axis=1))
 
 
-def _mass_up_to(offset: FloatArray) -> FloatArray:
+def _mass(offset: FloatArray) -> FloatArray:
+    """Return the kernel's mass up to an offset, in half-widths."""
     return 0.5 + 0.75 * offset - 0.25 * offset**3

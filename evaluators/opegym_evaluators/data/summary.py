@@ -1,42 +1,58 @@
-"""The facts that one quick pass over a log gives."""
+"""The facts that one quick pass over a log gives. Those of two batches add up."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray, IntArray, totals
+from opegym_core.compiling import for_rows, lazily, read_only
+from opegym_core.data import spaces
 from opegym_core.data.log import Log
-from opegym_evaluators.data.merging import Peak
-from opegym_evaluators.data.survey import Survey, can_number_actions
+from opegym_evaluators.data.merging import merged
 
 #: Columns that count only if every shard has them.
-OPTIONAL = ("policy_version", "prior_observation", "action_mask")
+_OPTIONAL = ("policy_version", "prior_observation", "action_mask")
 _FEWEST_PAYING_ENDS = 10  # Fewer rewards could all fall on last steps by chance.
 _PILE_UP_LEVEL = 1e-3  # Endings at the last step this unlikely by chance are a time limit.
+_MOST_PAIRS = 2**18
+_FIRST_EPISODES = 100
 
 
-class Versions(NamedTuple):
-    """One part's policy versions. `rising` says that no episode starts on an earlier one."""
+class Pairs(NamedTuple):
+    """A logger that is one fixed table. Later passes then read two bytes a row, and not 24."""
 
-    first: float
-    last: float
-    rising: bool
-    least: float
-    most: float
+    #: Each row's observation · actions + action.
+    of_rows: Array
+    #: By (observation, action), as are the `propensities`. A pair without rows has 0 of each.
+    counts: IntArray
+    propensities: FloatArray
 
 
-class Summary(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     by_length: IntArray  # Columns: all, finished and truncated episodes.
-    extremes: Peak  # Of reward, −reward, propensity and −propensity.
-    paying_steps: int
-    paying_last_steps: int
-    gaining_steps: int  # Those that pay more than 0.
-    gaining_last_steps: int
-    known_propensities: int
+    weight_by_length: FloatArray | None  # The same, in sampling weights.
+    extremes: FloatArray  # The greatest reward, −reward, propensity and −propensity.
+    #: Whether earlier steps pay, and then how many last steps do. Columns: gains and losses.
+    paying: IntArray
+    pending: int
     #: Sums of 1, 1/p and 1/p² by observation and action. An axis that would be too long is pooled.
     inverse_propensities: FloatArray
-    lacks: list[str]  # Of OPTIONAL, once for each part that lacks it.
-    versions: list[Versions]
+    known_propensities: int
+    lacks: frozenset[str]
+
+    def __add__(self, other: "Summary") -> "Summary":
+        return Summary(
+            merged(self.by_length, other.by_length),
+            merged(self.weight_by_length, other.weight_by_length),
+            np.maximum(self.extremes, other.extremes),
+            self.paying + other.paying,
+            self.pending + other.pending,
+            self.inverse_propensities + other.inverse_propensities,
+            self.known_propensities + other.known_propensities,
+            self.lacks | other.lacks,
+        )
 
     @property
     def longest(self) -> int:
@@ -49,21 +65,21 @@ class Summary(NamedTuple):
     @property
     def pays_only_at_the_end(self) -> bool:
         """Whether every reward but an episode's last is 0, as in a game that is won or lost."""
-        return self._only_at_the_end(self.paying_last_steps, self.paying_steps)
+        return self._only_at_the_end(slice(None))
 
     @property
     def gains_only_at_the_end(self) -> bool:
         """Whether no reward but an episode's last is above 0, as on the way to a goal."""
-        return self._only_at_the_end(self.gaining_last_steps, self.gaining_steps)
+        return self._only_at_the_end(slice(1))
 
     @property
     def loses_only_at_the_end(self) -> bool:
         """Whether no reward but an episode's last is below 0, as before a crash."""
-        losing_last_steps = self.paying_last_steps - self.gaining_last_steps
-        return self._only_at_the_end(losing_last_steps, self.paying_steps - self.gaining_steps)
+        return self._only_at_the_end(slice(1, None))
 
-    def _only_at_the_end(self, last_steps: int, steps: int) -> bool:
-        return self.longest > 1 and _FEWEST_PAYING_ENDS <= last_steps == steps
+    def _only_at_the_end(self, signs: slice) -> bool:
+        earlier, last = self.paying[:, signs].sum(axis=1)
+        return bool(self.longest > 1 and not earlier and last >= _FEWEST_PAYING_ENDS)
 
     def apparent_horizon(self, steps: int) -> int | None:
         """Return the longest episode's length if endings pile up there."""
@@ -81,30 +97,123 @@ class Summary(NamedTuple):
 
     @property
     def rewards(self) -> tuple[float, float]:
-        return float(-self.extremes.value[1]), float(self.extremes.value[0])
+        return float(-self.extremes[1]), float(self.extremes[0])
 
     @property
     def propensities(self) -> tuple[float, float]:
-        return float(-self.extremes.value[3]), float(self.extremes.value[2])
+        return float(-self.extremes[3]), float(self.extremes[2])
 
 
-def summarise_log(log: Log, survey: Survey) -> Summary:
-    rewards, (least, most) = survey.rewards, survey.propensity_range
-    inverse = survey.inverse_propensities
-    versions = []
-    if (version := log.policy_version) is not None:
-        first = version[log.first_rows]
-        rising = bool((np.diff(first) >= 0).all())
-        versions = [Versions(first[0], first[-1], rising, version.min(), version.max())]
+def summarise(log: Log, pairs: Pairs | None) -> Summary:
+    """Return the summary of a log, given its `number_pairs`."""
+    inverse, known = _inverse_propensities(log, pairs)
+    low, high = log.reward.min(), log.reward.max()
+    can_number_actions = _size(log.info.action_space) <= _MOST_PAIRS
     return Summary(
-        survey.by_length,
-        Peak(np.array([rewards.high, -rewards.low, most, -least])),
-        rewards.paying_steps,
-        rewards.paying_last_steps,
-        rewards.gaining_steps,
-        rewards.gaining_last_steps,
+        _by_length(log, None),
+        None if log.weight is None else _by_length(log, log.weight),
+        np.array([high, -low, known.max(initial=-np.inf), -known.min(initial=np.inf)]),
+        _paying(log, np.array([high > 0, low < 0])),
+        0 if log.pending is None else int(log.pending.sum()),
+        inverse * can_number_actions,
         int(inverse[..., 0].sum()),
-        inverse if can_number_actions(log) else np.zeros_like(inverse),
-        [name for name in OPTIONAL if getattr(log, name) is None],
-        versions,
+        frozenset(name for name in _OPTIONAL if getattr(log, name) is None),
     )
+
+
+def _by_length(log: Log, weight: FloatArray | None) -> Array:
+    kinds = (np.ones(len(log), dtype=bool), log.finished, log.truncated)
+    longest = int(log.lengths.max())
+    if weight is None and longest * len(log) == log.steps:  # One length needs no sorting by it.
+        return np.outer(np.arange(longest + 1) == longest, list(map(np.count_nonzero, kinds)))
+    weight = np.ones(len(log)) if weight is None else weight
+    sums = np.column_stack([totals(log.lengths, weight * kind, 0) for kind in kinds])
+    return sums if weight is log.weight else sums.astype(np.int64)
+
+
+def _paying(log: Log, signs: Array) -> IntArray:
+    """Return `Summary.paying`. Most logs settle it in their first episodes."""
+    for episodes in (_FIRST_EPISODES, len(log)):
+        ends = np.cumsum(log.lengths[:episodes])
+        rewards = log.reward[: ends[-1]]
+        every, last = (
+            np.array([(x > 0).sum(), (x < 0).sum()]) for x in (rewards, rewards[ends - 1])
+        )
+        if (every > last)[signs].all():
+            break
+    return np.array([every > last, last])
+
+
+def _inverse_propensities(log: Log, pairs: Pairs | None) -> tuple[FloatArray, FloatArray]:
+    """Return `Summary.inverse_propensities`, and the propensities that are known."""
+    shape, seen, taken = _table_shape(log), log.info.observation_space, log.info.action_space
+    if log.propensity is None:
+        return np.zeros((*shape, 3)), np.zeros(0)
+    if pairs is None:
+        pair, chance, count = (
+            np.zeros(log.steps, dtype=np.int64),
+            log.propensity,
+            np.ones(log.steps),
+        )
+        pair += spaces.to_index(seen, log.observation) * shape[1] if shape[0] > 1 else 0
+        pair += spaces.to_index(taken, log.action) if shape[1] > 1 else 0
+    else:
+        chance, count = pairs.propensities.ravel(), pairs.counts.ravel().astype(np.float64)
+        pair = np.arange(len(chance))
+    pair, count, known = pair[chance > 0], count[chance > 0], chance[chance > 0]
+    with np.errstate(over="ignore"):
+        sums = [
+            totals(pair, x, shape[0] * shape[1])
+            for x in (count, count / known, count / known / known)
+        ]
+    return np.column_stack(sums).reshape(*shape, 3), known
+
+
+def _size(space: spaces.Space) -> float:
+    return spaces.size(space) if spaces.is_finite(space) else np.inf
+
+
+def _table_shape(log: Log) -> tuple[int, int]:
+    """Return the numbers of observations and actions, with 1 for an axis that is pooled."""
+    states, actions = _size(log.info.observation_space), _size(log.info.action_space)
+    if states * actions <= _MOST_PAIRS:
+        return int(states), int(actions)
+    return 1, int(actions) if actions <= _MOST_PAIRS else 1
+
+
+def number_pairs(log: Log) -> Pairs | None:
+    """Return the log's pairs, if each observation and action has one recorded propensity."""
+    seen, taken = log.info.observation_space, log.info.action_space
+    if log.propensity is None or _size(seen) * _size(taken) > _MOST_PAIRS:
+        return None
+    states, actions = _table_shape(log)
+    of_rows = np.empty(log.steps, dtype=np.uint16 if states * actions <= 2**16 else np.uint32)
+    counts, table = np.zeros(states * actions, dtype=np.int64), np.zeros(states * actions)
+    state = read_only(spaces.to_index(seen, log.observation), np.int64)
+    action = read_only(spaces.to_index(taken, log.action), np.int64)
+    number = for_rows(_number_pairs, log.steps)
+    if not number(state, action, actions, read_only(log.propensity), of_rows, counts, table):
+        return None
+    return Pairs(of_rows, counts.reshape(states, actions), table.reshape(states, actions))
+
+
+@lazily(nogil=True)
+def _number_pairs(
+    state: IntArray,
+    action: IntArray,
+    actions: int,
+    propensity: FloatArray,
+    pair: Array,
+    counts: IntArray,
+    table: FloatArray,
+) -> bool:
+    """Return whether each pair has one propensity, and if so fill in the last three arrays."""
+    for row in range(len(pair)):
+        pair[row] = state[row] * actions + action[row]
+        here = pair[row]
+        if table[here] != propensity[row]:
+            if counts[here]:
+                return False
+            table[here] = propensity[row]
+        counts[here] += 1
+    return True

@@ -1,1 +1,1 @@
-"""Verdicts, the choice among methods, and the comparison of policies."""
+"""What people decide by: differences, rankings, groups, guardrails, risk and the size of a log."""

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.data.outcomes import with_outcomes_marked
+from opegym_evaluators.data import Dataset, Estimand
+from opegym_evaluators.decisions.gain import asked_of
 from opegym_evaluators.decisions.grouping import Grouping, read_grouping
+from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
 from opegym_evaluators.decisions.guardrails import Guardrail, read_guardrails
-from opegym_evaluators.decisions.outcome import with_outcome
+from opegym_evaluators.decisions.outcome import for_outcome, outcome_name
+from opegym_evaluators.evaluation import Method, evaluate
+from opegym_evaluators.results import Estimate
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Agenda:
     """The `questions` are about the main outcome, one for each policy."""
 
     estimands: Mapping[str, Estimand]
-    guardrails: Mapping[str, Guardrail] = field(default_factory=dict)
+    guardrails: Mapping[str, tuple[Guardrail, Dataset]] = field(default_factory=dict)
     grouping: Grouping | None = None
 
 
@@ -25,19 +28,29 @@ def read_agenda(
     guardrails: object = None,
     by: object = None,
 ) -> Agenda:
-    """Return the agenda for questions that are about the log's own reward."""
+    """Return the agenda for estimands that are about the log's own reward."""
     if outcome is None and guardrails is None and by is None:
         return Agenda(estimands)
-    whole = next(iter(estimands.values())).data
-    log = whole.require_memory()
-    main = log if outcome is None else with_outcome(log, outcome)
-    watched = {} if guardrails is None else read_guardrails(log, guardrails)
-    outcomes = [log.info.outcome, main.info.outcome, *watched]
-    grouping = None if by is None else read_grouping(log, by, outcomes)
-    if main is not log or watched:
-        extras = with_outcomes_marked(log, outcomes).extras
-        data = Batch(replace(main, extras=extras))
-        data.given = whole.given if main is log else main
-        estimands = {n: Estimand(data, q.target.policy, q.options) for n, q in estimands.items()}
-        watched = {n: g._replace(log=replace(g.log, extras=extras)) for n, g in watched.items()}
-    return Agenda(estimands, watched, grouping)
+    first = next(iter(estimands.values()))
+    rows, data = first.log, first.data.whole
+    main = rows.info.outcome if outcome is None else outcome_name(rows, outcome)
+    watched = {} if guardrails is None else read_guardrails(rows, guardrails)
+    outcomes = [rows.info.outcome, main, *watched]
+    grouping = None if by is None else read_grouping(rows, by, outcomes)
+    if main != rows.info.outcome or watched:
+        changed = for_outcome(data, main, outcomes)
+        if main == rows.info.outcome:  # A fit of the log still serves.
+            changed.subsample.given = first.data.given
+        estimands = asked_of(changed, estimands, first.options)
+    by_column = {name: (x, for_outcome(data, name, outcomes)) for name, x in watched.items()}
+    return Agenda(estimands, by_column, grouping)
+
+
+def estimate(agenda: Agenda, method: Method) -> Estimate:
+    """Return the estimate of an agenda's one target, for the whole log and for each of its groups."""
+    ((policy, estimand),) = agenda.estimands.items()
+    whole = evaluate(estimand, method).estimate
+    if agenda.grouping is None:
+        return whole
+    groups = evaluate_groups(agenda.estimands, agenda.grouping, method)
+    return replace(whole, by=agenda.grouping.column, groups=of_policy(groups, policy))

@@ -4,27 +4,29 @@ import html
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from opegym_core.errors import unknown
 from opegym_core.progress import progress
 from opegym_evaluators.decisions.agenda import Agenda
-from opegym_evaluators.decisions.difference import Side, difference, may_exclude_zero
+from opegym_evaluators.decisions.difference import difference, may_exclude_zero
 from opegym_evaluators.decisions.gain import (
     LOGGER,
     NO_LOGGER,
-    Evaluator,
     estimated_difference,
-    logger_side,
+    loggers_value,
     refused,
     shared_level,
     worse_verdict,
 )
 from opegym_evaluators.decisions.groups import Groups, evaluate_groups, of_policy
 from opegym_evaluators.decisions.guardrails import Status, judge_guardrails
+from opegym_evaluators.evaluation import Method, evaluate
 from opegym_evaluators.results import Estimate, plain
 from opegym_evaluators.results.estimate import group_rows, groups_heading, verdict_and_cause
 from opegym_evaluators.results.formatting import aligned, span
+from opegym_evaluators.running import Result
 
 Rows = Sequence[tuple[str, ...]]
 
@@ -39,12 +41,13 @@ class Comparison:
     column and policy, and `groups` has each group's values and gains by policy.
     """
 
-    def __init__(self, agenda: Agenda, evaluator: Evaluator) -> None:
+    def __init__(self, agenda: Agenda, method: Method) -> None:
         estimands, first = agenda.estimands, next(iter(agenda.estimands.values()))
         self.level, self.minimize = first.options.level, first.options.minimize
         self.outcome = first.data.info.outcome
-        self._sides = _sides(agenda, evaluator)
-        self.estimates = {name: side.result.estimate for name, side in self._sides.items()}
+        self._sides = _sides(agenda, method)
+        self.estimates = {name: side.estimate for name, side in self._sides.items()}
+        self._pair_level = shared_level(self.level, math.comb(len(self._sides), 2))
         self.ranking = sorted(self.estimates, key=self._merit, reverse=True)
         pairs = progress(list(itertools.combinations(self.ranking, 2)), "Comparing pairs")
         self.real_differences = list(filter(self._is_win, pairs))
@@ -52,7 +55,7 @@ class Comparison:
         beats_all = self._beaten()[first_ranked] == rest
         self.best = first_ranked if rest and beats_all else None
 
-        self.guardrails = judge_guardrails(estimands, agenda.guardrails, evaluator)
+        self.guardrails = judge_guardrails(estimands, agenda.guardrails, method)
         self._winners = [winner for winner, loser in self.real_differences if loser == LOGGER]
         self.safe = [name for name in self._winners if self._holds_guardrails(name)]
         self.deploy = self.safe[0] if self.safe else None
@@ -61,7 +64,7 @@ class Comparison:
         self.groups: Groups = {}
         if agenda.grouping is not None:
             self.by = agenda.grouping.column
-            self.groups = evaluate_groups(estimands, agenda.grouping, evaluator)
+            self.groups = evaluate_groups(estimands, agenda.grouping, method)
 
     def _merit(self, name: str) -> float:
         value = self.estimates[name].value
@@ -70,11 +73,11 @@ class Comparison:
         return -value if self.minimize else value
 
     def _is_win(self, pair: tuple[str, str]) -> bool:
-        """Pairs grow with the square of the policies, so each gets only the work that settles it."""
+        """Return whether the first really beats the second, with only the work that settles it."""
         a, b = (self._sides[name] for name in pair)
-        if worse_verdict(a, b) != "supported" or not may_exclude_zero(a, b):
+        if worse_verdict(a, b) != "supported" or not may_exclude_zero(a, b, self._pair_level):
             return False
-        low, high = difference(a, b).interval
+        low, high = difference(a, b, self._pair_level).interval
         return high < 0 if self.minimize else low > 0
 
     def _beaten(self) -> dict[str, list[str]]:
@@ -96,14 +99,15 @@ class Comparison:
         return [column for column, by in self.guardrails.items() if by[name].status == status]
 
     def difference(self, a: str, b: str) -> Estimate:
-        """Estimate the value of `a` less that of `b`. Errors that they share cancel."""
+        """Return the value of `a` less that of `b`. Errors that they share cancel."""
         for name in (a, b):
             if name not in self._sides:
                 raise unknown("policy", name, self._sides)
-        return estimated_difference((a, b), self._sides[a], self._sides[b], self.level)
+        found = estimated_difference([(x, self._sides[x]) for x in (a, b)], self._pair_level)
+        return replace(found, level=self.level)
 
     def gain(self, name: str) -> Estimate:
-        """Estimate a policy's improvement on the logger. Positive is good, with `minimize` too."""
+        """Return a policy's improvement on the logger. Positive is good, with `minimize` too."""
         if name in self._sides and LOGGER not in self._sides:
             return refused(NO_LOGGER, self.level)
         return self.difference(LOGGER, name) if self.minimize else self.difference(name, LOGGER)
@@ -178,7 +182,7 @@ class Comparison:
         real, differences = set(self.real_differences), []
         for pair in progress(list(itertools.combinations(self.ranking, 2)), "Comparing pairs"):
             a, b = (self._sides[name] for name in pair)
-            value, interval, *_ = difference(a, b)
+            value, interval, _ = difference(a, b, self._pair_level)
             brief = {"value": value, "interval": interval, "verdict": worse_verdict(a, b)}
             differences.append({"a": pair[0], "b": pair[1], **brief, "real": pair in real})
         gains = {name: _brief(self.gain(name)) for name in self.policies}
@@ -199,20 +203,12 @@ class Comparison:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def _sides(agenda: Agenda, evaluator: Evaluator) -> dict[str, Side]:
-    """Evaluate each policy, and then the logger if it has a value."""
-    estimands, run = agenda.estimands, evaluator.run
-    first = next(iter(estimands.values()))
-    count = len(estimands) + bool(first.data.summary.finished)
-    pair_level = shared_level(first.options.level, math.comb(count, 2))
-    sides = {}
-    for name, estimand in progress(estimands.items(), "Evaluating policies"):
-        sides[name] = Side(
-            estimand, evaluator.evaluate(estimand, evaluator.method), pair_level, run
-        )
-    if (logger := logger_side(first, pair_level, run)) is not None:
-        sides[LOGGER] = logger
-    return sides
+def _sides(agenda: Agenda, method: Method) -> dict[str, Result]:
+    """Return each policy's result, and then the logger's if it has a value."""
+    asked = progress(agenda.estimands.items(), "Evaluating policies")
+    sides = {name: evaluate(estimand, method) for name, estimand in asked}
+    logger = loggers_value(next(iter(agenda.estimands.values())))
+    return sides if logger is None else sides | {LOGGER: logger}
 
 
 def _brief(estimate: Estimate) -> dict[str, Any]:

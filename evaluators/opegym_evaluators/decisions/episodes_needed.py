@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 
 from scipy.special import ndtri
 
 from opegym_core.errors import OpegymError, number
-from opegym_evaluators.decisions.shrinking import CLEARLY, CONFOUNDING
-from opegym_evaluators.results import Estimate, Interval, short
+from opegym_evaluators.inference.infer import CLEARLY
+from opegym_evaluators.results import BiasBound, Estimate, Interval, around, short
 from opegym_evaluators.results.needed import EpisodesNeeded
 from opegym_evaluators.results.precision import Precision
 
 _MOST_GROWTH = 1e12
-_FAR = 30  # The forecast is measured up to about ten times the log, and called rough past this.
+_FAR = 30  # The prediction is measured up to about ten times the log, and called rough past this.
 _FEWEST_UNITS = 30
-_FEW_BLOCKS = 100  # A standard error from fewer is itself off by 7% or more.
-_MUCH_UNSEEN = 1 / 3  # As a share of the variance.
+_MUCH_UNSEEN = 1 / 3  # As a share of the width.
 _TRUE_PROPENSITIES = "Record the probabilities that the logger really used."
 _WHOLE_STATE = "Log what the logger acted on, or its true propensities."
 #: The failed checks that more episodes only confirm, and what would help instead.
@@ -29,20 +29,20 @@ _LASTING_FAULTS = {
     "target-saw-more": "Log what the target acts on.",
 }
 _UNTRIED = "The target takes actions where the logger never does. Let the logger try them."
-_LASTING_ROOM = {
+_LASTING_BIAS = {
     "no-overlap": _UNTRIED,
     "unvisited-cells": _UNTRIED,
     "mean-weight": "The weights miss some of what the target does. Explore more, and use no clip.",
     "extrapolation": "The target goes beyond the logged range. Let the logger go there.",
     "poor-fit": "The hidden-state model misses a pattern. Log a better reading of the state.",
-    CONFOUNDING: f"Hidden state leaves only a bound. {_WHOLE_STATE}",
+    "empty-bound": f"Hidden state leaves only a bound. {_WHOLE_STATE}",
 }
 
 
 def episodes_needed(
     result: Estimate, width: float | None, threshold: float | None, power: float
 ) -> EpisodesNeeded:
-    """Answer for a `width`, or else for an interval that excludes the `threshold`."""
+    """Return the answer for a `width`, or else for an interval that excludes the `threshold`."""
     _check(result, width, threshold, power)
     line, precision = threshold or 0.0, result.precision
     if width is not None:
@@ -59,17 +59,18 @@ def episodes_needed(
         return _counted(answer, precision, 1.0, reached)
     if not precision.predictable:
         advice = "Let the logger try the actions below" if precision.gaps else "Collect more"
-        reason = precision.obstacle or "Its interval does not show how it would shrink."
-        return _noted(answer, f"{reason} {advice}, and ask again.")
+        return _noted(
+            answer, f"Its interval does not show how it would shrink. {advice}, and ask again."
+        )
 
     def excess(growth: float) -> float:
-        interval = _forecast(result.interval, precision, growth)
+        interval = _predicted(result.interval, precision, growth)
         if width is not None:
             return interval.width - width
         clearance = interval.low - line if precision.centre > line else line - interval.high
-        return float(ndtri(power)) * precision.standard_error(growth) - clearance
+        return float(ndtri(power)) * precision.standard_error / math.sqrt(growth) - clearance
 
-    least = sum(sum(room.bias_bound) for room in precision.lasting)
+    least = sum(map(sum, precision.lasting.values()))
     answer = replace(answer, least_width=float(min(least, result.interval.width)))
     scored = precision.scored_share * (precision.units or precision.episodes)
     fewest = min(_FEWEST_UNITS / scored, 1.0)
@@ -108,14 +109,20 @@ def check_goal(width: float | None, threshold: float | None, prefix: str = "") -
         number(f"{prefix}threshold", threshold)
 
 
-def _forecast(now: Interval, precision: Precision, growth: float) -> Interval:
-    """An end that was cut to what is possible stays there until the interval shrinks past it."""
-    uncut, (low, high) = precision.interval(1), precision.interval(growth)
+def _predicted(now: Interval, precision: Precision, growth: float) -> Interval:
+    """Return a longer log's interval. An end that was cut stays until the interval shrinks past it."""
+    uncut, (low, high) = _uncut(precision, 1), _uncut(precision, growth)
     rounding = 1e-6 * uncut.width
     return Interval(
         max(low, now.low) if uncut.low < now.low - rounding else low,
         min(high, now.high) if uncut.high > now.high + rounding else high,
     )
+
+
+def _uncut(precision: Precision, growth: float) -> Interval:
+    """Return the interval of a log that is `growth` times as long, if the centre stays."""
+    shrunk = precision.noise.times(growth**-0.5).plus(precision.small_sample.times(1 / growth))
+    return around(precision.centre, 0, reduce(BiasBound.plus, precision.lasting.values(), shrunk))
 
 
 def _first_growth(excess: Callable[[float], float], least: float, most: float) -> float | None:
@@ -156,13 +163,12 @@ def _counted(
 def _reasons_to_ask_again(precision: Precision, growth: float) -> Iterator[str]:
     if precision.learner:
         yield (
-            "The logger learns, so this is rough: it goes on as of late, and takes up better "
-            "actions at a time that the log cannot tell. A fixed logger that explores may need far fewer."
+            "The logger learns, so this is rough: it takes the later episodes to explore as the "
+            "logged ones did on average. A fixed logger that explores may need far fewer."
         )
-    if precision.most_freedom < _FEW_BLOCKS:
+    if precision.in_blocks:
         yield "This method's width varies from log to log, so the number is rough. Ask again on the way."
-    unseen = sum(part.variance for part in precision.unseen)
-    if unseen > _MUCH_UNSEEN * precision.standard_error(1) ** 2:
+    if sum(precision.small_sample) > _MUCH_UNSEEN * _uncut(precision, 1).width:
         yield "Much of the width allows for outcomes too rare to have shown up, so the number is rough."
     if growth > _FAR:
         yield "That is far beyond this log, so ask again on the way."
@@ -173,13 +179,13 @@ def _never(answer: EpisodesNeeded, precision: Precision) -> EpisodesNeeded:
         reason = "The estimate is too near the threshold, or the width too small, for any real log."
         return _noted(replace(answer, status="never"), reason)
     bias = "The method's own bias does not shrink. Try another method, or other options."
-    causes = dict.fromkeys(_LASTING_ROOM.get(room.source, bias) for room in precision.lasting)
+    causes = dict.fromkeys(_LASTING_BIAS.get(cause, bias) for cause in precision.lasting)
     floor = f"A width of about {short(answer.least_width or 0)} would stay."
     return _noted(replace(answer, status="never"), " ".join([floor, *causes]))
 
 
 def _lasting_faults(result: Estimate) -> tuple[str, ...]:
-    """A bound already allows for the faults that it was given for."""
+    """Return a note on each fault that more episodes only confirm. A bound allows for its own."""
     if result.verdict != "doubtful":
         return ()
     failed = (

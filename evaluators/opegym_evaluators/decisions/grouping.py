@@ -1,7 +1,8 @@
 """Which episodes belong to which group, by a column's value at their first step."""
 
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ _MOST_NUMERIC_LABELS = 12
 
 class Grouping(NamedTuple):
     column: str
-    episodes: dict[Hashable, IntArray]
+    #: By label: what takes that group's episodes from any batch.
+    selections: dict[Hashable, Callable[[Log], Log]]
 
 
 def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
@@ -40,11 +42,29 @@ def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
             f"by={by!r} is {'an outcome' if name in outcomes else 'the action'}, which a policy "
             "changes. Groups need a column that is known before the first action."
         )
-    if name in observed:
-        return Grouping(name, _split(log, name, observed[name]))
-    assert log.extras is not None
-    column = log.extras[name].take(log.first_rows).to_pandas(integer_object_nulls=True)
-    return Grouping(name, _split(log, name, column))
+    labels, codes = _labels(log, name)
+    known, cuts = codes >= 0, None
+    shown: dict[Hashable, Any] = {label: label for label in labels}
+    if len(labels) > _MOST_NUMERIC_LABELS and not any(isinstance(x, str) for x in labels):
+        values = np.asarray(labels, dtype=np.float64)[codes[known]]
+        cuts, ranges = _quartiles(values, None if log.weight is None else log.weight[known])
+        shown = {label: quarter for quarter, label in enumerate(ranges)}
+    if len(shown) > MOST_GROUPS:
+        raise OpegymError(
+            f"Column {name!r} has {len(shown):,} labels; the limit for by= is {MOST_GROUPS}. "
+            "Merge them into fewer groups."
+        )
+    shown |= {} if known.all() else {MISSING_LABEL: MISSING_LABEL}
+    return Grouping(
+        name, {label: partial(_select, name, cuts, key) for label, key in shown.items()}
+    )
+
+
+def _select(name: str, cuts: FloatArray | None, key: object, log: Log) -> Log:
+    """Return the episodes with this label in a column, or with a number in this quarter."""
+    labels, codes = _labels(log, name)
+    keys = labels if cuts is None else np.searchsorted(cuts, labels).tolist()
+    return log[np.array([each == key for each in (*keys, MISSING_LABEL)])[codes]]
 
 
 def _observed(log: Log) -> Any:
@@ -59,44 +79,36 @@ def _action_names(log: Log) -> list[str]:
     return ["action", log.info.action_name, *slots]
 
 
-def _split(log: Log, name: str, column: Any) -> dict[Hashable, IntArray]:
+def _labels(log: Log, name: str) -> tuple[list[Any], IntArray]:
+    """Return a column's sorted labels, and each episode's place among them, or -1 if it has none."""
     import pandas as pd
 
+    if name in (observed := _observed(log)):
+        column = observed[name]
+    else:
+        assert log.extras is not None
+        column = log.extras[name].take(log.first_rows).to_pandas(integer_object_nulls=True)
     try:
         codes, distinct = pd.factorize(column, sort=True)
     except TypeError as error:
         raise OpegymError(f"Column {name!r} must hold one label or number in each row.") from error
-    labels = [x if isinstance(x, str | int | float) else str(x) for x in distinct.tolist()]
-    if len(labels) > _MOST_NUMERIC_LABELS and not any(isinstance(x, str) for x in labels):
-        known = codes >= 0
-        values = np.asarray(labels, dtype=np.float64)[codes[known]]
-        codes[known], labels = _quartiles(values, None if log.weight is None else log.weight[known])
-    if len(labels) > MOST_GROUPS:
-        raise OpegymError(
-            f"Column {name!r} has {len(labels):,} labels; the limit for by= is {MOST_GROUPS}. "
-            "Merge them into fewer groups."
-        )
-    groups = {label: np.flatnonzero(codes == code) for code, label in enumerate(labels)}
-    groups[MISSING_LABEL] = np.union1d(
-        np.flatnonzero(codes < 0), groups.get(MISSING_LABEL, codes[:0])
-    )
-    return {label: episodes for label, episodes in groups.items() if len(episodes)}
+    return [x if isinstance(x, str | int | float) else str(x) for x in distinct.tolist()], codes
 
 
-def _quartiles(values: FloatArray, weight: FloatArray | None) -> tuple[IntArray, list[Any]]:
-    """Return each value's quarter, and each quarter's range as its label. Ties stay together."""
+def _quartiles(values: FloatArray, weight: FloatArray | None) -> tuple[FloatArray, list[str]]:
+    """Return the cuts between quarters, and each quarter's range as its label. Ties stay together."""
     order = np.argsort(values)
     mass = np.cumsum(np.ones(len(values)) if weight is None else weight[order])
     cuts = values[order][np.searchsorted(mass, mass[-1] * np.array([0.25, 0.5, 0.75]))]
     # Where most values tie at the top, the cut below them keeps the rest apart.
-    cuts = np.minimum(cuts, values[values < values.max()].max())
-    codes = np.unique(np.searchsorted(cuts, values), return_inverse=True)[1]
+    cuts = np.unique(np.minimum(cuts, values[values < values.max()].max()))
+    codes = np.searchsorted(cuts, values)
     parts = [values[codes == code] for code in range(codes.max() + 1)]
     for digits in itertools.count(3):
         labels = [_range(part.min(), part.max(), digits) for part in parts]
         if len(set(labels)) == len(labels):
             break
-    return codes, labels
+    return cuts, labels
 
 
 def _range(low: float, high: float, digits: int) -> str:

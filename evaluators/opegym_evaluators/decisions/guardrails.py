@@ -7,14 +7,15 @@ from typing import Literal, NamedTuple
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
 from opegym_core.progress import progress
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.gain import (
-    Evaluator,
+    asked_of,
     held_together,
     shared_level,
     values_and_gains,
 )
-from opegym_evaluators.decisions.outcome import with_outcome
+from opegym_evaluators.decisions.outcome import outcome_name
+from opegym_evaluators.evaluation import Method, resolved
 from opegym_evaluators.nuisance.fitted_logger import share_logger_fits
 from opegym_evaluators.results import Estimate
 
@@ -24,9 +25,6 @@ _OF_THE_MAIN_OUTCOME = frozenset({"reward_range", "q", "fit", "minimize"})
 
 
 class Guardrail(NamedTuple):
-    """What the user asked for. `log` has the guardrail's column as its reward."""
-
-    log: Log
     better: Direction
     margin: float
 
@@ -66,28 +64,29 @@ def read_guardrails(log: Log, given: object) -> dict[str, Guardrail]:
                 f"and a margin, {example}; found {rule!r}."
             )
         margin = number(f"The margin of the guardrail {column!r}", rule[1], 0)
-        watched = with_outcome(log, column)
-        if watched.info.outcome in guardrails:
-            raise OpegymError(f"Two guardrails name the column {watched.info.outcome!r}.")
-        guardrails[watched.info.outcome] = Guardrail(watched, rule[0], margin)
+        name = outcome_name(log, column)
+        if name in guardrails:
+            raise OpegymError(f"Two guardrails name the column {name!r}.")
+        guardrails[name] = Guardrail(rule[0], margin)
     return guardrails
 
 
 def judge_guardrails(
-    estimands: Mapping[str, Estimand], guardrails: Mapping[str, Guardrail], evaluator: Evaluator
+    estimands: Mapping[str, Estimand],
+    guardrails: Mapping[str, tuple[Guardrail, Dataset]],
+    method: Method,
 ) -> dict[str, dict[str, GuardrailResult]]:
     """Return the results by column and policy. The differences' intervals hold together."""
     first = next(iter(estimands.values()))
     asked = first.options
     level = shared_level(asked.level, len(guardrails) * len(estimands))
     options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
-    evaluator = evaluator.without_fit(asked)
+    method = resolved(method, asked)  # A fit is of one outcome. On others its method fits anew.
     judged: dict[str, dict[str, GuardrailResult]] = {}
-    for column, guardrail in progress(guardrails.items(), "Judging guardrails"):
-        data = Batch(guardrail.log)
-        share_logger_fits(first.data, data)
+    for column, (guardrail, data) in progress(guardrails.items(), "Judging guardrails"):
+        share_logger_fits(first.data, data.subsample)
         # Without `minimize`, a gain is the policy's value less the logger's.
-        found = values_and_gains(estimands, data, options, evaluator)
+        found = values_and_gains(asked_of(data, estimands, options), method)
         judged[column] = {
             name: GuardrailResult(
                 _status(guardrail, difference),

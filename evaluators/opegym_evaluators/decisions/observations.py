@@ -10,15 +10,16 @@ from opegym_core.arrays import FloatArray, ratio
 from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics, Values, backward
+from opegym_evaluators.auto.table import plan
 from opegym_evaluators.data import Estimand, count_visits
-from opegym_evaluators.decisions.auto import Runner
-from opegym_evaluators.decisions.gaps import labels
-from opegym_evaluators.decisions.rules import plan
-from opegym_evaluators.decisions.shrinking import COUNTED
-from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.nuisance.counted import INSTEAD
-from opegym_evaluators.nuisance.rollout import Rollout, first_order_errors, roll_out
+from opegym_evaluators.nuisance.model_errors import first_order_errors
+from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
+from opegym_evaluators.premises.gaps import labels
+from opegym_evaluators.running import run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +30,7 @@ _MOST_GUESSED = 0.25  # Past this chance of meeting an unvisited cell, the guess
 _FEWEST_VISITS = 30
 
 
-def observation_table(estimand: Estimand, run: Runner) -> "pd.DataFrame":
+def observation_table(estimand: Estimand) -> "pd.DataFrame":
     """Return a row for each observation of the log, in the order of their labels."""
     import pandas as pd
 
@@ -44,8 +45,9 @@ def observation_table(estimand: Estimand, run: Runner) -> "pd.DataFrame":
             "A table of observations needs discrete observations and actions, and a target that "
             "acts on the observation. For other logs, evaluate(..., by=column) gives groups' values."
         )
-    data, counted = estimand.data, count_visits(estimand.data)
-    shape = (data.summary.longest, data.numbering.states)
+    data, options = estimand.data.whole, estimand.options
+    counted = count_visits(data, Folds(options.folds, options.seed))
+    shape = (data.longest, data.numbering.states)
     limits.check_table("The visits by step", shape[0] * shape[1], INSTEAD)
     by_step = np.zeros(shape)
     np.add.at(by_step, (counted.step, counted.state), counted.rows)
@@ -56,9 +58,9 @@ def observation_table(estimand: Estimand, run: Runner) -> "pd.DataFrame":
         note = "the observation is not the whole state"
         return table.assign(**unknown, verdict="unidentified", note=note)
 
-    checks = run(estimand, METHODS[method]).estimate.checks
+    checks = run(estimand, method).estimate.checks
     faults = [x.name for x in checks if x.outcome != "passed" and x.name not in _BY_ROW]
-    weighted = method == "weighted-model"
+    weighted = method.weighted
     # Visits are counted without the discount.
     undiscounted = estimand.with_options(replace(estimand.options, gamma=1.0))
     course = roll_out(estimand if estimand.gamma == 1 else undiscounted, weighted)
@@ -82,15 +84,15 @@ def variance_by_state(estimand: Estimand, rollout: Rollout) -> FloatArray:
     by_cell = (errors.cell_variance + errors.unseen_variance).reshape(model.shape)
     first_values = rollout.values[0].v[0]
     of_starts = model.start * (first_values - model.start @ first_values) ** 2
-    return np.asarray(by_cell.sum(axis=(0, 2)) + of_starts / estimand.data.episodes)
+    return np.asarray(by_cell.sum(axis=(0, 2)) + of_starts / estimand.data.whole.episodes)
 
 
-def _counted_method(estimand: Estimand) -> str | None:
+def _counted_method(estimand: Estimand) -> Model | None:
     """Return the counted model that `auto` would allow, or None if hidden state rules them out."""
     if estimand.data.sparse:
-        return "model"
+        return Model("model")
     steps = plan(estimand)
-    return next((name for name in (*steps.methods, *steps.fallbacks) if name in COUNTED), None)
+    return next((x for x in (*steps.methods, *steps.fallbacks) if isinstance(x, Model)), None)
 
 
 def _values_and_guesses(

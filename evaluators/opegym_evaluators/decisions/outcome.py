@@ -1,6 +1,8 @@
 """Another column of the log as the outcome, in place of the reward."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,16 +11,29 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.row_order import table_rows
+from opegym_evaluators.data import Dataset
+from opegym_evaluators.data.outcomes import with_outcomes_marked
 
 
-def with_outcome(log: Log, column: object) -> Log:
-    """Return the log with `column` as its reward. The old reward's range and delays do not apply."""
+def outcome_name(log: Log, column: object) -> str:
+    """Return the log's own spelling of a column that can be an outcome, or raise."""
     if not isinstance(column, str):
         raise OpegymError(f"An outcome must be the name of a column; found {column!r}.")
     names = [log.info.outcome, *extra_columns(log)]
     name = find_column(list(dict.fromkeys(names)), column)
     if name is None:
         raise unknown("outcome column", column, names)
+    return name
+
+
+def for_outcome(data: Dataset, name: str, outcomes: Collection[str]) -> Dataset:
+    """Return the dataset with this column as its reward. People may leave for any of the `outcomes`."""
+    return data.transformed(partial(_with_outcome, name, outcomes))
+
+
+def _with_outcome(name: str, outcomes: Collection[str], log: Log) -> Log:
+    """Return the log with another reward, to which the old one's range and delays do not apply."""
+    log = with_outcomes_marked(log, outcomes)
     if name == log.info.outcome:
         return log
     values = _numbers(log, name)
@@ -52,7 +67,7 @@ def _numbers(log: Log, name: str) -> FloatArray:
 
 
 def _refuse(log: Log, name: str, values: FloatArray, wrong: BoolArray) -> None:
-    """Name the first wrong row as the user's table numbers it."""
+    """Raise if a row is wrong, and name the first as the user's table numbers it."""
     if not wrong.any():
         return
     rows = table_rows(log)[wrong]

@@ -9,15 +9,15 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError, number
 from opegym_evaluators.data import Estimand, effective_count
-from opegym_evaluators.decisions.auto import Runner
-from opegym_evaluators.decisions.verdict import with_finding
-from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.inference.resampling import bootstrap, percentile_interval
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights
 from opegym_evaluators.results import Estimate, Interval, tested
+from opegym_evaluators.running import run, with_finding
 
 Statistic = Callable[[FloatArray], float]
+_WHOLE_RETURNS = Weighted("wis", whole_episodes=True, normalised=True)
 _FEWEST_IN_TAIL = 20
 
 
@@ -28,11 +28,11 @@ class ReturnDistribution:
     bootstrap intervals. The worst returns are the lowest, or with `minimize` the highest.
     """
 
-    def __init__(self, estimand: Estimand, run: Runner) -> None:
+    def __init__(self, estimand: Estimand) -> None:
         self._estimand, log, options = estimand, estimand.log, estimand.options
         # The tails read `resamples` even if the mean does not.
         for_mean = replace(options, given=options.given - {"resamples"})
-        self.mean = run(estimand.with_options(for_mean), METHODS["wis"]).estimate
+        self.mean = run(estimand.with_options(for_mean), _WHOLE_RETURNS).estimate
         logs = log_weights(estimand, fit_propensities(estimand), options.clip)[log.last_rows]
         returns = np.zeros(len(log))
         returns[log.finished] = log.returns(estimand.gamma)
@@ -44,22 +44,22 @@ class ReturnDistribution:
         self._worst_first = slice(None, None, -1 if options.minimize else 1)
 
     def cdf(self, value: float) -> Estimate:
-        """Estimate the probability that a return is at most `value`."""
+        """Return an estimate of the probability that a return is at most `value`."""
         below = self.returns <= number("value", value)
         share = float(self.probabilities @ below)
         rarer_side = below if share < 0.5 else ~below
         return self._estimate(lambda p: float(p @ below), rarer_side, Interval(0, 1))
 
     def quantile(self, share: float) -> Estimate:
-        """Estimate the least return that at least `share` of episodes do not exceed."""
+        """Return an estimate of the least return that at least `share` of episodes do not exceed."""
         return self._quantile(share, slice(None))
 
     def value_at_risk(self, share: float) -> Estimate:
-        """Estimate the return at which the worst `share` of episodes ends."""
+        """Return an estimate of the return at which the worst `share` of episodes ends."""
         return self._quantile(share, self._worst_first)
 
     def cvar(self, share: float) -> Estimate:
-        """Estimate the mean return over the worst `share` of episodes."""
+        """Return an estimate of the mean return over the worst `share` of episodes."""
         _check_share(share)
         order = self._worst_first
 

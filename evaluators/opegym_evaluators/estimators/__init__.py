@@ -1,1 +1,1 @@
-"""One file for each family of estimators: its formula, and records that say what it needs."""
+"""One file for each family of estimators. `base.py` has the protocol that they all follow."""

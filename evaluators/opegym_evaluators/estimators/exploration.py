@@ -7,6 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import Estimand
+from opegym_evaluators.estimators.base import require_plain_episodes
 from opegym_evaluators.nuisance.per_step import PerStepModel
 
 
@@ -39,7 +40,8 @@ class Exploration:
 
 
 def explore(estimand: Estimand) -> Exploration:
-    estimand.data.require_honoured("exploration")
+    require_plain_episodes(estimand.data, "exploration", pending=False)
+    estimand.data.require_whole("exploration")
     model, episodes = PerStepModel(estimand), len(estimand.log)
     visits, (horizon, states, _) = model.visits, model.shape
     occupancy, least = model.target_occupancy, int(visits.min())

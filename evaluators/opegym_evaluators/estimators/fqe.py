@@ -1,51 +1,86 @@
 """`fqe`: on tables it is `model`. With features, weights confirm the regressor wherever they can."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from opegym_evaluators.data import Estimand
-from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.estimators.model import MODEL
-from opegym_evaluators.estimators.weighted import WDR
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Dataset, Estimand, cached
+from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.model import Model
+from opegym_evaluators.estimators.weighted import WDR, reaching
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, fit_whole
-from opegym_evaluators.premises.assumptions import fixed_logger, no_confounding, observed_state
+from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.regressor import sound_regressor
-from opegym_evaluators.results import BiasBound, Score
+from opegym_evaluators.premises.tails import check_tail
+from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score, tested
 
-
-def estimate_fqe(estimand: Estimand) -> Score:
-    """Return the mean of V_0(o_0), where Q_t regresses r_t + γV_{t+1}(o_{t+1}) on (o_t, a_t).
-
-    V_t is the target's expectation of Q_t. This is fitted Q-evaluation (Le, Voloshin and Yue, 2019).
-    """
-    fit, possible = fit_whole(estimand), estimand.returns.possible
-    diagnostics: dict[str, float] = {"pooled": fit.transitions.pooled}
-    if fit.effective_steps is not None:
-        diagnostics |= {
-            "effective_steps": fit.effective_steps,
-            "coarser_model_value": fit.weaker_value,
-        }
-    gap = abs(fit.weaker_value - fit.value)
-    score = Score(fit.value, fit.influence, bias_bound=BiasBound(gap, gap), diagnostics=diagnostics)
-    if fit.impossible_share <= MOST_IMPOSSIBLE:
-        return score
-    diagnostics["formula_value"] = fit.value
-    return replace(score, value=float(np.clip(fit.value, *possible)), bounds=(possible,))
-
-
-def _model_on_tables(method: Method, estimand: Estimand) -> Method:
-    on_tables = estimand.has_tables and estimand.options.q_model is None
-    return replace(MODEL, name=method.name) if on_tables else method
-
-
-FQE = Method(
-    "fqe",
-    estimate_fqe,
-    (sound_regressor, no_confounding, observed_state, fixed_logger),
-    options=WDR.options,
-    honours=("unit", "weight", "pending"),
-    confirmed_by=WDR,
-    tailor=_model_on_tables,
-    needs="Features that are the whole state, and a regressor that fits. On tables it is `model`",
+_PREMISES = (Premise.NO_CONFOUNDING, Premise.OBSERVED_STATE, Premise.FIXED_LOGGER)
+_UNCONFIRMED = (
+    "Weights cannot check this regressor here, and the interval cannot show all of its bias. "
+    "Use the value to rank policies, and confirm it with a log nearer the target."
 )
+
+
+class FittedQEvaluation(Estimator):
+    """The mean of V_0(o_0), where Q_t regresses r_t + γV_{t+1}(o_{t+1}) on (o_t, a_t).
+
+    V_t is the target's expectation of Q_t (Le, Voloshin and Yue, 2019). Where weights work, the
+    doubly robust estimate measures the regressor's bias, and the interval allows for its noise.
+    """
+
+    name, options = "fqe", (*Estimator.options, "clip")
+    on_subsample = True
+
+    def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
+        estimand = nuisances.estimand
+        fit, possible = fit_whole(estimand), estimand.returns.possible
+        diagnostics: dict[str, float] = {"pooled": fit.transitions.pooled}
+        if fit.effective_steps is not None:
+            diagnostics["effective_steps"] = fit.effective_steps
+            diagnostics["coarser_model_value"] = fit.weaker_value
+        score = Score(fit.value, fit.influence, diagnostics=diagnostics)
+        if fit.impossible_share > MOST_IMPOSSIBLE:
+            diagnostics["formula_value"] = fit.value
+            score = replace(score, value=float(np.clip(fit.value, *possible)), bounds=(possible,))
+        if (
+            estimand.data.resampled_from is None
+            and (robust := _by_weights(estimand)[0]) is not None
+        ):
+            # Weights that rest on the subsample's fits are no surer than the subsample is.
+            surer = np.sqrt(data.steps / estimand.data.steps)
+            return reaching(replace(score, influence=(robust * surer).influence), robust.value)
+        gap = abs(fit.weaker_value - fit.value)
+        return score.with_bias(ESTIMATOR, BiasBound(gap, gap))
+
+    def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
+        estimand = nuisances.estimand
+        own = (*sound_regressor(estimand, score), *check_premises(_PREMISES, estimand, score))
+        robust, of_weights = _by_weights(estimand)
+        if robust is not None:
+            # The interval now holds by the weights alone, so their checks replace any that did not run.
+            yield from (*(finding for finding in own if finding.outcome != "untested"), *of_weights)
+            yield tested("unchecked-model", robust.value - score.value, fails=False, message="")
+            return
+        # With one step there is no later state to extrapolate from, so the weights' bound stands.
+        bounds = [x for x in of_weights if x.bound is not None and data.longest == 1]
+        yield from own
+        yield from bounds or [tested("unchecked-model", None, fails=True, message=_UNCONFIRMED)]
+
+    def specialised(self, estimand: Estimand) -> Estimator:
+        on_tables = estimand.has_tables and estimand.options.q_model is None
+        return Model(self.name) if on_tables else self
+
+
+@cached
+def _by_weights(estimand: Estimand) -> tuple[Score | None, list[Finding]]:
+    """Return the doubly robust score if it passes its checks, and what those found."""
+    try:
+        score = WDR.estimate(estimand.data.whole, Nuisances(estimand))
+    except NotApplicableError:
+        return None, []
+    findings = [*check_premises(WDR.premises, estimand, score), check_tail(estimand, score)]
+    passes = all(finding.outcome == "passed" for finding in findings if finding.testable)
+    return score if passes else None, findings

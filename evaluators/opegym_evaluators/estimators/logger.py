@@ -4,29 +4,35 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray
 from opegym_core.data import spaces
-from opegym_core.data.declarations import DECLARATIONS
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Situations
 from opegym_core.policies.columns import ColumnPolicy
-from opegym_evaluators.data import Batch, Estimand, logged_returns
-from opegym_evaluators.estimators.method import Method
+from opegym_evaluators.data import Batch, Dataset, Estimand, logged_returns
+from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.weighted import weighted_score
-from opegym_evaluators.estimators.weighted_sums import Scheme
+from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.q_functions import regressed_q
+from opegym_evaluators.nuisance.td_sums import Scheme
 from opegym_evaluators.results import Score
 
 
-def estimate_logger(estimand: Estimand) -> Score:
-    """Return the mean of Σ γ^t r_t. Under censoring, it is `wdr` for the logged actions."""
-    if not estimand.data.is_censored:
-        return Score(*logged_returns(estimand.data, estimand.gamma))
-    as_logged, certain = Estimand(estimand.data, _AsLogged(), estimand.options), _Certain()
-    try:
-        q_function = regressed_q(as_logged, certain)
-    except NotApplicableError:
-        q_function = None
-    score = weighted_score(as_logged, Scheme(certain, False, q_function), normalised=True)
-    return Score(score.value, score.influence)
+class LoggersMean(Estimator):
+    """The mean of Σ γ^t r_t. Under censoring, it is `wdr` for the logged actions."""
+
+    name, options = "mean", ("dropout_model",)
+    off_policy, allows_learned_target, allows_for_drop_out = False, True, True
+
+    def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
+        if not data.is_censored:
+            return Score(*logged_returns(data, nuisances.gamma))
+        as_logged, certain = Estimand(data, _AsLogged(), nuisances.estimand.options), _Certain()
+        try:
+            q_function = regressed_q(as_logged, certain)
+        except NotApplicableError:
+            q_function = None
+        scheme = Scheme(certain, nuisances.censoring, q_function)
+        score = weighted_score(as_logged, scheme, normalised=True)
+        return Score(score.value, score.influence)
 
 
 class _AsLogged(ColumnPolicy):
@@ -47,17 +53,8 @@ class _AsLogged(ColumnPolicy):
 
 
 class _Certain:
-    def on_rows(self, part: Batch) -> FloatArray:
-        return np.ones(part.log.steps)
+    def on_rows(self, batch: Batch) -> FloatArray:
+        return np.ones(batch.steps)
 
 
-LOGGERS_MEAN = Method(
-    "mean",
-    estimate_logger,
-    (),
-    on_shards=True,
-    off_policy=False,
-    allows_learned_target=True,
-    honours=DECLARATIONS,
-    allows_for_drop_out=True,
-)
+LOGGERS_MEAN = LoggersMean()

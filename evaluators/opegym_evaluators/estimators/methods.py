@@ -1,26 +1,34 @@
-"""The table of methods. A new estimator is one new file, and its record here."""
+"""The built-in methods. A method's name is shorthand for one of these estimators."""
 
-from opegym_evaluators.estimators.bounds import BOUNDS
-from opegym_evaluators.estimators.certified import CERTIFIED
-from opegym_evaluators.estimators.fqe import FQE
-from opegym_evaluators.estimators.latent import LATENT
-from opegym_evaluators.estimators.model import ADAPTIVE, MODEL, WEIGHTED_MODEL
-from opegym_evaluators.estimators.proxies import PROXY_METHODS
-from opegym_evaluators.estimators.simulator import SIMULATOR
-from opegym_evaluators.estimators.slates import PSEUDO_INVERSE
-from opegym_evaluators.estimators.weighted import WEIGHTED_METHODS
+from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.bounds import Bounds
+from opegym_evaluators.estimators.certified import Certified
+from opegym_evaluators.estimators.fqe import FittedQEvaluation
+from opegym_evaluators.estimators.latent import Latent
+from opegym_evaluators.estimators.model import Adaptive, Model, WeightedModel
+from opegym_evaluators.estimators.proxies import Proxy
+from opegym_evaluators.estimators.simulator import Simulated
+from opegym_evaluators.estimators.slates import PseudoInverse
+from opegym_evaluators.estimators.weighted import WDR, Weighted
 
-_RECORDS = (
-    *WEIGHTED_METHODS,
-    MODEL,
-    WEIGHTED_MODEL,
-    FQE,
-    ADAPTIVE,
-    CERTIFIED,
-    *PROXY_METHODS,
-    LATENT,
-    SIMULATOR,
-    PSEUDO_INVERSE,
-    BOUNDS,
+_ESTIMATORS = (
+    Weighted("is", whole_episodes=True),
+    Weighted("pdis"),
+    Weighted("wis", whole_episodes=True, normalised=True),
+    Weighted("wpdis", normalised=True),
+    Weighted("dr", doubly_robust=True),
+    WDR,
+    Model("model"),
+    WeightedModel("weighted-model"),
+    FittedQEvaluation(),
+    Adaptive("adaptive"),
+    Certified(),
+    Proxy("proximal"),
+    Proxy("proximal-history"),
+    Proxy("decoupled", "proxy"),
+    Latent(),
+    Simulated(),
+    PseudoInverse(),
+    Bounds(),
 )
-METHODS = {method.name: method for method in _RECORDS}
+METHODS: dict[str, Estimator] = {estimator.name: estimator for estimator in _ESTIMATORS}

@@ -1,7 +1,9 @@
-"""Room for the bias of spreading a fixed dose by a kernel (Kallus and Zhou, 2018)."""
+"""A bound on the bias of spreading a fixed dose by a kernel (Kallus and Zhou, 2018)."""
 
 from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
 
 from opegym_evaluators.data import Estimand, margin
 from opegym_evaluators.results import BiasBound, Score, towards
@@ -13,7 +15,7 @@ _FEWEST_ROWS = 10  # In effect, under a narrower kernel.
 def allowing_for_smoothing(
     estimand: Estimand, score: Score, rescore: Callable[[Estimand], Score]
 ) -> Score:
-    """Estimate again with other bandwidths, and reach as far as their trend leads at a width of 0.
+    """Return the score with a bound that reaches where other bandwidths lead at a width of 0.
 
     The bias shrinks at least in proportion to the bandwidth, as it does at a kink or an edge.
     """
@@ -21,9 +23,8 @@ def allowing_for_smoothing(
     assert kernel is not None
 
     def at(factor: float) -> Score:
-        other = Estimand(estimand.data, estimand.target.policy, estimand.options)
-        other.target.kernel = kernel.widened(factor)
-        return rescore(other)
+        wider = kernel._replace(bandwidth=factor * kernel.bandwidth)
+        return rescore(Estimand(estimand.data, estimand.policy, estimand.options, wider))
 
     double, half, quarter = at(2), at(1 / 2), at(1 / 4)
     gaps = [score.value - double.value]
@@ -33,16 +34,15 @@ def allowing_for_smoothing(
         assert not (score.influence is None or half.influence is None or quarter.influence is None)
         # The narrowest kernel is noisy, so it counts only where the wider ones may mislead.
         by_chance = margin(quarter.influence - score.influence, level)
-        if kernel.is_cut or abs(quarter.value - score.value) > by_chance:
+        is_cut = kernel.is_cut(estimand.target.draw(np.random.default_rng(0)))
+        if is_cut or abs(quarter.value - score.value) > by_chance:
             gap = 2 * quarter.value - half.value - score.value
             noise = margin(2 * quarter.influence - half.influence, level)
             noise -= margin(score.influence, level)
             gaps += [gap - noise, gap + noise]
-    room = BiasBound(towards(min(gaps)).below, towards(max(gaps)).above)
+    bound = BiasBound(towards(min(gaps)).below, towards(max(gaps)).above)
     return replace(
-        score,
-        bias_bound=score.bias_bound.plus(room),
-        bias=None,
+        score.with_bias("smoothing", bound),
         assumes=(*score.assumes, _SMOOTH),
         diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators.data import Batch
-from opegym_evaluators.decisions.gain import Evaluator
+from opegym_evaluators.evaluation import Method
 from opegym_evaluators.improve.conclusion import circumstances_of
 from opegym_evaluators.improve.one_step import budget_in_words, learn_from_scores
 from opegym_evaluators.improve.result import Improvement
@@ -37,7 +37,7 @@ _READ_IN_LEARNING = {
 
 
 def improve(
-    whole: Batch, options: Options, settings: Settings, route_name: str, evaluator: Evaluator
+    whole: Batch, options: Options, settings: Settings, route_name: str, method: Method
 ) -> Improvement:
     """Return a policy for the log, with its value and its gain on episodes that it never saw."""
     for name in sorted(options.given & _REFUSED.keys()):
@@ -47,7 +47,7 @@ def improve(
     policy, route = _learn(route, whole, parts.learning, options, settings)
 
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
-    estimate, gain, rules = score(policy, whole, parts, options, route.plan, evaluator)
+    estimate, gain, rules = score(policy, whole, parts, options, route.plan, method)
     explanation = f"{route.reason}. {parts.description}"
     explanation = f"{explanation} {budget_in_words(policy, parts.scoring, settings)}".rstrip()
     sizes = parts.learning.episodes, parts.scoring.episodes

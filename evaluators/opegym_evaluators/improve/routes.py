@@ -10,8 +10,8 @@ from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_core.policies.actions import is_slate
 from opegym_core.policies.tables import ConstantPolicy
+from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.decisions.rules import Plan, plan
 from opegym_evaluators.nuisance.latent.readings import views, without_outliers
 from opegym_evaluators.nuisance.recorded import has_true_propensities
 from opegym_evaluators.options import Options
@@ -32,7 +32,6 @@ _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values i
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
 _GLIDING = 0.2  # A correlation between one step and the next.
-_COUNTING = frozenset({"model", "adaptive"})
 
 
 class Route(NamedTuple):
@@ -65,7 +64,7 @@ def choose_route(whole: Batch, options: Options, asked: str, for_one_step: Seque
         raise NotApplicableError("The route 'table' needs observations that are a few labels.")
 
     steps = _plan_for_any_table(whole, options)
-    weighted = _COUNTING.isdisjoint(steps.methods) and has_true_propensities(whole)
+    weighted = steps.state != "counted" and has_true_propensities(whole)
     if asked != "auto":
         return Route(asked, f"The route {asked!r} was asked for", steps, weighted, is_forced=True)
     if longest == 1:
@@ -93,15 +92,15 @@ def _for_one_step(whole: Batch, steps: Plan, settings: Sequence[str]) -> tuple[s
 
 
 def _for_several_steps(whole: Batch, steps: Plan, seed: int) -> tuple[str, str]:
-    # A near miss of the test for hidden state leaves the counted model as `auto`'s last resort.
-    if "latent" in steps.methods and steps.last_resort not in _COUNTING:
+    if steps.state == "hidden":
         return HIDDEN_STATE, steps.reason
-    if "latent" in steps.fallbacks and check_hidden_state(whole).outcome == "failed":
+    may_be_hidden = any(method.allows_for_confounding for method in steps.fallbacks)
+    if may_be_hidden and check_hidden_state(whole).outcome == "failed":
         return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
     if fits_a_table(whole):
         return TABLE, _table_reason(whole, steps)
     # Features that show a few states almost exactly fail no check for hidden state.
-    if "latent" in steps.fallbacks and not _features_glide(whole, seed):
+    if may_be_hidden and not _features_glide(whole, seed):
         return HIDDEN_STATE, "The features may be readings of a few states"
     raise NotApplicableError(FEATURES)
 

@@ -11,7 +11,6 @@ from opegym_core.policies.learned.questions import Features
 from opegym_core.policies.learned.tree import TreePolicy, rules_of
 from opegym_evaluators.data import Estimand, effective_count, margin, mean_and_influence
 from opegym_evaluators.decisions.gain import (
-    Evaluator,
     ValueAndGain,
     held_together,
     refused,
@@ -19,14 +18,15 @@ from opegym_evaluators.decisions.gain import (
 )
 from opegym_evaluators.decisions.grouping import Grouping
 from opegym_evaluators.decisions.groups import evaluate_groups
-from opegym_evaluators.decisions.shrinking import of_part
-from opegym_evaluators.inference.student import student_interval
+from opegym_evaluators.evaluation import Method, evaluate
+from opegym_evaluators.inference.infer import student_interval, with_reach
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from opegym_evaluators.nuisance.weights import log_weights, plain_weights
 from opegym_evaluators.premises.tails import check_tail
-from opegym_evaluators.results import Estimate, Result, Score
+from opegym_evaluators.results import Estimate, Score
+from opegym_evaluators.running import Result
 
 # A rule with less than these gets an evaluation of its own, whose checks say what it lacks.
 _PLENTY_OF_UNITS, _PLENTY_OF_CARRIERS = 100, 20
@@ -55,25 +55,23 @@ class ScoredRule:
     gain: Estimate
 
 
-def gains_of_rules(
-    policy: LearnedPolicy, held_out: Estimand, evaluator: Evaluator
-) -> list[ScoredRule]:
+def gains_of_rules(policy: LearnedPolicy, held_out: Estimand, method: Method) -> list[ScoredRule]:
     """Return a tree's rules in order. All their intervals hold together. Other policies have none."""
     if not isinstance(policy, TreePolicy):
         return []
     features, weights = Features(policy.schema, held_out.log.observation), held_out.data.weights
     rules = list(rules_of(policy.root, features, np.arange(len(features))))
-    whole = _plain_result(held_out, evaluator)
+    whole = _plain_result(held_out, method)
     found = []
     for (condition, action), rule in zip(policy.to_pandas().to_numpy(), rules, strict=True):
         share = float(weights[rule.rows].sum() / weights.sum())
-        value, gain = _on_rows(held_out, rule.rows, len(rules), whole, evaluator)
+        value, gain = _on_rows(held_out, rule.rows, len(rules), whole, method)
         found.append(ScoredRule(condition, action, share, value, gain))
     return found
 
 
 def _on_rows(
-    estimand: Estimand, rows: IntArray, rules: int, whole: Result | None, evaluator: Evaluator
+    estimand: Estimand, rows: IntArray, rules: int, whole: Result | None, method: Method
 ) -> ValueAndGain:
     """Return the value and the gain on the rows of one of so many `rules`."""
     level = estimand.options.level
@@ -86,19 +84,23 @@ def _on_rows(
     # One group alone has two intervals, which share its level again.
     options = replace(estimand.options, level=shared_level(level, rules))
     alone = {_POLICY: estimand.with_options(options)}
-    (own,) = evaluate_groups(alone, Grouping("rule", {"rule": rows}), evaluator).values()
+    (own,) = evaluate_groups(
+        alone, Grouping("rule", {"rule": lambda log: log[rows]}), method
+    ).values()
     return ValueAndGain(*(replace(each[_POLICY], level=level) for each in (own.value, own.gain)))
 
 
-def _plain_result(estimand: Estimand, evaluator: Evaluator) -> Result | None:
+def _plain_result(estimand: Estimand, method: Method) -> Result | None:
     """Return the whole policy's result, if it is doubly robust and no check has more to say."""
     try:
-        result = evaluator.evaluate(estimand, evaluator.method)
+        result = evaluate(estimand, method)
     except OpegymError:
         return None
     estimate, score = result.estimate, result.score
-    robust = estimate.method in ("dr", "wdr") and estimand.options.interval == "influence"
-    plain = not any(score.bias_bound) and not score.bounds and not score.extra_variance
+    robust = result.estimator.doubly_robust and estimand.options.interval == "influence"
+    plain = (
+        not any(map(any, score.biases.values())) and not score.bounds and not score.extra_variance
+    )
     return result if robust and plain and estimate.verdict == "supported" else None
 
 
@@ -140,4 +142,6 @@ def _is_well_spread(estimand: Estimand, score: Score) -> bool:
 def _estimate(score: Score, whole: Estimate, level: float) -> Estimate:
     interval = student_interval(score, level)
     own = replace(whole, value=score.value, interval=interval, level=level, diagnostics={})
-    return replace(own, precision=whole.precision and of_part(whole.precision, score, level))
+    return replace(
+        own, precision=whole.precision and with_reach(whole.precision, score, interval, level)
+    )

@@ -5,25 +5,23 @@ from typing import NamedTuple
 
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.base import LearnedPolicy
+from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.decisions import auto
 from opegym_evaluators.decisions.gain import (
-    Evaluator,
-    values_and_gains_as_asked,
+    values_and_gains,
 )
-from opegym_evaluators.decisions.rules import Plan
-from opegym_evaluators.decisions.shrinking import for_whole_log
-from opegym_evaluators.decisions.verdict import verdict_of, with_finding
+from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.estimators.weighted import Weighted
+from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.improve.splitting import Split
 from opegym_evaluators.options import Options
-from opegym_evaluators.results import Check, Estimate, Notice, Result, tested, untested
+from opegym_evaluators.results import Check, Estimate, Notice, tested, untested
 from opegym_evaluators.results.warnings import OF_THE_LOG
+from opegym_evaluators.running import run, verdict_of, with_finding
 
 _NAME = "the policy"
-#: The same checks of the log, without the cost of an outcome model.
-_CHEAPER_TWIN = {"wdr": "wpdis", "dr": "pdis"}
 _MISSED_CONFOUNDING = (
     "The logger acted on the hidden state, which the fit to the scored half misses. "
     "Collect more episodes."
@@ -42,22 +40,22 @@ def score(
     parts: Split,
     options: Options,
     steps: Plan,
-    evaluator: Evaluator,
+    method: Method,
 ) -> HeldOut:
     """Evaluate on the scoring part, by the methods that `steps` allows for the whole log."""
-    if evaluator.method == "auto" and whole.summary.longest > 1 and whole.discrete:
-        evaluator = _following(steps, evaluator)
+    if method == AUTO and whole.summary.longest > 1 and whole.discrete:
+        method = steps
     on_the_whole = Estimand(whole, policy, options)
     held_out = Estimand(parts.scoring, policy, options)
-    value, gain = values_and_gains_as_asked({_NAME: held_out}, options.level, evaluator)[_NAME]
-    rules = gains_of_rules(policy, held_out, evaluator)
+    value, gain = values_and_gains({_NAME: held_out}, method)[_NAME]
+    rules = gains_of_rules(policy, held_out, method)
     estimates = [value, *(rule.value for rule in rules)]
     supported = next((each for each in estimates if each.verdict == "supported"), None)
-    audit = None if supported is None else _audit(on_the_whole, supported.method, evaluator)
+    audit = None if supported is None else _audit(on_the_whole, supported.method, method)
     faults = _faults_of(audit, value) if isinstance(audit, Estimate) else []
 
     def finished(estimate: Estimate, *also: str) -> Estimate:
-        estimate = for_whole_log(estimate, whole)
+        estimate = _for_whole_log(estimate, whole)
         if isinstance(audit, NotApplicableError):
             estimate = with_finding(estimate, untested("faults of the whole log", str(audit)))
         assumptions = (*estimate.assumptions, *parts.assumes, *also)
@@ -69,19 +67,28 @@ def score(
     return HeldOut(finished(value), finished(gain, against), tuple(rules))
 
 
-def _following(steps: Plan, evaluator: Evaluator) -> Evaluator:
-    def evaluate(estimand: Estimand, _: str) -> Result:
-        return auto.choose(estimand, evaluator.run, steps)
+def _for_whole_log(estimate: Estimate, whole: Batch) -> Estimate:
+    """Return an estimate from a part of a log, whose precision counts the `whole` that it grows with."""
+    if (precision := estimate.precision) is None:
+        return estimate
+    precision = replace(
+        precision,
+        episodes=whole.episodes,
+        units=None if whole.clusters.declared is None else whole.clusters.count,
+        scored_share=precision.episodes / whole.episodes,
+    )
+    return replace(estimate, precision=precision)
 
-    return replace(evaluator, evaluate=evaluate)
 
-
-def _audit(
-    on_the_whole: Estimand, method: str, evaluator: Evaluator
-) -> Estimate | NotApplicableError:
-    """Run the method on the whole log for its checks. Its value is flattered, and goes unused."""
+def _audit(on_the_whole: Estimand, name: str, asked: Method) -> Estimate | NotApplicableError:
+    """Return a method's result on the whole log, for its checks. Its value is flattered and unused."""
+    method = asked if isinstance(asked, Estimator) else METHODS[name]
+    if isinstance(
+        method, Weighted
+    ):  # It makes the same checks without the cost of an outcome model.
+        method = replace(method, doubly_robust=False)
     try:
-        return evaluator.run(on_the_whole, METHODS[_CHEAPER_TWIN.get(method, method)]).estimate
+        return run(on_the_whole, method).estimate
     except NotApplicableError as refusal:
         return refusal
 

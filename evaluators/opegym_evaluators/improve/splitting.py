@@ -8,7 +8,6 @@ from opegym_core.arrays import BoolArray
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
-from opegym_evaluators.data.caching import share_result
 from opegym_evaluators.improve.routes import ONE_STEP, TABLE
 from opegym_evaluators.nuisance.pooling import homogeneity_p
 from opegym_evaluators.nuisance.recorded import audit_propensities
@@ -77,9 +76,9 @@ def _part(whole: Batch, episodes: BoolArray) -> Batch:
 
     Part of a log has less power to show a fault, and must not pass for clean on that account.
     """
-    part = Batch(whole.log[episodes])
-    part.horizon, part.discrete = whole.horizon, whole.discrete
+    part = whole.transformed(lambda log: log[episodes])
+    part.discrete = whole.discrete
     facts = [audit_propensities, check_private_information, check_drift, check_hidden_state]
     for fact in [*facts, *[homogeneity_p, logger_memory_p] * whole.discrete]:
-        share_result(fact, whole, part)
+        part.cache[fact,] = fact(whole)
     return part

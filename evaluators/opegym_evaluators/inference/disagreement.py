@@ -77,9 +77,9 @@ def _fingerprint(estimand: Estimand) -> list[bytes]:
     return estimand.sum(_digest)
 
 
-def _digest(part: Estimand) -> list[bytes]:
+def _digest(estimand: Estimand) -> list[bytes]:
     """Draws tell deterministic targets apart, and probabilities those that only nearly agree."""
-    digest = hashlib.sha256(part.target.draw(np.random.default_rng(0)).tobytes())
+    digest = hashlib.sha256(estimand.target.draw(np.random.default_rng(0)).tobytes())
     with suppress(NotApplicableError):
-        digest.update(part.target.taken.tobytes())
+        digest.update(estimand.target.taken.tobytes())
     return [digest.digest()]

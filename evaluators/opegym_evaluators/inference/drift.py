@@ -1,4 +1,4 @@
-"""The room that the counted model needs for cells that a learning logger abandoned.
+"""The bias that the counted model may have for cells that a learning logger abandoned.
 
 This is a heuristic and never a guarantee. A learner stops visiting a cell that looked unlucky,
 which biases its mean by about a standard error. Such biases add up, whereas noise cancels.
@@ -11,7 +11,8 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, totals
 from opegym_evaluators.data import Batch, CountTable, Estimand, cached
 from opegym_evaluators.nuisance.counted import CountedModel
-from opegym_evaluators.nuisance.rollout import Rollout, first_order_errors
+from opegym_evaluators.nuisance.model_errors import first_order_errors
+from opegym_evaluators.nuisance.rollout import Rollout
 from opegym_evaluators.results import BiasBound
 
 DRIFT_GAIN, _MOST_PERIODS = 5, 2000
@@ -32,10 +33,6 @@ def drifts(visits: CountTable, cells: int, periods: int) -> FloatArray:
     return drift
 
 
-def _visits_by_period(part: Batch, model: CountedModel, periods: int) -> CountTable:
-    return CountTable.of((model.cells_of(part), part.episode * periods // part.episodes))
-
-
 @cached
 def _exposure(data: Batch, model: CountedModel, learned: bool) -> FloatArray:
     if learned:
@@ -44,20 +41,18 @@ def _exposure(data: Batch, model: CountedModel, learned: bool) -> FloatArray:
     if not data.info.ordered:
         return np.ones(model.size)
     periods = min(data.episodes, _MOST_PERIODS)
-    drift = drifts(data.sum(_visits_by_period, model, periods), model.size, periods)
+    cell = model.cells_of(data)
+    drift = drifts(
+        CountTable.of((cell, data.log.episode * periods // data.episodes)), model.size, periods
+    )
+    drift[np.bincount(cell, minlength=model.size) == 0] = 1  # A subsample shows nothing of it.
     return np.minimum(1, DRIFT_GAIN * drift)
 
 
 def drift_bias_bound(estimand: Estimand, rollout: Rollout) -> BiasBound:
-    errors = first_order_errors(estimand, rollout)
-    cell_variance = errors.cell_variance + errors.unseen_variance
-    return room_for_luck(estimand, rollout.model, cell_variance, shortfalls(estimand, rollout))
-
-
-def room_for_luck(
-    estimand: Estimand, model: CountedModel, cell_variance: FloatArray, shortfall: FloatArray
-) -> BiasBound:
-    """Return the allowance for a value, or a difference, from each cell's part in it."""
+    """Return how far a learner's luck may have moved the value, from each cell's part in it."""
+    errors, model = first_order_errors(estimand, rollout), rollout.model
+    cell_variance, shortfall = errors.cell_variance + errors.unseen_variance, shortfalls(rollout)
     exposure = _exposure(estimand.data, model, estimand.options.learned)
     errors_by_cell = np.sqrt(cell_variance)
     bias_bound = float(exposure @ errors_by_cell)
@@ -66,16 +61,15 @@ def room_for_luck(
     excess = np.maximum(np.abs(shortfall) - _REACH_OF_LUCK * errors_by_cell, 0)
     luck = np.minimum(exposure, 1) * np.maximum(np.abs(shortfall) - _FADE * excess, 0)
 
-    def room(side: BoolArray) -> float:
+    def bound(side: BoolArray) -> float:
         # The Wald term already covers some of these cells' luck.
         covered = np.sqrt(cell_variance[side & (luck > 0)].sum()) / 2
         return max(bias_bound, float(luck[side].sum() - covered))
 
-    return BiasBound(room(shortfall < 0), room(shortfall > 0))
+    return BiasBound(bound(shortfall < 0), bound(shortfall > 0))
 
 
-@cached
-def shortfalls(estimand: Estimand, rollout: Rollout) -> FloatArray:
+def shortfalls(rollout: Rollout) -> FloatArray:
     """Return what each cell costs the target, against the logger's favourite action in its state."""
     shortfall = np.zeros(rollout.model.size)
     for step, (q, _) in enumerate(rollout.values[:-1]):

@@ -15,14 +15,18 @@ from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data import UNKNOWN, Estimand, count_visits, entries
+from opegym_evaluators.data import UNKNOWN, Estimand, entries, logged_returns
+from opegym_evaluators.nuisance.fitted_logger import Fitted
 from opegym_evaluators.nuisance.propensities import (
     Counted,
-    Fitted,
     estimated_source,
     fit_propensities,
 )
-from opegym_evaluators.nuisance.support import MOST_UNCOVERED_FOR_BOUNDS, uncovered_share
+from opegym_evaluators.nuisance.support import (
+    MOST_UNCOVERED_FOR_BOUNDS,
+    uncovered_share,
+    untried_mass,
+)
 from opegym_evaluators.nuisance.weights import log_products, plain_weights
 from opegym_evaluators.results import Interval
 
@@ -39,16 +43,18 @@ class Sensitivity:
 
     def __init__(self, estimand: Estimand) -> None:
         self._estimand, self.log = estimand, estimand.log
-        estimand.data.require_honoured("A sensitivity bound", ["unit"])
         if self.log.info.action_space.counts is None:
             raise NotApplicableError(
                 "Bounds need discrete actions. Record densities and use 'wpdis'."
             )
         self._logger = fit_propensities(estimand, estimated_source(estimand.data))
-        self.ones = np.ones(len(self.log))
+        self._sampling = estimand.data.weights
         self._taken = estimand.target.taken
         low, high = estimand.returns.rewards
         self._floor = {1: low, -1: -high}
+        pending = False if self.log.pending is None else self.log.pending
+        #: By sign. A reward that is pending may be the least that a step can pay.
+        self._reward = {x: np.where(pending, self._floor[x], x * self.log.reward) for x in (1, -1)}
         self._worst = {1: estimand.returns.extremes[0], -1: -estimand.returns.extremes[1]}
         self._steps = estimand.returns.steps
         self._discount = estimand.gamma ** np.arange(self._steps + 1)
@@ -60,20 +66,23 @@ class Sensitivity:
         covered = uncovered_share(self._estimand, self._logger) <= MOST_UNCOVERED_FOR_BOUNDS
         return self.persistent if covered else None
 
+    def _counted(self, weight: FloatArray) -> Counted:
+        """Return the logger's frequencies when the episodes have these weights."""
+        assert isinstance(self._logger, Counted)
+        visits = self._logger.visits
+        entry = entries(self._estimand.data, visits)
+        return Counted(visits, totals(entry, weight[self.log.episode], len(visits.rows)))
+
     def _propensities(self, weight: FloatArray) -> FloatArray:
-        logger, data = self._logger, self._estimand.data
-        if isinstance(logger, Counted):
-            entry = entries(data, logger.visits)
-            logger = Counted(
-                logger.visits, totals(entry, weight[self.log.episode], len(logger.counts))
-            )
-        return logger.on_rows(data)
+        logger = self._counted(weight) if isinstance(self._logger, Counted) else self._logger
+        return logger.on_rows(self._estimand.data)
 
     @cached_property
-    def _by_step(self) -> list[IntArray]:
-        """Each step's rows, in order of reward."""
-        order = np.lexsort((self.log.reward, self.log.step))
-        return np.split(order, np.cumsum(np.bincount(self.log.step, minlength=self._steps))[:-1])
+    def _by_step(self) -> dict[int, list[IntArray]]:
+        """By sign: each step's rows, in order of reward."""
+        edges = np.cumsum(np.bincount(self.log.step, minlength=self._steps))[:-1]
+        orders = {sign: np.lexsort((x, self.log.step)) for sign, x in self._reward.items()}
+        return {sign: np.split(order, edges) for sign, order in orders.items()}
 
     def assumption_free(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Episodes that stray from the target could have earned anything from then on."""
@@ -84,10 +93,10 @@ class Sensitivity:
         """By episode: what the target would have earned with it, and then the least that it could."""
         log = self.log
         agreeing = plain_weights(log_products(log, self._taken))
-        straying = self._on_arrival(agreeing, self.ones) - agreeing
+        straying = self._on_arrival(agreeing, np.ones(len(log))) - agreeing
         found = {}
         for sign, worst in self._worst.items():
-            by_row = agreeing * sign * log.reward + straying * worst[log.step]
+            by_row = agreeing * self._reward[sign] + straying * worst[log.step]
             unfinished = ~log.finished * (self._discount * worst)[log.lengths]
             found[sign] = np.add.reduceat(self._discount[log.step] * by_row, log.first_rows)
             found[sign] += agreeing[log.last_rows] * unfinished
@@ -102,8 +111,6 @@ class Sensitivity:
     @cached_property
     def _coverage(self) -> tuple[FloatArray, FloatArray]:
         """By row: the target's chance of the logged action, and of those that the logger never tries."""
-        from scipy.sparse import csr_array
-
         target, logger, untried = self._estimand.target, self._logger, np.zeros(self.log.steps)
         if not isinstance(target.policy, Policy):
             return self._taken, untried
@@ -111,17 +118,7 @@ class Sensitivity:
         if isinstance(logger, Fitted):
             untried = (target.probabilities * logger.avoided).sum(axis=1)
             return self._taken * (logger.on_rows(data) >= logger.never), untried
-        visits, actions = count_visits(data), data.numbering.actions
-        situation = visits.situation[entries(data, visits)]
-        order = np.argsort(visits.situation, kind="stable")
-        edges = np.append(0, np.cumsum(np.bincount(visits.situation)))
-        tried = csr_array(
-            (np.ones(len(order), dtype=bool), visits.action[order], edges),
-            (len(edges) - 1, actions),
-        )
-        for rows, chances in target.probability_blocks():
-            untried[rows] = (chances * ~tried[situation[rows]].toarray()).sum(axis=1)
-        return self._taken, untried
+        return self._taken, untried_mass(self._estimand, self._counted(self._sampling))
 
     def _weights(
         self, factor: float, p: FloatArray, weight: FloatArray
@@ -143,10 +140,10 @@ class Sensitivity:
         p = self._propensities(weight)
         extremes = [self._weights(factor, p, weight) for factor in (1 / odds_ratio, odds_ratio)]
         total = 0.0
-        for step, by_reward in enumerate(self._by_step):
-            rows, floor = by_reward[::sign], self._floor[sign]
+        for step, rows in enumerate(self._by_step[sign]):
+            floor = self._floor[sign]
             floor = min(floor, 0) if step else floor
-            reward = sign * self.log.reward[rows]
+            reward = self._reward[sign][rows]
             places = [0, int(np.searchsorted(reward, 0))]
             low, high = (
                 np.insert(w[rows], places, [lost[step], ended[step]]) for w, ended, lost in extremes
@@ -173,12 +170,12 @@ class Sensitivity:
         all_states = log.info.observations_declared and cells.states == spaces.size(space)
         value = np.zeros(cells.states + 1)
         for step in reversed(range(self._steps)):
-            rows = self._by_step[step]
+            rows = self._by_step[sign][step]
             worst_state = value[:-1].min() if all_states else self._worst[sign][step + 1]
             ahead = np.where(
                 cells.outcome[rows] == UNKNOWN, worst_state, value[cells.outcome[rows]]
             )
-            y = sign * log.reward[rows] + estimand.gamma * ahead
+            y = self._reward[sign][rows] + estimand.gamma * ahead
             row_weight, share = weight[log.episode[rows]], 1 / (1 + odds_ratio)
             mass, mean, tail = _lower_tails(cells.pair[rows], y, row_weight, size, share)
             by_state = mass.reshape(cells.states, -1)
@@ -193,35 +190,38 @@ class Sensitivity:
         """Return Σw² / (Σw)² over each step's rows: the share of a bound that one episode carries."""
         log, steps = self.log, self._steps
         if kind == "persistent":
-            rows, ended, lost = self._weights(1, self._propensities(self.ones), self.ones)
+            rows, ended, lost = self._weights(1, self._propensities(self._sampling), self._sampling)
             total = totals(log.step, rows, steps) + (ended + lost)[:-1]
             return totals(log.step, ratio(rows, total[log.step]) ** 2, steps)
         shares = np.zeros(steps)
         if kind == "memoryless":
             cells, tables = self._estimand.data.cells, self._estimand.target.tables
-            mass = totals(cells.state[log.first_rows], self.ones / len(log), cells.states)
-            for step, in_step in enumerate(self._by_step):
+            mass = totals(
+                cells.state[log.first_rows], self._sampling / self._sampling.sum(), cells.states
+            )
+            for step, in_step in enumerate(self._by_step[1]):
                 pair, outcome = cells.pair[in_step], cells.outcome[in_step]
                 occupancy = (mass[:, None] * tables.at(step).probabilities[0]).ravel()
-                rows, known = occupancy[pair] / np.bincount(pair)[pair], outcome != UNKNOWN
+                weight, known = self._sampling[log.episode[in_step]], outcome != UNKNOWN
+                rows = occupancy[pair] * weight / totals(pair, weight, 0)[pair]
                 shares[step] = rows @ rows
                 mass = totals(outcome[known], rows[known], cells.states + 1)[:-1]
         return shares
 
     def both_ends(
-        self, bound: Bound, odds_ratio: float, weight: FloatArray | None = None
+        self, bound: Bound, odds_ratio: float, counts: IntArray | None = None
     ) -> Interval:
-        weight = self.ones if weight is None else weight
+        weight = self._sampling * (1 if counts is None else counts)
         return Interval(bound(odds_ratio, 1, weight), -bound(odds_ratio, -1, weight))
 
     def breakdown(self, bound: Bound, sign: int = 1, precision: float = 1e-4) -> float:
         """Return the least Γ at which the bound reaches the logger's mean return; inf past 1,000."""
         from scipy.optimize import brentq
 
-        logged = sign * float(self.log.returns(self._estimand.gamma).mean())
+        logged = sign * logged_returns(self._estimand.data, self._estimand.gamma)[0]
 
         def lead(log_odds: float) -> float:
-            return bound(float(np.exp(log_odds)), sign, self.ones) - logged
+            return bound(float(np.exp(log_odds)), sign, self._sampling) - logged
 
         if lead(0.0) <= 0:
             return 1.0

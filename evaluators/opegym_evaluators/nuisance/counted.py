@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,21 +12,16 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics
-from opegym_evaluators.data import UNKNOWN, Batch, CountTable, cached
+from opegym_evaluators.data import Batch, Dataset, cached
+from opegym_evaluators.data.visits import CUT, count_rows
+from opegym_evaluators.data.visits import ONE_FOLD as ONE_FOLD
+from opegym_evaluators.data.visits import Folds as Folds
 
 INSTEAD = "Use a weighted method such as 'wpdis', or fewer distinct observations."
 # Entries in a step and in all. Below both, dense arithmetic is faster than sparse.
 _DENSE_STEP, _DENSE_MODEL = 10_000, 5_000_000
 _BYTES_A_CELL = 100
 BYTES_A_VALUE = 24  # A policy's occupancy, Q and unvisited mass, for a cell at one step.
-
-
-class Folds(NamedTuple):
-    number: int = 1
-    seed: int = 0
-
-
-ONE_FOLD = Folds()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +77,7 @@ class CountedModel:
 
     def __init__(
         self,
-        data: Batch,
+        data: Dataset,
         pooled: bool,
         folds: Folds,
         left_out: int | None,
@@ -91,7 +86,7 @@ class CountedModel:
         self.weighted = weighted
         states, actions = data.numbering.states, data.numbering.actions
         self.pooled, self.states, self.actions = pooled, states, actions
-        self.shape = (1 if pooled else data.summary.longest + 1, states, actions)
+        self.shape = (1 if pooled else data.longest + 1, states, actions)
         self.size = math.prod(self.shape)
         limits.check_table("The model", self.size, INSTEAD)
         #: What counting and using the model hold at their peak: all layers, and work on one.
@@ -103,26 +98,28 @@ class CountedModel:
                 f"{data.steps:,} rows leave nearly all unvisited; the limit is "
                 f"{limits.EMPTY_CELLS:,}. {INSTEAD}"
             )
-        moves, starts, cuts = data.cached_sum(_moves_and_starts, pooled, folds, weighted)
-        kept = moves.keys[0] != left_out
-        _, step, pair, outcome = (key[kept] for key in moves.keys)
-        count, weight, reward = (sums[kept] for sums in moves.sums)
-        cell, moved = step * states * actions + pair, outcome != UNKNOWN
+        counts = count_rows(data, folds)
+        kept, inverse = counts.fold != left_out, 2 * weighted
+        step, pair, outcome, arrived, rows = (x[kept] for x in counts[1:6])
+        weight, reward = (x[kept] for x in counts.weighted[inverse : inverse + 2])
+        cell, moved = step * (not pooled) * states * actions + pair, outcome >= 0
         #: Each move that occurs, as origin × (states + 1) + destination.
         self.keys, move = renumber((cell * (states + 1) + outcome)[moved])
         self.origin, self.destination = np.divmod(self.keys, states + 1)
-        self.visits = totals(cell, count, self.size)
-        self.weight = totals(cell, weight, self.size)
-        self.mean_reward = ratio(totals(cell, reward, self.size), self.weight)
+        #: The rows and the weight behind each cell's reward, which must have arrived.
+        self.visits = totals(cell, rows * arrived, self.size)
+        self.weight = totals(cell, weight * arrived, self.size)
+        self.mean_reward = ratio(totals(cell, reward * arrived, self.size), self.weight)
         seen, running = totals(move, weight[moved], 0), self.destination < states
         onward = totals(self.origin, seen * running, self.size)
-        cut = totals(cuts.keys[1], cuts.sums[1] * (cuts.keys[0] != left_out), self.size)
+        cut = totals(cell, weight * (outcome == CUT), self.size)
         #: The rows that each row of a move stands for. A cut row went on as its cell's others did.
         self.stands_for = 1 + running * ratio(cut, onward)[self.origin]
         self.departures = totals(self.origin, seen * self.stands_for, self.size)
         self.departures[(cut > 0) & (onward == 0)] = 0
+        self.departures[self.visits == 0] = 0
         self.chance = ratio(seen * self.stands_for, self.departures[self.origin])
-        first = totals(starts.keys[1], starts.sums[1] * (starts.keys[0] != left_out), states)
+        first = totals(pair // actions, counts.weighted[0][kept] * (step == 0), states)
         self.start = ratio(first, first.sum())
         self.cache: dict[Any, CountedStep] = {}
 
@@ -135,10 +132,10 @@ class CountedModel:
         small_model = self.size * self.states <= _DENSE_MODEL
         return matrix.toarray() if small_step and small_model else matrix
 
-    def cells_of(self, part: Batch) -> IntArray:
+    def cells_of(self, batch: Batch) -> IntArray:
         """Return each row's cell."""
-        pair = part.cells.pair
-        return pair if self.pooled else part.log.step * self.states * self.actions + pair
+        pair = batch.cells.pair
+        return pair if self.pooled else batch.log.step * self.states * self.actions + pair
 
     def at(self, step: int, last: bool, backoff: bool) -> CountedStep:
         """Return a step's counts. At the `last` step a cell needs only a reward to be known."""
@@ -161,27 +158,3 @@ class CountedModel:
 
 #: The model of all episodes, or of all but the fold that is `left_out`.
 counted_model = cached(CountedModel)
-
-
-def _moves_and_starts(
-    part: Batch, pooled: bool, folds: Folds, weighted: bool
-) -> tuple[CountTable, CountTable, CountTable]:
-    """Tally rewards by (fold, step or 0, pair, outcome), episodes by (fold, first state), and cut
-    rows by (fold, cell).
-    """
-    log, cells, fold = part.log, part.cells, part.clusters.folds(*folds)
-    keys = (fold[log.episode], log.step * (not pooled), cells.pair, cells.outcome)
-    cut_fold, layer, pair = (key[cells.cut] for key in keys[:3])
-    weight = row_weights(part, weighted)
-    cuts = CountTable.of((cut_fold, layer * cells.states * cells.actions + pair), weight[cells.cut])
-    starts = CountTable.of((fold, cells.state[log.first_rows]), part.weights)
-    return CountTable.of(keys, weight, weight * log.reward), starts, cuts
-
-
-def row_weights(part: Batch, weighted: bool) -> FloatArray:
-    """Return sampling weights. `weighted` rows also stand for a logger that acts uniformly."""
-    sampling = part.weights[part.log.episode] if part.is_weighted else np.ones(part.log.steps)
-    if not weighted:
-        return sampling
-    assert part.log.propensity is not None
-    return np.asarray(sampling / (part.log.propensity * part.numbering.actions))

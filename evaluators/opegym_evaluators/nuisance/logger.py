@@ -34,15 +34,11 @@ class Spread(NamedTuple):
 @cached
 def propensity_spread(data: Batch, *names: str) -> Spread:
     """Rows are alike if they share the observation, the action and the named keys."""
-    spreads = data.sum(_log_propensities, names)
+    assert data.log.propensity is not None
+    keys = [*situation_keys(data, *names), data.cells.action]
+    spreads = Spreads.of(keys, np.log(data.log.propensity))
     total = totals(combine(*spreads.keys[:-1]), np.exp(spreads.sums[0]), 0)
     return Spread(spreads.widest, data.steps - len(spreads), float(total.max()))
-
-
-def _log_propensities(part: Batch, names: tuple[str, ...]) -> Spreads:
-    assert part.log.propensity is not None
-    keys = [*situation_keys(part, *names), part.cells.action]
-    return Spreads.of(keys, np.log(part.log.propensity))
 
 
 def policy_is_constant(data: Batch) -> bool:

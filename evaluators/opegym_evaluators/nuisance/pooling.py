@@ -26,15 +26,11 @@ def homogeneity_p(data: Batch) -> float:
     """Return the p-value that reward and next state ignore the step, given state and action."""
     if data.summary.longest == 1:
         return 1.0
-    tally = data.sum(_outcomes)
+    cells = data.cells
+    tally = CountTable.of((data.log.step, cells.pair, cells.reward_class, cells.outcome))
     (step, pair, reward, outcome), counts = tally.keys, tally.counts
     known = outcome != UNKNOWN
     moves = independence_p(pair[known], step[known], combine(reward, outcome)[known], counts[known])
     # The horizon's step has a reward but no outcome, so it is compared with the rest apart.
     last_rewards = independence_p(pair, known, reward, counts)
     return min(1.0, moves / 0.75, last_rewards / 0.25)
-
-
-def _outcomes(part: Batch) -> CountTable:
-    cells = part.cells
-    return CountTable.of((part.log.step, cells.pair, cells.reward_class, cells.outcome))

@@ -23,7 +23,7 @@ class Slots:
 
     def __init__(self, data: Batch) -> None:
         log = data.log
-        if log.slot_propensity is None or data.summary.longest > 1:
+        if log.slot_propensity is None or data.longest > 1:
             raise NotApplicableError(
                 "'pseudo-inverse' needs one-step episodes of slates, with a propensity for each "
                 "slot: read_log(action=[...], propensity=[...]) with a column for each."

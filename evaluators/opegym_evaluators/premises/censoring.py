@@ -9,7 +9,7 @@ from opegym_evaluators.data import LEVEL, Batch, Estimand, cached, combine, inde
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.censoring import censoring_chances, may_leave
 from opegym_evaluators.premises.partial import leaving_on_rewards
-from opegym_evaluators.results import Finding, Notice, assumed, tested, untested
+from opegym_evaluators.results import Finding, Notice, assumed, tested
 
 _HARDLY_ANY_STAY, _MOST_UNMATCHED = 0.05, 0.01
 _ARRIVAL = (
@@ -29,18 +29,15 @@ _ENDED = (
 def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
     """Report what was lost. A model that merely skips it needs leaving to ignore the reward."""
     data = estimand.data
-    if data.ends_early and data.summary.longest > 1:
+    if data.ends_early and data.longest > 1:
         yield assumed("drop-out", _ENDED, warning=_note_on_early_endings(data))
-    if not data.in_memory and data.summary.finished < data.episodes:
-        yield untested("drop-out", "Shards cannot be weighed for it. Open the log with read_log.")
     if not data.is_censored:
         return
-    log, left = data.log, bool(data.censored_episodes.any())
+    log, left = data.log, data.has_drop_out
+    pending = data.whole.summary.pending > 0
     lost = np.logical_or.reduceat(data.incomplete, log.first_rows)
     share = float(np.average(lost, weights=data.weights))
-    what = " or ".join(
-        ["dropped out"] * left + ["have a reward pending"] * (log.pending is not None)
-    )
+    what = " or ".join(["dropped out"] * left + ["have a reward pending"] * pending)
     fault = _fault(estimand, allowed_for) if left else None
     yield tested(
         "drop-out",
@@ -49,7 +46,7 @@ def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
         notable=True,
         message=f"{share:.1%} of the episodes {what}. "
         + (fault or "The value is that had none been lost."),
-        assumes=(_LEAVING,) * left + (_ARRIVAL,) * (log.pending is not None),
+        assumes=(_LEAVING,) * left + (_ARRIVAL,) * pending,
         diagnostics={"lost_share": share},
     )
 

@@ -18,7 +18,7 @@ def changing_dynamics(p_value: float, fails: bool, advice: str = "Use pool=False
 
 
 def check_changing_dynamics(data: Batch) -> Finding:
-    if data.summary.longest == 1:
+    if data.longest == 1:
         return passed("changing-dynamics", "Episodes have one step.")
     if not data.finite:
         return untested("changing-dynamics", "With features, 'fqe' makes it for its own regressor.")

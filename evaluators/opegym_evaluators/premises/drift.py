@@ -1,7 +1,5 @@
 """Did the logger learn as it went?"""
 
-import itertools
-
 import numpy as np
 
 from opegym_evaluators.data import (
@@ -12,7 +10,6 @@ from opegym_evaluators.data import (
     combine,
     independence_p,
 )
-from opegym_evaluators.data.excerpt import check_on_excerpt
 from opegym_evaluators.nuisance.logger import policy_is_constant
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time
 from opegym_evaluators.results import Finding, passed, tested, untested
@@ -31,24 +28,21 @@ _FOR_FEATURES = (
 
 @cached_on_population
 def check_drift(data: Batch) -> Finding:
-    """Loggers that take turns have several versions, but did not learn."""
-    parts = [] if "policy_version" in data.summary.lacks else data.summary.versions
-    versioned = len({version for part in parts for version in (part.least, part.most)}) > 1
+    """Return the check. Loggers that take turns have several versions, but did not learn."""
+    version = data.log.policy_version
+    versioned = version is not None and version.min() < version.max()
     message = f"{_CHANGED} {_FOR_LEARNERS if data.discrete else _FOR_FEATURES}"
     if policy_is_constant(data):
         return passed("adaptive-log", "The recorded propensities never change.")
     if not data.info.ordered:
         return tested("adaptive-log", None, fails=True, message=message)
     if not data.discrete or data.clusters.declared is not None:  # Counts ignore units.
-        if not data.in_memory:
-            return check_on_excerpt("adaptive-log", data, check_drift)
         found = actions_on_time(data)
         if not found.ran:
             return untested("adaptive-log", TOO_FEW_ROWS)
         fails = found.matters or (versioned and found.p_value < _LEVEL_WITH_VERSIONS)
         return tested("adaptive-log", found.p_value, fails=fails, message=message)
-    rising_across_parts = all(a.last <= b.first for a, b in itertools.pairwise(parts))
-    never_returns = rising_across_parts and all(part.rising for part in parts)
+    never_returns = version is not None and (np.diff(version[data.log.first_rows]) >= 0).all()
     level = _LEVEL_WITH_VERSIONS if versioned and never_returns else LEVEL
     return tested("adaptive-log", drift_p(data), fails=drift_p(data) < level, message=message)
 
@@ -60,13 +54,9 @@ def logger_adapts(data: Batch) -> bool:
 @cached_on_population
 def drift_p(data: Batch) -> float:
     """Return the p-value that the logger's actions ignore how far into the log an episode comes."""
-    tally = data.sum(_actions_by_period)
-    step, state, period, action = tally.keys
-    return independence_p(combine(step, state), period, action, tally.counts)
-
-
-def _actions_by_period(part: Batch) -> CountTable:
     # Learners change fastest at first, so the early periods are short.
-    edges = np.array([1, 4, 16, 32, 48]) / 64 * part.episodes
-    period = np.searchsorted(edges, part.episode, side="right")
-    return CountTable.of((part.log.step, part.cells.state, period, part.cells.action))
+    edges = np.array([1, 4, 16, 32, 48]) / 64 * data.episodes
+    period = np.searchsorted(edges, data.log.episode, side="right")
+    table = CountTable.of((data.log.step, data.cells.state, period, data.cells.action))
+    step, state, period, action = table.keys
+    return independence_p(combine(step, state), period, action, table.counts)

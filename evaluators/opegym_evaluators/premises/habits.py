@@ -28,7 +28,7 @@ def seldom_strays(data: Batch) -> bool:
 
     It takes a favourite by chance about as often as it takes its rarest action.
     """
-    tally = data.sum(_pairs)
+    tally = _pairs(data)
     state, counts = combine(tally.keys[0] // data.numbering.actions), tally.counts
     rarest = np.full(state.max() + 1, np.inf)
     np.minimum.at(rarest, state, counts)
@@ -42,7 +42,7 @@ def _has_fixed_memory(data: Batch) -> bool:
 
 def _one_back_p(data: Batch) -> float:
     """A habit ignores the last observation and reward, and does not pick the action after a change."""
-    tally = data.sum(actions_by_past)
+    tally = actions_by_past(data)
     (step, state, earlier_state, before, reward, action), counts = tally.keys, tally.counts
     present = combine(step, state, before)
     p_values = [independence_p(present, past, action, counts) for past in (earlier_state, reward)]
@@ -90,9 +90,9 @@ def _block(before: IntArray, action: IntArray) -> IntArray:
 
 
 def _two_back_p(data: Batch) -> float:
-    if data.summary.longest < 3:
+    if data.longest < 3:
         return 1.0
-    tally = data.sum(_actions_in_a_row)
+    tally = _actions_in_a_row(data)
     state, action, before, two_before = tally.keys
     tests = (
         test(combine(state, before), two_before, action, tally.counts)
@@ -101,10 +101,10 @@ def _two_back_p(data: Batch) -> float:
     return 2 * min(tests)
 
 
-def _actions_in_a_row(part: Batch) -> CountTable:
-    cells, later = part.cells, np.flatnonzero(part.log.step > 1)
+def _actions_in_a_row(data: Batch) -> CountTable:
+    cells, later = data.cells, np.flatnonzero(data.log.step > 1)
     return CountTable.of((cells.state[later], *(cells.action[later - back] for back in range(3))))
 
 
-def _pairs(part: Batch) -> CountTable:
-    return CountTable.of((part.cells.pair,))
+def _pairs(data: Batch) -> CountTable:
+    return CountTable.of((data.cells.pair,))

@@ -11,11 +11,10 @@ from opegym_evaluators.data import (
     combine,
     dependence,
 )
-from opegym_evaluators.data.excerpt import check_on_excerpt
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.pooling import steps_agree
 from opegym_evaluators.nuisance.recorded import has_true_propensities
-from opegym_evaluators.premises.echoes import echo
+from opegym_evaluators.premises.autocorrelation import residual_autocorrelation
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, outcomes_on_the_past
 from opegym_evaluators.premises.private_information import logger_remembers
@@ -24,7 +23,7 @@ from opegym_evaluators.results import BiasBound, Finding, passed, tested, untest
 # With fewer rows to compare, a fault that moves the answer would pass unseen.
 _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
 # A departure is tiny below these: Pearson's X² for each row, and a share of the rewards' range.
-_TINY_DEPENDENCE, _TINY_ECHO = 0.002, 0.005
+_TINY_DEPENDENCE, _TINY_COVARIANCE = 0.002, 0.005
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
 _MASKED = (
     "The logger acts on something that lasts, and the log cannot show whether that also moves the "
@@ -34,30 +33,28 @@ _MASKED = (
 
 @cached_on_population
 def check_hidden_state(data: Batch) -> Finding:
-    if data.summary.longest == 1:
+    if data.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")
     if not data.discrete:
-        if not data.in_memory:
-            return check_on_excerpt("hidden-state", data, check_hidden_state)
         found = outcomes_on_the_past(data)
         if not found.ran:
             return untested("hidden-state", TOO_FEW_ROWS)
         return _tested(found.p_value, found.matters)
 
-    tally, sharp = data.sum(_outcomes_by_past, steps_agree(data)), echo(data)
+    tally, sharp = _outcomes_by_past(data, steps_agree(data)), residual_autocorrelation(data)
     step, pair, before, reward, outcome = tally.keys
     present = combine(outcome == UNKNOWN, step, pair)
     broad = dependence(present, before, combine(reward, outcome), tally.counts)
     p_value = min(1.0, 3 * broad.p_value, 1.5 * sharp.p_value)
-    room = _ATTENUATION * sharp.size * data.steps / data.episodes
+    bias = _ATTENUATION * sharp.size * data.steps / data.episodes
     saw_only_the_log = propensities_follow_the_log(data)
     if p_value < LEVEL:
-        tiny = broad.size < _TINY_DEPENDENCE and sharp.size < _TINY_ECHO * np.ptp(
+        tiny = broad.size < _TINY_DEPENDENCE and sharp.size < _TINY_COVARIANCE * np.ptp(
             data.summary.rewards
         )
         # A faint echo of a state that the logger acts on may be all that shows of a large bias.
         if tiny and (saw_only_the_log or not logger_remembers(data)):
-            return _widened(p_value, room, "The step before faintly predicts what happens next.")
+            return _widened(p_value, bias, "The step before faintly predicts what happens next.")
         return _tested(p_value, True)
     later_rows = data.steps - data.episodes
     if sharp.comparisons < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later_rows):
@@ -67,7 +64,7 @@ def check_hidden_state(data: Batch) -> Finding:
         return untested("hidden-state", _MASKED)
     if not saw_only_the_log and remembers_further(data):
         sign = "The logger acts on something that lasts, with no sign that it affects the outcomes."
-        return _widened(p_value, room, sign)
+        return _widened(p_value, bias, sign)
     return _tested(p_value, False)
 
 
@@ -77,7 +74,7 @@ def _action_may_tell_the_state(data: Batch) -> bool:
     The test then passes however large the bias. Its power comes from rows on which the logger
     strayed, and two steps cannot tell those from rows on which the state changed.
     """
-    return is_more_than_habit(data) and (data.summary.longest < 3 or seldom_strays(data))
+    return is_more_than_habit(data) and (data.longest < 3 or seldom_strays(data))
 
 
 def _tested(p_value: float, fails: bool) -> Finding:
@@ -92,20 +89,20 @@ def _tested(p_value: float, fails: bool) -> Finding:
     )
 
 
-def _widened(p_value: float, room: float, sign: str) -> Finding:
+def _widened(p_value: float, bias: float, sign: str) -> Finding:
     return tested(
         "hidden-state",
         p_value,
         fails=False,
         notable=True,
         message=f"{sign} The interval allows for an effect of the size that the log leaves open.",
-        bias_bound=BiasBound(room, room),
+        bias_bound=BiasBound(bias, bias),
         diagnostics={"hidden_state_p": p_value},
     )
 
 
-def _outcomes_by_past(part: Batch, pooled: bool) -> CountTable:
-    cells, later = part.cells, np.flatnonzero(part.log.step)
-    step = part.log.step[later] * (not pooled)
+def _outcomes_by_past(data: Batch, pooled: bool) -> CountTable:
+    cells, later = data.cells, np.flatnonzero(data.log.step)
+    step = data.log.step[later] * (not pooled)
     pairs = (cells.pair[later], cells.pair[later - 1])
     return CountTable.of((step, *pairs, cells.reward_class[later], cells.outcome[later]))

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Estimand, discounted_sums, margin, mean_and_influence
-from opegym_evaluators.data.excerpt import check_on_excerpt, on_excerpt
+from opegym_evaluators.data import Estimand, margin, mean_and_influence
+from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, fit_propensities
 from opegym_evaluators.nuisance.support import (
     MOST_UNCOVERED,
@@ -16,12 +15,13 @@ from opegym_evaluators.nuisance.support import (
     uncovered_share,
     untried_share,
 )
+from opegym_evaluators.nuisance.td_sums import Normaliser, Scheme, Terms, weighted_terms
 from opegym_evaluators.nuisance.weights import (
     log_importance,
     log_weights,
     plain_weights,
-    weight_sums,
 )
+from opegym_evaluators.premises.gaps import Gaps, find_gaps
 from opegym_evaluators.premises.improbable import LEAST_SAMPLE_SIZE, check_improbable_actions
 from opegym_evaluators.premises.units import check_unit_count
 from opegym_evaluators.results import (
@@ -43,17 +43,17 @@ _NEGLIGIBLE_SHARE = 0.005
 def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """The logger often enough does what the target would. A clip hides nothing from this check."""
     propensities, clip = fit_propensities(estimand), estimand.options.clip
-    used = score.weights or estimand.sum(weight_sums, propensities, clip).summary()
-    yield from _sample_size(used, estimand.data.analysed_episodes)
+    used = score.weights or _weights(estimand, clip)
+    yield from _sample_size(used, estimand.data.whole.analysed_episodes)
     if estimand.data.clusters.declared is not None:
         yield check_unit_count(used.effective_units)
     yield check_improbable_actions(estimand, score, propensities, used)
     data = estimand.data
     if data.info.from_table and data.info.action_space.counts is None:
-        yield check_on_excerpt("extrapolation", data, lambda _: _check_range_of_doses(estimand))
+        yield _check_range_of_doses(estimand)
     unclipped = used
-    if clip is not None and estimand.sum(_clipped_rows, propensities):
-        unclipped = estimand.sum(weight_sums, propensities, None).summary()
+    if clip is not None and _clips_rows(estimand, propensities):
+        unclipped = _weights(estimand, None)
     gap = 1 - unclipped.mean
     off = abs(gap) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
     # With counted propensities, what the untried actions take from the weights is no accident.
@@ -62,10 +62,12 @@ def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
         off = gap > 0
     share = uncovered_share(estimand, propensities) if off and gap > 0 else 0.0
     if share > MOST_UNCOVERED:
-        yield no_overlap(estimand, share, _bound(estimand, propensities))
+        lasting, bound = share * estimand.returns.possible.width, _bound(estimand, propensities)
+        yield no_overlap(estimand, share, bound, lasting, find_gaps(estimand))
         return
     lost = max(gap * off, (1 - used.mean) * (unclipped is not used), 0)
-    room = lost * estimand.returns.possible.width
+    gaps = find_gaps(estimand) if lost and clip is None else Gaps()
+    bias = lost * estimand.returns.possible.width
     yield tested(
         "mean-weight",
         unclipped.mean,
@@ -73,39 +75,56 @@ def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
         notable=off,
         message=f"The weights are off their total by {abs(gap):.1%}: the log misses some of what "
         "the target does, or the propensities are wrong. Check them, and explore more.",
-        bias_bound=BiasBound(room, room),
+        bias_bound=BiasBound(bias, bias),
         assumes=estimand.returns.assumes if lost else (),
+        lasting=gaps.lasting_share,
+        gaps=gaps.largest,
     )
 
 
+def _terms(estimand: Estimand, scheme: Scheme) -> Terms:
+    zeros = np.zeros(estimand.data.longest)
+    return weighted_terms(estimand, scheme, Normaliser(zeros, zeros))
+
+
+def _weights(estimand: Estimand, clip: float | None) -> WeightSummary:
+    """Return the summary of the whole log's weights."""
+    models = Nuisances(estimand)
+    terms: Terms = estimand.sum(_terms, Scheme(models.propensities, models.censoring, clip=clip))
+    return terms.weight_summary()
+
+
 def _check_range_of_doses(estimand: Estimand) -> Finding:
-    share, returns = share_beyond_logged_doses(on_excerpt(estimand)), estimand.returns
-    room = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
+    share, returns = share_beyond_logged_doses(estimand), estimand.returns
+    bias = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
     return tested(
         "extrapolation",
         share,
         fails=share > MOST_UNCOVERED,
-        notable=room > 0,
+        notable=bias > 0,
         message=f"In {share:.1%} of its episodes the target gives a dose outside the logged range, "
         "whose outcome the log cannot show. Keep the target within that range.",
-        bias_bound=BiasBound(room, room),
-        assumes=returns.assumes if room else (),
+        bias_bound=BiasBound(bias, bias),
+        assumes=returns.assumes if bias else (),
     )
 
 
 def weights_fail(estimand: Estimand) -> bool:
     """Return whether the target has no weights, or ones that too few episodes carry."""
     try:
-        sums = estimand.sum(weight_sums, fit_propensities(estimand), None)
+        weights = _terms(estimand, Scheme(fit_propensities(estimand))).weight_summary()
     except NotApplicableError:
         return True
-    findings = _sample_size(sums.summary(), estimand.data.analysed_episodes)
+    findings = _sample_size(weights, estimand.data.analysed_episodes)
     return any(finding.outcome == "failed" for finding in findings)
 
 
 def possible_actions(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Whatever else the logger saw, it could take the target's actions. Then π / μ averages 1."""
-    mean, influence = mean_and_influence(*estimand.sum(_step_ratios))
+    data, log = estimand.data, estimand.log
+    assert log.propensity is not None
+    sums = (data.discounted_sums(estimand.target.taken / log.propensity, 1), log.lengths)
+    mean, influence = mean_and_influence(*(data.clusters.sums(data.weights * x) for x in sums))
     off = abs(1 - mean) > max(margin(influence, _MEAN_WEIGHT_LEVEL), MOST_UNCOVERED)
     yield tested(
         "mean-weight",
@@ -116,14 +135,9 @@ def possible_actions(estimand: Estimand, score: Score) -> Iterator[Finding]:
     )
 
 
-def _step_ratios(part: Estimand) -> tuple[FloatArray, FloatArray]:
-    log, units = part.log, part.data.clusters
-    assert log.propensity is not None
-    sums = np.add.reduceat(part.target.taken / log.propensity, log.first_rows)
-    return units.sums(part.data.weights * sums), units.sums(part.data.weights * log.lengths)
-
-
-def no_overlap(estimand: Estimand, share: float, bound: Interval) -> Finding:
+def no_overlap(
+    estimand: Estimand, share: float, bound: Interval, lasting: float, gaps: Gaps
+) -> Finding:
     return tested(
         "no-overlap",
         share,
@@ -133,6 +147,8 @@ def no_overlap(estimand: Estimand, share: float, bound: Interval) -> Finding:
         assumes=estimand.returns.assumes,
         diagnostics={"uncovered_share": share},
         bound=bound,
+        lasting=lasting,
+        gaps=gaps.largest,
     )
 
 
@@ -163,24 +179,21 @@ def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
         )
 
 
-def _clipped_rows(part: Estimand, propensities: Propensities) -> int:
-    clipped = log_importance(part, propensities) > math.log(part.options.clip or math.inf)
-    return int(np.count_nonzero(clipped * part.data.analysis_weights[part.log.episode]))
+def _clips_rows(estimand: Estimand, propensities: Propensities) -> bool:
+    """Return whether the clip may bite. It may outside a subsample, although it does not in one."""
+    data = estimand.data
+    clipped = log_importance(estimand, propensities) > math.log(estimand.options.clip or math.inf)
+    counted = data.analysis_weights[data.log.episode] > 0
+    return data.steps < data.whole.steps or bool((clipped & counted).any())
 
 
 def _bound(estimand: Estimand, propensities: Propensities) -> Interval:
-    """Episodes that the weights do not account for earn the least, and then the most, that is possible."""
-    ends = []
+    """Return the value if episodes that the weights miss earn the least, and the most, that they can."""
+    data, log, ends = estimand.data, estimand.log, []
+    final = plain_weights(log_weights(estimand, propensities, None)[log.last_rows])
+    returns, weights = data.discounted_sums(log.reward, estimand.gamma), data.analysis_weights
     for rest in estimand.returns.possible:
-        value, influence = mean_and_influence(*estimand.sum(_completed, propensities, rest))
+        sums = (final * (returns - rest) + weights * rest, weights)
+        value, influence = mean_and_influence(*map(data.clusters.sums, sums))
         ends.append(around(value, margin(influence, estimand.options.level)))
     return Interval(ends[0].low, ends[1].high)
-
-
-def _completed(
-    part: Estimand, propensities: Propensities, rest: float
-) -> tuple[FloatArray, FloatArray]:
-    log, members = part.log, part.data.analysis_weights
-    final = plain_weights(log_weights(part, propensities, None)[log.last_rows])
-    returns = final * (discounted_sums(log, log.reward, part.gamma) - rest) + members * rest
-    return part.data.clusters.sums(returns), part.data.clusters.sums(members)

@@ -14,7 +14,6 @@ from opegym_evaluators.data import (
     combine,
     independence_p,
 )
-from opegym_evaluators.data.excerpt import check_on_excerpt, excerpt
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log, propensity_spread
 from opegym_evaluators.nuisance.recorded import audit_propensities, has_true_propensities
 from opegym_evaluators.premises.drift import logger_adapts
@@ -56,13 +55,13 @@ def check_private_information(data: Batch) -> Finding:
 
 def _propensity_predicts_p(data: Batch) -> float:
     """Return the p-value that outcomes ignore the propensity, given step, state and action."""
-    tally = data.thinned.sum(_outcomes_by_propensity)
+    tally = _outcomes_by_propensity(data.thinned)
     step, pair, level, reward, outcome = tally.keys
     return independence_p(combine(step, pair), level, combine(reward, outcome), tally.counts)
 
 
-def _outcomes_by_propensity(part: Batch) -> CountTable:
-    log, cells = part.log, part.cells
+def _outcomes_by_propensity(data: Batch) -> CountTable:
+    log, cells = data.log, data.cells
     assert log.propensity is not None
     level = np.rint(-3 * np.log(np.clip(log.propensity, 1e-4, 1))).astype(np.int64)
     return CountTable.of((log.step, cells.pair, level, cells.reward_class, cells.outcome))
@@ -70,8 +69,6 @@ def _outcomes_by_propensity(part: Batch) -> CountTable:
 
 def check_logger_memory(data: Batch) -> Finding:
     """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
-    if not (data.discrete or data.in_memory):
-        return check_on_excerpt("logger-remembers", data.thinned, check_logger_memory)
     if not data.discrete and not actions_on_the_past(data).ran:
         return untested("logger-remembers", TOO_FEW_ROWS)
     return tested(
@@ -84,23 +81,19 @@ def check_logger_memory(data: Batch) -> Finding:
 
 
 def logger_remembers(data: Batch) -> bool:
-    if data.summary.longest == 1:
+    if data.longest == 1:
         return False
-    return (
-        logger_memory_p(data) < LEVEL
-        if data.discrete
-        else actions_on_the_past(excerpt(data.thinned)).matters
-    )
+    return logger_memory_p(data) < LEVEL if data.discrete else actions_on_the_past(data).matters
 
 
 @cached_on_population
 def logger_memory_p(data: Batch) -> float:
     """Return the p-value that the logger's action ignores the step before, given the observation."""
-    if data.summary.longest == 1:
+    if data.longest == 1:
         return 1.0
     if not data.discrete:
-        return actions_on_the_past(excerpt(data)).p_value
-    tally = data.sum(actions_by_past)
+        return actions_on_the_past(data).p_value
+    tally = actions_by_past(data)
     (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
     by_step = independence_p(state, step, action, counts) < LEVEL
     present = combine(step * by_step, state)
@@ -111,7 +104,7 @@ def logger_memory_p(data: Batch) -> float:
     return min(1.0, len(p_values) * min(p_values))
 
 
-def actions_by_past(part: Batch) -> CountTable:
-    cells, later = part.cells, np.flatnonzero(part.log.step)
+def actions_by_past(data: Batch) -> CountTable:
+    cells, later = data.cells, np.flatnonzero(data.log.step)
     past = (cells.state[later - 1], cells.action[later - 1], cells.reward_class[later - 1])
-    return CountTable.of((part.log.step[later], cells.state[later], *past, cells.action[later]))
+    return CountTable.of((data.log.step[later], cells.state[later], *past, cells.action[later]))

@@ -5,8 +5,7 @@ from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_evaluators.data import Batch
-from opegym_evaluators.data.clustering import action_design_effect
-from opegym_evaluators.nuisance.recorded import audit_propensities
+from opegym_evaluators.nuisance.recorded import action_design_effect, audit_propensities
 from opegym_evaluators.results import Finding, passed, tested
 
 _BANDS = [0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9]

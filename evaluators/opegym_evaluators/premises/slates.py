@@ -6,10 +6,9 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators.data import Estimand, effective_count, margin
-from opegym_evaluators.data.clustering import action_design_effect
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.outcomes import linear_model
-from opegym_evaluators.nuisance.recorded import clear_excess
+from opegym_evaluators.nuisance.recorded import action_design_effect, clear_excess
 from opegym_evaluators.nuisance.slates import slate_weights, slots_of
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
 from opegym_evaluators.premises.improbable import LEAST_SAMPLE_SIZE
@@ -56,14 +55,14 @@ def covered_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
     means = [data.clusters.mean(column) for column in ratios.T]
     gaps = [abs(1 - x) for x, errors in means if abs(1 - x) > margin(errors, _MEAN_WEIGHT_LEVEL)]
     gap = max(gaps, default=0.0)
-    room = gap * estimand.returns.possible.width
+    bias = gap * estimand.returns.possible.width
     yield tested(
         "mean-weight",
         gap,
         fails=gap > MOST_UNCOVERED,
         message=f"A slot's weights are off their total by {gap:.1%}: the log misses some of what "
         "the target shows, or the propensities are wrong. Check them, and explore more.",
-        bias_bound=BiasBound(room, room),
+        bias_bound=BiasBound(bias, bias),
     )
 
 

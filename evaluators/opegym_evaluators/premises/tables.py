@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from opegym_core.arrays import FloatArray
 from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_core.files.reading.layout import ABSENT_COLUMN
 from opegym_core.files.scanning.survey import UNORDERED
 from opegym_evaluators.data import Batch, Estimand, effective_count
-from opegym_evaluators.data.excerpt import check_on_excerpt
 from opegym_evaluators.premises.censoring import check_censoring
 from opegym_evaluators.premises.improbable import LEAST_SAMPLE_SIZE
 from opegym_evaluators.premises.reward_drift import check_reward_drift
@@ -30,10 +28,10 @@ _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 def check_table(estimand: Estimand, allows_for_drop_out: bool) -> Iterator[Finding]:
     data = estimand.data
-    info, units = data.info, data.clusters
-    if units.declared is not None:
-        yield assumed("repeated-units", f"The log's {units.count:,} units are independent.")
-        yield check_unit_count(effective_count(data.cached_sum(_weight_sums)[0]))
+    info, clusters = data.info, data.clusters
+    if clusters.declared is not None:
+        yield assumed("repeated-units", f"The log's {clusters.count:,} units are independent.")
+        yield check_unit_count(effective_count(data.clusters.sums(data.weights)))
     elif info.from_table and not info.independent:
         yield check_independence(data)
     if data.is_weighted or info.from_table:
@@ -46,22 +44,15 @@ def check_table(estimand: Estimand, allows_for_drop_out: bool) -> Iterator[Findi
         yield from _check_weights(data)
     if info.from_table or data.is_censored:
         yield from check_censoring(estimand, allows_for_drop_out)
-    if info.from_table and not data.in_memory and "action_mask" not in data.summary.lacks:
-        yield untested("no-overlap", "Masks do not apply on shards. Open the log with read_log.")
-    if info.from_table and data.summary.longest == 1:
+    if info.from_table and data.longest == 1:
         if info.ordered:
-            yield check_on_excerpt("reward-drift", data.thinned, check_reward_drift)
+            yield check_reward_drift(data)
         elif UNORDERED in info.notes:
             yield untested("reward-drift", _NOT_SORTED)
 
 
-def _weight_sums(part: Batch) -> tuple[FloatArray, float]:
-    """Return the sampling weights by influence term, and the sum of their squares."""
-    return part.clusters.sums(part.weights), float(part.weights @ part.weights)
-
-
 def _check_weights(data: Batch) -> Iterator[Finding]:
-    size = data.episodes**2 / data.cached_sum(_weight_sums)[1]
+    size = effective_count(data.weights)
     if size < LEAST_SAMPLE_SIZE:
         message = f"The sampling weights leave {size:.1f} episodes in effect. {_CAP}"
         yield tested("low-sample-size", size, fails=True, message=message)

@@ -29,11 +29,13 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
     if not (lopsided and carriers < len(terms) / _CONCENTRATED):
         return tested("few-rewards", carriers, fails=False, message="")
     heavy = heavy[heavy > 0]
-    few, room = carriers < _FEWEST_CARRIERS, _beyond_largest(heavy)
+    few, bias = carriers < _FEWEST_CARRIERS, _beyond_largest(heavy)
     if few and score.weights is not None and _is_one_yes_or_no(estimand.data):
         # No larger reward exists. What may be missing is one more on the row that weighs most.
-        low, high = estimand.data.summary.rewards
-        room = max(room, (high - low) * score.weights.largest / estimand.data.analysed_episodes)
+        low, high = estimand.data.whole.summary.rewards
+        bias = max(
+            bias, (high - low) * score.weights.largest / estimand.data.whole.analysed_episodes
+        )
         few = False
     kind = "episodes" if estimand.data.clusters.declared is None else "units"
     return tested(
@@ -42,7 +44,7 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
         fails=few and _is_uneven(heavy),
         message=f"About {carriers:.0f} {kind} carry the estimate, and larger ones may be missing "
         f"from the log. Collect more {kind}, or cap the rewards.",
-        bias_bound=towards(math.copysign(room, (terms**3).sum())),
+        bias_bound=towards(math.copysign(bias, (terms**3).sum())),
     )
 
 
@@ -59,12 +61,8 @@ def _by_episode(estimand: Estimand, score: Score) -> FloatArray:
 
 def _is_one_yes_or_no(data: Batch) -> bool:
     """Return whether each episode is a single row of its own, with a reward of 0 or 1."""
-    single = data.summary.longest == 1 and data.clusters.declared is None
-    return single and not data.cached_sum(_other_rewards)
-
-
-def _other_rewards(part: Batch) -> int:
-    return int(np.isin(part.log.reward, (0, 1), invert=True).sum())
+    single = data.longest == 1 and data.clusters.declared is None
+    return single and bool(np.isin(data.log.reward, (0, 1)).all())
 
 
 def _is_uneven(side: FloatArray) -> bool:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from scipy.special import chdtrc
 
-from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.joining import join_extras
 from opegym_core.data.log import Log
@@ -19,13 +19,12 @@ from opegym_evaluators.data import (
     cached,
     combine,
     common,
-    discounted_sums,
     effective_count,
 )
-from opegym_evaluators.data.clustering import design_effect
 from opegym_evaluators.data.outcomes import outcome_names
-from opegym_evaluators.nuisance.counted import CountedModel
-from opegym_evaluators.nuisance.rollout import first_order_errors, roll_out
+from opegym_evaluators.nuisance.model_errors import first_order_errors
+from opegym_evaluators.nuisance.recorded import design_effect
+from opegym_evaluators.nuisance.rollout import roll_out
 from opegym_evaluators.results import Finding, Score, assumed, tested
 
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
@@ -58,10 +57,12 @@ def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> It
     if estimand.data.clusters.declared is None:
         return
     rollout = roll_out(estimand, weighted)
-    model, slopes = rollout.model, first_order_errors(estimand, rollout).slopes.reward
-    by_unit, first_units = estimand.data.sum(_units_in_cells, model, slopes)
-    yield check_unit_count(effective_count(by_unit))
-    in_cell, pull = np.bincount(first_units.keys[0], minlength=model.size), slopes * model.visits
+    model, ratios = rollout.model, first_order_errors(estimand, rollout).marginal_ratio
+    data, cell = estimand.data, model.cells_of(estimand.data)
+    term = data.clusters.term[data.log.episode].astype(np.int64)
+    yield check_unit_count(effective_count(totals(term, ratios[cell], 0)))
+    in_cell = np.bincount(CountTable.of((cell, term)).keys[0], minlength=model.size)
+    pull = ratios * model.visits
     private = (in_cell < _FEWEST_UNITS_A_CELL) & (model.visits > 2 * in_cell)
     share = float(ratio(pull @ private, pull.sum()))
     yield tested(
@@ -73,31 +74,14 @@ def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> It
     )
 
 
-class _FirstUnits(CountTable):
-    """Each cell with the first units that show it, as many as tell whether there are enough."""
-
-    @classmethod
-    def _grouped(cls, keys: Sequence[Array], values: Sequence[Array]) -> Self:
-        whole = super()._grouped(keys, values)
-        cell = whole.keys[0]
-        kept = np.arange(len(cell)) - np.searchsorted(cell, cell) < _FEWEST_UNITS_A_CELL
-        return cls(*(tuple(x[kept] for x in part) for part in (whole.keys, whole.sums)))
-
-
-def _units_in_cells(
-    part: Batch, model: CountedModel, slopes: FloatArray
-) -> tuple[FloatArray, _FirstUnits]:
-    cell, term = model.cells_of(part), part.clusters.term[part.log.episode].astype(np.int64)
-    return totals(term, slopes[cell], part.clusters.term_count), _FirstUnits.of((cell, term))
-
-
 @cached
 def check_independence(data: Batch) -> Finding:
     """Look for an unused column of ids whose episodes have like returns."""
-    if data.in_memory and data.log.extras is None:
+    if data.log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
     # It reads the first episodes, since in a random sample few ids would repeat.
-    parts = data.read_leading(_MOST_EPISODES, _Episodes.of)
+    logs = [data.log] if data.steps == data.whole.steps else data.whole.leading(_MOST_EPISODES)
+    parts = list(map(_Episodes.of, logs))
     if all(part.columns is None for part in parts):
         return assumed("repeated-units", _INDEPENDENT)
     firsts = join_extras([(part.columns, len(part.returns)) for part in parts])[:_MOST_EPISODES]
@@ -138,7 +122,7 @@ class _Episodes(NamedTuple):
         columns = log.extras
         if columns is not None:
             columns = columns.drop_columns(outcome_names(log)).take(log.first_rows[:_MOST_EPISODES])
-        return cls(discounted_sums(log, log.reward, 1.0), action, columns)
+        return cls(np.add.reduceat(log.reward, log.first_rows), action, columns)
 
 
 def _residuals(parts: Sequence[_Episodes]) -> FloatArray:

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from opegym_evaluators.data import Estimand, is_shunned, margin
+from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.per_step import per_step_model
-from opegym_evaluators.nuisance.rollout import Rollout, first_order_errors, roll_out
+from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
+from opegym_evaluators.premises.gaps import gaps_in_table
 from opegym_evaluators.premises.overlap import no_overlap
 from opegym_evaluators.premises.units import shared_cells
 from opegym_evaluators.results import BiasBound, Finding, Interval, Score, tested
@@ -32,15 +34,17 @@ def visited_cells(estimand: Estimand, score: Score, weighted: bool = False) -> I
     if mass > MOST_UNCOVERED and (finding := _leaves_the_log(estimand, weighted)) is not None:
         yield finding
     elif mass > 0:
-        bias_bound, assumes = _worst_cases(estimand, rollout), estimand.returns.assumes
-        yield _unvisited(mass, mass > _MOST_UNVISITED_MASS, bias_bound=bias_bound, assumes=assumes)
+        gaps = gaps_in_table(estimand, rollout)
+        yield _unvisited(
+            mass,
+            mass > _MOST_UNVISITED_MASS,
+            bias_bound=_worst_cases(estimand, rollout),
+            assumes=estimand.returns.assumes,
+            lasting=gaps.lasting_share,
+            gaps=gaps.largest,
+        )
     else:
         yield _unvisited(mass, False)
-
-
-def visited_weighted_cells(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Likewise, in the model whose rows count for their inverse propensities."""
-    return visited_cells(estimand, score, weighted=True)
 
 
 def allowed_for_cells(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -85,7 +89,8 @@ def _leaves_the_log(estimand: Estimand, weighted: bool) -> Finding | None:
     # The covered part is uncertain, and so is the share that leaves it.
     noise, share = first_order_errors(estimand, covered), covered.unvisited_mass
     share_error = np.sqrt(max(share * (1 - share), 0) / estimand.data.clusters.count)
-    room = margin(noise.influence, estimand.options.level, float(noise.unseen_variance.sum()))
-    room += 2 * estimand.returns.possible.width * share_error
-    bound = Interval(covered.value + lost @ worst - room, covered.value + lost @ best + room)
-    return no_overlap(estimand, share, bound)
+    error = margin(noise.influence, estimand.options.level, float(noise.unseen_variance.sum()))
+    error += 2 * estimand.returns.possible.width * share_error
+    bound = Interval(covered.value + lost @ worst - error, covered.value + lost @ best + error)
+    lasting = float(lost @ (best - worst))
+    return no_overlap(estimand, share, bound, lasting, gaps_in_table(estimand, covered))

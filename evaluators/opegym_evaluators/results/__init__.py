@@ -11,12 +11,16 @@ from opegym_evaluators.results.check import (
 )
 from opegym_evaluators.results.estimate import Estimate, Verdict
 from opegym_evaluators.results.formatting import plain, short
-from opegym_evaluators.results.interval import BiasBound, Interval, around, intersection, towards
+from opegym_evaluators.results.interval import (
+    NO_BIAS,
+    BiasBound,
+    Interval,
+    around,
+    intersection,
+    towards,
+)
 from opegym_evaluators.results.score import (
     ESTIMATOR,
-    Assessment,
-    Pairing,
-    Result,
     Score,
     WeightSummary,
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opegym_evaluators.results.interval import NO_BIAS, BiasBound, Interval
+from opegym_evaluators.results.precision import Gap
 from opegym_evaluators.results.warnings import CHECKS, Notice
 
 Outcome = Literal["passed", "failed", "untested"]
@@ -36,6 +37,10 @@ class Finding(Check):
     #: Takes the value's place, for a fault that leaves it unidentified.
     bound: Interval | None = None
     testable: bool = True
+    #: The share of the `bias_bound`, or the width of the `bound`, that more episodes would leave.
+    lasting: float = 0.0
+    #: Where the target goes and the log does not.
+    gaps: tuple[Gap, ...] = ()
 
     @property
     def check(self) -> Check:
@@ -77,7 +82,7 @@ def assumed(name: str, assumption: str, **effects: Any) -> Finding:
 
 
 def most_telling(findings: Iterable[Finding]) -> list[Finding]:
-    """Keep one finding of each name: a failure, or else one that is untested."""
+    """Return one finding of each name: a failure, or else one that is untested."""
     kept: dict[str, Finding] = {}
     for finding in findings:
         rivals = (kept.get(finding.name, finding), finding)
@@ -86,5 +91,5 @@ def most_telling(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _weight(finding: Finding) -> tuple[bool, int]:
-    """An assumption that bears a check's name must not hide that check."""
+    """Return a finding's rank. An assumption that bears a check's name must not hide that check."""
     return finding.testable, _BY_WEIGHT.index(finding.outcome)

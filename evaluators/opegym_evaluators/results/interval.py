@@ -1,4 +1,4 @@
-"""Intervals, and the room that bias adds to them."""
+"""Intervals, and the bounds on bias that widen them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,18 +58,15 @@ class BiasBound(NamedTuple):
         return BiasBound(self.below + other.below, self.above + other.above)
 
     def times(self, factor: float) -> "BiasBound":
-        return BiasBound(self.below * factor, self.above * factor)
-
-    def less(self, other: "BiasBound") -> "BiasBound":
-        """Return the allowance of this estimate less another, if their biases are unrelated."""
-        return BiasBound(self.below + other.above, self.above + other.below)
+        below, above = self if factor >= 0 else self[::-1]
+        return BiasBound(below * abs(factor), above * abs(factor))
 
 
 NO_BIAS = BiasBound()
 
 
 def towards(gap: float) -> BiasBound:
-    """Return the allowance that reaches a value `gap` above the estimate, or below if negative."""
+    """Return the bound that reaches a value `gap` above the estimate, or below if negative."""
     return BiasBound(max(-gap, 0), max(gap, 0))
 
 

@@ -65,6 +65,3 @@ class Notice:
     code: str
     message: str
     serious: bool = True
-
-    def __post_init__(self) -> None:
-        assert self.code in CODES, f"{self.code} is missing from the table of codes."

@@ -1,84 +1,67 @@
-"""`auto`: run the methods that the rules allow, take the most precise, and cross-check it."""
+"""Run the methods that a plan allows, take the most precise, and cross-check it."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from opegym_core.errors import NotApplicableError
+from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import Estimand, logged_returns
-from opegym_evaluators.decisions.possible import kept_possible
-from opegym_evaluators.decisions.rules import Plan, plan
-from opegym_evaluators.decisions.verdict import unused_options, with_finding
-from opegym_evaluators.estimators.method import Method
-from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.inference.certified import pointwise_work
+from opegym_evaluators.inference.infer import standard_error
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
 from opegym_evaluators.nuisance.recorded import has_true_propensities
-from opegym_evaluators.results import Estimate, Result, intersection, tested
+from opegym_evaluators.results import Estimate, intersection, tested
+from opegym_evaluators.running import Result, run, unused_options, with_finding
 
-Runner = Callable[[Estimand, Method], Result]
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
-_CHEAP_CERTIFICATE = 1e8
 _CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
-_EXTRAPOLATING = ("fqe", "simulator")
-_PROXY_METHODS = ("proximal-history", "decoupled")
 
 
-def choose(estimand: Estimand, run: Runner, steps: Plan | None = None) -> Result:
-    """`steps` may come from a larger log, of which the question's is a part."""
-    steps = steps or plan(estimand)
-    tried = _try_methods(estimand, steps, run)
+def choose(estimand: Estimand, plan: Plan) -> Result:
+    """Return the best result of a plan, which may come from a log of which the estimand's is a part."""
+    tried = _try_methods(estimand, plan)
     if supported := _supported(tried):
         best = next(
             one for one in supported if not any(_clearly_sharper(x, one) for x in supported)
         )
-        role = (
-            "most precise method that passes its checks"
-            if len(tried) > 1
-            else "method that allows for that"
-        )
+        role = "most precise method that passes its checks"
+        role = role if len(tried) > 1 else "method that allows for that"
         why = f"'{best.estimate.method}' is the {role}"
     else:
-        best = _least_bad(tried, steps.last_resort)
-        faults = "".join(
-            _first_fault(result.estimate) for result in tried.values() if result is not best
-        )
+        best = _least_bad(tried, plan)
+        faults = "".join(_first_fault(result.estimate) for result in tried if result is not best)
         why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
         why += ", and method= gives another's value and advice" * bool(faults)
-    if "latent" in steps.methods and not estimand.data.in_memory:
-        why += ". 'latent' may be more precise, but needs the log in memory"
-    others = [result.estimate for result in tried.values() if result is not best]
-    unread = frozenset.intersection(*(result.unread for result in tried.values()))
+
+    others = [result for result in tried if result is not best]
+    unread = frozenset.intersection(*(result.unread for result in tried))
     warnings = [warning for warning in best.estimate.warnings if warning.code != "unused-option"]
     warnings += unused_options(best.estimate.method, unread)
     estimate = replace(
-        best.estimate, explanation=f"{steps.reason}. {why}.", warnings=tuple(warnings)
+        best.estimate, explanation=f"{plan.reason}. {why}.", warnings=tuple(warnings)
     )
-    estimate = _cross_checked(estimate, others)
-    if steps.missing_check is not None:
-        estimate = with_finding(estimate, steps.missing_check)
-    if estimate.method == "adaptive" and pointwise_work(estimand) <= _CHEAP_CERTIFICATE:
+    estimate = _cross_checked(estimate, [other.estimate for other in others])
+    for companion in plan.beside if best.estimator is plan.methods[0] else ():
         with suppress(NotApplicableError):
-            certified = run(estimand, METHODS["certified"]).estimate
-            estimate = _with(estimate, certified_interval=certified.interval)
-    with suppress(NotApplicableError):
-        estimate = _with_breakdown(estimand, estimate)
-    return replace(
-        best, estimate=estimate, unread=unread, alternatives=tuple(other.method for other in others)
-    )
+            interval = run(estimand, companion).estimate.interval
+            estimate = _with(estimate, **{f"{companion.name}_interval": interval})
+    if estimate.verdict == "supported" and not best.estimator.allows_for_confounding:
+        with suppress(NotApplicableError):
+            estimate = _with_breakdown(estimand, estimate)
+    alternatives = tuple(other.estimator for other in others)
+    return replace(best, estimate=estimate, unread=unread, alternatives=alternatives)
 
 
-def _try_methods(estimand: Estimand, steps: Plan, run: Runner) -> dict[str, Result]:
-    tried: dict[str, Result] = {}
+def _try_methods(estimand: Estimand, plan: Plan) -> list[Result]:
+    tried: list[Result] = []
     refusals = []
-    for name in [*steps.methods, *steps.fallbacks]:
-        if name in steps.fallbacks and _supported(tried):
+    for method in (*plan.methods, *plan.fallbacks):
+        if method in plan.fallbacks and _supported(tried):
             break
         try:
-            tried[name] = kept_possible(estimand, run(estimand, METHODS[name]))
+            tried.append(run(estimand, method, keep_possible=True))
         except NotApplicableError as refusal:
             refusals.append(refusal)
     if not tried:
@@ -86,22 +69,24 @@ def _try_methods(estimand: Estimand, steps: Plan, run: Runner) -> dict[str, Resu
     return tried
 
 
-def _supported(tried: dict[str, Result]) -> list[Result]:
-    return [result for result in tried.values() if result.estimate.verdict == "supported"]
+def _supported(tried: list[Result]) -> list[Result]:
+    return [result for result in tried if result.estimate.verdict == "supported"]
 
 
 def _clearly_sharper(one: Result, other: Result) -> bool:
-    """Room for the worst case can make the less noisy estimate the wider one, so both count."""
+    """Return whether `one` has a smaller standard error, and an interval at least 30% narrower."""
     ours, theirs = one.estimate.interval.width, other.estimate.interval.width
-    less_noisy = (one.standard_error or ours) < (other.standard_error or theirs)
+    less_noisy = (standard_error(one.score) or ours) < (standard_error(other.score) or theirs)
     return ours < _CLEARLY_NARROWER * theirs and less_noisy
 
 
-def _least_bad(tried: dict[str, Result], last_resort: str | None) -> Result:
-    """If weights found the target outside the log, no regressor's extrapolation may overrule them."""
-    first = next(iter(tried.values()))
-    overruled = last_resort in _EXTRAPOLATING and first.estimate.verdict == "unidentified"
-    return first if overruled or last_resort is None else tried.get(last_resort, first)
+def _least_bad(tried: list[Result], plan: Plan) -> Result:
+    """Return the result to show. If weights found the target outside the log, no regressor overrules them."""
+    first, last = tried[0], tried[-1]
+    outside = plan.state == "features" and first.estimate.verdict == "unidentified"
+    return (
+        last if plan.shows_last and last.estimator is plan.fallbacks[-1] and not outside else first
+    )
 
 
 def _first_fault(estimate: Estimate) -> str:
@@ -141,13 +126,9 @@ def _breakdown_is_cheap(estimand: Estimand) -> bool:
 
 
 def _with_breakdown(estimand: Estimand, estimate: Estimate) -> Estimate:
-    """Say how strong an unseen confounder must be to undo the comparison with the logger."""
+    """Return the estimate with how strong a confounder must be to undo its lead on the logger."""
     data, policy = estimand.data, estimand.target.policy
-    models_confounder = estimate.method in ("latent", *_PROXY_METHODS)
-    rules_out_confounder = has_true_propensities(data) or estimate.method == "pseudo-inverse"
-    if estimate.verdict != "supported" or models_confounder or rules_out_confounder:
-        return estimate
-    if not _breakdown_is_cheap(estimand):
+    if has_true_propensities(data) or not _breakdown_is_cheap(estimand):
         return estimate
     kind = "memoryless" if estimand.has_tables and not policy.has_memory else "persistent"
     sensitivity = Sensitivity(estimand)

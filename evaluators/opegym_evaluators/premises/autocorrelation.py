@@ -1,4 +1,4 @@
-"""Does one step's surprise foretell the next one's? Sharp tests for a log of tables.
+"""Does one step's residual foretell the next one's? Sharp tests for a log of tables.
 
 A test of independence spreads its power over thousands of cells. These have a few degrees of
 freedom, and ask about what a value is made of: the reward, alone and with the next state's worth.
@@ -12,9 +12,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
-from opegym_core.compiling import by_size
 from opegym_evaluators.data import UNKNOWN, Batch, CountTable, cached
-from opegym_evaluators.data.compiling import compiled
 from opegym_evaluators.nuisance.pooling import steps_agree
 from opegym_evaluators.nuisance.weights import running_sum
 
@@ -22,20 +20,20 @@ _STEADY = 20  # A sum that fewer rows dominate is far from normal.
 _FEW_ACTIONS = 4
 _PRIOR_VISITS = 5
 _ROWS_AT_ONCE = 1 << 14
-#: The kinds of surprise, in the order of `_Usual.means`. Those before _NUMBER are outcomes.
+#: The kinds of residual, in the order of `_CellMeans.means`. Those before _NUMBER are outcomes.
 _REWARD, _WORTH, _NUMBER, _SHARE = range(4)
 
 
-class Echo(NamedTuple):
+class Autocorrelation(NamedTuple):
     p_value: float
-    #: The largest standardised covariance of a surprise with the past, in units of reward.
+    #: The largest standardised covariance of a residual with the past, in units of reward.
     size: float
     #: The number of rows that had another of their cell to be compared with.
     comparisons: float
 
 
 @dataclass(frozen=True, eq=False)
-class _Usual:
+class _CellMeans:
     """`means` has, by cell: the reward, the next state's worth, and how far the action's number and
     its share are from what is usual in its state."""
 
@@ -46,12 +44,12 @@ class _Usual:
 
 
 @cached
-def echo(data: Batch) -> Echo:
+def residual_autocorrelation(data: Batch) -> Autocorrelation:
     usual = _usual(data)
-    past_sums = data.sum(_past_sums, usual)
+    past_sums = _past_sums(data, usual)
     compared = past_sums[0]
-    sums, squares, fourths, past_squares = data.sum(
-        _products, usual, compared, ratio(past_sums[1:], compared)
+    sums, squares, fourths, past_squares = _products(
+        data, usual, compared, ratio(past_sums[1:], compared)
     )
     steady = squares**2 > _STEADY * fourths
     # A pair of actions that lacks the rare, large terms would otherwise seem to have no noise.
@@ -63,17 +61,17 @@ def echo(data: Batch) -> Echo:
     p_values = np.append(overall, by_actions[:, :_SHARE][steady[:, :_SHARE].any(axis=2)])
     size = ratio(np.abs(sums), np.sqrt(past_squares * compared.sum())).max()
     p_value = min(1.0, p_values.min(initial=1) * max(len(p_values), 1))
-    return Echo(float(p_value), float(size), float(np.maximum(compared - 1, 0).sum()))
+    return Autocorrelation(float(p_value), float(size), float(np.maximum(compared - 1, 0).sum()))
 
 
-def _usual(data: Batch) -> _Usual:
-    visits, later_rewards = data.sum(_later_rewards)
+def _usual(data: Batch) -> _CellMeans:
+    visits, later_rewards = _later_rewards(data)
     average = later_rewards.sum() / visits.sum()
     # Each half of the episodes uses the other's worths, so that no row is measured by its own past.
     worth = (average + (later_rewards - average * visits) / (visits + _PRIOR_VISITS))[::-1]
     worth = np.column_stack([worth, np.zeros(2)])
     pooled = steps_agree(data)
-    cells = data.sum(_cell_sums, pooled, worth)
+    cells = _cell_sums(data, pooled, worth)
     state, action = np.divmod(cells.keys[1], data.numbering.actions)
     in_state = totals(state, cells.counts, 0)[state]
     usual_action = totals(state, cells.counts * action, 0)[state] / in_state
@@ -85,66 +83,66 @@ def _usual(data: Batch) -> _Usual:
         action - usual_action,
         share - usual_share,
     ]
-    return _Usual(cells, pooled, worth, np.array(means))
+    return _CellMeans(cells, pooled, worth, np.array(means))
 
 
-def _later_rewards(part: Batch) -> tuple[IntArray, FloatArray]:
-    log, states = part.log, part.cells.states
+def _later_rewards(data: Batch) -> tuple[IntArray, FloatArray]:
+    log, states = data.log, data.cells.states
     so_far = running_sum(log, log.reward)
     to_go = so_far[log.last_rows][log.episode] - so_far + log.reward
-    place = part.episode % 2 * states + part.cells.state
+    place = data.log.episode % 2 * states + data.cells.state
     visits = np.bincount(place, minlength=2 * states).reshape(2, states)
     return visits, totals(place, to_go, 2 * states).reshape(2, states)
 
 
-def _keys(part: Batch, pooled: bool) -> tuple[IntArray, IntArray]:
-    layer = part.log.step * (not pooled) * 2 + (part.cells.outcome == UNKNOWN)
-    return layer * 2 + part.episode % 2, part.cells.pair
+def _keys(data: Batch, pooled: bool) -> tuple[IntArray, IntArray]:
+    layer = data.log.step * (not pooled) * 2 + (data.cells.outcome == UNKNOWN)
+    return layer * 2 + data.log.episode % 2, data.cells.pair
 
 
-def _cell_sums(part: Batch, pooled: bool, worth: FloatArray) -> CountTable:
+def _cell_sums(data: Batch, pooled: bool, worth: FloatArray) -> CountTable:
     return CountTable.of(
-        _keys(part, pooled), part.log.reward, worth[part.episode % 2, part.cells.outcome]
+        _keys(data, pooled), data.log.reward, worth[data.log.episode % 2, data.cells.outcome]
     )
 
 
 class _Rows(NamedTuple):
-    """The rows that are compared, with their surprises and their past by (kind, row)."""
+    """The rows that are compared, with their residuals and their past by (kind, row)."""
 
     cell: IntArray
     actions: IntArray
-    surprises: FloatArray
+    residuals: FloatArray
     past: FloatArray
 
 
 @cached
-def _cell_of_rows(part: Batch, usual: _Usual) -> IntArray:
-    return usual.cells.find(*_keys(part, usual.pooled))
+def _cell_of_rows(data: Batch, usual: _CellMeans) -> IntArray:
+    return usual.cells.find(*_keys(data, usual.pooled))
 
 
-def _blocks(part: Batch, usual: _Usual) -> Iterator[_Rows]:
+def _blocks(data: Batch, usual: _CellMeans) -> Iterator[_Rows]:
     """Ten numbers for each row take longer to store than to work out again, a block at a time."""
     size = max(_ROWS_AT_ONCE, len(usual.cells))  # Each block also costs a pass over the cells.
-    for start in range(0, part.log.steps, size):
-        yield _rows(part, usual, start, start + size)
+    for start in range(0, data.log.steps, size):
+        yield _rows(data, usual, start, start + size)
 
 
-def _rows(part: Batch, usual: _Usual, start: int, stop: int) -> _Rows:
-    log, cells, lead = part.log, part.cells, min(start, 2)
+def _rows(data: Batch, usual: _CellMeans, start: int, stop: int) -> _Rows:
+    log, cells, lead = data.log, data.cells, min(start, 2)
     block = slice(start - lead, stop)  # The rows in the lead serve only as the others' past.
-    cell, step, taken = _cell_of_rows(part, usual)[block], log.step[block], cells.action[block]
-    surprises = usual.means.take(cell, axis=1)
-    surprises[_REWARD] = log.reward[block] - surprises[_REWARD]
-    worth = usual.worth[(log.episode[block] + part.first_episode) % 2, cells.outcome[block]]
-    surprises[_WORTH] = surprises[_REWARD] + worth - surprises[_WORTH]
-    outcomes = surprises[:_NUMBER]
-    outcomes[np.abs(outcomes) < 1e-9 * np.abs(part.summary.rewards).max()] = 0
+    cell, step, taken = _cell_of_rows(data, usual)[block], log.step[block], cells.action[block]
+    residuals = usual.means.take(cell, axis=1)
+    residuals[_REWARD] = log.reward[block] - residuals[_REWARD]
+    worth = usual.worth[log.episode[block] % 2, cells.outcome[block]]
+    residuals[_WORTH] = residuals[_REWARD] + worth - residuals[_WORTH]
+    outcomes = residuals[:_NUMBER]
+    outcomes[np.abs(outcomes) < 1e-9 * np.abs(data.summary.rewards).max()] = 0
     # Two rows that share a small cell's mean are anticorrelated by that alone.
-    small = usual.cells.counts[cell] < np.sqrt(part.steps)
+    small = usual.cells.counts[cell] < np.sqrt(data.steps)
     later = lead + np.flatnonzero(((step > 0) & ~(small & (cell == np.roll(cell, 1))))[lead:])
     action, before = taken[later], taken[later - 1]
-    past = surprises.take(later - 1, axis=1)
-    past[_SHARE] *= surprises[_SHARE, later]
+    past = residuals.take(later - 1, axis=1)
+    past[_SHARE] *= residuals[_SHARE, later]
     actions = (before * cells.actions + action) * (cells.actions <= _FEW_ACTIONS)
     # Habits repeat actions too, but only something that lasts brings one back after a change.
     returns = (action == taken[later - 2]) & (step[later] > 1) & (action != before)
@@ -152,67 +150,35 @@ def _rows(part: Batch, usual: _Usual, start: int, stop: int) -> _Rows:
     return _Rows(cell[later], actions, outcomes.take(later, axis=1), past)
 
 
-def _past_sums(part: Batch, usual: _Usual) -> FloatArray:
+def _past_sums(data: Batch, usual: _CellMeans) -> FloatArray:
     def of_block(rows: _Rows) -> FloatArray:
         columns = (np.ones(len(rows.cell)), *rows.past)
         return np.array([totals(rows.cell, x, len(usual.cells)) for x in columns])
 
-    return np.asarray(sum(map(of_block, _blocks(part, usual))))
+    return np.asarray(sum(map(of_block, _blocks(data, usual))))
 
 
 def _products(
-    part: Batch, usual: _Usual, compared: FloatArray, usual_past: FloatArray
+    data: Batch, usual: _CellMeans, compared: FloatArray, usual_past: FloatArray
 ) -> tuple[FloatArray, ...]:
-    """Return the sums of the products, their squares and their fourth powers, by (surprise, past,
+    """Return the sums of the products, their squares and their fourth powers, by (residual, past,
     pair of actions), and the past's own squares."""
-    sum_products = by_size(part.steps, _sum_products, _sum_few_products)
     inflation = compared / np.maximum(compared - 1, 1)
-    by_block = [sum_products(*rows, usual_past, inflation) for rows in _blocks(part, usual)]
+    by_block = [_sum_products(rows, usual_past, inflation) for rows in _blocks(data, usual)]
     return tuple(np.sum(each, axis=0) for each in zip(*by_block, strict=True))
 
 
-def _sum_few_products(
-    cell: IntArray,
-    actions: IntArray,
-    surprises: FloatArray,
-    past: FloatArray,
-    usual_past: FloatArray,
-    inflation: FloatArray,
+def _sum_products(
+    rows: _Rows, usual_past: FloatArray, inflation: FloatArray
 ) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
-    """The twin of `_sum_products` in NumPy."""
+    """Return one block's sums. `inflation` restores the variance that a cell's own mean takes out."""
+    cell, actions, residuals, past = rows
     centred = past - usual_past.take(cell, axis=1)
     centred[np.abs(centred) < 1e-12] = 0
-    powers = np.zeros((3, len(surprises), len(past), _FEW_ACTIONS**2))
-    for kind, earlier in np.ndindex(len(surprises), len(past)):
-        terms = surprises[kind] * centred[earlier]
+    powers = np.zeros((3, len(residuals), len(past), _FEW_ACTIONS**2))
+    for kind, earlier in np.ndindex(len(residuals), len(past)):
+        terms = residuals[kind] * centred[earlier]
         squares = terms * terms * inflation[cell]
         for power, values in enumerate((terms, squares, squares * squares)):
             powers[power, kind, earlier] = totals(actions, values, _FEW_ACTIONS**2)
     return powers[0], powers[1], powers[2], (centred**2).sum(axis=1)
-
-
-@compiled
-def _sum_products(
-    cell: IntArray,
-    actions: IntArray,
-    surprises: FloatArray,
-    past: FloatArray,
-    usual_past: FloatArray,
-    inflation: FloatArray,
-) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
-    """Each surprise is measured from a mean that includes it. `inflation` restores its variance."""
-    powers = np.zeros((3, len(surprises), len(past), _FEW_ACTIONS**2))
-    past_squares = np.zeros(len(past))
-    for earlier in range(len(past)):
-        for row in range(len(cell)):
-            centred = past[earlier, row] - usual_past[earlier, cell[row]]
-            if abs(centred) < 1e-12:
-                continue
-            past_squares[earlier] += centred**2
-            for kind in range(len(surprises)):
-                term = surprises[kind, row] * centred
-                square = term * term * inflation[cell[row]]
-                powers[0, kind, earlier, actions[row]] += term
-                powers[1, kind, earlier, actions[row]] += square
-                powers[2, kind, earlier, actions[row]] += square * square
-    return powers[0], powers[1], powers[2], past_squares

@@ -9,7 +9,8 @@ from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch, Estimand, is_shunned
 from opegym_evaluators.nuisance.counted import CountedModel
-from opegym_evaluators.nuisance.propensities import Fitted, fit_propensities
+from opegym_evaluators.nuisance.fitted_logger import Fitted
+from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.recorded import has_true_propensities
 from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.results.formatting import short
@@ -81,7 +82,11 @@ def gaps_in_table(estimand: Estimand, rollout: Rollout) -> Gaps:
 
 def _chance_of_untried_actions(data: Batch, model: CountedModel) -> FloatArray | None:
     """Return, by (layer, state), what the recorded propensities leave for the actions not seen."""
-    if not data.in_memory or data.log.propensity is None or not has_true_propensities(data):
+    if (
+        data.steps < data.whole.steps
+        or data.log.propensity is None
+        or not has_true_propensities(data)
+    ):
         return None
     least = np.ones(model.size)
     np.fmin.at(least, model.cells_of(data), data.log.propensity)

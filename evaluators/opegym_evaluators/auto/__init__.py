@@ -1,0 +1,1 @@
+"""The method "auto": the table of its candidates, and the choice among their results."""

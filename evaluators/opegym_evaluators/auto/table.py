@@ -1,0 +1,212 @@
+"""Which methods are valid for a log. This is all of `auto`'s judgement, and only it names a method.
+
+False propensities are already set aside, and steps are pooled only where they agree. Each method's
+own checks then say whether the log covers the target.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from opegym_core.data.spaces import Product
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.inference.certified import pointwise_work
+from opegym_evaluators.inference.infer import CLEARLY
+from opegym_evaluators.nuisance.latent.value import latent_fit_for
+from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
+from opegym_evaluators.nuisance.simulator.refusals import require_simulator
+from opegym_evaluators.premises.drift import logger_adapts
+from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.overlap import weights_fail
+from opegym_evaluators.premises.private_information import (
+    check_private_information,
+    logger_remembers,
+)
+
+_QUICK_FIT = 500_000  # Steps.
+_MOST_PROXY_OBSERVATIONS = 40
+_LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
+_MOST_FQE_ACTIONS = 50  # Its cost grows with their cube.
+_HINT = 0.05
+_CHEAP_CERTIFICATE = 1e8
+
+#: What a policy for the log can be planned on: a table of counts, one whose rows count for their
+#: inverse propensities, a hidden state, or features.
+State = Literal["counted", "weighted", "hidden", "features"]
+
+
+class Diagnosis:
+    """What the checks that need no estimate say of a log. Each is made only if a row asks."""
+
+    def __init__(self, estimand: Estimand) -> None:
+        self.estimand, self.data, self.options = estimand, estimand.data, estimand.options
+        self.one_step = self.data.longest == 1
+        self.slates = self.one_step and self.data.log.slot_propensity is not None
+        self.features = not estimand.has_tables or self.data.sparse
+
+    @property
+    def adapts(self) -> bool:
+        return logger_adapts(self.data)
+
+    @property
+    def recorded(self) -> bool:
+        return has_true_propensities(self.data)
+
+    @property
+    def hidden_state(self) -> str:
+        return check_hidden_state(self.data).outcome
+
+    @property
+    def hidden_state_p(self) -> float:
+        statistic = check_hidden_state(self.data).statistic
+        return 1.0 if statistic is None else statistic
+
+    @property
+    def saw_more(self) -> bool:
+        return check_private_information(self.data).outcome == "failed"
+
+    @property
+    def clean(self) -> bool:
+        return self.hidden_state != "failed" and not self.saw_more
+
+    @property
+    def near_miss(self) -> bool:
+        """One clean log in a hundred fails the test for hidden state, but not badly."""
+        return self.hidden_state_p >= CLEARLY and not self.saw_more
+
+    @cached_property
+    def needs_simulator(self) -> bool:
+        has_own_q = self.options.q_model is not None or self.options.q is not None
+        return not has_own_q and weights_fail(self.estimand)
+
+    @cached_property
+    def simulator_refusal(self) -> str:
+        try:
+            require_simulator(self.estimand)
+        except NotApplicableError as refusal:
+            return str(refusal).rstrip(".")
+        return ""
+
+    @property
+    def fit_finds_a_state(self) -> bool:
+        """A logger that seems to remember may only have habits, which the hidden-state model allows."""
+        if self.data.steps > _QUICK_FIT or self.data.longest < 3 or self.recorded:
+            return False
+        if self.hidden_state_p >= _HINT and not logger_remembers(self.data):
+            return False
+        try:
+            fit = latent_fit_for(self.estimand)
+        except NotApplicableError:
+            return False
+        # A learner's actions go together too, and a poor fit spends its states on that.
+        return fit.structure.logger_sees_state and (fit.choice.is_adequate or not self.adapts)
+
+    def suits(self, name: str) -> bool:
+        """Return whether a method that a row lists is worth trying on this log."""
+        data, info = self.data, self.data.info
+        if name in ("model", "adaptive"):
+            return (name == "adaptive") == (self.adapts or self.options.learned)
+        if name in ("decoupled", "proximal-history"):
+            has_parts = isinstance(info.observation_space, Product)
+            small = data.numbering.states <= _MOST_PROXY_OBSERVATIONS
+            return (name == "decoupled") == has_parts and small and not self.adapts
+        if name in ("latent", "fqe") and self.features:
+            few_actions = math.prod(info.action_space.counts or ()) <= _MOST_FQE_ACTIONS
+            short = data.longest <= _LONGEST_WITH_FEATURES and data.steps <= _QUICK_FIT
+            return (few_actions or not self.one_step) and (short or name == "fqe")
+        return name != "certified" or pointwise_work(self.estimand) <= _CHEAP_CERTIFICATE
+
+
+class Row(NamedTuple):
+    applies: Callable[[Diagnosis], bool]
+    reason: str
+    state: State
+    methods: str  # Likeliest to be precise first.
+    fallbacks: str = ""  # Tried in turn while nothing is supported.
+    #: Whether the last fallback is shown if nothing is supported. Otherwise the first method is.
+    shows_last: bool = False
+    #: A method whose interval goes into the diagnostics of the first one's result.
+    beside: str = ""
+
+
+_FEATURES = "The log or the target does not fit in a table of counts"
+_NO_WEIGHTS = f"{_FEATURES}, and weights cannot serve"
+_RECORDED = "The log omits part of the state, but its propensities keep weights valid"
+_CONFOUNDED = "The log omits part of the state and has no true propensities"
+_PROXIES = "latent wdr decoupled proximal-history"
+
+# fmt: off
+TABLE = (
+    Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
+        "features", "pseudo-inverse"),
+    Row(lambda x: x.features and x.one_step, _FEATURES,
+        "features", "wdr wpdis", "latent fqe"),
+    Row(lambda x: x.features and x.needs_simulator and not x.simulator_refusal, _NO_WEIGHTS,
+        "features", "wpdis", "latent simulator", shows_last=True),
+    # Over many steps, weights that fail their checks say less than a regression does.
+    Row(lambda x: x.features and x.needs_simulator, _NO_WEIGHTS + ". {0.simulator_refusal}",
+        "features", "wdr wpdis", "latent fqe", shows_last=True),
+    Row(lambda x: x.features, _FEATURES,
+        "features", "wdr wpdis", "latent fqe", shows_last=True),
+    Row(lambda x: x.clean and x.options.learned, "The target was learned from this log",
+        "counted", "adaptive", "wdr", beside="certified"),
+    Row(lambda x: x.clean and x.fit_finds_a_state, "The logger acted on a state that the log omits",
+        "hidden", "latent wdr"),
+    Row(lambda x: x.clean and x.adapts, "The logger changed as it went",
+        "counted", "adaptive", "wdr", beside="certified"),
+    # Cross-fitting by unit and weighing for those who left both assume less than counts do.
+    Row(lambda x: x.clean and x.data.is_censored, "The log lost some outcomes",
+        "counted", "wdr model"),
+    Row(lambda x: x.clean and x.data.clusters.declared is not None, "The log has repeated people",
+        "counted", "wdr model"),
+    Row(lambda x: x.clean and x.hidden_state == "untested",
+        "The log cannot show whether it omits part of the state",
+        "counted", "model wdr"),
+    Row(lambda x: x.clean and x.one_step, "Episodes have one step, and the logger shows no drift",
+        "counted", "model wdr"),
+    Row(lambda x: x.clean, "The log shows no hidden state and no drift in the logger",
+        "counted", "model wdr"),
+    Row(lambda x: x.recorded and x.hidden_state != "failed", _RECORDED,
+        "weighted", "weighted-model wdr", "wpdis"),
+    Row(lambda x: x.recorded and x.near_miss, _RECORDED,
+        "weighted", "wdr wpdis latent", "model adaptive", shows_last=True),
+    Row(lambda x: x.recorded, _RECORDED,
+        "hidden", "wdr wpdis latent"),
+    Row(lambda x: x.near_miss, _CONFOUNDED,
+        "counted", _PROXIES, "model adaptive", shows_last=True),
+    Row(lambda x: True, _CONFOUNDED,
+        "hidden", _PROXIES, "bounds", shows_last=True),
+)
+# fmt: on
+
+
+class Plan(NamedTuple):
+    """A `Row` as it applies to one log."""
+
+    reason: str
+    state: State
+    methods: tuple[Estimator, ...]
+    fallbacks: tuple[Estimator, ...]
+    shows_last: bool
+    beside: tuple[Estimator, ...]
+
+
+def plan(estimand: Estimand) -> Plan:
+    """Return the first row of the table that applies, with those of its methods that suit the log."""
+    diagnosis = Diagnosis(estimand)
+    row = next(row for row in TABLE if row.applies(diagnosis))
+    methods, fallbacks, beside = (
+        tuple(METHODS[name] for name in names.split() if diagnosis.suits(name))
+        for names in (row.methods, row.fallbacks, row.beside)
+    )
+    return Plan(row.reason.format(diagnosis), row.state, methods, fallbacks, row.shows_last, beside)
+
+
+def method_of_fit(fit: object) -> Estimator:
+    """Return the method that reads what the user gave as `fit=`."""
+    return METHODS["simulator" if isinstance(fit, SimulatorFit) else "latent"]
