@@ -4,18 +4,67 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
 from opegym_core import limits
 from opegym_core.errors import OpegymError, flag, number, number_range, unknown, whole_number
 
+#: A test holds these equal to the built-in methods, which lie in a higher layer.
+MethodName = Literal[
+    "auto",
+    "is",
+    "pdis",
+    "wis",
+    "wpdis",
+    "dr",
+    "wdr",
+    "model",
+    "weighted-model",
+    "fqe",
+    "adaptive",
+    "certified",
+    "proximal",
+    "proximal-history",
+    "decoupled",
+    "latent",
+    "simulator",
+    "pseudo-inverse",
+    "bounds",
+]
+
+
+class Keywords(TypedDict, total=False):
+    """The options that are not named parameters of `evaluate`, which describes each."""
+
+    propensity: Literal["recorded", "estimated"] | None
+    pool: bool | None
+    learned: bool
+    reward_range: tuple[float, float] | None
+    clip: float | None
+    interval: Literal["influence", "bootstrap"]
+    resamples: int
+    unvisited: Literal["backoff", "zero"]
+    hidden_states: int | None
+    fit: object
+    device: str
+    proxy: int | None
+    odds_ratio: float | None
+    confounder: Literal["persistent", "memoryless"]
+    propensity_model: object
+    q_model: object
+    dropout_model: object
+    q: object
+    folds: int
+    bandwidth: float | None
+    scheduler: str | None
+    workers: int | None
+
+
 _CHOICES = {
     "propensity": ("recorded", "estimated"),
-    "interval": ("influence", "bootstrap"),
-    "confounder": ("persistent", "memoryless"),
-    "unvisited": ("backoff", "zero"),
+    **{x: get_args(Keywords.__annotations__[x]) for x in ("interval", "confounder", "unvisited")},
 }
 _FLAGS = ("pool", "learned", "minimize")
 _LEAST_COUNTS = {"seed": 0, "resamples": 20, "proxy": 0, "folds": 1, "workers": 1}
