@@ -74,7 +74,7 @@ def _clock(limit: int | None, elapsed: int | None = 0) -> list[Clock]:
 
 
 def _specified(spec: EnvSpec | None) -> list[Clock]:
-    """`make_vec` puts a user's limit among the keywords, and leaves the registry's in its field."""
+    """Return the spec's clock. `make_vec` puts a user's limit among the keywords, not in its field."""
     if spec is None:
         return []
     return _clock(spec.kwargs.get("max_episode_steps") or spec.max_episode_steps)

@@ -10,18 +10,20 @@ import pytest
 import opegym
 from opegym import api
 from opegym.studies import trust
-from opegym.studies.generator import FAMILIES, classic, scoring
+from opegym.studies.generator import FAMILIES, scoring
 from opegym.studies.generator.answerability import classify, weights_second_moment
 from opegym.studies.generator.noise import Noise
-from opegym.studies.generator.optimum import best_value
 from opegym.studies.generator.policies import Logger, draw_target
 from opegym.studies.generator.random_worlds import (
+    prize_world,
     random_world,
+    treatment_world,
     with_features,
     with_labels,
     with_tip,
 )
-from opegym.studies.generator.simulation import simulate
+from opegym.studies.generator.sequential import simulate
+from opegym.studies.generator.world_oracle import best_value
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data import spaces
 from opegym_core.policies.base import BasePolicy
@@ -39,7 +41,7 @@ def assert_mean(samples, expected):
 
 
 def uniform_logger(world, **traits):
-    shape = (*world.readings.shape, world.actions)
+    shape = (*world.emissions.shape, world.actions)
     return Logger(np.full(shape, 1 / world.actions), exploration=1.0, **traits)
 
 
@@ -80,7 +82,7 @@ def test_a_table_about_people_is_answered(family, seed):
 @pytest.mark.parametrize("seed", range(18))
 def test_exact_values_match_rollouts(seed):
     rng = np.random.default_rng(seed)
-    world, _ = random_world(rng, places=(1, 12)[seed % 2], hidden=3, actions=3, horizon=5)
+    world, _ = random_world(rng, n_observed=(1, 12)[seed % 2], hidden=3, actions=3, horizon=5)
     world, _ = (with_features if seed % 3 == 0 else with_labels)(rng, world)
     world = with_tip(rng, world) if seed % 3 == 1 else world
     target, _ = draw_target(rng, world, world.optimal_q())
@@ -91,7 +93,7 @@ def test_exact_values_match_rollouts(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_exact_values_of_classic_worlds_match_rollouts(seed):
     rng = np.random.default_rng(seed)
-    world, _ = classic.prize_world(rng) if seed % 2 else classic.treatment_world(rng, 6, 2, 5)
+    world, _ = prize_world(rng) if seed % 2 else treatment_world(rng, 6, 2, 5)
     assert world.chances.sum(axis=2) == pytest.approx(1)
     world, _ = with_labels(rng, world)
     logger = uniform_logger(world)
@@ -103,7 +105,7 @@ def test_exact_values_of_classic_worlds_match_rollouts(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_exact_moments_of_weights_match_rollouts(seed):
     rng = np.random.default_rng(seed)
-    world, _ = with_labels(rng, random_world(rng, places=4, hidden=2, actions=2, horizon=3)[0])
+    world, _ = with_labels(rng, random_world(rng, n_observed=4, hidden=2, actions=2, horizon=3)[0])
     target, _ = draw_target(rng, world, world.optimal_q())
     logger = uniform_logger(world, habit=0.3)
     steps, _ = simulate(world, logger, 20_000, rng)
@@ -127,7 +129,7 @@ def test_noise_keeps_the_mean(noise):
 
 def test_the_kind_follows_from_how_the_log_was_built():
     rng = np.random.default_rng(0)
-    world, _ = random_world(rng, places=3, hidden=1, actions=2, horizon=2)
+    world, _ = random_world(rng, n_observed=3, hidden=1, actions=2, horizon=2)
     world = replace(world, noise=Noise("gaussian", 1.0))
     always_first = np.tile([1.0, 0.0], (3, 1, 1))
 
@@ -148,11 +150,11 @@ def test_the_kind_follows_from_how_the_log_was_built():
 
 def test_a_reading_that_is_almost_never_wrong_still_hides_the_state():
     rng = np.random.default_rng(0)
-    world, _ = random_world(rng, places=1, hidden=2, actions=2, horizon=2)
+    world, _ = random_world(rng, n_observed=1, hidden=2, actions=2, horizon=2)
     target = np.full((1, 2, 2), 0.5)
 
     def route(error, sees_state):
-        read = replace(world, readings=np.array([[1 - error, error], [error, 1 - error]]))
+        read = replace(world, emissions=np.array([[1 - error, error], [error, 1 - error]]))
         logger = uniform_logger(read, sees_state=sees_state)
         return classify(read, [logger], target, 5000, propensities=False, versions=False)[1][
             "route"
@@ -342,12 +344,12 @@ def test_the_best_value_matches_a_search_over_all_histories(seed):
     rng = np.random.default_rng(seed)
     world, _ = with_labels(rng, random_world(rng, 1 + seed, 2, 2, 3)[0])
     moves = world.transitions().toarray().reshape(world.states, world.actions, -1)
-    place = np.arange(world.states) // world.hidden
+    observed = np.arange(world.states) // world.hidden
 
     def search(mass, steps):
         total = 0.0
-        for here, reading in itertools.product(range(world.places), world.readings.T):
-            seen = mass * reading * (place == here)
+        for here, emission in itertools.product(range(world.n_observed), world.emissions.T):
+            seen = mass * emission * (observed == here)
             if steps and seen.any():
                 total += max(
                     seen @ world.rewards[:, action] + search(seen @ moves[:, action], steps - 1)

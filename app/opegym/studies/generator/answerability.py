@@ -18,7 +18,7 @@ Otherwise it is *answerable* if one of three routes identifies the value, and is
    rule without memory, or recorded its propensities. Route 2's counts then apply, but each visit is
    discounted by the square of the emissions' least singular value.
 
-A reading that is almost never wrong still hides the state. If the logger saw the state, the few
+An emission that is almost never wrong still hides the state. If the logger saw the state, the few
 misread steps gather among its rare actions, which carry the largest weights.
 
 Every other log is *unanswerable*. The routes are sufficient and not necessary, so a supported
@@ -111,9 +111,9 @@ def weights_second_moment(world: World, logger: Logger, target: FloatArray) -> f
 
 
 def _as_logged(world: World, cells: FloatArray, table: FloatArray) -> FloatArray:
-    """Return the visits to each (place, reading, action) of a policy with these visits and table."""
-    visits = (cells.sum(axis=1, keepdims=True) * world.readings)[..., None] * table
-    return np.asarray(visits.reshape(world.places, world.hidden, *table.shape[1:]).sum(axis=1))
+    """Return the visits to each (observed, emission, action) of a policy with these visits and table."""
+    visits = (cells.sum(axis=1, keepdims=True) * world.emissions)[..., None] * table
+    return np.asarray(visits.reshape(world.n_observed, world.hidden, *table.shape[1:]).sum(axis=1))
 
 
 def _well_visited(needed: FloatArray, visits: FloatArray) -> bool:
@@ -127,9 +127,9 @@ def _counted_episodes(needed: FloatArray, visits: FloatArray) -> float:
 
 
 def _clarity(world: World, visits: FloatArray) -> float:
-    """Return the least singular value of the emissions: 1 if a reading tells all, 0 if aliased."""
-    joint = visits.sum(axis=1, keepdims=True) * world.readings
-    joint = joint.reshape(world.places, world.hidden, -1).sum(axis=0)
+    """Return the least singular value of the emissions: 1 if an emission tells all, 0 if aliased."""
+    joint = visits.sum(axis=1, keepdims=True) * world.emissions
+    joint = joint.reshape(world.n_observed, world.hidden, -1).sum(axis=0)
     joint = joint[joint.any(axis=1)]
     emissions = joint / joint.sum(axis=1, keepdims=True)
     if np.linalg.matrix_rank(emissions) < len(emissions):

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from opegym.studies.generator import classic, one_step
+from opegym.studies.generator import one_step
 from opegym.studies.generator.chance import coin, log_uniform, pick
 from opegym.studies.generator.noise import everyday_noise, rare_heavy_noise
 from opegym.studies.generator.problem import Problem, Rng
 from opegym.studies.generator.random_worlds import (
+    prize_world,
     random_world,
+    treatment_world,
     with_features,
     with_labels,
     with_tip,
@@ -21,13 +23,13 @@ from opegym_core.arrays import FloatArray
 
 
 def sparse_mdp(rng: Rng) -> Problem:
-    """The log shows the whole state, which has up to 1,000 values."""
-    places, actions = log_uniform(rng, 2, pick(rng, 100, 1000)), pick(rng, 2, 2, 3, 4, 6)
-    return pose(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 4, 30)))
+    """Return a problem whose log shows the whole state, which has up to 1,000 values."""
+    n_observed, actions = log_uniform(rng, 2, pick(rng, 100, 1000)), pick(rng, 2, 2, 3, 4, 6)
+    return pose(rng, *random_world(rng, n_observed, 1, actions, log_uniform(rng, 4, 30)))
 
 
 def sparse_pomdp(rng: Rng) -> Problem:
-    """A few hidden states, seen through a noisy label that may not tell them all apart."""
+    """Return a few hidden states, seen through a noisy label that may not tell them all apart."""
     hidden = pick(rng, 2, 2, 3, 3, 4, 5)
     world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 3, 4), log_uniform(rng, 4, 16))
     world, seen = with_labels(rng, world, aliased=hidden > 2 and coin(rng, 0.25))
@@ -35,8 +37,8 @@ def sparse_pomdp(rng: Rng) -> Problem:
 
 
 def classic_pomdp(rng: Rng) -> Problem:
-    """A few hidden stages lead to a prize. It is paid on arrival, and then they start again."""
-    world, traits = classic.prize_world(rng)
+    """Return a few hidden stages that lead to a prize, and then start again."""
+    world, traits = prize_world(rng)
     if coin(rng, 0.3):
         world, seen = with_features(rng, world)
     else:
@@ -45,7 +47,7 @@ def classic_pomdp(rng: Rng) -> Problem:
 
 
 def noisy_features(rng: Rng) -> Problem:
-    """A few hidden states, seen through real-valued features."""
+    """Return a few hidden states, seen through real-valued features."""
     hidden = pick(rng, 2, 2, 2, 2, 3, 4)
     world, traits = random_world(rng, 1, hidden, pick(rng, 2, 2, 2, 3), log_uniform(rng, 3, 5))
     world, seen = with_features(rng, world)
@@ -53,10 +55,10 @@ def noisy_features(rng: Rng) -> Problem:
 
 
 def hidden_type(rng: Rng) -> Problem:
-    """A small hidden part that lasts, beside a large observed state."""
-    places, hidden = log_uniform(rng, 9, pick(rng, 16, 16, 16, 150)), pick(rng, 2, 2, 2, 3)
+    """Return a small hidden state that lasts, beside a large observed state."""
+    n_observed, hidden = log_uniform(rng, 9, pick(rng, 16, 16, 16, 150)), pick(rng, 2, 2, 2, 3)
     world, traits = random_world(
-        rng, places, hidden, pick(rng, 2, 2, 2, 3, 3, 6), pick(rng, 3, 3, 4, 4, 8)
+        rng, n_observed, hidden, pick(rng, 2, 2, 2, 3, 3, 6), pick(rng, 3, 3, 4, 4, 8)
     )
     if coin(rng, 0.93):
         world, seen = pick(rng, with_labels, with_features, with_features)(rng, world)
@@ -65,33 +67,35 @@ def hidden_type(rng: Rng) -> Problem:
 
 
 def final_outcome(rng: Rng) -> Problem:
-    """Many observations and treatments, a lasting hidden type, and a reward only at the end."""
-    places, actions = log_uniform(rng, 8, 24), pick(rng, 5, 5, 5, 6, 8)
-    world, traits = classic.treatment_world(rng, places, pick(rng, 2, 2, 2, 3), actions)
+    """Return many observations and treatments, a lasting hidden type, and one final reward."""
+    n_observed, actions = log_uniform(rng, 8, 24), pick(rng, 5, 5, 5, 6, 8)
+    world, traits = treatment_world(rng, n_observed, pick(rng, 2, 2, 2, 3), actions)
     world, seen = with_labels(rng, world)
     return pose(rng, world, traits | seen, sees_state=0.9, recorded=0.1)
 
 
 def many_actions(rng: Rng) -> Problem:
-    """Short episodes with up to 200 actions, for people who may have a hidden taste."""
-    places, actions = log_uniform(rng, 2, 20), log_uniform(rng, 10, pick(rng, 40, 200))
+    """Return short episodes with up to 200 actions, for people who may have a hidden taste."""
+    n_observed, actions = log_uniform(rng, 2, 20), log_uniform(rng, 10, pick(rng, 40, 200))
     hidden = pick(rng, 1, 1, 1, 1, 1, 2, 3)
     horizon = pick(rng, 1, 1, 2, 3) if hidden == 1 else pick(rng, 2, 3, 4)
-    return pose(rng, *random_world(rng, places, hidden, actions, horizon), sees_state=0.85)
+    return pose(rng, *random_world(rng, n_observed, hidden, actions, horizon), sees_state=0.85)
 
 
 def rare_rewards(rng: Rng) -> Problem:
-    """Few steps pay, and the amounts have a heavy tail."""
-    places, actions = log_uniform(rng, 2, 20), pick(rng, 2, 2, 3, 5)
-    world, traits = random_world(rng, places, 1, actions, pick(rng, 1, 1, 3, 8))
+    """Return a problem in which few steps pay, and the amounts have a heavy tail."""
+    n_observed, actions = log_uniform(rng, 2, 20), pick(rng, 2, 2, 3, 5)
+    world, traits = random_world(rng, n_observed, 1, actions, pick(rng, 1, 1, 3, 8))
     return pose(rng, replace(world, pays=np.abs(world.pays), noise=rare_heavy_noise(rng)), traits)
 
 
 def private_tip(rng: Rng) -> Problem:
-    """The logger follows a fresh tip that the log omits, perhaps beside a lasting hidden state."""
+    """Return a logger that follows a fresh, unlogged tip, perhaps beside a lasting hidden state."""
     lasting = coin(rng, 0.8)
-    places, hidden = (1, pick(rng, 2, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
-    world, traits = random_world(rng, places, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 4, 10))
+    n_observed, hidden = (1, pick(rng, 2, 2, 3)) if lasting else (log_uniform(rng, 2, 50), 1)
+    world, traits = random_world(
+        rng, n_observed, hidden, pick(rng, 2, 2, 3), log_uniform(rng, 4, 10)
+    )
     if lasting:
         world, seen = with_labels(rng, world)
         traits |= seen
@@ -110,7 +114,7 @@ _BENDS: dict[str, Callable[[FloatArray], FloatArray]] = {
 
 
 def nonlinear_outcomes(rng: Rng) -> Problem:
-    """One step with features. The outcome bends along the directions by which the logger chooses."""
+    """Return one step with features, whose outcome bends along the logger's own directions."""
     shown, actions, private = log_uniform(rng, 2, 12), pick(rng, 2, 2, 2, 3, 5), coin(rng, 0.08)
     bend, spread = pick(rng, *_BENDS), pick(rng, "normal", "normal", "uniform")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,22 +12,21 @@ from opegym.studies.generator import one_step
 from opegym.studies.generator.answerability import verdict
 from opegym.studies.generator.chance import coin, log_size, log_uniform, pick
 from opegym.studies.generator.noise import Noise, everyday_noise
-from opegym.studies.generator.policies import epsilon_greedy
+from opegym.studies.generator.policies import epsilon_greedy, taken
 from opegym.studies.generator.problem import Problem, Rng, Traits
 from opegym.studies.generator.random_worlds import with_features, with_labels
 from opegym.studies.generator.sequential import pose
 from opegym.studies.generator.world import World
-from opegym_core.arrays import Array, FloatArray, IntArray, draw_each
+from opegym_core.arrays import Array, FloatArray, draw_each
 
 
 def queue(rng: Rng) -> Problem:
-    """Staff a queue. Hidden demand drives its observed length, and each departure pays."""
-    places, hidden, actions = (
-        log_uniform(rng, 4, 12),
-        pick(rng, 1, *[2] * 7),
-        pick(rng, 2, 2, 2, 3, 4),
+    """Return a queue to staff. Hidden demand drives its length, and each departure pays."""
+    n_observed, hidden = log_uniform(rng, 4, 12), pick(rng, 1, *[2] * 7)
+    actions = pick(rng, 2, 2, 2, 3, 4)
+    length, demand, staff, came, left, later = np.indices(
+        (n_observed, hidden, actions, 3, 2, hidden)
     )
-    length, demand, staff, came, left, later = np.indices((places, hidden, actions, 3, 2, hidden))
     arrival_rate = np.linspace(rng.uniform(0.1, 0.3), rng.uniform(0.5, 0.8), hidden)[demand]
     service_rate = np.linspace(0.2, 0.9, actions)[staff] * (length + came > 0)
     switch = pick(rng, 0.0, 0.05, 0.15)
@@ -37,17 +35,17 @@ def queue(rng: Rng) -> Problem:
         * np.where(left, service_rate, 1 - service_rate)
         * ((1 - switch) * (later == demand) + switch / hidden)
     )
-    next_length = np.clip(length + came - left, 0, places - 1)
+    next_length = np.clip(length + came - left, 0, n_observed - 1)
     fare, wage = 1 + 2 * demand, rng.uniform(1, 1.8) * staff / (actions - 1)
-    pays = fare * left - wage - 0.5 * (length + came - left >= places)
-    shape = (places * hidden, actions, -1)
+    pays = fare * left - wage - 0.5 * (length + came - left >= n_observed)
+    shape = (n_observed * hidden, actions, -1)
     world = World(
-        start=np.repeat(rng.dirichlet(8 * 0.5 ** np.arange(places) + 0.05), hidden) / hidden,
+        start=np.repeat(rng.dirichlet(8 * 0.5 ** np.arange(n_observed) + 0.05), hidden) / hidden,
         successors=(next_length * hidden + later).reshape(shape),
         chances=chances.reshape(shape),
         pays=pays.reshape(shape),
         ends=np.zeros(pays.shape, dtype=bool).reshape(shape),
-        readings=np.ones((places * hidden, 1)),
+        emissions=np.ones((n_observed * hidden, 1)),
         hidden=hidden,
         horizon=log_uniform(rng, 3, pick(rng, 4, 4, 10)),
         noise=everyday_noise(rng, exact=0.8),
@@ -60,25 +58,32 @@ def queue(rng: Rng) -> Problem:
 
 
 def river(rng: Rng) -> Problem:
-    """Steer down a river. The distance is seen and the lane is not. Rocks may end the trip."""
-    places, lanes, slip = pick(rng, 3, 3, 3, 4, 6), pick(rng, 2, 2, 3), pick(rng, 0.05, 0.15, 0.25)
-    distance, lane, steer, drifts, sinks = np.indices((places, lanes, 3, 2, 2))
+    """Return a river with rocks to steer down. The distance is seen and the lane is not."""
+    n_observed, lanes, slip = (
+        pick(rng, 3, 3, 3, 4, 6),
+        pick(rng, 2, 2, 3),
+        pick(rng, 0.05, 0.15, 0.25),
+    )
+    distance, lane, steer, drifts, sinks = np.indices((n_observed, lanes, 3, 2, 2))
     next_lane = np.clip(lane + (steer - 1) * (1 - drifts), 0, lanes - 1)
-    rocks = rng.uniform(0.1, 0.35, (places, 1)) * np.eye(lanes)[rng.integers(lanes, size=places)]
+    rocks = (
+        rng.uniform(0.1, 0.35, (n_observed, 1))
+        * np.eye(lanes)[rng.integers(lanes, size=n_observed)]
+    )
     danger = rocks[distance, next_lane]
     chances = np.where(drifts, slip, 1 - slip) * np.where(sinks, danger, 1 - danger)
-    arrived = (distance == places - 1) & (sinks == 0)
+    arrived = (distance == n_observed - 1) & (sinks == 0)
     pays = arrived * rng.uniform(1, 5, lanes)[next_lane] - 2.0 * sinks - 0.1 * (steer != 1)
-    shape = (places * lanes, 3, -1)
+    shape = (n_observed * lanes, 3, -1)
     world = World(
-        start=np.outer(np.eye(places)[0], rng.dirichlet(np.full(lanes, 8.0))).ravel(),
-        successors=(np.minimum(distance + 1, places - 1) * lanes + next_lane).reshape(shape),
+        start=np.outer(np.eye(n_observed)[0], rng.dirichlet(np.full(lanes, 8.0))).ravel(),
+        successors=(np.minimum(distance + 1, n_observed - 1) * lanes + next_lane).reshape(shape),
         chances=chances.reshape(shape),
         pays=pays.reshape(shape),
         ends=(arrived | (sinks == 1)).reshape(shape),
-        readings=np.ones((places * lanes, 1)),
+        emissions=np.ones((n_observed * lanes, 1)),
         hidden=lanes,
-        horizon=places,
+        horizon=n_observed,
         noise=everyday_noise(rng, exact=0.85),
     )
     world, seen = pick(rng, with_labels, with_features, with_features)(rng, world)
@@ -103,7 +108,7 @@ class _Patients:
     noise: Noise
 
     def nearness(self, severity: FloatArray, toxicity: FloatArray, lean: FloatArray) -> FloatArray:
-        """Score each dose by how near it is to the one that a logistic rule calls for."""
+        """Return a score for each dose, by how near it is to what a logistic rule calls for."""
         wanted = special.expit(lean[0] + lean[1] * severity - lean[2] * toxicity)
         return np.asarray(-np.abs(wanted[:, None] - np.linspace(0, 1, self.doses)))
 
@@ -120,15 +125,11 @@ class _Patients:
             severity = self.persistence * severity + 0.2 - relief + 0.3 * rng.normal(size=count)
             toxicity = 0.7 * toxicity + 0.5 * dose
             mean = 2 - np.logaddexp(0, 2 * severity) - toxicity**2
-            yield step | {"propensity": _taken(probabilities, action), "mean": mean}
-
-
-def _taken(probabilities: FloatArray, action: IntArray) -> FloatArray:
-    return np.asarray(probabilities[np.arange(len(action)), action])
+            yield step | {"propensity": taken(probabilities, action), "mean": mean}
 
 
 def dosing(rng: Rng) -> Problem:
-    """Ordered doses for a state that is continuous. The truth comes from rollouts."""
+    """Return ordered doses for a continuous state. The truth comes from rollouts."""
     patients = _Patients(
         doses=pick(rng, 2, 2, 2, 3, 4),
         horizon=pick(rng, 3, 3, 3, 4, 6),
@@ -145,20 +146,12 @@ def dosing(rng: Rng) -> Problem:
         scores = patients.nearness(severity if sees_state else chart[:, 0], chart[:, 1], usual)
         return np.asarray(special.softmax(sharpness * scores, axis=1))
 
-    def target(_: FloatArray, chart: FloatArray) -> FloatArray:
+    def target(chart: FloatArray) -> FloatArray:
         return epsilon_greedy(patients.nearness(chart[:, 0], chart[:, 1], proposed), exploration)
 
-    def function(observation: Any) -> FloatArray:
-        chart = np.array([[observation[name] for name in _DOSING_COLUMNS]])
-        return np.asarray(target(chart[:, 0], chart)[0])
-
     episodes = log_size(rng) // patients.horizon
-    names = [f"p{dose}" for dose in range(patients.doses)]
     frame = pd.concat(
-        pd.DataFrame(
-            np.hstack([step["chart"], target(step["state"], step["chart"])]),
-            columns=_DOSING_COLUMNS + names,
-        ).assign(
+        pd.DataFrame(step["chart"], columns=_DOSING_COLUMNS).assign(
             episode=np.arange(episodes),
             step=number,
             action=step["action"],
@@ -168,18 +161,18 @@ def dosing(rng: Rng) -> Problem:
         for number, step in enumerate(patients.run(logger, episodes, rng))
     )
     form = pick(rng, "function", "columns")
-    omitted = names * (form == "function") + ["propensity"] * (not propensities)
+    given, frame = one_step.in_form(form, target, frame, _DOSING_COLUMNS)
     log = api.read_log(
-        frame.drop(columns=omitted).reset_index(drop=True),
+        frame.drop(columns=[] if propensities else "propensity").reset_index(drop=True),
         observation=_DOSING_COLUMNS,
         actions=patients.doses,
         horizon=patients.horizon,
     )
 
     truth, weights = 0.0, np.ones(_ROLLOUTS)
-    for step in patients.run(target, _ROLLOUTS, rng):
+    for step in patients.run(lambda _, chart: target(chart), _ROLLOUTS, rng):
         truth += float(step["mean"].mean())
-        weights *= step["propensity"] / _taken(logger(step["state"], step["chart"]), step["action"])
+        weights *= step["propensity"] / taken(logger(step["state"], step["chart"]), step["action"])
     # The mean of W under the target is the mean of W² under the logger.
     routes = {"weights": episodes / float(weights.mean())} if propensities or not sees_state else {}
     kind, evidence = verdict(routes, paying_steps=patients.horizon, unseen=False)
@@ -196,7 +189,7 @@ def dosing(rng: Rng) -> Problem:
         "target": form,
         "target_exploration": exploration,
     }
-    return Problem(log, function if form == "function" else names, truth, kind, traits | evidence)
+    return Problem(log, given, truth, kind, traits | evidence)
 
 
 class _Clicks(Noise):
@@ -210,12 +203,9 @@ class _Clicks(Noise):
 
 
 def catalogue(rng: Rng) -> Problem:
-    """Recommend one item to people in segments of unequal size, whose features are skewed."""
-    features, items, segments = (
-        pick(rng, 3, 4, 6),
-        log_uniform(rng, 4, pick(rng, 10, 24)),
-        pick(rng, 3, 5, 8),
-    )
+    """Return items to recommend to people in segments of unequal size, with skewed features."""
+    features, items = pick(rng, 3, 4, 6), log_uniform(rng, 4, pick(rng, 10, 24))
+    segments = pick(rng, 3, 5, 8)
     edges = np.cumsum(rng.dirichlet(np.ones(segments)))[:-1]
     centres = rng.normal(size=(segments, features))
     tastes = rng.normal(size=(features, items)) / np.sqrt(features)

@@ -86,7 +86,3 @@ class Market:
             table = table.drop(columns="propensity")
         log = api.read_log(table, observation=list(shown), **reading)
         return Problem(log, target, float(truth), "answerable", self.traits | traits, oracle(log))
-
-
-def taken(by_action: FloatArray, action: IntArray) -> FloatArray:
-    return by_action[np.arange(len(action)), action]

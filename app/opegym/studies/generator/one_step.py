@@ -13,7 +13,7 @@ from opegym import api
 from opegym.studies.generator.answerability import verdict
 from opegym.studies.generator.chance import coin, log_size, pick
 from opegym.studies.generator.noise import Noise
-from opegym.studies.generator.policies import epsilon_greedy
+from opegym.studies.generator.policies import epsilon_greedy, taken
 from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
 from opegym.studies.generator.problem import Problem, Rng, Traits
 from opegym_core.arrays import FloatArray, draw_each
@@ -47,7 +47,7 @@ class Population:
 
 
 def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
-    """Draw a logger and a target for the population, and return the problem."""
+    """Return a problem in this population, with a logger and a target drawn for it."""
     sharpness = pick(rng, 1.0, 2.0, 2.0, 3.0, 4.0, 6.0)
     floor = pick(rng, 0.0, 0.0, 0.0, 0.02, 0.02, 0.2)
     learns, propensities = coin(rng, 0.1), coin(rng, 0.7)
@@ -56,7 +56,8 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     rows = log_size(rng) // batches * batches
 
     def target(contexts: FloatArray) -> FloatArray:
-        return epsilon_greedy(population.target_scores(contexts), exploration)
+        padded = np.pad(contexts, [(0, 0), (0, population.features - contexts.shape[1])])
+        return epsilon_greedy(population.target_scores(padded), exploration)
 
     def logger(scores: FloatArray) -> FloatArray:
         preferred = special.softmax(sharpness * scores, axis=1)
@@ -67,16 +68,8 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     shown = [f"x{i}" for i in range(population.features - population.private)]
     kept = ["action", "reward"] + ["propensity"] * propensities + ["policy_version"] * learns
     frame = steps[kept].join(pd.DataFrame(contexts[:, : len(shown)], columns=shown))
-
-    def function(observation: Any) -> FloatArray:
-        context = [observation[name] for name in shown] + [0.0] * population.private
-        return np.asarray(target(np.array([context]))[0])
-
-    proposed = target(contexts)
-    actions = proposed.shape[1]
-    form, names = pick(rng, "function", "columns", "columns"), [f"p{a}" for a in range(actions)]
-    if form == "columns":
-        frame = frame.join(pd.DataFrame(proposed, columns=names))
+    form, actions = pick(rng, "function", "columns", "columns"), slopes[0].shape[1]
+    given, frame = in_form(form, target, frame, shown)
     log = api.read_log(frame, observation=shown, actions=actions, horizon=1)
 
     points = population.points(rng)
@@ -102,10 +95,23 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
         "target_exploration": exploration,
     }
     truth = float((wanted * means).sum() / _POINTS)
-    given = names if form == "columns" else function
     columns = dict(zip(shown, points.T, strict=False))
     oracle = PopulationOracle(log, lambda: Everyone(columns, means, loggers))
     return Problem(log, given, truth, kind, drawn | traits | evidence, oracle)
+
+
+def in_form(
+    form: str, target: ByAction, frame: pd.DataFrame, shown: list[str]
+) -> tuple[object, pd.DataFrame]:
+    """Return a target of the `shown` features as a "function" or "columns", and the table for it."""
+
+    def function(observation: Any) -> FloatArray:
+        return np.asarray(target(np.array([[observation[name] for name in shown]]))[0])
+
+    if form == "function":
+        return function, frame
+    columns = {f"p{action}": x for action, x in enumerate(target(frame[shown].to_numpy()).T)}
+    return list(columns), frame.assign(**columns)
 
 
 def _with_intercept(contexts: FloatArray) -> FloatArray:
@@ -128,12 +134,12 @@ def _collect(
         slopes.append(slope.copy())
         probabilities = logger(scores[rows] + inputs[rows] @ slope)
         action[rows] = draw_each(probabilities, rng)
-        propensity[rows] = probabilities[np.arange(len(rows)), action[rows]]
+        propensity[rows] = taken(probabilities, action[rows])
         reward[rows] = population.noise.draw(means[rows, action[rows]], rng)
         so_far = reward[action >= 0]
         standardised = (reward - so_far.mean()) / (so_far.std() or 1)
-        for taken in range(actions):
-            x, y = inputs[action == taken], standardised[action == taken]
-            slope[:, taken] = np.linalg.solve(x.T @ x + 50 * np.eye(len(slope)), x.T @ y)
+        for each in range(actions):
+            x, y = inputs[action == each], standardised[action == each]
+            slope[:, each] = np.linalg.solve(x.T @ x + 50 * np.eye(len(slope)), x.T @ y)
     steps = {"action": action, "reward": reward, "propensity": propensity}
     return pd.DataFrame(steps | {"policy_version": np.arange(count) * batches // count}), slopes

@@ -10,7 +10,8 @@ from scipy import special, stats
 
 from opegym import api
 from opegym.studies.generator.chance import coin, pick
-from opegym.studies.generator.market import POPULATION, Market, taken
+from opegym.studies.generator.market import POPULATION, Market
+from opegym.studies.generator.policies import taken
 from opegym.studies.generator.population_oracle import Actor, Everyone, RolloutOracle
 from opegym.studies.generator.problem import Oracle, Problem, Rng, Traits
 from opegym_core.arrays import FloatArray, draw_each
@@ -48,7 +49,7 @@ def _steps(market: Market, contexts: FloatArray, rng: Rng) -> dict[str, Any]:
 
 
 def repeated(rng: Rng, people: int, rows_each: int) -> Problem:
-    """Each person has a level and a response of their own. Some logs assign actions by person."""
+    """Return people with levels and responses of their own. Some logs assign actions by person."""
     by_person = coin(rng, 0.2)
     market = Market(rng, 2 if by_person else pick(rng, 2, 3))
     person = np.arange(people).repeat(rows_each)
@@ -69,7 +70,7 @@ def repeated(rng: Rng, people: int, rows_each: int) -> Problem:
 
 
 def sampled(rng: Rng) -> Problem:
-    """Clicks are rare, and most rows without one were dropped, at a rate that may follow the action."""
+    """Return rare clicks. Most other rows were dropped, at a rate that may follow the action."""
     market = Market(rng, pick(rng, 2, 3))
 
     def click_rate(means: FloatArray) -> FloatArray:
@@ -86,7 +87,7 @@ def sampled(rng: Rng) -> Problem:
 
 
 def pending(rng: Rng) -> Problem:
-    """Outcomes arrive later after some actions and in some contexts."""
+    """Return outcomes that arrive later after some actions and in some contexts."""
     market = Market(rng, pick(rng, 2, 3))
     columns = _steps(market, market.contexts(_ROWS, rng), rng)
     lateness = rng.normal(-1, 0.7, market.actions)[columns["action"]] + columns["context"][:, 0] / 2
@@ -96,7 +97,7 @@ def pending(rng: Rng) -> Problem:
 
 
 def masked(rng: Rng) -> Problem:
-    """Members may take the last actions. They also spend more, and the observation omits who they are."""
+    """Return actions for members only, who spend more. The observation omits who they are."""
     market, uniform = Market(rng, pick(rng, 3, 4, 6)), coin(rng, 0.4)
 
     def draw(count: int) -> tuple[FloatArray, Any, FloatArray, Any]:
@@ -132,7 +133,7 @@ def masked(rng: Rng) -> Problem:
 
 
 def drop_out(rng: Rng) -> Problem:
-    """A drug eases sickness at a cost. The sick leave, and so may those it disagrees with."""
+    """Return a trial of a costly drug. The sick leave, and so may those it disagrees with."""
     horizon, patients = pick(rng, 3, 4), 2500
     graded, recorded, after_bad_visits = coin(rng, 0.5), coin(rng, 0.6), coin(rng, 0.5)
     relief, cost, threshold = rng.uniform(0.2, 0.6), rng.uniform(0, 0.5), rng.uniform(-0.8, 0.5)
@@ -192,7 +193,7 @@ def drop_out(rng: Rng) -> Problem:
 
 
 def dose(rng: Rng) -> Problem:
-    """The outcome peaks, smoothly or in a point, at a dose that depends on the context."""
+    """Return an outcome that peaks, smoothly or in a point, at a dose that depends on the context."""
     market, fixed, pointed = Market(rng, 2), coin(rng, 0.6), coin(rng, 0.3)
     shift, spread = rng.uniform(-0.5, 0.5), rng.uniform(0.3, 0.6)
 
@@ -229,7 +230,7 @@ def dose(rng: Rng) -> Problem:
 
 
 def slate(rng: Rng) -> Problem:
-    """Slots are filled apart or as a random ranking. Items interact only if slates are weighed whole."""
+    """Return slots filled apart or as a ranking. Items interact only in slates weighed whole."""
     form = pick(rng, "whole", "slots", "slots", "ranking")
     market = Market(rng, 3 if form == "whole" else pick(rng, 5, 10))
     market.recorded, attention = True, np.array([1, 0.6, 0.3])

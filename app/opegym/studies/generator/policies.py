@@ -17,7 +17,7 @@ _LEARNING_RATE = 0.3
 class Logger:
     """It repeats its last action with probability `habit`, and otherwise draws from `table`.
 
-    The table has shape (states, readings, actions). `exploration` is its share of uniform choices.
+    The table has shape (states, emissions, actions). `exploration` is its share of uniform choices.
     """
 
     table: FloatArray
@@ -27,9 +27,9 @@ class Logger:
     learns: bool = False
 
     def probabilities(
-        self, state: IntArray, reading: IntArray, last: IntArray | None
+        self, state: IntArray, emission: IntArray, last: IntArray | None
     ) -> FloatArray:
-        rows = self.table[state, reading]
+        rows = self.table[state, emission]
         if last is not None:
             rows *= 1 - self.habit
             rows[np.arange(len(rows)), last] += self.habit
@@ -37,21 +37,21 @@ class Logger:
 
     def choices(self, world: World) -> Choices:
         """Return the probability of each action."""
-        return Choices(*map(world.over_readings, self._tables()))
+        return Choices(*map(world.over_emissions, self._tables()))
 
     def squared_ratios(self, world: World, target: FloatArray) -> Choices:
         """Return π²/μ, by which each action multiplies the second moment of the weights."""
         squares = world.by_state(target) ** 2
         ratios = (squares / np.maximum(table, _LEAST_PROPENSITY) for table in self._tables())
-        return Choices(*map(world.over_readings, ratios))
+        return Choices(*map(world.over_emissions, ratios))
 
     def improved(self, world: World, totals: FloatArray, visits: FloatArray) -> "Logger":
-        """Move towards the actions with the best mean return so far, among what it can tell apart.
+        """Return a logger nearer the actions with the best mean return, among what it tells apart.
 
         `totals` and `visits` have the table's shape.
         """
         if not self.sees_state:
-            shape = (world.places, world.hidden, *self.table.shape[1:])
+            shape = (world.n_observed, world.hidden, *self.table.shape[1:])
             totals, visits = (world.by_state(x.reshape(shape).sum(1)) for x in (totals, visits))
         means = np.where(visits > 0, totals / np.maximum(visits, 1), -np.inf)
         best = epsilon_greedy(means, self.exploration)
@@ -77,12 +77,17 @@ def epsilon_greedy(scores: FloatArray, exploration: float) -> FloatArray:
     return np.asarray((1 - exploration) * best + exploration / actions)
 
 
+def taken(by_action: FloatArray, action: IntArray) -> FloatArray:
+    """Return each row's entry for its action."""
+    return by_action[np.arange(len(action)), action]
+
+
 def draw_logger(rng: Rng, world: World, q: FloatArray, sees_state: float) -> Logger:
     """Return a logger that mostly does what `q` favours, as far as it can see the state."""
     sees = world.tip or (world.hidden > 1 and coin(rng, sees_state))
     exploration = pick(rng, 0.05, 0.2, *[0.35, 0.5] * 5, 0.7, 0.7)
     if sees:
-        scores = np.repeat(q[:, None], world.readings.shape[1], axis=1)
+        scores = np.repeat(q[:, None], world.emissions.shape[1], axis=1)
     else:
         scores = world.by_state(world.as_observed(q))
     learns = coin(rng, 0.08)
@@ -92,7 +97,7 @@ def draw_logger(rng: Rng, world: World, q: FloatArray, sees_state: float) -> Log
 
 
 def draw_target(rng: Rng, world: World, q: FloatArray) -> tuple[FloatArray, Traits]:
-    """Return a table by (place, reading, action): the best guess by `q`, with some choices changed."""
+    """Return a table by (observed, emission, action): the best guess by `q`, with some choices changed."""
     scores = world.as_observed(q)
     changed = pick(rng, 0.0, 0.2, 0.5)
     elsewhere = rng.random((*scores.shape[:2], 1)) < changed

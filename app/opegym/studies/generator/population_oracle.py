@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym.studies.generator.asking import observed, probabilities, situations
 from opegym.studies.generator.problem import Rng, Setting
 from opegym_core.arrays import Array, BoolArray, FloatArray
 from opegym_core.data.log import Log
-from opegym_core.policies.base import Policy
+from opegym_core.policies.base import Policy, Situations
 
 
 class Everyone(NamedTuple):
@@ -39,14 +38,16 @@ class PopulationOracle:
     def value(self, policy: Policy) -> float:
         shown, means, _, allowed = self._everyone
         memory = policy.initial_memory(len(means))
-        return self._mean(probabilities(policy, self.log, observed(shown), 0, memory, allowed))
+        return self._mean(
+            probabilities(policy, self.log, as_observation(shown), 0, memory, allowed)
+        )
 
     def logger_values(self) -> FloatArray:
         values = [self._mean(chances) for chances in self._everyone.loggers]
         return np.repeat(values, len(self.log) // len(values))
 
     def best(self) -> float:
-        """If the log omits a feature, this is the value of a policy that sees that too."""
+        """Return the value of the best policy that sees every feature, even one that the log omits."""
         _, means, _, allowed = self._everyone
         open_to_each = means if allowed is None else np.where(allowed, means, -np.inf)
         return float(open_to_each.max(axis=1).mean())
@@ -78,9 +79,11 @@ class RolloutOracle:
             nonlocal memory
             if step == 0:
                 memory = policy.initial_memory(len(next(iter(shown.values()))))
-            rows = policy.draw_actions(situations(self.log, observed(shown), step, memory), rng)
+            rows = policy.draw_actions(
+                situations(self.log, as_observation(shown), step, memory), rng
+            )
             action: Array = self.log.info.action_space.decode(rows)
-            memory = policy.remember(memory, observed(shown), action)
+            memory = policy.remember(memory, as_observation(shown), action)
             return action
 
         return self.run(act, np.random.default_rng(0))
@@ -90,3 +93,30 @@ class RolloutOracle:
 
     def best(self) -> float:
         return self.optimum()
+
+
+def as_observation(columns: Mapping[str, Array]) -> Any:
+    """Return a batch of observations as a policy gets those of a table with these columns."""
+    return dict(columns) if len(columns) > 1 else next(iter(columns.values()))
+
+
+def situations(
+    log: Log, observation: Any, step: int, memory: Array, allowed: BoolArray | None = None
+) -> Situations:
+    steps = np.full(len(memory), step)
+    return Situations(observation, steps, memory, log.info.action_space, allowed)
+
+
+def probabilities(
+    policy: Policy,
+    log: Log,
+    observation: Any,
+    step: int,
+    memory: Array,
+    allowed: BoolArray | None = None,
+) -> FloatArray:
+    """Return each action's probability, among those allowed, as `evaluate` would take it."""
+    chances = policy.probability_rows(situations(log, observation, step, memory, allowed))
+    if allowed is None:
+        return chances
+    return np.asarray(chances * allowed / (chances * allowed).sum(axis=1, keepdims=True))

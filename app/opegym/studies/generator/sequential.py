@@ -8,13 +8,13 @@ import pandas as pd
 from opegym import api
 from opegym.studies.generator.answerability import classify
 from opegym.studies.generator.chance import coin, log_size, pick
-from opegym.studies.generator.policies import draw_logger, draw_target
+from opegym.studies.generator.policies import Logger, draw_logger, draw_target, taken
 from opegym.studies.generator.problem import Problem, Rng, Traits
-from opegym.studies.generator.simulation import BATCHES, simulate
 from opegym.studies.generator.world import World
 from opegym.studies.generator.world_oracle import WorldOracle
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import Array, FloatArray, draw_each
 
+BATCHES = 8  # A logger that learns is updated after each.
 _ALWAYS_LOGGED = ["episode", "step", "action", "reward", "terminated", "truncated"]
 
 
@@ -73,13 +73,13 @@ def pose(
 
 
 def _observation_columns(rng: Rng, world: World, steps: pd.DataFrame) -> pd.DataFrame:
-    readings = world.readings.shape[1]
+    emissions = world.emissions.shape[1]
     if world.gauge is not None:
         features = [f"x{i}" for i in range(len(world.gauge.axes))]
-        return steps[features + ["place"] * (world.places > 1)]
-    if world.places > 1 and readings > 1 and coin(rng, 0.6):
+        return steps[features + ["place"] * (world.n_observed > 1)]
+    if world.n_observed > 1 and emissions > 1 and coin(rng, 0.6):
         return steps[["place", "reading"]]
-    return pd.DataFrame({"observation": steps.place * readings + steps.reading})
+    return pd.DataFrame({"observation": steps.place * emissions + steps.reading})
 
 
 def _target(
@@ -104,3 +104,55 @@ def _target(
         return "proposed", pd.DataFrame({"proposed": rows.argmax(axis=1)})
     names = [f"p{action}" for action in range(world.actions)]
     return names, pd.DataFrame(rows, columns=names)
+
+
+def simulate(
+    world: World, logger: Logger, episodes: int, rng: Rng
+) -> tuple[pd.DataFrame, list[Logger]]:
+    """Return every step, hidden state included, and the logger of each of the equal batches."""
+    if not logger.learns:
+        return _batch(world, logger, episodes, rng), [logger]
+    size = episodes // BATCHES
+    totals, visits = np.zeros((2, *logger.table.shape))
+    batches, loggers = [], []
+    for version in range(BATCHES):
+        steps = _batch(world, logger, size, rng)
+        batches.append(steps.assign(episode=steps.episode + version * size, policy_version=version))
+        loggers.append(logger)
+        cells = tuple(steps[["state", "reading", "action"]].to_numpy().T)
+        returns_to_go = steps[::-1].groupby("episode").reward.cumsum().to_numpy()[::-1]
+        np.add.at(totals, cells, returns_to_go)
+        np.add.at(visits, cells, 1)
+        logger = logger.improved(world, totals, visits)
+    return pd.concat(batches, ignore_index=True), loggers
+
+
+def _batch(world: World, logger: Logger, episodes: int, rng: Rng) -> pd.DataFrame:
+    episode = np.arange(episodes)
+    state = rng.choice(world.states, episodes, p=world.start)
+    last = None
+    steps: list[dict[str, Array]] = []
+    for step in range(world.horizon):
+        emission, features = world.observe(state, rng)
+        probabilities = logger.probabilities(state, emission, last)
+        action = draw_each(probabilities, rng)
+        branch = (state, action, draw_each(world.chances[state, action], rng))
+        ended = world.ends[branch]
+        steps.append(
+            {
+                "episode": episode,
+                "step": np.full(len(state), step),
+                "state": state,
+                "place": state // world.hidden,
+                "reading": emission,
+                "action": action,
+                "propensity": taken(probabilities, action),
+                "reward": world.noise.draw(world.pays[branch], rng),
+                "terminated": ended,
+                "truncated": ~ended & (step == world.horizon - 1),
+            }
+            | {f"x{i}": column for i, column in enumerate(features.T)}
+        )
+        episode, state, last = episode[~ended], world.successors[branch][~ended], action[~ended]
+    frame = pd.DataFrame({name: np.concatenate([s[name] for s in steps]) for name in steps[0]})
+    return frame.sort_values(["episode", "step"], ignore_index=True)

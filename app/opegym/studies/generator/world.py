@@ -1,4 +1,4 @@
-"""A sparse POMDP whose state is a place, which the log shows, and a hidden part."""
+"""A sparse POMDP, of whose state the log shows one component and hides the other."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,17 +17,17 @@ _CEILING = 1e100  # Second moments of weights grow exponentially, and must not o
 
 @dataclass(frozen=True)
 class Gauge:
-    """Features in place of a label: along one axis, the state's level plus standard normal noise.
+    """Features instead of a label: along one axis, the state's level plus standard normal noise.
 
     `axes` is an orthogonal matrix whose first row is that axis. The others hold only noise. Policies
-    act on the reading, which says between which `cuts` the gauge stands, so values stay exact.
+    act on the emission, which says between which `cuts` the gauge stands, so values stay exact.
     """
 
     levels: FloatArray
     cuts: FloatArray
     axes: FloatArray
 
-    def readings(self) -> FloatArray:
+    def emissions(self) -> FloatArray:
         below = special.ndtr(self.cuts - self.levels[:, None])
         return np.asarray(np.diff(below, prepend=0, append=1))
 
@@ -50,12 +50,12 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class World:
-    """State s is place s // hidden with hidden part s % hidden. A policy sees (place, reading).
+    """State s has the observed state s // hidden, and the hidden one s % hidden.
 
-    Each (state, action) has a few branches. `successors`, `chances`, `pays` and `ends` have shape
-    (states, actions, branches), and give a branch's next state, probability and mean reward, and
-    whether it ends the episode. `readings` has shape (states, readings). `tip` says that the hidden
-    part includes a coin that is tossed afresh at each step.
+    A policy sees the observed state and an emission. Each (state, action) has a few branches.
+    `successors`, `chances`, `pays` and `ends` have shape (states, actions, branches), and give a
+    branch's next state, probability and mean reward, and whether it ends the episode. `emissions`
+    has shape (states, emissions). With a `tip`, the hidden state includes a fresh coin at each step.
     """
 
     start: FloatArray
@@ -63,7 +63,7 @@ class World:
     chances: FloatArray
     pays: FloatArray
     ends: BoolArray
-    readings: FloatArray
+    emissions: FloatArray
     hidden: int
     horizon: int
     noise: Noise
@@ -75,7 +75,7 @@ class World:
         return len(self.start)
 
     @property
-    def places(self) -> int:
+    def n_observed(self) -> int:
         return self.states // self.hidden
 
     @property
@@ -95,19 +95,19 @@ class World:
         return sparse.csr_array((going_on, (rows, self.successors.ravel())), (cells, self.states))
 
     def observe(self, state: IntArray, rng: Rng) -> tuple[IntArray, FloatArray]:
-        """Draw each state's reading, and the features that it comes from if there is a gauge."""
+        """Return a draw of each state's emission, and the features that it comes from if there is a gauge."""
         if self.gauge is None:
-            return draw_each(self.readings[state], rng), np.empty((len(state), 0))
+            return draw_each(self.emissions[state], rng), np.empty((len(state), 0))
         features = self.gauge.draw(state, rng)
         return self.gauge.read(features), features
 
     def by_state(self, table: FloatArray) -> FloatArray:
-        """Turn a table by (place, reading, action) into one by (state, reading, action)."""
+        """Return a table by (observed, emission, action) as one by (state, emission, action)."""
         return np.repeat(table, self.hidden, axis=0)
 
-    def over_readings(self, table: FloatArray) -> FloatArray:
-        """Average a table by (state, reading, action) over each state's readings."""
-        return np.asarray(np.einsum("sr,sra->sa", self.readings, table))
+    def over_emissions(self, table: FloatArray) -> FloatArray:
+        """Return the mean of a table by (state, emission, action) over each state's emissions."""
+        return np.asarray(np.einsum("sr,sra->sa", self.emissions, table))
 
     def flows(self, choices: Choices) -> Iterator[FloatArray]:
         """Yield the mass on each (state, action) at each step, if each choice multiplies it."""
@@ -127,11 +127,11 @@ class World:
         return np.asarray(sum(self.flows(choices)))
 
     def target_occupancy(self, target: FloatArray) -> FloatArray:
-        chances = self.over_readings(self.by_state(target))
+        chances = self.over_emissions(self.by_state(target))
         return self.occupancy(Choices(chances, chances, chances))
 
     def value(self, target: FloatArray) -> float:
-        """Return the exact value of a table by (place, reading, action)."""
+        """Return the exact value of a table by (observed, emission, action)."""
         return float((self.target_occupancy(target)[..., None] * self.chances * self.pays).sum())
 
     def optimal_q(self) -> FloatArray:
@@ -143,6 +143,6 @@ class World:
         return q
 
     def as_observed(self, q: FloatArray) -> FloatArray:
-        """Turn values by (state, action) into scores by (place, reading, action), by a flat prior."""
-        readings = self.readings.reshape(self.places, self.hidden, -1)
-        return np.asarray(readings.swapaxes(-1, -2) @ q.reshape(self.places, self.hidden, -1))
+        """Return values by (state, action) as scores by (observed, emission, action)."""
+        emissions = self.emissions.reshape(self.n_observed, self.hidden, -1)
+        return np.asarray(emissions.swapaxes(-1, -2) @ q.reshape(self.n_observed, self.hidden, -1))

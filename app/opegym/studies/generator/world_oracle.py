@@ -1,4 +1,4 @@
-"""The true value of any policy in a `World`."""
+"""The true value of any policy in a `World`, and the most that one can earn there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opegym.studies.generator.asking import observed, probabilities
-from opegym.studies.generator.optimum import best_value
 from opegym.studies.generator.policies import Logger
+from opegym.studies.generator.population_oracle import as_observation, probabilities
 from opegym.studies.generator.problem import Setting
 from opegym.studies.generator.world import World
 from opegym_core.arrays import Array, FloatArray, IntArray, draw_each
@@ -21,6 +20,8 @@ from opegym_core.policies.base import Policy
 _MOST_CELLS = 2_000_000
 # A log has at most 30,000 steps, so the error of so many is under a fifth of any log's.
 _SIMULATED_STEPS = 1_000_000
+# A backup's cost is the square of the beliefs, in each observed state, so a large world gets few.
+_MOST_BELIEFS, _FEWEST_BELIEFS = 400, 60
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,14 @@ class WorldOracle:
         return self.simulated_value(policy) if exact is None else exact
 
     def _for_every_observation(self, policy: Policy) -> Policy:
-        """A log knows only the places and readings that it shows, and a policy may meet others."""
+        """Return the policy over the whole space, of which a log knows only what it shows."""
         info, space = self.log.info, self.log.info.observation_space
         if not isinstance(space, Product):
             return policy
-        whole = {"place": grid(self.world.places), "reading": grid(self.world.readings.shape[1])}
+        whole = {
+            "place": grid(self.world.n_observed),
+            "reading": grid(self.world.emissions.shape[1]),
+        }
         parts = tuple(map(whole.get, space.names, space.parts))
         widened = as_policy(policy, replace(space, parts=parts), info.action_space)
         assert isinstance(widened, Policy)
@@ -63,38 +67,40 @@ class WorldOracle:
         return best_value(self.world)
 
     def exact_value(self, policy: Policy) -> float | None:
-        """Carry the mass on each (memory, state) forward. Return None if there are too many.
+        """Return the value from the mass on each (memory, state), or None if there are too many.
 
         The policy is asked only about what it can meet.
         """
         world, value = self.world, 0.0
         moves = world.transitions()
-        readings = world.readings.reshape(world.places, world.hidden, -1)
+        emissions = world.emissions.reshape(world.n_observed, world.hidden, -1)
         memories, mass = np.asarray(policy.initial_memory(1)), world.start[None]
         for step in range(world.horizon):
-            seen = mass.reshape(-1, world.places, world.hidden, 1) * readings
-            memory, place, reading = np.nonzero(seen.any(axis=2))
+            seen = mass.reshape(-1, world.n_observed, world.hidden, 1) * emissions
+            memory, observed, emission = np.nonzero(seen.any(axis=2))
             if not len(memory):
                 break
-            observation = self._observation(place, reading)
+            observation = self._observation(observed, emission)
             chances = probabilities(policy, self.log, observation, step, memories[memory])
             # From here on there is one entry for each action that may be taken.
             row, action = np.nonzero(chances)
-            memory, place, reading = memory[row], place[row], reading[row]
-            following = policy.remember(memories[memory], self._observation(place, reading), action)
+            memory, observed, emission = memory[row], observed[row], emission[row]
+            following = policy.remember(
+                memories[memory], self._observation(observed, emission), action
+            )
             memories, numbers = np.unique(following, axis=0, return_inverse=True)
             if len(memories) * world.rewards.size > _MOST_CELLS:
                 return None
-            flow = np.zeros((len(memories), world.places, world.actions, world.hidden))
-            taken = seen[memory, place, :, reading] * chances[row, action, None]
-            np.add.at(flow, (numbers.ravel(), place, action), taken)
+            flow = np.zeros((len(memories), world.n_observed, world.actions, world.hidden))
+            taken = seen[memory, observed, :, emission] * chances[row, action, None]
+            np.add.at(flow, (numbers.ravel(), observed, action), taken)
             by_cell = flow.swapaxes(2, 3).reshape(len(memories), -1)
             value += float((by_cell @ world.rewards.ravel()).sum())
             mass = by_cell @ moves
         return value
 
     def simulated_value(self, policy: Policy) -> float:
-        """Average mean rewards over episodes that are the same at each call."""
+        """Return the mean over simulated episodes, which are the same at each call."""
         world, rng = self.world, np.random.default_rng(0)
         episodes = _SIMULATED_STEPS * len(self.log) // self.log.steps
         state = rng.choice(world.states, episodes, p=world.start)
@@ -102,8 +108,8 @@ class WorldOracle:
         for step in range(world.horizon):
             if not len(state):
                 break
-            reading, features = world.observe(state, rng)
-            observation = self._observation(state // world.hidden, reading, features)
+            emission, features = world.observe(state, rng)
+            observation = self._observation(state // world.hidden, emission, features)
             chances = probabilities(policy, self.log, observation, step, memory)
             total += float((chances * world.rewards[state]).sum())
             action = draw_each(chances, rng)
@@ -114,10 +120,65 @@ class WorldOracle:
         return total / episodes
 
     def _observation(
-        self, place: IntArray, reading: IntArray, features: FloatArray | None = None
+        self, observed: IntArray, emission: IntArray, features: FloatArray | None = None
     ) -> Any:
-        known: dict[str, Array] = {"place": place, "reading": reading}
-        known["observation"] = place * self.world.readings.shape[1] + reading
+        known: dict[str, Array] = {"place": observed, "reading": emission}
+        known["observation"] = observed * self.world.emissions.shape[1] + emission
         if features is not None:
             known |= {f"x{i}": column for i, column in enumerate(features.T)}
-        return observed({name: known[name] for name in self.columns})
+        return as_observation({name: known[name] for name in self.columns})
+
+
+def best_value(world: World) -> float:
+    """Return the optimal value, or where the state is hidden that of a nearly optimal policy.
+
+    That policy comes from point-based value iteration (Pineau, Gordon and Thrun, 2003) on the true
+    tables. It sees emissions, so one that sees a gauge's features may earn a little more.
+    """
+    if world.hidden == 1:
+        return float(world.start @ world.optimal_q().max(axis=1))
+    count = max(int(_MOST_BELIEFS / world.n_observed**0.5), _FEWEST_BELIEFS)
+    spread = np.random.default_rng(0).dirichlet(np.full(world.hidden, 0.5), count)
+    beliefs = np.vstack([np.eye(world.hidden), spread])
+    emissions = world.emissions.reshape(world.n_observed, world.hidden, -1)
+    rewards = world.rewards.reshape(world.n_observed, world.hidden, -1)
+    moves = _moves_by_observed(world)
+    # The value of each plan from the current step on, by (observed, plan, hidden part).
+    plans = np.zeros((world.n_observed, *beliefs.shape))
+    for _ in range(world.horizon):
+        plans = np.array(
+            [
+                _backup(beliefs, rewards[observed], chances, emissions[reached], plans[reached])
+                for observed, (reached, chances) in enumerate(moves)
+            ]
+        )
+    first = world.start.reshape(world.n_observed, world.hidden, 1) * emissions
+    return float((plans @ first).max(axis=1).sum())
+
+
+def _moves_by_observed(world: World) -> list[tuple[IntArray, FloatArray]]:
+    """Return where each observed state leads, and the chances by (hidden, action, both next)."""
+    transitions, cells, moves = world.transitions(), world.hidden * world.actions, []
+    for observed in range(world.n_observed):
+        rows = transitions[observed * cells : (observed + 1) * cells].toarray()
+        chances = rows.reshape(world.hidden, world.actions, world.n_observed, world.hidden)
+        reached = np.flatnonzero(chances.any(axis=(0, 1, 3)))
+        moves.append((reached, chances[:, :, reached]))
+    return moves
+
+
+def _backup(
+    beliefs: FloatArray,
+    rewards: FloatArray,
+    chances: FloatArray,
+    emissions: FloatArray,
+    plans: FloatArray,
+) -> FloatArray:
+    """Return the best plan for each belief: an action, and a later plan for each observation."""
+    # The axes are action, next observed state, emission, later plan and hidden part.
+    later = np.einsum("hapn,pnr,pkn->aprkh", chances, emissions, plans, optimize=True)
+    chosen = (beliefs @ later.swapaxes(3, 4)).argmax(axis=4)
+    followed = np.take_along_axis(later, chosen[..., None], axis=3).sum(axis=(1, 2))
+    by_action = rewards.T[:, None] + followed
+    action = (by_action * beliefs).sum(axis=2).argmax(axis=0)
+    return np.asarray(by_action[action, np.arange(len(beliefs))])
