@@ -125,7 +125,7 @@ class Family:
         episodes = np.arange(len(log)) if episodes is None else episodes
         blocks = 1 + log.lengths[episodes].sum() * self.states**2 // _ENTRIES_AT_ONCE
         return [
-            Sweep(block, log.step[rows], self._matrix[rows], count, self.states if merged else None)
+            Sweep(block, log.step[rows], self._matrix[rows], count, self.states, merged)
             for block in np.array_split(episodes, min(blocks, len(episodes)))
             for rows in [log.rows_of(block)]
         ]

@@ -19,24 +19,31 @@ class Sweep:
 
     `matrix` numbers each row's matrix, of `count` in all. Entry (i, j) of one is the chance to move
     from state i to j and to emit the row there. An episode's start is a move from state 0.
-    With `states`, rows are merged into runs as far as that pays for so many states.
+    If `merged`, rows are joined into runs as far as that pays for so many states.
     """
 
     def __init__(
-        self, episodes: IntArray, step: IntArray, matrix: IntArray, count: int, states: int | None
+        self,
+        episodes: IntArray,
+        step: IntArray,
+        matrix: IntArray,
+        count: int,
+        states: int,
+        merged: bool,
     ) -> None:
+        #: For each merge: the two halves of each run, and the sums that lead back to them.
         self._merges = []
-        for _ in range(_MOST_MERGES if states else 0):
+        for _ in range(_MOST_MERGES if merged else 0):
             even = np.flatnonzero(step % 2 == 0)
             # A run that lacks its second half takes the identity, which has the number `count`.
             following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)
-            pairs, merged = renumber(matrix[even] * (count + 1) + following[even])
-            if len(pairs) * (states or 0) > len(step) - len(even) + _ROWS_A_STEP * step.max() / 2:
+            pairs, run = renumber(matrix[even] * (count + 1) + following[even])
+            if len(pairs) * states > len(step) - len(even) + _ROWS_A_STEP * step.max() / 2:
                 break
-            first, second = np.divmod(pairs, count + 1)
-            halves = [(half, indicator(half, count + 1)) for half in (first, second)]
-            self._merges.append(halves)
-            matrix, step, count = merged, step[even] // 2, len(pairs)
+            halves = np.array(np.divmod(pairs, count + 1))
+            entries = halves[:, None] + (count + 1) * np.arange(states**2)[:, None]
+            self._merges.append((halves, indicator(entries.ravel(), (count + 1) * states**2)))
+            matrix, step, count = run, step[even] // 2, len(pairs)
 
         # With the longest episodes first, those that go on are always the first of the present step.
         starts = np.flatnonzero(step == 0)
@@ -48,7 +55,7 @@ class Sweep:
         ]
         self._row = np.concatenate([starts[order[:n]] + t for t, n in enumerate(running)])
         self._episodes, self._matrix = episodes[order], matrix[self._row]
-        self._by_matrix = indicator(self._matrix, count)
+        self._by_matrix = [indicator(x, count) for x in np.split(self._matrix, [len(episodes)])]
 
     def gradient(self, matrices: FloatArray, weights: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Return each model's log-likelihood, and its gradient by (state, next state, matrix, model).
@@ -57,20 +64,24 @@ class Sweep:
         """
         k, _, _, models = matrices.shape
         no_step = np.eye(k)[:, :, None, None].repeat(models, axis=3)
-        halves = []
-        for merge in self._merges:
+        factors = []
+        for halves, _ in self._merges:
             padded = np.concatenate([matrices, no_step], axis=2)
-            halves.append([padded.take(half, axis=2) for half, _ in merge])
-            matrices = np.einsum("ihnl,hjnl->ijnl", *halves[-1])
+            factors.append([padded.take(half, axis=2) for half in halves])
+            matrices = np.einsum("ihnl,hjnl->ijnl", *factors[-1])
         likelihood, before, ahead = self._passes(matrices, weights[self._episodes])
-        gradient = np.array([[self._by_matrix @ (i * j) for j in ahead] for i in before])
-        for ((_, by_first), (_, by_second)), (first, second) in zip(
-            self._merges[::-1], halves[::-1], strict=True
-        ):
-            of_first = np.einsum("ijnl,hjnl->ihnl", gradient, second).reshape(k * k, -1, models)
-            of_second = np.einsum("ihnl,ijnl->hjnl", first, gradient).reshape(k * k, -1, models)
-            both = [by_first @ a + by_second @ b for a, b in zip(of_first, of_second, strict=True)]
-            gradient = np.reshape(both, (k, k, -1, models))[:, :, :-1]
+        starts, (by_start, by_later) = len(self._episodes), self._by_matrix
+        gradient = np.array(
+            [[by_later @ (i * j) for j in ahead[:, starts:]] for i in before[:, starts:]]
+        )
+        gradient[0] += [by_start @ j for j in ahead[:, :starts]]
+        for _, by_half in reversed(self._merges):
+            (first, second), of_halves = factors.pop(), np.empty((2, *gradient.shape))
+            np.einsum("ijnl,hjnl->ihnl", gradient, second, out=of_halves[0])
+            np.einsum("ihnl,ijnl->hjnl", first, gradient, out=of_halves[1])
+            gradient = (by_half @ of_halves.reshape(-1, models)).reshape(k, k, -1, models)[
+                :, :, :-1
+            ]
         return likelihood, gradient
 
     def beliefs(self, moves: FloatArray, emitted: FloatArray) -> FloatArray:
@@ -90,22 +101,39 @@ class Sweep:
     ) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Return the log-likelihood, and the scaled forward and backward messages around each row."""
         k, _, _, models = matrices.shape
-        before, ahead = np.empty((2, k, len(self._row), models))
-        joint, total = np.zeros((k, len(weights), models)), np.ones((len(weights), 1))
-        joint[0], likelihood, kept = 1, np.zeros(models), []
+        (first, *later), starts = self._steps, len(weights)
+        # The allocator keeps one large block for the next pass, and would give back several small ones.
+        space = np.empty((2 * k + 1, len(self._row), models))
+        before, ahead, totals, spare = (
+            space[:k],
+            space[k:-1],
+            space[-1],
+            np.empty(k * k * starts * models),
+        )
+
+        def chances(rows: slice) -> FloatArray:
+            out = spare[: k * k * (rows.stop - rows.start) * models].reshape(k, k, -1, models)
+            # In its default mode, `take` would fill a copy of `out` first.
+            return matrices.take(self._matrix[rows], axis=2, out=out, mode="clip")
+
+        before[:, first], joint = (
+            np.eye(k, 1)[..., None],
+            matrices[0].take(self._matrix[first], axis=1),
+        )
+        total = joint.sum(axis=0, out=totals[first])
         with np.errstate(all="ignore"):  # A model that rules a row out gets NaN.
-            for rows in self._steps:
-                running, chances = rows.stop - rows.start, matrices.take(self._matrix[rows], axis=2)
+            logs = np.log(total)
+            for rows in later:
+                running = rows.stop - rows.start
                 np.divide(joint[:, :running], total[:running], out=before[:, rows])
-                joint = np.einsum("inl,ijnl->jnl", before[:, rows], chances)
-                total = joint.sum(axis=0)
-                likelihood += np.einsum("nl,nl->l", np.log(total), weights[:running])
-                kept.append((rows, chances, total))
+                np.einsum("inl,ijnl->jnl", before[:, rows], chances(rows), out=joint[:, :running])
+                total = joint[:, :running].sum(axis=0, out=totals[rows])
+                logs[:running] += np.log(total)
             # An episode keeps its weight until the backward pass comes to its last step.
             backward = weights * np.ones((k, 1, models))
-            for rows, chances, total in reversed(kept):
-                message = backward[:, : len(total)]
-                np.divide(message, total, out=ahead[:, rows])
-                if rows.start:
-                    np.einsum("ijnl,jnl->inl", chances, ahead[:, rows], out=message)
-        return likelihood, before, ahead
+            for rows in reversed(later):
+                message = backward[:, : rows.stop - rows.start]
+                np.divide(message, totals[rows], out=ahead[:, rows])
+                np.einsum("ijnl,jnl->inl", chances(rows), ahead[:, rows], out=message)
+            np.divide(backward, totals[first], out=ahead[:, first])
+        return np.einsum("nl,nl->l", logs, weights), before, ahead
