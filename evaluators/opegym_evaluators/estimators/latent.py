@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opegym_evaluators.data import Dataset
+from opegym_evaluators.data import Dataset, combine
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.latent import (
     few_hidden_states,
     identified_value,
+    ignorable_losses,
     target_of_the_observation,
     visited_states,
 )
@@ -25,7 +26,7 @@ class Latent(Estimator):
     """
 
     name, options = "latent", ("hidden_states", "fit")
-    allows_for_confounding = on_subsample = True
+    allows_for_confounding = allows_for_drop_out = on_subsample = True
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
@@ -51,7 +52,10 @@ class Latent(Estimator):
         )
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
-        yield from few_hidden_states(nuisances.estimand, score)
-        yield from identified_value(nuisances.estimand, score)
-        yield from visited_states(nuisances.estimand, score)
-        yield from target_of_the_observation(nuisances.estimand, score)
+        estimand, steps = nuisances.estimand, latent_value(nuisances.estimand).fit.steps
+        yield from few_hidden_states(estimand)
+        yield from identified_value(estimand)
+        yield from visited_states(estimand)
+        yield from target_of_the_observation(estimand)
+        cell = combine(steps.observation, steps.columns["action"])
+        yield from ignorable_losses(estimand.data, cell, steps.columns["reward"])

@@ -9,38 +9,42 @@ from opegym_evaluators.data import Dataset
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.proxies import solve
+from opegym_evaluators.premises.latent import ignorable_losses
 from opegym_evaluators.premises.premise import Premise, check_finished
-from opegym_evaluators.premises.proxies import strong_proxy_for
+from opegym_evaluators.premises.proxies import strong_proxy
 from opegym_evaluators.results import Finding, Score
 
 
 class Proxy(Estimator):
-    """Σ_t γ^t E[w_t r_t], where w_t solves M_t w_t = m_t for the target's readings m_t.
+    """Σ_t γ^t E[w_t r_t], where w_t solves M_t w_t = m_t for the target's emissions m_t.
 
-    M_t is the logged table of readings against the proxy (Tennenholtz, Mannor and Shalit, 2020,
+    M_t is the logged table of emissions against the proxy (Tennenholtz, Mannor and Shalit, 2020,
     Theorem 1). The influence terms come from a jackknife over blocks of episodes.
     """
 
     premises = (Premise.FIXED_LOGGER,)
-    allows_for_confounding = True
+    allows_for_confounding = allows_for_drop_out = True
 
     def __init__(self, name: str, *options: str) -> None:
         self.name, self.options = name, ("pool", "hidden_states", *options)
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        fit, payoffs, *_ = solve(estimand, self.name)
-        returns = payoffs[..., 0] @ estimand.gamma ** np.arange(payoffs.shape[1])
+        fit, means, *_ = solve(estimand, self.name)
+        returns = means[..., 0] @ estimand.gamma ** np.arange(means.shape[1])
         value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
         influence = (np.mean(left_out) - np.array(left_out)) * np.sqrt(1 - 1 / len(left_out))
         diagnostics: dict[str, Any] = {"hidden_states": fit.states, "pooled": fit.design.pooled}
         if fit.reward_edges is not None:
             diagnostics["reward_distribution"] = {
                 "up_to": fit.reward_edges,
-                "probabilities": payoffs[0, :, 1:],
+                "probabilities": means[0, :, 1:],
             }
         return Score(float(value), influence, diagnostics=diagnostics)
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
-        yield from strong_proxy_for(self.name)(nuisances.estimand, score)
-        yield check_finished(nuisances.estimand, score)
+        estimand, cells = nuisances.estimand, data.subsample.cells
+        yield from strong_proxy(estimand, self.name)
+        yield from ignorable_losses(estimand.data, cells.pair, cells.reward_class)
+        if not data.has_drop_out:  # Those who dropped out are weighed for.
+            yield check_finished(estimand, score)

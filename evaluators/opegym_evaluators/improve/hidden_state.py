@@ -64,7 +64,7 @@ def _pessimistic_model(fit: LatentFit, options: Options, spread_of_returns: floa
 
     start, usual, last = models.best
     # Without a horizon, a better policy may make episodes last longer than any in the log.
-    steps = data.horizon or data.summary.longest * (2 if data.ends_early else 1)
+    steps = data.horizon or data.longest * (2 if data.ends_early else 1)
     return Pomdp(
         start=start,
         usual=pessimistic(usual),

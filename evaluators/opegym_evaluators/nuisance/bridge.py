@@ -55,7 +55,7 @@ class Counts(NamedTuple):
 def count(data: Batch, design: Design, blocks: int, edges: FloatArray | None) -> Counts:
     """Return the counts of the whole log that `data` stands for, then of all its blocks but each."""
     values = np.setdiff1d(design.proxies(data), [NO_PROXY])
-    layers = 1 if design.pooled else data.whole.summary.longest
+    layers = 1 if design.pooled else data.longest
     sizes = (design.known.max() + 1, data.numbering.actions, design.emission.max() + 1, len(values))
     shape = (blocks, layers, *map(int, sizes))
     width = max(data.numbering.states + 1, 2 if edges is None else len(edges) + 2)

@@ -4,23 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opegym_evaluators.data import Estimand, margin
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_evaluators.data import Batch, Estimand, combine, margin, mid_ranks
+from opegym_evaluators.data.outcomes import all_outcomes
+from opegym_evaluators.nuisance.censoring import may_leave
 from opegym_evaluators.nuisance.latent import adequacy
 from opegym_evaluators.nuisance.latent.candidates import MOST_EXCESS
+from opegym_evaluators.nuisance.latent.counts import coarse
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
-from opegym_evaluators.results import BiasBound, Finding, Score, tested
+from opegym_evaluators.results import BiasBound, Finding, tested
 
 _FEWEST_VISITS, _MOST_THIN_SHARE = 2, 0.02
-_LEAST_SAMPLE_SIZE = 20
+_LEAST_SAMPLE_SIZE, _MOST_COLUMNS = 20, 10
 _FARTHEST_FIT = 3  # In half-widths of the interval.
 _MOST_UNEXPLAINED = 0.005  # As a share of the variance of the target's probabilities.
 
 
-def few_hidden_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """A few hidden states explain the log. A misfit too faint to reject the model widens it."""
+def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the checks that a few hidden states explain the log. A faint misfit only widens the interval."""
     fit = latent_value(estimand).fit
     misfit, excess = fit.choice.misfit, fit.choice.candidate.excess
     faint = misfit.p_value < adequacy.LEVEL and not misfit.matters
@@ -55,8 +59,8 @@ def few_hidden_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
         )
 
 
-def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The models that the log cannot tell apart roughly agree, and the interval holds them all."""
+def identified_value(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the check that the near-optimal fits roughly agree. The interval holds them all."""
     found = latent_value(estimand)
     low, high = float(found.near_optimal.min()), float(found.near_optimal.max())
     bias_bound = BiasBound(found.value - low, high - found.value)
@@ -72,13 +76,13 @@ def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
     )
 
 
-def visited_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """In each hidden state, the logger often enough did what the target would."""
+def visited_states(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the check that in each hidden state the logger often enough did what the target would."""
     found = latent_value(estimand)
     occupancy, visits = found.occupancy, found.fit.models.visits
     thin = float(occupancy[visits < _FEWEST_VISITS].sum())
     size = float(occupancy.sum() / (occupancy**2 / np.maximum(visits, _FEWEST_VISITS)).sum())
-    bias = float(occupancy[visits < 1].sum() * np.ptp(estimand.data.summary.rewards)) / 2
+    bias = float(occupancy[visits < 1].sum() * np.ptp(estimand.data.whole.summary.rewards)) / 2
     yield tested(
         "unvisited-cells",
         thin,
@@ -90,8 +94,8 @@ def visited_states(estimand: Estimand, score: Score) -> Iterator[Finding]:
     )
 
 
-def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """A target that is known only on the log's rows acts on the observation and the step alone."""
+def target_of_the_observation(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the checks that a target known only on rows acts on the observation and the step alone."""
     found = latent_value(estimand)
     if found.averaged_target is None:
         return
@@ -101,7 +105,7 @@ def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Find
     }
     chances = estimand.target.probabilities
     varied = np.argsort(-unexplained.var(axis=0))[:2]
-    misfit = adequacy.clearest(steps, [(unexplained[:, varied], groups, 0.0)])
+    misfit = adequacy.clearest(steps.data, [(unexplained[:, varied], groups, 0.0)])
     share = misfit.share * unexplained.var(axis=0).sum() / (chances.var(axis=0).sum() or 1)
     yield tested(
         "target-saw-more",
@@ -113,7 +117,7 @@ def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Find
     lean = unexplained[np.arange(len(unexplained)), steps.columns["action"]]
     leaning = {"the target's lean": 1 + np.sign(lean.round(9)).astype(np.int64)}
     residuals = found.fit.choice.predictions.outcome_residuals()
-    misfit = adequacy.clearest(steps, [(residuals, leaning, 1.0)])
+    misfit = adequacy.clearest(steps.data, [(residuals, leaning, 1.0)])
     yield tested(
         "target-saw-more",
         misfit.p_value,
@@ -121,3 +125,38 @@ def target_of_the_observation(estimand: Estimand, score: Score) -> Iterator[Find
         message="The target acts on something that the model does not read, and the outcomes follow "
         "it. Use 'wdr'.",
     )
+
+
+def ignorable_losses(data: Batch, cell: IntArray, reward_class: IntArray) -> Iterator[Finding]:
+    """Yield the check that outcomes were lost only for what the method reads.
+
+    That is the step and the `cell`, which numbers the observation and action, and for drop-out also
+    the class of the reward.
+    """
+    if not data.is_censored:
+        return
+    log, weights = data.log, data.weights[data.log.episode]
+
+    def residuals(lost: BoolArray, at_risk: BoolArray | bool, stratum: IntArray) -> FloatArray:
+        share = ratio(*(totals(stratum, weights * at_risk * x, 0) for x in (lost, True)))
+        return np.asarray(at_risk * (lost - share[stratum]))[:, None]
+
+    stratum = combine(log.step, cell, reward_class)
+    reasons = {"the size of the reward": (2 * mid_ranks(log.reward, stratum)).astype(np.int64)}
+    reasons |= {f"outcome {n}": coarse(combine(x)) for n, x in enumerate(all_outcomes(log)[1:], 2)}
+    if log.final_known[data.censored_episodes].all():
+        following = log.next_observation.reshape(log.steps, -1).T[:_MOST_COLUMNS]
+        reasons |= {
+            f"the next observation's column {n}": coarse(combine(x))
+            for n, x in enumerate(following)
+        }
+    patterns = [(residuals(data.incomplete, may_leave(data), stratum), reasons, 0.0)]
+    if log.pending is not None:
+        ends = np.isin(np.arange(log.steps), log.last_rows[log.finished]).astype(np.int64)
+        patterns.append(
+            (residuals(log.pending, True, combine(log.step, cell)), {"the ending": ends}, 0.0)
+        )
+    misfit = adequacy.clearest(data, patterns)
+    if misfit.matters:
+        message = f"Which outcomes were lost follows {misfit.pattern}, which this method does not allow for."
+        yield tested("drop-out", misfit.p_value, fails=True, message=message)

@@ -7,67 +7,65 @@ from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
 from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, solve
-from opegym_evaluators.premises.assumptions import Assumption
 from opegym_evaluators.premises.changing_dynamics import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
-from opegym_evaluators.results import Finding, Score, assumed, tested
+from opegym_evaluators.results import Finding, assumed, tested
 
 _RANK_LEVEL = 0.01
 _MOST_UNREACHED = 0.1
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
 
-def strong_proxy_for(method: str) -> Assumption:
-    def strong_proxy(estimand: Estimand, score: Score) -> Iterator[Finding]:
-        fit, _, rank_test_p, strength, unreached = solve(estimand, method)
-        if fit.design.pooled:
-            advice = "Log a prior reading, and use pool=False."
-            yield changing_dynamics(fit.steps_p, fit.steps_differ, advice)
-        yield tested(
-            "too-few-states",
-            fit.misfit_p,
-            fails=fit.misfit_p < MISFIT_LEVEL,
-            message=f"{fit.states} hidden states cannot explain how the past predicts the future. "
-            "Try 'latent'.",
-            assumes=(
-                f"There are {fit.states} hidden states, and the reading depends on nothing "
-                "but the present one.",
-                "The logger acted on the hidden state, never on the reading or on earlier steps.",
-                NO_OTHER_CONFOUNDER,
-            ),
-        )
-        yield tested(
-            "too-few-states",
-            unreached,
-            fails=unreached > _MOST_UNREACHED,
-            message="The first observations are no mixture of the hidden states that later steps "
-            "show. Try 'latent'.",
-        )
-        yield from _agrees_with_a_latent_fit(estimand, fit)
-        # Without full rank, the decoupled model has no value at all.
-        singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
-        yield tested(
-            "weak-proxy",
-            strength,
-            fails=rank_test_p > _RANK_LEVEL or strength < _STRONG_STATISTIC,
-            message=f"The proxy barely tells {fit.states} hidden states apart (rank test p = "
-            f"{rank_test_p:.2g}, strength {strength:.2g} where {_STRONG_STATISTIC} is needed), so the "
-            "matrices are nearly singular. Try 'latent', or collect many more episodes.",
-            diagnostics={"rank_test_p": rank_test_p, "proxy_strength": strength},
-            assumes=estimand.returns.assumes if singular or estimand.data.horizon is None else (),
-            bound=estimand.returns.possible if singular else None,
-        )
-
-    return strong_proxy
+def strong_proxy(estimand: Estimand, method: str) -> Iterator[Finding]:
+    """Yield the checks that a few hidden states explain the log, and that the proxy tells them apart."""
+    fit, _, rank_test_p, strength, unreached = solve(estimand, method)
+    if fit.design.pooled:
+        advice = "Log a prior reading, and use pool=False."
+        yield changing_dynamics(fit.steps_p, fit.steps_differ, advice)
+    yield tested(
+        "too-few-states",
+        fit.misfit_p,
+        fails=fit.misfit_p < MISFIT_LEVEL,
+        message=f"{fit.states} hidden states cannot explain how the past predicts the future. "
+        "Try 'latent'.",
+        assumes=(
+            f"There are {fit.states} hidden states, and the reading depends on nothing "
+            "but the present one.",
+            "The logger acted on the hidden state, never on the reading or on earlier steps.",
+            NO_OTHER_CONFOUNDER,
+        ),
+    )
+    yield tested(
+        "too-few-states",
+        unreached,
+        fails=unreached > _MOST_UNREACHED,
+        message="The first observations are no mixture of the hidden states that later steps "
+        "show. Try 'latent'.",
+    )
+    yield from _agrees_with_a_latent_fit(estimand, fit)
+    # Without full rank, the decoupled model has no value at all.
+    singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
+    yield tested(
+        "weak-proxy",
+        strength,
+        fails=rank_test_p > _RANK_LEVEL or strength < _STRONG_STATISTIC,
+        message=f"The proxy barely tells {fit.states} hidden states apart (rank test p = "
+        f"{rank_test_p:.2g}, strength {strength:.2g} where {_STRONG_STATISTIC} is needed), so the "
+        "matrices are nearly singular. Try 'latent', or collect many more episodes.",
+        diagnostics={"rank_test_p": rank_test_p, "proxy_strength": strength},
+        assumes=estimand.returns.assumes if singular or estimand.data.horizon is None else (),
+        bound=estimand.returns.possible if singular else None,
+    )
 
 
 def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator[Finding]:
-    """Only a fitted hidden-state model can tell the reading's sway on the logger from the state's.
+    """Yield the checks that need a fitted hidden-state model.
 
-    It also sees states that no reading tells apart.
+    Only that can tell the emission's sway on the logger from the state's, and see states that no
+    emission tells apart.
     """
     data, design, seed = estimand.data, proxies.design, estimand.options.seed
-    if data.summary.longest < 3:
+    if data.longest < 3:
         yield assumed(
             "logger-follows-reading", "Episodes this short cannot show what the logger saw."
         )

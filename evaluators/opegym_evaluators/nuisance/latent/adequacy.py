@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
-from opegym_evaluators.data import combine, common
+from opegym_evaluators.data import Batch, combine, common
 from opegym_evaluators.nuisance.features import numeric
 from opegym_evaluators.nuisance.latent.counts import CLASSES, coarse, is_plain_sample, sums
 from opegym_evaluators.nuisance.latent.family import Family
@@ -84,7 +84,7 @@ class Predictions:
 
 def misfit(predictions: Predictions) -> Misfit:
     """Return the clearest pattern that the model misses."""
-    return clearest(predictions.steps, _patterns(predictions))
+    return clearest(predictions.steps.data, _patterns(predictions))
 
 
 #: Residuals by (row, column), the ways to group them by name, and the variance of their outcome.
@@ -147,16 +147,16 @@ def groupings(steps: Steps) -> dict[str, IntArray]:
     }
 
 
-def clearest(steps: Steps, patterns: Iterable[Pattern]) -> Misfit:
+def clearest(data: Batch, patterns: Iterable[Pattern]) -> Misfit:
     """Return the clearest sign that a column of residuals lacks the mean 0 in some group."""
-    found = [test for pattern in patterns for test in _tests(steps, *pattern)]
+    found = [test for pattern in patterns for test in _tests(data, *pattern)]
     adjusted = [test._replace(p_value=min(1.0, test.p_value * len(found))) for test in found]
     nothing = Misfit(1.0, 0.0, "nothing")
     return min(adjusted, key=lambda test: (not test.matters, test.p_value), default=nothing)
 
 
 def _tests(
-    steps: Steps, residuals: FloatArray, groups: Mapping[str, IntArray], variance: float
+    data: Batch, residuals: FloatArray, groups: Mapping[str, IntArray], variance: float
 ) -> Iterator[Misfit]:
     """Yield a χ² test for each column and grouping.
 
@@ -164,8 +164,8 @@ def _tests(
     the outcomes, correlate them. Then their covariance is measured by cluster, and the statistic
     matched to a scaled χ² (Rao and Scott, 1981).
     """
-    weights, is_plain = steps.row_weights, is_plain_sample(steps.data)
-    cluster = steps.data.clusters.of_episodes[steps.log.episode]
+    weights, is_plain = data.weights[data.log.episode], is_plain_sample(data)
+    cluster = data.clusters.of_episodes[data.log.episode]
     for residual in residuals.T:
         weighted = weights * residual
         squared = weighted**2

@@ -27,11 +27,12 @@ class LatentFit:
     """
 
     def __init__(self, data: Batch, hidden_states: int | None, seed: int) -> None:
-        data.require_honoured("The method 'latent'", ("unit", "weight", "pending"))
         self.log, self.given = data.log, data.given
         if data.info.action_space.counts is None:
             raise NotApplicableError("'latent' needs discrete actions. Use 'wdr' or 'fqe'.")
-        if data.summary.longest < 3:
+        if data.summary.pending == data.steps:
+            raise NotApplicableError("Every reward is pending, so there is nothing to fit yet.")
+        if data.longest < 3:
             raise NotApplicableError(
                 "Episodes of under three steps cannot pin down hidden dynamics. Try 'bounds'."
             )
@@ -72,7 +73,7 @@ class LatentFit:
             reward_noise=noise,
             emissions=emissions.reshape(len(emissions), *axes),
             terminal=[states] if data.ends_early else [],
-            horizon=horizon or (None if data.ends_early else data.summary.longest),
+            horizon=horizon or (None if data.ends_early else data.longest),
         )
 
     @property

@@ -82,7 +82,7 @@ class Steps:
             "reward": reward,
             "ending": ending,
             "last": last.astype(np.int64),
-            "step": log.step * _MOST_STEPS // max(log.lengths.max(), _MOST_STEPS),
+            "step": log.step * _MOST_STEPS // max(data.longest, _MOST_STEPS),
             "period": self._periods(),
         }
         for name in ("observed", "emission", "action", "reward"):

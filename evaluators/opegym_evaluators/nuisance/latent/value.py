@@ -99,7 +99,7 @@ def latent_fit_for(estimand: Estimand) -> LatentFit:
 
 def _run(estimand: Estimand) -> range:
     data = estimand.data
-    return range(data.horizon or (_LONGEST_RUN if data.ends_early else data.summary.longest))
+    return range(data.horizon or (_LONGEST_RUN if data.ends_early else data.longest))
 
 
 def _dynamics(estimand: Estimand, tables: Tables, step: int) -> Dynamics:
