@@ -32,12 +32,12 @@ class FittedQEvaluation(Estimator):
     """
 
     name, options = "fqe", (*Estimator.options, "clip")
-    on_subsample = True
+    on_subsample = allows_for_drop_out = True
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
         fit, possible = fit_whole(estimand), estimand.returns.possible
-        diagnostics: dict[str, float] = {"pooled": fit.transitions.pooled}
+        diagnostics: dict[str, float] = {"pooled": fit.pooled}
         if fit.effective_steps is not None:
             diagnostics["effective_steps"] = fit.effective_steps
             diagnostics["coarser_model_value"] = fit.weaker_value

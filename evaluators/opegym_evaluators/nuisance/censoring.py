@@ -17,7 +17,7 @@ from opegym_evaluators.nuisance.classification import Cases, fit_classifier
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, predictions
 from opegym_evaluators.nuisance.features import Scale, context, encoding
 from opegym_evaluators.nuisance.own_models import OwnModel, probabilities
-from opegym_evaluators.nuisance.regression.design import ActionIndicators
+from opegym_evaluators.nuisance.regression.design import ActionColumns, products
 from opegym_evaluators.options import Options
 
 _FEWEST_LOST = 20  # Fewer show no pattern, and all rows get one chance.
@@ -46,7 +46,7 @@ class _Hazard:
             encoding(data),
             log.final_known[data.censored_episodes].all(),
         )
-        self._actions = ActionIndicators(log, _MOST_ACTIONS)
+        self._actions = ActionColumns(log, _MOST_ACTIONS)
         self._action_scale = Scale.of(self._actions(log.action))
         self._outcome_scale = Scale.of(_outcomes(log))
         self._classifier = fit_classifier(
@@ -71,8 +71,7 @@ class _Hazard:
             )
         else:
             crossed = seen if seen.shape[1] * action.shape[1] <= _MOST_PRODUCTS else seen[:, :0]
-            products = (crossed[:, :, None] * action[:, None]).reshape(log.steps, -1)
-            inputs = np.hstack([seen, products, *more.values()])
+            inputs = np.hstack([seen, products(crossed, action), *more.values()])
         return Cases(batch, inputs, np.zeros_like(log.step), np.ones((log.steps, 2), dtype=bool))
 
     def predict(self, batch: Batch) -> FloatArray:
@@ -80,8 +79,9 @@ class _Hazard:
         log, rows, kept = batch.log, self._at_risk(batch), np.ones(batch.log.steps)
         if self._classifier is not None:
             kept[rows] = self._classifier.predict(self._cases(batch), rows)[:, 0]
-        elif self._own.is_fitted and len(rows):
-            kept[rows] = probabilities(self._own.option, self._own.by_row(log)[rows])[:, 0]
+        elif self._own.is_fitted and batch.has_drop_out:
+            given = self._own.by_row(log)[rows]
+            kept[rows] = probabilities(self._own.option, given, (len(rows), 2))[:, 0]
         else:
             kept[rows] = 1 - self._rate
         return np.maximum(kept, _LEAST_CHANCE)

@@ -13,7 +13,7 @@ from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
 from opegym_evaluators.nuisance.features import fit_copy
-from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities, shaped
+from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities
 
 _STRENGTHS = (0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.
 _MOST_CLASSES_FOR_TREES = 10  # Boosting grows a tree for each class.
@@ -31,7 +31,7 @@ class Cases(NamedTuple):
     allowed: BoolArray
 
 
-class Calibration(NamedTuple):
+class _Calibration(NamedTuple):
     """How far to trust a model over the plain frequencies, and a share of uniform choices.
 
     That share is the floor of a logger that explores, which a softmax cannot represent.
@@ -54,7 +54,7 @@ class Classifier:
 
     option: str
     fits: CrossFit[list[tuple[IntArray, Any]]]
-    calibration: Calibration | None = None
+    calibration: _Calibration | None = None
 
     def predict(self, cases: Cases, rows: IntArray) -> FloatArray:
         """Return the probability of every class on these rows."""
@@ -83,7 +83,7 @@ class Classifier:
                 f"{self.option} must be a classifier with predict_proba, or one whose predict gives "
                 f"probabilities; found {model!r}."
             )
-        return shaped(self.option, probabilities(self.option, found), (len(inputs), classes))
+        return probabilities(self.option, found, (len(inputs), classes))
 
 
 def fit_classifier(
@@ -120,9 +120,9 @@ def fit_classifier(
         return float(np.average(-np.log(right + _TINY), weights=weight[some]))
 
     if folds.count == 1:  # No rows are held out to choose or calibrate by.
-        return classifier(logistic(1.0))
+        return classifier(_logistic(1.0))
     losses, judged = dict[Any, float](), rows[folds.of_row[rows] < first]
-    for model in map(logistic, _STRENGTHS):
+    for model in map(_logistic, _STRENGTHS):
         losses[model] = loss(classifier(model, first).predict(cases, judged), judged)
         if losses[model] > min(losses.values()):  # Less regularised fits are also slower.
             break
@@ -135,19 +135,19 @@ def fit_classifier(
     some = rows[:: 1 + len(rows) * classes // _CALIBRATING_ENTRIES]
     held_out = best.predict(cases, some), cases.allowed[some]
     found = minimize(
-        lambda x: loss(Calibration(frequency, *x).adjusted(*held_out), some),
+        lambda x: loss(_Calibration(frequency, *x).adjusted(*held_out), some),
         (1.0, 0.01),
         bounds=[(0, 3), (0, 0.9)],
         options={"ftol": 1e-6, "maxiter": 20},
     )
-    return replace(best, calibration=Calibration(frequency, *found.x))
+    return replace(best, calibration=_Calibration(frequency, *found.x))
 
 
 def _normalised(rows: Any) -> FloatArray:
     return ratio(rows, rows.sum(axis=1, keepdims=True))
 
 
-def logistic(strength: float) -> Any:
+def _logistic(strength: float) -> Any:
     from sklearn.linear_model import LogisticRegression
 
     return LogisticRegression(C=strength, max_iter=300)

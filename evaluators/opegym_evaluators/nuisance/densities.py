@@ -76,7 +76,7 @@ class Densities(OnBatch[_LocationScale]):
 def fitted_densities(data: Batch, options: Options) -> Densities:
     """Return the model of the logger's doses, which is fitted once for each batch."""
     one_dose = data.info.action_space.width == 1
-    if not one_dose or not (data.info.from_table or data.summary.longest == 1):
+    if not one_dose or not (data.info.from_table or data.longest == 1):
         raise NotApplicableError(
             "Continuous actions need recorded densities for weights, except for one dose in a "
             "table of your own. Use 'fqe'."

@@ -65,8 +65,8 @@ class Encoding:
             codes, first, code = np.unique(column, return_index=True, return_inverse=True)
             if len(codes) > 2 and (data.discrete or len(codes) <= most_codes):
                 self._codes[name] = codes, common(code, most_codes)[first]
-        self.has_steps = data.summary.longest > 1
-        self._steps = np.arange(min(data.summary.longest, _MOST_STEPS + 1))
+        self.has_steps = data.longest > 1
+        self._steps = np.arange(min(data.longest, _MOST_STEPS + 1))
         self._scale = Scale.of(self._unscaled(log))
 
     def labelled(self, log: Log) -> "DataFrame":
@@ -210,7 +210,3 @@ def weight_keyword(model: Any) -> str | None:
         name, last = model.steps[-1]
         return (keyword := weight_keyword(last)) and f"{name}__{keyword}"
     return "sample_weight" if has_fit_parameter(model, "sample_weight") else None
-
-
-# Names that the fits for shards still import. They go with those files.
-PREDICTING = None

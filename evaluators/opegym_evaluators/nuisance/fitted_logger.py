@@ -11,7 +11,7 @@ from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, cached
 from opegym_evaluators.nuisance.classification import Cases, Classifier, fit_classifier
-from opegym_evaluators.nuisance.cross_fit import CrossFit, OnBatch, folds_of, predictions
+from opegym_evaluators.nuisance.cross_fit import OnBatch, folds_of, predictions
 from opegym_evaluators.nuisance.features import Encoding, context, encoding
 from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.options import Options
@@ -81,13 +81,6 @@ class Fitted(OnBatch[_Logger]):
     def avoided(self) -> BoolArray:
         return self.probabilities < self.never
 
-    def each_fold(self) -> list["Fitted"]:
-        """Return each fold's model as one for all rows, or none if the user's came ready made."""
-        if (whole := self.model.classifier) is None:
-            return []
-        alone = (replace(whole, fits=CrossFit([each], 1, 0)) for each in whole.fits.models)
-        return [Fitted(replace(self.model, classifier=each), self.data) for each in alone]
-
 
 def fit_logger(data: Batch, options: Options) -> Fitted:
     """Return the model of the logger, which is fitted once for each batch."""
@@ -136,11 +129,3 @@ def _versions(data: Batch) -> IntArray:
         if 1 < len(versions) <= _MOST_VERSIONS and sizes.min() >= _FEWEST_ROWS_A_VERSION:
             return versions
     return np.arange(0)
-
-
-# Names that the fits for shards still import. They go with those files.
-logged_actions = logger_inputs = None
-
-
-def require_classifier(data: Batch, model: Any) -> None:
-    raise NotApplicableError("Fitted propensities need the log in memory: use read_log.")

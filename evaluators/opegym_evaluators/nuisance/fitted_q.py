@@ -109,10 +109,6 @@ class FittedQ(NamedTuple):
     effective_steps: float | None = None
     reward_residual: FloatArray | None = None
 
-    @property
-    def transitions(self) -> "FittedQ":
-        return self
-
 
 @cached
 def fit_whole(estimand: Estimand) -> FittedQ:

@@ -16,13 +16,14 @@ from opegym_core.arrays import FloatArray, IntArray, matvec
 from opegym_core.progress import progress
 from opegym_evaluators.nuisance.cross_fit import Folds, in_blocks
 from opegym_evaluators.nuisance.features import Scale, radial_features
+from opegym_evaluators.nuisance.regression.design import products
 from opegym_evaluators.nuisance.transitions import StepQ, Transitions
 
 _MOST_CENTRES, _MOST_WEIGHTS, _ROWS_A_CENTRE = 250, 600, 25
 _RIDGES = 10.0 ** np.arange(-2, 5)  # For the radial features. A pooled model takes the least.
 _PLAIN_RIDGE = 1e-3
 _LARGEST = 1e100  # Keeps a fit that diverges finite.
-_MOST_PASSES = 30  # Over the same rows, one for each step of a pooled model.
+_MOST_PASSES = 100  # Over the same rows, one for each step of a pooled model.
 _ENTRIES_AT_ONCE = 2**21
 
 
@@ -104,8 +105,8 @@ class _Backup:
                 block = scaled[own]
                 sums[where] += block.T @ block
                 if multiply_out:
-                    ahead = (shares[own] * root[own])[:, :, None] * following[own, None]
-                    self._cross[where] += block[:, :-1].T @ ahead.reshape(len(own), -1)
+                    ahead = products(shares[own] * root[own], following[own])
+                    self._cross[where] += block[:, :-1].T @ ahead
         sums, self._cross = folds.training_sums(sums), folds.training_sums(self._cross)
         self.response, plain = sums[..., :-1, -1].copy(), width - len(fit.basis.centres)
         ridge = _RIDGES[0]

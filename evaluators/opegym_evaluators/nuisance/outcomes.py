@@ -74,7 +74,3 @@ def _reward_models(data: Batch, folds: int, seed: int, only_linear: bool) -> lis
     return [
         each.model for each in ([choice.linear(task)] if only_linear else choice.candidates(task))
     ]
-
-
-# Names that the fits for shards still import. They go with those files.
-UNDER_TARGET = choose_outcome_model = None

@@ -23,7 +23,7 @@ class OwnModel:
     """One option's `value`, or None for the default. As a cache's key, it is equal only to itself."""
 
     def __init__(self, options: Options, option: str) -> None:
-        self.option, self.value = option, getattr(options, option, None)
+        self.option, self.value = option, getattr(options, option)
         value = self.value
         names = list(value.values()) if isinstance(value, Mapping) else value
         self._in_columns = isinstance(names, str | list | tuple) and all(
@@ -77,7 +77,7 @@ class OwnModel:
         if hasattr(found, "keys") and getattr(found, "ndim", 2) == 2:
             found = self._in_order(dict(found.items()), labels, log.steps, chances)
         table = numbers(self.option, shaped(self.option, found, (log.steps, len(labels))))
-        return probabilities(self.option, table) if chances else table
+        return probabilities(self.option, table, table.shape) if chances else table
 
     def _in_order(
         self, columns: dict[Any, Any], labels: list[Any], rows: int, chances: bool
@@ -129,14 +129,15 @@ def shaped(option: str, values: Any, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
-def probabilities(option: str, values: Any) -> FloatArray:
-    """Return chances by (row, class). A single column is the chance of the second of two."""
-    table = numbers(option, values).reshape(len(values), -1)
+def probabilities(option: str, values: Any, shape: tuple[int, int]) -> FloatArray:
+    """Return chances by (row, class). Of two classes, a single column is that of the second."""
+    table = numbers(option, values)
     if ((table < 0) | (table > 1 + 1e-6)).any():
         found = f"{table.min():.3g} to {table.max():.3g}"
         raise OpegymError(f"{option} must give probabilities from 0 to 1; found {found}.")
-    if table.shape[1] == 1:
-        return np.hstack([1 - table, table])
+    if shape == (table.size, 2):
+        table = np.column_stack([1 - table.ravel(), table.ravel()]).clip(0)
+    table = shaped(option, table, shape)
     if (wrong := np.abs((total := table.sum(axis=1)) - 1) > _ROUNDING).any():
         raise OpegymError(
             f"{option}'s probabilities must add up to 1; found {total[wrong][0]:.3g}."

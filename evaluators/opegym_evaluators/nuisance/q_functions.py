@@ -49,7 +49,7 @@ def regressed_q(estimand: Estimand, propensities: Propensities) -> "RegressedQ":
     own = OwnModel(estimand.options, "q_model")
     if own.is_fitted:
         return RegressedQ(_OwnQ(own))
-    if not own.learns and estimand.data.summary.longest == 1:
+    if not own.learns and estimand.data.longest == 1:
         logs = log_weights(estimand, propensities, None)
         outcomes = fit_outcomes(estimand, share(logs, logs.max()))
         return RegressedQ(outcomes, outcomes.name)
@@ -92,7 +92,7 @@ class GivenQ:
     def __init__(self, estimand: Estimand) -> None:
         info, table = estimand.data.info, numbers("q", estimand.options.q)
         shape = (*spaces.table_shape(info.observation_space), spaces.size(info.action_space))
-        steps = estimand.data.whole.summary.longest
+        steps = estimand.data.longest
         if table.shape != shape and (table.shape[1:] != shape or len(table) < steps):
             raise OpegymError(
                 f"q must have shape {shape}, or that with a leading axis for {steps} steps; "
@@ -128,7 +128,7 @@ class CountedQ:
         running = np.cumsum(data.summary.by_length[:0:-1, 0])
         steps = None if pooled else max(int((running >= _FEWEST_RUNNING).sum()), 1)
         count = min(folds.number, data.clusters.term_count)
-        layers = 1 if pooled else data.summary.longest + 1
+        layers = 1 if pooled else data.longest + 1
         cells = count * layers * data.numbering.states * data.numbering.actions
         # Other targets can use the same models, but large ones are held one at a time.
         model_of = counted_model if cells <= _MOST_CELLS_KEPT else CountedModel

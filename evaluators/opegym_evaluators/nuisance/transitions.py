@@ -32,8 +32,8 @@ class Layout(NamedTuple):
     def of(cls, estimand: Estimand) -> "Layout":
         data, gamma = estimand.data, estimand.gamma
         if not _pools(estimand):
-            return cls(encoding(data), False, data.summary.longest, False)
-        steps = data.horizon or 3 * data.summary.longest
+            return cls(encoding(data), False, data.longest, False)
+        steps = data.horizon or 3 * data.longest
         if gamma < 1:
             steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
         return cls(encoding(data), True, steps, steps != data.horizon)
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 def _pools(estimand: Estimand) -> bool:
     """Return False for short episodes that are enough for a model of each step, which assumes less."""
     data, actions = estimand.data, estimand.data.info.action_space
-    if (longest := data.summary.longest) == 1 or estimand.target.depends_on_step:
+    if (longest := data.longest) == 1 or estimand.target.depends_on_step:
         return False
     if estimand.options.pool is not None or data.discrete:
         return pools_steps(estimand)
@@ -94,7 +94,3 @@ class Transitions:
             found[now, 0] = logged[np.arange(len(here)), self.action[here]]
             found[now, 1] = vecdot(wanted, self.chances[here])
         return found
-
-
-# Names that the fits for shards still import. They go with those files.
-Timing = None

@@ -4,9 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -18,6 +20,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import opegym
 from opegym.studies.problems import feature_log
+from opegym_core.files.shards import ShardedLog
 from support import assert_mean_near, codes, public_data, random_mdp, random_table
 
 
@@ -154,6 +157,91 @@ def test_gymnasium_spaces_as_features(name):
         log, "uniform", method="fqe", q_model=DecisionTreeRegressor(min_samples_leaf=20)
     )
     assert estimate.value == pytest.approx(log.returns().mean(), abs=0.2)
+
+
+def two_visits(people=500, seed=0):
+    """The second x is the first reward. Always treating earns 1, and then 2."""
+    rng = np.random.default_rng(seed)
+    x, steps = rng.normal(size=people), []
+    for step in range(2):
+        action = rng.integers(2, size=people)
+        reward = x + action + rng.normal(size=people)
+        steps.append(pd.DataFrame({"x": x, "action": action, "reward": reward, "step": step}))
+        x = reward
+    table = pd.concat(steps).rename_axis("episode").reset_index()
+    table = table.assign(propensity=0.5, terminated=table.step == 1, truncated=False, one=1)
+    return table.assign(person=table.episode).sort_values(["episode", "step"], ignore_index=True)
+
+
+def fqe(table, model, **keywords):
+    log = opegym.read_log(table, observation="x", horizon=2, **keywords)
+    return opegym.evaluate(log, 1, method="fqe", q_model=model)
+
+
+@pytest.mark.parametrize("declared", [{"weight": "one"}, {"unit": "person"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "fqe"},
+        {"method": "fqe", "q_model": KNeighborsRegressor()},
+        {"method": "wdr", "propensity": "estimated"},
+    ],
+)
+def test_even_weights_and_a_unit_for_each_episode_change_nothing(declared, options):
+    logs = (opegym.read_log(two_visits(), observation="x", **each) for each in ({}, declared))
+    plain, found = (opegym.evaluate(log, 1, **options) for log in logs)
+    assert (found.value, *found.interval) == pytest.approx((plain.value, *plain.interval))
+
+
+@pytest.mark.parametrize("model", [None, LinearRegression()])
+@pytest.mark.parametrize("loss", ["weight", "drop-out", "pending"])
+def test_fqe_allows_for_rows_that_are_lost_by_their_outcome_or_features(loss, model):
+    table, keywords = two_visits(4000), {}
+    first = table[table.step == 0].set_index("episode")
+    chance = 0.3 + 0.7 * expit(2 * (first.x if loss == "pending" else first.reward))
+    kept = (np.random.default_rng(1).random(4000) < chance)[table.episode].to_numpy()
+    if loss == "weight":
+        table = table.assign(stands_for=1 / chance[table.episode].to_numpy())[kept]
+        keywords = {"weight": "stands_for"}
+    elif loss == "drop-out":
+        table = table.assign(truncated=~kept)[kept | (table.step == 0)]
+    else:
+        table, keywords = (
+            table.assign(reward=table.reward.where(kept | (table.step == 0))),
+            {"pending": True},
+        )
+    found = fqe(table, model, **keywords)
+    assert found.value == pytest.approx(3, abs=0.17)
+    assert 3 in found.interval
+
+
+def test_fqe_counts_a_unit_once():
+    table = two_visits()
+    copies = pd.concat([table.assign(episode=table.episode + 500 * copy) for copy in range(4)])
+    alone, repeated = fqe(table, LinearRegression()), fqe(copies, LinearRegression(), unit="person")
+    assert repeated.value == pytest.approx(alone.value)
+    assert repeated.interval.width == pytest.approx(alone.interval.width, rel=0.1)
+
+
+def test_fqe_follows_a_target_that_obeys_masks():
+    """Nobody may be treated where x < 0, and the uniform target treats half of the rest."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=3000)
+    action = rng.integers(2, size=3000) * (x > 0)
+    table = {"x": x, "action": action, "reward": x + 4 * action, "may_0": x < 99, "may_1": x > 0}
+    log = opegym.read_log(table, observation="x", action_mask=["may_0", "may_1"])
+    found = opegym.evaluate(log, "uniform", method="fqe")
+    assert found.value == pytest.approx(np.mean(x + 2 * (x > 0)), abs=0.01)
+
+
+@pytest.mark.parametrize("model", [None, LinearRegression()])
+def test_fqe_on_shards_is_that_of_memory(tmp_path, model):
+    log = opegym.read_log(two_visits(), observation="x", unit="person")
+    for number in range(2):
+        log[250 * number : 250 * (number + 1)].save(tmp_path / f"{number}.parquet")
+    both = (log, ShardedLog(tmp_path, rows_in_part=1))
+    whole, found = (opegym.evaluate(x, 1, method="fqe", q_model=model) for x in both)
+    assert (found.value, *found.interval) == pytest.approx((whole.value, *whole.interval))
 
 
 def test_risk_agrees_with_monte_carlo():

@@ -19,16 +19,16 @@ def log_with(mean, rng, rows=3000, items=2):
 
 
 def test_ridge_solves_one_large_least_squares_problem(monkeypatch):
-    monkeypatch.setattr(ridge, "_CHOICES", dict.fromkeys(ridge._CHOICES, ()))
+    penalties = {"item_slopes": [100.0], "shared_slopes": [2.0], "item_means": [3.0]}
+    monkeypatch.setattr(ridge, "_PENALTIES", penalties)
     log = log_with(lambda x, y, z: x - y, np.random.default_rng(0), rows=150, items=4)
     found = linear_model(api.estimands(log, {"": "uniform"}, {})[""].data, 3, 0)
-    shared = np.column_stack([np.ones(150), found.task.inputs().numbers])
+    seen = log.observation
+    shared = np.column_stack([np.ones(150), (seen - seen.mean(axis=0)) / seen.std(axis=0)])
     columns = np.hstack([shared, *(shared * (log.action == item)[:, None] for item in range(4))])
-    slopes, usual = shared.shape[1] - 1, ridge._Penalties()
-    own = [usual.item_means, *[usual.item_slopes] * slopes]
-    penalty = np.diag([1e-6, *[usual.shared_slopes] * slopes, *own * 4])
+    penalty = np.diag([1e-6, 2, 2, 2, *[3, 100, 100, 100] * 4])
     for fold in range(3):
-        test = found.task.fold == fold
+        test = found.data.clusters.folds(3, 0) == fold
         train = columns[~test]
         solution = np.linalg.solve(train.T @ train + penalty, train.T @ log.reward[~test])
         assert found.held_out[test] == pytest.approx(columns[test] @ solution)

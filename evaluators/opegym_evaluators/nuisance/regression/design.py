@@ -21,83 +21,63 @@ class Inputs(NamedTuple):
     position: FloatArray
 
 
-class ActionIndicators:
-    """An indicator for the item in each slot, of which the rarest share one. Doses stay as they are."""
+class ActionColumns:
+    """Standardised doses, or an indicator for the item in each slot, where the rarest share one."""
 
     def __init__(self, log: Log, most: int) -> None:
-        slots = zip(log.info.action_space.counts or (), log.action.reshape(log.steps, -1).T)  # noqa: B905
-        every = ((np.append(np.arange(count), logged), count) for count, logged in slots)
-        self._classes = [common(items.astype(np.int64), most)[:count] for items, count in every]
+        slots, self._classes = log.action.reshape(log.steps, -1), []
+        self._scale = Scale.of(slots.astype(np.float64))
+        for slot, count in enumerate(log.info.action_space.counts or ()):
+            every = np.append(np.arange(count), slots[:, slot]).astype(np.int64)
+            self._classes.append(common(every, most)[:count])
 
     def __call__(self, action: Array) -> FloatArray:
         if not self._classes:
-            return action.astype(np.float64)
+            return self._scale(action)
         slots = zip(self._classes, action.reshape(len(action), -1).astype(np.int64).T, strict=True)
         shown = [kind[item][:, None] == np.arange(kind.max() + 1) for kind, item in slots]
         return np.hstack(shown, dtype=np.float64)
 
 
 class Design:
-    """The observation alone. Subclasses add the action."""
+    """The observation, and if `with_actions` the action too.
 
-    items = 1
+    A lone item gets coefficients of its own. A slate gets indicators, so that a linear model adds
+    up over its slots. Each dose gets a parabola, whose slope varies with the observation.
+    """
 
-    def __init__(self, data: Batch) -> None:
-        self._encoding = encoding(data)
+    def __init__(self, data: Batch, with_actions: bool = False) -> None:
+        self._encoding, self.items, log = encoding(data), 1, data.log
+        self._space = space = log.info.action_space if with_actions else None
+        if isinstance(space, spaces.Finite):
+            # Items that were never logged share the last number, and get the shared model.
+            logged = np.unique(log.action)
+            self._number, self.items = np.full(spaces.size(space), len(logged)), len(logged) + 1
+            self._number[logged] = np.arange(len(logged))
+        elif space is not None:
+            self._columns = ActionColumns(log, max(_SLOT_COLUMNS // space.width, 2))
 
     def inputs(self, batch: Batch, rows: IntArray, action: Array) -> Inputs:
         """Return the inputs for taking each action on each row."""
-        seen = context(batch, self._encoding)[rows]
-        return self._with_action(Inputs(seen, np.zeros_like(rows), seen), action)
-
-    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
-        return seen
-
-
-class _Items(Design):
-    def __init__(self, data: Batch) -> None:
-        super().__init__(data)
-        logged = np.unique(data.log.action)
-        # Items that were never logged share the last number, and get the shared model.
-        self._number = np.full(spaces.size(data.info.action_space), len(logged))
-        self._number[logged] = np.arange(len(logged))
-        self.items = len(logged) + 1
-
-    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
-        return seen._replace(item=self._number[action.astype(np.int64)])
-
-
-class _Slates(Design):
-    """A linear model then adds up over the slots."""
-
-    def __init__(self, data: Batch, slots: int) -> None:
-        super().__init__(data)
-        self._shown = ActionIndicators(data.log, max(_SLOT_COLUMNS // slots, 2))
-
-    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
-        return seen._replace(numbers=np.hstack([seen.numbers, self._shown(action)]))
-
-
-class _Doses(Design):
-    """A parabola in each dose, whose slope varies with the observation."""
-
-    def __init__(self, data: Batch) -> None:
-        super().__init__(data)
-        self._scale = Scale.of(data.log.action.astype(np.float64))
-
-    def _with_action(self, seen: Inputs, action: Array) -> Inputs:
-        x, dose = seen.numbers, self._scale(action)
-        slopes = (x[:, :, None] * dose[:, None]).reshape(len(x), -1)
-        stretch = np.sqrt(max(x.shape[1] / dose.shape[1], 1))  # Doses count as much as features.
-        numbers = np.hstack([x, dose, dose**2, slopes])
-        return Inputs(numbers, seen.item, np.hstack([x, stretch * dose]))
+        seen, item = context(batch, self._encoding)[rows], np.zeros_like(rows)
+        if isinstance(self._space, spaces.Finite):
+            item = self._number[action.astype(np.int64)]
+        if self._space is None or isinstance(self._space, spaces.Finite):
+            return Inputs(seen, item, seen)
+        taken = self._columns(action)
+        if self._space.counts is not None:
+            return Inputs(np.hstack([seen, taken]), item, seen)
+        stretch = np.sqrt(
+            max(seen.shape[1] / taken.shape[1], 1)
+        )  # Doses count as much as features.
+        numbers = np.hstack([seen, taken, taken**2, products(seen, taken)])
+        return Inputs(numbers, item, np.hstack([seen, stretch * taken]))
 
 
 def design_with_actions(data: Batch) -> Design:
-    """Return the design that suits the log's actions."""
-    actions = data.info.action_space
-    if actions.counts is None:
-        return _Doses(data)
-    return (
-        _Items(data) if isinstance(actions, spaces.Finite) else _Slates(data, len(actions.counts))
-    )
+    return Design(data, with_actions=True)
+
+
+def products(left: FloatArray, right: FloatArray) -> FloatArray:
+    """Return the product of each column on the left with each on the right."""
+    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)

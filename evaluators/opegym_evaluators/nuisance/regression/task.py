@@ -37,7 +37,3 @@ class Task:
     def inputs(self, rows: IntArray) -> Inputs:
         """Return the inputs for the logged actions."""
         return self.design.inputs(self.data, rows, self.data.log.action[rows])
-
-
-# Names that the fits for shards still import. They go with those files.
-Regressor = forecasts = None
