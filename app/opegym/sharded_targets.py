@@ -21,7 +21,7 @@ from opegym_core.policies.replay import replay
 from opegym_core.policies.row_arrays import from_row_arrays
 from opegym_core.policies.rules import Function, from_function, from_rule
 from opegym_core.progress import progress
-from opegym_evaluators.data.partwise import Partwise, partwise
+from opegym_evaluators.data.partwise import Partwise
 
 _Reader = Callable[[Any, Log], BasePolicy | None]
 _EPISODES_TRIED = 32
@@ -71,14 +71,14 @@ class OnShards:
         """Return a table if the target follows a discrete observation, or else read each batch anew."""
         read = partial(_on_batch, reader, given, type(example), example.description)
         if not isinstance(example, Policy) or not can_tabulate(self._log.info, steps=0):
-            return partwise(read, example)
+            return Partwise(read)
         known: list[
             Log
         ] = []  # An episode for each observation so far, which later ones must match.
         for part in progress(self._parts, "Reading the target"):
             rows = concatenate([*known, part.load()])
             if isinstance(table := as_table(read(rows), rows), ColumnPolicy):
-                return partwise(read, example)
+                return Partwise(read)
             index = spaces.to_index(rows.info.observation_space, rows.observation)
             firsts = np.unique(index, return_index=True)[1]
             known = [rows[np.unique(rows.episode[firsts])]]
@@ -98,15 +98,15 @@ class OnShards:
         policy = from_row_arrays(given, rows := concatenate(narrow))
         return policy and as_table(policy, rows)
 
-    def within_masks(self, policy: Policy) -> BasePolicy:
+    def within_masks(self, policy: BasePolicy) -> BasePolicy:
         """Return the target limited to the allowed actions, if it leaves them in any shard."""
         batches = (part.load() for part in progress(self._parts, "Reading the masks"))
         read: Any = policy.read if isinstance(policy, Partwise) else lambda _: policy
         if not leaves_masks((read(rows), rows) for rows in batches):
             return policy
-        if not isinstance(policy, Partwise):
-            return limited(policy)
-        return partwise(partial(_limited_on, read), limited(policy))
+        return (
+            limited(policy) if isinstance(policy, Policy) else Partwise(partial(_limited_on, read))
+        )
 
 
 def _behaviour(policy: BasePolicy, log: Log) -> FloatArray:

@@ -43,7 +43,7 @@ def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
     policy = _of_any_form(given, log, rows)
     if rows.has_masks and isinstance(policy, LearnedPolicy):
         policy.obeys_masks = True  # It is a copy, and has its own second choices.
-    elif rows.has_masks and log.info.from_table and isinstance(policy, Policy):
+    elif rows.has_masks and log.info.from_table:
         return rows.within_masks(policy)
     return policy
 
@@ -116,8 +116,10 @@ class _InMemory:
         policy = from_row_arrays(given, self._log)
         return policy and as_table(policy, self._log)
 
-    def within_masks(self, policy: Policy) -> BasePolicy:
-        return limited(policy) if leaves_masks([(policy, self._log)]) else policy
+    def within_masks(self, policy: BasePolicy) -> BasePolicy:
+        if isinstance(policy, Policy) and leaves_masks([(policy, self._log)]):
+            return limited(policy)
+        return policy
 
 
 def named_policy(info: LogInfo, name: str) -> object:

@@ -5,16 +5,9 @@ from collections.abc import Collection
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 
-DECLARATIONS = ("unit", "weight", "pending")
-
-
-def declared(log: Log) -> list[str]:
-    """Return the keywords of `read_log` that the log was declared with."""
-    return [name for name in DECLARATIONS if getattr(log, name) is not None]
-
 
 def require_honoured(log: Log, who: str, honours: Collection[str], instead: str) -> None:
     """Refuse a log with a declaration that is not among those which `who` honours."""
-    for name in declared(log):
-        if name not in honours:
+    for name in ("unit", "weight", "pending"):
+        if getattr(log, name) is not None and name not in honours:
             raise NotApplicableError(f"{who} cannot honour the log's {name}=. {instead}")

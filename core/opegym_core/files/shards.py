@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo, concatenate
-from opegym_core.errors import NotApplicableError, OpegymError, flag
+from opegym_core.errors import OpegymError, flag
 from opegym_core.files import storage
 from opegym_core.files.folders import common_info, header, naming, opened, readable
 from opegym_core.files.formats import file_format
@@ -126,14 +126,6 @@ class ShardedLog:
 
     def __len__(self) -> int:
         return self._episodes
-
-    def needs_memory(self) -> NotApplicableError:
-        size = self.steps * 8 * (self.info.observation_space.width + 20) / 2**30
-        return NotApplicableError(
-            f"This needs the whole log in memory (about {size:.2g} GB): open it with read_log, or "
-            "--in-memory on the command line. Shard by shard, the weighted methods work on any log, "
-            "and 'model', 'adaptive' and the proxy methods on discrete ones."
-        )
 
     def __repr__(self) -> str:
         return f"<ShardedLog of {len(self):,} episodes, {self.steps:,} steps in {self.path}>"

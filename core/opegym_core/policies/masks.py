@@ -9,7 +9,7 @@ from opegym_core.arrays import Array, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_core.policies.base import Policy, Situations
+from opegym_core.policies.base import BasePolicy, Policy, Situations
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_core.policies.replay import replay
 from opegym_core.policies.row_order import first_in_table
@@ -20,11 +20,12 @@ _LIMITED = (
 )
 
 
-def leaves_masks(batches: Iterable[tuple[Policy, Log]]) -> bool:
+def leaves_masks(batches: Iterable[tuple[BasePolicy, Log]]) -> bool:
     """Return whether a target ever takes a forbidden action. A row where it has no other is an error."""
     leaves, steps, count, first = False, 0, 0, ""
     for policy, log in batches:
-        assert log.action_mask is not None
+        if not isinstance(policy, Policy) or log.action_mask is None:
+            return False  # It has no row of probabilities to scale.
         stranded, likeliest = np.zeros(log.steps, dtype=bool), np.zeros(log.steps, dtype=np.int64)
         for rows, situations in replay(policy, log, dense=True):
             probabilities, allowed = policy.probability_rows(situations), log.action_mask[rows]

@@ -326,7 +326,7 @@ def test_lone_columns_keep_their_names_without_the_notes(tmp_path):
     log = opegym.read_log(table, **DECLARED, observation='it\'s; "age"', action="care")
     log = reopened(dataclasses.replace(log, info=dataclasses.replace(log.info, notes=())), tmp_path)
     assert names(log) == ('it\'s; "age"', "care")
-    assert list(read_grouping(log, 'it\'s; "age"', ["sales"]).episodes) == [5, 6, 8]
+    assert list(read_grouping(log, 'it\'s; "age"', ["sales"]).selections) == [5, 6, 8]
     with pytest.raises(OpegymError, match="is the action"):
         read_grouping(log, "care", ["sales"])
     assert names(opegym.read_log(log, observation="weight")) == ("weight", "care")

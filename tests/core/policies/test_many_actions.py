@@ -8,7 +8,7 @@ import opegym
 from opegym.targets import target_policy
 from opegym_core.policies.replay import replay
 from opegym_evaluators.data import Batch
-from opegym_evaluators.data.target import Target
+from opegym_evaluators.data.estimand import Target
 
 ROWS, ITEMS = 20_000, 2000
 SLOTS = ["s1", "s2", "s3", "s4", "s5"]
@@ -128,7 +128,7 @@ def test_probabilities_for_unseen_actions_ask_for_their_declaration(observation,
 def test_rows_over_all_actions_come_in_small_blocks():
     table = {"observation": np.linspace(0, 1, 300), "action": [0] * 300, "reward": [0] * 300}
     log = opegym.read_log(table, actions=20_000)
-    target = Target(Batch(log), target_policy(log, lambda o: 7))
+    target = Target(Batch(log), target_policy(log, lambda o: 7), None)
     assert max(block.nbytes for _, block in target.probability_blocks()) <= 2**24
 
 

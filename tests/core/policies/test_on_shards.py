@@ -124,3 +124,12 @@ def test_a_distribution_of_doses(tmp_path, target):
     table.to_parquet(tmp_path / "doses.parquet")
     in_memory, scanned = (opegym.evaluate(log, target, method="pdis") for log in both(tmp_path))
     assert scanned.value == pytest.approx(in_memory.value, abs=1e-9)
+
+
+@pytest.mark.parametrize("target", [0.3, "pa", TABLE.pa, lambda df: df.pa, lambda x: x / 2])
+def test_a_dose_that_the_target_fixes(tmp_path, target):
+    dose = np.random.default_rng(1).normal(size=ROWS)
+    table = TABLE.assign(action=dose, propensity=stats.norm.pdf(dose), observation=TABLE.pb)
+    table.drop(columns=["episode", "step"]).to_parquet(tmp_path / "doses.parquet")
+    in_memory, scanned = (opegym.evaluate(log, target, method="wis") for log in both(tmp_path))
+    assert scanned.value == pytest.approx(in_memory.value, abs=1e-9)
