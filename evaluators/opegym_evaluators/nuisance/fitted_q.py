@@ -131,8 +131,7 @@ def fit_whole(estimand: Estimand) -> FittedQ:
         starts = values(by_step, log.first_rows[episodes])
         return float(np.average(starts, weights=data.weights[episodes]))
 
-    basis, in_sample = None if own.learns else Basis.of(moves), folds_of(data, 1, 0)
-    fit = basis and LinearQ(moves, weight, in_sample, basis)
+    fit = None if own.learns else LinearQ(moves, weight, folds_of(data, 1, 0), Basis.of(moves))
     by_step = fit.by_step(0) if fit else _iterate(moves, weight)
     v = values(by_step, np.argsort(log.step, kind="stable"))  # It begins with the first rows.
     sums = (clusters.sums(data.weights * each) for each in (v[: len(log)], 1))
@@ -141,23 +140,17 @@ def fit_whole(estimand: Estimand) -> FittedQ:
     if fit is None:
         # Refits on disjoint blocks show the regressor's own variance, and its bias on less data.
         block = clusters.blocks(count := min(_SUBSAMPLES, clusters.term_count))
-        present = np.unique(block)
-        refits = np.array(
-            [
-                value_on(_iterate(moves, weight * (block == k)[log.episode]), block == k)
-                for k in present
-            ]
-        )
-        spread = (refits - refits.mean()) / np.sqrt(len(refits) * max(len(refits) - 1, 1))
-        return found._replace(
-            influence=totals(present, spread, count), weaker_value=float(refits.mean())
-        )
+        members = [block == each for each in np.unique(block)]
+        refits = [value_on(_iterate(moves, weight * x[log.episode]), x) for x in members]
+        mean, freedom = float(np.mean(refits)), max(len(refits) - 1, 1)
+        spread = np.subtract(refits, mean) / np.sqrt(len(refits) * freedom)
+        return found._replace(influence=totals(np.unique(block), spread, count), weaker_value=mean)
     row_weight, row_influence, residual = fit.row_terms()
     influence += clusters.sums(np.add.reduceat(row_influence, log.first_rows))
     half = fit.basis._replace(centres=fit.basis.centres[: (len(fit.basis.centres) + 1) // 2])
     return found._replace(
         influence=influence.clip(-1e70, 1e70),
-        weaker_value=value_on(LinearQ(moves, weight, in_sample, half).by_step(0)),
+        weaker_value=value_on(LinearQ(moves, weight, fit.folds, half).by_step(0)),
         effective_steps=effective_count(row_weight),
         reward_residual=np.where(fit.weight > 0, residual, np.nan),
     )

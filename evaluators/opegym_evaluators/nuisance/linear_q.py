@@ -168,10 +168,9 @@ class LinearQ:
         smaller = folds.count * (actions * width) ** 2 < log.steps * (actions + width)
         multiply_out = pooled and (smaller or steps > _MOST_PASSES)
         entries = actions * width**2 * (actions if multiply_out else 1)
-        kept = steps if folds.count == 1 and not pooled else 1
-        limits.check_table(
-            "The Q-function's sums", entries * kept, "Pass q_model=.", 32 * folds.count
-        )
+        kept = (1 if pooled else steps) * (folds.count == 1)  # Only `row_terms` needs them again.
+        size = 32 * folds.count
+        limits.check_table("The Q-function's sums", entries * max(kept, 1), "Pass q_model=.", size)
 
         rows = [np.arange(log.steps)] if pooled else list(log.rows_by_step())
         self._backups: list[_Backup] = []
@@ -195,9 +194,10 @@ class LinearQ:
         moves, log, gamma = self.moves, self.moves.log, self.moves.estimand.gamma
         theta, found = self.coefficients[:, 0], np.zeros((3, log.steps))
         ratios, mass = np.zeros_like(theta[1:]), np.zeros(self.shape)
+        weights = moves.estimand.data.weights
         for rows in in_blocks(log.first_rows):
             start = _Features(moves.chances[rows], self.basis.features(moves.wanted[rows]))
-            mass += start.total(moves.estimand.data.weights[log.episode[rows]] / len(log))
+            mass += start.total(weights[log.episode[rows]] / weights.sum())
         for step, backup in enumerate(self._backups * (len(ratios) // len(self._backups))):
             ratios[step] = backup.inverses[0].times(mass)
             mass = gamma * backup.forward(ratios[step])
@@ -214,9 +214,6 @@ class LinearQ:
                 reward, share = log.reward[rows], self.weight[rows, None] * taken.times(ratio)
                 weight = share @ mix.sum(axis=1)
                 ahead = (share * (gamma * following.times(later) - taken.times(now))).sum(axis=1)
-                found[:, rows] = (
-                    weight,
-                    weight * reward + ahead,
-                    reward - taken.times(of_reward)[:, 0],
-                )
+                residual = reward - taken.times(of_reward)[:, 0]
+                found[:, rows] = weight, weight * reward + ahead, residual
         return found

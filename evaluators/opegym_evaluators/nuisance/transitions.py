@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     def of(cls, estimand: Estimand) -> "Layout":
         data, gamma = estimand.data, estimand.gamma
         if not _pools(estimand):
-            return cls(encoding(data), False, data.longest, False)
+            return cls(encoding(data), False, int(data.log.lengths.max()), False)
         steps = data.horizon or 3 * data.longest
         if gamma < 1:
             steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
@@ -47,7 +47,7 @@ def _pools(estimand: Estimand) -> bool:
     if estimand.options.pool is not None or data.discrete:
         return pools_steps(estimand)
     enough = _ROWS_FOR_A_STEP * (spaces.size(actions) if spaces.is_finite(actions) else 1)
-    return longest > _LONGEST_BY_STEP or int((data.log.lengths == longest).sum()) < enough
+    return longest > _LONGEST_BY_STEP or np.bincount(data.log.lengths)[-1] < enough
 
 
 class Transitions:
