@@ -3,6 +3,11 @@
 import re
 
 _DOCSTRINGS = re.compile(r"^<!-- docstrings: (.*?) -->$", re.DOTALL | re.MULTILINE)
+#: Their constructors are internal.
+_NOT_CONSTRUCTED = (
+    *("Batch", "Comparison", "History", "LatentFit", "LearnedPolicy", "Nuisances", "Report"),
+    *("ReturnDistribution", "ShardedLog", "Simulator"),
+)
 
 
 def with_docstrings(markdown: str) -> str:
@@ -13,8 +18,8 @@ def with_docstrings(markdown: str) -> str:
 def _directive(entry: str) -> str:
     """An entry is a name, or `name:member,member`. A member that is not listed is internal."""
     name, _, members = entry.partition(":")
-    is_exported = name.startswith("opegym.")  # Users do not construct the classes of results.
-    options = f"members: [{members}], merge_init_into_class: {is_exported}"
+    is_result = name.removeprefix("opegym.") in _NOT_CONSTRUCTED
+    options = f"members: [{members}], merge_init_into_class: {not is_result}"
     return f"::: {name}\n    options: {{{options}}}\n"
 
 

@@ -1,4 +1,4 @@
-"""Rewrite what the manual takes from the code: outputs, pictures and the table of methods.
+"""Rewrite what the manual takes from the code: outputs and pictures.
 
 Run `python manual/refresh.py` for all of it, or name the pages to refresh.
 """
@@ -10,7 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hooks import with_methods_table
 from pictures import draw_ideas
 from PIL import Image
 
@@ -35,7 +34,7 @@ def with_outputs(markdown: str) -> str:
 
 def refresh(page: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        page.write_text(with_outputs(with_methods_table(page.read_text("utf-8"))), "utf-8")
+        page.write_text(with_outputs(page.read_text("utf-8")), "utf-8")
         if page.name == "ideas.md":
             draw_ideas()
         for picture in Path().glob("*.png"):

@@ -1,94 +1,32 @@
-"""What a policy is worth before you run it. Importing this registers the environments."""
+"""What a policy is worth before you run it. Importing this registers the environments.
 
+`__init__.pyi` lists the exports, for editors and type checkers too. Each is imported on first use,
+so that recording waits for no evaluator, and nothing waits for Numba or PyTorch.
+"""
+
+import ast
 import importlib
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from opegym.api import (
-    compare,
-    evaluate,
-    exploration,
-    fit_latent,
-    from_sb3,
-    read_log,
-    report,
-    return_distribution,
-    scan_log,
-    true_value,
-)
-from opegym.bandits import run_oful
-from opegym.checkpoints import load_checkpoints, plot_checkpoints
-from opegym.improving import improve, load_policy
-from opegym.minari_io import from_minari, to_minari
-from opegym.next_data import episodes_needed, observation_table
-from opegym.simulation import fit_simulator
-from opegym.studies import study
-from opegym_agents.collecting import collect
-from opegym_agents.learners.tabular import SARSA, UCBVI
-from opegym_core.data.log import Log
-from opegym_core.errors import OpegymError
-from opegym_core.models.tabular import TabularModel
-from opegym_core.policies.base import Policy
-from opegym_core.policies.tables import StatePolicy
-from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
-from opegym_evaluators.results.estimate import Estimate
+import opegym_envs  # noqa: F401
 
-if TYPE_CHECKING:
-    from opegym_agents.sb3.callback import RecordCallback as RecordCallback
-    from opegym_evaluators.bandits.learner import OFUL
-
-# These load PyTorch or Numba, so they are imported on first use.
-_HEAVY = {
-    "RecordCallback": "opegym_agents.sb3.callback",
-    "OFUL": "opegym_evaluators.bandits.learner",
-    "Batch": "opegym_evaluators.data",
-    "Check": "opegym_evaluators.results",
-    "Dataset": "opegym_evaluators.data",
-    "Estimator": "opegym_evaluators.estimators.base",
-    "NotApplicableError": "opegym_core.errors",
-    "Nuisances": "opegym_evaluators.nuisance.nuisances",
-    "Premise": "opegym_evaluators.premises.premise",
-    "Score": "opegym_evaluators.results",
+_MODULES = {
+    alias.name: str(statement.module)
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
 }
-
 # RecordCallback is left out so that `import *` works without PyTorch.
-__all__ = [
-    "OFUL",
-    "SARSA",
-    "UCBVI",
-    "Estimate",
-    "Log",
-    "OpegymError",
-    "Policy",
-    "RecordTrajectories",
-    "RecordVectorTrajectories",
-    "StatePolicy",
-    "TabularModel",
-    "collect",
-    "compare",
-    "episodes_needed",
-    "evaluate",
-    "exploration",
-    "fit_latent",
-    "fit_simulator",
-    "from_minari",
-    "from_sb3",
-    "improve",
-    "load_checkpoints",
-    "load_policy",
-    "observation_table",
-    "plot_checkpoints",
-    "read_log",
-    "report",
-    "return_distribution",
-    "run_oful",
-    "scan_log",
-    "study",
-    "to_minari",
-    "true_value",
-]
+__all__ = sorted(_MODULES.keys() - {"RecordCallback"})
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HEAVY:
+    if name not in _MODULES:
         raise AttributeError(f"module 'opegym' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HEAVY[name]), name)
+    globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,20 +1,52 @@
-"""A training run's checkpoints: load them for `compare`, and plot what each is worth."""
+"""Stable-Baselines3 models as policies: one, or all of a training run's checkpoints.
+
+PyTorch is optional, so it is imported only when one of these is called.
+"""
 
 import os
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opegym_core.errors import OpegymError, listing
+from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy
-from opegym_evaluators.results.estimate import Estimate
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-    from opegym_evaluators.decisions.comparison import Comparison
+def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
+    """Return a Stable-Baselines3 model as a policy.
 
-_NAME = re.compile(r"(?P<run>.*)_(?P<step>[0-9]+)_steps")
+    `evaluate` and `collect` also take a model as it is, so this is needed only for its options.
+    Loading a file unpickles it, so load only files that you trust.
+
+    Parameters
+    ----------
+    model : Stable-Baselines3 model or path
+        The model, or the file that it was saved to.
+    deterministic : bool, default False
+        By default the policy acts as `model.predict` does, so a DQN keeps exploring. True gives
+        another policy, the one that `evaluate_policy` runs.
+    normalize : VecNormalize, path or False, optional
+        The statistics that the model was trained under, if the model no longer has them. False
+        says that it was trained on raw observations.
+
+    Returns
+    -------
+    policy
+        A target for `evaluate`, or a logger for `collect`.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> from stable_baselines3 import PPO
+    >>> env = gym.make("CartPole-v1")
+    >>> model = PPO("MlpPolicy", env, seed=0, device="cpu")
+    >>> greedy = opegym.from_sb3(model, deterministic=True)
+    >>> set(opegym.collect(env, greedy, 3, seed=0).propensity.tolist())
+    {1.0}
+    """
+    from opegym_agents.sb3.frozen import freeze
+
+    return freeze(model, deterministic=deterministic, normalize=normalize)
 
 
 def load_checkpoints(
@@ -69,57 +101,3 @@ def load_checkpoints(
     path = Path(folder).expanduser()
     run = load_run(path, deterministic=deterministic, prefix=prefix, normalize=normalize)
     return {f"{name or each.prefix}_{each.step}_steps": policy for each, policy in run.items()}
-
-
-def plot_checkpoints(
-    comparison: "Comparison", path: str | os.PathLike[str] | None = None
-) -> "Figure":
-    """Plot the value of each checkpoint in a comparison against its training step.
-
-    A supported value is a dot with a solid interval, and a doubtful one a cross with a dashed
-    interval. A bound without a value is a pale bar. The logger and any other policies are level
-    lines.
-
-    Parameters
-    ----------
-    comparison : Comparison
-        The result of `compare`. Its checkpoints are the policies with names like
-        "rl_model_1000_steps", as `load_checkpoints` gives them.
-    path : path, optional
-        A .png, .svg or .pdf file to save the picture in.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
-        The picture, with one curve for each run.
-
-    Examples
-    --------
-    >>> import gymnasium as gym
-    >>> import opegym
-    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 1000, seed=0)
-    >>> policies = {"run_100_steps": "always-0", "run_200_steps": "optimal"}
-    >>> figure = opegym.plot_checkpoints(opegym.compare(log, policies))
-    >>> figure.axes[0].get_xlabel()
-    'training step'
-    """
-    from opegym import plots, training_curve
-    from opegym_evaluators.decisions.comparison import Comparison
-
-    if not isinstance(comparison, Comparison):
-        raise OpegymError(f"Expected the result of compare; found {type(comparison).__name__}.")
-    runs: dict[str, dict[int, Estimate]] = {}
-    others = {}
-    for name, estimate in comparison.estimates.items():
-        if match := _NAME.fullmatch(name):
-            runs.setdefault(match["run"], {})[int(match["step"])] = estimate
-        else:
-            others[name] = estimate
-    if not runs:
-        raise OpegymError(
-            f"None of {listing(others)} is named like a checkpoint, such as 'rl_model_1000_steps'."
-        )
-    figure = training_curve.draw(runs, others, comparison.level, comparison.minimize)
-    if path is not None:
-        plots.save(figure, path)
-    return figure

@@ -8,17 +8,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from opegym import api
 from opegym.gym_spaces import gym_space, numbered
 from opegym_core.arrays import Array
 from opegym_core.data.log import Log, LogInfo, with_note
 from opegym_core.errors import OpegymError, flag
+from opegym_core.files import storage
+from opegym_core.files.reading.read import read
 from opegym_envs.describe import core_space
 
 _BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
 _BY_EPISODE = ("final_known", "prior_observation", "env_index")
-#: What Minari has no place for, and what could be exported instead.
-_NO_PLACE = {
+#: What Minari has no field for, and what could be exported instead.
+_NO_FIELD = {
     "unit": ("units", "read_log(log, unit=False)"),
     "weight": ("weights", "read_log(log, weight=False)"),
     "pending": ("pending outcomes", "only the episodes whose rewards have all arrived"),
@@ -35,7 +36,7 @@ def _minari() -> Any:
 
 
 def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
-    """Save a log as a local Minari dataset. This needs the `minari` extra.
+    """Return a log as a Minari dataset, which is saved locally. This needs the `minari` extra.
 
     Propensities go in `infos`, whose row t + 1 belongs to action t. A log with units, weights,
     pending outcomes or propensities for each slot is refused, since Minari would lose them.
@@ -66,8 +67,6 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     ...         print(opegym.to_minari(log, "machine/uniform-v0").total_steps)
     60
     """
-    from opegym_core.files import storage
-
     _check_nothing_is_lost(log)
     minari, info, buffers = _minari(), dataclasses.replace(log.info, from_table=False), []
     observations, actions = numbered(info.observation_space), numbered(info.action_space)
@@ -112,7 +111,7 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
 
 
 def _check_nothing_is_lost(log: Log) -> None:
-    for name, (what, instead) in _NO_PLACE.items():
+    for name, (what, instead) in _NO_FIELD.items():
         if getattr(log, name) is not None:
             raise OpegymError(
                 f"Minari has no place for this log's {what}. Keep them with log.save(), "
@@ -160,8 +159,6 @@ def from_minari(
     >>> len(restored), float(restored.propensity[0])
     (5, 0.5)
     """
-    from opegym_core.files import storage
-
     if isinstance(dataset, str):
         try:
             dataset = _minari().load_dataset(dataset)
@@ -221,7 +218,7 @@ def from_minari(
         log = _with_horizon_of_wrappers(log)
     if not trust_truncations:
         log = _without_false_endings(log)
-    return api.read_log(log)  # Reading checks foreign rewards and propensities.
+    return read(log)  # Reading checks foreign rewards and propensities.
 
 
 def _has_images(space: gym.Space[Any]) -> bool:

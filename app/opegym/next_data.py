@@ -1,27 +1,28 @@
 """What data would settle a question: how much more, and of which observations."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Unpack
+
+import pandas as pd
 
 from opegym import api
 from opegym_core.data.log import Log
-from opegym_evaluators.results.estimate import Estimate
+from opegym_core.files.shards import ShardedLog
+from opegym_evaluators.decisions import episodes_needed as planning
+from opegym_evaluators.decisions import observations
+from opegym_evaluators.improve.result import Improvement
+from opegym_evaluators.options import Keywords
+from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.needed import EpisodesNeeded
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from opegym_core.files.shards import ShardedLog
-    from opegym_evaluators.improve.result import Improvement
 
 
 def episodes_needed(
-    result: "Estimate | Improvement",
+    result: Estimate | Improvement,
     *,
     width: float | None = None,
     threshold: float | None = None,
     power: float = 0.8,
 ) -> EpisodesNeeded:
-    """Say how many episodes in all a narrower interval, or a decision, would take.
+    """Return how many episodes in all a narrower interval, or a decision, would take.
 
     The new episodes are taken to come from the same logger, and to be valued by the same method.
 
@@ -56,23 +57,23 @@ def episodes_needed(
     >>> needed.status, round(needed.episodes, -3)
     ('more', 8000)
     """
-    from opegym_evaluators.decisions.episodes_needed import episodes_needed as forecast
-    from opegym_evaluators.improve.result import Improvement
-
     if isinstance(result, Improvement):
         result = result.gain
-    return forecast(result, width, threshold, power)
+    return planning.episodes_needed(result, width, threshold, power)
 
 
 def observation_table(
-    log: "Log | ShardedLog",
+    log: Log | ShardedLog,
     policy: object,
     *,
     gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    minimize: bool = False,
     outcome: str | None = None,
-    **options: Any,
-) -> "pd.DataFrame":
-    """Tabulate each observation's visits, its value under a policy, and its share of the uncertainty.
+    **options: Unpack[Keywords],
+) -> pd.DataFrame:
+    """Return each observation's visits, its value under a policy, and its share of the uncertainty.
 
     The figures come from the counted model. If the log shows hidden state, that model is wrong, and
     all but `visits` are NaN.
@@ -83,7 +84,7 @@ def observation_table(
         Episodes with discrete observations and actions.
     policy : policy
         The target, as for `evaluate`.
-    gamma, outcome, **options
+    gamma, level, seed, minimize, outcome, **options
         These are as for `evaluate`.
 
     Returns
@@ -105,9 +106,7 @@ def observation_table(
     >>> int(table["visits"].sum()), table["verdict"].tolist()
     (20000, ['supported', 'supported'])
     """
-    from opegym_evaluators.decisions import observations
-    from opegym_evaluators.decisions.agenda import read_agenda
-
-    asked = api.estimands(log, {"": policy}, {"gamma": gamma, **options})
-    estimand = read_agenda(asked, outcome, None, None).estimands[""]
-    return observations.observation_table(estimand)
+    given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
+    return observations.observation_table(
+        api.agenda(log, {"": policy}, given, outcome).estimands[""]
+    )

@@ -1,7 +1,8 @@
 """The look of every figure, and the two kinds of chart that the studies share."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ COLOURS = (
 )
 BLUE, RED, GREEN, GREY = *COLOURS[:3], COLOURS[-1]
 _MARKERS = "osD^vP*X"
+_LONGEST_LABEL = 28
 
 
 def panels(
@@ -47,8 +49,26 @@ def panels(
 
 
 def literal(text: object) -> str:
-    """Keep a user's dollar signs from being read as mathematics."""
+    """Return a user's text, with dollar signs that are not read as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def label(name: object) -> str:
+    """Return a user's name, cut to fit. A leading underscore would hide it from a legend."""
+    text = str(name)
+    shown = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    return " " * text.startswith("_") + literal(shown)
+
+
+def limits(shown: Iterable[float]) -> tuple[float, float]:
+    """Return the ends of an axis that holds these numbers, so that wilder ones run off it."""
+    finite = [x for x in shown if math.isfinite(x)] or [0.0]
+    margin = 0.1 * (max(finite) - min(finite) or 1.0)
+    return min(finite) - margin, max(finite) + margin
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
 def legend(figure: Figure, columns: int = 5) -> None:
@@ -73,64 +93,37 @@ def lines(
     log_x: bool = True,
     log_y: bool = False,
 ) -> Figure:
-    """Draw y against x, in a panel for each value of `by`, with a band if there is a `standard_error`."""
+    """Return a panel of y against x for each value of `by`, with a band for any `standard_error`."""
     groups = list(summary.groupby(by, sort=False))
     figure, grid = panels(len(groups), 4.6, 3.4)
     for axes, (key, group) in zip(grid, groups, strict=True):
         for number, name in enumerate(summary[series].unique()):
-            line, colour = (
-                group[group[series] == name].sort_values(x),
-                COLOURS[number % len(COLOURS)],
-            )
-            axes.plot(
-                line[x],
-                line[y],
-                marker=_MARKERS[number % len(_MARKERS)],
-                ms=4,
-                color=colour,
-                label=name,
-            )
+            line, style = group[group[series] == name].sort_values(x), _style(number)
+            axes.plot(line[x], line[y], ms=4, label=name, **style)
             if "standard_error" in line:
-                band = 2 * line.standard_error
-                axes.fill_between(
-                    line[x], line[y] - band, line[y] + band, color=colour, alpha=0.2, lw=0
-                )
-        title = ", ".join(
-            f"{name.replace('_', ' ')}: {value}" for name, value in zip(by, key, strict=True)
-        )
-        axes.set(
-            xlabel=x,
-            ylabel=label,
-            xscale="log" if log_x else "linear",
-            yscale="log" if log_y else "linear",
-        )
-        axes.set_title(title, fontsize=10)
+                low, high = (line[y] + times * line.standard_error for times in (-2, 2))
+                axes.fill_between(line[x], low, high, color=style["color"], alpha=0.2, lw=0)
+        settings = (f"{x.replace('_', ' ')}: {value}" for x, value in zip(by, key, strict=True))
+        axes.set_title(", ".join(settings), fontsize=10)
+        axes.set(xlabel=x, ylabel=label)
+        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
     legend(figure, 2 * min(len(groups), 2) + 1)
     return figure
 
 
 def dots(summary: pd.DataFrame, name: str, measures: Sequence[str], series: str) -> Figure:
-    """Draw a row for each name and a panel for each measure."""
-    names = list(summary[name].unique())
-    figure, grid = panels(
-        len(measures), 3.4 + 2.5 / len(measures), 1.4 + 0.32 * len(names), 4, sharey=True
-    )
-    kinds = summary[series].unique()
+    """Return a figure with a row for each name and a panel for each measure."""
+    names, kinds = list(summary[name].unique()), summary[series].unique()
+    width, height = 3.4 + 2.5 / len(measures), 1.4 + 0.32 * len(names)
+    figure, grid = panels(len(measures), width, height, 4, sharey=True)
+    shifts = np.linspace(-0.2, 0.2, len(kinds))
     for axes, measure in zip(grid, measures, strict=True):
-        for number, (kind, shift) in enumerate(
-            zip(kinds, np.linspace(-0.2, 0.2, len(kinds)), strict=True)
-        ):
+        for number, kind in enumerate(kinds):
             rows = summary[summary[series] == kind]
-            style: dict[str, Any] = {
-                "color": COLOURS[number % 8],
-                "marker": _MARKERS[number % 8],
-                "label": literal(kind),
-            }
-            axes.scatter(rows[measure], rows[name].map(names.index) + shift, s=22, **style)
-        axes.set(
-            xlabel=measure.replace("_", " "),
-            xscale="log" if measure in ("rmse", "width") else "linear",
-        )
+            y = rows[name].map(names.index) + shifts[number]
+            axes.scatter(rows[measure], y, s=22, label=literal(kind), **_style(number))
+        axes.set_xlabel(measure.replace("_", " "))
+        axes.set_xscale("log" if measure in ("rmse", "width") else "linear")
     grid[0].set_yticks(range(len(names)), names)
     grid[0].invert_yaxis()
     legend(figure)

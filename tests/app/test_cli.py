@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -12,13 +13,6 @@ from support import FIX_IF_HOT, maintenance, run_python
 def saved(tmp_path):
     opegym.collect(maintenance(horizon=3), "uniform", 500, seed=0).save(tmp_path / "log.parquet")
     return tmp_path / "log.parquet"
-
-
-def test_import_loads_nothing_heavy():
-    script = (
-        "import opegym, sys; print({'torch', 'numba', 'sklearn', 'matplotlib'} & set(sys.modules))"
-    )
-    assert run_python("-c", script).stdout.strip() == "set()"
 
 
 def test_collect_inspect_evaluate(cli, tmp_path):
@@ -172,3 +166,74 @@ def test_a_distribution_of_doses_is_pointed_to_the_forms_that_work(cli, tmp_path
         assert all(words in said for words in ("a column of doses", "Python", "density:COLUMN"))
     for text in ("2.5", "dose(mg)", "density:q"):
         assert cli("evaluate", path, "--policy", text).status == 0
+
+
+OWN_ESTIMATOR = """
+import opegym
+
+class Mine(opegym.Estimator):
+    premises = (opegym.Premise.KNOWN_PROPENSITIES, opegym.Premise.OVERLAP)
+
+    def estimate(self, data, nuisances):
+        weighted = lambda batch: nuisances.cumulative_ratio(batch) * batch.log.reward
+        return data.mean(lambda batch: batch.discounted_sums(weighted(batch), 1))
+
+mine = Mine()
+"""
+
+
+def test_an_estimator_of_ones_own_is_imported(cli, saved, monkeypatch):
+    saved.with_name("own_estimator.py").write_text(OWN_ESTIMATOR)
+    monkeypatch.chdir(saved.parent)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    command = ("evaluate", saved, "--policy", "fix-if-hot", "--json", "--method")
+    expected = json.loads(cli(*command, "pdis").out)["value"]
+    for name in ("own_estimator:Mine", "own_estimator:mine"):
+        found = json.loads(cli(*command, name).out)
+        assert (found["method"], found["value"]) == ("Mine", pytest.approx(expected))
+    assert "Cannot import the estimator" in cli(*command, "own_estimator:absent").err
+    assert "must name an Estimator" in cli(*command, "json:loads").err
+
+    few = ("--replications", 1, "--workers", 1, "--only", "scenario=clean")
+    assert cli("study", "trust", "--estimator", "own_estimator:Mine", *few).status == 0
+    assert list(pd.read_csv("trust.csv").query("method == 'yours'").chosen) == ["Mine"]
+
+
+@pytest.mark.parametrize("q_columns", ["0=q0,1=q1", "q0,q1"])
+def test_columns_of_predictions(cli, tmp_path, q_columns):
+    rng = np.random.default_rng(0)
+    x, q0, q1, reward = rng.normal(size=(4, 500))
+    chance = rng.uniform(0.3, 0.7, 500)
+    action = (rng.random(500) < chance).astype(int)
+    columns = {"x": x, "q0": q0, "q1": q1, "p": chance, "action": action, "reward": reward}
+    pd.DataFrame(columns).to_csv(tmp_path / "log.csv", index=False)
+    models = ("--propensity-model", "1=p", "--q-model", q_columns, "--method", "dr")
+    found = cli(
+        "evaluate", tmp_path / "log.csv", "--observation", "x", "--policy", 1, *models, "--json"
+    )
+    by_hand = np.mean(q1 + action / chance * (reward - q1))
+    assert json.loads(found.out)["value"] == pytest.approx(by_hand)
+
+
+def test_a_column_of_chances_of_dropping_out(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    leaves = np.arange(400) % 4 == 0
+    first = pd.DataFrame({"episode": np.arange(400), "step": 0, "truncated": leaves, "risk": 0.5})
+    rows = pd.concat([first, first[~leaves].assign(step=1)])
+    rows = rows.assign(action=rng.integers(2, size=len(rows)), propensity=0.5, reward=1.0)
+    rows.to_csv(tmp_path / "log.csv", index=False)
+    flags = ("--horizon", 2, "--policy", "uniform", "--method", "pdis", "--dropout-model", "risk")
+    found = json.loads(cli("evaluate", tmp_path / "log.csv", *flags, "--json").out)
+    assert found["value"] == pytest.approx(2 * 0.75 / 0.5)
+
+
+def test_a_large_folder_is_scanned_whatever_the_flags(cli, tmp_path, monkeypatch):
+    table = pd.DataFrame({"action": [0, 1] * 50, "reward": 1.0, "who": np.arange(100) // 4, "n": 2})
+    opegym.read_log(table).save(tmp_path / "0.parquet")
+    command = ("inspect", tmp_path, "--unit", "who", "--weight", "n", "--json")
+    loaded = json.loads(cli(*command).out)
+    monkeypatch.setattr("opegym.cli.inputs._MOST_STEPS_IN_MEMORY", 10)
+    monkeypatch.setattr(opegym, "read_log", None)
+    scanned = json.loads(cli(*command).out)
+    for facts in (loaded, scanned):
+        assert (facts["units"], facts["weights"]) == (25, "2 to 2")

@@ -2,12 +2,10 @@
 
 import importlib.util
 import re
-import runpy
 
 import pytest
 
 import opegym
-from opegym_evaluators.estimators.methods import METHODS
 from support import ROOT, run_python
 
 DOCS = ROOT / "docs"
@@ -96,9 +94,3 @@ def test_the_references_are_complete():
     assert set(re.findall(r"opegym\.(\w+)", entries)) == {*opegym.__all__, "RecordCallback"}
     pages = [page.relative_to(DOCS).as_posix() for page in PAGES[1:] + TUTORIALS]
     assert [page for page in pages if f"({page})" not in index] == ["index.md"]
-
-
-def test_the_table_of_methods_follows_the_records():
-    assert [name for name, method in METHODS.items() if not method.needs] == []
-    table = runpy.run_path(ROOT / "manual/hooks.py")["methods_table"]()
-    assert table in (DOCS / "methods.md").read_text(), "Run manual/refresh.py docs/methods.md."

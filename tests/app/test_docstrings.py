@@ -12,7 +12,24 @@ from opegym_core.files.reading.read import read
 from opegym_core.files.reading.roles import ROLES
 from opegym_evaluators import options
 
-NAMES = [*opegym.__all__, "RecordCallback"]
+#: Users get these from a function, whose example shows them, and do not make them.
+RESULTS = {
+    *(
+        "BanditRun",
+        "BasePolicy",
+        "Batch",
+        "Box",
+        "Check",
+        "Comparison",
+        "Dataset",
+        "EpisodesNeeded",
+    ),
+    *("Exploration", "Finite", "Gap", "Group", "GuardrailResult", "History", "Improvement"),
+    *("Interval", "LatentFit", "LogInfo", "NotApplicableError", "Notice", "Nuisances"),
+    *("Premise", "Product", "Report", "ReturnDistribution", "Score", "ScoredRule", "ShardedLog"),
+    *("Simulator", "StudyResult", "Learner"),
+}
+NAMES = sorted({*opegym.__all__, "RecordCallback"} - RESULTS)
 EXTRAS = {
     "RecordCallback": "stable_baselines3",
     "from_sb3": "stable_baselines3",
@@ -35,6 +52,12 @@ def test_docstring_has_its_sections(name):
     sections = re.findall(r"^(.+)\n-{3,}$", inspect.cleandoc(thing.__doc__), re.MULTILINE)
     required = {"Examples"} if inspect.isclass(thing) else {"Parameters", "Returns", "Examples"}
     assert required <= set(sections)
+
+
+@pytest.mark.parametrize("name", sorted(RESULTS))
+def test_a_result_says_what_it_is(name):
+    # A dataclass without a docstring is given its signature for one.
+    assert not (vars(exported(name))["__doc__"] or name + "(").startswith(name + "(")
 
 
 @pytest.mark.quick

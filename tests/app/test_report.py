@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import opegym
 from opegym.reporting import premises
-from opegym_evaluators.results import Interval, Notice, warnings
+from opegym_evaluators.results import warnings
 
 SCRIPT, MARKUP = "<script>document.title='ran'</script>", "[red]$\\frac$\x1b[31m"
 
@@ -160,10 +160,6 @@ def test_a_target_may_be_called_logger():
 
 def test_every_warning_has_plain_words():
     assert set(warnings.CODES) - set(premises.FAULTS) <= {"untested", "unused-option", "rows"}
-    unforeseen = opegym.Estimate(
-        0, Interval(0, 1), "is", "doubtful", 0.95, (Notice("unused-option", ""),), checks=(None,)
-    )
-    assert "found a problem" in premises.doubts(unforeseen)[0]
 
 
 def people(kind, rows=600):
@@ -228,9 +224,67 @@ def test_a_report_on_shards_or_on_no_finished_episode(tmp_path):
     log.save(tmp_path / "0.parquet")
     shards = opegym.scan_log(tmp_path)
     assert "per episode" in first_screen(opegym.report(shards, "optimal"))
-    with pytest.raises(opegym.OpegymError, match="memory"):
-        opegym.report(shards, "optimal", by="observation")
     never = np.zeros(len(log), dtype=bool)
     running = dataclasses.replace(log, terminated=never, truncated=never)
     report = opegym.report(running, "optimal", method="model")
     assert first_screen(report).startswith("This log cannot tell")
+
+
+class Picky(opegym.Estimator):
+    premises = (opegym.Premise.KNOWN_PROPENSITIES, opegym.Premise.OVERLAP)
+
+    def __init__(self, outcome, name=""):
+        self.outcome, self.name = outcome, name
+
+    def estimate(self, data, nuisances):
+        return data.mean(lambda batch: nuisances.ratio(batch) * batch.log.reward)
+
+    def check(self, data, nuisances, score):
+        yield opegym.Check("weekend", self.outcome, None, "Sundays are missing.")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "words"),
+    [
+        ("passed", "Switch to"),
+        ("failed", "The check “weekend” found a problem"),
+        ("untested", "One of the checks could not be made"),
+    ],
+)
+def test_a_report_on_an_estimator_with_a_check_of_its_own(outcome, words):
+    log = opegym.read_log(shop(), reward="sales")
+    report = opegym.report(log, "offer", method=Picky(outcome), by="region")
+    assert words in first_screen(report)
+    assert "Sundays are missing." in report.html()
+    assert report.figures["agreement"].axes[0].get_yticklabels()[0].get_text() == "Picky"
+
+
+def test_an_estimator_is_not_judged_by_its_name():
+    log = opegym.read_log(shop(), reward="sales")
+    report = opegym.report(log, "offer", method=Picky("passed", "simulator"))
+    assert "records correctly how likely" in first_screen(report)
+    assert "backtest" not in report.figures
+
+
+def test_supplied_predictions_are_a_premise():
+    log = opegym.read_log(shop().assign(p=0.5), reward="sales")
+    screen = first_screen(opegym.report(log, "offer", method="dr", propensity_model={"offer": "p"}))
+    assert "had not seen the cases" in screen
+    assert "records correctly" not in screen
+
+
+def test_a_report_on_shards_counts_the_whole_log_and_marks_what_comes_from_a_subsample(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1500)
+    rows = shop(6000).assign(who=np.arange(6000) // 3, n=[1.0, 2.0] * 3000)
+    rows.to_parquet(tmp_path / "0.parquet")
+    log = opegym.scan_log(tmp_path, reward="sales", unit="who", weight="n")
+    report = opegym.report(log, "offer", by="region", guardrails={"complaints": ("lower", 1)})
+    screen = first_screen(report)
+    assert "6,000 rows come from 2,000 people" in screen
+    assert re.search(r"A random 1,\d\d\d of the rows", screen)
+    assert "From 6,000 episodes and 6,000 steps" in report.html()
+    marked = {x for x, figure in report.figures.items() if "of 6,000" in figure.get_suptitle()}
+    assert marked == {"weights", "sensitivity", "drift"}
+    assert report.figures["drift"].axes[0].lines[0].get_xdata().max() > 5500

@@ -9,7 +9,7 @@ import pytest
 
 import opegym
 from opegym import studies
-from opegym.studies import improvement, problems, pure_noise
+from opegym.studies import improvement, problems, pure_noise, runner
 from opegym.studies.generator import FAMILIES, improving
 
 
@@ -18,7 +18,7 @@ from opegym.studies.generator import FAMILIES, improving
 def test_each_study_writes_its_tables_and_plot(cli, tmp_path, name):
     only = [
         word
-        for pair in studies.find(name).cases[0].items()
+        for pair in runner.find(name).cases[0].items()
         for word in ("--only", "{}={}".format(*pair))
     ]
     run = cli("study", name, "--replications", 2, "--workers", 1, "-o", tmp_path, *only)

@@ -1,7 +1,7 @@
 """`opegym collect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,9 @@ from opegym_core.files import storage
 from opegym_envs import describe
 
 
+@flags.with_flags(model=flags.MODEL)
 def collect(
+    model: dict[str, Any],
     environment: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id.")],
     output: Annotated[
         str, typer.Option("--output", "--out", "-o", help="The Parquet file to write.")
@@ -35,18 +37,15 @@ def collect(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing file.")
     ] = False,
-    deterministic: flags.Deterministic = False,
-    normalize: flags.Normalize = None,
 ) -> None:
-    """Run a policy in an environment and save the log."""
-    check_outputs([output], inputs=[inputs.policy_file(policy), normalize])
+    check_outputs([output], inputs=[inputs.policy_file(policy), model.get("normalize")])
     if Path(output).expanduser().resolve().exists() and not overwrite:
         raise OpegymError(
             f"{output} already exists. Choose another name, or pass --overwrite to replace a file."
         )
     storage.check_name(output)
     with inputs.make_env(environment, flags.keywords(settings)) as env:
-        agent = inputs.open_policy(policy, describe.log_info(env), deterministic, normalize)
+        agent = inputs.open_policy(policy, describe.log_info(env), **model)
         log = collecting.collect(env, agent, episodes, seed=seed, oracle=oracle)
     log.save(output)
     say(

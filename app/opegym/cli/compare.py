@@ -1,23 +1,24 @@
 """`opegym compare`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from opegym import api
-from opegym.checkpoints import load_checkpoints, plot_checkpoints
-from opegym.cli import flags, inputs, needed
+import opegym
+from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
-from opegym.cli.paths import check_outputs
-from opegym.next_data import episodes_needed
-from opegym_core.data.log import LogInfo
+from opegym.cli.paths import check_outputs, check_picture
 from opegym_core.errors import OpegymError
+from opegym_evaluators.decisions.episodes_needed import check_goal
 
 
-@flags.with_flags(reading=flags.READING, estimating=flags.ESTIMATING)
+@flags.with_flags(
+    goal=flags.GOAL, model=flags.MODEL, reading=flags.READING, estimating=flags.ESTIMATING
+)
 def compare(
+    goal: dict[str, Any],
+    model: dict[str, Any],
     reading: dict[str, Any],
     estimating: dict[str, Any],
     path: flags.LogPath,
@@ -56,93 +57,65 @@ def compare(
     ] = None,
     as_json: flags.Json = False,
     report: flags.ReportPath = None,
-    width: needed.Width = None,
-    threshold: needed.Threshold = None,
-    deterministic: flags.Deterministic = False,
-    normalize: flags.Normalize = None,
 ) -> None:
-    """Rank policies and the logger, and say which is safe to deploy."""
-    if not policy and not checkpoints:
+    singles, runs = ([_name_and_rest(x) for x in texts or ()] for texts in (policy, checkpoints))
+    if not singles and not runs:
         raise OpegymError("Give the policies to compare, with --policy or --checkpoints.")
-    if not checkpoints and (plot is not None or prefix is not None):
+    if not runs and (plot is not None or prefix is not None):
         raise OpegymError("--plot and --prefix apply to --checkpoints FOLDER.")
-    if plot is not None:
-        from opegym import plots
-
-        plots.picture_format(plot)  # Refuse a bad name before the long work.
-    files = [inputs.policy_file(given) for _, given in map(_name_and_rest, policy or [])]
-    folders = [folder for _, folder in map(_name_and_rest, checkpoints or [])]
-    plans_ahead = needed.is_asked(width, threshold)
-    check_outputs([report, plot], inputs=[path, *files, *folders, normalize])
-    guardrails = _guardrails(guardrail) if guardrail else None
-    log, policies = inputs.open_or_scan(path, reading, estimating), {}
-    for name, target in (
-        *_from_folders(checkpoints or [], prefix, deterministic, normalize),
-        *_one_by_one(policy or [], log.info, deterministic, normalize),
-    ):
-        if name in policies:
-            raise OpegymError(
-                f"Two policies are named {name!r}. Name each as NAME=POLICY or NAME=FOLDER."
-            )
-        policies[name] = target
+    check_picture(plot)
+    if goal:
+        check_goal(goal.get("width"), goal.get("threshold"), prefix="--")
+    files = [inputs.policy_file(text) for _, text in singles] + [folder for _, folder in runs]
+    check_outputs([report, plot], inputs=[path, *files, model.get("normalize")])
     options = inputs.evaluation_options(estimating)
-    found = api.report(log, policies=policies, guardrails=guardrails, **options)
-    if report is not None:
-        found.save(report)
+    options["guardrails"] = _guardrails(guardrail) if guardrail else None
+
+    log = inputs.open_or_scan(path, reading, estimating)
+    named: list[tuple[str, object]] = []
+    for name, folder in runs:
+        named += opegym.load_checkpoints(folder, prefix=prefix, name=name, **model).items()
+    for name, text in singles:
+        settings = model if text.lower().endswith(".zip") else {}
+        named.append((name or text, inputs.open_policy(text, log.info, **settings)))
+    advice = "Name each as NAME=POLICY or NAME=FOLDER."
+    policies = flags.distinct(named, "Two policies are named {!r}. " + advice)
+
+    if report is None:
+        found = opegym.compare(log, policies, **options)
+    else:
+        page = opegym.report(log, policies=policies, **options)
+        page.save(report)
+        found = page.comparison
     if plot is not None:
-        plot_checkpoints(found.comparison, plot)
-    answers = {
-        name: episodes_needed(found.comparison.gain(name), width=width, threshold=threshold)
-        for name in (found.comparison.policies if plans_ahead else ())
-    }
+        opegym.plot_checkpoints(found, plot)
+    answers = {x: opegym.episodes_needed(found.gain(x), **goal) for x in found.policies if goal}
     if as_json:
-        by_policy = {name: answer.to_dict() for name, answer in answers.items()}
-        asked = {"episodes_needed": by_policy} if plans_ahead else {}
-        say_json(found.result.to_dict() | asked | {"log_notes": log.info.notes})
+        asked = {"episodes_needed": {x: answers[x].to_dict() for x in answers}} if goal else {}
+        say_json(found.to_dict() | asked | {"log_notes": log.info.notes})
         return
-    say(found.result)
+    say(found)
     say_notes(log.info.notes)
     for name, answer in answers.items():
         say(f"\nThe gain of {name!r} on the logger:\n{answer}")
 
 
 def _guardrails(texts: list[str]) -> dict[str, tuple[str, float]]:
-    """Split COLUMN:BETTER:MARGIN from the right, since a column's name may hold a colon."""
-    guardrails: dict[str, tuple[str, float]] = {}
+    """Return each COLUMN:BETTER:MARGIN, split from the right since a name may hold a colon."""
+    rules = []
     for text in texts:
         try:
             column, better, margin = text.rsplit(":", 2)
-            rule = (better, float(margin))
+            rules.append((column, (better, float(margin))))
         except ValueError:
             raise OpegymError(
                 f"Expected COLUMN:BETTER:MARGIN, such as complaints:lower:0.01; found {text!r}."
             ) from None
-        if column in guardrails:
-            raise OpegymError(f"Two guardrails name the column {column!r}.")
-        guardrails[column] = rule
-    return guardrails
-
-
-def _from_folders(
-    texts: list[str], prefix: str | None, deterministic: bool, normalize: str | None
-) -> Iterator[tuple[str, object]]:
-    for name, folder in map(_name_and_rest, texts):
-        yield from load_checkpoints(
-            folder, deterministic=deterministic, prefix=prefix, normalize=normalize, name=name
-        ).items()
-
-
-def _one_by_one(
-    texts: list[str], info: LogInfo, deterministic: bool, normalize: str | None
-) -> Iterator[tuple[str, object]]:
-    for name, given in map(_name_and_rest, texts):
-        is_model = given.lower().endswith(".zip")
-        model_flags = (deterministic, normalize) if is_model else (False, None)
-        yield name or given, inputs.open_policy(given, info, *model_flags)
+    return flags.distinct(rules, "Two guardrails name the column {!r}.")
 
 
 def _name_and_rest(text: str) -> tuple[str, str]:
-    """Split NAME=REST. A path may hold an equals sign of its own."""
+    """Return the two sides of NAME=REST. A path may hold an equals sign of its own."""
     if "=" not in text or Path(text).exists():
         return "", text
     name, _, rest = text.partition("=")

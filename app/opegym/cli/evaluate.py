@@ -4,17 +4,20 @@ from typing import Annotated, Any
 
 import typer
 
-from opegym import api
-from opegym.cli import flags, inputs, needed
+import opegym
+from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_json, say_notes
 from opegym.cli.paths import check_outputs
-from opegym.next_data import episodes_needed
-from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.results.formatting import plain
+from opegym_evaluators.decisions.episodes_needed import check_goal
+from opegym_evaluators.results import Estimate, plain
 
 
-@flags.with_flags(reading=flags.READING, estimating=flags.ESTIMATING)
+@flags.with_flags(
+    goal=flags.GOAL, model=flags.MODEL, reading=flags.READING, estimating=flags.ESTIMATING
+)
 def evaluate(
+    goal: dict[str, Any],
+    model: dict[str, Any],
     reading: dict[str, Any],
     estimating: dict[str, Any],
     path: flags.LogPath,
@@ -27,27 +30,26 @@ def evaluate(
             metavar="SHARE", help="Also give the quantile and CVaR of the worst SHARE of returns."
         ),
     ] = None,
-    width: needed.Width = None,
-    threshold: needed.Threshold = None,
-    deterministic: flags.Deterministic = False,
-    normalize: flags.Normalize = None,
 ) -> None:
-    """Estimate a policy's value from a log."""
-    plans_ahead = needed.is_asked(width, threshold)
-    check_outputs([report], inputs=[path, inputs.policy_file(policy), normalize])
-    log = inputs.open_or_scan(path, reading, estimating)
-    target = inputs.open_policy(policy, log.info, deterministic, normalize)
+    if goal:
+        check_goal(goal.get("width"), goal.get("threshold"), prefix="--")
+    check_outputs([report], inputs=[path, inputs.policy_file(policy), model.get("normalize")])
     options = inputs.evaluation_options(estimating)
-    found = api.report(log, target, name=policy, **options)
-    estimate, tails = found.result, {}
-    if report is not None:
-        found.save(report)
+    log = inputs.open_or_scan(path, reading, estimating)
+    target = inputs.open_policy(policy, log.info, **model)
+    if report is None:
+        estimate = opegym.evaluate(log, target, **options)
+    else:
+        page = opegym.report(log, target, name=policy, **options)
+        page.save(report)
+        assert isinstance(page.result, Estimate)
+        estimate = page.result
+    tails = {}
     if risk is not None:
         options = {name: x for name, x in options.items() if name not in ("method", "by")}
-        returns = api.return_distribution(log, target, **options)
+        returns = opegym.return_distribution(log, target, **options)
         tails = {"quantile": returns.value_at_risk(risk), "cvar": returns.cvar(risk)}
-    assert isinstance(estimate, Estimate)
-    answer = episodes_needed(estimate, width=width, threshold=threshold) if plans_ahead else None
+    answer = opegym.episodes_needed(estimate, **goal) if goal else None
     if as_json:
         asked = plain(tails) | ({"episodes_needed": answer.to_dict()} if answer else {})
         say_json(estimate.to_dict() | asked | {"log_notes": log.info.notes})

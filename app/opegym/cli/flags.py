@@ -3,14 +3,16 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
 from opegym_core.errors import OpegymError
 from opegym_core.files.reading.roles import ROLES
+from opegym_evaluators.options import MethodName
 
+T = TypeVar("T")
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -27,23 +29,33 @@ POLICY_HELP = (
     "a table in a CSV, JSON or .npy file, a policy that improve saved, or a Stable-Baselines3 .zip file "
     "(loading one unpickles it, so it must come from someone you trust)."
 )
-Deterministic = Annotated[
-    bool, typer.Option("--deterministic", help="Run an SB3 model without sampling.")
-]
-Normalize = Annotated[
-    str | None, typer.Option(metavar="FILE", help="An SB3 model's VecNormalize file.")
-]
-
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="A keyword of the environment."),
 ]
-
 ReportPath = Annotated[
     str | None, typer.Option("--report", metavar="PAGE", help="Write a self-contained HTML page.")
 ]
 
 _SEVERAL = "Repeat the flag, or separate names by commas."
+_PREDICTIONS = f"out-of-fold predictions, as ACTION=COLUMN or in the actions' order. {_SEVERAL}"
+_NAME_COLUMNS = (*ROLES, "unit", "weight", "pending_column", "outcome", "by")
+MODEL: Flags = {
+    "deterministic": (bool, "Whether to run an SB3 model without sampling."),
+    "normalize": (str, "An SB3 model's VecNormalize file."),
+}
+GOAL: Flags = {
+    "width": (
+        float,
+        "Also say how many episodes an interval this wide would take. In a comparison, it is that "
+        "of each gain on the logger.",
+    ),
+    "threshold": (
+        float,
+        "Also say how many episodes would give an 80% chance of an interval that excludes NUMBER. "
+        "In a comparison, 0 asks whether each policy beats the logger.",
+    ),
+}
 READING: Flags = {
     "action": (list[str], "The column of actions."),
     "reward": (str, "The column of rewards."),
@@ -69,7 +81,7 @@ READING: Flags = {
     "truncated": (str, "The column that marks a time limit."),
     "done": (str, "The column that marks any ending."),
     "policy_version": (str, "The column that changes when the logger does."),
-    "prior_observation": (str, "The column with a reading from before the episode."),
+    "prior_observation": (str, "The column with an observation from before the episode."),
     "env_index": (str, "The column that tells parallel environments apart."),
     "horizon": (int, "The most steps that an episode can have."),
     "actions": (str, "All actions, as a count or separated by commas."),
@@ -83,9 +95,8 @@ READING: Flags = {
 ESTIMATING: Flags = {
     "method": (
         str,
-        "auto (the default) picks a valid one of is, pdis, wis, wpdis, model, fqe, dr, wdr, proximal, "
-        "proximal-history, decoupled, latent, weighted-model, bounds, adaptive, certified, simulator "
-        "and pseudo-inverse.",
+        f"auto (the default) picks a valid one of {', '.join(get_args(MethodName)[1:])}. "
+        "MODULE:NAME imports an Estimator of your own.",
     ),
     "minimize": (bool, "Whether a lower outcome is better, as for a cost."),
     "outcome": (str, "A numeric column to value in place of the reward."),
@@ -94,6 +105,9 @@ ESTIMATING: Flags = {
     "level": (float, "The interval's level. Default 0.95."),
     "seed": (int, "The seed for resampling and fitting. Default 0."),
     "propensities": (str, "'recorded' or 'estimated'. By default, recorded if the log has them."),
+    "propensity_model": (list[str], f"The logger's probabilities, in columns of {_PREDICTIONS}"),
+    "q_model": (list[str], f"Each action's return, in columns of {_PREDICTIONS}"),
+    "dropout_model": (str, "The column of out-of-fold chances of dropping out after a row."),
     "pool": (bool, "Whether steps share one model. By default, unless they differ."),
     "learned": (bool, "Whether the policy was trained on this log."),
     "clip": (float, "The largest weight to allow."),
@@ -106,7 +120,7 @@ ESTIMATING: Flags = {
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
     "bandwidth": (float, "For a dose that the target fixes: the kernel's half-width."),
     "device": (str, "For 'simulator': where PyTorch runs, such as cuda. Default cpu."),
-    "in_memory": (bool, "Load a large folder of shards whole, for methods that need that."),
+    "in_memory": (bool, "Load a large folder of shards whole, to fit models on all of it."),
     "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
     "workers": (int, "For a folder of shards: how many local threads to use."),
     "unvisited": (str, "What a model does with unvisited cells: 'backoff' or 'zero'."),
@@ -114,7 +128,7 @@ ESTIMATING: Flags = {
 
 
 def with_flags(**groups: Flags) -> Callable[[Command], Command]:
-    """Give a command each group's flags. It receives those that were set as one dict a group."""
+    """Return a decorator that adds each group's flags. Those that were set arrive in a dict a group."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -147,9 +161,7 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
 
 
 def _metavar(name: str, kind: type) -> str | None:
-    if name in ("outcome", "by"):
-        return "COLUMN"
-    if name in (*ROLES, "unit", "weight", "pending_column"):
+    if name in _NAME_COLUMNS or name.endswith("_model"):
         return "COLUMN"
     return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)
 
@@ -169,3 +181,13 @@ def keywords(settings: list[str] | None) -> dict[str, Any]:
         if not equals:
             raise OpegymError(f"Expected NAME=VALUE; found {name!r}.")
     return {name.strip().replace("-", "_"): literal(value) for name, _, value in pairs}
+
+
+def distinct(pairs: Iterable[tuple[str, T]], message: str) -> dict[str, T]:
+    """Return the pairs as a dict, or raise `message` with a name that comes twice."""
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if name in found:
+            raise OpegymError(message.format(name))
+        found[name] = value
+    return found

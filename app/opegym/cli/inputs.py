@@ -1,19 +1,22 @@
 """From what a user types to logs, environments and policies."""
 
 import contextlib
+import pkgutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from opegym import api
-from opegym.cli.flags import literal
+import opegym
+from opegym.cli.flags import distinct, literal
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 from opegym_core.files.folders import header, shard_files
 from opegym_core.files.formats import POLICY_SUFFIXES
+from opegym_core.files.reading.policies import read_policy
 from opegym_core.files.shards import ShardedLog
 
 T = TypeVar("T")
@@ -21,7 +24,7 @@ _MOST_STEPS_IN_MEMORY = 5_000_000
 
 
 def open_log(path: str, reading: dict[str, Any]) -> Log:
-    return _open_with(api.read_log, path, reading)
+    return _open_with(opegym.read_log, path, reading)
 
 
 def _open_with(opener: Callable[..., T], path: str, reading: dict[str, Any]) -> T:
@@ -32,7 +35,7 @@ def _open_with(opener: Callable[..., T], path: str, reading: dict[str, Any]) -> 
         labels = [literal(part.strip()) for part in reading[name].split(",")]
         keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
     if "action_mask" in reading:
-        keywords["action_mask"] = _mask_columns(_several(reading["action_mask"]))
+        keywords["action_mask"] = _columns_by_action(reading["action_mask"])
     if keywords.pop("independent", False):
         if "unit" in reading:
             raise OpegymError("Give --unit or --independent, not both.")
@@ -54,24 +57,24 @@ def _several(texts: list[str]) -> list[str]:
     return [part.strip() for text in texts for part in text.split(",")]
 
 
-def _mask_columns(names: list[str]) -> list[str] | dict[str, str]:
+def _columns_by_action(texts: list[str]) -> list[str] | dict[str, str]:
     """Return columns, or the column of each action if they are all written as ACTION=COLUMN."""
+    names = _several(texts)
     if not all("=" in name for name in names):
         return names
     pairs = [name.partition("=") for name in names]
-    return {action.strip(): column.strip() for action, _, column in pairs}
+    stripped = ((action.strip(), column.strip()) for action, _, column in pairs)
+    return distinct(stripped, "Two columns are given for the action {!r}.")
 
 
 def open_or_scan(
     path: str, reading: dict[str, Any], estimating: dict[str, Any]
-) -> "Log | ShardedLog":
-    """Go shard by shard if asked to, or if opegym's own shards are many and need no declarations."""
+) -> Log | ShardedLog:
+    """Return a scanned log if that is asked for, or if opegym's own shards are many."""
     asked = bool(estimating.keys() & {"scheduler", "workers"})
-    needs_memory = estimating.get("in_memory") or reading.keys() - {"skip_damaged"}
-    if asked or (
-        not needs_memory and Path(path).is_dir() and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY
-    ):
-        return _open_with(api.scan_log, path, reading)
+    may_scan = not estimating.get("in_memory") and Path(path).is_dir()
+    if asked or (may_scan and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY):
+        return _open_with(opegym.scan_log, path, reading)
     return open_log(path, reading)
 
 
@@ -84,9 +87,29 @@ def _steps_in(folder: Path) -> int:
 
 
 def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
-    """Return the flags under `evaluate`'s names. The flag --propensity already names a column."""
+    """Return the flags as `evaluate`'s options."""
     options = {name: value for name, value in estimating.items() if name != "in_memory"}
-    return {("propensity" if name == "propensities" else name): x for name, x in options.items()}
+    if "propensities" in options:  # The flag --propensity already names a column.
+        options["propensity"] = options.pop("propensities")
+    if ":" in options.get("method", ""):
+        options["method"] = imported_estimator(estimating["method"])
+        if not isinstance(options["method"], opegym.Estimator):
+            raise OpegymError(f"--method {estimating['method']} must name an Estimator.")
+    for name in options.keys() & {"propensity_model", "q_model"}:
+        options[name] = columns = _columns_by_action(options[name])
+        if isinstance(columns, dict):
+            options[name] = {literal(action): column for action, column in columns.items()}
+    return options
+
+
+def imported_estimator(name: str) -> Any:
+    """Return what MODULE:NAME names, or an instance if that is a class."""
+    sys.path.insert(0, "")  # A user's module is usually in the working folder.
+    try:
+        found = pkgutil.resolve_name(name)
+        return found() if isinstance(found, type) else found
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise OpegymError(f"Cannot import the estimator {name!r}: {error}") from error
 
 
 def make_env(name: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
@@ -107,12 +130,10 @@ def open_policy(
     """Return a file's policy, or else a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
-        return api.from_sb3(path, deterministic=deterministic, normalize=normalize)
+        return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize)
     if deterministic or normalize:
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
     if path.suffix.lower() in POLICY_SUFFIXES:
-        from opegym_core.files.reading.policies import read_policy
-
         names = (info.observation_name, info.action_name)
         return read_policy(path, info.observation_space, info.action_space, names)
     actions = info.action_space
@@ -129,7 +150,7 @@ def open_policy(
 
 
 def _is_distribution(text: str) -> bool:
-    """Brackets alone do not tell, since a column may be called dose(mg)."""
+    """Return whether the text names one. Brackets do not tell, since a column may be called dose(mg)."""
     if "(" not in text:
         return False
     from scipy import stats

@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from opegym.api import dataset
 from opegym.cli import flags, inputs
 from opegym.cli.output import say, say_facts, say_json, say_table
 from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.results.check import Check
-from opegym_evaluators.results.formatting import plain, short
+from opegym_evaluators.data import LEVEL, Batch, Dataset, logged_returns
+from opegym_evaluators.nuisance.recorded import audit_propensities
+from opegym_evaluators.premises.premise import check_log
+from opegym_evaluators.results import Check, plain, short
 
 #: The checks that also stand among the facts, and their keys there.
 _SIGNS = {
@@ -22,7 +25,6 @@ _SIGNS = {
 
 @flags.with_flags(reading=flags.READING)
 def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = False) -> None:
-    """Show how a log was understood, and what its checks find."""
     log = inputs.open_or_scan(path, reading, {})
     facts, checks = summary(log)
     if as_json:
@@ -39,48 +41,44 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
         say(note)
 
 
-def _about_people(log: Log | ShardedLog) -> dict[str, Any]:
+def _people(batch: Batch) -> tuple[int, list[float], list[int]]:
+    """Return a batch's count of drop-outs, and the extremes of its weights and allowed actions."""
+    log, mask = batch.log, batch.log.action_mask
+    weights = [] if log.weight is None else [log.weight.min(), log.weight.max()]
+    allowed = [] if mask is None or mask.ndim != 2 else [*np.unique(np.count_nonzero(mask, axis=1))]
+    return int(log.dropped_out.sum()), weights, allowed
+
+
+def _about_people(data: Dataset) -> dict[str, Any]:
     """Return the facts on units, weights and missing outcomes, for a log that has any."""
-    facts: dict[str, Any] = {}
-    if log.info.independent:
-        facts["units"] = len(log)
-    if not isinstance(log, Log) or not len(log):
-        return facts
-    if log.unit is not None:
-        facts["units"] = len(np.unique(log.unit))
-    if log.weight is not None:
-        facts["weights"] = f"{log.weight.min():.6g} to {log.weight.max():.6g}"
-    if log.pending is not None:
-        facts["pending_outcomes"] = int(log.pending.sum())
-    if log.dropped_out.any():
-        facts["dropped_out_episodes"] = int(log.dropped_out.sum())
-    if log.action_mask is not None and log.action_mask.ndim == 2:
-        allowed = np.count_nonzero(log.action_mask, axis=1)
-        facts["allowed_actions"] = f"{allowed.min():,} to {allowed.max():,} in a row"
-    return facts
+    dropped_out, weights, allowed = data.sum(_people)
+    has_units = data.info.independent or data.subsample.log.unit is not None
+    facts = {
+        "units": has_units and data.clusters.count,
+        "weights": weights and f"{min(weights):.6g} to {max(weights):.6g}",
+        "pending_outcomes": data.summary.pending,
+        "dropped_out_episodes": dropped_out,
+        "allowed_actions": allowed and f"{min(allowed):,} to {max(allowed):,} in a row",
+    }
+    return {name: fact for name, fact in facts.items() if fact}
 
 
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
-    from opegym.api import dataset
-    from opegym_evaluators.data import LEVEL
-    from opegym_evaluators.data.returns import logged_returns
-    from opegym_evaluators.nuisance.recorded import audit_propensities
-    from opegym_evaluators.premises.premise import check_log
-
+    """Return the facts about a log, and the checks that need no target."""
     data, info = dataset(log), log.info
     summary, propensities = data.summary, "none"
     if summary.known_propensities:
         problem = audit_propensities(data.subsample).fault
         found = "recorded, {:.3g} to {:.3g}".format(*summary.propensities)
         propensities = found if problem is None else f"not believed. {problem.message}"
-    elif isinstance(log, Log) and (slots := log.slot_propensity) is not None:
+    elif (slots := data.subsample.log.slot_propensity) is not None:
         propensities = f"recorded for each slot, {slots.min():.3g} to {slots.max():.3g}"
-    extras = log.extras if isinstance(log, Log) else None
+    extras = data.subsample.log.extras
     facts = {
         "environment": info.environment,
         "episodes": len(log),
         "unfinished_episodes": len(log) - summary.finished,
-        **_about_people(log),
+        **_about_people(data),
         "steps": log.steps,
         "episode_lengths": f"{np.flatnonzero(summary.by_length[:, 0])[0]:,} to {summary.longest:,}",
         "horizon": data.horizon,

@@ -53,7 +53,6 @@ def oful(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Learn a linear bandit online, helped by a confounded log."""
     check_outputs([save], inputs=[path, replay, learning.get("matrices")])
     log = inputs.open_log(path, {**reading, "propensity": False})
     if "matrices" in learning:

@@ -3,9 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-from opegym_evaluators.results.formatting import short
 
 
 def printable(text: str) -> str:
@@ -42,23 +39,7 @@ def say_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def say_facts(heading: Sequence[str], facts: Mapping[str, object]) -> None:
     def shown(fact: object) -> str:
-        return (
-            f"{fact:,}"
-            if isinstance(fact, int)
-            else f"{fact:.6g}"
-            if isinstance(fact, float)
-            else str(fact)
-        )
+        return format(fact, "," if isinstance(fact, int) else ".6g" * isinstance(fact, float))
 
-    say_table(
-        heading, ((name.replace("_", " "), shown(x)) for name, x in facts.items() if x is not None)
-    )
-
-
-def say_frame(frame: Any) -> None:
-    """Print a pandas table with short numbers."""
-    rows = (
-        [short(x) if isinstance(x, float) else str(x) for x in row]
-        for row in frame.itertuples(index=False)
-    )
-    say_table([name.replace("_", " ") for name in frame.columns], rows)
+    rows = ((name.replace("_", " "), shown(x)) for name, x in facts.items() if x is not None)
+    say_table(heading, rows)

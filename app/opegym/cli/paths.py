@@ -31,6 +31,14 @@ def check_outputs(outputs: Paths, *, inputs: Paths = ()) -> None:
             raise OpegymError(f"Two outputs would be one file: {first} and {second}.")
 
 
+def check_picture(path: str | None) -> None:
+    """Refuse a picture's name that says no format."""
+    if path is not None:
+        from opegym.plots import picture_format  # Loads Matplotlib.
+
+        picture_format(path)
+
+
 def _given(paths: Paths) -> list[Path]:
     return [Path(path).expanduser() for path in paths if path is not None]
 

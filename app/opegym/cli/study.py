@@ -1,20 +1,17 @@
 """`opegym study`."""
 
-import pkgutil
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from opegym import studies
-from opegym.cli import flags
-from opegym.cli.output import say, say_frame
+from opegym.cli import flags, inputs
+from opegym.cli.output import say, say_table
 from opegym.cli.paths import check_outputs
-from opegym_core.errors import OpegymError
-from opegym_core.progress import progress
+from opegym.studies import STUDIES, runner
+from opegym_evaluators.results import short
 
-_NAMES = "; ".join(f"{name} ({about})" for name, about in studies.STUDIES.items())
+_NAMES = "; ".join(f"{name} ({about})" for name, about in STUDIES.items())
 
 
 def study(
@@ -36,22 +33,14 @@ def study(
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")
     ] = None,
     estimator: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="For trust: your own estimator.")
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="For trust: your Estimator or function."),
     ] = None,
 ) -> None:
-    """Run a seeded experiment, and write a tidy table and a plot."""
-    from opegym.studies.runner import run
-
-    chosen = studies.find(name, None if estimator is None else _imported(estimator))
-    check_outputs(Path(output, name + end) for end in (".csv", "-summary.csv", ".png"))
-    result = run(chosen, replications, seed, workers, flags.keywords(only), progress, scheduler)
-    say_frame(chosen.headline(result.summary))
+    chosen = runner.find(name, None if estimator is None else inputs.imported_estimator(estimator))
+    check_outputs(Path(output, name + end) for end in runner.ENDINGS)
+    result = runner.run(chosen, replications, seed, workers, flags.keywords(only), scheduler)
+    headline = chosen.headline(result.summary).astype(object)
+    cells = headline.map(lambda x: short(x) if isinstance(x, float) else str(x))
+    say_table(list(cells.columns.str.replace("_", " ")), cells.to_numpy().tolist())
     say("\nSaved " + ", ".join(map(str, result.save(output, name))))
-
-
-def _imported(name: str) -> Any:
-    sys.path.insert(0, "")  # A user's module is usually in the working folder.
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise OpegymError(f"Cannot import the estimator {name!r}: {error}") from error

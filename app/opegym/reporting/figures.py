@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,20 +9,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from opegym import plots
+from opegym.plots import label
 from opegym_core.arrays import Array, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
-from opegym_evaluators.data.estimand import Estimand
-from opegym_evaluators.estimators.logger import LOGGERS_MEAN
+from opegym_evaluators.data import Estimand, mean_and_influence
+from opegym_evaluators.decisions.gain import loggers_value
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.sensitivity import Sensitivity
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights, plain_weights
-from opegym_evaluators.options import Options
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.running import run
+from opegym_evaluators.running import Result
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {
@@ -33,21 +32,13 @@ _VERDICT_STYLES = {
 }
 _ODDS_RATIOS = np.geomspace(1, 8, 10)
 _MOST_LINES = 8
+_COLOURS = plots.COLOURS[:_MOST_LINES]
 #: Past this, a figure that goes through every action on every row costs more than the result.
 _MOST_ACTIONS = 50
 
 
-def label(name: object) -> str:
-    # A leading underscore would hide a label from a legend.
-    return " " + plots.literal(
-        textwrap.shorten(str(name)[:60], 28, placeholder="…")
-        if " " in str(name)
-        else str(name)[:28]
-    )
-
-
 def value_label(estimand: Estimand) -> str:
-    outcome = label(estimand.data.info.outcome).strip()
+    outcome = label(estimand.data.info.outcome)
     return outcome + " (lower is better)" * estimand.options.minimize
 
 
@@ -57,31 +48,18 @@ def _has_many_actions(estimand: Estimand) -> bool:
 
 
 def intervals(rows: list[tuple[str, Estimate]], value: str) -> Figure:
-    """The axis follows the values and the supported intervals, and wild intervals run off it."""
+    """Return a row for each estimate. Among several, a doubtful interval may run off the axis."""
     figure, (axes,) = plots.panels(1, _WIDTH, 1.3 + 0.3 * len(rows))
-    anchors = np.array(
-        [
-            x
-            for _, e in rows
-            for x in (e.interval if e.verdict != "doubtful" or len(rows) < 3 else [e.value])
-        ]
-    )
-    anchors = anchors[np.isfinite(anchors)] if np.isfinite(anchors).any() else np.zeros(1)
-    room = 0.1 * (np.ptp(anchors) or 1.0)
-    axes.set_xlim(limits := (anchors.min() - room, anchors.max() + room))
-    for place, (_, estimate) in enumerate(rows):
+    whole = [e for _, e in rows if e.verdict != "doubtful" or len(rows) < 3]
+    limits = plots.limits([*(e.value for _, e in rows), *(x for e in whole for x in e.interval)])
+    for y, (_, estimate) in enumerate(rows):
         colour, marker = _VERDICT_STYLES[estimate.verdict]
-        axes.plot(
-            np.clip(estimate.interval, *limits),
-            [place] * 2,
-            color=colour,
-            lw=2,
-            label=None if marker else "bound only",
-        )
+        ends = np.clip(estimate.interval, *limits)
+        axes.plot(ends, [y, y], color=colour, lw=2, label=None if marker else "bound only")
         if marker:
-            axes.plot(estimate.value, place, marker, color=colour, label=estimate.verdict)
+            axes.plot(estimate.value, y, marker, color=colour, label=estimate.verdict)
     axes.set_yticks(range(len(rows)), [name for name, _ in rows])
-    axes.set(xlabel=value, ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel=value, xlim=limits, ylim=(len(rows) - 0.5, -0.5))
     plots.legend(figure)
     return figure
 
@@ -91,47 +69,42 @@ def estimates(found: Mapping[str, Estimate], estimand: Estimand) -> Figure:
     return intervals(rows, value_label(estimand))
 
 
-def agreement(estimands: Mapping[str, Estimand], asked: evaluation.Method) -> Figure:
+def agreement(results: Mapping[str, Result]) -> Figure:
+    """Return each policy's value by its own method, by those that `auto` tried, and by the usual ones."""
     rows = []
-    for name, estimand in list(estimands.items())[:_MOST_LINES]:
-        chosen = evaluation.evaluate(estimand, asked)
-        usual = ["wpdis"]
+    for name, chosen in list(results.items())[:_MOST_LINES]:
+        estimand, usual = chosen.estimand, ["wpdis"]
         if not _has_many_actions(estimand):
             usual += ["wdr", "model" if estimand.has_tables else "fqe"]
-        tried = (chosen.estimator, *chosen.alternatives)
-        methods = {x.name or type(x).__name__: x for x in (*tried, *(METHODS[x] for x in usual))}
-        for shown, method in methods.items():
-            with contextlib.suppress(NotApplicableError):
-                row = f"{label(name)}: " * (len(estimands) > 1) + shown
-                rows.append((row, evaluation.evaluate(estimand, method).estimate))
+        found = {chosen.estimate.method: chosen.estimate}
+        for method in (*chosen.alternatives, *(METHODS[x] for x in usual)):
+            if method.name not in found:
+                with contextlib.suppress(NotApplicableError):
+                    found[method.name] = evaluation.evaluate(estimand, method).estimate
+        prefix = f"{label(name)}: " * (len(results) > 1)
+        rows += [(prefix + label(method), estimate) for method, estimate in found.items()]
     return intervals(rows, value_label(estimand))
 
 
 def weights(estimands: Mapping[str, Estimand]) -> Figure | None:
-    # With one step, the sample size by step would be a single dot.
-    sequential = next(iter(estimands.values())).data.summary.longest > 1
+    """Return how the importance weight is spread, and the effective sample size by step."""
+    data = next(iter(estimands.values())).data
+    log, sequential = data.log, data.longest > 1  # One step's sample size would be a single dot.
     figure, (spread, *by_step) = plots.panels(1 + sequential, _WIDTH, 2.5, columns=1)
-    for (name, estimand), colour in zip(
-        estimands.items(), plots.COLOURS[:_MOST_LINES], strict=False
-    ):
+    for (name, estimand), colour in zip(estimands.items(), _COLOURS, strict=False):
         with contextlib.suppress(NotApplicableError):
-            log, propensities = estimand.log, fit_propensities(estimand)
-            found = plain_weights(log_weights(estimand, propensities, estimand.options.clip))
-            final = np.sort(found[log.last_rows])[::-1]
+            logs = log_weights(estimand, fit_propensities(estimand), estimand.options.clip)
+            found = plain_weights(logs)
+            final = np.sort(np.bincount(data.clusters.of_episodes, found[log.last_rows]))[::-1]
             shown = np.unique(np.geomspace(1, len(final), 200).astype(int))
-            spread.plot(
-                shown,
-                ratio(np.cumsum(final), final.sum())[shown - 1],
-                color=colour,
-                label=label(name),
-            )
+            shares = ratio(np.cumsum(final), final.sum())
+            spread.plot(shown, shares[shown - 1], color=colour, label=label(name))
             if sequential:
                 _sample_sizes(by_step[0], log, found, colour)
     if not spread.lines:
         return None
-    spread.set(
-        xscale="log", xlabel="heaviest episodes", ylabel="share of all weight", ylim=(0, 1.03)
-    )
+    heaviest = "heaviest episodes" if log.unit is None else "heaviest units"
+    spread.set(xscale="log", xlabel=heaviest, ylabel="share of all weight", ylim=(0, 1.03))
     plots.legend(figure, 2)
     return figure
 
@@ -151,10 +124,9 @@ def _sample_sizes(axes: Axes, log: Log, weight: Array, colour: str) -> None:
 
 
 def sensitivity(estimands: Mapping[str, Estimand]) -> Figure | None:
+    """Return the bounds on each value against the strength of an unseen confounder."""
     figure, (axes,) = plots.panels(1, _WIDTH, 3.4)
-    for (name, estimand), colour in zip(
-        estimands.items(), plots.COLOURS[:_MOST_LINES], strict=False
-    ):
+    for (name, estimand), colour in zip(estimands.items(), _COLOURS, strict=False):
         if estimand.data.info.action_space.counts is None or _has_many_actions(estimand):
             return None
         with contextlib.suppress(NotApplicableError):
@@ -165,19 +137,11 @@ def sensitivity(estimands: Mapping[str, Estimand]) -> Figure | None:
                 axes.plot(_ODDS_RATIOS, low, _ODDS_RATIOS, high, color=colour, label=label(name))
     if not axes.lines:
         return None
-    logger = estimand.with_options(Options(estimand.gamma))
-    axes.axhline(
-        run(logger, LOGGERS_MEAN).estimate.value,
-        color="black",
-        ls="--",
-        lw=1,
-        label="logger's mean return",
-    )
-    axes.set(
-        xscale="log",
-        xlabel="odds ratio of an unseen confounder",
-        ylabel=f"{estimand.options.confounder} bound on\n{value_label(estimand)}",
-    )
+    if logger := loggers_value(estimand):
+        mean = logger.estimate.value
+        axes.axhline(mean, color="black", ls="--", lw=1, label="logger's mean return")
+    axes.set(xscale="log", xlabel="odds ratio of an unseen confounder")
+    axes.set_ylabel(f"{estimand.options.confounder} bound on\n{value_label(estimand)}")
     axes.set_xticks([1, 1.5, 2, 3, 5, 8], ["1", "1.5", "2", "3", "5", "8"])
     axes.minorticks_off()
     plots.legend(figure, 2)
@@ -185,34 +149,29 @@ def sensitivity(estimands: Mapping[str, Estimand]) -> Figure | None:
 
 
 def drift(estimand: Estimand) -> Figure:
+    """Return the mean return, ± 2 standard errors, and the actions, in stretches of the log."""
     log, data = estimand.log, estimand.data
     figure, (returns, actions) = plots.panels(2, _WIDTH, 2.3, columns=1, sharex=True)
-    parts = int(np.clip(len(log) // 20, 1, 20))
-    part = np.arange(len(log)) * parts // len(log)
-    middles = (np.arange(parts) + 0.5) * len(log) / parts
+    bins = int(np.clip(len(log) // 20, 1, 20))
+    stretch = np.arange(len(log)) * bins // len(log)
+    middles = (np.arange(bins) + 0.5) * data.whole.episodes / bins
 
     earned = data.discounted_sums(log.reward, estimand.gamma)
     known = data.analysis_weights * ~np.logical_or.reduceat(data.incomplete, log.first_rows)
-    counts = totals(part, known, parts)
-    means = ratio(totals(part, known * earned, parts), counts)
-    errors = ratio(np.sqrt(totals(part, (known * (earned - means[part])) ** 2, parts)), counts)
-    # Bars would overstate the precision where a person has many episodes.
-    bars = 2 * errors if log.unit is None else None
-    means = np.where(counts > 0, means, np.nan)
-    returns.errorbar(middles, means, bars, color="black", marker="o", ms=3, lw=1)
+    means, errors = np.full((2, bins), np.nan)
+    for number in np.unique(stretch[known > 0]):
+        counted = known * (stretch == number)
+        sums = map(data.clusters.sums, (counted * earned, counted))
+        means[number], influence = mean_and_influence(*sums)
+        errors[number] = np.linalg.norm(influence)
+    returns.errorbar(middles, means, 2 * errors, color="black", marker="o", ms=3, lw=1)
     returns.set(ylabel="mean of known returns" if data.is_censored else "mean return")
 
     series, continuous = _action_series(log), log.info.action_space.counts is None
-    rows, weight = part[log.episode], data.weights[log.episode]
-    for (action, values), colour in zip(series.items(), plots.COLOURS, strict=False):
-        actions.plot(
-            middles,
-            totals(rows, weight * values, parts) / totals(rows, weight, parts),
-            "o-",
-            ms=3,
-            color=colour,
-            label="action" + label(action),
-        )
+    rows, weight = stretch[log.episode], data.weights[log.episode]
+    for (action, values), colour in zip(series.items(), _COLOURS, strict=False):
+        means = totals(rows, weight * values, bins) / totals(rows, weight, bins)
+        actions.plot(middles, means, "o-", ms=3, color=colour, label=f"action {label(action)}")
     actions.set(xlabel="episode", ylabel="mean action" if continuous else "share of steps")
     if not continuous:
         highest = max(np.max(line.get_ydata()) for line in actions.lines)
@@ -236,4 +195,4 @@ def _action_series(log: Log) -> dict[str, Array]:
     seen, times = np.unique(index, return_counts=True)
     common = np.sort(seen[np.argsort(-times)[:_MOST_LINES]])
     labels = space.unstack(spaces.values_at(space, common))
-    return {f"{prefix}{name}": index == place for name, place in zip(labels, common, strict=True)}
+    return {f"{prefix}{name}": index == code for name, code in zip(labels, common, strict=True)}

@@ -31,7 +31,7 @@ def observations(policy: str, estimand: Estimand, width: float) -> Observations 
         return None
     hidden_state = bool(table["target_visits"].isna().all())
     # A gap has no variance, so it counts by the share of the interval that it could fill.
-    guessed = table["unvisited"] * table["target_visits"] / estimand.data.episodes
+    guessed = table["unvisited"] * table["target_visits"] / estimand.data.whole.episodes
     guessed *= estimand.returns.possible.width / (width or 1)
     ranked = table.assign(weight=table["uncertainty"].fillna(0) + guessed.fillna(0))
     ranked = ranked.rename_axis([None] * table.index.nlevels)  # A user's name may be a column's.

@@ -1,10 +1,13 @@
 """What a result rests on and what is against it, for a reader who is no statistician."""
 
 from opegym_core.data.time_limit import NO_TIME_LIMIT
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Batch, Dataset
+from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.formatting import percent
+from opegym_evaluators.running import Result
 
 _FAULTS_BY_SENTENCE = {
     "Something that the log does not show seems to affect the choices or their results.": (
@@ -87,11 +90,9 @@ PREMISES = {
     "slots-depend": "The items that were shown together were chosen separately.",
 }
 _UNTESTED = "One of the checks could not be made on this log."
-_OTHER_FAULT = "One of the checks found a problem, which the detail below describes."
+_OTHER_FAULT = "The check “{}” found a problem, which the detail below describes."
 _OTHER_NOTE = "A check found something too small to change the verdict: see the detail below."
 _NOT_ABOUT_THE_LOG = ("unused-option", "rows")
-_WITHOUT_WEIGHTS = ("fqe", "simulator")
-_MODELS_OF_THE_HIDDEN = ("latent", "proximal", "proximal-history", "decoupled")
 
 
 def doubts(estimate: Estimate) -> list[str]:
@@ -101,21 +102,31 @@ def doubts(estimate: Estimate) -> list[str]:
     if not estimate.checks:  # No method could take the question.
         return ["The log has too little to go on."]
     codes = [w.code for w in estimate.warnings if w.serious or w.code == "bound-only"]
-    found = [FAULTS.get(code, _OTHER_FAULT) for code in codes if code != "untested"]
-    found += [_UNTESTED] * ("untested" in codes)
-    return list(dict.fromkeys(found)) or [_OTHER_FAULT]
+    failed = {check.name for check in estimate.checks if check.outcome == "failed"}
+    # An estimator's own check may bear any name, and its warning has that name even if untested.
+    known = [code for code in codes if code in FAULTS or code in failed]
+    found = [FAULTS.get(code, _OTHER_FAULT.format(code)) for code in known]
+    found += [_UNTESTED] * (len(known) < len(codes) or not known)
+    return list(dict.fromkeys(found))
 
 
-def premises(estimand: Estimand, estimate: Estimate) -> list[str]:
+def premises(result: Result) -> list[str]:
     """Return what must be true for one policy's result to hold."""
-    data = estimand.data
+    estimand, estimate = result.estimand, result.estimate
+    data, whole = estimand.data, estimand.data.whole
     notes = [w.code for w in estimate.warnings if not w.serious]
     codes = [*(check.name for check in estimate.checks), *notes]
-    if estimate.method not in _WITHOUT_WEIGHTS and estimand.target.kernel is not None:
+    if estimand.target.kernel and Premise.KNOWN_PROPENSITIES in result.estimator.premises:
         codes.append("smoothing")
-    found = [_about_choices(data, estimate), _about_people(data)]
-    found += _about_gaps(data, estimate)
+    found = [_about_choices(result), _about_people(data), *_about_gaps(whole, estimate)]
     found += [PREMISES[code] for code in codes if code in PREMISES]
+    if own_models.assumptions(estimand.options.without(result.unread)):
+        found.append("The models that were supplied had not seen the cases that they predict.")
+    if data.episodes < whole.episodes:
+        found.append(
+            f"A random {data.episodes:,} of the {case(whole)}s stand for them all in the checks, "
+            "and in any model."
+        )
     found.append("The future will be like the period that the log covers.")
     told = (*PREMISES, *_NOT_ABOUT_THE_LOG, "drop-out", "bound-only")
     if estimate.verdict == "supported" and any(code not in told for code in notes):
@@ -123,18 +134,20 @@ def premises(estimand: Estimand, estimate: Estimate) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def case(data: Batch) -> str:
+def case(data: Dataset) -> str:
     """Return the word for what a value is a mean over."""
     return "row" if data.steps == data.episodes else "episode"
 
 
-def _about_choices(data: Batch, estimate: Estimate) -> str:
-    if estimate.method in _MODELS_OF_THE_HIDDEN:
-        return "What the log does not show behaves as a model that was fitted to it says."
-    if estimate.method == "bounds":
+def _about_choices(result: Result) -> str:
+    data, options, method = result.estimand.data, result.estimand.options, result.estimator
+    if "odds_ratio" in method.options:
         return "Whatever the log does not show had no more influence than was allowed for."
-    # That method rests on each slot's recorded propensity, and the log then has none for a slate.
-    if estimate.method == "pseudo-inverse" or has_true_propensities(data):
+    if method.allows_for_confounding and data.log.slot_propensity is None:
+        return "What the log does not show behaves as a model that was fitted to it says."
+    replaced = {"propensity_model", "propensity"} & (options.given - result.unread)
+    recorded = has_true_propensities(data) and (options.propensity == "recorded" or not replaced)
+    if recorded or method.allows_for_confounding:  # The second has a record for each slot.
         return "The log records correctly how likely each past choice was."
     return (
         "Past choices depended on nothing outside the log that also affects the result. "
@@ -143,7 +156,8 @@ def _about_choices(data: Batch, estimate: Estimate) -> str:
 
 
 def _about_people(data: Batch) -> str:
-    cases = f"{data.episodes:,} {case(data)}{'s' * (data.episodes != 1)}"
+    episodes = data.whole.episodes
+    cases = f"{episodes:,} {case(data.whole)}{'s' * (episodes != 1)}"
     if data.clusters.declared is not None:
         column = f" ({data.info.unit_name})" if data.info.unit_name else ""
         return (
@@ -158,7 +172,7 @@ def _about_people(data: Batch) -> str:
     return f"The log's {cases} do not affect each other."
 
 
-def _about_gaps(data: Batch, estimate: Estimate) -> list[str]:
+def _about_gaps(data: Dataset, estimate: Estimate) -> list[str]:
     """Return what stands in for cases that were not sampled, or whose end is not known."""
     found = []
     if data.is_weighted:
@@ -169,9 +183,9 @@ def _about_gaps(data: Batch, estimate: Estimate) -> list[str]:
     if NO_TIME_LIMIT in data.info.notes:
         found.append("Every episode's end is marked in the log. None was stopped by a time limit.")
     if lost := estimate.diagnostics.get("lost_share"):
-        pending = data.whole.summary.pending > 0
+        pending = data.summary.pending > 0
         fate = "have no result yet" if pending else "dropped out before the end"
-        if pending and data.censored_episodes.any():
+        if pending and data.has_drop_out:
             fate = "dropped out or have no result yet"
         found.append(
             f"{percent(lost).capitalize()} of {case(data)}s {fate}. They are taken to fare as "

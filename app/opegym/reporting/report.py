@@ -3,24 +3,34 @@
 import base64
 import io
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Unpack
 
+import jinja2
+from matplotlib.figure import Figure
+
+from opegym import api
+from opegym.plots import label
+from opegym.reporting import figures, simulator_figures
 from opegym.reporting.observations import observations
 from opegym.reporting.summary import summarise
+from opegym_core.data.log import Log
+from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import atomic_write
+from opegym_core.files.shards import ShardedLog
 from opegym_evaluators import evaluation
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
+from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.simulator import Simulated
 from opegym_evaluators.nuisance.simulator.value import simulated_value
+from opegym_evaluators.options import Keywords, MethodName
 from opegym_evaluators.premises.drift import check_drift
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.formatting import short
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Report:
@@ -30,75 +40,74 @@ class Report:
     """
 
     def __init__(self, agenda: Agenda, method: evaluation.Method, *, ranked: bool) -> None:
-        self._agenda, self._estimands, self._method = agenda, agenda.estimands, method
+        self._agenda, self._method = agenda, method
         name, self._first = next(iter(agenda.estimands.items()))
         self.result: Estimate | Comparison
         if ranked:
             self.result = found = self.comparison
             self._estimates = {name: found.estimates[name] for name in found.ranking}
         else:
-            self.result = self._estimate_of(name)
+            self.result = evaluation.evaluate(self._first, method).estimate
+            if agenda.grouping is not None:
+                groups = of_policy(self.comparison.groups, name)
+                self.result = replace(self.result, by=self.comparison.by, groups=groups)
             self._estimates = {name: self.result}
+        self._results = {x: evaluation.evaluate(y, method) for x, y in agenda.estimands.items()}
 
     @cached_property
     def comparison(self) -> Comparison:
         """The policies beside the logger, with their gains, guardrails and groups."""
         return Comparison(self._agenda, self._method)
 
-    def _estimate_of(self, name: str) -> Estimate:
-        estimate = evaluation.evaluate(self._estimands[name], self._method).estimate
-        if self._agenda.grouping is None:
-            return estimate
-        groups = of_policy(self.comparison.groups, name)
-        return replace(estimate, by=self.comparison.by, groups=groups)
-
     @cached_property
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         """Those that the log can give, of: estimates, agreement, weights, sensitivity and drift.
 
         A result from the simulator adds trajectories, for the best policy that it valued, and backtest.
         """
-        from opegym.reporting import figures, simulator_figures
-
-        drawn = {
-            "estimates": figures.estimates(self._estimates, self._first),
-            "agreement": figures.agreement(self._estimands, self._method),
-            "weights": figures.weights(self._estimands),
-            "sensitivity": figures.sensitivity(self._estimands),
+        estimands, data = self._agenda.estimands, self._first.data
+        of_rows = {
+            "weights": figures.weights(estimands),
+            "sensitivity": figures.sensitivity(estimands),
             "drift": figures.drift(self._first),
         }
-        if simulated := [name for name, e in self._estimates.items() if e.method == "simulator"]:
-            found = simulated_value(self._estimands[simulated[0]])
-            drawn["trajectories"] = simulator_figures.trajectories(
-                found, figures.label(simulated[0])
-            )
-            drawn["backtest"] = simulator_figures.backtest(found.fit)
-        return {name: figure for name, figure in drawn.items() if figure is not None}
+        for name in self._estimates:
+            if name in estimands and isinstance(self._results[name].estimator, Simulated):
+                found = simulated_value(estimands[name])
+                of_rows["trajectories"] = simulator_figures.trajectories(found, f" {label(name)}")
+                of_rows["backtest"] = simulator_figures.backtest(found.fit)
+                break
+        drawn = {name: figure for name, figure in of_rows.items() if figure is not None}
+        if data.episodes < data.whole.episodes:
+            source = f"From a random {data.episodes:,} of {data.whole.episodes:,} episodes"
+            for figure in drawn.values():
+                figure.suptitle(source, fontsize=10)
+        return {
+            "estimates": figures.estimates(self._estimates, self._first),
+            "agreement": figures.agreement(self._results),
+            **drawn,
+        }
 
     def html(self) -> str:
-        import jinja2
-
+        """Return the page, which needs no other file."""
         loader = jinja2.PackageLoader(__package__, ".")
-        template = jinja2.Environment(
-            loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-        ).get_template("page.html")
+        pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         assumed: dict[str, list[str]] = {}
-        for name, estimate in self._estimates.items():
-            for assumption in estimate.assumptions:
+        for name, result in self._estimates.items():
+            for assumption in result.assumptions:
                 assumed.setdefault(assumption, []).append(name)
         leader = self.comparison.policies[0]
         width = self.comparison.estimates[leader].interval.width
-        return template.render(
-            observations=observations(leader, self._estimands[leader], width),
-            summary=summarise(self.comparison, self._estimands),
+        return pages.get_template("page.html").render(
+            observations=observations(leader, self._agenda.estimands[leader], width),
+            summary=summarise(self.comparison, self._results),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),
             estimates=self._estimates,
             assumed=assumed,
             short=short,
             images={name: _data_uri(figure) for name, figure in self.figures.items()},
-            log=self._first.data.given,
-            sharded=self._first.data.whole is not self._first.data,
+            log=self._first.data.whole,
             gamma=self._first.gamma,
             drift=check_drift(self._first.data),
         )
@@ -112,7 +121,67 @@ class Report:
         return repr(self.result)
 
 
-def _data_uri(figure: "Figure") -> str:
+def _data_uri(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=200, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def report(
+    log: Log | ShardedLog,
+    policy: object = None,
+    *,
+    policies: Mapping[str, object] | None = None,
+    name: str | None = None,
+    method: MethodName | Estimator = "auto",
+    gamma: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    minimize: bool = False,
+    outcome: str | None = None,
+    guardrails: Mapping[str, tuple[str, float]] | None = None,
+    by: str | None = None,
+    **options: Unpack[Keywords],
+) -> Report:
+    """Return the evaluation of one policy, or a comparison of several, as a page with figures.
+
+    Parameters
+    ----------
+    log : Log or ShardedLog
+        The episodes.
+    policy : policy, optional
+        One target, in any form that `evaluate` takes.
+    policies : dict of str to policy, optional
+        Named targets to compare. Give either this or `policy`.
+    name : str, optional
+        What the page calls `policy`.
+    method, gamma, level, seed, minimize, outcome, guardrails, by, **options
+        These are as for `compare`.
+
+    Returns
+    -------
+    Report
+        Its `result` is that of `evaluate` or `compare`, `figures` holds Matplotlib figures by name,
+        and `save(path)` writes the HTML page. The page opens with a recommendation in plain words,
+        which `comparison` backs: that of the policies with the logger, even if there is one.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 2000, seed=0)
+    >>> page = opegym.report(log, "optimal")
+    >>> print(page.result.verdict)
+    supported
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     page.save(f"{folder}/report.html")
+    """
+    if (policy is None) == (policies is None):
+        raise OpegymError("Give either one policy or a dict of policies=.")
+    name = name or (policy if isinstance(policy, str) else "the target policy")
+    name = "the target 'logger'" if name == "logger" else name  # That is the log's own policy.
+    targets = {name: policy} if policies is None else api.named(policies)
+    given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
+    agenda = api.agenda(log, targets, given, outcome, guardrails, by)
+    return Report(agenda, method, ranked=policies is not None)

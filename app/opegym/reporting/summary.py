@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from opegym.reporting.premises import case, doubts, premises
-from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.gain import LOGGER, is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
 from opegym_evaluators.results import Estimate, Interval
 from opegym_evaluators.results.formatting import percent, span
+from opegym_evaluators.running import Result
 
 Tone = Literal["good", "bad", "open"]
 
@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """Places along a picture's width, in percent."""
+    """Positions along a picture's width, in percent."""
 
     low: float
     value: float
@@ -60,10 +60,10 @@ class Summary:
         return [group.line.subject for group in self.groups if group.line.tone == "bad"]
 
 
-def summarise(comparison: Comparison, estimands: Mapping[str, Estimand]) -> Summary:
+def summarise(comparison: Comparison, results: Mapping[str, Result]) -> Summary:
     name = max(comparison.policies, key=lambda policy: _claim(comparison, policy))
-    estimand, gain = estimands[name], comparison.gain(name)
-    per = f"per {case(estimand.data)}" + (", discounted" if estimand.gamma < 1 else "")
+    estimand, gain = results[name].estimand, comparison.gain(name)
+    per = f"per {case(estimand.data.whole)}" + (", discounted" if estimand.gamma < 1 else "")
     tone, recommendation = _recommendation(comparison, name)
     gain_sentence, gain_range = _gain(comparison, name, per)
     return Summary(
@@ -75,12 +75,12 @@ def summarise(comparison: Comparison, estimands: Mapping[str, Estimand]) -> Summ
         doubts=doubts(gain),
         guardrails=[_guardrail(c, by[name], per) for c, by in comparison.guardrails.items()],
         groups=_groups(comparison, name),
-        premises=premises(estimand, comparison.estimates[name]),
+        premises=premises(results[name]),
     )
 
 
 def _claim(comparison: Comparison, name: str) -> tuple[bool, ...]:
-    """Order policies by how near they come to a switch. Ties go to the higher in the ranking."""
+    """Return how near a policy comes to a switch. Ties go to the higher in the ranking."""
     gain = comparison.gain(name)
     still_open = not _is_ruled_out(comparison, name)
     return name == comparison.deploy, still_open, is_real(gain), gain.verdict == "supported"
@@ -95,7 +95,7 @@ def _is_no_gain(gain: Estimate) -> bool:
 
 
 def _recommendation(comparison: Comparison, name: str) -> tuple[Tone, str]:
-    """Only `deploy`, which is never doubtful, reads as a switch."""
+    """Return what to do. Only `deploy`, which is never doubtful, reads as a switch."""
     gain, outcome = comparison.gain(name), comparison.outcome
     if name == comparison.deploy:
         return "good", f"Switch to “{name}”."
@@ -153,7 +153,7 @@ def _rounds_to_nothing(change: Estimate) -> bool:
 
 
 def _range(change: Interval) -> str:
-    """Say a change's interval without minus signs."""
+    """Return a change's interval without minus signs."""
     low, high = change
     if not math.isfinite(change.width):
         return "too wide to state"
@@ -218,6 +218,6 @@ def _group(label: str, gain: Estimate, minimize: bool) -> Line:
 
 
 def _bar(gain: Estimate, axis: Interval) -> Bar:
-    places = (gain.interval.low, gain.value, gain.interval.high, 0.0)
-    # The margins leave room for the dot.
-    return Bar(*(round(3 + 94 * (x - axis.low) / (axis.width or 1), 2) for x in places))
+    points = (gain.interval.low, gain.value, gain.interval.high, 0.0)
+    # The margins leave space for the dot.
+    return Bar(*(round(3 + 94 * (x - axis.low) / (axis.width or 1), 2) for x in points))

@@ -9,12 +9,14 @@ from opegym import api, plots
 from opegym.studies import problems
 from opegym.studies.runner import Case, Row, Study, accuracy, scored
 from opegym_agents.collecting import collect
+from opegym_evaluators.options import MethodName
 
 _REPAIRS = ("fix-if-hot", "never-fix")
 
 
 def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
-    problem, logger, methods = case["problem"], "expert", ["latent"]
+    problem, logger = case["problem"], "expert"
+    methods: list[MethodName] = ["latent"]
     policies: dict[str, object] = {name: name for name in _REPAIRS}
     if problem == "random":
         states = int(rng.integers(2, 5))

@@ -1,26 +1,34 @@
 """Running a study's replications in parallel."""
 
+import importlib
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from threadpoolctl import threadpool_limits
 
 from opegym import plots
+from opegym.studies import STUDIES
 from opegym_core import limits
-from opegym_core.errors import OpegymError, whole_number
+from opegym_core.data.log import Log
+from opegym_core.errors import OpegymError, unknown, whole_number
 from opegym_core.files.atomic import atomic_write
 from opegym_core.parallel import ordered_map
+from opegym_core.progress import progress
+from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.results.estimate import Estimate
 
 Row = dict[str, Any]
 Case = Mapping[str, Any]
-Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
+OwnEstimator = Estimator | Callable[[Log, Any], Any]
+ENDINGS = (".csv", "-summary.csv", ".png")
 
 
 @dataclass(frozen=True)
@@ -51,12 +59,78 @@ class StudyResult:
     figure: Figure
 
     def save(self, folder: str | os.PathLike[str], name: str) -> list[Path]:
-        paths = [Path(folder, name + end) for end in (".csv", "-summary.csv", ".png")]
+        """Return the paths of the two tables and the picture, once they are written."""
+        paths = [Path(folder, name + end) for end in ENDINGS]
         for path, frame in zip(paths, (self.table, self.summary), strict=False):
             with atomic_write(path) as file:
                 frame.to_csv(file, index=False)
         plots.save(self.figure, paths[2])
         return paths
+
+
+def study(
+    name: str,
+    *,
+    replications: int | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    only: Mapping[str, Any] | None = None,
+    scheduler: str | None = None,
+    estimator: OwnEstimator | None = None,
+) -> StudyResult:
+    """Return the results of one of the seeded experiments of `opegym study`, with known answers.
+
+    Parameters
+    ----------
+    name : str
+        One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "regret", "features",
+        "confounding", "hidden-state" and "improvement". docs/commands.md says what each measures.
+    replications : int, optional
+        How often to run each case. Each study has its own default.
+    seed : int, default 0
+        The seed, from which each replication's own follows.
+    workers : int, optional
+        How many replications run at once. It does not change the results.
+    only : dict, optional
+        Settings that a case must have in order to be run.
+    scheduler : str, optional
+        The address of a Dask scheduler to run the replications on.
+    estimator : Estimator or callable, optional
+        For the trust study, your own to score beside opegym's. A function `estimator(log, policy)`
+        returns an `Estimate`, a tuple (value, low, high), or None to abstain.
+
+    Returns
+    -------
+    StudyResult
+        It has a data frame `table` with one row for each result, its `summary`, and a `figure`.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> result = opegym.study("fixed-loggers", replications=3, only={"logger": "uniform"}, workers=1)
+    >>> result.summary[["target", "source"]]
+        target     source
+    0  uniform   measured
+    1  uniform  predicted
+    2  optimal   measured
+    3  optimal  predicted
+    """
+    return run(find(name, estimator), replications, seed, workers, only, scheduler)
+
+
+def find(name: str, estimator: OwnEstimator | None = None) -> Study:
+    """Return the study of this name, which also scores `estimator` if there is one."""
+    if name not in STUDIES:
+        raise unknown("study", name, STUDIES)
+    found: Study = importlib.import_module(f"opegym.studies.{name.replace('-', '_')}").STUDY
+    if estimator is None:
+        return found
+    if name != "trust" or not (callable(estimator) or isinstance(estimator, Estimator)):
+        raise OpegymError(
+            "Only the trust study takes an estimator: an Estimator, or a function of (log, policy)."
+        )
+    replicate: Callable[..., Any] = found.replicate
+    return replace(found, replicate=partial(replicate, estimator=estimator))
 
 
 def run(
@@ -65,10 +139,9 @@ def run(
     seed: int = 0,
     workers: int | None = None,
     only: Case | None = None,
-    track: Track | None = None,
     scheduler: str | None = None,
 ) -> StudyResult:
-    """Each replication's seed follows from its case and number, so workers change nothing."""
+    """Return a study's results. Seeds follow from the case and number, so workers change nothing."""
     count = whole_number(
         "replications", study.replications if replications is None else replications
     )
@@ -81,10 +154,8 @@ def run(
         raise limits.too_many("replications of all cases", total, limits.REPLICATIONS, instead)
     workers = workers and whole_number("workers", workers, 1, limits.WORKERS)
     jobs = [(study.replicate, case, seed, number) for number in range(count) for case in cases]
-    done = ordered_map(_replicate, jobs, scheduler, workers)
-    table = pd.DataFrame(
-        [row for rows in (track(done, "Replicating", len(jobs)) if track else done) for row in rows]
-    )
+    done = progress(ordered_map(_replicate, jobs, scheduler, workers), "Replicating", len(jobs))
+    table = pd.DataFrame([row for rows in done for row in rows])
     summary = study.summarise(table)
     return StudyResult(table, summary, study.plot(summary))
 
@@ -97,8 +168,6 @@ def seeds(seed: int, case: Case, number: int) -> list[int]:
 def _replicate(
     replicate: Callable[[Case, np.random.Generator], list[Row]], case: Case, seed: int, number: int
 ) -> list[Row]:
-    from threadpoolctl import threadpool_limits
-
     rng = np.random.default_rng(seeds(seed, case, number))
     with threadpool_limits(1):  # Sums must not depend on how many threads share them.
         return [{**case, "replication": number, **row} for row in replicate(case, rng)]
@@ -116,7 +185,7 @@ def scored(estimate: Estimate, truth: float) -> Row:
 
 
 def accuracy(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Summarise `scored` rows for each combination of `keys`."""
+    """Return a summary of `scored` rows for each combination of `keys`."""
     table = table.assign(
         squared=table.error**2, absolute=table.error.abs(), wrong=table.supported & ~table.covered
     )

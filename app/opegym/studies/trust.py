@@ -6,31 +6,30 @@ generator's problems it runs alone. `only` selects a `scenario`, which may be a 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import api, plots
-from opegym.studies.generator import Problem, scoring
-from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym.studies.generator import FAMILIES, scoring
+from opegym.studies.runner import Case, OwnEstimator, Row, Study, accuracy, scored
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
-from opegym_core.errors import OpegymError
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators import evaluation
 from opegym_evaluators.data.estimand import Estimand
+from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.private_information import UNTESTABLE
-from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.results.interval import Interval, around
+from opegym_evaluators.results import Estimate, Interval, around
 
-Estimator = Callable[[Log, Any], Any]
 OVERALL = "overall"
 DESIGNED = "designed"
 _VALID = "valid: "
+_REFUSED = Estimate(math.nan, Interval(-math.inf, math.inf), "refused", "unidentified", 0.95)
 _HEADLINE = [
     "scenario",
     "kind",
@@ -46,7 +45,7 @@ _HEADLINE = [
 
 
 def _textbook(estimand: Estimand, method: str) -> Estimate:
-    """The formula's value ± 1.96 standard errors, with no check, so always passed as supported."""
+    """Return the formula's value ± 1.96 standard errors. With no check, it passes as supported."""
     estimator = METHODS[method if estimand.has_tables or method != "model" else "fqe"]
     found = estimator.estimate(estimand.data, Nuisances(estimand))
     value, influence = found.value, found.influence
@@ -56,12 +55,18 @@ def _textbook(estimand: Estimand, method: str) -> Estimate:
     )
 
 
-def _users(estimator: Estimator, log: Log, policy: object) -> Estimate:
-    found = estimator(log, policy)
+def _users(estimator: OwnEstimator, log: Log, policy: object) -> Estimate:
+    """Return the result of a user's estimator or function, or a refusal."""
+    try:
+        if isinstance(estimator, Estimator | type):
+            return api.evaluate(log, policy, method=cast(Estimator, estimator))
+        found = estimator(log, policy)
+    except NotApplicableError:
+        found = None
     if isinstance(found, Estimate):
         return found
     if found is None:
-        return scoring.abstention("yours")
+        return _REFUSED
     if np.shape(found) != (3,):
         raise OpegymError(
             f"An estimator must return an Estimate, (value, low, high) or None; found {found!r}."
@@ -70,20 +75,25 @@ def _users(estimator: Estimator, log: Log, policy: object) -> Estimate:
 
 
 def replicate(
-    case: Case, rng: np.random.Generator, estimator: Estimator | None = None
+    case: Case, rng: np.random.Generator, estimator: OwnEstimator | None = None
 ) -> list[Row]:
     if case["scenario"] in SCENARIOS:
         return _designed(case, rng, estimator)
-    if estimator is None:
-        return scoring.replicate(case, rng, {"auto": scoring.auto})
+    problem = FAMILIES[case["scenario"]].draw(rng)
+    log, truth = problem.log, problem.truth
+    try:
+        found = {"auto": api.evaluate(log, problem.target)}
+    except OpegymError:
+        found = {"auto": _REFUSED}
+    if estimator is not None:
+        found["yours"] = _users(estimator, log, api.target_policy(log, problem.target))
+    return [
+        {"method": name} | scoring.graded(estimate, truth, problem.kind, problem.traits)
+        for name, estimate in found.items()
+    ]
 
-    def yours(problem: Problem) -> Estimate:
-        return _users(estimator, problem.log, api.target_policy(problem.log, problem.target))
 
-    return scoring.replicate(case, rng, {"auto": scoring.auto, "yours": yours})
-
-
-def _designed(case: Case, rng: np.random.Generator, estimator: Estimator | None) -> list[Row]:
+def _designed(case: Case, rng: np.random.Generator, estimator: OwnEstimator | None) -> list[Row]:
     scenario = SCENARIOS[case["scenario"]]
     log, target, truth = scenario.draw(rng)
     estimand = api.estimands(log, {"": target}, {})[""]
@@ -120,7 +130,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _summarise_designed(table: pd.DataFrame) -> pd.DataFrame:
-    """The overall rows leave out the confounder that no log could reveal."""
+    """Return rows by scenario, and overall ones that leave out the confounder that no log could reveal."""
     own = ~table.method.str.startswith(_VALID)
     overall = table[own & (table.kind != "unrevealable")].assign(
         scenario=OVERALL, kind="", error=np.nan, width=np.nan

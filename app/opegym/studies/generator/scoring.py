@@ -1,43 +1,15 @@
 """Scoring estimators on generated problems."""
 
-import math
-from collections.abc import Callable, Mapping
-
 import pandas as pd
 
-from opegym import api
 from opegym.studies.generator import FAMILIES
-from opegym.studies.generator.problem import Kind, Problem, Rng, Traits
-from opegym.studies.runner import Case, Row, scored
-from opegym_core.errors import OpegymError
+from opegym.studies.generator.problem import Kind, Traits
+from opegym.studies.runner import Row, scored
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.results.interval import Interval
 
 GENERATOR, UNREVEALABLE = "generator", "generator, unrevealable"
 TABLES = "tables"  # All of them can be answered, so they would flatter the total.
 CASES = [{"scenario": name, "source": family.source} for name, family in FAMILIES.items()]
-
-
-def abstention(method: str) -> Estimate:
-    return Estimate(math.nan, Interval(-math.inf, math.inf), method, "unidentified", 0.95)
-
-
-def auto(problem: Problem) -> Estimate:
-    """Return what a user would get. A refusal counts as a result that is not supported."""
-    try:
-        return api.evaluate(problem.log, problem.target)
-    except OpegymError:
-        return abstention("refused")
-
-
-def replicate(
-    case: Case, rng: Rng, estimators: Mapping[str, Callable[[Problem], Estimate]]
-) -> list[Row]:
-    problem = FAMILIES[case["scenario"]].draw(rng)
-    return [
-        {"method": name} | graded(estimator(problem), problem.truth, problem.kind, problem.traits)
-        for name, estimator in estimators.items()
-    ]
 
 
 def graded(estimate: Estimate, truth: float, kind: Kind, traits: Traits) -> Row:
