@@ -5,14 +5,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from opegym.api import dataset
 from opegym.gym_spaces import gym_space, numbered
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
+from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import Batch
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.training import MEMBERS
 from opegym_evaluators.nuisance.simulator.transitions import as_matrix
-from opegym_evaluators.options import checked_options
+from opegym_evaluators.options import Options, checked_options
 
 
 class Simulator(SimulatorFit, gym.Env[Any, Any]):
@@ -24,13 +26,13 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
 
     __no_type_check__ = True  # `get_type_hints` fails on the attributes of Gymnasium's base class.
 
-    def __init__(self, data: Batch, pool: bool | None, seed: int, device: str) -> None:
-        super().__init__(data, pool, seed, device)
+    def __init__(self, data: Batch, options: Options) -> None:
+        super().__init__(data, options)
         self._observations = numbered(data.info.observation_space)
         self._actions = numbered(data.info.action_space)
         self.observation_space = gym_space(self._observations)
         self.action_space = gym_space(self._actions)
-        self.horizon = data.horizon or data.summary.longest
+        self.horizon = data.horizon or data.longest
         self._running = False
 
     def reset(
@@ -74,7 +76,7 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
 
 
 def fit_simulator(
-    log: Log, *, pool: bool | None = None, seed: int = 0, device: str = "cpu"
+    log: Log | ShardedLog, *, pool: bool | None = None, seed: int = 0, device: str = "cpu"
 ) -> Simulator:
     """Return the simulator that the method "simulator" learns, to reuse or to act in.
 
@@ -82,8 +84,9 @@ def fit_simulator(
 
     Parameters
     ----------
-    log : Log
+    log : Log or ShardedLog
         At least five episodes, or units if it declares them. The observations must not be images.
+        Of a log in shards, it learns from the subsample.
     pool : bool, optional
         Whether the dynamics are the same at every step. By default the log decides.
     seed : int, default 0
@@ -111,4 +114,4 @@ def fit_simulator(
     9
     """
     options = checked_options({"pool": pool, "seed": seed, "device": device})
-    return Simulator(Batch(log), options.pool, options.seed, options.device)
+    return Simulator(dataset(log).subsample, options)

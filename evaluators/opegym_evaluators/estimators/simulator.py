@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, totals
+from opegym_core.arrays import totals
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.nuisance.nuisances import Nuisances
@@ -15,7 +16,7 @@ from opegym_evaluators.premises.simulator import (
     faithful_simulator,
     unforeseeable_errors,
 )
-from opegym_evaluators.results import ESTIMATOR, Finding, Score
+from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
 _BLOCKS = 20
 # The members' spread counts as the error of one member, not of their mean: they share their log.
@@ -31,22 +32,30 @@ class Simulated(Estimator):
     """
 
     name = "simulator"
-    options: Collection[str] = ("pool", "fit", "device")
+    options: Collection[str] = ("pool", "fit", "device", "dropout_model")
     on_subsample = True
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        found, block = simulated_value(estimand), estimand.data.clusters.blocks(_BLOCKS)
-        by_member = found.rollouts.returns.mean(axis=1)
+        found, clusters = simulated_value(estimand), estimand.data.clusters
+        by_member, by_start = (
+            found.rollouts.returns.mean(axis=1),
+            found.rollouts.returns.mean(axis=0),
+        )
         value, correction = float(by_member.mean()), float(found.corrections.sum())
-        influence = found.start_terms(_BLOCKS)
-        influence += totals(block, found.corrections - found.corrections.mean(), _BLOCKS)
+        weights, block = estimand.data.weights, clusters.blocks(_BLOCKS)
+        noise = found.corrections - correction * weights / weights.sum()
+        influence = totals(block, noise, _BLOCKS)
+        # The starts were drawn by weight, and their terms carry the rollouts' noise too.
+        influence += totals(block[found.rollouts.starts], by_start - value, _BLOCKS) / len(by_start)
         # One term for each member, so that Student's quantile sees how few they are.
         influence[: len(by_member)] += _MEMBER_SHARE * (by_member - value)
-        return Score(
+        held_out = Score(correction, clusters.sums(noise))
+        return _SimulatedScore(
             float(np.clip(value, *estimand.returns.possible)),
             influence,
-            shifts={ESTIMATOR: _bias(found.corrections)},
+            bias_bounds={ESTIMATOR: _bias_bound(held_out)},
+            correction=held_out,
             diagnostics={
                 "pooled": not found.fit.dynamics.clock,
                 "rollouts": len(found.rollouts.lengths),
@@ -68,10 +77,24 @@ class Simulated(Estimator):
         return found
 
 
-def _bias(corrections: FloatArray) -> FloatArray:
+@dataclass(frozen=True, kw_only=True)
+class _SimulatedScore(Score):
+    """A score with its held-out `correction`. Errors that move two values alike leave their gap."""
+
+    correction: Score
+
+    def __sub__(self, other: Score) -> Score:
+        difference = super().__sub__(other)
+        if not isinstance(other, _SimulatedScore):
+            return difference
+        return difference.with_bias(ESTIMATOR, _bias_bound(self.correction - other.correction))
+
+
+def _bias_bound(correction: Score) -> BiasBound:
     """Return the size of the correction, less its own noise, which the influence terms carry.
 
-    It counts both ways: rollouts that go wrong also visit the wrong places, which can flip its sign.
+    It counts both ways: rollouts that go wrong also visit the wrong states, which can flip its sign.
     """
-    squared_bias = corrections.sum() ** 2 - len(corrections) * corrections.var()
-    return math.copysign(math.sqrt(max(squared_bias, 0)), corrections.sum()) * np.array([1.0, -1.0])
+    assert correction.influence is not None
+    size = math.sqrt(max(correction.value**2 - correction.influence @ correction.influence, 0))
+    return BiasBound(size, size)

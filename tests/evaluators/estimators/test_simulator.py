@@ -297,6 +297,34 @@ def test_the_target_meets_the_masks_that_its_own_actions_bring(brief_training):
     assert env.step(1)[4]["action_mask"].tolist() == [1, 0]
 
 
+def test_shards_are_learned_from_their_subsample(brief_training, monkeypatch, tmp_path):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1500)
+    table = visits(2000).assign(stands_for=lambda table: 1 + table.episode % 2)
+    log = opegym.read_log(table, observation="x", horizon=3, weight="stands_for")
+    for first in range(0, 2000, 500):
+        log[first : first + 500].save(tmp_path / f"{first:04}.parquet")
+    shards = opegym.scan_log(tmp_path)
+    env = opegym.fit_simulator(shards)
+    estimate = opegym.evaluate(shards, [0, 1], fit=env)
+    assert env.data.steps < 2000
+    assert (estimate.method, estimate.verdict) == ("simulator", "supported")
+    assert 3 in estimate.interval
+
+
+def test_groups_and_guardrails_get_simulators_of_their_own(brief_training):
+    table = visits(600).assign(cost=lambda table: 2.0 * table.action + table.x)
+    table["site"] = np.where(table.episode % 2, "north", "south")
+    table["reward"] += table.site == "north"
+    log = opegym.read_log(table, observation="x", horizon=3)
+    guardrails = {"cost": ("lower", 0)}
+    found = opegym.compare(
+        log, {"on": [0, 1]}, method="simulator", by="site", guardrails=guardrails
+    )
+    assert 6 in found.groups["north"].value["on"].interval
+    assert 3 in found.groups["south"].value["on"].interval
+    assert 6 in found.guardrails["cost"]["on"].value.interval
+
+
 def test_a_comparison_can_be_pickled():
     copy = pickle.loads(pickle.dumps(comparison()))
     assert copy.estimates["firm"].interval == comparison().estimates["firm"].interval

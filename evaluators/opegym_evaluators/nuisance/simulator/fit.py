@@ -9,10 +9,12 @@ from opegym_core.arrays import Array, FloatArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch, Estimand, cached, combine, common, indicator
+from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.nuisance.simulator.dynamics import SHORT_EPISODES, Dynamics
 from opegym_evaluators.nuisance.simulator.refusals import require_learnable
 from opegym_evaluators.nuisance.simulator.region import Region
 from opegym_evaluators.nuisance.simulator.transitions import Transitions, arrived
+from opegym_evaluators.options import Options
 
 _STEP_CLASSES, _ACTION_CLASSES = 8, 4
 _LONGEST_REPLAY = 10
@@ -39,9 +41,10 @@ class SimulatorFit:
     Unless `pool` says, the networks read the step if episodes are short, or if it proves to matter.
     """
 
-    def __init__(self, data: Batch, pool: bool | None, seed: int, device: str) -> None:
+    def __init__(self, data: Batch, options: Options) -> None:
         require_learnable(data)
-        self.data, self.transitions, self.device = data, Transitions(data, seed), device
+        pool, seed = options.pool, options.seed
+        self.data, self.transitions, self.device = data, Transitions(data, options), options.device
         self._fit_seed, self._region_seed, self._replay_seed = np.random.SeedSequence(seed).spawn(3)
         self._learn(clock=self.transitions.longest <= SHORT_EPISODES if pool is None else not pool)
         if pool is None and self.step_effect > NEGLIGIBLE_STEP_EFFECT and not self.dynamics.clock:
@@ -129,15 +132,16 @@ class SimulatorFit:
 
 
 @cached
-def _fit_simulator(data: Batch, pool: bool | None, seed: int, device: str) -> SimulatorFit:
-    return SimulatorFit(data, pool, seed, device)
+def _fit(data: Batch, pool: bool | None, seed: int, device: str, own: OwnModel) -> SimulatorFit:
+    return SimulatorFit(data, Options(pool=pool, seed=seed, device=device, dropout_model=own.value))
 
 
 def simulator_for(estimand: Estimand) -> SimulatorFit:
     """Return the fit that the user gave, or else the log's own."""
     options, given = estimand.options, estimand.options.fit
     if given is None:
-        return _fit_simulator(estimand.data, options.pool, options.seed, options.device)
+        own = OwnModel(options, "dropout_model")
+        return _fit(estimand.data, options.pool, options.seed, options.device, own)
     if not isinstance(given, SimulatorFit):
         raise OpegymError(f"fit must come from fit_simulator(log); found {type(given).__name__}.")
     ours, theirs = estimand.log, given.data.log

@@ -26,14 +26,14 @@ class Transitions:
     in for those who dropped out.
     """
 
-    def __init__(self, data: Batch, seed: int) -> None:
+    def __init__(self, data: Batch, options: Options) -> None:
         log = data.log
-        self.horizon, self.longest = data.horizon, data.summary.longest
+        self.horizon, self.longest = data.horizon, data.longest
         self.state, self.following = as_matrix(log.observation), as_matrix(log.next_observation)
         self.action, self.reward = as_matrix(log.action), log.reward
         self.step, self.episode = log.step, log.episode
         self.at_horizon, self.ends = log.step + 1 == self.horizon, endings(data)
-        self.fold = data.clusters.folds(MEMBERS, seed)[log.episode]
+        self.fold = data.clusters.folds(MEMBERS, options.seed)[log.episode]
         self.cluster = data.clusters.of_episodes[log.episode]
         self.following_known = np.ones(log.steps, dtype=bool)
         self.following_known[log.last_rows] = log.final_known
@@ -53,8 +53,8 @@ class Transitions:
         dropped_out = log.last_rows[data.censored_episodes]
         if not self.following_known[dropped_out].all():
             # Late rewards must not hide the rows after them from the model of drop-out.
-            everyone = data if log.pending is None else Batch(replace(log, pending=None))
-            self.following_weight /= censoring_chances(everyone, Options(seed=seed)).staying
+            everyone = data if log.pending is None else data.transformed(_without_pending)
+            self.following_weight /= censoring_chances(everyone, options).staying
             self.following_weight[dropped_out] = 0
         if len(np.unique(self.fold[arrived(log)])) < MEMBERS:
             raise NotApplicableError(
@@ -125,6 +125,10 @@ def endings(data: Batch) -> BoolArray:
 def arrived(log: Log) -> BoolArray:
     """Return the rows whose reward is known."""
     return np.ones(log.steps, dtype=bool) if log.pending is None else ~log.pending
+
+
+def _without_pending(log: Log) -> Log:
+    return replace(log, pending=None)
 
 
 @cached

@@ -48,12 +48,6 @@ class SimulatedValue:
         self.corrections = self._corrections(visits, occupancy, neighbours)
         self.rollouts = rollouts.abridged()
 
-    def start_terms(self, blocks: int) -> FloatArray:
-        """Return the influence of each block's start states, and of their rollouts' noise."""
-        by_start = self.rollouts.returns.mean(axis=0)
-        block = self._estimand.data.clusters.blocks(blocks)[self.rollouts.starts]
-        return totals(block, by_start - by_start.mean(), blocks) / len(by_start)
-
     def _checked_visits(self) -> tuple[Visits, IntArray]:
         """Return a sample of the visits, and the rollouts that it follows. Neighbours are slow."""
         rng, rollouts = np.random.default_rng(self._estimand.options.seed), self.rollouts
