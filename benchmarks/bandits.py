@@ -64,12 +64,6 @@ def main():
     state = opegym.OFUL(features=30, arms=30, constraints="none", noise=2)._state
     for _ in range(20):
         kernels.play(state.table, state.tuning, *drawn(env, 50_000, rng), np.zeros((50_000, 0)))
-    exact = np.linalg.solve(state.view("gram") + 4 * np.eye(30), state.view("response")[..., None])[
-        ..., 0
-    ]
-    report(
-        "Drift of the weights over a million rounds",
-        np.abs(state.view("weights") - exact).max(),
-        1e-9,
-        True,
-    )
+    exact = np.linalg.solve(state.view("gram") + 4 * np.eye(30), state.view("response")[..., None])
+    drift = np.abs(state.view("weights") - exact[..., 0]).max()
+    report("Drift of the weights over a million rounds", drift, 1e-9, True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
-from scipy.special import gammaincinv
 
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, generator, numbers, vecdot
@@ -430,6 +429,8 @@ class OFUL(Learner):
         degrees_of_freedom = (counts[overdetermined] - state.features).sum()
         if state.settings.alpha < 1:
             return float((_PRIOR_ROUNDS * guess + residual) / (_PRIOR_ROUNDS + degrees_of_freedom))
+        from scipy.special import gammaincinv
+
         squared_context = np.einsum("aii->", state.view("gram")) / max(state.rounds, 1)
         guess = max(guess, self._norm**2 * squared_context)
         quantile = 2 * gammaincinv(max(degrees_of_freedom, 1) / 2, state.settings.delta / 2)

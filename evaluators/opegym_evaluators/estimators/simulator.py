@@ -96,5 +96,6 @@ def _bias_bound(correction: Score) -> BiasBound:
     It counts both ways: rollouts that go wrong also visit the wrong states, which can flip its sign.
     """
     assert correction.influence is not None
-    size = math.sqrt(max(correction.value**2 - correction.influence @ correction.influence, 0))
+    variance = float(correction.influence @ correction.influence)
+    size = math.sqrt(max(correction.value**2 - variance, 0))
     return BiasBound(size, size)
