@@ -22,8 +22,8 @@ from scipy.special import expit, softmax
 import opegym
 import peers
 from opegym_evaluators.data import Batch
-from opegym_evaluators.improve.one_step import learn_from_scores
-from opegym_evaluators.improve.settings import Settings
+from opegym_evaluators.improve.scores import fit_scores
+from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.options import Options
 from timing import report
 
@@ -96,10 +96,12 @@ def regret(mean, action):
     return (best - mean[np.arange(len(mean)), action].mean()) / (best - mean.mean())
 
 
-LEARNERS = {
-    "improve": lambda log: opegym.improve(log).policy,
-    "learner": lambda log: learn_from_scores(Batch(log), Options(), Settings()),
-}
+def learner(log):
+    no_budget = np.ones(log.action.max() + 1)
+    return tree_policy(fit_scores(Batch(log), Options(), no_budget), depth=2)
+
+
+LEARNERS = {"improve": lambda log: opegym.improve(log).policy, "learner": learner}
 
 
 def measure(problem, seeds, logs_by_default):

@@ -3,45 +3,58 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Unpack
 
 from opegym.api import checked_data
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
+from opegym_core.files.learned import from_document, is_learned
+from opegym_core.files.reading.records import read_document
+from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.learned.base import LearnedPolicy
-
-if TYPE_CHECKING:
-    from opegym_evaluators.improve.result import Improvement
+from opegym_evaluators.data import Estimand
+from opegym_evaluators.decisions.agenda import read_agenda
+from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.evaluation import resolved
+from opegym_evaluators.improve.improve import improve as improve_on
+from opegym_evaluators.improve.result import Improvement
+from opegym_evaluators.improve.routes import checked_settings, uniform_policy
+from opegym_evaluators.options import Keywords, MethodName
 
 
 def improve(
-    log: Log,
+    log: Log | ShardedLog,
     *,
     gamma: float = 1.0,
     level: float = 0.95,
     seed: int = 0,
     minimize: bool = False,
     outcome: str | None = None,
+    guardrails: Mapping[str, tuple[str, float]] | None = None,
+    by: str | None = None,
     depth: int | None = None,
     model: Any = None,
     budget: Mapping[Any, float] | None = None,
-    route: str = "auto",
-    method: str = "auto",
-    **options: Any,
-) -> "Improvement":
-    """Learn a policy on part of a log, and estimate on the rest what it gains.
+    route: Literal["auto", "table", "hidden-state", "one-step"] = "auto",
+    method: MethodName | Estimator = "auto",
+    **options: Unpack[Keywords],
+) -> Improvement:
+    """Return a policy that is learned on some of a log's episodes, and its gain on the others.
 
     Parameters
     ----------
-    log : Log
-        Episodes in memory, with discrete actions. With several steps, the observations must be
-        discrete, or else readings of a few hidden states.
+    log : Log or ShardedLog
+        Episodes with discrete actions. With several steps, the observations must be discrete, or
+        else emissions of a few hidden states. Shards are learned from by a subsample, and scored
+        in full.
     gamma, level, minimize, outcome
         As in `evaluate`.
+    guardrails, by
+        As in `compare`, on the held-out episodes. They judge the policy and do not shape it.
     seed : int, default 0
         For the split and the fits. Trying seeds until a gain shows makes that gain dishonest.
     depth : int, optional
-        For a one-step log: how many questions the tree may ask. The default is 2.
+        For a one-step log: the greatest depth of the tree. The default is 2.
     model : scikit-learn regressor or classifier, optional
         For a one-step log: what to fit in place of the tree.
     budget : mapping, optional
@@ -49,7 +62,7 @@ def improve(
     route : {"auto", "table", "hidden-state", "one-step"}, default "auto"
         How to learn. By default the log's checks decide. Forcing a route changes the policy, and
         never how it is judged.
-    method : str, default "auto"
+    method : str or Estimator, default "auto"
         The method of `evaluate` that scores the policy.
     **options
         Those of `evaluate`, except `fit` and `learned`.
@@ -64,7 +77,7 @@ def improve(
     ------
     OpegymError
         For bad input, for a setting that the route cannot honour, and for a log of doses, slates,
-        shards, or several steps with features that a few hidden states do not explain.
+        or several steps with features that a few hidden states do not explain.
 
     Examples
     --------
@@ -77,22 +90,17 @@ def improve(
     >>> round(opegym.true_value(env, found.policy), 2)
     1.0
     """
-    from opegym_evaluators.decisions.outcome import for_outcome, outcome_name
-    from opegym_evaluators.evaluation import resolved
-    from opegym_evaluators.improve.improve import improve as improve_on
-    from opegym_evaluators.improve.settings import checked_settings
-
-    options |= {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
-    data, checked = checked_data(log, options)
-    settings = checked_settings(model, depth, budget)
-    if outcome is not None:
-        name = outcome_name(data.subsample.log, outcome)
-        data = for_outcome(data, name, [data.info.outcome, name])
-    return improve_on(data.subsample, checked, settings, route, resolved(method, checked))
+    shared = {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
+    data, checked = checked_data(log, {**options, **shared})
+    settings = checked_settings(route, model, depth, budget)
+    agenda = read_agenda(
+        {"": Estimand(data, uniform_policy(data), checked)}, outcome, guardrails, by
+    )
+    return improve_on(agenda, settings, resolved(method, checked))
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
-    """Read a policy that `improve` learned and `policy.save` wrote.
+    """Return the policy that `improve` learned and `policy.save` wrote.
 
     A table, controller or tree is plain data. A file that holds a scikit-learn model is no pickle
     either, and only known parts of scikit-learn and NumPy are built from it. But those parts do
@@ -126,9 +134,6 @@ def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     >>> policy.act(table[:2]).tolist()
     ['mail', 'mail']
     """
-    from opegym_core.files.learned import from_document, is_learned
-    from opegym_core.files.reading.records import read_document
-
     file = Path(path).expanduser()
     if not file.is_file():
         raise OpegymError(f"There is no file {path}.")

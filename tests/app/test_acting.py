@@ -14,9 +14,8 @@ from sklearn.linear_model import Ridge
 import opegym
 from opegym import OpegymError
 from opegym_core.files import learned
-from opegym_core.policies.learned.questions import Among
 from opegym_core.policies.learned.schema import Schema
-from opegym_core.policies.learned.tree import Leaf, Split, TreePolicy
+from opegym_core.policies.learned.tree import Among, Leaf, Split, TreePolicy
 
 DAYS = pd.to_datetime(["2020-01-01", "2021-06-30"])
 PAIRS = [

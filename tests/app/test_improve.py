@@ -9,8 +9,8 @@ import pytest
 import opegym
 from opegym import OpegymError
 from opegym_evaluators.data import Batch
-from opegym_evaluators.improve.scoring import _faults_of
-from opegym_evaluators.improve.splitting import split
+from opegym_evaluators.improve.scoring import faults_of
+from opegym_evaluators.improve.splitting import hold_out
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.nuisance.pooling import homogeneity_p
 from opegym_evaluators.options import Options
@@ -69,7 +69,7 @@ def test_noise_shows_no_gain_and_the_interval_covers_zero():
 
 def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_it(found):
     log = read(offers())
-    is_scored = np.isin(np.arange(len(log)), split(Batch(log), 0).scoring.log.source_row)
+    is_scored = hold_out(Batch(log), 0).scoring(log)
     flipped = opegym.improve(dataclasses.replace(log, reward=log.reward * (1 - 2 * is_scored)))
     assert flipped.policy._contents() == found.policy._contents()
     assert flipped.gain.value == pytest.approx(-found.gain.value)
@@ -79,8 +79,8 @@ def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_
 
 
 def test_no_unit_is_in_both_parts():
-    parts = split(Batch(read(offers().assign(user=np.arange(1500) % 100), unit="user")), 0)
-    learning, scoring = (set(part.log.unit) for part in parts[:2])
+    log = read(offers().assign(user=np.arange(1500) % 100), unit="user")
+    learning, scoring = (set(log.unit[keep(log)]) for keep in hold_out(Batch(log), 0)[:2])
     assert (len(learning), len(scoring), learning & scoring) == (50, 50, set())
 
 
@@ -155,7 +155,7 @@ def test_a_fault_that_only_the_whole_log_shows_still_counts():
 
     def only_the_whole_fails(episodes):
         whole = Batch(log[:episodes])
-        alone = Batch(split(whole, 0).scoring.log)
+        alone = Batch(whole.log[hold_out(whole, 0).scoring(whole.log)])
         return [check_hidden_state(x).outcome for x in (whole, alone)] == ["failed", "passed"]
 
     episodes = next(filter(only_the_whole_fails, range(20, 400, 10)))
@@ -169,7 +169,7 @@ def test_confounding_that_only_the_whole_logs_fit_finds_still_counts(found, half
         dataclasses.replace(found.estimate, diagnostics={"logger_sees_state": sees})
         for sees in (True, half_sees_it)
     )
-    assert [check.name for check in _faults_of(whole, half)] == faults
+    assert [check.name for check in faults_of(whole, half)] == faults
 
 
 def test_masks_that_vary_are_obeyed():
@@ -196,7 +196,9 @@ def test_masks_that_vary_are_obeyed():
         ({"route": "tables"}, "route"),
         ({"method": "magic"}, "method"),
         ({"learned": True}, "takes no learned"),
-        ({"guardrails": {}}, "option"),
+        ({"guardrails": {"cost": ("lower", 0)}}, "outcome column"),
+        ({"by": "offer"}, "the action"),
+        ({"guardrail": {}}, "option"),
     ],
 )
 def test_bad_settings_are_refused(keywords, message):

@@ -6,13 +6,13 @@ import typer
 
 from opegym import improving
 from opegym.cli import flags, inputs
+from opegym.cli.compare import _guardrails
 from opegym.cli.output import say, say_json, say_notes
 from opegym.cli.paths import check_outputs
 from opegym_core.errors import OpegymError
 from opegym_core.files.learned import check_policy_name
 
-_SHARED = ("method", "minimize", "outcome", "gamma", "level", "seed", "propensities", "pool")
-_ESTIMATING = {name: flags.ESTIMATING[name] for name in (*_SHARED, "hidden_states", "folds")}
+_ESTIMATING = {name: flag for name, flag in flags.ESTIMATING.items() if name != "learned"}
 
 
 @flags.with_flags(reading=flags.READING, estimating=_ESTIMATING)
@@ -32,6 +32,13 @@ def improve(
             "coupon=0.2 or coupon=20%. Repeat the flag for more actions.",
         ),
     ] = None,
+    guardrail: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN:BETTER:MARGIN",
+            help="An outcome that must not get worse, as for compare: complaints:lower:0.01.",
+        ),
+    ] = None,
     route: Annotated[
         str, typer.Option(metavar="TEXT", help="auto, table, hidden-state or one-step.")
     ] = "auto",
@@ -45,9 +52,10 @@ def improve(
     if save is not None:
         check_policy_name(save)
     shares = _shares(budget) if budget else None
-    log = inputs.open_log(path, reading)
+    log = inputs.open_or_scan(path, reading, estimating)
     options = inputs.evaluation_options(estimating)
-    found = improving.improve(log, depth=depth, budget=shares, route=route, **options)
+    options.update(route=route, guardrails=_guardrails(guardrail) if guardrail else None)
+    found = improving.improve(log, depth=depth, budget=shares, **options)
     if save is not None:
         found.policy.save(save)
     if as_json:

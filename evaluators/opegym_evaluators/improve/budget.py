@@ -93,7 +93,7 @@ def best_mixture(
     chances = np.where(found.x > _ROUNDING, found.x, 0)
     chances /= totals(owner, chances, len(groups))[owner]
     ways = [
-        [(float(chances[place]), plans[place].way) for place in np.flatnonzero(own & (chances > 0))]
+        [(float(chances[index]), plans[index].way) for index in np.flatnonzero(own & (chances > 0))]
         for own in one_each
     ]
     return Plan(ways, -float(found.fun), shares @ chances)

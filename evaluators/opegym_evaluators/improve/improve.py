@@ -1,13 +1,15 @@
-"""The whole path: route → split → learn on one part → score on the other."""
+"""The whole path: route → split → learn on one side → score on the other."""
 
 from dataclasses import replace
 
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
-from opegym_evaluators.data import Batch
+from opegym_core.policies.learned.schema import Schema
+from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.evaluation import Method
-from opegym_evaluators.improve.conclusion import circumstances_of
-from opegym_evaluators.improve.one_step import budget_in_words, learn_from_scores
+from opegym_evaluators.improve.conclusion import budget_used, conclusion
+from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
     FEATURES,
@@ -15,13 +17,15 @@ from opegym_evaluators.improve.routes import (
     ONE_STEP,
     TABLE,
     Route,
+    Settings,
     choose_route,
     fits_a_table,
 )
+from opegym_evaluators.improve.scores import fit_scores
 from opegym_evaluators.improve.scoring import score
-from opegym_evaluators.improve.settings import Settings
-from opegym_evaluators.improve.splitting import split
+from opegym_evaluators.improve.splitting import hold_out, side
 from opegym_evaluators.improve.tables import plan_in_tables
+from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.options import Options
 
 _REFUSED = {
@@ -36,51 +40,65 @@ _READ_IN_LEARNING = {
 }
 
 
-def improve(
-    whole: Batch, options: Options, settings: Settings, route_name: str, method: Method
-) -> Improvement:
-    """Return a policy for the log, with its value and its gain on episodes that it never saw."""
+def improve(agenda: Agenda, settings: Settings, method: Method) -> Improvement:
+    """Return a policy for the log, with its value and its gain on episodes that it never saw.
+
+    The agenda's one target takes every action alike, and stands in for whatever will be learned.
+    """
+    (uniform,) = agenda.estimands.values()
+    whole, options = uniform.data.whole, uniform.options
     for name in sorted(options.given & _REFUSED.keys()):
         raise OpegymError(f"improve takes no {name}=. {_REFUSED[name]}")
-    route = choose_route(whole, options, route_name, settings.given)
-    parts = split(whole, options.seed, route.name)
-    policy, route = _learn(route, whole, parts.learning, options, settings)
-
-    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
-    estimate, gain, rules = score(policy, whole, parts, options, route.plan, method)
-    explanation = f"{route.reason}. {parts.description}"
-    explanation = f"{explanation} {budget_in_words(policy, parts.scoring, settings)}".rstrip()
-    sizes = parts.learning.episodes, parts.scoring.episodes
-    circumstances = circumstances_of(policy, whole, settings)
-    return Improvement(
-        policy, estimate, gain, rules, route.name, explanation, *sizes, circumstances
-    )
-
-
-def _learn(
-    route: Route, whole: Batch, learning: Batch, options: Options, settings: Settings
-) -> tuple[LearnedPolicy, Route]:
-    """Return the policy, and the route that gave it."""
-    if route.name == ONE_STEP:
-        return learn_from_scores(learning, options, settings), route
-    if route.name == TABLE:
-        return plan_in_tables(learning, options, route.weighted), route
+    route = choose_route(uniform, settings)
+    budget = settings.largest_shares(Schema.of(whole.info))
+    holdout = hold_out(whole, options.seed, route.name)
+    learning = side(whole, holdout.learning).subsample
     try:
-        return _learn_with_hidden_state(learning, options, route), route
+        policy = _learn(route, learning, options, settings)
     except NotApplicableError as refusal:
-        if route.is_forced:
+        if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
             raise
         if not fits_a_table(whole):
             raise NotApplicableError(FEATURES) from refusal
         reason = f"{route.reason}. {refusal} So the policy is planned in a table of counts"
-        return _learn(route._replace(name=TABLE, reason=reason), whole, learning, options, settings)
+        route = route._replace(name=TABLE, reason=reason)
+        policy = _learn(route, learning, options, settings)
+
+    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
+    learned = Estimand(whole, policy, options)
+    scored = score(learned, agenda, holdout, method)
+    sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]
+    if learning.episodes < learning.whole.episodes:
+        sentences.insert(2, f"Learning read a sample of its {learning.whole.episodes:,} episodes.")
+    return Improvement(
+        policy=policy,
+        estimate=scored.value,
+        gain=scored.gain,
+        rules=scored.rules,
+        guardrails=scored.guardrails,
+        by=None if agenda.grouping is None else agenda.grouping.column,
+        groups=scored.groups,
+        route=route.name,
+        explanation=" ".join(filter(None, sentences)),
+        learned_on=learning.episodes,
+        scored_on=scored.estimand.data.whole.episodes,
+        _conclusion=conclusion(policy, learned, scored, budget),
+    )
 
 
-def _learn_with_hidden_state(learning: Batch, options: Options, route: Route) -> LearnedPolicy:
+def _learn(route: Route, data: Batch, options: Options, settings: Settings) -> LearnedPolicy:
+    if route.name == TABLE:
+        return plan_in_tables(data, options, route.weighted)
+    if route.name == ONE_STEP:
+        scores = fit_scores(data, options, settings.largest_shares(Schema.of(data.info)))
+        if settings.model is None:
+            return tree_policy(scores, settings.depth)
+        return model_policy(scores, settings.model, options.seed)
+
     from opegym_evaluators.improve.hidden_state import plan_with_hidden_state
     from opegym_evaluators.nuisance.latent.fit import fit_latent
 
-    fit = fit_latent(learning, options.hidden_states, options.seed)
-    if not (learning.discrete or route.is_forced or fit.choice.is_adequate):
+    fit = fit_latent(data, options.hidden_states, options.seed)
+    if not (data.discrete or settings.route == HIDDEN_STATE or fit.choice.is_adequate):
         raise NotApplicableError("A few hidden states do not explain the log.")
-    return plan_with_hidden_state(learning, options)
+    return plan_with_hidden_state(data, options)

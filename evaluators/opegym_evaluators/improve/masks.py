@@ -20,7 +20,7 @@ _ROWS_AN_ACTION = 5  # With fewer, a situation may lack an allowed action by cha
 
 
 class Situations(NamedTuple):
-    """Each situation's `state` and `allowed` actions, and the `sample` whose states they are."""
+    """Each situation's `state` and `allowed` actions, and the `data` whose states they are."""
 
     data: Batch
     state: IntArray
@@ -28,7 +28,7 @@ class Situations(NamedTuple):
 
 
 def situations_of(data: Batch) -> Situations:
-    """If each state always has the same mask, the situations are the states of `sample` itself."""
+    """Return the situations. If each state always has the same mask, they are `data`'s own states."""
     log, states = data.log, np.arange(data.numbering.states)
     if (masks := log.action_mask) is None:
         return Situations(data, states, None)
@@ -55,9 +55,9 @@ def situations_of(data: Batch) -> Situations:
 
 
 class Pairs:
-    """One step's counts, arranged for tables by (state, action, rival action).
+    """One step's counts, arranged for tables by (state, action, other action).
 
-    An entry is about the action's rows in the situations that offered the rival too. Those rows are
+    An entry is about the action's rows in the situations that offered the other too. Those rows are
     weighted to stand for all of their situation, so both actions are judged on the same mixture.
     """
 
@@ -84,14 +84,14 @@ class Pairs:
         self.total = self.sums(self.weight)
         self.taken = self.sums(taken, allowed.astype(np.float64))
 
-    def sums(self, by_cell: FloatArray, rivals: FloatArray | None = None) -> FloatArray:
-        """Add up a table by (situation, action), over the situations that offered each rival."""
+    def sums(self, by_cell: FloatArray, others: FloatArray | None = None) -> FloatArray:
+        """Return a table by (situation, action), summed over the situations that offered the other action."""
         states, actions, _ = self.shape
         situation, action = np.nonzero(by_cell)
-        places = (self.state[situation] * actions + action, situation)
+        entries = (self.state[situation] * actions + action, situation)
         shape = (states * actions, len(by_cell))
-        spread = sparse.csr_array((by_cell[situation, action], places), shape=shape)
-        return np.asarray(spread @ (self.offered if rivals is None else rivals)).reshape(self.shape)
+        spread = sparse.csr_array((by_cell[situation, action], entries), shape=shape)
+        return np.asarray(spread @ (self.offered if others is None else others)).reshape(self.shape)
 
     def means(self, by_cell: FloatArray) -> FloatArray:
         return ratio(self.sums(self.weight * by_cell), self.total)
@@ -101,7 +101,7 @@ class Pairs:
         return ratio(np.sqrt(self.sums(self.weight**2 * variance_of_cell)), self.total)
 
     def order(self, merit: FloatArray, well_known: BoolArray) -> IntArray:
-        """Rank each state's actions: next comes the one that loses least to those that are left.
+        """Return each state's actions in order: next comes the one that loses least to the rest.
 
         Between two actions that cannot be compared, the one that the logger preferred goes first.
         """

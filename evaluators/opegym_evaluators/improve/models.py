@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.model import (
     ModelPolicy,
     Preferences,
     Pricing,
     best_allowed,
-    frame_of,
 )
 from opegym_evaluators.improve.budget import (
     Plan,
@@ -30,11 +29,11 @@ _HALVINGS = 30
 
 def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
     """Return the policy that follows a fitted copy of the model, within the budget."""
-    rng, frame = np.random.default_rng(seed), frame_of(scores.features)
+    rng, frame = np.random.default_rng(seed), scores.features.to_frame()
     rows = for_prices = np.arange(len(frame))
     if (scores.budget < 1).any():
-        place = rng.permutation(scores.term.max() + 1)
-        kept_back = place[scores.term] < _SHARE_FOR_PRICES * len(place)
+        rank = rng.permutation(scores.term.max() + 1)
+        kept_back = rank[scores.term] < _SHARE_FOR_PRICES * len(rank)
         rows, for_prices = rows[~kept_back], rows[kept_back]
 
     encoder, labelled = encoder_for(frame).fit(frame), reads_labels(model)
@@ -50,17 +49,15 @@ def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
 def _fitted(
     model: Any, inputs: Any, scores: Scores, rows: IntArray, rng: np.random.Generator
 ) -> list[Any]:
-    """A regressor learns each action's advantage. A classifier learns to pick the action.
+    """Return a regressor of each action's advantage, or one classifier that picks the action.
 
-    It sees each row once for each action, weighed by how far that action's score is above the
-    row's worst. The class with the most weight is then the action with the best mean score.
+    A classifier sees each row once for each action, weighed by how far that action's score is above
+    the row's worst. The class with the most weight is then the action with the best mean score.
     """
-    from sklearn.base import BaseEstimator, is_classifier
+    from sklearn.base import is_classifier
 
-    if not (isinstance(model, BaseEstimator) and hasattr(model, "predict")):
-        raise OpegymError(f"model must be a scikit-learn regressor or classifier; found {model!r}.")
-    forecast = scores.forecast[rows]
-    table = forecast + scores.correction[rows] - forecast.mean(axis=1, keepdims=True)
+    predicted = scores.predicted[rows]
+    table = predicted + scores.correction[rows] - predicted.mean(axis=1, keepdims=True)
     weight = scores.weight[rows]
     if not is_classifier(model):
         return [_fit(model, inputs, rows, column, weight, rng) for column in table.T]

@@ -1,22 +1,22 @@
 """What `improve` returns."""
 
 import html
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from opegym_core.policies.learned.base import MOST_ROWS_PRINTED, LearnedPolicy
 from opegym_evaluators.decisions.gain import is_real
-from opegym_evaluators.improve.conclusion import Circumstances, conclusion
+from opegym_evaluators.decisions.guardrails import GuardrailResult
 from opegym_evaluators.improve.rule_gains import ScoredRule
 from opegym_evaluators.results import Estimate, plain
-from opegym_evaluators.results.estimate import Group, group_rows, summary
+from opegym_evaluators.results.estimate import Group, group_rows, groups_heading, summary
 from opegym_evaluators.results.formatting import INTERNAL, aligned, labelled, wrapped
 
 
 @dataclass(frozen=True, repr=False)
 class Improvement:
-    """A policy that was learned on one part of a log, and how it does on the other.
+    """A policy that was learned on some of a log's episodes, and how it does on the others.
 
     Attributes
     ----------
@@ -27,43 +27,52 @@ class Improvement:
     gain : Estimate
         Its improvement on the logger in those episodes. Positive is good, with `minimize` too.
     safe : bool
-        Whether the gain is supported, and its whole interval is above 0.
+        Whether the gain is supported, its whole interval is above 0, and every guardrail holds.
     rules : tuple
         For a tree, each rule's `condition` and `action` in words, its `share` of those episodes,
         and its `value` and `gain` there. All their intervals hold together.
+    guardrails : mapping
+        By column, the `status` ("held", "broken" or "not shown"), the policy's `value` and its
+        `difference` from the logger's, in those episodes.
+    by, groups
+        The column given as `by`, and by label each group's `share`, `value` and `gain` there.
     route : str
         "table", "hidden-state" or "one-step".
     explanation : str
         Why that route was taken, how the log was split, and how much of each budget is used.
     learned_on, scored_on : int
-        The number of episodes in each part.
+        The number of episodes on each side.
     """
 
     policy: LearnedPolicy
     estimate: Estimate
     gain: Estimate
     rules: tuple[ScoredRule, ...]
+    guardrails: Mapping[str, GuardrailResult]
+    by: str | None
+    groups: Mapping[Hashable, Group[Estimate]]
     route: str
     explanation: str
     learned_on: int
     scored_on: int
-    _circumstances: Circumstances = field(metadata=INTERNAL)
+    _conclusion: str = field(metadata=INTERNAL)
 
     @property
     def safe(self) -> bool:
-        return is_real(self.gain)
+        return is_real(self.gain) and all(x.status == "held" for x in self.guardrails.values())
 
     def conclusion(self) -> str:
         """Return what the log shows and what to do next, in a few sentences."""
-        return conclusion(self.gain, self._circumstances)
+        return self._conclusion
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data that is valid JSON, with the policy as the rows of its table."""
         table = self.policy.to_pandas()
         rows = {"columns": list(map(str, table)), "rows": table.astype(object).to_numpy().tolist()}
         names = ("safe", "estimate", "gain", "route", "explanation", "learned_on", "scored_on")
-        fields = {name: getattr(self, name) for name in names}
-        fields |= {"rules": self.rules}
+        fields = {
+            name: getattr(self, name) for name in (*names, "rules", "guardrails", "by", "groups")
+        }
         fields |= {"conclusion": self.conclusion(), "policy": {"kind": self.policy.kind, **rows}}
         return dict(plain(fields))
 
@@ -73,6 +82,13 @@ class Improvement:
         details = [
             ("gain", summary(gain)),
             ("value", summary(value)),
+            *(
+                (
+                    "guardrail",
+                    f"{name} {x.limit}: {x.status}. It changes by {summary(x.difference)}",
+                )
+                for name, x in self.guardrails.items()
+            ),
             ("route", f"{self.route}, with {episodes}. {self.explanation}"),
             *(
                 ("warning" if w.serious else "note", f"{w.code}: {w.message}")
@@ -80,7 +96,11 @@ class Improvement:
             ),
             *(("assumes", assumption) for assumption in gain.assumptions),
         ]
-        return "\n".join([wrapped(self.conclusion()), *labelled(details), "", self._policy_text()])
+        lines = [wrapped(self.conclusion()), *labelled(details), "", self._policy_text()]
+        if self.by is not None:
+            heading = wrapped(groups_heading(self.by, gain.level))
+            lines += ["", heading, *aligned(group_rows(self.by, self.groups))]
+        return "\n".join(lines)
 
     def _policy_text(self) -> str:
         if not 0 < len(self.rules) <= MOST_ROWS_PRINTED:

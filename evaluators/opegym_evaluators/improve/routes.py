@@ -1,20 +1,22 @@
-"""Which learner suits a log. The judgement of the log itself is `auto`'s."""
+"""Which learner suits a log and a user's settings. The judgement of the log itself is `auto`'s."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
-from opegym_core.errors import NotApplicableError, OpegymError, unknown
+from opegym_core.data.labels import UNSEEN, places
+from opegym_core.data.lazy import pd
+from opegym_core.errors import NotApplicableError, OpegymError, number, unknown, whole_number
 from opegym_core.policies.actions import is_slate
+from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.auto.table import Plan, plan
-from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.nuisance.latent.readings import views, without_outliers
+from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.nuisance.recorded import has_true_propensities
-from opegym_evaluators.options import Options
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 
 TABLE, HIDDEN_STATE, ONE_STEP = ROUTES = ("table", "hidden-state", "one-step")
@@ -31,116 +33,169 @@ _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
-_GLIDING = 0.2  # A correlation between one step and the next.
+_LEAST_AUTOCORRELATION = 0.2
+_MOST_DEPTH = 8  # A deeper tree has more rules than a person would read.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a user asks of the policy, as `improve` describes it."""
+
+    route: str = "auto"
+    model: Any = None
+    depth: int = 2
+    budget: Mapping[Any, float] | None = None
+    #: The names of those that the user set, and that only the route 'one-step' reads.
+    given: tuple[str, ...] = ()
+
+    def largest_shares(self, schema: Schema) -> FloatArray:
+        """Return the budget of each action in order, which is 1 where there is none."""
+        labels = schema.action_labels
+        shares = np.ones(len(labels))
+        for action, share in (self.budget or {}).items():
+            index = places(labels, [action])[0]
+            if index == UNSEEN:
+                raise unknown("action in the budget", str(action), [str(each) for each in labels])
+            shares[index] = min(share, shares[index])
+        if shares.sum() < 1 - 1e-9:
+            raise OpegymError(
+                f"The budget's shares sum to {shares.sum():.3g}, but every row needs an action."
+            )
+        return shares
+
+
+def _predicts(model: Any) -> bool:
+    from sklearn.base import BaseEstimator, is_classifier, is_regressor
+
+    return isinstance(model, BaseEstimator) and bool(is_regressor(model) or is_classifier(model))
+
+
+def checked_settings(route: str, model: Any, depth: object, budget: object) -> Settings:
+    """Return the settings, or raise for a bad value."""
+    if route not in ("auto", *ROUTES):
+        raise unknown("route", route, ["auto", *ROUTES])
+    if model is not None and not _predicts(model):
+        raise OpegymError(
+            f"model must be a scikit-learn regressor or classifier, such as Ridge(); found {model!r}."
+        )
+    if model is not None and depth is not None:
+        raise OpegymError("depth is that of the default tree. Give model= or depth=, not both.")
+    shares = None
+    if budget is not None:
+        if not isinstance(budget, Mapping) or not budget:
+            raise OpegymError(
+                "budget must give the largest share of rows for an action, such as "
+                f"{{'coupon': 0.2}}; found {budget!r}."
+            )
+        shares = {key: number(f"The budget of {key!r}", x, 0, 1) for key, x in budget.items()}
+    levels = Settings.depth if depth is None else whole_number("depth", depth, 0, _MOST_DEPTH)
+    values = {"model": model, "depth": depth, "budget": budget}
+    given = tuple(name for name, value in values.items() if value is not None)
+    return Settings(route, model, levels, shares, given)
 
 
 class Route(NamedTuple):
     name: str
     reason: str
-    #: `auto`'s methods for the whole log.
-    plan: Plan
     #: Whether a table's rows must count for their inverse propensities.
-    weighted: bool = False
-    is_forced: bool = False
+    weighted: bool
 
 
-def choose_route(whole: Batch, options: Options, asked: str, for_one_step: Sequence[str]) -> Route:
-    """Return the route. `for_one_step` names the settings given that only that route reads."""
-    if asked not in ("auto", *ROUTES):
-        raise unknown("route", asked, ["auto", *ROUTES])
-    _require_separate_actions(whole)
-    longest = whole.summary.longest
-    if for_one_step and (longest > 1 or asked in (TABLE, HIDDEN_STATE)):
+def choose_route(uniform: Estimand, settings: Settings) -> Route:
+    """Return the route that was asked for, or else the one for the state in `auto`'s plan."""
+    data, asked, longest = uniform.data, settings.route, uniform.data.longest
+    if settings.given and (longest > 1 or asked in (TABLE, HIDDEN_STATE)):
         found = f"episodes of up to {longest:,} steps" if longest > 1 else f"the route {asked!r}"
         raise OpegymError(
             f"Only the route 'one-step', for episodes of one step, can honour "
-            f"{' and '.join(for_one_step)}; found {found}."
+            f"{' and '.join(settings.given)}; found {found}."
         )
     if asked == ONE_STEP and longest > 1:
         raise NotApplicableError(
             f"The route 'one-step' needs episodes of one step; found up to {longest:,}."
         )
-    if asked == TABLE and not fits_a_table(whole):
+    if asked == TABLE and not fits_a_table(data):
         raise NotApplicableError("The route 'table' needs observations that are a few labels.")
 
-    steps = _plan_for_any_table(whole, options)
-    weighted = steps.state != "counted" and has_true_propensities(whole)
+    auto = plan(uniform)
     if asked != "auto":
-        return Route(asked, f"The route {asked!r} was asked for", steps, weighted, is_forced=True)
-    if longest == 1:
-        name, reason = _for_one_step(whole, steps, for_one_step)
+        name, reason = asked, f"The route {asked!r} was asked for"
+    elif longest == 1:
+        name, reason = _for_one_step(data, auto, settings.given)
     else:
-        name, reason = _for_several_steps(whole, steps, options.seed)
-    return Route(name, reason, steps, weighted)
+        name, reason = _for_several_steps(data, auto, uniform.options.seed)
+    return Route(name, reason, auto.state != "counted" and has_true_propensities(data))
 
 
-def _plan_for_any_table(whole: Batch, options: Options) -> Plan:
-    actions = spaces.size(whole.info.action_space)
-    return plan(Estimand(whole, ConstantPolicy(np.full(actions, 1 / actions)), options))
-
-
-def _for_one_step(whole: Batch, steps: Plan, settings: Sequence[str]) -> tuple[str, str]:
-    if not fits_a_table(whole) or whole.sparse:
+def _for_one_step(data: Batch, auto: Plan, settings: Sequence[str]) -> tuple[str, str]:
+    if not fits_a_table(data) or data.sparse:
         return ONE_STEP, "Episodes have one step, and the log does not fit in a table of counts"
     if settings:
         return ONE_STEP, f"Episodes have one step, and a table cannot honour {settings[0]}"
-    if whole.is_censored:
+    if data.is_censored:
         return ONE_STEP, "Episodes have one step, and some outcomes have yet to arrive"
-    if whole.info.observation_space.width > 1 and whole.numbering.states > _MOST_COMBINATIONS:
+    if data.info.observation_space.width > 1 and data.numbering.states > _MOST_COMBINATIONS:
         return ONE_STEP, "Episodes have one step, and the columns combine in many ways"
-    return TABLE, _table_reason(whole, steps)
+    return TABLE, _table_reason(data, auto)
 
 
-def _for_several_steps(whole: Batch, steps: Plan, seed: int) -> tuple[str, str]:
-    if steps.state == "hidden":
-        return HIDDEN_STATE, steps.reason
-    may_be_hidden = any(method.allows_for_confounding for method in steps.fallbacks)
-    if may_be_hidden and check_hidden_state(whole).outcome == "failed":
+def _for_several_steps(data: Batch, auto: Plan, seed: int) -> tuple[str, str]:
+    if auto.state == "hidden":
+        return HIDDEN_STATE, auto.reason
+    may_be_hidden = any(method.allows_for_confounding for method in auto.fallbacks)
+    if may_be_hidden and check_hidden_state(data).outcome == "failed":
         return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
-    if fits_a_table(whole):
-        return TABLE, _table_reason(whole, steps)
+    if fits_a_table(data):
+        return TABLE, _table_reason(data, auto)
     # Features that show a few states almost exactly fail no check for hidden state.
-    if may_be_hidden and not _features_glide(whole, seed):
+    if may_be_hidden and not _state_is_continuous(data, seed):
         return HIDDEN_STATE, "The features may be readings of a few states"
     raise NotApplicableError(FEATURES)
 
 
-def _features_glide(whole: Batch, seed: int) -> bool:
-    """A reading's place within its cell is fresh noise, but a continuous state's carries over.
+def _state_is_continuous(data: Batch, seed: int) -> bool:
+    """Return whether the features' residuals from their cluster means are autocorrelated.
 
-    On a small log, the fit's own test is too weak to refuse such a state.
+    On a small log, the fit's own test is too weak to refuse a continuous state.
     """
-    view = next(views(whole, seed))
+    from opegym_evaluators.nuisance.latent.readings import views, without_outliers
+
+    view = next(views(data, seed))
     if view.points is None:
         return False
-    points, later = without_outliers(view.points), np.flatnonzero(whole.log.step)
+    points, later = without_outliers(view.points), np.flatnonzero(data.log.step)
     within = points - pd.DataFrame(points).groupby(view.reading).transform("mean").to_numpy()
-    return bool((within[later] * within[later - 1]).sum() > _GLIDING * (within[later] ** 2).sum())
+    return bool(
+        (within[later] * within[later - 1]).sum()
+        > _LEAST_AUTOCORRELATION * (within[later] ** 2).sum()
+    )
 
 
-def _table_reason(whole: Batch, steps: Plan) -> str:
-    return steps.reason if whole.discrete else "The observations recur often enough for a table"
+def _table_reason(data: Batch, auto: Plan) -> str:
+    return auto.reason if data.discrete else "The observations recur often enough for a table"
 
 
-def fits_a_table(whole: Batch) -> bool:
-    """A table can plan where it is too thin to be scored in, or where its masks vary.
+def fits_a_table(data: Dataset) -> bool:
+    """Return whether a table can plan, even if it is too thin to be scored in or its masks vary.
 
     Over several steps no other learner can take such a log, so there it takes fewer rows.
     """
-    if whole.discrete or not whole.finite:
-        return whole.discrete
-    rows_a_cell = _ROWS_A_CELL if whole.summary.longest == 1 else _ROWS_A_CELL_IN_EPISODES
-    return whole.numbering.states * whole.numbering.actions * rows_a_cell <= whole.steps
+    if data.discrete or not data.finite:
+        return data.discrete
+    rows_a_cell = _ROWS_A_CELL if data.longest == 1 else _ROWS_A_CELL_IN_EPISODES
+    return data.numbering.states * data.numbering.actions * rows_a_cell <= data.subsample.steps
 
 
-def _require_separate_actions(whole: Batch) -> None:
-    actions = whole.info.action_space
+def uniform_policy(data: Dataset) -> ConstantPolicy:
+    """Return the policy that takes every action alike, or raise if there are no separate actions."""
+    actions = data.info.action_space
     if is_slate(actions):
         is_small = spaces.is_finite(actions) and spaces.size(actions) <= _MOST_JOINT_ACTIONS
-        if whole.log.slot_propensity is not None or not is_small:
+        if data.subsample.log.slot_propensity is not None or not is_small:
             raise NotApplicableError(f"improve cannot learn a slate. {_COMPARE}")
     elif not spaces.is_finite(actions):
         raise NotApplicableError(
             f"improve chooses among separate actions, and cannot learn a dose; found {actions}. "
-            + (_COMPARE if whole.summary.longest == 1 else _SIMULATE)
+            + (_COMPARE if data.longest == 1 else _SIMULATE)
         )
+    return ConstantPolicy(np.full(spaces.size(actions), 1 / spaces.size(actions)))

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.model import Guard
-from opegym_core.policies.learned.questions import Features
-from opegym_core.policies.learned.schema import Schema
-from opegym_core.policies.learned.tree import Leaf, TreePolicy
+from opegym_core.policies.learned.schema import Features, Schema
 from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.improve.avoidance import find_avoided
-from opegym_evaluators.improve.trends import missed_trends
-from opegym_evaluators.nuisance.censoring import fit_weights
-from opegym_evaluators.nuisance.propensities import fit_propensities
+from opegym_evaluators.data.groups import indicator
+from opegym_evaluators.improve.routes import uniform_policy
+from opegym_evaluators.nuisance.features import encoder_for
+from opegym_evaluators.nuisance.logger import policy_is_constant
+from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.nuisance.propensities import Propensities, Recorded
 from opegym_evaluators.nuisance.regression.choice import Regression, candidates, least_loss
 from opegym_evaluators.nuisance.regression.design import design_with_actions
 from opegym_evaluators.nuisance.regression.task import Task
@@ -27,8 +28,15 @@ from opegym_evaluators.options import Options
 
 _MOST_ACTIONS = 32
 _FEWEST_ROWS_AN_ACTION = 10
-_FORECASTS_TO_SHORTLIST, _FEWEST_ROWS_TO_SHORTLIST = 300_000, 30
+_PREDICTIONS_TO_SHORTLIST, _FEWEST_ROWS_TO_SHORTLIST = 300_000, 30
 _PENALTY = 3.0  # In standard deviations of the reward.
+_CHANCE_OF_A_FALSE_SLOPE = 0.1  # Over all columns and actions.
+_MOST_SLOPES = 8
+_NEVER, _NEVER_OF_UNIFORM = 0.01, 0.1
+_MOST_REGIONS, _FEWEST_ROWS = 64, 30
+_MOST_ROWS_TO_FIT = 20_000
+# An action that is absent where so many rows of it were due is not absent by chance.
+_DUE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +49,7 @@ class Scores:
     features: Features
     actions: IntArray
     #: By the outcome model, and the weighted residual that removes that model's bias.
-    forecast: FloatArray
+    predicted: FloatArray
     correction: FloatArray
     allowed: BoolArray | None
     avoided: BoolArray
@@ -54,48 +62,46 @@ class Scores:
 
     @cached_property
     def smooth(self) -> FloatArray:
-        """The forecasts, with the clear trends that they missed."""
-        trends = missed_trends(self.features, self.forecast, self.correction, self.weight)
-        return self._guarded(self.forecast + trends)
+        """The predictions, with the clear trends that they missed."""
+        trends = missed_trends(self.features, self.predicted, self.correction, self.weight)
+        return self._guarded(self.predicted + trends)
 
     @cached_property
     def robust(self) -> FloatArray:
-        return self._guarded(self.forecast) + self.correction
+        return self._guarded(self.predicted) + self.correction
 
     def _guarded(self, table: FloatArray) -> FloatArray:
-        """Where the logger avoided an action, it counts as worse than any other."""
+        """Return the table with each avoided action worse than any other."""
         worst = table.min(axis=1, keepdims=True)
         return np.asarray(np.where(self.avoided, worst - _PENALTY, table))
 
 
 def fit_scores(data: Batch, options: Options, budget: FloatArray) -> Scores:
-    """`budget` has the largest share for each of the log's actions."""
+    """Return the scores of a one-step log. `budget` has the largest share for each of the log's actions."""
     log, schema = data.log, Schema.of(data.info)
     taken = spaces.to_index(schema.actions, log.action)
-    # The logger's probabilities are the same whatever the target.
-    propensities = fit_propensities(Estimand(data, TreePolicy(schema, Leaf.taking(0)), options))
-    weight = fit_weights(data, options)
+    nuisances = Nuisances(Estimand(data, uniform_policy(data), options))
+    observed = nuisances.observed(data)
+    weight = data.weights * observed
     task = Task(data, options, design_with_actions(data), log.reward, weight)
     model = least_loss(candidates(task), weight)
-    variance = np.average(
-        (log.reward - np.average(log.reward, weights=weight)) ** 2, weights=weight
-    )
+    variance = np.cov(log.reward, aweights=weight, ddof=0)
     scale = (-1 if options.minimize else 1) / (float(np.sqrt(variance)) or 1.0)
 
     actions = _shortlist(model, taken[weight > 0], budget, scale)
-    forecast = scale * _forecasts(model, np.arange(log.steps), actions)
-    order = np.argsort(-(data.weights @ forecast), kind="stable")
-    actions, forecast = actions[order], forecast[:, order]
+    predicted = scale * _predictions(model, np.arange(log.steps), actions)
+    order = np.argsort(-(data.weights @ predicted), kind="stable")
+    actions, predicted = actions[order], predicted[:, order]
 
-    importance = np.minimum(1 / propensities.on_rows(data), options.clip or np.inf)
-    residual = scale * (log.reward - model.held_out) * importance * weight / data.weights
+    importance = np.minimum(1 / nuisances.propensity(data), options.clip or np.inf)
+    residual = scale * (log.reward - model.held_out) * importance * observed
     features, took = Features(schema, log.observation), taken[:, None] == actions
     allowed = None if log.action_mask is None else log.action_mask[:, actions]
-    avoided, guard = find_avoided(data, features, propensities, actions, options.seed)
+    avoided, guard = _find_avoided(data, features, nuisances.propensities, actions, options.seed)
     return Scores(
         features,
         actions,
-        forecast,
+        predicted,
         took * ~avoided * residual[:, None],
         allowed,
         avoided,
@@ -106,7 +112,7 @@ def fit_scores(data: Batch, options: Options, budget: FloatArray) -> Scores:
     )
 
 
-def _forecasts(model: Regression, rows: IntArray, actions: IntArray) -> FloatArray:
+def _predictions(model: Regression, rows: IntArray, actions: IntArray) -> FloatArray:
     space = model.task.data.info.action_space
     each = (spaces.from_index(space, np.full(len(rows), action)) for action in actions)
     return np.column_stack([model.predict(rows, action) for action in each])
@@ -121,17 +127,17 @@ def _shortlist(model: Regression, taken: IntArray, budget: FloatArray, scale: fl
     if len(actions) <= _MOST_ACTIONS:
         return actions
     data = model.task.data
-    count = max(_FORECASTS_TO_SHORTLIST // len(actions), _FEWEST_ROWS_TO_SHORTLIST)
+    count = max(_PREDICTIONS_TO_SHORTLIST // len(actions), _FEWEST_ROWS_TO_SHORTLIST)
     rows = np.random.default_rng(model.task.options.seed).permutation(data.steps)[:count]
-    forecast = scale * _forecasts(model, rows, actions)
+    predicted = scale * _predictions(model, rows, actions)
     if data.log.action_mask is not None:
-        forecast[~data.log.action_mask[np.ix_(rows, actions)]] = forecast.min()
-    means = data.weights[rows] @ forecast
+        predicted[~data.log.action_mask[np.ix_(rows, actions)]] = predicted.min()
+    means = data.weights[rows] @ predicted
     # The first has the loosest budget, so that every row can have an action.
     chosen = [int(np.lexsort((means, budget[actions]))[-1])]
     while len(chosen) < _MOST_ACTIONS:
-        so_far = forecast[:, chosen].max(axis=1, keepdims=True)
-        added = data.weights[rows] @ np.maximum(forecast - so_far, 0)
+        so_far = predicted[:, chosen].max(axis=1, keepdims=True)
+        added = data.weights[rows] @ np.maximum(predicted - so_far, 0)
         added[chosen] = -1
         chosen.append(int(np.lexsort((means, added))[-1]))
     return np.asarray(actions[chosen])
@@ -153,3 +159,81 @@ def _require_feasible(data: Batch, budget: FloatArray, actions: IntArray) -> Non
             f"{forced[over.argmax()]:.1%} of the rows allow only {label!r}, which is more than its "
             "budget. Raise the budget."
         )
+
+
+def missed_trends(
+    features: Features, predicted: FloatArray, correction: FloatArray, weight: FloatArray
+) -> FloatArray:
+    """Return by (row, action) the correction's linear fit, on the columns whose slope is clear.
+
+    The outcome model is chosen for how well it predicts the reward, to which a weak effect adds
+    little. So it may flatten an action's advantage along a column.
+    """
+    trends, actions = np.zeros_like(predicted), predicted.shape[1]
+    columns = [c for c, column in enumerate(features.schema.columns) if column.holds_numbers]
+    if not columns or actions == 1:
+        return trends
+    inputs = np.column_stack([_normal_scores(features.numbers(column)) for column in columns])
+    inputs -= np.average(inputs, axis=0, weights=weight)
+
+    scores = predicted + correction
+    advantage = scores - scores.mean(axis=1, keepdims=True)
+    terms = weight[:, None] * (advantage - np.average(advantage, axis=0, weights=weight))
+    evidence = ratio(np.abs(terms.T @ inputs), np.sqrt((terms**2).T @ inputs**2))
+    needed = -ndtri(_CHANCE_OF_A_FALSE_SLOPE / (2 * len(columns) * (actions - 1)))
+
+    root = np.sqrt(weight)
+    for action, by_column in enumerate(evidence):
+        strongest = np.argsort(-by_column)[:_MOST_SLOPES]
+        if len(clear := strongest[by_column[strongest] > needed]):
+            design = np.column_stack([np.ones(len(inputs)), inputs[:, clear]])
+            fit = np.linalg.lstsq(design * root[:, None], correction[:, action] * root, rcond=None)
+            trends[:, action] = design @ fit[0]
+    return trends
+
+
+def _normal_scores(numbers: FloatArray) -> FloatArray:
+    """Return normal scores, so that no outlier sets the slope. A missing number gets 0."""
+    known = np.sort(numbers[~np.isnan(numbers)])
+    below, up_to = np.searchsorted(known, numbers), np.searchsorted(known, numbers, side="right")
+    return np.where(np.isnan(numbers), 0, ndtri((below + up_to + 1) / (2 * len(known) + 2)))
+
+
+def _find_avoided(
+    data: Batch, features: Features, propensities: Propensities, actions: IntArray, seed: int
+) -> tuple[BoolArray, Guard | None]:
+    """Return which of the actions are avoided on each row, and what tells the same of new rows.
+
+    A recorded propensity says nothing of the actions that were not taken, and a smooth model blurs
+    a rule such as "never under 18". So a tree sorts the rows into regions by the logger's action.
+    """
+    from sklearn.tree import DecisionTreeClassifier
+
+    log = data.log
+    nowhere = np.zeros((log.steps, len(actions)), dtype=bool)
+    took = spaces.to_index(log.info.action_space, log.action)[:, None] == actions
+    never = min(_NEVER, _NEVER_OF_UNIFORM / spaces.size(log.info.action_space))
+    least = np.where(took, propensities.on_rows(data)[:, None], 1).min(axis=0)
+    # A constant rule ignores features, but may give each label an action of its own.
+    if isinstance(propensities, Recorded) and not data.discrete and policy_is_constant(data):
+        return nowhere, None
+
+    frame = features.to_frame()
+    encoded = encoder_for(frame).fit_transform(frame)
+    some = np.random.default_rng(seed).permutation(log.steps)[:_MOST_ROWS_TO_FIT]
+    tree = DecisionTreeClassifier(
+        criterion="entropy",
+        max_leaf_nodes=_MOST_REGIONS,
+        min_samples_leaf=_FEWEST_ROWS,
+        min_impurity_decrease=_DUE / len(some),
+        random_state=seed,
+    ).fit(encoded[some], np.where(took.any(axis=1), took.argmax(axis=1), -1)[some])
+    region = tree.apply(encoded)
+    in_region = indicator(region, tree.tree_.node_count)
+    allowed = ~nowhere if log.action_mask is None else log.action_mask[:, actions]
+    offered, taken = in_region @ allowed, in_region @ took
+    # If the action's propensity never falls near 0, its least says how many rows were due.
+    usual = ratio(taken.sum(axis=0), offered.sum(axis=0))
+    due = offered * np.where(least >= never, least, usual)
+    avoided = (taken < never * offered) & (due >= _DUE)
+    return (avoided[region], Guard(tree, avoided)) if avoided.any() else (nowhere, None)

@@ -1,25 +1,27 @@
-"""A learned policy's value and gain on the episodes that it never saw."""
+"""A learned policy's value, gain, groups and guardrails, on the episodes that it never saw."""
 
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from opegym_core.errors import NotApplicableError
-from opegym_core.policies.learned.base import LearnedPolicy
-from opegym_evaluators.auto.table import Plan
-from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.decisions.gain import (
-    values_and_gains,
-)
+from opegym_evaluators.auto.table import plan
+from opegym_evaluators.data import Dataset, Estimand
+from opegym_evaluators.decisions.agenda import Agenda
+from opegym_evaluators.decisions.gain import shared_level, values_and_gains
+from opegym_evaluators.decisions.grouping import read_grouping
+from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.guardrails import Guardrail, GuardrailResult, judge_guardrails
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
-from opegym_evaluators.improve.splitting import Split
-from opegym_evaluators.options import Options
-from opegym_evaluators.results import Check, Estimate, Notice, tested, untested
+from opegym_evaluators.improve.splitting import Holdout, side
+from opegym_evaluators.results import Estimate, Finding, Notice, tested, untested
+from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.results.warnings import OF_THE_LOG
-from opegym_evaluators.running import run, verdict_of, with_finding
+from opegym_evaluators.running import run, with_finding
 
 _NAME = "the policy"
 _MISSED_CONFOUNDING = (
@@ -28,87 +30,105 @@ _MISSED_CONFOUNDING = (
 )
 
 
-class HeldOut(NamedTuple):
+class Scored(NamedTuple):
+    estimand: Estimand
     value: Estimate
     gain: Estimate
     rules: tuple[ScoredRule, ...]
+    groups: dict[Hashable, Group[Estimate]]
+    guardrails: dict[str, GuardrailResult]
 
 
-def score(
-    policy: LearnedPolicy,
-    whole: Batch,
-    parts: Split,
-    options: Options,
-    steps: Plan,
-    method: Method,
-) -> HeldOut:
-    """Evaluate on the scoring part, by the methods that `steps` allows for the whole log."""
-    if method == AUTO and whole.summary.longest > 1 and whole.discrete:
-        method = steps
-    on_the_whole = Estimand(whole, policy, options)
-    held_out = Estimand(parts.scoring, policy, options)
+def score(whole: Estimand, agenda: Agenda, holdout: Holdout, asked: Method) -> Scored:
+    """Return the held-out results of the `whole` log's target, for all that the agenda asks."""
+    data, method = side(whole.data.whole, holdout.scoring), _method_for(whole, asked)
+    held_out, groups = Estimand(data, whole.policy, whole.options), {}
     value, gain = values_and_gains({_NAME: held_out}, method)[_NAME]
-    rules = gains_of_rules(policy, held_out, method)
-    estimates = [value, *(rule.value for rule in rules)]
-    supported = next((each for each in estimates if each.verdict == "supported"), None)
-    audit = None if supported is None else _audit(on_the_whole, supported.method, method)
-    faults = _faults_of(audit, value) if isinstance(audit, Estimate) else []
+    rules = gains_of_rules(held_out, method)
+    if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
+        grouping = read_grouping(held_out.log, agenda.grouping.column, ())
+        groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method), _NAME)
+    values = [value, *(x.value for x in rules), *(x.value for x in groups.values())]
+    audit = _Audit(whole, holdout, method, values)
 
-    def finished(estimate: Estimate, *also: str) -> Estimate:
-        estimate = _for_whole_log(estimate, whole)
-        if isinstance(audit, NotApplicableError):
-            estimate = with_finding(estimate, untested("faults of the whole log", str(audit)))
-        assumptions = (*estimate.assumptions, *parts.assumes, *also)
-        return replace(_with_faults(faults, estimate), assumptions=assumptions)
-
-    against = f"The logger's value is its mean over the {parts.scoring.episodes:,} scored episodes"
-    against += ", which came last in the log." if parts.by_time else "."
-    rules = [replace(r, value=finished(r.value), gain=finished(r.gain)) for r in rules]
-    return HeldOut(finished(value), finished(gain, against), tuple(rules))
-
-
-def _for_whole_log(estimate: Estimate, whole: Batch) -> Estimate:
-    """Return an estimate from a part of a log, whose precision counts the `whole` that it grows with."""
-    if (precision := estimate.precision) is None:
-        return estimate
-    precision = replace(
-        precision,
-        episodes=whole.episodes,
-        units=None if whole.clusters.declared is None else whole.clusters.count,
-        scored_share=precision.episodes / whole.episodes,
+    against = f"The logger's value is its mean over the {data.episodes:,} scored episodes"
+    against += ", which came last in the log." if holdout.by_time else "."
+    return Scored(
+        held_out,
+        audit(value),
+        audit(gain, against),
+        tuple(replace(x, value=audit(x.value), gain=audit(x.gain)) for x in rules),
+        {label: Group(x.share, audit(x.value), audit(x.gain)) for label, x in groups.items()},
+        _guardrails(whole, held_out, agenda.guardrails, holdout, asked),
     )
-    return replace(estimate, precision=precision)
 
 
-def _audit(on_the_whole: Estimand, name: str, asked: Method) -> Estimate | NotApplicableError:
-    """Return a method's result on the whole log, for its checks. Its value is flattered and unused."""
-    method = asked if isinstance(asked, Estimator) else METHODS[name]
-    if isinstance(
-        method, Weighted
-    ):  # It makes the same checks without the cost of an outcome model.
-        method = replace(method, doubly_robust=False)
-    try:
-        return run(on_the_whole, method).estimate
-    except NotApplicableError as refusal:
-        return refusal
+def _method_for(whole: Estimand, asked: Method) -> Method:
+    """Return the method asked for. Over several steps, "auto" keeps to its plan for the whole log."""
+    return (
+        plan(whole) if asked == AUTO and whole.data.longest > 1 and whole.data.discrete else asked
+    )
 
 
-def _faults_of(audit: Estimate, on_the_part: Estimate) -> list[Check]:
-    """Return the faults of the log that the audit shows."""
-    failed = [c for c in audit.checks if c.outcome == "failed" and c.name in OF_THE_LOG]
-    in_whole, in_part = (e.diagnostics.get("logger_sees_state") for e in (audit, on_the_part))
-    if in_whole and not in_part:
+def _guardrails(
+    main: Estimand,
+    held_out: Estimand,
+    guardrails: Mapping[str, tuple[Guardrail, Dataset]],
+    holdout: Holdout,
+    asked: Method,
+) -> dict[str, GuardrailResult]:
+    """Return the results by column. Each outcome may show faults of the log that the others do not."""
+    level, judged = main.options.level, {}
+    options = main.options.without(frozenset({"reward_range", "q"}))
+    options = replace(options, level=shared_level(level, len(guardrails)))
+    for column, (guardrail, data) in guardrails.items():
+        whole, one = Estimand(data, main.policy, options), {_NAME: held_out.with_options(options)}
+        method, scored = _method_for(whole, asked), side(data, holdout.scoring)
+        found = judge_guardrails(one, {column: (guardrail, scored)}, method)[column][_NAME]
+        audit = _Audit(whole, holdout, method, [found.value])
+        value, change = (replace(audit(x), level=level) for x in (found.value, found.difference))
+        status = found.status if change.verdict == "supported" else "not shown"
+        judged[column] = replace(found, status=status, value=value, difference=change)
+    return judged
+
+
+class _Audit:
+    """The faults that a supported method finds in the whole log, where its value is flattered."""
+
+    def __init__(
+        self, whole: Estimand, holdout: Holdout, asked: Method, values: list[Estimate]
+    ) -> None:
+        self._data, self._assumes, self._faults = whole.data.whole, holdout.assumes, list[Finding]()
+        if (name := next((x.method for x in values if x.verdict == "supported"), None)) is None:
+            return
+        method = asked if isinstance(asked, Estimator) else METHODS[name]
+        if isinstance(method, Weighted):  # The checks are the same without an outcome model.
+            method = replace(method, doubly_robust=False)
+        try:
+            self._faults += faults_of(run(whole, method).estimate, values[0])
+        except NotApplicableError as refusal:
+            self._faults += [untested("faults of the whole log", str(refusal))]
+
+    def __call__(self, estimate: Estimate, *assumes: str) -> Estimate:
+        """Return a held-out estimate with those faults, and a precision that counts the whole log."""
+        for fault in self._faults:
+            others = tuple(check for check in estimate.checks if check.name != fault.name)
+            estimate = with_finding(replace(estimate, checks=others), fault)
+        data, precision = self._data, estimate.precision
+        if precision is not None:
+            units = None if data.clusters.declared is None else data.clusters.count
+            share = precision.episodes / data.episodes
+            precision = replace(precision, episodes=data.episodes, units=units, scored_share=share)
+        assumptions = (*estimate.assumptions, *self._assumes, *assumes)
+        return replace(estimate, assumptions=assumptions, precision=precision)
+
+
+def faults_of(whole: Estimate, held_out: Estimate) -> Iterable[Finding]:
+    """Yield each fault of the log itself that a result on the whole log shows."""
+    failed = [c for c in whole.checks if c.outcome == "failed" and c.name in OF_THE_LOG]
+    in_whole, in_half = (x.diagnostics.get("logger_sees_state") for x in (whole, held_out))
+    if in_whole and not in_half:
         failed.append(tested("poor-fit", None, fails=True, message=_MISSED_CONFOUNDING).check)
-    return [replace(check, reason=f"In the whole log: {check.reason}") for check in failed]
-
-
-def _with_faults(faults: list[Check], estimate: Estimate) -> Estimate:
-    """Return an estimate that also fails these checks."""
-    if not faults:
-        return estimate
-    failed = {fault.name for fault in faults}
-    checks = (*(check for check in estimate.checks if check.name not in failed), *faults)
-    warnings = (*estimate.warnings, *(Notice(fault.name, fault.reason) for fault in faults))
-    return replace(
-        estimate, checks=checks, warnings=warnings, verdict=verdict_of(estimate.value, checks)
-    )
+    for check in failed:
+        reason = f"In the whole log: {check.reason}"
+        yield Finding(check.name, "failed", check.statistic, reason, Notice(check.name, reason))

@@ -1,13 +1,17 @@
-"""Which episodes choose the policy, and which score it."""
+"""Which episodes choose the policy, and which are held out to score it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray
+from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Batch
+from opegym_evaluators.data import Batch, Dataset
+from opegym_evaluators.data.clusters import scrambled
 from opegym_evaluators.improve.routes import ONE_STEP, TABLE
 from opegym_evaluators.nuisance.pooling import homogeneity_p
 from opegym_evaluators.nuisance.recorded import audit_propensities
@@ -18,7 +22,9 @@ from opegym_evaluators.premises.private_information import (
     logger_memory_p,
 )
 
-_SPLIT_STREAM = 1_936_747_625  # So that the parts are not those of a fit's own folds.
+#: It says which episodes of any batch to keep, and can be sent to a worker.
+Selection = Callable[[Log], BoolArray]
+_SPLIT_STREAM = 1_936_747_625  # So that the two sides are not a fit's own folds.
 _LEAST_LATE_SHARE = 0.2
 _SCORED_UNITS_AN_ACTION = 250
 #: By the number of folds, of which one is scored.
@@ -31,9 +37,9 @@ _INTERLEAVED = (
 )
 
 
-class Split(NamedTuple):
-    learning: Batch
-    scoring: Batch
+class Holdout(NamedTuple):
+    learning: Selection
+    scoring: Selection
     #: How the log was split, in words.
     description: str
     #: What the honesty of the split rests on.
@@ -41,44 +47,84 @@ class Split(NamedTuple):
     by_time: bool = False
 
 
-def split(whole: Batch, seed: int, route: str = TABLE) -> Split:
-    """Return two parts that share no unit.
+def hold_out(whole: Dataset, seed: int, route: str = TABLE) -> Holdout:
+    """Return two sides that share no unit.
 
     A learner's later actions reflect its earlier rewards, so scoring on earlier episodes than
     those that were learned from would score the policy on the luck that chose it.
     """
-    units = whole.clusters
-    kind = "episodes" if units.declared is None else "units"
-    if units.count < 2:
+    sample, clusters, in_shards = whole.subsample, whole.clusters, whole is not whole.subsample
+    kind = "episodes" if clusters.declared is None else "units"
+    if clusters.count < 2:
         raise OpegymError(
             f"Learning a policy and scoring it take separate {kind}, and the log has only one."
         )
-    adapts = logger_adapts(whole)
+    adapts = logger_adapts(sample)
     if adapts and whole.info.ordered:
-        earlier = np.arange(whole.episodes) < whole.episodes // 2
-        later = ~np.isin(units.of_episodes, units.of_episodes[earlier])
-        if later.mean() >= _LEAST_LATE_SHARE:
-            return Split(_part(whole, earlier), _part(whole, later), _BY_TIME, by_time=True)
-    folds = _folds_for_one_step(whole) if route == ONE_STEP else min(_SHARES)
-    scored = units.folds(folds, seed + _SPLIT_STREAM) == 1
-    parts = _part(whole, ~scored), _part(whole, scored)
-    return Split(*parts, _AT_RANDOM.format(_SHARES[folds], kind), (_INTERLEAVED,) * adapts)
+        middle = _starts(sample.log, in_shards)[sample.episodes // 2]
+        earlier, later = partial(_starts_before, middle, in_shards), None
+        if clusters.declared is not None:
+            later = partial(_of_other_units, np.concatenate(whole.sum(_units, earlier)))
+        if later is None or later(sample.log).mean() >= _LEAST_LATE_SHARE:
+            return Holdout(earlier, later or partial(_all_but, earlier), _BY_TIME, by_time=True)
+    # Finding rules takes more rows than scoring them, so scoring keeps only what it needs.
+    enough = clusters.count // (_SCORED_UNITS_AN_ACTION * spaces.size(whole.info.action_space))
+    folds = int(np.clip(enough * (route == ONE_STEP), min(_SHARES), max(_SHARES)))
+    scored: Selection = partial(_hashed_to_one_of, folds, seed + _SPLIT_STREAM)
+    if not in_shards:  # Here the sides can have their exact shares.
+        scored = partial(_given, clusters.folds(folds, seed + _SPLIT_STREAM) == 1)
+    description = _AT_RANDOM.format(_SHARES[folds], kind)
+    return Holdout(partial(_all_but, scored), scored, description, (_INTERLEAVED,) * adapts)
 
 
-def _folds_for_one_step(whole: Batch) -> int:
-    """Finding rules takes more rows than scoring them, so scoring keeps only what it needs."""
-    needed = _SCORED_UNITS_AN_ACTION * spaces.size(whole.info.action_space)
-    return int(np.clip(whole.clusters.count // needed, min(_SHARES), max(_SHARES)))
+def side(whole: Dataset, selection: Selection) -> Dataset:
+    """Return the selected episodes, which take from the whole log what kind of log it is.
 
-
-def _part(whole: Batch, episodes: BoolArray) -> Batch:
-    """Return some episodes, which take from the whole log what kind of log it is.
-
-    Part of a log has less power to show a fault, and must not pass for clean on that account.
+    Half of a log has less power to show a fault, and must not pass for clean on that account.
     """
-    part = whole.transformed(lambda log: log[episodes])
-    part.discrete = whole.discrete
+    data = whole.transformed(partial(_select, selection))
+    data.discrete = data.subsample.discrete = whole.discrete
     facts = [audit_propensities, check_private_information, check_drift, check_hidden_state]
     for fact in [*facts, *[homogeneity_p, logger_memory_p] * whole.discrete]:
-        part.cache[fact,] = fact(whole)
-    return part
+        data.subsample.cache[fact,] = fact(whole.subsample)
+    return data
+
+
+def _starts(log: Log, in_shards: bool) -> IntArray:
+    """Return each episode's first row, as the whole log numbers it."""
+    return (
+        log.source_row[log.first_rows]
+        if in_shards and log.source_row is not None
+        else log.first_rows
+    )
+
+
+def _starts_before(row: int, in_shards: bool, log: Log) -> BoolArray:
+    return _starts(log, in_shards) < row
+
+
+def _hashed_to_one_of(folds: int, seed: int, log: Log) -> BoolArray:
+    """Return the clusters of one fold. Each decides for itself, so all batches agree."""
+    cluster = scrambled(_starts(log, True) if log.unit is None else log.unit)
+    salt = np.random.default_rng(seed).integers(2**63, dtype=np.uint64)
+    return np.asarray(scrambled(cluster ^ salt) % np.uint64(folds) == 0)
+
+
+def _units(batch: Batch, selection: Selection) -> list[Array]:
+    return [np.unique(np.asarray(batch.log.unit)[selection(batch.log)])]
+
+
+def _of_other_units(units: Array, log: Log) -> BoolArray:
+    return ~np.isin(np.asarray(log.unit), units)
+
+
+def _given(episodes: BoolArray, _: Log) -> BoolArray:
+    return episodes
+
+
+def _all_but(selection: Selection, log: Log) -> BoolArray:
+    return ~selection(log)
+
+
+def _select(selection: Selection, log: Log) -> Log:
+    return log[selection(log)]

@@ -51,7 +51,10 @@ def plan_in_tables(data: Batch, options: Options, weighted: bool = False) -> Lea
 
 
 def _pools(data: Batch) -> bool:
-    """One log in a hundred fails the test by chance, and thin counts by step would ruin its plan."""
+    """Return whether the steps share a model.
+
+    One log in a hundred fails the test by chance, and thin counts by step would ruin its plan.
+    """
     if steps_agree(data):
         return True
     if homogeneity_p(data) < _CLEARLY_DIFFER:
@@ -71,7 +74,7 @@ class _Planner:
     ) -> None:
         data, self.situations, self.states = situations.data, situations, states
         self.model, self.gamma, self.horizon = model, options.gamma, data.horizon
-        self.steps = self.horizon or (_MOST_STEPS if model.pooled else data.summary.longest)
+        self.steps = self.horizon or (_MOST_STEPS if model.pooled else data.longest)
         self._count_rewards(data, -1 if options.minimize else 1)
         self._count_actions(data)
 
@@ -80,11 +83,10 @@ class _Planner:
         cell, weight = model.cells_of(data), row_weights(data, model.weighted)
         if log.pending is not None:
             weight = weight * ~log.pending
-        total = totals(cell, weight, model.size)
-        self.rows = ratio(total**2, totals(cell, weight**2, model.size))  # In effect.
-        self.reward = ratio(totals(cell, weight * sign * log.reward, model.size), total)
+        self.rows = ratio(model.weight**2, totals(cell, weight**2, model.size))  # In effect.
+        self.reward = sign * model.mean_reward
         residual = sign * log.reward - self.reward[cell]
-        self.reward_variance = ratio(totals(cell, weight * residual**2, model.size), total)
+        self.reward_variance = ratio(totals(cell, weight * residual**2, model.size), model.weight)
         moved = cells.outcome != UNKNOWN
         move = places(model.keys, (cell * (cells.states + 1) + cells.outcome)[moved])
         by_move = (totals(move, x[moved], len(model.keys)) for x in (weight * residual, weight))
@@ -92,7 +94,7 @@ class _Planner:
         self.move_residual = ratio(*by_move)
 
     def _count_actions(self, data: Batch) -> None:
-        """Where a step never shows a state, the logger is taken to act as at the other steps."""
+        """Count the logger's shares. Where a step never shows a state, the other steps' serve."""
         model = self.model
         taken = totals(model.cells_of(data), row_weights(data, False), model.size)
         self.taken = taken.reshape(model.shape)
@@ -112,8 +114,8 @@ class _Planner:
         origin, chance = model.origin[moves] - cells.start, model.chance[moves]
         after = self.gamma * np.append(ahead, 0)[model.destination[moves]]
         expected = totals(origin, chance * after, counts.known.size)
-        surprise = after - expected[origin]
-        spread = chance * surprise * (surprise + 2 * self.move_residual[moves])
+        residual = after - expected[origin]
+        spread = chance * residual * (residual + 2 * self.move_residual[moves])
         variance = np.maximum(
             self.reward_variance[cells] + totals(origin, spread, len(expected)), 0
         )
@@ -150,7 +152,7 @@ class _Planner:
         return np.asarray(self.logger[min(step, len(self.logger) - 1)])
 
     def best_by_step(self) -> Ranking:
-        """Work back from the last step. Without a horizon, stop once the values have settled."""
+        """Return the rankings, from the last step back. Without a horizon, stop once values settle."""
         model = self.model
         layers: list[Ranking] = []
         ahead, later_choice = np.zeros(model.states), np.zeros(self.logger.shape[1:])
@@ -167,7 +169,7 @@ class _Planner:
             later_choice = ranking.chances() * model.pooled
             if is_timeless and np.abs(ahead - later).max() <= _TIE * np.abs(values).max():
                 break
-        return Ranking(*(np.stack(part[::-1]) for part in zip(*layers, strict=True)))
+        return Ranking(*(np.stack(each[::-1]) for each in zip(*layers, strict=True)))
 
     def needs_no_clock(self, by_step: Ranking) -> bool:
         """Return whether the first step's rule does nearly as well at every step."""
@@ -216,7 +218,7 @@ class _PairwisePlanner(_Planner):
 
 
 def _untried_at_worst(values: FloatArray, tried: BoolArray) -> FloatArray:
-    """An untried action is worth the worst that was tried in its row, or else in any row."""
+    """Return the values, with an untried action at the worst tried in its row, or else in any."""
     worst = np.where(tried, values, np.inf).min(axis=1, keepdims=True)
     worst[np.isinf(worst)] = worst.min() if tried.any() else 0
     return np.where(tried, values, worst)

@@ -1,6 +1,6 @@
-"""The best next question of a tree, by trying every pair of questions over binned features.
+"""The best next split of a tree, by trying every pair of splits over binned features.
 
-A greedy search misses a question that pays only through the one after it.
+A greedy search misses a split that pays only through the one after it.
 """
 
 import itertools
@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
-from opegym_core.policies.learned.questions import Among, Below, Features, Test
-from opegym_evaluators.improve.cuts import FEWEST_ROWS_A_LABEL
+from opegym_core.policies.learned.schema import Features
+from opegym_core.policies.learned.tree import Among, Below, Test
 
 _BINS = 16
 _MOST_LABELS_FOR_ALL_SETS = 5
@@ -19,6 +19,11 @@ _EVIDENCE_FOR_MANY_LABELS = 2.5  # In standard errors.
 _MOST_CODES, _MOST_STATES = 12, 256  # So few whole numbers may well be labels.
 # The columns that say least on their own are left out past these, so the cost stays linear.
 _MOST_FIRST, _MOST_SECOND = 24, 100
+#: A rule never names a rarer label, which is treated as an unseen one is.
+FEWEST_ROWS_A_LABEL = 10
+_PLAUSIBLE = (0.35, 0.65)
+# The share of a split's worth that may be given up for a rounder threshold.
+_PRICE_OF_ROUNDING = 0.004
 
 
 class _Binned(NamedTuple):
@@ -29,8 +34,8 @@ class _Binned(NamedTuple):
     holds: BoolArray
 
 
-def best_question(features: Features, rows: IntArray, gains: FloatArray, depth: int) -> Test | None:
-    """Return the first question of the best tree of depth 1, or of depth 2 if there is room for it.
+def best_split(features: Features, rows: IntArray, gains: FloatArray, depth: int) -> Test | None:
+    """Return the first split of the best tree of depth 1, or of depth 2 if the depth allows.
 
     `gains` are the rows' weighted scores, by (action, row).
     """
@@ -44,10 +49,10 @@ def best_question(features: Features, rows: IntArray, gains: FloatArray, depth: 
         if len(columns) > _MOST_FIRST:
             columns.sort(key=lambda column: -_evidence(column, centred))
         values = [_after_two(c, columns[:_MOST_SECOND], centred) for c in columns[:_MOST_FIRST]]
-    # Of questions that do equally well, the first is the plainest.
+    # Of splits that do equally well, the first is the plainest.
     enough = max(each.max() for each in values) - 1e-12 * np.abs(centred).sum()
-    place = next(place for place, each in enumerate(values) if each.max() >= enough)
-    return columns[place].tests[int(values[place].argmax())]
+    index = next(index for index, each in enumerate(values) if each.max() >= enough)
+    return columns[index].tests[int(values[index].argmax())]
 
 
 def sums_by(group: IntArray, gains: FloatArray, groups: int) -> FloatArray:
@@ -90,17 +95,17 @@ def _binned_columns(features: Features, rows: IntArray, gains: FloatArray) -> li
     columns = features.schema.columns
     most_codes = _MOST_STATES if len(columns) == 1 else _MOST_CODES
     by_size, by_label = [], []
-    for place, (_, labels) in enumerate(columns):
-        numeric = features.holds_numbers(place)
+    for index, column in enumerate(columns):
+        labels, numeric = column.labels, column.holds_numbers
         if numeric:
-            by_size.append(_by_size(place, features.numbers(place)[rows]))
+            by_size.append(_by_size(index, features.numbers(index)[rows]))
         if labels is not None and (not numeric or 2 < len(labels) <= most_codes):
-            by_label.append(_by_label(place, features.places(place)[rows], gains))
+            by_label.append(_by_label(index, features.codes(index)[rows], gains))
     return by_size + by_label
 
 
 def _by_size(column: int, numbers: FloatArray) -> _Binned:
-    """Bins are quantiles, and the last holds the missing numbers."""
+    """Return a column of numbers in bins, which are quantiles. The last holds the missing ones."""
     missing = np.isnan(numbers)
     known = np.sort(numbers[~missing])
     edges = np.unique(known)
@@ -113,13 +118,13 @@ def _by_size(column: int, numbers: FloatArray) -> _Binned:
     if missing.any() and len(known):
         tests += [*(test._replace(missing=True) for test in tests), Below(column, math.inf, False)]
     holds = np.array([[*(edges < test.threshold), test.missing] for test in tests], dtype=bool)
-    place = np.where(missing, bins - 1, np.searchsorted(edges, numbers, side="right") - 1)
-    return _Binned(place, list(tests), holds.reshape(len(tests), bins))
+    index = np.where(missing, bins - 1, np.searchsorted(edges, numbers, side="right") - 1)
+    return _Binned(index, list(tests), holds.reshape(len(tests), bins))
 
 
-def _by_label(column: int, places: IntArray, gains: FloatArray) -> _Binned:
-    """Try every set of a few labels. More are put in order by their scores, and cut like numbers."""
-    labels, label, counts = np.unique(places, return_inverse=True, return_counts=True)
+def _by_label(column: int, codes: IntArray, gains: FloatArray) -> _Binned:
+    """Return every set of a few labels. More are sorted by their scores, and cut like numbers."""
+    labels, label, counts = np.unique(codes, return_inverse=True, return_counts=True)
     common = counts >= FEWEST_ROWS_A_LABEL
     bins = min(int(common.sum()), _BINS)
     bin_of_label = np.full(len(labels), bins)  # The rare labels share a last bin.
@@ -136,7 +141,7 @@ def _by_label(column: int, places: IntArray, gains: FloatArray) -> _Binned:
         sets = np.concatenate([np.tri(bins, dtype=bool), np.eye(bins, dtype=bool)[1:-1]])
         sets = np.concatenate([sets, ~sets])
         sets = sets[sets.any(axis=1)]
-    if common.all():  # Then a set and the rest of the labels make the same question.
+    if common.all():  # Then a set and the rest of the labels make the same split.
         sets = sets[~sets[:, 0]]
     holds = np.column_stack([sets, np.zeros(len(sets), dtype=bool)])
     tests: list[Test] = [Among(column, tuple(labels[row[bin_of_label]].tolist())) for row in holds]
@@ -144,7 +149,65 @@ def _by_label(column: int, places: IntArray, gains: FloatArray) -> _Binned:
 
 
 def _labels_differ(sums: FloatArray, counts: IntArray, centred: FloatArray) -> bool:
-    """A chi-squared test. Many labels in order of their luck would outbid any real question."""
+    """Return whether a chi-squared test finds an effect. Labels sorted by luck outbid real splits."""
     freedom = len(counts) - 1
     by_chance = freedom + _EVIDENCE_FOR_MANY_LABELS * math.sqrt(2 * freedom)
     return bool((sums**2 / counts).sum() > by_chance * centred.var(axis=1).sum())
+
+
+def best_cut(test: Test, features: Features, rows: IntArray, edge: FloatArray) -> Test:
+    """Return the best test of the same kind. `edge` is what each row gains by a yes over a no."""
+    if isinstance(test, Among):
+        codes = features.codes(test.column)[rows]
+        labels, label, counts = np.unique(codes, return_inverse=True, return_counts=True)
+        gain = np.bincount(label, edge)
+        chosen = np.where(gain == 0, np.isin(labels, test.codes), gain > 0)
+        chosen &= counts >= FEWEST_ROWS_A_LABEL
+        return Among(test.column, tuple(labels[chosen].tolist())) if chosen.any() else test
+    every = features.numbers(test.column)
+    numbers = every[rows]
+    missing, threshold = np.isnan(numbers), test.threshold
+    if math.isfinite(threshold):
+        threshold = _threshold(numbers[~missing], edge[~missing], threshold)
+    if edge[missing].any():
+        side = edge[missing].sum() > 0
+    else:
+        side = 2 * (numbers < threshold).sum() > (~missing).sum() and math.isfinite(threshold)
+    return Below(test.column, threshold, bool(side), bool(np.isnan(every).any()))
+
+
+def _threshold(numbers: FloatArray, edge: FloatArray, present: float) -> float:
+    """Return the roundest number among the cuts that the rows cannot tell from the best.
+
+    The very best cut follows single rows' noise. So each cut is weighed by its likelihood as the
+    point where the mean edge changes sign, and the middle of those weights is taken.
+    """
+    values, rank = np.unique(numbers, return_inverse=True)
+    if len(values) < 2:
+        return present
+    worth = np.cumsum(np.bincount(rank, edge))[:-1]
+    loss = worth.max() - worth
+    stake = max(worth.max() - max(edge.sum(), 0), 0)
+    close = loss <= _PRICE_OF_ROUNDING * stake
+    first, last = int(close.argmax()), int(np.flatnonzero(close)[-1])
+    signed = np.where(numbers < present, edge, -edge)[edge != 0]
+    if len(signed) and signed.mean() > 0 and signed.var() > 0:
+        mass = np.cumsum(np.exp(-loss * 2 * signed.mean() / signed.var()))
+        low, high = np.searchsorted(mass, mass[-1] * np.array(_PLAUSIBLE)).tolist()
+        overlaps = first <= high and low <= last
+        first, last = (min(first, low), max(last, high)) if overlaps else (low, high)
+    return roundest(float(values[first]), float(values[last + 1]))
+
+
+def roundest(low: float, high: float) -> float:
+    """Return a number of the fewest digits that is above `low` and at most `high`."""
+    if low < 0 <= high:
+        return 0.0
+    middle, top = low / 2 + high / 2, math.ceil(math.log10(max(abs(low), abs(high))))
+    for digits in range(-top, 16 - top):
+        for near in (round(middle, digits), round(round(2 * middle, digits) / 2, digits + 1)):
+            if low < near <= high:
+                return near
+        if round(high, digits) == high:
+            return high
+    return high

@@ -1,6 +1,6 @@
-"""Growing a tree on the scores, and pruning what noise explains.
+"""Growing a tree on the scores, pruning what noise explains, and keeping it to a budget.
 
-Here a leaf's actions are places among `Scores.actions`.
+Until `tree_policy` returns, a leaf's actions are indices into `Scores.actions`.
 """
 
 import math
@@ -8,23 +8,85 @@ import math
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.policies.learned.questions import Among
-from opegym_core.policies.learned.tree import NOTHING, Leaf, Node, Split, first_allowed, rules_of
+from opegym_core.policies.learned.tree import (
+    NOTHING,
+    Among,
+    Choice,
+    Leaf,
+    Node,
+    Split,
+    TreePolicy,
+    first_allowed,
+    rules_of,
+)
 from opegym_evaluators.data import mean_and_influence
-from opegym_evaluators.improve.cuts import FEWEST_ROWS_A_LABEL, best_cut
+from opegym_evaluators.improve.budget import (
+    Plan,
+    best_mixture,
+    certain_if_close,
+    plan_of,
+    priced_plans,
+)
 from opegym_evaluators.improve.scores import Scores
-from opegym_evaluators.improve.tree_search import best_question
+from opegym_evaluators.improve.tree_search import FEWEST_ROWS_A_LABEL, best_cut, best_split
 
+_HALVINGS, _FIRST_PRICE = 8, 0.25
 _FEWEST_ROWS_A_SIDE = 10
-# Standard errors by which a question must tell. A search of the noisy scores finds more by chance.
+# Standard errors of evidence that a split needs. A search of the noisy scores finds more by chance.
 _SMOOTH_EVIDENCE, _ROBUST_EVIDENCE = 2.0, 3.25
 _LEAST_LEAD, _EVIDENCE_AGAINST_THE_MODEL = 0.25, 1.5
+
+
+def tree_policy(scores: Scores, depth: int) -> TreePolicy:
+    """Return the best tree of at most this depth that keeps to the budget."""
+    root = _tree_within_budget(scores, depth)
+    leaves = [
+        Leaf(tuple(Choice(c, tuple(scores.actions[list(r)].tolist())) for c, r in leaf.choices))
+        for _, leaf, _ in rules_of(root, None, np.arange(0))
+    ]
+    schema, masked = scores.features.schema, scores.allowed is not None
+    return TreePolicy(schema, with_leaves(root, leaves), obeys_masks=masked)
+
+
+def _tree_within_budget(scores: Scores, depth: int) -> Node:
+    every_row = np.arange(len(scores.weight))
+
+    def respond(prices: FloatArray) -> Plan[Node]:
+        tree = with_next_choices(best_tree(scores, prices, depth), scores, prices)
+        action = np.empty_like(every_row)
+        for _, leaf, rows in rules_of(tree, scores.features, every_row):
+            action[rows] = first_allowed(leaf.choices[0].ranking, scores.allowed, rows)
+        return plan_of(tree, action, every_row, scores.robust, scores.weight)
+
+    plans = priced_plans(respond, scores.budget, _HALVINGS, _FIRST_PRICE)
+    if plans[0].fits(scores.budget):
+        return plans[0].way
+    trees = dict.fromkeys(plan.way for plan in plans)
+    mixed = max((_shared_out(tree, scores) for tree in trees), key=lambda plan: plan.value)
+    return (certain_if_close(plans, mixed.value, scores.budget) or mixed).way
+
+
+def _shared_out(tree: Node, scores: Scores) -> Plan[Node]:
+    """Return the tree with the same splits, and the budget shared out among its leaves."""
+    actions, free = range(len(scores.actions)), np.zeros(len(scores.actions))
+
+    def taking(first: int, rows: IntArray) -> Plan[tuple[int, ...]]:
+        ranking = tuple(ranking_after(first, scores, free, rows))
+        action = first_allowed(ranking, scores.allowed, rows)
+        return plan_of(ranking, action, rows, scores.robust, scores.weight)
+
+    rules = rules_of(tree, scores.features, np.arange(len(scores.weight)))
+    mixture = best_mixture(
+        [[taking(a, rule.rows) for a in actions] for rule in rules], scores.budget
+    )
+    leaves = [Leaf(tuple(Choice(*each) for each in choices)) for choices in mixture.way]
+    return Plan(with_leaves(tree, leaves), mixture.value, mixture.shares)
 
 
 def best_tree(scores: Scores, prices: FloatArray, depth: int) -> Node:
     """Return the tree with the most score, less the price of each action that it takes.
 
-    The outcome model's forecasts have far less noise than the doubly robust scores, and may be
+    The outcome model's predictions have far less noise than the doubly robust scores, and may be
     biased. So a tree is grown on each, and the first stands unless the scores clearly refute it.
     """
     rows = np.arange(len(scores.weight))
@@ -37,7 +99,7 @@ def best_tree(scores: Scores, prices: FloatArray, depth: int) -> Node:
 
 
 def with_next_choices(node: Node, scores: Scores, prices: FloatArray) -> Node:
-    """Rank the other actions after each leaf's own, for the rows that forbid it."""
+    """Return the tree with the other actions ranked after each leaf's own, for the rows that forbid it."""
     leaves = [
         Leaf.taking(*ranking_after(_action(leaf), scores, prices, rows))
         for _, leaf, rows in rules_of(node, scores.features, np.arange(len(scores.weight)))
@@ -54,7 +116,7 @@ def ranking_after(first: int, scores: Scores, prices: FloatArray, rows: IntArray
 
 
 def with_leaves(node: Node, leaves: list[Leaf]) -> Node:
-    """Return the tree with these leaves in order, and no question whose answers lead alike."""
+    """Return the tree with these leaves in order, and no split whose sides are alike."""
     remaining = iter(leaves)
 
     def rebuilt(node: Node) -> Node:
@@ -91,8 +153,8 @@ class _Gains:
         earned[~holds] = self.earned(node.no, rows[~holds])
         return earned
 
-    def beats(self, node: Node, rival: Node, rows: IntArray, standard_errors: float) -> bool:
-        lead = np.bincount(self._term[rows], self.earned(node, rows) - self.earned(rival, rows))
+    def beats(self, node: Node, other: Node, rows: IntArray, standard_errors: float) -> bool:
+        lead = np.bincount(self._term[rows], self.earned(node, rows) - self.earned(other, rows))
         return bool(lead.sum() > standard_errors * np.linalg.norm(lead))
 
     def tells_apart(self, node: Split, rows: IntArray, standard_errors: float) -> bool:
@@ -120,7 +182,7 @@ class _Gains:
         """
         if not isinstance(node.test, Among):
             return 0.0
-        _, counts = np.unique(self._features.places(node.test.column)[rows], return_counts=True)
+        _, counts = np.unique(self._features.codes(node.test.column)[rows], return_counts=True)
         freedom = max(int((counts >= FEWEST_ROWS_A_LABEL).sum()) - 1, 1)
         return math.sqrt(2 / math.pi) * (math.sqrt(freedom) - 1)
 
@@ -130,7 +192,7 @@ class _Gains:
     def grown(self, rows: IntArray, depth: int) -> Node:
         if depth == 0 or len(rows) < 2 * _FEWEST_ROWS_A_SIDE or len(self._gains) == 1:
             return self._leaf(rows)
-        test = best_question(self._features, rows, self._gains[:, rows], depth)
+        test = best_split(self._features, rows, self._gains[:, rows], depth)
         if test is None:
             return self._leaf(rows)
         holds = test.holds(self._features, rows)
@@ -138,17 +200,17 @@ class _Gains:
         return self._sharpened(Split(test, yes, no), rows)
 
     def _sharpened(self, node: Node, rows: IntArray) -> Node:
-        """Move each cut from its bin's edge to where it belongs, from the top down."""
+        """Return the tree with each cut moved from its bin's edge to its best, from the top down."""
         if isinstance(node, Leaf):
             return self._leaf(rows) if len(rows) else node
         test, yes, no = node
         test = best_cut(test, self._features, rows, self.earned(yes, rows) - self.earned(no, rows))
         holds = test.holds(self._features, rows)
         if isinstance(test, Among) and holds.any() and not holds.all():
-            places = self._features.places(test.column)[rows[~holds]]
-            others, counts = np.unique(places, return_counts=True)
+            codes = self._features.codes(test.column)[rows[~holds]]
+            others, counts = np.unique(codes, return_counts=True)
             # The shorter list is the one to print. Of equal ones, new labels join the majority.
-            is_shorter = (len(others), (~holds).sum()) < (len(test.places), holds.sum())
+            is_shorter = (len(others), (~holds).sum()) < (len(test.codes), holds.sum())
             if is_shorter and counts.min() >= FEWEST_ROWS_A_LABEL:
                 test, yes, no, holds = Among(test.column, tuple(others.tolist())), no, yes, ~holds
         return Split(test, self._sharpened(yes, rows[holds]), self._sharpened(no, rows[~holds]))
@@ -157,7 +219,7 @@ class _Gains:
         return self._sharpened(self._cut_back(node, rows, judge, evidence), rows)
 
     def _cut_back(self, node: Node, rows: IntArray, judge: "_Gains", evidence: float) -> Node:
-        """Keep a question only if its sides differ, and neither's rules nor one action would do."""
+        """Return the tree with only splits whose sides differ, and for which nothing simpler would do."""
         if isinstance(node, Leaf):
             return node
         holds = node.test.holds(self._features, rows)

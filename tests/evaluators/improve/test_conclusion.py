@@ -4,7 +4,6 @@ import pytest
 
 import opegym
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators import evaluation
 from opegym_evaluators.results import warnings
 
 
@@ -68,16 +67,16 @@ def test_episodes_needed_takes_the_result_for_its_gain():
     assert (whole, whole.status) == (gain, "more")
 
 
-def test_an_audit_that_refuses_has_not_passed(monkeypatch):
-    run = evaluation.run
+def test_an_audit_that_refuses_has_not_passed():
+    class OnlyForSmallLogs(opegym.Estimator):
+        premises = (opegym.Premise.KNOWN_PROPENSITIES, opegym.Premise.OVERLAP)
 
-    def refusing_the_whole(estimand, method):
-        if estimand.data.episodes == 1000:
-            raise NotApplicableError("The log is too large.")
-        return run(estimand, method)
+        def estimate(self, data, nuisances):
+            if data.episodes == 1000:
+                raise NotApplicableError("The log is too large.")
+            return data.mean(lambda batch: nuisances.ratio(batch) * batch.log.reward)
 
-    monkeypatch.setattr(evaluation, "run", refusing_the_whole)
-    found = opegym.improve(read(calls()))
+    found = opegym.improve(read(calls()), method=OnlyForSmallLogs())
     assert (found.safe, found.gain.verdict) == (False, "doubtful")
     assert [c.reason for c in found.gain.checks if c.outcome == "untested"] == [
         "The log is too large."

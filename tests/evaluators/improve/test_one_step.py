@@ -14,12 +14,9 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import opegym
 from opegym_core.data.spaces import Box, Finite
-from opegym_core.policies.learned.questions import Features
-from opegym_core.policies.learned.schema import Schema
-from opegym_evaluators.improve import rule_gains
-from opegym_evaluators.improve.cuts import roundest
-from opegym_evaluators.improve.tree_search import best_question
-from opegym_evaluators.improve.trends import missed_trends
+from opegym_core.policies.learned.schema import Features, Schema
+from opegym_evaluators.improve.scores import missed_trends
+from opegym_evaluators.improve.tree_search import best_split, roundest
 
 
 def people(count, seed):
@@ -76,7 +73,7 @@ def test_the_search_finds_what_trying_every_tree_does():
             return gains[:, part].sum(axis=1).max()
         return max(value(part & s, depth - 1) + value(part & ~s, depth - 1) for s in sides)
 
-    first = best_question(features, rows, gains, 2).holds(features, rows)
+    first = best_split(features, rows, gains, 2).holds(features, rows)
     assert value(first, 1) + value(~first, 1) == pytest.approx(value(rows >= 0, 2))
 
 
@@ -88,7 +85,7 @@ def test_thresholds_are_round(low, high, number):
     assert roundest(low, high) == number
 
 
-def test_noise_seldom_gives_a_question():
+def test_noise_seldom_gives_a_split():
     logs = (logged(ROWS[:380], 0, seed=seed) for seed in range(20))
     assert sum(len(opegym.improve(log).policy.to_pandas()) > 1 for log in logs) <= 4
 
@@ -128,7 +125,7 @@ def test_a_rule_is_a_record_that_knows_its_own_precision():
         assert needed.episodes == pytest.approx(4 * len(ROWS), rel=0.15)
 
 
-def test_only_a_clear_slope_is_given_back_to_the_forecasts():
+def test_only_a_clear_slope_is_given_back_to_the_predictions():
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(4000, 5)), rng.normal(size=(4000, 2))
     missed = np.outer(x[:, 0], [0, 0.3])
@@ -266,13 +263,10 @@ def test_the_rules_intervals_hold_together():
     assert sum(hits) >= 17
 
 
-def test_shared_fits_give_a_rule_the_gain_that_its_own_fits_do(monkeypatch):
-    log = logged(people(1190, 3), older(people(1190, 3)), noise=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(rule_gains, "evaluate_groups", None)
-        shared = opegym.improve(log, minimize=True).rules
-    monkeypatch.setattr(rule_gains, "_PLENTY_OF_UNITS", np.inf)
-    for rule, own in zip(shared, opegym.improve(log, minimize=True).rules, strict=True):
-        width = own.gain.interval.width
-        assert rule.gain.value == pytest.approx(own.gain.value, abs=0.1 * width)
-        assert rule.gain.interval.width == pytest.approx(width, rel=0.15)
+def test_a_rules_gain_is_that_of_its_group():
+    rows = ROWS.assign(pro=ROWS.plan == "pro")
+    found = opegym.improve(logged(rows, np.where(rows.pro, 1, -1)), by="pro", minimize=True)
+    for rule in found.rules:
+        group = found.groups[rule.action == "none"]
+        assert (rule.share, rule.gain.interval) == (group.share, group.gain.interval)
+        assert 0.5 in rule.gain.interval

@@ -21,7 +21,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
 from opegym_evaluators.improve.result import Improvement
-from opegym_evaluators.improve.splitting import split
+from opegym_evaluators.improve.splitting import hold_out
 
 CASES = scoring.CASES
 ALL = "all"
@@ -91,9 +91,7 @@ def _logger_when_scored(log: Log, oracle: Oracle, route: str) -> float:
     values = oracle.logger_values()
     if np.ptp(values) == 0:
         return float(values[0])
-    rows = split(Batch(log), _SEED, route).scoring.log.source_row
-    assert rows is not None
-    return float(values[np.unique(log.episode[rows])].mean())
+    return float(values[hold_out(Batch(log), _SEED, route).scoring(log)].mean())
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:

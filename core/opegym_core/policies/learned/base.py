@@ -11,39 +11,27 @@ import os
 import textwrap
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each, ratio
 from opegym_core.data import spaces
-from opegym_core.data.columns import find_column
 from opegym_core.data.labels import UNSEEN, places
+from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError, warn, whole_number
 from opegym_core.policies.base import Doubt, Policy
-from opegym_core.policies.learned.frames import allowed_in, names_columns, steps_in, values_in
-from opegym_core.policies.learned.schema import Schema, column_values
-from opegym_core.policies.learned.strangers import none_known, share_in_words, unknown_labels
-
-if TYPE_CHECKING:
-    import pandas as pd
+from opegym_core.policies.learned.frames import allowed_in, features_in, steps_in
+from opegym_core.policies.learned.schema import Features, Schema, column_values
 
 MOST_ROWS_PRINTED = 40
-_MASK_COLUMN = "action_mask"
-_NEEDS_MASKS = (
-    "This policy was learned on a log with masks, so it must know which actions each row allows. "
-    "Name their column with allowed=, as action_mask= did for read_log, or give allowed=True if "
-    "every row allows every action."
-)
+_SHARE_TO_WARN = 0.05
 
 
 class Inputs(NamedTuple):
     """A batch of moments at which to act, in the spaces that the policy was learned on."""
 
-    #: Observations as a log's rows, with `UNSEEN` for an unknown label and NaN for no number.
-    rows: Array
-    #: The same as labels and numbers, with one array for each of `schema.columns`.
-    values: list[Array]
+    features: Features
     step: IntArray
     memory: Array
     #: By (row, action), or None if every action is allowed.
@@ -102,7 +90,7 @@ class LearnedPolicy(Policy):
         return np.zeros(len(rows), dtype=bool)
 
     def _next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
-        """Return the memory after these observation rows and actions' places, or `UNSEEN`."""
+        """Return the memory after these observation rows and actions' indices, or `UNSEEN`."""
         return memory
 
     @abstractmethod
@@ -181,20 +169,17 @@ class LearnedPolicy(Policy):
             If a column is missing, or in 10 or more rows has no label that the policy knows.
             If over 5% of the rows fall back on a default, there is a warning.
         """
-        import pandas as pd
-
-        schema = self.schema
-        frame, values = values_in(rows, schema)
-        coded, count = schema.rows_for(values), len(frame)
+        frame, features = features_in(rows, self.schema)
+        count = len(frame)
         if self.has_memory:
-            steps, memory = np.arange(count), self._memory_along(frame, coded, step)
+            steps, memory = np.arange(count), self._memory_along(frame, features.rows, step)
         else:
             steps, memory = steps_in(step, count, self.uses_step), self.initial_memory(count)
-        inputs = Inputs(coded, values, steps, memory, self._allowed_in(frame, allowed))
-        if message := self._falling_back(coded, values):
+        mask = allowed_in(allowed, frame, self.schema, self.obeys_masks)
+        if message := self._falling_back(features):
             warn(message)
-        chances = self._allowed_chances(inputs) if count else None
-        labels = pd.Index(schema.action_labels, tupleize_cols=False)
+        chances = self._allowed_chances(Inputs(features, steps, memory, mask)) if count else None
+        labels = pd.Index(self.schema.action_labels, tupleize_cols=False)
         return pd.DataFrame(chances, index=frame.index, columns=labels, dtype=float)
 
     def act(
@@ -204,7 +189,7 @@ class LearnedPolicy(Policy):
         step: Any = None,
         allowed: Any = None,
         seed: int | np.random.Generator | None = None,
-    ) -> "pd.Series[Any]":
+    ) -> "pd.Series":
         """Return an action for each new row.
 
         Parameters
@@ -220,43 +205,26 @@ class LearnedPolicy(Policy):
         pandas.Series
             The actions in the log's own labels, with the index of `rows`.
         """
-        import pandas as pd
-
         if seed is not None and not isinstance(seed, np.random.Generator):
             seed = whole_number("seed", seed, 0)
         chances = self.action_probabilities(rows, step=step, allowed=allowed)
         drawn = draw_each(chances.to_numpy(), np.random.default_rng(seed))
         return pd.Series(chances.columns[drawn], chances.index, name=self.schema.action_name)
 
-    def _allowed_in(self, frame: "pd.DataFrame", allowed: Any) -> BoolArray | None:
-        import pandas as pd
-
-        from opegym_core.files.reading.allowed import read_allowed
-
-        if allowed is None:
-            allowed = find_column([str(name) for name in frame.columns], _MASK_COLUMN)
-        if allowed is None and self.obeys_masks:
-            raise OpegymError(_NEEDS_MASKS)
-        if allowed is None or allowed is True or not len(frame):
-            return None
-        if isinstance(allowed, pd.Series) and not pd.api.types.is_numeric_dtype(allowed):
-            if len(allowed) != len(frame):
-                raise OpegymError(
-                    f"allowed has {len(allowed):,} rows, and must have {len(frame):,}."
-                )
-            return read_allowed(allowed.to_frame("allowed"), "allowed", self.schema.actions)
-        if names_columns(allowed):
-            return read_allowed(frame, allowed, self.schema.actions)
-        return allowed_in(allowed, len(frame), self.schema)
-
-    def _falling_back(self, rows: Array, values: list[Array]) -> str:
-        """Return a warning if the policy knows nothing of many of the rows."""
-        unknown, cause = unknown_labels(self.schema, self._label_columns(), rows, values)
-        return share_in_words(unknown | self._has_no_rule(rows), cause)
+    def _falling_back(self, features: Features) -> str:
+        """Return a warning if the policy knows nothing of many of the rows, and else nothing."""
+        unseen, cause = features.unseen(self._label_columns())
+        count = (unseen | self._has_no_rule(features.rows)).sum()
+        if count <= _SHARE_TO_WARN * len(features):
+            return ""
+        return (
+            f"On {count / len(features):.0%} of the rows ({count:,} of {len(features):,}) the policy "
+            f"meets something that it was not learned on, and falls back on its default.{cause}"
+        )
 
     def _noting(self, observation: Any) -> Self:
         """Return a copy that has a note for results if many of these observations fall back."""
-        noted, message = copy.copy(self), self._falling_back(*self._observed(observation))
+        noted, message = copy.copy(self), self._falling_back(self._features(observation))
         noted.notes = (Doubt("new-observations", message),) if message else ()
         return noted
 
@@ -278,45 +246,43 @@ class LearnedPolicy(Policy):
                 memories.append(self._next_memory(memories[-1], rows[[row]], taken[[row]]))
         return np.concatenate(memories)
 
-    def _used_on(self, place: Schema) -> Self:
+    def _used_on(self, host: Schema) -> Self:
         """Return a copy that takes the observations and gives the actions of a log or environment."""
         moved = copy.copy(self)
-        moved._move_to(place)
-        for own in self._label_columns() if moved._columns else ():
-            column, theirs = (
-                self.schema.columns[own],
-                place.columns[(moved._columns or ())[own]].labels,
-            )
+        moved._move_to(host)
+        for index in self._label_columns() if moved._columns else ():
+            own, theirs = self.schema.columns[index], host.columns[moved._columns[index]].labels
             if (
                 theirs
-                and theirs != column.labels
-                and (places(column.labels or (), theirs) == UNSEEN).all()
+                and theirs != own.labels
+                and (places(own.labels or (), theirs) == UNSEEN).all()
             ):
-                raise none_known(column, np.asarray(theirs))
+                raise own.none_known(np.asarray(theirs))
         return moved
 
-    def _move_to(self, place: Schema) -> None:
-        self._place = place
-        self._columns = self.schema.columns_in(place) if self.schema.has_observations else None
-        self._actions = self.schema.actions_in(place)
+    def _move_to(self, host: Schema) -> None:
+        self._host, self._actions = host, self.schema.actions_in(host)
+        self._columns = self.schema.columns_in(host) if self.schema.has_observations else []
 
-    def _observed(self, observation: Any) -> tuple[Array, list[Array]]:
-        space = self._place.observations
+    def _features(self, observation: Any) -> Features:
+        """Return the host's observations in the policy's own terms."""
+        space, schema = self._host.observations, self.schema
         rows = space.encode(observation)
-        if self._columns is None:
-            nothing = np.zeros(len(rows), dtype=np.int64)
-            return nothing, [nothing]
+        if not self._columns:
+            return Features(schema, np.zeros(len(rows), dtype=np.int64))
         values = column_values(space, rows)
         values = [values[column] for column in self._columns]
-        return rows if space == self.schema.observations else self.schema.rows_for(values), values
+        return Features(
+            schema, rows if space == schema.observations else schema.rows_for(values), values
+        )
 
     def _allowed_chances(self, inputs: Inputs) -> FloatArray:
-        chances = self._chances(inputs)
-        if inputs.allowed is None:
+        chances, allowed = self._chances(inputs), inputs.allowed
+        if allowed is None:
             return chances
-        kept = chances * inputs.allowed
-        kept = np.where(kept.any(axis=1, keepdims=True), kept, inputs.allowed)
-        return np.asarray(kept / np.maximum(kept.sum(axis=1, keepdims=True), np.finfo(float).tiny))
+        kept = chances * allowed
+        kept = np.where(kept.any(axis=1, keepdims=True), kept, allowed)
+        return ratio(kept, kept.sum(axis=1, keepdims=True))
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         return self._preferences_within(observation, step, memory, None)
@@ -326,16 +292,16 @@ class LearnedPolicy(Policy):
     ) -> FloatArray:
         exists = self._actions != UNSEEN
         allowed = None if mask is None else np.asarray(mask, dtype=bool)[:, self._actions] & exists
-        own = self._allowed_chances(Inputs(*self._observed(observation), step, memory, allowed))
-        if self._place.actions == self.schema.actions:
+        own = self._allowed_chances(Inputs(self._features(observation), step, memory, allowed))
+        if self._host.actions == self.schema.actions:
             return own
         if (lost := own.any(axis=0) & ~exists).any():
             raise OpegymError(
                 f"The policy takes the action {self.schema.action_labels[lost.argmax()]!r}, but "
-                f"here the actions are {self._place.actions}. If a log merely never shows it, "
+                f"here the actions are {self._host.actions}. If a log merely never shows it, "
                 "declare it with actions=."
             )
-        chances = np.zeros((len(step), spaces.size(self._place.actions)))
+        chances = np.zeros((len(step), spaces.size(self._host.actions)))
         chances[:, self._actions[exists]] = own[:, exists]
         if mask is not None:  # A row may allow only actions that the policy never met.
             stranded = ~chances.any(axis=1)
@@ -349,8 +315,8 @@ class LearnedPolicy(Policy):
     def remember(self, memory: Array, observation: Any, action: Any) -> Array:
         if not self.has_memory:
             return memory
-        actions, exists = self._place.actions, self._actions != UNSEEN
-        own_place = np.full(spaces.size(actions), UNSEEN)
-        own_place[self._actions[exists]] = np.flatnonzero(exists)
-        taken = own_place[spaces.to_index(actions, actions.encode(action))]
-        return self._next_memory(memory, self._observed(observation)[0], taken)
+        actions, exists = self._host.actions, self._actions != UNSEEN
+        own_index = np.full(spaces.size(actions), UNSEEN)
+        own_index[self._actions[exists]] = np.flatnonzero(exists)
+        taken = own_index[spaces.to_index(actions, actions.encode(action))]
+        return self._next_memory(memory, self._features(observation).rows, taken)

@@ -2,18 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.data.labels import UNSEEN
+from opegym_core.data.lazy import pd
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.signals import Signals
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class ControllerTables(NamedTuple):
@@ -61,7 +59,7 @@ class ControllerPolicy(LearnedPolicy):
 
     def _chances(self, inputs: Inputs) -> FloatArray:
         table, memory = self._table_at(inputs.step), inputs.memory % self._memories
-        ranking = self._tables.ranking[table, memory, self._signals.of(inputs.rows)]
+        ranking = self._tables.ranking[table, memory, self._signals.of(inputs.features.rows)]
         action = ranking[:, 0]
         if inputs.allowed is not None:
             rank = np.take_along_axis(inputs.allowed, ranking, axis=1).argmax(axis=1)
@@ -103,8 +101,6 @@ class ControllerPolicy(LearnedPolicy):
         yield f"{firsts[-1]} on"
 
     def to_pandas(self) -> "pd.DataFrame":
-        import pandas as pd
-
         action, following = self._advised()
         shown = np.repeat(self._reached()[..., None], action.shape[2], axis=2)
         shown[..., -1] &= bool(self._signals.columns)
@@ -122,16 +118,14 @@ class ControllerPolicy(LearnedPolicy):
         last = last[np.searchsorted(last, np.flatnonzero(shown))] % action.shape[2]
         last[is_alike[table, memory]] = self._signals.count
 
-        def picked(labels: list[Any], places: IntArray) -> list[Any]:
-            return [labels[place] for place in places]
-
         columns: list[tuple[str, Any]] = []
         if self.uses_step:
-            columns.append(("steps", picked(list(self._spans()), table)))
+            columns.append(("steps", np.array([*self._spans()], dtype=object)[table].tolist()))
         if self.has_memory:
             columns.append(("memory", memory))
         columns += self._signals.in_words(signal, last).items()
-        columns.append((self.schema.action_name, picked(self.schema.action_labels, action[shown])))
+        labels = self.schema.action_labels
+        columns.append((self.schema.action_name, [labels[each] for each in action[shown]]))
         if self.has_memory:
             columns.append(("next memory", following[shown]))
         return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)

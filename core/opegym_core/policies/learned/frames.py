@@ -1,38 +1,43 @@
 """New rows as users hold them, read for a learned policy."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import BoolArray, IntArray
+from opegym_core.data.columns import find_column
 from opegym_core.data.labels import UNSEEN, places
+from opegym_core.data.lazy import pd
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.policies.learned.schema import Schema, column_values
+from opegym_core.policies.learned.schema import Features, Schema, column_values
 
-if TYPE_CHECKING:
-    import pandas as pd
+_MASK_COLUMN = "action_mask"
+_NEEDS_MASKS = (
+    "This policy was learned on a log with masks, so it must know which actions each row allows. "
+    "Name their column with allowed=, as action_mask= did for read_log, or give allowed=True if "
+    "every row allows every action."
+)
 
 
-def values_in(rows: Any, schema: Schema) -> tuple["pd.DataFrame", list[Array]]:
-    """Return the rows as a frame, and the values in each of the schema's columns."""
+def features_in(rows: Any, schema: Schema) -> tuple["pd.DataFrame", Features]:
+    """Return the rows as a frame, and as the schema's features."""
     frame = _with_parts_apart(_frame(rows, schema), schema)
     if not schema.has_observations:
-        return frame, [np.zeros(len(frame), dtype=np.int64)]
+        return frame, Features(schema, np.zeros(len(frame), dtype=np.int64))
     names = [str(name) for name in frame.columns]
-    if names == [str(place) for place in range(len(schema.columns))] and not any(
+    if names == [str(index) for index in range(len(schema.columns))] and not any(
         column.name in names for column in schema.columns
     ):
         found = names  # Bare values have no names, and come in the order of the log's columns.
     else:
         found = schema.columns_named(names)
-    return frame, [frame.iloc[:, names.index(name)].to_numpy() for name in found]
+    values = [frame.iloc[:, names.index(name)].to_numpy() for name in found]
+    return frame, Features(schema, schema.rows_for(values), values)
 
 
 def _frame(rows: Any, schema: Schema) -> "pd.DataFrame":
-    import pandas as pd
-
     if isinstance(rows, pd.Series):
         is_one_row = len(schema.columns) > 1 or schema.columns[0].name in rows.index
         return rows.to_frame().T if is_one_row else rows.to_frame(0)
@@ -47,9 +52,7 @@ def _frame(rows: Any, schema: Schema) -> "pd.DataFrame":
 
 
 def _with_parts_apart(frame: "pd.DataFrame", schema: Schema) -> "pd.DataFrame":
-    """Give a column to each part of observations that lie whole in one, as in `Log.to_pandas`."""
-    import pandas as pd
-
+    """Return a column for each part of observations that lie whole in one, as in `Log.to_pandas`."""
     name = schema.observation_name
     if not len(frame) or name not in frame or np.isscalar(frame[name].iloc[0]):
         return frame
@@ -66,7 +69,7 @@ def _with_parts_apart(frame: "pd.DataFrame", schema: Schema) -> "pd.DataFrame":
 
 
 def _as_value(cell: Any, space: Space) -> Any:
-    """A frame from Arrow holds a tuple as a dict of its parts."""
+    """Return a cell as a value of the space. A frame from Arrow holds a tuple as a dict."""
     if not isinstance(space, Product) or space.form == "vector":
         return cell
     cells = cell if space.form == "dict" or not isinstance(cell, Mapping) else list(cell.values())
@@ -85,14 +88,30 @@ def steps_in(step: Any, count: int, needed: bool) -> IntArray:
     return np.broadcast_to(steps, count).astype(np.int64)
 
 
-def names_columns(allowed: Any) -> bool:
-    """Return whether this is a column's name, a list of names, or a name for each action."""
+def allowed_in(
+    allowed: Any, frame: "pd.DataFrame", schema: Schema, needed: bool
+) -> BoolArray | None:
+    """Return by (row, action) what `act`'s `allowed` says, or None if all is allowed."""
+    from opegym_core.files.reading.allowed import read_allowed
+
+    if allowed is None:
+        allowed = find_column([str(name) for name in frame.columns], _MASK_COLUMN)
+    if allowed is None and needed:
+        raise OpegymError(_NEEDS_MASKS)
+    if allowed is None or allowed is True or not len(frame):
+        return None
+    if isinstance(allowed, pd.Series) and not pd.api.types.is_numeric_dtype(allowed):
+        if len(allowed) != len(frame):
+            raise OpegymError(f"allowed has {len(allowed):,} rows, and must have {len(frame):,}.")
+        frame, allowed = allowed.to_frame("allowed"), "allowed"
     names = list(allowed.values()) if isinstance(allowed, Mapping) else allowed
     names = names if isinstance(names, list | tuple) else [names]
-    return bool(names) and all(isinstance(name, str) for name in names)
+    if names and all(isinstance(name, str) for name in names):
+        return read_allowed(frame, allowed, schema.actions)
+    return _flags(allowed, len(frame), schema)
 
 
-def allowed_in(allowed: Any, count: int, schema: Schema) -> BoolArray:
+def _flags(allowed: Any, count: int, schema: Schema) -> BoolArray:
     """Return flags, in sorted order or under the actions' labels, by (row, action)."""
     labels = schema.action_labels
     expected = f"allowed must hold True or False for each of {listing(labels)}, on each row"

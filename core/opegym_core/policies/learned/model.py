@@ -1,39 +1,25 @@
 """A policy that takes the action that a user's scikit-learn model prefers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
-from opegym_core.data.labels import UNSEEN
+from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
-from opegym_core.policies.learned.estimators import from_text, to_text
-from opegym_core.policies.learned.probes import changed, probes_of, require_same_ratings
-from opegym_core.policies.learned.questions import Features
-from opegym_core.policies.learned.schema import Schema
-from opegym_core.policies.learned.tree import NOTHING, places_in, require_chances
-
-if TYPE_CHECKING:
-    import pandas as pd
+from opegym_core.policies.learned.schema import Features, Schema
+from opegym_core.policies.learned.stored_models import (
+    changed,
+    from_text,
+    probes_of,
+    require_same_ratings,
+    to_text,
+)
+from opegym_core.policies.learned.tree import NOTHING, indices_in, require_chances
 
 _TIE_BREAK = 1e-9
-
-
-def frame_of(features: Features) -> "pd.DataFrame":
-    """Return the observations under the user's names, as numbers or as the log's labels."""
-    import pandas as pd
-
-    columns: dict[str, Array] = {}
-    for place, (name, labels) in enumerate(features.schema.columns):
-        if labels is None or features.holds_numbers(place):
-            columns[name] = features.numbers(place)
-        else:
-            code = features.places(place)
-            known = np.asarray(labels, dtype=object)[code]
-            columns[name] = np.where(code == UNSEEN, features.values[place], known).astype(str)
-    return pd.DataFrame(columns)
 
 
 class Guard(NamedTuple):
@@ -121,7 +107,7 @@ class ModelPolicy(LearnedPolicy):
         self._choices, self._rater, self._pricings = np.array(actions), preferences, pricings
 
     def _chances(self, inputs: Inputs) -> FloatArray:
-        ratings = self._rater.on_rows(frame_of(Features(self.schema, inputs.rows, inputs.values)))
+        ratings = self._rater.on_rows(inputs.features.to_frame())
         allowed = None if inputs.allowed is None else inputs.allowed[:, self._choices]
         chances = np.zeros((len(ratings), len(self.schema.action_labels)))
         for chance, prices in self._pricings:
@@ -131,18 +117,16 @@ class ModelPolicy(LearnedPolicy):
         return chances
 
     def _label_columns(self) -> list[int]:
-        return [place for place, each in enumerate(self.schema.columns) if not each.holds_numbers]
+        return [index for index, each in enumerate(self.schema.columns) if not each.holds_numbers]
 
     def _rate(self, rows: Array) -> FloatArray:
-        return self._rater.on_rows(frame_of(Features(self.schema, rows)))
+        return self._rater.on_rows(Features(self.schema, rows).to_frame())
 
     def heading(self) -> str:
         model = " ".join(repr(self._rater.models[0]).split())
         return f"Each row gets the action whose rating by {model}, less its price, is highest."
 
     def to_pandas(self) -> "pd.DataFrame":
-        import pandas as pd
-
         labels = [self.schema.action_labels[action] for action in self._choices]
         prices = sum(chance * np.array(prices) for chance, prices in self._pricings)
         return pd.DataFrame({self.schema.action_name: labels, "price": prices})
@@ -160,7 +144,7 @@ class ModelPolicy(LearnedPolicy):
 
     @classmethod
     def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        actions = places_in(contents["actions"], len(schema.action_labels))
+        actions = indices_in(contents["actions"], len(schema.action_labels))
         pricings = [
             Pricing(float(each["chance"]), tuple(np.reshape(each["prices"], len(actions)).tolist()))
             for each in contents["pricings"]

@@ -1,4 +1,4 @@
-"""The columns and labels that a policy was learned on, and how to find them somewhere else."""
+"""The columns and labels that a policy was learned on, and other observations in those terms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, IntArray
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
-from opegym_core.data.labels import places
+from opegym_core.data.labels import UNSEEN, for_print, places
+from opegym_core.data.lazy import pd
 from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Box, Finite, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
+
+#: Fewer rows than this may all be new by chance, as when rows come one at a time.
+_ROWS_TO_REFUSE = 10
 
 
 class Column(NamedTuple):
@@ -25,6 +29,18 @@ class Column(NamedTuple):
     @property
     def holds_numbers(self) -> bool:
         return self.labels is None or not isinstance(self.labels[0], str | bool)
+
+    def contrast(self, unseen: Array) -> str:
+        """Return words that set some unseen categories beside the known ones."""
+        found = [for_print(cell) for cell in pd.Series(unseen).drop_duplicates().tolist()]
+        known = [for_print(label) for label in self.labels or ()]
+        return f"has {listing(found, 4)}, and the policy knows {listing(known, 6)}"
+
+    def none_known(self, unseen: Array) -> OpegymError:
+        return OpegymError(
+            f"No value in the column {self.name!r} is a label that the policy was learned on. The "
+            f"column {self.contrast(unseen)}. Write the labels as its log did."
+        )
 
 
 @dataclass(frozen=True)
@@ -93,13 +109,72 @@ class Schema:
         return coded[0] if isinstance(self.observations, Finite) else np.column_stack(coded)
 
     def actions_in(self, other: "Schema") -> IntArray:
-        """Return each action's place among the other's, or `UNSEEN`."""
+        """Return each action's index among the other's, or `UNSEEN`."""
         own, theirs = self.actions, other.actions
         if own == theirs:
             return np.arange(spaces.size(own))
         if not spaces.is_finite(theirs) or own.width != theirs.width:
             raise OpegymError(f"The policy's actions are {own}, but here they are {theirs}.")
         return places(other.action_labels, self.action_labels)
+
+
+class Features:
+    """Observations in a schema's terms, each column of which can be read as numbers or as codes.
+
+    `rows` are as a log's, with `UNSEEN` for an unseen category and NaN for no number. `values` has
+    the same as labels and numbers, with one array for each column.
+    """
+
+    def __init__(self, schema: Schema, rows: Array, values: Sequence[Array] | None = None) -> None:
+        self.schema, self.rows, self._given = schema, rows, values
+        self._table = rows.reshape(len(rows), len(schema.columns))
+        self._numbers: dict[int, FloatArray] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def values(self) -> Sequence[Array]:
+        return self._given or column_values(self.schema.observations, self.rows)
+
+    def numbers(self, column: int) -> FloatArray:
+        """Return the values themselves, so that a whole number need not have been in the log."""
+        if column not in self._numbers:
+            self._numbers[column] = _numbers(self.schema.columns[column].name, self.values[column])
+        return self._numbers[column]
+
+    def codes(self, column: int) -> IntArray:
+        """Return each row's index among the column's labels, or `UNSEEN`."""
+        return self._table[:, column].astype(np.int64)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the observations under the user's names, as numbers or as the log's labels."""
+        columns: dict[str, Array] = {}
+        for index, column in enumerate(self.schema.columns):
+            if column.holds_numbers:
+                columns[column.name] = self.numbers(index)
+            else:
+                code = self.codes(index)
+                known = np.asarray(column.labels, dtype=object)[code]
+                columns[column.name] = np.where(code == UNSEEN, self.values[index], known).astype(
+                    str
+                )
+        return pd.DataFrame(columns)
+
+    def unseen(self, columns: list[int]) -> tuple[BoolArray, str]:
+        """Return which rows have an unseen category in the columns, and a sentence on the worst one.
+
+        A few are normal, but a column in which nothing is known is refused.
+        """
+        unseen, cause = self._table[:, columns] == UNSEEN, ""
+        if unseen.any():
+            worst = int(unseen.sum(axis=0).argmax())
+            column = self.schema.columns[columns[worst]]
+            cells = self.values[columns[worst]][unseen[:, worst]]
+            if len(cells) == len(self) >= _ROWS_TO_REFUSE:
+                raise column.none_known(cells)
+            cause = f" The column {column.name!r} {column.contrast(cells)}."
+        return np.asarray(unseen.any(axis=1)), cause
 
 
 def column_values(space: Space, rows: Array) -> list[Array]:
@@ -111,8 +186,6 @@ def column_values(space: Space, rows: Array) -> list[Array]:
 
 
 def _numbers(name: str, values: Array) -> Array:
-    import pandas as pd
-
     try:
         return np.asarray(pd.to_numeric(pd.Series(values)).to_numpy(float, na_value=np.nan))
     except (TypeError, ValueError) as error:
@@ -121,10 +194,10 @@ def _numbers(name: str, values: Array) -> Array:
 
 def _columns(space: Space, name: str) -> list[Column]:
     if isinstance(space, Product):
-        names = space.names or [f"{name}_{place}" for place in range(len(space.parts))]
+        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
         parts = zip(space.parts, names, strict=True)
         return [column for part in parts for column in _columns(*part)]
     if isinstance(space, Box):
-        numbered = [f"{name}_{place}" for place in range(space.width)]
+        numbered = [f"{name}_{index}" for index in range(space.width)]
         return [Column(each, None) for each in (numbered if space.width > 1 else [name])]
     return [Column(name, space.labels)]

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data.labels import UNSEEN, for_print
+from opegym_core.data.lazy import pd
 from opegym_core.errors import listing
 from opegym_core.policies.learned.schema import Schema
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _MOST_INDICATORS = 12  # A column with more labels counts by their order.
 _MOST_NAMED = 10
@@ -72,7 +70,7 @@ class Gauge:
 
 
 def _terms(schema: Schema, columns: list[int], rows: Array) -> FloatArray:
-    """A few labels become indicators, and a number comes with whether it is missing."""
+    """Return indicators for a few labels, and for a number itself and whether it is missing."""
     terms = []
     for column in columns:
         labels, values = schema.columns[column].labels, rows.reshape(len(rows), -1)[:, [column]]
@@ -94,7 +92,7 @@ class Signals:
 
     schema: Schema
     columns: list[int]
-    keys: IntArray  # By (key, column): the place of each label.
+    keys: IntArray  # By (key, column): the code of each label.
     gauge: Gauge | None = None
 
     @property
@@ -122,10 +120,10 @@ class Signals:
         """Return columns that describe runs of signals. A run has one key, or else all."""
         key, is_all = first // self.cells, first // self.cells != last // self.cells
         words: dict[str, list[Any]] = {}
-        for column, places in zip(self.columns, self.keys.T, strict=True):
+        for column, codes in zip(self.columns, self.keys.T, strict=True):
             name, labels = self.schema.columns[column]
             assert labels is not None
-            named = [*(for_print(labels[place]) for place in places), "(other)", _ANY]
+            named = [*(for_print(labels[code]) for code in codes), "(other)", _ANY]
             words[name] = [named[number] for number in np.where(is_all, -1, key)]
         if self.gauge is not None:
             lows = first % self.cells
@@ -158,6 +156,4 @@ class Signals:
 
 
 def _as_index(labels: IntArray) -> "pd.MultiIndex":
-    import pandas as pd
-
     return pd.MultiIndex.from_arrays(list(labels.T))

@@ -1,7 +1,7 @@
 """A learned table: for each observation, and perhaps each step, the actions from best to worst."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -9,12 +9,10 @@ from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, distribut
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.labels import UNSEEN, for_print
+from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _ROUNDING = 1e-9
 
@@ -32,7 +30,7 @@ class Ranking(NamedTuple):
         return Ranking(self.order[index], self.limits[index])
 
     def chances(self, allowed: BoolArray | None = None) -> FloatArray:
-        """Give each allowed action in turn all that it may take. The result is by (row, action)."""
+        """Return chances by (row, action). Each allowed action in turn takes all that it may."""
         limits = self.limits
         if allowed is not None:
             limits = limits * np.take_along_axis(allowed, self.order, axis=-1)
@@ -44,7 +42,7 @@ class Ranking(NamedTuple):
 
 
 class LearnedTable(LearnedPolicy):
-    """`ranking` is by (step or 0, place in `seen`, rank), and its last step serves all later ones.
+    """`ranking` is by (step or 0, index in `seen`, rank), and its last step serves all later ones.
 
     `seen` holds the sorted numbers of the observations that the log showed. On any other, the
     policy takes each action with its chance in `fallback`.
@@ -69,19 +67,19 @@ class LearnedTable(LearnedPolicy):
         return list(range(len(self.schema.columns)))
 
     def _looked_up(self, rows: Array) -> tuple[IntArray, BoolArray]:
-        """Return each row's place in the table, and whether it has one."""
+        """Return each row's index in the table, and whether it has one."""
         labelled = (rows != UNSEEN).reshape(len(rows), self.schema.observations.width).all(axis=1)
-        index = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
-        place = np.minimum(np.searchsorted(self._seen, index), len(self._seen) - 1)
-        return place, labelled & (self._seen[place] == index)
+        state = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
+        index = np.minimum(np.searchsorted(self._seen, state), len(self._seen) - 1)
+        return index, labelled & (self._seen[index] == state)
 
     def _has_no_rule(self, rows: Array) -> BoolArray:
         return ~self._looked_up(rows)[1]
 
     def _chances(self, inputs: Inputs) -> FloatArray:
-        place, known = self._looked_up(inputs.rows)
+        index, known = self._looked_up(inputs.features.rows)
         layer = np.minimum(inputs.step, len(self._ranking.order) - 1)
-        chances = self._ranking.at(layer, place).chances(inputs.allowed)
+        chances = self._ranking.at(layer, index).chances(inputs.allowed)
         known &= chances.any(axis=1)
         return np.where(known[:, None], chances, self._fallback)
 
@@ -104,8 +102,6 @@ class LearnedTable(LearnedPolicy):
             A row for each observation, run of steps with one rule, and action that it may take.
             `basis` is "logger" where the log is thin, and the action keeps the logger's share.
         """
-        import pandas as pd
-
         schema, chances = self.schema, self._ranking.chances().swapaxes(0, 1)
         is_thin = np.take_along_axis(
             self._ranking.limits < 1, self._ranking.order.argsort(), axis=2

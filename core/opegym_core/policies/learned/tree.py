@@ -1,20 +1,88 @@
-"""A policy that asks a few questions of each row, and prints as rules."""
+"""A policy that is a small decision tree, and prints as rules."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.labels import for_print
+from opegym_core.data.lazy import pd
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy
-from opegym_core.policies.learned.questions import Among, Answer, Below, Features, Test, in_words
-from opegym_core.policies.learned.schema import Schema
-
-if TYPE_CHECKING:
-    import pandas as pd
+from opegym_core.policies.learned.schema import Column, Features, Schema
 
 NOTHING = -1
 _CHOICES_PRINTED = 4
+
+
+class Below(NamedTuple):
+    """Is the number below a threshold? `missing` is the answer for a row that has none."""
+
+    column: int
+    threshold: float
+    missing: bool
+    #: Whether the log had such rows. Otherwise they follow the majority.
+    met_missing: bool = False
+
+    def holds(self, features: Features, rows: IntArray) -> BoolArray:
+        numbers = features.numbers(self.column)[rows]
+        return np.asarray(np.where(np.isnan(numbers), self.missing, numbers < self.threshold))
+
+
+class Among(NamedTuple):
+    """Is the label that of one of these codes? For an unseen category, it is not."""
+
+    column: int
+    codes: tuple[int, ...]
+
+    def holds(self, features: Features, rows: IntArray) -> BoolArray:
+        return np.isin(features.codes(self.column)[rows], self.codes)
+
+
+Test = Below | Among
+Answer = tuple[Test, bool]
+
+
+def in_words(answers: Sequence[Answer], schema: Schema) -> str:
+    """Return what the answers say together, with one clause for each column."""
+    by_column: dict[tuple[int, type], list[Answer]] = {}
+    for test, answer in answers:
+        by_column.setdefault((test.column, type(test)), []).append((test, answer))
+    clauses = []
+    for (index, kind), alike in by_column.items():
+        column = schema.columns[index]
+        clauses.append(_range(column.name, alike) if kind is Below else _labels(column, alike))
+    return " and ".join(clauses) or "always"
+
+
+def _range(name: str, answers: Sequence[Answer]) -> str:
+    tests = [(test, answer) for test, answer in answers if isinstance(test, Below)]
+    low = max((test.threshold for test, below in tests if not below), default=-math.inf)
+    high = min((test.threshold for test, below in tests if below), default=math.inf)
+    takes_missing = all(test.missing == answer for test, answer in tests)
+    if low >= high:
+        return f"{name} is missing"
+    if low == -math.inf and high == math.inf:
+        return f"{name} is not missing"
+    if low == -math.inf:
+        clause = f"{name} < {high:.15g}"
+    else:
+        clause = (
+            f"{name} >= {low:.15g}" if high == math.inf else f"{low:.15g} <= {name} < {high:.15g}"
+        )
+    return f"({clause} or missing)" if takes_missing and tests[0][0].met_missing else clause
+
+
+def _labels(column: Column, answers: Sequence[Answer]) -> str:
+    assert column.labels is not None
+    sets = [(set(test.codes), answer) for test, answer in answers if isinstance(test, Among)]
+    wanted = [codes for codes, answer in sets if answer]
+    unwanted = {code for codes, answer in sets if not answer for code in codes}
+    shown = sorted(set.intersection(*wanted) - unwanted if wanted else unwanted)
+    labels = [str(for_print(column.labels[code])) for code in shown]
+    listed = labels[0] if len(labels) == 1 else f"in {{{', '.join(labels)}}}"
+    return f"{column.name} is {'' if wanted else 'not '}{listed}"
 
 
 class Choice(NamedTuple):
@@ -82,13 +150,20 @@ class TreePolicy(LearnedPolicy):
         self.root = root
 
     def _chances(self, inputs: Inputs) -> FloatArray:
-        features = Features(self.schema, inputs.rows, inputs.values)
+        features = inputs.features
         chances = np.zeros((len(features), len(self.schema.action_labels)))
         for _, leaf, rows in rules_of(self.root, features, np.arange(len(features))):
             for chance, ranking in leaf.choices:
                 action = first_allowed(ranking, inputs.allowed, rows)
                 chances[rows[action != NOTHING], action[action != NOTHING]] += chance
         return chances
+
+    def apply(self, observations: Array) -> IntArray:
+        """Return the number of each row's rule, for rows of the log that it was learned on."""
+        features, rule = Features(self.schema, observations), np.arange(len(observations))
+        for number, (_, _, rows) in enumerate(rules_of(self.root, features, rule.copy())):
+            rule[rows] = number
+        return rule
 
     def _rules(self) -> list[Rule]:
         return list(rules_of(self.root, None, np.arange(0)))
@@ -109,8 +184,6 @@ class TreePolicy(LearnedPolicy):
         return heading + f" A missing number counts as {'; '.join(unmet)}." * bool(unmet)
 
     def to_pandas(self) -> "pd.DataFrame":
-        import pandas as pd
-
         rows = [
             (in_words(answers, self.schema), self._action_in_words(leaf))
             for answers, leaf, _ in self._rules()
@@ -139,9 +212,10 @@ class TreePolicy(LearnedPolicy):
 def _to_json(node: Node) -> dict[str, Any]:
     if isinstance(node, Leaf):
         return {"choices": [choice._asdict() for choice in node.choices]}
-    test = node.test._asdict()
-    if isinstance(node.test, Below):  # JSON has no infinity, which asks if there is a number.
-        test["threshold"] = repr(node.test.threshold)
+    if isinstance(node.test, Below):  # JSON has no infinity, which splits off the missing numbers.
+        test = node.test._asdict() | {"threshold": repr(node.test.threshold)}
+    else:
+        test = {"column": node.test.column, "places": node.test.codes}
     return {**test, "yes": _to_json(node.yes), "no": _to_json(node.no)}
 
 
@@ -149,24 +223,24 @@ def _from_json(data: Mapping[str, Any], schema: Schema) -> Node:
     if "choices" in data:
         actions = len(schema.action_labels)
         choices = [
-            Choice(float(c["chance"]), places_in(c["ranking"], actions)) for c in data["choices"]
+            Choice(float(c["chance"]), indices_in(c["ranking"], actions)) for c in data["choices"]
         ]
         require_chances([choice.chance for choice in choices])
         return Leaf(tuple(choices))
-    (column,) = places_in([data["column"]], len(schema.columns))
+    (column,) = indices_in([data["column"]], len(schema.columns))
     test: Test
     if "places" in data:
-        test = Among(column, places_in(data["places"], len(schema.columns[column].labels or ())))
+        test = Among(column, indices_in(data["places"], len(schema.columns[column].labels or ())))
     else:
         test = Below(column, float(data["threshold"]), data["missing"], data["met_missing"])
     return Split(test, _from_json(data["yes"], schema), _from_json(data["no"], schema))
 
 
-def places_in(places: Sequence[Any], count: int) -> tuple[int, ...]:
-    """Return places that were read from a file, once they are shown to be among `count`."""
-    if not places or not all(isinstance(place, int) and 0 <= place < count for place in places):
-        raise ValueError(f"expected places from 0 to {count - 1}, and found {places}")
-    return tuple(places)
+def indices_in(found: Sequence[Any], count: int) -> tuple[int, ...]:
+    """Return indices that were read from a file, once they are shown to be among `count`."""
+    if not found or not all(isinstance(index, int) and 0 <= index < count for index in found):
+        raise ValueError(f"expected indices from 0 to {count - 1}, and found {found}")
+    return tuple(found)
 
 
 def require_chances(chances: Sequence[float]) -> None:
