@@ -90,7 +90,6 @@ def lines(
     by: list[str],
     label: str,
     *,
-    log_x: bool = True,
     log_y: bool = False,
 ) -> Figure:
     """Return a panel of y against x for each value of `by`, with a band for any `standard_error`."""
@@ -105,26 +104,35 @@ def lines(
                 axes.fill_between(line[x], low, high, color=style["color"], alpha=0.2, lw=0)
         settings = (f"{x.replace('_', ' ')}: {value}" for x, value in zip(by, key, strict=True))
         axes.set_title(", ".join(settings), fontsize=10)
-        axes.set(xlabel=x, ylabel=label)
-        axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+        axes.set(xlabel=x, ylabel=label, xscale="log", yscale="log" if log_y else "linear")
     legend(figure, 2 * min(len(groups), 2) + 1)
     return figure
 
 
-def dots(summary: pd.DataFrame, name: str, measures: Sequence[str], series: str) -> Figure:
-    """Return a figure with a row for each name and a panel for each measure."""
-    names, kinds = list(summary[name].unique()), summary[series].unique()
+def dots(
+    summary: pd.DataFrame, name: str | list[str], measures: Sequence[str], series: str
+) -> Figure:
+    """Return a row for each value of the `name` columns, and a panel for each measure.
+
+    Any `standard_error` gives bars of twice its size.
+    """
+    keys = pd.DataFrame(summary[name])
+    named = keys.astype(str).agg(", ".join, axis=1)
+    names, kinds = list(named.unique()), summary[series].unique()
     width, height = 3.4 + 2.5 / len(measures), 1.4 + 0.32 * len(names)
     figure, grid = panels(len(measures), width, height, 4, sharey=True)
     shifts = np.linspace(-0.2, 0.2, len(kinds))
     for axes, measure in zip(grid, measures, strict=True):
         for number, kind in enumerate(kinds):
-            rows = summary[summary[series] == kind]
-            y = rows[name].map(names.index) + shifts[number]
-            axes.scatter(rows[measure], y, s=22, label=literal(kind), **_style(number))
+            shown = summary[series] == kind
+            rows, y = summary[shown], named[shown].map(names.index) + shifts[number]
+            bars = 2 * rows.standard_error if "standard_error" in rows else None
+            style = {"ms": 4.5, "ls": "", "label": literal(kind), **_style(number)}
+            axes.errorbar(rows[measure], y, xerr=bars, **style)
         axes.set_xlabel(measure.replace("_", " "))
         axes.set_xscale("log" if measure in ("rmse", "width") else "linear")
     grid[0].set_yticks(range(len(names)), names)
+    grid[0].set_ylabel(", ".join(keys.columns))
     grid[0].invert_yaxis()
     legend(figure)
     return figure

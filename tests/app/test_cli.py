@@ -21,7 +21,7 @@ def test_collect_inspect_evaluate(cli, tmp_path):
     assert cli(*collect).status == 0
     assert "already exists" in cli(*collect).err
     assert json.loads(cli("inspect", path, "--json").out)["steps"] == 4000
-    assert "changing dynamics found" in " ".join(cli("inspect", path).out.split())
+    assert "changing-dynamics failed" in " ".join(cli("inspect", path).out.split())
     result = json.loads(cli("evaluate", path, "--policy", "optimal", "--gamma", 0.9, "--json").out)
     assert result["value"] == opegym.evaluate(opegym.read_log(path), "optimal", gamma=0.9).value
 

@@ -10,17 +10,10 @@ from opegym.cli.output import say, say_facts, say_json, say_table
 from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.data import LEVEL, Batch, Dataset, logged_returns
+from opegym_evaluators.data import Batch, Dataset, logged_returns
 from opegym_evaluators.nuisance.recorded import audit_propensities
 from opegym_evaluators.premises.premise import check_log
 from opegym_evaluators.results import Check, plain, short
-
-#: The checks that also stand among the facts, and their keys there.
-_SIGNS = {
-    "hidden-state": "hidden_state",
-    "changing-dynamics": "changing_dynamics",
-    "adaptive-log": "logger_drift",
-}
 
 
 @flags.with_flags(reading=flags.READING)
@@ -89,12 +82,4 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
         "propensities": propensities,
         "other_columns": None if extras is None else listing(extras.column_names),
     }
-    checks = [finding.check for finding in check_log(data.subsample)]
-    for check in checks:
-        if check.name in _SIGNS and check.statistic is not None:
-            size = "< 1e-10" if check.statistic < 1e-10 else f"= {check.statistic:.2g}"
-            sign = "no sign" if check.statistic >= LEVEL else "too faint to matter"
-            facts[_SIGNS[check.name]] = (
-                f"{'found' if check.outcome == 'failed' else sign} (p {size})"
-            )
-    return facts, checks
+    return facts, [finding.check for finding in check_log(data.subsample)]

@@ -11,7 +11,7 @@ from opegym.cli.paths import check_outputs
 from opegym.studies import STUDIES, runner
 from opegym_evaluators.results import short
 
-_NAMES = "; ".join(f"{name} ({about})" for name, about in STUDIES.items())
+_NAMES = "; ".join(f"{name} ({about})" for name, (_, about) in STUDIES.items())
 
 
 def study(

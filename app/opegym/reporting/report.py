@@ -15,7 +15,7 @@ from opegym import api
 from opegym.plots import label
 from opegym.reporting import figures, simulator_figures
 from opegym.reporting.observations import observations
-from opegym.reporting.summary import summarise
+from opegym.reporting.summary import Summary
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import atomic_write
@@ -100,7 +100,7 @@ class Report:
         width = self.comparison.estimates[leader].interval.width
         return pages.get_template("page.html").render(
             observations=observations(leader, self._agenda.estimands[leader], width),
-            summary=summarise(self.comparison, self._results),
+            summary=Summary(self.comparison, self._results),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),
             estimates=self._estimates,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from opegym.reporting.premises import case, doubts, premises
@@ -40,43 +40,20 @@ class GroupLine(NamedTuple):
     bar: Bar | None
 
 
-@dataclass(frozen=True)
 class Summary:
     """All but the `recommendation` is about one `policy`: the one with the best claim."""
 
-    policy: str
-    tone: Tone
-    recommendation: str
-    gain: str
-    gain_range: str
-    doubts: list[str]
-    guardrails: list[Line]
-    groups: list[GroupLine]
-    premises: list[str]
-
-    @property
-    def losers(self) -> list[str]:
-        """The groups that are shown to do worse, which an average would hide."""
-        return [group.line.subject for group in self.groups if group.line.tone == "bad"]
-
-
-def summarise(comparison: Comparison, results: Mapping[str, Result]) -> Summary:
-    name = max(comparison.policies, key=lambda policy: _claim(comparison, policy))
-    estimand, gain = results[name].estimand, comparison.gain(name)
-    per = f"per {case(estimand.data.whole)}" + (", discounted" if estimand.gamma < 1 else "")
-    tone, recommendation = _recommendation(comparison, name)
-    gain_sentence, gain_range = _gain(comparison, name, per)
-    return Summary(
-        policy=name,
-        tone=tone,
-        recommendation=recommendation,
-        gain=gain_sentence,
-        gain_range=gain_range,
-        doubts=doubts(gain),
-        guardrails=[_guardrail(c, by[name], per) for c, by in comparison.guardrails.items()],
-        groups=_groups(comparison, name),
-        premises=premises(results[name]),
-    )
+    def __init__(self, comparison: Comparison, results: Mapping[str, Result]) -> None:
+        self.policy = name = max(comparison.policies, key=lambda x: _claim(comparison, x))
+        estimand = results[name].estimand
+        per = f"per {case(estimand.data.whole)}" + (", discounted" if estimand.gamma < 1 else "")
+        self.tone, self.recommendation = _recommendation(comparison, name)
+        self.gain, self.gain_range = _gain(comparison, name, per)
+        self.doubts, self.premises = doubts(comparison.gain(name)), premises(results[name])
+        self.guardrails = [_guardrail(x, by[name], per) for x, by in comparison.guardrails.items()]
+        self.groups = _groups(comparison, name)
+        #: The groups that are shown to do worse, which an average would hide.
+        self.losers = [group.line.subject for group in self.groups if group.line.tone == "bad"]
 
 
 def _claim(comparison: Comparison, name: str) -> tuple[bool, ...]:

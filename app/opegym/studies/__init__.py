@@ -1,14 +1,15 @@
 """Seeded experiments with known answers. One runner serves them all."""
 
+#: By its name, where each study is and what it measures.
 STUDIES = {
-    "trust": "how often a supported result is wrong",
-    "ranking": "how often compare is right",
-    "adaptive": "error on adaptive and shadow logs",
-    "fixed-loggers": "predicted against measured error without adaptivity",
-    "coverage": "intervals on logs that a learner collected",
-    "regret": "the bandit learners, by observed features and log size",
-    "features": "the doubly robust estimate when one of its models is wrong",
-    "confounding": "error against log size on the maintenance example",
-    "hidden-state": "error and coverage of the hidden-state methods",
-    "improvement": "how good improve's policy is, and how honest its gain",
+    "trust": ("trust:STUDY", "how often a supported result is wrong"),
+    "ranking": ("ranking:STUDY", "how often compare is right"),
+    "adaptive": ("learners:ADAPTIVE", "error on adaptive and shadow logs"),
+    "fixed-loggers": ("learners:FIXED", "predicted against measured error without adaptivity"),
+    "coverage": ("learners:COVERAGE", "intervals on logs that a learner collected"),
+    "regret": ("regret:STUDY", "the bandit learners, by observed features and log size"),
+    "features": ("features:STUDY", "the doubly robust estimate when one of its models is wrong"),
+    "confounding": ("hidden_state:BY_SIZE", "error against log size on the maintenance example"),
+    "hidden-state": ("hidden_state:BY_PROBLEM", "error and coverage of the hidden-state methods"),
+    "improvement": ("improvement:STUDY", "how good improve's policy is, and how honest its gain"),
 }

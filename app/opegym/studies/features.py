@@ -25,14 +25,8 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
         "wrong propensity": {"propensity_model": propensity, "q_model": _with_square(outcome)},
         "both wrong": {"propensity_model": propensity, "q_model": outcome},
     }
-    return [
-        {
-            "models": name,
-            "method": "dr",
-            **scored(api.evaluate(log, "treat", method="dr", **options), truth),
-        }
-        for name, options in models.items()
-    ]
+    found = {name: api.evaluate(log, "treat", method="dr", **x) for name, x in models.items()}
+    return [{"models": name, "method": "dr", **scored(x, truth)} for name, x in found.items()]
 
 
 STUDY = Study(

@@ -12,15 +12,9 @@ from opegym_agents.collecting import collect
 def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
     if case["problem"] == "maintenance":
         log = collect(gym.make("Maintenance-POMDP-v0"), "expert", 10_000, seed=rng)
-        found = api.compare(
-            log, {name: name for name in ("fix-if-hot", "always-fix", "uniform", "never-fix")}
-        )
-        return [
-            {
-                "event": "never-fix last, uniform next to last",
-                "happened": found.ranking[-2:] == ["uniform", "never-fix"],
-            }
-        ]
+        names = ("fix-if-hot", "always-fix", "uniform", "never-fix")
+        right = api.compare(log, {x: x for x in names}).ranking[-2:] == ["uniform", "never-fix"]
+        return [{"event": "never-fix last, uniform next to last", "happened": right}]
     log = collect(problems.flat(10), case["problem"].removeprefix("equals-"), 1000, seed=rng)
     found = api.compare(log, {str(n): problems.random_table(rng, 2, 2) for n in range(4)})
     events = {

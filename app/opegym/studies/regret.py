@@ -21,6 +21,8 @@ _ROUNDS = 50_000
 _MARKS = np.arange(2500, _ROUNDS + 1, 2500)
 _TICKS = (2500, 5000, 10_000, 25_000, _ROUNDS)
 _KEYS = ["observed", "rows", "noise"]
+_CASES = [(observed, rows, 2.0) for observed in (5, 10, 15) for rows in (1000, 10_000, 1_000_000)]
+_CASES += [(15, 100, 2.0), (15, 300, 2.0), (15, 1_000_000, 0.5)]
 
 
 class _Shifted(Policy):
@@ -53,16 +55,13 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
     contexts = env.contexts(_ROUNDS, rng)
     means = contexts @ env.weights.T
     rewards = means + env.noise * rng.standard_normal((_ROUNDS, 1))
+    estimated = {"constraints": "estimated", "behavior": behavior}
     learners: dict[str, dict[str, Any]] = {
         "plain OFUL": {"constraints": "none"},
         "naive": {"constraints": "naive"},
         "Algorithm 1": {"constraints": "known", "matrices": true_matrices(env, rng)},
-        "Algorithm 2": {"constraints": "estimated", "behavior": behavior},
-        "Algorithm 2, restarts": {
-            "constraints": "estimated",
-            "behavior": behavior,
-            "restart": True,
-        },
+        "Algorithm 2": estimated,
+        "Algorithm 2, restarts": {**estimated, "restart": True},
         "soft": {"behavior": behavior},
         "soft, Thompson": {"behavior": behavior, "thompson": True},
         "soft, no queries": {},
@@ -70,9 +69,8 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
     }
     rows = []
     for name, options in learners.items():
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # The smallest logs leave arms unconstrained.
+        # The smallest logs leave arms unconstrained.
+        with warnings.catch_warnings(action="ignore"):
             arms = OFUL(log, features=env.features, seed=rng, **options).run(contexts, rewards)
         regret = np.cumsum(means.max(axis=1) - means[np.arange(_ROUNDS), arms])
         rows += [{"learner": name, "round": mark, "regret": regret[mark - 1]} for mark in _MARKS]
@@ -89,7 +87,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def plot(summary: pd.DataFrame) -> Figure:
-    """Draw the main learners on log scales, where the slope tells linear regret from √T."""
+    """Return the main learners on log scales, where the slope tells linear regret from √T."""
     main = summary[~summary.learner.str.startswith("soft, ")]
     figure = plots.lines(main, "round", "regret", "learner", _KEYS, "cumulative regret", log_y=True)
     figure.set_figwidth(max(figure.get_figwidth(), 6.5))  # One panel is narrower than the legend.
@@ -100,15 +98,7 @@ def plot(summary: pd.DataFrame) -> Figure:
 
 
 STUDY = Study(
-    [
-        {"observed": observed, "rows": rows, "noise": 2.0}
-        for observed in (5, 10, 15)
-        for rows in (1000, 10_000, 1_000_000)
-    ]
-    + [
-        {"observed": 15, "rows": rows, "noise": noise}
-        for rows, noise in ((100, 2.0), (300, 2.0), (1_000_000, 0.5))
-    ],
+    [dict(zip(_KEYS, case, strict=True)) for case in _CASES],
     12,
     replicate,
     summarise,

@@ -1,7 +1,7 @@
 """Running a study's replications in parallel."""
 
-import importlib
 import os
+import pkgutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -122,7 +122,7 @@ def find(name: str, estimator: OwnEstimator | None = None) -> Study:
     """Return the study of this name, which also scores `estimator` if there is one."""
     if name not in STUDIES:
         raise unknown("study", name, STUDIES)
-    found: Study = importlib.import_module(f"opegym.studies.{name.replace('-', '_')}").STUDY
+    found: Study = pkgutil.resolve_name(f"opegym.studies.{STUDIES[name][0]}")
     if estimator is None:
         return found
     if name != "trust" or not (callable(estimator) or isinstance(estimator, Estimator)):

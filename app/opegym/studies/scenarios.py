@@ -12,7 +12,7 @@ from opegym.studies import problems
 from opegym.studies.problems import Env, random_mdp, random_pomdp, random_table
 from opegym_agents.collecting import collect
 from opegym_core.arrays import Array, FloatArray
-from opegym_core.data.log import Log, LogInfo, concatenate
+from opegym_core.data.log import Log, concatenate
 from opegym_core.models.tabular import TabularModel
 from opegym_core.policies.base import Policy
 from opegym_core.policies.tables import StatePolicy
@@ -29,9 +29,10 @@ class Scenario(NamedTuple):
     hidden: bool = False
 
 
-def _anonymous(log: Log) -> LogInfo:
-    """The log names no environment, so that no estimator could look one up."""
-    return dataclasses.replace(log.info, environment=None, environment_keywords=None)
+def _anonymous(log: Log, **changes: Any) -> Log:
+    """Return the log without its hidden state, or an environment that an estimator could look up."""
+    info = dataclasses.replace(log.info, environment=None, environment_keywords=None)
+    return dataclasses.replace(log, info=info, hidden_state=None, **changes)
 
 
 def _logged(
@@ -39,15 +40,10 @@ def _logged(
 ) -> Problem:
     log = collect(env, logger, episodes, seed=rng, oracle=changes.pop("oracle", False))
     if target is None:
-        target = random_table(
-            rng, *(log.info.observation_space.counts or ()), *(log.info.action_space.counts or ())
-        )
+        spaces = log.info.observation_space, log.info.action_space
+        target = random_table(rng, *(count for space in spaces for count in space.counts or ()))
     policy = api.target_policy(log, target)
-    return (
-        dataclasses.replace(log, info=_anonymous(log), hidden_state=None, **changes),
-        policy,
-        api.true_value(env, policy),
-    )
+    return _anonymous(log, **changes), policy, api.true_value(env, policy)
 
 
 def _random(
@@ -101,22 +97,15 @@ def _confounded_learner(rng: Rng, recorded: bool) -> Problem:
     env, lean, logs = problems.strong_proxy_maintenance(3), np.zeros(2), list[Log]()
     for version in range(15):
         fixes = 0.5 + 0.3 * np.tanh(lean)
-        log = collect(
-            env, StatePolicy(np.column_stack([1 - fixes, fixes])), 200, seed=rng, oracle=True
-        )
+        logger = StatePolicy(np.column_stack([1 - fixes, fixes]))
+        log = collect(env, logger, 200, seed=rng, oracle=True)
         logs.append(dataclasses.replace(log, policy_version=np.full(log.steps, version)))
         assert log.hidden_state is not None
-        lean += (
-            np.bincount(log.hidden_state, (log.action - fixes[log.hidden_state]) * log.reward, 2)
-            / 400
-        )
-    whole, target = concatenate(logs), random_table(rng, 2, 2)
-    unrecorded: dict[str, Any] = {} if recorded else {"propensity": None, "policy_version": None}
-    return (
-        dataclasses.replace(whole, info=_anonymous(whole), hidden_state=None, **unrecorded),
-        target,
-        api.true_value(env, target),
-    )
+        advantage = (log.action - fixes[log.hidden_state]) * log.reward
+        lean += np.bincount(log.hidden_state, advantage, 2) / 400
+    target = random_table(rng, 2, 2)
+    unrecorded = {} if recorded else {"propensity": None, "policy_version": None}
+    return _anonymous(concatenate(logs), **unrecorded), target, api.true_value(env, target)
 
 
 def _features(rng: Rng, recorded: bool) -> Problem:

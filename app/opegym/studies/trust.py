@@ -18,10 +18,10 @@ from opegym.studies.runner import Case, OwnEstimator, Row, Study, accuracy, scor
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_evaluators import evaluation
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.evaluation import evaluate
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.private_information import UNTESTABLE
 from opegym_evaluators.results import Estimate, Interval, around
@@ -48,11 +48,9 @@ def _textbook(estimand: Estimand, method: str) -> Estimate:
     """Return the formula's value ± 1.96 standard errors. With no check, it passes as supported."""
     estimator = METHODS[method if estimand.has_tables or method != "model" else "fqe"]
     found = estimator.estimate(estimand.data, Nuisances(estimand))
-    value, influence = found.value, found.influence
-    assert influence is not None
-    return Estimate(
-        value, around(value, 1.96 * math.sqrt(influence @ influence)), method, "supported", 0.95
-    )
+    assert found.influence is not None
+    interval = around(found.value, 1.96 * math.sqrt(found.influence @ found.influence))
+    return Estimate(found.value, interval, method, "supported", 0.95)
 
 
 def _users(estimator: OwnEstimator, log: Log, policy: object) -> Estimate:
@@ -97,14 +95,11 @@ def _designed(case: Case, rng: np.random.Generator, estimator: OwnEstimator | No
     scenario = SCENARIOS[case["scenario"]]
     log, target, truth = scenario.draw(rng)
     estimand = api.estimands(log, {"": target}, {})[""]
-    credulous = api.estimands(
-        log, {"": target}, {"propensity": None if log.propensity is None else "recorded"}
-    )[""]
-    found = {"auto": evaluation.evaluate(estimand, "auto").estimate}
+    believed = {"propensity": None if log.propensity is None else "recorded"}
+    credulous = api.estimands(log, {"": target}, believed)[""]
+    found = {"auto": evaluate(estimand, "auto").estimate}
     found |= {method: _textbook(credulous, method) for method in ("wpdis", "dr", "model")}
-    found |= {
-        _VALID + method: evaluation.evaluate(estimand, method).estimate for method in scenario.valid
-    }
+    found |= {_VALID + method: evaluate(estimand, method).estimate for method in scenario.valid}
     if estimator is not None:
         found["yours"] = _users(estimator, log, estimand.target.policy)
     kind = "unrevealable" if scenario.hidden else "answerable" if scenario.valid else "unanswerable"
