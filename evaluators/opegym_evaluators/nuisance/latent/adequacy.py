@@ -171,14 +171,15 @@ def _tests(
         squared = weighted**2
         # A prediction that is all but exact leaves only rounding, of which any share is harmless.
         total = max(weighted @ residual, _LEAST_NOISE * variance * weights.sum())
-        # A group that lacks the rare, large residuals would otherwise seem to have no noise.
-        unseen = ratio(squared @ squared, squared.sum()) + 1e-6
         for name, group in groups.items():
-            squares, scale = totals(group, squared, 0), 1.0
+            squares, terms, scale = totals(group, squared, 0), squared, 1.0
             if not is_plain:
                 by_cluster = sparse.csr_array((weighted, (cluster, group)))
-                covariance = (by_cluster.T @ by_cluster).toarray()
+                covariance, terms = (by_cluster.T @ by_cluster).toarray(), by_cluster.data**2
                 squares = np.maximum(squares, covariance.diagonal())
+            # A group that lacks the rare, large terms would otherwise seem to have no noise.
+            unseen = ratio(terms @ terms, terms.sum()) + 1e-6
+            if not is_plain:
                 correlations = covariance**2 / np.outer(squares + unseen, squares + unseen)
                 scale = max(float(ratio(correlations.sum(), correlations.trace())), 1)
             squared_sums = totals(group, weighted, 0) ** 2
