@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from opegym_evaluators.data import Estimand, cached
 from opegym_evaluators.inference.disagreement import alike_on_the_log, disagreement, widest_gaps
-from opegym_evaluators.inference.infer import student_interval, with_reach
+from opegym_evaluators.inference.infer import standard_error, student_interval, with_reach
 from opegym_evaluators.premises.tails import check_tail
 from opegym_evaluators.results import NO_BIAS, BiasBound, Interval, Score, intersection
 from opegym_evaluators.results.precision import Precision
@@ -17,7 +17,7 @@ from opegym_evaluators.running import Result, run
 
 _ROUNDING = 1e-9
 _SINGLE_PRECISION = 1e-6  # A network's results can vary this much with its batch.
-_TAIL = "few-rewards"
+_TAIL, _LUCK = "few-rewards", "adaptive-log"
 _ALIKE = "The two policies act alike on every logged step, and are taken to be one policy."
 
 
@@ -41,7 +41,7 @@ def difference(a: Result, b: Result, level: float) -> Difference:
         nothing = value if math.isnan(value) else 0.0
         return Difference(nothing, Interval(0.0, 0.0), Score(0.0, assumes=(_ALIKE,) * alike))
     if (score := _paired(a, b)) is not None:
-        score = _with_own_tail(a.estimand, score)
+        score = _with_own_tail(a.estimand, _with_own_luck(a.score, b.score, score))
         interval = student_interval(score, level)
     else:
         # Two intervals at this level hold together at the pair's.
@@ -100,6 +100,16 @@ def _paired(a: Result, b: Result) -> Score | None:
     score = replace(ours, influence=left) - replace(theirs, influence=right)
     rounding = _ROUNDING * max(abs(ours.value), abs(theirs.value))
     return replace(score, assumes=()).with_bias("rounding", BiasBound(rounding, rounding))
+
+
+def _with_own_luck(a: Score, b: Score, score: Score) -> Score:
+    """Return the difference with its bound for a learner's luck, which cancels as the noise does."""
+    apart = (standard_error(a) or 0) + (standard_error(b) or 0)
+    if _LUCK not in a.bias_bounds or _LUCK not in b.bias_bounds or not apart:
+        return score
+    return score.with_bias(
+        _LUCK, score.bias_bounds[_LUCK].times((standard_error(score) or 0) / apart)
+    )
 
 
 def _with_own_tail(estimand: Estimand, score: Score) -> Score:

@@ -12,8 +12,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import opegym
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.data import Batch, excerpt, roster, units
-from opegym_evaluators.data.thinning import thinned
+from opegym_evaluators.data import clusters
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from support import assert_close, codes, random_mdp
 
@@ -53,8 +52,8 @@ def assert_same(first, second, target, **options):
 
 
 @pytest.fixture
-def small_excerpt(monkeypatch):
-    monkeypatch.setattr(excerpt, "MOST_STEPS", 1500)
+def small_subsample(monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1500)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ def small_excerpt(monkeypatch):
         ({}, {"propensity_model": LogisticRegression(), "q_model": LinearRegression()}),
     ],
 )
-def test_a_log_that_fits_in_the_excerpt_gets_the_result_of_memory(tmp_path, keywords, options):
+def test_a_log_that_fits_in_the_subsample_gets_the_result_of_memory(tmp_path, keywords, options):
     log = read(patients(900), **keywords)
     assert_same(log, sharded(log, tmp_path), "advice", **options)
 
@@ -79,7 +78,7 @@ def test_so_does_one_of_several_steps(tmp_path, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"propensity": "estimated"}])
-def test_a_larger_log_is_supported_and_says_what_was_sampled(tmp_path, small_excerpt, options):
+def test_a_larger_log_is_supported_and_says_what_was_sampled(tmp_path, small_subsample, options):
     log = read(patients(6000))
     whole, found = (opegym.evaluate(x, "advice", **options) for x in (log, sharded(log, tmp_path)))
     assert found.verdict == "supported"
@@ -88,7 +87,7 @@ def test_a_larger_log_is_supported_and_says_what_was_sampled(tmp_path, small_exc
     assert found.diagnostics["fitted_steps"] == pytest.approx(1500, rel=0.1)
     reasons = {check.name: check.reason for check in found.checks}
     assert set(reasons) == {check.name for check in whole.checks}
-    assert "ran on a random 1," in reasons["reward-drift"]
+    assert any("ran, on a random 1," in sentence for sentence in found.assumptions)
     assert_close(
         found.to_dict(),
         opegym.evaluate(
@@ -97,7 +96,7 @@ def test_a_larger_log_is_supported_and_says_what_was_sampled(tmp_path, small_exc
     )
 
 
-def test_checks_on_the_excerpt_find_faults_late_in_the_log(tmp_path, small_excerpt):
+def test_checks_on_the_subsample_find_faults_late_in_the_log(tmp_path, small_subsample):
     table = patients(6000).drop(columns="propensity")
     table.loc[4500:, "reward"] += 2
     table.loc[4500:, "action"] = table.advice[4500:]
@@ -111,7 +110,7 @@ def test_undeclared_people_are_noticed_on_shards(tmp_path):
     assert "repeated-units" in codes(opegym.evaluate(sharded(read(table), tmp_path), "advice"))
 
 
-def test_no_row_is_scored_by_a_model_that_saw_its_unit(tmp_path, small_excerpt):
+def test_no_row_is_scored_by_a_model_that_saw_its_unit(tmp_path, small_subsample):
     """A nearest neighbour would find a row's twin, and forecast its reward exactly."""
     table = patients(1500).assign(person=range(1500))
     shards = sharded(read(pd.concat([table, table], ignore_index=True), unit="person"), tmp_path)
@@ -119,32 +118,16 @@ def test_no_row_is_scored_by_a_model_that_saw_its_unit(tmp_path, small_excerpt):
         ""
     ]
     assert estimand.sum(_exact_forecasts, fit_q_function(estimand)) == 0
-    assert excerpt.excerpt(estimand.data).steps < 2400
+    assert estimand.data.steps < 2400
 
 
 def _exact_forecasts(part, q_function):
     return int((q_function.on_rows(part)[0] == part.log.reward).sum())
 
 
-def test_the_excerpt_holds_whole_units_unless_they_are_too_large(
-    tmp_path, small_excerpt, monkeypatch
-):
-    monkeypatch.setattr(excerpt, "_ENOUGH_UNITS", 100)
-    table = patients(6000)
-    kept = excerpt.excerpt(Batch(sharded(read(table, unit="person"), tmp_path))).log
-    sizes = pd.Series(kept.unit).value_counts()
-    assert (sizes == table.person.value_counts()[sizes.index]).all()
-    assert kept.steps == pytest.approx(1500, rel=0.2)
-    few = read(table.assign(person=np.arange(6000) % 5), unit="person")
-    kept = excerpt.excerpt(Batch(sharded(few, tmp_path / "few"))).log
-    assert (len(set(kept.unit)), kept.steps) == (5, pytest.approx(1500, rel=0.1))
-
-
 @pytest.mark.parametrize("most_terms", [20_000, 50])
 def test_tables_with_units_and_weights_agree_with_memory(tmp_path, monkeypatch, most_terms):
-    for module in (units, roster):
-        monkeypatch.setattr(module, "MOST_TERMS", most_terms)
-    monkeypatch.setattr(roster, "_MOST_KEYS", 120)
+    monkeypatch.setattr(clusters, "MOST_TERMS", most_terms)
     rng = np.random.default_rng(0)
     log = opegym.collect(random_mdp(rng), "uniform", 900, seed=0)
     weight = rng.lognormal(size=900) * (
@@ -155,16 +138,8 @@ def test_tables_with_units_and_weights_agree_with_memory(tmp_path, monkeypatch, 
     for method in ("auto", "is", "wpdis", "dr", "model", "weighted-model"):
         assert_same(log, shards, [0.3, 0.7], method=method)
     assert_same(log, shards, [0.3, 0.7], method="wdr", propensity="estimated")
-    with pytest.raises(opegym.OpegymError, match="cannot honour the log's unit="):
+    with pytest.raises(opegym.OpegymError, match="cannot honour unit="):
         opegym.evaluate(shards, [0.3, 0.7], method="adaptive")
-
-
-@pytest.mark.parametrize("spread", [0.1, 1, 3])
-def test_shards_are_thinned_to_the_same_episodes(tmp_path, spread):
-    table = patients(900).assign(stands_for=np.random.default_rng(0).lognormal(0, spread, 900))
-    log = read(table, weight="stands_for")
-    kept = Batch(sharded(log, tmp_path)).thinned.sum(lambda part: [*part.log.reward])
-    assert kept == [*thinned(log).reward]
 
 
 def test_columns_rules_and_functions_are_one_target(tmp_path):
@@ -191,7 +166,7 @@ def test_compare_and_the_report_work_with_features(tmp_path):
     assert "people or other units (person)" in (tmp_path / "page.html").read_text()
 
 
-def test_a_cluster_gives_the_result_of_threads(tmp_path, small_excerpt, scheduler):
+def test_a_cluster_gives_the_result_of_threads(tmp_path, small_subsample, scheduler):
     shards = sharded(read(patients(3000), unit="person"), tmp_path, 2)
     options = {"method": "dr", "propensity": "estimated"}
     assert_close(

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import gymnasium as gym
@@ -11,9 +10,7 @@ from opegym.studies import problems
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.disagreement import widest_gaps
-from opegym_evaluators.inference.paired_cells import cell_variance
-from opegym_evaluators.nuisance.rollout import first_order_errors, roll_out
-from opegym_evaluators.results import BiasBound, Interval, Score
+from opegym_evaluators.results import Interval, Score
 from support import SecondHot, log_of, maintenance, random_mdp, random_table
 
 BOUNDED = {"reward_range": (-20, 20)}
@@ -110,18 +107,6 @@ def test_the_widest_gap_holds_and_can_be_reached():
     assert widest_gaps(*api.estimands(log, NEAR, {}).values())[0] == pytest.approx(0.001)
 
 
-def test_a_cells_variance_from_its_sums_is_that_from_its_rows():
-    rng = np.random.default_rng(0)
-    rows = opegym.collect(random_mdp(rng), "uniform", 300, seed=0).to_pandas()
-    rows = rows[(rows.step < 2) | (rows.episode % 3 > 0)].drop(columns="next_observation")
-    estimand = api.estimands(opegym.read_log(rows, horizon=4), {"": [0.2, 0.8]}, {})[""]
-    rollout = roll_out(estimand, False)
-    errors = first_order_errors(estimand, rollout)
-    assert len(estimand.data.cells.cut) > 0
-    from_sums = cell_variance(estimand.data, rollout.model, errors.slopes)
-    assert from_sums == pytest.approx(errors.cell_variance)
-
-
 def test_shards_give_the_same_difference(tmp_path):
     for number, episodes in enumerate((slice(700), slice(700, None))):
         learners_log()[episodes].save(tmp_path / f"{number}.parquet")
@@ -158,20 +143,19 @@ def test_differences_in_the_hidden_state_model_cover():
     assert runs[0].difference("a", "b").interval.width < runs[0].estimates["a"].interval.width / 2
 
 
-@pytest.mark.parametrize(("reach", "least_width"), [(0.01, 0.04), (1.0, 3.0)])
-def test_a_new_method_with_blocks_and_bounds_is_paired_with_no_code(
-    monkeypatch, reach, least_width
-):
+@pytest.mark.parametrize(("reach", "least_width"), [(None, 0.04), (1.0, 4.0)])
+def test_a_new_method_with_blocks_or_bounds_is_paired_with_no_code(reach, least_width):
     noise = np.random.default_rng(0).normal(0, 0.01, 20)
 
-    def in_blocks(estimand):
-        value = float(estimand.target.policy.row[0])
-        bounds = (Interval(value - reach, value + reach),)
-        return Score(value, noise, bias_bound=BiasBound(0.01, 0.01), bounds=bounds)
+    class InBlocks(opegym.Estimator):
+        def estimate(self, data, nuisances):
+            rows = data.subsample
+            value = float(nuisances.target(rows)[rows.log.action == 0].mean())
+            bounds = () if reach is None else (Interval(value - reach, value + reach),)
+            return Score(value, noise, bias_bounds={"own": (0.01, 0.01)}, bounds=bounds)
 
-    record = dataclasses.replace(METHODS["pdis"], name="new", estimator=in_blocks, assumptions=())
-    monkeypatch.setitem(METHODS, "new", record)
-    found = opegym.compare(decoupled_log(), {"a": [1, 0], "b": [0, 1]}, method="new", **BOUNDED)
+    policies = {"a": [1, 0], "b": [0, 1]}
+    found = opegym.compare(decoupled_log(), policies, method=InBlocks(), **BOUNDED)
     interval = found.difference("a", "b").interval
     assert 1 in interval
     assert least_width <= interval.width < 1.25 * least_width

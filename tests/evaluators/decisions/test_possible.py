@@ -1,15 +1,19 @@
 import dataclasses
-import math
 
 import numpy as np
 import pytest
 
 import opegym
-from opegym_evaluators.data import Batch
-from opegym_evaluators.data.returns import ReturnRange
 from opegym_evaluators.estimators.methods import METHODS
-from opegym_evaluators.options import Options
 from support import codes, log_of, toy_text
+
+
+@dataclasses.dataclass
+class Fixed(opegym.Estimator):
+    score: opegym.Score
+
+    def estimate(self, data, nuisances):
+        return self.score
 
 
 def errands(step_reward, last_reward, count=40, **keywords):
@@ -27,13 +31,13 @@ def errands(step_reward, last_reward, count=40, **keywords):
         (errands(-1, 20, horizon=10), {"reward_range": (-2, 50)}, (-20, 50)),
         (errands(-1, 20, count=5, horizon=10), {}, (-10, 200)),
         (errands(1, 2, horizon=10), {}, (1, 20)),
-        (errands(1, 2), {}, (1, math.inf)),
-        (errands(1, 2), {"gamma": 0.5}, (1, 4)),
+        (errands(1, 2), {}, (1, 18)),
+        (errands(1, 2), {"gamma": 0.5}, (1, 4 - 2**-7)),
     ],
 )
-def test_the_floor_and_ceiling_of_returns(log, options, expected):
-    returns = ReturnRange(Batch(log), Options(**options))
-    assert (returns.floor.value, returns.ceiling.value) == expected
+def test_an_interval_is_cut_to_the_returns_that_are_possible(log, options, expected):
+    vague = Fixed(opegym.Score(1.0, np.array([1e6, -1e6])))
+    assert opegym.evaluate(log, 0, method=vague, **options).interval == expected
 
 
 @pytest.mark.slow
@@ -47,8 +51,8 @@ def test_auto_promises_no_more_than_one_fare_on_taxi():
     best = np.eye(6)[q.argmax(axis=1)]
     chosen = opegym.evaluate(log, best, learned=True)
     named = opegym.evaluate(log, best, learned=True, method=chosen.method)
-    assert named.interval.high > 20 == chosen.interval.high
-    assert (chosen.value, chosen.interval.low) == (named.value, named.interval.low)
+    assert chosen.interval.high == 20
+    assert (chosen.value, chosen.interval) == (named.value, named.interval)
     assert opegym.true_value(env, best) in chosen.interval
     assert any("last step pays more than 0" in text for text in chosen.assumptions)
 
@@ -56,12 +60,12 @@ def test_auto_promises_no_more_than_one_fare_on_taxi():
 @pytest.mark.parametrize("value", [1.01, 50.0])
 def test_auto_shows_the_nearest_possible_value_and_a_named_method_its_formula(monkeypatch, value):
     for name in ("model", "wdr"):
-        honest = METHODS[name]
+        kind = type(METHODS[name])
 
-        def overshooting(estimand, honest=honest):
-            return dataclasses.replace(honest.estimator(estimand), value=value)
+        def overshooting(*arguments, honest=kind.estimate):
+            return dataclasses.replace(honest(*arguments), value=value)
 
-        monkeypatch.setitem(METHODS, name, dataclasses.replace(honest, estimator=overshooting))
+        monkeypatch.setattr(kind, "estimate", overshooting)
     rng = np.random.default_rng(0)
     log = log_of([[(0, rng.integers(2), rng.integers(2), 0.5)] for _ in range(300)])
     chosen, named = opegym.evaluate(log, "uniform"), opegym.evaluate(log, "uniform", method="model")

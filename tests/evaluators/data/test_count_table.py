@@ -1,16 +1,16 @@
-"""Tallies, against counting one row at a time."""
+"""Contingency tables, against counting one row at a time."""
 
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from opegym_evaluators.data import CountTable, tally
+from opegym_evaluators.data import CountTable, count_table
 
 
 @pytest.mark.parametrize("spacing", [1, 10**12, 0.5], ids=["close", "far apart", "fractions"])
 def test_rows_are_counted_summed_and_found(spacing, monkeypatch):
-    monkeypatch.setattr(tally, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(count_table, "_ROWS_AT_ONCE", 7)
     rng = np.random.default_rng(0)
 
     def draw(reach):
