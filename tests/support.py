@@ -92,7 +92,7 @@ def assert_close(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_close(*pair)
     elif isinstance(ours, float):
-        assert ours == pytest.approx(theirs, rel=1e-9, abs=1e-9)
+        assert ours == pytest.approx(theirs, rel=1e-9, abs=1e-9), (ours, theirs)
     else:
         assert ours == theirs
 

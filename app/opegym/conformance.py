@@ -15,7 +15,6 @@ from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.shards import ShardedLog
 from opegym_core.models.tabular import TabularModel
 from opegym_core.policies.tables import StatePolicy
-from opegym_envs.truth import policy_value
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.results import Check, Estimate
 
@@ -108,7 +107,10 @@ class _Trials:
 
     def _miss(self, log: Log, advice: str, gamma: float = 1, always: bool = False) -> str | None:
         """Return a fault if the interval misses the truth, and the result is supported or must be right."""
-        found, truth = self._evaluate(log, gamma=gamma), api.true_value(self._env, _TARGET, gamma=gamma)
+        found, truth = (
+            self._evaluate(log, gamma=gamma),
+            api.true_value(self._env, _TARGET, gamma=gamma),
+        )
         if truth in found.interval or not (always or found.verdict == "supported"):
             return None
         return f"It gives {found.interval} where the truth is {truth:.4g}. {advice}"
@@ -150,7 +152,9 @@ class _Trials:
         with tempfile.TemporaryDirectory() as folder:
             for number, episodes in enumerate((slice(500), slice(500, None))):
                 self._log[episodes].save(f"{folder}/{number}.parquet")
-            advice = "Normalise over the whole log, as data.mean(f) / data.mean(g), and not in a batch."
+            advice = (
+                "Normalise over the whole log, as data.mean(f) / data.mean(g), and not in a batch."
+            )
             return self._change(ShardedLog(folder, rows_in_part=1), 1e-6, advice)
 
     def units(self) -> str | None:
@@ -165,10 +169,14 @@ class _Trials:
         return self._miss(sampled, "Honour batch.weights, as data.mean does.", always=True)
 
     def drop_out(self) -> str | None:
-        rows = self._log.to_pandas()[["episode", "step", "observation", "action", "reward", "propensity"]]
+        rows = self._log.to_pandas()[
+            ["episode", "step", "observation", "action", "reward", "propensity"]
+        ]
         leaves = self._rng.random(len(rows)) < np.where(rows.observation == 2, 0.5, 0.1)
         rows = rows.assign(truncated=leaves | (rows.step == 2))
-        gone = rows.groupby("episode").truncated.shift(fill_value=False).groupby(rows.episode).cummax()
+        gone = (
+            rows.groupby("episode").truncated.shift(fill_value=False).groupby(rows.episode).cummax()
+        )
         log = api.read_log(rows[~gone], horizon=_MODEL["horizon"])
         return self._miss(log, "Weigh by nuisances.observed, as nuisances.ratio does.")
 
@@ -178,13 +186,21 @@ class _Trials:
 
     def confounding(self) -> str | None:
         blind = TabularModel(**_MODEL, emissions=np.full((3, 3), 1 / 3))
-        env, expert = gym.make("Tabular-v0", model=blind), StatePolicy([[0.1, 0.9], [0.8, 0.2], [0.9, 0.1]])
-        found, truth = self._evaluate(collect(env, expert, _EPISODES, seed=self._rng)), api.true_value(env, _TARGET)
+        env, expert = (
+            gym.make("Tabular-v0", model=blind),
+            StatePolicy([[0.1, 0.9], [0.8, 0.2], [0.9, 0.1]]),
+        )
+        found, truth = (
+            self._evaluate(collect(env, expert, _EPISODES, seed=self._rng)),
+            api.true_value(env, _TARGET),
+        )
         if truth in found.interval or found.verdict != "supported":
             return None
         return f"The logger saw a hidden state, and it supports {found.interval} where the truth is {truth:.4g}."
 
 
 _TRIALS = {
-    name.replace("_", "-"): trial for name, trial in vars(_Trials).items() if not name.startswith("_")
+    name.replace("_", "-"): trial
+    for name, trial in vars(_Trials).items()
+    if not name.startswith("_")
 }

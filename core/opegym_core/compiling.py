@@ -76,7 +76,7 @@ class _LazyLoop:
         return self._loop
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._loaded()(*arguments)
+        return (self._loop or self._loaded())(*arguments)
 
     @property
     def _numba_type_(self) -> Any:

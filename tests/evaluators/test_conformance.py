@@ -1,4 +1,4 @@
-"""What every `Method` must do. A new record in `METHODS` is tested here with no more work."""
+"""What every built-in method must do. A new entry in `METHODS` is tested here with no more work."""
 
 import dataclasses
 import functools
@@ -19,6 +19,8 @@ from opegym_evaluators.options import NAMES
 from support import assert_close, codes, maintenance, random_mdp, slate_log
 
 TARGET, SLATES = [0.4, 0.6], {(0, 1): 0.1, (1, 1): 0.9}
+WEIGHTED = ("is", "pdis", "wis", "wpdis", "dr", "wdr")
+PROXIES = ("proximal", "proximal-history", "decoupled")
 BOUNDED = {"reward_range": (-20, 20)}
 SETTINGS = {
     "propensity": "estimated",
@@ -80,22 +82,18 @@ def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
     shuffled = evaluate(log[np.random.default_rng(0).permutation(len(log))], name)
     if name == "bounds":
         assert shuffled.interval == pytest.approx(expected.interval, abs=0.1)
-    elif "q" in METHODS[name].options or name in ("latent", "simulator", "pseudo-inverse"):
+    elif name in ("dr", "wdr", "latent", "simulator", "pseudo-inverse"):
         assert abs(shuffled.value - expected.value) < expected.interval.width / 4
     else:
         assert shuffled.value == pytest.approx(expected.value)
 
 
 @every_method
-def test_shards_agree_with_memory_or_are_refused(name, tmp_path):
+def test_shards_agree_with_memory(name, tmp_path):
     for number, episodes in enumerate((slice(700), slice(700, None))):
         usable_log(name)[episodes].save(tmp_path / f"{number}.parquet")
     shards = ShardedLog(tmp_path, rows_in_part=1)
-    if METHODS[name].on_shards or name == "fqe":  # On tables it is `model`.
-        assert_close(evaluate(shards, name).to_dict(), usual(name).to_dict())
-    else:
-        with pytest.raises(opegym.OpegymError, match="whole log in memory"):
-            evaluate(shards, name)
+    assert_close(evaluate(shards, name).to_dict(), usual(name).to_dict())
 
 
 @every_method
@@ -178,55 +176,81 @@ def log_that_breaks(assumption):
     return opegym.collect(maintenance(horizon=5), "expert", 3000, seed=0), {"hidden_states": 1}
 
 
-@pytest.mark.parametrize(
-    ("name", "assumption"),
-    [
-        (name, assumption.__name__)
-        for name, method in METHODS.items()
-        for assumption in method.assumptions
-        if assumption.__name__ != "allowed_for_cells"  # A note, which no log can fail.
+MARKOV = ["observed_state", "constant_dynamics", "visited_cells"]
+ASSUMPTIONS = {
+    **dict.fromkeys(WEIGHTED, ("known_propensities", "accounted_episodes", "overlap")),
+    "model": [*MARKOV, "no_confounding", "fixed_logger"],
+    "weighted-model": [*MARKOV, "true_propensities", "possible_actions"],
+    "fqe": ["sound_regressor", "no_confounding", "observed_state", "fixed_logger"],
+    "adaptive": [*MARKOV, "no_confounding"],
+    "certified": ["no_confounding", "observed_state"],
+    **dict.fromkeys(PROXIES, ("strong_proxy", "fixed_logger", "finished_episodes")),
+    "latent": [
+        "few_hidden_states",
+        "identified_value",
+        "visited_states",
+        "target_of_the_observation",
     ],
-)
-def test_a_log_that_breaks_a_declared_assumption_is_not_supported(name, assumption):
+    "simulator": ["covered_region", "faithful_simulator", "unforeseeable_errors"],
+    "pseudo-inverse": ["true_slot_propensities", "covered_slots", "separate_slots"],
+    "bounds": ["limited_confounding"],
+}
+#: The checks, one of which must fail when an assumption is false.
+FAULTS = {
+    "known_propensities": {"wrong-propensities"},
+    "true_propensities": {"wrong-propensities"},
+    "true_slot_propensities": {"wrong-propensities"},
+    "accounted_episodes": {"unfinished-episodes"},
+    "finished_episodes": {"unfinished-episodes"},
+    "overlap": {"no-overlap"},
+    "limited_confounding": {"no-overlap"},
+    "visited_cells": {"no-overlap"},
+    "visited_states": {"unvisited-cells"},
+    "covered_region": {"extrapolation", "improbable-actions"},
+    "covered_slots": {"low-sample-size"},
+    "possible_actions": {"mean-weight"},
+    "observed_state": {"hidden-state"},
+    "unforeseeable_errors": {"hidden-state"},
+    "no_confounding": {"logger-saw-more"},
+    "constant_dynamics": {"changing-dynamics"},
+    "faithful_simulator": {"changing-dynamics", "failed-backtest"},
+    "fixed_logger": {"adaptive-log"},
+    "sound_regressor": {"extrapolation", "diverged"},
+    "strong_proxy": {"weak-proxy"},
+    "few_hidden_states": {"poor-fit"},
+    "identified_value": {"ambiguous-fit"},
+    "target_of_the_observation": {"target-saw-more"},
+    "separate_slots": {"slots-interact"},
+}
+
+
+@pytest.mark.parametrize(("name", "assumption"), [(x, y) for x in METHODS for y in ASSUMPTIONS[x]])
+def test_a_log_that_breaks_an_assumption_is_not_supported(name, assumption):
     log, options = log_that_breaks(assumption)
-    options = dict(options)
     estimate = evaluate(log, name, **options)
     assert estimate.verdict != "supported"
-    method = METHODS[name]
-    target = options.pop("target", usual_target(name))
-    estimand = api.estimands(log, {"": target}, options | BOUNDED)[""]
-    (broken,) = (each for each in method.assumptions if each.__name__ == assumption)
-    assert "failed" in {found.outcome for found in broken(estimand, method.estimator(estimand))}
-
-
-def test_a_record_that_lists_no_assumptions_is_never_supported(monkeypatch):
-    monkeypatch.setitem(METHODS, "model", dataclasses.replace(METHODS["model"], assumptions=()))
-    estimate = evaluate(usable_log(), "model")
-    assert (estimate.verdict, codes(estimate)) == ("doubtful", {"untested"})
+    assert FAULTS[assumption] & {
+        check.name for check in estimate.checks if check.outcome == "failed"
+    }
 
 
 @every_method
 def test_an_option_that_is_not_read_changes_nothing_and_is_named(name):
-    unread = {option: x for option, x in SETTINGS.items() if option not in METHODS[name].options}
-    if "propensity" in METHODS[name].options:
-        unread |= {"folds": 2} if "q" not in METHODS[name].options else {}
-    if "bandwidth" in METHODS[name].options:  # Only a dose is smoothed.
-        unread["bandwidth"] = SETTINGS["bandwidth"]
-    if name == "bounds":  # On tables it fits no classifier.
-        unread |= {option: SETTINGS[option] for option in ("propensity_model", "folds")}
-    if name == "fqe":  # On tables it reads `model`'s options.
-        del unread["unvisited"]
+    estimand = api.estimands(usable_log(name), {"": usual_target(name)}, {})[""]
+    read = set(METHODS[name].specialised(estimand).options) | (
+        {"q"} if name in ("dr", "wdr") else set()
+    )
+    read |= (
+        {"propensity_model", "q_model", "pool", "folds"} if name in ("fqe", *WEIGHTED) else set()
+    )
+    assert read <= set(NAMES)
+    unread = {option: x for option, x in SETTINGS.items() if option not in read}
     found, expected = evaluate(usable_log(name), name, **unread), usual(name)
     notes = [warning for warning in found.warnings if warning.code == "unused-option"]
     assert len(notes) == len(unread)
     for option, note in zip(sorted(unread), notes, strict=True):
         assert (f" {option} " in note.message, note.serious) == (True, False)
     assert (found.interval, found.verdict) == (expected.interval, expected.verdict)
-
-
-@every_method
-def test_a_record_lists_only_real_options(name):
-    assert set(METHODS[name].options) <= set(NAMES)
 
 
 @every_method

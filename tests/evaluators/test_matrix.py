@@ -22,7 +22,10 @@ REFUSED = {
     **{(m, "weight"): "in the order that they came" for m in ("adaptive", "certified")},
     ("certified", "pending"): "the reward of every visit",
 }
-NOT_POSSIBLE = {("pseudo-inverse", "drop-out"), ("pseudo-inverse", "masks")}  # Slates have one step.
+NOT_POSSIBLE = {
+    ("pseudo-inverse", "drop-out"),
+    ("pseudo-inverse", "masks"),
+}  # Slates have one step.
 
 
 @functools.cache
@@ -32,7 +35,9 @@ def problem(method):
     if method == "pseudo-inverse":
         first, second = rng.integers(2, size=(2, EPISODES))
         rows = pd.DataFrame({"s1": first, "s2": second, "p1": 0.5, "p2": 0.5, "observation": 0})
-        rows = rows.assign(episode=rows.index, step=0, reward=first + 2 * second + rng.normal(size=EPISODES))
+        rows = rows.assign(
+            episode=rows.index, step=0, reward=first + 2 * second + rng.normal(size=EPISODES)
+        )
         return rows, {"action": ["s1", "s2"], "propensity": ["p1", "p2"]}, SLATE, 2.0
     if method in (*PROXIES, "latent"):
         env, logger = maintenance(horizon=STEPS), opegym.StatePolicy([[0.7, 0.3], [0.4, 0.6]])
@@ -46,7 +51,15 @@ def problem(method):
         )
         env, logger = gym.make("Tabular-v0", model=model), [[0.6, 0.4], [0.5, 0.5]]
     rows = opegym.collect(env, logger, EPISODES, seed=rng).to_pandas()
-    names = ["episode", "step", "observation", "action", "reward", "propensity", "prior_observation"]
+    names = [
+        "episode",
+        "step",
+        "observation",
+        "action",
+        "reward",
+        "propensity",
+        "prior_observation",
+    ]
     rows, keywords = rows[rows.columns.intersection(names)], {"horizon": STEPS}
     if method == "decoupled":
         rows = rows.assign(known=rng.integers(2, size=len(rows))).drop(columns="prior_observation")
@@ -62,7 +75,9 @@ def evaluate(log, method, target=None, **options):
 
 
 def read(method, rows=None, **keywords):
-    return opegym.read_log(problem(method)[0] if rows is None else rows, **problem(method)[1], **keywords)
+    return opegym.read_log(
+        problem(method)[0] if rows is None else rows, **problem(method)[1], **keywords
+    )
 
 
 @functools.cache
@@ -111,7 +126,9 @@ def guardrails(method, rows, rng, folder):
     if method == "simulator":
         pytest.importorskip("torch")
     log, policies = read(method, rows.assign(cost=-2 * rows.reward)), {"new": problem(method)[2]}
-    found = opegym.compare(log, policies, method=method, level=SURE, guardrails={"cost": ("lower", 0)})
+    found = opegym.compare(
+        log, policies, method=method, level=SURE, guardrails={"cost": ("lower", 0)}
+    )
     return found.guardrails["cost"]["new"].value, -2
 
 
@@ -132,7 +149,9 @@ def drop_out(method, rows, rng, folder):
 def pending(method, rows, rng, folder):
     """One of the actions is slower to pay."""
     late = rng.random(len(rows)) < np.where(rows.get("action", rows.get("s2")) == 1, 0.25, 0.05)
-    return evaluate(read(method, rows.assign(reward=rows.reward.mask(late)), pending=True), method), 1
+    return evaluate(
+        read(method, rows.assign(reward=rows.reward.mask(late)), pending=True), method
+    ), 1
 
 
 def shards(method, rows, rng, folder):
@@ -153,9 +172,13 @@ DECLARATIONS = {
     ("method", "declaration"),
     [(m, d) for m in METHODS for d in DECLARATIONS if (m, d) not in NOT_POSSIBLE],
 )
-def test_a_method_is_right_under_a_declaration_or_refuses_with_its_reason(method, declaration, tmp_path):
+def test_a_method_is_right_under_a_declaration_or_refuses_with_its_reason(
+    method, declaration, tmp_path
+):
     rows, _, _, truth = problem(method)
-    declare = functools.partial(DECLARATIONS[declaration], method, rows, np.random.default_rng(2), tmp_path)
+    declare = functools.partial(
+        DECLARATIONS[declaration], method, rows, np.random.default_rng(2), tmp_path
+    )
     if (reason := REFUSED.get((method, declaration))) is not None:
         with pytest.raises(opegym.NotApplicableError, match=reason):
             declare()
@@ -205,7 +228,9 @@ def test_all_the_declarations_at_once_give_the_same_comparison_on_shards(method,
     gone = rows.groupby("episode").truncated.shift(fill_value=False).groupby(rows.episode).cummax()
     log = read("wdr", rows[~gone], unit="person", weight="rate")
     asked = {"method": method, "by": "age", "guardrails": {"cost": ("lower", 0.1)}}
-    in_memory, on_shards = (opegym.compare(x, {"new": TARGET}, **asked) for x in (log, sharded(log, tmp_path)))
+    in_memory, on_shards = (
+        opegym.compare(x, {"new": TARGET}, **asked) for x in (log, sharded(log, tmp_path))
+    )
     assert_close(on_shards.to_dict(), in_memory.to_dict())
     assert problem("wdr")[3] in in_memory.estimates["new"].interval
     assert in_memory.guardrails["cost"]["new"].status == "broken"

@@ -67,7 +67,7 @@ class Shards(Dataset):
         if like is not None:
             self.horizon = like.horizon
         self._pool, self._passes = (scheduler, workers or _threads(source)), 0
-        jobs = [(part, changes, steps or source.steps) for part in source.parts]
+        jobs = [(part, changes, steps or source.steps, MOST_STEPS) for part in source.parts]
         scans = filter(None, self._on_workers(_scan, jobs))
         if (first := next(scans, None)) is None:
             raise OpegymError(NOTHING_COUNTS)
@@ -162,7 +162,7 @@ def _load(part: Part, changes: tuple[Change, ...]) -> Log:
     )
 
 
-def _scan(part: Part, changes: tuple[Change, ...], all_steps: float) -> _Scan | None:
+def _scan(part: Part, changes: tuple[Change, ...], all_steps: float, most_steps: int) -> _Scan | None:
     log = _load(part, changes)
     if not len(log):
         return None
@@ -170,7 +170,7 @@ def _scan(part: Part, changes: tuple[Change, ...], all_steps: float) -> _Scan | 
     finite = spaces.is_finite(info.observation_space) and spaces.is_finite(info.action_space)
     # A hash of the episode's number decides, so neither the parts nor the workers have a say.
     draws = scrambled(part.first_episode + np.arange(len(log))) / 2.0**64
-    places = np.flatnonzero(draws <= _subsample_steps(log) / all_steps)
+    places = np.flatnonzero(draws <= min(most_steps, _MOST_NUMBERS / _numbers_a_row(log)) / all_steps)
     return _Scan(
         summarise(log, number_pairs(log)),
         occurring(log, info.horizon, part.first_episode, all_steps) if finite else None,
@@ -182,8 +182,8 @@ def _scan(part: Part, changes: tuple[Change, ...], all_steps: float) -> _Scan | 
     )
 
 
-def _subsample_steps(log: Log) -> int:
+def _numbers_a_row(log: Log) -> int:
     actions = log.info.action_space
     numbers = log.info.observation_space.width + (log.extras.num_columns if log.extras else 0)
     numbers += min(spaces.size(actions), _MOST_ACTIONS) if spaces.is_finite(actions) else 1
-    return min(MOST_STEPS, _MOST_NUMBERS // numbers)
+    return numbers

@@ -41,7 +41,7 @@ def difference(a: Result, b: Result, level: float) -> Difference:
         nothing = value if math.isnan(value) else 0.0
         return Difference(nothing, Interval(0.0, 0.0), Score(0.0, assumes=(_ALIKE,) * alike))
     if (score := _paired(a, b)) is not None:
-        score = _with_own_tail(a.estimand, _with_own_luck(a.score, b.score, score))
+        score = _with_own_tail(a.estimand, _less_shared_cells(a.score, b.score, score))
         interval = student_interval(score, level)
     else:
         # Two intervals at this level hold together at the pair's.
@@ -102,10 +102,20 @@ def _paired(a: Result, b: Result) -> Score | None:
     return replace(score, assumes=()).with_bias("rounding", BiasBound(rounding, rounding))
 
 
-def _with_own_luck(a: Score, b: Score, score: Score) -> Score:
-    """Return the difference with its bound for a learner's luck, which cancels as the noise does."""
+def _less_shared_cells(a: Score, b: Score, score: Score) -> Score:
+    """Return the difference of two values in one counted model, less what their cells have in common.
+
+    Where both use a cell, its unseen outcomes and a learner's luck cancel as far as the noise does.
+    """
+    ours, theirs = a.pseudo_terms, b.pseudo_terms
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return score
+    of_a, of_b, of_both = (np.linalg.norm(np.asarray(x.influence)) for x in (a, b, score))
+    unshared = of_both / (of_a + of_b) if of_a + of_b else 1
+    terms = np.abs(ours - theirs) + 2 * unshared * np.minimum(ours, theirs)
+    score = replace(score, extra_variance=float(np.minimum(terms**2, ours**2 + theirs**2).sum()))
     apart = (standard_error(a) or 0) + (standard_error(b) or 0)
-    if _LUCK not in a.bias_bounds or _LUCK not in b.bias_bounds or not apart:
+    if _LUCK not in score.bias_bounds or not apart:
         return score
     return score.with_bias(
         _LUCK, score.bias_bounds[_LUCK].times((standard_error(score) or 0) / apart)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset
 from opegym_evaluators.estimators.base import Estimator, require_plain_episodes
@@ -45,8 +47,13 @@ class Model(Estimator):
         if data.discrete and data.longest > 1:
             homogeneity = homogeneity_p(estimand.data)
             diagnostics |= {"pooled": rollout.model.pooled, "homogeneity_p": homogeneity}
-        unseen_variance = float(errors.unseen_variance.sum())
-        return Score(rollout.value, errors.influence, unseen_variance, diagnostics=diagnostics)
+        return Score(
+            rollout.value,
+            errors.influence,
+            float(errors.unseen_variance.sum()),
+            diagnostics=diagnostics,
+            pseudo_terms=np.sqrt(errors.unseen_variance),
+        )
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         return visited_cells(nuisances.estimand, score, self.weighted)

@@ -199,7 +199,7 @@ def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Findin
         lasting={cause: bound for cause, bound in lasting.items() if any(bound)},
         gaps=gaps,
         predictable=not (
-            rare_or_never or "improbable-actions" in failed or (vacuous and not lasting)
+            rare_or_never or (gaps and "improbable-actions" in failed) or (vacuous and not lasting)
         ),
         learner="adaptive-log" in score.bias_bounds,
         in_blocks=score.influence is not None and len(score.influence) < data.clusters.term_count,

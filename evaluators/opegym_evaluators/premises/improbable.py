@@ -18,6 +18,7 @@ from opegym_evaluators.nuisance.propensities import (
 )
 from opegym_evaluators.nuisance.td_sums import deciding_step
 from opegym_evaluators.nuisance.weights import weight_on_arrival
+from opegym_evaluators.premises.gaps import find_gaps
 from opegym_evaluators.results import BiasBound, Finding, Score, WeightSummary, passed, tested
 
 LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
@@ -38,13 +39,15 @@ def check_improbable_actions(
     if score.influence is not None:
         inflation = math.sqrt(max(seen.effective_sample_size / max(size, LEAST_SAMPLE_SIZE), 1))
         bias += (inflation - 1) * margin(score.influence, estimand.options.level)
+    fails = size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size
     return tested(
         "improbable-actions",
         size,
-        fails=size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size,
+        fails=fails,
         message="The target often takes actions that the logger all but never does. Allowing for "
         f"the weights that those would have, about {size:.0f} episodes are left. Explore more.",
         bias_bound=BiasBound(bias, bias),
+        gaps=find_gaps(estimand).largest if fails else (),
     )
 
 

@@ -57,6 +57,8 @@ class Score:
     #: By its cause, how far from the value each rival account of the log puts the truth. It stands in
     #: for the bias bound of that name, and unlike one it cancels in a difference.
     shifts: Mapping[str, FloatArray] = field(default_factory=dict)
+    #: For a counted model, the root of each cell's part in `extra_variance`.
+    pseudo_terms: FloatArray | None = None
     #: Intervals that take the place of the influence. Each holds by itself, and the first assumes least.
     bounds: tuple[Interval, ...] = ()
     #: Whether the bounds are proven, so that no observed range may cut them.

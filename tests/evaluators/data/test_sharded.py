@@ -112,14 +112,12 @@ def test_auto_compare_and_the_report_work_on_shards(tmp_path):
     assert "ours" in (tmp_path / "page.html").read_text()
 
 
-def test_auto_on_shards_finds_hidden_state_and_names_what_it_left_out(tmp_path):
+def test_auto_on_shards_finds_hidden_state(tmp_path):
     env = maintenance()
     shards = sharded(opegym.collect(env, "expert", 5000, seed=0), tmp_path)
     estimate = opegym.evaluate(shards, "never-fix")
-    assert (
-        estimate.verdict != "supported" or opegym.true_value(env, "never-fix") in estimate.interval
-    )
-    assert "'latent' may be more precise" in estimate.explanation
+    assert estimate.verdict == "supported"
+    assert opegym.true_value(env, "never-fix") in estimate.interval
     assert "hidden-state" in codes(opegym.evaluate(shards, "never-fix", method="model"))
 
 
@@ -129,19 +127,6 @@ def test_feature_logs_are_weighted_shard_by_shard(tmp_path):
     for method in WEIGHTED:
         assert_close(*(outcome(x, [0.45, 0.55], method=method) for x in (log, shards)))
     assert opegym.evaluate(shards, [0.45, 0.55]).method == "wdr"
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"method": m} for m in ("latent", "bounds", "certified")]
-    + [{"method": "pdis", "interval": "bootstrap"}],
-)
-def test_methods_that_need_memory_say_so_before_reading_a_row(tmp_path, options):
-    shards = sharded(problem("hidden")[0], tmp_path)
-    for path in tmp_path.iterdir():
-        path.unlink()
-    with pytest.raises(opegym.OpegymError, match=r"whole log in memory.*read_log"):
-        opegym.evaluate(shards, FIX_IF_HOT, **options)
 
 
 @pytest.mark.quick
@@ -171,9 +156,25 @@ def test_a_given_q_enters_the_doubly_robust_formula():
         opegym.evaluate(log, target, method="dr", q=q.T)
 
 
-def test_the_command_line_scans_a_large_folder_unless_told_to_load_it(tmp_path, cli, monkeypatch):
-    sharded(problem("hidden")[0], tmp_path)
-    monkeypatch.setattr("opegym.cli.inputs._MOST_STEPS_IN_MEMORY", 100)
-    command = ("evaluate", tmp_path, "--policy", "never-fix", "--method", "bounds")
-    assert "--in-memory" in cli(*command).err
-    assert cli(*command, "--in-memory").status == 0
+def test_the_bootstrap_refuses_a_log_that_is_larger_than_the_subsample(tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1000)
+    shards = sharded(problem("hidden")[0], tmp_path)
+    with pytest.raises(opegym.OpegymError, match=r"whole log in memory.*read_log"):
+        opegym.evaluate(shards, FIX_IF_HOT, method="wpdis", interval="bootstrap")
+
+
+@pytest.mark.parametrize("method", ["wpdis", "wdr", "model", "latent", "bounds"])
+def test_a_log_beyond_the_subsample_is_as_sure_as_its_checks_allow(method, tmp_path, monkeypatch):
+    """Recorded propensities are checked on every row, and the other premises on the subsample."""
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 6000)
+    env, target = random_mdp(np.random.default_rng(0), ends=False), [0.3, 0.7]
+    log = opegym.collect(env, "uniform", 6000, seed=0)
+    whole, found = (
+        opegym.evaluate(x, target, method=method) for x in (log, sharded(log, tmp_path))
+    )
+    assert (found.verdict, found.diagnostics["episodes"]) == (whole.verdict, 6000)
+    assert opegym.true_value(env, target) in found.interval
+    if method in ("wpdis", "wdr", "model"):
+        assert found.value == pytest.approx(whole.value, rel=1e-9)
+        wider = np.sqrt(log.steps / found.diagnostics["fitted_steps"]) if method == "model" else 1
+        assert found.interval.width == pytest.approx(wider * whole.interval.width, rel=0.02)

@@ -77,15 +77,16 @@ def test_another_outcome_is_as_if_read_as_the_reward():
 
 
 def test_an_outcome_may_be_missing_only_where_the_log_is_pending():
-    from opegym_evaluators.decisions.outcome import with_outcome
-
     frame = clinic(100)
     frame.loc[7, "cost"] = np.nan
     with pytest.raises(opegym.OpegymError, match=r"'cost', row 7 \(from 0\), has no value"):
         opegym.evaluate(read(frame), "treat", outcome="cost")
     waiting = dataclasses.replace(read(frame), pending=np.isin(np.arange(100), [7, 8]))
-    assert np.flatnonzero(with_outcome(waiting, "cost").pending).tolist() == [7]
-    assert with_outcome(waiting, "complaints").pending is None
+    cost, complaints = (
+        opegym.evaluate(waiting, "treat", outcome=x) for x in ("cost", "complaints")
+    )
+    assert cost.diagnostics["lost_share"] == pytest.approx(0.01)
+    assert "lost_share" not in complaints.diagnostics
 
 
 @pytest.mark.parametrize(

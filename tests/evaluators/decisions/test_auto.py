@@ -61,15 +61,13 @@ def test_an_unrevealable_confounder_is_named_with_its_breakdown():
 
 
 def test_valid_methods_that_disagree_are_doubtful(monkeypatch):
-    from opegym_evaluators.estimators.methods import METHODS
+    from opegym_evaluators.estimators.weighted import Weighted
 
-    honest = METHODS["wdr"]
-
-    def shifted(estimand):
-        score = honest.estimator(estimand)
+    def shifted(*arguments, honest=Weighted.estimate):
+        score = honest(*arguments)
         return dataclasses.replace(score, value=score.value + 0.8)
 
-    monkeypatch.setitem(METHODS, "wdr", dataclasses.replace(honest, estimator=shifted))
+    monkeypatch.setattr(Weighted, "estimate", shifted)
     log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 1000, seed=0)
     assert codes(opegym.evaluate(log, "uniform")) == {"methods-disagree"}
 
@@ -176,14 +174,14 @@ def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show(faint_
     assert sum(opegym.true_value(env, [0, 1]) in e.interval for e in estimates) >= 10
 
 
-def test_shards_do_not_support_a_value_where_only_a_fit_reveals_the_state(faint_state, tmp_path):
+def test_a_state_that_only_a_fit_reveals_is_found_on_shards_too(faint_state, tmp_path):
     _, logs = faint_state
     log = next(x for x in logs if "acted on a state" in opegym.evaluate(x, [0, 1]).explanation)
     log[:350].save(tmp_path / "0.parquet")
     log[350:].save(tmp_path / "1.parquet")
     scanned = opegym.evaluate(opegym.scan_log(tmp_path), [0, 1])
-    assert "acted on a state" in scanned.explanation and scanned.verdict == "doubtful"
-    assert ("methods-disagree", "untested") in [(x.name, x.outcome) for x in scanned.checks]
+    assert "acted on a state" in scanned.explanation
+    assert scanned.interval == pytest.approx(opegym.evaluate(log, [0, 1]).interval)
 
 
 def test_a_loggers_habit_is_not_taken_for_hidden_state():

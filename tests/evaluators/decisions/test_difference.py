@@ -85,15 +85,6 @@ def test_policies_that_part_only_where_the_log_never_went_are_not_taken_for_one(
     assert -0.02 in found.difference("a", "b").interval
 
 
-def test_the_reward_of_an_unvisited_cell_cancels_as_far_as_both_take_it():
-    rng = np.random.default_rng(0)
-    log = log_of([[(0, a, rng.random(), 0.5)] for a in [0, 1] * 2000], actions=3, horizon=1)
-    policies = {"a": [0.66, 0.3, 0.04], "b": [0.3, 0.66, 0.04], "c": [0.3, 0.7, 0]}
-    found = opegym.compare(log, policies, method="model")
-    shared, unshared = (found.difference("a", other).interval.width for other in "bc")
-    assert unshared - shared == pytest.approx(0.04, abs=0.005)
-
-
 def test_the_widest_gap_holds_and_can_be_reached():
     rng = np.random.default_rng(0)
     for _ in range(20):

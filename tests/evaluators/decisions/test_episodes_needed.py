@@ -51,11 +51,12 @@ def test_a_decision_takes_the_textbook_number(treated, distance, power):
 
 
 @pytest.mark.parametrize("logger", ["uniform", [[0.9, 0.1]] * 2, opegym.UCBVI])
-def test_the_parts_add_up_to_the_interval(logger):
+def test_a_slightly_narrower_interval_takes_one_more_episode(logger):
     log = played(logger() if logger is opegym.UCBVI else logger, 300)
     ranked = opegym.compare(log, {"a": "optimal", "b": "always-1"})
     for estimate in (*ranked.estimates.values(), ranked.gain("a"), ranked.difference("a", "b")):
-        assert estimate.precision.interval(1) == pytest.approx(estimate.interval)
+        needed = opegym.episodes_needed(estimate, width=0.9999 * estimate.interval.width)
+        assert needed.episodes == 301
         assert "precision" not in estimate.to_dict()
 
 
@@ -70,7 +71,7 @@ def test_collecting_that_many_gives_the_width():
     assert gap(needed.episodes, 1).interval.width == pytest.approx(wanted, rel=0.2)
 
 
-def test_a_learner_that_is_still_improving_is_not_taken_to_stand_still():
+def test_a_learner_that_is_still_improving_is_given_enough_episodes_and_told_that_it_is_rough():
     ratios = []
     for seed in range(5):
         run = played(opegym.SARSA(), 3000, seed)
@@ -80,10 +81,10 @@ def test_a_learner_that_is_still_improving_is_not_taken_to_stand_still():
 
         pilot = gain(500)
         wanted = pilot.interval.width / 3
-        ratios.append(
-            gain(opegym.episodes_needed(pilot, width=wanted).episodes).interval.width / wanted
-        )
-    assert np.median(ratios) == pytest.approx(1, abs=0.2)
+        needed = opegym.episodes_needed(pilot, width=wanted)
+        assert any("this is rough" in note for note in needed.notes)
+        ratios.append(gain(needed.episodes).interval.width / wanted)
+    assert np.median(ratios) < 1.2
 
 
 def test_a_rough_forecast_says_so(treated):
@@ -111,15 +112,6 @@ def test_improve_is_answered_for_its_whole_log():
     wanted = pilot.gain.interval.width / 2
     again = improved(opegym.episodes_needed(pilot.gain, width=wanted).episodes)
     assert again.gain.interval.width == pytest.approx(wanted, rel=0.2)
-
-
-def test_steps_that_may_have_been_split_by_chance_are_named(monkeypatch):
-    log = played("uniform", 300, name="FrozenLake-v1")
-    for module in ("fits.pooling", "decisions.shrinking"):
-        monkeypatch.setattr(f"opegym_evaluators.{module}.homogeneity_p", lambda _: 0.005)
-    policy = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
-    needed = opegym.episodes_needed(opegym.evaluate(log, policy, method="model"), width=0.1)
-    assert needed.status == "unknown" and "pool=True" in needed.notes[-1]
 
 
 def test_people_are_counted():

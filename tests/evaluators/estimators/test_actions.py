@@ -52,7 +52,7 @@ def test_a_dose_beyond_the_log_is_not_supported():
 @pytest.mark.parametrize("wanted", [0.0, 0.1, 0.5])
 def test_the_kernel_keeps_its_mass_within_the_logged_doses(wanted):
     doses = np.linspace(0, 1, 2001)[:, None]
-    densities = Kernel(doses, np.full_like(doses, wanted), bandwidth=0.3).densities()
+    densities = Kernel(*np.array([[0.3], [0], [1]])).densities(doses, np.full_like(doses, wanted))
     assert integrate.trapezoid(densities, doses[:, 0]) == pytest.approx(1, abs=1e-4)
 
 

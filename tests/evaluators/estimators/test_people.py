@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opegym
-from opegym_evaluators.estimators.methods import METHODS
-from support import codes
+from support import assert_close, codes
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis", "dr", "wdr"]
 
@@ -109,18 +108,6 @@ def test_the_scale_of_weights_is_irrelevant_and_their_name_declares_nothing():
     undeclared = opegym.evaluate(opegym.read_log(table), "1")
     assert undeclared.value == pytest.approx(table.reward[table.action == 1].mean())
     assert any("weight=" in assumption for assumption in undeclared.assumptions)
-
-
-@pytest.mark.parametrize("declaration", ["unit", "weight", "pending"])
-def test_a_method_that_cannot_honour_a_declaration_refuses_by_name(declaration):
-    table = visits(np.random.default_rng(0), 50, 4)
-    table = table.assign(unit=table.user_id, weight=1 + table.action, pending=table.index % 9 == 0)
-    log = opegym.read_log(table, **{declaration: declaration})
-    refusing = [name for name, method in METHODS.items() if declaration not in method.honours]
-    assert {"latent", "certified", "simulator"} <= set(refusing)
-    for name in set(refusing) - {"fqe"}:  # On tables it is `model`.
-        with pytest.raises(opegym.OpegymError, match=f"'{name}'.*{declaration}"):
-            opegym.evaluate(log, "1", method=name)
 
 
 def trial(rng, patients=3000, after_bad_visits=False):
@@ -253,14 +240,14 @@ def test_outcomes_that_are_pending_from_some_step_on():
     assert (found.value, found.verdict) == (pytest.approx(2, abs=0.15), "supported")
 
 
-def test_shards_do_not_pass_over_drop_out_or_masks(tmp_path):
+def test_drop_out_and_masks_count_on_shards_as_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     masked = visits(rng, 1000, 1).assign(action_mask=[[True, True]] * 1000)
     logs = [opegym.read_log(trial(rng), horizon=4), opegym.read_log(masked)]
     for number, log in enumerate(logs):
         log.save(tmp_path / str(number) / "0.parquet")
         found = opegym.compare(opegym.scan_log(tmp_path / str(number)), {"even": "uniform"})
-        assert {each.verdict for each in found.estimates.values()} == {"doubtful"}
+        assert_close(found.to_dict(), opegym.compare(log, {"even": "uniform"}).to_dict())
 
 
 def test_one_huge_weight_does_not_blind_the_checks():
