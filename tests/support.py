@@ -84,15 +84,15 @@ def assert_mean_near(samples, expected, sigmas=4.5):
     assert abs(samples.mean() - expected) <= sigmas * samples.std() / len(samples) ** 0.5 + 1e-9
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=1e-9):
     if isinstance(ours, dict):
         assert ours.keys() == theirs.keys()
         ours, theirs = list(ours.values()), [theirs[key] for key in ours]
     if isinstance(ours, list | tuple):
         for pair in zip(ours, theirs, strict=True):
-            assert_close(*pair)
+            assert_close(*pair, tolerance)
     elif isinstance(ours, float):
-        assert ours == pytest.approx(theirs, rel=1e-9, abs=1e-9), (ours, theirs)
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance), (ours, theirs)
     else:
         assert ours == theirs
 

@@ -22,6 +22,13 @@ REFUSED = {
     **{(m, "weight"): "in the order that they came" for m in ("adaptive", "certified")},
     ("certified", "pending"): "the reward of every visit",
 }
+#: Right values that one check doubts, although it passes on the plain log.
+DOUBTED = {
+    # The test for hidden state counts rows, and so takes exact copies for a pattern.
+    **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "fqe")},
+    # Half of the episodes are too few for this proxy.
+    **{("proximal", d): "weak-proxy" for d in ("weight", "by")},
+}
 NOT_POSSIBLE = {
     ("pseudo-inverse", "drop-out"),
     ("pseudo-inverse", "masks"),
@@ -186,9 +193,18 @@ def test_a_method_is_right_under_a_declaration_or_refuses_with_its_reason(
     found, factor = declare()
     assert found.method == method
     assert factor * truth in found.interval
-    assert found.verdict == plain(method).verdict
+    faults, usual = (
+        {x.name for x in e.checks if x.outcome != "passed"} for e in (found, plain(method))
+    )
+    assert faults - usual <= {DOUBTED.get((method, declaration))}
     if not METHODS[method].gives_bounds:
         assert found.interval.width < 3 * abs(factor) * plain(method).interval.width
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_supports_its_plain_log(method):
+    expected = "unidentified" if method == "bounds" else "supported"
+    assert (plain(method).verdict, problem(method)[3] in plain(method).interval) == (expected, True)
 
 
 @functools.cache
@@ -231,7 +247,7 @@ def test_all_the_declarations_at_once_give_the_same_comparison_on_shards(method,
     in_memory, on_shards = (
         opegym.compare(x, {"new": TARGET}, **asked) for x in (log, sharded(log, tmp_path))
     )
-    assert_close(on_shards.to_dict(), in_memory.to_dict())
+    assert_close(on_shards.to_dict(), in_memory.to_dict(), 1e-6)  # An optimiser fits the drop-out.
     assert problem("wdr")[3] in in_memory.estimates["new"].interval
     assert in_memory.guardrails["cost"]["new"].status == "broken"
 

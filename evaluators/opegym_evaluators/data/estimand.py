@@ -196,10 +196,11 @@ class Target:
         """The policy over the log's states."""
         index, info = self._data.numbering.index, self._data.info
         policy = self._with_rows
-        masks = self._masks_by_state() if policy.obeys_masks else None
+        masks = self.masks_by_state() if policy.obeys_masks else None
         return TabulatedPolicy(policy, info.observation_space, info.action_space, index, masks)
 
-    def _masks_by_state(self) -> BoolArray | None:
+    def masks_by_state(self) -> BoolArray | None:
+        """Return the actions that are allowed in each of the log's states, if it has masks."""
         masks, cells = self._data.log.action_mask, self._data.cells
         if masks is None:
             return None

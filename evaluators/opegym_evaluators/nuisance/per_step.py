@@ -25,8 +25,8 @@ class PerStepModel:
 
     def __init__(self, estimand: Estimand, rows: BoolArray | None = None) -> None:
         log, cells, policy = estimand.log, estimand.data.cells, estimand.target.policy
-        if not isinstance(policy, Policy) or policy.has_memory or policy.obeys_masks:
-            raise NotApplicableError("This needs a target without memory or masks. Use 'adaptive'.")
+        if not isinstance(policy, Policy) or policy.has_memory:
+            raise NotApplicableError("This needs a target without memory. Use 'adaptive'.")
         self.states, steps = spaces.size(log.info.observation_space), estimand.returns.steps
         self.outcomes = self.states + 1
         self.shape = (steps, self.states, cells.actions)
@@ -34,9 +34,14 @@ class PerStepModel:
         limits.check_table(
             "The per-step model", entries, "Use 'adaptive'.", 24 + 100 / self.outcomes
         )
-        self._tables = tables = TabulatedPolicy(
-            policy, log.info.observation_space, log.info.action_space
-        )
+        masks = None
+        if policy.obeys_masks and (seen := estimand.target.masks_by_state()) is not None:
+            masks = np.ones(
+                self.shape[1:], dtype=bool
+            )  # An unseen state is worth the worst anyway.
+            masks[cells.index] = seen
+        seen_in, taken_in = log.info.observation_space, log.info.action_space
+        self._tables = tables = TabulatedPolicy(policy, seen_in, taken_in, None, masks)
         self.policy = np.array([tables.at(step).probabilities[0] for step in range(steps)])
         self.discount = estimand.gamma ** np.arange(steps)
         self.low, self.high = estimand.returns.rewards

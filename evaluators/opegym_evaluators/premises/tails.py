@@ -11,6 +11,7 @@ from opegym_evaluators.results import Finding, Score, tested, towards
 _FEWEST_CARRIERS = 20  # With fewer, intervals miss over one time in ten.
 _CONCENTRATED = 20  # Terms for each carrier. Normal terms have about 3.
 _LOPSIDED = 4  # The ratio of the two sides' variances.
+_ROUNDING = 1e-12  # An episode without weight may have a term of either sign, this small.
 _MOST_IN_TAIL, _HEAVIEST_TAIL = 50, 0.75
 
 
@@ -28,7 +29,7 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
     lopsided = bool(heavy @ heavy > _LOPSIDED * (light @ light))
     if not (lopsided and carriers < len(terms) / _CONCENTRATED):
         return tested("few-rewards", carriers, fails=False, message="")
-    heavy = heavy[heavy > 0]
+    heavy = heavy[heavy > _ROUNDING * heavy.max()]
     few, bias = carriers < _FEWEST_CARRIERS, _beyond_largest(heavy)
     if few and score.weights is not None and _is_one_yes_or_no(estimand.data):
         # No larger reward exists. What may be missing is one more on the row that weighs most.
