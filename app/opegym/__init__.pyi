@@ -8,6 +8,7 @@ from opegym.api import true_value as true_value
 from opegym.bandits import run_oful as run_oful
 from opegym.checkpoints import from_sb3 as from_sb3
 from opegym.checkpoints import load_checkpoints as load_checkpoints
+from opegym.conformance import check_estimator as check_estimator
 from opegym.improving import improve as improve
 from opegym.improving import load_policy as load_policy
 from opegym.logs import read_log as read_log
