@@ -27,7 +27,7 @@ _FAINT = 1e-9  # The weight of a memory's first belief, which decides where no e
 
 @dataclass(frozen=True)
 class Pomdp:
-    """State s has the hidden part s % hidden_states. The observation shows the rest of it.
+    """State s has the hidden state s % hidden_states. The observation shows the rest of it.
 
     `allowed` is by (observation, action). If `has_horizon`, the clock ends episodes after `steps`
     steps, of which the last follows `last`. Otherwise `steps` only says how far to look ahead.
@@ -95,7 +95,7 @@ def plan(pomdp: Pomdp, tolerance: float, rng: np.random.Generator) -> Plan:
 
 
 def _pruned(found: Plan) -> Plan:
-    """Drop the memories that no episode reaches. The one with the nearest belief stands in."""
+    """Return the plan without the memories that no episode reaches. The nearest belief stands in."""
     used = np.flatnonzero(found.usage > 0)
     distance = np.abs(found.beliefs[:, None] - found.beliefs[used]).sum(axis=2)
     number = distance.argmin(axis=1)
@@ -107,7 +107,7 @@ def _pruned(found: Plan) -> Plan:
 def _spread_beliefs(
     pomdp: Pomdp, emissions: sparse.csr_array, count: int, rng: np.random.Generator
 ) -> FloatArray:
-    """Return beliefs about the hidden part that random play reaches, starting with the first.
+    """Return beliefs about the hidden state that random play reaches, starting with the first.
 
     Each is the farthest from those before it, so any leading few cover the rest.
     """
@@ -122,7 +122,7 @@ def _spread_beliefs(
         belief = pomdp.usual.advance(belief[:, :, None] * (taken[:, None, None] == range(actions)))
         belief = np.where(belief.any(axis=1, keepdims=True), _normalised(belief), pomdp.start)
         reached.append(belief)
-    points = np.vstack([_hidden_part(belief, pomdp.hidden_states) for belief in reached])
+    points = np.vstack([_hidden_marginal(belief, pomdp.hidden_states) for belief in reached])
     chosen, distance = [0], np.full(len(points), np.inf)
     while len(chosen) < count:
         distance = np.minimum(distance, np.abs(points - points[chosen[-1]]).sum(axis=1))
@@ -188,19 +188,19 @@ class _Search:
             mass = pomdp.gamma * pomdp.usual.advance(occupancy)
         usage = np.sum(masses, axis=(0, 2))
         masses = [mass + _FAINT * self._first_mass for mass in masses]
-        beliefs = _hidden_part(np.sum(masses, axis=0), pomdp.hidden_states)
+        beliefs = _hidden_marginal(np.sum(masses, axis=0), pomdp.hidden_states)
         first_steps = [0, *range(pomdp.steps - self._ending, pomdp.steps)]
         return Plan(first_steps, tables, value, beliefs, usage), masses
 
     def _cells(self, table: Table) -> IntArray:
-        """Number the (next memory, state, action) that follows each memory and emission."""
+        """Return the number of the (next memory, state, action) that follows each memory and emission."""
         action = table.ranking[..., :1]
         following = np.take_along_axis(table.next_memory, action, axis=2)[:, self._observation, 0]
         cell = following * self._states + self._state
         return np.asarray(cell * self._allowed.shape[1] + action[:, self._observation, 0])
 
     def _improved(self, before: list[Table] | None, masses: list[FloatArray]) -> list[Table]:
-        """Choose anew at each step, from the last to the first, for the mass that arrives there.
+        """Return the tables chosen anew, from the last step to the first, for the mass at each.
 
         The shared table changes once, after all its steps, as in policy iteration. If there is none
         yet, value iteration runs through those steps, and the first one's choices are kept.
@@ -242,5 +242,5 @@ def _normalised(rows: FloatArray) -> FloatArray:
     return ratio(rows, rows.sum(axis=1, keepdims=True))
 
 
-def _hidden_part(mass: FloatArray, hidden_states: int) -> FloatArray:
+def _hidden_marginal(mass: FloatArray, hidden_states: int) -> FloatArray:
     return _normalised(mass.reshape(len(mass), -1, hidden_states).sum(axis=1))

@@ -98,8 +98,8 @@ def _count(
     block, rows = batch.clusters.blocks(shape[0]), np.isin(proxy, values)
     weights = [batch.weights[log.episode] * is_complete for _, is_complete in _strata(batch)]
     if complete is not None:
-        for weight, (stratum, _), table in zip(weights, _strata(batch), complete, strict=True):
-            weight *= ratio(*table.T)[stratum]
+        for weight, (stratum, _), rows_of in zip(weights, _strata(batch), complete, strict=True):
+            weight *= ratio(*rows_of.T)[stratum]
     paid, moved = (weight[rows] for weight in weights)
     state, reward, layer = cells.state[rows], log.reward[rows], log.step[rows] * (shape[1] > 1)
     keys = (design.known[state], cells.action[rows], design.emission[state])

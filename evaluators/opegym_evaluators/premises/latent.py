@@ -145,17 +145,13 @@ def ignorable_losses(data: Batch, cell: IntArray, reward_class: IntArray) -> Ite
     reasons = {"the size of the reward": (2 * mid_ranks(log.reward, stratum)).astype(np.int64)}
     reasons |= {f"outcome {n}": coarse(combine(x)) for n, x in enumerate(all_outcomes(log)[1:], 2)}
     if log.final_known[data.censored_episodes].all():
-        following = log.next_observation.reshape(log.steps, -1).T[:_MOST_COLUMNS]
-        reasons |= {
-            f"the next observation's column {n}": coarse(combine(x))
-            for n, x in enumerate(following)
-        }
+        for n, column in enumerate(log.next_observation.reshape(log.steps, -1).T[:_MOST_COLUMNS]):
+            reasons[f"the next observation's column {n}"] = coarse(combine(column))
     patterns = [(residuals(data.incomplete, may_leave(data), stratum), reasons, 0.0)]
     if log.pending is not None:
-        ends = np.isin(np.arange(log.steps), log.last_rows[log.finished]).astype(np.int64)
-        patterns.append(
-            (residuals(log.pending, True, combine(log.step, cell)), {"the ending": ends}, 0.0)
-        )
+        ends = (log.step + 1 == log.lengths[log.episode]) & log.finished[log.episode]
+        late = residuals(log.pending, True, combine(log.step, cell))
+        patterns.append((late, {"the ending": ends.astype(np.int64)}, 0.0))
     misfit = adequacy.clearest(data, patterns)
     if misfit.matters:
         message = f"Which outcomes were lost follows {misfit.pattern}, which this method does not allow for."

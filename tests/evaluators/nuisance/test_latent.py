@@ -37,10 +37,11 @@ def assert_right(estimate, truth, widest):
     assert abs(estimate.value - truth) < estimate.interval.width < widest
 
 
-@pytest.fixture(params=[False, True], ids=["untied", "tied"])
-def random_start(request):
+@pytest.fixture(params=[(False, 0), (True, 10**6)], ids=["untied, by step", "tied, in runs"])
+def random_start(request, monkeypatch):
     """Three random models, for ragged episodes with unequal weights."""
-    rng = np.random.default_rng(0)
+    rng, (tied, rows_a_step) = np.random.default_rng(0), request.param
+    monkeypatch.setattr("opegym_evaluators.nuisance.latent.sweep._ROWS_A_STEP", rows_a_step)
     log = opegym.collect(random_mdp(rng, reward_noise=0), "uniform", 60, seed=0)
     data = Batch(dataclasses.replace(log, weight=rng.uniform(0.5, 2, 60)))
     steps = Steps(data, View(0 * log.step, data.cells.state))
@@ -50,12 +51,11 @@ def random_start(request):
         Factor("reward"),
         Factor("ending", hidden=False),
     )
-    family = Family(steps, Structure(2, factors, tied=request.param))
+    family = Family(steps, Structure(2, factors, tied))
     return family, family.normalised(rng.random((family.size, 3)))
 
 
-@pytest.mark.parametrize("merged", [False, True])
-def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start, merged):
+def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start):
     family, parameters = random_start
     log, model = family.steps.log, parameters[:, 1]
     rows = np.arange(log.steps)
@@ -67,16 +67,15 @@ def test_likelihood_and_beliefs_equal_sums_over_hidden_paths(random_start, merge
             chance = model[path[0]] * emitted[own, path].prod()
             smoothed[own, path] += chance * moves[own[:-1], path[:-1], path[1:]].prod()
     total = family.steps.weights @ np.log(smoothed[log.first_rows].sum(axis=1))
-    likelihood, _ = family.expected_counts(parameters, family.sweeps(merged=merged))
+    likelihood, _ = family.expected_counts(parameters, family.sweeps())
     assert likelihood[1] == pytest.approx(total)
-    _, beliefs = family.beliefs(parameters, family.sweeps(merged=False))
+    _, beliefs = family.beliefs(parameters, family.sweeps())
     assert beliefs[..., 1] == pytest.approx(smoothed / smoothed.sum(1, keepdims=True))
 
 
-@pytest.mark.parametrize("merged", [False, True])
-def test_counts_are_the_likelihoods_gradient(random_start, merged):
+def test_counts_are_the_likelihoods_gradient(random_start):
     family, parameters = random_start
-    sweeps = family.sweeps(merged=merged)
+    sweeps = family.sweeps()
     likelihood, counts = family.expected_counts(parameters, sweeps)
     direction = np.random.default_rng(1).normal(size=parameters.shape)
     moved = family.expected_counts(parameters * np.exp(1e-6 * direction), sweeps)[0]
@@ -133,6 +132,13 @@ def test_unequal_episodes_gaussian_rewards_and_a_logger_that_reads():
     assert np.abs(errors).max() < 3.5
     simulated = opegym.collect(gym.make("Tabular-v0", model=fit.model), policy, 20_000, seed=0)
     assert_mean_near(simulated.returns(), estimate.value)
+
+
+def test_episodes_so_long_that_their_chance_underflows():
+    log = opegym.collect(maintenance(horizon=2000), "expert", 20, seed=0)
+    estimate = opegym.evaluate(log, "fix-if-hot", method="latent", hidden_states=2, gamma=0.999)
+    truth = opegym.true_value(maintenance(horizon=2000), "fix-if-hot", gamma=0.999)
+    assert_right(estimate, truth, 0.15 * abs(truth))
 
 
 def test_too_few_states_are_doubtful(expert):

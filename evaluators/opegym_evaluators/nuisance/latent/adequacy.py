@@ -39,7 +39,7 @@ class Predictions:
 
     def __init__(self, family: Family, model: FloatArray) -> None:
         self.family, self.steps, self._model = family, family.steps, model
-        belief, self.smoothed = family.beliefs(model[:, None], family.sweeps(merged=False))[..., 0]
+        belief, self.smoothed = family.beliefs(model[:, None], family.sweeps())[..., 0]
         #: The belief just before each outcome.
         self.before: dict[str, FloatArray] = {}
         #: The log-probability of all of an outcome's values, each given all before it.

@@ -114,8 +114,8 @@ class Fitter:
 
     def beliefs(self, candidate: Candidate, starts: int = STARTS) -> FloatArray:
         """Return the smoothed beliefs of the candidate's best few starts."""
-        unmerged = candidate.family.sweeps(self._episodes, merged=False)
-        return np.asarray(candidate.family.beliefs(candidate.parameters[:, :starts], unmerged)[1])
+        sweeps = candidate.family.sweeps(self._episodes)
+        return np.asarray(candidate.family.beliefs(candidate.parameters[:, :starts], sweeps)[1])
 
     def best_belief(self, candidate: Candidate) -> FloatArray:
         """Return the smoothed beliefs of the candidate's best start, by (row, state)."""

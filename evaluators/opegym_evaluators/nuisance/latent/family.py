@@ -119,13 +119,13 @@ class Family:
     def normalised(self, counts: FloatArray) -> FloatArray:
         return np.asarray(counts / (self._by_group @ counts).take(self._group, axis=0))
 
-    def sweeps(self, episodes: IntArray | None = None, *, merged: bool = True) -> list[Sweep]:
+    def sweeps(self, episodes: IntArray | None = None) -> list[Sweep]:
         """Return the numbered episodes, or all, laid out for passes in blocks that fit in memory."""
         log, count = self.steps.log, self._moves.shape[-1]
         episodes = np.arange(len(log)) if episodes is None else episodes
         blocks = 1 + log.lengths[episodes].sum() * self.states**2 // _ENTRIES_AT_ONCE
         return [
-            Sweep(block, log.step[rows], self._matrix[rows], count, self.states, merged)
+            Sweep(block, log.step[rows], self._matrix[rows], count, self.states)
             for block in np.array_split(episodes, min(blocks, len(episodes)))
             for rows in [log.rows_of(block)]
         ]
@@ -137,7 +137,7 @@ class Family:
         weights = self.steps.weights[:, None] if weights is None else weights
         matrices = parameters.take(self._moves, axis=0) * self._emitted(parameters)
         likelihoods, gradients = zip(*(x.gradient(matrices, weights) for x in sweeps), strict=True)
-        return sum(likelihoods), self._counts(matrices * sum(gradients))
+        return np.sum(likelihoods, axis=0), self._counts(matrices * sum(gradients))
 
     def _emitted(self, parameters: FloatArray) -> FloatArray:
         """Return the chance of all that a row emits, by (state, matrix, model)."""
@@ -189,10 +189,10 @@ class Family:
                 break
         return parameters
 
-    def beliefs(self, parameters: FloatArray, unmerged: list[Sweep]) -> FloatArray:
+    def beliefs(self, parameters: FloatArray, sweeps: list[Sweep]) -> FloatArray:
         """Return beliefs by (row, state, model): first given the earlier steps, then the episode."""
         moves, emitted = parameters.take(self._moves, axis=0), self._emitted(parameters)
-        return np.concatenate([sweep.beliefs(moves, emitted) for sweep in unmerged], axis=1)
+        return np.concatenate([sweep.beliefs(moves, emitted) for sweep in sweeps], axis=1)
 
     def from_beliefs(self, rows: IntArray, belief: FloatArray) -> FloatArray:
         """Return the parameters that fit beliefs by (row, state, model), as a start for EM."""

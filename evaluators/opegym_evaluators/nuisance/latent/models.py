@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio
+from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators.nuisance.latent.candidates import Candidate
 from opegym_evaluators.nuisance.latent.counts import design_effect, sums
 from opegym_evaluators.nuisance.latent.family import STARTS, Effort
@@ -66,7 +66,8 @@ class Models:
 
     def influence(self, changes: FloatArray) -> FloatArray:
         """Return each block's influence on a quantity, from how far each refit moves that."""
-        return np.asarray(self._design @ changes / (_BLOCKS * _PERTURBATION))
+        block = np.arange(_BLOCKS) % self._steps.data.clusters.term_count  # A tiny log has fewer.
+        return totals(block, self._design @ changes / (_BLOCKS * _PERTURBATION), 0)
 
     def bias(self, changes: FloatArray) -> float:
         """Return a quantity's second-order bias. The refits' first-order changes cancel."""

@@ -67,15 +67,11 @@ def views(data: Batch, seed: int) -> Iterator[View]:
 def _view(data: Batch, chosen: frozenset[int], seed: int) -> View:
     """Return the view in which the numbered components are the observed state."""
     components, nothing = _components(data), np.zeros(data.steps, dtype=np.int64)
-    observed = combine(
-        nothing, *(column for number in chosen for column in components[number][1].T)
-    )
-    others = [space for number, space in enumerate(components) if number not in chosen]
+    observed = combine(nothing, *(column for n in chosen for column in components[n][1].T))
+    others = [component for n, component in enumerate(components) if n not in chosen]
     if data.discrete or not others:
-        return View(
-            observed, combine(nothing, *(column for _, rows in others for column in rows.T))
-        )
-    features = np.hstack([_as_numbers(*space) for space in others])
+        return View(observed, combine(nothing, *(x for _, rows in others for x in rows.T)))
+    features = np.hstack([_as_numbers(*component) for component in others])
     points = _telling_directions(data, standardised(features))
     return View(observed, _cells(points, seed), chosen, points)
 

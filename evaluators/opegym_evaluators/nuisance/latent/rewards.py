@@ -32,9 +32,9 @@ def state_means(
         return
     # Beliefs know a reward's class only if it depends on the state.
     cell = steps.contexts((*factor.given, *["reward"] * factor.hidden))
-    ending, unmerged = steps.columns["ending"], family.sweeps(merged=False)
+    ending, sweeps = steps.columns["ending"], family.sweeps()
     for model, weight in zip(parameters.T, weights.T, strict=True):
-        predicted, belief = family.beliefs(model[:, None], unmerged)[..., 0]
+        predicted, belief = family.beliefs(model[:, None], sweeps)[..., 0]
         if family.regresses_endings or (steps.data.censored_episodes.any() and not factor.hidden):
             # Later rows exist only if this one went on, so the beliefs must not look ahead.
             for outcome in ("observed", "emission", "choice"):

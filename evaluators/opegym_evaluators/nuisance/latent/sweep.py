@@ -1,139 +1,133 @@
 """The forward-backward pass (Baum and others, 1970), for several models at once.
 
-An episode's likelihood is a product of matrices, one for each step. Short runs of steps recur, so
-each distinct run is multiplied out once, and the pass takes it as one step (Sand and others, 2013).
-Arrays have their states first and their models last, so that NumPy's inner loops are long.
+An episode's likelihood is a product of matrices, one for each step. Neighbouring steps are merged
+into runs, two by two, and each distinct run is multiplied out once. That spares most of the work
+if runs recur, and most of the steps if episodes are long. Arrays have their states first and their
+models last, so that NumPy's inner loops are long.
 """
 
-import numpy as np
+from typing import NamedTuple
 
-from opegym_core.arrays import FloatArray, IntArray, renumber
+import numpy as np
+from scipy import sparse
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, renumber
 from opegym_evaluators.data import indicator
 
-_MOST_MERGES = 3  # A run of 8 steps is still too short to underflow.
 _ROWS_A_STEP = 150  # NumPy's calls for one step cost as much as this many rows.
 
 
+class _Merge(NamedTuple):
+    run: IntArray  # Each merged row's.
+    halves: IntArray  # By (half, run): the numbers of the shorter runs, or one more for none.
+    exists: BoolArray  # By (merged row, half), flattened.
+    by_half: sparse.csc_array  # Sums the entries of the halves into those of the shorter runs.
+
+
 class Sweep:
-    """Some episodes, laid out once for many passes.
+    """Some episodes, laid out once for many passes with `k` states.
 
     `matrix` numbers each row's matrix, of `count` in all. Entry (i, j) of one is the chance to move
     from state i to j and to emit the row there. An episode's start is a move from state 0.
-    If `merged`, rows are joined into runs as far as that pays for so many states.
     """
 
-    def __init__(
-        self,
-        episodes: IntArray,
-        step: IntArray,
-        matrix: IntArray,
-        count: int,
-        states: int,
-        merged: bool,
-    ) -> None:
-        #: For each merge: the two halves of each run, and the sums that lead back to them.
-        self._merges = []
-        for _ in range(_MOST_MERGES if merged else 0):
+    def __init__(self, episodes: IntArray, step: IntArray, matrix: IntArray, count: int, k: int):
+        self._unmerged, self._merges = matrix, list[_Merge]()
+        while step.any():
             even = np.flatnonzero(step % 2 == 0)
-            # A run that lacks its second half takes the identity, which has the number `count`.
-            following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)
-            pairs, run = renumber(matrix[even] * (count + 1) + following[even])
-            if len(pairs) * states > len(step) - len(even) + _ROWS_A_STEP * step.max() / 2:
+            following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)[even]
+            pairs, run = renumber(matrix[even] * (count + 1) + following)
+            if len(pairs) * k > len(step) - len(even) + _ROWS_A_STEP * step.max() / 2:
                 break
             halves = np.array(np.divmod(pairs, count + 1))
-            entries = halves[:, None] + (count + 1) * np.arange(states**2)[:, None]
-            self._merges.append((halves, indicator(entries.ravel(), (count + 1) * states**2)))
+            entries = halves[:, None] + (count + 1) * np.arange(k * k)[:, None]
+            by_half = indicator(entries.ravel(), (count + 1) * k * k)
+            self._merges.append(_Merge(run, halves, halves.T[run].ravel() < count, by_half))
             matrix, step, count = run, step[even] // 2, len(pairs)
 
         # With the longest episodes first, those that go on are always the first of the present step.
-        starts = np.flatnonzero(step == 0)
-        lengths = np.diff(starts, append=len(step))
-        order = np.argsort(-lengths, kind="stable")
-        running = np.bincount(step)
-        self._steps = [
-            slice(end - n, end) for end, n in zip(running.cumsum(), running, strict=True)
-        ]
+        starts, running = np.flatnonzero(step == 0), np.bincount(step)
+        order = np.argsort(-np.diff(starts, append=len(step)), kind="stable")
+        self._steps = list(map(slice, running.cumsum() - running, running.cumsum()))
         self._row = np.concatenate([starts[order[:n]] + t for t, n in enumerate(running)])
         self._episodes, self._matrix = episodes[order], matrix[self._row]
-        self._by_matrix = [indicator(x, count) for x in np.split(self._matrix, [len(episodes)])]
+        self._by_matrix = indicator(self._matrix, count)
 
     def gradient(self, matrices: FloatArray, weights: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Return each model's log-likelihood, and its gradient by (state, next state, matrix, model).
 
         `weights` is by (episode of the log, model).
         """
-        k, _, _, models = matrices.shape
-        no_step = np.eye(k)[:, :, None, None].repeat(models, axis=3)
-        factors = []
-        for halves, _ in self._merges:
-            padded = np.concatenate([matrices, no_step], axis=2)
-            factors.append([padded.take(half, axis=2) for half in halves])
-            matrices = np.einsum("ihnl,hjnl->ijnl", *factors[-1])
-        likelihood, before, ahead = self._passes(matrices, weights[self._episodes])
-        starts, (by_start, by_later) = len(self._episodes), self._by_matrix
-        gradient = np.array(
-            [[by_later @ (i * j) for j in ahead[:, starts:]] for i in before[:, starts:]]
-        )
-        gradient[0] += [by_start @ j for j in ahead[:, :starts]]
-        for _, by_half in reversed(self._merges):
-            (first, second), of_halves = factors.pop(), np.empty((2, *gradient.shape))
+        runs, levels = self._multiplied(matrices)
+        likelihood, before, ahead = self._passes(runs, weights[self._episodes])
+        gradient = np.array([[self._by_matrix @ (i * j) for j in ahead] for i in before])
+        for merge, (first, second, runs, scale) in zip(self._merges[::-1], levels, strict=True):
+            uses = np.einsum("ijnl,ijnl->nl", gradient, runs)
+            likelihood += np.einsum("nl,nl->l", uses, np.log(scale))
+            gradient /= scale
+            k, _, _, models = gradient.shape
+            of_halves = np.empty((2, *gradient.shape))
             np.einsum("ijnl,hjnl->ihnl", gradient, second, out=of_halves[0])
             np.einsum("ihnl,ijnl->hjnl", first, gradient, out=of_halves[1])
-            gradient = (by_half @ of_halves.reshape(-1, models)).reshape(k, k, -1, models)[
-                :, :, :-1
-            ]
+            padded = merge.by_half @ of_halves.reshape(-1, models)
+            gradient = padded.reshape(k, k, -1, models)[:, :, :-1]
         return likelihood, gradient
 
     def beliefs(self, moves: FloatArray, emitted: FloatArray) -> FloatArray:
-        """Return the predicted and the smoothed beliefs by (row, state, model). Rows must be unmerged."""
-        _, before, ahead = self._passes(moves * emitted, np.ones((len(self._episodes), 1)))
-        predicted = np.einsum("inl,ijnl->jnl", before, moves.take(self._matrix, axis=2))
-        smoothed = predicted * emitted.take(self._matrix, axis=1) * ahead
-        beliefs = np.empty((2, len(self._row), len(moves), moves.shape[-1]))
-        beliefs[0, self._row], beliefs[1, self._row] = (
-            predicted.swapaxes(0, 1),
-            smoothed.swapaxes(0, 1),
-        )
-        return beliefs
+        """Return the predicted and the smoothed beliefs, by (row, state, model)."""
+        runs, levels = self._multiplied(moves * emitted)
+        _, *messages = self._passes(runs, np.ones((len(self._episodes), 1)))
+        before, ahead = np.take(messages, np.argsort(self._row), axis=2)
+        for merge, (first, second, *_) in zip(self._merges[::-1], levels, strict=True):
+            between = np.einsum("inl,ijnl->jnl", before, first.take(merge.run, axis=2))
+            beyond = np.einsum("ijnl,jnl->inl", second.take(merge.run, axis=2), ahead)
+            halves = np.stack(
+                [[before, beyond / beyond.sum(0)], [between / between.sum(0), ahead]], 3
+            )
+            before, ahead = halves.reshape(2, len(moves), -1, moves.shape[-1])[:, :, merge.exists]
+        predicted = np.einsum("inl,ijnl->jnl", before, moves.take(self._unmerged, axis=2))
+        beliefs = np.array([predicted, predicted * emitted.take(self._unmerged, axis=1) * ahead])
+        return np.ascontiguousarray((beliefs / beliefs.sum(axis=1, keepdims=True)).swapaxes(1, 2))
 
-    def _passes(
-        self, matrices: FloatArray, weights: FloatArray
-    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+    def _multiplied(self, runs: FloatArray) -> tuple[FloatArray, list[tuple[FloatArray, ...]]]:
+        """Return the longest runs, and from the last merge to the first its halves, runs and scales."""
+        no_step = np.eye(len(runs))[:, :, None, None].repeat(runs.shape[-1], axis=3)
+        levels: list[tuple[FloatArray, ...]] = []
+        for merge in self._merges:
+            padded = np.concatenate([runs, no_step], axis=2)
+            first, second = (padded.take(half, axis=2) for half in merge.halves)
+            runs = np.einsum("ihnl,hjnl->ijnl", first, second)
+            scale = runs.sum(axis=(0, 1))  # A long run's chance would underflow.
+            levels.insert(0, (first, second, np.divide(runs, scale, out=runs), scale))
+        return runs, levels
+
+    def _passes(self, runs: FloatArray, weights: FloatArray) -> tuple[FloatArray, ...]:
         """Return the log-likelihood, and the scaled forward and backward messages around each row."""
-        k, _, _, models = matrices.shape
-        (first, *later), starts = self._steps, len(weights)
-        # The allocator keeps one large block for the next pass, and would give back several small ones.
-        space = np.empty((2 * k + 1, len(self._row), models))
-        before, ahead, totals, spare = (
-            space[:k],
-            space[k:-1],
-            space[-1],
-            np.empty(k * k * starts * models),
-        )
+        k, _, _, models = runs.shape
+        first, *later = self._steps
+        before, ahead = np.empty((2, k, len(self._row), models))
+        spare = np.empty(k * k * len(weights) * models)
 
         def chances(rows: slice) -> FloatArray:
             out = spare[: k * k * (rows.stop - rows.start) * models].reshape(k, k, -1, models)
             # In its default mode, `take` would fill a copy of `out` first.
-            return matrices.take(self._matrix[rows], axis=2, out=out, mode="clip")
+            return runs.take(self._matrix[rows], axis=2, out=out, mode="clip")
 
-        before[:, first], joint = (
-            np.eye(k, 1)[..., None],
-            matrices[0].take(self._matrix[first], axis=1),
-        )
-        total = joint.sum(axis=0, out=totals[first])
-        with np.errstate(all="ignore"):  # A model that rules a row out gets NaN.
-            logs = np.log(total)
-            for rows in later:
-                running = rows.stop - rows.start
-                np.divide(joint[:, :running], total[:running], out=before[:, rows])
-                np.einsum("inl,ijnl->jnl", before[:, rows], chances(rows), out=joint[:, :running])
-                total = joint[:, :running].sum(axis=0, out=totals[rows])
-                logs[:running] += np.log(total)
-            # An episode keeps its weight until the backward pass comes to its last step.
-            backward = weights * np.ones((k, 1, models))
-            for rows in reversed(later):
-                message = backward[:, : rows.stop - rows.start]
-                np.divide(message, totals[rows], out=ahead[:, rows])
-                np.einsum("ijnl,jnl->inl", chances(rows), ahead[:, rows], out=message)
-            np.divide(backward, totals[first], out=ahead[:, first])
+        before[:, first] = np.eye(k, 1)[..., None]
+        joint = runs[0].take(self._matrix[first], axis=1)
+        totals = [joint.sum(axis=0)]
+        logs = np.log(totals[0])
+        for rows in later:
+            running = joint[:, : rows.stop - rows.start]
+            np.divide(running, totals[-1][: running.shape[1]], out=before[:, rows])
+            np.einsum("inl,ijnl->jnl", before[:, rows], chances(rows), out=running)
+            totals.append(running.sum(axis=0))
+            logs[: running.shape[1]] += np.log(totals[-1])
+        # An episode keeps its weight until the backward pass comes to its last step.
+        backward = weights * np.ones((k, 1, models))
+        for rows in reversed(later):
+            running = backward[:, : rows.stop - rows.start]
+            np.divide(running, totals.pop(), out=ahead[:, rows])
+            np.einsum("ijnl,jnl->inl", chances(rows), ahead[:, rows], out=running)
+        np.divide(backward, totals.pop(), out=ahead[:, first])
         return np.einsum("nl,nl->l", logs, weights), before, ahead
