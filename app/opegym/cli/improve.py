@@ -1,5 +1,6 @@
 """`opegym improve`."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -51,7 +52,7 @@ def improve(
     check_outputs([save], inputs=[path])
     if save is not None:
         check_policy_name(save)
-    shares = _shares(budget) if budget else None
+    shares = flags.distinct(map(_share, budget or ()), "--budget names {!r} twice.") or None
     log = inputs.open_or_scan(path, reading, estimating)
     options = inputs.evaluation_options(estimating)
     options.update(route=route, guardrails=_guardrails(guardrail) if guardrail else None)
@@ -67,19 +68,9 @@ def improve(
         say(f"Wrote the policy to {save}.")
 
 
-def _shares(budgets: list[str]) -> dict[str, float]:
-    shares: dict[str, float] = {}
-    for budget in budgets:
-        action, _, share = (part.strip() for part in budget.rpartition("="))
-        try:
-            value = float(share.removesuffix("%")) / (100 if share.endswith("%") else 1)
-        except ValueError:
-            action = ""
-        if not action:
-            raise OpegymError(
-                f"Expected --budget ACTION=SHARE, as in coupon=0.2; found {budget!r}."
-            )
-        if action in shares:
-            raise OpegymError(f"--budget names {action!r} twice.")
-        shares[action] = value
-    return shares
+def _share(text: str) -> tuple[str, float]:
+    action, _, share = map(str.strip, text.rpartition("="))
+    with suppress(ValueError):
+        if action:
+            return action, float(share.removesuffix("%")) / (100 if share.endswith("%") else 1)
+    raise OpegymError(f"Expected --budget ACTION=SHARE, as in coupon=0.2; found {text!r}.")

@@ -12,8 +12,7 @@ from collections.abc import Callable
 import gymnasium as gym
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 
 from opegym import api, plots
 from opegym.improving import improve
@@ -39,7 +38,7 @@ _HEADLINE = [
 ]
 #: Each panel's measure, and the target to mark in it.
 _PANELS = {"supported": 0.8, "covered": 0.93, "safe_and_worse": 0.025, "share_of_best_gain": None}
-_MOST_FALSE_CLAIMS = 0.05
+_PANELS |= dict.fromkeys(("safe", "share_of_best", "value", "best"))
 
 
 def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
@@ -52,7 +51,7 @@ def replicate(case: Case, rng: np.random.Generator) -> list[Row]:
 
 
 def _designed(name: str, rng: np.random.Generator) -> list[Row]:
-    """Where the state is hidden, `best` is that of a policy of the observation and the step."""
+    """Return the true values. With a hidden state, `best` is that of a policy without memory."""
     environment, logger, episodes = _DESIGNS[name]
     env = gym.make(environment)
     log, model = collect(env, logger(), episodes, seed=rng), tables_of(env)
@@ -66,18 +65,16 @@ def _designed(name: str, rng: np.random.Generator) -> list[Row]:
 
 
 def _best_in_counts(log: Log) -> object:
-    """Plan as if each observation were the state, with the whole log."""
+    """Return the plan from the whole log that takes each observation for the state."""
     return PerStepModel(api.estimands(log, {"": "uniform"}, {})[""]).optimal_policy()
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of the designed problems, of the generator's, and of pure noise."""
-    designed, noise = (table[table.source == source] for source in (DESIGNED, NOISE))
-    generated = table[~table.source.isin([DESIGNED, NOISE])]
-    parts = [_summarise_designed(designed)] if len(designed) else []
-    parts += [improving.summarise(generated)] if len(generated) else []
-    parts += [_summarise_noise(noise)] if len(noise) else []
-    return pd.concat(parts, ignore_index=True)
+    ways = {DESIGNED: _summarise_designed, NOISE: _summarise_noise}
+    sources = table.groupby("source", sort=False)
+    summaries = [ways.get(str(name), improving.summarise)(rows) for name, rows in sources]
+    return pd.concat(summaries, ignore_index=True)
 
 
 def _summarise_designed(table: pd.DataFrame) -> pd.DataFrame:
@@ -103,59 +100,15 @@ def _summarise_noise(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def plot(summary: pd.DataFrame) -> Figure:
-    """Draw a band of panels for the designed problems, one for the generator's, and one for noise."""
-    designed, noise = (summary[summary.source == source] for source in (DESIGNED, NOISE))
-    generated = summary[~summary.source.isin([DESIGNED, NOISE])]
-    bands = [
-        (rows, draw, height)
-        for rows, draw, height in (
-            (designed, _draw_designed, 2.0),
-            (generated, _draw_generated, 1 + 0.22 * len(generated)),
-            (noise, _draw_noise, 1.9),
-        )
-        if len(rows)
-    ]
-    heights = [height for _, _, height in bands]
-    figure = Figure(figsize=(12, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(bands), squeeze=False, height_ratios=heights).ravel()
-    for (rows, draw, _), part in zip(bands, parts, strict=True):
-        draw(part, rows)
+    """Return a row for each scenario, and a panel for each measure that any of them has."""
+    measures = [name for name in _PANELS if name in summary and summary[name].notna().any()]
+    rows = summary.assign(scenario=summary.source + ": " + summary.scenario)
+    figure = plots.dots(rows, "scenario", measures, "method")
+    for axes, measure in zip(figure.axes, measures, strict=True):
+        if (target := _PANELS[measure]) is not None:
+            axes.axvline(target, color=plots.GREY, linestyle="--")
+            axes.set_xlabel(f"{axes.get_xlabel()} (dashed: target)")
     return figure
-
-
-def _draw_designed(part: SubFigure, summary: pd.DataFrame) -> None:
-    groups = summary.groupby("scenario", sort=False)
-    grid = part.subplots(1, len(groups), squeeze=False)[0]
-    for axes, (name, rows) in zip(grid, groups, strict=True):
-        _dots(axes, list(rows.method), rows.value, rows.best.iloc[0])
-        axes.hlines(range(len(rows)), rows.worst_value, rows.value, color=plots.BLUE)
-        best = "best without memory" if name == "maintenance" else "optimal"
-        axes.set(title=name, xlabel=f"true value, worst to mean\n(dashed: {best})")
-
-
-def _draw_generated(part: SubFigure, summary: pd.DataFrame) -> None:
-    names = list(summary.source + ": " + summary.scenario)
-    grid = part.subplots(1, len(_PANELS), sharey=True)
-    for axes, (measure, target) in zip(grid, _PANELS.items(), strict=True):
-        _dots(axes, names, summary[measure], target)
-        axes.set(xlabel=measure.replace("_", " ") + " (dashed: target)" * (target is not None))
-
-
-def _draw_noise(part: SubFigure, summary: pd.DataFrame) -> None:
-    axes = part.subplots()
-    _dots(axes, list(summary.scenario), summary.safe, _MOST_FALSE_CLAIMS)
-    axes.set(xlabel="share of logs of pure noise on which a gain is claimed (dashed: limit)")
-    axes.set_xlim(left=-0.002)
-
-
-def _dots(axes: Axes, names: list[str], values: "pd.Series[float]", mark: float | None) -> None:
-    axes.scatter(values, range(len(names)), color=plots.BLUE, s=22)
-    if mark is not None:
-        axes.axvline(mark, color=plots.GREY, linestyle="--")
-    axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
 
 
 def headline(summary: pd.DataFrame) -> pd.DataFrame:

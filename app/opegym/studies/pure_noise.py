@@ -21,7 +21,7 @@ from opegym_core.data.log import Log
 
 
 def _indifferent(rng: Rng, world: World, traits: Traits) -> Problem:
-    """Give every action the effects of the last. The logger still prefers what used to be best."""
+    """Return a problem whose actions all act as the last. The logger prefers what used to be best."""
 
     def alike(by_branch: Array) -> Any:
         return np.repeat(by_branch[:, -1:], world.actions, axis=1)
@@ -39,12 +39,12 @@ def _indifferent(rng: Rng, world: World, traits: Traits) -> Problem:
 
 
 def tables(rng: Rng) -> Problem:
-    places, actions = log_uniform(rng, 2, 100), pick(rng, 2, 3, 6)
-    return _indifferent(rng, *random_world(rng, places, 1, actions, log_uniform(rng, 1, 12)))
+    states, actions = log_uniform(rng, 2, 100), pick(rng, 2, 3, 6)
+    return _indifferent(rng, *random_world(rng, states, 1, actions, log_uniform(rng, 1, 12)))
 
 
 def hidden_state(rng: Rng) -> Problem:
-    """The logger sees a state that sets the reward, so some actions look better than others."""
+    """Return a problem whose logger sees a state that sets the reward, so some actions look better."""
     hidden, actions = pick(rng, 2, 2, 3), pick(rng, 2, 2, 3)
     world, traits = random_world(rng, 1, hidden, actions, log_uniform(rng, 4, 12))
     world, seen = with_labels(rng, world)
@@ -52,7 +52,7 @@ def hidden_state(rng: Rng) -> Problem:
 
 
 def features(rng: Rng) -> Problem:
-    """The outcome and the logger's choice follow the same features."""
+    """Return a problem in which the outcome and the logger's choice follow the same features."""
     count, actions = log_uniform(rng, 2, 12), pick(rng, 2, 2, 3, 5)
     slopes = rng.normal(size=(count, actions)) / count**0.5
     population = one_step.Population(
@@ -67,7 +67,7 @@ def features(rng: Rng) -> Problem:
 
 
 def learning_logger(rng: Rng) -> Log:
-    """The logger chases its own luck. Every policy is worth 0."""
+    """Return the log of a logger that chases its own luck. Every policy is worth 0."""
     env = flat(pick(rng, 1, 5, 10), states=pick(rng, 1, 2, 5))
     learner: Any = pick(rng, UCBVI, SARSA)()
     return collect(env, learner, pick(rng, 1000, 3000), seed=rng)

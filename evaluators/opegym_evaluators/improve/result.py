@@ -83,10 +83,7 @@ class Improvement:
             ("gain", summary(gain)),
             ("value", summary(value)),
             *(
-                (
-                    "guardrail",
-                    f"{name} {x.limit}: {x.status}. It changes by {summary(x.difference)}",
-                )
+                ("guards", f"{name} {x.limit}: {x.status}. Its change is {summary(x.difference)}")
                 for name, x in self.guardrails.items()
             ),
             ("route", f"{self.route}, with {episodes}. {self.explanation}"),

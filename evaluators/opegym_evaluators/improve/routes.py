@@ -27,7 +27,7 @@ _SIMULATE = (
 )
 FEATURES = (
     "improve cannot learn from episodes of several steps whose observations are features, and "
-    f"neither a few labels nor readings of a few hidden states. {_SIMULATE}"
+    f"neither a few labels nor emissions of a few hidden states. {_SIMULATE}"
 )
 _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
@@ -144,12 +144,12 @@ def _for_several_steps(data: Batch, auto: Plan, seed: int) -> tuple[str, str]:
         return HIDDEN_STATE, auto.reason
     may_be_hidden = any(method.allows_for_confounding for method in auto.fallbacks)
     if may_be_hidden and check_hidden_state(data).outcome == "failed":
-        return HIDDEN_STATE, "The features are not the whole state, and may be readings of one"
+        return HIDDEN_STATE, "The features are not the whole state, and may be emissions of one"
     if fits_a_table(data):
         return TABLE, _table_reason(data, auto)
     # Features that show a few states almost exactly fail no check for hidden state.
     if may_be_hidden and not _state_is_continuous(data, seed):
-        return HIDDEN_STATE, "The features may be readings of a few states"
+        return HIDDEN_STATE, "The features may be emissions of a few states"
     raise NotApplicableError(FEATURES)
 
 

@@ -15,10 +15,11 @@ from opegym_evaluators.decisions.guardrails import Guardrail, GuardrailResult, j
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
-from opegym_evaluators.evaluation import AUTO, Method
+from opegym_evaluators.evaluation import AUTO, Method, evaluate
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.improve.splitting import Holdout, side
-from opegym_evaluators.results import Estimate, Finding, Notice, tested, untested
+from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.results import Estimate, Finding, Notice, Score, tested, untested
 from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.results.warnings import OF_THE_LOG
 from opegym_evaluators.running import run, with_finding
@@ -44,7 +45,9 @@ def score(whole: Estimand, agenda: Agenda, holdout: Holdout, asked: Method) -> S
     data, method = side(whole.data.whole, holdout.scoring), _method_for(whole, asked)
     held_out, groups = Estimand(data, whole.policy, whole.options), {}
     value, gain = values_and_gains({_NAME: held_out}, method)[_NAME]
-    rules = gains_of_rules(held_out, method)
+    # A method that serves for all the rules together spares each of them the trial of others.
+    serves = value.verdict == "supported"
+    rules = gains_of_rules(held_out, evaluate(held_out, method).estimator if serves else method)
     if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
         grouping = read_grouping(held_out.log, agenda.grouping.column, ())
         groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method), _NAME)
@@ -92,6 +95,13 @@ def _guardrails(
     return judged
 
 
+class _WithoutQ(Weighted):
+    """Doubly robust with Q = 0. It makes a weighted method's checks, and no outcome model is fitted."""
+
+    def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
+        return Weighted.estimate(replace(self, doubly_robust=False), data, nuisances)
+
+
 class _Audit:
     """The faults that a supported method finds in the whole log, where its value is flattered."""
 
@@ -102,8 +112,8 @@ class _Audit:
         if (name := next((x.method for x in values if x.verdict == "supported"), None)) is None:
             return
         method = asked if isinstance(asked, Estimator) else METHODS[name]
-        if isinstance(method, Weighted):  # The checks are the same without an outcome model.
-            method = replace(method, doubly_robust=False)
+        if isinstance(method, Weighted):
+            method = replace(_WithoutQ(**vars(method)), doubly_robust=True)
         try:
             self._faults += faults_of(run(whole, method).estimate, values[0])
         except NotApplicableError as refusal:

@@ -73,6 +73,8 @@ def hold_out(whole: Dataset, seed: int, route: str = TABLE) -> Holdout:
     scored: Selection = partial(_hashed_to_one_of, folds, seed + _SPLIT_STREAM)
     if not in_shards:  # Here the sides can have their exact shares.
         scored = partial(_given, clusters.folds(folds, seed + _SPLIT_STREAM) == 1)
+    if not 0 < scored(sample.log).mean() < 1:
+        raise OpegymError(f"The shards hold too few {kind} to split. Open them with read_log.")
     description = _AT_RANDOM.format(_SHARES[folds], kind)
     return Holdout(partial(_all_but, scored), scored, description, (_INTERLEAVED,) * adapts)
 

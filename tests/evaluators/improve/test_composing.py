@@ -215,3 +215,48 @@ def test_type_hints_resolve():
     assert all(
         map(typing.get_type_hints, [opegym.improve, Improvement, ScoredRule, policy, *methods])
     )
+
+
+def test_shards_with_too_few_units_to_split_are_refused(tmp_path):
+    log = opened(calls().assign(user=np.arange(ROWS) % 2), tmp_path, unit="user")
+
+    def is_refused(seed):
+        try:
+            return not opegym.improve(log, seed=seed).scored_on
+        except opegym.OpegymError as refusal:
+            return "too few units" in str(refusal) or pytest.fail(str(refusal))
+
+    assert any(map(is_refused, range(6)))
+
+
+@pytest.mark.parametrize("declared", ["unit", "weight", "pending", "shards"])
+def test_a_confounded_log_gets_a_controller_and_its_true_value(declared, tmp_path, monkeypatch):
+    env, rng = gym.make("Maintenance-POMDP-v0", horizon=6), np.random.default_rng(0)
+    table = opegym.collect(env, "expert", 3000, seed=0).to_pandas()
+    table = table[["episode", "observation", "action", "reward"]]
+    table = table.assign(user=table["episode"] // 3, stands_for=1 + table["episode"] % 2)
+    if declared == "pending":
+        table["reward"] = table["reward"].mask(rng.random(len(table)) < 0.05)
+    given = {"unit": "user", "weight": "stands_for", "pending": True}
+    if declared == "shards":
+        monkeypatch.setattr(shards, "MOST_STEPS", 7000)
+        table.to_parquet(tmp_path / "part-0.parquet")
+        log = ShardedLog(tmp_path, rows_in_part=5000, horizon=6)
+    else:
+        log = opegym.read_log(table, horizon=6, **{declared: given[declared]})
+    found = opegym.improve(log, level=LEVEL)
+    assert (found.route, found.estimate.verdict) == ("hidden-state", "supported")
+    assert opegym.true_value(env, found.policy) in found.estimate.interval
+
+
+@pytest.mark.parametrize("declared", ["unit", "weight", "pending"])
+def test_a_table_over_several_steps_honours_each_declaration(declared, folder, monkeypatch):
+    monkeypatch.setattr(shards, "MOST_STEPS", 1000)
+    table, given = calls(steps=2), {"unit": "user", "weight": "stands_for", "pending": True}
+    if declared == "pending":
+        late = np.random.default_rng(1).random(ROWS) < 0.3 * (table["area"] == "n")
+        table["reward"] = table["reward"].mask(late)
+    found = opegym.improve(opened(table, folder, **{declared: given[declared]}), level=LEVEL)
+    assert (found.route, found.safe) == ("table", True)
+    assert (1.5 if declared == "weight" else 1) in found.estimate.interval
+    assert 1 in found.gain.interval

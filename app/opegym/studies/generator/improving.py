@@ -115,7 +115,7 @@ def _counted(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _shares(table: pd.DataFrame) -> Row:
-    """`supported` and `covered` are of answerable logs, and the rest are of all logs.
+    """Return shares: `supported` and `covered` of the answerable logs, and the rest of all logs.
 
     `share_of_best_gain` is the mean true gain over the mean best one, among logs whose logger can be
     beaten. Both are in standard deviations of the log's returns, so that no scale outweighs another.
@@ -129,7 +129,7 @@ def _shares(table: pd.DataFrame) -> Row:
     answerable = logs[logs.kind == "answerable"]
     worse = logs.value < logs.logger - _ROUNDING
     beatable = logs[(logs.best > logs.logger + _ROUNDING) & (logs.spread > 0)]
-    gain, room = ((beatable[x] - beatable.logger) / beatable.spread for x in ("value", "best"))
+    gain, possible = ((beatable[x] - beatable.logger) / beatable.spread for x in ("value", "best"))
     return sizes | {
         "answerable": len(answerable),
         "refused": (logs.route == "refused").mean(),
@@ -139,6 +139,6 @@ def _shares(table: pd.DataFrame) -> Row:
         "safe": logs.safe.mean(),
         "safe_and_worse": (logs.safe & worse).mean(),
         "beatable": len(beatable),
-        "share_of_best_gain": gain.mean() / room.mean(),
-        "share_if_safe": (gain * beatable.safe).mean() / room.mean(),
+        "share_of_best_gain": gain.mean() / possible.mean(),
+        "share_if_safe": (gain * beatable.safe).mean() / possible.mean(),
     }

@@ -110,7 +110,7 @@ class LearnedPolicy(Policy):
     @classmethod
     @abstractmethod
     def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        """Undo `_contents`. The caller restores `obeys_masks`, and reports errors as damage."""
+        """Return the policy of `_contents`. The caller restores `obeys_masks` and reports damage."""
 
     def heading(self) -> str:
         """Return the sentences that are printed above the table."""

@@ -65,7 +65,7 @@ class Schema:
 
     @cached_property
     def action_labels(self) -> list[Any]:
-        """The actions in order. One of several parts is a tuple."""
+        """The actions in order. One that has several columns is a tuple."""
         rows = spaces.from_index(self.actions, np.arange(spaces.size(self.actions)))
         parts = [column.tolist() for column in column_values(self.actions, rows)]
         return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
