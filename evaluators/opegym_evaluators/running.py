@@ -130,7 +130,8 @@ def _checked(score: object, estimand: Estimand, method: Estimator) -> Score:
             f"{who} gave influence of shape {np.shape(score.influence)} for {terms:,} independent "
             "terms. Take it from data.mean, or leave it out."
         )
-    return score
+    influence = None if score.influence is None else np.asarray(score.influence, dtype=np.float64)
+    return replace(score, value=float(score.value), influence=influence)
 
 
 def _rests_on_subsample(estimand: Estimand, method: Estimator) -> bool:

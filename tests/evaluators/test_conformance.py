@@ -211,7 +211,7 @@ FAULTS = {
     "possible_actions": {"mean-weight"},
     "observed_state": {"hidden-state"},
     "unforeseeable_errors": {"hidden-state"},
-    "no_confounding": {"logger-saw-more"},
+    "no_confounding": {"hidden-state"},
     "constant_dynamics": {"changing-dynamics"},
     "faithful_simulator": {"changing-dynamics", "failed-backtest"},
     "fixed_logger": {"adaptive-log"},

@@ -16,7 +16,6 @@ from support import assert_close, maintenance
 pytestmark = pytest.mark.usefixtures("brief_training")
 EPISODES, STEPS, SURE = 3000, 3, 0.999
 TARGET, SLATE = [0.25, 0.75], (0, 1)
-PROXIES = ("proximal", "proximal-history", "decoupled")
 REFUSED = {
     **{(m, "unit"): "a fresh draw given those before" for m in ("adaptive", "certified")},
     **{(m, "weight"): "in the order that they came" for m in ("adaptive", "certified")},
@@ -25,7 +24,7 @@ REFUSED = {
 #: Right values that one check doubts, although it passes on the plain log.
 DOUBTED = {
     # The test for hidden state counts rows, and so takes exact copies for a pattern.
-    **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "fqe")},
+    **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "fqe", "simulator")},
     # Half of the episodes are too few for this proxy.
     **{("proximal", d): "weak-proxy" for d in ("weight", "by")},
 }
@@ -46,7 +45,9 @@ def problem(method):
             episode=rows.index, step=0, reward=first + 2 * second + rng.normal(size=EPISODES)
         )
         return rows, {"action": ["s1", "s2"], "propensity": ["p1", "p2"]}, SLATE, 2.0
-    if method in (*PROXIES, "latent"):
+    if method == "decoupled":
+        env, logger = gym.make("Decoupled-POMDP-v0", horizon=STEPS), "uniform"
+    elif method in ("proximal", "proximal-history", "latent"):
         env, logger = maintenance(horizon=STEPS), opegym.StatePolicy([[0.7, 0.3], [0.4, 0.6]])
     else:
         model = opegym.TabularModel(
@@ -57,7 +58,8 @@ def problem(method):
             horizon=STEPS,
         )
         env, logger = gym.make("Tabular-v0", model=model), [[0.6, 0.4], [0.5, 0.5]]
-    rows = opegym.collect(env, logger, EPISODES, seed=rng).to_pandas()
+    log = opegym.collect(env, logger, EPISODES, seed=rng)
+    rows = log.to_pandas()
     names = [
         "episode",
         "step",
@@ -69,8 +71,8 @@ def problem(method):
     ]
     rows, keywords = rows[rows.columns.intersection(names)], {"horizon": STEPS}
     if method == "decoupled":
-        rows = rows.assign(known=rng.integers(2, size=len(rows))).drop(columns="prior_observation")
-        keywords["observation"] = ["known", "observation"]
+        rows = rows.assign(known=log.observation[:, 0], observation=log.observation[:, 1])
+        rows, keywords["observation"] = rows.drop(columns="prior_observation"), ["known", "observation"]
     return rows, keywords, TARGET, opegym.true_value(env, TARGET)
 
 
