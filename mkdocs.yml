@@ -19,6 +19,8 @@ nav:
       - Tables about people: people.md
       - Recording: recording.md
       - Choosing a method: methods.md
+      - Your own models: your-own-models.md
+      - Your own estimator: your-own-estimator.md
       - Decisions: decisions.md
       - Improving a policy: improving.md
       - The simulator: simulator.md
