@@ -196,7 +196,7 @@ class _Trials:
         )
         if truth in found.interval or found.verdict != "supported":
             return None
-        return f"The logger saw a hidden state, and it supports {found.interval} where the truth is {truth:.4g}."
+        return f"Under hidden state it supports {found.interval}, where the truth is {truth:.4g}."
 
 
 _TRIALS = {

@@ -15,6 +15,7 @@ from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.weighted import WDR, reaching
 from opegym_evaluators.inference.infer import Inference, infer, precision_of, standard_error
 from opegym_evaluators.inference.resampling import jackknife
+from opegym_evaluators.inference.smoothing import allowing_for_smoothing
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.propensities import propensity_source
@@ -88,14 +89,13 @@ def _assess(
             f"Every value of {data.info.outcome!r} in these episodes is pending"
             f"{' or has the weight 0' * data.is_weighted}, so nothing is known yet."
         )
-    score = _checked(method.estimate(data, nuisances), estimand, method)
-    if score.influence is None and not score.bounds and not math.isnan(score.value):
-        score = replace(score, influence=jackknife(estimand, partial(_value, method)))
-    elif score.influence is not None and _rests_on_subsample(estimand, method):
-        # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
-        score = replace(
-            score, influence=score.influence * math.sqrt(data.steps / estimand.data.steps)
-        )
+    score = _score(method, nuisances)
+    if (
+        estimand.target.kernel is not None
+        and Premise.OVERLAP in method.premises
+        and not score.bounds
+    ):
+        score = allowing_for_smoothing(nuisances, score, partial(_score, method))
     if Premise.KNOWN_PROPENSITIES in method.premises and not method.doubly_robust:
         score = _allowing_for_fitted_chances(estimand, score)
     findings = list(check_premises(method.premises, estimand, score))
@@ -103,6 +103,18 @@ def _assess(
     if score.influence is not None and not score.bounds:
         findings.append(check_tail(estimand, score))
     return estimand, method, score, findings
+
+
+def _score(method: Estimator, nuisances: Nuisances) -> Score:
+    """Return the method's score, with influence terms unless it has bounds."""
+    estimand, data = nuisances.estimand, nuisances.estimand.data
+    score = _checked(method.estimate(data.whole, nuisances), estimand, method)
+    if score.influence is None and not score.bounds:
+        return replace(score, influence=jackknife(estimand, partial(_value, method)))
+    if score.influence is not None and _rests_on_subsample(estimand, method):
+        # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
+        return replace(score, influence=score.influence * math.sqrt(data.whole.steps / data.steps))
+    return score
 
 
 def _unread(method: Estimator, options: Options) -> frozenset[str]:

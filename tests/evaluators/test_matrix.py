@@ -72,7 +72,10 @@ def problem(method):
     rows, keywords = rows[rows.columns.intersection(names)], {"horizon": STEPS}
     if method == "decoupled":
         rows = rows.assign(known=log.observation[:, 0], observation=log.observation[:, 1])
-        rows, keywords["observation"] = rows.drop(columns="prior_observation"), ["known", "observation"]
+        rows, keywords["observation"] = (
+            rows.drop(columns="prior_observation"),
+            ["known", "observation"],
+        )
     return rows, keywords, TARGET, opegym.true_value(env, TARGET)
 
 

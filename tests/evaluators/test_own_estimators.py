@@ -201,6 +201,17 @@ def test_it_may_have_an_option_and_a_check_of_its_own(most, verdict):
     assert "large-weight" in {check.name for check in found.checks}
 
 
+@pytest.mark.parametrize("own", [PerDecision, ValueAlone])
+def test_the_bias_of_smoothing_a_fixed_dose_is_allowed_for(own):
+    dose = np.random.default_rng(0).uniform(0, 2, 8000)
+    log = opegym.read_log(
+        {"action": dose, "reward": -10 * abs(dose - 1), "propensity": dose * 0 + 0.5}
+    )
+    found = opegym.evaluate(log, 1.0, method=own(), reward_range=(-10, 1))
+    assert found.value < -0.5
+    assert 0 in found.interval
+
+
 def test_without_influence_it_is_refitted_and_its_differences_still_cancel():
     policies = {"a": TARGET, "b": [0.37, 0.63]}
     refitted, exact = (

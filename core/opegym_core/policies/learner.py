@@ -9,7 +9,14 @@ from opegym_core.data.log import LogInfo
 
 
 class Learner(ABC):
-    #: Changes whenever the policy does. It is logged as `policy_version`.
+    """A logger that learns as it acts. Subclass it to give `collect` one of your own.
+
+    Attributes
+    ----------
+    version : int
+        A number that changes whenever the policy does. It is logged as `policy_version`.
+    """
+
     version: int = 0
 
     @abstractmethod

@@ -162,7 +162,9 @@ def _load(part: Part, changes: tuple[Change, ...]) -> Log:
     )
 
 
-def _scan(part: Part, changes: tuple[Change, ...], all_steps: float, most_steps: int) -> _Scan | None:
+def _scan(
+    part: Part, changes: tuple[Change, ...], all_steps: float, most_steps: int
+) -> _Scan | None:
     log = _load(part, changes)
     if not len(log):
         return None
@@ -170,7 +172,9 @@ def _scan(part: Part, changes: tuple[Change, ...], all_steps: float, most_steps:
     finite = spaces.is_finite(info.observation_space) and spaces.is_finite(info.action_space)
     # A hash of the episode's number decides, so neither the parts nor the workers have a say.
     draws = scrambled(part.first_episode + np.arange(len(log))) / 2.0**64
-    places = np.flatnonzero(draws <= min(most_steps, _MOST_NUMBERS / _numbers_a_row(log)) / all_steps)
+    places = np.flatnonzero(
+        draws <= min(most_steps, _MOST_NUMBERS / _numbers_a_row(log)) / all_steps
+    )
     return _Scan(
         summarise(log, number_pairs(log)),
         occurring(log, info.horizon, part.first_episode, all_steps) if finite else None,

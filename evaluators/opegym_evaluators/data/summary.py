@@ -16,11 +16,11 @@ _OPTIONAL = ("policy_version", "prior_observation", "action_mask")
 _FEWEST_PAYING_ENDS = 10  # Fewer rewards could all fall on last steps by chance.
 _PILE_UP_LEVEL = 1e-3  # Endings at the last step this unlikely by chance are a time limit.
 _MOST_PAIRS = 2**18
-_FIRST_EPISODES = 100
+_FIRST_EPISODES, _BLOCK = 100, 2**16
 
 
 class Pairs(NamedTuple):
-    """A logger that is one fixed table. Later passes then read two bytes a row, and not 24."""
+    """A logger that is one fixed table. Later passes then read a byte or two a row, and not 24."""
 
     #: Each row's observation · actions + action.
     of_rows: Array
@@ -34,7 +34,7 @@ class Summary:
     by_length: IntArray  # Columns: all, finished and truncated episodes.
     weight_by_length: FloatArray | None  # The same, in sampling weights.
     extremes: FloatArray  # The greatest reward, −reward, propensity and −propensity.
-    #: Whether earlier steps pay, and then how many last steps do. Columns: gains and losses.
+    #: Whether earlier steps pay, and then how many last steps do, at least. Columns: gains and losses.
     paying: IntArray
     pending: int
     #: Sums of 1, 1/p and 1/p² by observation and action. An axis that would be too long is pooled.
@@ -107,13 +107,15 @@ class Summary:
 def summarise(log: Log, pairs: Pairs | None) -> Summary:
     """Return the summary of a log, given its `number_pairs`."""
     inverse, known = _inverse_propensities(log, pairs)
-    low, high = log.reward.min(), log.reward.max()
+    # A block's second pass finds it in the processor's cache.
+    blocks = (log.reward[start : start + _BLOCK] for start in range(0, log.steps, _BLOCK))
+    high, negative_low = np.max([(block.max(), -block.min()) for block in blocks], axis=0)
     can_number_actions = _size(log.info.action_space) <= _MOST_PAIRS
     return Summary(
         _by_length(log, None),
         None if log.weight is None else _by_length(log, log.weight),
-        np.array([high, -low, known.max(initial=-np.inf), -known.min(initial=np.inf)]),
-        _paying(log, np.array([high > 0, low < 0])),
+        np.array([high, negative_low, known.max(initial=-np.inf), -known.min(initial=np.inf)]),
+        _paying(log, np.array([high > 0, negative_low > 0])),
         0 if log.pending is None else int(log.pending.sum()),
         inverse * can_number_actions,
         int(inverse[..., 0].sum()),
@@ -139,7 +141,8 @@ def _paying(log: Log, signs: Array) -> IntArray:
         every, last = (
             np.array([(x > 0).sum(), (x < 0).sum()]) for x in (rewards, rewards[ends - 1])
         )
-        if (every > last)[signs].all():
+        one_step = log.steps == len(log) and (last >= _FEWEST_PAYING_ENDS)[signs].all()
+        if one_step or (every > last)[signs].all():
             break
     return np.array([every > last, last])
 
@@ -187,21 +190,23 @@ def number_pairs(log: Log) -> Pairs | None:
     if log.propensity is None or _size(seen) * _size(taken) > _MOST_PAIRS:
         return None
     states, actions = _table_shape(log)
-    of_rows = np.empty(log.steps, dtype=np.uint16 if states * actions <= 2**16 else np.uint32)
+    of_rows = np.empty(log.steps, dtype=np.min_scalar_type(states * actions))
     counts, table = np.zeros(states * actions, dtype=np.int64), np.zeros(states * actions)
-    state = read_only(spaces.to_index(seen, log.observation), np.int64)
-    action = read_only(spaces.to_index(taken, log.action), np.int64)
+    # Unsigned numbers save the loop a test for negative ones.
+    state = read_only(spaces.to_index(seen, log.observation), np.int64).view(np.uint64)
+    action = read_only(spaces.to_index(taken, log.action), np.int64).view(np.uint64)
+    columns = state, action, np.uint64(actions), read_only(log.propensity)
     number = for_rows(_number_pairs, log.steps)
-    if not number(state, action, actions, read_only(log.propensity), of_rows, counts, table):
+    if not number(*columns, of_rows, counts, table):
         return None
     return Pairs(of_rows, counts.reshape(states, actions), table.reshape(states, actions))
 
 
 @lazily(nogil=True)
 def _number_pairs(
-    state: IntArray,
-    action: IntArray,
-    actions: int,
+    state: Array,
+    action: Array,
+    actions: np.uint64,
     propensity: FloatArray,
     pair: Array,
     counts: IntArray,
@@ -209,8 +214,7 @@ def _number_pairs(
 ) -> bool:
     """Return whether each pair has one propensity, and if so fill in the last three arrays."""
     for row in range(len(pair)):
-        pair[row] = state[row] * actions + action[row]
-        here = pair[row]
+        pair[row] = here = state[row] * actions + action[row]
         if table[here] != propensity[row]:
             if counts[here]:
                 return False

@@ -1,14 +1,12 @@
 """The weighted estimators: the one formula under cumulative ratios, plain or self-normalised."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import Dataset, Estimand, cached, entries, mean_and_influence
 from opegym_evaluators.estimators.base import Estimator
-from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import Counted, propensity_source
@@ -66,14 +64,11 @@ class Weighted(Estimator):
         diagnostics = {"propensities": "recorded" if source == "recorded" else "estimated"}
         if (model := model_name(scheme.q_function)) is not None:
             diagnostics["outcome_model"] = model
-        rescore = partial(weighted_score, scheme=scheme, normalised=self.normalised)
-        score = replace(
-            rescore(estimand),
+        return replace(
+            weighted_score(estimand, scheme, self.normalised),
             assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
             diagnostics=diagnostics,
         )
-        is_smoothed = estimand.target.kernel is not None
-        return allowing_for_smoothing(estimand, score, rescore) if is_smoothed else score
 
     def specialised(self, estimand: Estimand) -> "Weighted":
         """Return it with the options of only the models that this log calls for."""

@@ -40,7 +40,9 @@ class Inference(NamedTuple):
     value: float
     interval: Interval
     score: Score
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Finding, ...]
+    #: The interval before it was cut to what is possible.
+    uncut: Interval
 
 
 def infer(
@@ -74,7 +76,7 @@ def infer(
         interval = Interval(low - bias.below, high + bias.above)
     else:
         interval = student_interval(score, estimand.options.level)
-    found = Inference(score.value, interval, score, tuple(made))
+    found = Inference(score.value, interval, score, tuple(made), interval)
     if score.proven or returns.possible.width == 0:
         return found
     return _within_limits(estimand, found, keep_possible)
@@ -152,7 +154,7 @@ def _allowing_for_constancy(estimand: Estimand, score: Score) -> tuple[Score, Fi
 
 def _within_limits(estimand: Estimand, found: Inference, keep_possible: bool) -> Inference:
     """Return the interval cut to the returns that are possible. A value outside them is doubted."""
-    (value, interval, score, findings), returns = found, estimand.returns
+    (value, interval, score, findings, uncut), returns = found, estimand.returns
     limits, nearest = returns.limits, float(np.clip(value, *returns.limits))
     impossible = abs(value - nearest) > _ROUNDING * returns.possible.width
     exploded = impossible and score.weights is not None and score.weights.largest > _EXPLODED_WEIGHT
@@ -178,7 +180,9 @@ def _within_limits(estimand: Estimand, found: Inference, keep_possible: bool) ->
     cut = Interval(*np.clip(interval, *limits).tolist())
     if cut != interval:
         score = replace(score, assumes=score.assumes + returns.assumes_of_limits)
-    return Inference(nearest, cut if cut.width or not interval.width else limits, score, findings)
+    return Inference(
+        nearest, cut if cut.width or not interval.width else limits, score, findings, uncut
+    )
 
 
 def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Finding]) -> Precision:
@@ -204,7 +208,8 @@ def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Findin
         learner="adaptive-log" in score.bias_bounds,
         in_blocks=score.influence is not None and len(score.influence) < data.clusters.term_count,
     )
-    return with_reach(whole_log, score, found.interval, estimand.options.level)
+    interval = found.interval if score.bounds else found.uncut
+    return with_reach(whole_log, score, interval, estimand.options.level)
 
 
 def _lasting_share(finding: Finding) -> float:
@@ -223,8 +228,7 @@ def with_reach(precision: Precision, score: Score, interval: Interval, level: fl
         error = max(interval.width - lasting.sum(), 0) / 2 / quantile
     else:
         centre, error = score.value, math.sqrt(score.influence @ score.influence)
-        low, high = student_interval(score, level)
-        reach = np.array([centre - low, high - centre])
+        reach = np.array([centre - interval.low, interval.high - centre])
         measured = (bound for cause, bound in score.biases.items() if cause != _UNSEEN)
         noise = quantile * error + np.sum([NO_BIAS, *measured], axis=0)
     if not np.isfinite(reach).all():

@@ -59,6 +59,7 @@ def _draws(estimand: Estimand, resamples: int) -> Iterator[IntArray]:
 
 def _refitted(estimand: Estimand, refit: Callable[[Estimand], float], counts: IntArray) -> float:
     try:
-        return refit(Estimand(estimand.data.resampled(counts), estimand.policy, estimand.options))
+        data = estimand.data.resampled(counts)
+        return refit(Estimand(data, estimand.policy, estimand.options, estimand.target.kernel))
     except NotApplicableError:
         return math.nan

@@ -9,6 +9,7 @@ from opegym_core.arrays import FloatArray, ratio
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, Estimand, cached, count_visits, entries
 from opegym_evaluators.data.estimand import Query
+from opegym_evaluators.data.kernel import Kernel
 from opegym_evaluators.data.visits import Folds, Visits
 from opegym_evaluators.nuisance.censoring import Censoring, fit_censoring
 from opegym_evaluators.nuisance.propensities import Propensities, fit_propensities
@@ -68,6 +69,13 @@ class Nuisances:
     def q_and_v(self, batch: Batch) -> tuple[FloatArray, FloatArray]:
         """Return Q(o, a) of each logged action, and V(o), its mean over the target's actions."""
         return self.q_function.on_rows(self._on(batch))
+
+    def with_kernel(self, kernel: Kernel) -> "Nuisances":
+        """Return the same models, with the target's fixed dose spread by another kernel."""
+        estimand = self.estimand
+        other = Nuisances(Estimand(estimand.data, estimand.policy, estimand.options, kernel))
+        vars(other).update(vars(self) | vars(other))
+        return other
 
     @cached_property
     def propensities(self) -> Propensities:

@@ -58,7 +58,7 @@ class StepMeans:
 
     log_running: FloatArray
     log_ending: FloatArray
-    means: FloatArray  # Of the TD residuals, and of the rewards.
+    means: FloatArray  # Of the rewards, and of the TD residuals if there is a Q.
 
     def __add__(self, other: "StepMeans") -> "StepMeans":
         total = np.logaddexp(self.log_running, other.log_running)
@@ -69,7 +69,7 @@ class StepMeans:
         """Return each step's total weight, in which an episode that has ended keeps its last."""
         ended = np.append(-np.inf, np.logaddexp.accumulate(self.log_ending)[:-1])
         log_total = np.logaddexp(self.log_running, ended)
-        mean = self.means[0 if residuals else 1]
+        mean = self.means[1 if residuals else 0]
         return Normaliser(log_total, _share(self.log_running, log_total) * mean)
 
 
@@ -161,11 +161,11 @@ def _by_pair(estimand: Estimand, scheme: Scheme) -> _Columns | None:
 
 def step_means(estimand: Estimand, scheme: Scheme) -> StepMeans:
     """Return a batch's weighted means by step."""
-    rows, by_step = weighted_rows(estimand, scheme), np.zeros((estimand.data.longest, 4))
+    rows, by_step = weighted_rows(estimand, scheme), np.zeros((4, estimand.data.longest))
     _run(estimand.data, rows, estimand.data.analysis_weights, by_step=by_step)
     with np.errstate(divide="ignore"):
-        log_running, log_ending = np.log(by_step.T[:2]) + rows.log_scale
-    return StepMeans(log_running, log_ending, ratio(by_step.T[2:], by_step[:, 0]))
+        log_running, log_ending = np.log(by_step[:2]) + rows.log_scale
+    return StepMeans(log_running, log_ending, ratio(by_step[2:], by_step[0]))
 
 
 def weighted_terms(
@@ -184,7 +184,7 @@ def weighted_terms(
         logs[:-1][some] = np.log(sign * (discount * mean)[some]) - log_total[some]
         tail += sign * _share(np.logaddexp.accumulate(logs[::-1])[::-1][1:] + rows.log_scale, 0.0)
     scale = discount * _share(rows.log_scale, log_total)
-    factors = np.column_stack([scale, mean, tail, _share(rows.log_scale, 0.0)])
+    factors = np.array([scale, mean, tail, _share(rows.log_scale, 0.0)])
     return _terms(data, rows, data.analysis_weights, factors, deciding_step(estimand), by_row)
 
 
@@ -192,7 +192,7 @@ def marginal_terms(
     batch: Batch, marginal_ratio: FloatArray, residual: FloatArray, first_values: FloatArray
 ) -> FloatArray:
     """Return V(o_0) + Σ ratio · residual by influence term, for ratios that hold the discount."""
-    factors = np.tile([1.0, 0.0, 0.0, 1.0], (batch.longest, 1))
+    factors = np.outer([1.0, 0.0, 0.0, 1.0], np.ones(batch.longest))
     rows = Rows(marginal_ratio, residual, 1.0, False, np.zeros(batch.longest))
     corrections = _terms(batch, rows, batch.weights, factors, 0, None).corrections
     return corrections + batch.clusters.sums(batch.weights * first_values)
@@ -206,9 +206,9 @@ def _terms(
     deciding: int,
     by_row: FloatArray | None,
 ) -> Terms:
-    by_term = np.zeros((batch.clusters.term_count, 6))
+    by_term = np.zeros((6, batch.clusters.term_count))
     _run(batch, rows, weight, factors=factors, deciding=deciding, by_term=by_term, by_row=by_row)
-    return Terms(*np.ascontiguousarray(by_term.T))
+    return Terms(*by_term)
 
 
 def _run(
@@ -225,7 +225,7 @@ def _run(
     q, v = (None if x is None else read_only(x) for x in (rows.q, rows.v))
     episodes = read_only(batch.log.lengths, np.int64), read_only(weight), batch.clusters.term
     columns = rows.entry, read_only(rows.ratio), read_only(rows.reward), q, v
-    settings = rows.cumulative, float(rows.gamma), factors, deciding
+    settings = None if rows.cumulative else True, float(rows.gamma), factors, deciding
     loop: Callable[..., None] = for_rows(_sum_rows, batch.steps)
     with np.errstate(all="ignore"):
         loop(*episodes, *columns, *settings, by_step, by_term, by_row)
@@ -241,7 +241,7 @@ def _sum_rows(
     reward: FloatArray,
     q: FloatArray | None,
     v: FloatArray | None,
-    cumulative: bool,
+    given: bool | None,
     gamma: float,
     factors: FloatArray | None,
     deciding: int,
@@ -251,7 +251,8 @@ def _sum_rows(
 ) -> None:
     """Add the rows to each of the last three arrays that is given. Numba drops the other branches.
 
-    `factors` has, by step: a row's scale and mean, an ended episode's tail, and a weight's scale.
+    The ratios multiply up, unless the weights are `given`. `factors` has, by step:
+    a row's scale and mean, an ended episode's tail, and a weight's scale.
     """
     end = 0
     for episode in range(len(lengths)):
@@ -259,10 +260,10 @@ def _sum_rows(
         end += length
         w, total, decided, first_value = weight[episode], 0.0, 0.0, 0.0
         for step in range(length):
-            row = first + step
+            row = max(first + step, 0)  # Then Numba need not test for a negative index.
             here = row if entry is None else entry[row]
-            w = w * ratio[here] if cumulative else ratio[here]
-            residual = reward[row]
+            w = ratio[here] if given is not None else w * ratio[here]
+            residual = paid = reward[row]
             if q is not None and v is not None:
                 residual -= q[here]
                 if step == 0:
@@ -270,27 +271,28 @@ def _sum_rows(
                 if row + 1 < end:
                     residual += gamma * v[row + 1 if entry is None else entry[row + 1]]
             if by_step is not None:
-                by_step[step, 0] += w
-                by_step[step, 2] += w * residual
-                by_step[step, 3] += w * reward[row]
+                by_step[0, step] += w
+                by_step[2, step] += w * paid
+                if q is not None:
+                    by_step[3, step] += w * residual
             if factors is not None:
-                part = w * factors[step, 0] * (residual - factors[step, 1])
+                part = w * factors[0, step] * (residual - factors[1, step])
                 total += part
                 if step <= deciding:
                     decided = w
                 if by_row is not None:
                     by_row[row] = part
         if by_step is not None:
-            by_step[length - 1, 1] += w
+            by_step[1, length - 1] += w
         if factors is not None and by_term is not None:
-            decided *= factors[min(length - 1, deciding), 3]
-            tail, at = w * factors[length - 1, 2], term[episode]
-            by_term[at, 0] += total - tail
-            by_term[at, 1] += weight[episode] * first_value
-            by_term[at, 2] += weight[episode]
-            by_term[at, 3] += decided
-            by_term[at, 4] += decided * decided
-            by_term[at, 5] = max(by_term[at, 5], decided)
+            decided *= factors[3, min(length - 1, deciding)]
+            tail, at = w * factors[2, length - 1], term[episode]
+            by_term[0, at] += total - tail
+            by_term[1, at] += weight[episode] * first_value
+            by_term[2, at] += weight[episode]
+            by_term[3, at] += decided
+            by_term[4, at] += decided * decided
+            by_term[5, at] = max(by_term[5, at], decided)
             if by_row is not None:
                 by_row[end - 1] -= tail
 

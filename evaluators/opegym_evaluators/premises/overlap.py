@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Estimand, margin, mean_and_influence
-from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.nuisance.censoring import fit_censoring
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, fit_propensities
 from opegym_evaluators.nuisance.support import (
     MOST_UNCOVERED,
@@ -43,7 +43,7 @@ _NEGLIGIBLE_SHARE = 0.005
 def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """The logger often enough does what the target would. A clip hides nothing from this check."""
     propensities, clip = fit_propensities(estimand), estimand.options.clip
-    used = score.weights or _weights(estimand, clip)
+    used = score.weights or weight_summary(estimand, clip)
     yield from _sample_size(used, estimand.data.whole.analysed_episodes)
     if estimand.data.clusters.declared is not None:
         yield check_unit_count(used.effective_units)
@@ -53,7 +53,7 @@ def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
         yield _check_range_of_doses(estimand)
     unclipped = used
     if clip is not None and _clips_rows(estimand, propensities):
-        unclipped = _weights(estimand, None)
+        unclipped = weight_summary(estimand, None)
     gap = 1 - unclipped.mean
     off = abs(gap) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
     # With counted propensities, what the untried actions take from the weights is no accident.
@@ -87,10 +87,11 @@ def _terms(estimand: Estimand, scheme: Scheme) -> Terms:
     return weighted_terms(estimand, scheme, Normaliser(zeros, zeros))
 
 
-def _weights(estimand: Estimand, clip: float | None) -> WeightSummary:
+def weight_summary(estimand: Estimand, clip: float | None) -> WeightSummary:
     """Return the summary of the whole log's weights."""
-    models = Nuisances(estimand)
-    terms: Terms = estimand.sum(_terms, Scheme(models.propensities, models.censoring, clip=clip))
+    data, options = estimand.data, estimand.options
+    censoring = fit_censoring(data, options) if data.is_censored else None
+    terms: Terms = estimand.sum(_terms, Scheme(fit_propensities(estimand), censoring, clip=clip))
     return terms.weight_summary()
 
 

@@ -11,6 +11,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import opegym
+from opegym import api
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import clusters
 from opegym_evaluators.nuisance.q_functions import fit_q_function
@@ -114,9 +115,7 @@ def test_no_row_is_scored_by_a_model_that_saw_its_unit(tmp_path, small_subsample
     """A nearest neighbour would find a row's twin, and forecast its reward exactly."""
     table = patients(1500).assign(person=range(1500))
     shards = sharded(read(pd.concat([table, table], ignore_index=True), unit="person"), tmp_path)
-    estimand = opegym.api.estimands(shards, {"": "uniform"}, {"q_model": KNeighborsRegressor(1)})[
-        ""
-    ]
+    estimand = api.estimands(shards, {"": "uniform"}, {"q_model": KNeighborsRegressor(1)})[""]
     assert estimand.sum(_exact_forecasts, fit_q_function(estimand)) == 0
     assert estimand.data.steps < 2400
 
