@@ -54,7 +54,7 @@ class Latent(Estimator):
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         estimand, steps = nuisances.estimand, latent_value(nuisances.estimand).fit.steps
         yield from few_hidden_states(estimand)
-        yield from identified_value(estimand)
+        yield from identified_value(estimand, score)
         yield from visited_states(estimand)
         yield from target_of_the_observation(estimand)
         cell = combine(steps.observation, steps.columns["action"])

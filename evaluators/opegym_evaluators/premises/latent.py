@@ -15,7 +15,7 @@ from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
-from opegym_evaluators.results import BiasBound, Finding, tested
+from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
 _FEWEST_VISITS, _MOST_THIN_SHARE = 2, 0.02
 _LEAST_SAMPLE_SIZE, _MOST_COLUMNS = 20, 10
@@ -59,17 +59,16 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
         )
 
 
-def identified_value(estimand: Estimand) -> Iterator[Finding]:
+def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield the check that the near-optimal fits roughly agree. The interval holds them all."""
-    found = latent_value(estimand)
-    low, high = float(found.near_optimal.min()), float(found.near_optimal.max())
-    bias_bound = BiasBound(found.value - low, high - found.value)
-    influence = found.fit.models.influence(found.changes)
-    half_width = margin(influence, estimand.options.level, found.simulation_variance)
+    bias_bound = score.biases["ambiguous-fit"]
+    low, high = score.value - bias_bound[0], score.value + bias_bound[1]
+    assert score.influence is not None
+    half_width = margin(score.influence, estimand.options.level, score.extra_variance)
     yield tested(
         "ambiguous-fit",
         max(bias_bound),
-        fails=max(bias_bound) > _FARTHEST_FIT * half_width + 1e-9 * abs(found.value),
+        fails=max(bias_bound) > _FARTHEST_FIT * half_width + 1e-9 * abs(score.value),
         message=f"Models that fit equally well give values from {low:.4g} to {high:.4g}. "
         "Collect more episodes, or log a better reading of the state.",
         bias_bound=bias_bound,

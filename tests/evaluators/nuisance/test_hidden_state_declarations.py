@@ -109,6 +109,22 @@ def test_the_value_is_the_populations(method, declare):
     assert_right(opegym.evaluate(log, policy, method=method), truth, 0.25 * abs(truth))
 
 
+@pytest.mark.parametrize("declare", [repeated, kept_by_return, leaving, pending])
+def test_shards_that_outgrow_their_subsample(declare, tmp_path, monkeypatch):
+    """The proxy's counts still come from every row."""
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 10_000)
+    (env, logger, policy), rng = problem("proximal"), np.random.default_rng(0)
+    log = declare(opegym.collect(env, logger, 8000, seed=rng), rng)
+    log[:1500].save(tmp_path / "0.parquet")
+    log[1500:].save(tmp_path / "1.parquet")
+    shards = opegym.scan_log(tmp_path)
+    in_memory, found = (opegym.evaluate(x, policy, method="proximal") for x in (log, shards))
+    assert found.diagnostics["fitted_steps"] < log.steps / 1.5
+    assert found.value == pytest.approx(in_memory.value)
+    fitted = opegym.evaluate(shards, policy, fit=opegym.fit_latent(shards))
+    assert_right(fitted, opegym.true_value(env, policy), 7)
+
+
 @pytest.mark.parametrize("declare", [repeated, kept_by_return])
 def test_the_interval_covers(declare):
     env, rng = maintenance(horizon=5), np.random.default_rng(0)
