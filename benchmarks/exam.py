@@ -9,7 +9,7 @@ import pandas as pd
 from opegym.studies.generator import scoring
 from opegym.studies.runner import seeds
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.results.interval import Interval
+from opegym_evaluators.results.score import Interval
 from release import extract, start
 from timing import report
 

@@ -19,7 +19,7 @@ from opegym_core.arrays import generator
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo, concatenate, with_note
 from opegym_core.errors import OpegymError, flag, whole_number
-from opegym_core.policies.learner import Learner
+from opegym_core.policies.base import Learner
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs import describe
 from opegym_envs.describe import AnyEnv, beneath_stack

@@ -12,7 +12,7 @@ from opegym_agents.run import Run
 from opegym_core import limits
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
-from opegym_core.policies.learner import Learner
+from opegym_core.policies.base import Learner
 from opegym_envs.autoreset import AutoresetMode
 from opegym_envs.masks import MaskReader
 from opegym_envs.recording.tape import copier

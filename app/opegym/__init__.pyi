@@ -39,9 +39,9 @@ from opegym_core.errors import OpegymError as OpegymError
 from opegym_core.files.shards import ShardedLog as ShardedLog
 from opegym_core.models.tabular import TabularModel as TabularModel
 from opegym_core.policies.base import BasePolicy as BasePolicy
+from opegym_core.policies.base import Learner as Learner
 from opegym_core.policies.base import Policy as Policy
 from opegym_core.policies.learned.base import LearnedPolicy as LearnedPolicy
-from opegym_core.policies.learner import Learner as Learner
 from opegym_core.policies.tables import StatePolicy as StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories as RecordTrajectories
 from opegym_envs.recording.wrappers import RecordVectorTrajectories as RecordVectorTrajectories
@@ -50,14 +50,15 @@ from opegym_evaluators.bandits.running import BanditRun as BanditRun
 from opegym_evaluators.data import Batch as Batch
 from opegym_evaluators.data import Dataset as Dataset
 from opegym_evaluators.decisions.comparison import Comparison as Comparison
+from opegym_evaluators.decisions.episodes_needed import EpisodesNeeded as EpisodesNeeded
 from opegym_evaluators.decisions.guardrails import GuardrailResult as GuardrailResult
 from opegym_evaluators.decisions.risk import ReturnDistribution as ReturnDistribution
 from opegym_evaluators.estimators.base import Estimator as Estimator
+from opegym_evaluators.estimators.base import Nuisances as Nuisances
 from opegym_evaluators.estimators.exploration import Exploration as Exploration
 from opegym_evaluators.improve.result import Improvement as Improvement
 from opegym_evaluators.improve.rule_gains import ScoredRule as ScoredRule
 from opegym_evaluators.nuisance.latent.fit import LatentFit as LatentFit
-from opegym_evaluators.nuisance.nuisances import Nuisances as Nuisances
 from opegym_evaluators.premises.premise import Premise as Premise
 from opegym_evaluators.results import Check as Check
 from opegym_evaluators.results import Estimate as Estimate
@@ -65,5 +66,4 @@ from opegym_evaluators.results import Interval as Interval
 from opegym_evaluators.results import Notice as Notice
 from opegym_evaluators.results import Score as Score
 from opegym_evaluators.results.estimate import Group as Group
-from opegym_evaluators.results.needed import EpisodesNeeded as EpisodesNeeded
-from opegym_evaluators.results.precision import Gap as Gap
+from opegym_evaluators.results.score import Gap as Gap

@@ -9,10 +9,10 @@ from opegym_core.data.log import Log
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.decisions import episodes_needed as planning
 from opegym_evaluators.decisions import observations
+from opegym_evaluators.decisions.episodes_needed import EpisodesNeeded
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.options import Keywords
 from opegym_evaluators.results import Estimate
-from opegym_evaluators.results.needed import EpisodesNeeded
 
 
 def episodes_needed(

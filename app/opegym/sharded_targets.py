@@ -21,7 +21,7 @@ from opegym_core.policies.replay import replay
 from opegym_core.policies.row_arrays import from_row_arrays
 from opegym_core.policies.rules import Function, from_function, from_rule
 from opegym_core.progress import progress
-from opegym_evaluators.data.partwise import Partwise
+from opegym_evaluators.data.estimand import Partwise
 
 _Reader = Callable[[Any, Log], BasePolicy | None]
 _EPISODES_TRIED = 32

@@ -1,17 +1,64 @@
-"""One evaluation, by a method's name, by an `Estimator`, or by the choice of "auto"."""
+"""One evaluation: choose a method, estimate, test the premises, infer, and give the verdict."""
 
-from opegym_core.errors import OpegymError, unknown
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_evaluators.auto.choice import choose
 from opegym_evaluators.auto.table import Plan, method_of_fit, plan
 from opegym_evaluators.data import Estimand
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
+from opegym_evaluators.estimators.weighted import WDR, reaching
+from opegym_evaluators.inference.infer import (
+    Inference,
+    check_tail,
+    infer,
+    precision_of,
+    standard_error,
+)
+from opegym_evaluators.inference.resampling import jackknife
+from opegym_evaluators.nuisance import own_models
+from opegym_evaluators.nuisance.propensities import propensity_source
 from opegym_evaluators.options import Options
-from opegym_evaluators.running import Result, run
+from opegym_evaluators.premises.premise import (
+    Premise,
+    check_episode_count,
+    check_premises,
+    check_table,
+    check_target,
+)
+from opegym_evaluators.results import (
+    Check,
+    Estimate,
+    Finding,
+    Interval,
+    Notice,
+    Score,
+    most_telling,
+    tested,
+    untested,
+    unused_options,
+    verdict_of,
+)
 
 AUTO = "auto"
 #: A name, an estimator, or the plan that "auto" made for a larger log.
 Method = str | Estimator | Plan
+_READ_BY_ALL = frozenset(
+    {"gamma", "level", "seed", "reward_range", "learned", "minimize", "scheduler", "workers"}
+)
+#: Any check of a group settles it.
+_ALWAYS_AT_STAKE = (
+    ("logger-saw-more", "wrong-propensities", "poor-fit", "too-few-states"),
+    ("no-overlap", "low-sample-size", "unvisited-cells", "extrapolation", "weak-proxy"),
+)
 
 
 def evaluate(estimand: Estimand, method: Method) -> Result:
@@ -22,7 +69,8 @@ def evaluate(estimand: Estimand, method: Method) -> Result:
         if isinstance(method, Estimator):
             result = run(estimand, method)
         else:
-            result = choose(estimand, method if isinstance(method, Plan) else plan(estimand))
+            candidates = method if isinstance(method, Plan) else plan(estimand)
+            result = choose(estimand, candidates, partial(run, estimand, keep_possible=True))
         estimand.cache[key] = method, result
     found: Result = estimand.cache[key][1]
     return found
@@ -39,3 +87,185 @@ def resolved(method: Method, options: Options) -> Method:
     if method != AUTO:
         return METHODS[method]
     return AUTO if options.fit is None else method_of_fit(options.fit)
+
+
+def run(estimand: Estimand, estimator: Estimator, *, keep_possible: bool = False) -> Result:
+    """Return an estimator's result. It sees only its own options, and each premise is tested."""
+    key = (run, id(estimator))  # A user's estimator need not be hashable. The entry keeps it alive.
+    if key not in estimand.cache:
+        estimand.cache[key] = estimator, _assess(estimand, estimator.specialised(estimand))
+    asked, method, score, findings = estimand.cache[key][1]
+    found = infer(asked, score, findings, partial(_value, method), keep_possible=keep_possible)
+    unread = estimand.options.given - asked.options.given
+    estimate = _conclude(asked, method, found, [*findings, *found.findings], unread)
+    return Result(estimate, found.score, estimand, estimator, unread)
+
+
+def _assess(
+    estimand: Estimand, method: Estimator
+) -> tuple[Estimand, Estimator, Score, list[Finding]]:
+    """Return the estimand as the method sees it, the method, its score and what its checks find."""
+    if unread := _unread(method, estimand.options):
+        estimand = estimand.with_options(estimand.options.without(unread))
+    data, nuisances = estimand.data.whole, Nuisances(estimand)
+    if data.summary.pending == data.steps:
+        raise NotApplicableError(
+            f"Every value of {data.info.outcome!r} in these episodes is pending"
+            f"{' or has the weight 0' * data.is_weighted}, so nothing is known yet."
+        )
+    score = _score(method, nuisances)
+    if (
+        estimand.target.kernel is not None
+        and Premise.OVERLAP in method.premises
+        and not score.bounds
+    ):
+        score = allowing_for_smoothing(nuisances, score, partial(_score, method))
+    if Premise.KNOWN_PROPENSITIES in method.premises and not method.doubly_robust:
+        score = _allowing_for_fitted_chances(estimand, score)
+    findings = list(check_premises(method.premises, estimand, score))
+    findings += map(_as_finding, method.check(data, nuisances, score))
+    if score.influence is not None and not score.bounds:
+        findings.append(check_tail(estimand, score))
+    return estimand, method, score, findings
+
+
+def _score(method: Estimator, nuisances: Nuisances) -> Score:
+    """Return the method's score, with influence terms unless it has bounds."""
+    estimand, data = nuisances.estimand, nuisances.estimand.data
+    score = _checked(method.estimate(data.whole, nuisances), estimand, method)
+    if score.influence is None and not score.bounds:
+        return replace(score, influence=jackknife(estimand, partial(_value, method)))
+    if score.influence is not None and _rests_on_subsample(estimand, method):
+        # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
+        return replace(score, influence=score.influence * math.sqrt(data.whole.steps / data.steps))
+    return score
+
+
+def _unread(method: Estimator, options: Options) -> frozenset[str]:
+    read = _READ_BY_ALL | set(method.options)
+    if not method.gives_bounds:
+        read |= {"interval", "resamples"} if options.interval == "bootstrap" else {"interval"}
+    return options.given - read
+
+
+def _value(method: Estimator, estimand: Estimand) -> float:
+    return method.estimate(estimand.data.whole, Nuisances(estimand)).value
+
+
+def _checked(score: object, estimand: Estimand, method: Estimator) -> Score:
+    """Return what a method gave, or raise if that is no score or it lists something else as a premise."""
+    who, terms = type(method).__name__, estimand.data.clusters.term_count
+    if not isinstance(score, Score):
+        raise OpegymError(f"{who}.estimate must return a Score; found {type(score).__name__}.")
+    if not all(isinstance(premise, Premise) for premise in method.premises):
+        raise OpegymError(f"{who}.premises must be members of Premise; found {method.premises!r}.")
+    if score.influence is not None and (
+        np.ndim(score.influence) != 1 or len(score.influence) > terms
+    ):
+        raise OpegymError(
+            f"{who} gave influence of shape {np.shape(score.influence)} for {terms:,} independent "
+            "terms. Take it from data.mean, or leave it out."
+        )
+    influence = None if score.influence is None else np.asarray(score.influence, dtype=np.float64)
+    return replace(score, value=float(score.value), influence=influence)
+
+
+def _rests_on_subsample(estimand: Estimand, method: Estimator) -> bool:
+    """Return whether an estimate from all the shards needs more than their recorded propensities."""
+    data = estimand.data
+    if data.steps == data.whole.steps or method.on_subsample:
+        return False
+    tested_on_subsample = set(method.premises) - {Premise.OVERLAP}
+    if tested_on_subsample and propensity_source(estimand) == "recorded":
+        tested_on_subsample -= {Premise.KNOWN_PROPENSITIES}
+    return bool(tested_on_subsample) or data.is_censored
+
+
+def _allowing_for_fitted_chances(estimand: Estimand, score: Score) -> Score:
+    """Return the score, reaching `wdr`: a fitted chance's error moves it at first order, and not `wdr`."""
+    fitted = propensity_source(estimand) == "fitted"
+    if fitted or estimand.data.is_censored:
+        # Drop-out alone does not keep weights from a target that no Q-function can follow.
+        with suppress(*() if fitted else (NotApplicableError,)):
+            return reaching(score, _value(WDR, estimand))
+    return score
+
+
+def _as_finding(check: Check) -> Finding:
+    if isinstance(check, Finding):
+        return check
+    if not isinstance(check, Check) or check.outcome not in ("passed", "failed", "untested"):
+        raise OpegymError(
+            f"A check must be a Check that passed, failed or is untested; found {check!r}."
+        )
+    warning = None if check.outcome == "passed" else Notice(check.name, check.reason)
+    return Finding(check.name, check.outcome, check.statistic, check.reason, warning)
+
+
+def _conclude(
+    estimand: Estimand,
+    method: Estimator,
+    found: Inference,
+    every: list[Finding],
+    unread: frozenset[str],
+) -> Estimate:
+    """Return the estimate, after the checks that all methods get."""
+    name, score, policy = method.name or type(method).__name__, found.score, estimand.target.policy
+    every += [check_episode_count(estimand.data)]
+    every += check_table(estimand, method.allows_for_drop_out or method.gives_bounds)
+    if estimand.options.learned and not method.allows_learned_target:
+        message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
+        every.append(tested("learned-target", None, fails=True, message=message))
+    if method.off_policy:
+        every += check_target(estimand)
+    if method.off_policy and not method.gives_bounds:
+        every += _omitted({finding.name for finding in every})
+    findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)
+    warnings = [*(finding.warning for finding in findings if finding.warning), *score.notes]
+    warnings += unused_options(name, unread)
+    warnings += [Notice(*note, serious=False) for note in policy.notes]
+    assumptions = [*score.assumes, *(text for finding in every for text in finding.assumes)]
+    assumptions += own_models.assumptions(estimand.options) if estimand.options.has_models else ()
+    assumptions += filter(None, [_of_subsample(estimand, method), policy.description])
+    checks = tuple(finding.check for finding in findings if finding.testable)
+    return Estimate(
+        value=float(found.value),
+        interval=Interval(float(found.interval.low), float(found.interval.high)),
+        method=name,
+        verdict=verdict_of(found.value, checks),
+        level=estimand.options.level,
+        warnings=tuple(warnings),
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        diagnostics=_diagnostics(estimand, score, every),
+        checks=checks,
+        precision=precision_of(estimand, found, findings),
+    )
+
+
+def _of_subsample(estimand: Estimand, method: Estimator) -> str | None:
+    data = estimand.data
+    if data.steps == data.whole.steps:
+        return None
+    work = "The estimate was made" if method.on_subsample else "Any model was fitted"
+    return f"{work}, and most checks ran, on a random {data.steps:,} of {data.whole.steps:,} steps."
+
+
+def _omitted(made: set[str]) -> list[Finding]:
+    """Return an untested check of confounding or of overlap, for a method that made none."""
+    reason = "The estimator lists no premise that makes it."
+    return [untested(names[0], reason) for names in _ALWAYS_AT_STAKE if made.isdisjoint(names)]
+
+
+def _diagnostics(estimand: Estimand, score: Score, findings: list[Finding]) -> dict[str, Any]:
+    data = estimand.data.whole
+    diagnostics: dict[str, Any] = {"episodes": data.episodes, "steps": data.steps}
+    if unfinished := data.episodes - data.summary.finished:
+        diagnostics["unfinished_episodes"] = unfinished
+    if estimand.data.steps < data.steps:
+        diagnostics["fitted_steps"] = estimand.data.steps
+    diagnostics |= score.diagnostics
+    for finding in findings:
+        diagnostics |= finding.diagnostics
+    if (error := standard_error(score)) is not None:
+        diagnostics["standard_error"] = error
+    return diagnostics

@@ -105,6 +105,10 @@ class Options:
     #: The options that the user set, so that one which nothing reads can be named.
     given: frozenset[str] = frozenset()
 
+    @property
+    def has_models(self) -> bool:
+        return any(x is not None for x in (self.propensity_model, self.q_model, self.dropout_model))
+
     def rng_for_actions(self) -> np.random.Generator:
         """Return the generator of the target's actions on logged rows.
 

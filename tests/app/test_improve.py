@@ -12,7 +12,7 @@ from opegym_evaluators.data import Batch
 from opegym_evaluators.improve.scoring import faults_of
 from opegym_evaluators.improve.splitting import hold_out
 from opegym_evaluators.improve.tables import plan_in_tables
-from opegym_evaluators.nuisance.pooling import homogeneity_p
+from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.options import Options
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 

@@ -3,7 +3,7 @@ import pytest
 from support import run_python
 
 LOOP = """
-from opegym_core.compiling import compiled_with
+from opegym_core.arrays import compiled_with
 
 @compiled_with(error_model="numpy")
 def divide(a, b):
@@ -35,7 +35,7 @@ def test_loops_compile_and_are_cached_wherever_they_can_be(writable, tmp_path, m
 TWINS = """
 import sys
 import numpy as np
-from opegym_core.compiling import MANY_ROWS, by_size, lazily
+from opegym_core.arrays import MANY_ROWS, by_size, lazily
 
 @lazily()
 def double(x):

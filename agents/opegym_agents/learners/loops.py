@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
-from opegym_core.compiling import lazily
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, lazily
 
 UCB, THOMPSON, SARSA = 0, 1, 2
 

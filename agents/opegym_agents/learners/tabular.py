@@ -12,7 +12,7 @@ from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, flag, number
-from opegym_core.policies.learner import Learner
+from opegym_core.policies.base import Learner
 from opegym_envs.tabular import TabularEnv
 
 

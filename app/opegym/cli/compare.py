@@ -69,7 +69,7 @@ def compare(
     files = [inputs.policy_file(text) for _, text in singles] + [folder for _, folder in runs]
     check_outputs([report, plot], inputs=[path, *files, model.get("normalize")])
     options = inputs.evaluation_options(estimating)
-    options["guardrails"] = _guardrails(guardrail) if guardrail else None
+    options["guardrails"] = flags.guardrails(guardrail) if guardrail else None
 
     log = inputs.open_or_scan(path, reading, estimating)
     named: list[tuple[str, object]] = []
@@ -98,20 +98,6 @@ def compare(
     say_notes(log.info.notes)
     for name, answer in answers.items():
         say(f"\nThe gain of {name!r} on the logger:\n{answer}")
-
-
-def _guardrails(texts: list[str]) -> dict[str, tuple[str, float]]:
-    """Return each COLUMN:BETTER:MARGIN, split from the right since a name may hold a colon."""
-    rules = []
-    for text in texts:
-        try:
-            column, better, margin = text.rsplit(":", 2)
-            rules.append((column, (better, float(margin))))
-        except ValueError:
-            raise OpegymError(
-                f"Expected COLUMN:BETTER:MARGIN, such as complaints:lower:0.01; found {text!r}."
-            ) from None
-    return flags.distinct(rules, "Two guardrails name the column {!r}.")
 
 
 def _name_and_rest(text: str) -> tuple[str, str]:

@@ -191,3 +191,17 @@ def distinct(pairs: Iterable[tuple[str, T]], message: str) -> dict[str, T]:
             raise OpegymError(message.format(name))
         found[name] = value
     return found
+
+
+def guardrails(texts: list[str]) -> dict[str, tuple[str, float]]:
+    """Return each COLUMN:BETTER:MARGIN, split from the right since a name may hold a colon."""
+    rules = []
+    for text in texts:
+        try:
+            column, better, margin = text.rsplit(":", 2)
+            rules.append((column, (better, float(margin))))
+        except ValueError:
+            raise OpegymError(
+                f"Expected COLUMN:BETTER:MARGIN, such as complaints:lower:0.01; found {text!r}."
+            ) from None
+    return distinct(rules, "Two guardrails name the column {!r}.")

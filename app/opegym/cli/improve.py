@@ -7,7 +7,6 @@ import typer
 
 from opegym import improving
 from opegym.cli import flags, inputs
-from opegym.cli.compare import _guardrails
 from opegym.cli.output import say, say_json, say_notes
 from opegym.cli.paths import check_outputs
 from opegym_core.errors import OpegymError
@@ -55,7 +54,7 @@ def improve(
     shares = flags.distinct(map(_share, budget or ()), "--budget names {!r} twice.") or None
     log = inputs.open_or_scan(path, reading, estimating)
     options = inputs.evaluation_options(estimating)
-    options.update(route=route, guardrails=_guardrails(guardrail) if guardrail else None)
+    options.update(route=route, guardrails=flags.guardrails(guardrail) if guardrail else None)
     found = improving.improve(log, depth=depth, budget=shares, **options)
     if save is not None:
         found.policy.save(save)

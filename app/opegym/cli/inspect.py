@@ -11,7 +11,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import Batch, Dataset, logged_returns
-from opegym_evaluators.nuisance.recorded import audit_propensities
+from opegym_evaluators.nuisance.propensities import audit_propensities
 from opegym_evaluators.premises.premise import check_log
 from opegym_evaluators.results import Check, plain, short
 

@@ -17,12 +17,12 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
 from opegym_evaluators.data import Estimand, mean_and_influence
 from opegym_evaluators.decisions.gain import loggers_value
+from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.sensitivity import Sensitivity
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights, plain_weights
 from opegym_evaluators.results.estimate import Estimate
-from opegym_evaluators.running import Result
 
 _WIDTH = 5.6
 _VERDICT_STYLES = {

@@ -1,13 +1,13 @@
 """What a result rests on and what is against it, for a reader who is no statistician."""
 
-from opegym_core.data.time_limit import NO_TIME_LIMIT
+from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_evaluators.data import Batch, Dataset
+from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.nuisance import own_models
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.formatting import percent
-from opegym_evaluators.running import Result
 
 _FAULTS_BY_SENTENCE = {
     "Something that the log does not show seems to affect the choices or their results.": (

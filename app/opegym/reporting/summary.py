@@ -9,9 +9,9 @@ from opegym.reporting.premises import case, doubts, premises
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.gain import LOGGER, is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
+from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.results import Estimate, Interval
 from opegym_evaluators.results.formatting import percent, span
-from opegym_evaluators.running import Result
 
 Tone = Literal["good", "bad", "open"]
 

@@ -19,10 +19,9 @@ from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.data.estimand import Estimand
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.evaluation import evaluate
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.private_information import UNTESTABLE
 from opegym_evaluators.results import Estimate, Interval, around
 

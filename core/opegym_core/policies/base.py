@@ -15,7 +15,7 @@ from opegym_core.arrays import (
     ratio,
 )
 from opegym_core.data import spaces
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
 
@@ -241,3 +241,27 @@ def checked_probabilities(
 def on_likeliest(rows: FloatArray) -> FloatArray:
     """Return rows with all their probability on their likeliest action."""
     return np.asarray(np.arange(rows.shape[1]) == rows.argmax(axis=1)[:, None], dtype=np.float64)
+
+
+class Learner(ABC):
+    """A logger that learns as it acts. Subclass it to give `collect` one of your own.
+
+    Attributes
+    ----------
+    version : int
+        A number that changes whenever the policy does. It is logged as `policy_version`.
+    """
+
+    version: int = 0
+
+    @abstractmethod
+    def prepare(self, info: LogInfo, episodes: int) -> None:
+        """Get ready for more episodes in an environment, or raise if it does not fit."""
+
+    @abstractmethod
+    def act(self, observation: Any, step: int, rng: np.random.Generator) -> tuple[Any, float]:
+        """Return an action and its probability, which is NaN if unknown."""
+
+    @abstractmethod
+    def learn(self, observation: Any, action: Any, reward: float, ended: bool) -> None:
+        """Take in the outcome of the last action."""

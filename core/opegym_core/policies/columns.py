@@ -32,7 +32,7 @@ from opegym_core.policies.choices import (
     FixedDosePolicy,
     FixedDoses,
 )
-from opegym_core.policies.row_order import first_in_table
+from opegym_core.policies.replay import first_in_table
 from opegym_core.policies.tables import by_observation
 
 #: The keys that mark values as the target's probability of the logged action.

@@ -11,8 +11,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy, Policy, Situations
 from opegym_core.policies.columns import ColumnPolicy
-from opegym_core.policies.replay import replay
-from opegym_core.policies.row_order import first_in_table
+from opegym_core.policies.replay import first_in_table, replay
 from opegym_core.policies.views import DiscreteViewer, View
 
 _LIMITED = (

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opegym_core.arrays import Array, IntArray
-from opegym_core.data.log import Log
+from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.data.log import Log, source_rows
 from opegym_core.policies.base import BasePolicy, Policy, Situations
 
 _ROWS_AT_ONCE = 16_384
@@ -65,3 +65,24 @@ def replay(
             action = actions.decode(log.action[rows])
             following.append(policy.remember(situations.memory, situations.observation, action))
         memory = np.concatenate(following)
+
+
+def table_rows(log: Log) -> IntArray:
+    """Return each row's position in the user's table. A collected log is its own table."""
+    if log.table_row is not None:
+        return log.table_row
+    return source_rows(log) if log.info.from_table else np.arange(log.steps)
+
+
+def table_ranks(log: Log) -> IntArray:
+    """Return each row's rank once the log's rows are put in the table's order."""
+    ranks = np.empty(log.steps, dtype=np.int64)
+    ranks[np.argsort(table_rows(log), kind="stable")] = np.arange(log.steps)
+    return ranks
+
+
+def first_in_table(log: Log, flagged: BoolArray) -> tuple[int, str]:
+    """Return the flagged row of the log that comes first in the table, and its name there."""
+    rows, positions = np.flatnonzero(flagged), table_rows(log)
+    row = int(rows[positions[rows].argmin()])
+    return row, f"row {positions[row]} (from 0)"

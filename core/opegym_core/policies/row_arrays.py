@@ -16,7 +16,7 @@ from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.choices import DosePolicy
 from opegym_core.policies.columns import LOGGED_KEYS, ByRow, from_named, from_values
 from opegym_core.policies.densities import Density, is_frozen
-from opegym_core.policies.row_order import table_ranks, table_rows
+from opegym_core.policies.replay import table_ranks, table_rows
 
 
 def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:

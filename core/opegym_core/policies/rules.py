@@ -17,8 +17,8 @@ from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import BasePolicy, Situations
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.functions import function_policy
+from opegym_core.policies.replay import table_ranks
 from opegym_core.policies.row_arrays import in_table_order
-from opegym_core.policies.row_order import table_ranks
 
 Function = Callable[[Any], Any]
 

@@ -1,6 +1,7 @@
 """Run the methods that a plan allows, take the most precise, and cross-check it."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,20 +9,20 @@ from typing import Any
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import Estimand, logged_returns
+from opegym_evaluators.estimators.base import Estimator, Result
 from opegym_evaluators.inference.infer import standard_error
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
-from opegym_evaluators.nuisance.recorded import has_true_propensities
-from opegym_evaluators.results import Estimate, intersection, tested
-from opegym_evaluators.running import Result, run, unused_options, with_finding
+from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.results import Estimate, intersection, tested, unused_options, with_finding
 
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
 _CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
 
 
-def choose(estimand: Estimand, plan: Plan) -> Result:
-    """Return the best result of a plan, which may come from a log of which the estimand's is a part."""
-    tried = _try_methods(estimand, plan)
+def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -> Result:
+    """Return the best result that `run` gives for a plan's methods. The plan may be a larger log's."""
+    tried = _try_methods(plan, run)
     if supported := _supported(tried):
         best = next(
             one for one in supported if not any(_clearly_sharper(x, one) for x in supported)
@@ -45,7 +46,7 @@ def choose(estimand: Estimand, plan: Plan) -> Result:
     estimate = _cross_checked(estimate, [other.estimate for other in others])
     for companion in plan.beside if best.estimator is plan.methods[0] else ():
         with suppress(NotApplicableError):
-            interval = run(estimand, companion).estimate.interval
+            interval = run(companion).estimate.interval
             estimate = _with(estimate, **{f"{companion.name}_interval": interval})
     if estimate.verdict == "supported" and not best.estimator.allows_for_confounding:
         with suppress(NotApplicableError):
@@ -54,14 +55,14 @@ def choose(estimand: Estimand, plan: Plan) -> Result:
     return replace(best, estimate=estimate, unread=unread, alternatives=alternatives)
 
 
-def _try_methods(estimand: Estimand, plan: Plan) -> list[Result]:
+def _try_methods(plan: Plan, run: Callable[[Estimator], Result]) -> list[Result]:
     tried: list[Result] = []
     refusals = []
     for method in (*plan.methods, *plan.fallbacks):
         if method in plan.fallbacks and _supported(tried):
             break
         try:
-            tried.append(run(estimand, method, keep_possible=True))
+            tried.append(run(method))
         except NotApplicableError as refusal:
             refusals.append(refusal)
     if not tried:

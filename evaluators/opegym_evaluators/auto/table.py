@@ -17,7 +17,7 @@ from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.certified import pointwise_work
 from opegym_evaluators.inference.infer import CLEARLY
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
 from opegym_evaluators.premises.drift import logger_adapts

@@ -6,8 +6,7 @@ Each arm has a row: the upper triangle of A, then ŵ, Σxr, all of Σxxᵀ, and 
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
-from opegym_core.compiling import lazily
+from opegym_core.arrays import FloatArray, IntArray, lazily
 
 LARGEST_VALUE = 1e12
 REFUSED = -1

@@ -12,7 +12,7 @@ from opegym_core.arrays import Array, FloatArray, generator, numbers, vecdot
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Finite, Label
 from opegym_core.errors import OpegymError, unknown, whole_number
-from opegym_core.policies.learner import Learner
+from opegym_core.policies.base import Learner
 from opegym_evaluators.bandits import beliefs, kernels, offline, querying
 from opegym_evaluators.bandits import state as states
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, matvec, ratio
 from opegym_core.data import spaces
-from opegym_core.data.declarations import require_honoured
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Finite
-from opegym_core.errors import OpegymError, listing
+from opegym_core.errors import NotApplicableError, OpegymError, listing
 
 _SPARE_ROWS = 10
 
@@ -44,7 +43,12 @@ def contexts_of(log: Log, with_hidden: bool) -> FloatArray:
     """Return a bandit log's features, followed by any hidden ones if asked."""
     if not isinstance(log, Log):
         raise OpegymError(f"Expected a Log, as from read_log(path); found {type(log).__name__}.")
-    require_honoured(log, "A bandit learner", (), "Read the log without it, if that is sound.")
+    for name in ("unit", "weight", "pending"):
+        if getattr(log, name) is not None:
+            raise NotApplicableError(
+                f"A bandit learner cannot honour the log's {name}=. Read the log without it, if "
+                "that is sound."
+            )
     if log.steps != len(log):
         raise OpegymError("A bandit log has one step an episode. Read it with episode=False.")
     space = log.info.observation_space

@@ -1,12 +1,19 @@
 """The log as estimators see it: its batches, clusters and cells, and an estimand in it."""
 
 from opegym_evaluators.data.cells import UNKNOWN, Cells
-from opegym_evaluators.data.clusters import Clusters, effective_count, margin, mean_and_influence
-from opegym_evaluators.data.count_table import CountTable, Spreads, combine, places
-from opegym_evaluators.data.dataset import Batch, Dataset, cached, cached_on_population
+from opegym_evaluators.data.count_table import (
+    CountTable,
+    Spreads,
+    combine,
+    common,
+    examples,
+    indicator,
+    mid_ranks,
+    places,
+)
+from opegym_evaluators.data.dataset import Batch, Clusters, Dataset, cached, cached_on_population
 from opegym_evaluators.data.estimand import Estimand
-from opegym_evaluators.data.groups import common, examples, indicator, mid_ranks
 from opegym_evaluators.data.independence import LEVEL, agreement_p, dependence, independence_p
-from opegym_evaluators.data.merging import share
 from opegym_evaluators.data.returns import logged_returns
 from opegym_evaluators.data.visits import Visits, count_visits, entries, is_shunned
+from opegym_evaluators.results.score import effective_count, margin, mean_and_influence

@@ -11,14 +11,13 @@ from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
-from opegym_core.policies.columns import ColumnPolicy
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
+from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy
 from opegym_core.policies.replay import replay, row_blocks
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.data.dataset import Batch, Dataset
 from opegym_evaluators.data.kernel import Kernel
-from opegym_evaluators.data.partwise import Partwise
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
 
@@ -329,3 +328,16 @@ class ReturnRange:
                 "No episode was left out of the log for how it went, or for still running."
             )
         return tuple(found)
+
+
+class Partwise(BasePolicy):
+    """Stands for the target in the whole log. `read(log)` gives it on any of the episodes."""
+
+    def __init__(self, read: Callable[[Log], BasePolicy]) -> None:
+        self.read = read
+
+    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
+        raise NotApplicableError(ONLY_ON_ROWS)
+
+    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
+        raise NotApplicableError(ONLY_ON_ROWS)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.data.clusters import mean_and_influence
 from opegym_evaluators.data.dataset import Batch, Dataset
+from opegym_evaluators.results.score import mean_and_influence
 
 
 def logged_returns(data: Dataset, gamma: float) -> tuple[float, FloatArray]:

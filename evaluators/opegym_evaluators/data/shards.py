@@ -18,10 +18,16 @@ from opegym_core.files.shards import Part, ShardedLog
 from opegym_core.parallel import ordered_map
 from opegym_core.progress import progress
 from opegym_evaluators.data.cells import Numbering, Occurring, occurring
-from opegym_evaluators.data.clusters import Clusters, DistinctIds, scrambled
-from opegym_evaluators.data.dataset import NOTHING_COUNTS, Batch, Dataset, prepared
-from opegym_evaluators.data.merging import merged
-from opegym_evaluators.data.summary import Summary, number_pairs, summarise
+from opegym_evaluators.data.dataset import (
+    NOTHING_COUNTS,
+    Batch,
+    Clusters,
+    Dataset,
+    DistinctIds,
+    prepared,
+    scrambled,
+)
+from opegym_evaluators.data.summary import Summary, merged, number_pairs, summarise
 
 T = TypeVar("T")
 Change = Callable[[Log], Log]

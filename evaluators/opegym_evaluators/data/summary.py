@@ -1,15 +1,13 @@
 """The facts that one quick pass over a log gives. Those of two batches add up."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray, totals
-from opegym_core.compiling import for_rows, lazily, read_only
+from opegym_core.arrays import Array, FloatArray, IntArray, for_rows, lazily, read_only, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
-from opegym_evaluators.data.merging import merged
 
 #: Columns that count only if every shard has them.
 _OPTIONAL = ("policy_version", "prior_observation", "action_mask")
@@ -221,3 +219,14 @@ def _number_pairs(
             table[here] = propensity[row]
         counts[here] += 1
     return True
+
+
+def merged(a: Any, b: Any) -> Any:
+    """Return a + b: tuples item by item, lists end to end, and arrays padded with zeros."""
+    if isinstance(a, tuple):
+        return getattr(type(a), "_make", tuple)(map(merged, a, b))
+    if isinstance(a, np.ndarray) and a.ndim and len(a) != len(b):
+        short, total = (a, b.copy()) if len(a) < len(b) else (b, a.copy())
+        total[: len(short)] += short
+        return total
+    return None if a is None else a + b

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.gain import asked_of
-from opegym_evaluators.decisions.grouping import Grouping, read_grouping
-from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.groups import Grouping, evaluate_groups, of_policy, read_grouping
 from opegym_evaluators.decisions.guardrails import Guardrail, read_guardrails
 from opegym_evaluators.decisions.outcome import for_outcome, outcome_name
 from opegym_evaluators.evaluation import Method, evaluate

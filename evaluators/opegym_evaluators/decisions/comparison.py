@@ -22,11 +22,11 @@ from opegym_evaluators.decisions.gain import (
 )
 from opegym_evaluators.decisions.groups import Groups, evaluate_groups, of_policy
 from opegym_evaluators.decisions.guardrails import Status, judge_guardrails
+from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.evaluation import Method, evaluate
 from opegym_evaluators.results import Estimate, plain
 from opegym_evaluators.results.estimate import group_rows, groups_heading, verdict_and_cause
 from opegym_evaluators.results.formatting import aligned, span
-from opegym_evaluators.running import Result
 
 Rows = Sequence[tuple[str, ...]]
 

@@ -8,12 +8,17 @@ import numpy as np
 from scipy.special import ndtri
 
 from opegym_evaluators.data import Estimand, cached
+from opegym_evaluators.estimators.base import Result
+from opegym_evaluators.evaluation import run
 from opegym_evaluators.inference.disagreement import alike_on_the_log, disagreement, widest_gaps
-from opegym_evaluators.inference.infer import standard_error, student_interval, with_reach
-from opegym_evaluators.premises.tails import check_tail
+from opegym_evaluators.inference.infer import (
+    check_tail,
+    standard_error,
+    student_interval,
+    with_reach,
+)
 from opegym_evaluators.results import NO_BIAS, BiasBound, Interval, Score, intersection
-from opegym_evaluators.results.precision import Precision
-from opegym_evaluators.running import Result, run
+from opegym_evaluators.results.score import Precision
 
 _ROUNDING = 1e-9
 _SINGLE_PRECISION = 1e-6  # A network's results can vary this much with its batch.

@@ -9,12 +9,12 @@ from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.difference import difference, precision_of_difference
+from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
-from opegym_evaluators.evaluation import Method, evaluate
+from opegym_evaluators.evaluation import Method, evaluate, run
 from opegym_evaluators.options import Options
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.results import Estimate, Interval, Notice, Verdict
-from opegym_evaluators.running import Result, run
 
 LOGGER = "logger"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."

@@ -14,12 +14,12 @@ from opegym_evaluators.auto.table import plan
 from opegym_evaluators.data import Estimand, count_visits
 from opegym_evaluators.data.visits import Folds
 from opegym_evaluators.estimators.model import Model
+from opegym_evaluators.evaluation import run
 from opegym_evaluators.nuisance.counted import INSTEAD
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
 from opegym_evaluators.premises.gaps import labels
-from opegym_evaluators.running import run
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown
-from opegym_core.policies.row_order import table_rows
+from opegym_core.policies.replay import table_rows
 from opegym_evaluators.data import Dataset
 from opegym_evaluators.data.outcomes import with_outcomes_marked
 

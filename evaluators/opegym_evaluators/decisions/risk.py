@@ -10,11 +10,11 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError, number
 from opegym_evaluators.data import Estimand, effective_count
 from opegym_evaluators.estimators.weighted import Weighted
+from opegym_evaluators.evaluation import run
 from opegym_evaluators.inference.resampling import bootstrap, percentile_interval
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights
-from opegym_evaluators.results import Estimate, Interval, tested
-from opegym_evaluators.running import run, with_finding
+from opegym_evaluators.results import Estimate, Interval, tested, with_finding
 
 Statistic = Callable[[FloatArray], float]
 _WHOLE_RETURNS = Weighted("wis", whole_episodes=True, normalised=True)

@@ -10,10 +10,9 @@ from scipy.special import ndtri
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.base import Policy
 from opegym_evaluators.data import Dataset, Estimand
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.inference.resampling import bootstrap
 from opegym_evaluators.inference.sensitivity import Bound, Sensitivity
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.propensities import estimated_source, fit_propensities
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED_FOR_BOUNDS, uncovered_share
 from opegym_evaluators.premises.drift import check_drift

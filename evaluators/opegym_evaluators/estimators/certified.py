@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand
-from opegym_evaluators.estimators.base import Estimator, require_plain_episodes
+from opegym_evaluators.estimators.base import Estimator, Nuisances, require_plain_episodes
 from opegym_evaluators.inference.certified import pointwise_bound, pointwise_work, uniform_bound
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.per_step import per_step_model
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
 from opegym_evaluators.premises.premise import Premise

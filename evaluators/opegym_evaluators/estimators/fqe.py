@@ -7,14 +7,13 @@ import numpy as np
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand, cached
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.estimators.weighted import WDR, reaching
+from opegym_evaluators.inference.infer import check_tail
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, fit_whole
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.regressor import sound_regressor
-from opegym_evaluators.premises.tails import check_tail
 from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score, tested
 
 _PREMISES = (Premise.NO_CONFOUNDING, Premise.OBSERVED_STATE, Premise.FIXED_LOGGER)

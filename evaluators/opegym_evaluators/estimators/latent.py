@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from opegym_evaluators.data import Dataset, combine
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.nuisance.latent.value import latent_value
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.premises.latent import (
     few_hidden_states,
     identified_value,

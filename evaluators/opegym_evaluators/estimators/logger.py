@@ -8,9 +8,8 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Situations
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_evaluators.data import Batch, Dataset, Estimand, logged_returns
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.weighted import weighted_score
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.q_functions import regressed_q
 from opegym_evaluators.nuisance.td_sums import Scheme
 from opegym_evaluators.results import Score

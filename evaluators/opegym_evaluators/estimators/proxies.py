@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from opegym_evaluators.data import Dataset
-from opegym_evaluators.estimators.base import Estimator
-from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.nuisance.proxies import solve
 from opegym_evaluators.premises.latent import ignorable_losses
 from opegym_evaluators.premises.premise import Premise, check_finished

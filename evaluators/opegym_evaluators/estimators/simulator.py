@@ -8,8 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import totals
 from opegym_evaluators.data import Dataset, Estimand
-from opegym_evaluators.estimators.base import Estimator
-from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.premises.simulator import (
     covered_region,

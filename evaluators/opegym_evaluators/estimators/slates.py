@@ -6,10 +6,9 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, totals
 from opegym_evaluators.data import Dataset, mean_and_influence
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.features import standardised
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.slates import slate_weights
 from opegym_evaluators.premises.slates import covered_slots, separate_slots, true_slot_propensities

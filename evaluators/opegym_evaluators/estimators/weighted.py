@@ -6,8 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import Dataset, Estimand, cached, entries, mean_and_influence
-from opegym_evaluators.estimators.base import Estimator
-from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import Counted, propensity_source
 from opegym_evaluators.nuisance.q_functions import model_name
@@ -62,7 +61,7 @@ class Weighted(Estimator):
         )
         source, given_q = propensity_source(estimand), estimand.options.q is not None
         diagnostics = {"propensities": "recorded" if source == "recorded" else "estimated"}
-        if (model := model_name(scheme.q_function)) is not None:
+        if self.doubly_robust and (model := model_name(scheme.q_function)) is not None:
             diagnostics["outcome_model"] = model
         return replace(
             weighted_score(estimand, scheme, self.normalised),

@@ -9,7 +9,7 @@ from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.gain import is_real
 from opegym_evaluators.improve.scoring import Scored
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from opegym_evaluators.results.formatting import span
 

@@ -14,7 +14,7 @@ from scipy import sparse
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_evaluators.data import Batch
-from opegym_evaluators.data.groups import indicator
+from opegym_evaluators.data.count_table import indicator
 
 _ROWS_AN_ACTION = 5  # With fewer, a situation may lack an allowed action by chance.
 

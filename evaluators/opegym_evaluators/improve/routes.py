@@ -16,7 +16,7 @@ from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Batch, Dataset, Estimand
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 
 TABLE, HIDDEN_STATE, ONE_STEP = ROUTES = ("table", "hidden-state", "one-step")

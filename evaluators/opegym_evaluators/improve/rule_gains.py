@@ -11,8 +11,7 @@ from opegym_core.data.log import Log
 from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.gain import refused
-from opegym_evaluators.decisions.grouping import Grouping
-from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.groups import Grouping, evaluate_groups, of_policy
 from opegym_evaluators.evaluation import Method
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.estimate import Group

@@ -15,15 +15,14 @@ from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.model import Guard
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_evaluators.data import Batch, Estimand
-from opegym_evaluators.data.groups import indicator
+from opegym_evaluators.data.count_table import indicator
+from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.improve.routes import uniform_policy
 from opegym_evaluators.nuisance.features import encoder_for
 from opegym_evaluators.nuisance.logger import policy_is_constant
-from opegym_evaluators.nuisance.nuisances import Nuisances
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded
 from opegym_evaluators.nuisance.regression.choice import Regression, candidates, least_loss
-from opegym_evaluators.nuisance.regression.design import design_with_actions
-from opegym_evaluators.nuisance.regression.task import Task
+from opegym_evaluators.nuisance.regression.design import Task, design_with_actions
 from opegym_evaluators.options import Options
 
 _MOST_ACTIONS = 32

@@ -9,20 +9,25 @@ from opegym_evaluators.auto.table import plan
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.gain import shared_level, values_and_gains
-from opegym_evaluators.decisions.grouping import read_grouping
-from opegym_evaluators.decisions.groups import evaluate_groups, of_policy
+from opegym_evaluators.decisions.groups import evaluate_groups, of_policy, read_grouping
 from opegym_evaluators.decisions.guardrails import Guardrail, GuardrailResult, judge_guardrails
-from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
-from opegym_evaluators.evaluation import AUTO, Method, evaluate
+from opegym_evaluators.evaluation import AUTO, Method, evaluate, run
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.improve.splitting import Holdout, side
-from opegym_evaluators.nuisance.nuisances import Nuisances
-from opegym_evaluators.results import Estimate, Finding, Notice, Score, tested, untested
+from opegym_evaluators.results import (
+    Estimate,
+    Finding,
+    Notice,
+    Score,
+    tested,
+    untested,
+    with_finding,
+)
 from opegym_evaluators.results.estimate import Group
 from opegym_evaluators.results.warnings import OF_THE_LOG
-from opegym_evaluators.running import run, with_finding
 
 _NAME = "the policy"
 _MISSED_CONFOUNDING = (

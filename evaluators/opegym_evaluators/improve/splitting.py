@@ -11,10 +11,10 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch, Dataset
-from opegym_evaluators.data.clusters import scrambled
+from opegym_evaluators.data.dataset import scrambled
 from opegym_evaluators.improve.routes import ONE_STEP, TABLE
-from opegym_evaluators.nuisance.pooling import homogeneity_p
-from opegym_evaluators.nuisance.recorded import audit_propensities
+from opegym_evaluators.nuisance.counted import homogeneity_p
+from opegym_evaluators.nuisance.propensities import audit_propensities
 from opegym_evaluators.premises.drift import check_drift, logger_adapts
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from opegym_evaluators.premises.private_information import (

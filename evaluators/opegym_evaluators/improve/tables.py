@@ -12,11 +12,15 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable, Ranking
 from opegym_evaluators.data import UNKNOWN, Batch, combine, places
-from opegym_evaluators.data.groups import indicator
-from opegym_evaluators.data.visits import row_weights
+from opegym_evaluators.data.count_table import indicator
+from opegym_evaluators.data.visits import ONE_FOLD, row_weights
 from opegym_evaluators.improve.masks import Pairs, Situations, situations_of
-from opegym_evaluators.nuisance.counted import ONE_FOLD, CountedModel, counted_model
-from opegym_evaluators.nuisance.pooling import homogeneity_p, steps_agree
+from opegym_evaluators.nuisance.counted import (
+    CountedModel,
+    counted_model,
+    homogeneity_p,
+    steps_agree,
+)
 from opegym_evaluators.options import Options
 
 # In standard errors. The penalty is paid again at every step, so a full one would make a policy

@@ -1,4 +1,4 @@
-"""The tabular model of counted transitions and mean rewards."""
+"""The tabular model of counted transitions and mean rewards, and whether it may pool the steps."""
 
 import math
 from dataclasses import dataclass
@@ -12,10 +12,19 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics
-from opegym_evaluators.data import Batch, Dataset, cached
-from opegym_evaluators.data.visits import CUT, count_rows
-from opegym_evaluators.data.visits import ONE_FOLD as ONE_FOLD
-from opegym_evaluators.data.visits import Folds as Folds
+from opegym_evaluators.data import (
+    LEVEL,
+    UNKNOWN,
+    Batch,
+    CountTable,
+    Dataset,
+    Estimand,
+    cached,
+    cached_on_population,
+    combine,
+    independence_p,
+)
+from opegym_evaluators.data.visits import CUT, Folds, count_rows
 
 INSTEAD = "Use a weighted method such as 'wpdis', or fewer distinct observations."
 # Entries in a step and in all. Below both, dense arithmetic is faster than sparse.
@@ -158,3 +167,27 @@ class CountedModel:
 
 #: The model of all episodes, or of all but the fold that is `left_out`.
 counted_model = cached(CountedModel)
+
+
+def pools_steps(estimand: Estimand) -> bool:
+    pool = estimand.options.pool
+    return steps_agree(estimand.data) if pool is None else pool
+
+
+def steps_agree(data: Batch) -> bool:
+    return homogeneity_p(data.resampled_from or data) >= LEVEL
+
+
+@cached_on_population
+def homogeneity_p(data: Batch) -> float:
+    """Return the p-value that reward and next state ignore the step, given state and action."""
+    if data.summary.longest == 1:
+        return 1.0
+    cells = data.cells
+    tally = CountTable.of((data.log.step, cells.pair, cells.reward_class, cells.outcome))
+    (step, pair, reward, outcome), counts = tally.keys, tally.counts
+    known = outcome != UNKNOWN
+    moves = independence_p(pair[known], step[known], combine(reward, outcome)[known], counts[known])
+    # The horizon's step has a reward but no outcome, so it is compared with the rest apart.
+    last_rewards = independence_p(pair, known, reward, counts)
+    return min(1.0, moves / 0.75, last_rewards / 0.25)

@@ -9,8 +9,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, cached, effective_count
 from opegym_evaluators.nuisance.cross_fit import OnBatch, predictions
 from opegym_evaluators.nuisance.regression.choice import candidates, least_loss, linear
-from opegym_evaluators.nuisance.regression.design import Design
-from opegym_evaluators.nuisance.regression.task import Task
+from opegym_evaluators.nuisance.regression.design import Design, Task
 from opegym_evaluators.options import Options
 
 _GRID, _BANDS = 1024, 8

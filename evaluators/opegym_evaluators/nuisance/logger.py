@@ -6,7 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import totals
 from opegym_evaluators.data import Batch, Spreads, cached, combine
-from opegym_evaluators.nuisance.recorded import has_true_propensities, situation_keys
+from opegym_evaluators.nuisance.propensities import has_true_propensities, situation_keys
 
 ROUNDING = 0.01  # Log-propensities closer than this are the same one, rounded.
 _ROUNDED_TOTAL = 0.05

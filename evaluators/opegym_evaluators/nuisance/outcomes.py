@@ -12,8 +12,7 @@ from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.cross_fit import predictions
 from opegym_evaluators.nuisance.regression import choice
 from opegym_evaluators.nuisance.regression.choice import Predictions, Regression, Regressor
-from opegym_evaluators.nuisance.regression.design import Design, design_with_actions
-from opegym_evaluators.nuisance.regression.task import Task
+from opegym_evaluators.nuisance.regression.design import Design, Task, design_with_actions
 from opegym_evaluators.options import Options
 
 _UNDER_TARGET = "linear under the target"

@@ -1,20 +1,40 @@
-"""The logger's probability of each logged action: recorded, counted or fitted."""
+"""The logger's probability of each logged action: recorded if believable, else counted or fitted."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from scipy.special import ndtri
 
-from opegym_core.arrays import FloatArray, ratio, totals
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Batch, Estimand, Visits, cached, count_visits, entries
+from opegym_evaluators.data import (
+    Batch,
+    Estimand,
+    Spreads,
+    Visits,
+    cached,
+    common,
+    count_visits,
+    entries,
+)
 from opegym_evaluators.data.visits import Folds
 from opegym_evaluators.nuisance.densities import fitted_densities
-from opegym_evaluators.nuisance.fitted_logger import fit_logger
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.fitted_logger import fit_logger, fitted_probabilities
+from opegym_evaluators.options import Options
+from opegym_evaluators.results import Notice
 
 Source = Literal["recorded", "counted", "fitted"]
+_FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
+_TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
+_PREDICTABLE = 0.9
+_MOST_ACTIONS = 10
+_PLACEHOLDER = Notice(
+    "placeholder-propensities",
+    "Every propensity is 1, yet the logger took different actions in the same "
+    "situation. Record the real probabilities, or leave the column empty.",
+)
 
 
 class Propensities(Protocol):
@@ -94,3 +114,103 @@ def fit_propensities(estimand: Estimand, source: Source | None = None) -> Propen
     if data.info.action_space.counts is None:
         return fitted_densities(data, options)
     return fit_logger(data, options)
+
+
+class Audit(NamedTuple):
+    """The reason to disbelieve the propensities, if any, and the clear excess that was found."""
+
+    fault: Notice | None
+    excess: float | None = None
+
+
+def has_true_propensities(data: Batch) -> bool:
+    data = data.resampled_from or data
+    return data.whole.summary.known_propensities > 0 and audit_propensities(data).fault is None
+
+
+@cached
+def audit_propensities(data: Batch) -> Audit:
+    summary, steps = data.whole.summary, data.whole.steps
+    if not summary.known_propensities:
+        return Audit(None)
+    if unknown := steps - summary.known_propensities:
+        message = f"{unknown:,} of {steps:,} steps have no propensity. Record one for every step."
+        return Audit(Notice("missing-propensities", message))
+    if summary.propensities == (1, 1):
+        return Audit(None if _is_deterministic(data) else _PLACEHOLDER)
+    effect, sums = 1.0, summary.inverse_propensities
+    if data.is_weighted or data.clusters.declared is not None:
+        data = data.thinned
+        assert data.log.propensity is not None
+        effect = action_design_effect(data, data.log.propensity)
+        sums = data.summary.inverse_propensities
+    excess = max(clear_excess(sums, effect), clear_excess(sums.sum(axis=0, keepdims=True), effect))
+    message = (
+        f"An action was taken {excess:.2f} times as often as its propensities allow. "
+        "Check that the column holds the probability of the action that was taken. If rows were "
+        "sampled at known rates, declare weight=."
+    )
+    return Audit(Notice("wrong-propensities", message) if excess else None, excess)
+
+
+def _is_deterministic(data: Batch) -> bool:
+    if data.info.action_space.counts is None:
+        return False
+    if data.discrete:
+        return Spreads.of(situation_keys(data, "version", "step"), data.cells.action).widest == 0
+    # Features never repeat, so a deterministic logger shows by being predictable.
+    action = spaces.to_index(data.info.action_space, data.log.action)
+    predicted = fitted_probabilities(data, Options()).argmax(axis=1)
+    return bool((predicted == action).mean() > _PREDICTABLE)
+
+
+def situation_keys(data: Batch, *names: str) -> list[Array]:
+    """Return the observation, and the named other things that a logger may have acted on."""
+    log = data.log
+    keys = {"version": log.policy_version, "step": log.step}
+    if "previous action" in names:
+        keys["previous action"] = np.roll(data.cells.action, 1) * (log.step > 0)
+    if "history" in names:
+        keys["history"] = _histories(data)
+    return [*(key for name in names if (key := keys[name]) is not None), data.cells.state]
+
+
+def _histories(data: Batch) -> Array:
+    """Return a hash of the observations and actions before each row, the same in every batch."""
+    from pandas.util import hash_array
+
+    log = data.log
+    codes = hash_array(hash_array(data.cells.pair) + log.step.astype(np.uint64))
+    before = np.cumsum(codes) - codes
+    return np.asarray((before - before[log.first_rows][log.episode]) >> 2, dtype=np.int64)
+
+
+def clear_excess(sums: FloatArray, design_effect: float = 1.0) -> float:
+    """Return the largest mean of 1{action} / propensity that is clearly above 1, or else 0.
+
+    Whatever the logger saw, that mean is the share of steps on which the action was possible.
+    """
+    taken, total, squares = sums.transpose(2, 0, 1)
+    visits, pairs = taken.sum(axis=1, keepdims=True), max(int(np.count_nonzero(taken)), 1)
+    spread = np.sqrt(design_effect * np.maximum(squares - total, 0))
+    clear = total - _TOLERATED_EXCESS * visits > -ndtri(_FALSE_ALARMS / pairs) * spread
+    return float(ratio(total, visits)[clear].max(initial=0))
+
+
+def design_effect(group: IntArray, deviations: FloatArray) -> float:
+    """Return the variance of the deviations' sum by groups, over that by rows (Kish, 1965)."""
+    by_group, by_row = totals(group, deviations, 0), float(deviations @ deviations)
+    return float(by_group @ by_group) / by_row if by_row else 1.0
+
+
+def action_design_effect(
+    data: Batch, propensity: FloatArray, item: IntArray | None = None
+) -> float:
+    """Return how much more counts vary because a unit keeps its action, or its `item` in a slot."""
+    log, unit = data.log, data.clusters.declared
+    if unit is None or not spaces.is_finite(log.info.action_space):
+        return 1.0
+    taken = spaces.to_index(log.info.action_space, log.action) if item is None else item
+    action = common(np.unique(taken, return_inverse=True)[1], _MOST_ACTIONS)
+    counts = ((action == each) / propensity for each in np.unique(action))
+    return max(1.0, *(design_effect(unit[log.episode], count - count.mean()) for count in counts))

@@ -8,13 +8,13 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, numbers, vecdot
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Estimand, cached, share
-from opegym_evaluators.nuisance.counted import CountedModel, Folds, counted_model
+from opegym_evaluators.data import Estimand, cached
+from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.nuisance.counted import CountedModel, counted_model, pools_steps
 from opegym_evaluators.nuisance.cross_fit import Nuisance, folds_of, predictions
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, cross_fitted, impossible_share
 from opegym_evaluators.nuisance.outcomes import fit_outcomes
 from opegym_evaluators.nuisance.own_models import OwnModel
-from opegym_evaluators.nuisance.pooling import pools_steps
 from opegym_evaluators.nuisance.propensities import Propensities, fit_propensities
 from opegym_evaluators.nuisance.rollout import Rollout
 from opegym_evaluators.nuisance.weights import log_weights
@@ -51,7 +51,7 @@ def regressed_q(estimand: Estimand, propensities: Propensities) -> "RegressedQ":
         return RegressedQ(_OwnQ(own))
     if not own.learns and estimand.data.longest == 1:
         logs = log_weights(estimand, propensities, None)
-        outcomes = fit_outcomes(estimand, share(logs, logs.max()))
+        outcomes = fit_outcomes(estimand, np.exp(logs - np.nan_to_num(logs.max(), neginf=0)))
         return RegressedQ(outcomes, outcomes.name)
     model = cross_fitted(estimand)
     # One that diverged only adds noise.

@@ -13,8 +13,8 @@ from opegym_evaluators.nuisance.counted import (
     CountedModel,
     CountedStep,
     counted_model,
+    pools_steps,
 )
-from opegym_evaluators.nuisance.pooling import pools_steps
 
 _LEAST_LONGEST_RUN = 2000
 

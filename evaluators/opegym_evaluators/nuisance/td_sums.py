@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray, ratio
-from opegym_core.compiling import for_rows, lazily, read_only
+from opegym_core.arrays import Array, FloatArray, IntArray, for_rows, lazily, ratio, read_only
 from opegym_evaluators.data import Batch, Estimand, cached, effective_count, mean_and_influence
 from opegym_evaluators.nuisance.censoring import Censoring
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded

@@ -8,8 +8,8 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, vecdot
 from opegym_core.data import spaces
 from opegym_evaluators.data import Estimand
+from opegym_evaluators.nuisance.counted import pools_steps
 from opegym_evaluators.nuisance.features import Encoding, encoding
-from opegym_evaluators.nuisance.pooling import pools_steps
 
 #: One step's Q-function, from rows of inputs to a value by (row, action).
 StepQ = Callable[[Any], FloatArray]

@@ -13,7 +13,7 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, renumber, totals
 from opegym_evaluators.data import UNKNOWN, Batch, CountTable, cached
-from opegym_evaluators.nuisance.pooling import steps_agree
+from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.weights import running_sum
 
 _STEADY = 20  # A sum that fewer rows dominate is far from normal.

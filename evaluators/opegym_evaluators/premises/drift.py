@@ -1,7 +1,9 @@
-"""Did the logger learn as it went?"""
+"""Does anything change: the logger or the rewards along the log, or the dynamics with the step?"""
 
 import numpy as np
 
+from opegym_core.arrays import ratio, totals
+from opegym_core.data import spaces
 from opegym_evaluators.data import (
     LEVEL,
     Batch,
@@ -10,8 +12,9 @@ from opegym_evaluators.data import (
     combine,
     independence_p,
 )
+from opegym_evaluators.nuisance.counted import homogeneity_p, steps_agree
 from opegym_evaluators.nuisance.logger import policy_is_constant
-from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time
+from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time, rewards_on_time
 from opegym_evaluators.results import Finding, passed, tested, untested
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
@@ -24,6 +27,11 @@ _FOR_FEATURES = (
     "Record its propensities or its policy_version. If the rows were sorted by something else, "
     "put them back in order of time."
 )
+SAME_EVERY_STEP = "The dynamics are the same at every step."
+_MOST_ROWS, _ACTION_CLASSES, _PERIODS = 50_000, 4, 5
+_HINT = 3.0  # Standard errors. The full test is slow, and is made only after such a hint.
+_LEVEL = 1e-3
+_TOLERABLE = 0.1  # Of an action's mean reward. A large log shows every weekend.
 
 
 @cached_on_population
@@ -60,3 +68,62 @@ def drift_p(data: Batch) -> float:
     table = CountTable.of((data.log.step, data.cells.state, period, data.cells.action))
     step, state, period, action = table.keys
     return independence_p(combine(step, state), period, action, table.counts)
+
+
+def changing_dynamics(p_value: float, fails: bool, advice: str = "Use pool=False.") -> Finding:
+    message = (
+        "Rewards or transitions change with the step, perhaps through a hidden state, so pooling "
+        f"the steps is wrong. {advice}"
+    )
+    return tested(
+        "changing-dynamics", p_value, fails=fails, message=message, assumes=(SAME_EVERY_STEP,)
+    )
+
+
+def check_changing_dynamics(data: Batch) -> Finding:
+    if data.longest == 1:
+        return passed("changing-dynamics", "Episodes have one step.")
+    if not data.finite:
+        return untested("changing-dynamics", "With features, 'fqe' makes it for its own regressor.")
+    return changing_dynamics(homogeneity_p(data), fails=not steps_agree(data))
+
+
+@cached_on_population
+def check_reward_drift(data: Batch) -> Finding:
+    score, change = _clearest_change(data)
+    drifts = score > _HINT and rewards_on_time(data).p_value < _LEVEL
+    return tested(
+        "reward-drift",
+        score,
+        fails=drifts and change > _TOLERABLE,
+        notable=drifts,
+        message="The same action earns more, or less, as the log goes on, so its average may not "
+        "be today's value. If recent outcomes have not all arrived, leave those rows' rewards empty "
+        "and read the log with pending=True. If the rows are not in order of time, name their "
+        "column of dates with step=, or say that there is none with ordered=False.",
+    )
+
+
+def _clearest_change(data: Batch) -> tuple[float, float]:
+    """Compare the first and last periods with the whole, for a few classes of action.
+
+    Return the largest gap in standard errors, and that gap as a share of the mean.
+    """
+    log, actions = data.log, data.info.action_space
+    rows = np.arange(0, log.steps, 1 + log.steps // _MOST_ROWS)
+    if log.pending is not None:
+        rows = rows[~log.pending[rows]]
+    group = np.zeros_like(rows)
+    if spaces.is_finite(actions):
+        group = spaces.to_index(actions, log.action[rows]) % _ACTION_CLASSES
+    reward, sizes = log.reward[rows], np.bincount(group)
+    means = ratio(totals(group, reward, 0), sizes)
+    deviations = reward - means[group]
+    variances = ratio(totals(group, deviations**2, 0), sizes)
+    count, found = len(rows) // _PERIODS, [(0.0, 0.0)]
+    for period in (slice(count), slice(len(rows) - count, None)):
+        seen = np.bincount(group[period], minlength=len(sizes))
+        gaps = np.abs(ratio(totals(group[period], deviations[period], len(sizes)), seen))
+        scores = ratio(gaps * np.sqrt(seen), np.sqrt(variances * (1 - 1 / _PERIODS)))
+        found += zip(scores, gaps / np.maximum(np.abs(means), 1e-300), strict=True)
+    return max(found)

@@ -10,11 +10,10 @@ from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch, Estimand, is_shunned
 from opegym_evaluators.nuisance.counted import CountedModel
 from opegym_evaluators.nuisance.fitted_logger import Fitted
-from opegym_evaluators.nuisance.propensities import fit_propensities
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import fit_propensities, has_true_propensities
 from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.results.formatting import short
-from opegym_evaluators.results.precision import Gap
+from opegym_evaluators.results.score import Gap
 
 _MOST_NAMED = 20
 _ROUNDED_PROPENSITIES = 0.002  # What a state's recorded propensities may lack of 1 by rounding.

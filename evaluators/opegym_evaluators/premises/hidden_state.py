@@ -11,9 +11,9 @@ from opegym_evaluators.data import (
     combine,
     dependence,
 )
+from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
-from opegym_evaluators.nuisance.pooling import steps_agree
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.autocorrelation import residual_autocorrelation
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, outcomes_on_the_past

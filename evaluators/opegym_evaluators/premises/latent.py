@@ -13,7 +13,7 @@ from opegym_evaluators.nuisance.latent.candidates import MOST_EXCESS
 from opegym_evaluators.nuisance.latent.counts import coarse
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
-from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
+from opegym_evaluators.premises.drift import SAME_EVERY_STEP
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import BiasBound, Finding, Score, tested
 

@@ -15,7 +15,7 @@ from opegym_evaluators.data import (
     independence_p,
 )
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log, propensity_spread
-from opegym_evaluators.nuisance.recorded import audit_propensities, has_true_propensities
+from opegym_evaluators.nuisance.propensities import audit_propensities, has_true_propensities
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_the_past
 from opegym_evaluators.results import Finding, assumed, tested, untested

@@ -7,7 +7,7 @@ from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
 from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, solve
-from opegym_evaluators.premises.changing_dynamics import changing_dynamics
+from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, assumed, tested
 

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from opegym_core.arrays import ratio
 from opegym_evaluators.data import Estimand
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, FittedQ, fit_whole
-from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP, changing_dynamics
+from opegym_evaluators.premises.drift import SAME_EVERY_STEP, changing_dynamics
 from opegym_evaluators.results import Finding, Score, tested, untested
 
 _LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY = 50, 0.2

@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_influence
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import (
     CLEAR_SCORE,
     NEGLIGIBLE_STEP_EFFECT,
@@ -15,7 +15,7 @@ from opegym_evaluators.nuisance.simulator.fit import (
     simulator_for,
 )
 from opegym_evaluators.nuisance.simulator.value import simulated_value
-from opegym_evaluators.premises.changing_dynamics import SAME_EVERY_STEP
+from opegym_evaluators.premises.drift import SAME_EVERY_STEP
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,

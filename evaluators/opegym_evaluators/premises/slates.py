@@ -8,10 +8,10 @@ from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_evaluators.data import Estimand, effective_count, margin
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.outcomes import linear_model
-from opegym_evaluators.nuisance.recorded import action_design_effect, clear_excess
+from opegym_evaluators.nuisance.propensities import action_design_effect, clear_excess
 from opegym_evaluators.nuisance.slates import slate_weights, slots_of
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
-from opegym_evaluators.premises.improbable import LEAST_SAMPLE_SIZE
+from opegym_evaluators.premises.overlap import LEAST_SAMPLE_SIZE
 from opegym_evaluators.premises.units import check_unit_count
 from opegym_evaluators.results import BiasBound, Finding, Score, passed, tested
 

@@ -23,7 +23,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.data.outcomes import outcome_names
 from opegym_evaluators.nuisance.model_errors import first_order_errors
-from opegym_evaluators.nuisance.recorded import design_effect
+from opegym_evaluators.nuisance.propensities import design_effect
 from opegym_evaluators.nuisance.rollout import roll_out
 from opegym_evaluators.results import Finding, Score, assumed, tested
 

@@ -1,27 +1,26 @@
 """What an evaluation gives back: estimates, checks and warnings."""
 
-from opegym_evaluators.results.check import (
+from opegym_evaluators.results.estimate import Estimate, with_finding
+from opegym_evaluators.results.formatting import plain, short
+from opegym_evaluators.results.score import (
+    ESTIMATOR,
+    NO_BIAS,
+    BiasBound,
     Check,
     Finding,
+    Interval,
+    Score,
+    Verdict,
+    WeightSummary,
+    around,
     assumed,
+    intersection,
     most_telling,
     passed,
     tested,
-    untested,
-)
-from opegym_evaluators.results.estimate import Estimate, Verdict
-from opegym_evaluators.results.formatting import plain, short
-from opegym_evaluators.results.interval import (
-    NO_BIAS,
-    BiasBound,
-    Interval,
-    around,
-    intersection,
     towards,
-)
-from opegym_evaluators.results.score import (
-    ESTIMATOR,
-    Score,
-    WeightSummary,
+    untested,
+    unused_options,
+    verdict_of,
 )
 from opegym_evaluators.results.warnings import Notice

@@ -3,16 +3,13 @@
 import html
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
-from opegym_evaluators.results.check import Check
 from opegym_evaluators.results.formatting import INTERNAL, aligned, labelled, percent, plain, short
-from opegym_evaluators.results.interval import Interval
-from opegym_evaluators.results.precision import Precision
+from opegym_evaluators.results.score import Check, Finding, Interval, Precision, Verdict, verdict_of
 from opegym_evaluators.results.warnings import Notice
 
-Verdict = Literal["supported", "doubtful", "unidentified"]
 T = TypeVar("T")
 
 
@@ -135,6 +132,15 @@ class Estimate:
         groups = html.escape("\n".join(self._group_lines()))
         heading = f"<p><strong>{html.escape(self.headline())}</strong></p>"
         return f"{heading}<table>{rows}</table>" + f"<pre>{groups}</pre>" * bool(groups)
+
+
+def with_finding(estimate: Estimate, finding: Finding) -> Estimate:
+    """Return an estimate with one more check, and the verdict that follows."""
+    checks = (*estimate.checks, finding.check)
+    warnings = (*estimate.warnings, *filter(None, [finding.warning]))
+    return replace(
+        estimate, checks=checks, warnings=warnings, verdict=verdict_of(estimate.value, checks)
+    )
 
 
 def summary(estimate: Estimate, noun: str | None = None) -> str:

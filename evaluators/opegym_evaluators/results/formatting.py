@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_evaluators.results.interval import Interval
+from opegym_evaluators.results.score import Interval
 
 #: The metadata of a field that `plain` leaves out.
 INTERNAL = {"internal": True}

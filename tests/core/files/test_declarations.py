@@ -15,7 +15,7 @@ from opegym import OpegymError
 from opegym.cli import inputs
 from opegym_core import limits
 from opegym_core.data.log import concatenate
-from opegym_evaluators.decisions.grouping import read_grouping
+from opegym_evaluators.decisions.groups import read_grouping
 from support import ROOT
 
 STORED = ROOT / "tests/stored"

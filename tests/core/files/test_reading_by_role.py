@@ -6,8 +6,8 @@ import pytest
 
 import opegym
 from opegym_core import limits
+from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_core.data.spaces import Box
-from opegym_core.data.time_limit import NO_TIME_LIMIT
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=200).round(4)

@@ -13,8 +13,7 @@ import pytest
 import opegym
 from opegym import OpegymError
 from opegym.cli import inputs
-from opegym_core.data.log import EPISODE_FIELDS, STEP_FIELDS, concatenate
-from opegym_core.data.time_limit import NO_TIME_LIMIT
+from opegym_core.data.log import EPISODE_FIELDS, NO_TIME_LIMIT, STEP_FIELDS, concatenate
 from opegym_core.files import recorded
 from opegym_core.files.scanning.survey import UNORDERED
 from opegym_core.files.shards import ShardedLog

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opegym
-from opegym_evaluators.data.clusters import MOST_TERMS, Clusters, DistinctIds
+from opegym_evaluators.data.dataset import MOST_TERMS, Clusters, DistinctIds
 
 
 def independent(count):

@@ -9,7 +9,7 @@ import pytest
 
 import opegym
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.data.clusters import MOST_TERMS
+from opegym_evaluators.data.dataset import MOST_TERMS
 from support import (
     FIX_IF_HOT,
     SecondHot,

@@ -13,7 +13,6 @@ from sklearn.neighbors import KNeighborsRegressor
 import opegym
 from opegym import api
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.data import clusters
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from support import assert_close, codes, random_mdp
 
@@ -126,7 +125,7 @@ def _exact_forecasts(part, q_function):
 
 @pytest.mark.parametrize("most_terms", [20_000, 50])
 def test_tables_with_units_and_weights_agree_with_memory(tmp_path, monkeypatch, most_terms):
-    monkeypatch.setattr(clusters, "MOST_TERMS", most_terms)
+    monkeypatch.setattr("opegym_evaluators.data.dataset.MOST_TERMS", most_terms)
     rng = np.random.default_rng(0)
     log = opegym.collect(random_mdp(rng), "uniform", 900, seed=0)
     weight = rng.lognormal(size=900) * (

@@ -8,7 +8,7 @@ from scipy import stats
 import opegym
 from opegym_evaluators.data.dataset import Batch
 from opegym_evaluators.data.independence import independence_p
-from opegym_evaluators.nuisance.pooling import steps_agree
+from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from support import codes, log_of, maintenance, random_mdp
 

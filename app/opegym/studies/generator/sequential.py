@@ -49,7 +49,7 @@ def pose(
     target, columns = _target(form, world, table, steps)
     log = api.read_log(
         pd.concat([steps[kept], shown, columns], axis=1),
-        observation=list(shown),
+        observation=list(shown.columns),
         observations=table[..., 0].size if one_label else None,
         actions=world.actions,
         horizon=world.horizon,

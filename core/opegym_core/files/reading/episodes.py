@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import Array, BoolArray, IntArray
-from opegym_core.data.time_limit import NO_TIME_LIMIT
+from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 from opegym_core.files.reading import labels, steps, values

@@ -15,9 +15,8 @@ from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
-from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.log import NO_TIME_LIMIT, Log, LogInfo
 from opegym_core.data.spaces import Label, Space
-from opegym_core.data.time_limit import NO_TIME_LIMIT
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import storage
 from opegym_core.files.reading import declarations, episodes, labels, masks, totals, values

@@ -11,7 +11,7 @@ from opegym_evaluators.data import Batch, cached, combine, common, examples, ind
 from opegym_evaluators.data.cells import few_values
 from opegym_evaluators.nuisance.latent.counts import design_effect
 from opegym_evaluators.nuisance.latent.readings import MOST_MIMICKED, View
-from opegym_evaluators.nuisance.recorded import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 
 UNSEEN = -1
 #: What each outcome always depends on. The keys are in the order in which a step reveals them.

@@ -13,9 +13,8 @@ from opegym_evaluators.data import Batch, common
 from opegym_evaluators.nuisance.cross_fit import CrossFit, OnBatch, predictions
 from opegym_evaluators.nuisance.features import fit_copy
 from opegym_evaluators.nuisance.own_models import predicted
-from opegym_evaluators.nuisance.regression.design import Design, Inputs
+from opegym_evaluators.nuisance.regression.design import Design, Inputs, Task
 from opegym_evaluators.nuisance.regression.ridge import Ridge, fit_ridge
-from opegym_evaluators.nuisance.regression.task import Task
 
 _FEWEST_ROWS_FOR_CURVES, _FEWEST_ROWS_FOR_TREES = 200, 600
 _MOST_CATEGORIES = 250  # The trees' own limit. Rarer items share a category.

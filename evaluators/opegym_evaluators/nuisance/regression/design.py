@@ -1,5 +1,7 @@
 """Observations and actions as the inputs of one model that serves every action."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +10,12 @@ from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_evaluators.data import Batch, common
+from opegym_evaluators.nuisance.cross_fit import Folds, folds_of
 from opegym_evaluators.nuisance.features import Scale, context, encoding
+from opegym_evaluators.options import Options
 
 _SLOT_COLUMNS = 400  # For all of a slate's slots.
+_MOST_ROWS = 100_000  # More would hardly improve a model that weights go on to correct.
 
 
 class Inputs(NamedTuple):
@@ -81,3 +86,28 @@ def design_with_actions(data: Batch) -> Design:
 def products(left: FloatArray, right: FloatArray) -> FloatArray:
     """Return the product of each column on the left with each on the right."""
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Predict `response` from the `design`. Both it and `weight` have a value for each logged row."""
+
+    data: Batch
+    options: Options
+    design: Design
+    response: FloatArray
+    weight: FloatArray
+
+    @property
+    def folds(self) -> Folds:
+        return folds_of(self.data, self.options.folds, self.options.seed)
+
+    @cached_property
+    def rows(self) -> IntArray:
+        """The rows to learn from."""
+        rows = np.flatnonzero(self.weight)
+        return np.sort(np.random.default_rng(self.options.seed).permutation(rows)[:_MOST_ROWS])
+
+    def inputs(self, rows: IntArray) -> Inputs:
+        """Return the inputs for the logged actions."""
+        return self.design.inputs(self.data, rows, self.data.log.action[rows])

@@ -12,8 +12,7 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, vecdot
 from opegym_evaluators.nuisance.cross_fit import CrossFit
 from opegym_evaluators.nuisance.features import radial_features
-from opegym_evaluators.nuisance.regression.design import Inputs
-from opegym_evaluators.nuisance.regression.task import Task
+from opegym_evaluators.nuisance.regression.design import Inputs, Task
 
 _BYTES_A_SUM = 32  # Solving holds four copies.
 _MOST_CENTRES, _ROWS_A_CENTRE = 100, 40

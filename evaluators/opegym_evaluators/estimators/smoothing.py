@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_evaluators.data import margin
-from opegym_evaluators.nuisance.nuisances import Nuisances
+from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.premises.overlap import weight_summary
 from opegym_evaluators.results import BiasBound, Score, towards
 
