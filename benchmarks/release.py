@@ -12,7 +12,7 @@ from pathlib import Path
 
 from timing import report
 
-RELEASE = "567133c"
+RELEASE = "efd4a00"
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("app", "agents", "envs", "evaluators", "core")
 TURNS = 9

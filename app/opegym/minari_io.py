@@ -229,7 +229,7 @@ def _has_images(space: gym.Space[Any]) -> bool:
 
 
 def _with_horizon_of_wrappers(log: Log) -> Log:
-    """Above a frame skip, episodes run out of time together before the declared limit."""
+    """Return the log with the horizon at which its episodes run out of time, as above a frame skip."""
     longest = int(log.lengths.max())
     cut_together = (log.truncated & ~log.terminated & (log.lengths == longest)).sum() > 1
     if log.info.horizon is None or longest >= log.info.horizon or not cut_together:

@@ -38,7 +38,7 @@ def random_pomdp(rng: np.random.Generator, states: int, horizon: int = 8) -> Env
 
 
 def strong_proxy_maintenance(horizon: int = 6) -> Env:
-    """Repairs often fail and the expert is lax, so one state says much about the next."""
+    """Return a machine whose repairs often fail, so that one state says much about the next."""
     return gym.make(
         "Maintenance-POMDP-v0",
         horizon=horizon,
@@ -66,7 +66,7 @@ def random_mdp(
 
 
 def flat(horizon: int, states: int = 2) -> Env:
-    """Every policy is worth 0, so whatever a learner prefers is luck."""
+    """Return an environment in which every policy is worth 0, so whatever a learner prefers is luck."""
     model = TabularModel(
         start=np.full(states, 1 / states),
         transitions=np.full((states, 2, states), 1 / states),

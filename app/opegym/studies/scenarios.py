@@ -77,7 +77,7 @@ class _Habitual(Policy):
 
 
 def _memoryless(rng: Rng, recorded: bool) -> Problem:
-    """A fresh coin u at each step moves the logger and the reward. The state is 2s + u."""
+    """Return a problem in which a fresh coin u moves the logger and the reward. The state is 2s + u."""
     moves = np.repeat(random_table(rng, 4, 2, 2), 2, axis=-1) / 2
     rewards = rng.uniform(-0.5, 0.5, (4, 2)) + np.array([0, 1, 0, 1])[:, None]
     model = TabularModel(
@@ -93,7 +93,7 @@ def _memoryless(rng: Rng, recorded: bool) -> Problem:
 
 
 def _confounded_learner(rng: Rng, recorded: bool) -> Problem:
-    """The logger sees the state, and after each batch leans towards the actions that paid best."""
+    """Return a problem whose logger sees the state, and leans towards the actions that paid best."""
     env, lean, logs = problems.strong_proxy_maintenance(3), np.zeros(2), list[Log]()
     for version in range(15):
         fixes = 0.5 + 0.3 * np.tanh(lean)

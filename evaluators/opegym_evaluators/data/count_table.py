@@ -16,12 +16,12 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 def _roomy(rows: int) -> int:
-    """Up to this many possible values, counting the rows' keys beats sorting them."""
+    """Return the most possible values for which counting the rows' keys beats sorting them."""
     return 4 * rows + 1024
 
 
 def combine(*keys: Array) -> IntArray:
-    """Number the distinct combinations of keys from 0, in sorted order."""
+    """Return each row's number among the distinct combinations of keys, in sorted order."""
     combined, size = np.zeros(len(keys[0]), dtype=np.int64), 1
     roomy = _roomy(len(combined))
     for key in keys:
@@ -94,7 +94,7 @@ class CountTable:
 
     @classmethod
     def of(cls, keys: Sequence[Array], *values: Array) -> Self:
-        """The first sum counts the rows."""
+        """Return the table of these rows. Its first sum counts them."""
         grid = _Grid.around(keys)
         if grid is None:
             return cls._grouped(keys, (np.ones(len(keys[0])), *values))
@@ -185,7 +185,7 @@ def examples(groups: IntArray) -> IntArray:
 
 
 def common(column: IntArray, count: int) -> IntArray:
-    """Number the commonest values from 0, and merge the rest into the last of `count` classes."""
+    """Return each value's rank by frequency, with the rarest merged into the last of `count` classes."""
     rank = np.argsort(-np.bincount(column), kind="stable").argsort()
     return np.asarray(np.minimum(rank, count - 1)[column])
 

@@ -23,7 +23,7 @@ def independence_p(table: IntArray, row: Array, column: Array, counts: FloatArra
 
 
 def dependence(table: IntArray, row: Array, column: Array, counts: FloatArray) -> Dependence:
-    """Test whether `row` and `column` are independent within each `table`.
+    """Return the test of whether `row` and `column` are independent within each `table`.
 
     Pearson's X² is summed over the tables and compared with its exact mean and variance given
     the margins (Haldane and Dawson). The textbook degrees of freedom fail when counts are small.

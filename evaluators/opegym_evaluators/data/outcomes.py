@@ -13,7 +13,7 @@ _MARK = {b"opegym_role": b"outcome"}
 
 
 def with_outcomes_marked(log: Log, names: Collection[str]) -> Log:
-    """Mark these extra columns as outcomes, and add the reward to them."""
+    """Return the log with these extra columns marked as outcomes, and the reward added to them."""
     import pyarrow as pa
 
     if log.extras is None:

@@ -53,7 +53,7 @@ def asked_of(
 
 
 def refused(reason: str, level: float) -> Estimate:
-    """Return the result of a question that no method could take."""
+    """Return the result of an estimand that no method could take."""
     anything = Interval(-math.inf, math.inf)
     return Estimate(
         math.nan, anything, "none", "unidentified", level, (Notice("untested", reason),)

@@ -17,7 +17,7 @@ _EVERYTHING = Interval(-math.inf, math.inf)
 
 
 def uniform_bound(model: PerStepModel, delta: float) -> Interval:
-    """Holds for all policies at once, so also for one that was learned from the log."""
+    """Return a bound that holds for all policies at once, so also for one learned from the log."""
     delta /= 2 * model.visits.size + 1
     width = model.high - model.low
     variances = model.cell_variances(model.reward / width)
@@ -43,7 +43,7 @@ def uniform_bound(model: PerStepModel, delta: float) -> Interval:
 
 
 def pointwise_bound(model: PerStepModel, delta: float) -> Interval:
-    """Holds for a target fixed before the log was collected. Works in half-ranges of the reward."""
+    """Return a bound for a target that was fixed beforehand. It works in half-ranges of the reward."""
     unit, horizon = (model.high - model.low) / 2, model.shape[0]
     errors, wealth = np.zeros((0, len(GRID) - 1)), np.zeros((0, len(GRID) - 1))
     # Bounds on the spans of V − V̂ and of V at the next step: over states, then with the ending.

@@ -23,7 +23,7 @@ def psi(bet: Array) -> FloatArray:
 def _least(
     function: Callable[[FloatArray], FloatArray], low: float, high: float, count: int
 ) -> FloatArray:
-    """Golden-section search on many unimodal functions at once. Any point that it tries is safe."""
+    """Return the least of each unimodal function, by golden sections. Any point that it tries is safe."""
     golden = (np.sqrt(5) - 1) / 2
     left, right = np.full(count, low), np.full(count, high)
     inner = right - golden * (right - left)
@@ -105,7 +105,7 @@ def log_wealth(
 def greatest_sum(
     weights: FloatArray, errors: FloatArray, wealth: FloatArray, budget: float
 ) -> FloatArray:
-    """Bound Σ_c weights_c · x_c for each row of weights, given Σ_c ln K_c(x_c) ≤ budget."""
+    """Return a bound on Σ_c weights_c · x_c for each row of weights, given Σ_c ln K_c(x_c) ≤ budget."""
     gains = np.abs(weights)[:, :, None] * errors
 
     def dual(log_price: FloatArray) -> FloatArray:

@@ -78,7 +78,7 @@ def _fingerprint(estimand: Estimand) -> list[bytes]:
 
 
 def _digest(estimand: Estimand) -> list[bytes]:
-    """Draws tell deterministic targets apart, and probabilities those that only nearly agree."""
+    """Return a hash of the target's draws, and of its probabilities, which may only nearly agree."""
     digest = hashlib.sha256(estimand.target.draw(np.random.default_rng(0)).tobytes())
     with suppress(NotApplicableError):
         digest.update(estimand.target.taken.tobytes())

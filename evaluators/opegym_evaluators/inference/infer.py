@@ -283,7 +283,7 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
 
 
 def _by_episode(estimand: Estimand, score: Score) -> FloatArray:
-    """Blocks of episodes hide the tail, so there the logged returns stand in, at the same variance."""
+    """Return the influence terms. Blocks hide the tail, so for those the logged returns stand in."""
     assert score.influence is not None
     if len(score.influence) == estimand.data.clusters.term_count:
         return score.influence
@@ -300,7 +300,7 @@ def _is_one_yes_or_no(data: Batch) -> bool:
 
 
 def _is_uneven(side: FloatArray) -> bool:
-    """A few rewards of one size, such as clicks, are a count, for which the interval holds."""
+    """Return whether the largest terms differ. If not they are a count, for which the interval holds."""
     largest = np.sort(side)[-5:]
     return bool(len(side) < 5 or largest[0] < 0.8 * largest[-1])
 

@@ -85,7 +85,7 @@ class Sensitivity:
         return {sign: np.split(order, edges) for sign, order in orders.items()}
 
     def assumption_free(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
-        """Episodes that stray from the target could have earned anything from then on."""
+        """Return the value if episodes that stray from the target earn the least from then on."""
         return float(weight @ self._until_straying[sign] / weight.sum())
 
     @cached_property
@@ -136,7 +136,7 @@ class Sensitivity:
         return rows, np.cumsum(ended), np.cumsum(lost)
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
-        """The least weighted mean of each step's reward, whatever the confounder remembers."""
+        """Return the least weighted mean of each step's reward, whatever the confounder remembers."""
         p = self._propensities(weight)
         extremes = [self._weights(factor, p, weight) for factor in (1 / odds_ratio, odds_ratio)]
         total = 0.0
@@ -157,7 +157,7 @@ class Sensitivity:
         return float(total)
 
     def memoryless(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
-        """Robust backward recursion, valid only if the confounder is drawn afresh at each step."""
+        """Return the robust backward recursion's value, for a confounder drawn afresh at each step."""
         estimand, log = self._estimand, self.log
         cells, tables = estimand.data.cells, estimand.target.tables
         if tables.has_memory:

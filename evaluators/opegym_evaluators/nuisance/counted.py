@@ -184,8 +184,8 @@ def homogeneity_p(data: Batch) -> float:
     if data.summary.longest == 1:
         return 1.0
     cells = data.cells
-    tally = CountTable.of((data.log.step, cells.pair, cells.reward_class, cells.outcome))
-    (step, pair, reward, outcome), counts = tally.keys, tally.counts
+    table = CountTable.of((data.log.step, cells.pair, cells.reward_class, cells.outcome))
+    (step, pair, reward, outcome), counts = table.keys, table.counts
     known = outcome != UNKNOWN
     moves = independence_p(pair[known], step[known], combine(reward, outcome)[known], counts[known])
     # The horizon's step has a reward but no outcome, so it is compared with the rest apart.

@@ -24,7 +24,7 @@ class Spread(NamedTuple):
     largest_total: float
 
     def fits_one_rule(self) -> bool:
-        """A logger that switches between sets of actions shows only in the total."""
+        """Return whether one rule could give them. A switch between sets of actions shows in the total."""
         return self.widest <= ROUNDING and self.largest_total < 1 + _ROUNDED_TOTAL
 
     def shows_one_rule(self) -> bool:
@@ -33,7 +33,7 @@ class Spread(NamedTuple):
 
 @cached
 def propensity_spread(data: Batch, *names: str) -> Spread:
-    """Rows are alike if they share the observation, the action and the named keys."""
+    """Return the spread among rows that share the observation, the action and the named keys."""
     assert data.log.propensity is not None
     keys = [*situation_keys(data, *names), data.cells.action]
     spreads = Spreads.of(keys, np.log(data.log.propensity))
@@ -51,7 +51,7 @@ def policy_is_constant(data: Batch) -> bool:
 
 
 def _spread_by_action(data: Batch) -> Spread:
-    """Features never recur, so only a rule that ignores them can be seen to stay the same."""
+    """Return the spread among rows that share the action, since features never recur."""
     sums = data.summary.inverse_propensities.sum(axis=0)
     count, first, second = sums[sums[:, 0] > 0].T
     # If even one row differed by `widest`, the squared relative deviations would add up to this.
@@ -73,13 +73,13 @@ def propensities_follow_the_log(data: Batch) -> bool:
 
 
 def _constant_after_each_history(data: Batch) -> bool:
-    """Long histories never recur, and the first steps say little, so many later ones must."""
+    """Return whether one history has one propensity. Many must recur, since first steps say little."""
     spread = propensity_spread(data, "version", "history")
     return spread.shows_one_rule() and spread.repeats >= _RECURRING_SHARE * data.steps
 
 
 def _constant_in_each_version(data: Batch) -> bool:
-    """A version that lasts a few steps never meets one step twice."""
+    """Return whether each version has one rule, although a short one never meets a step twice."""
     across_steps = propensity_spread(data, "version")
     steady = across_steps.widest <= _DECAY and across_steps.repeats >= _ENOUGH_REPEATS
     return steady and propensity_spread(data, "version", "step").fits_one_rule()

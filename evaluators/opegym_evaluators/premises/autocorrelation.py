@@ -121,7 +121,7 @@ def _cell_of_rows(data: Batch, usual: _CellMeans) -> IntArray:
 
 
 def _blocks(data: Batch, usual: _CellMeans) -> Iterator[_Rows]:
-    """Ten numbers for each row take longer to store than to work out again, a block at a time."""
+    """Yield the rows a block at a time, since their residuals take longer to store than to work out."""
     size = max(_ROWS_AT_ONCE, len(usual.cells))  # Each block also costs a pass over the cells.
     for start in range(0, data.log.steps, size):
         yield _rows(data, usual, start, start + size)

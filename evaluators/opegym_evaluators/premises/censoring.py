@@ -27,7 +27,7 @@ _ENDED = (
 
 
 def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
-    """Report what was lost. A model that merely skips it needs leaving to ignore the reward."""
+    """Yield what was lost. A model that merely skips it needs leaving to ignore the reward."""
     data = estimand.data
     if data.ends_early and data.longest > 1:
         yield assumed("drop-out", _ENDED, warning=_note_on_early_endings(data))
@@ -52,7 +52,7 @@ def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
 
 
 def _note_on_early_endings(data: Batch) -> Notice | None:
-    """An export seldom says why a person's rows stop, and those who left then look finished."""
+    """Return a note if episodes end early, since those who left an export may look finished."""
     if data.info.horizon is None or data.is_censored:
         return None
     share = data.summary.by_length[: data.horizon, 1].sum() / data.episodes

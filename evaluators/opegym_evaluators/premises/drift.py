@@ -105,9 +105,9 @@ def check_reward_drift(data: Batch) -> Finding:
 
 
 def _clearest_change(data: Batch) -> tuple[float, float]:
-    """Compare the first and last periods with the whole, for a few classes of action.
+    """Return the first or last period's largest gap from the whole, among a few classes of action.
 
-    Return the largest gap in standard errors, and that gap as a share of the mean.
+    It is in standard errors, and then as a share of the mean.
     """
     log, actions = data.log, data.info.action_space
     rows = np.arange(0, log.steps, 1 + log.steps // _MOST_ROWS)

@@ -122,7 +122,7 @@ def _gaps_among_features(estimand: Estimand) -> Gaps:
 
 
 def _region(estimand: Estimand, in_gap: BoolArray) -> str | None:
-    """Describe some rows by one column, if one does that well."""
+    """Return a description of some rows by one column, if one does that well."""
     log, space = estimand.log, estimand.log.info.observation_space
     columns = [(log.info.observation_name, space, log.observation)]
     if isinstance(space, spaces.Product):

@@ -28,8 +28,8 @@ def seldom_strays(data: Batch) -> bool:
 
     It takes a favourite by chance about as often as it takes its rarest action.
     """
-    tally = _pairs(data)
-    state, counts = combine(tally.keys[0] // data.numbering.actions), tally.counts
+    table = _pairs(data)
+    state, counts = combine(table.keys[0] // data.numbering.actions), table.counts
     rarest = np.full(state.max() + 1, np.inf)
     np.minimum.at(rarest, state, counts)
     rarest[totals(state, np.ones(len(state)), 0) < data.numbering.actions] = 0
@@ -41,9 +41,9 @@ def _has_fixed_memory(data: Batch) -> bool:
 
 
 def _one_back_p(data: Batch) -> float:
-    """A habit ignores the last observation and reward, and does not pick the action after a change."""
-    tally = actions_by_past(data)
-    (step, state, earlier_state, before, reward, action), counts = tally.keys, tally.counts
+    """Return the p-value that the logger only repeats itself, and ignores the rest of the last step."""
+    table = actions_by_past(data)
+    (step, state, earlier_state, before, reward, action), counts = table.keys, table.counts
     present = combine(step, state, before)
     p_values = [independence_p(present, past, action, counts) for past in (earlier_state, reward)]
     changes = action != before
@@ -57,7 +57,7 @@ def _one_back_p(data: Batch) -> float:
 def _favourites_stick_p(
     present: IntArray, before: IntArray, action: IntArray, counts: FloatArray
 ) -> float:
-    """A habit repeats any action alike, but a lasting state repeats only those that it favours.
+    """Return the p-value that any action is repeated alike. A lasting state repeats its favourites.
 
     The strength of a habit is how much more often an action follows itself than any other.
     """
@@ -81,7 +81,7 @@ def _favourites_stick_p(
 
 
 def _block(before: IntArray, action: IntArray) -> IntArray:
-    """Tile the pairs of unequal actions with rectangles, by the highest bit in which they differ.
+    """Return a rectangle for each pair of unequal actions, by the highest bit in which they differ.
 
     Leaving out the repeats would itself make the two dependent, but no rectangle holds a repeat.
     """
@@ -92,10 +92,10 @@ def _block(before: IntArray, action: IntArray) -> IntArray:
 def _two_back_p(data: Batch) -> float:
     if data.longest < 3:
         return 1.0
-    tally = _actions_in_a_row(data)
-    state, action, before, two_before = tally.keys
+    table = _actions_in_a_row(data)
+    state, action, before, two_before = table.keys
     tests = (
-        test(combine(state, before), two_before, action, tally.counts)
+        test(combine(state, before), two_before, action, table.counts)
         for test in (independence_p, agreement_p)
     )
     return 2 * min(tests)

@@ -41,10 +41,10 @@ def check_hidden_state(data: Batch) -> Finding:
             return untested("hidden-state", TOO_FEW_ROWS)
         return _tested(found.p_value, found.matters)
 
-    tally, sharp = _outcomes_by_past(data, steps_agree(data)), residual_autocorrelation(data)
-    step, pair, before, reward, outcome = tally.keys
+    table, sharp = _outcomes_by_past(data, steps_agree(data)), residual_autocorrelation(data)
+    step, pair, before, reward, outcome = table.keys
     present = combine(outcome == UNKNOWN, step, pair)
-    broad = dependence(present, before, combine(reward, outcome), tally.counts)
+    broad = dependence(present, before, combine(reward, outcome), table.counts)
     p_value = min(1.0, 3 * broad.p_value, 1.5 * sharp.p_value)
     bias = _ATTENUATION * sharp.size * data.steps / data.episodes
     saw_only_the_log = propensities_follow_the_log(data)
@@ -69,7 +69,7 @@ def check_hidden_state(data: Batch) -> Finding:
 
 
 def _action_may_tell_the_state(data: Batch) -> bool:
-    """An action that gives the hidden state away leaves the past nothing to add to it.
+    """Return whether the action may give the hidden state away, and leave the past nothing to add.
 
     The test then passes however large the bias. Its power comes from rows on which the logger
     strayed, and two steps cannot tell those from rows on which the state changed.

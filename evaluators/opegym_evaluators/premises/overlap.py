@@ -59,7 +59,7 @@ _MOST_FITTED_ACTIONS = 30
 
 
 def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The logger often enough does what the target would. A clip hides nothing from this check."""
+    """Yield the checks that the logger often does what the target would. A clip hides nothing."""
     propensities, clip = fit_propensities(estimand), estimand.options.clip
     used = score.weights or weight_summary(estimand, clip)
     yield from _sample_size(used, estimand.data.whole.analysed_episodes)
@@ -139,7 +139,7 @@ def weights_fail(estimand: Estimand) -> bool:
 
 
 def possible_actions(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Whatever else the logger saw, it could take the target's actions. Then π / μ averages 1."""
+    """Yield the check that π / μ averages 1, as it does if the target's actions were always possible."""
     data, log = estimand.data, estimand.log
     assert log.propensity is not None
     sums = (data.discounted_sums(estimand.target.taken / log.propensity, 1), log.lengths)

@@ -91,7 +91,7 @@ def _rows(data: Batch) -> _Rows:
 
 @cached_on_population
 def outcomes_on_the_past(data: Batch) -> Correlation:
-    """Do the reward, the ending and the next observation follow the step before, given the present?"""
+    """Return how the reward, ending and next observation follow the step before, given the present."""
     rows = _rows(data)
     goes_on = np.roll(rows.step, -1) > 0
     past = rows.before(
@@ -115,7 +115,7 @@ def outcomes_on_the_past(data: Batch) -> Correlation:
 
 @cached_on_population
 def actions_on_the_past(data: Batch) -> Correlation:
-    """Does the logger's action follow the step before, given the observation?"""
+    """Return how the logger's action follows the step before, given the observation."""
     rows = _rows(data)
     later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
     present = _with_thresholds(data)[later]
@@ -124,7 +124,7 @@ def actions_on_the_past(data: Batch) -> Correlation:
 
 @cached_on_population
 def actions_on_time(data: Batch) -> Correlation:
-    """Does the logger's rule change through the log? Learners change fastest at first."""
+    """Return how the logger's rule changes through the log. Learners change fastest at first."""
     rows = _rows(data)
     share = (rows.episode[:, None] + 0.5) / rows.episodes
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
@@ -134,7 +134,7 @@ def actions_on_time(data: Batch) -> Correlation:
 
 @cached_on_population
 def rewards_on_time(data: Batch) -> Correlation:
-    """Does the reward change through the log, given the observation and the action?"""
+    """Return how the reward changes through the log, given the observation and the action."""
     rows, pending = _rows(data), data.log.pending
     arrived = np.ones(len(rows.rows), dtype=bool) if pending is None else ~pending[rows.rows]
     share = (rows.episode[:, None] + 0.5) / rows.episodes
@@ -147,7 +147,7 @@ def rewards_on_time(data: Batch) -> Correlation:
 
 
 def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
-    """Does dropping out follow the reward, given the observation and the action?"""
+    """Return how dropping out follows the reward, given the observation and the action."""
     rows = _rows(data)
     used, left = may_leave[rows.rows], data.incomplete[rows.rows, None].astype(np.float64)
     present = np.hstack([rows.present[used], rows.action[used]])
@@ -155,7 +155,7 @@ def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
 
 
 def errors_on_the_past(data: Batch, errors: FloatArray) -> Correlation:
-    """Do a model's errors, in units of their outcomes' deviations, follow the step before?
+    """Return how a model's standardised errors follow the step before.
 
     A model's own misfit leaves patterns too, and the more it explains, the larger those may be.
     """
@@ -182,7 +182,7 @@ def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
 
 
 def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
-    """Do a model's errors, in units of their outcomes' deviations, follow the recorded propensity?"""
+    """Return how a model's standardised errors follow the recorded propensity."""
     rows, propensity = _rows(data), data.log.propensity
     assert propensity is not None
     errors = _noisiest(data, errors)
@@ -201,7 +201,7 @@ def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
 
 @cached_on_population
 def _with_thresholds(data: Batch) -> FloatArray:
-    """Loggers often act by a threshold, so add classes of each action's predicted chance."""
+    """Return the inputs with classes of each action's predicted chance, as loggers use thresholds."""
     rows = _rows(data)
     scores = rows.action - _residuals(rows.present, rows.action)
     ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)

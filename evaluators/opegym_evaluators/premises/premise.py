@@ -223,7 +223,7 @@ def check_recorded(data: Batch) -> Finding:
 
 
 def check_calibration(data: Batch, probabilities: FloatArray, action: IntArray) -> Finding:
-    """Compare how often each action was taken with its forecast, in bands of that forecast."""
+    """Return the check that each action is as frequent as predicted, in bands of that prediction."""
     weight, logged = data.weights[data.log.episode], (np.arange(len(action)), action)
     bands, actions = len(_BANDS) + 1, probabilities.shape[1]
     band = np.searchsorted(_BANDS, probabilities) + bands * np.arange(actions)

@@ -55,9 +55,9 @@ def check_private_information(data: Batch) -> Finding:
 
 def _propensity_predicts_p(data: Batch) -> float:
     """Return the p-value that outcomes ignore the propensity, given step, state and action."""
-    tally = _outcomes_by_propensity(data.thinned)
-    step, pair, level, reward, outcome = tally.keys
-    return independence_p(combine(step, pair), level, combine(reward, outcome), tally.counts)
+    table = _outcomes_by_propensity(data.thinned)
+    step, pair, level, reward, outcome = table.keys
+    return independence_p(combine(step, pair), level, combine(reward, outcome), table.counts)
 
 
 def _outcomes_by_propensity(data: Batch) -> CountTable:
@@ -68,7 +68,7 @@ def _outcomes_by_propensity(data: Batch) -> CountTable:
 
 
 def check_logger_memory(data: Batch) -> Finding:
-    """Propensities that are estimated from the observation miss a logger's memory or lasting view."""
+    """Return the check that the logger has no memory, which estimated propensities would miss."""
     if not data.discrete and not actions_on_the_past(data).ran:
         return untested("logger-remembers", TOO_FEW_ROWS)
     return tested(
@@ -93,8 +93,8 @@ def logger_memory_p(data: Batch) -> float:
         return 1.0
     if not data.discrete:
         return actions_on_the_past(data).p_value
-    tally = actions_by_past(data)
-    (step, state, earlier_state, earlier_action, reward, action), counts = tally.keys, tally.counts
+    table = actions_by_past(data)
+    (step, state, earlier_state, earlier_action, reward, action), counts = table.keys, table.counts
     by_step = independence_p(state, step, action, counts) < LEVEL
     present = combine(step * by_step, state)
     # The whole step before has many values, among which the sharper signs would be lost.

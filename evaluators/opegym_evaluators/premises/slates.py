@@ -21,7 +21,7 @@ _WHOLE = "Record the whole slate's propensity, and use 'wdr'."
 
 
 def true_slot_propensities(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Each slot's propensity is the logger's probability of that item in that slot."""
+    """Yield the check that each propensity is the logger's chance of that item in that slot."""
     data, excess = estimand.data.thinned, 0.0
     slots = slots_of(data)
     for item, propensity in zip(slots.items.T, slots.propensity.T, strict=True):
@@ -38,7 +38,7 @@ def true_slot_propensities(estimand: Estimand, score: Score) -> Iterator[Finding
 
 
 def covered_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """In every slot, the logger often enough shows what the target would."""
+    """Yield the checks that in every slot, the logger often enough shows what the target would."""
     data, found = estimand.data, slate_weights(estimand)
     ratios = found.ratios * fit_weights(data, estimand.options)[:, None]
     size = min(map(effective_count, ratios.T))
@@ -67,7 +67,7 @@ def covered_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
 
 
 def separate_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """The reward adds up over the slots, and the weights allow for how the logger links them."""
+    """Yield the checks that the reward adds up over the slots, and the weights allow for their links."""
     found, options = slate_weights(estimand), estimand.options
     model = linear_model(estimand.data, options.folds, options.seed)
     interaction = _in_pairs(estimand, estimand.log.reward - model.held_out)

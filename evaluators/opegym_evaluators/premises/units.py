@@ -53,7 +53,7 @@ def check_unit_count(effective_units: float) -> Finding:
 
 
 def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> Iterator[Finding]:
-    """Many units show each cell. A cell that one unit fills has errors that add up to 0 in it."""
+    """Yield the checks that many units show each cell. One unit's errors in a cell add up to 0."""
     if estimand.data.clusters.declared is None:
         return
     rollout = roll_out(estimand, weighted)
@@ -76,7 +76,7 @@ def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> It
 
 @cached
 def check_independence(data: Batch) -> Finding:
-    """Look for an unused column of ids whose episodes have like returns."""
+    """Return the check that no unused column of ids groups episodes with like returns."""
     if data.log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
     # It reads the first episodes, since in a random sample few ids would repeat.
@@ -158,5 +158,5 @@ def _share_residuals(groups: IntArray, residual: FloatArray, ordered: bool) -> b
 
 
 def _looks_like_ids(name: str, groups: IntArray) -> bool:
-    """Rows cannot tell people from regions, which do no harm. So a short list only earns a note."""
+    """Return whether a column seems to name people. A short list may be regions, which do no harm."""
     return groups.max() >= _MANY_GROUPS or _ID_NAME.search(name) is not None

@@ -20,7 +20,7 @@ _MOST_ENDLESS_MASS = 1e-3
 
 
 def visited_cells(estimand: Estimand, score: Score, weighted: bool = False) -> Iterator[Finding]:
-    """The log shows what follows each observation and action that the target would meet."""
+    """Yield the checks that the log shows what follows each cell that the target would meet."""
     rollout = roll_out(estimand, weighted)
     yield tested(
         "endless-episodes",
@@ -48,7 +48,7 @@ def visited_cells(estimand: Estimand, score: Score, weighted: bool = False) -> I
 
 
 def allowed_for_cells(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """A proven bound already allows for unvisited cells, so they only earn a note."""
+    """Yield a note on unvisited cells, which a proven bound already allows for."""
     yield _unvisited(per_step_model(estimand).unvisited_mass, False)
 
 

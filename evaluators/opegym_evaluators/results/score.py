@@ -203,8 +203,8 @@ def most_telling(findings: Iterable[Finding]) -> list[Finding]:
     """Return one finding of each name: a failure, or else one that is untested."""
     kept: dict[str, Finding] = {}
     for finding in findings:
-        rivals = (kept.get(finding.name, finding), finding)
-        kept[finding.name] = max(rivals, key=_weight)
+        both = (kept.get(finding.name, finding), finding)
+        kept[finding.name] = max(both, key=_weight)
     return list(kept.values())
 
 
@@ -268,7 +268,7 @@ class Score:
     bias_bounds: Mapping[str, BiasBound] = field(default_factory=dict)
     assumes: tuple[str, ...] = ()
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
-    #: By its cause, how far from the value each rival account of the log puts the truth. It stands in
+    #: By its cause, how far from the value each other account of the log puts the truth. It stands in
     #: for the bias bound of that name, and unlike one it cancels in a difference.
     shifts: Mapping[str, FloatArray] = field(default_factory=dict)
     #: For a counted model, the root of each cell's part in `extra_variance`.

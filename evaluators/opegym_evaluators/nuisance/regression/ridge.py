@@ -86,7 +86,7 @@ def fit_ridge(task: Task, smooth: bool = False) -> CrossFit[Ridge]:
         return whole[fold] - across.T @ follows.reshape(-1, width + 1), follows
 
     def solve(fold: int, item_slopes: float, shared_slopes: float, item_means: float) -> Ridge:
-        """Eliminate each item's departure, solve for what they share, and substitute back."""
+        """Return the fit: eliminate each item's departure, solve for what they share, and substitute back."""
         system, follows = eliminated(fold, item_means, item_slopes)
         penalty = np.diag([1e-6, *[shared_slopes] * (width - 1)])
         shared: Any = np.linalg.solve(system[:, :-1] + penalty, system[:, -1])
