@@ -20,8 +20,9 @@ from opegym_evaluators.results import Check, Estimate
 
 _LOGGER = [[0.6, 0.4], [0.5, 0.5], [0.3, 0.7]]
 _TARGET = [[0.3, 0.7], [0.7, 0.3], [0.5, 0.5]]
+# All episodes start alike, so that their spread cannot hide a model's error.
 _MODEL: dict[str, Any] = {
-    "start": [0.5, 0.3, 0.2],
+    "start": [1, 0, 0],
     "transitions": [
         [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3]],
         [[0.1, 0.3, 0.6], [0.6, 0.3, 0.1]],
@@ -179,6 +180,11 @@ class _Trials:
         )
         log = api.read_log(rows[~gone], horizon=_MODEL["horizon"])
         return self._miss(log, "Weigh by nuisances.observed, as nuisances.ratio does.")
+
+    def pending(self) -> str | None:
+        late = self._rng.random(self._log.steps) < np.where(self._log.observation == 2, 0.5, 0.1)
+        log = dataclasses.replace(self._log, reward=self._log.reward * ~late, pending=late)
+        return self._miss(log, "A pending reward is unknown. Weigh by nuisances.observed.")
 
     def overlap(self) -> str | None:
         log = collect(self._env, [[1, 0], [0, 1], [0, 1]], _EPISODES, seed=self._rng)

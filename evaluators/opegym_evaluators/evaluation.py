@@ -114,15 +114,19 @@ def _assess(
             f"{' or has the weight 0' * data.is_weighted}, so nothing is known yet."
         )
     score = _score(method, nuisances)
-    if (
-        estimand.target.kernel is not None
-        and Premise.OVERLAP in method.premises
-        and not score.bounds
-    ):
+    if not all(isinstance(premise, Premise) for premise in method.premises):
+        raise OpegymError(f"premises must be members of Premise; found {method.premises!r}.")
+    premises = {*method.premises, *nuisances.premises}
+    if Premise.OVERLAP in premises and estimand.target.kernel is not None:
         score = allowing_for_smoothing(nuisances, score, partial(_score, method))
-    if Premise.KNOWN_PROPENSITIES in method.premises and not method.doubly_robust:
-        score = _allowing_for_fitted_chances(estimand, score)
-    findings = list(check_premises(method.premises, estimand, score))
+    if Premise.KNOWN_PROPENSITIES in premises and (
+        nuisances.has_q_alone or not method.doubly_robust
+    ):
+        score = _allowing_for_fits(nuisances, score)
+    if _rests_on_subsample(estimand, premises) and not method.on_subsample:
+        # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
+        score = score.inflated(math.sqrt(data.steps / estimand.data.steps))
+    findings = list(check_premises(premises, estimand, score))
     findings += map(_as_finding, method.check(data, nuisances, score))
     if score.influence is not None and not score.bounds:
         findings.append(check_tail(estimand, score))
@@ -134,10 +138,10 @@ def _score(method: Estimator, nuisances: Nuisances) -> Score:
     estimand, data = nuisances.estimand, nuisances.estimand.data
     score = _checked(method.estimate(data.whole, nuisances), estimand, method)
     if score.influence is None and not score.bounds:
-        return replace(score, influence=jackknife(estimand, partial(_value, method)))
-    if score.influence is not None and _rests_on_subsample(estimand, method):
-        # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
-        return replace(score, influence=score.influence * math.sqrt(data.whole.steps / data.steps))
+        influence = jackknife(estimand, partial(_value, method))  # On the subsample.
+        return replace(
+            score, influence=influence, inflation=math.sqrt(data.whole.steps / data.steps)
+        )
     return score
 
 
@@ -153,12 +157,10 @@ def _value(method: Estimator, estimand: Estimand) -> float:
 
 
 def _checked(score: object, estimand: Estimand, method: Estimator) -> Score:
-    """Return what a method gave, or raise if that is no score or it lists something else as a premise."""
+    """Return what a method gave, or raise if that is no score."""
     who, terms = type(method).__name__, estimand.data.clusters.term_count
     if not isinstance(score, Score):
         raise OpegymError(f"{who}.estimate must return a Score; found {type(score).__name__}.")
-    if not all(isinstance(premise, Premise) for premise in method.premises):
-        raise OpegymError(f"{who}.premises must be members of Premise; found {method.premises!r}.")
     if score.influence is not None and (
         np.ndim(score.influence) != 1 or len(score.influence) > terms
     ):
@@ -170,24 +172,26 @@ def _checked(score: object, estimand: Estimand, method: Estimator) -> Score:
     return replace(score, value=float(score.value), influence=influence)
 
 
-def _rests_on_subsample(estimand: Estimand, method: Estimator) -> bool:
+def _rests_on_subsample(estimand: Estimand, premises: set[Premise]) -> bool:
     """Return whether an estimate from all the shards needs more than their recorded propensities."""
     data = estimand.data
-    if data.steps == data.whole.steps or method.on_subsample:
+    if data.steps == data.whole.steps:
         return False
-    tested_on_subsample = set(method.premises) - {Premise.OVERLAP}
+    tested_on_subsample = premises - {Premise.OVERLAP}
     if tested_on_subsample and propensity_source(estimand) == "recorded":
         tested_on_subsample -= {Premise.KNOWN_PROPENSITIES}
     return bool(tested_on_subsample) or data.is_censored
 
 
-def _allowing_for_fitted_chances(estimand: Estimand, score: Score) -> Score:
-    """Return the score, reaching `wdr`: a fitted chance's error moves it at first order, and not `wdr`."""
-    fitted = propensity_source(estimand) == "fitted"
+def _allowing_for_fits(nuisances: Nuisances, score: Score) -> Score:
+    """Return the score, reaching `wdr`: a fitted model's error moves it at first order, and not `wdr`."""
+    estimand = nuisances.estimand
+    fitted = propensity_source(estimand) == "fitted" or nuisances.has_q
     if fitted or estimand.data.is_censored:
         # Drop-out alone does not keep weights from a target that no Q-function can follow.
         with suppress(*() if fitted else (NotApplicableError,)):
-            return reaching(score, _value(WDR, estimand))
+            robust = WDR.estimate(estimand.data.whole, Nuisances(estimand))
+            return reaching(score, robust, take_noise=nuisances.has_q_alone)
     return score
 
 

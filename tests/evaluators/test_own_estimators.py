@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.dummy import DummyClassifier
 
 import opegym
 from opegym import Premise
@@ -68,6 +69,11 @@ class Normalised(PerDecision):
         return data.mean(weighted) / data.mean(last)
 
 
+class Direct(opegym.Estimator):
+    def estimate(self, data, nuisances):
+        return data.mean(lambda batch: nuisances.q_and_v(batch)[1][batch.log.first_rows])
+
+
 class ValueAlone(PerDecision):
     def estimate(self, data, nuisances):
         return opegym.Score(super().estimate(data, nuisances).value)
@@ -94,11 +100,13 @@ def test_a_formula_of_a_few_lines_equals_the_built_in_method(seed, units, weight
         assert ours.diagnostics["standard_error"] == pytest.approx(error, rel=1e-9)
 
 
-@pytest.mark.parametrize("own", [PerDecision, DoublyRobust, Marginal, Normalised, ValueAlone])
+@pytest.mark.parametrize(
+    "own", [PerDecision, DoublyRobust, Marginal, Normalised, Direct, ValueAlone]
+)
 def test_a_sound_estimator_conforms(own):
     outcomes = {check.name: check.outcome for check in opegym.check_estimator(own())}
     assert set(outcomes.values()) <= {"passed", "untested"}
-    assert [name for name in outcomes if outcomes[name] != "passed"] == ["drop-out"] * (
+    assert [name for name in outcomes if outcomes[name] != "passed"] == ["drop-out", "pending"] * (
         own is Marginal
     )
 
@@ -130,8 +138,26 @@ class Unweighted(PerDecision):
         return opegym.Score(total / count)
 
 
-class WithoutPremises(PerDecision):
-    premises = ()
+class WithoutPremises(opegym.Estimator):
+    def estimate(self, data, nuisances):
+        if data.subsample.log.propensity is None:
+            raise opegym.NotApplicableError("It needs propensities.")
+
+        def sums(batch):
+            ratio = np.log(nuisances.target(batch) / batch.log.propensity)
+            so_far = np.cumsum(ratio)
+            so_far -= (so_far - ratio)[batch.log.first_rows][batch.log.episode]
+            return batch.discounted_sums(np.exp(so_far) * batch.log.reward, nuisances.gamma)
+
+        return data.mean(sums)
+
+
+class OwnModel(PerDecision):
+    """It treats a number that it fitted as known."""
+
+    def estimate(self, data, nuisances):
+        fitted = super().estimate(data, nuisances).value
+        return data.mean(lambda batch: fitted + 1e-3 * batch.log.reward[batch.log.first_rows])
 
 
 class Unseeded(PerDecision):
@@ -157,6 +183,7 @@ class BlindToDropOut(PerDecision):
         (Undiscounted, "discount"),
         (NormalisedInABatch, "shards"),
         (TooSure, "coverage"),
+        (OwnModel, "coverage"),
         (Unweighted, "weights"),
         (WithoutPremises, "premises"),
         (Unseeded, "repeatable"),
@@ -210,6 +237,33 @@ def test_the_bias_of_smoothing_a_fixed_dose_is_allowed_for(own):
     found = opegym.evaluate(log, 1.0, method=own(), reward_range=(-10, 1))
     assert found.value < -0.5
     assert 0 in found.interval
+
+
+def test_a_model_that_it_asks_for_is_checked_whatever_it_lists():
+    class Careless(PerDecision):
+        premises = (Premise.NO_CONFOUNDING, Premise.OVERLAP)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=4000)
+    action = 1 * (rng.random(4000) < np.where(x > 0, 0.8, 0.2))
+    log = opegym.read_log({"observation": x, "action": action, "reward": x + rng.normal(size=4000)})
+    found = opegym.evaluate(log, 1, method=Careless(), propensity_model=DummyClassifier())
+    assert found.value > 0.3
+    assert found.verdict != "supported" or 0 in found.interval
+
+
+@pytest.mark.parametrize("cause", ["estimator", "mean-weight", "mine"])
+def test_its_bound_on_bias_is_kept_under_any_name(cause):
+    class Biased(PerDecision):
+        def estimate(self, data, nuisances):
+            return dataclasses.replace(
+                super().estimate(data, nuisances), bias_bounds={cause: (0.5, 0.5)}
+            )
+
+    found = opegym.evaluate(
+        plain_log(), TARGET, method=Biased(), propensity_model=DummyClassifier()
+    )
+    assert found.interval.width > 1
 
 
 def test_without_influence_it_is_refitted_and_its_differences_still_cancel():

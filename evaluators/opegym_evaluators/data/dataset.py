@@ -90,14 +90,6 @@ class Clusters:
         count = min(count, self.term_count)
         return (np.random.default_rng(seed).permutation(self.term_count) % count)[self.term]
 
-    def splits(self, count: int, seed: int) -> list[tuple[BoolArray, BoolArray]]:
-        """Return which episodes to fit on and to predict, for each fold. One fold is in sample."""
-        fold = self.folds(count, seed)
-        size = 2 * min(count, self.term_count) * len(fold)
-        limits.check_fit("The folds", size, "Use fewer folds.")
-        held_out = [fold == number for number in range(min(count, self.term_count))]
-        return [(test if count == 1 else ~test, test) for test in held_out]
-
     def resample(self, rng: np.random.Generator) -> IntArray:
         """Return how often each episode is drawn, in as many draws as there are clusters in hand."""
         cluster = self.of_episodes

@@ -12,12 +12,12 @@ from opegym_evaluators.data.dataset import Batch, Dataset, cached
 CUT = -2
 
 
-class Folds(NamedTuple):
+class Folding(NamedTuple):
     number: int = 1
     seed: int = 0
 
 
-ONE_FOLD = Folds()
+ONE_FOLD = Folding()
 
 
 class Counts(NamedTuple):
@@ -35,7 +35,7 @@ class Counts(NamedTuple):
 
 
 @cached
-def count_rows(data: Dataset, folds: Folds) -> Counts:
+def count_rows(data: Dataset, folds: Folding) -> Counts:
     """Return the counts from which every tabular model and counted propensity is made."""
     table = data.sum(_count, folds, data.summary.known_propensities == data.steps)
     fold, step, pair, outcome, arrived = table.keys
@@ -43,7 +43,7 @@ def count_rows(data: Dataset, folds: Folds) -> Counts:
     return Counts(fold, step, pair, outcome, arrived, rows, analysis_weight, tuple(weighted))
 
 
-def _count(batch: Batch, folds: Folds, has_propensities: bool) -> CountTable:
+def _count(batch: Batch, folds: Folding, has_propensities: bool) -> CountTable:
     log, cells = batch.log, batch.cells
     outcome = cells.outcome.copy()
     outcome[cells.cut] = CUT
@@ -83,7 +83,7 @@ class Visits:
 
 
 @cached
-def count_visits(data: Dataset, folds: Folds = ONE_FOLD) -> Visits:
+def count_visits(data: Dataset, folds: Folding = ONE_FOLD) -> Visits:
     """Return the visits. They are the same for any `folds`, whose counts they share."""
     return Visits(count_rows(data, folds), data.numbering.actions)
 

@@ -12,7 +12,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.models.recursion import Dynamics, Values, backward
 from opegym_evaluators.auto.table import plan
 from opegym_evaluators.data import Estimand, count_visits
-from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.evaluation import run
 from opegym_evaluators.nuisance.counted import INSTEAD
@@ -46,7 +46,7 @@ def observation_table(estimand: Estimand) -> "pd.DataFrame":
             "acts on the observation. For other logs, evaluate(..., by=column) gives groups' values."
         )
     data, options = estimand.data.whole, estimand.options
-    counted = count_visits(data, Folds(options.folds, options.seed))
+    counted = count_visits(data, Folding(options.folds, options.seed))
     shape = (data.longest, data.numbering.states)
     limits.check_table("The visits by step", shape[0] * shape[1], INSTEAD)
     by_step = np.zeros(shape)

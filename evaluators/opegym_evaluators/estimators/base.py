@@ -13,7 +13,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, Dataset, Estimand, cached, count_visits, entries
 from opegym_evaluators.data.estimand import Query
 from opegym_evaluators.data.kernel import Kernel
-from opegym_evaluators.data.visits import Folds, Visits
+from opegym_evaluators.data.visits import Folding, Visits
 from opegym_evaluators.nuisance.censoring import Censoring, fit_censoring
 from opegym_evaluators.nuisance.propensities import Propensities, fit_propensities
 from opegym_evaluators.nuisance.q_functions import QFunction, fit_q_function
@@ -75,6 +75,25 @@ class Nuisances:
         """Return Q(o, a) of each logged action, and V(o), its mean over the target's actions."""
         return self.q_function.on_rows(self._on(batch))
 
+    @property
+    def premises(self) -> set[Premise]:
+        """Those on which the models that have been asked for rest, whether or not they are listed."""
+        found = set()
+        if "propensities" in vars(self) or self.has_q_alone:
+            found |= {Premise.KNOWN_PROPENSITIES, Premise.OVERLAP}
+        if "_marginal_ratios" in vars(self):
+            found |= {Premise.NO_CONFOUNDING, Premise.OBSERVED_STATE, Premise.FIXED_LOGGER}
+        return found
+
+    @property
+    def has_q(self) -> bool:
+        return "q_function" in vars(self)
+
+    @property
+    def has_q_alone(self) -> bool:
+        """Whether Q has been asked for, and no ratio that could correct it."""
+        return self.has_q and vars(self).keys().isdisjoint({"propensities", "_marginal_ratios"})
+
     def with_kernel(self, kernel: Kernel) -> "Nuisances":
         """Return the same models, with the target's fixed dose spread by another kernel."""
         estimand = self.estimand
@@ -103,7 +122,7 @@ class Nuisances:
                 "Marginal ratios need discrete observations, a target without memory, and no "
                 "drop-out or pending rewards. Cumulative ratios need none of these."
             )
-        visits = count_visits(data, Folds(estimand.options.folds, estimand.options.seed))
+        visits = count_visits(data, Folding(estimand.options.folds, estimand.options.seed))
         occupancy = np.zeros(len(visits.step))
         for step, stage in enumerate(roll_out(estimand, False).stages):
             now = visits.step == step
@@ -132,13 +151,13 @@ class Estimator(ABC):
     Attributes
     ----------
     premises : collection of Premise
-        What the estimate rests on. Without one about confounding and one about overlap, no result
-        is supported.
+        What the estimate rests on, besides the premises of the models that it asks `Nuisances` for.
+        Without one about confounding and one about overlap, no result is supported.
     name : str
         The result's `method`. By default it is the name of the class.
     doubly_robust : bool
-        Whether a model of Q corrects errors in estimated propensities. If not, the interval of a
-        result that rests on fitted ones reaches the estimate of "wdr".
+        Whether Q and the ratios correct each other's errors. If not, the interval of a result that
+        rests on a fitted model reaches the estimate of "wdr".
     allows_for_drop_out : bool
         Whether the estimate holds when people leave because of their rewards, as it does under
         `Nuisances.ratio`. If not, opegym checks that they do not.

@@ -1,7 +1,9 @@
 """`fqe`: on tables it is `model`. With features, weights confirm the regressor wherever they can."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand, cached
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.model import Model
+from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
 from opegym_evaluators.inference.infer import check_tail
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, fit_whole
@@ -49,8 +52,10 @@ class FittedQEvaluation(Estimator):
             and (robust := _by_weights(estimand)[0]) is not None
         ):
             # Weights that rest on the subsample's fits are no surer than the subsample is.
-            surer = np.sqrt(data.steps / estimand.data.steps)
-            return reaching(replace(score, influence=(robust * surer).influence), robust.value)
+            confirmed = reaching(
+                replace(score, bias_bounds=robust.bias_bounds), robust, take_noise=True
+            )
+            return confirmed.inflated(math.sqrt(data.steps / estimand.data.steps))
         gap = abs(fit.weaker_value - fit.value)
         return score.with_bias(ESTIMATOR, BiasBound(gap, gap))
 
@@ -77,7 +82,8 @@ class FittedQEvaluation(Estimator):
 def _by_weights(estimand: Estimand) -> tuple[Score | None, list[Finding]]:
     """Return the doubly robust score if it passes its checks, and what those found."""
     try:
-        score = WDR.estimate(estimand.data.whole, Nuisances(estimand))
+        nuisances, rescore = Nuisances(estimand), partial(WDR.estimate, estimand.data.whole)
+        score = allowing_for_smoothing(nuisances, rescore(nuisances), rescore)
     except NotApplicableError:
         return None, []
     findings = [*check_premises(WDR.premises, estimand, score), check_tail(estimand, score)]

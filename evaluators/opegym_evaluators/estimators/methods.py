@@ -10,6 +10,7 @@ from opegym_evaluators.estimators.proxies import Proxy
 from opegym_evaluators.estimators.simulator import Simulated
 from opegym_evaluators.estimators.slates import PseudoInverse
 from opegym_evaluators.estimators.weighted import WDR, Weighted
+from opegym_evaluators.nuisance.proxies import Variant, by_component, by_history, by_observation
 
 _ESTIMATORS = (
     Weighted("is", whole_episodes=True),
@@ -23,9 +24,9 @@ _ESTIMATORS = (
     FittedQEvaluation(),
     Adaptive("adaptive"),
     Certified(),
-    Proxy("proximal"),
-    Proxy("proximal-history"),
-    Proxy("decoupled", "proxy"),
+    Proxy("proximal", Variant(by_observation, gives_distribution=True)),
+    Proxy("proximal-history", Variant(by_history)),
+    Proxy("decoupled", Variant(by_component, needs_full_rank=True), "proxy"),
     Latent(),
     Simulated(),
     PseudoInverse(),

@@ -7,7 +7,8 @@ import numpy as np
 
 from opegym_evaluators.data import Dataset
 from opegym_evaluators.estimators.base import Estimator, Nuisances
-from opegym_evaluators.nuisance.proxies import solve
+from opegym_evaluators.inference.resampling import jackknife_terms
+from opegym_evaluators.nuisance.proxies import Variant, solve
 from opegym_evaluators.premises.latent import ignorable_losses
 from opegym_evaluators.premises.premise import Premise, check_finished
 from opegym_evaluators.premises.proxies import strong_proxy
@@ -24,15 +25,16 @@ class Proxy(Estimator):
     premises = (Premise.FIXED_LOGGER,)
     allows_for_confounding = allows_for_drop_out = True
 
-    def __init__(self, name: str, *options: str) -> None:
-        self.name, self.options = name, ("pool", "hidden_states", *options)
+    def __init__(self, name: str, variant: Variant, *options: str) -> None:
+        self.name, self.variant = name, variant
+        self.options = ("pool", "hidden_states", *options)
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        fit, means, *_ = solve(estimand, self.name)
+        fit, means, *_ = solve(estimand, self.variant)
         returns = means[..., 0] @ estimand.gamma ** np.arange(means.shape[1])
         value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
-        influence = (np.mean(left_out) - np.array(left_out)) * np.sqrt(1 - 1 / len(left_out))
+        influence = jackknife_terms(np.array(left_out))
         diagnostics: dict[str, Any] = {"hidden_states": fit.states, "pooled": fit.design.pooled}
         if fit.reward_edges is not None:
             diagnostics["reward_distribution"] = {
@@ -43,7 +45,7 @@ class Proxy(Estimator):
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         estimand, cells = nuisances.estimand, data.subsample.cells
-        yield from strong_proxy(estimand, self.name)
+        yield from strong_proxy(estimand, self.variant)
         yield from ignorable_losses(estimand.data, cells.pair, cells.reward_class)
         if not data.has_drop_out:  # Those who dropped out are weighed for.
             yield check_finished(estimand, score)

@@ -42,11 +42,12 @@ class Simulated(Estimator):
             found.rollouts.returns.mean(axis=0),
         )
         value, correction = float(by_member.mean()), float(found.corrections.sum())
-        weights, block = estimand.data.weights, clusters.blocks(_BLOCKS)
+        blocks = min(_BLOCKS, clusters.term_count)
+        weights, block = estimand.data.weights, clusters.blocks(blocks)
         noise = found.corrections - correction * weights / weights.sum()
-        influence = totals(block, noise, _BLOCKS)
+        influence = totals(block, noise, blocks)
         # The starts were drawn by weight, and their terms carry the rollouts' noise too.
-        influence += totals(block[found.rollouts.starts], by_start - value, _BLOCKS) / len(by_start)
+        influence += totals(block[found.rollouts.starts], by_start - value, blocks) / len(by_start)
         # One term for each member, so that Student's quantile sees how few they are.
         influence[: len(by_member)] += _MEMBER_SHARE * (by_member - value)
         held_out = Score(correction, clusters.sums(noise))

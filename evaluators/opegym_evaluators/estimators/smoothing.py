@@ -11,6 +11,7 @@ from opegym_evaluators.premises.overlap import weight_summary
 from opegym_evaluators.results import BiasBound, Score, towards
 
 _SMOOTH = "The outcome changes smoothly with the dose, so doses within the bandwidth can stand in."
+_MOST_HALVINGS = 6
 _FEWEST_ROWS = 10  # In effect, under a narrower kernel.
 
 
@@ -23,7 +24,8 @@ def allowing_for_smoothing(
     """
     estimand = nuisances.estimand
     kernel, level = estimand.target.kernel, estimand.options.level
-    assert kernel is not None
+    if kernel is None or score.bounds:
+        return score
 
     def at(factor: float) -> Score | None:
         other = nuisances.with_kernel(kernel._replace(bandwidth=factor * kernel.bandwidth))
@@ -32,23 +34,30 @@ def allowing_for_smoothing(
         )
         return rescore(other) if enough else None
 
-    double, half, quarter = at(2), at(1 / 2), at(1 / 4)
+    double, wider = at(2), at(1 / 2)
     gaps = [score.value - (double or score).value]
-    if half is not None:
-        gaps.append(2 * (half.value - score.value))
-    if half is not None and quarter is not None:
-        assert not (score.influence is None or half.influence is None or quarter.influence is None)
-        # The narrowest kernel is noisy, so it counts only where the wider ones may mislead.
-        by_chance = margin(quarter.influence - score.influence, level)
-        is_cut = kernel.is_cut(estimand.target.draw(np.random.default_rng(0)))
-        if is_cut or abs(quarter.value - score.value) > by_chance:
-            gap = 2 * quarter.value - half.value - score.value
-            noise = margin(2 * quarter.influence - half.influence, level)
-            noise -= margin(score.influence, level)
-            gaps += [gap - noise, gap + noise]
+    if wider is not None:
+        gaps.append(2 * (wider.value - score.value))
+    is_cut = kernel.is_cut(estimand.target.draw(np.random.default_rng(0)))
+    for halvings in range(2, _MOST_HALVINGS + 1):
+        if wider is None or (narrow := at(2.0**-halvings)) is None:
+            break
+        # A narrow kernel is noisy, so it counts only where the wider ones may mislead. They do at a
+        # peak that the model of Q has flattened. The further ones share one chance of a false alarm.
+        sure = level if halvings == 2 else 1 - (1 - level) / (_MOST_HALVINGS - 2)
+        change, trend = narrow - score, 2 * narrow - wider
+        if (is_cut and halvings == 2) or abs(change.value) > _margin(change, sure):
+            noise = _margin(trend, level) - _margin(score, level)
+            gaps += [trend.value - score.value - noise, trend.value - score.value + noise]
+        wider = narrow
     bound = BiasBound(towards(min(gaps)).below, towards(max(gaps)).above)
     return replace(
         score.with_bias("smoothing", bound),
         assumes=(*score.assumes, _SMOOTH),
         diagnostics={**score.diagnostics, "bandwidth": float(kernel.bandwidth.max())},
     )
+
+
+def _margin(score: Score, level: float) -> float:
+    assert score.influence is not None
+    return margin(score.influence, level)

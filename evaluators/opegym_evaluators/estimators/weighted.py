@@ -21,7 +21,7 @@ from opegym_evaluators.nuisance.td_sums import (
 )
 from opegym_evaluators.nuisance.weights import log_importance, plain_weights, running_sum
 from opegym_evaluators.premises.premise import Premise
-from opegym_evaluators.results import ESTIMATOR, Score
+from opegym_evaluators.results import Score
 
 _ASSUMES = {
     "recorded": "The recorded propensities are the probabilities that the logger really used.",
@@ -104,11 +104,15 @@ def weighted_score(estimand: Estimand, scheme: Scheme, normalised: bool) -> Scor
     return Score(value + mean, influence + of_counts, weights=terms.weight_summary())
 
 
-def reaching(score: Score, robust_value: float) -> Score:
-    """Return the score with an interval that reaches a doubly robust estimate, which shows its bias."""
-    shift = np.nan_to_num([robust_value - score.value])
-    diagnostics = {**score.diagnostics, "doubly_robust_value": robust_value}
-    return replace(score, shifts={**score.shifts, ESTIMATOR: shift}, diagnostics=diagnostics)
+def reaching(score: Score, robust: Score, *, take_noise: bool = False) -> Score:
+    """Return the score with an interval that reaches a doubly robust estimate, which shows its bias.
+
+    A model's own value has no measure of the model's error, so it takes the other's noise too.
+    """
+    shifts = {**score.shifts, "doubly robust": np.nan_to_num([robust.value - score.value])}
+    diagnostics = {**score.diagnostics, "doubly_robust_value": robust.value}
+    score = replace(score, shifts=shifts, diagnostics=diagnostics)
+    return replace(score, influence=robust.influence, inflation=1.0) if take_noise else score
 
 
 def _step_means(estimand: Estimand, scheme: Scheme) -> StepMeans:

@@ -126,7 +126,9 @@ def _allowing_for(score: Score, findings: Sequence[Finding]) -> Score:
     if bounds := tuple(finding.bound for finding in findings if finding.bound is not None):
         return replace(score, value=math.nan, bounds=bounds)
     asked = {finding.name: finding.bias_bound for finding in findings if any(finding.bias_bound)}
-    return replace(score, bias_bounds={**score.bias_bounds, **asked})
+    own = {cause: BiasBound(*bound) for cause, bound in score.bias_bounds.items()}
+    both = {cause: bound.plus(own.get(cause, NO_BIAS)) for cause, bound in asked.items()}
+    return replace(score, bias_bounds=own | both)
 
 
 def _allowing_for_constancy(estimand: Estimand, score: Score) -> tuple[Score, Finding]:
@@ -149,7 +151,9 @@ def _allowing_for_constancy(estimand: Estimand, score: Score) -> tuple[Score, Fi
         return score, finding
     if low == high:
         return replace(score, bounds=(Interval(-math.inf, math.inf),)), finding
-    size: float = data.clusters.count
+    size: float = (
+        estimand.data.clusters.of_episodes.max() + 1
+    )  # A subsample may be all that it saw.
     if (weights := score.weights) is not None:
         by_episode = data.clusters.declared is None
         size = weights.effective_sample_size if by_episode else weights.effective_units

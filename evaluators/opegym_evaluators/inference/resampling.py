@@ -40,7 +40,12 @@ def jackknife(estimand: Estimand, refit: Callable[[Estimand], float]) -> FloatAr
     block = estimand.data.clusters.blocks(count)
     kept = ((block != number).astype(np.int64) for number in range(count))
     values = np.array([_refitted(estimand, refit, x) for x in progress(kept, "Resampling", count)])
-    influence = (values.mean() - values) * math.sqrt(1 - 1 / count)
+    return jackknife_terms(values)
+
+
+def jackknife_terms(left_out: FloatArray) -> FloatArray:
+    """Return influence terms from the values with each block left out. A missing one is infinite."""
+    influence = (left_out.mean() - left_out) * math.sqrt(1 - 1 / len(left_out))
     return np.where(np.isnan(influence), math.inf, influence)
 
 

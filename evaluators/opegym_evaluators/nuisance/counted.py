@@ -24,7 +24,7 @@ from opegym_evaluators.data import (
     combine,
     independence_p,
 )
-from opegym_evaluators.data.visits import CUT, Folds, count_rows
+from opegym_evaluators.data.visits import CUT, Folding, count_rows
 
 INSTEAD = "Use a weighted method such as 'wpdis', or fewer distinct observations."
 # Entries in a step and in all. Below both, dense arithmetic is faster than sparse.
@@ -88,7 +88,7 @@ class CountedModel:
         self,
         data: Dataset,
         pooled: bool,
-        folds: Folds,
+        folds: Folding,
         left_out: int | None,
         weighted: bool = False,
     ) -> None:

@@ -19,7 +19,7 @@ from opegym_evaluators.data import (
     count_visits,
     entries,
 )
-from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.nuisance.densities import fitted_densities
 from opegym_evaluators.nuisance.fitted_logger import fit_logger, fitted_probabilities
 from opegym_evaluators.options import Options
@@ -107,7 +107,7 @@ def fit_propensities(estimand: Estimand, source: Source | None = None) -> Propen
     data, options = estimand.data, estimand.options
     source = source or propensity_source(estimand)
     if source == "counted":
-        visits = count_visits(data.whole, Folds(options.folds, options.seed))
+        visits = count_visits(data.whole, Folding(options.folds, options.seed))
         return Counted(visits, visits.analysis_weight)
     if source == "recorded":
         return Recorded()

@@ -1,6 +1,7 @@
 """Three choices of proxy for the hidden state, the tests of their rank, and the bridge's solution."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,15 @@ MISFIT_LEVEL = 0.001
 _LEAST_MARGIN = 50  # Rows or columns with fewer counts are too rare for a χ² test.
 
 
+class Variant(NamedTuple):
+    """One choice of proxy. `design` gives its first choice for a log, `pool=` and `proxy=`."""
+
+    design: Callable[[Batch, bool | None, int | None], Design]
+    gives_distribution: bool = False
+    #: Whether there is no value at all without full rank.
+    needs_full_rank: bool = False
+
+
 class ProxyFit:
     """The design that suits the log, the number of hidden `states`, and the jackknife's counts.
 
@@ -28,9 +38,19 @@ class ProxyFit:
     """
 
     def __init__(
-        self, data: Batch, method: str, pool: bool | None, states: int | None, proxy: int | None
+        self,
+        data: Batch,
+        variant: Variant,
+        pool: bool | None,
+        states: int | None,
+        proxy: int | None,
     ) -> None:
-        design = _design(data, method, pool, proxy)
+        if data.masks is not None:
+            raise NotApplicableError(
+                "The allowed actions vary within one observation, so the logger acted on a reading of the "
+                "present step, which proxy methods rule out. Use 'latent'."
+            )
+        design = variant.design(data, pool, proxy)
         emissions, has_priors = int(design.emission.max()) + 1, len(data.numbering.priors) > 0
         if not has_priors and not (design.pooled and data.steps > data.episodes):
             raise NotApplicableError(
@@ -58,7 +78,7 @@ class ProxyFit:
                 break
         self.design, self.reward_edges = (
             design,
-            _reward_edges(data) if method == "proximal" else None,
+            _reward_edges(data) if variant.gives_distribution else None,
         )
         blocks = min(_BLOCKS, data.clusters.term_count)
         self.counts = bridge.count(data, design, blocks, self.reward_edges)
@@ -67,22 +87,22 @@ class ProxyFit:
 _fit = cached(ProxyFit)
 
 
-def _design(data: Batch, method: str, pool: bool | None, proxy: int | None) -> Design:
-    """Return a method's first choice of design. Its proxy is from the step before."""
+def by_observation(data: Batch, pool: bool | None, proxy: int | None) -> Design:
+    """Return the design whose proxy is the observation before, as in the theorem."""
     states = np.arange(data.numbering.states)
-    if data.masks is not None:
-        raise NotApplicableError(
-            "The allowed actions vary within one observation, so the logger acted on a reading of the "
-            "present step, which proxy methods rule out. Use 'latent'."
-        )
-    if method == "proximal":
-        return Design(0 * states, states, states, uses_prior=True, pooled=bool(pool))
-    if method == "proximal-history":
-        # A prior observation is another kind of proxy than a whole step, so the two never pool.
-        return Design(0 * states, states, None, uses_prior=pool is False, pooled=pool is not False)
-    # One component is the emission, by default the last that is not a clock. The rest are the proxy.
+    return Design(0 * states, states, states, uses_prior=True, pooled=bool(pool))
+
+
+def by_history(data: Batch, pool: bool | None, proxy: int | None) -> Design:
+    """Return the design whose proxy is the whole step before. A prior observation cannot pool with it."""
+    states = np.arange(data.numbering.states)
+    return Design(0 * states, states, None, uses_prior=pool is False, pooled=pool is not False)
+
+
+def by_component(data: Batch, pool: bool | None, proxy: int | None) -> Design:
+    """Return the design whose emission is one component, by default the last that is not a clock."""
     space = data.info.observation_space
-    values = spaces.from_index(space, data.numbering.index).reshape(len(states), -1)
+    values = spaces.from_index(space, data.numbering.index).reshape(data.numbering.states, -1)
     candidates = [n for n, x in enumerate(values.T) if (x[data.cells.state] != data.log.step).any()]
     if len(candidates) < 2 or (proxy is not None and proxy >= values.shape[1]):
         raise NotApplicableError(
@@ -114,10 +134,10 @@ class Solution(NamedTuple):
 
 
 @cached
-def solve(estimand: Estimand, method: str) -> Solution:
+def solve(estimand: Estimand, variant: Variant) -> Solution:
     """Return the target's means, in the whole log and without each block, and the proxy's strength."""
     options, data = estimand.options, estimand.data
-    fit = _fit(data, method, options.pool, options.hidden_states, options.proxy)
+    fit = _fit(data, variant, options.pool, options.hidden_states, options.proxy)
     steps = estimand.returns.steps if fit.design.pooled else fit.counts.moves.shape[1]
     means, used = bridge.run(fit.design, fit.counts, estimand.target.tables, fit.states, steps)
     # Clusters, unequal weights and pending rewards leave a table worth fewer rows than it counts.

@@ -9,7 +9,7 @@ from opegym_core.arrays import FloatArray, IntArray, numbers, vecdot
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Estimand, cached
-from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.nuisance.counted import CountedModel, counted_model, pools_steps
 from opegym_evaluators.nuisance.cross_fit import Nuisance, folds_of, predictions
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, cross_fitted, impossible_share
@@ -122,7 +122,7 @@ class CountedQ:
 
     def __init__(self, estimand: Estimand) -> None:
         data, pooled = estimand.data.whole, pools_steps(estimand)
-        folds = Folds(estimand.options.folds, estimand.options.seed)
+        folds = Folding(estimand.options.folds, estimand.options.seed)
         self._timeless = data.horizon is None and pooled and estimand.target.tables.stationary
         # Any Q is valid, and a step's own model is no use where a few long episodes run alone.
         running = np.cumsum(data.summary.by_length[:0:-1, 0])

@@ -6,7 +6,7 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray
 from opegym_core.models.recursion import Stage, Values, backward, forward
 from opegym_evaluators.data import Estimand, cached
-from opegym_evaluators.data.visits import Folds
+from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.nuisance.counted import (
     BYTES_A_VALUE,
     INSTEAD,
@@ -81,7 +81,7 @@ class Rollout:
 @cached
 def roll_out(estimand: Estimand, weighted: bool, backoff: bool | None = None) -> Rollout:
     """Return the target's run in the model that is counted from all episodes."""
-    folds = Folds(estimand.options.folds, estimand.options.seed)  # So that Q shares the counts.
+    folds = Folding(estimand.options.folds, estimand.options.seed)  # So that Q shares the counts.
     model = counted_model(estimand.data.whole, pools_steps(estimand), folds, None, weighted)
     backoff = estimand.options.unvisited == "backoff" if backoff is None else backoff
     return Rollout(estimand, model, backoff)

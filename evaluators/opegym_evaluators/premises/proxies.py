@@ -6,7 +6,7 @@ from opegym_evaluators.data import Estimand, combine, places
 from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
-from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, solve
+from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, Variant, solve
 from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, assumed, tested
@@ -16,9 +16,9 @@ _MOST_UNREACHED = 0.1
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
 
-def strong_proxy(estimand: Estimand, method: str) -> Iterator[Finding]:
+def strong_proxy(estimand: Estimand, variant: Variant) -> Iterator[Finding]:
     """Yield the checks that a few hidden states explain the log, and that the proxy tells them apart."""
-    fit, _, rank_test_p, strength, unreached = solve(estimand, method)
+    fit, _, rank_test_p, strength, unreached = solve(estimand, variant)
     if fit.design.pooled:
         advice = "Log a prior reading, and use pool=False."
         yield changing_dynamics(fit.steps_p, fit.steps_differ, advice)
@@ -43,8 +43,7 @@ def strong_proxy(estimand: Estimand, method: str) -> Iterator[Finding]:
         "show. Try 'latent'.",
     )
     yield from _agrees_with_a_latent_fit(estimand, fit)
-    # Without full rank, the decoupled model has no value at all.
-    singular = method == "decoupled" and rank_test_p > _RANK_LEVEL
+    singular = variant.needs_full_rank and rank_test_p > _RANK_LEVEL
     yield tested(
         "weak-proxy",
         strength,

@@ -271,6 +271,8 @@ class Score:
     #: By its cause, how far from the value each other account of the log puts the truth. It stands in
     #: for the bias bound of that name, and unlike one it cancels in a difference.
     shifts: Mapping[str, FloatArray] = field(default_factory=dict)
+    #: The factor by which `influence` was raised, because the score is no surer than a subsample.
+    inflation: float = 1.0
     #: For a counted model, the root of each cell's part in `extra_variance`.
     pseudo_terms: FloatArray | None = None
     #: Intervals that take the place of the influence. Each holds by itself, and the first assumes least.
@@ -291,8 +293,13 @@ class Score:
         return {cause: BiasBound(*bound) for cause, bound in self.bias_bounds.items()} | of_shifts
 
     def with_bias(self, cause: str, bound: BiasBound) -> "Score":
-        """Return the score with one more bound on its bias."""
+        """Return the score with this bound on its bias from a cause."""
         return replace(self, bias_bounds={**self.bias_bounds, cause: bound})
+
+    def inflated(self, factor: float) -> "Score":
+        """Return the score with its influence raised by this factor, in place of any other."""
+        influence = None if self.influence is None else self.influence * (factor / self.inflation)
+        return replace(self, influence=influence, inflation=factor)
 
     def __mul__(self, factor: float) -> "Score":
         return Score(
@@ -302,13 +309,16 @@ class Score:
             {cause: bound.times(factor) for cause, bound in self.biases.items()},
             self.assumes,
             shifts={cause: factor * shifts for cause, shifts in self.shifts.items()},
+            inflation=self.inflation,
         )
 
     __rmul__ = __mul__
 
     def __add__(self, other: "Score") -> "Score":
         ours, theirs = self.biases, other.biases
-        left, right = self.influence, other.influence
+        # Terms cancel truly only on one scale.
+        inflation = max(self.inflation, other.inflation)
+        left, right = self.inflated(inflation).influence, other.inflated(inflation).influence
         return Score(
             self.value + other.value,
             None if left is None or right is None else left + right,
@@ -320,6 +330,7 @@ class Score:
                 for cause, shifts in self.shifts.items()
                 if len(other.shifts.get(cause, ())) == len(shifts)
             },
+            inflation=inflation,
         )
 
     def __sub__(self, other: "Score") -> "Score":

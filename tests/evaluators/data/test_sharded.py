@@ -18,6 +18,7 @@ from support import (
     maintenance,
     random_mdp,
     random_table,
+    slate_log,
 )
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]
@@ -178,3 +179,26 @@ def test_a_log_beyond_the_subsample_is_as_sure_as_its_checks_allow(method, tmp_p
         assert found.value == pytest.approx(whole.value, rel=1e-9)
         wider = np.sqrt(log.steps / found.diagnostics["fitted_steps"]) if method == "model" else 1
         assert found.interval.width == pytest.approx(wider * whole.interval.width, rel=0.02)
+
+
+def test_a_gain_beyond_the_subsample_is_no_surer_than_in_memory(tmp_path, monkeypatch):
+    """The target earns half of what the logger does, so twice its influence cancels the logger's."""
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 2000)
+    rng = np.random.default_rng(0)
+    state, action = rng.integers(2, size=(2, 8000))
+    reward = (1 + 2 * action) * (5 * state + 0.1 * rng.normal(size=8000))
+    log = opegym.read_log({"observation": state, "action": action, "reward": reward})
+    whole, found = (
+        opegym.compare(x, {"a": 0}, method="wdr").gain("a") for x in (log, sharded(log, tmp_path))
+    )
+    assert found.interval.width == pytest.approx(2 * whole.interval.width, rel=0.1)
+
+
+def test_an_event_that_the_subsample_lacks_is_allowed_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 500)
+    slots = np.random.default_rng(0).integers(2, size=(2, 20_000))
+    log = slate_log(np.random.default_rng(0), items=slots)
+    log = dataclasses.replace(log, reward=1.0 * (np.arange(20_000) % 2500 == 7))
+    found = opegym.evaluate(sharded(log, tmp_path), (0, 1))
+    assert found.value == 0
+    assert 1 / 2500 in found.interval

@@ -173,3 +173,16 @@ def test_intervals_cover_a_click_on_any_slot():
         log = opegym.read_log(table, action=["s1", "s2", "s3"], propensity=["p"] * 3)
         covered += 1 - np.prod(1 - appeal[-3:]) in opegym.evaluate(log, (9, 8, 7)).interval
     assert covered >= 36
+
+
+@pytest.mark.parametrize("method", ["auto", "wdr", "fqe"])
+def test_a_peak_that_the_outcome_model_flattens_is_within_the_interval(method):
+    covered = 0
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        dose = rng.uniform(0, 10, 3000)
+        reward = 3 * np.exp(-2 * abs(dose - 5)) + 0.1 * rng.normal(size=3000)
+        rows = {"observation": rng.normal(size=3000), "action": dose, "reward": reward}
+        log = opegym.read_log(pd.DataFrame(rows).assign(propensity=0.1))
+        covered += 3 in opegym.evaluate(log, 5.0, method=method).interval
+    assert covered >= 3

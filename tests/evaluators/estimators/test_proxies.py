@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import opegym
 from opegym.api import estimands
 from opegym.studies.problems import strong_proxy_maintenance
+from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.nuisance.proxies import solve
 from support import SecondHot, codes, maintenance, random_table
 
@@ -67,7 +68,7 @@ def on_exact_probabilities(log, chances, policy, method, pool):
     """Weights make the log stand for the population. The checks would take most of the time."""
     weighted = dataclasses.replace(log, weight=chances)
     estimand = estimands(weighted, {"": policy}, {"pool": pool, "hidden_states": 2})[""]
-    return solve(estimand, method).means[0, :, 0].sum()
+    return solve(estimand, METHODS[method].variant).means[0, :, 0].sum()
 
 
 @settings(max_examples=8)
