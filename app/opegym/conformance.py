@@ -119,17 +119,16 @@ class _Trials:
     def _change(self, log: Log | ShardedLog, tolerance: float, advice: str) -> str | None:
         """Return a fault if an end of the interval moves by more than this share of its width."""
         before, after = (self._evaluate(x, level=0.95).interval for x in (self._log, log))
-        if np.allclose(before, after, rtol=0, atol=tolerance * before.width):
+        if (moved := np.abs(np.subtract(before, after)).max()) <= tolerance * before.width:
             return None
-        return f"The interval moves from {before} to {after}. {advice}"
+        return f"The interval moves by {moved:.2g}, from {before} to {after}. {advice}"
 
     def known_value(self) -> str | None:
         return self._miss(self._log, "Check the formula.", always=True)
 
     def premises(self) -> str | None:
         listed = self._evaluate(self._log).checks
-        omitted = [x.name for x in listed if x.outcome == "untested"]
-        return f"No premise makes the check for {' or '.join(omitted)}." if omitted else None
+        return next((x.reason for x in listed if x.outcome == "untested"), None)
 
     def discount(self) -> str | None:
         return self._miss(self._log, "Discount by nuisances.gamma.", gamma=0.5, always=True)

@@ -1,10 +1,11 @@
 """One evaluation: choose a method, estimate, test the premises, infer, and give the verdict."""
 
 import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -51,6 +52,7 @@ from opegym_evaluators.results import (
 AUTO = "auto"
 #: A name, an estimator, or the plan that "auto" made for a larger log.
 Method = str | Estimator | Plan
+T = TypeVar("T")
 _READ_BY_ALL = frozenset(
     {"gamma", "level", "seed", "reward_range", "learned", "minimize", "scheduler", "workers"}
 )
@@ -114,9 +116,9 @@ def _assess(
             f"{' or has the weight 0' * data.is_weighted}, so nothing is known yet."
         )
     score = _score(method, nuisances)
-    if not all(isinstance(premise, Premise) for premise in method.premises):
-        raise OpegymError(f"premises must be members of Premise; found {method.premises!r}.")
+    _require_all(method.premises, Premise, "premises")
     premises = {*method.premises, *nuisances.premises}
+    weighs_for_drop_out = nuisances.weighs_for_drop_out
     if Premise.OVERLAP in premises and estimand.target.kernel is not None:
         score = allowing_for_smoothing(nuisances, score, partial(_score, method))
     if Premise.KNOWN_PROPENSITIES in premises and (
@@ -127,9 +129,13 @@ def _assess(
         # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
         score = score.inflated(math.sqrt(data.steps / estimand.data.steps))
     findings = list(check_premises(premises, estimand, score))
-    findings += map(_as_finding, method.check(data, nuisances, score))
+    findings += map(
+        _as_finding, _require_all(method.check(data, nuisances, score), Check, "What check returns")
+    )
     if score.influence is not None and not score.bounds:
         findings.append(check_tail(estimand, score))
+    allows_for_drop_out = method.allows_for_drop_out or method.gives_bounds or weighs_for_drop_out
+    findings += check_table(estimand, allows_for_drop_out)
     return estimand, method, score, findings
 
 
@@ -138,11 +144,14 @@ def _score(method: Estimator, nuisances: Nuisances) -> Score:
     estimand, data = nuisances.estimand, nuisances.estimand.data
     score = _checked(method.estimate(data.whole, nuisances), estimand, method)
     if score.influence is None and not score.bounds:
-        influence = jackknife(estimand, partial(_value, method))  # On the subsample.
-        return replace(
+        influence = jackknife(estimand, partial(_value, method))
+        score = replace(
             score, influence=influence, inflation=math.sqrt(data.whole.steps / data.steps)
         )
-    return score
+    elif not method.on_subsample:
+        return score
+    # Its terms come from the subsample, which may lack the rare, large rewards of the whole.
+    return replace(score, influence=(score * data.whole.unseen_spread).influence)
 
 
 def _unread(method: Estimator, options: Options) -> frozenset[str]:
@@ -168,8 +177,21 @@ def _checked(score: object, estimand: Estimand, method: Estimator) -> Score:
             f"{who} gave influence of shape {np.shape(score.influence)} for {terms:,} independent "
             "terms. Take it from data.mean, or leave it out."
         )
+    _require_all(score.assumes, str, "assumes")
+    if not isinstance(score.bias_bounds, Mapping):
+        raise OpegymError('bias_bounds must be a dict, such as {"clipping": (below, above)}.')
     influence = None if score.influence is None else np.asarray(score.influence, dtype=np.float64)
-    return replace(score, value=float(score.value), influence=influence)
+    return replace(
+        score, value=float(score.value), influence=influence, assumes=tuple(score.assumes)
+    )
+
+
+def _require_all(given: object, kind: type[T], what: str) -> list[T]:
+    """Return a collection's items, or raise if it is none or holds anything else."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(item, kind) for item in items):
+        raise OpegymError(f"{what} must be a list or tuple of {kind.__name__}; found {given!r}.")
+    return cast(list[T], items)
 
 
 def _rests_on_subsample(estimand: Estimand, premises: set[Premise]) -> bool:
@@ -198,9 +220,9 @@ def _allowing_for_fits(nuisances: Nuisances, score: Score) -> Score:
 def _as_finding(check: Check) -> Finding:
     if isinstance(check, Finding):
         return check
-    if not isinstance(check, Check) or check.outcome not in ("passed", "failed", "untested"):
+    if check.outcome not in ("passed", "failed", "untested"):
         raise OpegymError(
-            f"A check must be a Check that passed, failed or is untested; found {check!r}."
+            f"An outcome is 'passed', 'failed' or 'untested'; found {check.outcome!r}."
         )
     warning = None if check.outcome == "passed" else Notice(check.name, check.reason)
     return Finding(check.name, check.outcome, check.statistic, check.reason, warning)
@@ -216,7 +238,6 @@ def _conclude(
     """Return the estimate, after the checks that all methods get."""
     name, score, policy = method.name or type(method).__name__, found.score, estimand.target.policy
     every += [check_episode_count(estimand.data)]
-    every += check_table(estimand, method.allows_for_drop_out or method.gives_bounds)
     if estimand.options.learned and not method.allows_learned_target:
         message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
         every.append(tested("learned-target", None, fails=True, message=message))
@@ -256,7 +277,7 @@ def _of_subsample(estimand: Estimand, method: Estimator) -> str | None:
 
 def _omitted(made: set[str]) -> list[Finding]:
     """Return an untested check of confounding or of overlap, for a method that made none."""
-    reason = "The estimator lists no premise that makes it."
+    reason = "List Premise.OVERLAP, and Premise.KNOWN_PROPENSITIES or Premise.NO_CONFOUNDING."
     return [untested(names[0], reason) for names in _ALWAYS_AT_STAKE if made.isdisjoint(names)]
 
 

@@ -32,27 +32,23 @@ def test_loops_compile_and_are_cached_wherever_they_can_be(writable, tmp_path, m
     assert cached_in == {writable} - {None}
 
 
-TWINS = """
+LAZY = """
 import sys
 import numpy as np
-from opegym_core.arrays import MANY_ROWS, by_size, lazily
-
-@lazily()
-def double(x):
-    return 2 * x
+from opegym_core.arrays import for_rows, lazily
 
 @lazily()
 def loop(values):
-    return double(values[0])
+    return 2 * values[0]
 
-for rows in (MANY_ROWS - 1, MANY_ROWS):
-    print(by_size(rows, loop, lambda values: "twin")(np.ones(rows)), "numba" in sys.modules)
+for rows in (60_000, 60_000):
+    print(for_rows(loop, rows)(np.ones(rows)), "numba" in sys.modules)
 """
 
 
 def test_numba_is_loaded_only_for_many_rows_and_lazy_loops_are_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    (tmp_path / "twins.py").write_text(TWINS)
-    run = run_python(tmp_path / "twins.py")
-    assert (run.stdout, run.stderr) == ("twin False\n2.0 True\n", "")
-    assert len(list(tmp_path.rglob("*.nbi"))) == 2
+    (tmp_path / "lazy.py").write_text(LAZY)
+    run = run_python(tmp_path / "lazy.py")
+    assert (run.stdout, run.stderr) == ("2.0 False\n2.0 True\n", "")
+    assert len(list(tmp_path.rglob("*.nbi"))) == 1

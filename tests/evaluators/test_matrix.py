@@ -25,8 +25,9 @@ REFUSED = {
 DOUBTED = {
     # The test for hidden state counts rows, and so takes exact copies for a pattern.
     **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "fqe", "simulator")},
-    # Half of the episodes are too few for this proxy.
-    **{("proximal", d): "weak-proxy" for d in ("weight", "by")},
+    # What is left of the episodes is too little for these proxies.
+    **{(m, d): "weak-proxy" for m in ("proximal", "decoupled") for d in ("weight", "by")},
+    ("decoupled", "drop-out"): "weak-proxy",
 }
 NOT_POSSIBLE = {
     ("pseudo-inverse", "drop-out"),

@@ -5,10 +5,12 @@ import functools
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.dummy import DummyClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 import opegym
 from opegym import Premise
@@ -266,6 +268,51 @@ def test_its_bound_on_bias_is_kept_under_any_name(cause):
     assert found.interval.width > 1
 
 
+def test_it_may_change_the_arrays_that_it_gets_and_mix_scores_with_numbers():
+    class InPlace(PerDecision):
+        def estimate(self, data, nuisances):
+            def ratio(batch):
+                found = nuisances.target(batch)
+                found /= nuisances.propensity(batch)
+                return found
+
+            return (
+                data.mean(lambda batch: ratio(batch) * batch.log.reward) / data.mean(ratio) + 1
+            ) / 2
+
+    log = opegym.collect(random_mdp(np.random.default_rng(0), horizon=1), "uniform", 500, seed=0)
+    ours, theirs = (opegym.evaluate(log, TARGET, method=x).value for x in (InPlace(), "wis"))
+    assert ours == pytest.approx((theirs + 1) / 2)
+
+
+def leaving_after_low_rewards(rng, people=4000):
+    rows = pd.DataFrame({"episode": np.arange(people).repeat(3), "step": np.tile(range(3), people)})
+    rows = rows.assign(action=rng.integers(2, size=len(rows)), propensity=0.5)
+    rows["reward"] = rng.normal(size=people)[rows.episode] + rows.action
+    rows["truncated"] = (rng.random(len(rows)) < np.where(rows.reward < 0.5, 0.4, 0.05)) | (
+        rows.step == 2
+    )
+    gone = rows.groupby("episode").truncated.shift(fill_value=False).groupby(rows.episode).cummax()
+    return opegym.read_log(rows[~gone], horizon=3)
+
+
+def test_its_ratios_allow_for_drop_out_that_follows_the_reward():
+    found = opegym.evaluate(
+        leaving_after_low_rewards(np.random.default_rng(0)), TARGET, method=PerDecision()
+    )
+    assert (found.verdict, 3 * TARGET[1] in found.interval) == ("supported", True)
+
+
+def test_a_users_model_of_drop_out_must_balance_those_who_stay():
+    log = leaving_after_low_rewards(np.random.default_rng(0))
+    poor, good = (
+        opegym.evaluate(log, TARGET, method="wpdis", dropout_model=x)
+        for x in (DummyClassifier(), DecisionTreeClassifier(max_depth=2))
+    )
+    assert (poor.verdict, poor.value > 3 * TARGET[1] + 0.2) == ("doubtful", True)
+    assert (good.verdict, 3 * TARGET[1] in good.interval) == ("supported", True)
+
+
 def test_without_influence_it_is_refitted_and_its_differences_still_cancel():
     policies = {"a": TARGET, "b": [0.37, 0.63]}
     refitted, exact = (
@@ -309,6 +356,9 @@ def test_it_runs_on_shards_and_on_a_cluster_with_fitted_models(tmp_path, schedul
         (lambda data: 1.0, "must return a Score; found float"),
         (lambda data: data.mean(lambda batch: batch.log.reward), "one number for each"),
         (lambda data: opegym.Score(1.0, np.zeros(data.steps)), "influence of shape"),
+        (lambda data: data.mean(data.subsample.weights), "takes a function"),
+        (lambda data: opegym.Score(1.0, assumes="Effects end."), "list or tuple of str"),
+        (lambda data: opegym.Score(1.0, bias_bounds=(0.1, 0.1)), "must be a dict"),
     ],
 )
 def test_a_wrong_kind_of_answer_is_named(gives, message):

@@ -1,5 +1,6 @@
 """`opegym inspect`."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from opegym.cli.output import say, say_facts, say_json, say_table
 from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
-from opegym_evaluators.data import Batch, Dataset, logged_returns
+from opegym_evaluators.data import Dataset, logged_returns
+from opegym_evaluators.data.summary import merged
 from opegym_evaluators.nuisance.propensities import audit_propensities
 from opegym_evaluators.premises.premise import check_log
 from opegym_evaluators.results import Check, plain, short
@@ -34,17 +36,19 @@ def inspect(reading: dict[str, Any], path: flags.LogPath, as_json: flags.Json = 
         say(note)
 
 
-def _people(batch: Batch) -> tuple[int, list[float], list[int]]:
-    """Return a batch's count of drop-outs, and the extremes of its weights and allowed actions."""
-    log, mask = batch.log, batch.log.action_mask
+def _people(log: Log) -> tuple[int, list[float], list[int]]:
+    """Return a log's count of drop-outs, and the extremes of its weights and allowed actions."""
+    mask = log.action_mask
     weights = [] if log.weight is None else [log.weight.min(), log.weight.max()]
     allowed = [] if mask is None or mask.ndim != 2 else [*np.unique(np.count_nonzero(mask, axis=1))]
     return int(log.dropped_out.sum()), weights, allowed
 
 
-def _about_people(data: Dataset) -> dict[str, Any]:
+def _about_people(log: Log | ShardedLog, data: Dataset) -> dict[str, Any]:
     """Return the facts on units, weights and missing outcomes, for a log that has any."""
-    dropped_out, weights, allowed = data.sum(_people)
+    # The dataset leaves out episodes of weight 0, and these facts are of the user's own rows.
+    parts = [log] if isinstance(log, Log) else (part.load() for part in log.parts)
+    dropped_out, weights, allowed = reduce(merged, map(_people, parts))
     has_units = data.info.independent or data.subsample.log.unit is not None
     facts = {
         "units": has_units and data.clusters.count,
@@ -70,8 +74,8 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     facts = {
         "environment": info.environment,
         "episodes": len(log),
-        "unfinished_episodes": len(log) - summary.finished,
-        **_about_people(data),
+        "unfinished_episodes": data.episodes - summary.finished,
+        **_about_people(log, data),
         "steps": log.steps,
         "episode_lengths": f"{np.flatnonzero(summary.by_length[:, 0])[0]:,} to {summary.longest:,}",
         "horizon": data.horizon,

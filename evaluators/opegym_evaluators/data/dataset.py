@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, totals
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, read_only, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import NotApplicableError, OpegymError
@@ -191,6 +191,8 @@ class Dataset(ABC):
     steps: int
     clusters: Clusters
     cache: dict[Hashable, Any]
+    #: How many times wider all the rewards spread than the subsample's, which may lack rare ones.
+    unseen_spread = 1.0
 
     @abstractmethod
     def sum(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -205,6 +207,10 @@ class Dataset(ABC):
         `function` gives those numbers for one batch. The mean honours `weight=`, the influence is
         summed by `unit=`, and an episode that the recording merely cut off is left out.
         """
+        if not callable(function):
+            raise OpegymError(
+                "data.mean takes a function of a batch, since a log may be in shards."
+            )
         return Score(*mean_and_influence(*self.sum(_weighted_sums, function)))
 
     @abstractmethod
@@ -438,7 +444,9 @@ class Batch(Dataset):
     @cached_property
     def weights(self) -> FloatArray:
         weight = self.log.weight
-        return np.ones(self.episodes) if weight is None else weight / self.mean_weights[0]
+        return read_only(
+            np.ones(self.episodes) if weight is None else weight / self.mean_weights[0]
+        )
 
     @cached_property
     def analysis_weights(self) -> FloatArray:

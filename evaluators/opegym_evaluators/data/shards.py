@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opegym_core.arrays import IntArray
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import NotApplicableError, OpegymError
@@ -47,6 +48,7 @@ class _Scan(NamedTuple):
     parts: list[Part]
     episodes: list[int]
     steps: int
+    reward_sums: FloatArray  # Σr and Σr².
     #: The episodes of the subsample, and their places in their part.
     sampled: list[tuple[Log, IntArray]]
 
@@ -95,6 +97,9 @@ class Shards(Dataset):
         self._subsample = Batch(log)  # Its masks are part of what `within` copies from the whole.
         self._subsample = Batch.within(self, log, self.clusters)
         self._subsample.given = source
+        mean, mean_square = scan.reward_sums / self.steps
+        if log.steps < self.steps and (seen := log.reward.var()) > 0:
+            self.unseen_spread = math.sqrt(max((mean_square - mean * mean) / seen, 1))
 
     @property
     def summary(self) -> Summary:
@@ -188,6 +193,7 @@ def _scan(
         [part],
         [len(log)],
         log.steps,
+        np.array([log.reward.sum(), log.reward @ log.reward]),
         [(log[places], places)],
     )
 

@@ -35,7 +35,7 @@ def read_agenda(
     main = rows.info.outcome if outcome is None else outcome_name(rows, outcome)
     watched = {} if guardrails is None else read_guardrails(rows, guardrails)
     outcomes = [rows.info.outcome, main, *watched]
-    grouping = None if by is None else read_grouping(rows, by, outcomes)
+    grouping = None if by is None else read_grouping(data, by, outcomes)
     if main != rows.info.outcome or watched:
         changed = for_outcome(data, main, outcomes)
         if main == rows.info.outcome:  # A fit of the log still serves.

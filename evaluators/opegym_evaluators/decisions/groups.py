@@ -15,7 +15,7 @@ from opegym_core.data.labels import MISSING_LABEL
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.progress import progress
-from opegym_evaluators.data import Dataset, Estimand
+from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.decisions.gain import (
     ValueAndGain,
     asked_of,
@@ -45,10 +45,11 @@ class Grouping(NamedTuple):
     selections: dict[Hashable, Callable[[Log], Log]]
 
 
-def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
+def read_grouping(data: Dataset, by: object, outcomes: Collection[str]) -> Grouping:
     """Return the groups of a column that was known before the first action, as no outcome is."""
     if not isinstance(by, str):
         raise OpegymError(f"by must be the name of one column; found {by!r}.")
+    log = data.subsample.log
     observed = _observed(log)
     allowed = [name for name in (*observed, *extra_columns(log)) if name not in outcomes]
     later = [*outcomes, *_action_names(log)]
@@ -67,6 +68,8 @@ def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
         values = np.asarray(labels, dtype=np.float64)[codes[known]]
         cuts, ranges = _quartiles(values, None if log.weight is None else log.weight[known])
         shown = {label: quarter for quarter, label in enumerate(ranges)}
+    elif log.steps < data.steps:  # A rare label may be missing from the subsample.
+        shown |= {label: label for label in data.sum(_first_labels, name)}
     if len(shown) > MOST_GROUPS:
         raise OpegymError(
             f"Column {name!r} has {len(shown):,} labels; the limit for by= is {MOST_GROUPS}. "
@@ -76,6 +79,12 @@ def read_grouping(log: Log, by: object, outcomes: Collection[str]) -> Grouping:
     return Grouping(
         name, {label: partial(_select, name, cuts, key) for label, key in shown.items()}
     )
+
+
+def _first_labels(batch: Batch, name: str) -> list[Any]:
+    """Return a batch's labels, as many as show whether there are too many."""
+    labels, codes = _labels(batch.log, name)
+    return labels[: MOST_GROUPS + 1] + [MISSING_LABEL] * bool((codes < 0).any())
 
 
 def _select(name: str, cuts: FloatArray | None, key: object, log: Log) -> Log:

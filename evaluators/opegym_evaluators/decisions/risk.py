@@ -30,6 +30,7 @@ class ReturnDistribution:
 
     def __init__(self, estimand: Estimand) -> None:
         self._estimand, log, options = estimand, estimand.log, estimand.options
+        estimand.data.require_whole("The distribution of returns")
         # The tails read `resamples` even if the mean does not.
         for_mean = replace(options, given=options.given - {"resamples"})
         self.mean = run(estimand.with_options(for_mean), _WHOLE_RETURNS).estimate

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio
-from opegym_core.errors import NotApplicableError
+from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.data import Batch, Dataset, Estimand, cached, count_visits, entries
 from opegym_evaluators.data.estimand import Query
 from opegym_evaluators.data.kernel import Kernel
@@ -26,7 +26,7 @@ from opegym_evaluators.results import Check, Estimate, Score
 class Nuisances:
     """The target, and the models of the logger, of drop-out and of Q, as an `Estimator` gets them.
 
-    Each method takes a `Batch` and returns a number for each of its rows. A model is fitted when it
+    Each method takes a `Batch` and returns a new array, with a number for each row. A model is fitted when it
     is first needed, and is shared by all the methods and targets of a call. No row is predicted by
     a regression that learned from its own unit.
 
@@ -45,11 +45,11 @@ class Nuisances:
 
     def target(self, batch: Batch) -> FloatArray:
         """Return the target's probability, or density, of each logged action."""
-        return self._on(batch).target.taken
+        return self._on(batch).target.taken.copy()
 
     def propensity(self, batch: Batch) -> FloatArray:
         """Return the logger's probability, or density, of each logged action."""
-        return self.propensities.on_rows(batch)
+        return self.propensities.on_rows(self._on(batch).data).copy()
 
     def observed(self, batch: Batch) -> FloatArray:
         """Return 0 where a reward is pending or the episode dropped out, and elsewhere 1 / chance."""
@@ -73,7 +73,8 @@ class Nuisances:
 
     def q_and_v(self, batch: Batch) -> tuple[FloatArray, FloatArray]:
         """Return Q(o, a) of each logged action, and V(o), its mean over the target's actions."""
-        return self.q_function.on_rows(self._on(batch))
+        q, v = self.q_function.on_rows(self._on(batch))
+        return q.copy(), v.copy()
 
     @property
     def premises(self) -> set[Premise]:
@@ -84,6 +85,10 @@ class Nuisances:
         if "_marginal_ratios" in vars(self):
             found |= {Premise.NO_CONFOUNDING, Premise.OBSERVED_STATE, Premise.FIXED_LOGGER}
         return found
+
+    @property
+    def weighs_for_drop_out(self) -> bool:
+        return vars(self).get("censoring") is not None
 
     @property
     def has_q(self) -> bool:
@@ -131,6 +136,8 @@ class Nuisances:
         return visits, ratio(occupancy * data.analysed_episodes, visits.analysis_weight)
 
     def _on(self, batch: Batch) -> Estimand:
+        if not isinstance(batch, Batch):
+            raise OpegymError(f"nuisances take the batch itself; found {type(batch).__name__}.")
         if "estimand" in vars(self) and batch is self.estimand.data:
             return self.estimand
         return _estimand_on(batch, self._query)
@@ -158,9 +165,6 @@ class Estimator(ABC):
     doubly_robust : bool
         Whether Q and the ratios correct each other's errors. If not, the interval of a result that
         rests on a fitted model reaches the estimate of "wdr".
-    allows_for_drop_out : bool
-        Whether the estimate holds when people leave because of their rewards, as it does under
-        `Nuisances.ratio`. If not, opegym checks that they do not.
 
     Examples
     --------
@@ -185,13 +189,14 @@ class Estimator(ABC):
     premises: Collection[Premise] = ()
     name: str = ""
     doubly_robust: bool = False
-    allows_for_drop_out: bool = False
 
     #: The options of `evaluate` that it reads, besides those that all do. It never sees the others.
     options: Collection[str] = (
         *("propensity", "propensity_model", "q_model", "dropout_model"),
         *("q", "pool", "folds", "bandwidth"),
     )
+    #: Whether it holds when people leave because of their rewards, without `Nuisances.observed`.
+    allows_for_drop_out: bool = False
     #: Whether its interval holds for a target that was trained on the log.
     allows_learned_target: bool = False
     #: Whether it models what the logger saw in secret, or rules that out by propensities of its own.

@@ -83,7 +83,7 @@ class _SimulatedScore(Score):
 
     correction: Score
 
-    def __sub__(self, other: Score) -> Score:
+    def __sub__(self, other: Score | float) -> Score:
         difference = super().__sub__(other)
         if not isinstance(other, _SimulatedScore):
             return difference

@@ -54,7 +54,7 @@ def score(whole: Estimand, agenda: Agenda, holdout: Holdout, asked: Method) -> S
     serves = value.verdict == "supported"
     rules = gains_of_rules(held_out, evaluate(held_out, method).estimator if serves else method)
     if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
-        grouping = read_grouping(held_out.log, agenda.grouping.column, ())
+        grouping = read_grouping(held_out.data.whole, agenda.grouping.column, ())
         groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method), _NAME)
     values = [value, *(x.value for x in rules), *(x.value for x in groups.values())]
     audit = _Audit(whole, holdout, method, values)

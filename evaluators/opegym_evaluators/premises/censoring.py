@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtr
 
+from opegym_core.arrays import ratio
 from opegym_evaluators.data import LEVEL, Batch, Estimand, cached, combine, independence_p
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.censoring import censoring_chances, may_leave
@@ -67,6 +69,11 @@ def _fault(estimand: Estimand, allowed_for: bool) -> str | None:
     data = estimand.data
     if not allowed_for and _leaving_follows_an_outcome(data.thinned):
         return "Leaving follows the outcome, which this method does not allow for. Use 'wdr'."
+    if estimand.options.dropout_model is not None and _imbalance_p(estimand) < LEVEL:
+        return (
+            "Weighted by the given dropout_model, those who stayed do not resemble all who could "
+            "have. Give a better model, or leave the default."
+        )
     staying = censoring_chances(data, estimand.options).staying[data.log.last_rows]
     unmatched = float(np.average(staying < _HARDLY_ANY_STAY, weights=data.weights))
     if unmatched > _MOST_UNMATCHED:
@@ -75,6 +82,18 @@ def _fault(estimand: Estimand, allowed_for: bool) -> str | None:
             "fared. If such an episode is over, flag it as terminated."
         )
     return None
+
+
+def _imbalance_p(estimand: Estimand) -> float:
+    """Return the p-value that the weighted stayers match those at risk, in number and in kind."""
+    data, options = estimand.data, estimand.options
+    at_risk, own = may_leave(data), censoring_chances(data, options).staying
+    default = censoring_chances(data, replace(options, dropout_model=None)).staying
+    excess = at_risk * (~data.incomplete / own - 1) * data.weights[data.log.episode]
+    traits = [1.0, *(x - x[at_risk].mean() for x in (data.log.reward, default))]
+    sums = np.array([data.clusters.sums(data.discounted_sums(excess * x, 1)) for x in traits])
+    z = ratio(np.abs(sums.sum(axis=1)), np.linalg.norm(sums, axis=1))
+    return float(len(traits) * 2 * ndtr(-z.max()))
 
 
 @cached

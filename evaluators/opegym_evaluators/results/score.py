@@ -314,7 +314,9 @@ class Score:
 
     __rmul__ = __mul__
 
-    def __add__(self, other: "Score") -> "Score":
+    def __add__(self, other: "Score | float") -> "Score":
+        if not isinstance(other, Score):
+            return replace(self, value=self.value + other)
         ours, theirs = self.biases, other.biases
         # Terms cancel truly only on one scale.
         inflation = max(self.inflation, other.inflation)
@@ -333,10 +335,14 @@ class Score:
             inflation=inflation,
         )
 
-    def __sub__(self, other: "Score") -> "Score":
+    __radd__ = __add__
+
+    def __sub__(self, other: "Score | float") -> "Score":
         return self + other * -1
 
-    def __truediv__(self, other: "Score") -> "Score":
+    def __truediv__(self, other: "Score | float") -> "Score":
+        if not isinstance(other, Score):
+            return self * (1 / other)
         if other.value == 0:
             return Score(math.nan)
         quotient = self.value / other.value

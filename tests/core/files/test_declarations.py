@@ -12,6 +12,7 @@ import pytest
 
 import opegym
 from opegym import OpegymError
+from opegym.api import dataset
 from opegym.cli import inputs
 from opegym_core import limits
 from opegym_core.data.log import concatenate
@@ -326,9 +327,12 @@ def test_lone_columns_keep_their_names_without_the_notes(tmp_path):
     log = opegym.read_log(table, **DECLARED, observation='it\'s; "age"', action="care")
     log = reopened(dataclasses.replace(log, info=dataclasses.replace(log.info, notes=())), tmp_path)
     assert names(log) == ('it\'s; "age"', "care")
-    assert list(read_grouping(log, 'it\'s; "age"', ["sales"]).selections) == [5, 6, 8]
+    assert list(read_grouping(dataset(log), 'it\'s; "age"', ["sales"]).selections) == [
+        5,
+        6,
+    ]  # 8 weighs 0.
     with pytest.raises(OpegymError, match="is the action"):
-        read_grouping(log, "care", ["sales"])
+        read_grouping(dataset(log), "care", ["sales"])
     assert names(opegym.read_log(log, observation="weight")) == ("weight", "care")
     for others in (["weight", "w"], False):
         assert names(opegym.read_log(log, observation=others)) == ("observation", "care")

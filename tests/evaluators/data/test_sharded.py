@@ -5,6 +5,7 @@ import functools
 
 import gymnasium as gym
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import opegym
@@ -202,3 +203,19 @@ def test_an_event_that_the_subsample_lacks_is_allowed_for(tmp_path, monkeypatch)
     found = opegym.evaluate(sharded(log, tmp_path), (0, 1))
     assert found.value == 0
     assert 1 / 2500 in found.interval
+
+
+def test_large_rewards_and_rare_labels_that_the_subsample_lacks_still_count(tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 500)
+    log, rare = slate_log(np.random.default_rng(0), rows=20_000), np.arange(20_000) % 2500 == 7
+    log = dataclasses.replace(log, reward=log.reward + 2500 * rare, extras=pa.table({"rare": rare}))
+    shards = sharded(log, tmp_path)
+    found = opegym.evaluate(shards, (0, 1), by="rare")
+    assert found.value == pytest.approx(2, abs=0.3)
+    assert 3 in found.interval
+    assert {label: group.share for label, group in found.groups.items()} == {
+        False: 0.9996,
+        True: 0.0004,
+    }
+    with pytest.raises(opegym.OpegymError, match="whole log in memory"):
+        opegym.return_distribution(shards, (0, 1))
