@@ -12,7 +12,7 @@ import numpy as np
 from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_evaluators.auto.choice import choose
 from opegym_evaluators.auto.table import Plan, method_of_fit, plan
-from opegym_evaluators.data import Estimand
+from opegym_evaluators.data import Estimand, cached
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
@@ -73,9 +73,9 @@ def evaluate(estimand: Estimand, method: Method) -> Result:
         else:
             candidates = method if isinstance(method, Plan) else plan(estimand)
             result = choose(estimand, candidates, partial(run, estimand, keep_possible=True))
-        estimand.cache[key] = method, result
-    found: Result = estimand.cache[key][1]
-    return found
+        # Holding the estimand in its own cache would keep the log in memory until a collection.
+        estimand.cache[key] = method, {k: x for k, x in vars(result).items() if k != "estimand"}
+    return Result(estimand=estimand, **estimand.cache[key][1])
 
 
 def resolved(method: Method, options: Options) -> Method:
@@ -93,22 +93,25 @@ def resolved(method: Method, options: Options) -> Method:
 
 def run(estimand: Estimand, estimator: Estimator, *, keep_possible: bool = False) -> Result:
     """Return an estimator's result. It sees only its own options, and each premise is tested."""
+    method = estimator.specialised(estimand)
+    unread = _unread(method, estimand.options)
+    asked = _without_options(estimand, unread) if unread else estimand
     key = (run, id(estimator))  # A user's estimator need not be hashable. The entry keeps it alive.
-    if key not in estimand.cache:
-        estimand.cache[key] = estimator, _assess(estimand, estimator.specialised(estimand))
-    asked, method, score, findings = estimand.cache[key][1]
+    if key not in asked.cache:
+        asked.cache[key] = estimator, *_assess(asked, method)
+    _, score, findings = asked.cache[key]
     found = infer(asked, score, findings, partial(_value, method), keep_possible=keep_possible)
-    unread = estimand.options.given - asked.options.given
     estimate = _conclude(asked, method, found, [*findings, *found.findings], unread)
     return Result(estimate, found.score, estimand, estimator, unread)
 
 
-def _assess(
-    estimand: Estimand, method: Estimator
-) -> tuple[Estimand, Estimator, Score, list[Finding]]:
-    """Return the estimand as the method sees it, the method, its score and what its checks find."""
-    if unread := _unread(method, estimand.options):
-        estimand = estimand.with_options(estimand.options.without(unread))
+@cached
+def _without_options(estimand: Estimand, names: frozenset[str]) -> Estimand:
+    return estimand.with_options(estimand.options.without(names))
+
+
+def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]]:
+    """Return the method's score, and what its checks find."""
     data, nuisances = estimand.data.whole, Nuisances(estimand)
     if data.summary.pending == data.steps:
         raise NotApplicableError(
@@ -136,7 +139,7 @@ def _assess(
         findings.append(check_tail(estimand, score))
     allows_for_drop_out = method.allows_for_drop_out or method.gives_bounds or weighs_for_drop_out
     findings += check_table(estimand, allows_for_drop_out)
-    return estimand, method, score, findings
+    return score, findings
 
 
 def _score(method: Estimator, nuisances: Nuisances) -> Score:

@@ -3,6 +3,9 @@
 import gc
 import weakref
 
+import gymnasium as gym
+import pytest
+
 import opegym
 from support import maintenance, run_python
 
@@ -42,3 +45,16 @@ def test_a_long_command_frees_the_logs_that_it_is_done_with(cli, monkeypatch):
 
     monkeypatch.setattr("opegym.cli.study.check_outputs", work)
     assert "None is left" in cli("study", "coverage").err
+
+
+@pytest.mark.parametrize("method", ["pdis", "wdr", "auto"])
+def test_an_evaluation_lets_go_of_its_log_without_a_collection(method):
+    log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 60, seed=0)
+    evaluated = weakref.ref(log)
+    gc.disable()
+    try:
+        opegym.evaluate(log, [0.4, 0.6], method=method)
+        del log
+        assert evaluated() is None
+    finally:
+        gc.enable()
