@@ -200,7 +200,7 @@ def _require_all(given: object, kind: type[T], what: str) -> list[T]:
 def _rests_on_subsample(estimand: Estimand, premises: set[Premise]) -> bool:
     """Return whether an estimate from all the shards needs more than their recorded propensities."""
     data = estimand.data
-    if data.steps == data.whole.steps:
+    if not data.is_partial:
         return False
     tested_on_subsample = premises - {Premise.OVERLAP}
     if tested_on_subsample and propensity_source(estimand) == "recorded":
@@ -272,7 +272,7 @@ def _conclude(
 
 def _of_subsample(estimand: Estimand, method: Estimator) -> str | None:
     data = estimand.data
-    if data.steps == data.whole.steps:
+    if not data.is_partial:
         return None
     work = "The estimate was made" if method.on_subsample else "Any model was fitted"
     return f"{work}, and most checks ran, on a random {data.steps:,} of {data.whole.steps:,} steps."
@@ -289,7 +289,7 @@ def _diagnostics(estimand: Estimand, score: Score, findings: list[Finding]) -> d
     diagnostics: dict[str, Any] = {"episodes": data.episodes, "steps": data.steps}
     if unfinished := data.episodes - data.summary.finished:
         diagnostics["unfinished_episodes"] = unfinished
-    if estimand.data.steps < data.steps:
+    if estimand.data.is_partial:
         diagnostics["fitted_steps"] = estimand.data.steps
     diagnostics |= score.diagnostics
     for finding in findings:

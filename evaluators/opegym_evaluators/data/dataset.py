@@ -381,6 +381,11 @@ class Batch(Dataset):
         return self._whole or self
 
     @property
+    def is_partial(self) -> bool:
+        """Whether the whole log has more steps than these."""
+        return self.steps < self.whole.steps
+
+    @property
     def subsample(self) -> "Batch":
         return self
 
@@ -402,7 +407,7 @@ class Batch(Dataset):
 
     def require_whole(self, what: str) -> None:
         """Raise if these episodes are only a subsample."""
-        if self.steps < self.whole.steps:
+        if self.is_partial:
             raise NotApplicableError(
                 f"{what} needs the whole log in memory. Open it with read_log."
             )

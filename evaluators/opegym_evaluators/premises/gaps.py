@@ -81,11 +81,7 @@ def gaps_in_table(estimand: Estimand, rollout: Rollout) -> Gaps:
 
 def _chance_of_untried_actions(data: Batch, model: CountedModel) -> FloatArray | None:
     """Return, by (layer, state), what the recorded propensities leave for the actions not seen."""
-    if (
-        data.steps < data.whole.steps
-        or data.log.propensity is None
-        or not has_true_propensities(data)
-    ):
+    if data.is_partial or data.log.propensity is None or not has_true_propensities(data):
         return None
     least = np.ones(model.size)
     np.fmin.at(least, model.cells_of(data), data.log.propensity)

@@ -203,7 +203,7 @@ def _clips_rows(estimand: Estimand, propensities: Propensities) -> bool:
     data = estimand.data
     clipped = log_importance(estimand, propensities) > math.log(estimand.options.clip or math.inf)
     counted = data.analysis_weights[data.log.episode] > 0
-    return data.steps < data.whole.steps or bool((clipped & counted).any())
+    return data.is_partial or bool((clipped & counted).any())
 
 
 def _bound(estimand: Estimand, propensities: Propensities) -> Interval:

@@ -80,7 +80,7 @@ def check_independence(data: Batch) -> Finding:
     if data.log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
     # It reads the first episodes, since in a random sample few ids would repeat.
-    logs = [data.log] if data.steps == data.whole.steps else data.whole.leading(_MOST_EPISODES)
+    logs = data.whole.leading(_MOST_EPISODES) if data.is_partial else [data.log]
     parts = list(map(_Episodes.of, logs))
     if all(part.columns is None for part in parts):
         return assumed("repeated-units", _INDEPENDENT)
