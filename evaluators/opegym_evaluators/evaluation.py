@@ -28,13 +28,12 @@ from opegym_evaluators.inference.resampling import jackknife
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.propensities import propensity_source
 from opegym_evaluators.options import Options
-from opegym_evaluators.premises.premise import (
-    Premise,
-    check_episode_count,
-    check_premises,
-    check_table,
-    check_target,
-)
+from opegym_evaluators.premises.adjustment import check_unused_columns
+from opegym_evaluators.premises.completeness import check_completeness
+from opegym_evaluators.premises.drift import check_environment
+from opegym_evaluators.premises.independence import check_independence
+from opegym_evaluators.premises.premise import Premise, check_premises
+from opegym_evaluators.premises.target import check_target
 from opegym_evaluators.results import (
     Check,
     Estimate,
@@ -43,7 +42,6 @@ from opegym_evaluators.results import (
     Notice,
     Score,
     most_telling,
-    tested,
     untested,
     unused_options,
     verdict_of,
@@ -138,7 +136,12 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
     if score.influence is not None and not score.bounds:
         findings.append(check_tail(estimand, score))
     allows_for_drop_out = method.allows_for_drop_out or method.gives_bounds or weighs_for_drop_out
-    findings += check_table(estimand, allows_for_drop_out)
+    findings += check_independence(estimand, score)
+    findings += check_completeness(estimand, score, allows_for_drop_out)
+    if method.off_policy:
+        findings += check_unused_columns(estimand)
+        findings += check_environment(estimand, score)
+        findings += check_target(estimand, score, method.allows_learned_target)
     return score, findings
 
 
@@ -238,14 +241,8 @@ def _conclude(
     every: list[Finding],
     unread: frozenset[str],
 ) -> Estimate:
-    """Return the estimate, after the checks that all methods get."""
+    """Return the estimate, with its verdict."""
     name, score, policy = method.name or type(method).__name__, found.score, estimand.target.policy
-    every += [check_episode_count(estimand.data)]
-    if estimand.options.learned and not method.allows_learned_target:
-        message = "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
-        every.append(tested("learned-target", None, fails=True, message=message))
-    if method.off_policy:
-        every += check_target(estimand)
     if method.off_policy and not method.gives_bounds:
         every += _omitted({finding.name for finding in every})
     findings = sorted(most_telling(every), key=lambda finding: finding.bound is None)

@@ -12,8 +12,9 @@ from opegym_evaluators.inference.drift import drift_bias_bound
 from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import roll_out
+from opegym_evaluators.premises.adjustment import check_recorded
 from opegym_evaluators.premises.overlap import possible_actions
-from opegym_evaluators.premises.premise import Premise, check_recorded
+from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.visits import visited_cells
 from opegym_evaluators.results import Finding, Score
 

@@ -9,8 +9,9 @@ from opegym_evaluators.data import Dataset
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.inference.resampling import jackknife_terms
 from opegym_evaluators.nuisance.proxies import Variant, solve
+from opegym_evaluators.premises.completeness import check_finished
 from opegym_evaluators.premises.latent import ignorable_losses
-from opegym_evaluators.premises.premise import Premise, check_finished
+from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.proxies import strong_proxy
 from opegym_evaluators.results import Finding, Score
 
@@ -47,5 +48,4 @@ class Proxy(Estimator):
         estimand, cells = nuisances.estimand, data.subsample.cells
         yield from strong_proxy(estimand, self.variant)
         yield from ignorable_losses(estimand.data, cells.pair, cells.reward_class)
-        if not data.has_drop_out:  # Those who dropped out are weighed for.
-            yield check_finished(estimand, score)
+        yield from check_finished(estimand, score)

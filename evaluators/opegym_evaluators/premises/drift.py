@@ -1,13 +1,17 @@
 """Does anything change: the logger or the rewards along the log, or the dynamics with the step?"""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from opegym_core.arrays import ratio, totals
 from opegym_core.data import spaces
+from opegym_core.files.scanning.survey import UNORDERED
 from opegym_evaluators.data import (
     LEVEL,
     Batch,
     CountTable,
+    Estimand,
     cached_on_population,
     combine,
     independence_p,
@@ -15,7 +19,7 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import homogeneity_p, steps_agree
 from opegym_evaluators.nuisance.logger import policy_is_constant
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time, rewards_on_time
-from opegym_evaluators.results import Finding, passed, tested, untested
+from opegym_evaluators.results import Finding, Score, passed, tested, untested
 
 _LEVEL_WITH_VERSIONS = 0.1  # Versions that only rise already suggest a learner.
 _CHANGED = (
@@ -26,6 +30,10 @@ _FOR_LEARNERS = "Use 'adaptive' or 'certified'."
 _FOR_FEATURES = (
     "Record its propensities or its policy_version. If the rows were sorted by something else, "
     "put them back in order of time."
+)
+_NOT_SORTED = (
+    "A scan cannot put the rows in order of time. Sort the files, or open the log with read_log. If "
+    "their order means nothing, say so with ordered=False."
 )
 SAME_EVERY_STEP = "The dynamics are the same at every step."
 _MOST_ROWS, _ACTION_CLASSES, _PERIODS = 50_000, 4, 5
@@ -86,6 +94,16 @@ def check_changing_dynamics(data: Batch) -> Finding:
     if not data.finite:
         return untested("changing-dynamics", "With features, 'fqe' makes it for its own regressor.")
     return changing_dynamics(homogeneity_p(data), fails=not steps_agree(data))
+
+
+def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the check that the environment stays the same along the log."""
+    data = estimand.data
+    if data.info.from_table and data.longest == 1:
+        if data.info.ordered:
+            yield check_reward_drift(data)
+        elif UNORDERED in data.info.notes:
+            yield untested("reward-drift", _NOT_SORTED)
 
 
 @cached_on_population

@@ -38,7 +38,7 @@ from opegym_evaluators.nuisance.weights import (
     weight_on_arrival,
 )
 from opegym_evaluators.premises.gaps import Gaps, find_gaps
-from opegym_evaluators.premises.units import check_unit_count
+from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE, check_unit_count
 from opegym_evaluators.results import (
     BiasBound,
     Finding,
@@ -53,7 +53,6 @@ from opegym_evaluators.results import (
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _MEAN_WEIGHT_LEVEL = 0.999
 _NEGLIGIBLE_SHARE = 0.005
-LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
 _OFTEN = 30  # An action that is taken this many times is not one whose weights could be missing.
 _MOST_FITTED_ACTIONS = 30
 

@@ -11,8 +11,7 @@ from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import action_design_effect, clear_excess
 from opegym_evaluators.nuisance.slates import slate_weights, slots_of
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
-from opegym_evaluators.premises.overlap import LEAST_SAMPLE_SIZE
-from opegym_evaluators.premises.units import check_unit_count
+from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE, check_unit_count
 from opegym_evaluators.results import BiasBound, Finding, Score, passed, tested
 
 _CLEAR = 3.3  # Standard errors.

@@ -11,8 +11,8 @@ from opegym_evaluators.nuisance.per_step import per_step_model
 from opegym_evaluators.nuisance.rollout import Rollout, roll_out
 from opegym_evaluators.nuisance.support import MOST_UNCOVERED
 from opegym_evaluators.premises.gaps import gaps_in_table
+from opegym_evaluators.premises.independence import shared_cells
 from opegym_evaluators.premises.overlap import no_overlap
-from opegym_evaluators.premises.units import shared_cells
 from opegym_evaluators.results import BiasBound, Finding, Interval, Score, tested
 
 _MOST_UNVISITED_MASS = 0.25  # In steps an episode. Past it, the backoff decides the value.

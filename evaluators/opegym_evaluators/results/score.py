@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from opegym_core.arrays import FloatArray, ratio
-from opegym_evaluators.results.warnings import CHECKS, Notice
+from opegym_evaluators.results.warnings import CHECKS, PREMISE_OF, Notice
 
 #: A half-width below this share of the ends is only the rounding of floats.
 _NO_WIDTH = 1e-12
@@ -141,6 +141,11 @@ class Check:
     outcome: Outcome
     statistic: float | None
     reason: str
+
+    @property
+    def premise(self) -> str | None:
+        """Which of the seven premises it tests, or None for an estimator's own check."""
+        return PREMISE_OF.get(self.name)
 
 
 @dataclass(frozen=True)

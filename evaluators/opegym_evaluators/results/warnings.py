@@ -12,6 +12,8 @@ OF_THE_LOG = {
     "adaptive-log": "The logger did not change as it went.",
     "wrong-propensities": "No action is more frequent than its propensities allow.",
     "miscalibrated-propensities": "Actions are as frequent as the classifier forecasts.",
+    "imbalance": "After weighting, each action's rows resemble the whole log.",
+    "unused-confounder": "No unused column predicts both the action and the reward.",
     "mean-weight": "The weights average about 1.",
     "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
     "drop-out": "Those who stayed can stand in for those who dropped out.",
@@ -40,6 +42,7 @@ OF_THE_ESTIMATE = {
     "few-rewards": "No handful of rewards carries the estimate.",
     "improbable-actions": "The target seldom takes actions that the logger all but never does.",
     "target-saw-more": "The target's probabilities follow from the observation and the step.",
+    "learned-target": "There is no sign that the target was fitted to this log.",
     "few-episodes": "There are enough episodes to judge an interval by.",
     "no-variation": "The rewards' spread or range is known.",
     "impossible-value": "The value is a possible return.",
@@ -50,9 +53,25 @@ OF_THE_ESTIMATE = {
     "methods-disagree": "The intervals of the valid methods overlap.",
 }
 CHECKS = OF_THE_LOG | OF_THE_ESTIMATE
-_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "learned-target", "untested")
+_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "untested")
 _OF_THE_TARGET = ("missing-masks", "missing-normalization", "new-observations")
 CODES = (*CHECKS, *_NEVER_PASSED, *_OF_THE_TARGET, "bound-only", "unused-option")
+
+#: The codes of the checks of each of the seven premises. docs/premises.md explains those.
+PREMISES = {
+    "state": "hidden-state changing-dynamics poor-fit too-few-states ambiguous-fit failed-backtest "
+    "unchecked-model diverged endless-episodes impossible-value slots-interact methods-disagree",
+    "adjustment": "imbalance unused-confounder wrong-propensities missing-propensities "
+    "placeholder-propensities miscalibrated-propensities contradicted-propensities logger-saw-more "
+    "logger-remembers logger-follows-reading weak-proxy slots-depend bound-only empty-bound",
+    "independence": "repeated-units few-units few-episodes",
+    "overlap": "no-overlap mean-weight unvisited-cells improbable-actions extrapolation "
+    "low-sample-size heavy-tailed-weights few-rewards no-variation thin-tail",
+    "completeness": "drop-out unfinished-episodes absent-column",
+    "environment": "reward-drift adaptive-log",
+    "target": "learned-target target-saw-more missing-masks missing-normalization new-observations",
+}
+PREMISE_OF = {code: premise for premise, codes in PREMISES.items() for code in codes.split()}
 
 
 @dataclass(frozen=True)

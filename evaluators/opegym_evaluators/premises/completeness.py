@@ -1,5 +1,6 @@
-"""Can the episodes that stayed, and the rewards that arrived, stand in for the rest?"""
+"""Completeness: is any episode missing or cut, and can the rest stand in for it?"""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,11 +8,22 @@ import numpy as np
 from scipy.special import ndtr
 
 from opegym_core.arrays import ratio
-from opegym_evaluators.data import LEVEL, Batch, Estimand, cached, combine, independence_p
+from opegym_core.data.log import NO_TIME_LIMIT
+from opegym_core.files.reading.layout import ABSENT_COLUMN
+from opegym_evaluators.data import (
+    LEVEL,
+    Batch,
+    Estimand,
+    cached,
+    combine,
+    independence_p,
+    logged_returns,
+    margin,
+)
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.censoring import censoring_chances, may_leave
 from opegym_evaluators.premises.partial import leaving_on_rewards
-from opegym_evaluators.results import Finding, Notice, assumed, tested
+from opegym_evaluators.results import Finding, Notice, Score, assumed, tested
 
 _HARDLY_ANY_STAY, _MOST_UNMATCHED = 0.05, 0.01
 _ARRIVAL = (
@@ -26,9 +38,53 @@ _ENDED = (
     "An episode that ends early earns nothing more. If people dropped out instead, declare horizon= "
     "and flag their last rows as truncated."
 )
+_UNSAMPLED = (
+    "No rows were left out for their action or outcome. If they were sampled at known rates, name "
+    "the column of inverse rates with read_log(weight=)."
+)
+_WEIGHTED = "Each episode was kept with a chance in inverse proportion to its weight."
+_FILL_IN = "Add the column to every file. Leave its cells empty only where nobody knew the value."
 
 
-def check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
+def check_completeness(estimand: Estimand, score: Score, allowed_for: bool) -> Iterator[Finding]:
+    """Yield what the log lacks. `allowed_for` says whether the method weighs for drop-out."""
+    data = estimand.data
+    info = data.info
+    if data.is_weighted or info.from_table:
+        yield assumed("sampled-rows", _WEIGHTED if data.is_weighted else _UNSAMPLED)
+    if NO_TIME_LIMIT in info.notes:
+        yield assumed("unfinished-episodes", NO_TIME_LIMIT)
+    if absent := [note for note in info.notes if note.startswith(ABSENT_COLUMN)]:
+        yield tested("absent-column", None, fails=True, message=f"{absent[0]} {_FILL_IN}")
+    if info.from_table or data.is_censored:
+        yield from _check_censoring(estimand, allowed_for)
+
+
+def check_finished(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the check that few are unfinished. Long ones are likeliest to be, which is a bias."""
+    data, fails = estimand.data.whole, False
+    if data.has_drop_out:  # Those who dropped out are weighed for.
+        return
+    unfinished = data.episodes - data.summary.finished
+    if unfinished and (data.ends_early or data.info.from_table):
+        errors = logged_returns(estimand.data, estimand.gamma)[1]
+        bias = (
+            unfinished / data.episodes * math.sqrt(estimand.data.summary.finished * errors @ errors)
+        )
+        fails = (
+            score.influence is None or bias > margin(score.influence, estimand.options.level) / 4
+        )
+    yield tested(
+        "unfinished-episodes",
+        unfinished,
+        fails=fails,
+        notable=unfinished > 0,
+        message=f"{unfinished:,} of {data.episodes:,} episodes have no ending and are left out of the "
+        "weighted returns. If they ran into a time limit, declare horizon=; otherwise let them finish.",
+    )
+
+
+def _check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
     """Yield what was lost. A model that merely skips it needs leaving to ignore the reward."""
     data = estimand.data
     if data.ends_early and data.longest > 1:

@@ -25,7 +25,12 @@ from opegym_evaluators.data.outcomes import outcome_names
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.propensities import design_effect
 from opegym_evaluators.nuisance.rollout import roll_out
-from opegym_evaluators.results import Finding, Score, assumed, tested
+from opegym_evaluators.results import Finding, Score, assumed, tested, untested
+
+LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
+_FEWEST_EPISODES = 20
+_CAP = "Keep more of the kind that weighs most, or evaluate that kind apart."
+_ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
 _FEWEST_UNITS_A_CELL, _MOST_ON_PRIVATE_CELLS = 5, 0.1
@@ -40,6 +45,38 @@ _INDEPENDENT = (
     "The episodes are independent of each other. If several belong to one person, name that column "
     "with read_log(unit=)."
 )
+
+
+def check_independence(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the checks that the episodes are separate draws, and enough of them."""
+    data = estimand.data
+    yield check_episode_count(data)
+    if data.clusters.declared is not None:
+        yield assumed("repeated-units", f"The log's {data.clusters.count:,} units are independent.")
+        yield check_unit_count(effective_count(data.clusters.sums(data.weights)))
+    elif data.info.from_table and not data.info.independent:
+        yield _check_columns(data)
+    if data.is_weighted:
+        yield from _check_weights(data)
+
+
+def check_episode_count(data: Batch) -> Finding:
+    count = data.clusters.count
+    advice = f"Collect at least {_FEWEST_EPISODES - count} more."
+    kind = "episodes" if data.clusters.declared is None else "units"
+    message = f"{count} {kind} are too few to judge an interval by. {advice}"
+    return tested("few-episodes", count, fails=count < _FEWEST_EPISODES, message=message)
+
+
+def _check_weights(data: Batch) -> Iterator[Finding]:
+    size = effective_count(data.weights)
+    if size < LEAST_SAMPLE_SIZE:
+        message = f"The sampling weights leave {size:.1f} episodes in effect. {_CAP}"
+        yield tested("low-sample-size", size, fails=True, message=message)
+    # A fault could move the estimate, and yet hide from tests on a much smaller log.
+    if (left := data.thinned.episodes) < min(_ENOUGH_TO_TEST, size / _MOST_THINNING):
+        reason = f"The sampling weights leave only {left:,} episodes to test the log by. {_CAP}"
+        yield untested("sampled-rows", reason)
 
 
 def check_unit_count(effective_units: float) -> Finding:
@@ -75,7 +112,7 @@ def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> It
 
 
 @cached
-def check_independence(data: Batch) -> Finding:
+def _check_columns(data: Batch) -> Finding:
     """Return the check that no unused column of ids groups episodes with like returns."""
     if data.log.extras is None:
         return assumed("repeated-units", _INDEPENDENT)
