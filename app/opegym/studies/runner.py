@@ -33,7 +33,10 @@ ENDINGS = (".csv", "-summary.csv", ".png")
 
 @dataclass(frozen=True)
 class Study:
-    """`replicate` runs one case once and returns rows; `summarise` and `plot` see them all."""
+    """`replicate` runs one case once and returns rows; `summarise` and `plot` see them all.
+
+    The case that `replicate` gets also holds the number of the `replication`.
+    """
 
     cases: Sequence[Case]
     replications: int
@@ -169,8 +172,9 @@ def _replicate(
     replicate: Callable[[Case, np.random.Generator], list[Row]], case: Case, seed: int, number: int
 ) -> list[Row]:
     rng = np.random.default_rng(seeds(seed, case, number))
+    numbered = {**case, "replication": number}
     with threadpool_limits(1):  # Sums must not depend on how many threads share them.
-        return [{**case, "replication": number, **row} for row in replicate(case, rng)]
+        return [numbered | row for row in replicate(numbered, rng)]
 
 
 def scored(estimate: Estimate, truth: float) -> Row:

@@ -2,10 +2,12 @@
 
 On the designed scenarios, `auto` stands beside fixed methods with textbook intervals. On the
 generator's problems it runs alone. `only` selects a `scenario`, which may be a family, or a
-`source`: "designed", "development", "held-out" or "tables".
+`source`: "designed", "development", "held-out", "tables" or "spoiled". Spoiled cases also have a
+`spoiler` and a `strength`.
 """
 
 import math
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -13,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import api, plots
-from opegym.studies.generator import FAMILIES, scoring
+from opegym.studies.generator import FAMILIES, Problem, scoring, spoilers
 from opegym.studies.runner import Case, OwnEstimator, Row, Study, accuracy, scored
 from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data.log import Log
@@ -74,18 +76,24 @@ def _users(estimator: OwnEstimator, log: Log, policy: object) -> Estimate:
 def replicate(
     case: Case, rng: np.random.Generator, estimator: OwnEstimator | None = None
 ) -> list[Row]:
+    if "spoiler" in case:
+        family, problem = spoilers.draw(case["spoiler"], case["strength"], case["replication"], rng)
+        return [{"scenario": family} | row for row in _generated(problem, estimator)]
     if case["scenario"] in SCENARIOS:
         return _designed(case, rng, estimator)
-    problem = FAMILIES[case["scenario"]].draw(rng)
-    log, truth = problem.log, problem.truth
-    try:
-        found = {"auto": api.evaluate(log, problem.target)}
-    except OpegymError:
-        found = {"auto": _REFUSED}
-    if estimator is not None:
-        found["yours"] = _users(estimator, log, api.target_policy(log, problem.target))
+    return _generated(FAMILIES[case["scenario"]].draw(rng), estimator)
+
+
+def _generated(problem: Problem, estimator: OwnEstimator | None) -> list[Row]:
+    found = dict.fromkeys(["auto"] if estimator is None else ["auto", "yours"], _REFUSED)
+    policy = None
+    with suppress(OpegymError):  # A spoiled table may be refused as soon as it is read.
+        policy = None if estimator is None else api.target_policy(problem.log, problem.target)
+        found["auto"] = api.evaluate(problem.log, problem.target)
+    if estimator is not None and policy is not None:
+        found["yours"] = _users(estimator, problem.log, policy)
     return [
-        {"method": name} | scoring.graded(estimate, truth, problem.kind, problem.traits)
+        {"method": name} | scoring.graded(estimate, problem.truth, problem.kind, problem.traits)
         for name, estimate in found.items()
     ]
 
@@ -108,6 +116,7 @@ def _designed(case: Case, rng: np.random.Generator, estimator: OwnEstimator | No
             "kind": kind,
             "method": name,
             "chosen": e.method,
+            "warning": scoring.first_warning(e),
             "names_confounder": any(UNTESTABLE in said for said in e.assumptions),
         }
         | scored(e, truth)
@@ -116,10 +125,12 @@ def _designed(case: Case, rng: np.random.Generator, estimator: OwnEstimator | No
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows of the designed scenarios, and then the generator's."""
-    designed, generated = table[table.source == DESIGNED], table[table.source != DESIGNED]
+    """Return the rows of the designed scenarios, then the generator's, and then the spoilers'."""
+    designed, spoiled = table[table.source == DESIGNED], table[table.source == scoring.SPOILED]
+    generated = table[~table.source.isin([DESIGNED, scoring.SPOILED])]
     parts = [_summarise_designed(designed).assign(source=DESIGNED)] if len(designed) else []
     parts += [scoring.summarise(generated)] if len(generated) else []
+    parts += [scoring.summarise_spoiled(spoiled)] if len(spoiled) else []
     return pd.concat(parts, ignore_index=True)
 
 
@@ -139,11 +150,23 @@ def _summarise_designed(table: pd.DataFrame) -> pd.DataFrame:
     return summary[~valid].drop(columns=["bias", "median_error", "coverage"])
 
 
+def _over_strengths(summary: pd.DataFrame) -> pd.DataFrame:
+    """Return the summary without the rows of single strengths, which would crowd out the rest."""
+    return summary[~summary.strength.isin(spoilers.STRENGTHS)] if "strength" in summary else summary
+
+
 def plot(summary: pd.DataFrame) -> Figure:
-    return plots.dots(summary, "scenario", ["supported", "supported_and_wrong"], "method")
+    measures = ["supported", "supported_and_wrong"]
+    if (summary.source == scoring.SPOILED).all() and summary.method.nunique() == 1:
+        return plots.dots(summary, "scenario", measures, "strength")
+    return plots.dots(_over_strengths(summary), "scenario", measures, "method")
 
 
 def headline(summary: pd.DataFrame) -> pd.DataFrame:
+    if (summary.source == scoring.SPOILED).all():
+        rows = summary.drop(columns="kind").filter(["scenario", "strength", *_HEADLINE[1:]])
+        return rows.astype(object).where(rows.notna(), "")
+    summary = _over_strengths(summary)
     rows = summary[summary.method.isin(["auto", "yours"]) | (summary.scenario == OVERALL)]
     if (rows.source == DESIGNED).all():
         return rows.drop(columns="source")
@@ -153,7 +176,7 @@ def headline(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 STUDY = Study(
-    [*({"scenario": name} for name in SCENARIOS), *scoring.CASES],
+    [*({"scenario": name} for name in SCENARIOS), *scoring.CASES, *spoilers.CASES],
     100,
     replicate,
     summarise,

@@ -2,7 +2,8 @@
 
 To add a kind of problem, write a function from a random generator to a `Problem` and list it in
 `development.py`, or in `people.py` if it needs a declaration such as `unit=`. The families in
-`held_out.py` are for the final figure only: tune nothing on them.
+`held_out.py` are for the final figure only: tune nothing on them. `spoilers.py` puts ordinary
+faults into any family's problems.
 """
 
 from opegym.studies.generator import development, held_out, people

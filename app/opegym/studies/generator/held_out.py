@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from opegym import api
 from opegym.studies.generator import one_step
 from opegym.studies.generator.answerability import verdict
 from opegym.studies.generator.chance import coin, log_size, log_uniform, pick
 from opegym.studies.generator.noise import Noise, everyday_noise
 from opegym.studies.generator.policies import epsilon_greedy, taken
-from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.problem import Problem, Rng, Table, Traits
 from opegym.studies.generator.random_worlds import with_features, with_labels
 from opegym.studies.generator.sequential import pose
 from opegym.studies.generator.world import World
@@ -162,7 +161,7 @@ def dosing(rng: Rng) -> Problem:
     )
     form = pick(rng, "function", "columns")
     given, frame = one_step.in_form(form, target, frame, _DOSING_COLUMNS)
-    log = api.read_log(
+    table = Table(
         frame.drop(columns=[] if propensities else "propensity").reset_index(drop=True),
         observation=_DOSING_COLUMNS,
         actions=patients.doses,
@@ -177,7 +176,7 @@ def dosing(rng: Rng) -> Problem:
     routes = {"weights": episodes / float(weights.mean())} if propensities or not sees_state else {}
     kind, evidence = verdict(routes, paying_steps=patients.horizon, unseen=False)
     traits: Traits = {
-        "steps": log.steps,
+        "steps": len(frame),
         "horizon": patients.horizon,
         "observations": "features",
         "actions": patients.doses,
@@ -189,7 +188,7 @@ def dosing(rng: Rng) -> Problem:
         "target": form,
         "target_exploration": exploration,
     }
-    return Problem(log, given, truth, kind, traits | evidence)
+    return Problem(table, given, truth, kind, traits | evidence)
 
 
 class _Clicks(Noise):

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from opegym import api
 from opegym.studies.generator.chance import coin, pick
 from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
-from opegym.studies.generator.problem import Oracle, Problem, Rng, Traits
+from opegym.studies.generator.problem import Oracle, Problem, Rng, Table, Traits
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.data.log import Log
 
@@ -81,8 +80,8 @@ class Market:
     ) -> Problem:
         """Return the problem of a table whose "context" column is to be shown as the log would."""
         shown = self.shown(columns.pop("context"))
-        table = pd.DataFrame(shown | columns)
+        rows = pd.DataFrame(shown | columns)
         if not self.recorded:
-            table = table.drop(columns="propensity")
-        log = api.read_log(table, observation=list(shown), **reading)
-        return Problem(log, target, float(truth), "answerable", self.traits | traits, oracle(log))
+            rows = rows.drop(columns="propensity")
+        table, traits = Table(rows, observation=list(shown), **reading), self.traits | traits
+        return Problem(table, target, float(truth), "answerable", traits, oracle(table.log))

@@ -9,13 +9,12 @@ import pandas as pd
 from scipy import special
 from scipy.stats import qmc
 
-from opegym import api
 from opegym.studies.generator.answerability import verdict
 from opegym.studies.generator.chance import coin, log_size, pick
 from opegym.studies.generator.noise import Noise
 from opegym.studies.generator.policies import epsilon_greedy, taken
 from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
-from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.problem import Problem, Rng, Table, Traits
 from opegym_core.arrays import FloatArray, draw_each
 
 ByAction = Callable[[FloatArray], FloatArray]
@@ -70,7 +69,7 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     frame = steps[kept].join(pd.DataFrame(contexts[:, : len(shown)], columns=shown))
     form, actions = pick(rng, "function", "columns", "columns"), slopes[0].shape[1]
     given, frame = in_form(form, target, frame, shown)
-    log = api.read_log(frame, observation=shown, actions=actions, horizon=1)
+    table = Table(frame, observation=shown, actions=actions, horizon=1)
 
     points = population.points(rng)
     wanted, means = target(points), population.outcomes(points)
@@ -96,8 +95,8 @@ def pose(rng: Rng, population: Population, traits: Traits) -> Problem:
     }
     truth = float((wanted * means).sum() / _POINTS)
     columns = dict(zip(shown, points.T, strict=False))
-    oracle = PopulationOracle(log, lambda: Everyone(columns, means, loggers))
-    return Problem(log, given, truth, kind, drawn | traits | evidence, oracle)
+    oracle = PopulationOracle(table.log, lambda: Everyone(columns, means, loggers))
+    return Problem(table, given, truth, kind, drawn | traits | evidence, oracle)
 
 
 def in_form(

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from opegym import api
 from opegym.studies.generator.chance import coin, pick
 from opegym.studies.generator.market import POPULATION, Market
 from opegym.studies.generator.policies import taken
 from opegym.studies.generator.population_oracle import Actor, Everyone, RolloutOracle
-from opegym.studies.generator.problem import Oracle, Problem, Rng, Traits
+from opegym.studies.generator.problem import Oracle, Problem, Rng, Table, Traits
 from opegym_core.arrays import FloatArray, draw_each
 from opegym_core.data.log import Log
 
@@ -183,13 +182,14 @@ def drop_out(rng: Rng) -> Problem:
         return float(np.diff(special.ndtr(cuts)) @ values)
 
     truth = value(lambda sickness, step: 1.0 * (sickness > threshold), rng)
-    table = visits(patients, logger, rng)
-    table = table[table.groupby("episode").truncated.cumsum() == table.truncated]
-    table = table.assign(advice=1 * (table.sickness > threshold))
-    log = api.read_log(table, observation="sickness", horizon=horizon, propensity=recorded and None)
+    rows = visits(patients, logger, rng)
+    rows = rows[rows.groupby("episode").truncated.cumsum() == rows.truncated]
+    rows = rows.assign(advice=1 * (rows.sickness > threshold))
+    table = Table(rows, observation=["sickness"], horizon=horizon, propensity=recorded and None)
+    log = table.log
     traits: Traits = {"graded": graded, "propensities": recorded, "after_bad": after_bad_visits}
     oracle = RolloutOracle(log, run, "table", optimum) if graded else RolloutOracle(log, run)
-    return Problem(log, "advice", truth, "answerable", traits, oracle)
+    return Problem(table, "advice", truth, "answerable", traits, oracle)
 
 
 def dose(rng: Rng) -> Problem:

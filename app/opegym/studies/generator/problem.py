@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import Any, Literal, Protocol
 
 import numpy as np
+import pandas as pd
 
+from opegym import api
 from opegym_core.arrays import FloatArray
 from opegym_core.data.log import Log
 from opegym_core.policies.base import Policy
 
 Rng = np.random.Generator
-Kind = Literal["answerable", "unanswerable", "unrevealable"]
+Kind = Literal["answerable", "unanswerable", "unrevealable", "spoiled"]
 Traits = dict[str, object]
 Setting = Literal["table", "hidden-state", "hidden-state, features", "one-step", "other"]
 
@@ -38,20 +41,35 @@ class Oracle(Protocol):
         """Return the most that a policy can earn, or NaN if that is not known."""
 
 
+class Table:
+    """A user's `rows`, in order, and the keywords of `read_log` that they `declared`."""
+
+    def __init__(self, rows: pd.DataFrame, **declared: Any) -> None:
+        self.rows, self.declared = rows, declared
+
+    @cached_property
+    def log(self) -> Log:
+        return api.read_log(self.rows, **self.declared)
+
+
 @dataclass(frozen=True)
 class Problem:
-    """A log, a target that `evaluate` accepts, and the target's true undiscounted value.
+    """A table, a target that `evaluate` accepts, and the target's true undiscounted value.
 
     `answerability.py` gives the rule for `kind`. `traits` says what was drawn. `oracle` values
     any other policy, and the logger.
     """
 
-    log: Log
+    table: Table
     target: object
     truth: float
     kind: Kind
     traits: Traits
     oracle: Oracle | None = None
+
+    @property
+    def log(self) -> Log:
+        return self.table.log
 
 
 @dataclass(frozen=True)

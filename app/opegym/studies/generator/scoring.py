@@ -9,7 +9,13 @@ from opegym_evaluators.results.estimate import Estimate
 
 GENERATOR, UNREVEALABLE = "generator", "generator, unrevealable"
 TABLES = "tables"  # All of them can be answered, so they would flatter the total.
+SPOILED, ALL = "spoiled", "all"
 CASES = [{"scenario": name, "source": family.source} for name, family in FAMILIES.items()]
+
+
+def first_warning(estimate: Estimate) -> str:
+    """Return the code of the first serious warning, or an empty string."""
+    return next((notice.code for notice in estimate.warnings if notice.serious), "")
 
 
 def graded(estimate: Estimate, truth: float, kind: Kind, traits: Traits) -> Row:
@@ -17,6 +23,7 @@ def graded(estimate: Estimate, truth: float, kind: Kind, traits: Traits) -> Row:
     return {
         "kind": kind,
         "chosen": estimate.method,
+        "warning": first_warning(estimate),
         **scored(estimate, truth),
         "beyond": max(estimate.interval.low - truth, truth - estimate.interval.high, 0.0),
         "traits": " ".join(f"{name}={value}" for name, value in traits.items()),
@@ -24,18 +31,7 @@ def graded(estimate: Estimate, truth: float, kind: Kind, traits: Traits) -> Row:
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
-    """Return shares by family, by source and in total. Unrevealable logs have only their own row.
-
-    A result is `far_wrong` if the truth lies outside its interval by more than the interval's width.
-    """
-    wrong = table.supported & ~table.covered
-    answerable = table.kind == "answerable"
-    table = table.assign(
-        answerable=answerable,
-        wrong=wrong,
-        far_wrong=wrong & (table.beyond > table.width),
-        answered=answerable & table.supported & table.covered,
-    )
+    """Return shares by family, by source and in total. Unrevealable logs have only their own row."""
     apart = table.kind == "unrevealable"
     fair = table[~apart].assign(kind="")
     groups = [
@@ -44,7 +40,38 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         fair[fair.source != TABLES].assign(scenario=GENERATOR, source=""),
         table[apart].assign(scenario=UNREVEALABLE, source=""),
     ]
-    grouped = pd.concat(groups).groupby(["scenario", "source", "kind", "method"], sort=False)
+    rows = pd.concat(groups).assign(answerable=table.kind == "answerable")
+    return _shares(rows, ["scenario", "source", "kind", "method"])
+
+
+def summarise_spoiled(table: pd.DataFrame) -> pd.DataFrame:
+    """Return shares by spoiler and strength, by spoiler and in total, with unrevealable logs apart."""
+    table = table.assign(scenario=table.spoiler, answerable=False)
+    apart = table.kind == "unrevealable"
+    fair = table[~apart]
+    by_spoiler = [
+        part for _, rows in fair.groupby("spoiler") for part in (rows, rows.assign(strength=ALL))
+    ]
+    totals = [
+        fair.assign(scenario=SPOILED, spoiler=ALL, strength=ALL),
+        table[apart].assign(scenario=f"{SPOILED}, unrevealable", spoiler=ALL, strength=ALL),
+    ]
+    keys = ["scenario", "source", "kind", "spoiler", "strength", "method"]
+    summary = _shares(pd.concat(by_spoiler + totals), keys)
+    return summary.drop(columns=["answerable", "right_among_answerable"])
+
+
+def _shares(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Return the shares of each kind of result, for each combination of `keys`.
+
+    A result is `far_wrong` if the truth lies outside its interval by more than the interval's width.
+    """
+    wrong = rows.supported & ~rows.covered
+    grouped = rows.assign(
+        wrong=wrong,
+        far_wrong=wrong & (rows.beyond > rows.width),
+        answered=rows.answerable & rows.supported & rows.covered,
+    ).groupby(keys, sort=False)
     shares = grouped[
         ["answerable", "supported", "wrong", "far_wrong", "answered", "covered"]
     ].mean()

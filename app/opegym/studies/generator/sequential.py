@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opegym import api
 from opegym.studies.generator.answerability import classify
 from opegym.studies.generator.chance import coin, log_size, pick
 from opegym.studies.generator.policies import Logger, draw_logger, draw_target, taken
-from opegym.studies.generator.problem import Problem, Rng, Traits
+from opegym.studies.generator.problem import Problem, Rng, Table, Traits
 from opegym.studies.generator.world import World
 from opegym.studies.generator.world_oracle import WorldOracle
 from opegym_core.arrays import Array, FloatArray, draw_each
@@ -47,7 +46,7 @@ def pose(
     one_label = list(shown) == ["observation"]
     form = "columns" if coin(rng, 0.25) else pick(rng, "function", *["table"] * one_label)
     target, columns = _target(form, world, table, steps)
-    log = api.read_log(
+    written = Table(
         pd.concat([steps[kept], shown, columns], axis=1),
         observation=list(shown.columns),
         observations=table[..., 0].size if one_label else None,
@@ -59,7 +58,7 @@ def pose(
         world, loggers, table, episodes, propensities=propensities, versions=versions
     )
     sizes: Traits = {
-        "steps": log.steps,
+        "steps": len(steps),
         "horizon": world.horizon,
         "observations": table[..., 0].size if world.gauge is None else "features",
         "hidden": world.hidden,
@@ -68,8 +67,8 @@ def pose(
     }
     logging: Traits = logger.traits() | {"propensities": propensities, "target": form}
     traits = sizes | traits | logging | target_traits | evidence
-    oracle = WorldOracle(world, loggers, log, list(shown.columns))
-    return Problem(log, target, world.value(table), kind, traits, oracle)
+    oracle = WorldOracle(world, loggers, written.log, list(shown.columns))
+    return Problem(written, target, world.value(table), kind, traits, oracle)
 
 
 def _observation_columns(rng: Rng, world: World, steps: pd.DataFrame) -> pd.DataFrame:
