@@ -17,7 +17,7 @@ from opegym_agents.run import Run
 from opegym_agents.stepping import collect_stepwise, collect_vectorised
 from opegym_core.arrays import generator
 from opegym_core.data import spaces
-from opegym_core.data.log import Log, LogInfo, concatenate, with_note
+from opegym_core.data.log import Log, LogInfo, concatenate, with_notes
 from opegym_core.errors import OpegymError, flag, whole_number
 from opegym_core.policies.base import Learner
 from opegym_core.policies.tables import StatePolicy
@@ -92,7 +92,7 @@ def collect(
         return _with_turns(_acting(env, InTurn(agent), episodes, run, oracle), len(agent))
     if not _is_list_of_policies(agent, info):
         log = _acting(env, agent, episodes, run, oracle)
-        return with_note(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
+        return with_notes(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
     turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
     logs = [_acting(env, agent[i], len(turn), run, oracle) for i, turn in enumerate(turns)]
     if len({log.info.observation_space for log in logs}) > 1:

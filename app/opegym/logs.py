@@ -26,8 +26,8 @@ class Keywords(TypedDict, total=False):
     unit: Column
     weight: Column
     pending: str | bool | None
-    terminated: Column
-    truncated: Column
+    terminated: str | bool | None
+    truncated: str | bool | None
     done: Column
     propensity: Columns
     policy_version: Column
@@ -61,7 +61,8 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
         The episode's id. Without it, end flags or a step that starts again split the rows, and
         without those each row is an episode.
     step : str, optional
-        A number or date that orders an episode's rows. By default they are in file order.
+        A number or date that orders an episode's rows. By default an unused column of dates does,
+        or else the file. False keeps the file's order.
     observation, next_observation : str or list of str, optional
         What was seen before and after the action. Without an observation, all steps look the same.
     action : str or list of str
@@ -76,9 +77,10 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
         from a column's name.
     pending : bool or str, optional
         True says that an empty reward has yet to arrive. A column flags such rows instead.
-    terminated, truncated, done : str, optional
-        Flags for an episode that ended, was cut short, or did either. Without flags, each episode's
-        last row ends it. D4RL's `terminals` and `timeouts` need no keyword.
+    terminated, truncated, done : str or bool, optional
+        Flags for an episode that ended, was cut short, or did either. Without flags, say what
+        happened to episodes that stop before the horizon: `terminated=True` if they ended, and
+        `truncated=True` if they dropped out. D4RL's `terminals` and `timeouts` need no keyword.
     propensity : str or list of str, optional
         The logger's probability, or density, of the action taken. Without it, methods that need
         propensities estimate them. A slate may have a column for each slot.
@@ -109,7 +111,7 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     decimal : str, optional
         The decimal mark of a text file, for numbers such as 1,234 that could be read in two ways.
     skip_damaged : bool, default False
-        Whether to leave out a folder's damaged shards, with a warning, instead of raising.
+        Whether to leave out a folder's damaged shards, instead of raising. Results allow for them.
 
     Returns
     -------

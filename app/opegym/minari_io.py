@@ -10,7 +10,7 @@ import numpy as np
 
 from opegym.gym_spaces import gym_space, numbered
 from opegym_core.arrays import Array
-from opegym_core.data.log import Log, LogInfo, with_note
+from opegym_core.data.log import Log, LogInfo, with_notes
 from opegym_core.errors import OpegymError, flag
 from opegym_core.files import storage
 from opegym_core.files.reading.read import read
@@ -209,7 +209,7 @@ def from_minari(
         **{"final_known": np.ones(len(episodes), dtype=bool), **arrays},
     )
     if dataset.storage.jpeg_encoding and _has_images(dataset.observation_space):
-        log = with_note(
+        log = with_notes(
             log, "Minari stored the images as JPEG, so they are not exactly those seen."
         )
     if stored:
@@ -239,7 +239,7 @@ def _with_horizon_of_wrappers(log: Log) -> Log:
         f"episodes are truncated after {longest:,}, which is taken for the horizon."
     )
     info = dataclasses.replace(log.info, horizon=longest)
-    return with_note(dataclasses.replace(log, info=info), note)
+    return with_notes(dataclasses.replace(log, info=info), note)
 
 
 def _without_false_endings(log: Log) -> Log:
@@ -251,4 +251,4 @@ def _without_false_endings(log: Log) -> Log:
         "ones, so they count as unfinished. If the environment ended them, pass "
         "trust_truncations=True."
     )
-    return with_note(dataclasses.replace(log, truncated=log.truncated & ~early), note)
+    return with_notes(dataclasses.replace(log, truncated=log.truncated & ~early), note)

@@ -77,9 +77,12 @@ READING: Flags = {
     ),
     "episode": (str, "The column of episode ids."),
     "step": (str, "The column of step numbers or times."),
+    "file_order": (bool, "Whether the rows are in order as they stand, whatever their dates."),
     "terminated": (str, "The column that marks a real ending."),
     "truncated": (str, "The column that marks a time limit."),
     "done": (str, "The column that marks any ending."),
+    "ended": (bool, "Whether episodes that stop before the horizon have ended."),
+    "dropped_out": (bool, "Whether episodes that stop before the horizon have dropped out."),
     "policy_version": (str, "The column that changes when the logger does."),
     "prior_observation": (str, "The column with an observation from before the episode."),
     "env_index": (str, "The column that tells parallel environments apart."),
@@ -91,6 +94,13 @@ READING: Flags = {
     "skip_damaged": (bool, "In a folder, leave out shards that cannot be read."),
     "encoding": (str, "A text file's encoding, if not UTF-8."),
     "decimal": (str, "A text file's decimal mark, where that is ambiguous."),
+}
+#: The flags of `READING` that stand for True or False as a keyword of `read_log`.
+SWITCHES = {
+    "independent": ("unit", False),
+    "file_order": ("step", False),
+    "ended": ("terminated", True),
+    "dropped_out": ("truncated", True),
 }
 ESTIMATING: Flags = {
     "method": (

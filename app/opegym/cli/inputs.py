@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import gymnasium as gym
 
 import opegym
-from opegym.cli.flags import distinct, literal
+from opegym.cli.flags import SWITCHES, distinct, literal
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
@@ -36,10 +36,11 @@ def _open_with(opener: Callable[..., T], path: str, reading: dict[str, Any]) -> 
         keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
     if "action_mask" in reading:
         keywords["action_mask"] = _columns_by_action(reading["action_mask"])
-    if keywords.pop("independent", False):
-        if "unit" in reading:
-            raise OpegymError("Give --unit or --independent, not both.")
-        keywords["unit"] = False
+    for switch, (name, value) in SWITCHES.items():
+        if keywords.pop(switch, False):
+            if name in reading:
+                raise OpegymError(f"Give --{name} or --{switch.replace('_', '-')}, not both.")
+            keywords[name] = value
     if "pending_column" in reading:
         keywords["pending"] = keywords.pop("pending_column")
     given = reading.get("propensity")

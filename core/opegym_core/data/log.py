@@ -39,7 +39,8 @@ EPISODE_FIELDS = (
     "unit",
     "weight",
 )
-#: A note of the log, which results repeat as an assumption. Saved logs are matched by these words.
+#: Notes of the log that bear on results. Saved logs are matched by these words.
+NO_END_FLAGS = "There are no end flags, so each episode's last row is taken to end it."
 NO_TIME_LIMIT = (
     "No time limit cut an episode short without a flag. If one did, its rows have run on into "
     "the next episode: give horizon= to split them."
@@ -365,9 +366,9 @@ def source_rows(log: Log) -> IntArray:
     return np.arange(log.steps) if log.source_row is None else log.source_row
 
 
-def with_note(log: Log, note: str) -> Log:
-    """Return the log with one more note on how it was understood."""
-    info = dataclasses.replace(log.info, notes=(*log.info.notes, note))
+def with_notes(log: Log, *notes: str) -> Log:
+    """Return the log with more notes on how it was understood."""
+    info = dataclasses.replace(log.info, notes=(*log.info.notes, *notes))
     return dataclasses.replace(log, info=info)
 
 

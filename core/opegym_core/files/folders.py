@@ -19,7 +19,7 @@ from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 from opegym_core.files.formats import FORMATS, file_format
-from opegym_core.files.recorded import merged_notes, wait_for_workers
+from opegym_core.files.recorded import damaged_notes, merged_notes, wait_for_workers
 
 T = TypeVar("T")
 _BUFFER_BYTES = 2**16
@@ -151,11 +151,11 @@ def readable(
     read: Callable[[Path], T],
     skip_damaged: bool,
     files: Callable[[Path], list[Path]] = shard_files,
-) -> dict[Path, T]:
-    """Return `read` of each of the `files` that the folder has now."""
+) -> tuple[dict[Path, T], tuple[str, ...]]:
+    """Return `read` of each of the `files` that the folder has now, and a note if any was skipped."""
     wait_for_workers(folder)
-    found = {}
-    for path in files(folder):
+    found, paths = {}, files(folder)
+    for path in paths:
         try:
             found[path] = read(path)
         except OpegymError as error:
@@ -166,7 +166,7 @@ def readable(
             warnings.warn(f"Skipped a damaged shard. {error}", stacklevel=4)
     if not found:
         raise OpegymError(f"{folder} holds no readable .parquet file yet.")
-    return found
+    return found, damaged_notes(len(paths) - len(found), len(paths))
 
 
 def joined(logs: dict[Path, Log]) -> Log:

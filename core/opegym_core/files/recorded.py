@@ -1,4 +1,7 @@
-"""What recorders tell a folder's readers: episodes that were left out, or are not saved yet."""
+"""What a log lacks: episodes that were left out, were still running, or are in damaged files.
+
+The counts are notes of the log, so every copy and slice has them. Saved logs are matched by their words.
+"""
 
 import re
 import time
@@ -7,12 +10,48 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from opegym_core.errors import OpegymError
 
 _LEFT_OUT = re.compile(r"The recorder left out ([\d,]+) episodes? with a bad ([\w ]+),.*")
+_RUNNING = re.compile(
+    r"The log lacks ([\d,]+) episodes? that (?:was|were) still running(?: in recorder (\w+))?\."
+)
+_DAMAGED = re.compile(r"Reading skipped ([\d,]+) of ([\d,]+) files as damaged\.")
 _UNSAVED = ".unsaved-"
 _SECONDS_OF_PATIENCE = 10.0  # Over twice the time between saves. An older mark's worker was killed.
+
+
+class Missing(NamedTuple):
+    """The episodes `left_out`, by cause, those still `running`, and the `damaged` share of the files."""
+
+    left_out: Counter[str]
+    running: int
+    damaged: float
+
+
+def missing(notes: tuple[str, ...]) -> Missing:
+    """Return what a log's notes say that it lacks."""
+    causes = Counter({x[2]: _count(x[1]) for x in map(_LEFT_OUT.fullmatch, notes) if x})
+    running = sum(_count(x[1]) for x in map(_RUNNING.fullmatch, notes) if x)
+    shares = [_count(x[1]) / _count(x[2]) for x in map(_DAMAGED.fullmatch, notes) if x]
+    return Missing(causes, running, max(shares, default=0.0))
+
+
+def _count(text: str) -> int:
+    return int(text.replace(",", ""))
+
+
+def running_note(count: int, recorder: str = "") -> str:
+    """Return a shard's note. That of the same `recorder`'s next shard takes its place."""
+    episodes = "episode that was" if count == 1 else "episodes that were"
+    where = recorder and f" in recorder {recorder}"
+    return f"The log lacks {count:,} {episodes} still running{where}."
+
+
+def damaged_notes(skipped: int, files: int) -> tuple[str, ...]:
+    return (f"Reading skipped {skipped:,} of {files:,} files as damaged.",) * (skipped > 0)
 
 
 def left_out_notes(causes: Counter[str]) -> tuple[str, ...]:
@@ -25,16 +64,20 @@ def left_out_notes(causes: Counter[str]) -> tuple[str, ...]:
 
 
 def merged_notes(shards: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    """Return the shards' notes without repeats, and with the episodes left out added up."""
+    """Return the shards' notes without repeats, and with the missing episodes added up."""
     others: dict[str, None] = {}
     causes: Counter[str] = Counter()
-    for notes in shards:
+    running: dict[str | int, int] = {}
+    for shard, notes in enumerate(shards):
         for note in notes:
             if match := _LEFT_OUT.fullmatch(note):
-                causes[match[2]] += int(match[1].replace(",", ""))
+                causes[match[2]] += _count(match[1])
+            elif match := _RUNNING.fullmatch(note):
+                running[match[2] or shard] = _count(match[1])
             else:
                 others[note] = None
-    return (*others, *left_out_notes(causes))
+    unsaved = sum(running.values())
+    return (*others, *left_out_notes(causes), *[running_note(unsaved)] * (unsaved > 0))
 
 
 def mark_unsaved(folder: Path) -> Path:

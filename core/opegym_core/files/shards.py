@@ -110,13 +110,14 @@ class ShardedLog:
             if isinstance(given, Iterator):  # Every part reads it again.
                 keywords[name] = list(itertools.islice(given, limits.LABELS + 1))
         folder = self.path if self.path.is_dir() else self.path.parent
-        files = _footers(self.path, flag("skip_damaged", skip_damaged))
+        files, skipped = _footers(self.path, flag("skip_damaged", skip_damaged))
         ours = [file for file, (schema, _) in files.items() if _is_shard(folder, file, schema)]
         parts.refuse_mixed(folder, ours, files)
         if ours:
             self.info, found = _own_shards(files, rows_in_part, keywords)
         else:
             self.info, found = _table(folder, files, rows_in_part, keywords)
+        self.info = dataclasses.replace(self.info, notes=(*self.info.notes, *skipped))
         self.has_masks = bool(found) and all(part.has_masks for part in found)
         self.parts: list[Part] = []
         self.steps = self._episodes = 0
@@ -136,8 +137,8 @@ def _is_shard(folder: Path, file: Path, schema: pa.Schema) -> bool:
     return file.parent == folder and storage.METADATA_KEY in (schema.metadata or {})
 
 
-def _footers(path: Path, skip_damaged: bool) -> _Footers:
-    """Return the schema and number of rows of a file, or of each file in a folder."""
+def _footers(path: Path, skip_damaged: bool) -> tuple[_Footers, tuple[str, ...]]:
+    """Return each file's schema and number of rows, and a note if any was skipped."""
 
     def footer(file: Path) -> tuple[pa.Schema, int]:
         with opened(file) as parquet:
@@ -156,7 +157,7 @@ def _footers(path: Path, skip_damaged: bool) -> _Footers:
         return readable(path, footer, skip_damaged, parts.parquet_files)
     if file_format(path) != "parquet":
         raise OpegymError(f"Only Parquet can be scanned. Open {path} with read_log, or convert it.")
-    return {path: footer(path)}
+    return {path: footer(path)}, ()
 
 
 def _table(folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Scan:

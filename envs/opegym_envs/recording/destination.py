@@ -5,16 +5,17 @@ import os
 import sys
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Sequence
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-from opegym_core.data.log import Log, concatenate
+from opegym_core.data.log import Log, concatenate, with_notes
 from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import check_writable
-from opegym_core.files.recorded import mark_unsaved, merged_notes
+from opegym_core.files.recorded import mark_unsaved, merged_notes, running_note
 from opegym_envs.recording import workers
 from opegym_envs.recording.file_lock import FileLock, in_use
 from opegym_envs.recording.tape import PathLike, Tape
@@ -62,6 +63,7 @@ class Destination:
         self._process = os.getpid()  # The one whose episodes are on the tape.
         self._saved: tuple[int, tuple[str, ...]] = (0, ())  # Of what is still on the tape.
         self._shards: dict[int, Path] = {}
+        self._name = ""  # By which the shards count the running episodes, once there were any.
         if path is None:
             return
         from opegym_core.files import folders
@@ -109,7 +111,8 @@ class Destination:
                 logs[:0] = [read_shard(self._shards[n]) for n in range(self._tape.handovers)]
         self._tape.warn_of_bad_steps()
         log = concatenate([log for log in logs if len(log)] or logs[-1:])
-        notes = merged_notes(part.info.notes for part in logs)
+        none_missing = (running_note(0, self._name),)
+        notes = merged_notes([*(part.info.notes for part in logs), none_missing])
         info = dataclasses.replace(log.info, notes=notes, horizon=_horizon(logs))
         return dataclasses.replace(log, info=info)
 
@@ -133,7 +136,7 @@ class Destination:
             self._take_file(path)
         elif self.inherited:
             self._tape.start_afresh(running)
-            self._saved, self._shards = (0, ()), {}
+            self._saved, self._shards, self._name = (0, ()), {}, ""
         self._process, self._has_opened = os.getpid(), True
         self._stopped = threading.Event()
         threading.Thread(target=self._keep_saving, args=[self._stopped], daemon=True).start()
@@ -191,7 +194,7 @@ class Destination:
             if self in _OPEN:
                 self.save()
                 if not self._is_file and _extent(running := self._tape.log) != self._saved:
-                    self._save_shard(running)
+                    self._save_shard(running, 0)
                     self._saved = _extent(running)
                 self._stopped.set()
                 self._finalizer.cancel()
@@ -211,10 +214,13 @@ class Destination:
         self._unsaved_mark = None
         self._tape.call_at_next_step()
 
-    def _save_shard(self, log: Log) -> None:
+    def _save_shard(self, log: Log, running: int) -> None:
         from opegym_core.files.folders import new_shard
 
         assert self._path is not None
+        if running or self._name:
+            self._name = self._name or uuid.uuid4().hex[:12]
+            log = with_notes(log, running_note(running, self._name))
         # A save that was interrupted keeps its name, so doing it again repeats no episode.
         log.save(self._shards.setdefault(self._tape.handovers, new_shard(self._path)))
         self._saved = (0, ())

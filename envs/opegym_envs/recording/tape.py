@@ -178,8 +178,11 @@ class Tape:
         causes = Counter(list(self._left_out.values())[self._left_out_handed_over :])
         return dataclasses.replace(self.info, notes=(*self.info.notes, *left_out_notes(causes)))
 
-    def hand_over_ended(self, keep: Callable[[Log], None]) -> None:
-        """Pass on the episodes that ended or were abandoned, and forget them if that succeeds."""
+    def hand_over_ended(self, keep: Callable[[Log, int], None]) -> None:
+        """Pass on the episodes that ended or were abandoned, and forget them if that succeeds.
+
+        `keep` is also told how many are still running.
+        """
         with self.lock:
             if not (self.rows or self._blocks):
                 return
@@ -190,7 +193,8 @@ class Tape:
             running = np.isin(episode, np.setdiff1d(latest, _ended(block)))
             left, noted = [selected(block, running)] if running.any() else [], len(self._left_out)
             if not running.all():
-                keep(to_log(selected(block, ~running), self._noted_info()))
+                ended = to_log(selected(block, ~running), self._noted_info())
+                keep(ended, len(np.unique(episode[running])))
                 self._left_out_handed_over, self.handovers = noted, self.handovers + 1
             self._blocks, self._new_bytes = left, 0
 

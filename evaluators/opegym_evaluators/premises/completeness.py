@@ -22,8 +22,10 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.censoring import censoring_chances, may_leave
+from opegym_evaluators.premises.losses import Loss, losses
 from opegym_evaluators.premises.partial import leaving_on_rewards
-from opegym_evaluators.results import Finding, Notice, Score, assumed, tested
+from opegym_evaluators.premises.resets import unflagged_time_limit
+from opegym_evaluators.results import BiasBound, Finding, Score, assumed, tested
 
 _HARDLY_ANY_STAY, _MOST_UNMATCHED = 0.05, 0.01
 _ARRIVAL = (
@@ -35,8 +37,13 @@ _LEAVING = (
     "and reward. No log can show that they did not leave for a reason that it omits."
 )
 _ENDED = (
-    "An episode that ends early earns nothing more. If people dropped out instead, declare horizon= "
-    "and flag their last rows as truncated."
+    "An episode that ends early earns nothing more. If people dropped out instead, flag their last "
+    "rows as truncated, or give truncated=True if all of them did."
+)
+_AS_IF_WHOLE = "The value is that had none been lost."
+_RESETS = (
+    "Every {0:,} steps, the rows jump back to where episodes start, as after a time limit that no "
+    "flag marks. If so, read the table with horizon={0}. If not, give the true one, such as {1}."
 )
 _UNSAMPLED = (
     "No rows were left out for their action or outcome. If they were sampled at known rates, name "
@@ -46,79 +53,74 @@ _WEIGHTED = "Each episode was kept with a chance in inverse proportion to its we
 _FILL_IN = "Add the column to every file. Leave its cells empty only where nobody knew the value."
 
 
-def check_completeness(estimand: Estimand, score: Score, allowed_for: bool) -> Iterator[Finding]:
-    """Yield what the log lacks. `allowed_for` says whether the method weighs for drop-out."""
+def check_completeness(
+    estimand: Estimand, score: Score, allowed_for: bool, skips_unfinished: bool = False
+) -> Iterator[Finding]:
+    """Yield what the log lacks.
+
+    `allowed_for` says whether the method weighs for drop-out, and `skips_unfinished` whether it
+    leaves out the episodes that a recording cut.
+    """
     data = estimand.data
     info = data.info
     if data.is_weighted or info.from_table:
         yield assumed("sampled-rows", _WEIGHTED if data.is_weighted else _UNSAMPLED)
-    if NO_TIME_LIMIT in info.notes:
-        yield assumed("unfinished-episodes", NO_TIME_LIMIT)
+    if info.from_table and data.ends_early and data.longest > 1:
+        yield assumed("drop-out", _ENDED)
     if absent := [note for note in info.notes if note.startswith(ABSENT_COLUMN)]:
         yield tested("absent-column", None, fails=True, message=f"{absent[0]} {_FILL_IN}")
-    if info.from_table or data.is_censored:
-        yield from _check_censoring(estimand, allowed_for)
+    if NO_TIME_LIMIT in info.notes:
+        yield assumed("drop-out", NO_TIME_LIMIT)
+        if (limit := unflagged_time_limit(data)) is not None:
+            message = _RESETS.format(limit, data.longest)
+            yield tested("drop-out", limit, fails=True, message=message)
+    yield _check_censoring(estimand, score, allowed_for, list(losses(estimand, skips_unfinished)))
 
 
 def check_finished(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Yield the check that few are unfinished. Long ones are likeliest to be, which is a bias."""
-    data, fails = estimand.data.whole, False
-    if data.has_drop_out:  # Those who dropped out are weighed for.
-        return
-    unfinished = data.episodes - data.summary.finished
-    if unfinished and (data.ends_early or data.info.from_table):
-        errors = logged_returns(estimand.data, estimand.gamma)[1]
-        bias = (
-            unfinished / data.episodes * math.sqrt(estimand.data.summary.finished * errors @ errors)
-        )
-        fails = (
-            score.influence is None or bias > margin(score.influence, estimand.options.level) / 4
-        )
-    yield tested(
-        "unfinished-episodes",
-        unfinished,
-        fails=fails,
-        notable=unfinished > 0,
-        message=f"{unfinished:,} of {data.episodes:,} episodes have no ending and are left out of the "
-        "weighted returns. If they ran into a time limit, declare horizon=; otherwise let them finish.",
-    )
+    """Yield the check for a method that leaves out the episodes that a recording cut."""
+    yield _check_censoring(estimand, score, True, list(losses(estimand, True)))
 
 
-def _check_censoring(estimand: Estimand, allowed_for: bool) -> Iterator[Finding]:
-    """Yield what was lost. A model that merely skips it needs leaving to ignore the reward."""
-    data = estimand.data
-    if data.ends_early and data.longest > 1:
-        yield assumed("drop-out", _ENDED, warning=_note_on_early_endings(data))
-    if not data.is_censored:
-        return
-    log, left = data.log, data.has_drop_out
-    pending = data.whole.summary.pending > 0
-    lost = np.logical_or.reduceat(data.incomplete, log.first_rows)
-    share = float(np.average(lost, weights=data.weights))
-    what = " or ".join(["dropped out"] * left + ["have a reward pending"] * pending)
-    fault = _fault(estimand, allowed_for) if left else None
-    yield tested(
+def _check_censoring(
+    estimand: Estimand, score: Score, allowed_for: bool, unweighted: list[Loss]
+) -> Finding:
+    """Return the check that weights make up for what was lost, or that it hardly moves the value."""
+    data, said, fault = estimand.data, [loss.message for loss in unweighted], None
+    left, pending, diagnostics = data.has_drop_out, data.whole.summary.pending > 0, {}
+    share = sum(loss.share for loss in unweighted)
+    bias, is_small = _bias(estimand, score, unweighted)
+    if data.is_censored:
+        lost = np.logical_or.reduceat(data.incomplete, data.log.first_rows)
+        diagnostics["lost_share"] = weighted = float(np.average(lost, weights=data.weights))
+        what = " or ".join(["dropped out"] * left + ["have a reward pending"] * pending)
+        fault, share = _fault(estimand, allowed_for) if left else None, share + weighted
+        said += [f"{weighted:.1%} of the episodes {what}.", fault or _AS_IF_WHOLE]
+    bound = bias if is_small else 0.0
+    return tested(
         "drop-out",
         share,
-        fails=fault is not None,
-        notable=True,
-        message=f"{share:.1%} of the episodes {what}. "
-        + (fault or "The value is that had none been lost."),
+        fails=fault is not None or not is_small,
+        notable=bool(said),
+        message=" ".join(said + ["The interval has room for the episodes lost."] * (bound > 0)),
         assumes=(_LEAVING,) * left + (_ARRIVAL,) * pending,
-        diagnostics={"lost_share": share},
+        diagnostics=diagnostics,
+        bias_bound=BiasBound(bound, bound),
+        lasting=float(any(loss.lasts for loss in unweighted)),
     )
 
 
-def _note_on_early_endings(data: Batch) -> Notice | None:
-    """Return a note if episodes end early, since those who left an export may look finished."""
-    if data.info.horizon is None or data.is_censored:
-        return None
-    share = data.summary.by_length[: data.horizon, 1].sum() / data.episodes
-    message = (
-        f"{share:.1%} of the episodes end before the horizon, and count as earning nothing more. If "
-        "those people dropped out instead, flag their last rows in a column named truncated."
-    )
-    return Notice("drop-out", message, serious=False)
+def _bias(estimand: Estimand, score: Score, unweighted: list[Loss]) -> tuple[float, bool]:
+    """Return how far the losses could move the value, and whether that is under half its margin.
+
+    An episode moves a target's value by more than it moves the logger's, as much as its noise does.
+    """
+    bias, data = sum(loss.share * loss.reach for loss in unweighted), estimand.data
+    if not bias or score.influence is None or score.bounds or not data.summary.finished:
+        return bias, not bias
+    logged = logged_returns(data, estimand.gamma)[1] * math.sqrt(data.steps / data.whole.steps)
+    bias *= max(1.0, float(ratio(np.linalg.norm(score.influence), float(np.linalg.norm(logged)))))
+    return bias, bias <= margin(score.influence, estimand.options.level, score.extra_variance) / 2
 
 
 def _fault(estimand: Estimand, allowed_for: bool) -> str | None:

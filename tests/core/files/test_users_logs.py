@@ -292,7 +292,7 @@ def test_every_form_of_target_gives_the_same_value():
 
 def test_a_column_target_may_use_what_the_observation_omits():
     advice = np.random.default_rng(1).choice(["treat", "wait"], len(CLEAN))
-    log = opegym.read_log(CLEAN.assign(advice=advice), **COLUMNS)
+    log = opegym.read_log(CLEAN.assign(advice=advice), **COLUMNS, terminated=True)
     weights = ((CLEAN.care == advice) / CLEAN.chance).groupby(CLEAN.patient).cumprod()
     assert opegym.evaluate(log, "advice", method="pdis").value == pytest.approx(
         weights @ CLEAN.outcome / 400

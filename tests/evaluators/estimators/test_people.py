@@ -296,12 +296,6 @@ def test_leaving_may_follow_a_next_observation_that_the_log_shows():
         assert found.value == pytest.approx(-1.2, abs=0.05)
 
 
-def test_short_episodes_without_flags_draw_a_note():
-    table = trial(np.random.default_rng(0)).drop(columns=["terminated", "truncated"])
-    (note,) = opegym.evaluate(opegym.read_log(table, horizon=4), "drug").warnings
-    assert (note.code, "end before the horizon" in note.message) == ("drop-out", True)
-
-
 @pytest.mark.parametrize("method", ["model", "wdr"])
 def test_a_few_rows_with_most_of_the_weight_are_doubtful(method):
     table = visits(np.random.default_rng(0), 4000, 1).assign(w=[1000] * 4 + [1] * 3996)

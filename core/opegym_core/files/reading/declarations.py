@@ -2,6 +2,7 @@
 
 import dataclasses
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +30,18 @@ class Declarations:
     unit: str | bool | None = None
     weight: str | bool | None = None
     pending: str | bool | None = None
+    #: "terminated" or "truncated", if that keyword is True and so speaks for all episodes.
+    ending: str | None = None
+    #: Whether unused dates may order each episode's rows, and then the episodes.
+    dates_order_steps: bool = True
+    dates_order_episodes: bool = True
+
+    @property
+    def _columns(self) -> dict[str, Any]:
+        return {"unit": self.unit, "weight": self.weight, "pending": self.pending}
 
     def __post_init__(self) -> None:
-        for name, given in vars(self).items():
+        for name, given in self._columns.items():
             several = isinstance(given, list | tuple | dict) or np.ndim(given) > 0
             if several or (given is True and name != "pending"):
                 found = f"a {type(given).__name__}" if several else given
@@ -40,7 +50,18 @@ class Declarations:
     @property
     def names(self) -> list[str]:
         """The columns that are named."""
-        return [str(given) for given in vars(self).values() if not isinstance(given, bool | None)]
+        return [str(x) for x in self._columns.values() if not isinstance(x, bool | None)]
+
+
+def ending(columns: Mapping[str, object]) -> str | None:
+    """Return which of the keywords `terminated` and `truncated` is True, if either is."""
+    said = [role for role in ("terminated", "truncated") if columns.get(role) is True]
+    if len(said) > 1:
+        raise OpegymError(
+            "Give terminated=True or truncated=True, not both. If some episodes ended and others "
+            "dropped out, flag their last rows in a column."
+        )
+    return said[0] if said else None
 
 
 def units_and_weights(

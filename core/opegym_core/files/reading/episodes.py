@@ -1,6 +1,6 @@
 """Finding the episodes in a table's rows, and their order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import labels, steps, values
+from opegym_core.files.reading import clocks, labels, steps, values
 from opegym_core.files.reading.table import Table, is_text
 
 SPLIT_AT_LIMIT = "A new episode starts after {:,} steps without an end flag, {:,} times."
@@ -25,14 +25,21 @@ def arrange(
     ends: Mapping[str, BoolArray],
     stream: str | None,
     horizon: int | None,
+    dates: Sequence[clocks.Clock],
 ) -> tuple[IntArray, IntArray]:
-    """Return the rows in order of episode and step, and each episode's length."""
+    """Return the rows in order of episode and step, and each episode's length.
+
+    Without a `step` column, the unused `dates` order each episode's rows.
+    """
     if not len(table.data):
         return np.arange(0), np.arange(0)
     if episode is None and step is None and stream is None and not ends:
         table.notes.append(_ONE_STEP)
         return np.arange(len(table.data)), np.ones(len(table.data), dtype=np.int64)
     times, is_clock = (None, False) if step is None else steps.times(table, step, episode)
+    if step is None and episode is None and table.whole is None and clocks.newest_first(dates):
+        times, is_clock = -np.arange(len(table.data)), True
+        table.notes.append("The rows are newest first, so they are read from the last.")
     if episode is not None:
         number = _numbered_episodes(table, episode, times, is_clock)
     else:
@@ -51,7 +58,28 @@ def arrange(
                 f"Steps skip a number {skips.sum():,} times, first at "
                 f"{table.where(order[1:][skips][0])}. If rows are missing, results are biased."
             )
+    elif dates and not (episode and _flags_confirm(ends, number, order)):
+        order = clocks.order_steps(table, dates, number, order, may_sort=episode is not None)
     return order, np.bincount(number)
+
+
+def _flags_confirm(ends: Mapping[str, BoolArray], number: IntArray, order: IntArray) -> bool:
+    """Return whether episodes of several rows have end flags, and only on their last rows."""
+    flagged = np.logical_or.reduce([np.zeros(len(order), dtype=bool), *ends.values()])[order]
+    inner = np.diff(number[order]) == 0
+    return bool((flagged[1:] & inner).any() and not (flagged[:-1] & inner).any())
+
+
+def by_date(
+    table: Table, dates: Sequence[clocks.Clock], order: IntArray, lengths: IntArray
+) -> tuple[IntArray, IntArray]:
+    """Return what `arrange` gave, with the episodes in the order of their first dates."""
+    firsts = np.cumsum(lengths) - lengths
+    if (ranked := clocks.order_episodes(table, dates, order[firsts])) is None:
+        return order, lengths
+    lengths = lengths[ranked]
+    shift = firsts[ranked] - (np.cumsum(lengths) - lengths)
+    return order[np.arange(len(order)) + np.repeat(shift, lengths)], lengths
 
 
 def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: bool) -> IntArray:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from opegym_core.data.joining import join_tables
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, with_notes
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import folders, storage
 from opegym_core.files.reading.layout import Layout, respelled
@@ -38,10 +38,10 @@ def open_folder(
         except OpegymError as error:
             raise OpegymError(f"Cannot read {path}: {error}") from error
 
-    found = folders.readable(folder, shard_or_table, skip_damaged, parquet_files)
+    found, skipped = folders.readable(folder, shard_or_table, skip_damaged, parquet_files)
     shards = [path for path, part in found.items() if isinstance(part, Log)]
     if len(shards) == len(found):
-        return folders.joined(found)
+        return with_notes(folders.joined(found), *skipped)
     refuse_mixed(folder, shards, found)
     layout = Layout.of(folder, {path: (part.schema, len(part)) for path, part in found.items()})
     table = joined_files(folder, [respelled(x, layout.names[path]) for path, x in found.items()])
@@ -55,7 +55,8 @@ def open_folder(
         first_row = np.searchsorted(file_of_row, file_of_row[row])
         return f"row {row - first_row} (from 0) of {paths[file_of_row[row]]}"
 
-    return Table(table, notes=partition_notes(folder, found), origin=origin, layout=layout)
+    notes = [*partition_notes(folder, found), *skipped]
+    return Table(table, notes=notes, origin=origin, layout=layout)
 
 
 def refuse_delta(folder: Path) -> None:

@@ -15,11 +15,11 @@ from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
-from opegym_core.data.log import NO_TIME_LIMIT, Log, LogInfo
+from opegym_core.data.log import NO_END_FLAGS, NO_TIME_LIMIT, Log, LogInfo
 from opegym_core.data.spaces import Label, Space
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import storage
-from opegym_core.files.reading import declarations, episodes, labels, masks, totals, values
+from opegym_core.files.reading import clocks, declarations, episodes, labels, masks, totals, values
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.parts import open_folder
 from opegym_core.files.reading.roles import FLAGS, ROLES, Roles, assign, header_names
@@ -47,7 +47,10 @@ def read(
 ) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
     check_keywords(columns)
-    declared = Declarations(unit, weight, pending)
+    by_dates = columns.get("step") is not False
+    declared = Declarations(
+        unit, weight, pending, declarations.ending(columns), by_dates, by_dates and ordered is None
+    )
     if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
         source = open_folder(folder, flag("skip_damaged", skip_damaged), read)
         given = (unit, weight, pending, horizon, actions, observations, reward_range, ordered)
@@ -117,6 +120,8 @@ def read(
         changes["reward_range"] = number_range("reward_range", reward_range)
     if ordered is not None:
         changes["ordered"] = flag("ordered", ordered)
+    if declared.ending == "truncated":
+        changes["from_table"] = True
     if stored is None:
         changes |= {"from_table": True, "outcome": roles["reward"][0]}
     elif roles["reward"] != ["reward"]:
@@ -275,9 +280,11 @@ def _assemble(
     if info.from_table and not saved and table.whole is None:  # A part has no total of its own.
         totals.refuse_totals(table, name["reward"], reward)
     ends = {role: values.flags(table, name[role]) for role in FLAGS if role in name}
-    order, lengths = episodes.arrange(
-        table, name.get("episode"), name.get("step"), ends, name.get("env_index"), info.horizon
-    )
+    dates = clocks.unused(table, roles) if declared.dates_order_steps and not saved else []
+    episode, step, stream = map(name.get, ("episode", "step", "env_index"))
+    order, lengths = episodes.arrange(table, episode, step, ends, stream, info.horizon, dates)
+    if dates and declared.dates_order_episodes:
+        order, lengths = episodes.by_date(table, dates, order, lengths)
     if info.horizon is not None and lengths.max(initial=0) > info.horizon:
         raise OpegymError(
             f"The horizon is {info.horizon}, but an episode has {lengths.max()} steps."
@@ -292,7 +299,11 @@ def _assemble(
             "That ends an episode, yet later rows belong to it. Are episode ids reused, or are "
             "rows out of order with no step column?",
         )
-    terminated, truncated = _endings(table, {r: f[last] for r, f in ends.items()}, lengths, info)
+    flags = {role: flagged[last] for role, flagged in ends.items()}
+    is_told = declared.ending is not None or any(name[role] != role for role in ends)
+    if is_told and NO_END_FLAGS in info.notes:  # A saved log's own flags were only filled in.
+        flags = {role: flagged for role, flagged in flags.items() if name[role] != role}
+    terminated, truncated = _endings(table, flags, declared.ending, lengths, info)
 
     final, final_known = observation[last], np.zeros(len(last), dtype=bool)
     if following is not None:
@@ -316,6 +327,10 @@ def _assemble(
     notes = dict.fromkeys((*info.notes, *table.notes))
     if info.horizon is not None:
         notes.pop(NO_TIME_LIMIT, None)
+    if is_told:
+        notes.pop(NO_END_FLAGS, None)
+    elif not ends and max(lengths.max(initial=0), info.horizon or 0) > 1:
+        notes[NO_END_FLAGS] = None
     return Log(
         info=dataclasses.replace(info, notes=tuple(notes)),
         observation=observation[rows],
@@ -352,9 +367,15 @@ def _table_rows(table: Table, order: IntArray) -> IntArray | None:
 
 
 def _endings(
-    table: Table, ends: dict[str, BoolArray], lengths: IntArray, info: LogInfo
+    table: Table, ends: dict[str, BoolArray], ending: str | None, lengths: IntArray, info: LogInfo
 ) -> tuple[BoolArray, BoolArray]:
+    """Return which episodes are terminated and truncated, by their flags and the declared `ending`."""
     nowhere = np.zeros(len(lengths), dtype=bool)
+    if ending == "terminated":
+        return ~nowhere, nowhere
+    if ending == "truncated":  # Those that stop short of the limit are left unfinished.
+        ended = ends.get("done", nowhere) & ~ends.get("truncated", nowhere)
+        ends = {"terminated": ends.get("terminated", ended)}
     truncated = ends.get("truncated", nowhere)
     if "terminated" not in ends and "done" not in ends:
         return ~truncated, truncated

@@ -47,6 +47,8 @@ def names_in(given: object) -> list[str]:
 def assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
     """Return the table's columns for each role that has any."""
     roles: Roles = {}
+    # True speaks of the episodes, and leaves the columns to be found by their names.
+    columns = {x: y for x, y in columns.items() if y is not True or x not in FLAGS[:2]}
     for role, given in columns.items():
         for name in names_in(given) if given not in (None, False) else ():
             if (found := table.find(name)) is None:

@@ -14,7 +14,7 @@ from opegym_core import limits
 from opegym_core.arrays import BoolArray
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import episodes, labels, steps, values
+from opegym_core.files.reading import clocks, episodes, labels, steps, values
 from opegym_core.files.reading.roles import FLAGS
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table
@@ -37,8 +37,13 @@ def _opened(rows: Stretch, data: pa.Table, first: int, names: Sequence[str], who
     return open_table(table, names, TextFormat())
 
 
-def cut(rows: Stretch, most: int, whole: Whole, horizon: int | None) -> tuple[list[Stretch], bool]:
-    """Return parts of about `most` rows, and whether they have episodes in the order of collection."""
+def cut(
+    rows: Stretch, most: int, whole: Whole, horizon: int | None, dates: Sequence[clocks.Clock]
+) -> tuple[list[Stretch], bool]:
+    """Return parts of about `most` rows, and whether they have episodes in the order of collection.
+
+    `dates` are the unused columns of times, as the first rows show them.
+    """
     name = {role: names[0] for role, names in whole.roles.items()}
     episode, step = name.get("episode"), name.get("step")
     flags = {role: name[role] for role in FLAGS if role in name}
@@ -81,6 +86,8 @@ def cut(rows: Stretch, most: int, whole: Whole, horizon: int | None) -> tuple[li
     in_order = episode is None or _check_ids(found, episode, whole)
     if step is not None and is_clock:
         in_order = _follow_the_clock(found, step, episode, whole)
+    elif own := [clock.name for clock in dates if clock.is_own]:
+        in_order = any(_follow_the_clock(found, name, episode, whole) for name in own)
     elif step is not None and episode is not None and not whole.ids_count:
         in_order = not _newest_first(found, step, episode, whole)
     return found, in_order
@@ -191,7 +198,10 @@ def _follow_the_clock(
     names, extremes = [step, *filter(None, [episode])], []
     for part in found:
         table = _columns(part, names, whole)
-        starts = pd.Series(steps.times(table, step, episode)[0])
+        try:
+            starts = pd.Series(steps.times(table, step, episode)[0])
+        except OpegymError:  # Reading the part reports it, if the user named the column.
+            return False
         if episode is not None:
             number = storage.to_numpy(table.column(episode).dictionary_encode().indices)
             starts = starts[starts.groupby(number).idxmin().to_numpy()]

@@ -16,7 +16,15 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files import storage
 from opegym_core.files.folders import naming
-from opegym_core.files.reading import declarations, episodes, labels, masks, numerals, totals
+from opegym_core.files.reading import (
+    clocks,
+    declarations,
+    episodes,
+    labels,
+    masks,
+    numerals,
+    totals,
+)
 from opegym_core.files.reading.read import read, read_actions, roles_in, time_limit
 from opegym_core.files.reading.roles import ROLES, header_names
 from opegym_core.files.reading.sources import open_table
@@ -72,11 +80,14 @@ def scan_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: lis
     if len(rows) <= most:
         log, part = _scan_part(rows, keywords, None)
         return dataclasses.replace(log.info, notes=(*notes, *log.info.notes)), [part]
-    whole = _with_roles(rows.cut(0, most).table(), keywords, notes)
+    whole = _with_roles(first := rows.cut(0, most).table(), keywords, notes)
+    by_dates = keywords.get("step") is not False and "ordered" not in keywords
+    dates = clocks.unused(first, whole.roles) if by_dates else []
+    del first
     stored, horizon = storage.stored_info(rows.schema), keywords.get("horizon")
     if horizon is not None:
         whole_number("horizon", horizon, 1, limits.HORIZON)
-    found, in_order = cut(rows, most, whole, horizon or (stored.horizon if stored else None))
+    found, in_order = cut(rows, most, whole, horizon or (stored.horizon if stored else None), dates)
     _type_text(rows, most, whole, keywords, notes)
     if stored is None or _has_new_actions(keywords):
         _find_actions(found, rows.holders(whole.roles["action"]), whole, keywords)
@@ -192,7 +203,8 @@ def _scan_parts(
         notes.append(f"{masks.NEVER_TAKEN} {widest.spaces['action']}.")
     whole.spaces |= widest.spaces
     limit = info.horizon or longest
-    whole.time_limit = time_limit(limit, unflagged[limit], info, "truncated" in whole.roles, notes)
+    has_flag = "truncated" in whole.roles and keywords.get("truncated") is not True
+    whole.time_limit = time_limit(limit, unflagged[limit], info, has_flag, notes)
     whole.settled = True
     info = dataclasses.replace(
         info,

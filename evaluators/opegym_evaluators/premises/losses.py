@@ -1,0 +1,109 @@
+"""Episodes that are missing or cut, and for which no weights make up."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import ratio, totals
+from opegym_core.data.log import NO_END_FLAGS
+from opegym_core.files.recorded import missing
+from opegym_evaluators.data import LEVEL, Batch, Estimand, logged_returns, margin
+
+
+class Loss(NamedTuple):
+    """A `share` of all episodes, whose returns may be `reach` away from what stands in for them."""
+
+    share: float
+    reach: float
+    message: str
+    #: Whether a longer log would lose the same share.
+    lasts: bool = True
+
+
+def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
+    """Yield each loss. `skips_unfinished` says that the method leaves out episodes with no ending."""
+    data, returns = estimand.data.whole, estimand.returns
+    left_out, running, damaged = missing(data.info.notes)
+    begun, anything = data.episodes + left_out.total() + running, returns.possible.width
+    if count := left_out.total():
+        # A bad step is often a crash, whose reward no episode that was kept shows.
+        given = estimand.options.reward_range is not None
+        is_bounded = given or (returns.is_declared and "reward" not in left_out)
+        yield Loss(
+            count / begun,
+            anything if is_bounded else math.inf,
+            f"The recorder left out {count:,} of {begun:,} episodes for a bad "
+            f"{' or '.join(left_out)}. Mend the environment and record again. If they are few, it "
+            "is enough to give the reward_range= of their steps too.",
+        )
+    if damaged:
+        yield Loss(
+            damaged,
+            anything,
+            f"{damaged:.1%} of the files were skipped as damaged. Restore them, or move them out of "
+            "the folder if their episodes were like the others.",
+        )
+    if count := _stopped_short(estimand.data):
+        yield Loss(
+            count / data.episodes,
+            anything,
+            f"{count:,} of {data.episodes:,} episodes stop before step {data.horizon:,}, and nothing "
+            "says why. If they ended, read the log with terminated=True (--ended on the command "
+            "line). If they dropped out, read it with truncated=True (--dropped-out).",
+        )
+    if running:
+        yield Loss(
+            running / begun,
+            _reach_of_long_episodes(estimand) if data.ends_early else 0.0,
+            f"The log lacks {running:,} of {begun:,} episodes, which were still running when the "
+            "recorder last saved. Close the recorder before you read its folder, or record more.",
+            lasts=False,
+        )
+    if skips_unfinished and (count := data.episodes - data.analysed_episodes):
+        matters = data.ends_early or data.info.from_table or _unfinished_differ(estimand.data)
+        yield Loss(
+            count / begun,
+            _reach_of_long_episodes(estimand) if matters else 0.0,
+            f"{count:,} of {begun:,} episodes have no ending, and are left out. If they ran into a "
+            "time limit, declare horizon=. Otherwise let them finish, or record more.",
+            lasts=False,
+        )
+
+
+def _stopped_short(data: Batch) -> int:
+    """Return how many of a table's episodes count as ended before the horizon, though none says so."""
+    if not data.info.from_table or data.horizon is None:
+        return 0
+    _, finished, truncated = data.whole.summary.by_length[: data.horizon].sum(axis=0)
+    if NO_END_FLAGS in data.info.notes:
+        return int(finished)
+    return (
+        int(truncated) if data.info.horizon is None else 0
+    )  # A declared one makes them drop-outs.
+
+
+def _reach_of_long_episodes(estimand: Estimand) -> float:
+    """Return how far the mean return of the episodes that a recording cuts may be from the others'.
+
+    They are caught in proportion to their lengths. That moves the mean by at most the returns'
+    standard deviation, unless lengths vary more than geometric ones do, as what was earned may show.
+    """
+    data = estimand.data
+    if not data.summary.finished:
+        return math.inf
+    mean, errors = logged_returns(data, estimand.gamma)
+    so_far = data.discounted_sums(data.log.reward, estimand.gamma)[~data.log.finished]
+    gap = abs(so_far.mean() - mean) if len(so_far) else 0.0
+    return max(math.sqrt(data.summary.finished * errors @ errors), float(gap))
+
+
+def _unfinished_differ(data: Batch) -> bool:
+    """Return whether unfinished episodes earned otherwise than the rest did at the same steps."""
+    log = data.log
+    usual = ratio(totals(log.step, log.reward, 0), np.bincount(log.step))
+    excess = data.discounted_sums(log.reward - usual[log.step], 1)[~log.finished]
+    if np.allclose(excess, 0):
+        return False
+    return bool(abs(excess.sum()) > margin(excess - excess.mean(), 1 - LEVEL / 10))
