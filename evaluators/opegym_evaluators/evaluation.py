@@ -30,7 +30,7 @@ from opegym_evaluators.nuisance.propensities import propensity_source
 from opegym_evaluators.options import Options
 from opegym_evaluators.premises.adjustment import check_unused_columns
 from opegym_evaluators.premises.completeness import check_completeness
-from opegym_evaluators.premises.drift import check_environment
+from opegym_evaluators.premises.environment import check_environment
 from opegym_evaluators.premises.independence import check_independence
 from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.target import check_target

@@ -10,13 +10,14 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import Estimand, logged_returns
 from opegym_evaluators.estimators.base import Estimator, Result
-from opegym_evaluators.inference.infer import standard_error
+from opegym_evaluators.inference.infer import paired, standard_error, student_interval
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.results import Estimate, intersection, tested, unused_options, with_finding
 
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
+_AGREEMENT = 0.99
 _CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
 
 
@@ -43,7 +44,7 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
     estimate = replace(
         best.estimate, explanation=f"{plan.reason}. {why}.", warnings=tuple(warnings)
     )
-    estimate = _cross_checked(estimate, [other.estimate for other in others])
+    estimate = _cross_checked(replace(best, estimate=estimate), others)
     for companion in plan.beside if best.estimator is plan.methods[0] else ():
         with suppress(NotApplicableError):
             interval = run(companion).estimate.interval
@@ -98,18 +99,19 @@ def _with(estimate: Estimate, **diagnostics: Any) -> Estimate:
     return replace(estimate, diagnostics={**estimate.diagnostics, **diagnostics})
 
 
-def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
+def _cross_checked(best: Result, others: list[Result]) -> Estimate:
+    """Return the estimate, with the check that the other supported methods agree with it."""
+    estimate = best.estimate
     if others:
         brief = {
             e.method: {"value": e.value, "interval": e.interval, "verdict": e.verdict}
-            for e in others
+            for e in (other.estimate for other in others)
         }
         estimate = _with(estimate, other_methods=brief)
-    valid = [other for other in others if other.verdict == estimate.verdict == "supported"]
-    if not valid:
+    if estimate.verdict != "supported" or not (valid := _supported(others)):
         return estimate
-    gaps = [-intersection([estimate.interval, other.interval]).width for other in valid]
-    farthest = valid[gaps.index(max(gaps))]
+    gaps = [_clear_gap(best, other) for other in valid]
+    farthest = valid[gaps.index(max(gaps))].estimate
     message = (
         f"'{farthest.method}' should also be valid, yet gives {farthest.interval}. An assumption of one "
         "of them fails: check the propensities, and what the observation omits."
@@ -117,6 +119,16 @@ def _cross_checked(estimate: Estimate, others: list[Estimate]) -> Estimate:
     return with_finding(
         estimate, tested("methods-disagree", max(gaps), fails=max(gaps) > 0, message=message)
     )
+
+
+def _clear_gap(one: Result, other: Result) -> float:
+    """Return how much further apart two values are than their paired influence terms explain."""
+    apart = -intersection([one.estimate.interval, other.estimate.interval]).width
+    if (gap := paired(one.estimand.data.clusters, one.score, other.score)) is None:
+        return apart
+    low, high = student_interval(gap, _AGREEMENT)
+    # Methods that are alike to first order still differ a little, which does no harm.
+    return max(apart, max(low, -high) - (standard_error(one.score) or 0))
 
 
 def _breakdown_is_cheap(estimand: Estimand) -> bool:

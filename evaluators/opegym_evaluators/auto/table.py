@@ -22,7 +22,8 @@ from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import check_hidden_state
-from opegym_evaluators.premises.overlap import weights_fail
+from opegym_evaluators.premises.overlap import weight_summary, weights_fail
+from opegym_evaluators.premises.past import is_late_effect, outcomes_by_past
 from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_remembers,
@@ -33,6 +34,7 @@ _MOST_PROXY_OBSERVATIONS = 40
 _LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
 _MOST_FQE_ACTIONS = 50  # Its cost grows with their cube.
 _HINT = 0.05
+_FEW_STEPS, _EVEN_WEIGHTS = 3, 0.1
 _CHEAP_CERTIFICATE = 1e8
 
 #: What a policy for the log can be planned on: a table of counts, one whose rows count for their
@@ -78,6 +80,22 @@ class Diagnosis:
     def near_miss(self) -> bool:
         """One clean log in a hundred fails the test for hidden state, but not badly."""
         return self.hidden_state_p >= CLEARLY and not self.saw_more
+
+    @property
+    def acts_late(self) -> bool:
+        """An action that matters only later is no sign of a few hidden states, unless the logger saw one."""
+        data = self.data
+        return (
+            not self.clean and is_late_effect(outcomes_by_past(data)) and not logger_remembers(data)
+        )
+
+    @property
+    def weights_suffice(self) -> bool:
+        """Whether true weights are so even, or episodes so short, that a model's premise buys little."""
+        if self.one_step or not self.recorded or not self.data.whole.summary.finished:
+            return False
+        size = weight_summary(self.estimand, None).effective_sample_size
+        return self.data.longest <= _FEW_STEPS or size >= _EVEN_WEIGHTS * self.data.whole.episodes
 
     @cached_property
     def needs_simulator(self) -> bool:
@@ -159,6 +177,8 @@ TABLE = (
         "hidden", "latent wdr"),
     Row(lambda x: x.clean and x.adapts, "The logger changed as it went",
         "counted", "adaptive", "wdr", beside="certified"),
+    Row(lambda x: x.clean and x.weights_suffice, "The log's propensities are true, and weights assume least",
+        "counted", "wdr", "model"),
     # Cross-fitting by unit and weighing for those who left both assume less than counts do.
     Row(lambda x: x.clean and x.data.is_censored, "The log lost some outcomes",
         "counted", "wdr model"),
@@ -173,6 +193,8 @@ TABLE = (
         "counted", "model wdr"),
     Row(lambda x: x.recorded and x.hidden_state != "failed", _RECORDED,
         "weighted", "weighted-model wdr", "wpdis"),
+    Row(lambda x: x.acts_late and not x.near_miss, "Actions take effect late, which only weights allow for",
+        "weighted", "wdr wpdis"),
     Row(lambda x: x.recorded and x.near_miss, _RECORDED,
         "weighted", "wdr wpdis latent", "model adaptive", shows_last=True),
     Row(lambda x: x.recorded, _RECORDED,

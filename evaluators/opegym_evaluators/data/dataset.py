@@ -18,7 +18,7 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_evaluators.data.cells import Cells, Numbering, occurring
 from opegym_evaluators.data.summary import Pairs, Summary, number_pairs, summarise
-from opegym_evaluators.data.thinning import thinned
+from opegym_evaluators.data.thinning import kept_in_thinning, thinned
 from opegym_evaluators.results import Score
 from opegym_evaluators.results.score import mean_and_influence
 
@@ -68,6 +68,11 @@ class Clusters:
     @property
     def of_episodes(self) -> IntArray:
         return np.arange(len(self.term)) if self.declared is None else self.declared
+
+    @property
+    def repeat(self) -> bool:
+        """Whether any unit has several of these episodes."""
+        return self.declared is not None and int(self.declared.max()) + 1 < len(self.declared)
 
     @property
     def term_count(self) -> int:
@@ -485,6 +490,12 @@ class Batch(Dataset):
     def thinned(self) -> "Batch":
         """Episodes that follow the population without weights, for tests that count rows."""
         return self._thinned if self.is_weighted else self
+
+    @property
+    def thinned_rows(self) -> IntArray:
+        """The rows that `thinned` keeps."""
+        weight = self.weights if self.log.weight is None else self.log.weight
+        return self.log.rows_of(np.flatnonzero(kept_in_thinning(weight)))
 
     @cached_property
     def _thinned(self) -> "Batch":

@@ -4,20 +4,22 @@ import dataclasses
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data.log import Log
 
 _NEGLIGIBLE_SHARE = 0.02
 
 
 def thinned(log: Log) -> Log:
-    """Return a log without weights that keeps each episode in proportion to its weight.
-
-    The episodes are taken at even spaces of weight, so the same log always gives the same ones.
-    """
+    """Return a log without weights that keeps each episode in proportion to its weight."""
     assert log.weight is not None
-    passed = np.cumsum(np.append(0, np.minimum(log.weight / _ceiling(log.weight), 1)))
-    return dataclasses.replace(log[np.diff(np.floor(passed + 0.5)) > 0], weight=None)
+    return dataclasses.replace(log[kept_in_thinning(log.weight)], weight=None)
+
+
+def kept_in_thinning(weight: FloatArray) -> BoolArray:
+    """Return the episodes at even spaces of weight, so that the same log always gives the same ones."""
+    passed = np.cumsum(np.append(0, np.minimum(weight / _ceiling(weight), 1)))
+    return np.asarray(np.diff(np.floor(passed + 0.5)) > 0)
 
 
 def _ceiling(weight: FloatArray) -> float:

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray, ratio
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Batch, Estimand, logged_returns, margin
+from opegym_evaluators.data import Batch, Clusters, Estimand, logged_returns, margin
 from opegym_evaluators.inference.resampling import bootstrap_interval
 from opegym_evaluators.results import (
     NO_BIAS,
@@ -93,6 +93,14 @@ def student_interval(score: Score, level: float) -> Interval:
     half_width = margin(score.influence, level, score.extra_variance)
     skew = _skew(score.influence, half_width, level)
     return around(score.value, half_width, total_bias(score, level).plus(skew))
+
+
+def paired(clusters: Clusters, a: Score, b: Score) -> Score | None:
+    """Return the difference of two scores, unless either has bounds in place of influence terms."""
+    if a.influence is None or b.influence is None or a.bounds or b.bounds:
+        return None
+    left, right = clusters.aligned(a.influence, b.influence)
+    return replace(a, influence=left) - replace(b, influence=right)
 
 
 def total_bias(score: Score, level: float) -> BiasBound:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import (
     LEVEL,
     UNKNOWN,
@@ -10,21 +11,31 @@ from opegym_evaluators.data import (
     cached_on_population,
     combine,
     dependence,
+    examples,
 )
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
-from opegym_evaluators.premises.autocorrelation import residual_autocorrelation
+from opegym_evaluators.premises.correlation import Correlation, clearest
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
-from opegym_evaluators.premises.partial import TOO_FEW_ROWS, outcomes_on_the_past
+from opegym_evaluators.premises.partial import (
+    TOO_FEW_ROWS,
+    errors_on_the_past,
+    outcomes_on_the_past,
+)
+from opegym_evaluators.premises.past import (
+    cause,
+    errors_by_past,
+    outcome_deviation,
+    outcomes_by_past,
+)
 from opegym_evaluators.premises.private_information import logger_remembers
 from opegym_evaluators.results import BiasBound, Finding, passed, tested, untested
 
-# With fewer rows to compare, a fault that moves the answer would pass unseen.
-_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
-# A departure is tiny below these: Pearson's X² for each row, and a share of the rewards' range.
-_TINY_DEPENDENCE, _TINY_COVARIANCE = 0.002, 0.005
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
+LATE_EFFECTS = (
+    "If actions take effect late, add the recent ones or their totals to the observation."
+)
 _MASKED = (
     "The logger acts on something that lasts, and the log cannot show whether that also moves the "
     "outcomes. Record the propensities, or add what the logger saw to the observation."
@@ -41,23 +52,16 @@ def check_hidden_state(data: Batch) -> Finding:
             return untested("hidden-state", TOO_FEW_ROWS)
         return _tested(found.p_value, found.matters)
 
-    table, sharp = _outcomes_by_past(data, steps_agree(data)), residual_autocorrelation(data)
-    step, pair, before, reward, outcome = table.keys
-    present = combine(outcome == UNKNOWN, step, pair)
-    broad = dependence(present, before, combine(reward, outcome), table.counts)
-    p_value = min(1.0, 3 * broad.p_value, 1.5 * sharp.p_value)
-    bias = _ATTENUATION * sharp.size * data.steps / data.episodes
-    saw_only_the_log = propensities_follow_the_log(data)
+    sharp, saw_only_the_log = outcomes_by_past(data), propensities_follow_the_log(data)
+    found = clearest([sharp, _on_the_step_before(data)])
+    bias = _ATTENUATION * sharp.size * outcome_deviation(data) * data.steps / data.episodes
+    p_value = found.p_value
     if p_value < LEVEL:
-        tiny = broad.size < _TINY_DEPENDENCE and sharp.size < _TINY_COVARIANCE * np.ptp(
-            data.summary.rewards
-        )
         # A faint echo of a state that the logger acts on may be all that shows of a large bias.
-        if tiny and (saw_only_the_log or not logger_remembers(data)):
-            return _widened(p_value, bias, "The step before faintly predicts what happens next.")
-        return _tested(p_value, True)
-    later_rows = data.steps - data.episodes
-    if sharp.comparisons < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later_rows):
+        if not found.matters and (saw_only_the_log or not logger_remembers(data)):
+            return _widened(p_value, bias, "The past faintly predicts what happens next.")
+        return _tested(p_value, True, cause(found))
+    if not sharp.ran:
         reason = "Too few observations recur to compare their pasts. Collect more episodes."
         return untested("hidden-state", reason)
     if not has_true_propensities(data) and _action_may_tell_the_state(data):
@@ -66,6 +70,19 @@ def check_hidden_state(data: Batch) -> Finding:
         sign = "The logger acts on something that lasts, with no sign that it affects the outcomes."
         return _widened(p_value, bias, sign)
     return _tested(p_value, False)
+
+
+def check_errors(data: Batch, errors: FloatArray, advice: str) -> Finding:
+    """Return the same check for a model's standardised errors, by (row, column)."""
+    errors, data = errors[data.thinned_rows], data.thinned
+    found = errors_by_past(data, errors) if data.discrete else errors_on_the_past(data, errors)
+    return tested(
+        "hidden-state",
+        found.p_value,
+        fails=found.matters,
+        message=f"The past predicts the model's errors (p = {found.p_value:.2g}), so its state is not "
+        f"the whole state. {advice}",
+    )
 
 
 def _action_may_tell_the_state(data: Batch) -> bool:
@@ -77,14 +94,14 @@ def _action_may_tell_the_state(data: Batch) -> bool:
     return is_more_than_habit(data) and (data.longest < 3 or seldom_strays(data))
 
 
-def _tested(p_value: float, fails: bool) -> Finding:
+def _tested(p_value: float, fails: bool, follows: str = "the past") -> Finding:
     return tested(
         "hidden-state",
         p_value,
         fails=fails,
-        message="The step before predicts what happens next, so the observation is not the whole "
+        message=f"What happens next follows {follows}, so the observation is not the whole "
         f"state (p = {p_value:.2g}), and an estimate that takes it for that may be far off with "
-        "any amount of data. Try 'latent', or record the logger's propensities.",
+        f"any amount of data. {LATE_EFFECTS} Otherwise try 'latent', or record the propensities.",
         diagnostics={"hidden_state_p": p_value},
     )
 
@@ -101,8 +118,15 @@ def _widened(p_value: float, bias: float, sign: str) -> Finding:
     )
 
 
-def _outcomes_by_past(data: Batch, pooled: bool) -> CountTable:
-    cells, later = data.cells, np.flatnonzero(data.log.step)
-    step = data.log.step[later] * (not pooled)
+def _on_the_step_before(data: Batch) -> Correlation:
+    """Return the test of any dependence at all on the step before, where the other has few forms."""
+    cells, log = data.cells, data.log
+    one_of_each_unit = np.isin(log.episode, examples(data.clusters.of_episodes))  # It counts rows.
+    later = np.flatnonzero(log.step * one_of_each_unit)
+    step = log.step[later] * (not steps_agree(data))
     pairs = (cells.pair[later], cells.pair[later - 1])
-    return CountTable.of((step, *pairs, cells.reward_class[later], cells.outcome[later]))
+    table = CountTable.of((step, *pairs, cells.reward_class[later], cells.outcome[later]))
+    step, pair, before, reward, outcome = table.keys
+    present = combine(outcome == UNKNOWN, step, pair)
+    p_value, excess = dependence(present, before, combine(reward, outcome), table.counts)
+    return Correlation(p_value, max(excess, 0) ** 0.5)

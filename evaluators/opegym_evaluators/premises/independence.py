@@ -1,31 +1,30 @@
-"""Do several episodes belong to one person?"""
+"""Independence: are the episodes separate draws, and enough of them?"""
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
-from scipy.special import chdtrc
 
-from opegym_core.arrays import FloatArray, IntArray, ratio, totals
-from opegym_core.data import spaces
-from opegym_core.data.joining import join_extras
-from opegym_core.data.log import Log
+from opegym_core.arrays import ratio, totals
 from opegym_evaluators.data import (
     Batch,
     CountTable,
     Estimand,
     cached,
-    combine,
-    common,
     effective_count,
+    margin,
 )
-from opegym_evaluators.data.outcomes import outcome_names
 from opegym_evaluators.nuisance.model_errors import first_order_errors
-from opegym_evaluators.nuisance.propensities import design_effect
 from opegym_evaluators.nuisance.rollout import roll_out
-from opegym_evaluators.results import Finding, Score, assumed, tested, untested
+from opegym_evaluators.premises.influence import own_influence, stand_ins
+from opegym_evaluators.premises.repeats import (
+    Clustering,
+    by_labels,
+    clusterings,
+    copies_p,
+    leading,
+    side_by_side,
+)
+from opegym_evaluators.results import BiasBound, Finding, Score, assumed, tested, untested
 
 LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
 _FEWEST_EPISODES = 20
@@ -34,13 +33,7 @@ _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
 _FEWEST_UNITS_A_CELL, _MOST_ON_PRIVATE_CELLS = 5, 0.1
-_FEWEST_GROUPS, _MANY_GROUPS = 10, 100
-_LEAST_EFFECT, _LEVEL = 1.25, 1e-3
-_SMOOTH = 0.4  # Neighbouring ages have like outcomes, and neighbouring ids do not.
-_MOST_EPISODES, _MOST_ACTIONS = 200_000, 20
-_ID_NAME = re.compile(
-    r"(?i:(^|[^a-z])(u?u?id|key)s?$|user|person|patient|customer|client|subject|member|account)|[a-z]I[dD]$"
-)
+_LEAST_EFFECT, _LEVEL = 1.25, 1e-3  # A smaller design effect only widens the interval.
 _INDEPENDENT = (
     "The episodes are independent of each other. If several belong to one person, name that column "
     "with read_log(unit=)."
@@ -54,8 +47,8 @@ def check_independence(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if data.clusters.declared is not None:
         yield assumed("repeated-units", f"The log's {data.clusters.count:,} units are independent.")
         yield check_unit_count(effective_count(data.clusters.sums(data.weights)))
-    elif data.info.from_table and not data.info.independent:
-        yield _check_columns(data)
+    elif not data.info.independent:
+        yield from _check_repeats(estimand, score)
     if data.is_weighted:
         yield from _check_weights(data)
 
@@ -111,89 +104,48 @@ def shared_cells(estimand: Estimand, score: Score, weighted: bool = False) -> It
     )
 
 
-@cached
-def _check_columns(data: Batch) -> Finding:
-    """Return the check that no unused column of ids groups episodes with like returns."""
-    if data.log.extras is None:
-        return assumed("repeated-units", _INDEPENDENT)
-    # It reads the first episodes, since in a random sample few ids would repeat.
-    logs = data.whole.leading(_MOST_EPISODES) if data.is_partial else [data.log]
-    parts = list(map(_Episodes.of, logs))
-    if all(part.columns is None for part in parts):
-        return assumed("repeated-units", _INDEPENDENT)
-    firsts = join_extras([(part.columns, len(part.returns)) for part in parts])[:_MOST_EPISODES]
-    residual = _residuals(parts)[:_MOST_EPISODES]
-    found = [
-        (_looks_like_ids(name, groups), design_effect(groups, residual), name)
-        for name, column in zip(firsts.column_names, firsts.columns, strict=True)
-        if (groups := _repeating_groups(column)) is not None
-        and _share_residuals(
-            groups, residual, ordered=column.type not in ("string", "large_string")
+def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the check that nothing which the log shows groups episodes with like influence."""
+    data, groupings = estimand.data, by_labels(estimand.data) + side_by_side(estimand.data)
+    assumes = (_INDEPENDENT,) * data.info.from_table
+    if data.info.from_table and copies_p(data) < _LEVEL:
+        message = (
+            "Many episodes are exact copies of others, as after a bad join or overlapping exports, so "
+            "the interval is too narrow. Drop the copies, or say that they are separate draws with "
+            "unit=False."
         )
-    ]
-    are_ids, effect, name = max(found, default=(False, 1.0, ""))
-    return tested(
+        yield tested("repeated-units", copies_p(data), fails=True, message=message, assumes=assumes)
+        return
+    if not groupings:
+        yield from (assumed("repeated-units", text) for text in assumes)
+        return
+    own = own_influence(data, score)
+    found = _on_stand_ins(data) if own is None else list(clusterings(data, groupings, own[:, None]))
+    clear = [x for x in found if x.p_value * len(found) < _LEVEL]
+    effect, name = max(((x.design_effect, x.name) for x in clear), default=(1.0, ""))
+    noise = (
+        0.0
+        if score.influence is None or not clear
+        else margin(score.influence, estimand.options.level)
+    )
+    wider = f"have like outcomes, which makes the interval {effect**0.5:.1f} times as wide."
+    message = f"Episodes that ran side by side {wider}"
+    if name:
+        message = (
+            f"Episodes with the same {name!r} {wider} If that is one person or site, read the log "
+            f"with unit={name!r}. If the episodes are independent, say so with unit=False."
+        )
+    yield tested(
         "repeated-units",
         effect,
-        fails=are_ids,
-        notable=bool(found),
-        message=f"Episodes with the same {name!r} have like outcomes. If that is one person, the "
-        f"interval may be {effect**0.5:.1f} times too narrow: read the log with unit={name!r}. If "
-        "the episodes are independent, say so with unit=False.",
-        assumes=(_INDEPENDENT,),
+        fails=bool(name) and effect > _LEAST_EFFECT,
+        notable=bool(clear),
+        message=message,
+        assumes=assumes,
+        bias_bound=BiasBound(noise, noise).times(effect**0.5 - 1),
     )
 
 
-class _Episodes(NamedTuple):
-    """Each episode's return and first action, and the unused columns of the first ones."""
-
-    returns: FloatArray
-    action: IntArray
-    columns: pa.Table | None
-
-    @classmethod
-    def of(cls, log: Log) -> "_Episodes":
-        actions, action = log.info.action_space, np.zeros(len(log), dtype=np.int64)
-        if spaces.is_finite(actions):
-            action = spaces.to_index(actions, log.action[log.first_rows])
-        columns = log.extras
-        if columns is not None:
-            columns = columns.drop_columns(outcome_names(log)).take(log.first_rows[:_MOST_EPISODES])
-        return cls(np.add.reduceat(log.reward, log.first_rows), action, columns)
-
-
-def _residuals(parts: Sequence[_Episodes]) -> FloatArray:
-    """Return each episode's return, less the mean of those that began with its action."""
-    returns = np.concatenate([part.returns for part in parts])
-    action = common(combine(np.concatenate([part.action for part in parts])), _MOST_ACTIONS)
-    return returns - ratio(totals(action, returns, 0), np.bincount(action))[action]
-
-
-def _repeating_groups(column: pa.ChunkedArray) -> IntArray | None:
-    """Return each episode's group in sorted order, if the column could hold ids that repeat."""
-    import pandas as pd
-
-    values = column.to_pandas()
-    is_whole = values.dtype.kind in "iu" or (values.dtype.kind == "f" and (values % 1 == 0).all())
-    if not is_whole and column.type not in ("string", "large_string"):
-        return None
-    groups, labels = pd.factorize(values, sort=True, use_na_sentinel=False)
-    return groups.astype(np.int64) if _FEWEST_GROUPS <= len(labels) <= 0.9 * len(groups) else None
-
-
-def _share_residuals(groups: IntArray, residual: FloatArray, ordered: bool) -> bool:
-    if design_effect(groups, residual) < _LEAST_EFFECT:
-        return False
-    sizes, sums = np.bincount(groups), totals(groups, residual, 0)
-    scores = sums / np.sqrt(sizes * residual.var())
-    # Rare large rewards make the groups' squares vary more than χ² would.
-    kurtosis = np.mean(residual**4) / residual.var() ** 2
-    spread = 1 + max(kurtosis - 3, 0) * np.mean(1 / sizes) / 2
-    if chdtrc(len(sizes) / spread, scores @ scores / spread) > _LEVEL:
-        return False
-    return not ordered or scores[1:] @ scores[:-1] < _SMOOTH * (scores @ scores)
-
-
-def _looks_like_ids(name: str, groups: IntArray) -> bool:
-    """Return whether a column seems to name people. A short list may be regions, which do no harm."""
-    return groups.max() >= _MANY_GROUPS or _ID_NAME.search(name) is not None
+@cached
+def _on_stand_ins(data: Batch) -> list[Clustering]:
+    return list(clusterings(data, by_labels(data) + side_by_side(data), stand_ins(leading(data))))

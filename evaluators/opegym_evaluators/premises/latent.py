@@ -5,15 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
-from opegym_evaluators.data import Batch, Estimand, combine, margin, mid_ranks
+from opegym_evaluators.data import Batch, Estimand, cached, combine, margin, mid_ranks
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.censoring import may_leave
 from opegym_evaluators.nuisance.latent import adequacy
 from opegym_evaluators.nuisance.latent.candidates import MOST_EXCESS
 from opegym_evaluators.nuisance.latent.counts import coarse
+from opegym_evaluators.nuisance.latent.fit import LatentFit
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
+from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
@@ -49,6 +51,7 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
             SAME_EVERY_STEP,
         ),
     )
+    yield _check_past(estimand.data, fit)
     if models_propensities:
         yield tested(
             "contradicted-propensities",
@@ -57,6 +60,11 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
             message="In one fitted state an action is more frequent than its recorded propensities "
             "allow, so the states are not what the logger saw. Use 'wdr'.",
         )
+
+
+@cached
+def _check_past(data: Batch, fit: LatentFit) -> Finding:
+    return check_errors(data, fit.choice.predictions.errors(), LATE_EFFECTS)
 
 
 def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:

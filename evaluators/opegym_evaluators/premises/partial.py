@@ -1,26 +1,19 @@
-"""Tests of conditional independence for logs with features.
-
-The present is regressed out of both sides, so that a misfit of either regression alone raises no
-alarm. This is the generalised covariance measure of Shah and Peters (2020).
-"""
-
-from typing import NamedTuple
+"""Tests of conditional independence for logs with features, where a regression takes out the present."""
 
 import numpy as np
-from scipy.special import ndtr
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_evaluators.data import (
-    LEVEL,
     Batch,
     cached_on_population,
     combine,
     common,
-    indicator,
     mid_ranks,
 )
 from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.premises.past import windows
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
@@ -28,26 +21,10 @@ _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _STEP_CLASSES, _SCORE_CLASSES = 12, 12
-# Both regressions are a little off, which leaves correlations of up to about this size.
-_NEGLIGIBLE_CORRELATION = 0.02
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
 
-class Correlation(NamedTuple):
-    """The clearest partial correlation, with a p-value that allows for the number looked at."""
-
-    p_value: float
-    size: float
-    #: False if there were too few rows to regress out the present.
-    ran: bool = True
-
-    @property
-    def matters(self) -> bool:
-        return self.p_value < LEVEL and self.size > _NEGLIGIBLE_CORRELATION
-
-
-_NOT_RUN = Correlation(1.0, 0.0, ran=False)
 TOO_FEW_ROWS = "The log has too few rows for so many features. Collect more, or drop some features."
 
 
@@ -80,8 +57,10 @@ class _Rows:
         steps = indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
         self.present = np.hstack([inputs, radial_features(inputs, centres), steps])
 
-    def before(self, values: FloatArray) -> FloatArray:
-        return np.asarray(np.roll(values, 1, axis=0) * (self.step > 0)[:, None])
+    def past(self, *more: FloatArray) -> FloatArray:
+        """Return the features, the action, the reward and `more` in each window of the past."""
+        signals = np.hstack([self.features, self.action, self.reward, *more])
+        return np.hstack([x.sums for x in windows(standardised(signals), self.step)])
 
 
 @cached_on_population
@@ -91,12 +70,10 @@ def _rows(data: Batch) -> _Rows:
 
 @cached_on_population
 def outcomes_on_the_past(data: Batch) -> Correlation:
-    """Return how the reward, ending and next observation follow the step before, given the present."""
+    """Return how the reward, ending and next observation follow the past, given the present."""
     rows = _rows(data)
     goes_on = np.roll(rows.step, -1) > 0
-    past = rows.before(
-        np.hstack([rows.features, rows.action, rows.reward, rows.action * rows.reward])
-    )
+    past = rows.past(rows.action * rows.reward)
     outcomes = (
         (rows.reward, rows.step > 0),
         (1.0 * rows.ends[:, None], (goes_on | rows.ends) & (rows.step > 0)),
@@ -110,14 +87,14 @@ def outcomes_on_the_past(data: Batch) -> Correlation:
             if _has_enough_rows(present):
                 found += _correlations(present, outcome[used], past[used], rows.unit[used])
                 tested_rows |= used
-    return _clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else _NOT_RUN
+    return clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else NOT_RUN
 
 
 @cached_on_population
 def actions_on_the_past(data: Batch) -> Correlation:
-    """Return how the logger's action follows the step before, given the observation."""
+    """Return how the logger's action follows the past, given the observation."""
     rows = _rows(data)
-    later, past = rows.step > 0, rows.before(np.hstack([rows.features, rows.action, rows.reward]))
+    later, past = rows.step > 0, rows.past()
     present = _with_thresholds(data)[later]
     return _test(present, rows.action[later], past[later], rows.unit[later])
 
@@ -132,20 +109,6 @@ def actions_on_time(data: Batch) -> Correlation:
     return _test(_with_thresholds(data), rows.action, trends, rows.unit)
 
 
-@cached_on_population
-def rewards_on_time(data: Batch) -> Correlation:
-    """Return how the reward changes through the log, given the observation and the action."""
-    rows, pending = _rows(data), data.log.pending
-    arrived = np.ones(len(rows.rows), dtype=bool) if pending is None else ~pending[rows.rows]
-    share = (rows.episode[:, None] + 0.5) / rows.episodes
-    times, found = np.hstack([share, share**4]), []
-    for used in (arrived & (rows.group == group) for group in np.unique(rows.group)):
-        present = np.hstack([rows.present[used], rows.action[used]])
-        if _has_enough_rows(present):
-            found += _correlations(present, rows.reward[used], times[used], rows.unit[used])
-    return _clearest(found)
-
-
 def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
     """Return how dropping out follows the reward, given the observation and the action."""
     rows = _rows(data)
@@ -155,12 +118,12 @@ def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
 
 
 def errors_on_the_past(data: Batch, errors: FloatArray) -> Correlation:
-    """Return how a model's standardised errors follow the step before.
+    """Return how a model's standardised errors follow the past.
 
     A model's own misfit leaves patterns too, and the more it explains, the larger those may be.
     """
     rows, errors = _rows(data), _noisiest(data, errors)
-    past = rows.before(np.hstack([rows.features, rows.action, rows.reward, errors]))
+    past = rows.past(errors)
     found = []
     for group in np.unique(rows.group):
         used = (rows.step > 0) & (rows.group == group)
@@ -171,8 +134,8 @@ def errors_on_the_past(data: Batch, errors: FloatArray) -> Correlation:
             noise = min(float(column.var()), 1.0)
             misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
             each = _correlations(present, column[used], past[used], rows.unit[used])
-            found += [one if one.size > misfit else Correlation(1.0, 0.0) for one in each]
-    return _clearest(found)
+            found += [one if one.size > misfit else Correlation() for one in each]
+    return clearest(found)
 
 
 def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
@@ -196,7 +159,7 @@ def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
         if _has_enough_rows(present):
             found += _correlations(present, errors[used], rank[used], rows.unit[used])
             tested_rows += len(present)
-    return _clearest(found) if tested_rows > len(rank) / 2 else _NOT_RUN
+    return clearest(found) if tested_rows > len(rank) / 2 else NOT_RUN
 
 
 @cached_on_population
@@ -217,8 +180,8 @@ def _test(
     present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
 ) -> Correlation:
     if not _has_enough_rows(present):
-        return _NOT_RUN
-    return _clearest(_correlations(present, outcomes, others, unit))
+        return NOT_RUN
+    return clearest(_correlations(present, outcomes, others, unit))
 
 
 def _correlations(
@@ -228,19 +191,8 @@ def _correlations(
     residuals = _residuals(present, columns - columns.mean(axis=0))
     unexplained = residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12
     left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
-    collect = indicator(unit, int(unit.max()) + 1)
-    found: list[Correlation] = []
     inflation = len(present) / (len(present) - present.any(axis=0).sum())
-    for column in left.T[left.any(axis=0)]:
-        terms = collect @ (column[:, None] * right[:, right.any(axis=0)])
-        z = ratio(np.abs(terms.sum(axis=0)), np.sqrt(inflation * (terms**2).sum(axis=0)))
-        found += map(Correlation, 2 * ndtr(-z), np.abs(terms.sum(axis=0)) / len(present))
-    return found
-
-
-def _clearest(found: list[Correlation]) -> Correlation:
-    adjusted = [Correlation(min(1.0, float(c.p_value) * len(found)), float(c.size)) for c in found]
-    return min(adjusted, key=lambda c: (not c.matters, c.p_value), default=Correlation(1.0, 0.0))
+    return Residuals(left, unit).correlations(right, inflation)
 
 
 def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:

@@ -18,6 +18,7 @@ from opegym_evaluators.nuisance.logger import propensities_follow_the_log, prope
 from opegym_evaluators.nuisance.propensities import audit_propensities, has_true_propensities
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_the_past
+from opegym_evaluators.premises.past import choices_by_past
 from opegym_evaluators.results import Finding, assumed, tested, untested
 
 UNTESTABLE = "No log can rule out a confounder without memory."
@@ -75,7 +76,7 @@ def check_logger_memory(data: Batch) -> Finding:
         "logger-remembers",
         logger_memory_p(data),
         fails=logger_remembers(data),
-        message="The step before predicts the logger's action, so it remembers, or sees a state that "
+        message="The past predicts the logger's action, so it remembers, or sees a state that "
         "the log omits, and estimated propensities miss that. Record the propensities, or try 'latent'.",
     )
 
@@ -88,7 +89,7 @@ def logger_remembers(data: Batch) -> bool:
 
 @cached_on_population
 def logger_memory_p(data: Batch) -> float:
-    """Return the p-value that the logger's action ignores the step before, given the observation."""
+    """Return the p-value that the logger's action ignores the past, given the observation."""
     if data.longest == 1:
         return 1.0
     if not data.discrete:
@@ -101,6 +102,7 @@ def logger_memory_p(data: Batch) -> float:
     pasts = (combine(earlier_state, earlier_action, reward), earlier_action, reward)
     p_values = [independence_p(present, past, action, counts) for past in pasts]
     p_values.append(agreement_p(present, earlier_action, action, counts))
+    p_values.append(choices_by_past(data).p_value)
     return min(1.0, len(p_values) * min(p_values))
 
 

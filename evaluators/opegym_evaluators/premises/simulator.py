@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.arrays import FloatArray, ratio
 from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_influence
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import (
@@ -16,11 +16,10 @@ from opegym_evaluators.nuisance.simulator.fit import (
 )
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
-from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors, check_hidden_state
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
     errors_on_propensities,
-    errors_on_the_past,
 )
 from opegym_evaluators.premises.private_information import NO_CONFOUNDER, check_private_information
 from opegym_evaluators.results import Finding, Score, tested, untested
@@ -132,19 +131,8 @@ def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
 
 @cached
 def _check_errors(data: Batch, fit: SimulatorFit) -> list[Finding]:
-    residuals = fit.residuals()[_thinned_rows(data)]
-    return [_check_past(data, residuals), _check_logger(data, residuals)]
-
-
-def _thinned_rows(data: Batch) -> IntArray:
-    """Return the rows of `data.thinned`, on which the tests of independence are made."""
-    ours, kept = data.log.source_row, data.thinned.log.source_row
-    if kept is None or data.thinned is data:
-        return np.arange(data.log.steps)
-    if ours is None:
-        return kept
-    order = np.argsort(ours)
-    return order[np.searchsorted(ours, kept, sorter=order)]
+    residuals = fit.residuals()
+    return [_check_past(data, residuals), _check_logger(data, residuals[data.thinned_rows])]
 
 
 def _check_past(data: Batch, residuals: FloatArray) -> Finding:
@@ -160,14 +148,8 @@ def _check_past(data: Batch, residuals: FloatArray) -> Finding:
         noise = residuals.var(axis=0)
         determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
         if determined or common.outcome == "passed":
-            found = errors_on_the_past(data, residuals)
-            common = tested(
-                "hidden-state",
-                found.p_value,
-                fails=found.matters,
-                message="The step before predicts the simulator's errors, so the observation is "
-                "not the whole state. Add what it omits, such as speeds, or stack frames.",
-            )
+            advice = f"Add what it omits, such as speeds. {LATE_EFFECTS}"
+            common = check_errors(data, residuals, advice)
     return replace(common, assumes=("The observation is the whole state.",))
 
 

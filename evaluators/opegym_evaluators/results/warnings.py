@@ -5,9 +5,9 @@ from dataclasses import dataclass
 # A check bears the code of the fault that it looks for. This is what it says if it finds none.
 #: Faults of a log or of its model. One that the whole log shows is in every part of it too.
 OF_THE_LOG = {
-    "hidden-state": "There is no sign that the step before predicts what happens next.",
+    "hidden-state": "There is no sign that the past predicts what happens next.",
     "logger-saw-more": "There is no sign that the logger acted on anything that the log omits.",
-    "logger-remembers": "There is no sign that the step before predicts the logger's action.",
+    "logger-remembers": "There is no sign that the past predicts the logger's action.",
     "changing-dynamics": "Rewards and transitions do not change with the step.",
     "adaptive-log": "The logger did not change as it went.",
     "wrong-propensities": "No action is more frequent than its propensities allow.",
@@ -17,8 +17,8 @@ OF_THE_LOG = {
     "mean-weight": "The weights average about 1.",
     "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
     "drop-out": "Those who stayed can stand in for those who dropped out.",
-    "repeated-units": "No unused column of ids groups episodes with like outcomes.",
-    "reward-drift": "The rewards do not change from the log's first rows to its last.",
+    "repeated-units": "Nothing that the log shows groups episodes with like outcomes.",
+    "reward-drift": "The value does not drift from the log's first episodes to its last.",
     "absent-column": "Every file has the columns that the log uses.",
     "slots-depend": "There is no sign that one slot's item limits another's.",
     "contradicted-propensities": "The fitted logger agrees with the recorded propensities.",

@@ -81,6 +81,21 @@ class Predictions:
         later = self.innovations * (self.steps.log.step > 0)[:, None]
         return np.hstack([self.reward_residuals(), np.roll(later, -1, axis=0)])
 
+    def observed_residuals(self) -> FloatArray:
+        """Return the residuals of each observed state's mean reward, and of its being a common one."""
+        values = self.steps.columns["observed"]
+        mean_reward = totals(values, self.steps.log.reward, 0) / np.bincount(values)
+        commonest = common(values, CLASSES)[:, None] == np.arange(CLASSES - 1)
+        return self.residuals("observed", np.column_stack([mean_reward[values], commonest]))
+
+    def errors(self) -> FloatArray:
+        """Return the `outcome_residuals`, and that of the next observed state's mean reward."""
+        if "observed" not in self.before:
+            return self.outcome_residuals()
+        later = self.observed_residuals()[:, 0] * (self.steps.log.step > 0)
+        following = np.roll(later, -1) / (self.steps.reward_deviation or 1)
+        return np.column_stack([self.outcome_residuals(), following])
+
 
 def misfit(predictions: Predictions) -> Misfit:
     """Return the clearest pattern that the model misses."""
@@ -109,11 +124,8 @@ def _patterns(predictions: Predictions) -> Iterator[Pattern]:
     yield predictions.innovations, past, 0.0
     for outcome in predictions.before:
         values = columns[outcome]
-        if outcome == "observed":  # Scored by its mean reward, and by being among the commonest.
-            mean_reward = totals(values, steps.log.reward, 0) / np.bincount(values)
-            commonest = common(values, CLASSES)[:, None] == np.arange(CLASSES - 1)
-            scores = np.column_stack([mean_reward[values], commonest])
-            yield predictions.residuals(outcome, scores), past, 0.0
+        if outcome == "observed":
+            yield predictions.observed_residuals(), past, 0.0
         elif outcome in ("emission", "choice"):
             classes = emission if outcome == "emission" else common(columns["action"], CLASSES)
             scores = classes[:, None] == np.arange(1, classes.max() + 1)

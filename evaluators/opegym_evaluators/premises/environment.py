@@ -1,0 +1,103 @@
+"""One environment: would an episode at the log's end earn what one at its start did?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import ndtr
+
+from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_evaluators.data import Batch, Estimand, cached, indicator, mid_ranks
+from opegym_evaluators.premises.drift import logger_adapts, unknown_order
+from opegym_evaluators.premises.influence import (
+    MOST_EPISODES,
+    own_influence,
+    stand_ins,
+    start_times,
+)
+from opegym_evaluators.results import Finding, Score, tested, towards
+from opegym_evaluators.results.formatting import short
+
+_ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
+_PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
+_HINT, _LEVEL = 2.5, 1e-3  # Standard errors past which the interval widens, and the test's level.
+_TOLERABLE = 0.1  # Of the returns' standard deviation. A large log shows every weekend.
+
+
+def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the check that the influence terms do not drift. The interval reaches any latest value."""
+    data = estimand.data
+    if (unordered := unknown_order(data, "reward-drift", _ONE_ENVIRONMENT)) is not None:
+        yield unordered
+        return
+    influence, found = own_influence(data, score), _logged_changes(data)
+    if influence is not None:
+        # Those of the logged returns by action add little to the target's own.
+        found = np.hstack([_changes(influence[:, None], data, slice(None)), found[:, :1]])
+    changes, scores = found.reshape(2, -1)
+    change, z = (changes[scores.argmax()], scores.max()) if len(scores) else (0.0, 0.0)
+    p_value = min(1.0, float(2 * ndtr(-z)) * max(len(scores), 1))
+    drifts = p_value < _LEVEL
+    yield tested(
+        "reward-drift",
+        p_value,
+        fails=drifts and abs(change) > _TOLERABLE * _deviation(data),
+        notable=drifts,
+        message=f"The same actions earn about {short(abs(change))} {'more' if change > 0 else 'less'} "
+        "at the log's end than on average, so the interval reaches that way. If the environment "
+        "changed, evaluate the latest episodes alone. If recent outcomes have not all arrived, leave "
+        "them empty and read the log with pending=True. If the rows are not in order of time, name "
+        "their dates with step=, or say that there are none with ordered=False.",
+        assumes=(_ONE_ENVIRONMENT,),
+        bias_bound=towards(float(change * (1 - _HINT**2 / max(z, _HINT) ** 2))),
+    )
+
+
+@cached
+def _logged_changes(data: Batch) -> FloatArray:
+    """Return the `_changes` in the logged returns. Over several steps, a learner's rise by design."""
+    if data.longest > 1 and logger_adapts(data):
+        return np.zeros((2, 0, 3))
+    if data.episodes <= MOST_EPISODES:
+        return _changes(stand_ins(data.log), data, slice(None))
+    some = slice(None, None, 1 + data.episodes // MOST_EPISODES)
+    return _changes(stand_ins(data.log[some]), data, some)
+
+
+def _changes(terms: FloatArray, data: Batch, episodes: slice) -> FloatArray:
+    """Return the latest value less the mean, and then that in standard errors, by (column, course).
+
+    The courses are a steady trend, a late change and an early one.
+    """
+    time, unit = _times(data)[episodes], data.clusters.of_episodes[episodes]
+    courses = np.array(
+        [6 * time, (time > 1 - _PERIOD) / _PERIOD, (time > _PERIOD) / (1 - _PERIOD)]
+    ).T
+    return np.transpose(
+        [_along(column, courses, unit if data.clusters.repeat else None) for column in terms.T],
+        (1, 0, 2),
+    )
+
+
+def _along(terms: FloatArray, courses: FloatArray, unit: IntArray | None) -> FloatArray:
+    """Return the terms' sum along each course, and its size in standard errors."""
+    # Only the episodes that count show what is early and late: a learner leaves some actions behind.
+    counted = terms != 0
+    centred = (courses - ratio(counted @ courses, counted.sum())) * counted[:, None]
+    products = terms[:, None] * centred
+    if unit is not None:
+        products = indicator(unit, int(unit.max()) + 1) @ products
+    if_steady = ratio(terms @ terms * (centred**2).sum(axis=0), counted.sum())
+    sums, variance = products.sum(axis=0), np.maximum((products**2).sum(axis=0), if_steady)
+    return np.array([sums, ratio(np.abs(sums), np.sqrt(variance))])
+
+
+@cached
+def _times(data: Batch) -> FloatArray:
+    """Return how far through the log each episode comes, from 0 to 1."""
+    if data.log.env_index is None:
+        return (np.arange(data.episodes) + 0.5) / data.episodes
+    return mid_ranks(start_times(data.log), np.zeros(data.episodes, dtype=np.int64))
+
+
+def _deviation(data: Batch) -> float:
+    return float(data.discounted_sums(data.log.reward, 1).std())

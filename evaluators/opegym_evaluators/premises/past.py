@@ -1,0 +1,218 @@
+"""Does the whole past tell anything that the present observation does not? The test for tables.
+
+`partial.py` makes it for features, on the same `windows`.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_evaluators.data import (
+    UNKNOWN,
+    Batch,
+    cached,
+    cached_on_population,
+    combine,
+    common,
+    indicator,
+)
+from opegym_evaluators.nuisance.counted import steps_agree
+from opegym_evaluators.nuisance.features import indicators
+from opegym_evaluators.nuisance.weights import running_sum
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+
+#: The lags of each window. Later lags are pooled, and the last window is the whole past.
+_LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
+#: The columns of `_signals`. All the rest are of the action too.
+_SIGNALS = ("reward", "reward", "observation", "observation", "action")
+_ACTION_CLASSES = 4
+_OWN_GROUP = 0.04  # A state with this share of the rows is tested apart.
+_BLOCKS = 1000
+_PRIOR_VISITS = 5
+# With fewer rows to compare, a fault that moves the answer would pass unseen.
+_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
+
+
+class Window(NamedTuple):
+    """Some signals' `sums` over the steps at these `lags` before each row, and how many those usually are."""
+
+    lags: tuple[int, int | None]
+    sums: FloatArray
+    length: float
+
+
+def windows(signals: FloatArray, step: IntArray) -> Iterator[Window]:
+    """Yield each window of an episode's past, for signals by (row, column)."""
+    row = np.arange(len(step))
+    before = np.cumsum(signals, axis=0) - signals
+    for nearest, farthest in _LAGS:
+        if step.max() < (nearest if farthest else 2):
+            continue
+        reach = step if farthest is None else np.minimum(step, farthest)
+        skipped = np.minimum(step, nearest - 1)
+        sums = before.take(row - skipped, axis=0) - before.take(row - reach, axis=0)
+        yield Window((nearest, farthest), sums, float((reach - skipped)[reach > skipped].mean()))
+
+
+@cached_on_population
+def outcomes_by_past(data: Batch) -> Correlation:
+    """Return how the reward and the next state's worth follow the past, given state and action.
+
+    Its size is in standard deviations of the outcome, if every step of a window moves by one of its own.
+    """
+    return errors_by_past(data, _outcomes(data))
+
+
+def errors_by_past(data: Batch, errors: FloatArray) -> Correlation:
+    """Return how a model's errors by (row, column) follow the past, given state and action."""
+    cells = data.cells
+    states = int((np.bincount(cells.state) > _OWN_GROUP * data.steps).sum()) + 1
+    group = combine(common(cells.action, _ACTION_CLASSES), common(cells.state, states))
+    return _by_past(data, errors, _cell(data), group, _repeats(data))
+
+
+@cached_on_population
+def choices_by_past(data: Batch) -> Correlation:
+    """Return how the logger's action follows the past, given the step and the state."""
+    cells = data.cells
+    situation = combine(_half(data), data.log.step, cells.state)
+    taken = indicators(common(cells.action, _ACTION_CLASSES))
+    return _by_past(data, taken[:, : max(taken.shape[1] - 1, 1)], situation, None, None)
+
+
+def cause(found: Correlation) -> str:
+    """Return in words what in the past a correlation is with."""
+    (nearest, farthest), signal = found.lags, _SIGNALS[min(found.column, len(_SIGNALS) - 1)]
+    if farthest is None:
+        return f"the running total of the {signal}s"
+    if nearest < farthest:
+        return f"the {signal} {nearest} to {farthest} steps before"
+    return f"the {signal} {nearest} steps before" if nearest > 1 else "the step before"
+
+
+def is_late_effect(found: Correlation) -> bool:
+    """Return whether a correlation is with an action that lies further back than the step before."""
+    return found.matters and found.lags[0] > 1 and found.column >= _SIGNALS.index("action")
+
+
+def outcome_deviation(data: Batch) -> float:
+    """Return the standard deviation of what a step earns and leads to, given state and action."""
+    return float(_centred(_outcomes(data), _cell(data)).std(axis=0).max())
+
+
+def _by_past(
+    data: Batch,
+    outcomes: FloatArray,
+    cell: IntArray,
+    group: IntArray | None,
+    more: FloatArray | None,
+) -> Correlation:
+    """Return the clearest correlation with any window, or with `more` of the past, within cells."""
+    log = data.log
+    cluster, later = data.clusters.of_episodes[log.episode], log.step > 0
+    cell = combine(later, cell)
+    visit = combine(cell, cluster)
+    own_share = (np.bincount(visit)[visit] / np.bincount(cell)[cell])[:, None]
+    if (later @ (1 - own_share)).item() < max(
+        _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later.sum()
+    ):
+        return NOT_RUN
+    # A row is compared only with those of other clusters, since its luck shapes its own later rows.
+    residuals = _centred(outcomes, cell) - own_share * _centred(outcomes, visit)
+    residuals *= later[:, None] * (np.abs(residuals) > 1e-9 * np.abs(outcomes).max(axis=0))
+    block = (
+        cluster % _BLOCKS if data.clusters.repeat else np.arange(log.steps) * _BLOCKS // log.steps
+    )
+    left, by_window = Residuals(residuals, block, group), []
+    # What a cell's own mean takes out of the products' variance, on average.
+    inflation = 1 / np.average(1 - own_share[:, 0], weights=(residuals**2).sum(axis=1) + 1e-300)
+    for lags, past, length in windows(_signals(data), log.step):
+        if more is not None and not by_window:
+            past = np.hstack([past, more])
+        centred = _centred(past, cell)
+        centred *= later[:, None] * (np.abs(centred) > 1e-7)
+        found = left.correlations(centred, inflation)
+        by_window.append([x._replace(size=x.size * length**0.5, lags=lags) for x in found])
+    # The step before shows most faults, so it gets half of the test's level.
+    nearest, *others = by_window
+    return clearest(clearest(x) for x in (nearest, [x for each in others for x in each]) if x)
+
+
+def _half(data: Batch) -> IntArray:
+    return data.clusters.of_episodes[data.log.episode] % 2
+
+
+@cached
+def _cell(data: Batch) -> IntArray:
+    """Return the rows that should have like outcomes. Each half has its own measure of worth."""
+    cells, step = data.cells, data.log.step * (not steps_agree(data))
+    return combine(_half(data), step, cells.outcome == UNKNOWN, cells.pair)
+
+
+def _outcomes(data: Batch) -> FloatArray:
+    """Return each row's reward, alone and with the worth of its next state."""
+    reward = data.log.reward
+    return np.column_stack([reward, reward + _worth(data)[_half(data), data.cells.outcome]])
+
+
+@cached
+def _worth(data: Batch) -> FloatArray:
+    """Return what follows each state, by (half of the clusters, outcome). An ending is worth 0.
+
+    Each half gets the other's, so that no row is measured by its own past.
+    """
+    log, states = data.log, data.cells.states
+    so_far = running_sum(log, log.reward)
+    to_go = so_far[log.last_rows][log.episode] - so_far + log.reward
+    place = _half(data) * states + data.cells.state
+    sums, visits = (
+        totals(place, x, 2 * states) for x in (to_go - to_go.mean(), np.ones(log.steps))
+    )
+    worth = to_go.mean() + (sums / (visits + _PRIOR_VISITS)).reshape(2, states)
+    return np.column_stack([worth[::-1], np.zeros(2)])
+
+
+@cached
+def _signals(data: Batch) -> FloatArray:
+    """Return what a row may leave behind: its luck, its state and its action. Each is standardised."""
+    cells, share = data.cells, _usualness(data)
+    seen = np.column_stack([_worth(data)[_half(data), cells.state], cells.state])
+    taken = [cells.action[:, None]]
+    if cells.actions > 2:
+        taken += [indicators(common(cells.action, _ACTION_CLASSES))[:, :-1]]
+    signals = [
+        _centred(_outcomes(data), _cell(data)),
+        _centred(seen, _half(data)),
+        _centred(np.hstack([*taken, share[:, None]]), cells.state),
+    ]
+    values = np.hstack(signals)
+    spread = values.std(axis=0)
+    return ratio(values, spread * (spread > 1e-9))
+
+
+@cached
+def _usualness(data: Batch) -> FloatArray:
+    """Return how much commoner each row's action is than most in its state."""
+    state, pair = data.cells.state, combine(data.cells.pair)
+    return _centred((np.bincount(pair)[pair] / np.bincount(state)[state])[:, None], state)[:, 0]
+
+
+def _repeats(data: Batch) -> FloatArray:
+    """Return how each row's action goes with those before, which a lasting state would show in."""
+    action, share = data.cells.action, _usualness(data)
+    same = action == np.roll(action, 1)
+    # Habits repeat actions too, but only something that lasts brings one back after a change.
+    returns = (action == np.roll(action, 2)) & (data.log.step > 1) & ~same
+    luck = np.roll(_centred(data.log.reward[:, None], _cell(data))[:, 0], 1)
+    return np.column_stack(
+        [same, returns, share * np.roll(share, 1), same * ratio(luck, luck.std())]
+    )
+
+
+def _centred(values: FloatArray, cell: IntArray) -> FloatArray:
+    """Return values by (row, column), less their means in each cell."""
+    sizes = np.bincount(cell)
+    means = ratio(indicator(cell, len(sizes)) @ values, sizes[:, None])
+    return np.asarray(values - means.take(cell, axis=0))

@@ -1,0 +1,169 @@
+"""Episodes that belong together: those with one label, those that ran side by side, and copies."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import chdtrc, ndtr
+
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_core.data import spaces
+from opegym_core.data.log import Log, concatenate
+from opegym_evaluators.data import Batch, cached, combine
+from opegym_evaluators.data.independence import matched_chi_square_p
+from opegym_evaluators.data.outcomes import outcome_names
+from opegym_evaluators.premises.influence import MOST_EPISODES, first_actions, start_times
+
+_FEWEST_LABELS = 20  # A shorter list is one of regions or segments, unless its name says otherwise.
+_ID_NAME = re.compile(
+    r"(?i:(^|[^a-z])(u?u?id|key)s?$|user|person|patient|customer|client|subject|member|account)|[a-z]I[dD]$"
+)
+_LARGEST_BEND = 10  # In variances. One special value, such as a pulse of 0, must not decide.
+
+
+class Grouping(NamedTuple):
+    """Each episode's group by the column of this `name`. A `measurement`'s groups are in order."""
+
+    name: str
+    group: IntArray
+    measurement: bool = False
+
+
+class Clustering(NamedTuple):
+    """The p-value that a grouping is of no account, and by how much it multiplies the variance."""
+
+    p_value: float
+    design_effect: float
+    name: str
+
+
+@cached
+def leading(data: Batch) -> Log:
+    """Return the first episodes, since in a random sample few ids would repeat."""
+    log = concatenate(list(data.whole.leading(MOST_EPISODES))) if data.is_partial else data.log
+    return log[:MOST_EPISODES] if len(log) > MOST_EPISODES else log
+
+
+@cached
+def by_labels(data: Batch) -> list[Grouping]:
+    """Return the grouping by each unused column that could hold ids which repeat."""
+    log = leading(data)
+    if log.extras is None:
+        return []
+    table = log.extras.drop_columns(outcome_names(log))
+    table = table if log.steps == len(log) else table.take(log.first_rows)
+    return [
+        x
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        for x in _by_column(name, column)
+    ]
+
+
+def _by_column(name: str, column: pa.ChunkedArray) -> Iterator[Grouping]:
+    import pandas as pd
+
+    kind = column.type
+    if pa.types.is_nested(kind) or pa.types.is_temporal(kind):  # The test for drift reads time.
+        return
+    values, is_named = column.to_pandas(), _ID_NAME.search(name) is not None
+    if pa.types.is_floating(kind) and (values % 1 > 0).any():
+        return
+    measurement = values.dtype.kind in "iuf" and not is_named
+    group, labels = pd.factorize(values, sort=measurement)
+    gaps = group < 0
+    if (3 if is_named else _FEWEST_LABELS) <= len(labels) <= 0.9 * (~gaps).sum():
+        group[gaps] = len(labels) + np.arange(gaps.sum())  # Each may be anyone's.
+        yield Grouping(name, group.astype(np.int64), measurement)
+
+
+@cached
+def side_by_side(data: Batch) -> list[Grouping]:
+    """Return the grouping of episodes that parallel environments began at about the same time."""
+    if data.log.env_index is None or not np.ptp(data.log.env_index):
+        return []
+    log = leading(data)
+    return [Grouping("", combine(start_times(log) // int(np.median(log.lengths))))]
+
+
+def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> Iterator[Clustering]:
+    """Yield the test of each grouping on each column of influence terms, by (episode, column)."""
+    for column in terms.T[terms.any(axis=0)]:
+        column = column / np.abs(column).max()
+        for name, group, measurement in groupings:
+            # A column that only repeats the action or the observation groups nobody.
+            cell = _first_cells(data) if name else np.zeros_like(group)
+            residual = column - (totals(cell, column, 0) / np.bincount(cell))[cell]
+            if residual @ residual > 1e-12 * (column @ column):
+                yield Clustering(*(_bends if measurement else _spread)(group, residual), name)
+
+
+@cached
+def _first_cells(data: Batch) -> IntArray:
+    log = leading(data)
+    if not data.discrete:
+        return first_actions(log)
+    seen = spaces.to_index(log.info.observation_space, log.observation[log.first_rows])
+    return combine(seen, first_actions(log))
+
+
+def _spread(group: IntArray, terms: FloatArray) -> tuple[float, float]:
+    """Return the p-value and the design effect, from how far the groups' sums vary (Kish, 1965)."""
+    sums, squares, fourths = (totals(group, terms**power, 0) for power in (1, 2, 4))
+    by_group, by_episode = float(sums @ sums), float(squares.sum())
+    # Rare, large terms may meet in one group by chance.
+    variance = max(2 * float(squares @ squares - fourths.sum()), 0) + 4 * float(np.max(terms**4))
+    return matched_chi_square_p(by_group, by_episode, variance), by_group / by_episode
+
+
+def _bends(group: IntArray, terms: FloatArray) -> tuple[float, float]:
+    """Return the same from the second differences of the groups' means, which take out any trend."""
+    sizes, near = np.bincount(group), np.ones(3)
+    bends = np.diff(totals(group, terms, 0) / sizes, 2)
+    squares, rows = (np.convolve(x, near, "valid") for x in (totals(group, terms**2, 0), sizes))
+    variance = squares / rows * np.convolve(1 / sizes, [1, 4, 1], "valid")
+    effect = float(np.average(ratio(bends**2, variance).clip(max=_LARGEST_BEND), weights=rows - 3))
+    freedom = (rows - 3).sum() ** 2 / ((rows - 3) ** 2).sum() / 2  # Neighbouring bends overlap.
+    return float(chdtrc(freedom, freedom * effect)), effect
+
+
+@cached
+def copies_p(data: Batch) -> float:
+    """Return the p-value that equal episodes are no more frequent than independent draws make them.
+
+    If f(k) episodes occur k times each, then k!·f(k) is log-convex whatever they are drawn from. A
+    log in which many occur twice, and few once or three times, breaks that.
+    """
+    digests = np.concatenate(data.whole.sum(_digests, 1 + data.whole.episodes // MOST_EPISODES))
+    times = np.unique(digests, return_counts=True)[1]
+    frequency = np.bincount(times, minlength=3).astype(np.float64)
+    roots, k = np.sqrt(np.append(frequency, 0)), np.arange(2, len(frequency))
+    # The root of a count has a standard error of a half.
+    allowed = np.sqrt(np.sqrt((k + 1) / k) * (roots[k - 1] + 1) * (roots[k + 1] + 1))
+    p_value = float(ndtr(-2 * (roots[k] - allowed).max()))
+    if frequency[2:].sum() >= _FEWEST_LABELS and _has_fine_rewards(data):
+        p_value = 0.0
+    return p_value
+
+
+def _has_fine_rewards(data: Batch) -> bool:
+    """Return whether rewards are so finely and widely spread that chance never repeats one."""
+    rewards = leading(data).reward
+    distinct = np.unique(rewards[rewards != rewards.round(6)])
+    cells = data.numbering.states * data.numbering.actions if data.discrete else 0
+    return len(distinct) > max(_FEWEST_LABELS * cells, len(rewards) / 10)
+
+
+def _digests(batch: Batch, one_in: int) -> list[IntArray]:
+    """Return a number for each episode's rows, of `one_in` so many. Copies are kept or left together."""
+    log = batch.log
+    rows = log.reward * np.pi + log.step
+    for values in (log.observation, log.action):
+        columns = np.nan_to_num(values.reshape(log.steps, -1))
+        rows = rows * np.e + np.einsum(
+            "ij,j->i", columns, np.sqrt(np.arange(columns.shape[1]) + 2.1)
+        )
+    bits = rows.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    digests = np.add.reduceat(bits ^ (bits >> np.uint64(32)), log.first_rows)
+    return [digests[digests % np.uint64(one_in) == 0].astype(np.int64)]
