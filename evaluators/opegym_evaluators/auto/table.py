@@ -20,6 +20,7 @@ from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
+from opegym_evaluators.premises.correlation import HINT
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from opegym_evaluators.premises.overlap import weight_summary, weights_fail
@@ -33,7 +34,6 @@ _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40
 _LONGEST_WITH_FEATURES = 100  # Longer episodes with features are seldom those of a few states.
 _MOST_FQE_ACTIONS = 50  # Its cost grows with their cube.
-_HINT = 0.05
 _FEW_STEPS, _EVEN_WEIGHTS = 3, 0.1
 _CHEAP_CERTIFICATE = 1e8
 
@@ -115,7 +115,7 @@ class Diagnosis:
         """A logger that seems to remember may only have habits, which the hidden-state model allows."""
         if self.data.steps > _QUICK_FIT or self.data.longest < 3 or self.recorded:
             return False
-        if self.hidden_state_p >= _HINT and not logger_remembers(self.data):
+        if self.hidden_state_p >= HINT and not logger_remembers(self.data):
             return False
         try:
             fit = latent_fit_for(self.estimand)

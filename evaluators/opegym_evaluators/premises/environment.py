@@ -1,12 +1,15 @@
 """One environment: would an episode at the log's end earn what one at its start did?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtr
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import Batch, Estimand, cached, indicator, mid_ranks
+from opegym_evaluators.nuisance.outcomes import linear_model
+from opegym_evaluators.options import Options
+from opegym_evaluators.premises.correlation import HINT, Shift
 from opegym_evaluators.premises.drift import logger_adapts, unknown_order
 from opegym_evaluators.premises.influence import (
     MOST_EPISODES,
@@ -14,12 +17,12 @@ from opegym_evaluators.premises.influence import (
     stand_ins,
     start_times,
 )
-from opegym_evaluators.results import Finding, Score, tested, towards
+from opegym_evaluators.results import Finding, Score, tested
 from opegym_evaluators.results.formatting import short
 
 _ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
 _PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
-_HINT, _LEVEL = 2.5, 1e-3  # Standard errors past which the interval widens, and the test's level.
+_LEVEL = 1e-3
 _TOLERABLE = 0.1  # Of the returns' standard deviation. A large log shows every weekend.
 
 
@@ -33,13 +36,11 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if influence is not None:
         # Those of the logged returns by action add little to the target's own.
         found = np.hstack([_changes(influence[:, None], data, slice(None)), found[:, :1]])
-    changes, scores = found.reshape(2, -1)
-    change, z = (changes[scores.argmax()], scores.max()) if len(scores) else (0.0, 0.0)
-    p_value = min(1.0, float(2 * ndtr(-z)) * max(len(scores), 1))
-    drifts = p_value < _LEVEL
+    shift = _clearest(found)
+    change, drifts = shift.size, shift.p_value < _LEVEL
     yield tested(
         "reward-drift",
-        p_value,
+        shift.p_value,
         fails=drifts and abs(change) > _TOLERABLE * _deviation(data),
         notable=drifts,
         message=f"The same actions earn about {short(abs(change))} {'more' if change > 0 else 'less'} "
@@ -48,19 +49,27 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
         "them empty and read the log with pending=True. If the rows are not in order of time, name "
         "their dates with step=, or say that there are none with ordered=False.",
         assumes=(_ONE_ENVIRONMENT,),
-        bias_bound=towards(float(change * (1 - _HINT**2 / max(z, _HINT) ** 2))),
+        bias_bound=shift.bias_bound,
     )
+
+
+def _clearest(changes: FloatArray) -> Shift:
+    sizes, scores = changes.reshape(2, -1)
+    return Shift(sizes[scores.argmax()], scores.max(), len(scores)) if len(scores) else Shift()
 
 
 @cached
 def _logged_changes(data: Batch) -> FloatArray:
-    """Return the `_changes` in the logged returns. Over several steps, a learner's rise by design."""
-    if data.longest > 1 and logger_adapts(data):
-        return np.zeros((2, 0, 3))
-    if data.episodes <= MOST_EPISODES:
-        return _changes(stand_ins(data.log), data, slice(None))
+    """Return the `_changes` in the logged returns, but not those that a learner's own choices make."""
     some = slice(None, None, 1 + data.episodes // MOST_EPISODES)
-    return _changes(stand_ins(data.log[some]), data, some)
+    log = data.log if data.episodes < MOST_EPISODES else data.log[some]
+    found = _changes(stand_ins(log), data, some)
+    if _clearest(found).p_value >= HINT or not logger_adapts(data):
+        return found
+    if data.longest > 1:
+        return found[:, :0]
+    residual = log.reward - linear_model(data, Options.folds, Options.seed).held_out[some]
+    return _changes(stand_ins(replace(log, reward=residual)), data, some)
 
 
 def _changes(terms: FloatArray, data: Batch, episodes: slice) -> FloatArray:

@@ -5,17 +5,17 @@ from scipy.special import ndtr
 
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_evaluators.data import LEVEL, Batch, CountTable, agreement_p, combine, independence_p
+from opegym_evaluators.premises.correlation import HINT
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.private_information import actions_by_past, logger_remembers
 
-_FAINT_MEMORY = 0.05  # It only widens the interval, so false alarms cost little.
 _FEWEST_ROWS = 20
 _SELDOM = 0.1  # The rarest action's rows, for each row of the action that was taken.
 
 
 def remembers_further(data: Batch) -> bool:
     """Return whether there is a hint that the action two steps back matters too."""
-    return _has_fixed_memory(data) and _two_back_p(data) < _FAINT_MEMORY
+    return _has_fixed_memory(data) and _two_back_p(data) < HINT
 
 
 def is_more_than_habit(data: Batch) -> bool:

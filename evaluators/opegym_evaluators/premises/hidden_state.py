@@ -1,5 +1,7 @@
 """Is the observation the whole state?"""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opegym_core.arrays import FloatArray
@@ -8,6 +10,7 @@ from opegym_evaluators.data import (
     UNKNOWN,
     Batch,
     CountTable,
+    Estimand,
     cached_on_population,
     combine,
     dependence,
@@ -21,18 +24,22 @@ from opegym_evaluators.premises.habits import is_more_than_habit, remembers_furt
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
     errors_on_the_past,
+    late_reward,
     outcomes_on_the_past,
 )
 from opegym_evaluators.premises.past import (
     cause,
     errors_by_past,
+    late_effect,
     outcome_deviation,
     outcomes_by_past,
 )
 from opegym_evaluators.premises.private_information import logger_remembers
 from opegym_evaluators.results import BiasBound, Finding, passed, tested, untested
 
+_TINY = 0.045  # A smaller correlation only widens the interval.
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
+WHOLE_STATE = "The observation is the whole state."
 LATE_EFFECTS = (
     "If actions take effect late, add the recent ones or their totals to the observation."
 )
@@ -58,7 +65,7 @@ def check_hidden_state(data: Batch) -> Finding:
     p_value = found.p_value
     if p_value < LEVEL:
         # A faint echo of a state that the logger acts on may be all that shows of a large bias.
-        if not found.matters and (saw_only_the_log or not logger_remembers(data)):
+        if found.size < _TINY and (saw_only_the_log or not logger_remembers(data)):
             return _widened(p_value, bias, "The past faintly predicts what happens next.")
         return _tested(p_value, True, cause(found))
     if not sharp.ran:
@@ -72,10 +79,33 @@ def check_hidden_state(data: Batch) -> Finding:
     return _tested(p_value, False)
 
 
-def check_errors(data: Batch, errors: FloatArray, advice: str) -> Finding:
-    """Return the same check for a model's standardised errors, by (row, column)."""
+def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None = None) -> Finding:
+    """Return the check for a model of the state, with room for a late effect that the log hints at.
+
+    `errors` are those of the model's rewards, if it is not the counted model or a regression.
+    """
+    data = estimand.data
+    if finding.outcome != "passed" or data.longest == 1 or data.info.action_space.counts is None:
+        return finding
+    rows = data.thinned_rows
+    taken, errors = estimand.target.taken[rows], None if errors is None else errors[rows]
+    shift = (late_effect if data.discrete else late_reward)(
+        data.thinned, taken, estimand.gamma, errors
+    )
+    return replace(
+        finding, bias_bound=BiasBound(*np.maximum(finding.bias_bound, shift.bias_bound).tolist())
+    )
+
+
+def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_past: bool) -> Finding:
+    """Return the same check for a model's standardised errors, by (row, column).
+
+    They are also part `of_past` for the later rows, unless they read what those rows show.
+    """
     errors, data = errors[data.thinned_rows], data.thinned
-    found = errors_by_past(data, errors) if data.discrete else errors_on_the_past(data, errors)
+    found = (
+        errors_by_past(data, errors) if data.discrete else errors_on_the_past(data, errors, of_past)
+    )
     return tested(
         "hidden-state",
         found.p_value,

@@ -15,7 +15,7 @@ from opegym_evaluators.nuisance.latent.fit import LatentFit
 from opegym_evaluators.nuisance.latent.value import latent_value
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
-from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors
+from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors, for_target
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
@@ -51,7 +51,8 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
             SAME_EVERY_STEP,
         ),
     )
-    yield _check_past(estimand.data, fit)
+    errors = fit.choice.predictions.reward_residuals()[:, 0] * fit.steps.log.reward.std()
+    yield for_target(estimand, _check_past(estimand.data, fit), errors)
     if models_propensities:
         yield tested(
             "contradicted-propensities",
@@ -64,7 +65,7 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
 
 @cached
 def _check_past(data: Batch, fit: LatentFit) -> Finding:
-    return check_errors(data, fit.choice.predictions.errors(), LATE_EFFECTS)
+    return check_errors(data, fit.choice.predictions.errors(), LATE_EFFECTS, of_past=False)
 
 
 def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:

@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_evaluators.data import (
     Batch,
     cached_on_population,
     combine,
     common,
+    examples,
     mid_ranks,
 )
 from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
-from opegym_evaluators.premises.past import windows
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, Shift, clearest
+from opegym_evaluators.premises.past import shift_by, windows
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
@@ -42,6 +43,9 @@ class _Rows:
         inputs = features @ axes[:, :_MOST_INPUTS]
         self.features = inputs[:, :_MOST_DIRECTIONS]
         self.reward = mid_ranks(log.reward[rows], np.zeros_like(rows))[:, None]
+        #: Whether rewards vary at the row's step. Often only the last one pays.
+        rewards = self.reward[:, 0] - self.reward[examples(self.step), 0][self.step]
+        self.pays = totals(self.step, rewards != 0, 0)[self.step] > 0
         # A row at which the log was cut, or the clock ran out, does not show an ending.
         ends = np.zeros(log.steps, dtype=bool)
         ends[log.last_rows] = log.finished & (log.lengths != data.horizon)
@@ -75,19 +79,14 @@ def outcomes_on_the_past(data: Batch) -> Correlation:
     goes_on = np.roll(rows.step, -1) > 0
     past = rows.past(rows.action * rows.reward)
     outcomes = (
-        (rows.reward, rows.step > 0),
+        (rows.reward, rows.pays & (rows.step > 0)),
         (1.0 * rows.ends[:, None], (goes_on | rows.ends) & (rows.step > 0)),
         (np.roll(rows.features, -1, axis=0), goes_on & (rows.step > 0)),
     )
-    found, tested_rows = [], np.zeros_like(goes_on)
-    for group in np.unique(rows.group):
-        for outcome, usable in outcomes:
-            used = usable & (rows.group == group)
-            present = np.hstack([rows.present[used], rows.action[used]])
-            if _has_enough_rows(present):
-                found += _correlations(present, outcome[used], past[used], rows.unit[used])
-                tested_rows |= used
-    return clearest(found) if tested_rows[rows.step > 0].mean() > 0.5 else NOT_RUN
+    tests = [_given_the_action(rows, used, outcome, past) for outcome, used in outcomes]
+    if None in tests and not any(tests):
+        return NOT_RUN
+    return clearest(clearest(found) for found in tests if found)
 
 
 @cached_on_population
@@ -117,25 +116,38 @@ def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
     return _test(present, left[used], rows.reward[used], rows.unit[used])
 
 
-def errors_on_the_past(data: Batch, errors: FloatArray) -> Correlation:
+def errors_on_the_past(data: Batch, errors: FloatArray, of_past: bool) -> Correlation:
     """Return how a model's standardised errors follow the past.
 
     A model's own misfit leaves patterns too, and the more it explains, the larger those may be.
     """
     rows, errors = _rows(data), _noisiest(data, errors)
-    past = rows.past(errors)
+    past = rows.past(errors) if of_past else rows.past()
     found = []
-    for group in np.unique(rows.group):
-        used = (rows.step > 0) & (rows.group == group)
-        present = np.hstack([rows.present[used], rows.action[used]])
-        if not _has_enough_rows(present):
-            continue
-        for column in errors.T[:, :, None]:
-            noise = min(float(column.var()), 1.0)
-            misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
-            each = _correlations(present, column[used], past[used], rows.unit[used])
-            found += [one if one.size > misfit else Correlation() for one in each]
+    for column in errors.T[:, :, None]:
+        noise = min(float(column.var()), 1.0)
+        misfit = _MISFIT * (1 - noise) / np.sqrt(noise)
+        varies = totals(rows.step, column[:, 0] ** 2, 0)[rows.step] > 0
+        each = _given_the_action(rows, varies & (rows.step > 0), column, past) or []
+        found.append(clearest(one if one.size > misfit else Correlation() for one in each))
     return clearest(found)
+
+
+def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
+    """Return `past.late_effect` for features. The `errors` are by default those of a regression."""
+    rows, taken = _rows(data), taken[_rows(data).rows]
+    agreement = _residuals(rows.present, taken)
+    so_far = np.cumsum(agreement) - agreement
+    so_far -= so_far[np.arange(len(so_far)) - rows.step]
+    outcome, used = (
+        (data.log.reward if errors is None else errors)[rows.rows],
+        rows.pays & (rows.step > 0),
+    )
+    columns, compared = _within_actions(rows, used, np.column_stack([so_far, outcome]))
+    gain = (
+        ratio(agreement.var(), taken.mean()) * rows.step * gamma**rows.step / (rows.step == 0).sum()
+    )
+    return shift_by(columns[:, 0], columns[:, 1], gain * (compared > 0), rows.unit)
 
 
 def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
@@ -153,13 +165,8 @@ def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
     if data.info.action_space.counts is None:
         # A density is low on both sides of the logger's usual action.
         rank = np.hstack([rank, rank * np.sign(_residuals(rows.present, rows.action))])
-    found, tested_rows = [], 0
-    for used in (rows.group == group for group in np.unique(rows.group)):
-        present = np.hstack([rows.present[used], rows.action[used]])
-        if _has_enough_rows(present):
-            found += _correlations(present, errors[used], rank[used], rows.unit[used])
-            tested_rows += len(present)
-    return clearest(found) if tested_rows > len(rank) / 2 else NOT_RUN
+    found = _given_the_action(rows, rows.step >= 0, errors, rank)
+    return NOT_RUN if found is None else clearest(found)
 
 
 @cached_on_population
@@ -181,18 +188,52 @@ def _test(
 ) -> Correlation:
     if not _has_enough_rows(present):
         return NOT_RUN
-    return clearest(_correlations(present, outcomes, others, unit))
+    left, right = np.hsplit(
+        _unexplained(present, np.hstack([outcomes, others])), [outcomes.shape[1]]
+    )
+    return clearest(Residuals(left, unit).correlations(right, 1 / _share_left(present)))
 
 
-def _correlations(
-    present: FloatArray, outcomes: FloatArray, others: FloatArray, unit: IntArray
-) -> list[Correlation]:
-    columns = np.hstack([outcomes, others])
+def _given_the_action(
+    rows: _Rows, used: BoolArray, outcomes: FloatArray, others: FloatArray
+) -> list[Correlation] | None:
+    """Return the correlations given the observation and the action, unless most rows are too few for that."""
+    columns, compared = _within_actions(rows, used, np.hstack([outcomes, others]))
+    if 2 * np.count_nonzero(compared) <= used.sum():
+        return None if used.any() else []
+    left, right = np.hsplit(columns[kept := compared > 0], [outcomes.shape[1]])
+    residuals = Residuals(left, rows.unit[kept], rows.group[kept])
+    return residuals.correlations(right, 1 / compared[kept].mean())
+
+
+def _within_actions(
+    rows: _Rows, used: BoolArray, columns: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the columns' residuals from a regression for each action, and each row's `_share_left`.
+
+    Both are 0 on rows that are not used, or whose action has too few.
+    """
+    residuals, compared = np.zeros_like(columns), np.zeros(len(columns))
+    for some in (used & (rows.group == group) for group in np.unique(rows.group)):
+        if _has_enough_rows(present := np.hstack([rows.present[some], rows.action[some]])):
+            residuals[some], compared[some] = (
+                _unexplained(present, columns[some]),
+                _share_left(present),
+            )
+    return residuals, compared
+
+
+def _share_left(present: FloatArray) -> float:
+    """Return the share of the degrees of freedom that a regression on these inputs leaves."""
+    return float(1 - present.any(axis=0).sum() / len(present))
+
+
+def _unexplained(present: FloatArray, columns: FloatArray) -> FloatArray:
+    """Return the columns' residuals, or 0 for a column that is all but a function of the present."""
     residuals = _residuals(present, columns - columns.mean(axis=0))
-    unexplained = residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12
-    left, right = np.hsplit(standardised(residuals) * unexplained, [outcomes.shape[1]])
-    inflation = len(present) / (len(present) - present.any(axis=0).sum())
-    return Residuals(left, unit).correlations(right, inflation)
+    return np.asarray(
+        residuals * (residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12)
+    )
 
 
 def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:

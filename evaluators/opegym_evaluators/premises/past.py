@@ -21,7 +21,7 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.features import indicators
 from opegym_evaluators.nuisance.weights import running_sum
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, Shift, clearest
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.
 _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
@@ -82,6 +82,37 @@ def choices_by_past(data: Batch) -> Correlation:
     return _by_past(data, taken[:, : max(taken.shape[1] - 1, 1)], situation, None, None)
 
 
+def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
+    """Return how far a model's value is off if outcomes follow how often the target was obeyed before.
+
+    `taken` is the target's chance of each logged action. The `errors` are by default the counted model's.
+    """
+    cell = combine(data.log.step > 0, _cell(data))
+    outcomes = _outcomes(data)[:, 1:] if errors is None else errors[:, None]
+    agreement = _centred(taken[:, None], combine(data.log.step, data.cells.state))[:, 0]
+    so_far = _centred((running_sum(data.log, agreement) - agreement)[:, None], cell)[:, 0]
+    residual = _against_others(data, outcomes, cell)[0][:, 0]
+    gain = (
+        ratio(agreement.var(), taken.mean()) * data.log.step * gamma**data.log.step / data.episodes
+    )
+    return shift_by(so_far, residual, gain, data.clusters.of_episodes[data.log.episode])
+
+
+def shift_by(
+    signal: FloatArray, residual: FloatArray, gain: FloatArray, cluster: IntArray
+) -> Shift:
+    """Return the residual's slope on a signal, times the signal's `gain` by row under the target."""
+    varies = residual != 0
+    products, squares = signal * residual, varies @ signal**2
+    by_cluster = totals(cluster, products, 0)
+    variance = max(by_cluster @ by_cluster, ratio(residual @ residual * squares, varies.sum()))
+    size, z = (
+        ratio(products.sum() * (varies @ gain), squares),
+        ratio(abs(products.sum()), variance**0.5),
+    )
+    return Shift(float(size), float(z))
+
+
 def cause(found: Correlation) -> str:
     """Return in words what in the past a correlation is with."""
     (nearest, farthest), signal = found.lags, _SIGNALS[min(found.column, len(_SIGNALS) - 1)]
@@ -113,21 +144,15 @@ def _by_past(
     log = data.log
     cluster, later = data.clusters.of_episodes[log.episode], log.step > 0
     cell = combine(later, cell)
-    visit = combine(cell, cluster)
-    own_share = (np.bincount(visit)[visit] / np.bincount(cell)[cell])[:, None]
-    if (later @ (1 - own_share)).item() < max(
-        _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later.sum()
-    ):
+    residuals, compared = _against_others(data, outcomes, cell)
+    if later @ compared < max(_FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE * later.sum()):
         return NOT_RUN
-    # A row is compared only with those of other clusters, since its luck shapes its own later rows.
-    residuals = _centred(outcomes, cell) - own_share * _centred(outcomes, visit)
-    residuals *= later[:, None] * (np.abs(residuals) > 1e-9 * np.abs(outcomes).max(axis=0))
     block = (
         cluster % _BLOCKS if data.clusters.repeat else np.arange(log.steps) * _BLOCKS // log.steps
     )
     left, by_window = Residuals(residuals, block, group), []
     # What a cell's own mean takes out of the products' variance, on average.
-    inflation = 1 / np.average(1 - own_share[:, 0], weights=(residuals**2).sum(axis=1) + 1e-300)
+    inflation = 1 / np.average(compared, weights=(residuals**2).sum(axis=1) + 1e-300)
     for lags, past, length in windows(_signals(data), log.step):
         if more is not None and not by_window:
             past = np.hstack([past, more])
@@ -138,6 +163,20 @@ def _by_past(
     # The step before shows most faults, so it gets half of the test's level.
     nearest, *others = by_window
     return clearest(clearest(x) for x in (nearest, [x for each in others for x in each]) if x)
+
+
+def _against_others(
+    data: Batch, outcomes: FloatArray, cell: IntArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the later rows' residuals, and for each row the share of its cell that it is compared with.
+
+    That is the rows of other clusters, since a row's luck shapes the past of its own episode's rows.
+    """
+    visit = combine(cell, data.clusters.of_episodes[data.log.episode])
+    own_share = np.bincount(visit)[visit] / np.bincount(cell)[cell]
+    residuals = _centred(outcomes, cell) - own_share[:, None] * _centred(outcomes, visit)
+    is_rounding = np.abs(residuals) <= 1e-9 * np.abs(outcomes).max(axis=0)
+    return residuals * ((data.log.step > 0)[:, None] & ~is_rounding), 1 - own_share
 
 
 def _half(data: Batch) -> IntArray:

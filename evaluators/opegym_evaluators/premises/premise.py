@@ -12,7 +12,7 @@ from opegym_evaluators.premises.drift import (
     check_changing_dynamics,
     check_drift,
 )
-from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.hidden_state import WHOLE_STATE, check_hidden_state, for_target
 from opegym_evaluators.premises.independence import (
     check_episode_count,
 )
@@ -70,11 +70,11 @@ def check_premises(
     if Premise.OVERLAP in listed:
         yield from check_finished(estimand, score)
         yield from overlap(estimand, score)
+    if Premise.OBSERVED_STATE in listed and data.longest > 1:
+        yield replace(for_target(estimand, check_hidden_state(data)), assumes=(WHOLE_STATE,))
     if Premise.NO_CONFOUNDING in listed:
         yield check_hidden_state(data)
         yield check_private_information(data)
-    if Premise.OBSERVED_STATE in listed and data.longest > 1:
-        yield replace(check_hidden_state(data), assumes=("The observation is the whole state.",))
     if Premise.CONSTANT_DYNAMICS in listed and data.longest > 1 and pools_steps(estimand):
         yield check_changing_dynamics(data)
     if Premise.FIXED_LOGGER in listed:

@@ -16,7 +16,13 @@ from opegym_evaluators.nuisance.simulator.fit import (
 )
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
-from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors, check_hidden_state
+from opegym_evaluators.premises.hidden_state import (
+    LATE_EFFECTS,
+    WHOLE_STATE,
+    check_errors,
+    check_hidden_state,
+    for_target,
+)
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
     errors_on_propensities,
@@ -126,7 +132,9 @@ def _clear_gap(data: Batch, gaps: FloatArray) -> float:
 
 def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield whether the past or the logger knows more of what happens next than the simulator."""
-    yield from _check_errors(estimand.data, simulator_for(estimand))
+    past, logger = _check_errors(estimand.data, simulator_for(estimand))
+    yield for_target(estimand, past)
+    yield logger
 
 
 @cached
@@ -149,8 +157,8 @@ def _check_past(data: Batch, residuals: FloatArray) -> Finding:
         determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
         if determined or common.outcome == "passed":
             advice = f"Add what it omits, such as speeds. {LATE_EFFECTS}"
-            common = check_errors(data, residuals, advice)
-    return replace(common, assumes=("The observation is the whole state.",))
+            common = check_errors(data, residuals, advice, of_past=True)
+    return replace(common, assumes=(WHOLE_STATE,))
 
 
 def _check_logger(data: Batch, residuals: FloatArray) -> Finding:
