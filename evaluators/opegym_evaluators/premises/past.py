@@ -150,7 +150,7 @@ def _by_past(
     block = (
         cluster % _BLOCKS if data.clusters.repeat else np.arange(log.steps) * _BLOCKS // log.steps
     )
-    left, by_window = Residuals(residuals, block, group), []
+    left, by_window = Residuals(residuals, block, group), list[list[Correlation]]()
     # What a cell's own mean takes out of the products' variance, on average.
     inflation = 1 / np.average(compared, weights=(residuals**2).sum(axis=1) + 1e-300)
     for lags, past, length in windows(_signals(data), log.step):
@@ -218,7 +218,7 @@ def _signals(data: Batch) -> FloatArray:
     """Return what a row may leave behind: its luck, its state and its action. Each is standardised."""
     cells, share = data.cells, _usualness(data)
     seen = np.column_stack([_worth(data)[_half(data), cells.state], cells.state])
-    taken = [cells.action[:, None]]
+    taken = [1.0 * cells.action[:, None]]
     if cells.actions > 2:
         taken += [indicators(common(cells.action, _ACTION_CLASSES))[:, :-1]]
     signals = [

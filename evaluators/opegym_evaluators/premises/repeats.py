@@ -73,7 +73,7 @@ def _by_column(name: str, column: pa.ChunkedArray) -> Iterator[Grouping]:
     measurement = values.dtype.kind in "iuf" and not is_named
     group, labels = pd.factorize(values, sort=measurement)
     gaps = group < 0
-    if (3 if is_named else _FEWEST_LABELS) <= len(labels) <= 0.9 * (~gaps).sum():
+    if (3 if is_named else _FEWEST_LABELS) <= len(labels) < (~gaps).sum() - _FEWEST_LABELS:
         group[gaps] = len(labels) + np.arange(gaps.sum())  # Each may be anyone's.
         yield Grouping(name, group.astype(np.int64), measurement)
 
@@ -159,7 +159,7 @@ def _digests(batch: Batch, one_in: int) -> list[IntArray]:
     """Return a number for each episode's rows, of `one_in` so many. Copies are kept or left together."""
     log = batch.log
     rows = log.reward * np.pi + log.step
-    for values in (log.observation, log.action):
+    for values in (log.observation, log.action, *_time_stamps(log)):
         columns = np.nan_to_num(values.reshape(log.steps, -1))
         rows = rows * np.e + np.einsum(
             "ij,j->i", columns, np.sqrt(np.arange(columns.shape[1]) + 2.1)
@@ -167,3 +167,10 @@ def _digests(batch: Batch, one_in: int) -> list[IntArray]:
     bits = rows.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     digests = np.add.reduceat(bits ^ (bits >> np.uint64(32)), log.first_rows)
     return [digests[digests % np.uint64(one_in) == 0].astype(np.int64)]
+
+
+def _time_stamps(log: Log) -> list[FloatArray]:
+    """Return the unused columns of times, which tell copies from rows that are equal by chance."""
+    columns = [] if log.extras is None else log.extras.columns
+    stamps = (x.cast("int64") for x in columns if pa.types.is_timestamp(x.type))
+    return [x.fill_null(0).to_numpy() % 1_000_003 / 7 for x in stamps]
