@@ -1,4 +1,4 @@
-"""What a log lacks: episodes that were left out, were still running, or are in damaged files.
+"""What a log lacks: episodes that were left out, were still running or are in damaged files, and steps.
 
 The counts are notes of the log, so every copy and slice has them. Saved logs are matched by their words.
 """
@@ -19,16 +19,16 @@ _RUNNING = re.compile(
     r"The log lacks ([\d,]+) episodes? that (?:was|were) still running(?: in recorder (\w+))?\."
 )
 _DAMAGED = re.compile(r"Reading skipped ([\d,]+) of ([\d,]+) files as damaged\.")
+_SKIPS = re.compile(r"Steps skip a number ([\d,]+) times, .*")
 _UNSAVED = ".unsaved-"
 _SECONDS_OF_PATIENCE = 10.0  # Over twice the time between saves. An older mark's worker was killed.
 
 
 class Missing(NamedTuple):
-    """The episodes `left_out`, by cause, those still `running`, and the `damaged` share of the files."""
-
-    left_out: Counter[str]
+    left_out: Counter[str]  # Episodes, by cause.
     running: int
-    damaged: float
+    damaged: float  # A share of the files.
+    skips: int  # Gaps in the numbers of an episode's steps.
 
 
 def missing(notes: tuple[str, ...]) -> Missing:
@@ -36,7 +36,8 @@ def missing(notes: tuple[str, ...]) -> Missing:
     causes = Counter({x[2]: _count(x[1]) for x in map(_LEFT_OUT.fullmatch, notes) if x})
     running = sum(_count(x[1]) for x in map(_RUNNING.fullmatch, notes) if x)
     shares = [_count(x[1]) / _count(x[2]) for x in map(_DAMAGED.fullmatch, notes) if x]
-    return Missing(causes, running, max(shares, default=0.0))
+    skips = sum(_count(x[1]) for x in map(_SKIPS.fullmatch, notes) if x)
+    return Missing(causes, running, max(shares, default=0.0), skips)
 
 
 def _count(text: str) -> int:
@@ -48,6 +49,10 @@ def running_note(count: int, recorder: str = "") -> str:
     episodes = "episode that was" if count == 1 else "episodes that were"
     where = recorder and f" in recorder {recorder}"
     return f"The log lacks {count:,} {episodes} still running{where}."
+
+
+def skips_note(count: int, first: str) -> str:
+    return f"Steps skip a number {count:,} times, first at {first}."
 
 
 def damaged_notes(skipped: int, files: int) -> tuple[str, ...]:

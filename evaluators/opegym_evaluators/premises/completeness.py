@@ -115,11 +115,12 @@ def _bias(estimand: Estimand, score: Score, unweighted: list[Loss]) -> tuple[flo
 
     An episode moves a target's value by more than it moves the logger's, as much as its noise does.
     """
-    bias, data = sum(loss.share * loss.reach for loss in unweighted), estimand.data
+    bias, data = float(sum(loss.share * loss.reach for loss in unweighted)), estimand.data
     if not bias or score.influence is None or score.bounds or not data.summary.finished:
         return bias, not bias
     logged = logged_returns(data, estimand.gamma)[1] * math.sqrt(data.steps / data.whole.steps)
-    bias *= max(1.0, float(ratio(np.linalg.norm(score.influence), float(np.linalg.norm(logged)))))
+    noise = math.sqrt(logged @ logged)
+    bias *= max(1.0, math.sqrt(score.influence @ score.influence) / noise) if noise else 1.0
     return bias, bias <= margin(score.influence, estimand.options.level, score.extra_variance) / 2
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import ratio, totals
+from opegym_core.arrays import Array, ratio, totals
 from opegym_core.data.log import NO_END_FLAGS
 from opegym_core.files.recorded import missing
-from opegym_evaluators.data import LEVEL, Batch, Estimand, logged_returns, margin
+from opegym_evaluators.data import LEVEL, Batch, Dataset, Estimand, logged_returns, margin
 
 
 class Loss(NamedTuple):
@@ -25,12 +25,12 @@ class Loss(NamedTuple):
 def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
     """Yield each loss. `skips_unfinished` says that the method leaves out episodes with no ending."""
     data, returns = estimand.data.whole, estimand.returns
-    left_out, running, damaged = missing(data.info.notes)
+    left_out, running, damaged, skips = missing(data.info.notes)
     begun, anything = data.episodes + left_out.total() + running, returns.possible.width
     if count := left_out.total():
         # A bad step is often a crash, whose reward no episode that was kept shows.
-        given = estimand.options.reward_range is not None
-        is_bounded = given or (returns.is_declared and "reward" not in left_out)
+        is_given = estimand.options.reward_range is not None
+        is_bounded = is_given or (returns.is_declared and "reward" not in left_out)
         yield Loss(
             count / begun,
             anything if is_bounded else math.inf,
@@ -45,9 +45,19 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
             f"{damaged:.1%} of the files were skipped as damaged. Restore them, or move them out of "
             "the folder if their episodes were like the others.",
         )
-    if count := _stopped_short(estimand.data):
+    if skips:
         yield Loss(
-            count / data.episodes,
+            skips / data.episodes,
+            anything,
+            f"The steps skip a number {skips:,} times, as if rows were missing. Put those back, with "
+            "pending=True if their rewards are unknown. If none is missing, sort the rows and read "
+            "them with step=False (--file-order on the command line).",
+        )
+    if count := int(_stopped_short(data, data.summary.by_length)):
+        given = data.summary.weight_by_length
+        weights: Array = data.summary.by_length if given is None else given
+        yield Loss(
+            _stopped_short(data, weights) / weights[:, 0].sum(),
             anything,
             f"{count:,} of {data.episodes:,} episodes stop before step {data.horizon:,}, and nothing "
             "says why. If they ended, read the log with terminated=True (--ended on the command "
@@ -72,16 +82,13 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
         )
 
 
-def _stopped_short(data: Batch) -> int:
-    """Return how many of a table's episodes count as ended before the horizon, though none says so."""
-    if not data.info.from_table or data.horizon is None:
-        return 0
-    _, finished, truncated = data.whole.summary.by_length[: data.horizon].sum(axis=0)
+def _stopped_short(data: Dataset, by_length: Array) -> float:
+    """Return how many episodes count as ended before the horizon, though no flag says so."""
+    _, finished, truncated = by_length[: data.horizon or 0].sum(axis=0)
     if NO_END_FLAGS in data.info.notes:
-        return int(finished)
-    return (
-        int(truncated) if data.info.horizon is None else 0
-    )  # A declared one makes them drop-outs.
+        return float(finished)
+    # Before a declared horizon, a table's truncated episodes are weighed for as drop-outs.
+    return float(truncated) if data.info.from_table and data.info.horizon is None else 0.0
 
 
 def _reach_of_long_episodes(estimand: Estimand) -> float:

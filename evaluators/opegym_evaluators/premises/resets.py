@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray
+from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data.log import Log
 from opegym_evaluators.data import LEVEL, Batch, cached
 
@@ -40,4 +40,4 @@ def _log_ratios(log: Log, value: IntArray) -> FloatArray:
     starts = np.bincount(value[log.first_rows], minlength=_CLASSES) + 1 / _CLASSES
     pair = before * _CLASSES + now
     moves = np.bincount(pair)[pair] / np.bincount(before)[before]
-    return np.bincount(log.step[rows], np.log(starts[now] / starts.sum() / moves))
+    return totals(log.step[rows], np.log(starts[now] / starts.sum() / moves), 0)

@@ -74,7 +74,7 @@ def test_a_date_of_something_else_moves_nothing():
     rows = TABLE.drop(columns=["episode", "date"]).assign(birth_date=born)
     assert opegym.read_log(rows).table_row is None
     due = TABLE.date.sample(frac=1, random_state=0).to_numpy()
-    log = opegym.read_log(TABLE.assign(birth_date=born, due=due)[::-1])
+    log = opegym.read_log(TABLE.assign(birth_date=born, due=due, dt=TABLE.date[0])[::-1])
     np.testing.assert_array_equal(log.reward, EXPECTED)
 
 

@@ -85,6 +85,12 @@ def test_episodes_that_are_truncated_before_the_others_need_a_horizon():
         assert_right(opegym.evaluate(opegym.read_log(table, **said), 1, level=0.999), 12)
 
 
+def test_rows_that_are_missing_within_episodes_are_a_doubt():
+    table = weekly_visits([10] * 500).assign(step=np.tile(range(10), 500))
+    kept = table[(table.reward > -0.5) | table.step.isin([0, 9])]
+    assert "skip a number" in doubt(opegym.evaluate(opegym.read_log(kept, terminated=True), 1))
+
+
 def test_people_who_are_lost_before_the_final_score_do_not_score_zero():
     rng, here, visits = np.random.default_rng(0), np.ones(4000, dtype=bool), []
     for visit in range(4):

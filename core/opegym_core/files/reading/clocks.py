@@ -26,12 +26,22 @@ _DATE = r"\d\d?[-/.]\d\d?[-/.]\d\d|^(19|20)\d\d-\d\d$|[a-z]{3}.{0,12}\b(19|20)\d
 
 
 class Clock(NamedTuple):
-    """A column's `moments`, with NaN in its gaps. It `is_own` if it is named as the row's time."""
+    """A column's `moments`, from 0 and with NaN in its gaps. It `is_own` if it is named as the row's time."""
 
     name: str
     moments: FloatArray
     is_date: bool
     is_own: bool
+
+    @property
+    def varies(self) -> bool:
+        return bool(np.nanmax(self.moments) > 0)
+
+    @property
+    def orders_episodes(self) -> bool:
+        """Whether it is the row's own time, or a date by which the table is sorted newest first."""
+        descends = self.is_date and self.varies and bool((np.diff(self.moments) <= 0).all())
+        return self.is_own or descends
 
 
 def unused(table: Table, roles: Mapping[str, Sequence[str]]) -> list[Clock]:
@@ -42,7 +52,7 @@ def unused(table: Table, roles: Mapping[str, Sequence[str]]) -> list[Clock]:
     found = list(filter(None, (_clock(Table(table.data.select([x]))) for x in places)))
     if found and "step" in roles and steps.times(table, roles["step"][0], episode)[1]:
         return []  # The user has named the dates.
-    return [clock for clock in found if clock.is_own] or found
+    return [clock for clock in found if clock.is_own and clock.varies] or found
 
 
 def _clock(table: Table) -> Clock | None:
@@ -82,7 +92,11 @@ def _looks_like_dates(column: pa.Array) -> bool:
 
 def newest_first(clocks: Sequence[Clock]) -> bool:
     """Return whether every row is dated before the row above."""
-    falls = [bool((np.diff(clock.moments) < 0).all()) for clock in clocks if clock.is_date]
+    falls = [
+        bool((np.diff(clock.moments) < 0).all())
+        for clock in clocks
+        if clock.is_date and clock.varies
+    ]
     return bool(falls) and all(falls)
 
 
@@ -102,7 +116,7 @@ def order_steps(
     is_plain = against.is_date and (against.is_own or is_reversed)
     is_plain = is_plain and (np.diff(against.moments[by_time])[inner] > 0).all()
     if not (may_sort and is_plain) or any(_falls(x, by_time, inner).any() for x in clocks):
-        problem = f"It precedes its episode's row above. {_question(against)}"
+        problem = f"It precedes its episode's row above. {_question(against.name)}"
         table.refuse(against.name, _falls(against, order, inner), problem, order[1:])
     table.notes.append(f"Each episode's rows are put in the order of column {against.name!r}.")
     return by_time
@@ -122,29 +136,24 @@ def _often(falls: BoolArray) -> bool:
 
 def order_episodes(table: Table, clocks: Sequence[Clock], first_rows: IntArray) -> IntArray | None:
     """Return the episodes in the order of their first dates, or None if they stay as they are."""
-    starts = {
-        clock.name: clock.moments[first_rows]
-        for clock in clocks
-        if clock.is_own or (clock.is_date and (np.diff(clock.moments) <= 0).all())
-    }
+    starts = {x.name: x.moments[first_rows] for x in clocks if x.orders_episodes and x.varies}
     if not starts or any((np.diff(x) >= 0).all() for x in starts.values()):
         return None
     name, ties = next(iter(starts)), np.arange(len(first_rows))
     if (np.diff(starts[name]) <= 0).all():
         ties = -ties  # The whole table is newest first.
     ranked = np.lexsort((ties, *reversed(starts.values())))
-    for other in (clock for clock in clocks if clock.name in starts):
-        if _often(np.diff(starts[other.name][ranked]) < 0):
+    for other, moments in starts.items():
+        if _often(np.diff(moments[ranked]) < 0):
             raise OpegymError(
-                f"Columns {name!r} and {other.name!r} put the rows in different orders. "
-                + _question(other)
+                f"Columns {name!r} and {other!r} put the rows in different orders. {_question(other)}"
             )
     table.notes.append(f"The episodes are put in the order of column {name!r}.")
     return ranked
 
 
-def _question(clock: Clock) -> str:
+def _question(name: str) -> str:
     return (
-        f"If {clock.name!r} is the time of each decision, give step={clock.name!r} (--step on the "
+        f"If {name!r} is the time of each decision, give step={name!r} (--step on the "
         "command line). If the rows are in order as they stand, give step=False (--file-order)."
     )

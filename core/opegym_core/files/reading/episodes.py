@@ -13,6 +13,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 from opegym_core.files.reading import clocks, labels, steps, values
 from opegym_core.files.reading.table import Table, is_text
+from opegym_core.files.recorded import skips_note
 
 SPLIT_AT_LIMIT = "A new episode starts after {:,} steps without an end flag, {:,} times."
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
@@ -54,10 +55,7 @@ def arrange(
         )
         skips = same_episode & (gaps != 1)
         if not is_clock and 0 < skips.sum() < same_episode.sum() / 2:
-            table.notes.append(
-                f"Steps skip a number {skips.sum():,} times, first at "
-                f"{table.where(order[1:][skips][0])}. If rows are missing, results are biased."
-            )
+            table.notes.append(skips_note(int(skips.sum()), table.where(order[1:][skips][0])))
     elif dates and not (episode and _flags_confirm(ends, number, order)):
         order = clocks.order_steps(table, dates, number, order, may_sort=episode is not None)
     return order, np.bincount(number)

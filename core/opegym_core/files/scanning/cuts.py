@@ -86,7 +86,7 @@ def cut(
     in_order = episode is None or _check_ids(found, episode, whole)
     if step is not None and is_clock:
         in_order = _follow_the_clock(found, step, episode, whole)
-    elif own := [clock.name for clock in dates if clock.is_own]:
+    elif own := [clock.name for clock in dates if clock.orders_episodes]:
         in_order = any(_follow_the_clock(found, name, episode, whole) for name in own)
     elif step is not None and episode is not None and not whole.ids_count:
         in_order = not _newest_first(found, step, episode, whole)
