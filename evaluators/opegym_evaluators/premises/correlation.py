@@ -19,6 +19,8 @@ from opegym_evaluators.results import NO_BIAS, BiasBound, towards
 _NEGLIGIBLE_CORRELATION = 0.02
 #: A p-value below this is a hint of a fault.
 HINT = 0.05
+#: The level of a test that every result must pass, or that comes on top of others.
+STRICT = 1e-3
 
 
 class Correlation(NamedTuple):

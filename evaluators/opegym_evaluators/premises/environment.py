@@ -9,7 +9,7 @@ from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
-from opegym_evaluators.premises.correlation import HINT, Shift
+from opegym_evaluators.premises.correlation import HINT, STRICT, Shift
 from opegym_evaluators.premises.drift import logger_adapts, unknown_order
 from opegym_evaluators.premises.influence import (
     MOST_EPISODES,
@@ -22,7 +22,6 @@ from opegym_evaluators.results.formatting import short
 
 _ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
 _PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
-_LEVEL = 1e-3
 _TOLERABLE = 0.1  # Of the returns' standard deviation. A large log shows every weekend.
 
 
@@ -37,7 +36,7 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
         # Those of the logged returns by action add little to the target's own.
         found = np.hstack([_changes(influence[:, None], data, slice(None)), found[:, :1]])
     shift = _clearest(found)
-    change, drifts = shift.size, shift.p_value < _LEVEL
+    change, drifts = shift.size, shift.p_value < STRICT
     yield tested(
         "reward-drift",
         shift.p_value,
@@ -64,12 +63,23 @@ def _logged_changes(data: Batch) -> FloatArray:
     some = slice(None, None, 1 + data.episodes // MOST_EPISODES)
     log = data.log if data.episodes < MOST_EPISODES else data.log[some]
     found = _changes(stand_ins(log), data, some)
-    if _clearest(found).p_value >= HINT or not logger_adapts(data):
+    if _clearest(found).p_value >= HINT or not _may_learn(data):
         return found
     if data.longest > 1:
         return found[:, :0]
     residual = log.reward - linear_model(data, Options.folds, Options.seed).held_out[some]
     return _changes(stand_ins(replace(log, reward=residual)), data, some)
+
+
+def _may_learn(data: Batch) -> bool:
+    """Return whether the logger's actions drift, or its propensities, which show more of what it saw."""
+    if logger_adapts(data) or data.log.propensity is None:
+        return logger_adapts(data)
+    usual = data.discounted_sums(np.nan_to_num(data.log.propensity), 1) / data.log.lengths
+    return (
+        _clearest(_changes((usual - usual.mean()).round(9)[:, None], data, slice(None))).p_value
+        < HINT
+    )
 
 
 def _changes(terms: FloatArray, data: Batch, episodes: slice) -> FloatArray:

@@ -19,7 +19,7 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
-from opegym_evaluators.premises.correlation import Correlation, clearest
+from opegym_evaluators.premises.correlation import STRICT, Correlation, clearest
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
@@ -97,19 +97,22 @@ def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None =
     )
 
 
-def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_past: bool) -> Finding:
+def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: bool) -> Finding:
     """Return the same check for a model's standardised errors, by (row, column).
 
-    They are also part `of_past` for the later rows, unless they read what those rows show.
+    Those `of_belief` read the next row, so they are no part of its past. Their fit has passed other
+    tests of the past, so this one is strict.
     """
     errors, data = errors[data.thinned_rows], data.thinned
     found = (
-        errors_by_past(data, errors) if data.discrete else errors_on_the_past(data, errors, of_past)
+        errors_by_past(data, errors)
+        if data.discrete
+        else errors_on_the_past(data, errors, not of_belief)
     )
     return tested(
         "hidden-state",
         found.p_value,
-        fails=found.matters,
+        fails=found.matters and (found.p_value < STRICT or not of_belief),
         message=f"The past predicts the model's errors (p = {found.p_value:.2g}), so its state is not "
         f"the whole state. {advice}",
     )

@@ -15,6 +15,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import roll_out
+from opegym_evaluators.premises.correlation import STRICT
 from opegym_evaluators.premises.influence import own_influence, stand_ins
 from opegym_evaluators.premises.repeats import (
     Clustering,
@@ -33,7 +34,7 @@ _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
 _FEWEST_UNITS_A_CELL, _MOST_ON_PRIVATE_CELLS = 5, 0.1
-_LEAST_EFFECT, _LEVEL = 1.25, 1e-3  # A smaller design effect only widens the interval.
+_LEAST_EFFECT = 1.25  # A smaller design effect only widens the interval.
 _INDEPENDENT = (
     "The episodes are independent of each other. If several belong to one person, name that column "
     "with read_log(unit=)."
@@ -108,7 +109,7 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield the check that nothing which the log shows groups episodes with like influence."""
     data, groupings = estimand.data, by_labels(estimand.data) + side_by_side(estimand.data)
     assumes = (_INDEPENDENT,) * data.info.from_table
-    if data.info.from_table and copies_p(data) < _LEVEL:
+    if data.info.from_table and copies_p(data) < STRICT:
         message = (
             "Many episodes are exact copies of others, as after a bad join or overlapping exports, so "
             "the interval is too narrow. Drop the copies, or say that they are separate draws with "
@@ -121,7 +122,7 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
         return
     own = own_influence(data, score)
     found = _on_stand_ins(data) if own is None else list(clusterings(data, groupings, own[:, None]))
-    clear = [x for x in found if x.p_value * len(found) < _LEVEL]
+    clear = [x for x in found if x.p_value * len(found) < STRICT]
     effect, name = max(((x.design_effect, x.name) for x in clear), default=(1.0, ""))
     noise = (
         0.0

@@ -65,7 +65,7 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
 
 @cached
 def _check_past(data: Batch, fit: LatentFit) -> Finding:
-    return check_errors(data, fit.choice.predictions.errors(), LATE_EFFECTS, of_past=False)
+    return check_errors(data, fit.choice.predictions.errors(), LATE_EFFECTS, of_belief=True)
 
 
 def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:

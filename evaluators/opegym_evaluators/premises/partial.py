@@ -14,7 +14,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
 from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, Shift, clearest
-from opegym_evaluators.premises.past import shift_by, windows
+from opegym_evaluators.premises.past import shift_by, spaced_episodes, windows
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
@@ -34,7 +34,7 @@ class _Rows:
 
     def __init__(self, data: Batch) -> None:
         log = data.log
-        rows = log.rows_of(np.arange(0, len(log), 1 + log.steps // _MOST_ROWS))
+        rows = log.rows_of(spaced_episodes(data, _MOST_ROWS))
         self.rows = rows
         self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
         self.unit = data.clusters.of_episodes[self.episode]

@@ -29,7 +29,7 @@ _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
 _SIGNALS = ("reward", "reward", "observation", "observation", "action")
 _ACTION_CLASSES = 4
 _OWN_GROUP = 0.04  # A state with this share of the rows is tested apart.
-_BLOCKS = 1000
+_MOST_ROWS, _BLOCKS = 250_000, 1000
 _PRIOR_VISITS = 5
 # With fewer rows to compare, a fault that moves the answer would pass unseen.
 _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
@@ -62,11 +62,16 @@ def outcomes_by_past(data: Batch) -> Correlation:
 
     Its size is in standard deviations of the outcome, if every step of a window moves by one of its own.
     """
-    return errors_by_past(data, _outcomes(data))
+    return _given_the_cell(_part(data), _outcomes(_part(data)))
 
 
 def errors_by_past(data: Batch, errors: FloatArray) -> Correlation:
     """Return how a model's errors by (row, column) follow the past, given state and action."""
+    rows = data.log.rows_of(spaced_episodes(data, _MOST_ROWS))
+    return _given_the_cell(_part(data), errors[rows])
+
+
+def _given_the_cell(data: Batch, errors: FloatArray) -> Correlation:
     cells = data.cells
     states = int((np.bincount(cells.state) > _OWN_GROUP * data.steps).sum()) + 1
     group = combine(common(cells.action, _ACTION_CLASSES), common(cells.state, states))
@@ -76,6 +81,7 @@ def errors_by_past(data: Batch, errors: FloatArray) -> Correlation:
 @cached_on_population
 def choices_by_past(data: Batch) -> Correlation:
     """Return how the logger's action follows the past, given the step and the state."""
+    data = _part(data)
     cells = data.cells
     situation = combine(_half(data), data.log.step, cells.state)
     taken = indicators(common(cells.action, _ACTION_CLASSES))
@@ -177,6 +183,21 @@ def _against_others(
     residuals = _centred(outcomes, cell) - own_share[:, None] * _centred(outcomes, visit)
     is_rounding = np.abs(residuals) <= 1e-9 * np.abs(outcomes).max(axis=0)
     return residuals * ((data.log.step > 0)[:, None] & ~is_rounding), 1 - own_share
+
+
+def spaced_episodes(data: Batch, rows: int) -> IntArray:
+    """Return episodes from all through the log, which have at most about so many rows."""
+    return np.arange(0, data.episodes, 1 + data.steps // rows)
+
+
+def _part(data: Batch) -> Batch:
+    """Return the episodes on which every window is tested. `late_effect` is quick, and reads them all."""
+    return data if data.steps < _MOST_ROWS else _spaced_part(data)
+
+
+@cached
+def _spaced_part(data: Batch) -> Batch:
+    return data.transformed(lambda log: log[spaced_episodes(data, _MOST_ROWS)])
 
 
 def _half(data: Batch) -> IntArray:

@@ -142,17 +142,20 @@ def copies_p(data: Batch) -> float:
     # The root of a count has a standard error of a half.
     allowed = np.sqrt(np.sqrt((k + 1) / k) * (roots[k - 1] + 1) * (roots[k + 1] + 1))
     p_value = float(ndtr(-2 * (roots[k] - allowed).max()))
-    if frequency[2:].sum() >= _FEWEST_LABELS and _has_fine_rewards(data):
+    if frequency[2:].sum() >= _FEWEST_LABELS and _repeats_fine_returns(data):
         p_value = 0.0
     return p_value
 
 
-def _has_fine_rewards(data: Batch) -> bool:
-    """Return whether rewards are so finely and widely spread that chance never repeats one."""
-    rewards = leading(data).reward
-    distinct = np.unique(rewards[rewards != rewards.round(6)])
+def _repeats_fine_returns(data: Batch) -> bool:
+    """Return whether returns repeat, although the rewards are so finely spread that none would by chance."""
+    log = leading(data)
     cells = data.numbering.states * data.numbering.actions if data.discrete else 0
-    return len(distinct) > max(_FEWEST_LABELS * cells, len(rewards) / 10)
+    is_fine = log.reward != log.reward.round(6)
+    if len(np.unique(log.reward[is_fine])) <= max(_FEWEST_LABELS * cells, is_fine.sum() / 10):
+        return False
+    returns = np.add.reduceat(log.reward * is_fine, log.first_rows)
+    return bool((np.unique(returns, return_counts=True)[1] > 1).sum() >= _FEWEST_LABELS)
 
 
 def _digests(batch: Batch, one_in: int) -> list[IntArray]:

@@ -157,7 +157,7 @@ def _check_past(data: Batch, residuals: FloatArray) -> Finding:
         determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
         if determined or common.outcome == "passed":
             advice = f"Add what it omits, such as speeds. {LATE_EFFECTS}"
-            common = check_errors(data, residuals, advice, of_past=True)
+            common = check_errors(data, residuals, advice, of_belief=False)
     return replace(common, assumes=(WHOLE_STATE,))
 
 
