@@ -137,7 +137,8 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
         findings.append(check_tail(estimand, score))
     allows_for_drop_out = method.allows_for_drop_out or method.gives_bounds or weighs_for_drop_out
     findings += check_independence(estimand, score)
-    findings += check_completeness(estimand, score, allows_for_drop_out)
+    skips_unfinished = method.skips_unfinished or Premise.OVERLAP in premises
+    findings += check_completeness(estimand, score, allows_for_drop_out, skips_unfinished)
     if method.off_policy:
         findings += check_unused_columns(estimand)
         findings += check_environment(estimand, score)

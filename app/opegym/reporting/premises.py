@@ -65,10 +65,7 @@ _FAULTS_BY_SENTENCE = {
     "Results drift from the start of the log to its end. The latest may be incomplete.": (
         "reward-drift",
     ),
-    "Some cases were cut off before their end.": ("unfinished-episodes",),
-    "Those who stayed cannot fully stand in for those who left or have no result yet.": (
-        "drop-out",
-    ),
+    "Some cases are missing or cut short, and the others cannot stand in for them.": ("drop-out",),
     "The new policy was trained on this same log, which flatters it.": ("learned-target",),
     "The new policy needs information that it was not given.": (
         "missing-masks",

@@ -50,9 +50,9 @@ class Clusters:
 
     @classmethod
     def of(cls, log: Log) -> "Clusters":
-        """Return the clusters of a whole log."""
-        if log.unit is not None:
-            return DistinctIds(np.unique(log.unit)).clusters(log.unit)
+        """Return the clusters of a whole log. Units of one episode each are just its episodes."""
+        if log.unit is not None and len(ids := np.unique(log.unit)) < len(log):
+            return DistinctIds(ids).clusters(log.unit)
         one_round = np.arange(min(len(log), MOST_TERMS), dtype=np.uint16)
         return cls(len(log), np.resize(one_round, len(log)))
 

@@ -145,7 +145,7 @@ class Shards(Dataset):
         return dataclasses.replace(log, **lacking)
 
     def _clusters(self, log: Log, places: IntArray) -> Clusters:
-        if self._ids is None or log.unit is None:
+        if self._ids is None or log.unit is None or len(self._ids.ids) == self.episodes:
             return Clusters.of_episodes_at(places, self.episodes)
         return self._ids.clusters(log.unit)
 

@@ -197,6 +197,8 @@ class Estimator(ABC):
     )
     #: Whether it holds when people leave because of their rewards, without `Nuisances.observed`.
     allows_for_drop_out: bool = False
+    #: Whether it leaves out the episodes that a recording cut. `Premise.OVERLAP` implies that.
+    skips_unfinished: bool = False
     #: Whether its interval holds for a target that was trained on the log.
     allows_learned_target: bool = False
     #: Whether it models what the logger saw in secret, or rules that out by propensities of its own.

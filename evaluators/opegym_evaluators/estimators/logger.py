@@ -20,6 +20,7 @@ class LoggersMean(Estimator):
 
     name, options = "mean", ("dropout_model",)
     off_policy, allows_learned_target, allows_for_drop_out = False, True, True
+    skips_unfinished = True
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         if not data.is_censored:

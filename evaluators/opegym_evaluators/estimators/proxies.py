@@ -9,7 +9,6 @@ from opegym_evaluators.data import Dataset
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.inference.resampling import jackknife_terms
 from opegym_evaluators.nuisance.proxies import Variant, solve
-from opegym_evaluators.premises.completeness import check_finished
 from opegym_evaluators.premises.latent import ignorable_losses
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.proxies import strong_proxy
@@ -24,7 +23,7 @@ class Proxy(Estimator):
     """
 
     premises = (Premise.FIXED_LOGGER,)
-    allows_for_confounding = allows_for_drop_out = True
+    allows_for_confounding = allows_for_drop_out = skips_unfinished = True
 
     def __init__(self, name: str, variant: Variant, *options: str) -> None:
         self.name, self.variant = name, variant
@@ -48,4 +47,3 @@ class Proxy(Estimator):
         estimand, cells = nuisances.estimand, data.subsample.cells
         yield from strong_proxy(estimand, self.variant)
         yield from ignorable_losses(estimand.data, cells.pair, cells.reward_class)
-        yield from check_finished(estimand, score)

@@ -54,7 +54,7 @@ _FILL_IN = "Add the column to every file. Leave its cells empty only where nobod
 
 
 def check_completeness(
-    estimand: Estimand, score: Score, allowed_for: bool, skips_unfinished: bool = False
+    estimand: Estimand, score: Score, allowed_for: bool, skips_unfinished: bool
 ) -> Iterator[Finding]:
     """Yield what the log lacks.
 
@@ -75,11 +75,6 @@ def check_completeness(
             message = _RESETS.format(limit, data.longest)
             yield tested("drop-out", limit, fails=True, message=message)
     yield _check_censoring(estimand, score, allowed_for, list(losses(estimand, skips_unfinished)))
-
-
-def check_finished(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Yield the check for a method that leaves out the episodes that a recording cut."""
-    yield _check_censoring(estimand, score, True, list(losses(estimand, True)))
 
 
 def _check_censoring(

@@ -7,7 +7,6 @@ from dataclasses import replace
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.nuisance.counted import pools_steps
 from opegym_evaluators.premises.adjustment import check_propensities, check_recorded
-from opegym_evaluators.premises.completeness import check_finished
 from opegym_evaluators.premises.drift import (
     check_changing_dynamics,
     check_drift,
@@ -68,7 +67,6 @@ def check_premises(
     if Premise.KNOWN_PROPENSITIES in listed:
         yield from check_propensities(estimand)
     if Premise.OVERLAP in listed:
-        yield from check_finished(estimand, score)
         yield from overlap(estimand, score)
     if Premise.OBSERVED_STATE in listed and data.longest > 1:
         yield replace(for_target(estimand, check_hidden_state(data)), assumes=(WHOLE_STATE,))

@@ -16,7 +16,7 @@ OF_THE_LOG = {
     "unused-confounder": "No unused column predicts both the action and the reward.",
     "mean-weight": "The weights average about 1.",
     "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
-    "drop-out": "Those who stayed can stand in for those who dropped out.",
+    "drop-out": "There is no sign that an episode is missing or cut.",
     "repeated-units": "Nothing that the log shows groups episodes with like outcomes.",
     "reward-drift": "The value does not drift from the log's first episodes to its last.",
     "absent-column": "Every file has the columns that the log uses.",
@@ -36,7 +36,6 @@ OF_THE_ESTIMATE = {
     "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
     "diverged": "The fitted Q-values are possible ones.",
     "endless-episodes": "The target's episodes end in the fitted model.",
-    "unfinished-episodes": "Too few episodes are unfinished to move the estimate.",
     "few-units": "Enough units carry the estimate.",
     "slots-interact": "There is no sign that the target's items earn otherwise together than apart.",
     "few-rewards": "No handful of rewards carries the estimate.",
@@ -67,7 +66,7 @@ PREMISES = {
     "independence": "repeated-units few-units few-episodes",
     "overlap": "no-overlap mean-weight unvisited-cells improbable-actions extrapolation "
     "low-sample-size heavy-tailed-weights few-rewards no-variation thin-tail",
-    "completeness": "drop-out unfinished-episodes absent-column",
+    "completeness": "drop-out absent-column",
     "environment": "reward-drift adaptive-log",
     "target": "learned-target target-saw-more missing-masks missing-normalization new-observations",
 }

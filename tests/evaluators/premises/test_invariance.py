@@ -137,6 +137,15 @@ def test_weights_that_are_all_one(kind, number, one):
 
 @on_each_kind
 @a_few
+@given(tables, seeds)
+def test_a_unit_for_each_episode(kind, number, seed):
+    table = visits(kind, number)
+    table["person"] = np.random.default_rng(seed).permutation(ROWS)[table.episode]
+    assert_same(evaluated(table, unit="person"), kind, number)
+
+
+@on_each_kind
+@a_few
 @given(tables, seeds, st.integers(2, 300))
 def test_unused_columns_of_noise(kind, number, seed, labels):
     rng = np.random.default_rng(seed)
