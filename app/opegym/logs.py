@@ -72,9 +72,9 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     unit : str or False, optional
         The id of each episode's person, where one may have several episodes. False says that the
         episodes are independent. It is never guessed from a column's name.
-    weight : str, optional
-        How many episodes each one stands for, such as 1 / its sampling rate. It is never guessed
-        from a column's name.
+    weight : str or False, optional
+        How many episodes each one stands for, such as 1 / its sampling rate. False says that none
+        was left out for how it went. It is never guessed from a column's name.
     pending : bool or str, optional
         True says that an empty reward has yet to arrive. A column flags such rows instead.
     terminated, truncated, done : str or bool, optional

@@ -66,6 +66,7 @@ READING: Flags = {
         "The column with the probability of the action taken, or one for each slot of a slate.",
     ),
     "unit": (str, "The column that says whose episode it is, where a person may have several."),
+    "unbiased_sample": (bool, "Whether no episode was left out for how it went."),
     "independent": (bool, "Whether every episode is known to belong to another person."),
     "weight": (str, "The column with how many episodes each one stands for."),
     "pending": (bool, "Whether an empty reward is an outcome that has yet to arrive."),
@@ -98,6 +99,7 @@ READING: Flags = {
 #: The flags of `READING` that stand for True or False as a keyword of `read_log`.
 SWITCHES = {
     "independent": ("unit", False),
+    "unbiased_sample": ("weight", False),
     "file_order": ("step", False),
     "ended": ("terminated", True),
     "dropped_out": ("truncated", True),

@@ -20,6 +20,9 @@ _RUNNING = re.compile(
 )
 _DAMAGED = re.compile(r"Reading skipped ([\d,]+) of ([\d,]+) files as damaged\.")
 _SKIPS = re.compile(r"Steps skip a number ([\d,]+) times, .*")
+UNUSED_IDS = re.compile(
+    r"The episodes are numbered, and ([\d,]+) of ([\d,]+) numbers are missing\."
+)
 _UNSAVED = ".unsaved-"
 _SECONDS_OF_PATIENCE = 10.0  # Over twice the time between saves. An older mark's worker was killed.
 
@@ -29,15 +32,21 @@ class Missing(NamedTuple):
     running: int
     damaged: float  # A share of the files.
     skips: int  # Gaps in the numbers of an episode's steps.
+    unused_ids: float  # A share of the numbers from the first episode's to the last's.
 
 
 def missing(notes: tuple[str, ...]) -> Missing:
     """Return what a log's notes say that it lacks."""
     causes = Counter({x[2]: _count(x[1]) for x in map(_LEFT_OUT.fullmatch, notes) if x})
     running = sum(_count(x[1]) for x in map(_RUNNING.fullmatch, notes) if x)
-    shares = [_count(x[1]) / _count(x[2]) for x in map(_DAMAGED.fullmatch, notes) if x]
     skips = sum(_count(x[1]) for x in map(_SKIPS.fullmatch, notes) if x)
-    return Missing(causes, running, max(shares, default=0.0), skips)
+    return Missing(causes, running, _share(_DAMAGED, notes), skips, _share(UNUSED_IDS, notes))
+
+
+def _share(pattern: re.Pattern[str], notes: tuple[str, ...]) -> float:
+    return max(
+        (_count(x[1]) / _count(x[2]) for x in map(pattern.fullmatch, notes) if x), default=0.0
+    )
 
 
 def _count(text: str) -> int:
@@ -53,6 +62,13 @@ def running_note(count: int, recorder: str = "") -> str:
 
 def skips_note(count: int, first: str) -> str:
     return f"Steps skip a number {count:,} times, first at {first}."
+
+
+def unused_ids_notes(first: float, last: float, count: int) -> tuple[str, ...]:
+    """Return a note if so many episodes do not use every number from the first to the last."""
+    span = int(last - first) + 1
+    note = f"The episodes are numbered, and {span - count:,} of {span:,} numbers are missing."
+    return (note,) * (span > count)
 
 
 def damaged_notes(skipped: int, files: int) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ class Loss(NamedTuple):
 def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
     """Yield each loss. `skips_unfinished` says that the method leaves out episodes with no ending."""
     data, returns = estimand.data.whole, estimand.returns
-    left_out, running, damaged, skips = missing(data.info.notes)
+    left_out, running, damaged, skips, unused_ids = missing(data.info.notes)
     begun, anything = data.episodes + left_out.total() + running, returns.possible.width
     if count := left_out.total():
         # A bad step is often a crash, whose reward no episode that was kept shows.
@@ -44,6 +44,14 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
             anything,
             f"{damaged:.1%} of the files were skipped as damaged. Restore them, or move them out of "
             "the folder if their episodes were like the others.",
+        )
+    if unused_ids:
+        yield Loss(
+            unused_ids,
+            anything,
+            f"The episodes are numbered, and {unused_ids:.1%} of the numbers are missing. If those were "
+            "left out for how they went, put them back. If it was by chance, or for what was known at "
+            "their start, say so with weight=False (--unbiased-sample on the command line).",
         )
     if skips:
         yield Loss(

@@ -238,3 +238,30 @@ def test_resets_are_found_in_labels_and_in_features(limit, expected, noise):
     table = walks(limit, 500)
     table["observations"] += noise * np.random.default_rng(0).normal(size=len(table))
     assert unflagged_time_limit(Batch(opegym.read_log(table))) == expected
+
+
+@pytest.mark.parametrize("read", ["in memory", "in shards"])
+def test_numbered_episodes_that_are_missing_are_asked_about(read, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"episode": range(4000), "action": rng.integers(2, size=4000)})
+    table = table.assign(reward=rng.normal(size=4000), propensity=0.5)
+
+    def evaluated(rows, **declared):
+        if read == "in memory":
+            return opegym.evaluate(opegym.read_log(rows, **declared), 1)
+        for part in (0, 1):
+            rows[rows.episode % 2 == part].to_parquet(tmp_path / f"{part}.parquet", index=False)
+        return opegym.evaluate(opegym.scan_log(tmp_path, ordered=False, **declared), 1)
+
+    assert not evaluated(table).warnings
+    without_the_worst = evaluated(table[table.reward > -1])
+    assert (without_the_worst.verdict, "weight=False" in str(without_the_worst)) == (
+        "doubtful",
+        True,
+    )
+    for found in (
+        evaluated(table.drop(index=7)),
+        evaluated(table[rng.random(4000) < 0.8], weight=False),
+    ):
+        assert found.verdict == "supported"
+        assert 0 in found.interval

@@ -21,7 +21,6 @@ KINDS = {
 }
 
 on_each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-STARTS_FOLLOW_LABELS = "The starts of latent's EM follow the labels' order."
 # A smaller seed is no simpler a log, so shrinking would only cost time.
 a_few = settings(max_examples=2, phases=[Phase.generate])
 tables, seeds = st.integers(0, 1), st.integers(0, 2**32 - 1)
@@ -88,20 +87,7 @@ def test_shuffling_rows_that_have_a_time_column(kind, number, seed):
     assert_same(evaluated(table.assign(date=pd.Timestamp("2024-01-01") + hours)), kind, number)
 
 
-# One of these tables raises a false alarm of hidden state, so that auto tries latent on it.
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(
-            kind,
-            marks=pytest.mark.xfail(
-                kind[:2] == (3, "labels"), reason=STARTS_FOLLOW_LABELS, strict=False
-            ),
-        )
-        for kind in KINDS.values()
-    ],
-    ids=KINDS,
-)
+@on_each_kind
 @a_few
 @given(tables, st.permutations(["mild", "fair", "poor"]))
 def test_renaming_labels(kind, number, grades):
@@ -170,7 +156,6 @@ def test_shards(kind, tmp_path_factory, number, cuts):
     assert_same(evaluated(folder, read=opegym.scan_log), kind, number)
 
 
-@pytest.mark.xfail(reason=STARTS_FOLLOW_LABELS, strict=True)
 def test_renaming_labels_under_a_model_of_hidden_state():
     table = visits((3, "labels", "estimated"), 1)
     before, after = (

@@ -13,7 +13,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 from opegym_core.files.reading import clocks, labels, steps, values
 from opegym_core.files.reading.table import Table, is_text
-from opegym_core.files.recorded import skips_note
+from opegym_core.files.recorded import skips_note, unused_ids_notes
 
 SPLIT_AT_LIMIT = "A new episode starts after {:,} steps without an end flag, {:,} times."
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
@@ -90,6 +90,7 @@ def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: b
         if (given[1:] >= given[:-1]).all():
             counted = np.cumsum(np.append(False, given[1:] != given[:-1]))
             if is_dense(given[[0, -1]], int(counted[-1]) + 1):
+                _note_unused(table, given[[0, -1]], int(counted[-1]) + 1)
                 return counted  # The usual case needs no look-up of ids.
     encoded = column.dictionary_encode()
     appearance, ids = storage.to_numpy(encoded.indices), encoded.dictionary
@@ -97,6 +98,8 @@ def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: b
     ids_count = None if table.whole is None else table.whole.ids_count
     if ids_count is None:
         ids_count = counter is not None and is_dense(counter, len(ids))
+    if counter is not None and ids_count:
+        _note_unused(table, counter, len(ids))
     key: Array = np.arange(len(ids))
     if times is not None and is_clock:
         key = pd.Series(times).groupby(appearance).min().to_numpy()
@@ -110,6 +113,11 @@ def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: b
     else:
         ranked = np.argsort(key, kind="stable")
     return np.asarray(np.argsort(ranked, kind="stable")[appearance], dtype=np.int64)
+
+
+def _note_unused(table: Table, ids: Array, count: int) -> None:
+    if table.whole is None:  # The other parts may have them.
+        table.notes += unused_ids_notes(ids.min().item(), ids.max().item(), count)
 
 
 def numbers_in(ids: pa.Array) -> Array | None:

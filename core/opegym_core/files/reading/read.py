@@ -27,6 +27,7 @@ from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.whole import recoded
+from opegym_core.files.recorded import UNUSED_IDS
 
 
 def read(
@@ -327,6 +328,8 @@ def _assemble(
     notes = dict.fromkeys((*info.notes, *table.notes))
     if info.horizon is not None:
         notes.pop(NO_TIME_LIMIT, None)
+    if declared.weight is not None:  # The user has said how the episodes were sampled.
+        notes = {note: None for note in notes if not UNUSED_IDS.fullmatch(note)}
     if is_told:
         notes.pop(NO_END_FLAGS, None)
     elif not ends and max(lengths.max(initial=0), info.horizon or 0) > 1:

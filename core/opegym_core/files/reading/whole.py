@@ -26,6 +26,8 @@ class Whole:
     values: dict[str, Array] = field(default_factory=dict)
     text_units: bool = False
     ids_count: bool | None = None
+    #: The note on the numbers that those ids skip, if they skip any.
+    unused_ids: tuple[str, ...] = ()
     restarts: bool | None = None
     time_limit: int = 0
     settled: bool = False

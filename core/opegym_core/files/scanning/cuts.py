@@ -20,6 +20,7 @@ from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.whole import Whole
+from opegym_core.files.recorded import unused_ids_notes
 from opegym_core.files.scanning.stretches import Stretch
 
 _INSTEAD = "or load the table whole with read_log (--in-memory on the command line)."
@@ -163,6 +164,8 @@ def _check_ids(found: Sequence[Stretch], name: str, whole: Whole) -> bool:
                 )
                 table.refuse(name, again, problem)
     whole.ids_count = len(counted) == 2 * len(found) and episodes.is_dense(np.array(counted), count)
+    if whole.ids_count:
+        whole.unused_ids = unused_ids_notes(min(counted).item(), max(counted).item(), count)
     return not whole.ids_count or counted == sorted(counted)
 
 

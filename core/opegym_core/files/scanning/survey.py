@@ -88,6 +88,8 @@ def scan_table(rows: Stretch, most: int, keywords: Mapping[str, Any], notes: lis
     if horizon is not None:
         whole_number("horizon", horizon, 1, limits.HORIZON)
     found, in_order = cut(rows, most, whole, horizon or (stored.horizon if stored else None), dates)
+    if stored is None and keywords.get("weight") is None:
+        notes += whole.unused_ids
     _type_text(rows, most, whole, keywords, notes)
     if stored is None or _has_new_actions(keywords):
         _find_actions(found, rows.holders(whole.roles["action"]), whole, keywords)

@@ -8,6 +8,7 @@ from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import mid_ranks
 from opegym_evaluators.nuisance.latent.counts import evidence, sums
 from opegym_evaluators.nuisance.latent.family import STARTS, Effort, Factor, Family, Structure
+from opegym_evaluators.nuisance.latent.readings import by_first_row
 from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 
 _SEARCH_ROWS = 30_000
@@ -187,15 +188,15 @@ class Fitter:
         steps, rng, logits = self._steps, self._rng, np.zeros((len(self._rows), states))
         for name in rng.choice(_CLUES, 3, replace=False):
             column = steps.log.episode if name == "episode" else steps.columns[name]
-            clue = column[self._rows]
+            clue = by_first_row(column[self._rows])
             if name == "action" and steps.log.propensity is not None and steps.has_propensities:
                 # Each state gets a favourite action, with which a row's propensity may agree.
                 likely = steps.log.propensity[self._rows, None] > 1 / steps.actions
-                commonest = np.argsort(-np.bincount(clue))[: states + 1]
+                commonest = np.argsort(-np.bincount(clue), kind="stable")[: states + 1]
                 favourites = np.resize(rng.permutation(commonest), states)
                 logits += 3 * ((clue[:, None] == favourites) == likely)
             else:
-                logits += rng.normal(size=(column.max() + 1, states))[clue]
+                logits += rng.normal(size=(clue.max() + 1, states))[clue]
         odds = np.exp(logits)
         return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 

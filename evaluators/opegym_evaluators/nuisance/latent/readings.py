@@ -50,13 +50,13 @@ def views(data: Batch, seed: int) -> Iterator[View]:
     split = split_label(moves, labels[0]) if one_label else None
     is_clear = split is not None and moves.are_sparse(split[0])
     if split and is_clear:
-        yield View(*split)
+        yield _of_labels(data, *split)
     # A few hidden states can stand in for one label with few values.
     is_large = not one_label or labels[0].max() >= MOST_MIMICKED
     chosen = frozenset(n for n, values in labels.items() if is_large and moves.is_state(values))
     yield _view(data, chosen, seed)
     if split and not is_clear:
-        yield View(*split)
+        yield _of_labels(data, *split)
     if chosen and data.discrete and data.numbering.states <= _MOST_EMISSIONS:
         yield _view(data, frozenset(), seed)
     if labels and not chosen:
@@ -70,10 +70,24 @@ def _view(data: Batch, chosen: frozenset[int], seed: int) -> View:
     observed = combine(nothing, *(column for n in chosen for column in components[n][1].T))
     others = [component for n, component in enumerate(components) if n not in chosen]
     if data.discrete or not others:
-        return View(observed, combine(nothing, *(x for _, rows in others for x in rows.T)))
+        return _of_labels(
+            data, observed, combine(nothing, *(x for _, rows in others for x in rows.T))
+        )
     features = np.hstack([_as_numbers(*component) for component in others])
     points = _telling_directions(data, standardised(features))
-    return View(observed, _cells(points, seed), chosen, points)
+    return View(by_first_row(observed), _cells(points, seed), chosen, points)
+
+
+def _of_labels(data: Batch, observed: IntArray, reading: IntArray) -> View:
+    """Return a view whose numbers do not depend on the labels' names. Emissions go by their mean reward."""
+    paid = totals(reading, data.log.reward, 0) / np.bincount(reading)
+    return View(by_first_row(observed), combine(paid[reading], by_first_row(reading)))
+
+
+def by_first_row(labels: IntArray) -> IntArray:
+    """Return the labels numbered in the order in which they first occur."""
+    _, first, number = np.unique(labels, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[number]
 
 
 def _components(data: Batch) -> list[tuple[spaces.Space, Array]]:
