@@ -11,6 +11,7 @@ from opegym_core import limits
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
 from opegym_core.files.shards import ShardedLog
+from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_envs import describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators import evaluation
@@ -118,8 +119,10 @@ def evaluate(
         Which propensities to weight by. By default the recorded ones serve if they are believable.
     pool : bool, optional
         Whether all steps share one model. By default they do, unless a test shows that they differ.
-    learned : bool, default False
-        Whether the target was trained on this log, which makes the usual estimates optimistic.
+    learned : bool, optional
+        Whether the target was fitted on this log, which makes the usual estimates optimistic. By
+        default that is tested, and False is believed. A policy from `improve` is scored on the
+        episodes that did not teach it, unless this is True.
     reward_range : (float, float), optional
         The least and greatest reward of one step. It defaults to the log's declared range, or else
         to the observed one.
@@ -282,9 +285,15 @@ def named(policies: Mapping[str, object]) -> Mapping[str, object]:
 def estimands(
     log: Log | ShardedLog, policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, Estimand]:
-    """Return one estimand for each policy. They share the log's checks and fits."""
+    """Return one estimand for each policy. They share the log's episodes, checks and fits."""
     data, checked = checked_data(log, options)
-    return {name: Estimand(data, target_policy(log, x), checked) for name, x in policies.items()}
+    targets = {name: target_policy(log, given) for name, given in policies.items()}
+    if not checked.learned and any(isinstance(x, LearnedPolicy) for x in targets.values()):
+        from opegym_evaluators.improve.provenance import without_what_taught
+
+        # A given fit has seen the whole log.
+        data, targets = without_what_taught(data, targets, may_leave_out=checked.fit is None)
+    return {name: Estimand(data, target, checked) for name, target in targets.items()}
 
 
 def dataset(
@@ -347,7 +356,8 @@ def exploration(
     >>> explored.visits.shape, explored.unvisited_mass
     ((10, 2, 2), 0.0)
     """
-    return explore(estimands(log, {"": policy}, {"gamma": gamma, "level": level})[""])
+    data, options = checked_data(log, {"gamma": gamma, "level": level})
+    return explore(Estimand(data, target_policy(log, policy), options))
 
 
 def fit_latent(

@@ -96,7 +96,7 @@ def improve(
     agenda = read_agenda(
         {"": Estimand(data, uniform_policy(data), checked)}, outcome, guardrails, by
     )
-    return improve_on(agenda, settings, resolved(method, checked))
+    return improve_on(data, agenda, settings, resolved(method, checked))
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:

@@ -57,6 +57,7 @@ def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShard
         policy = copy.copy(resolve(named, info, examples))  # The environment may share its own.
         remark = policy.description if isinstance(named, BasePolicy) else ""
         words = f"The target is the environment's policy {given!r}. {remark}"
+        policy.predates_log = True
         return described(policy, words.strip())
     if isinstance(info.action_space, Finite) and _is_table(given, log.steps):
         return from_table(given, info.observation_space, info.action_space)

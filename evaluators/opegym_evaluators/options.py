@@ -40,7 +40,7 @@ class Keywords(TypedDict, total=False):
 
     propensity: Literal["recorded", "estimated"] | None
     pool: bool | None
-    learned: bool
+    learned: bool | None
     reward_range: tuple[float, float] | None
     clip: float | None
     interval: Literal["influence", "bootstrap"]
@@ -81,6 +81,7 @@ class Options:
     seed: int = 0
     propensity: str | None = None
     pool: bool | None = None
+    #: Unless it is among those `given`, False is only a presumption, which is tested.
     learned: bool = False
     minimize: bool = False
     reward_range: tuple[float, float] | None = None

@@ -123,7 +123,7 @@ def test_a_saved_policy_acts_alike_even_if_reformatted(policy, tmp_path):
     [
         (lambda text: text[:-20], "JSON"),
         (lambda text: text.replace("paid", "pain"), "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade"),
         (lambda text: text.replace('"policy":', '"other":'), "damaged"),
         (lambda text: "[1, 2]", "not a policy"),
     ],
@@ -142,6 +142,14 @@ def test_stored_policies_keep_opening(kind):
     policy = opegym.load_policy(STORED / f"policy-v1-{kind}.json")
     assert policy.kind == kind
     assert policy.act({"segment": ["big", "new", "old"]}).tolist() == ["call", "mail", "none"]
+
+
+@pytest.mark.quick
+def test_a_stored_policy_keeps_knowing_its_log():
+    rewards = np.arange(200) * 37 % 101 / 100
+    log = opegym.read_log(pd.DataFrame({"action": ["call", "mail"] * 100, "reward": rewards}))
+    policy = opegym.load_policy(STORED / "policy-v2-table.json")
+    assert opegym.evaluate(log, policy).diagnostics["episodes"] == 100
 
 
 def test_the_stored_controller_keeps_opening():

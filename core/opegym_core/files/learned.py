@@ -13,12 +13,13 @@ from opegym_core.files.atomic import atomic_write
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.controller import ControllerPolicy
 from opegym_core.policies.learned.model import ModelPolicy
+from opegym_core.policies.learned.provenance import Provenance
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable
 from opegym_core.policies.learned.tree import TreePolicy
 
 FORMAT = "opegym-policy"
-VERSION = 1
+VERSION = 2
 KINDS: dict[str, type[LearnedPolicy]] = {
     "table": LearnedTable,
     "controller": ControllerPolicy,
@@ -46,6 +47,7 @@ def save_policy(policy: LearnedPolicy, path: str | os.PathLike[str]) -> None:
         "action_name": schema.action_name,
         "obeys_masks": policy.obeys_masks,
         "contents": policy._contents(),
+        "provenance": policy.provenance and policy.provenance.to_json(),
     }
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "policy": body}
     with atomic_write(path) as file:
@@ -65,7 +67,7 @@ def from_document(document: Mapping[str, Any], path: str | os.PathLike[str]) -> 
             "Upgrade opegym."
         )
     body = document.get("policy")
-    if version != VERSION or document.get("checksum") != _checksum(body):
+    if version not in range(1, VERSION + 1) or document.get("checksum") != _checksum(body):
         raise OpegymError(f"The policy in {path} is damaged: it has changed since it was saved.")
     try:
         return _policy(body)
@@ -86,6 +88,8 @@ def _policy(body: Any) -> LearnedPolicy:
         raise OpegymError(f"Its kind, {body['kind']!r}, is unknown.")
     policy = KINDS[body["kind"]]._from_contents(schema, body["contents"])
     policy.obeys_masks = bool(body["obeys_masks"])
+    if provenance := body.get("provenance"):  # Format 1 has none.
+        policy.provenance = Provenance.from_json(provenance)
     return policy
 
 

@@ -52,6 +52,8 @@ class BasePolicy(ABC):
     doubts: tuple[Doubt, ...] = ()
     #: Each is a warning on a result, and leaves its verdict as it is.
     notes: tuple[Doubt, ...] = ()
+    #: Whether it is known not to have been fitted on the episodes in hand.
+    predates_log: bool = False
 
     @abstractmethod
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:

@@ -66,6 +66,9 @@ class _ColumnChoices(ColumnPolicy, ChoicePolicy):
 class ByRow:
     """A distribution for each row of one log, which finds them again in slices and resamples."""
 
+    #: The log's columns that it was read from, if it was.
+    columns: tuple[str, ...] = ()
+
     def __init__(self, distribution: ActionDistribution, log: Log) -> None:
         self._distribution, self._action = distribution, log.action
         sources = source_rows(log)
@@ -83,6 +86,12 @@ class ByRow:
         if (found < 0).any() or not np.array_equal(self._action[found], log.action[rows]):
             raise NotApplicableError(ONLY_ON_ROWS)
         return self._distribution.take(found)
+
+
+def by_row(policy: BasePolicy) -> ByRow | None:
+    """Return the distributions of a target that is known only on a log's rows, or else None."""
+    source = getattr(getattr(policy, "_policy", policy), "distribution", None)  # Under any masks.
+    return source if isinstance(source, ByRow) else None
 
 
 class _OfLoggedAction(NamedTuple):

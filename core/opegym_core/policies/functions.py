@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, distributions, is_distribution, numbers
+from opegym_core.arrays import (
+    SUM_TOLERANCE,
+    Array,
+    IntArray,
+    distributions,
+    is_distribution,
+    numbers,
+)
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Space
 from opegym_core.errors import OpegymError
@@ -25,6 +32,12 @@ from opegym_core.policies.densities import Densities, Density, is_frozen
 # A batch's density is believed if this many of its rows get the same one alone.
 _ROWS_COMPARED = 8
 _MOST_REMEMBERED = 200_000
+#: Enough calls to catch a function that explores one time in twenty, even with two observations.
+CALLS_COMPARED = 256
+
+
+class RandomFunctionError(OpegymError):
+    """A function gave two answers for one observation."""
 
 
 def function_policy(
@@ -78,18 +91,50 @@ class _ChoiceFunction:
     def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Space) -> None:
         self._function, self._observations, self._actions = function, observations, actions
         self._count = math.prod(actions.counts or ())
+        self._compared: set[int] = set()
 
     def __call__(self, situations: Situations) -> Choices:
         space, observation = self._observations, situations.observation
-        inverse = np.arange(len(situations.step))
-        if spaces.is_finite(space):  # One call serves all the rows with the same observation.
-            index, inverse = np.unique(
-                spaces.to_index(space, space.encode(observation)), return_inverse=True
+        if not spaces.is_finite(space):  # Each row gets a draw of its own from a random function.
+            return self._answers(observation)
+        # One call serves all the rows with the same observation.
+        index, inverse = np.unique(
+            spaces.to_index(space, space.encode(observation)), return_inverse=True
+        )
+        answers = self._answers(spaces.values_at(space, index))
+        if len(self._compared) < _MOST_REMEMBERED:
+            self._refuse_random(index)
+        return answers.take(inverse)
+
+    def _refuse_random(self, index: IntArray) -> None:
+        """Raise if the function answers in two ways any of these observations that is new to it."""
+        space, new = self._observations, sorted(set(index.tolist()) - self._compared)
+        if not new:
+            return
+        self._compared.update(new)
+        times = 2 + CALLS_COMPARED // spaces.size(space)
+        answers = self._answers(spaces.values_at(space, np.repeat(new, times)))
+        by_call = (x.reshape(len(new), times, -1) for x in answers)
+        differs = np.any(
+            [
+                ~np.isclose(x, x[:, :1], rtol=0, atol=SUM_TOLERANCE).all(axis=(1, 2))
+                for x in by_call
+            ],
+            axis=0,
+        )
+        if differs.any():
+            example = spaces.in_words(space, spaces.from_index(space, np.array(new)[differs])[0])
+            raise RandomFunctionError(
+                f"The policy function gives different answers for the observation {example}, so it "
+                "is stochastic or has a memory. Let it return each action's probability, as a list "
+                "or as {action: probability}. Give a Stable-Baselines3 model as it is, and a policy "
+                "with a memory as a Policy."
             )
-            observation = spaces.values_at(space, index)
-        results = [self._function(value) for value in space.unstack(observation)]
+
+    def _answers(self, observation: Any) -> Choices:
+        results = [self._function(value) for value in self._observations.unstack(observation)]
         in_rows = any(map(self._is_row, results))
-        return (self._from_rows(results) if in_rows else self._from_lists(results)).take(inverse)
+        return self._from_rows(results) if in_rows else self._from_lists(results)
 
     def _is_row(self, result: Any) -> bool:
         """Return whether this is a probability for each action. A slate is a sequence too."""

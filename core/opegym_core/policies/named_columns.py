@@ -13,7 +13,7 @@ from opegym_core.data.spaces import Box, Finite
 from opegym_core.errors import OpegymError, listing, unknown
 from opegym_core.policies.actions import is_slate, number_in
 from opegym_core.policies.base import BasePolicy, described
-from opegym_core.policies.columns import from_named, from_values, is_logged_probability
+from opegym_core.policies.columns import by_row, from_named, from_values, is_logged_probability
 
 
 def from_columns(given: object, log: Log) -> BasePolicy | None:
@@ -30,6 +30,8 @@ def from_columns(given: object, log: Log) -> BasePolicy | None:
         policy = _read(given, names, log, source)
     except OpegymError as error:
         raise OpegymError(f"In the target's columns {given!r}: {error}") from error
+    if (rows := by_row(policy)) is not None:
+        rows.columns = tuple({_find(log, name) or name for name in names})
     labels = getattr(log.info.action_space, "labels", ())
     if isinstance(given, str) and given in ("uniform", *map(str, labels)):
         return described(policy, f"The target {given!r} is read as the log's column of that name.")

@@ -16,7 +16,7 @@ from opegym_core.data.spaces import Box, Product
 from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import BasePolicy, Situations
 from opegym_core.policies.densities import is_frozen
-from opegym_core.policies.functions import function_policy
+from opegym_core.policies.functions import CALLS_COMPARED, RandomFunctionError, function_policy
 from opegym_core.policies.replay import table_ranks
 from opegym_core.policies.row_arrays import in_table_order
 
@@ -24,7 +24,6 @@ Function = Callable[[Any], Any]
 
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
-_ROWS_COMPARED = 256
 # Distributions are slow to freeze, and their parameters show a difference on almost any row.
 _DISTRIBUTIONS_COMPARED = 4
 _TWO_READINGS = (
@@ -45,6 +44,8 @@ def from_function(function: Function, log: Log) -> tuple[BasePolicy, bool]:
             policy = function_policy(function, observations, actions, example)
             situations = Situations(seen, log.step[rows], policy.initial_memory(len(rows)), actions)
             policy.draw_actions(situations, np.random.default_rng(0))  # Only a failure matters.
+    except RandomFunctionError:
+        raise
     except Exception as error:
         return _as_a_rule(function, log, error), True
     if (alone := _answers_if_comparing(function, log)) is None:
@@ -120,7 +121,7 @@ def _answers_if_comparing(function: Function, log: Log) -> Array | None:
     # The mean of a vector means something, so a function of one is taken at its word.
     if not has_columns and (space.width > 1 or log.info.environment is not None):
         return None
-    rows = np.unique(np.linspace(0, log.steps - 1, _ROWS_COMPARED).astype(np.int64))
+    rows = np.unique(np.linspace(0, log.steps - 1, CALLS_COMPARED).astype(np.int64))
     observation = log.observation[rows]
     frame = as_frame(space, observation, log.info.observation_name)
     try:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.evaluation import Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
+from opegym_evaluators.improve.provenance import provenance_of
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
     FEATURES,
@@ -40,10 +41,11 @@ _READ_IN_LEARNING = {
 }
 
 
-def improve(agenda: Agenda, settings: Settings, method: Method) -> Improvement:
+def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method) -> Improvement:
     """Return a policy for the log, with its value and its gain on episodes that it never saw.
 
     The agenda's one target takes every action alike, and stands in for whatever will be learned.
+    `logged` is the log with its own reward, whichever outcome the agenda asks about.
     """
     (uniform,) = agenda.estimands.values()
     whole, options = uniform.data.whole, uniform.options
@@ -64,7 +66,9 @@ def improve(agenda: Agenda, settings: Settings, method: Method) -> Improvement:
         route = route._replace(name=TABLE, reason=reason)
         policy = _learn(route, learning, options, settings)
 
-    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
+    policy.provenance = provenance_of(logged, holdout.scoring)
+    # On the scored episodes the policy is fixed, as learned=False says.
+    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name] | {"learned"})
     learned = Estimand(whole, policy, options)
     scored = score(learned, agenda, holdout, method)
     sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]

@@ -27,7 +27,6 @@ from opegym_evaluators.results import (
     with_finding,
 )
 from opegym_evaluators.results.estimate import Group
-from opegym_evaluators.results.warnings import OF_THE_LOG
 
 _NAME = "the policy"
 _MISSED_CONFOUNDING = (
@@ -139,8 +138,8 @@ class _Audit:
 
 
 def faults_of(whole: Estimate, held_out: Estimate) -> Iterable[Finding]:
-    """Yield each fault of the log itself that a result on the whole log shows."""
-    failed = [c for c in whole.checks if c.outcome == "failed" and c.name in OF_THE_LOG]
+    """Yield each premise that fails on the whole log. Its value there is flattered, and no evidence."""
+    failed = [c for c in whole.checks if c.outcome == "failed" and c.name != "impossible-value"]
     in_whole, in_half = (x.diagnostics.get("logger_sees_state") for x in (whole, held_out))
     if in_whole and not in_half:
         failed.append(tested("poor-fit", None, fails=True, message=_MISSED_CONFOUNDING).check)

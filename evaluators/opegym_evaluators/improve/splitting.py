@@ -62,11 +62,10 @@ def hold_out(whole: Dataset, seed: int, route: str = TABLE) -> Holdout:
     adapts = logger_adapts(sample)
     if adapts and whole.info.ordered:
         middle = _starts(sample.log, in_shards)[sample.episodes // 2]
-        earlier, later = partial(_starts_before, middle, in_shards), None
-        if clusters.declared is not None:
-            later = partial(_of_other_units, np.concatenate(whole.sum(_units, earlier)))
-        if later is None or later(sample.log).mean() >= _LEAST_LATE_SHARE:
-            return Holdout(earlier, later or partial(_all_but, earlier), _BY_TIME, by_time=True)
+        earlier = partial(_starts_before, middle, in_shards)
+        later = apart_from(whole, earlier)
+        if later(sample.log).mean() >= _LEAST_LATE_SHARE:
+            return Holdout(earlier, later, _BY_TIME, by_time=True)
     # Finding rules takes more rows than scoring them, so scoring keeps only what it needs.
     enough = clusters.count // (_SCORED_UNITS_AN_ACTION * spaces.size(whole.info.action_space))
     folds = int(np.clip(enough * (route == ONE_STEP), min(_SHARES), max(_SHARES)))
@@ -77,6 +76,13 @@ def hold_out(whole: Dataset, seed: int, route: str = TABLE) -> Holdout:
         raise OpegymError(f"The shards hold too few {kind} to split. Open them with read_log.")
     description = _AT_RANDOM.format(_SHARES[folds], kind)
     return Holdout(partial(_all_but, scored), scored, description, (_INTERLEAVED,) * adapts)
+
+
+def apart_from(whole: Dataset, selection: Selection) -> Selection:
+    """Return the selection of the episodes that share no cluster with these."""
+    if whole.clusters.declared is None:
+        return partial(_all_but, selection)
+    return partial(_of_other_units, np.concatenate(whole.sum(_units, selection)))
 
 
 def side(whole: Dataset, selection: Selection) -> Dataset:

@@ -102,7 +102,9 @@ def test_guardrails_are_what_compare_finds_on_the_held_out_episodes():
     log = opened(calls())
     found = opegym.improve(log, guardrails=OUTCOMES, method="wdr")
     held_out = log[hold_out(opegym.api.dataset(log), 0).scoring(log)]
-    compared = opegym.compare(held_out, {"it": found.policy}, guardrails=OUTCOMES, method="wdr")
+    compared = opegym.compare(
+        held_out, {"it": found.policy}, guardrails=OUTCOMES, method="wdr", learned=False
+    )
     for name, result in found.guardrails.items():
         theirs = compared.guardrails[name]["it"].difference
         assert result.difference.interval == pytest.approx(theirs.interval)

@@ -22,6 +22,7 @@ from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError, warn, whole_number
 from opegym_core.policies.base import Doubt, Policy
 from opegym_core.policies.learned.frames import allowed_in, features_in, steps_in
+from opegym_core.policies.learned.provenance import Provenance
 from opegym_core.policies.learned.schema import Features, Schema, column_values
 
 MOST_ROWS_PRINTED = 40
@@ -42,6 +43,7 @@ class LearnedPolicy(Policy):
     """A policy that `improve` learned. It finds columns by name, and values by label.
 
     It is a target for `evaluate` and `compare`, and an agent for `collect` and `true_value`.
+    On the log that taught it, it is scored on the episodes that `improve` held out.
     Printing it shows its rules or its table, and `to_pandas()` gives them in full.
 
     Its interface is `act`, `action_probabilities`, `to_pandas`, `save` and `kind`. Any other
@@ -66,6 +68,7 @@ class LearnedPolicy(Policy):
 
     kind: ClassVar[str]
     description = "The target is a policy that was learned from a log, and it acts by label."
+    provenance: Provenance | None = None
     _checked_when_made = True
 
     def __init__(self, schema: Schema, *, obeys_masks: bool = False) -> None:

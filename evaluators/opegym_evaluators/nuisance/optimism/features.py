@@ -1,0 +1,83 @@
+"""The lead of a target that acts on features, as far as no model of the outcome confirms it.
+
+An honest target may know more than the model. But then its own actions are regular, and a model of
+those finds most of its lead. What both models miss is memorised.
+"""
+
+import numpy as np
+
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_evaluators.data import Batch, Estimand, combine, examples
+from opegym_evaluators.nuisance.optimism.cells import CLEAR, Optimism, actions
+
+
+def beyond_a_model(
+    estimand: Estimand, columns: list[Array], outcomes: list[FloatArray]
+) -> Optimism:
+    """Return the optimism. A costlier model is fitted only while the lead is still more than chance."""
+    data, action = estimand.data, actions(estimand.data)
+    favour, *centred = (
+        x - (totals(action, x, 0) / np.bincount(action))[action]
+        for x in (estimand.target.taken, *outcomes)
+    )
+    outcome = max(centred, key=lambda x: abs(_lead(data, favour, x)))
+    sign = 1 if favour @ outcome >= 0 else -1  # It may have been fitted to a cost.
+    outcome *= sign
+    if _lead(data, favour, outcome) < CLEAR / 2:
+        return Optimism()
+    if are_many := action.max() >= 10:  # Then they share one model.
+        columns, action = [*columns, data.log.action], np.zeros_like(action)
+    inputs = np.nan_to_num(np.column_stack(columns).astype(np.float64), posinf=0, neginf=0)
+    outcome = outcome - _linear(inputs, action, outcome)
+    if _lead(data, favour, outcome) < CLEAR / 2:
+        return Optimism()
+    residual = outcome - _boosted(estimand, inputs, action, outcome)
+    if (lead := _lead(data, favour, residual)) < CLEAR / 2:
+        return Optimism()
+    inputs = np.column_stack([inputs, _linear(inputs, action, favour)])
+    irregular = favour - _boosted(estimand, inputs, action, favour)
+    unconfirmed, memorised = (x @ residual / (favour @ outcome) for x in (favour, irregular))
+    if memorised > 0.5 and _lead(data, irregular, residual) > CLEAR:
+        return Optimism(sign * lead, True)
+    # A regular target cannot memorise much, but a small tree can take a few standard errors.
+    is_slight = unconfirmed > 0.5 and lead < 2 * CLEAR and not are_many
+    return Optimism(sign * lead * (is_slight or float(np.clip(5 * memorised - 1.5, 0, 1))))
+
+
+def _lead(data: Batch, favour: FloatArray, outcome: FloatArray) -> float:
+    """Return the covariance of the two, in its standard errors."""
+    terms = data.clusters.sums(data.discounted_sums(favour * outcome, 1))
+    return float(ratio(terms.sum(), float(np.linalg.norm(terms))))
+
+
+def _linear(inputs: FloatArray, action: IntArray, response: FloatArray) -> FloatArray:
+    """Return a linear fit, in which the actions have their own slopes only if those clearly differ."""
+
+    def fit(x: FloatArray, y: FloatArray) -> FloatArray:
+        x = ratio(x - x.mean(axis=0), x.std(axis=0))
+        return np.asarray(x @ np.linalg.lstsq(x.T @ x, x.T @ y, rcond=None)[0])
+
+    shared, own = fit(inputs, response), np.zeros(len(response))
+    for rows in (action == each for each in np.unique(action)):
+        own[rows] = fit(inputs[rows], (response - shared)[rows])
+    by_chance = inputs.shape[1] * action.max() * np.var(response - shared)
+    return np.asarray(shared + own * (own @ own > 3 * by_chance))
+
+
+def _boosted(
+    estimand: Estimand, inputs: FloatArray, action: IntArray, response: FloatArray
+) -> FloatArray:
+    """Return out-of-fold predictions by boosted trees for each action, or 0 if they do no better."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    fold = estimand.data.clusters.folds(3, estimand.options.seed)[estimand.log.episode]
+    found, trees = np.zeros(len(response)), HistGradientBoostingRegressor(random_state=0)
+    trees.set_params(
+        learning_rate=0.2, min_samples_leaf=10, early_stopping=True, n_iter_no_change=5
+    )
+    for row in examples(combine(fold, action)):
+        rows, held_out = action == action[row], fold == fold[row]
+        if (train := rows & ~held_out).sum() >= 4 * trees.min_samples_leaf:
+            trees.fit(inputs[train], response[train])
+            found[rows & held_out] = trees.predict(inputs[rows & held_out])
+    return np.asarray(found * (np.var(response - found) < np.var(response)))
