@@ -112,7 +112,7 @@ def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: boo
     return tested(
         "hidden-state",
         found.p_value,
-        fails=found.matters and (found.p_value < STRICT or not of_belief),
+        fails=(found.p_value < STRICT and found.size > _TINY) if of_belief else found.matters,
         message=f"The past predicts the model's errors (p = {found.p_value:.2g}), so its state is not "
         f"the whole state. {advice}",
     )

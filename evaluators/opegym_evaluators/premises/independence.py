@@ -120,8 +120,9 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if not groupings:
         yield from (assumed("repeated-units", text) for text in assumes)
         return
-    own = own_influence(data, score)
-    found = _on_stand_ins(data) if own is None else list(clusterings(data, groupings, own[:, None]))
+    own, found = own_influence(data, score), _on_stand_ins(data)
+    if own is not None:
+        found = [*clusterings(data, groupings, own[:, None]), *(x for x in found if x.name)]
     clear = [x for x in found if x.p_value * len(found) < STRICT]
     effect, name = max(((x.design_effect, x.name) for x in clear), default=(1.0, ""))
     noise = (

@@ -24,7 +24,7 @@ _LARGEST_BEND = 10  # In variances. One special value, such as a pulse of 0, mus
 
 
 class Grouping(NamedTuple):
-    """Each episode's group by the column of this `name`. A `measurement`'s groups are in order."""
+    """Each episode's group by the column of this `name`. A `measurement`'s groups are in order, and may have a trend."""
 
     name: str
     group: IntArray
@@ -80,11 +80,15 @@ def _by_column(name: str, column: pa.ChunkedArray) -> Iterator[Grouping]:
 
 @cached
 def side_by_side(data: Batch) -> list[Grouping]:
-    """Return the grouping of episodes that parallel environments began at about the same time."""
+    """Return the grouping of episodes that parallel environments began at about the same time.
+
+    It is in order, so that a learner's progress does not count.
+    """
     if data.log.env_index is None or not np.ptp(data.log.env_index):
         return []
     log = leading(data)
-    return [Grouping("", combine(start_times(log) // int(np.median(log.lengths))))]
+    wave = combine(start_times(log) // int(np.median(log.lengths)))
+    return [Grouping("", wave, measurement=True)] * (_FEWEST_LABELS <= int(wave.max()) < len(wave) // 2)
 
 
 def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> Iterator[Clustering]:

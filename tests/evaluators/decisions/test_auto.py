@@ -68,8 +68,8 @@ def test_valid_methods_that_disagree_are_doubtful(monkeypatch):
         return dataclasses.replace(score, value=score.value + 0.8)
 
     monkeypatch.setattr(Weighted, "estimate", shifted)
-    log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 1000, seed=0)
-    assert codes(opegym.evaluate(log, "uniform")) == {"methods-disagree"}
+    log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 10_000, seed=0)
+    assert codes(opegym.evaluate(log, [0.2, 0.8])) == {"methods-disagree"}
 
 
 def test_every_warning_code_is_documented():
