@@ -1,7 +1,8 @@
 """Cross-fitting: each row is predicted by a model that never saw its fold (Chernozhukov and others, 2018).
 
 Folds follow clusters, and are the same in every batch of a log. So models that were fitted on a
-subsample can predict every shard.
+subsample can predict every shard. So that the seed does not decide, the default models are averaged
+over several splits, and over the kinds of model that fit about equally well.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,12 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.progress import progress
 from opegym_evaluators.data import Batch, cached
 
 Model = TypeVar("Model")
+# One split adds a variance of about 1.5 · columns / rows squared standard errors.
+_ROWS_A_COLUMN, _MOST_SPLITS, _OPERATIONS = 600, 10, 800_000_000
 
 
 class Folds:
@@ -67,6 +71,28 @@ class CrossFit(Generic[Model]):
 
 
 folds_of = cached(Folds)
+
+
+def splits_of(data: Batch, first: Folds, columns: int) -> list[Folds]:
+    """Return the splits to average over: `first`, and more where rows are few for their columns."""
+    if first.count == 1 or data.resampled_from is not None:
+        return [first]
+    wanted = round(_ROWS_A_COLUMN * columns / data.steps)
+    cost = (data.steps + 20 * columns) * columns**2  # To sum over the rows, and then to solve.
+    count = min(wanted, _OPERATIONS // (cost + 1), _MOST_SPLITS)
+    seeds = np.random.default_rng(first.seed).integers(2**31, size=max(count - 1, 0))
+    return [first, *(folds_of(data, first.count, int(seed)) for seed in seeds)]
+
+
+def shares_of(losses: Sequence[float], are_trees: Sequence[bool], rows: float) -> FloatArray:
+    """Return each model's share of an average, from its held-out log loss a row.
+
+    A loss that is worse by δ can bias a doubly robust value by about δ, and the standard error is
+    about 1/√rows, so that sets the scale. Trees vary most from split to split, and must win clearly.
+    """
+    shares = softmax(-16 * (np.multiply(losses, np.sqrt(rows)) + np.asarray(are_trees)))
+    shares = np.maximum(shares - shares.max() / 10, 0)  # A small share would not repay its time.
+    return np.asarray(shares / shares.sum())
 
 
 def in_blocks(rows: IntArray, size: int = 8192) -> list[IntArray]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, cached, effective_count
 from opegym_evaluators.nuisance.cross_fit import OnBatch, predictions
@@ -12,7 +12,7 @@ from opegym_evaluators.nuisance.regression.choice import candidates, least_loss,
 from opegym_evaluators.nuisance.regression.design import Design, Task
 from opegym_evaluators.options import Options
 
-_GRID, _BANDS = 1024, 8
+_GRID = 1024
 _LEAST_SPREAD = 0.3  # Of the average one.
 _LEAST_NOISE = 1e-3  # Of the doses' deviation.
 
@@ -62,14 +62,6 @@ class Densities(OnBatch[_LocationScale]):
         model, offset = self.model, self.model.offset(batch, batch.log.action)[:, 0]
         density = np.maximum(np.interp(offset, model.grid, model.shape), model.least)
         return np.asarray(density / model.spread(batch))
-
-    def in_bands(self) -> tuple[FloatArray, IntArray]:
-        """Return each fitting row's probability of each band of doses, and its logged dose's band."""
-        model, dose = self.model, self.data.log.action[:, 0]
-        edges = np.unique(np.quantile(dose, np.arange(1, _BANDS) / _BANDS))
-        offset = model.offset(self.data, edges)
-        below = np.interp(offset, model.grid, model.shape.cumsum() / model.shape.sum())
-        return np.diff(below, prepend=0, append=1), np.searchsorted(edges, dose)
 
 
 def fitted_densities(data: Batch, options: Options) -> Densities:

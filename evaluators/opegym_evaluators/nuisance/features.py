@@ -1,21 +1,24 @@
 """Observations as the inputs of a model."""
 
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, IntArray, vecdot
+from opegym_core.arrays import Array, FloatArray, IntArray, totals, vecdot
+from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_evaluators.data import Batch, cached, common
+from opegym_evaluators.data import Batch, cached
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_CATEGORIES = 50
+_INDICATOR_ENTRIES = 30_000_000  # For one column of labels, in all rows.
 _MOST_CODES, _MOST_STEPS = 12, 12  # So few whole numbers may well be labels.
 _BANDWIDTH = 0.35
 
@@ -54,20 +57,24 @@ class Encoding:
             numbers.mean().fillna(0).to_dict(),
             numbers.isna().any().to_dict(),
         )
+        most = np.clip(_INDICATOR_ENTRIES // log.steps, _MOST_CATEGORIES, limits.FEATURES // 2)
         self._labels = {
-            name: sorted(frame[name].value_counts().index[:_MOST_CATEGORIES])
+            name: _commonest(frame[name], most)
             for name in frame.columns.difference(numbers.columns)
         }
-        #: For each column of likely labels: those that occur, and the class of each.
-        self._codes: dict[Any, tuple[Array, IntArray]] = {}
-        most_codes = _MOST_CATEGORIES if data.discrete else _MOST_CODES
-        for name, column in frame.select_dtypes("integer").items():
-            codes, first, code = np.unique(column, return_index=True, return_inverse=True)
-            if len(codes) > 2 and (data.discrete or len(codes) <= most_codes):
-                self._codes[name] = codes, common(code, most_codes)[first]
+        #: For each column of whole numbers that may be labels, those that get an indicator.
+        self._codes = {
+            name: _commonest(column, most)
+            for name, column in frame.select_dtypes("integer").items()
+            if column.nunique() > 2 and (data.discrete or _may_be_labels(column.to_numpy(), log))
+        }
         self.has_steps = data.longest > 1
         self._steps = np.arange(min(data.longest, _MOST_STEPS + 1))
-        self._scale = Scale.of(self._unscaled(log))
+        values = self._unscaled(log)
+        mean, spread = Scale.of(values)
+        # A label's effect is no larger for being rare, so its indicator must not escape the penalty.
+        is_indicator = ((values == 0) | (values == 1)).all(axis=0)
+        self._scale = Scale(mean, np.maximum(spread, is_indicator / 3))
 
     def labelled(self, log: Log) -> "DataFrame":
         """Return the observations as the user wrote them, and the masks that vary."""
@@ -102,9 +109,7 @@ class Encoding:
 
     def _unscaled(self, log: Log) -> FloatArray:
         columns, frame = [self.numeric(log).to_numpy()], self.labelled(log)
-        for name, (codes, classes) in self._codes.items():
-            code = np.searchsorted(codes[:-1], frame[name].to_numpy())
-            columns.append(classes[code][:, None] == np.unique(classes))
+        columns += [frame[name].to_numpy()[:, None] == x for name, x in self._codes.items()]
         if self.has_steps:
             step = log.step[:, None]
             columns += [step, np.minimum(step, _MOST_STEPS) == self._steps]
@@ -112,6 +117,56 @@ class Encoding:
 
 
 encoding = cached(Encoding)
+
+
+def _commonest(column: Any, most: int) -> list[Any]:
+    """Return the labels that get an indicator. The balance test answers for any that do not."""
+    counts = column.value_counts()
+    if len(counts) > _MOST_CATEGORIES:
+        counts = counts[counts > 1]  # No other row could learn from a label that occurs once.
+    return sorted(counts.index[:most])
+
+
+def _may_be_labels(column: Array, log: Log) -> bool:
+    """Return whether whole numbers are few, or neighbours differ as hospitals do and ages do not."""
+    _, code, sizes = np.unique(column, return_inverse=True, return_counts=True)
+    if len(sizes) <= _MOST_CODES:
+        return True
+    for response in (log.reward, log.action.reshape(log.steps, -1)[:, 0]):
+        means = totals(code, response, 0) / sizes
+        within = np.sum((response - means[code]) ** 2) / max(log.steps - len(sizes), 1)
+        jumps = np.diff(means) ** 2 / (1 / sizes[1:] + 1 / sizes[:-1])
+        # By chance each has the mean `within`, and their mean the relative variance 3 / count.
+        # Heart rates that are rounded by habit reach 1.6 times that.
+        if jumps.mean() > within * (2 + 3 * np.sqrt(3 / len(jumps))) and sizes.mean() >= 2:
+            return True
+    return False
+
+
+def observed_columns(log: Log, rows: Any = slice(None)) -> dict[str, tuple[spaces.Space, Array]]:
+    """Return the space and the encoded values of each of the observation's columns, by name."""
+
+    def parts(space: spaces.Space, values: Array, name: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(space, spaces.Product):
+            names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
+            for part in zip(space.parts, space.split(values), names, strict=True):
+                yield from parts(*part)
+        elif space != spaces.CONSTANT:
+            for index, column in enumerate(values.reshape(len(values), -1).T):
+                yield name if space.width == 1 else f"{name}_{index}", (space, column)
+
+    return dict(parts(log.info.observation_space, log.observation[rows], log.info.observation_name))
+
+
+def cells_of(values: Array, labels: bool) -> IntArray:
+    """Return each row's cell, from 0: its label, or its number's quantile. Lone labels share one."""
+    distinct, cell, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    if labels or len(distinct) <= _MOST_CODES:
+        keys = np.where(sizes > 1, np.arange(len(sizes)), -1)
+    else:
+        below = np.cumsum(sizes) - sizes
+        keys = np.where(np.isnan(distinct), -1, 8 * below // len(values))
+    return np.asarray(np.unique(keys, return_inverse=True)[1][cell])
 
 
 def _escaped(label: object) -> str:
@@ -163,6 +218,21 @@ def indicators(classes: IntArray) -> FloatArray:
 
 def standardised(values: FloatArray, like: FloatArray | None = None) -> FloatArray:
     return Scale.of(values if like is None else like)(values)
+
+
+def amounts(inputs: FloatArray) -> IntArray:
+    """Return the first of the columns that take enough values for a curve."""
+    some = np.sort(inputs[:: 1 + len(inputs) // 1000], axis=0)
+    values = 1 + np.count_nonzero(np.diff(some, axis=0), axis=0)
+    return np.flatnonzero(values > _MOST_CODES)[:_MOST_CATEGORIES]
+
+
+def with_bends(inputs: FloatArray, columns: IntArray) -> FloatArray:
+    """Return standardised inputs, and what lets a linear model bend at three places in these columns."""
+    inner = inputs[:, columns].clip(-3, 3)
+    # Each hinge is 0 on most rows, so the columns are nearly uncorrelated and solvers are quick.
+    hinges = (2 * np.maximum(-1 - inner, 0), np.abs(inner) - 0.8, 2 * np.maximum(inner - 1, 0))
+    return np.hstack([inputs, *hinges])
 
 
 def radial_features(points: FloatArray, centres: FloatArray) -> FloatArray:

@@ -1,7 +1,7 @@
 """The logger's probabilities of discrete actions, from a cross-fitted classifier or from the user."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,18 @@ class _Logger:
         return np.maximum(found, LEAST_PROPENSITY)
 
 
-class Fitted(OnBatch[_Logger]):
+class OfOneAction(NamedTuple):
+    """The logger, if the recorded propensities are those of this one of two actions on every row."""
+
+    action: int
+
+    def predict(self, batch: Batch) -> FloatArray:
+        assert batch.log.propensity is not None
+        both = np.column_stack([batch.log.propensity, 1 - batch.log.propensity])
+        return np.maximum(both[:, ::-1] if self.action else both, LEAST_PROPENSITY)
+
+
+class Fitted(OnBatch[_Logger | OfOneAction]):
     """A model of the logger. Its properties are of the rows that it was fitted on."""
 
     def all_actions(self, batch: Batch) -> FloatArray:

@@ -15,21 +15,18 @@ from opegym_evaluators.nuisance.regression.choice import Predictions, Regression
 from opegym_evaluators.nuisance.regression.design import Design, Task, design_with_actions
 from opegym_evaluators.options import Options
 
-_UNDER_TARGET = "linear under the target"
-
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """The chosen regressor, the `name` of its kind, and the range of the rewards."""
+    """The regressor, and the range of the rewards if it ignores actions."""
 
     regressor: Regressor
-    name: str
-    rewards: tuple[float, float]
+    rewards: tuple[float, float] | None
 
     def predict(self, estimand: Estimand) -> FloatArray:
         """Return Q(o, a) and V(o), by row."""
         q = predictions(estimand.data, self.regressor)
-        if self.name == _UNDER_TARGET:
+        if self.rewards is not None:
             return np.clip([q, q], *self.rewards)
         row, action, chance = target_choices(estimand)
         wanted = self.regressor.taking(estimand.data, row, action)
@@ -37,7 +34,7 @@ class Outcomes:
 
 
 def fit_outcomes(estimand: Estimand, importance: FloatArray) -> Outcomes:
-    """Return the model whose held-out loss is least where the target acts.
+    """Return the average of the models whose held-out loss is about the least where the target acts.
 
     One more candidate learns only there, by `importance` weights, and ignores the action. It wins
     when the outcome is simple under the target and intricate elsewhere.
@@ -52,11 +49,10 @@ def fit_outcomes(estimand: Estimand, importance: FloatArray) -> Outcomes:
         shared = []
     else:
         shared = _reward_models(data, options.folds, options.seed, False)
-    under_target = choice.linear(task)
+    under_target = choice.linear(task, "linear under the target")
     regressions = [*(Regression(model, data, task) for model in shared), under_target]
     best = choice.least_loss(regressions, importance)
-    name = _UNDER_TARGET if best is under_target else best.model.name
-    return Outcomes(best.model, name, data.summary.rewards)
+    return Outcomes(best.model, data.summary.rewards if best is under_target else None)
 
 
 def linear_model(data: Batch, folds: int, seed: int) -> Predictions:

@@ -21,7 +21,13 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.nuisance.densities import fitted_densities
-from opegym_evaluators.nuisance.fitted_logger import fit_logger, fitted_probabilities
+from opegym_evaluators.nuisance.features import cells_of, observed_columns
+from opegym_evaluators.nuisance.fitted_logger import (
+    Fitted,
+    OfOneAction,
+    fit_logger,
+    fitted_probabilities,
+)
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
 
@@ -30,6 +36,7 @@ _FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any othe
 _TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
 _PREDICTABLE = 0.9
 _MOST_ACTIONS = 10
+_ROWS_TO_AUDIT = 20_000
 _PLACEHOLDER = Notice(
     "placeholder-propensities",
     "Every propensity is 1, yet the logger took different actions in the same "
@@ -81,11 +88,19 @@ def propensity_source(estimand: Estimand) -> Source:
                 "read_log(..., propensity=), or use propensity='estimated'."
             )
         return "recorded"
-    if options.propensity_model is not None:
+    if options.propensity_model is not None or is_reread(estimand):
         return "fitted"
     if options.propensity is None and has_true_propensities(data):
         return "recorded"
     return estimated_source(data)
+
+
+def is_reread(estimand: Estimand) -> bool:
+    """Return whether the recorded propensities serve as the chances of one of two actions."""
+    data, options = estimand.data.resampled_from or estimand.data, estimand.options
+    by_default = options.propensity is None and options.propensity_model is None
+    audit = audit_propensities(data)
+    return by_default and audit.fault is not None and audit.of_action is not None
 
 
 def estimated_source(data: Batch) -> Source:
@@ -105,6 +120,9 @@ def fit_propensities(estimand: Estimand, source: Source | None = None) -> Propen
             "endings as terminated or truncated, declare horizon=, or use the method 'model'."
         )
     data, options = estimand.data, estimand.options
+    if source is None and is_reread(estimand):
+        action = audit_propensities(data.resampled_from or data).of_action
+        return Fitted(OfOneAction(action or 0), data)
     source = source or propensity_source(estimand)
     if source == "counted":
         visits = count_visits(data.whole, Folding(options.folds, options.seed))
@@ -121,6 +139,8 @@ class Audit(NamedTuple):
 
     fault: Notice | None
     excess: float | None = None
+    #: The one of two actions whose probability the column holds, or without a fault may well hold.
+    of_action: int | None = None
 
 
 def has_true_propensities(data: Batch) -> bool:
@@ -145,12 +165,80 @@ def audit_propensities(data: Batch) -> Audit:
         effect = action_design_effect(data, data.log.propensity)
         sums = data.summary.inverse_propensities
     excess = max(clear_excess(sums, effect), clear_excess(sums.sum(axis=0, keepdims=True), effect))
+    excess = excess or _excess_by_feature(data, effect)
+    misfit, action, clearly = _other_reading(data, effect)
+    if action is not None and clearly:
+        label = spaces.in_words(data.info.action_space, np.array(action))
+        message = (
+            f"The propensities are not those of the action that was taken, but fit as those of "
+            f"{label} on every row. Weighted methods read them so. On the other rows, record 1 less that."
+        )
+        return Audit(Notice("wrong-propensities", message), excess, action)
+    if not excess and misfit < -ndtri(_FALSE_ALARMS / 10):
+        return Audit(None, excess, action)
+    often = f"{excess:.2f} times as often as" if excess else "more often than"
     message = (
-        f"An action was taken {excess:.2f} times as often as its propensities allow. "
+        f"An action was taken {often} its propensities allow. "
         "Check that the column holds the probability of the action that was taken. If rows were "
         "sampled at known rates, declare weight=."
     )
-    return Audit(Notice("wrong-propensities", message) if excess else None, excess)
+    return Audit(Notice("wrong-propensities", message), excess)
+
+
+def _excess_by_feature(data: Batch, effect: float) -> float:
+    """Return the `clear_excess` in the cells of each feature, which the summary's table lacks."""
+    log, space = data.log, data.info.action_space
+    few_actions = spaces.is_finite(space) and spaces.size(space) <= _MOST_ACTIONS
+    if not (data.info.from_table and few_actions) or data.discrete:
+        return 0.0
+    assert log.propensity is not None
+    rows, actions, tables = (
+        slice(None, None, 1 + log.steps // _ROWS_TO_AUDIT),
+        spaces.size(space),
+        [],
+    )
+    action, powers = (
+        spaces.to_index(space, log.action[rows]),
+        log.propensity[rows, None] ** [0, -1, -2],
+    )
+    for part, values in observed_columns(log, rows).values():
+        is_text = isinstance(part, spaces.Finite) and isinstance(part.labels[0], str)
+        cell = cells_of(values, labels=is_text)
+        sums = [totals(cell * actions + action, x, (cell.max() + 1) * actions) for x in powers.T]
+        tables.append(np.column_stack(sums).reshape(-1, actions, 3))
+    return clear_excess(np.concatenate(tables), effect) if tables else 0.0
+
+
+def of_logged_action(values: FloatArray, action: IntArray, of_action: int | None) -> FloatArray:
+    """Return the chance of each logged action, from values that may be those of one of two actions."""
+    return values if of_action is None else np.where(action == of_action, values, 1 - values)
+
+
+def _other_reading(data: Batch, effect: float) -> tuple[float, int | None, bool]:
+    """Return the propensities' misfit, the action whose own they fit better as, and if clearly so.
+
+    A propensity score is commonly the chance of the treatment, whichever action was taken. Under
+    the right reading, the likelier of two actions is taken as often as its probability says.
+    """
+    log = data.log
+    if not data.info.from_table or data.info.action_space.counts != (2,):
+        return 0.0, None, False
+
+    def misfit(of_action: int | None, rows: slice) -> float:
+        assert log.propensity is not None
+        chance = of_logged_action(log.propensity[rows], log.action[rows].ravel(), of_action)
+        lean = chance - 0.5
+        rounding = 0.005 * np.abs(lean).sum()  # To two decimals.
+        variance = effect * (chance * (1 - chance)) @ lean**2
+        return max(abs((1 - chance) @ lean) - rounding, 0) / float(np.sqrt(variance + 1e-12))
+
+    clear = -ndtri(_FALSE_ALARMS)
+    # Some rows settle it in most logs, and only the others need a pass over all.
+    for rows in (slice(None, None, 1 + log.steps // _ROWS_TO_AUDIT), slice(None)):
+        own, (other, action) = misfit(None, rows), min((misfit(x, rows), x) for x in (1, 0))
+        if other > max(clear, own / 4) or data.summary.propensities == (0.5, 0.5):
+            return own, None, False
+    return own, action if other < own else None, own**2 - other**2 > clear**2
 
 
 def _is_deterministic(data: Batch) -> bool:

@@ -52,7 +52,7 @@ def regressed_q(estimand: Estimand, propensities: Propensities) -> "RegressedQ":
     if not own.learns and estimand.data.longest == 1:
         logs = log_weights(estimand, propensities, None)
         outcomes = fit_outcomes(estimand, np.exp(logs - np.nan_to_num(logs.max(), neginf=0)))
-        return RegressedQ(outcomes, outcomes.name)
+        return RegressedQ(outcomes, outcomes.regressor.name)
     model = cross_fitted(estimand)
     # One that diverged only adds noise.
     diverged = impossible_share(estimand, predictions(estimand, model)[1]) > MOST_IMPOSSIBLE

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import ndtri
 
-from opegym_core.arrays import FloatArray, IntArray, totals
+from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Batch, Estimand, cached
 from opegym_evaluators.data.choices import target_choices
-from opegym_evaluators.nuisance.densities import fitted_densities
-from opegym_evaluators.nuisance.fitted_logger import batches, fit_logger
+from opegym_evaluators.nuisance.features import cells_of, observed_columns, standardised
+from opegym_evaluators.nuisance.fitted_logger import batches
 from opegym_evaluators.nuisance.propensities import (
-    action_design_effect,
     audit_propensities,
+    fit_propensities,
     has_true_propensities,
     propensity_source,
 )
+from opegym_evaluators.premises.balance import Residuals
 from opegym_evaluators.premises.drift import (
     check_drift,
 )
@@ -29,6 +29,7 @@ from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_memory_p,
 )
+from opegym_evaluators.premises.unused_columns import check_unused_columns as check_unused_columns
 from opegym_evaluators.results import (
     Finding,
     assumed,
@@ -37,8 +38,7 @@ from opegym_evaluators.results import (
     untested,
 )
 
-_BANDS = [0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9]
-_TOLERATED_RATIO = 1.25  # Every classifier is a little off, and a large log would show it.
+_PRODUCT_ENTRIES = 10_000_000
 _NO_HINT = 0.1
 _NO_ROBUST_ESTIMATE = (
     "The target is known only at the logged actions, so no outcome model can correct an error in "
@@ -52,13 +52,10 @@ def check_propensities(estimand: Estimand) -> Iterator[Finding]:
         yield check_recorded(data)
         return
     fitted, continuous = source == "fitted", data.info.action_space.counts is None
-    if fitted and continuous:
-        yield check_calibration(data, *fitted_densities(data, estimand.options).in_bands())
-    elif fitted:
-        action = spaces.to_index(data.info.action_space, data.log.action)
-        yield check_calibration(data, fit_logger(data, estimand.options).probabilities, action)
     if fitted and not _has_robust_estimate(estimand):
-        yield untested("miscalibrated-propensities", _NO_ROBUST_ESTIMATE)
+        yield untested("imbalance", _NO_ROBUST_ESTIMATE)
+    elif fitted:  # Counted propensities balance every observation exactly.
+        yield check_balance(estimand)
     if data.discrete or not has_true_propensities(data):
         yield check_private_information(data)
     else:
@@ -86,7 +83,7 @@ def _has_robust_estimate(estimand: Estimand) -> bool:
 
 
 def check_recorded(data: Batch) -> Finding:
-    fault, excess = audit_propensities(data)
+    fault, excess, _ = audit_propensities(data)
     if fault is not None:
         return Finding("wrong-propensities", "failed", excess, fault.message, fault)
     if data.info.action_space.counts is None:
@@ -94,30 +91,45 @@ def check_recorded(data: Batch) -> Finding:
     return tested("wrong-propensities", excess, fails=False, message="")
 
 
-def check_calibration(data: Batch, probabilities: FloatArray, action: IntArray) -> Finding:
-    """Return the check that each action is as frequent as predicted, in bands of that prediction."""
-    weight, logged = data.weights[data.log.episode], (np.arange(len(action)), action)
-    bands, actions = len(_BANDS) + 1, probabilities.shape[1]
-    band = np.searchsorted(_BANDS, probabilities) + bands * np.arange(actions)
-    mass = weight[:, None] * probabilities
-    expected = totals(band.ravel(), mass.ravel(), bands * actions)
-    # Weights may follow the action, so a count varies by the larger of the two sums of squares.
-    variance = totals(band.ravel(), (mass * (weight[:, None] - mass)).ravel(), bands * actions)
-    if data.is_weighted:
-        variance = np.maximum(variance, totals(band[logged], weight**2, bands * actions))
-    variance *= action_design_effect(data, probabilities[logged])
-    found = totals(band[logged], weight, bands * actions)
-    tolerated = np.clip(found, expected / _TOLERATED_RATIO, expected * _TOLERATED_RATIO)
-    z = np.abs(found - tolerated) / np.sqrt(variance + 1)
+@cached
+def check_balance(estimand: Estimand) -> Finding:
+    """Return the check that balancing the observation's columns exactly would not move the value."""
+    log, found = estimand.log, Residuals.of(estimand, fit_propensities(estimand))
+    if not (columns := observed_columns(log)):
+        return passed("imbalance", "There is no observation to balance.")
+    cells, numbers = {}, []
+    for name, (space, values) in columns.items():
+        is_finite = isinstance(space, spaces.Finite)
+        is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
+        cells[name] = cells_of(values, labels=is_text or (is_finite and _repeat(values)))
+        if not is_text or cells[name].max() == 1:
+            numbers.append(np.nan_to_num(values - np.nan_to_num(np.nanmedian(values))))
+    shift = found.shift_by([*cells.values(), log.step], _with_products(numbers, found))
+    worst = list(cells)[found.worst_of(list(cells.values()))]
     return tested(
-        "miscalibrated-propensities",
-        z.max(),
-        fails=z.max() >= -ndtri(0.005 / np.count_nonzero(expected)),
-        message=f"Where the propensity model expects an action {expected[z.argmax()]:.0f} times, it was "
-        f"taken {found[z.argmax()]:.0f} times. Pass a better propensity_model=, or record the propensities.",
+        "imbalance",
+        shift.z,
+        fails=shift.is_clear(),
+        message="After weighting, the rows with the target's actions still differ from the whole "
+        "log, in a way that the outcome model misses too. That moves the value by about "
+        f"{abs(shift.size):.2g}. The worst single column is {worst!r}. Pass a better "
+        "propensity_model= or q_model=, give labels as text, or record the propensities.",
+        bias_bound=shift.bias_bound(),
     )
 
 
-def check_unused_columns(estimand: Estimand) -> Iterator[Finding]:
-    """Yield what the table's unused columns show of the logger."""
-    yield from ()
+def _repeat(codes: FloatArray) -> bool:
+    """Return whether whole numbers recur enough to be labels."""
+    return 4 * len(np.unique(codes)) <= len(codes)
+
+
+def _with_products(numbers: list[FloatArray], found: Residuals) -> FloatArray | None:
+    """Return the standardised numbers, and the products of the pairs that memory and rows allow."""
+    if not numbers:
+        return None
+    log, columns = found.data.log, standardised(np.column_stack(numbers).astype(np.float64))
+    count = int(np.sqrt(2 * min(_PRODUCT_ENTRIES / log.steps, log.steps / 25)))
+    predictive = np.argsort(-np.abs(log.reward @ columns), kind="stable")[:count]
+    left, right = predictive[np.array(np.triu_indices(len(predictive)))]
+    inner = columns.clip(-3, 3)
+    return np.hstack([columns, inner[:, left] * inner[:, right]])

@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 from sklearn.compose import make_column_transformer
-from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -84,15 +83,6 @@ def test_dr_is_unbiased_when_either_model_is_wrong():
     for models in ("wrong outcome", "wrong propensity"):
         assert_mean_near(table.error[table.models == models], 0, sigmas=3.5)
     assert table.error[table.models == "both wrong"].mean() > 0.3
-
-
-def test_a_miscalibrated_classifier_is_doubtful():
-    log, _ = feature_log(np.random.default_rng(0), 2000)
-    log = log[np.random.default_rng(0).random(2000) < 1 - 0.7 * log.action]
-    coin = DummyClassifier(strategy="uniform")
-    assert "miscalibrated-propensities" in codes(
-        opegym.evaluate(log, "treat", method="dr", propensity_model=coin)
-    )
 
 
 @pytest.mark.parametrize("propensity", [None, 1.0])

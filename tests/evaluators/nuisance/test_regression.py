@@ -6,6 +6,7 @@ import pytest
 
 import opegym
 from opegym import api
+from opegym_evaluators.nuisance import cross_fit
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.regression import ridge
 
@@ -21,6 +22,7 @@ def log_with(mean, rng, rows=3000, items=2):
 def test_ridge_solves_one_large_least_squares_problem(monkeypatch):
     penalties = {"item_slopes": [100.0], "shared_slopes": [2.0], "item_means": [3.0]}
     monkeypatch.setattr(ridge, "_PENALTIES", penalties)
+    monkeypatch.setattr(cross_fit, "_MOST_SPLITS", 1)
     log = log_with(lambda x, y, z: x - y, np.random.default_rng(0), rows=150, items=4)
     found = linear_model(api.estimands(log, {"": "uniform"}, {})[""].data, 3, 0)
     seen = log.observation

@@ -1,16 +1,17 @@
-"""Linear, smooth and boosted regressions, and the choice among them by held-out loss."""
+"""Linear, smooth and boosted regressions, and their average by held-out loss."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_evaluators.data import Batch, common
-from opegym_evaluators.nuisance.cross_fit import CrossFit, OnBatch, predictions
+from opegym_evaluators.data import Batch, common, effective_count
+from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds, OnBatch, predictions, shares_of
 from opegym_evaluators.nuisance.features import fit_copy
 from opegym_evaluators.nuisance.own_models import predicted
 from opegym_evaluators.nuisance.regression.design import Design, Inputs, Task
@@ -31,13 +32,26 @@ class _Trees(NamedTuple):
         return predicted(self.trees.predict, columns)
 
 
-@dataclass(frozen=True, eq=False)
-class Regressor:
-    """A cross-fitted model, and the `name` of its kind."""
+class _Part(NamedTuple):
+    """One split's models of one kind, and their `share` of an average."""
 
-    name: str
+    share: float
     design: Design
     fits: CrossFit[Ridge | _Trees]
+
+    def taking(self, batch: Batch, rows: IntArray, action: Array) -> FloatArray:
+        def in_fold(model: Ridge | _Trees, some: IntArray) -> Any:
+            return model.predict(self.design.inputs(batch, rows[some], action[some]))
+
+        return self.share * self.fits.predict(batch, rows, in_fold)
+
+
+@dataclass(frozen=True, eq=False)
+class Regressor:
+    """An average of cross-fitted models, and the `name` of the kind with the largest share."""
+
+    name: str
+    parts: list[_Part]
 
     def predict(self, batch: Batch) -> FloatArray:
         """Return the prediction for each logged action."""
@@ -45,11 +59,7 @@ class Regressor:
 
     def taking(self, batch: Batch, rows: IntArray, action: Array) -> FloatArray:
         """Return the prediction for taking each action on each row."""
-
-        def in_fold(model: Ridge | _Trees, some: IntArray) -> Any:
-            return model.predict(self.design.inputs(batch, rows[some], action[some]))
-
-        return self.fits.predict(batch, rows, in_fold)
+        return np.asarray(sum(part.taking(batch, rows, action) for part in self.parts))
 
 
 class Predictions(OnBatch[Regressor]):
@@ -76,16 +86,17 @@ class Regression(Predictions):
     task: Task
 
     @classmethod
-    def of(cls, task: Task, name: str, fits: CrossFit[Any]) -> "Regression":
-        return cls(Regressor(name, task.design, fits), task.data, task)
+    def of(cls, task: Task, name: str, splits: Sequence[CrossFit[Any]]) -> "Regression":
+        parts = [_Part(1 / len(splits), task.design, fits) for fits in splits]
+        return cls(Regressor(name, parts), task.data, task)
 
 
-def linear(task: Task) -> Regression:
-    return Regression.of(task, "linear", fit_ridge(task))
+def linear(task: Task, name: str = "linear") -> Regression:
+    return Regression.of(task, name, fit_ridge(task))
 
 
 def candidates(task: Task) -> list[Regression]:
-    """Return the regressions that are worth choosing from, simplest first."""
+    """Return the regressions that are worth averaging, simplest first."""
     data, folds, rows, found = task.data, task.folds, task.rows, [linear(task)]
     both = (data.info.observation_space, data.info.action_space)
     # With one label each, the linear model already has a term for every label and item.
@@ -100,26 +111,48 @@ def candidates(task: Task) -> list[Regression]:
     ):
         return found
 
-    def loss(model: Regression) -> float:
-        errors = task.response[first] - model.predict(first, data.log.action[first])
-        return float(task.weight[first] @ errors**2)
-
-    # Trees are slow, so the other folds get theirs only if the first fold's win.
     grow = functools.cache(functools.partial(_grow, task))
-    if loss(Regression.of(task, "boosted", folds.fit(grow, first=1))) < min(map(loss, found)):
-        found.append(Regression.of(task, "boosted", folds.fit(grow)))
+
+    def boosted(splits: Sequence[Folds], count: int | None = None) -> Regression:
+        fits = [each.fit(functools.partial(grow, each), count) for each in splits]
+        return Regression.of(task, "boosted", fits)
+
+    def earns_a_share(trees: Regression, some: IntArray) -> bool:
+        models = [*found, trees]
+        errors = [task.response[some] - x.predict(some, data.log.action[some]) for x in models]
+        return bool(_shares(models, errors, task.weight[some], effective_count(task.weight))[-1])
+
+    # Trees are slow, so they get the other folds, and then the other splits, only while they do well.
+    if earns_a_share(boosted([folds], 1), first) and earns_a_share(boosted([folds]), rows):
+        found.append(boosted(task.splits))
     return found
 
 
 def least_loss(regressions: Sequence[Regression], weight: FloatArray) -> Regression:
-    """Return the one whose weighted squared error is least out of fold."""
-    return min(regressions, key=lambda x: float(weight @ (x.task.response - x.held_out) ** 2))
+    """Return the average of those whose weighted squared error is about the least out of fold."""
+    errors = [each.task.response - each.held_out for each in regressions]
+    shares = _shares(regressions, errors, weight, effective_count(weight))
+    best = regressions[int(shares.argmax())]
+    parts = [
+        part._replace(share=share * part.share)
+        for share, each in zip(shares, regressions, strict=True)
+        for part in each.model.parts
+        if share
+    ]
+    return best if shares.max() == 1 else replace(best, model=Regressor(best.model.name, parts))
 
 
-def _grow(task: Task, fold: int) -> _Trees:
+def _shares(
+    models: Sequence[Regression], errors: Sequence[FloatArray], weight: FloatArray, rows: float
+) -> FloatArray:
+    losses = [math.log(weight @ each**2 + math.ulp(0)) / 2 for each in errors]
+    return shares_of(losses, [each.model.name == "boosted" for each in models], rows)
+
+
+def _grow(task: Task, folds: Folds, fold: int) -> _Trees:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    rows, items = task.rows[task.folds.train(fold)[task.rows]], task.design.items
+    rows, items = task.rows[folds.train(fold)[task.rows]], task.design.items
     inputs = task.inputs(rows)
     category = common(np.append(np.arange(items), inputs.item), _MOST_CATEGORIES)[:items]
     trees = HistGradientBoostingRegressor(
@@ -132,5 +165,5 @@ def _grow(task: Task, fold: int) -> _Trees:
         n_iter_no_change=4,
     )
     columns = np.column_stack([category[inputs.item], inputs.numbers])
-    fitted = fit_copy(trees, columns, task.response[rows], task.folds.seed, task.weight[rows])
+    fitted = fit_copy(trees, columns, task.response[rows], folds.seed, task.weight[rows])
     return _Trees(category, fitted)

@@ -10,7 +10,7 @@ from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_evaluators.data import Batch, common
-from opegym_evaluators.nuisance.cross_fit import Folds, folds_of
+from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, splits_of
 from opegym_evaluators.nuisance.features import Scale, context, encoding
 from opegym_evaluators.options import Options
 
@@ -101,6 +101,10 @@ class Task:
     @property
     def folds(self) -> Folds:
         return folds_of(self.data, self.options.folds, self.options.seed)
+
+    @cached_property
+    def splits(self) -> list[Folds]:
+        return splits_of(self.data, self.folds, self.inputs(self.rows[:1]).numbers.shape[1])
 
     @cached_property
     def rows(self) -> IntArray:

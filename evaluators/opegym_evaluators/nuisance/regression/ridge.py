@@ -4,14 +4,15 @@ It works on sums by fold and item, so thousands of items and a dozen penalties c
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, vecdot
-from opegym_evaluators.nuisance.cross_fit import CrossFit
-from opegym_evaluators.nuisance.features import radial_features
+from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
+from opegym_evaluators.nuisance.features import amounts, radial_features, with_bends
 from opegym_evaluators.nuisance.regression.design import Inputs, Task
 
 _BYTES_A_SUM = 32  # Solving holds four copies.
@@ -19,7 +20,7 @@ _MOST_CENTRES, _ROWS_A_CENTRE = 100, 40
 _RADIAL_HEIGHT = 3.0  # Then a radial feature varies about as much as a standardised one.
 _ITEM_SUMS = 500_000  # With many items, only the first columns get slopes for each item.
 # Solving costs the cube of the columns, so past this many only the first folds choose the penalties.
-_WIDE, _ROWS_TO_JUDGE_BY = 300, 1000
+_WIDE, _ROWS_TO_JUDGE_BY = 150, 1000
 # Each penalty is worth so many rows that show no effect. The search starts from the first of each.
 _PENALTIES = {
     "item_slopes": (100.0, 0.3, 10.0, 1e3, 1e7),
@@ -29,34 +30,51 @@ _PENALTIES = {
 
 
 class Ridge(NamedTuple):
-    """Predicts φ·(β + δ_item), where φ includes radial features around the `centres`."""
+    """Predicts φ·(β + δ_item), where φ has radial features around the `centres`, and `bent` columns."""
 
     centres: FloatArray
+    bent: IntArray
     shared: FloatArray
     departures: FloatArray
 
     def predict(self, inputs: Inputs) -> FloatArray:
-        return self.times(_features(inputs, self.centres), inputs.item)
+        return self.times(_features(inputs, self.centres, self.bent), inputs.item)
 
     def times(self, features: FloatArray, item: IntArray) -> FloatArray:
         own = features[:, : self.departures.shape[1]]
         return np.asarray(features @ self.shared + vecdot(own, self.departures[item]))
 
 
-def _features(inputs: Inputs, centres: FloatArray) -> FloatArray:
+def _features(inputs: Inputs, centres: FloatArray, bent: IntArray) -> FloatArray:
     radial = _RADIAL_HEIGHT * radial_features(inputs.position, centres)
-    return np.column_stack([np.ones(len(radial)), inputs.numbers, radial])
+    return np.column_stack([np.ones(len(radial)), with_bends(inputs.numbers, bent), radial])
 
 
-def fit_ridge(task: Task, smooth: bool = False) -> CrossFit[Ridge]:
-    """Return each fold's ridge, with the penalties whose held-out loss is least."""
-    folds, rows, items = task.folds, task.rows, task.design.items
+def fit_ridge(task: Task, smooth: bool = False) -> list[CrossFit[Ridge]]:
+    """Return each split's ridges, with the penalties whose held-out loss is least over all splits."""
+    solvers, losses = zip(*(_problem(task, folds, smooth) for folds in task.splits), strict=True)
+    best = {name: choices[0] for name, choices in _PENALTIES.items()}
+    for name in _PENALTIES if task.design.items > 1 else ["shared_slopes"]:
+        tried = (best | {name: each} for each in _PENALTIES[name])
+        best = min(tried, key=lambda penalties: sum(loss(**penalties) for loss in losses))
+    return [
+        folds.fit(functools.partial(solve, **best))
+        for folds, solve in zip(task.splits, solvers, strict=True)
+    ]
+
+
+def _problem(
+    task: Task, folds: Folds, smooth: bool
+) -> tuple[Callable[..., Ridge], Callable[..., float]]:
+    """Return two functions of the penalties: a fold's ridge, and the held-out loss."""
+    rows, items = task.rows, task.design.items
     count = min(_MOST_CENTRES, len(rows) // _ROWS_A_CENTRE) * smooth
     shuffled = np.random.default_rng(folds.seed).permutation(rows)
     centres = task.inputs(shuffled[: count + 1]).position[:count]
-    width = _features(task.inputs(rows[:1]), centres).shape[1]
+    bent = amounts(task.inputs(shuffled[: count * _ROWS_A_CENTRE]).numbers) if smooth else rows[:0]
+    width = _features(task.inputs(rows[:1]), centres, bent).shape[1]
     own = 0 if items == 1 else int(np.clip(_ITEM_SUMS // (items * width), 1, width))
-    size = _BYTES_A_SUM * folds.count * (width + items * own) * (width + 1)
+    size = _BYTES_A_SUM * folds.count * len(task.splits) * (width + items * own) * (width + 1)
     limits.check_fit("The regression's sums", size, "Use fewer features or folds, or 'wpdis'.")
     # The weights add up to the effective count.
     weight = task.weight * task.weight[rows].sum() / (task.weight[rows] @ task.weight[rows])
@@ -69,7 +87,7 @@ def fit_ridge(task: Task, smooth: bool = False) -> CrossFit[Ridge]:
             continue
         inputs = task.inputs(some)
         order = np.argsort(inputs.item, kind="stable")
-        scaled = np.column_stack([_features(inputs, centres), task.response[some]])[order]
+        scaled = np.column_stack([_features(inputs, centres, bent), task.response[some]])[order]
         scaled *= np.sqrt(weight[some[order], None])
         whole[fold] = (scaled.T @ scaled)[:-1]
         present, starts = np.unique(inputs.item[order], return_index=True)
@@ -90,7 +108,7 @@ def fit_ridge(task: Task, smooth: bool = False) -> CrossFit[Ridge]:
         system, follows = eliminated(fold, item_means, item_slopes)
         penalty = np.diag([1e-6, *[shared_slopes] * (width - 1)])
         shared: Any = np.linalg.solve(system[:, :-1] + penalty, system[:, -1])
-        return Ridge(centres, shared, follows @ np.append(-shared, 1))
+        return Ridge(centres, bent, shared, follows @ np.append(-shared, 1))
 
     judges = held_out[: folds.first_holding(rows, _ROWS_TO_JUDGE_BY) if width > _WIDE else None]
 
@@ -99,7 +117,4 @@ def fit_ridge(task: Task, smooth: bool = False) -> CrossFit[Ridge]:
         errors = (x[:, -1] - solve(k, **penalties).times(x[:, :-1], item) for k, x, item in judges)
         return float(sum(each @ each for each in errors))
 
-    best = {name: choices[0] for name, choices in _PENALTIES.items()}
-    for name in _PENALTIES if own else ["shared_slopes"]:
-        best = min((best | {name: each} for each in _PENALTIES[name]), key=lambda x: loss(**x))
-    return folds.fit(lambda fold: solve(fold, **best))
+    return solve, loss

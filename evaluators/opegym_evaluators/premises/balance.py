@@ -1,0 +1,138 @@
+"""How far the value would move if the weights balanced some columns exactly.
+
+Imbalance harms a doubly robust estimate only where the outcome model errs too. Its bias is the
+imbalance in each function of the columns, times that function's slope in the model's residuals
+(Robins and others, 2008). Either model being right makes that 0.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
+from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.nuisance.censoring import fit_weights
+from opegym_evaluators.nuisance.propensities import Propensities
+from opegym_evaluators.nuisance.q_functions import fit_q_function
+from opegym_evaluators.nuisance.weights import running_sum
+from opegym_evaluators.results import BiasBound, towards
+
+_FALSE_ALARMS = 1e-3
+
+
+class Shift(NamedTuple):
+    """A move of the value, its standard `error`, and the `noise` in the value itself."""
+
+    size: float = 0.0
+    error: float = 0.0
+    noise: float = 0.0
+
+    @property
+    def z(self) -> float:
+        # A shift that is only rounding has an error that is only rounding.
+        return abs(self.size) / (math.hypot(self.error, self.noise / 20) or math.inf)
+
+    def is_clear(self, tests: int = 1) -> bool:
+        """Return whether it is beyond chance among so many tests, and beyond the value's noise."""
+        return bool(self.z > -ndtri(_FALSE_ALARMS / 2 / tests) and abs(self.size) > self.noise)
+
+    def bias_bound(self, tests: int = 1) -> BiasBound:
+        """Return the bound that reaches towards the shifted value, unless chance explains it."""
+        chance = -ndtri(0.025 / tests)
+        return towards(self.size * (1 - (chance / max(self.z, chance)) ** 4))
+
+
+class Residuals(NamedTuple):
+    """By row: what it counts for in the value, that times the step's ratio, and the TD residual.
+
+    Earlier steps' ratios are left out, so that long episodes do not blind the test.
+    """
+
+    data: Batch
+    before: FloatArray
+    after: FloatArray
+    residual: FloatArray
+
+    @classmethod
+    def of(cls, estimand: Estimand, propensities: Propensities) -> "Residuals":
+        data, log = estimand.data, estimand.log
+        q, v = fit_q_function(estimand).on_rows(estimand)
+        following = np.roll(v, -1)
+        following[log.last_rows] = 0
+        before = fit_weights(data, estimand.options) * estimand.gamma**log.step / len(log)
+        residual = log.reward + estimand.gamma * following - q
+        return cls(data, before, before, residual).weighted(
+            estimand.target.taken / propensities.on_rows(data)
+        )
+
+    def weighted(self, ratios: FloatArray) -> "Residuals":
+        """Return these rows under other ratios, self-normalised."""
+        after = self.before * ratios
+        return self._replace(after=ratio(after * self.before.sum(), after.sum()))
+
+    def to_the_end(self) -> "Residuals":
+        """Return each row with all its episode's later residuals, for a cause that acts late."""
+        log, known = self.data.log, self.residual * (self.before > 0)
+        so_far = running_sum(log, known)
+        return self._replace(residual=so_far[log.last_rows][log.episode] - so_far + known)
+
+    @property
+    def mean(self) -> float:
+        return float(ratio(self.after @ self.residual, self.after.sum()))
+
+    @property
+    def terms(self) -> FloatArray:
+        """Each row's influence on the value."""
+        return self.after * (self.residual - self.mean)
+
+    def spread(self, terms: FloatArray) -> float:
+        """Return the standard error of the sum of a term on each row."""
+        sums = self.data.clusters.sums(np.add.reduceat(terms, self.data.log.first_rows))
+        return float(np.linalg.norm(sums - sums.mean()))
+
+    def shift_to(self, other: "Residuals") -> Shift:
+        """Return the move to the value under other weights."""
+        size = (other.mean - self.mean) * self.before.sum()
+        return Shift(size, self.spread(other.terms - self.terms), self.spread(self.terms))
+
+    def shift_by(self, cells: Sequence[IntArray], numbers: FloatArray | None = None) -> Shift:
+        """Return the move if the weights balanced each of the cells, and each column of numbers."""
+        from scipy.sparse import csr_matrix, hstack
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        rows = len(self.after)
+        blocks = [csr_matrix((np.ones(rows), cell, np.arange(rows + 1))) for cell in cells]
+        sparse = hstack([np.ones((rows, 1)), *blocks, csr_matrix((rows, 0))], format="csr")
+        dense, split = np.zeros((rows, 0)) if numbers is None else numbers, sparse.shape[1]
+
+        def values(slopes: FloatArray) -> Any:
+            return sparse @ slopes[:split] + dense @ slopes[split:]
+
+        def sums(by_row: FloatArray) -> FloatArray:
+            return np.append(by_row @ sparse, by_row @ dense)
+
+        penalty = self.before.mean()  # One row that shows nothing, for cells that the target lacks.
+        squares = np.append(self.after @ sparse, np.einsum("i,ij,ij->j", self.after, dense, dense))
+        shape = (len(squares), len(squares))
+        gram = LinearOperator(shape, lambda x: sums(self.after * values(x)) + penalty * x)
+        scaling = LinearOperator(shape, lambda x: x / (squares + penalty))
+        excess = self.after - self.before
+        missed, surplus = (
+            values(cg(gram, sums(x), M=scaling, rtol=1e-3, maxiter=60)[0])
+            for x in (self.terms, excess)
+        )
+        # The first varies with the logger's draws, and the second with the rewards.
+        error = math.hypot(self.spread(excess * missed), self.spread(self.terms * surplus))
+        return Shift(-float(excess @ missed), error, self.spread(self.terms))
+
+    def worst_of(self, cells: Sequence[IntArray]) -> int:
+        """Return the place of the column whose own cells seem to move the value most."""
+
+        def size(cell: IntArray) -> float:
+            means = ratio(totals(cell, self.terms, 0), totals(cell, self.after, 0))
+            return abs(float(totals(cell, self.after - self.before, 0) @ means))
+
+        return int(np.argmax([size(cell) for cell in cells]))
