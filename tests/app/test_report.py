@@ -158,8 +158,52 @@ def test_a_target_may_be_called_logger():
     assert report.comparison.ranking == ["the target 'logger'", "logger"]
 
 
-def test_every_warning_has_plain_words():
-    assert set(warnings.CODES) - set(premises.FAULTS) <= {"untested", "unused-option", "rows"}
+def test_every_premise_has_plain_words():
+    assert set(premises.WORDING) == set(warnings.PREMISES)
+
+
+def clinic():
+    """The severely ill are treated more, and do worse. Treatment adds 1."""
+    rng = np.random.default_rng(0)
+    severe = rng.random(3000) < 0.4
+    treated = rng.random(3000) < np.where(severe, 0.8, 0.25)
+    table = {"<b>severe": severe, "ward": rng.choice([SCRIPT, "east"], 3000)}
+    table["reward"] = treated - 4 * severe + rng.normal(size=3000)
+    return pd.DataFrame(table).assign(action=np.where(treated, "treat", "wait"))
+
+
+def balance_table(report):
+    page = report.html()
+    assert "<script>" not in page
+    assert "<b>" not in page
+    table = page[page.index("<h3>Balance") :].partition("</table>")[0]
+    rows = [re.findall("<td>(.*?)</td>", row) for row in table.split("<tr>")[2:]]
+    return {html.unescape(name): [float(x) for x in numbers] for name, *numbers in rows}
+
+
+def test_the_page_names_a_confounder_that_was_left_out():
+    report = opegym.report(opegym.read_log(clinic()), "wait")
+    screen = first_screen(report)
+    assert screen.startswith("This log cannot tell")
+    assert "adjusted for nothing. It leaves out '<b>severe'" in screen
+    assert "Like is compared with like failed" in screen
+    assert balance_table(report)["<b>severe (not used)"][-1] < -0.4
+
+
+def test_the_page_shows_balance_before_and_after_weighting():
+    table = clinic()
+    report = opegym.report(opegym.read_log(table, observation=["<b>severe", "ward"]), "treat")
+    assert re.match("Switch.*adjusted for '<b>severe', 'ward'\\. ", first_screen(report))
+    whole, before, after, _, gap = balance_table(report)["<b>severe"]
+    severe = table["<b>severe"]
+    expected = [severe.mean(), severe[table.action == "treat"].mean(), severe.mean(), 0]
+    assert [whole, before, after, gap] == pytest.approx(expected, abs=0.005)
+
+
+def test_the_first_screen_has_the_doubts_of_a_policy_that_does_not_lead():
+    log = opegym.read_log(shop(), reward="sales", actions=["none", "offer", "gift"])
+    screen = first_screen(opegym.report(log, policies={"a": "offer", "b": "gift"}))
+    assert re.match("Switch to “a”.*“b” cannot be relied on. Too few of the logged", screen)
 
 
 def people(kind, rows=600):
@@ -208,7 +252,7 @@ def test_propensities_for_each_slot_count_as_recorded():
     log = opegym.read_log(frame.assign(p=1 / 3, q=1 / 3), action=["a", "b"], propensity=["p", "q"])
     screen = first_screen(opegym.report(log, (2, 1)))
     assert "records correctly how likely" in screen
-    assert "nothing outside the log" not in screen
+    assert "No log can prove this" not in screen
 
 
 def test_the_drift_figure_counts_rows_by_their_weight():

@@ -31,8 +31,8 @@ _VERDICT_STYLES = {
     "unidentified": (plots.GREY, ""),
 }
 _ODDS_RATIOS = np.geomspace(1, 8, 10)
-_MOST_LINES = 8
-_COLOURS = plots.COLOURS[:_MOST_LINES]
+MOST_LINES = 8
+_COLOURS = plots.COLOURS[:MOST_LINES]
 #: Past this, a figure that goes through every action on every row costs more than the result.
 _MOST_ACTIONS = 50
 
@@ -72,7 +72,7 @@ def estimates(found: Mapping[str, Estimate], estimand: Estimand) -> Figure:
 def agreement(results: Mapping[str, Result]) -> Figure:
     """Return each policy's value by its own method, by those that `auto` tried, and by the usual ones."""
     rows = []
-    for name, chosen in list(results.items())[:_MOST_LINES]:
+    for name, chosen in list(results.items())[:MOST_LINES]:
         estimand, usual = chosen.estimand, ["wpdis"]
         if not _has_many_actions(estimand):
             usual += ["wdr", "model" if estimand.has_tables else "fqe"]
@@ -184,7 +184,7 @@ def _action_series(log: Log) -> dict[str, Array]:
     """Return each part of a continuous action, or else where each of the commonest was taken."""
     space, action = log.info.action_space, log.action
     if space.counts is None:
-        return {f"part {i}": column for i, column in enumerate(action.T[:_MOST_LINES])}
+        return {f"part {i}": column for i, column in enumerate(action.T[:MOST_LINES])}
     prefix = ""
     if isinstance(space, spaces.Product) and math.prod(space.counts) > _MOST_ACTIONS:
         # Whole slates seldom repeat, so the first slot stands for them.
@@ -193,6 +193,6 @@ def _action_series(log: Log) -> dict[str, Array]:
         action = action.ravel() if isinstance(space, spaces.Finite) else action
     index = spaces.to_index(space, action)
     seen, times = np.unique(index, return_counts=True)
-    common = np.sort(seen[np.argsort(-times)[:_MOST_LINES]])
+    common = np.sort(seen[np.argsort(-times)[:MOST_LINES]])
     labels = space.unstack(spaces.values_at(space, common))
     return {f"{prefix}{name}": index == code for name, code in zip(labels, common, strict=True)}

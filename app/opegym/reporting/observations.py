@@ -8,7 +8,7 @@ from opegym_evaluators.data import Estimand
 from opegym_evaluators.decisions.observations import observation_table
 from opegym_evaluators.results.formatting import percent, short
 
-_MOST_ROWS, _LONGEST_LABEL = 20, 60
+MOST_ROWS, _LONGEST_LABEL = 20, 60
 _HEADINGS = ("target's visits", "value", "share of variance", "meets a gap", "verdict")
 
 
@@ -35,7 +35,7 @@ def observations(policy: str, estimand: Estimand, width: float) -> Observations 
     guessed *= estimand.returns.possible.width / (width or 1)
     ranked = table.assign(weight=table["uncertainty"].fillna(0) + guessed.fillna(0))
     ranked = ranked.rename_axis([None] * table.index.nlevels)  # A user's name may be a column's.
-    ranked = ranked.sort_values(["weight", "visits"], ascending=False).head(_MOST_ROWS)
+    ranked = ranked.sort_values(["weight", "visits"], ascending=False).head(MOST_ROWS)
     names = ", ".join(str(name) for name in table.index.names if name is not None)
     rows: list[tuple[str, ...]] = [(names or "observation", "visits", *_HEADINGS)]
     rows += map(_row, ranked.itertuples())
@@ -45,7 +45,7 @@ def observations(policy: str, estimand: Estimand, width: float) -> Observations 
 
 def _row(row: Any) -> tuple[str, ...]:
     return (
-        _label(row.Index),
+        shortened(row.Index),
         f"{row.visits:,}",
         f"{row.target_visits:,.0f}",
         "none" if math.isnan(row.value) else short(row.value),
@@ -54,6 +54,6 @@ def _row(row: Any) -> tuple[str, ...]:
     )
 
 
-def _label(observation: object) -> str:
+def shortened(observation: object) -> str:
     text = ", ".join(map(str, observation)) if isinstance(observation, tuple) else str(observation)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

@@ -1,134 +1,161 @@
 """What a result rests on and what is against it, for a reader who is no statistician."""
 
+from typing import Literal, NamedTuple
+
 from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_evaluators.data import Batch, Dataset
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.nuisance import own_models
-from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.nuisance.propensities import has_true_propensities, is_reread
 from opegym_evaluators.premises.premise import Premise
+from opegym_evaluators.premises.unused_columns import adjusted_for
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.formatting import percent
+from opegym_evaluators.results.warnings import PREMISE_OF
 
-_FAULTS_BY_SENTENCE = {
-    "Something that the log does not show seems to affect the choices or their results.": (
-        "hidden-state",
-        "logger-saw-more",
-        "logger-remembers",
-        "logger-follows-reading",
-        "target-saw-more",
+Status = Literal["failed", "untested", "passed", "assumed"]
+
+
+class _Wording(NamedTuple):
+    title: str
+    #: What it means that one of the premise's checks failed.
+    fault: str
+
+
+#: The seven premises.
+WORDING = {
+    "state": _Wording(
+        "The model fits",
+        "The model behind the figure misses something in the log, such as an effect that comes late.",
     ),
-    "The log's record of how likely each choice was is incomplete or looks wrong.": (
-        "wrong-propensities",
-        "missing-propensities",
-        "placeholder-propensities",
-        "contradicted-propensities",
-        "mean-weight",
+    "adjustment": _Wording(
+        "Like is compared with like",
+        "The cases that got each choice differ in ways that the figure does not make up for.",
     ),
-    "The way in which past choices were made could not be worked out well.": (
-        "miscalibrated-propensities",
+    "independence": _Wording(
+        "Cases are separate",
+        "The log has too few separate cases, or counts related ones as separate.",
     ),
-    "The new policy makes choices that the log seldom or never tried.": (
-        "no-overlap",
-        "unvisited-cells",
-        "improbable-actions",
-        "extrapolation",
+    "overlap": _Wording(
+        "The log covers the new policy",
+        "Too few of the logged cases show what the new policy would do and earn.",
     ),
-    "Too few of the logged cases resemble what the new policy would do.": (
-        "low-sample-size",
-        "heavy-tailed-weights",
+    "completeness": _Wording(
+        "No case is missing or cut",
+        "Some cases are missing or cut short, and the others cannot stand in for them.",
     ),
-    "The model behind the figure does not match the log, or could not be confirmed.": (
-        "unchecked-model",
-        "diverged",
-        "endless-episodes",
-        "failed-backtest",
-        "poor-fit",
-        "too-few-states",
-        "impossible-value",
+    "environment": _Wording(
+        "Conditions are steady",
+        "The results or the current policy changed while the log was being kept.",
     ),
-    "The log fits several explanations, which give different answers.": (
-        "weak-proxy",
-        "ambiguous-fit",
-        "empty-bound",
-        "methods-disagree",
+    "target": _Wording(
+        "The new policy was fixed beforehand",
+        "The new policy seems trained on this same log, or needs what it will not know in use.",
     ),
-    "Some of the log's files lack a column that the others have.": ("absent-column",),
-    "The log has too few cases.": ("few-episodes", "thin-tail"),
-    "The log has too few separate people.": ("few-units",),
-    "The same people seem to appear many times, yet were counted as different people.": (
-        "repeated-units",
-    ),
-    "A handful of large results decides the figure.": ("few-rewards",),
-    "The outcome never varies in the log, so nothing shows how much it could.": ("no-variation",),
-    "The current policy changed while the log was being kept.": ("adaptive-log",),
-    "The same choice has different effects at different steps.": ("changing-dynamics",),
-    "Results drift from the start of the log to its end. The latest may be incomplete.": (
-        "reward-drift",
-    ),
-    "Some cases are missing or cut short, and the others cannot stand in for them.": ("drop-out",),
-    "The new policy was trained on this same log, which flatters it.": ("learned-target",),
-    "The new policy needs information that it was not given.": (
-        "missing-masks",
-        "missing-normalization",
-        "new-observations",
-    ),
-    "The items that were shown together were not chosen separately.": ("slots-depend",),
-    "The items that are shown together seem to affect each other's results.": ("slots-interact",),
-    "The figure leans on nearby doses, whose results may differ too much.": ("smoothing",),
-    "The log can only set limits on the result.": ("bound-only",),
 }
-#: What it means that a check failed, by its code.
-FAULTS = {code: text for text, codes in _FAULTS_BY_SENTENCE.items() for code in codes}
 #: What a result takes on trust if it has the check or note at all, by its code.
-PREMISES = {
+_ON_TRUST = {
     "new-observations": "The new policy is meant to use its default on cases that it never met.",
-    "smoothing": "Doses close to the new policy's have much the same effect as its own.",
     "slots-interact": "Each item that is shown adds its own effect, whatever is beside it.",
     "slots-depend": "The items that were shown together were chosen separately.",
 }
 _UNTESTED = "One of the checks could not be made on this log."
 _OTHER_FAULT = "The check “{}” found a problem, which the detail below describes."
-_OTHER_NOTE = "A check found something too small to change the verdict: see the detail below."
-_NOT_ABOUT_THE_LOG = ("unused-option", "rows")
+_NOTE = "A check left a note: see the detail below."
+
+
+class Standing(NamedTuple):
+    """How one premise stands for a result, and what it takes to be true."""
+
+    title: str
+    status: Status
+    sentences: list[str]
+
+
+def status_of(premise: str, estimate: Estimate) -> Status:
+    """Return the worst outcome of a premise's checks. It is assumed if there were none."""
+    outcomes = {check.outcome for check in estimate.checks if check.premise == premise}
+    if any(w.code == "bound-only" and PREMISE_OF.get(w.code) == premise for w in estimate.warnings):
+        outcomes.add("untested")
+    worst_first: tuple[Status, ...] = ("failed", "untested", "passed")
+    return next((outcome for outcome in worst_first if outcome in outcomes), "assumed")
 
 
 def doubts(estimate: Estimate) -> list[str]:
-    """Return why a result is not supported, with failed checks before those that did not run."""
+    """Return why a result is not supported, with failed premises before untested ones."""
     if estimate.verdict == "supported":
         return []
     if not estimate.checks:  # No method could take the question.
         return ["The log has too little to go on."]
-    codes = [w.code for w in estimate.warnings if w.serious or w.code == "bound-only"]
-    failed = {check.name for check in estimate.checks if check.outcome == "failed"}
-    # An estimator's own check may bear any name, and its warning has that name even if untested.
-    known = [code for code in codes if code in FAULTS or code in failed]
-    found = [FAULTS.get(code, _OTHER_FAULT.format(code)) for code in known]
-    found += [_UNTESTED] * (len(known) < len(codes) or not known)
+    statuses = [(status_of(premise, estimate), words) for premise, words in WORDING.items()]
+    own = [check for check in estimate.checks if check.premise is None]
+    found = [words.fault for status, words in statuses if status == "failed"]
+    found += [_OTHER_FAULT.format(check.name) for check in own if check.outcome == "failed"]
+    found += [
+        f"The log could not show that {words.title[0].lower()}{words.title[1:]}."
+        for status, words in statuses
+        if status == "untested"
+    ]
+    found += [_UNTESTED] * (any(check.outcome == "untested" for check in own) or not found)
     return list(dict.fromkeys(found))
 
 
-def premises(result: Result) -> list[str]:
-    """Return what must be true for one policy's result to hold."""
-    estimand, estimate = result.estimand, result.estimate
-    data, whole = estimand.data, estimand.data.whole
+def premises(result: Result, gain: Estimate) -> list[Standing]:
+    """Return how each premise stands for one policy's gain, with those that are in doubt first."""
+    sentences, estimate = _sentences(result), result.estimate
     notes = [w.code for w in estimate.warnings if not w.serious]
-    codes = [*(check.name for check in estimate.checks), *notes]
-    if estimand.target.kernel and Premise.KNOWN_PROPENSITIES in result.estimator.premises:
-        codes.append("smoothing")
-    found = [_about_choices(result), _about_people(data), *_about_gaps(whole, estimate)]
-    found += [PREMISES[code] for code in codes if code in PREMISES]
+    for code in (*(check.name for check in estimate.checks), *notes):
+        if code in PREMISE_OF and (code in _ON_TRUST or code in notes):
+            sentences[PREMISE_OF[code]].append(_ON_TRUST.get(code, _NOTE))
+    found = [
+        Standing(words.title, status_of(premise, gain), list(dict.fromkeys(sentences[premise])))
+        for premise, words in WORDING.items()
+    ]
+    found.sort(key=lambda x: (x.status != "failed", x.status != "untested"))
+    return [x for x in found if x.sentences or x.status != "assumed"]
+
+
+def adjustment(result: Result) -> str:
+    """Return what the figure was adjusted for, and which columns that matter it leaves out."""
+    if _rests_on_record(result):
+        return "The figure is adjusted by the log's own record of how likely each choice was."
+    said = f"The figure is adjusted for {adjusted_for(result.estimand.log)}."
+    unused = result.estimate.diagnostics.get("unused_confounders", ())
+    names = ["the record of each choice's chance" if x == "propensity" else repr(x) for x in unused]
+    if names:
+        said += (
+            f" It leaves out {', '.join(names)}, which go{'es' * (len(names) == 1)} with both the "
+            "choice and the result."
+        )
+    return said
+
+
+def _sentences(result: Result) -> dict[str, list[str]]:
+    """Return what each premise takes to be true of this log and method."""
+    estimand, data, whole = result.estimand, result.estimand.data, result.estimand.data.whole
+    found: dict[str, list[str]] = {
+        "state": [],
+        "adjustment": [_about_choices(result)],
+        "independence": [_about_people(data)],
+        "overlap": [],
+        "completeness": _about_gaps(whole, result.estimate),
+        "environment": ["The future will be like the period that the log covers."],
+        "target": ["It was not tuned on the cases that score it."],
+    }
+    if result.estimator.allows_learned_target:
+        found["target"] = []
+    if Premise.OBSERVED_STATE in result.estimator.premises and data.longest > 1:
+        found["state"].append("What the log shows at each step is all that matters from the past.")
     if own_models.assumptions(estimand.options.without(result.unread)):
-        found.append("The models that were supplied had not seen the cases that they predict.")
+        found["state"].append("The supplied models had not seen the cases that they predict.")
+    if estimand.target.kernel and Premise.KNOWN_PROPENSITIES in result.estimator.premises:
+        found["overlap"].append("Doses close to the new policy's have much the same effect.")
     if data.episodes < whole.episodes:
-        found.append(
+        found["completeness"].append(
             f"A random {data.episodes:,} of the {case(whole)}s stand for them all in the checks, "
             "and in any model."
         )
-    found.append("The future will be like the period that the log covers.")
-    told = (*PREMISES, *_NOT_ABOUT_THE_LOG, "drop-out", "bound-only")
-    if estimate.verdict == "supported" and any(code not in told for code in notes):
-        found.append(_OTHER_NOTE)
-    return list(dict.fromkeys(found))
+    return found
 
 
 def case(data: Dataset) -> str:
@@ -136,18 +163,25 @@ def case(data: Dataset) -> str:
     return "row" if data.steps == data.episodes else "episode"
 
 
+def _rests_on_record(result: Result) -> bool:
+    data, options = result.estimand.data, result.estimand.options
+    if result.estimator.allows_for_confounding or "odds_ratio" in result.estimator.options:
+        return data.log.slot_propensity is not None
+    if options.propensity_model is not None and "propensity_model" not in result.unread:
+        return False
+    is_estimated = options.propensity == "estimated" and "propensity" not in result.unread
+    return not is_estimated and (has_true_propensities(data) or is_reread(result.estimand))
+
+
 def _about_choices(result: Result) -> str:
-    data, options, method = result.estimand.data, result.estimand.options, result.estimator
-    if "odds_ratio" in method.options:
-        return "Whatever the log does not show had no more influence than was allowed for."
-    if method.allows_for_confounding and data.log.slot_propensity is None:
-        return "What the log does not show behaves as a model that was fitted to it says."
-    replaced = {"propensity_model", "propensity"} & (options.given - result.unread)
-    recorded = has_true_propensities(data) and (options.propensity == "recorded" or not replaced)
-    if recorded or method.allows_for_confounding:  # The second has a record for each slot.
+    if _rests_on_record(result):
         return "The log records correctly how likely each past choice was."
+    if "odds_ratio" in result.estimator.options:
+        return "Whatever the log does not show had no more influence than was allowed for."
+    if result.estimator.allows_for_confounding:
+        return "What the log does not show behaves as a model that was fitted to it says."
     return (
-        "Past choices depended on nothing outside the log that also affects the result. "
+        "Past choices depended on nothing that was not adjusted for and also affects the result. "
         "No log can prove this."
     )
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from opegym import api
 from opegym.plots import label
 from opegym.reporting import figures, simulator_figures
+from opegym.reporting.balance import balance
 from opegym.reporting.observations import observations
 from opegym.reporting.summary import Summary
 from opegym_core.data.log import Log
@@ -98,8 +99,16 @@ class Report:
                 assumed.setdefault(assumption, []).append(name)
         leader = self.comparison.policies[0]
         width = self.comparison.estimates[leader].interval.width
+        balances = {
+            name: balance(
+                self._agenda.estimands[name],
+                self._results[name].estimate.diagnostics.get("unused_confounders", ()),
+            )
+            for name in self.comparison.policies[: figures.MOST_LINES]
+        }
         return pages.get_template("page.html").render(
             observations=observations(leader, self._agenda.estimands[leader], width),
+            balances={name: table for name, table in balances.items() if table},
             summary=Summary(self.comparison, self._results),
             comparison=self.comparison,
             ranked=isinstance(self.result, Comparison),

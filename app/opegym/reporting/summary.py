@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from opegym.reporting.premises import case, doubts, premises
+from opegym.reporting.premises import adjustment, case, doubts, premises
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.gain import LOGGER, is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
@@ -49,7 +49,15 @@ class Summary:
         per = f"per {case(estimand.data.whole)}" + (", discounted" if estimand.gamma < 1 else "")
         self.tone, self.recommendation = _recommendation(comparison, name)
         self.gain, self.gain_range = _gain(comparison, name, per)
-        self.doubts, self.premises = doubts(comparison.gain(name)), premises(results[name])
+        self.doubts = doubts(comparison.gain(name))
+        self.premises = premises(results[name], comparison.gain(name))
+        self.adjustment = adjustment(results[name])
+        #: Why each of the other policies' figures is not supported, where one is not.
+        self.other_doubts = {
+            other: found
+            for other in comparison.policies
+            if other != name and (found := doubts(comparison.gain(other))) and found != self.doubts
+        }
         self.guardrails = [_guardrail(x, by[name], per) for x, by in comparison.guardrails.items()]
         self.groups = _groups(comparison, name)
         #: The groups that are shown to do worse, which an average would hide.
