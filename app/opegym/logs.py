@@ -65,6 +65,7 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
         or else the file. False keeps the file's order.
     observation, next_observation : str or list of str, optional
         What was seen before and after the action. Without an observation, all steps look the same.
+        `observation=False` declares that the logger saw none of the columns.
     action : str or list of str
         The action that was taken.
     reward : str

@@ -28,12 +28,12 @@ from opegym_evaluators.inference.resampling import jackknife
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.propensities import propensity_source
 from opegym_evaluators.options import Options
-from opegym_evaluators.premises.adjustment import check_unused_columns
 from opegym_evaluators.premises.completeness import check_completeness
 from opegym_evaluators.premises.environment import check_environment
 from opegym_evaluators.premises.independence import check_independence
 from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.target import check_target
+from opegym_evaluators.premises.unused_columns import check_unused_columns
 from opegym_evaluators.results import (
     Check,
     Estimate,
@@ -140,7 +140,8 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
     skips_unfinished = method.skips_unfinished or Premise.OVERLAP in premises
     findings += check_completeness(estimand, score, allows_for_drop_out, skips_unfinished)
     if method.off_policy:
-        findings += check_unused_columns(estimand)
+        if not method.allows_for_confounding:
+            findings += check_unused_columns(estimand, Premise.KNOWN_PROPENSITIES in premises)
         findings += check_environment(estimand, score)
         findings += check_target(estimand, score, method.allows_learned_target)
     return score, findings

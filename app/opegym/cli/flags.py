@@ -60,6 +60,7 @@ READING: Flags = {
     "action": (list[str], "The column of actions."),
     "reward": (str, "The column of rewards."),
     "observation": (list[str], f"The columns that the policy sees. {_SEVERAL}"),
+    "no_observation": (bool, "Whether the logger is known to have seen none of the columns."),
     "next_observation": (list[str], "The columns of what it sees next."),
     "propensity": (
         list[str],
@@ -100,6 +101,7 @@ READING: Flags = {
 SWITCHES = {
     "independent": ("unit", False),
     "unbiased_sample": ("weight", False),
+    "no_observation": ("observation", False),
     "file_order": ("step", False),
     "ended": ("terminated", True),
     "dropped_out": ("truncated", True),

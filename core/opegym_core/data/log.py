@@ -45,6 +45,9 @@ NO_TIME_LIMIT = (
     "No time limit cut an episode short without a flag. If one did, its rows have run on into "
     "the next episode: give horizon= to split them."
 )
+#: The notes of a table without an observation: if the user said nothing, and if they said so.
+NO_OBSERVATION = "There is no observation column: every step looks the same."
+NOTHING_OBSERVED = "The logger is declared to have seen none of the columns."
 
 
 @dataclass(frozen=True)

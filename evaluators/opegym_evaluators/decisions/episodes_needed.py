@@ -25,7 +25,6 @@ _WHOLE_STATE = "Log what the logger acted on, or its true propensities."
 #: The failed checks that more episodes only confirm, and what would help instead.
 _LASTING_FAULTS = {
     "wrong-propensities": _TRUE_PROPENSITIES,
-    "placeholder-propensities": _TRUE_PROPENSITIES,
     "contradicted-propensities": _TRUE_PROPENSITIES,
     "logger-saw-more": _WHOLE_STATE,
     "hidden-state": _WHOLE_STATE,

@@ -38,7 +38,7 @@ _PREDICTABLE = 0.9
 _MOST_ACTIONS = 10
 _ROWS_TO_AUDIT = 20_000
 _PLACEHOLDER = Notice(
-    "placeholder-propensities",
+    "wrong-propensities",
     "Every propensity is 1, yet the logger took different actions in the same "
     "situation. Record the real probabilities, or leave the column empty.",
 )
@@ -155,7 +155,7 @@ def audit_propensities(data: Batch) -> Audit:
         return Audit(None)
     if unknown := steps - summary.known_propensities:
         message = f"{unknown:,} of {steps:,} steps have no propensity. Record one for every step."
-        return Audit(Notice("missing-propensities", message))
+        return Audit(Notice("wrong-propensities", message))
     if summary.propensities == (1, 1):
         return Audit(None if _is_deterministic(data) else _PLACEHOLDER)
     effect, sums = 1.0, summary.inverse_propensities

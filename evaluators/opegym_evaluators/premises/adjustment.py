@@ -29,7 +29,6 @@ from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_memory_p,
 )
-from opegym_evaluators.premises.unused_columns import check_unused_columns as check_unused_columns
 from opegym_evaluators.results import (
     Finding,
     assumed,

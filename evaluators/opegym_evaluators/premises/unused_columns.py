@@ -8,7 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
-from opegym_core.data.log import Log
+from opegym_core.data.log import NO_OBSERVATION, Log
 from opegym_core.errors import NotApplicableError, listing
 from opegym_evaluators.data import Batch, Estimand, cached
 from opegym_evaluators.data.outcomes import outcome_names
@@ -25,7 +25,6 @@ from opegym_evaluators.premises.balance import Residuals, Shift
 from opegym_evaluators.results import Finding, assumed, tested, towards
 
 _CODE = "unused-confounder"
-_NO_OBSERVATION = "There is no observation column: every step looks the same."
 _SET_ASIDE = "propensity"  # No unused column bears a role's name.
 
 
@@ -36,7 +35,7 @@ class _Column(NamedTuple):
     chance: FloatArray | None
 
 
-def check_unused_columns(estimand: Estimand, weighted: bool = False) -> Iterator[Finding]:
+def check_unused_columns(estimand: Estimand, weighted: bool) -> Iterator[Finding]:
     """Yield what the unused columns show of the logger, for a method that is `weighted` or not."""
     data, log = estimand.data, estimand.log
     if not data.info.from_table or log.slot_propensity is not None:
@@ -85,7 +84,7 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
         else found.shift_to(found.weighted(taken / chance))
         for name, (cell, chance) in columns.items()
     }
-    is_their_word = bool(observed_columns(log)) or _NO_OBSERVATION not in log.info.notes
+    is_their_word = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
     counted = [
         name
         for name, (cell, chance) in columns.items()

@@ -11,7 +11,6 @@ OF_THE_LOG = {
     "changing-dynamics": "Rewards and transitions do not change with the step.",
     "adaptive-log": "The logger did not change as it went.",
     "wrong-propensities": "No action is more frequent than its propensities allow.",
-    "miscalibrated-propensities": "Actions are as frequent as the classifier forecasts.",
     "imbalance": "After weighting, each action's rows resemble the whole log.",
     "unused-confounder": "No unused column predicts both the action and the reward.",
     "mean-weight": "The weights average about 1.",
@@ -52,16 +51,15 @@ OF_THE_ESTIMATE = {
     "methods-disagree": "The intervals of the valid methods overlap.",
 }
 CHECKS = OF_THE_LOG | OF_THE_ESTIMATE
-_NEVER_PASSED = ("missing-propensities", "placeholder-propensities", "untested")
 _OF_THE_TARGET = ("missing-masks", "missing-normalization", "new-observations")
-CODES = (*CHECKS, *_NEVER_PASSED, *_OF_THE_TARGET, "bound-only", "unused-option")
+CODES = (*CHECKS, "untested", *_OF_THE_TARGET, "bound-only", "unused-option")
 
 #: The codes of the checks of each of the seven premises. docs/premises.md explains those.
 PREMISES = {
     "state": "hidden-state changing-dynamics poor-fit too-few-states ambiguous-fit failed-backtest "
     "unchecked-model diverged endless-episodes impossible-value slots-interact methods-disagree",
-    "adjustment": "imbalance unused-confounder wrong-propensities missing-propensities "
-    "placeholder-propensities miscalibrated-propensities contradicted-propensities logger-saw-more "
+    "adjustment": "imbalance unused-confounder wrong-propensities "
+    "contradicted-propensities logger-saw-more "
     "logger-remembers logger-follows-reading weak-proxy slots-depend bound-only empty-bound",
     "independence": "repeated-units few-units few-episodes",
     "overlap": "no-overlap mean-weight unvisited-cells improbable-actions extrapolation "

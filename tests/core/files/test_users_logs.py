@@ -170,7 +170,7 @@ def test_missing_and_placeholder_propensities(evaluate):
     assert any("confounder" in assumption for assumption in without["assumptions"])
     assert (placeholder["value"], placeholder["warnings"][0]["code"]) == (
         without["value"],
-        "placeholder-propensities",
+        "wrong-propensities",
     )
 
 

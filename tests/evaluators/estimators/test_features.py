@@ -89,7 +89,7 @@ def test_dr_is_unbiased_when_either_model_is_wrong():
 def test_a_deterministic_logger_on_features_gives_only_bounds(propensity):
     log, _ = feature_log(np.random.default_rng(0), 2000)
     ones = propensity and np.ones(2000)
-    assert "placeholder-propensities" in codes(
+    assert "wrong-propensities" in codes(
         opegym.evaluate(dataclasses.replace(log, propensity=np.ones(2000)), "treat")
     )
     rigid = dataclasses.replace(

@@ -265,7 +265,7 @@ def test_a_missing_propensity_is_seen_whatever_its_weight():
     table = clicks(np.random.default_rng(0))
     table.loc[table.index[table.weight == 1][:2], "propensity"] = np.nan
     found = opegym.evaluate(opegym.read_log(table, weight="weight"), "1", method="wpdis")
-    assert "missing-propensities" in codes(found)
+    assert "wrong-propensities" in codes(found)
 
 
 @pytest.mark.parametrize("method", ["wdr", "model"])

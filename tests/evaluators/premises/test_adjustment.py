@@ -68,6 +68,7 @@ def test_a_propensity_column_that_holds_the_chance_of_treatment(slope, labels):
     table = patients(slope).drop(columns="health")
     log = opegym.read_log(table.assign(action=np.take(labels, table.action)), propensity="score")
     found = opegym.evaluate(log, labels[0])
+    assert right_and_supported(found, 0)
     assert f"those of {labels[1]!r}" in found.warnings[0].message
     assert opegym.evaluate(log, labels[0], method="model").verdict == "doubtful"
 
@@ -118,7 +119,7 @@ def test_an_unused_confounder_is_doubtful_until_it_is_used_or_set_aside(tmp_path
 
     assert "reward: 'health'." in failed(evaluate())["unused-confounder"]
     assert right_and_supported(evaluate(observation="health"), 0)
-    for named, adjusted in (("noise", "'noise'"),):
+    for named, adjusted in (("noise", "'noise'"), (False, "nothing")):
         found = evaluate(observation=named)
         assert (found.verdict, found.diagnostics["unused_confounders"]) == (
             "supported",
@@ -139,7 +140,7 @@ def test_an_unused_probability_of_the_action_always_counts(of_treatment):
     for named in ({}, {"observation": "noise"}):
         found = opegym.evaluate(opegym.read_log(table.drop(columns="health"), **named), 1)
         assert "propensity='score'" in failed(found)["unused-confounder"]
-    for named in ({"observation": "health"},):
+    for named in ({"propensity": "score"}, {"observation": "health"}):
         assert right_and_supported(opegym.evaluate(opegym.read_log(table, **named), 1), 0)
 
 

@@ -49,15 +49,13 @@ def test_hidden_state_and_changing_dynamics_are_found():
     assert not hides_state(changing)
 
 
-@pytest.mark.parametrize(
-    ("claimed", "code"), [(1.0, "placeholder-propensities"), (0.5, "wrong-propensities")]
-)
-def test_false_propensities_are_not_believed(claimed, code):
+@pytest.mark.parametrize("claimed", [1.0, 0.5])
+def test_false_propensities_are_not_believed(claimed):
     actions = (np.random.default_rng(0).random(2000) < 0.8).astype(int)
     log = log_of([[(0, a, float(a), claimed)] for a in actions])
     estimate = opegym.evaluate(log, "uniform", method="is")
     assert estimate.value == pytest.approx(0.5)
-    assert code in codes(estimate)
+    assert "wrong-propensities" in codes(estimate)
     assert (
         opegym.evaluate(log, "uniform", method="is", propensity="recorded").verdict != "supported"
     )

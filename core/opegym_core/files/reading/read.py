@@ -15,7 +15,14 @@ from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray, outside
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
-from opegym_core.data.log import NO_END_FLAGS, NO_TIME_LIMIT, Log, LogInfo
+from opegym_core.data.log import (
+    NO_END_FLAGS,
+    NO_OBSERVATION,
+    NO_TIME_LIMIT,
+    NOTHING_OBSERVED,
+    Log,
+    LogInfo,
+)
 from opegym_core.data.spaces import Label, Space
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import storage
@@ -80,6 +87,9 @@ def read(
     observation_space, observation, following = _observations(
         table, roles, known, _labels("observations", observations)
     )
+    if "observation" not in roles:
+        is_declared = columns.get("observation") is not None
+        table.notes.append(NOTHING_OBSERVED if is_declared else NO_OBSERVATION)
     if table.whole is not None:
         own, observation_space = (
             observation_space,
@@ -243,7 +253,6 @@ def _observations(
         roles.get("next_observation", []),
     )
     if names is None:
-        table.notes.append("There is no observation column: every step looks the same.")
         constant = np.zeros(count, dtype=np.int64)
         return spaces.CONSTANT, constant, (constant, np.ones(count, dtype=bool))
     if later and len(later) != len(names):
@@ -330,6 +339,8 @@ def _assemble(
         notes.pop(NO_TIME_LIMIT, None)
     if declared.weight is not None:  # The user has said how the episodes were sampled.
         notes = {note: None for note in notes if not UNUSED_IDS.fullmatch(note)}
+    if NOTHING_OBSERVED in notes:
+        notes.pop(NO_OBSERVATION, None)
     if is_told:
         notes.pop(NO_END_FLAGS, None)
     elif not ends and max(lengths.max(initial=0), info.horizon or 0) > 1:
