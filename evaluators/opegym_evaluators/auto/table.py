@@ -20,7 +20,6 @@ from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
-from opegym_evaluators.premises.correlation import HINT
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import check_hidden_state
 from opegym_evaluators.premises.overlap import weight_summary, weights_fail
@@ -29,6 +28,7 @@ from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_remembers,
 )
+from opegym_evaluators.premises.shift import HINT
 
 _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40

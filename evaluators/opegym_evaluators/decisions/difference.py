@@ -13,10 +13,12 @@ from opegym_evaluators.evaluation import run
 from opegym_evaluators.inference.disagreement import alike_on_the_log, disagreement, widest_gaps
 from opegym_evaluators.inference.infer import (
     check_tail,
+    paired,
     standard_error,
     student_interval,
     with_reach,
 )
+from opegym_evaluators.premises.environment import DRIFT, drift_in_difference
 from opegym_evaluators.results import NO_BIAS, BiasBound, Interval, Score, intersection
 from opegym_evaluators.results.score import Precision
 
@@ -47,6 +49,8 @@ def difference(a: Result, b: Result, level: float) -> Difference:
         return Difference(nothing, Interval(0.0, 0.0), Score(0.0, assumes=(_ALIKE,) * alike))
     if (score := _paired(a, b)) is not None:
         score = _with_own_tail(a.estimand, _less_shared_cells(a.score, b.score, score))
+        if DRIFT in score.bias_bounds:
+            score = score.with_bias(DRIFT, drift_in_difference(a.estimand.data, score))
         interval = student_interval(score, level)
     else:
         # Two intervals at this level hold together at the pair's.
@@ -98,12 +102,9 @@ def precision_of_difference(a: Result, b: Result, found: Difference, level: floa
 
 def _paired(a: Result, b: Result) -> Score | None:
     """Return the difference of the scores, unless either has bounds in place of influence terms."""
-    ours, theirs = a.score, b.score
-    if ours.influence is None or theirs.influence is None or ours.bounds or theirs.bounds:
+    if (score := paired(a.estimand.data.clusters, a.score, b.score)) is None:
         return None
-    left, right = a.estimand.data.clusters.aligned(ours.influence, theirs.influence)
-    score = replace(ours, influence=left) - replace(theirs, influence=right)
-    rounding = _ROUNDING * max(abs(ours.value), abs(theirs.value))
+    rounding = _ROUNDING * max(abs(a.score.value), abs(b.score.value))
     return replace(score, assumes=()).with_bias("rounding", BiasBound(rounding, rounding))
 
 

@@ -108,12 +108,12 @@ def check_balance(estimand: Estimand) -> Finding:
     return tested(
         "imbalance",
         shift.z,
-        fails=shift.is_clear(),
+        fails=shift.is_clear,
         message="After weighting, the rows with the target's actions still differ from the whole "
         "log, in a way that the outcome model misses too. That moves the value by about "
         f"{abs(shift.size):.2g}. The worst single column is {worst!r}. Pass a better "
         "propensity_model= or q_model=, give labels as text, or record the propensities.",
-        bias_bound=shift.bias_bound(),
+        bias_bound=shift.bias_bound,
     )
 
 

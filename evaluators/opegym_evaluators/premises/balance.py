@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import Batch, Estimand
@@ -18,31 +17,7 @@ from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.propensities import Propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from opegym_evaluators.nuisance.weights import running_sum
-from opegym_evaluators.results import BiasBound, towards
-
-_FALSE_ALARMS = 1e-3
-
-
-class Shift(NamedTuple):
-    """A move of the value, its standard `error`, and the `noise` in the value itself."""
-
-    size: float = 0.0
-    error: float = 0.0
-    noise: float = 0.0
-
-    @property
-    def z(self) -> float:
-        # A shift that is only rounding has an error that is only rounding.
-        return abs(self.size) / (math.hypot(self.error, self.noise / 20) or math.inf)
-
-    def is_clear(self, tests: int = 1) -> bool:
-        """Return whether it is beyond chance among so many tests, and beyond the value's noise."""
-        return bool(self.z > -ndtri(_FALSE_ALARMS / 2 / tests) and abs(self.size) > self.noise)
-
-    def bias_bound(self, tests: int = 1) -> BiasBound:
-        """Return the bound that reaches towards the shifted value, unless chance explains it."""
-        chance = -ndtri(0.025 / tests)
-        return towards(self.size * (1 - (chance / max(self.z, chance)) ** 4))
+from opegym_evaluators.premises.shift import Shift
 
 
 class Residuals(NamedTuple):

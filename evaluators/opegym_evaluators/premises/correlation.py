@@ -9,18 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import chdtrc, ndtr
+from scipy.special import chdtrc
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import LEVEL, combine, examples, indicator
-from opegym_evaluators.results import NO_BIAS, BiasBound, towards
 
 # Both regressions are a little off, which leaves correlations of up to about this size.
 _NEGLIGIBLE_CORRELATION = 0.02
-#: A p-value below this is a hint of a fault.
-HINT = 0.05
-#: The level of a test that every result must pass, or that comes on top of others.
-STRICT = 1e-3
 
 
 class Correlation(NamedTuple):
@@ -52,30 +47,6 @@ def clearest(found: Iterable[Correlation]) -> Correlation:
     return min(
         adjusted, key=lambda x: (not x.matters, x.p_value, -x.strength), default=Correlation()
     )
-
-
-class Shift(NamedTuple):
-    """How far a fault would move the value, as the clearest of so many `tests` measures it."""
-
-    size: float = 0.0
-    #: The size in standard errors.
-    z: float = 0.0
-    tests: int = 1
-
-    @property
-    def p_value(self) -> float:
-        return min(1.0, 2 * float(ndtr(-self.z)) * self.tests)
-
-    @property
-    def bias_bound(self) -> BiasBound:
-        """Reaches the shift and its own error, by degrees as a hint becomes clear.
-
-        A fault that a test finds only half of the time can already move the value out of its interval.
-        """
-        if self.p_value >= HINT:
-            return NO_BIAS
-        clarity = min(-np.log10(max(self.p_value / HINT, 1e-9)), 1)
-        return towards(float(clarity * self.size * (1 + 1 / self.z)))
 
 
 class Residuals:

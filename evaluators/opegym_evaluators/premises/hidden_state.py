@@ -19,7 +19,7 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
-from opegym_evaluators.premises.correlation import STRICT, Correlation, clearest
+from opegym_evaluators.premises.correlation import Correlation, clearest
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
@@ -35,6 +35,7 @@ from opegym_evaluators.premises.past import (
     outcomes_by_past,
 )
 from opegym_evaluators.premises.private_information import logger_remembers
+from opegym_evaluators.premises.shift import STRICT
 from opegym_evaluators.results import BiasBound, Finding, passed, tested, untested
 
 _TINY = 0.045  # A smaller correlation only widens the interval.
@@ -43,6 +44,7 @@ WHOLE_STATE = "The observation is the whole state."
 LATE_EFFECTS = (
     "If actions take effect late, add the recent ones or their totals to the observation."
 )
+_HINTED = "The log hints that actions take effect late, and the interval allows for that."
 _MASKED = (
     "The logger acts on something that lasts, and the log cannot show whether that also moves the "
     "outcomes. Record the propensities, or add what the logger saw to the observation."
@@ -92,9 +94,9 @@ def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None =
     shift = (late_effect if data.discrete else late_reward)(
         data.thinned, taken, estimand.gamma, errors
     )
-    return replace(
-        finding, bias_bound=BiasBound(*np.maximum(finding.bias_bound, shift.bias_bound).tolist())
-    )
+    bound = BiasBound(*np.maximum(finding.bias_bound, shift.bias_bound).tolist())
+    assumes = (*finding.assumes, *[_HINTED] * any(shift.bias_bound))
+    return replace(finding, bias_bound=bound, assumes=assumes)
 
 
 def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: bool) -> Finding:

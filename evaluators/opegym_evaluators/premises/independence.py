@@ -15,7 +15,6 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import roll_out
-from opegym_evaluators.premises.correlation import STRICT
 from opegym_evaluators.premises.influence import own_influence, stand_ins
 from opegym_evaluators.premises.repeats import (
     Clustering,
@@ -25,6 +24,7 @@ from opegym_evaluators.premises.repeats import (
     leading,
     side_by_side,
 )
+from opegym_evaluators.premises.shift import STRICT
 from opegym_evaluators.results import BiasBound, Finding, Score, assumed, tested, untested
 
 LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.

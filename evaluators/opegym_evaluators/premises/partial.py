@@ -13,8 +13,9 @@ from opegym_evaluators.data import (
     mid_ranks,
 )
 from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, Shift, clearest
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.premises.past import shift_by, spaced_episodes, windows
+from opegym_evaluators.premises.shift import Shift
 
 _MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100

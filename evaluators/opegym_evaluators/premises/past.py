@@ -21,7 +21,8 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.features import indicators
 from opegym_evaluators.nuisance.weights import running_sum
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, Shift, clearest
+from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.premises.shift import Shift
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.
 _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
@@ -112,11 +113,8 @@ def shift_by(
     products, squares = signal * residual, varies @ signal**2
     by_cluster = totals(cluster, products, 0)
     variance = max(by_cluster @ by_cluster, ratio(residual @ residual * squares, varies.sum()))
-    size, z = (
-        ratio(products.sum() * (varies @ gain), squares),
-        ratio(abs(products.sum()), variance**0.5),
-    )
-    return Shift(float(size), float(z))
+    scale = float(ratio(varies @ gain, squares))
+    return Shift(scale * float(products.sum()), scale * float(variance) ** 0.5)
 
 
 def cause(found: Correlation) -> str:

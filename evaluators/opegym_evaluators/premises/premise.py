@@ -69,7 +69,7 @@ def check_premises(
     if Premise.OVERLAP in listed:
         yield from overlap(estimand, score)
     if Premise.OBSERVED_STATE in listed and data.longest > 1:
-        yield replace(for_target(estimand, check_hidden_state(data)), assumes=(WHOLE_STATE,))
+        yield for_target(estimand, replace(check_hidden_state(data), assumes=(WHOLE_STATE,)))
     if Premise.NO_CONFOUNDING in listed:
         yield check_hidden_state(data)
         yield check_private_information(data)

@@ -24,7 +24,7 @@ _LARGEST_BEND = 10  # In variances. One special value, such as a pulse of 0, mus
 
 
 class Grouping(NamedTuple):
-    """Each episode's group by the column of this `name`. A `measurement`'s groups are in order, and may have a trend."""
+    """Each episode's group by the column of this `name`. A `measurement`'s groups may follow a trend."""
 
     name: str
     group: IntArray
@@ -88,7 +88,9 @@ def side_by_side(data: Batch) -> list[Grouping]:
         return []
     log = leading(data)
     wave = combine(start_times(log) // int(np.median(log.lengths)))
-    return [Grouping("", wave, measurement=True)] * (_FEWEST_LABELS <= int(wave.max()) < len(wave) // 2)
+    return [Grouping("", wave, measurement=True)] * (
+        _FEWEST_LABELS <= int(wave.max()) < len(wave) // 2
+    )
 
 
 def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> Iterator[Clustering]:

@@ -21,7 +21,8 @@ from opegym_evaluators.nuisance.propensities import (
     of_logged_action,
     propensity_source,
 )
-from opegym_evaluators.premises.balance import Residuals, Shift
+from opegym_evaluators.premises.balance import Residuals
+from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, assumed, tested, towards
 
 _CODE = "unused-confounder"
@@ -84,6 +85,7 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
         else found.shift_to(found.weighted(taken / chance))
         for name, (cell, chance) in columns.items()
     }
+    shifts = {name: shift._replace(tests=len(shifts)) for name, shift in shifts.items()}
     is_their_word = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
     counted = [
         name
@@ -91,7 +93,7 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
         if chance is not None or not (is_their_word or _is_outcome(cell, log.reward))
     ]
     by_z = sorted(shifts, key=lambda name: -shifts[name].z)
-    clear = [name for name in by_z if shifts[name].is_clear(len(shifts))]
+    clear = [name for name in by_z if shifts[name].is_clear]
     failed = [name for name in clear if name in counted]
     worst = next((shifts[name] for name in by_z if name in counted), Shift())
 
@@ -117,7 +119,7 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
         message="The estimate does not adjust for what predicts both the action and the reward: "
         f"{listing(failed or clear)}. {advice}",
         diagnostics={"unused_confounders": tuple(clear)} if clear else {},
-        bias_bound=worst.bias_bound(len(shifts)),
+        bias_bound=worst.bias_bound,
     )
 
 

@@ -61,6 +61,18 @@ def test_a_slight_drift_in_a_large_log_stays_supported_and_the_interval_reaches_
     assert 0.12 in found.interval
 
 
+@pytest.mark.parametrize("rows", [10_000, 100_000])
+def test_a_drift_that_moves_both_policies_cancels_in_their_difference(rows):
+    table = offers(rows, np.ones_like)
+    rising = table.assign(reward=table.reward + np.linspace(0, 0.17, rows))
+    steady, drifting = (
+        opegym.compare(opegym.read_log(x), {"a": 1, "b": 0}) for x in (table, rising)
+    )
+    assert drifting.estimates["a"].interval.width > 1.5 * steady.estimates["a"].interval.width
+    ours, theirs = (x.difference("a", "b").interval for x in (drifting, steady))
+    assert ours == pytest.approx(theirs, abs=0.1 * theirs.width)
+
+
 def test_a_steady_environment_is_seldom_doubted_or_widened():
     results = [
         opegym.evaluate(opegym.read_log(offers(1000, np.ones_like, s)), 1) for s in range(200)
