@@ -57,7 +57,7 @@ _READ_BY_ALL = frozenset(
 #: Any check of a group settles it.
 _ALWAYS_AT_STAKE = (
     ("logger-saw-more", "wrong-propensities", "poor-fit", "too-few-states"),
-    ("no-overlap", "low-sample-size", "unvisited-cells", "extrapolation", "weak-proxy"),
+    ("no-overlap", "low-sample-size", "weak-proxy"),
 )
 
 

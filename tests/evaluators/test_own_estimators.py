@@ -254,7 +254,7 @@ def test_a_model_that_it_asks_for_is_checked_whatever_it_lists():
     assert found.verdict != "supported" or 0 in found.interval
 
 
-@pytest.mark.parametrize("cause", ["estimator", "mean-weight", "mine"])
+@pytest.mark.parametrize("cause", ["estimator", "no-overlap", "mine"])
 def test_its_bound_on_bias_is_kept_under_any_name(cause):
     class Biased(PerDecision):
         def estimate(self, data, nuisances):

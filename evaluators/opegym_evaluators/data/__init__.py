@@ -15,5 +15,5 @@ from opegym_evaluators.data.dataset import Batch, Clusters, Dataset, cached, cac
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.data.independence import LEVEL, agreement_p, dependence, independence_p
 from opegym_evaluators.data.returns import logged_returns
-from opegym_evaluators.data.visits import Visits, count_visits, entries, is_shunned
+from opegym_evaluators.data.visits import Visits, count_visits, entries
 from opegym_evaluators.results.score import effective_count, margin, mean_and_influence

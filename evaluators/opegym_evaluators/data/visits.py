@@ -92,8 +92,3 @@ def count_visits(data: Dataset, folds: Folding = ONE_FOLD) -> Visits:
 def entries(batch: Batch, visits: Visits) -> IntArray:
     """Return each row's entry."""
     return visits.table.find(batch.log.step, batch.cells.state, batch.cells.action)
-
-
-def is_shunned(visits: Array, target: Array) -> BoolArray:
-    """Return where an action's absence is no accident: the target would have taken it often."""
-    return np.asarray((visits >= 30) & (visits * target >= 5))

@@ -30,12 +30,8 @@ _LASTING_FAULTS = {
     "hidden-state": _WHOLE_STATE,
     "target-saw-more": "Log what the target acts on.",
 }
-_UNTRIED = "The target takes actions where the logger never does. Let the logger try them."
 _LASTING_BIAS = {
-    "no-overlap": _UNTRIED,
-    "unvisited-cells": _UNTRIED,
-    "mean-weight": "The weights miss some of what the target does. Explore more, and use no clip.",
-    "extrapolation": "The target goes beyond the logged range. Let the logger go there.",
+    "no-overlap": "The target takes actions where the logger never does. Let the logger try them.",
     "poor-fit": "The hidden-state model misses a pattern. Log a better reading of the state.",
     "empty-bound": f"Hidden state leaves only a bound. {_WHOLE_STATE}",
 }
@@ -108,6 +104,9 @@ def episodes_needed(
     answer = replace(answer, explore=precision.gaps)
     if faults := _lasting_faults(result):
         return replace(answer, status="never", goal=f"{goal}, and a value to trust", notes=faults)
+    if "no-overlap" in precision.lasting and math.isinf(result.interval.width):
+        advice = "Or declare reward_range=, which bounds what they could earn."
+        return _noted(replace(answer, status="never"), f"{_LASTING_BIAS['no-overlap']} {advice}")
     if reached and (width is None or not precision.predictable or not result.interval.width):
         return _counted(answer, precision, 1.0, reached)
     if not precision.predictable:

@@ -24,8 +24,8 @@ from opegym_evaluators.premises.gaps import labels
 if TYPE_CHECKING:
     import pandas as pd
 
-#: These checks are of the target's whole course. Each row is judged on its own part of that.
-_BY_ROW = ("unvisited-cells", "no-overlap")
+#: This check is of the target's whole course. Each row is judged on its own part of that.
+_BY_ROW = "no-overlap"
 _MOST_GUESSED = 0.25  # Past this chance of meeting an unvisited cell, the guess decides the value.
 _FEWEST_VISITS = 30
 
@@ -59,7 +59,7 @@ def observation_table(estimand: Estimand) -> "pd.DataFrame":
         return table.assign(**unknown, verdict="unidentified", note=note)
 
     checks = run(estimand, method).estimate.checks
-    faults = [x.name for x in checks if x.outcome != "passed" and x.name not in _BY_ROW]
+    faults = [x.name for x in checks if x.outcome != "passed" and x.name != _BY_ROW]
     weighted = method.weighted
     # Visits are counted without the discount.
     undiscounted = estimand.with_options(replace(estimand.options, gamma=1.0))

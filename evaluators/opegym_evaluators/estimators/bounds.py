@@ -14,7 +14,7 @@ from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.inference.resampling import bootstrap
 from opegym_evaluators.inference.sensitivity import Bound, Sensitivity
 from opegym_evaluators.nuisance.propensities import estimated_source, fit_propensities
-from opegym_evaluators.nuisance.support import MOST_UNCOVERED_FOR_BOUNDS, uncovered_share
+from opegym_evaluators.nuisance.support import MOST_UNCOVERED_FOR_BOUNDS, avoided_share
 from opegym_evaluators.premises.drift import check_drift
 from opegym_evaluators.results import (
     Finding,
@@ -85,7 +85,7 @@ class Bounds(Estimator):
         estimand = nuisances.estimand
         kind = estimand.options.confounder
         if kind == "persistent":
-            share = uncovered_share(
+            share = avoided_share(
                 estimand, fit_propensities(estimand, estimated_source(estimand.data))
             )
             message = (

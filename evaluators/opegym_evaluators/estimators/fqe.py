@@ -65,7 +65,7 @@ class FittedQEvaluation(Estimator):
         robust, of_weights = _by_weights(estimand)
         if robust is not None:
             # The interval now holds by the weights alone, so their checks replace any that did not run.
-            yield from (*(finding for finding in own if finding.outcome != "untested"), *of_weights)
+            yield from (*of_weights, *(finding for finding in own if finding.outcome != "untested"))
             yield tested("unchecked-model", robust.value - score.value, fails=False, message="")
             return
         # With one step there is no later state to extrapolate from, so the weights' bound stands.

@@ -12,8 +12,8 @@ from opegym_evaluators.premises.latent import (
     identified_value,
     ignorable_losses,
     target_of_the_observation,
-    visited_states,
 )
+from opegym_evaluators.premises.visits import visited_hidden_states
 from opegym_evaluators.results import ESTIMATOR, Finding, Score
 
 
@@ -51,10 +51,11 @@ class Latent(Estimator):
         )
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
-        estimand, steps = nuisances.estimand, latent_value(nuisances.estimand).fit.steps
+        estimand, found = nuisances.estimand, latent_value(nuisances.estimand)
+        steps = found.fit.steps
         yield from few_hidden_states(estimand)
         yield from identified_value(estimand, score)
-        yield from visited_states(estimand)
+        yield from visited_hidden_states(estimand, found.occupancy, found.fit.models.visits)
         yield from target_of_the_observation(estimand)
         cell = combine(steps.observation, steps.columns["action"])
         yield from ignorable_losses(estimand.data, cell, steps.columns["reward"])

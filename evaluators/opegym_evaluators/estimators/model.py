@@ -13,7 +13,6 @@ from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import roll_out
 from opegym_evaluators.premises.adjustment import check_recorded
-from opegym_evaluators.premises.overlap import possible_actions
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.visits import visited_cells
 from opegym_evaluators.results import Finding, Score
@@ -78,7 +77,6 @@ class WeightedModel(Model):
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         yield check_recorded(data.subsample)
         yield from super().check(data, nuisances, score)
-        yield from possible_actions(nuisances.estimand, score)
 
 
 class Adaptive(Model):

@@ -1,18 +1,21 @@
 """`proximal`, `proximal-history` and `decoupled`: one recursion, three choices of proxy."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from opegym_evaluators.data import Dataset
+from opegym_core.arrays import FloatArray, ratio
+from opegym_evaluators.data import Dataset, Estimand, margin
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.inference.resampling import jackknife_terms
-from opegym_evaluators.nuisance.proxies import Variant, solve
+from opegym_evaluators.nuisance.bridge import reweighted
+from opegym_evaluators.nuisance.proxies import ProxyFit, Variant, solve, target_means
 from opegym_evaluators.premises.latent import ignorable_losses
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.proxies import strong_proxy
-from opegym_evaluators.results import Finding, Score
+from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
 
 class Proxy(Estimator):
@@ -32,8 +35,7 @@ class Proxy(Estimator):
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
         fit, means, *_ = solve(estimand, self.variant)
-        returns = means[..., 0] @ estimand.gamma ** np.arange(means.shape[1])
-        value, *left_out = np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100)
+        value, *left_out = _returns(estimand, means)
         influence = jackknife_terms(np.array(left_out))
         diagnostics: dict[str, Any] = {"hidden_states": fit.states, "pooled": fit.design.pooled}
         if fit.reward_edges is not None:
@@ -41,9 +43,31 @@ class Proxy(Estimator):
                 "up_to": fit.reward_edges,
                 "probabilities": means[0, :, 1:],
             }
-        return Score(float(value), influence, diagnostics=diagnostics)
+        score = Score(float(value), influence, diagnostics=diagnostics)
+        return score.with_bias(ESTIMATOR, _curvature(estimand, fit, score))
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         estimand, cells = nuisances.estimand, data.subsample.cells
         yield from strong_proxy(estimand, self.variant)
         yield from ignorable_losses(estimand.data, cells.pair, cells.reward_class)
+
+
+def _returns(estimand: Estimand, means: FloatArray) -> FloatArray:
+    returns = means[..., 0] @ estimand.gamma ** np.arange(means.shape[1])
+    return np.asarray(np.nan_to_num(returns, nan=1e100).clip(-1e100, 1e100))
+
+
+def _curvature(estimand: Estimand, fit: ProxyFit, score: Score) -> BiasBound:
+    """Return how far past the interval's ends the value goes, if the log moves as far as they allow.
+
+    The recursion multiplies its tables' errors step by step, so a low estimate also has a low
+    standard error. Blocks are reweighted in the direction that moves the value most (Efron, 1987).
+    """
+    assert score.influence is not None
+    half_width = margin(score.influence, estimand.options.level)
+    if not 0 < half_width < math.inf:
+        return BiasBound()
+    change = half_width * ratio(score.influence, float(score.influence @ score.influence))
+    means, _ = target_means(estimand, fit, reweighted(fit.counts, np.array([-change, change])))
+    moves = _returns(estimand, means) - score.value
+    return BiasBound(max(-moves.min() - half_width, 0), max(moves.max() - half_width, 0))

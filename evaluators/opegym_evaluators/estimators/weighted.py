@@ -21,7 +21,7 @@ from opegym_evaluators.nuisance.td_sums import (
 )
 from opegym_evaluators.nuisance.weights import log_importance, plain_weights, running_sum
 from opegym_evaluators.premises.premise import Premise
-from opegym_evaluators.results import Score
+from opegym_evaluators.results import ESTIMATOR, Score
 
 _ASSUMES = {
     "recorded": "The recorded propensities are the probabilities that the logger really used.",
@@ -101,7 +101,31 @@ def weighted_score(estimand: Estimand, scheme: Scheme, normalised: bool) -> Scor
         model = linear_model(estimand.data, estimand.options.folds, estimand.options.seed)
         sums = sums + estimand.sum(_last_rewards, scheme, model)
     mean, influence = mean_and_influence(sums, terms.episodes)
-    return Score(value + mean, influence + of_counts, weights=terms.weight_summary())
+    score = Score(value + mean, influence + of_counts, weights=terms.weight_summary())
+    if scheme.q_function is None:
+        return score
+    by_counts = isinstance(scheme.propensities, Counted) and not data.is_censored
+    if normalised and by_counts and data.longest == 1:
+        # Counts balance each cell exactly, so all that Q adds is the error of its cross-fitting.
+        plain = _step_means(estimand, scheme).normaliser(False).mean
+        score = replace(score, shifts={ESTIMATOR: plain - score.value})
+    return _allowing_for_q(estimand, score)
+
+
+def _allowing_for_q(estimand: Estimand, score: Score) -> Score:
+    """Return the score with a standard error of at least the returns' deviation over the sample size.
+
+    Where Q explains the rewards, the influence terms all but vanish. What is left is Q's error times
+    the weights' noise, which is of that order, and which self-normalisation turns into a bias.
+    """
+    assert score.influence is not None and score.weights is not None
+    data, size = estimand.data, max(score.weights.effective_sample_size, 1)
+    noise, spread = float(np.linalg.norm(score.influence)), np.ptp(data.whole.summary.rewards)
+    # If they vanish outright, the inference makes room for an outcome that has not shown up.
+    if not 1e-9 * spread < noise < spread / size:
+        return score
+    least = float(data.discounted_sums(data.log.reward, estimand.gamma).std()) / size
+    return replace(score, extra_variance=max(least * least - noise * noise, 0.0))
 
 
 def reaching(score: Score, robust: Score, *, take_noise: bool = False) -> Score:

@@ -82,7 +82,9 @@ def infer(
     else:
         interval = student_interval(score, estimand.options.level)
     found = Inference(score.value, interval, score, tuple(made), interval)
-    if score.proven or returns.possible.width == 0:
+    # The logged range must not cut a bound that is open because that range may not hold.
+    is_open = any(x.bound is not None and math.isinf(x.bound.width) for x in findings)
+    if score.proven or is_open or returns.possible.width == 0:
         return found
     return _within_limits(estimand, found, keep_possible)
 
@@ -210,8 +212,8 @@ def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Findin
         lasting = {x.name: BiasBound(x.lasting / 2, x.lasting / 2) for x in findings if x.lasting}
     else:
         lasting = {x.name: x.bias_bound.times(_lasting_share(x)) for x in findings}
-    failed = {finding.name for finding in findings if finding.outcome == "failed"}
-    rare_or_never = "no-overlap" in failed and gaps and not any(gap.lasting for gap in gaps)
+    improbable = any(finding.name == "low-sample-size" and finding.gaps for finding in findings)
+    rare_or_never = score.bounds and gaps and not any(gap.lasting for gap in gaps)
     vacuous = score.bounds and not found.interval.width < estimand.returns.limits.width
     whole_log = Precision(
         data.episodes,
@@ -219,9 +221,7 @@ def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Findin
         score.value,
         lasting={cause: bound for cause, bound in lasting.items() if any(bound)},
         gaps=gaps,
-        predictable=not (
-            rare_or_never or (gaps and "improbable-actions" in failed) or (vacuous and not lasting)
-        ),
+        predictable=not (rare_or_never or improbable or (vacuous and not lasting)),
         learner="adaptive-log" in score.bias_bounds,
         in_blocks=score.influence is not None and len(score.influence) < data.clusters.term_count,
     )
@@ -232,7 +232,7 @@ def precision_of(estimand: Estimand, found: Inference, findings: Sequence[Findin
 def _lasting_share(finding: Finding) -> float:
     """Return how much of a check's bias bound more episodes would leave."""
     clear_misfit = finding.name == "poor-fit" and (finding.statistic or 0) < CLEARLY
-    return 1.0 if clear_misfit or finding.name == "extrapolation" else finding.lasting
+    return 1.0 if clear_misfit else finding.lasting
 
 
 def with_reach(precision: Precision, score: Score, interval: Interval, level: float) -> Precision:

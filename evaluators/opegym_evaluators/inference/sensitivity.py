@@ -24,7 +24,7 @@ from opegym_evaluators.nuisance.propensities import (
 )
 from opegym_evaluators.nuisance.support import (
     MOST_UNCOVERED_FOR_BOUNDS,
-    uncovered_share,
+    avoided_share,
     untried_mass,
 )
 from opegym_evaluators.nuisance.weights import log_products, plain_weights
@@ -63,7 +63,7 @@ class Sensitivity:
         """Return the bound of this kind. The persistent one needs the logger to try the target's actions."""
         if kind == "memoryless":
             return self.memoryless
-        covered = uncovered_share(self._estimand, self._logger) <= MOST_UNCOVERED_FOR_BOUNDS
+        covered = avoided_share(self._estimand, self._logger) <= MOST_UNCOVERED_FOR_BOUNDS
         return self.persistent if covered else None
 
     def _counted(self, weight: FloatArray) -> Counted:

@@ -66,6 +66,11 @@ def count(data: Batch, design: Design, blocks: int, edges: FloatArray | None) ->
     return Counts(*(np.concatenate([a, a - b]) for a, b in zip(wholes, by_block, strict=True)))
 
 
+def reweighted(counts: Counts, changes: FloatArray) -> Counts:
+    """Return a version of the log for each row of `changes`, by which its blocks' weights exceed 1."""
+    return Counts(*(x[:1] + np.tensordot(changes, x[:1] - x[1:], axes=1) for x in counts))
+
+
 def _strata(batch: Batch) -> list[tuple[IntArray, BoolArray]]:
     """Return each row's stratum and whether it is complete: for its reward, and for its move."""
     log, cells = batch.log, batch.cells

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, renumber
+from opegym_core.arrays import BoolArray, FloatArray, renumber
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import UNKNOWN, Batch, CountTable, Estimand, cached, combine
@@ -138,8 +138,7 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
     """Return the target's means, in the whole log and without each block, and the proxy's strength."""
     options, data = estimand.options, estimand.data
     fit = _fit(data, variant, options.pool, options.hidden_states, options.proxy)
-    steps = estimand.returns.steps if fit.design.pooled else fit.counts.moves.shape[1]
-    means, used = bridge.run(fit.design, fit.counts, estimand.target.tables, fit.states, steps)
+    means, used = target_means(estimand, fit, fit.counts)
     # Clusters, unequal weights and pending rewards leave a table worth fewer rows than it counts.
     arrived = 1.0 if data.log.pending is None else 1 - data.log.pending.mean()
     tables = fit.counts.rewards[0, ..., 0][used] * arrived / design_effect(data).total
@@ -151,6 +150,14 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
         min(statistic / max(freedom, 1) for statistic, freedom in tests),
         bridge.unreached_start(fit.design, fit.counts, fit.states, used),
     )
+
+
+def target_means(
+    estimand: Estimand, fit: ProxyFit, counts: bridge.Counts
+) -> tuple[FloatArray, BoolArray]:
+    """Return the target's means in each version of the counts, and the tables that it uses."""
+    steps = estimand.returns.steps if fit.design.pooled else counts.moves.shape[1]
+    return bridge.run(fit.design, counts, estimand.target.tables, fit.states, steps)
 
 
 def _beyond_rank(counts: FloatArray, rank: int) -> tuple[float, int]:

@@ -7,19 +7,22 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Batch, Estimand, is_shunned
-from opegym_evaluators.nuisance.counted import CountedModel
+from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.nuisance.fitted_logger import Fitted
 from opegym_evaluators.nuisance.propensities import fit_propensities, has_true_propensities
 from opegym_evaluators.nuisance.rollout import Rollout, roll_out
+from opegym_evaluators.nuisance.support import (
+    exceeds,
+    find_rules,
+    left_over_propensity,
+    lists_actions,
+    ruled_out_cells,
+)
 from opegym_evaluators.results.formatting import short
 from opegym_evaluators.results.score import Gap
 
 _MOST_NAMED = 20
-_ROUNDED_PROPENSITIES = 0.002  # What a state's recorded propensities may lack of 1 by rounding.
 _PURE = 0.9  # A region describes a gap if this share of its rows lie in the gap.
-_SELDOM = 0.1  # Of a uniform chance. A smooth classifier may give this to an action never taken.
-_MOST_ACTIONS = 500  # With more, looking at each on every row is slow.
 
 
 class Gaps(NamedTuple):
@@ -38,7 +41,7 @@ def labels(space: spaces.Space, index: IntArray) -> list[Any]:
 def find_gaps(estimand: Estimand) -> Gaps:
     """Return the gaps of any log whose actions can be listed."""
     try:
-        if spaces.size(estimand.data.info.action_space) > _MOST_ACTIONS:
+        if not lists_actions(estimand):
             return Gaps()
         if estimand.counts_serve:
             return gaps_in_table(estimand, roll_out(estimand, False, False))
@@ -50,20 +53,10 @@ def find_gaps(estimand: Estimand) -> Gaps:
 def gaps_in_table(estimand: Estimand, rollout: Rollout) -> Gaps:
     """Return the unvisited cells that the target meets, the lasting ones first."""
     data, model = estimand.data, rollout.model
-    left_over = _chance_of_untried_actions(data, model)
     mass, lasting = np.zeros((2, model.states, model.actions))
-    for step, unvisited in enumerate(rollout.unvisited):
-        if not unvisited.any():
-            continue
-        counts, wanted = rollout.counts(step), unvisited.sum(axis=0)
-        visits = model.visits[counts.cells].reshape(wanted.shape)
-        in_state = visits.sum(axis=1, keepdims=True)
-        if left_over is None:
-            closed = is_shunned(in_state, rollout.stages[step].policy.probabilities.max(axis=0))
-        else:
-            closed = left_over[min(step, len(left_over) - 1), :, None] < _ROUNDED_PROPENSITIES
-        mass += wanted
-        lasting += wanted * (closed & (visits == 0))
+    for unvisited, ruled_out in zip(rollout.unvisited, ruled_out_mass(data, rollout), strict=True):
+        mass += unvisited.sum(axis=0)
+        lasting += ruled_out.sum(axis=0)
     met = np.flatnonzero(mass)
     if not len(met):
         return Gaps()
@@ -79,13 +72,20 @@ def gaps_in_table(estimand: Estimand, rollout: Rollout) -> Gaps:
     return Gaps(tuple(map(Gap._make, named)), float(ratio(lasting.sum(), mass.sum())))
 
 
-def _chance_of_untried_actions(data: Batch, model: CountedModel) -> FloatArray | None:
-    """Return, by (layer, state), what the recorded propensities leave for the actions not seen."""
-    if data.is_partial or data.log.propensity is None or not has_true_propensities(data):
-        return None
-    least = np.ones(model.size)
-    np.fmin.at(least, model.cells_of(data), data.log.propensity)
-    return np.asarray(1 - (least * (model.visits > 0)).reshape(model.shape).sum(axis=2))
+def ruled_out_mass(data: Batch, rollout: Rollout) -> list[FloatArray]:
+    """Return, by step, the part of the `unvisited` mass that is on cells that the logger rules out."""
+    if not rollout.unvisited_mass:
+        return rollout.unvisited
+    model, left_over = rollout.model, np.ones(rollout.model.states)
+    known, observations = left_over_propensity(data), spaces.size(data.info.observation_space)
+    if has_true_propensities(data) and len(known) == observations:
+        left_over = known[data.numbering.index]
+    visits = model.visits.reshape(model.shape)
+    never = ruled_out_cells(visits) | ruled_out_cells(visits.sum(axis=0), left_over)
+    return [
+        mass * never[min(step, len(never) - 1)] * exceeds(stage.policy.probabilities, left_over)
+        for step, (mass, stage) in enumerate(zip(rollout.unvisited, rollout.stages, strict=True))
+    ]
 
 
 def _gaps_among_features(estimand: Estimand) -> Gaps:
@@ -94,11 +94,13 @@ def _gaps_among_features(estimand: Estimand) -> Gaps:
     taken = spaces.to_index(log.info.action_space, log.action)
     actions = np.arange(target.shape[1])
     avoided = np.broadcast_to(~np.isin(actions, taken), target.shape)
+    for rule in find_rules(estimand, propensities):
+        avoided = avoided | rule.bars(slice(None), target)
     if not isinstance(propensities, Fitted) and log.propensity is not None:
         avoided = avoided | ((log.propensity[:, None] == 1) & (taken[:, None] != actions))
     lasting = np.count_nonzero(target * avoided, axis=0)
     if isinstance(propensities, Fitted):  # A classifier cannot tell rare from never.
-        avoided = avoided | (propensities.probabilities < _SELDOM / len(actions))
+        avoided = avoided | propensities.avoided
     missed = target * avoided
     steps = missed.sum(axis=0) / len(log)
     if not steps.any():

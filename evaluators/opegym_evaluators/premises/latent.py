@@ -19,8 +19,7 @@ from opegym_evaluators.premises.hidden_state import LATE_EFFECTS, check_errors, 
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
-_FEWEST_VISITS, _MOST_THIN_SHARE = 2, 0.02
-_LEAST_SAMPLE_SIZE, _MOST_COLUMNS = 20, 10
+_MOST_COLUMNS = 10
 _FARTHEST_FIT = 3  # In half-widths of the interval.
 _MOST_UNEXPLAINED = 0.005  # As a share of the variance of the target's probabilities.
 
@@ -81,24 +80,6 @@ def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
         message=f"Models that fit equally well give values from {low:.4g} to {high:.4g}. "
         "Collect more episodes, or log a better reading of the state.",
         bias_bound=bias_bound,
-    )
-
-
-def visited_states(estimand: Estimand) -> Iterator[Finding]:
-    """Yield the check that in each hidden state the logger often enough did what the target would."""
-    found = latent_value(estimand)
-    occupancy, visits = found.occupancy, found.fit.models.visits
-    thin = float(occupancy[visits < _FEWEST_VISITS].sum())
-    size = float(occupancy.sum() / (occupancy**2 / np.maximum(visits, _FEWEST_VISITS)).sum())
-    bias = float(occupancy[visits < 1].sum() * np.ptp(estimand.data.whole.summary.rewards)) / 2
-    yield tested(
-        "unvisited-cells",
-        thin,
-        fails=thin > _MOST_THIN_SHARE * occupancy.sum() or size < _LEAST_SAMPLE_SIZE,
-        message="The target often takes actions that the logger hardly ever took in that hidden "
-        f"state, which leaves the worth of about {size:.0f} episodes. Let the logger explore more.",
-        bias_bound=BiasBound(bias, bias),
-        diagnostics={"unvisited_mass": thin},
     )
 
 

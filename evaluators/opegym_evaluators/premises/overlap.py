@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +14,16 @@ from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_inf
 from opegym_evaluators.nuisance.censoring import fit_censoring
 from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import (
-    Counted,
     Propensities,
     Recorded,
     fit_propensities,
 )
 from opegym_evaluators.nuisance.support import (
+    FALSE_ALARMS,
     MOST_UNCOVERED,
-    share_beyond_logged_doses,
-    uncovered_share,
-    untried_share,
+    Uncovered,
+    avoided_share,
+    uncovered,
 )
 from opegym_evaluators.nuisance.td_sums import (
     Normaliser,
@@ -46,57 +47,116 @@ from opegym_evaluators.results import (
     Score,
     WeightSummary,
     around,
-    passed,
     tested,
 )
 
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
-_MEAN_WEIGHT_LEVEL = 0.999
-_NEGLIGIBLE_SHARE = 0.005
 _OFTEN = 30  # An action that is taken this many times is not one whose weights could be missing.
 _MOST_FITTED_ACTIONS = 30
+
+
+def check_coverage(
+    estimand: Estimand,
+    missed: Uncovered,
+    bias_bound: BiasBound | None = None,
+    *,
+    most: float = MOST_UNCOVERED,
+    gaps: Gaps | None = None,
+    bound: tuple[Interval, float] | None = None,
+    **effects: Any,
+) -> Finding:
+    """Return the finding for the share of the target's episodes that the log does not show.
+
+    The interval makes room for them: by the `bias_bound`, or else for any possible return. The check
+    fails if they are over the `most`, or if a rule keeps them from the log and no declared range
+    says what they could earn. A `bound`, with the width that would last, takes the value's place.
+    """
+    (share, ruled_out), returns = missed, estimand.returns
+    # A share so small that the target's own log might lack it is like any other rare outcome.
+    least = min(-math.log(FALSE_ALARMS) / estimand.data.whole.episodes, MOST_UNCOVERED)
+    unbounded = not returns.is_declared and ruled_out > least
+    if bias_bound is None:
+        bias_bound = BiasBound(1, 1).times(share * returns.possible.width)
+    amount, habit = (ruled_out, "logger never takes") if unbounded else (share, "log never shows")
+    percent = float(f"{100 * min(amount, 1):.2g}")
+    message = f"In {percent:g}% of its episodes the target takes an action that the {habit} there. "
+    if unbounded:
+        message += (
+            "Nothing bounds what that earns: declare reward_range=, or let the logger try it."
+        )
+    elif bound is not None:
+        message += "So the log gives only a bound. Let the logger try those actions."
+    else:
+        message += "The interval allows for that; explore more to narrow it."
+    lasting = gaps.lasting_share if gaps and gaps.largest else ruled_out / (share or 1)
+    if bound is not None:
+        effects["bound"], lasting = bound
+        effects["diagnostics"] = {"uncovered_share": share}
+        if unbounded:
+            message += f" If rewards stay in the logged range, the value lies in {bound[0]}."
+            effects["bound"] = Interval(-math.inf, math.inf)
+    return tested(
+        "no-overlap",
+        share,
+        fails=share > most or unbounded or bound is not None,
+        notable=share > 0,
+        message=message,
+        assumes=returns.assumes if any(bias_bound) and not (unbounded and bound) else (),
+        bias_bound=bias_bound,
+        lasting=lasting,
+        gaps=gaps.largest if gaps else (),
+        **effects,
+    )
 
 
 def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield the checks that the logger often does what the target would. A clip hides nothing."""
     propensities, clip = fit_propensities(estimand), estimand.options.clip
-    used = score.weights or weight_summary(estimand, clip)
-    yield from _sample_size(used, estimand.data.whole.analysed_episodes)
+    used = unclipped = score.weights or weight_summary(estimand, clip)
+    yield _check_expected_weights(estimand, score, propensities, used)
     if estimand.data.clusters.declared is not None:
         yield check_unit_count(used.effective_units)
-    yield check_improbable_actions(estimand, score, propensities, used)
-    data = estimand.data
-    if data.info.from_table and data.info.action_space.counts is None:
-        yield _check_range_of_doses(estimand)
-    unclipped = used
     if clip is not None and _clips_rows(estimand, propensities):
         unclipped = weight_summary(estimand, None)
-    gap = 1 - unclipped.mean
-    off = abs(gap) > margin(unclipped.mean_influence, _MEAN_WEIGHT_LEVEL) + 1e-6
-    # With counted propensities, what the untried actions take from the weights is no accident.
-    if isinstance(propensities, Counted) and not off:
-        gap = untried_share(estimand, propensities)
-        off = gap > 0
-    share = uncovered_share(estimand, propensities) if off and gap > 0 else 0.0
-    if share > MOST_UNCOVERED:
-        lasting, bound = share * estimand.returns.possible.width, _bound(estimand, propensities)
-        yield no_overlap(estimand, share, bound, lasting, find_gaps(estimand))
-        return
-    lost = max(gap * off, (1 - used.mean) * (unclipped is not used), 0)
-    gaps = find_gaps(estimand) if lost and clip is None else Gaps()
-    bias = lost * estimand.returns.possible.width
-    yield tested(
-        "mean-weight",
-        unclipped.mean,
-        fails=off and abs(gap) > MOST_UNCOVERED,
-        notable=off,
-        message=f"The weights are off their total by {abs(gap):.1%}: the log misses some of what "
-        "the target does, or the propensities are wrong. Check them, and explore more.",
-        bias_bound=BiasBound(bias, bias),
-        assumes=estimand.returns.assumes if lost else (),
-        lasting=gaps.lasting_share,
-        gaps=gaps.largest,
+    # What the weights clearly lack is missing too, although no row says where.
+    gap = clear_gap(unclipped.mean, unclipped.mean_influence)
+    yield from excess_weight(gap)
+    share, ruled_out = uncovered(estimand, propensities)
+    if gap > 0 and isinstance(propensities, Fitted):
+        ruled_out = max(ruled_out, min(gap, avoided_share(estimand, propensities)))
+    elif gap > 0 and isinstance(propensities, Recorded) and not ruled_out:
+        ruled_out = gap
+    share, bound = max(share, ruled_out, gap), None
+    if ruled_out > MOST_UNCOVERED and _has_known_gap(estimand, propensities):
+        bound = _bound(estimand, propensities), share * estimand.returns.possible.width
+    lost = max(share, (1 - used.mean) * (unclipped is not used))
+    yield check_coverage(
+        estimand,
+        Uncovered(share, ruled_out),
+        BiasBound(1, 1).times(lost * estimand.returns.possible.width),
+        gaps=find_gaps(estimand) if share else None,
+        bound=bound,
     )
+
+
+def _has_known_gap(estimand: Estimand, propensities: Propensities) -> bool:
+    """Return whether rows show a large gap. A mean weight alone may be that of false propensities."""
+    discrete = estimand.data.info.action_space.counts is not None
+    return discrete and avoided_share(estimand, propensities) > MOST_UNCOVERED
+
+
+def clear_gap(mean: float, influence: FloatArray) -> float:
+    """Return what a mean weight lacks of 1, or 0 if that may be noise."""
+    return 1 - mean if abs(1 - mean) > margin(influence, 1 - FALSE_ALARMS) + 1e-6 else 0.0
+
+
+def excess_weight(gap: float) -> Iterator[Finding]:
+    """Yield a failure if the `clear_gap` shows too much weight, which no lack of overlap explains."""
+    if -gap > MOST_UNCOVERED:
+        message = (
+            f"The weights average {1 - gap:.2f}, and true ones average 1. Check the propensities."
+        )
+        yield tested("wrong-propensities", 1 - gap, fails=True, message=message)
 
 
 def _terms(estimand: Estimand, scheme: Scheme) -> Terms:
@@ -112,89 +172,67 @@ def weight_summary(estimand: Estimand, clip: float | None) -> WeightSummary:
     return terms.weight_summary()
 
 
-def _check_range_of_doses(estimand: Estimand) -> Finding:
-    share, returns = share_beyond_logged_doses(estimand), estimand.returns
-    bias = share * returns.possible.width * (share > _NEGLIGIBLE_SHARE)
-    return tested(
-        "extrapolation",
-        share,
-        fails=share > MOST_UNCOVERED,
-        notable=bias > 0,
-        message=f"In {share:.1%} of its episodes the target gives a dose outside the logged range, "
-        "whose outcome the log cannot show. Keep the target within that range.",
-        bias_bound=BiasBound(bias, bias),
-        assumes=returns.assumes if bias else (),
-    )
-
-
 def weights_fail(estimand: Estimand) -> bool:
     """Return whether the target has no weights, or ones that too few episodes carry."""
     try:
         weights = _terms(estimand, Scheme(fit_propensities(estimand))).weight_summary()
     except NotApplicableError:
         return True
-    findings = _sample_size(weights, estimand.data.analysed_episodes)
-    return any(finding.outcome == "failed" for finding in findings)
+    return _check_sample_size(weights, estimand.data.analysed_episodes).outcome == "failed"
 
 
-def possible_actions(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Yield the check that π / μ averages 1, as it does if the target's actions were always possible."""
-    data, log = estimand.data, estimand.log
+def missed_by_rows(estimand: Estimand) -> Uncovered:
+    """Return the share in which what the logger saw, and the log omits, ruled out the target's action.
+
+    A propensity of 1 shows that, and so does a π / μ that averages less than 1.
+    """
+    data, log, taken = estimand.data, estimand.log, estimand.target.taken
     assert log.propensity is not None
-    sums = (data.discounted_sums(estimand.target.taken / log.propensity, 1), log.lengths)
-    mean, influence = mean_and_influence(*(data.clusters.sums(data.weights * x) for x in sums))
-    off = abs(1 - mean) > max(margin(influence, _MEAN_WEIGHT_LEVEL), MOST_UNCOVERED)
-    yield tested(
-        "mean-weight",
-        mean,
-        fails=off,
-        message=f"A step's weight averages {mean:.2f}, not 1: what the logger saw sometimes ruled "
-        "out the target's action, or the propensities are wrong. Check them, and explore more.",
+    certain, ratios, steps = (
+        data.clusters.sums(data.weights * data.discounted_sums(x, 1))
+        for x in ((log.propensity >= 1) * (1 - taken), taken / log.propensity, np.ones(log.steps))
     )
+    by_step = max(certain.sum() / steps.sum(), clear_gap(*mean_and_influence(ratios, steps)))
+    share = min(by_step * log.steps / len(log), 1.0) * (by_step > 1e-9)
+    return Uncovered(share, share)
 
 
-def no_overlap(
-    estimand: Estimand, share: float, bound: Interval, lasting: float, gaps: Gaps
+def _check_sample_size(
+    weights: WeightSummary, episodes: int, expected: float = math.inf, **effects: Any
 ) -> Finding:
-    return tested(
-        "no-overlap",
-        share,
-        fails=True,
-        message=f"In {share:.0%} of its episodes the target takes an action that the logger never takes "
-        "there, so the log gives only a bound. Let the logger try those actions.",
-        assumes=estimand.returns.assumes,
-        diagnostics={"uncovered_share": share},
-        bound=bound,
-        lasting=lasting,
-        gaps=gaps.largest,
-    )
-
-
-def _sample_size(weights: WeightSummary, episodes: int) -> Iterator[Finding]:
+    """Return the check that enough episodes carry the weights: those seen, and those `expected`."""
     size, tail = weights.effective_sample_size, weights.tail_index
-    needed = episodes * (4 * LEAST_SAMPLE_SIZE / max(size, 1) - 1)
-    yield tested(
+    heavy = tail > _HEAVY_TAIL and size < min(_SAMPLE_SIZE_FOR_HEAVY_TAIL, episodes / 4)
+    message = f"The weights leave an effective sample size of {size:.1f} from {episodes:,} episodes"
+    if size < LEAST_SAMPLE_SIZE:
+        needed = episodes * (4 * LEAST_SAMPLE_SIZE / max(size, 1) - 1)
+        message += (
+            ". Log with a policy nearer the target, or collect at least "
+            f"{float(f'{needed:.1g}'):,.0f} more episodes."
+        )
+    elif expected < LEAST_SAMPLE_SIZE:
+        message += (
+            f", but about {expected:.0f} with those of actions that the logger all but never takes. "
+            "Explore more."
+        )
+    else:
+        message += (
+            f", and have a heavy tail (index {tail:.2f}), so the episodes that matter most may be "
+            "missing. Log with a policy nearer the target."
+        )
+    return tested(
         "low-sample-size",
         size,
-        fails=size < LEAST_SAMPLE_SIZE,
-        message=f"The weights leave an effective sample size of {size:.1f} from {episodes:,} episodes. "
-        f"Log with a policy nearer the target, or collect at least {float(f'{needed:.1g}'):,.0f} "
-        "more episodes.",
+        fails=min(size, expected) < LEAST_SAMPLE_SIZE or heavy,
+        message=message,
         diagnostics={
             "effective_sample_size": size,
             "mean_weight": weights.mean,
             "largest_weight": weights.largest,
             "weight_tail_index": tail,
         },
+        **effects,
     )
-    if size >= LEAST_SAMPLE_SIZE:
-        yield tested(
-            "heavy-tailed-weights",
-            tail,
-            fails=tail > _HEAVY_TAIL and size < min(_SAMPLE_SIZE_FOR_HEAVY_TAIL, episodes / 4),
-            message=f"The weights have a heavy tail (index {tail:.2f}), so the episodes that matter most "
-            "may be missing. Log with a policy nearer the target.",
-        )
 
 
 def _clips_rows(estimand: Estimand, propensities: Propensities) -> bool:
@@ -217,16 +255,16 @@ def _bound(estimand: Estimand, propensities: Propensities) -> Interval:
     return Interval(ends[0].low, ends[1].high)
 
 
-def check_improbable_actions(
+def _check_expected_weights(
     estimand: Estimand, score: Score, propensities: Propensities, seen: WeightSummary
 ) -> Finding:
-    """Return the check of huge weights that never occurred, and so look like good overlap.
+    """Return the check of the sample size, allowing for huge weights that never occurred.
 
     Every logged row shows all that the target might do there, and not only what the logger did.
     """
-    if not _may_hide_weights(estimand, propensities):
-        return passed("improbable-actions", "No action is so improbable that its weights hide.")
     episodes = estimand.data.whole.analysed_episodes
+    if not _may_hide_weights(estimand, propensities):
+        return _check_sample_size(seen, episodes)
     sums = _expected_weights(estimand, propensities, seen.largest)
     second_moment, beyond = sums[:, : deciding_step(estimand) + 1].max(axis=1)
     size = episodes / max(second_moment, 1)
@@ -234,16 +272,9 @@ def check_improbable_actions(
     if score.influence is not None:
         inflation = math.sqrt(max(seen.effective_sample_size / max(size, LEAST_SAMPLE_SIZE), 1))
         bias += (inflation - 1) * margin(score.influence, estimand.options.level)
-    fails = size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size
-    return tested(
-        "improbable-actions",
-        size,
-        fails=fails,
-        message="The target often takes actions that the logger all but never does. Allowing for "
-        f"the weights that those would have, about {size:.0f} episodes are left. Explore more.",
-        bias_bound=BiasBound(bias, bias),
-        gaps=find_gaps(estimand).largest if fails else (),
-    )
+    hidden = size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size
+    gaps = find_gaps(estimand).largest if hidden else ()
+    return _check_sample_size(seen, episodes, size, bias_bound=BiasBound(bias, bias), gaps=gaps)
 
 
 def _may_hide_weights(estimand: Estimand, propensities: Propensities) -> bool:

@@ -32,10 +32,10 @@ def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if fit.pooled:
         yield _same_every_step(estimand, fit)
     if (size := fit.effective_steps) is None:
-        yield untested("extrapolation", "It needs the default regressor: leave out q_model=.")
+        yield untested("low-sample-size", "It needs the default regressor: leave out q_model=.")
         return
     yield tested(
-        "extrapolation",
+        "low-sample-size",
         size,
         # Over many backups a small error in each compounds, so there the weights must be nearly even.
         fails=size < max(_LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.pooled),

@@ -45,20 +45,21 @@ def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield whether the target stays where the log has been, and the bias bound where it leaves."""
     found = simulated_value(estimand)
     yield tested(
-        "extrapolation",
+        "no-overlap",
         found.outside_share,
         fails=found.outside_share > _MOST_OUTSIDE or found.leaving_share > _MOST_LEAVING,
         message=f"In {found.leaving_share:.0%} of its rollouts the target leaves the observations "
         f"and actions that the log covers, and {found.outside_share:.0%} of its steps come after "
         "that. Log with a policy nearer the target.",
         bias_bound=found.outside_bias,
+        lasting=1.0,
         assumes=(
             "Outside the log's region, an episode earns no more and no less than some logged or "
             "simulated one did, but for one reward from any declared reward_range.",
         ),
     )
     yield tested(
-        "improbable-actions",
+        "low-sample-size",
         found.improbable_share,
         fails=found.improbable_share > _MOST_IMPROBABLE,
         message=f"At {found.improbable_share:.0%} of the simulated steps, the target takes an action "

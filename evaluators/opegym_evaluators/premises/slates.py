@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
-from opegym_evaluators.data import Estimand, effective_count, margin
+from opegym_evaluators.data import Estimand, effective_count
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import action_design_effect, clear_excess
 from opegym_evaluators.nuisance.slates import slate_weights, slots_of
-from opegym_evaluators.nuisance.support import MOST_UNCOVERED
+from opegym_evaluators.nuisance.support import Uncovered
 from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE, check_unit_count
-from opegym_evaluators.results import BiasBound, Finding, Score, passed, tested
+from opegym_evaluators.premises.overlap import check_coverage, clear_gap, excess_weight
+from opegym_evaluators.results import Finding, Score, passed, tested
 
 _CLEAR = 3.3  # Standard errors.
-_MEAN_WEIGHT_LEVEL = 0.999
 _WHOLE = "Record the whole slate's propensity, and use 'wdr'."
 
 
@@ -51,18 +51,10 @@ def covered_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
     )
     if data.clusters.declared is not None:
         yield check_unit_count(min(effective_count(data.clusters.sums(x)) for x in ratios.T))
-    means = [data.clusters.mean(column) for column in ratios.T]
-    gaps = [abs(1 - x) for x, errors in means if abs(1 - x) > margin(errors, _MEAN_WEIGHT_LEVEL)]
-    gap = max(gaps, default=0.0)
-    bias = gap * estimand.returns.possible.width
-    yield tested(
-        "mean-weight",
-        gap,
-        fails=gap > MOST_UNCOVERED,
-        message=f"A slot's weights are off their total by {gap:.1%}: the log misses some of what "
-        "the target shows, or the propensities are wrong. Check them, and explore more.",
-        bias_bound=BiasBound(bias, bias),
-    )
+    gaps = [clear_gap(*data.clusters.mean(column)) for column in ratios.T]
+    yield from excess_weight(min(gaps))
+    share = max(*gaps, 0.0)
+    yield check_coverage(estimand, Uncovered(share, share))
 
 
 def separate_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:

@@ -13,7 +13,6 @@ OF_THE_LOG = {
     "wrong-propensities": "No action is more frequent than its propensities allow.",
     "imbalance": "After weighting, each action's rows resemble the whole log.",
     "unused-confounder": "No unused column predicts both the action and the reward.",
-    "mean-weight": "The weights average about 1.",
     "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
     "drop-out": "There is no sign that an episode is missing or cut.",
     "repeated-units": "Nothing that the log shows groups episodes with like outcomes.",
@@ -27,18 +26,14 @@ OF_THE_LOG = {
 }
 #: Faults of one estimate, which depend on the episodes that it used.
 OF_THE_ESTIMATE = {
-    "low-sample-size": "The weights leave enough episodes.",
-    "heavy-tailed-weights": "No heavy tail of the weights decides the estimate.",
-    "no-overlap": "The logger tries the target's actions.",
-    "unvisited-cells": "The log shows nearly all that the target would meet.",
-    "extrapolation": "The estimate rests on enough of the log.",
+    "low-sample-size": "Enough episodes carry the estimate.",
+    "no-overlap": "The log shows nearly all that the target does.",
     "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
     "diverged": "The fitted Q-values are possible ones.",
     "endless-episodes": "The target's episodes end in the fitted model.",
     "few-units": "Enough units carry the estimate.",
     "slots-interact": "There is no sign that the target's items earn otherwise together than apart.",
     "few-rewards": "No handful of rewards carries the estimate.",
-    "improbable-actions": "The target seldom takes actions that the logger all but never does.",
     "target-saw-more": "The target's probabilities follow from the observation and the step.",
     "learned-target": "There is no sign that the target was fitted to this log.",
     "few-episodes": "There are enough episodes to judge an interval by.",
@@ -62,8 +57,7 @@ PREMISES = {
     "contradicted-propensities logger-saw-more "
     "logger-remembers logger-follows-reading weak-proxy slots-depend bound-only empty-bound",
     "independence": "repeated-units few-units few-episodes",
-    "overlap": "no-overlap mean-weight unvisited-cells improbable-actions extrapolation "
-    "low-sample-size heavy-tailed-weights few-rewards no-variation thin-tail",
+    "overlap": "no-overlap low-sample-size few-rewards no-variation thin-tail",
     "completeness": "drop-out absent-column",
     "environment": "reward-drift adaptive-log",
     "target": "learned-target target-saw-more missing-masks missing-normalization new-observations",

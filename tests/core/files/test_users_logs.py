@@ -180,7 +180,7 @@ def test_a_deterministic_logger_gives_only_bounds(evaluate, method, propensity):
     frame = CLEAN.assign(care=np.where(CLEAN.status == "ill", "treat", "wait"), chance=1)
     found = evaluate(frame, "treat", method, propensity=propensity)
     assert (found["verdict"], found["value"]) == ("unidentified", None)
-    assert found["interval"]["low"] < 0 < found["interval"]["high"]
+    assert found["interval"] == {"low": None, "high": None}  # No range of rewards is declared.
     assert found["diagnostics"]["uncovered_share"] == pytest.approx(0.71, abs=0.08)
 
 

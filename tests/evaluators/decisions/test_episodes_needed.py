@@ -125,7 +125,13 @@ def test_people_are_counted():
 def test_an_action_that_the_logger_never_takes_is_named(method):
     frame = trial(2000).assign(ward=np.resize(["east", "west"], 2000))
     frame.loc[frame.ward == "west", ["action", "propensity"]] = "wait", 1.0
-    estimate = opegym.evaluate(opegym.read_log(frame, observation="ward"), "treat", method=method)
+    log, rewards = (
+        opegym.read_log(frame, observation="ward"),
+        (frame.reward.min(), frame.reward.max()),
+    )
+    unbounded = opegym.episodes_needed(opegym.evaluate(log, "treat", method=method), width=100)
+    assert (unbounded.status, "reward_range=" in str(unbounded)) == ("never", True)
+    estimate = opegym.evaluate(log, "treat", method=method, reward_range=rewards)
     needed = opegym.episodes_needed(estimate, width=0.5)
     assert (needed.status, needed.episodes) == ("never", None)
     assert needed.least_width == pytest.approx(np.ptp(frame.reward) / 2, rel=0.05)
@@ -135,15 +141,14 @@ def test_an_action_that_the_logger_never_takes_is_named(method):
     assert opegym.episodes_needed(estimate, width=between).status == "more"
 
 
-@pytest.mark.parametrize(("propensity", "status"), [("propensity", "never"), (False, "unknown")])
-def test_a_gap_among_features_is_described(propensity, status):
-    """Only a recorded propensity shows that an action is impossible, and not just rare."""
+@pytest.mark.parametrize("propensity", ["propensity", False])
+def test_a_gap_among_features_is_described(propensity):
     frame = trial(1000).assign(age=np.linspace(20, 80, 1000))
     frame.loc[frame.age > 60, ["action", "propensity"]] = "wait", 1.0
     log = opegym.read_log(frame, observation="age", propensity=propensity)
     needed = opegym.episodes_needed(opegym.evaluate(log, "treat"), width=0.1)
-    assert (needed.status, needed.explore[0].action) == (status, "treat")
-    assert needed.explore[0].lasting == (status == "never")
+    assert (needed.status, needed.explore[0].action) == ("never", "treat")
+    assert needed.explore[0].lasting
     low, high = map(float, needed.explore[0].observation.removeprefix("age is ").split(" to "))
     assert (low, high) == pytest.approx((60, 80), abs=5)
 

@@ -160,7 +160,7 @@ def test_the_interval_holds_the_bias_at_a_kink_or_an_edge(response, dose):
 def test_doses_outside_the_log_may_earn_anything():
     log = uniform_doses(np.random.default_rng(0), lambda dose: dose)
     inside, beyond = (opegym.evaluate(log, stats.norm(centre, 0.3)) for centre in (2, 3.5))
-    assert codes(beyond) - codes(inside) == {"extrapolation"}
+    assert codes(beyond) - codes(inside) == {"no-overlap"}
     assert beyond.interval.width > 0.04 * 2 * 4
 
 

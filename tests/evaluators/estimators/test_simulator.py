@@ -131,7 +131,7 @@ def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
 def test_a_target_outside_a_narrow_log_is_doubtful():
     estimate = opegym.evaluate(drift(Steer(1.0, 0.02), 200), Steer(-0.5), method="simulator")
     assert estimate.verdict == "doubtful"
-    assert {"extrapolation", "improbable-actions"} <= codes(estimate)
+    assert {"no-overlap", "low-sample-size"} <= codes(estimate)
 
 
 def test_a_cart_without_its_speeds_has_a_hidden_state():
@@ -271,7 +271,7 @@ def test_pending_rewards_are_learned_from_those_that_arrived(brief_training):
 
 def test_rewards_that_never_arrive_are_not_guessed(brief_training):
     table = visits(300)
-    assert "extrapolation" in codes(simulated(table.assign(late=table.action == 1), pending="late"))
+    assert "no-overlap" in codes(simulated(table.assign(late=table.action == 1), pending="late"))
     with pytest.raises(opegym.OpegymError, match="at the horizon is pending"):
         simulated(table.assign(late=table.step == 2), pending="late")
 

@@ -125,7 +125,7 @@ def test_no_interval_has_zero_width(method, reward):
         < 0.1
     )
     never = log_of([[(0, 0, float(n % 2), 1.0)] for n in range(100)], actions=2)
-    estimate = opegym.evaluate(never, [0, 1], method=method)
+    estimate = opegym.evaluate(never, [0, 1], method=method, reward_range=(0, 1))
     assert (estimate.verdict, estimate.interval) == ("unidentified", (0, 1))
     assert json.loads(json.dumps(estimate.to_dict(), allow_nan=False))["value"] is None
 
