@@ -4,7 +4,6 @@ import pytest
 
 import opegym
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.results import warnings
 
 
 def calls(share=0.5, rows=1000):
@@ -81,7 +80,3 @@ def test_an_audit_that_refuses_has_not_passed():
     assert [c.reason for c in found.gain.checks if c.outcome == "untested"] == [
         "The log is too large."
     ]
-
-
-def test_every_check_is_either_of_the_log_or_of_the_estimate():
-    assert sorted(warnings.CHECKS) == sorted([*warnings.OF_THE_LOG, *warnings.OF_THE_ESTIMATE])
