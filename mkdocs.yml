@@ -8,6 +8,7 @@ nav:
   - Start: index.md
   - Ideas:
       - Averages and verdicts: ideas.md
+      - The seven premises: premises.md
       - The two works: papers.md
   - Tutorials:
       - An SB3 run to its best checkpoint: tutorials/checkpoints.md

@@ -1,5 +1,6 @@
 """Does the logger change along the log, or the dynamics with the step?"""
 
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 import numpy as np
 
 from opegym_core.files.scanning.survey import UNORDERED
@@ -47,8 +48,9 @@ def check_drift(data: Batch) -> Finding:
     if policy_is_constant(data):
         return passed("adaptive-log", "The recorded propensities never change.")
     if (unordered := unknown_order(data, "adaptive-log", _FIXED)) is not None:
-        # A scan's rows may hide a learner, and so may versions that cannot be put in order.
-        hidden = versioned or unordered.testable
+        # These are the marks of a training run, whose shuffled episodes would hide the learner.
+        is_a_run = data.discrete and (data.longest > 1 or has_true_propensities(data))
+        hidden = versioned or unordered.testable or (is_a_run and not data.info.ordered)
         return tested("adaptive-log", None, fails=True, message=message) if hidden else unordered
     if not data.discrete or data.clusters.declared is not None:  # Counts ignore units.
         found = actions_on_time(data)
