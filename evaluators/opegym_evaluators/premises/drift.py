@@ -1,6 +1,5 @@
 """Does the logger change along the log, or the dynamics with the step?"""
 
-from opegym_evaluators.nuisance.propensities import has_true_propensities
 import numpy as np
 
 from opegym_core.files.scanning.survey import UNORDERED
@@ -15,6 +14,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.counted import homogeneity_p, steps_agree
 from opegym_evaluators.nuisance.logger import policy_is_constant
+from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time
 from opegym_evaluators.results import Finding, assumed, passed, tested, untested
 

@@ -1,6 +1,7 @@
 """Episodes that are missing or cut, and for which no weights make up."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from opegym_core.arrays import Array, ratio, totals
 from opegym_core.data.log import NO_END_FLAGS
 from opegym_core.files.recorded import missing
-from opegym_evaluators.data import LEVEL, Batch, Dataset, Estimand, logged_returns, margin
+from opegym_evaluators.data import LEVEL, Batch, Dataset, Estimand, cached, logged_returns, margin
+from opegym_evaluators.data.cells import few_values
 
 
 class Loss(NamedTuple):
@@ -53,11 +55,19 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
             "left out for how they went, put them back. If it was by chance, or for what was known at "
             "their start, say so with weight=False (--unbiased-sample on the command line).",
         )
+    if not returns.is_declared and (code := _code_for_unknown(estimand.data)) is not None:
+        count = int((estimand.log.reward == code).sum())
+        yield Loss(
+            count / estimand.data.episodes,
+            abs(code - float(np.median(estimand.log.reward))),
+            f"{count:,} rewards are {code:g}, far from all others, like a code for an unknown value. If "
+            "so, leave them empty and read the log with pending=True. If not, declare reward_range=.",
+        )
     if skips:
         yield Loss(
             skips / data.episodes,
             anything,
-            f"The steps skip a number {skips:,} times, as if rows were missing. Put those back, with "
+            f"The steps skip a number or a date {skips:,} times, as if rows were missing. Put those back, with "
             "pending=True if their rewards are unknown. If none is missing, sort the rows and read "
             "them with step=False (--file-order on the command line).",
         )
@@ -88,6 +98,18 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
             "time limit, declare horizon=. Otherwise let them finish, or record more.",
             lasts=False,
         )
+
+
+@cached
+def _code_for_unknown(data: Batch) -> float | None:
+    """Return a table's least or greatest reward, if it is all nines and lies apart from a spread of others."""
+    reward = data.log.reward
+    for extreme in data.summary.rewards if data.info.from_table else ():
+        if re.fullmatch(r"-9+|99+", f"{extreme:g}") and (reward == extreme).sum() > 1:
+            others = reward[reward != extreme]
+            if few_values(others) is None and np.abs(others - extreme).min() > others.std():
+                return extreme
+    return None
 
 
 def _stopped_short(data: Dataset, by_length: Array) -> float:

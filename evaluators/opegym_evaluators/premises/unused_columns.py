@@ -86,7 +86,9 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
         for name, (cell, chance) in columns.items()
     }
     shifts = {name: shift._replace(tests=len(shifts)) for name, shift in shifts.items()}
-    is_their_word = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
+    is_named = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
+    # One who gave propensities relied on those, and not on the observation's being complete.
+    is_their_word = is_named and (log.propensity is None or "propensity" in estimand.options.given)
     counted = [
         name
         for name, (cell, chance) in columns.items()

@@ -172,3 +172,12 @@ def test_the_seed_does_not_decide():
     effects = [opegym.compare(log, both, seed=seed).difference("all", "none") for seed in (4, 5)]
     assert all(right_and_supported(effect, 0.042) for effect in effects)
     assert abs(effects[0].value - effects[1].value) < 0.015 / 4
+
+
+def test_a_fallback_that_the_propensities_omit_is_doubted_although_an_observation_is_named():
+    rng = np.random.default_rng(0)
+    timed_out = rng.random(4000) < 0.3
+    table = pd.DataFrame({"observation": rng.integers(3, size=4000), "timed_out": timed_out})
+    table = table.assign(action=rng.integers(2, size=4000) * ~timed_out, propensity=0.5)
+    found = opegym.evaluate(opegym.read_log(table.assign(reward=rng.normal(1.0 * timed_out))), 1)
+    assert (found.verdict, "'timed_out'" in str(found)) == ("doubtful", True)

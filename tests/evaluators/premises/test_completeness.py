@@ -265,3 +265,29 @@ def test_numbered_episodes_that_are_missing_are_asked_about(read, tmp_path):
     ):
         assert found.verdict == "supported"
         assert 0 in found.interval
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(0.0, "supported"), (0.1, "doubtful")])
+def test_rows_that_are_lost_between_regular_dates_are_doubted(lost, verdict):
+    rng = np.random.default_rng(0)
+    episode, day = np.indices((800, 4)).reshape(2, -1)
+    table = pd.DataFrame(
+        {"episode": episode, "action": rng.integers(2, size=3200), "done": day == 3}
+    )
+    table["date"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(episode // 10 + 7 * day, "D")
+    table = table.assign(reward=rng.normal(1, 1, 3200), propensity=0.5)
+    kept = table[~np.isin(day, (1, 2)) | (rng.random(3200) >= lost)]
+    found = opegym.evaluate(opegym.read_log(kept, step="date"), 1)
+    assert (found.verdict, 4 in found.interval) == (verdict, not lost)
+
+
+def test_a_code_for_an_unknown_reward_is_asked_about():
+    rng = np.random.default_rng(0)
+    unknown = rng.random(3000) < 0.03
+    table = pd.DataFrame({"action": rng.integers(2, size=3000), "propensity": 0.5})
+    coded = table.assign(reward=np.where(unknown, -99, rng.normal(size=3000)))
+    assert "pending=True" in str(found := opegym.evaluate(opegym.read_log(coded), 1))
+    assert found.verdict == "doubtful"
+    assert opegym.evaluate(opegym.read_log(coded, reward_range=(-99, 9)), 1).verdict == "supported"
+    mended = opegym.evaluate(opegym.read_log(coded.replace(-99, np.nan), pending=True), 1)
+    assert (mended.verdict, 0 in mended.interval) == ("supported", True)

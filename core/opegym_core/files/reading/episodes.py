@@ -53,12 +53,19 @@ def arrange(
         table.refuse(
             step, same_episode & (gaps == 0), "Its episode has that step twice.", order[1:]
         )
-        skips = same_episode & (gaps != 1)
-        if not is_clock and 0 < skips.sum() < same_episode.sum() / 2:
+        skips = _late(number[order], gaps) if is_clock else same_episode & (gaps != 1)
+        if 0 < skips.sum() < same_episode.sum() / 2:
             table.notes.append(skips_note(int(skips.sum()), table.where(order[1:][skips][0])))
     elif dates and not (episode and _flags_confirm(ends, number, order)):
         order = clocks.order_steps(table, dates, number, order, may_sort=episode is not None)
     return order, np.bincount(number)
+
+
+def _late(number: IntArray, gaps: Array) -> BoolArray:
+    """Return the rows that come later than usual, if their episodes are all short, as when rows are lost."""
+    same_episode, lengths = np.diff(number) == 0, np.bincount(number)
+    late = same_episode & (gaps > gaps[same_episode].min(initial=gaps.max(initial=0)))
+    return np.asarray(late & (lengths[number[1:][late]] < lengths.max()).all())
 
 
 def _flags_confirm(ends: Mapping[str, BoolArray], number: IntArray, order: IntArray) -> bool:
