@@ -8,7 +8,7 @@ from typing import Any
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan
-from opegym_evaluators.data import Estimand, logged_returns
+from opegym_evaluators.data import LEVEL, Estimand, logged_returns
 from opegym_evaluators.estimators.base import Estimator, Result
 from opegym_evaluators.inference.infer import paired, standard_error, student_interval
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
@@ -17,7 +17,6 @@ from opegym_evaluators.results import Estimate, intersection, tested, unused_opt
 
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
-_AGREEMENT = 0.99
 _CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
 
 
@@ -126,7 +125,7 @@ def _clear_gap(one: Result, other: Result) -> float:
     apart = -intersection([one.estimate.interval, other.estimate.interval]).width
     if (gap := paired(one.estimand.data.clusters, one.score, other.score)) is None:
         return apart
-    low, high = student_interval(gap, _AGREEMENT)
+    low, high = student_interval(gap, 1 - LEVEL)
     # Methods that are alike to first order still differ a little, which does no harm.
     return max(apart, max(low, -high) - (standard_error(one.score) or 0))
 

@@ -11,11 +11,10 @@ from typing import Literal, NamedTuple
 
 from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Estimand
+from opegym_evaluators.data import CLEARLY, HINT, Estimand
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.certified import pointwise_work
-from opegym_evaluators.inference.infer import CLEARLY
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
@@ -28,7 +27,6 @@ from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_remembers,
 )
-from opegym_evaluators.premises.shift import HINT
 
 _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40
@@ -83,7 +81,7 @@ class Diagnosis:
 
     @property
     def acts_late(self) -> bool:
-        """An action that matters only later is no sign of a few hidden states, unless the logger saw one."""
+        """Whether an action matters only later, and not through a state that the logger saw."""
         data = self.data
         return (
             not self.clean and is_late_effect(outcomes_by_past(data)) and not logger_remembers(data)

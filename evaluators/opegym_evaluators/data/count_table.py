@@ -11,6 +11,8 @@ from scipy import sparse
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray, renumber, totals
 
+#: Of a column with more values, for a test with few degrees of freedom.
+CLASSES = 4
 _MOST_SPREADS = 1_000_000
 _ROWS_AT_ONCE = 1 << 16
 

@@ -24,6 +24,8 @@ from opegym_evaluators.results.score import mean_and_influence
 
 #: More clusters than this share influence terms, so that the terms fit in memory.
 MOST_TERMS = 20_000
+#: A test that is slow by the row reads at most so many.
+MOST_TESTED = 200_000
 _MOST_IDS = 2**18  # The count of more units in shards is an estimate, good to 0.2%.
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -503,12 +505,31 @@ class Batch(Dataset):
         batch.discrete = self.discrete
         return batch
 
-    @cached_property
+    @property
     def head(self) -> "Batch":
         """The first episodes, for a fit that need not see them all."""
-        if self.steps <= _HEAD_STEPS:
-            return self
-        return Batch(self.log[: 1 + _HEAD_STEPS * self.episodes // self.steps])
+        count = 1 + _HEAD_STEPS * self.episodes // self.steps
+        return self if self.steps <= _HEAD_STEPS else self._sliced(count, 1)
+
+    @property
+    def spaced(self) -> "Batch":
+        """Episodes from all through the log, for a test that need not see them all."""
+        return self if self.steps < MOST_TESTED else self._sliced(None, self._spacing)
+
+    @property
+    def spaced_rows(self) -> IntArray:
+        """The rows that `spaced` keeps."""
+        return self.log.rows_of(np.arange(0, self.episodes, self._spacing))
+
+    @property
+    def _spacing(self) -> int:
+        return 1 + self.steps // MOST_TESTED
+
+    @cached
+    def _sliced(self, stop: int | None, step: int) -> "Batch":
+        batch = self.transformed(lambda log: log[:stop:step])
+        batch.discrete = self.discrete
+        return batch
 
 
 def prepared(log: Log) -> Log:

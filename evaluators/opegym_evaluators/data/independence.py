@@ -8,9 +8,6 @@ from scipy.special import chdtrc
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_evaluators.data.count_table import combine
 
-#: A clean log fails each test this often. Several run on one log, so 0.05 would be too many.
-LEVEL = 0.01
-
 
 class Dependence(NamedTuple):
     p_value: float

@@ -8,11 +8,11 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray, for_rows, lazily, read_only, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
+from opegym_evaluators.data.levels import STRICT
 
 #: Columns that count only if every shard has them.
 _OPTIONAL = ("policy_version", "prior_observation", "action_mask")
 _FEWEST_PAYING_ENDS = 10  # Fewer rewards could all fall on last steps by chance.
-_PILE_UP_LEVEL = 1e-3  # Endings at the last step this unlikely by chance are a time limit.
 _MOST_PAIRS = 2**18
 _FIRST_EPISODES, _BLOCK = 100, 2**16
 
@@ -91,7 +91,7 @@ class Summary:
         recent = episodes[-4:]
         at_risk = recent @ np.array([1, 2, 3, 3])[-len(recent) :]
         hazard = max(earlier / (steps - piled), recent[:-1].sum() / at_risk)
-        return self.longest if hazard**piled < _PILE_UP_LEVEL else None
+        return self.longest if hazard**piled < STRICT else None
 
     @property
     def rewards(self) -> tuple[float, float]:

@@ -50,7 +50,10 @@ def difference(a: Result, b: Result, level: float) -> Difference:
     if (score := _paired(a, b)) is not None:
         score = _with_own_tail(a.estimand, _less_shared_cells(a.score, b.score, score))
         if DRIFT in score.bias_bounds:
-            score = score.with_bias(DRIFT, drift_in_difference(a.estimand.data, score))
+            ours_asked, theirs_asked = (
+                x.estimand if x.estimator.off_policy else None for x in (a, b)
+            )
+            score = score.with_bias(DRIFT, drift_in_difference(ours_asked, theirs_asked, score))
         interval = student_interval(score, level)
     else:
         # Two intervals at this level hold together at the pair's.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from scipy.special import ndtri
 
 from opegym_core.errors import OpegymError, number
-from opegym_evaluators.inference.infer import CLEARLY
+from opegym_evaluators.data import CLEARLY
 from opegym_evaluators.results import BiasBound, Estimate, Interval, around, short
 from opegym_evaluators.results.formatting import labelled, plain
 from opegym_evaluators.results.score import Gap, Precision, Verdict

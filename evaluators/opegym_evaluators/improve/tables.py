@@ -11,7 +11,7 @@ from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable, Ranking
-from opegym_evaluators.data import UNKNOWN, Batch, combine, places
+from opegym_evaluators.data import CLEARLY, UNKNOWN, Batch, combine, places
 from opegym_evaluators.data.count_table import indicator
 from opegym_evaluators.data.visits import ONE_FOLD, row_weights
 from opegym_evaluators.improve.masks import Pairs, Situations, situations_of
@@ -30,7 +30,7 @@ _PESSIMISM = 0.25
 _FEWEST_ROWS = 5
 _PRIOR_ROWS = 2  # A cell's variance starts from its step's, so that a few like rows prove little.
 _MOST_STEPS = 2000  # Without a horizon, as far as an evaluation looks.
-_CLEARLY_DIFFER, _ROWS_TO_PLAN_BY_STEP = 1e-4, 20
+_ROWS_TO_PLAN_BY_STEP = 20
 _TIE = 1e-10
 _WORTH_A_CLOCK = 0.01  # The share of the gain for which a table by step replaces a plain one.
 
@@ -61,7 +61,7 @@ def _pools(data: Batch) -> bool:
     """
     if steps_agree(data):
         return True
-    if homogeneity_p(data) < _CLEARLY_DIFFER:
+    if homogeneity_p(data) < CLEARLY:
         return False
     rows_by_cell = np.unique(combine(data.log.step, data.cells.pair), return_counts=True)[1]
     return bool(np.median(rows_by_cell) < _ROWS_TO_PLAN_BY_STEP)

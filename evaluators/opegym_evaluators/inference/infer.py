@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from opegym_core.arrays import FloatArray, ratio
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Batch, Clusters, Estimand, logged_returns, margin
+from opegym_evaluators.data import CLEARLY, Batch, Clusters, Estimand, logged_returns, margin
 from opegym_evaluators.inference.resampling import bootstrap_interval
 from opegym_evaluators.results import (
     NO_BIAS,
@@ -30,8 +30,6 @@ from opegym_evaluators.results.score import Precision
 #: This cause's bound is for each unit of ln(2 / (1 − level)), so that it serves at any level.
 _UNSEEN = "no-variation"
 _EXPLODED_WEIGHT, _ROUNDING = 100, 1e-9
-#: One log in a hundred fails a test by chance, but not so badly.
-CLEARLY = 1e-4
 _FEWEST_CARRIERS = 20  # With fewer, intervals miss over one time in ten.
 _CONCENTRATED = 20  # Terms for each carrier. Normal terms have about 3.
 _LOPSIDED = 4  # The ratio of the two sides' variances.

@@ -159,9 +159,13 @@ def observed_columns(log: Log, rows: Any = slice(None)) -> dict[str, tuple[space
 
 
 def cells_of(values: Array, labels: bool) -> IntArray:
-    """Return each row's cell, from 0: its label, or its number's quantile. Lone labels share one."""
+    """Return each row's cell, from 0: its label, or its number's quantile. Lone labels share one.
+
+    Whole numbers that recur count as `labels` too.
+    """
     distinct, cell, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    if labels or len(distinct) <= _MOST_CODES:
+    recur = 4 * len(distinct) <= len(values) and not (distinct % 1 > 0).any()
+    if labels or recur or len(distinct) <= _MOST_CODES:
         keys = np.where(sizes > 1, np.arange(len(sizes)), -1)
     else:
         below = np.cumsum(sizes) - sizes

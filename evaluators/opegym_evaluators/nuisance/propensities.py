@@ -10,6 +10,7 @@ from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import (
+    CLEARLY,
     Batch,
     Estimand,
     Spreads,
@@ -32,7 +33,6 @@ from opegym_evaluators.options import Options
 from opegym_evaluators.results import Notice
 
 Source = Literal["recorded", "counted", "fitted"]
-_FALSE_ALARMS = 1e-4  # Setting true propensities aside costs more than any other false alarm.
 _TOLERATED_EXCESS = 1.05  # Rounded propensities miss by a few percent.
 _PREDICTABLE = 0.9
 _MOST_ACTIONS = 10
@@ -174,7 +174,7 @@ def audit_propensities(data: Batch) -> Audit:
             f"{label} on every row. Weighted methods read them so. On the other rows, record 1 less that."
         )
         return Audit(Notice("wrong-propensities", message), excess, action)
-    if not excess and misfit < -ndtri(_FALSE_ALARMS / 10):
+    if not excess and misfit < -ndtri(CLEARLY / 10):
         return Audit(None, excess, action)
     often = f"{excess:.2f} times as often as" if excess else "more often than"
     message = (
@@ -232,7 +232,7 @@ def _other_reading(data: Batch, effect: float) -> tuple[float, int | None, bool]
         variance = effect * (chance * (1 - chance)) @ lean**2
         return max(abs((1 - chance) @ lean) - rounding, 0) / float(np.sqrt(variance + 1e-12))
 
-    clear = -ndtri(_FALSE_ALARMS)
+    clear = -ndtri(CLEARLY)
     # Some rows settle it in most logs, and only the others need a pass over all.
     for rows in (slice(None, None, 1 + log.steps // _ROWS_TO_AUDIT), slice(None)):
         own, (other, action) = misfit(None, rows), min((misfit(x, rows), x) for x in (1, 0))
@@ -281,7 +281,7 @@ def clear_excess(sums: FloatArray, design_effect: float = 1.0) -> float:
     taken, total, squares = sums.transpose(2, 0, 1)
     visits, pairs = taken.sum(axis=1, keepdims=True), max(int(np.count_nonzero(taken)), 1)
     spread = np.sqrt(design_effect * np.maximum(squares - total, 0))
-    clear = total - _TOLERATED_EXCESS * visits > -ndtri(_FALSE_ALARMS / pairs) * spread
+    clear = total - _TOLERATED_EXCESS * visits > -ndtri(CLEARLY / pairs) * spread
     return float(ratio(total, visits)[clear].max(initial=0))
 
 

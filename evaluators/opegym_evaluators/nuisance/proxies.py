@@ -10,14 +10,13 @@ from opegym_core import limits
 from opegym_core.arrays import BoolArray, FloatArray, renumber
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import UNKNOWN, Batch, CountTable, Estimand, cached, combine
+from opegym_evaluators.data import STRICT, UNKNOWN, Batch, CountTable, Estimand, cached, combine
 from opegym_evaluators.data.independence import matched_chi_square_p
 from opegym_evaluators.nuisance import bridge
 from opegym_evaluators.nuisance.bridge import NO_PROXY, Design
 from opegym_evaluators.nuisance.latent.counts import design_effect, sums
 
 _BLOCKS = 100
-MISFIT_LEVEL = 0.001
 _LEAST_MARGIN = 50  # Rows or columns with fewer counts are too rare for a χ² test.
 
 
@@ -68,13 +67,13 @@ class ProxyFit:
             )
         most, by_step = states or emissions, design._replace(pooled=False)
         self.steps_p = _rank_p(_tables(data, design, by_step=True), most) if design.pooled else 1.0
-        self.steps_differ = self.steps_p < MISFIT_LEVEL <= _rank_p(_tables(data, by_step), most)
+        self.steps_differ = self.steps_p < STRICT <= _rank_p(_tables(data, by_step), most)
         if self.steps_differ and pool is None and has_priors:
             design, self.steps_differ = by_step._replace(uses_prior=True), False
         tables = _tables(data, design)
         for self.states in [states] if states else range(2, emissions + 1):
             self.misfit_p = _rank_p(tables, self.states)
-            if self.misfit_p >= MISFIT_LEVEL:
+            if self.misfit_p >= STRICT:
                 break
         self.design, self.reward_edges = (
             design,

@@ -9,13 +9,13 @@ from scipy import sparse
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Batch, Estimand, Spreads, cached, common, independence_p
+from opegym_evaluators.data import STRICT, Batch, Estimand, Spreads, cached, common, independence_p
 from opegym_evaluators.data.choices import target_choices
 from opegym_evaluators.nuisance.logger import ROUNDING
 
 _DRAWS = 32
 _MOST_PLACES, _ROWS_A_PLACE = 1500, 10  # A place is an item in a slot.
-_LEVEL, _ITEM_CLASSES, _EXPECTED_REPEATS = 1e-3, 20, 10
+_ITEM_CLASSES, _EXPECTED_REPEATS = 20, 10
 
 
 class Slots:
@@ -52,7 +52,7 @@ class Slots:
         kinds = [common(item, _ITEM_CLASSES) for item in logged.T]
         one_table, counts = np.zeros(len(logged), dtype=np.int64), np.ones(len(logged))
         p_values = [independence_p(one_table, kinds[j], kinds[k], counts) for j, k in self.pairs]
-        return min(p_values) * len(p_values) < _LEVEL
+        return min(p_values) * len(p_values) < STRICT
 
     def _never_repeat(self) -> bool:
         space = self._data.info.action_space

@@ -12,7 +12,7 @@ from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, to
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data import Batch, Estimand, cached, entries
+from opegym_evaluators.data import STRICT, Batch, Estimand, cached, entries
 from opegym_evaluators.data.choices import target_choices
 from opegym_evaluators.nuisance.fitted_logger import Fitted
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, Recorded
@@ -23,8 +23,6 @@ MOST_UNCOVERED = 0.05
 MOST_UNCOVERED_FOR_BOUNDS = 0.01
 #: With more, looking at each on every row is slow, and the mean weight decides.
 MOST_ACTIONS = 500
-#: The chance that a log's bad luck is taken for a rule of its logger.
-FALSE_ALARMS = 1e-3
 _ROUNDING = 0.002  # What a state's recorded propensities may lack of 1 by rounding.
 _SLACK = 0.005  # Of the logged doses' range, whose very ends no log quite reaches.
 _LEAST_EXPLORATION = (
@@ -122,7 +120,7 @@ def _is_no_accident(
     Luck had its chance at each of the `places`, and with any set of so many of the `actions`.
     """
     sets = gammaln(actions + 1) - gammaln(untried + 1) - gammaln(actions - untried + 1)
-    return np.asarray(expected > sets + math.log(max(places, 1) / FALSE_ALARMS))
+    return np.asarray(expected > sets + math.log(max(places, 1) / STRICT))
 
 
 def ruled_out_cells(visits: FloatArray, left_over: FloatArray | float = 1.0) -> BoolArray:

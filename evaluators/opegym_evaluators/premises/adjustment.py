@@ -18,7 +18,7 @@ from opegym_evaluators.nuisance.propensities import (
     has_true_propensities,
     propensity_source,
 )
-from opegym_evaluators.premises.balance import Residuals
+from opegym_evaluators.premises.balance import WeightedRows
 from opegym_evaluators.premises.drift import (
     check_drift,
 )
@@ -46,6 +46,7 @@ _NO_ROBUST_ESTIMATE = (
 
 
 def check_propensities(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the checks that the propensities are the logger's, whether recorded or estimated."""
     data, source = estimand.data, propensity_source(estimand)
     if source == "recorded":
         yield check_recorded(data)
@@ -82,6 +83,7 @@ def _has_robust_estimate(estimand: Estimand) -> bool:
 
 
 def check_recorded(data: Batch) -> Finding:
+    """Return the check that no action is more frequent than its recorded propensities allow."""
     fault, excess, _ = audit_propensities(data)
     if fault is not None:
         return Finding("wrong-propensities", "failed", excess, fault.message, fault)
@@ -93,14 +95,13 @@ def check_recorded(data: Batch) -> Finding:
 @cached
 def check_balance(estimand: Estimand) -> Finding:
     """Return the check that balancing the observation's columns exactly would not move the value."""
-    log, found = estimand.log, Residuals.of(estimand, fit_propensities(estimand))
+    log, found = estimand.log, WeightedRows.of(estimand, fit_propensities(estimand))
     if not (columns := observed_columns(log)):
         return passed("imbalance", "There is no observation to balance.")
     cells, numbers = {}, []
     for name, (space, values) in columns.items():
-        is_finite = isinstance(space, spaces.Finite)
         is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
-        cells[name] = cells_of(values, labels=is_text or (is_finite and _repeat(values)))
+        cells[name] = cells_of(values, labels=is_text)
         if not is_text or cells[name].max() == 1:
             numbers.append(np.nan_to_num(values - np.nan_to_num(np.nanmedian(values))))
     shift = found.shift_by([*cells.values(), log.step], _with_products(numbers, found))
@@ -117,12 +118,7 @@ def check_balance(estimand: Estimand) -> Finding:
     )
 
 
-def _repeat(codes: FloatArray) -> bool:
-    """Return whether whole numbers recur enough to be labels."""
-    return 4 * len(np.unique(codes)) <= len(codes)
-
-
-def _with_products(numbers: list[FloatArray], found: Residuals) -> FloatArray | None:
+def _with_products(numbers: list[FloatArray], found: WeightedRows) -> FloatArray | None:
     """Return the standardised numbers, and the products of the pairs that memory and rows allow."""
     if not numbers:
         return None

@@ -20,7 +20,7 @@ from opegym_evaluators.nuisance.weights import running_sum
 from opegym_evaluators.premises.shift import Shift
 
 
-class Residuals(NamedTuple):
+class WeightedRows(NamedTuple):
     """By row: what it counts for in the value, that times the step's ratio, and the TD residual.
 
     Earlier steps' ratios are left out, so that long episodes do not blind the test.
@@ -32,7 +32,7 @@ class Residuals(NamedTuple):
     residual: FloatArray
 
     @classmethod
-    def of(cls, estimand: Estimand, propensities: Propensities) -> "Residuals":
+    def of(cls, estimand: Estimand, propensities: Propensities) -> "WeightedRows":
         data, log = estimand.data, estimand.log
         q, v = fit_q_function(estimand).on_rows(estimand)
         following = np.roll(v, -1)
@@ -43,12 +43,12 @@ class Residuals(NamedTuple):
             estimand.target.taken / propensities.on_rows(data)
         )
 
-    def weighted(self, ratios: FloatArray) -> "Residuals":
+    def weighted(self, ratios: FloatArray) -> "WeightedRows":
         """Return these rows under other ratios, self-normalised."""
         after = self.before * ratios
         return self._replace(after=ratio(after * self.before.sum(), after.sum()))
 
-    def to_the_end(self) -> "Residuals":
+    def to_the_end(self) -> "WeightedRows":
         """Return each row with all its episode's later residuals, for a cause that acts late."""
         log, known = self.data.log, self.residual * (self.before > 0)
         so_far = running_sum(log, known)
@@ -68,7 +68,7 @@ class Residuals(NamedTuple):
         sums = self.data.clusters.sums(np.add.reduceat(terms, self.data.log.first_rows))
         return float(np.linalg.norm(sums - sums.mean()))
 
-    def shift_to(self, other: "Residuals") -> Shift:
+    def shift_to(self, other: "WeightedRows") -> Shift:
         """Return the move to the value under other weights."""
         size = (other.mean - self.mean) * self.before.sum()
         return Shift(size, self.spread(other.terms - self.terms), self.spread(self.terms))

@@ -15,6 +15,8 @@ from opegym_evaluators.data import (
 from opegym_evaluators.nuisance.counted import homogeneity_p, steps_agree
 from opegym_evaluators.nuisance.logger import policy_is_constant
 from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.premises.independence import FEWEST_EPISODES
+from opegym_evaluators.premises.influence import first_actions
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_time
 from opegym_evaluators.results import Finding, assumed, passed, tested, untested
 
@@ -31,13 +33,12 @@ _NOT_SORTED = (
     "their order means nothing, say so with ordered=False."
 )
 SAME_EVERY_STEP = "The dynamics are the same at every step."
-_ROWS_TO_SEE_AN_ORDER = 2000
 _FIXED = "The logger did not learn as it went."
 
 
 @cached_on_population
 def check_drift(data: Batch) -> Finding:
-    """Return the check. Loggers that take turns have several versions, but did not learn."""
+    """Return the check that the logger did not learn. Loggers that take turns have versions too."""
     version = data.log.policy_version
     versioned = version is not None and version.min() < version.max()
     advice = [
@@ -50,8 +51,10 @@ def check_drift(data: Batch) -> Finding:
     if (unordered := unknown_order(data, "adaptive-log", _FIXED)) is not None:
         # These are the marks of a training run, whose shuffled episodes would hide the learner.
         is_a_run = data.discrete and (data.longest > 1 or has_true_propensities(data))
-        hidden = versioned or unordered.testable or (is_a_run and not data.info.ordered)
+        hidden = versioned or unordered.testable or is_a_run
         return tested("adaptive-log", None, fails=True, message=message) if hidden else unordered
+    if not versioned and is_sorted_by_arm(data):
+        return assumed("adaptive-log", f"{_FIXED} The rows are sorted by their action.")
     if not data.discrete or data.clusters.declared is not None:  # Counts ignore units.
         found = actions_on_time(data)
         if not found.ran:
@@ -64,33 +67,23 @@ def check_drift(data: Batch) -> Finding:
 
 
 def unknown_order(data: Batch, code: str, assumption: str) -> Finding | None:
-    """Return what stands in for a check along the log, if the order of its episodes is not that of time."""
+    """Return what stands in for a check along the log, if its episodes are not in order of time."""
     if UNORDERED in data.info.notes:
         return untested(code, _NOT_SORTED)
-    if not data.info.ordered or _is_sorted(data):
+    if not data.info.ordered:
         return assumed(code, f"{assumption} The rows are in no order of time that could show that.")
     return None
 
 
 @cached
-def _is_sorted(data: Batch) -> bool:
-    """Return whether a table lists its episodes by their action, reward or observation."""
-    log = data.log
+def is_sorted_by_arm(data: Batch) -> bool:
+    """Return whether a table lists the episodes of one first action after those of another."""
     if not data.info.from_table:
         return False
-    first = log.first_rows[:: 1 + len(log) // _ROWS_TO_SEE_AN_ORDER]
-    for values in (log.action, log.reward, log.observation):
-        for column in values[first].reshape(len(first), -1).T:
-            runs, sizes = (
-                1 + np.count_nonzero(column[1:] != column[:-1]),
-                np.unique(column, return_counts=True)[1],
-            )
-            in_blocks = runs == len(sizes) < len(column) / 2
-            is_monotone = (column[1:] >= column[:-1]).all() or (column[1:] <= column[:-1]).all()
-            # A learner that soon settles on one action leaves only a few rows of another.
-            if (in_blocks or is_monotone) and sizes.max() < 0.99 * len(column):
-                return True
-    return False
+    action = first_actions(data.spaced.log)
+    sizes, changes = np.bincount(action), np.count_nonzero(np.diff(action))
+    # A learner tries each action only briefly before it settles on one.
+    return bool(0 < changes == len(sizes) - 1 and sizes.min() >= FEWEST_EPISODES)
 
 
 def logger_adapts(data: Batch) -> bool:

@@ -1,22 +1,22 @@
 """One environment: would an episode at the log's end earn what one at its start did?"""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.data import Batch, Estimand, cached, indicator, mid_ranks
+from opegym_evaluators.data import HINT, Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
-from opegym_evaluators.premises.drift import logger_adapts, unknown_order
+from opegym_evaluators.premises.drift import is_sorted_by_arm, logger_adapts, unknown_order
 from opegym_evaluators.premises.influence import (
-    MOST_EPISODES,
+    logged_influence,
     own_influence,
-    stand_ins,
+    rough_influence,
     start_times,
 )
-from opegym_evaluators.premises.shift import HINT, Shift
+from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import NO_BIAS, BiasBound, Finding, Score, tested
 from opegym_evaluators.results.formatting import short
 
@@ -33,10 +33,13 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if (unordered := unknown_order(data, DRIFT, _ONE_ENVIRONMENT)) is not None:
         yield unordered
         return
-    influence = own_influence(data, score)
-    overall, *by_action = _logged_shifts(data)
-    own = by_action if influence is None else [_shift(influence, data)]
-    shift = _clearest([overall, *own])
+    overall = _logged_shift(data)
+    if (influence := own_influence(data, score)) is not None:
+        own = _shift(influence, data)
+    else:
+        own = _unless_learned(data, partial(rough_influence, estimand))
+    # In a table that is sorted by arm, the target's own terms change with the arm.
+    shift = overall if is_sorted_by_arm(data) else _clearest([overall, own])
     # A mere hint in the noisier terms would widen too many intervals, by too much.
     bound = shift.bias_bound if shift.is_clear else overall.bias_bound
     yield tested(
@@ -55,15 +58,20 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     )
 
 
-def drift_in_difference(data: Batch, difference: Score) -> BiasBound:
-    """Return the bound for any clear drift in a difference. That which moves both values cancels."""
-    if (influence := own_influence(data, difference)) is not None:
-        shift = _shift(influence, data)
-        return shift.bias_bound if shift.is_clear else NO_BIAS
-    by_action = _logged_shifts(data)[1:]
-    gaps = (Shift(a.size - b.size, a.error + b.error) for a in by_action for b in by_action)
-    size = max((max(gap.bias_bound) for gap in gaps), default=0.0)
-    return BiasBound(size, size)
+def drift_in_difference(a: Estimand | None, b: Estimand | None, difference: Score) -> BiasBound:
+    """Return the bound for any clear drift in a difference, in which None stands for the logger.
+
+    A drift that moves both values alike cancels.
+    """
+
+    def terms(part: Batch, reward: FloatArray) -> FloatArray:
+        ours, theirs = (rough_influence(x, part, reward) for x in (a, b))
+        return ours - theirs
+
+    data = next(x.data for x in (a, b) if x is not None)
+    influence = own_influence(data, difference)
+    shift = _unless_learned(data, terms) if influence is None else _shift(influence, data)
+    return shift.bias_bound if shift.is_clear and not is_sorted_by_arm(data) else NO_BIAS
 
 
 def _clearest(shifts: Iterable[Shift]) -> Shift:
@@ -72,17 +80,20 @@ def _clearest(shifts: Iterable[Shift]) -> Shift:
 
 
 @cached
-def _logged_shifts(data: Batch) -> list[Shift]:
-    """Return the shift in each of the `stand_ins`, but not what a learner's own choices make."""
-    some = slice(None, None, 1 + data.episodes // MOST_EPISODES)
-    log = data.log if data.episodes < MOST_EPISODES else data.log[some]
-    found = [_shift(terms, data, some) for terms in stand_ins(log).T]
-    if min(shift.p_value for shift in found) >= HINT or not _may_learn(data):
+def _logged_shift(data: Batch) -> Shift:
+    return _unless_learned(data, logged_influence)
+
+
+def _unless_learned(data: Batch, influence: Callable[[Batch, FloatArray], FloatArray]) -> Shift:
+    """Return the shift in unweighted rewards, but not one that a learner's own choices could make."""
+    part = data.spaced
+    found = _shift(influence(part, part.log.reward), part)
+    if found.p_value >= HINT or not _may_learn(data):
         return found
     if data.longest > 1:
-        return [Shift()]
-    residual = log.reward - linear_model(data, Options.folds, Options.seed).held_out[some]
-    return [_shift(terms, data, some) for terms in stand_ins(replace(log, reward=residual)).T]
+        return Shift()
+    expected = linear_model(part, Options.folds, Options.seed).held_out
+    return _shift(influence(part, part.log.reward - expected), part)
 
 
 def _may_learn(data: Batch) -> bool:
@@ -93,20 +104,22 @@ def _may_learn(data: Batch) -> bool:
     return _shift((usual - usual.mean()).round(9), data).p_value < HINT
 
 
-def _shift(terms: FloatArray, data: Batch, episodes: slice = slice(None)) -> Shift:
+def _shift(terms: FloatArray, data: Batch) -> Shift:
     """Return the latest value less the mean, by a steady trend, a late change or an early one."""
     # Only the episodes that count show what is early and late: a learner leaves some actions behind.
     counted = np.flatnonzero(terms)
     if len(counted) < 2:
         return Shift()
-    terms, time = terms[counted], _times(data)[episodes][counted]
-    courses = np.array([6 * time, (time > 1 - _PERIOD) / _PERIOD, (time > _PERIOD) / (1 - _PERIOD)])
-    courses -= courses.mean(axis=1, keepdims=True)
-    products = terms * courses
+    terms, time = terms[counted], _times(data)[counted]
+    contrasts = np.array(
+        [6 * time, (time > 1 - _PERIOD) / _PERIOD, (time > _PERIOD) / (1 - _PERIOD)]
+    )
+    contrasts -= contrasts.mean(axis=1, keepdims=True)
+    products = terms * contrasts
     if data.clusters.repeat:
-        unit = data.clusters.of_episodes[episodes][counted]
+        unit = data.clusters.of_episodes[counted]
         products = (indicator(unit, int(unit.max()) + 1) @ products.T).T
-    if_steady = terms @ terms * (courses**2).mean(axis=1)
+    if_steady = terms @ terms * (contrasts**2).mean(axis=1)
     errors = np.sqrt(np.maximum((products**2).sum(axis=1), if_steady))
     return _clearest(map(Shift, products.sum(axis=1).tolist(), errors.tolist()))
 

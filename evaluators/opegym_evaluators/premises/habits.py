@@ -4,10 +4,17 @@ import numpy as np
 from scipy.special import ndtr
 
 from opegym_core.arrays import FloatArray, IntArray, totals
-from opegym_evaluators.data import LEVEL, Batch, CountTable, agreement_p, combine, independence_p
+from opegym_evaluators.data import (
+    HINT,
+    LEVEL,
+    Batch,
+    CountTable,
+    agreement_p,
+    combine,
+    independence_p,
+)
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.private_information import actions_by_past, logger_remembers
-from opegym_evaluators.premises.shift import HINT
 
 _FEWEST_ROWS = 20
 _SELDOM = 0.1  # The rarest action's rows, for each row of the action that was taken.

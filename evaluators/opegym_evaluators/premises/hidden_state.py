@@ -7,6 +7,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import (
     LEVEL,
+    STRICT,
     UNKNOWN,
     Batch,
     CountTable,
@@ -35,7 +36,6 @@ from opegym_evaluators.premises.past import (
     outcomes_by_past,
 )
 from opegym_evaluators.premises.private_information import logger_remembers
-from opegym_evaluators.premises.shift import STRICT
 from opegym_evaluators.results import BiasBound, Finding, passed, tested, untested
 
 _TINY = 0.045  # A smaller correlation only widens the interval.
@@ -53,6 +53,7 @@ _MASKED = (
 
 @cached_on_population
 def check_hidden_state(data: Batch) -> Finding:
+    """Return the check that the past says nothing of what happens next, given the present."""
     if data.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")
     if not data.discrete:
@@ -100,7 +101,7 @@ def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None =
 
 
 def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: bool) -> Finding:
-    """Return the same check for a model's standardised errors, by (row, column).
+    """Return the check that the past says nothing of a model's standardised errors, by (row, column).
 
     Those `of_belief` read the next row, so they are no part of its past. Their fit has passed other
     tests of the past, so this one is strict.
@@ -154,7 +155,7 @@ def _widened(p_value: float, bias: float, sign: str) -> Finding:
 
 
 def _on_the_step_before(data: Batch) -> Correlation:
-    """Return the test of any dependence at all on the step before, where the other has few forms."""
+    """Return Pearson's test of the step before, which sees forms of dependence that correlations miss."""
     cells, log = data.cells, data.log
     one_of_each_unit = np.isin(log.episode, examples(data.clusters.of_episodes))  # It counts rows.
     later = np.flatnonzero(log.step * one_of_each_unit)

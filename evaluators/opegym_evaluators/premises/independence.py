@@ -6,6 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import ratio, totals
 from opegym_evaluators.data import (
+    STRICT,
     Batch,
     CountTable,
     Estimand,
@@ -15,7 +16,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.model_errors import first_order_errors
 from opegym_evaluators.nuisance.rollout import roll_out
-from opegym_evaluators.premises.influence import own_influence, stand_ins
+from opegym_evaluators.premises.influence import logged_influence, own_influence, rough_influence
 from opegym_evaluators.premises.repeats import (
     Clustering,
     by_labels,
@@ -24,11 +25,10 @@ from opegym_evaluators.premises.repeats import (
     leading,
     side_by_side,
 )
-from opegym_evaluators.premises.shift import STRICT
 from opegym_evaluators.results import BiasBound, Finding, Score, assumed, tested, untested
 
 LEAST_SAMPLE_SIZE = 50  # Below this, Student's interval for weighted means covers too seldom.
-_FEWEST_EPISODES = 20
+FEWEST_EPISODES = 20
 _CAP = "Keep more of the kind that weighs most, or evaluate that kind apart."
 _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 
@@ -55,11 +55,12 @@ def check_independence(estimand: Estimand, score: Score) -> Iterator[Finding]:
 
 
 def check_episode_count(data: Batch) -> Finding:
+    """Return the check that there are enough clusters to judge an interval by."""
     count = data.clusters.count
-    advice = f"Collect at least {_FEWEST_EPISODES - count} more."
+    advice = f"Collect at least {FEWEST_EPISODES - count} more."
     kind = "episodes" if data.clusters.declared is None else "units"
     message = f"{count} {kind} are too few to judge an interval by. {advice}"
-    return tested("few-episodes", count, fails=count < _FEWEST_EPISODES, message=message)
+    return tested("few-episodes", count, fails=count < FEWEST_EPISODES, message=message)
 
 
 def _check_weights(data: Batch) -> Iterator[Finding]:
@@ -70,7 +71,7 @@ def _check_weights(data: Batch) -> Iterator[Finding]:
     # A fault could move the estimate, and yet hide from tests on a much smaller log.
     if (left := data.thinned.episodes) < min(_ENOUGH_TO_TEST, size / _MOST_THINNING):
         reason = f"The sampling weights leave only {left:,} episodes to test the log by. {_CAP}"
-        yield untested("sampled-rows", reason)
+        yield untested("low-sample-size", reason)
 
 
 def check_unit_count(effective_units: float) -> Finding:
@@ -120,9 +121,10 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if not groupings:
         yield from (assumed("repeated-units", text) for text in assumes)
         return
-    own, found = own_influence(data, score), _on_stand_ins(data)
-    if own is not None:
-        found = [*clusterings(data, groupings, own[:, None]), *(x for x in found if x.name)]
+    first, own = leading(data), own_influence(data, score)
+    if own is None:
+        own = rough_influence(estimand, first, first.log.reward)
+    found = [*clusterings(data, groupings, own), *_in_logged_returns(data)]
     clear = [x for x in found if x.p_value * len(found) < STRICT]
     effect, name = max(((x.design_effect, x.name) for x in clear), default=(1.0, ""))
     noise = (
@@ -149,5 +151,7 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
 
 
 @cached
-def _on_stand_ins(data: Batch) -> list[Clustering]:
-    return list(clusterings(data, by_labels(data) + side_by_side(data), stand_ins(leading(data))))
+def _in_logged_returns(data: Batch) -> list[Clustering]:
+    """Return the tests of the columns on all episodes' returns, which show a person's level best."""
+    first = leading(data)
+    return list(clusterings(data, by_labels(data), logged_influence(first, first.log.reward)))

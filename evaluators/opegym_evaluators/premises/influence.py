@@ -1,16 +1,15 @@
 """Each episode's influence on a value, for the tests that sum it by time or by label."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
-from opegym_evaluators.data import Batch, combine, common
+from opegym_core.errors import NotApplicableError
+from opegym_evaluators.data import Batch, Estimand, combine
 from opegym_evaluators.results import Score
-
-#: The tests read at most so many episodes.
-MOST_EPISODES = 200_000
-_ACTION_CLASSES = 4
 
 
 def own_influence(data: Batch, score: Score) -> FloatArray | None:
@@ -21,21 +20,36 @@ def own_influence(data: Batch, score: Score) -> FloatArray | None:
     return score.influence[data.clusters.term] if np.isfinite(score.influence).all() else None
 
 
-def stand_ins(log: Log) -> FloatArray:
-    """Return the influence on the mean return, and on that after each common first action, by column.
-
-    They serve where episodes share their terms, as in a large log or under a refitted model.
-    """
-    returns, action = np.add.reduceat(log.reward, log.first_rows), first_actions(log)
-    weight = log.finished * (1.0 if log.weight is None else log.weight)
-    if log.pending is not None:
-        weight = weight * ~np.logical_or.reduceat(log.pending, log.first_rows)
-    terms = weight * (
-        returns - ratio(*(totals(action, weight * x, 0) for x in (returns, 1)))[action]
+def logged_influence(data: Batch, reward: FloatArray) -> FloatArray:
+    """Return each episode's influence on the mean sum of these rewards, given its first action."""
+    returns, action, weight = (
+        data.discounted_sums(reward, 1),
+        first_actions(data.log),
+        _weights(data),
     )
-    kind = common(action, _ACTION_CLASSES)
-    among = np.column_stack([kind >= 0, kind[:, None] == np.arange(kind.max() + 1)])
-    return ratio(terms[:, None] * among, weight @ among)
+    usual = ratio(*(totals(action, weight * x, 0) for x in (returns, 1)))
+    return ratio(weight * (returns - usual[action]), weight.sum())
+
+
+def rough_influence(estimand: Estimand | None, data: Batch, reward: FloatArray) -> FloatArray:
+    """Return each episode's influence on the rewards of the rows where the logger obeyed a target, if any.
+
+    It stands in where episodes share their terms: in a large log, in units, or under a refitted model.
+    """
+    taken = np.ones(data.steps)
+    if estimand is not None:
+        with suppress(NotApplicableError):  # A fixed dose never recurs.
+            taken = (estimand if data is estimand.data else estimand.query.on(data)).target.taken
+    weight = _weights(data)[data.log.episode] * taken
+    terms = weight * (reward - ratio(weight @ reward, weight.sum()))
+    return ratio(data.discounted_sums(terms, 1), weight.sum() * data.episodes / data.steps)
+
+
+def _weights(data: Batch) -> FloatArray:
+    """Return the sampling weights of the episodes whose returns are known, and 0 for the others."""
+    log = data.log
+    pending = False if log.pending is None else np.logical_or.reduceat(log.pending, log.first_rows)
+    return np.asarray(data.weights * (log.finished & ~np.asarray(pending)))
 
 
 def first_actions(log: Log) -> IntArray:

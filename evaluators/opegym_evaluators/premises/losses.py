@@ -10,7 +10,15 @@ import numpy as np
 from opegym_core.arrays import Array, ratio, totals
 from opegym_core.data.log import NO_END_FLAGS
 from opegym_core.files.recorded import missing
-from opegym_evaluators.data import LEVEL, Batch, Dataset, Estimand, cached, logged_returns, margin
+from opegym_evaluators.data import (
+    STRICT,
+    Batch,
+    Dataset,
+    Estimand,
+    cached,
+    logged_returns,
+    margin,
+)
 from opegym_evaluators.data.cells import few_values
 
 
@@ -67,9 +75,9 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
         yield Loss(
             skips / data.episodes,
             anything,
-            f"The steps skip a number or a date {skips:,} times, as if rows were missing. Put those back, with "
-            "pending=True if their rewards are unknown. If none is missing, sort the rows and read "
-            "them with step=False (--file-order on the command line).",
+            f"The steps skip a number or a date {skips:,} times, as if rows were missing. Put those "
+            "back, with pending=True if their rewards are unknown. If none is missing, sort the rows "
+            "and read them with step=False (--file-order on the command line).",
         )
     if count := int(_stopped_short(data, data.summary.by_length)):
         given = data.summary.weight_by_length
@@ -102,7 +110,7 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
 
 @cached
 def _code_for_unknown(data: Batch) -> float | None:
-    """Return a table's least or greatest reward, if it is all nines and lies apart from a spread of others."""
+    """Return a table's most extreme reward, if it is all nines and lies apart from many others."""
     reward = data.log.reward
     for extreme in data.summary.rewards if data.info.from_table else ():
         if re.fullmatch(r"-9+|99+", f"{extreme:g}") and (reward == extreme).sum() > 1:
@@ -143,4 +151,4 @@ def _unfinished_differ(data: Batch) -> bool:
     excess = data.discounted_sums(log.reward - usual[log.step], 1)[~log.finished]
     if np.allclose(excess, 0):
         return False
-    return bool(abs(excess.sum()) > margin(excess - excess.mean(), 1 - LEVEL / 10))
+    return bool(abs(excess.sum()) > margin(excess - excess.mean(), 1 - STRICT))

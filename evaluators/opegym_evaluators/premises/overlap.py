@@ -10,7 +10,7 @@ from opegym_core.arrays import FloatArray, ratio, totals, vecdot
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_influence
+from opegym_evaluators.data import STRICT, Batch, Estimand, cached, margin, mean_and_influence
 from opegym_evaluators.nuisance.censoring import fit_censoring
 from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import (
@@ -19,7 +19,6 @@ from opegym_evaluators.nuisance.propensities import (
     fit_propensities,
 )
 from opegym_evaluators.nuisance.support import (
-    FALSE_ALARMS,
     MOST_UNCOVERED,
     Uncovered,
     avoided_share,
@@ -73,7 +72,7 @@ def check_coverage(
     """
     (share, ruled_out), returns = missed, estimand.returns
     # A share so small that the target's own log might lack it is like any other rare outcome.
-    least = min(-math.log(FALSE_ALARMS) / estimand.data.whole.episodes, MOST_UNCOVERED)
+    least = min(-math.log(STRICT) / estimand.data.whole.episodes, MOST_UNCOVERED)
     unbounded = not returns.is_declared and ruled_out > least
     if bias_bound is None:
         bias_bound = BiasBound(1, 1).times(share * returns.possible.width)
@@ -147,7 +146,7 @@ def _has_known_gap(estimand: Estimand, propensities: Propensities) -> bool:
 
 def clear_gap(mean: float, influence: FloatArray) -> float:
     """Return what a mean weight lacks of 1, or 0 if that may be noise."""
-    return 1 - mean if abs(1 - mean) > margin(influence, 1 - FALSE_ALARMS) + 1e-6 else 0.0
+    return 1 - mean if abs(1 - mean) > margin(influence, 1 - STRICT) + 1e-6 else 0.0
 
 
 def excess_weight(gap: float) -> Iterator[Finding]:

@@ -14,15 +14,14 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
 from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
-from opegym_evaluators.premises.past import shift_by, spaced_episodes, windows
+from opegym_evaluators.premises.past import shift_by, windows
 from opegym_evaluators.premises.shift import Shift
 
-_MOST_ROWS = 100_000
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
 _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
-_STEP_CLASSES, _SCORE_CLASSES = 12, 12
+_BANDS = 12  # Of the step, and of an action's predicted chance.
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
@@ -35,7 +34,7 @@ class _Rows:
 
     def __init__(self, data: Batch) -> None:
         log = data.log
-        rows = log.rows_of(spaced_episodes(data, _MOST_ROWS))
+        rows = data.spaced_rows
         self.rows = rows
         self.step, self.episode, self.episodes = log.step[rows], log.episode[rows], len(log)
         self.unit = data.clusters.of_episodes[self.episode]
@@ -59,7 +58,7 @@ class _Rows:
             self.group = common(combine(index), _MOST_ACTIONS)
             self.action = indicators(self.group)
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
-        steps = indicators(self.step * _STEP_CLASSES // max(self.step.max() + 1, _STEP_CLASSES))
+        steps = indicators(self.step * _BANDS // max(self.step.max() + 1, _BANDS))
         self.present = np.hstack([inputs, radial_features(inputs, centres), steps])
 
     def past(self, *more: FloatArray) -> FloatArray:
@@ -152,6 +151,7 @@ def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray
 
 
 def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
+    """Return the few columns of errors that vary most, on the rows that are tested."""
     noise = errors.var(axis=0)
     columns = np.argsort(-noise)[: min(int((noise > _EXPLAINED).sum()), _MOST_DIRECTIONS)]
     return errors[np.ix_(_rows(data).rows, columns)]
@@ -176,7 +176,7 @@ def _with_thresholds(data: Batch) -> FloatArray:
     rows = _rows(data)
     scores = rows.action - _residuals(rows.present, rows.action)
     ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)
-    classes = (indicators((rank * _SCORE_CLASSES).astype(np.int64)) for rank in ranks)
+    classes = (indicators((rank * _BANDS).astype(np.int64)) for rank in ranks)
     return np.hstack([rows.present, *classes])
 
 

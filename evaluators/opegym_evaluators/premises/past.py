@@ -10,6 +10,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import (
+    CLASSES,
     UNKNOWN,
     Batch,
     cached,
@@ -28,9 +29,8 @@ from opegym_evaluators.premises.shift import Shift
 _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
 #: The columns of `_signals`. All the rest are of the action too.
 _SIGNALS = ("reward", "reward", "observation", "observation", "action")
-_ACTION_CLASSES = 4
 _OWN_GROUP = 0.04  # A state with this share of the rows is tested apart.
-_MOST_ROWS, _BLOCKS = 250_000, 1000
+_BLOCKS = 1000
 _PRIOR_VISITS = 5
 # With fewer rows to compare, a fault that moves the answer would pass unseen.
 _FEWEST_COMPARISONS, _LEAST_COMPARED_SHARE = 20, 0.1
@@ -63,29 +63,28 @@ def outcomes_by_past(data: Batch) -> Correlation:
 
     Its size is in standard deviations of the outcome, if every step of a window moves by one of its own.
     """
-    return _given_the_cell(_part(data), _outcomes(_part(data)))
+    return _given_the_cell(data.spaced, _outcomes(data.spaced))
 
 
 def errors_by_past(data: Batch, errors: FloatArray) -> Correlation:
     """Return how a model's errors by (row, column) follow the past, given state and action."""
-    rows = data.log.rows_of(spaced_episodes(data, _MOST_ROWS))
-    return _given_the_cell(_part(data), errors[rows])
+    return _given_the_cell(data.spaced, errors[data.spaced_rows])
 
 
 def _given_the_cell(data: Batch, errors: FloatArray) -> Correlation:
     cells = data.cells
     states = int((np.bincount(cells.state) > _OWN_GROUP * data.steps).sum()) + 1
-    group = combine(common(cells.action, _ACTION_CLASSES), common(cells.state, states))
+    group = combine(common(cells.action, CLASSES), common(cells.state, states))
     return _by_past(data, errors, _cell(data), group, _repeats(data))
 
 
 @cached_on_population
 def choices_by_past(data: Batch) -> Correlation:
     """Return how the logger's action follows the past, given the step and the state."""
-    data = _part(data)
+    data = data.spaced
     cells = data.cells
     situation = combine(_half(data), data.log.step, cells.state)
-    taken = indicators(common(cells.action, _ACTION_CLASSES))
+    taken = indicators(common(cells.action, CLASSES))
     return _by_past(data, taken[:, : max(taken.shape[1] - 1, 1)], situation, None, None)
 
 
@@ -183,22 +182,8 @@ def _against_others(
     return residuals * ((data.log.step > 0)[:, None] & ~is_rounding), 1 - own_share
 
 
-def spaced_episodes(data: Batch, rows: int) -> IntArray:
-    """Return episodes from all through the log, which have at most about so many rows."""
-    return np.arange(0, data.episodes, 1 + data.steps // rows)
-
-
-def _part(data: Batch) -> Batch:
-    """Return the episodes on which every window is tested. `late_effect` is quick, and reads them all."""
-    return data if data.steps < _MOST_ROWS else _spaced_part(data)
-
-
-@cached
-def _spaced_part(data: Batch) -> Batch:
-    return data.transformed(lambda log: log[spaced_episodes(data, _MOST_ROWS)])
-
-
 def _half(data: Batch) -> IntArray:
+    """Return each row's half of the clusters."""
     return data.clusters.of_episodes[data.log.episode] % 2
 
 
@@ -212,11 +197,11 @@ def _cell(data: Batch) -> IntArray:
 def _outcomes(data: Batch) -> FloatArray:
     """Return each row's reward, alone and with the worth of its next state."""
     reward = data.log.reward
-    return np.column_stack([reward, reward + _worth(data)[_half(data), data.cells.outcome]])
+    return np.column_stack([reward, reward + _state_values(data)[_half(data), data.cells.outcome]])
 
 
 @cached
-def _worth(data: Batch) -> FloatArray:
+def _state_values(data: Batch) -> FloatArray:
     """Return what follows each state, by (half of the clusters, outcome). An ending is worth 0.
 
     Each half gets the other's, so that no row is measured by its own past.
@@ -235,11 +220,11 @@ def _worth(data: Batch) -> FloatArray:
 @cached
 def _signals(data: Batch) -> FloatArray:
     """Return what a row may leave behind: its luck, its state and its action. Each is standardised."""
-    cells, share = data.cells, _usualness(data)
-    seen = np.column_stack([_worth(data)[_half(data), cells.state], cells.state])
+    cells, share = data.cells, _action_frequency(data)
+    seen = np.column_stack([_state_values(data)[_half(data), cells.state], cells.state])
     taken = [1.0 * cells.action[:, None]]
     if cells.actions > 2:
-        taken += [indicators(common(cells.action, _ACTION_CLASSES))[:, :-1]]
+        taken += [indicators(common(cells.action, CLASSES))[:, :-1]]
     signals = [
         _centred(_outcomes(data), _cell(data)),
         _centred(seen, _half(data)),
@@ -251,7 +236,7 @@ def _signals(data: Batch) -> FloatArray:
 
 
 @cached
-def _usualness(data: Batch) -> FloatArray:
+def _action_frequency(data: Batch) -> FloatArray:
     """Return how much commoner each row's action is than most in its state."""
     state, pair = data.cells.state, combine(data.cells.pair)
     return _centred((np.bincount(pair)[pair] / np.bincount(state)[state])[:, None], state)[:, 0]
@@ -259,7 +244,7 @@ def _usualness(data: Batch) -> FloatArray:
 
 def _repeats(data: Batch) -> FloatArray:
     """Return how each row's action goes with those before, which a lasting state would show in."""
-    action, share = data.cells.action, _usualness(data)
+    action, share = data.cells.action, _action_frequency(data)
     same = action == np.roll(action, 1)
     # Habits repeat actions too, but only something that lasts brings one back after a change.
     returns = (action == np.roll(action, 2)) & (data.log.step > 1) & ~same

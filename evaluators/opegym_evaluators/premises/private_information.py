@@ -6,6 +6,7 @@ import numpy as np
 
 from opegym_evaluators.data import (
     LEVEL,
+    STRICT,
     Batch,
     CountTable,
     agreement_p,
@@ -47,7 +48,7 @@ def check_private_information(data: Batch) -> Finding:
     return tested(
         "logger-saw-more",
         spread.widest,
-        fails=differ or (adapts and _propensity_predicts_p(data) < LEVEL / 10),
+        fails=differ or (adapts and _propensity_predicts_p(data) < STRICT),
         message="Within one step, observation and policy version, an action's propensities differ, "
         "or those of different actions sum past 1. So the logger saw more than the log shows. Use a "
         "weighted method with the recorded propensities, or add what it saw to the observation.",

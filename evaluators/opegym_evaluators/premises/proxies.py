@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from opegym_evaluators.data import Estimand, combine, places
+from opegym_evaluators.data import LEVEL, STRICT, Estimand, combine, places
 from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
-from opegym_evaluators.nuisance.proxies import MISFIT_LEVEL, ProxyFit, Variant, solve
+from opegym_evaluators.nuisance.proxies import ProxyFit, Variant, solve
 from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, assumed, tested
 
-_RANK_LEVEL = 0.01
 _MOST_UNREACHED = 0.1
 _STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
@@ -25,7 +24,7 @@ def strong_proxy(estimand: Estimand, variant: Variant) -> Iterator[Finding]:
     yield tested(
         "too-few-states",
         fit.misfit_p,
-        fails=fit.misfit_p < MISFIT_LEVEL,
+        fails=fit.misfit_p < STRICT,
         message=f"{fit.states} hidden states cannot explain how the past predicts the future. "
         "Try 'latent'.",
         assumes=(
@@ -43,11 +42,11 @@ def strong_proxy(estimand: Estimand, variant: Variant) -> Iterator[Finding]:
         "show. Try 'latent'.",
     )
     yield from _agrees_with_a_latent_fit(estimand, fit)
-    singular = variant.needs_full_rank and rank_test_p > _RANK_LEVEL
+    singular = variant.needs_full_rank and rank_test_p > LEVEL
     yield tested(
         "weak-proxy",
         strength,
-        fails=rank_test_p > _RANK_LEVEL or strength < _STRONG_STATISTIC,
+        fails=rank_test_p > LEVEL or strength < _STRONG_STATISTIC,
         message=f"The proxy barely tells {fit.states} hidden states apart (rank test p = "
         f"{rank_test_p:.2g}, strength {strength:.2g} where {_STRONG_STATISTIC} is needed), so the "
         "matrices are nearly singular. Try 'latent', or collect many more episodes.",

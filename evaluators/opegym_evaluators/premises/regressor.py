@@ -6,14 +6,14 @@ import numpy as np
 from scipy.special import ndtr
 
 from opegym_core.arrays import ratio
-from opegym_evaluators.data import Estimand
+from opegym_evaluators.data import STRICT, Estimand
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, FittedQ, fit_whole
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP, changing_dynamics
+from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE
 from opegym_evaluators.results import Finding, Score, tested, untested
 
-_LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY = 50, 0.2
+_LEAST_EFFICIENCY = 0.2
 _EXPLAINED = 0.05  # Rewards with less variance left are all but a function of the features.
-_RESIDUAL_LEVEL = 2 * ndtr(-3.5)  # Strict, since a regressor's own misfit also leaves patterns.
 
 
 def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -38,7 +38,7 @@ def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
         "low-sample-size",
         size,
         # Over many backups a small error in each compounds, so there the weights must be nearly even.
-        fails=size < max(_LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.pooled),
+        fails=size < max(LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.pooled),
         message=f"The estimate rests on about {size:,.0f} of {steps:,} steps, so it leans on the "
         "regressor where the log is thin. Log with a policy nearer the target.",
     )
@@ -56,4 +56,4 @@ def _same_every_step(estimand: Estimand, fit: FittedQ) -> Finding:
     weight = estimand.data.weights[log.episode[used]]
     products = weight * residual * (step - np.average(step, weights=weight))
     p_value = float(2 * ndtr(-ratio(abs(products.sum()), np.sqrt(products @ products))))
-    return changing_dynamics(p_value, fails=p_value < _RESIDUAL_LEVEL)
+    return changing_dynamics(p_value, fails=p_value < STRICT)

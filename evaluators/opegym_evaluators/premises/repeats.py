@@ -11,10 +11,10 @@ from scipy.special import chdtrc, ndtr
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
-from opegym_evaluators.data import Batch, cached, combine
+from opegym_evaluators.data import MOST_TESTED, Batch, cached, combine
 from opegym_evaluators.data.independence import matched_chi_square_p
 from opegym_evaluators.data.outcomes import outcome_names
-from opegym_evaluators.premises.influence import MOST_EPISODES, first_actions, start_times
+from opegym_evaluators.premises.influence import first_actions, start_times
 
 _FEWEST_LABELS = 20  # A shorter list is one of regions or segments, unless its name says otherwise.
 _ID_NAME = re.compile(
@@ -39,17 +39,20 @@ class Clustering(NamedTuple):
     name: str
 
 
-@cached
-def leading(data: Batch) -> Log:
+def leading(data: Batch) -> Batch:
     """Return the first episodes, since in a random sample few ids would repeat."""
-    log = concatenate(list(data.whole.leading(MOST_EPISODES))) if data.is_partial else data.log
-    return log[:MOST_EPISODES] if len(log) > MOST_EPISODES else log
+    return _leading(data) if data.is_partial or data.episodes > MOST_TESTED else data
+
+
+@cached
+def _leading(data: Batch) -> Batch:
+    return Batch(concatenate(list(data.whole.leading(MOST_TESTED)))[:MOST_TESTED])
 
 
 @cached
 def by_labels(data: Batch) -> list[Grouping]:
     """Return the grouping by each unused column that could hold ids which repeat."""
-    log = leading(data)
+    log = leading(data).log
     if log.extras is None:
         return []
     table = log.extras.drop_columns(outcome_names(log))
@@ -86,7 +89,7 @@ def side_by_side(data: Batch) -> list[Grouping]:
     """
     if data.log.env_index is None or not np.ptp(data.log.env_index):
         return []
-    log = leading(data)
+    log = leading(data).log
     wave = combine(start_times(log) // int(np.median(log.lengths)))
     return [Grouping("", wave, measurement=True)] * (
         _FEWEST_LABELS <= int(wave.max()) < len(wave) // 2
@@ -94,20 +97,19 @@ def side_by_side(data: Batch) -> list[Grouping]:
 
 
 def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> Iterator[Clustering]:
-    """Yield the test of each grouping on each column of influence terms, by (episode, column)."""
-    for column in terms.T[terms.any(axis=0)]:
-        column = column / np.abs(column).max()
-        for name, group, measurement in groupings:
-            # A column that only repeats the action or the observation groups nobody.
-            cell = _first_cells(data) if name else np.zeros_like(group)
-            residual = column - (totals(cell, column, 0) / np.bincount(cell))[cell]
-            if residual @ residual > 1e-12 * (column @ column):
-                yield Clustering(*(_bends if measurement else _spread)(group, residual), name)
+    """Yield the test of each grouping on the influence terms of the `leading` episodes."""
+    terms = ratio(terms, np.abs(terms).max())
+    for name, group, measurement in groupings:
+        # A column that only repeats the action or the observation groups nobody.
+        cell = _first_cells(data) if name else np.zeros_like(group)
+        residual = terms - (totals(cell, terms, 0) / np.bincount(cell))[cell]
+        if residual @ residual > 1e-12 * (terms @ terms):
+            yield Clustering(*(_roughness if measurement else _spread)(group, residual), name)
 
 
 @cached
 def _first_cells(data: Batch) -> IntArray:
-    log = leading(data)
+    log = leading(data).log
     if not data.discrete:
         return first_actions(log)
     seen = spaces.to_index(log.info.observation_space, log.observation[log.first_rows])
@@ -123,8 +125,8 @@ def _spread(group: IntArray, terms: FloatArray) -> tuple[float, float]:
     return matched_chi_square_p(by_group, by_episode, variance), by_group / by_episode
 
 
-def _bends(group: IntArray, terms: FloatArray) -> tuple[float, float]:
-    """Return the same from the second differences of the groups' means, which take out any trend."""
+def _roughness(group: IntArray, terms: FloatArray) -> tuple[float, float]:
+    """Return the p-value and the design effect from second differences, which take out any trend."""
     sizes, near = np.bincount(group), np.ones(3)
     bends = np.diff(totals(group, terms, 0) / sizes, 2)
     squares, rows = (np.convolve(x, near, "valid") for x in (totals(group, terms**2, 0), sizes))
@@ -141,7 +143,7 @@ def copies_p(data: Batch) -> float:
     If f(k) episodes occur k times each, then k!·f(k) is log-convex whatever they are drawn from. A
     log in which many occur twice, and few once or three times, breaks that.
     """
-    digests = np.concatenate(data.whole.sum(_digests, 1 + data.whole.episodes // MOST_EPISODES))
+    digests = np.concatenate(data.whole.sum(_digests, 1 + data.whole.episodes // MOST_TESTED))
     times = np.unique(digests, return_counts=True)[1]
     frequency = np.bincount(times, minlength=3).astype(np.float64)
     roots, k = np.sqrt(np.append(frequency, 0)), np.arange(2, len(frequency))
@@ -155,7 +157,7 @@ def copies_p(data: Batch) -> float:
 
 def _repeats_fine_returns(data: Batch) -> bool:
     """Return whether returns repeat, although the rewards are so finely spread that none would by chance."""
-    log = leading(data)
+    log = leading(data).log
     cells = data.numbering.states * data.numbering.actions if data.discrete else 0
     is_fine = log.reward != log.reward.round(6)
     if len(np.unique(log.reward[is_fine])) <= max(_FEWEST_LABELS * cells, is_fine.sum() / 10):

@@ -5,12 +5,8 @@ from typing import NamedTuple
 
 from scipy.special import ndtr
 
+from opegym_evaluators.data import HINT, STRICT
 from opegym_evaluators.results import NO_BIAS, BiasBound, towards
-
-#: A p-value below this is a hint of a fault.
-HINT = 0.05
-#: The level of a test that every result must pass, or that comes on top of others.
-STRICT = 1e-3
 
 
 class Shift(NamedTuple):
@@ -38,7 +34,7 @@ class Shift(NamedTuple):
 
     @property
     def bias_bound(self) -> BiasBound:
-        """Reaches the shift and its own error, by degrees as a hint becomes clear.
+        """The bound that reaches the shift and its own error, by degrees as a hint grows.
 
         A fault that a test finds only half of the time can already move the value out of its interval.
         """

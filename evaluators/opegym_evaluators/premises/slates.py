@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import ndtr
 
 from opegym_core.arrays import FloatArray, ratio, totals
-from opegym_evaluators.data import Estimand, effective_count
+from opegym_evaluators.data import STRICT, Estimand, effective_count
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import action_design_effect, clear_excess
@@ -15,7 +16,6 @@ from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE, check_uni
 from opegym_evaluators.premises.overlap import check_coverage, clear_gap, excess_weight
 from opegym_evaluators.results import Finding, Score, passed, tested
 
-_CLEAR = 3.3  # Standard errors.
 _WHOLE = "Record the whole slate's propensity, and use 'wdr'."
 
 
@@ -65,7 +65,7 @@ def separate_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
     yield tested(
         "slots-interact",
         interaction,
-        fails=interaction > _CLEAR,
+        fails=2 * ndtr(-interaction) < STRICT,
         message=f"The target's items earn more, or less, together than apart. {_WHOLE}",
         assumes=("A slate's reward is a sum over its slots, whatever the other slots hold.",),
     )
@@ -79,7 +79,7 @@ def separate_slots(estimand: Estimand, score: Score) -> Iterator[Finding]:
     yield tested(
         "slots-depend",
         linked,
-        fails=found.slots.depend or linked > _CLEAR,
+        fails=found.slots.depend or 2 * ndtr(-linked) < STRICT,
         message=f"One slot's item limits another's, in a way that the log cannot show. {_WHOLE}",
         assumes=("The logger filled each slot independently of the others.",),
     )

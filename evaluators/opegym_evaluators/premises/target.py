@@ -13,7 +13,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Doubt, Policy
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import ConstantPolicy
-from opegym_evaluators.data import Estimand, cached, combine, examples
+from opegym_evaluators.data import STRICT, Estimand, cached, combine, examples
 from opegym_evaluators.nuisance.optimism.cells import NEGLIGIBLE
 from opegym_evaluators.nuisance.optimism.measure import optimism
 from opegym_evaluators.nuisance.propensities import fit_propensities, propensity_source
@@ -107,7 +107,7 @@ def _check_precedes_action(estimand: Estimand) -> Finding:
         variance = np.maximum(totals(group, terms**2, 0), by_chance)
         surpluses.append(ratio(totals(group, terms, 0), np.sqrt(variance)))
     most = float(np.max(surpluses))
-    fails = most > -ndtri(1e-3 / np.size(surpluses))
+    fails = most > -ndtri(STRICT / np.size(surpluses))
     return tested("target-saw-more", most, fails=fails, message=_FOLLOWS_ACTION)
 
 

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import NO_OBSERVATION, Log
 from opegym_core.errors import NotApplicableError, listing
-from opegym_evaluators.data import Batch, Estimand, cached
+from opegym_evaluators.data import HINT, STRICT, Batch, Estimand, cached
 from opegym_evaluators.data.outcomes import outcome_names
 from opegym_evaluators.nuisance.features import cells_of, observed_columns
 from opegym_evaluators.nuisance.propensities import (
@@ -21,7 +22,8 @@ from opegym_evaluators.nuisance.propensities import (
     of_logged_action,
     propensity_source,
 )
-from opegym_evaluators.premises.balance import Residuals
+from opegym_evaluators.premises.balance import WeightedRows
+from opegym_evaluators.premises.influence import first_actions
 from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, assumed, tested, towards
 
@@ -43,7 +45,7 @@ def check_unused_columns(estimand: Estimand, weighted: bool) -> Iterator[Finding
         return
     with suppress(NotApplicableError):  # Without weights there is no balance to test.
         if propensity_source(estimand) == "recorded":
-            yield from _other_reading(estimand)
+            yield from _allowing_for_one_actions_chance(estimand)
             return
         yield assumed(_CODE, f"The estimate adjusts for {adjusted_for(log)}.")
         columns, reread = dict(_unused(data)), is_reread(estimand)
@@ -55,17 +57,17 @@ def check_unused_columns(estimand: Estimand, weighted: bool) -> Iterator[Finding
             chance = np.where(np.isnan(log.propensity), used.on_rows(data), log.propensity)
             columns[_SET_ASIDE] = _Column(np.zeros_like(log.step), chance)
         if columns:
-            yield _check_columns(estimand, Residuals.of(estimand, used).to_the_end(), columns)
+            yield _check_columns(estimand, WeightedRows.of(estimand, used).to_the_end(), columns)
 
 
-def _other_reading(estimand: Estimand) -> Iterator[Finding]:
+def _allowing_for_one_actions_chance(estimand: Estimand) -> Iterator[Finding]:
     """Yield a bound that reaches the value under a reading of the propensities that fits better."""
     data, log, action = estimand.data, estimand.log, audit_propensities(estimand.data).of_action
     if action is None or log.propensity is None or data.longest > 1:
         return
     other = of_logged_action(log.propensity, log.action.ravel(), action).clip(1 / log.steps)
     weight = data.weights * ~data.incomplete / len(log)
-    rows = Residuals(data, weight, weight, log.reward)
+    rows = WeightedRows(data, weight, weight, log.reward)
     ours, theirs = (rows.weighted(estimand.target.taken / x) for x in (log.propensity, other))
     said = "The propensities may be those of one action on every row. The interval allows for that."
     yield assumed(_CODE, said, bias_bound=towards(ours.shift_to(theirs).size))
@@ -76,7 +78,7 @@ def adjusted_for(log: Log) -> str:
     return listing(list(observed_columns(log, slice(1))), 8) or "nothing"
 
 
-def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Column]) -> Finding:
+def _check_columns(estimand: Estimand, found: WeightedRows, columns: dict[str, _Column]) -> Finding:
     """Return the check that balancing an unused column would not move the value."""
     log, taken = estimand.log, estimand.target.taken
     shifts = {
@@ -88,11 +90,12 @@ def _check_columns(estimand: Estimand, found: Residuals, columns: dict[str, _Col
     shifts = {name: shift._replace(tests=len(shifts)) for name, shift in shifts.items()}
     is_named = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
     # One who gave propensities relied on those, and not on the observation's being complete.
-    is_their_word = is_named and (log.propensity is None or "propensity" in estimand.options.given)
+    is_declared = is_named and (log.propensity is None or "propensity" in estimand.options.given)
+    outcomes = _later_outcomes(estimand.data, columns, shifts)
     counted = [
         name
-        for name, (cell, chance) in columns.items()
-        if chance is not None or not (is_their_word or _is_outcome(cell, log.reward))
+        for name, column in columns.items()
+        if column.chance is not None or not (is_declared or name in outcomes)
     ]
     by_z = sorted(shifts, key=lambda name: -shifts[name].z)
     clear = [name for name in by_z if shifts[name].is_clear]
@@ -163,6 +166,19 @@ def _as_probabilities(data: Batch, values: Array) -> FloatArray | None:
         if adds_up.all() and weight @ np.log(chance) > guess:
             return chance
     return None
+
+
+def _later_outcomes(data: Batch, columns: dict[str, _Column], shifts: dict[str, Shift]) -> set[str]:
+    """Return the columns that look like other outcomes, if the rest of the log looks like an experiment.
+
+    That is one whose arms are equally large, and balanced in several other columns.
+    """
+    outcomes = {name for name, x in columns.items() if _is_outcome(x.cell, data.log.reward)}
+    others = [shift for name, shift in shifts.items() if name not in outcomes]
+    arms = np.bincount(first_actions(data.log))
+    are_equal = chdtrc(len(arms) - 1, arms.var() * len(arms) / arms.mean()) > STRICT
+    are_balanced = sum(shift.p_value >= HINT for shift in others) > max(len(outcomes), 2)
+    return outcomes if are_equal and are_balanced else set()
 
 
 def _is_outcome(cell: IntArray, reward: FloatArray) -> bool:

@@ -205,17 +205,19 @@ def assumed(name: str, assumption: str, **effects: Any) -> Finding:
 
 
 def most_telling(findings: Iterable[Finding]) -> list[Finding]:
-    """Return one finding of each name: a failure, or else one that is untested."""
+    """Return one finding of each name, the gravest, with the widest of their bounds on bias."""
     kept: dict[str, Finding] = {}
     for finding in findings:
-        both = (kept.get(finding.name, finding), finding)
-        kept[finding.name] = max(both, key=_weight)
+        if (other := kept.setdefault(finding.name, finding)) is not finding:
+            widest = BiasBound(*np.maximum(other.bias_bound, finding.bias_bound).tolist())
+            kept[finding.name] = replace(max(other, finding, key=_weight), bias_bound=widest)
     return list(kept.values())
 
 
-def _weight(finding: Finding) -> tuple[bool, int]:
+def _weight(finding: Finding) -> tuple[bool, int, bool, bool]:
     """Return a finding's rank. An assumption that bears a check's name must not hide that check."""
-    return finding.testable, _BY_WEIGHT.index(finding.outcome)
+    gravity = _BY_WEIGHT.index(finding.outcome)
+    return finding.testable, gravity, finding.bound is not None, finding.warning is not None
 
 
 def verdict_of(value: float, checks: Iterable[Check]) -> Verdict:

@@ -181,7 +181,7 @@ def test_a_rule_that_compares_days_is_refused_though_each_shard_has_one(tmp_path
 
 
 def test_undeclared_people_are_sought_among_the_same_episodes_as_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("opegym_evaluators.premises.independence._MOST_EPISODES", 600)
+    monkeypatch.setattr("opegym_evaluators.premises.repeats.MOST_TESTED", 600)
     rng, episode = np.random.default_rng(0), np.arange(3000) // 5
     person = episode % 150  # Nobody comes back in the first 600 steps.
     table = {"episode": episode, "person": person, "reward": rng.normal(size=150)[person]}

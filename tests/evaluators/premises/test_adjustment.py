@@ -181,3 +181,14 @@ def test_a_fallback_that_the_propensities_omit_is_doubted_although_an_observatio
     table = table.assign(action=rng.integers(2, size=4000) * ~timed_out, propensity=0.5)
     found = opegym.evaluate(opegym.read_log(table.assign(reward=rng.normal(1.0 * timed_out))), 1)
     assert (found.verdict, "'timed_out'" in str(found)) == ("doubtful", True)
+
+
+@pytest.mark.parametrize("column", ["numbered hospital", "in stock"])
+def test_an_unused_confounder_is_doubted_whatever_it_looks_like(column):
+    rng = np.random.default_rng(0)
+    hospital, good = rng.integers(200, size=6000), rng.random(200) < 0.5
+    table = pd.DataFrame({"action": 1 * (rng.random(6000) < np.where(good[hospital], 0.8, 0.2))})
+    table["reward"] = good[hospital] * (rng.random(6000) < 0.4) * 1.0
+    table["extra"] = hospital if column == "numbered hospital" else good[hospital]
+    found = opegym.evaluate(opegym.read_log(table, unit=False), 1)
+    assert (found.verdict, "'extra'" in str(found)) == ("doubtful", True)

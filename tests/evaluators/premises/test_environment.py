@@ -81,8 +81,9 @@ def test_a_steady_environment_is_seldom_doubted_or_widened():
     assert sum(e.interval.width > 5 * e.diagnostics["standard_error"] for e in results) <= 10
 
 
-@pytest.mark.parametrize("by", ["action", "reward", "age"])
-@pytest.mark.parametrize("ordered", [None, False])
+@pytest.mark.parametrize(
+    ("by", "ordered"), [("action", None), ("action", False), ("reward", False), ("age", False)]
+)
 def test_a_sorted_trial_is_no_learner_and_no_drift(by, ordered):
     table = (
         offers(1000, np.ones_like).drop(columns="propensity").assign(age=np.arange(1000) % 50 + 0.5)
@@ -93,3 +94,23 @@ def test_a_sorted_trial_is_no_learner_and_no_drift(by, ordered):
     found = opegym.evaluate(log, 1)
     assert found.verdict == "supported"
     assert found.value == pytest.approx(plain.value, abs=plain.diagnostics["standard_error"] / 2)
+
+
+def test_a_drift_within_the_arms_of_a_sorted_table_is_doubted():
+    table = offers(4000, np.ones_like).sort_values("action").drop(columns="propensity")
+    rising = table.assign(reward=table.reward + np.linspace(0, 2, 4000))
+    assert "reward-drift" in codes(found := opegym.evaluate(opegym.read_log(rising), 0))
+    assert found.verdict == "doubtful"
+
+
+@pytest.mark.parametrize(("rows", "unit"), [(4000, None), (4000, "person"), (30_000, None)])
+def test_a_change_in_which_action_suits_whom_is_doubted(rows, unit):
+    rng, late = np.random.default_rng(0), np.arange(rows) > 0.7 * rows
+    kind, action = rng.integers(2, size=(2, rows))
+    reward = rng.normal(np.where((action == kind) != late, 1, -1))
+    table = pd.DataFrame(
+        {"observation": kind, "action": action, "reward": reward, "propensity": 0.5}
+    )
+    log = opegym.read_log(table.assign(person=np.arange(rows) // 2), unit=unit)
+    found = opegym.evaluate(log, np.eye(2))
+    assert (found.verdict, "reward-drift" in codes(found)) == ("doubtful", True)

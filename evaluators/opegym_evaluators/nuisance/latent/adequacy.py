@@ -8,9 +8,9 @@ from scipy import sparse
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
-from opegym_evaluators.data import Batch, combine, common
+from opegym_evaluators.data import CLASSES, Batch, combine, common
 from opegym_evaluators.nuisance.features import numeric
-from opegym_evaluators.nuisance.latent.counts import CLASSES, coarse, is_plain_sample, sums
+from opegym_evaluators.nuisance.latent.counts import coarse, is_plain_sample, sums
 from opegym_evaluators.nuisance.latent.family import Family
 from opegym_evaluators.nuisance.latent.rewards import regressed
 from opegym_evaluators.nuisance.latent.steps import UNSEEN, Steps

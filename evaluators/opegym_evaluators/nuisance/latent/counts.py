@@ -7,9 +7,8 @@ from scipy.special import gammaln
 
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
-from opegym_evaluators.data import Batch, cached, combine, common, indicator, mid_ranks
+from opegym_evaluators.data import CLASSES, Batch, cached, combine, common, indicator, mid_ranks
 
-CLASSES = 4  # Of a column with more values, for a test with few degrees of freedom.
 _CONCENTRATIONS = (0.03, 0.2, 1.0, 5.0)
 
 

@@ -14,14 +14,13 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
-from opegym_evaluators.data import Batch, combine
+from opegym_evaluators.data import CLEARLY, Batch, combine
 from opegym_evaluators.nuisance.features import standardised
 from opegym_evaluators.nuisance.latent.observed import FEW_VALUES, Moves, split_label
 
 _MOST_EMISSIONS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
-_DIRECTION_LEVEL = 1e-4
 _MOST_LOGGED_ACTIONS = 10
 
 
@@ -129,7 +128,7 @@ def _telling_directions(data: Batch, features: FloatArray) -> FloatArray:
     used = np.arange(len(correlations))
     left = log.steps * np.cumsum(correlations[::-1] ** 2)[::-1]
     freedom = (whitened.shape[1] - used) * (rest.shape[1] - used)
-    telling = int((chdtrc(freedom, left) < _DIRECTION_LEVEL).sum())
+    telling = int((chdtrc(freedom, left) < CLEARLY).sum())
     count = min(max(telling, 1), max(_CELLS_BY_DIRECTIONS))
     return np.asarray(whitened @ (directions * correlations)[:, :count])
 

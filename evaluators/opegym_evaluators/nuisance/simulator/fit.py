@@ -8,7 +8,7 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import Batch, Estimand, cached, combine, common, indicator
+from opegym_evaluators.data import CLASSES, Batch, Estimand, cached, combine, common, indicator
 from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.nuisance.simulator.dynamics import SHORT_EPISODES, Dynamics
 from opegym_evaluators.nuisance.simulator.refusals import require_learnable
@@ -16,7 +16,7 @@ from opegym_evaluators.nuisance.simulator.region import Region
 from opegym_evaluators.nuisance.simulator.transitions import Transitions, arrived
 from opegym_evaluators.options import Options
 
-_STEP_CLASSES, _ACTION_CLASSES = 8, 4
+_STEP_CLASSES = 8
 _LONGEST_REPLAY = 10
 _TOLERABLE_NOISE = 0.01  # Of a feature's variance, over a replay.
 _ROWS = ("lengths", "finished", "reward", "action", "observation")
@@ -117,7 +117,7 @@ class SimulatorFit:
         if actions.counts is None:
             action = 1 * (transitions.action[:, 0] > np.median(transitions.action[:, 0]))
         else:
-            action = common(spaces.to_index(actions, self.data.log.action), _ACTION_CLASSES)
+            action = common(spaces.to_index(actions, self.data.log.action), CLASSES)
         stage = transitions.step * _STEP_CLASSES // transitions.longest
         group = combine(np.where(transitions.at_horizon, _STEP_CLASSES, stage), action)
         residuals = self.residuals() * transitions.weight[:, None]
