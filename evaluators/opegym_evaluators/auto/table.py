@@ -21,7 +21,7 @@ from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import check_hidden_state
-from opegym_evaluators.premises.overlap import weight_summary, weights_fail
+from opegym_evaluators.premises.overlap import weights_fail, weights_in_hand
 from opegym_evaluators.premises.past import is_late_effect, outcomes_by_past
 from opegym_evaluators.premises.private_information import (
     check_private_information,
@@ -92,8 +92,8 @@ class Diagnosis:
         """Whether true weights are so even, or episodes so short, that a model's premise buys little."""
         if self.one_step or not self.recorded or not self.data.whole.summary.finished:
             return False
-        size = weight_summary(self.estimand, None).effective_sample_size
-        return self.data.longest <= _FEW_STEPS or size >= _EVEN_WEIGHTS * self.data.whole.episodes
+        size = weights_in_hand(self.estimand).effective_sample_size
+        return self.data.longest <= _FEW_STEPS or size >= _EVEN_WEIGHTS * self.data.episodes
 
     @cached_property
     def needs_simulator(self) -> bool:

@@ -89,15 +89,16 @@ class WeightedRows(NamedTuple):
         def sums(by_row: FloatArray) -> FloatArray:
             return np.append(by_row @ sparse, by_row @ dense)
 
-        penalty = self.before.mean()  # One row that shows nothing, for cells that the target lacks.
-        squares = np.append(self.after @ sparse, np.einsum("i,ij,ij->j", self.after, dense, dense))
+        # Where the target's action never occurs, the other actions' residuals stand in for its own.
+        weight, penalty = self.after + self.before / 100, self.before.mean()
+        squares = np.append(weight @ sparse, np.einsum("i,ij,ij->j", weight, dense, dense))
         shape = (len(squares), len(squares))
-        gram = LinearOperator(shape, lambda x: sums(self.after * values(x)) + penalty * x)
+        gram = LinearOperator(shape, lambda x: sums(weight * values(x)) + penalty * x)
         scaling = LinearOperator(shape, lambda x: x / (squares + penalty))
         excess = self.after - self.before
         missed, surplus = (
             values(cg(gram, sums(x), M=scaling, rtol=1e-3, maxiter=60)[0])
-            for x in (self.terms, excess)
+            for x in (weight * (self.residual - self.mean), excess)
         )
         # The first varies with the logger's draws, and the second with the rewards.
         error = math.hypot(self.spread(excess * missed), self.spread(self.terms * surplus))

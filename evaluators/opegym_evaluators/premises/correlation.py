@@ -73,7 +73,9 @@ class Residuals:
             terms = to_terms @ others
             sums = self._terms_to_groups @ terms
             # A log that lacks the rare, large products would otherwise seem to have little noise.
-            if_independent = ratio(squares, self._sizes)[:, None] * other_squares
+            # Nor is a group quieter than the rest, since there a fit's own error would pass for a sign.
+            noise = np.maximum(ratio(squares, self._sizes), squares.sum() / self._sizes.sum())
+            if_independent = (noise * (squares > 0))[:, None] * other_squares
             variance = inflation * np.maximum(self._terms_to_groups @ terms**2, if_independent)
             varies, scale = (
                 np.flatnonzero(variance.any(axis=0)).tolist(),

@@ -11,6 +11,7 @@ from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
 from opegym_evaluators.premises.drift import is_sorted_by_arm, logger_adapts, unknown_order
 from opegym_evaluators.premises.influence import (
+    first_actions,
     logged_influence,
     own_influence,
     rough_influence,
@@ -24,7 +25,7 @@ DRIFT = "reward-drift"
 _ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
 _HINTED = "The log hints that its rewards drift, and the interval allows for that."
 _PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
-_TOLERABLE = 0.1  # Of the returns' standard deviation. A large log shows every weekend.
+_TOLERABLE = 0.1  # Of the returns' `_scale`. A large log shows every weekend.
 
 
 def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -45,7 +46,7 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     yield tested(
         DRIFT,
         shift.p_value,
-        fails=shift.is_clear and abs(shift.size) > _TOLERABLE * _deviation(data),
+        fails=shift.is_clear and abs(shift.size) > _TOLERABLE * _scale(data),
         notable=shift.is_clear,
         message=f"The same actions earn about {short(abs(shift.size))} "
         f"{'more' if shift.size > 0 else 'less'} at the log's end than on average, so the interval "
@@ -126,12 +127,16 @@ def _shift(terms: FloatArray, data: Batch) -> Shift:
 
 @cached
 def _times(data: Batch) -> FloatArray:
-    """Return how far through the log each episode comes, from 0 to 1."""
+    """Return how far through the log, or through its sorted arm, each episode comes, from 0 to 1."""
+    if is_sorted_by_arm(data):
+        return mid_ranks(np.arange(data.episodes), first_actions(data.log))
     if data.log.env_index is None:
         return (np.arange(data.episodes) + 0.5) / data.episodes
     return mid_ranks(start_times(data.log), np.zeros(data.episodes, dtype=np.int64))
 
 
 @cached
-def _deviation(data: Batch) -> float:
-    return float(data.discounted_sums(data.log.reward, 1).std())
+def _scale(data: Batch) -> float:
+    """Return the returns' standard deviation, or their mean size if rare ones make that smaller."""
+    returns = data.discounted_sums(data.log.reward, 1)
+    return float(min(returns.std(), np.abs(returns).mean()))

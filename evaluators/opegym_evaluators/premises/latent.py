@@ -81,6 +81,17 @@ def identified_value(estimand: Estimand, score: Score) -> Iterator[Finding]:
         "Collect more episodes, or log a better reading of the state.",
         bias_bound=bias_bound,
     )
+    # The starts explore a flat likelihood only by luck.
+    choice = latent_value(estimand).fit.choice
+    is_flat = choice.candidate.structure.states > 1 and all(
+        other.evidence <= choice.tried[0].evidence for other in choice.tried
+    )
+    if is_flat and not propensities_follow_the_log(estimand.data):
+        message = (
+            "One state explains the log as well as several, so it cannot show what they did to the "
+            "logger and the outcomes. Leave out hidden_states=, or use 'bounds'."
+        )
+        yield tested("ambiguous-fit", None, fails=True, message=message)
 
 
 def target_of_the_observation(estimand: Estimand) -> Iterator[Finding]:

@@ -171,10 +171,16 @@ def weight_summary(estimand: Estimand, clip: float | None) -> WeightSummary:
     return terms.weight_summary()
 
 
+@cached
+def weights_in_hand(estimand: Estimand) -> WeightSummary:
+    """Return the summary of the subsample's weights, which takes no pass over shards."""
+    return _terms(estimand, Scheme(fit_propensities(estimand))).weight_summary()
+
+
 def weights_fail(estimand: Estimand) -> bool:
     """Return whether the target has no weights, or ones that too few episodes carry."""
     try:
-        weights = _terms(estimand, Scheme(fit_propensities(estimand))).weight_summary()
+        weights = weights_in_hand(estimand)
     except NotApplicableError:
         return True
     return _check_sample_size(weights, estimand.data.analysed_episodes).outcome == "failed"

@@ -149,6 +149,7 @@ def test_other_outcomes_of_a_trial_are_no_confounders():
     mail, wealth = rng.integers(2, size=20_000), rng.normal(size=20_000)
     visit = rng.random(20_000) < 0.1 + 0.1 * mail
     table = {"action": mail, "wealth": wealth, "visit": visit, "reward": visit * (5 + wealth)}
+    table |= {name: rng.integers(3, size=20_000) for name in ("region", "channel")}
     assert right_and_supported(opegym.evaluate(opegym.read_log(table), 1), 1)
 
 

@@ -104,7 +104,7 @@ def test_rows_that_are_equal_by_chance_are_no_copies(decimals):
 
 def test_environments_that_share_one_exploration_coin_get_an_interval_that_allows_for_it():
     """Stable-Baselines3's DQN explores in all its environments at once, or in none."""
-    envs, steps, results = 16, 60, []
+    envs, steps, results, alone = 16, 60, [], []
     for seed in range(60):
         rng = np.random.default_rng(seed)
         action = (rng.random((steps, 1)) < 0.4) * rng.integers(2, size=(steps, envs))
@@ -112,8 +112,8 @@ def test_environments_that_share_one_exploration_coin_get_an_interval_that_allow
         table["propensity"] = np.where(table.action, 0.2, 0.8)
         log = opegym.read_log(table.assign(reward=1.0 * (rng.random(len(table)) < 0.8)))
         results.append(opegym.evaluate(log, 1, method="pdis"))
-        alone = opegym.evaluate(dataclasses.replace(log, env_index=None), 1, method="pdis")
-        assert (
-            results[-1].interval.width > 1.2 * alone.interval.width or alone.verdict != "supported"
-        )
+        alone.append(opegym.evaluate(dataclasses.replace(log, env_index=None), 1, method="pdis"))
+    assert sum(0.8 not in e.interval for e in alone) >= 12, (
+        "Without the environments, it is too narrow."
+    )
     assert sum(e.verdict == "supported" and 0.8 not in e.interval for e in results) <= 4
