@@ -517,6 +517,13 @@ class Batch(Dataset):
         return self if self.steps < MOST_TESTED else self._sliced(None, self._spacing)
 
     @property
+    def glimpse(self) -> "Batch":
+        """As many rows as `head`, from all through the log, for a test that every result waits for."""
+        return (
+            self if self.steps <= _HEAD_STEPS else self._sliced(None, 1 + self.steps // _HEAD_STEPS)
+        )
+
+    @property
     def spaced_rows(self) -> IntArray:
         """The rows that `spaced` keeps."""
         return self.log.rows_of(np.arange(0, self.episodes, self._spacing))

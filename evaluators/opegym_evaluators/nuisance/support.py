@@ -188,7 +188,9 @@ def find_rules(estimand: Estimand, propensities: Propensities) -> list[Rule]:
             place = spaces.to_index(space, data.log.observation) if by_state else anywhere
             rules.append(Rule(table, place, left_over))
         # With two actions, a propensity of 1 already says where the other is ruled out.
-        if counts.shape[1] == 2 or (by_state and data.discrete and not data.sparse):
+        if counts.shape[1] == 2 or (
+            by_state and (counts.all() or (data.discrete and not data.sparse))
+        ):
             return rules
     return [*rules, *_in_columns(data, propensities.on_rows(data))]
 

@@ -80,7 +80,7 @@ def is_sorted_by_arm(data: Batch) -> bool:
     """Return whether a table lists the episodes of one first action after those of another."""
     if not data.info.from_table:
         return False
-    action = first_actions(data.spaced.log)
+    action = first_actions(data.glimpse.log)
     sizes, changes = np.bincount(action), np.count_nonzero(np.diff(action))
     # A learner tries each action only briefly before it settles on one.
     return bool(0 < changes == len(sizes) - 1 and sizes.min() >= FEWEST_EPISODES)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_evaluators.data import HINT, Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
@@ -25,6 +25,7 @@ DRIFT = "reward-drift"
 _ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
 _HINTED = "The log hints that its rewards drift, and the interval allows for that."
 _PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
+_RUNS = 1000
 _TOLERABLE = 0.1  # Of the returns' `_scale`. A large log shows every weekend.
 
 
@@ -38,7 +39,7 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if (influence := own_influence(data, score)) is not None:
         own = _shift(influence, data)
     else:
-        own = _unless_learned(data, partial(rough_influence, estimand))
+        own = _unless_learned(data, partial(rough_influence, estimand), data.glimpse)
     # In a table that is sorted by arm, the target's own terms change with the arm.
     shift = overall if is_sorted_by_arm(data) else _clearest([overall, own])
     # A mere hint in the noisier terms would widen too many intervals, by too much.
@@ -71,7 +72,9 @@ def drift_in_difference(a: Estimand | None, b: Estimand | None, difference: Scor
 
     data = next(x.data for x in (a, b) if x is not None)
     influence = own_influence(data, difference)
-    shift = _unless_learned(data, terms) if influence is None else _shift(influence, data)
+    shift = (
+        _unless_learned(data, terms, data.spaced) if influence is None else _shift(influence, data)
+    )
     return shift.bias_bound if shift.is_clear and not is_sorted_by_arm(data) else NO_BIAS
 
 
@@ -82,12 +85,22 @@ def _clearest(shifts: Iterable[Shift]) -> Shift:
 
 @cached
 def _logged_shift(data: Batch) -> Shift:
-    return _unless_learned(data, logged_influence)
+    """Return the shift in the logged returns. A large log is read whole only if they seem to move."""
+    if data.glimpse is not data and not data.is_weighted and data.log.env_index is None:
+        runs = data.log.first_rows[:: 1 + data.episodes // _RUNS]
+        sums = np.add.reduceat(data.log.reward, runs)[:-1]
+        if (
+            len(sums)
+            and _shift_along(sums - sums.mean(), np.linspace(0, 1, len(sums)), None).p_value >= HINT
+        ):
+            return Shift()
+    return _unless_learned(data, logged_influence, data)
 
 
-def _unless_learned(data: Batch, influence: Callable[[Batch, FloatArray], FloatArray]) -> Shift:
-    """Return the shift in unweighted rewards, but not one that a learner's own choices could make."""
-    part = data.spaced
+def _unless_learned(
+    data: Batch, influence: Callable[[Batch, FloatArray], FloatArray], part: Batch
+) -> Shift:
+    """Return the shift in a `part`'s unweighted rewards, but not one that a learner's choices could make."""
     found = _shift(influence(part, part.log.reward), part)
     if found.p_value >= HINT or not _may_learn(data):
         return found
@@ -106,19 +119,23 @@ def _may_learn(data: Batch) -> bool:
 
 
 def _shift(terms: FloatArray, data: Batch) -> Shift:
-    """Return the latest value less the mean, by a steady trend, a late change or an early one."""
+    """Return the shift in a term for each episode."""
     # Only the episodes that count show what is early and late: a learner leaves some actions behind.
     counted = np.flatnonzero(terms)
-    if len(counted) < 2:
+    unit = data.clusters.of_episodes[counted] if data.clusters.repeat else None
+    return _shift_along(terms[counted], _times(data)[counted], unit)
+
+
+def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> Shift:
+    """Return the latest value less the mean, by a steady trend, a late change or an early one."""
+    if len(terms) < 2:
         return Shift()
-    terms, time = terms[counted], _times(data)[counted]
     contrasts = np.array(
         [6 * time, (time > 1 - _PERIOD) / _PERIOD, (time > _PERIOD) / (1 - _PERIOD)]
     )
     contrasts -= contrasts.mean(axis=1, keepdims=True)
     products = terms * contrasts
-    if data.clusters.repeat:
-        unit = data.clusters.of_episodes[counted]
+    if unit is not None:
         products = (indicator(unit, int(unit.max()) + 1) @ products.T).T
     if_steady = terms @ terms * (contrasts**2).mean(axis=1)
     errors = np.sqrt(np.maximum((products**2).sum(axis=1), if_steady))

@@ -7,6 +7,7 @@ from opegym_evaluators.nuisance.latent.fit import fit_latent
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.search import SIGNS_OF_A_STATE, Search
 from opegym_evaluators.nuisance.proxies import ProxyFit, Variant, solve
+from opegym_evaluators.options import Options
 from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, assumed, tested
@@ -62,7 +63,7 @@ def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator
     Only that can tell the emission's sway on the logger from the state's, and see states that no
     emission tells apart.
     """
-    data, design, seed = estimand.data, proxies.design, estimand.options.seed
+    data, design, seed = estimand.data, proxies.design, Options.seed
     if data.longest < 3:
         yield assumed(
             "logger-follows-reading", "Episodes this short cannot show what the logger saw."

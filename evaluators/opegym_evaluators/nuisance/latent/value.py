@@ -19,6 +19,7 @@ from opegym_evaluators.nuisance.latent.counts import sums
 from opegym_evaluators.nuisance.latent.fit import LatentFit, fit_latent
 from opegym_evaluators.nuisance.latent.steps import Steps
 from opegym_evaluators.nuisance.latent.tables import Tables, dense
+from opegym_evaluators.options import Options
 
 _LONGEST_RUN = 5000
 _ROLLOUTS = 20_000
@@ -88,7 +89,8 @@ def latent_fit_for(estimand: Estimand) -> LatentFit:
     """Return the user's fit, or else the one that all targets on this log share."""
     options = estimand.options
     if options.fit is None:
-        return fit_latent(estimand.data, options.hidden_states, options.seed)
+        # Its starts only search for the best fit, so the user's seed is given no say in them.
+        return fit_latent(estimand.data, options.hidden_states, Options.seed)
     if not isinstance(options.fit, LatentFit) or options.fit.given is not estimand.data.given:
         raise OpegymError(
             "fit must be the result of fit_latent on this same Log object. "
