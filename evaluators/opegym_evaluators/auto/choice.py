@@ -18,6 +18,7 @@ from opegym_evaluators.results import Estimate, intersection, tested, unused_opt
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7
 _CHEAP_ROWS, _CHEAP_STEPS, _CHEAP_ACTIONS = 500_000, 200, 100  # For the breakdown odds ratio.
+_OF_EVERY_METHOD = {"repeated-units", "reward-drift", "unused-confounder", "learned-target"}
 
 
 def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -> Result:
@@ -59,7 +60,7 @@ def _try_methods(plan: Plan, run: Callable[[Estimator], Result]) -> list[Result]
     tried: list[Result] = []
     refusals = []
     for method in (*plan.methods, *plan.fallbacks):
-        if method in plan.fallbacks and _supported(tried):
+        if method in plan.fallbacks and any(map(_leaves_no_better, tried)):
             break
         try:
             tried.append(run(method))
@@ -68,6 +69,13 @@ def _try_methods(plan: Plan, run: Callable[[Estimator], Result]) -> list[Result]
     if not tried:
         raise refusals[0]
     return tried
+
+
+def _leaves_no_better(result: Result) -> bool:
+    """Return whether a result is supported, or has only faults that every other method would share."""
+    faults = {check.name for check in result.estimate.checks if check.outcome != "passed"}
+    shared = _OF_EVERY_METHOD | ({"drop-out"} if result.estimator.allows_for_drop_out else set())
+    return result.estimate.verdict != "unidentified" and faults <= shared
 
 
 def _supported(tried: list[Result]) -> list[Result]:

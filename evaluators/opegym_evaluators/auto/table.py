@@ -20,9 +20,8 @@ from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
 from opegym_evaluators.premises.drift import logger_adapts
-from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 from opegym_evaluators.premises.overlap import weights_fail, weights_in_hand
-from opegym_evaluators.premises.past import is_late_effect, outcomes_by_past
 from opegym_evaluators.premises.private_information import (
     check_private_information,
     logger_remembers,
@@ -78,14 +77,6 @@ class Diagnosis:
     def near_miss(self) -> bool:
         """One clean log in a hundred fails the test for hidden state, but not badly."""
         return self.hidden_state_p >= CLEARLY and not self.saw_more
-
-    @property
-    def acts_late(self) -> bool:
-        """Whether an action matters only later, and not through a state that the logger saw."""
-        data = self.data
-        return (
-            not self.clean and is_late_effect(outcomes_by_past(data)) and not logger_remembers(data)
-        )
 
     @property
     def weights_suffice(self) -> bool:
@@ -191,7 +182,7 @@ TABLE = (
         "counted", "model wdr"),
     Row(lambda x: x.recorded and x.hidden_state != "failed", _RECORDED,
         "weighted", "weighted-model wdr", "wpdis"),
-    Row(lambda x: x.acts_late and not x.near_miss, "Actions take effect late, which only weights allow for",
+    Row(lambda x: not x.near_miss and acts_late(x.data), "Actions take effect late",
         "weighted", "wdr wpdis"),
     Row(lambda x: x.recorded and x.near_miss, _RECORDED,
         "weighted", "wdr wpdis latent", "model adaptive", shows_last=True),

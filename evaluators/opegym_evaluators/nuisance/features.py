@@ -123,7 +123,8 @@ def _commonest(column: Any, most: int) -> list[Any]:
     """Return the labels that get an indicator. The balance test answers for any that do not."""
     counts = column.value_counts()
     if len(counts) > _MOST_CATEGORIES:
-        counts = counts[counts > 1]  # No other row could learn from a label that occurs once.
+        # No other row could learn from a label that occurs once, but a model needs some column.
+        counts = counts.iloc[: max((counts > 1).sum(), 1)]
     return sorted(counts.index[:most])
 
 

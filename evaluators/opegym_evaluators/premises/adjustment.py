@@ -39,6 +39,10 @@ from opegym_evaluators.results import (
 
 _PRODUCT_ENTRIES = 10_000_000
 _NO_HINT = 0.1
+_LONE_LABELS = (
+    "Most labels of {!r} occur once, so nothing can adjust for them. Give it as a number or in "
+    "groups, or leave it out of the observation."
+)
 _NO_ROBUST_ESTIMATE = (
     "The target is known only at the logged actions, so no outcome model can correct an error in "
     "fitted propensities. Give the whole policy, or record the propensities."
@@ -102,6 +106,8 @@ def check_balance(estimand: Estimand) -> Finding:
     for name, (space, values) in columns.items():
         is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
         cells[name] = cells_of(values, labels=is_text)
+        if is_text and 2 * len(np.unique(values)) > len(values):
+            return untested("imbalance", _LONE_LABELS.format(name))
         if not is_text or cells[name].max() == 1:
             numbers.append(np.nan_to_num(values - np.nan_to_num(np.nanmedian(values))))
     shift = found.shift_by([*cells.values(), log.step], _with_products(numbers, found))

@@ -1,6 +1,6 @@
 """One environment: would an episode at the log's end earn what one at its start did?"""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from opegym_evaluators.premises.influence import (
     rough_influence,
     start_times,
 )
-from opegym_evaluators.premises.shift import Shift
+from opegym_evaluators.premises.shift import Shift, clearest_shift
 from opegym_evaluators.results import NO_BIAS, BiasBound, Finding, Score, tested
 from opegym_evaluators.results.formatting import short
 
@@ -41,7 +41,7 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     else:
         own = _unless_learned(data, partial(rough_influence, estimand), data.glimpse)
     # In a table that is sorted by arm, the target's own terms change with the arm.
-    shift = overall if is_sorted_by_arm(data) else _clearest([overall, own])
+    shift = overall if is_sorted_by_arm(data) else clearest_shift([overall, own])
     # A mere hint in the noisier terms would widen too many intervals, by too much.
     bound = shift.bias_bound if shift.is_clear else overall.bias_bound
     yield tested(
@@ -76,11 +76,6 @@ def drift_in_difference(a: Estimand | None, b: Estimand | None, difference: Scor
         _unless_learned(data, terms, data.spaced) if influence is None else _shift(influence, data)
     )
     return shift.bias_bound if shift.is_clear and not is_sorted_by_arm(data) else NO_BIAS
-
-
-def _clearest(shifts: Iterable[Shift]) -> Shift:
-    every = list(shifts)
-    return max(every, key=lambda x: x.z)._replace(tests=sum(x.tests for x in every))
 
 
 @cached
@@ -139,7 +134,7 @@ def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> 
         products = (indicator(unit, int(unit.max()) + 1) @ products.T).T
     if_steady = terms @ terms * (contrasts**2).mean(axis=1)
     errors = np.sqrt(np.maximum((products**2).sum(axis=1), if_steady))
-    return _clearest(map(Shift, products.sum(axis=1).tolist(), errors.tolist()))
+    return clearest_shift(map(Shift, products.sum(axis=1).tolist(), errors.tolist()))
 
 
 @cached

@@ -6,6 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import (
+    CLEARLY,
     LEVEL,
     STRICT,
     UNKNOWN,
@@ -31,6 +32,7 @@ from opegym_evaluators.premises.partial import (
 from opegym_evaluators.premises.past import (
     cause,
     errors_by_past,
+    is_late_effect,
     late_effect,
     outcome_deviation,
     outcomes_by_past,
@@ -82,6 +84,12 @@ def check_hidden_state(data: Batch) -> Finding:
     return _tested(p_value, False)
 
 
+def acts_late(data: Batch) -> bool:
+    """Return whether an earlier action matters, but neither the step before nor the logger's memory does."""
+    is_late = is_late_effect(outcomes_by_past(data))
+    return is_late and _on_the_step_before(data).p_value >= CLEARLY and not logger_remembers(data)
+
+
 def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None = None) -> Finding:
     """Return the check for a model of the state, with room for a late effect that the log hints at.
 
@@ -96,6 +104,8 @@ def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None =
         data.thinned, taken, estimand.gamma, errors
     )
     bound = BiasBound(*np.maximum(finding.bias_bound, shift.bias_bound).tolist())
+    if shift.is_clear:
+        return _tested(shift.p_value, True, "the earlier actions")
     assumes = (*finding.assumes, *[_HINTED] * any(shift.bias_bound))
     return replace(finding, bias_bound=bound, assumes=assumes)
 
@@ -154,6 +164,7 @@ def _widened(p_value: float, bias: float, sign: str) -> Finding:
     )
 
 
+@cached_on_population
 def _on_the_step_before(data: Batch) -> Correlation:
     """Return Pearson's test of the step before, which sees forms of dependence that correlations miss."""
     cells, log = data.cells, data.log

@@ -136,8 +136,9 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
     message = f"Episodes that ran side by side {wider}"
     if name:
         message = (
-            f"Episodes with the same {name!r} {wider} If that is one person or site, read the log "
-            f"with unit={name!r}. If the episodes are independent, say so with unit=False."
+            f"Episodes with the same {name!r} {wider} If they are copies, as after a bad join, "
+            f"drop those. If that is one person or site, read the log with unit={name!r}. If the "
+            "episodes are independent, say so with unit=False."
         )
     yield tested(
         "repeated-units",

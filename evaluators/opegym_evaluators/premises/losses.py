@@ -19,7 +19,6 @@ from opegym_evaluators.data import (
     logged_returns,
     margin,
 )
-from opegym_evaluators.data.cells import few_values
 
 
 class Loss(NamedTuple):
@@ -110,12 +109,12 @@ def losses(estimand: Estimand, skips_unfinished: bool) -> Iterator[Loss]:
 
 @cached
 def _code_for_unknown(data: Batch) -> float | None:
-    """Return a table's most extreme reward, if it is all nines and lies apart from many others."""
+    """Return a table's most extreme reward, if it is all nines and lies apart from the others."""
     reward = data.log.reward
     for extreme in data.summary.rewards if data.info.from_table else ():
         if re.fullmatch(r"-9+|99+", f"{extreme:g}") and (reward == extreme).sum() > 1:
             others = reward[reward != extreme]
-            if few_values(others) is None and np.abs(others - extreme).min() > others.std():
+            if len(np.unique(others)) > 2 and np.abs(others - extreme).min() > others.std():
                 return extreme
     return None
 

@@ -302,12 +302,13 @@ def _has_no_floor(data: Batch) -> bool:
 
 
 def _expected_weights(estimand: Estimand, propensities: Propensities, largest: float) -> FloatArray:
-    """Return, by step, the mean of E[W²] and of the target's mass on weights above the `largest`."""
+    """Return, by step, the mean of E[W²] and of the target's mass on weights far above the `largest`."""
     data, (target, logger) = estimand.data, _all_actions(estimand, propensities)
     mass = weight_on_arrival(estimand, propensities)[:, None] * target
     # No weight counts for more than the whole log.
     weights = np.minimum(ratio(mass, logger), data.whole.analysed_episodes)
-    by_row = (vecdot(mass, weights), vecdot(mass, weights > 1.01 * largest))
+    # The skew of the terms already allows for weights a little over the largest.
+    by_row = (vecdot(mass, weights), vecdot(mass, weights > 2 * largest))
     sums = np.array([totals(data.log.step, values, data.longest) for values in by_row])
     return sums / data.analysed_episodes
 

@@ -23,7 +23,7 @@ from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.features import indicators
 from opegym_evaluators.nuisance.weights import running_sum
 from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
-from opegym_evaluators.premises.shift import Shift
+from opegym_evaluators.premises.shift import Shift, clearest_shift
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.
 _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
@@ -94,14 +94,15 @@ def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray
     `taken` is the target's chance of each logged action. The `errors` are by default the counted model's.
     """
     cell = combine(data.log.step > 0, _cell(data))
-    outcomes = _outcomes(data)[:, 1:] if errors is None else errors[:, None]
+    outcomes = _outcomes(data) if errors is None else errors[:, None]
     agreement = _centred(taken[:, None], combine(data.log.step, data.cells.state))[:, 0]
     so_far = _centred((running_sum(data.log, agreement) - agreement)[:, None], cell)[:, 0]
-    residual = _against_others(data, outcomes, cell)[0][:, 0]
+    residuals = _against_others(data, outcomes, cell)[0]
     gain = (
         ratio(agreement.var(), taken.mean()) * data.log.step * gamma**data.log.step / data.episodes
     )
-    return shift_by(so_far, residual, gain, data.clusters.of_episodes[data.log.episode])
+    cluster = data.clusters.of_episodes[data.log.episode]
+    return clearest_shift(shift_by(so_far, residual, gain, cluster) for residual in residuals.T)
 
 
 def shift_by(

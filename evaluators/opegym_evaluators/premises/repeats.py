@@ -60,11 +60,11 @@ def by_labels(data: Batch) -> list[Grouping]:
     return [
         x
         for name, column in zip(table.column_names, table.columns, strict=True)
-        for x in _by_column(name, column)
+        for x in _by_column(name, column, first_actions(log))
     ]
 
 
-def _by_column(name: str, column: pa.ChunkedArray) -> Iterator[Grouping]:
+def _by_column(name: str, column: pa.ChunkedArray, action: IntArray) -> Iterator[Grouping]:
     import pandas as pd
 
     kind = column.type
@@ -76,9 +76,17 @@ def _by_column(name: str, column: pa.ChunkedArray) -> Iterator[Grouping]:
     measurement = values.dtype.kind in "iuf" and not is_named
     group, labels = pd.factorize(values, sort=measurement)
     gaps = group < 0
-    if (3 if is_named else _FEWEST_LABELS) <= len(labels) < (~gaps).sum() - _FEWEST_LABELS:
+    # A few stores that each got one action are the units of an experiment.
+    is_assigned = (
+        combine(group, action).max() + 1 == len(labels) + gaps.any() > action.max() + 1 > 1
+    )
+    if (
+        (3 if is_named or is_assigned else _FEWEST_LABELS)
+        <= len(labels)
+        < (~gaps).sum() - _FEWEST_LABELS
+    ):
         group[gaps] = len(labels) + np.arange(gaps.sum())  # Each may be anyone's.
-        yield Grouping(name, group.astype(np.int64), measurement)
+        yield Grouping(name, group.astype(np.int64), measurement and not is_assigned)
 
 
 @cached
@@ -149,21 +157,7 @@ def copies_p(data: Batch) -> float:
     roots, k = np.sqrt(np.append(frequency, 0)), np.arange(2, len(frequency))
     # The root of a count has a standard error of a half.
     allowed = np.sqrt(np.sqrt((k + 1) / k) * (roots[k - 1] + 1) * (roots[k + 1] + 1))
-    p_value = float(ndtr(-2 * (roots[k] - allowed).max()))
-    if frequency[2:].sum() >= _FEWEST_LABELS and _repeats_fine_returns(data):
-        p_value = 0.0
-    return p_value
-
-
-def _repeats_fine_returns(data: Batch) -> bool:
-    """Return whether returns repeat, although the rewards are so finely spread that none would by chance."""
-    log = leading(data).log
-    cells = data.numbering.states * data.numbering.actions if data.discrete else 0
-    is_fine = log.reward != log.reward.round(6)
-    if len(np.unique(log.reward[is_fine])) <= max(_FEWEST_LABELS * cells, is_fine.sum() / 10):
-        return False
-    returns = np.add.reduceat(log.reward * is_fine, log.first_rows)
-    return bool((np.unique(returns, return_counts=True)[1] > 1).sum() >= _FEWEST_LABELS)
+    return float(ndtr(-2 * (roots[k] - allowed).max()))
 
 
 def _digests(batch: Batch, one_in: int) -> list[IntArray]:

@@ -1,6 +1,7 @@
 """How far a fault would move the value. The tests of the premises that can measure it share this."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from scipy.special import ndtr
@@ -42,3 +43,9 @@ class Shift(NamedTuple):
             return NO_BIAS
         clarity = -math.log10(max(self.p_value / HINT, 0.1))
         return towards(clarity * (self.size + math.copysign(self.error, self.size)))
+
+
+def clearest_shift(shifts: Iterable[Shift]) -> Shift:
+    """Return the shift that chance explains least, with the count of all their tests."""
+    every = list(shifts)
+    return max(every, key=lambda x: x.z)._replace(tests=sum(x.tests for x in every))

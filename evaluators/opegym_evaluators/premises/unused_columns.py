@@ -112,7 +112,7 @@ def _check_columns(estimand: Estimand, found: WeightedRows, columns: dict[str, _
     elif failed:
         advice = (
             "Name the columns that were known before the action with observation=. If none was, "
-            "say so with observation=False."
+            "or the actions were given at random, say so with observation=False (--no-observation)."
         )
     else:
         advice = "If the logger could have known any before it acted, add it to observation=."

@@ -193,3 +193,11 @@ def test_an_unused_confounder_is_doubted_whatever_it_looks_like(column):
     table["extra"] = hospital if column == "numbered hospital" else good[hospital]
     found = opegym.evaluate(opegym.read_log(table, unit=False), 1)
     assert (found.verdict, "'extra'" in str(found)) == ("doubtful", True)
+
+
+def test_an_observation_whose_labels_never_recur_is_doubted():
+    rng = np.random.default_rng(0)
+    table = {"note": [f"n{row}" for row in range(500)], "action": rng.integers(2, size=500)}
+    log = opegym.read_log(table | {"reward": rng.normal(size=500)}, observation="note")
+    found = opegym.evaluate(log, 1)
+    assert (found.verdict, "occur once" in str(found)) == ("doubtful", True)

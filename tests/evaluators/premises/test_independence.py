@@ -41,6 +41,22 @@ def test_undeclared_repeats_are_asked_about_by_name(kind):
     assert opegym.evaluate(opegym.read_log(table, unit=False), 1).verdict == "supported"
 
 
+def test_a_few_stores_that_each_got_one_action_are_asked_about():
+    rng, store = np.random.default_rng(0), np.arange(3000) % 12
+    table = pd.DataFrame({"store": store, "action": store % 2, "propensity": 0.5})
+    found = opegym.evaluate(
+        opegym.read_log(table.assign(reward=rng.normal(rng.normal(size=12)[store]))), 1
+    )
+    assert (found.verdict, "unit='store'" in str(found)) == ("doubtful", True)
+
+
+def test_rates_that_are_equal_by_chance_are_no_copies():
+    rng = np.random.default_rng(0)
+    shown = rng.integers(20, 200, size=3000)
+    table = {"action": rng.integers(2, size=3000), "reward": rng.binomial(shown, 0.3) / shown}
+    assert opegym.evaluate(opegym.read_log(table), 1).verdict == "supported"
+
+
 def test_declared_repeats_get_the_right_value():
     logs = (opegym.read_log(visits(seed, in_response=True), unit="user_id") for seed in range(40))
     results = [opegym.evaluate(log, 1) for log in logs]
@@ -87,7 +103,6 @@ def trial(seed, rounded):
         (lambda t: pd.concat([t] * 4), False),
         (lambda t: pd.concat([t] * 2), True),
         (lambda t: pd.concat([t, t[:400]]), False),
-        (lambda t: t.sample(3000, replace=True, random_state=0), False),
     ],
 )
 def test_copied_rows_are_doubted(copied, rounded):

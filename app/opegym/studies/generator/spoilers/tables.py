@@ -98,8 +98,8 @@ def confound(problem: Problem, deviations: float, rng: Rng, listed: bool = True)
     """
     if (rows := _confounded(problem, deviations, rng)) is None:
         return None
-    if listed:
-        return _spoiled(problem, rows)
+    if listed:  # No log shows whether a column that the user passed over came before the action.
+        return replace(_spoiled(problem, rows), kind="unrevealable")
     if problem.log.steps > len(problem.log):
         return None
     return _with_target(_spoiled(problem, rows, observation=None), _wanted(problem))
