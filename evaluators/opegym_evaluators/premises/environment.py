@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import HINT, Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
@@ -25,7 +25,7 @@ DRIFT = "reward-drift"
 _ONE_ENVIRONMENT = "The target will run in the environment that the log came from."
 _HINTED = "The log hints that its rewards drift, and the interval allows for that."
 _PERIOD = 0.2  # The share of the log that counts as its start, or as its end.
-_RUNS = 1000
+_RUNS = 1000  # Of consecutive episodes, whose sums screen a large log.
 _TOLERABLE = 0.1  # Of the returns' `_scale`. A large log shows every weekend.
 
 
@@ -84,10 +84,8 @@ def _logged_shift(data: Batch) -> Shift:
     if data.glimpse is not data and not data.is_weighted and data.log.env_index is None:
         runs = data.log.first_rows[:: 1 + data.episodes // _RUNS]
         sums = np.add.reduceat(data.log.reward, runs)[:-1]
-        if (
-            len(sums)
-            and _shift_along(sums - sums.mean(), np.linspace(0, 1, len(sums)), None).p_value >= HINT
-        ):
+        centred = sums - ratio(sums.sum(), len(sums))
+        if _shift_along(centred, np.linspace(0, 1, len(sums)), None).p_value >= HINT:
             return Shift()
     return _unless_learned(data, logged_influence, data)
 

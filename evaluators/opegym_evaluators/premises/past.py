@@ -72,6 +72,7 @@ def errors_by_past(data: Batch, errors: FloatArray) -> Correlation:
 
 
 def _given_the_cell(data: Batch, errors: FloatArray) -> Correlation:
+    """Return the clearest correlation, overall or within the commoner states and actions."""
     cells = data.cells
     states = int((np.bincount(cells.state) > _OWN_GROUP * data.steps).sum()) + 1
     group = combine(common(cells.action, CLASSES), common(cells.state, states))

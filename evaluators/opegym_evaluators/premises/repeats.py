@@ -57,14 +57,12 @@ def by_labels(data: Batch) -> list[Grouping]:
         return []
     table = log.extras.drop_columns(outcome_names(log))
     table = table if log.steps == len(log) else table.take(log.first_rows)
-    return [
-        x
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        for x in _by_column(name, column, first_actions(log))
-    ]
+    columns, action = zip(table.column_names, table.columns, strict=True), first_actions(log)
+    return [x for name, column in columns for x in _by_column(name, column, action)]
 
 
 def _by_column(name: str, column: pa.ChunkedArray, action: IntArray) -> Iterator[Grouping]:
+    """Yield the grouping by one column, unless its values cannot be ids that repeat."""
     import pandas as pd
 
     kind = column.type
@@ -76,15 +74,11 @@ def _by_column(name: str, column: pa.ChunkedArray, action: IntArray) -> Iterator
     measurement = values.dtype.kind in "iuf" and not is_named
     group, labels = pd.factorize(values, sort=measurement)
     gaps = group < 0
-    # A few stores that each got one action are the units of an experiment.
-    is_assigned = (
-        combine(group, action).max() + 1 == len(labels) + gaps.any() > action.max() + 1 > 1
-    )
-    if (
-        (3 if is_named or is_assigned else _FEWEST_LABELS)
-        <= len(labels)
-        < (~gaps).sum() - _FEWEST_LABELS
-    ):
+    # Several stores for each action, which each got only that one, are the units of an experiment.
+    one_action_each = combine(group, action).max() + 1 == len(labels) + gaps.any()
+    is_assigned = one_action_each and action.any() and len(labels) >= 3 * (action.max() + 1)
+    fewest = 3 if is_named or is_assigned else _FEWEST_LABELS
+    if fewest <= len(labels) < (~gaps).sum() - _FEWEST_LABELS:
         group[gaps] = len(labels) + np.arange(gaps.sum())  # Each may be anyone's.
         yield Grouping(name, group.astype(np.int64), measurement and not is_assigned)
 
@@ -99,9 +93,8 @@ def side_by_side(data: Batch) -> list[Grouping]:
         return []
     log = leading(data).log
     wave = combine(start_times(log) // int(np.median(log.lengths)))
-    return [Grouping("", wave, measurement=True)] * (
-        _FEWEST_LABELS <= int(wave.max()) < len(wave) // 2
-    )
+    is_testable = _FEWEST_LABELS <= wave.max() < len(wave) // 2
+    return [Grouping("", wave, measurement=True)] if is_testable else []
 
 
 def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> Iterator[Clustering]:
@@ -117,6 +110,7 @@ def clusterings(data: Batch, groupings: list[Grouping], terms: FloatArray) -> It
 
 @cached
 def _first_cells(data: Batch) -> IntArray:
+    """Return a number for each leading episode's first action, and its observation if that is discrete."""
     log = leading(data).log
     if not data.discrete:
         return first_actions(log)
