@@ -39,9 +39,13 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if (influence := own_influence(data, score)) is not None:
         own = _shift(influence, data)
     else:
-        own = _unless_learned(data, partial(rough_influence, estimand), data.glimpse)
+        part = data if overall.p_value < HINT else data.glimpse
+        own = _unless_learned(data, partial(rough_influence, estimand), part)
     # In a table that is sorted by arm, the target's own terms change with the arm.
-    shift = overall if is_sorted_by_arm(data) else clearest_shift([overall, own])
+    shifts = [overall] if is_sorted_by_arm(data) else [overall, own]
+    shift = clearest_shift(shifts)
+    if shift.is_clear:  # The target's own drift may be the larger, though it is measured less well.
+        shift = max((x for x in shifts if x.is_clear), key=lambda x: abs(x.size))
     # A mere hint in the noisier terms would widen too many intervals, by too much.
     bound = shift.bias_bound if shift.is_clear else overall.bias_bound
     yield tested(
