@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_evaluators.data import HINT, Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
@@ -118,7 +118,7 @@ def _may_learn(data: Batch) -> bool:
 def _shift(terms: FloatArray, data: Batch) -> Shift:
     """Return the shift in a term for each episode."""
     # Only the episodes that count show what is early and late: a learner leaves some actions behind.
-    counted = np.flatnonzero(terms)
+    counted = np.flatnonzero(terms * _had_time_to_finish(data))
     unit = data.clusters.of_episodes[counted] if data.clusters.repeat else None
     return _shift_along(terms[counted], _times(data)[counted], unit)
 
@@ -137,6 +137,15 @@ def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> 
     if_steady = terms @ terms * (contrasts**2).mean(axis=1)
     errors = np.sqrt(np.maximum((products**2).sum(axis=1), if_steady))
     return clearest_shift(map(Shift, products.sum(axis=1).tolist(), errors.tolist()))
+
+
+@cached
+def _had_time_to_finish(data: Batch) -> BoolArray | bool:
+    """Return the episodes that began early enough. In parallel runs, a late one ends only if short."""
+    if data.log.env_index is None:
+        return True
+    starts = start_times(data.log)
+    return np.asarray(starts + data.longest <= (starts + data.log.lengths).max())
 
 
 @cached
