@@ -8,7 +8,7 @@ from typing import Any
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan
-from opegym_evaluators.data import LEVEL, Estimand, logged_returns
+from opegym_evaluators.data import LEVEL, Batch, Estimand, logged_returns
 from opegym_evaluators.estimators.base import Estimator, Result
 from opegym_evaluators.inference.infer import paired, standard_error, student_interval
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
@@ -23,14 +23,13 @@ _OF_EVERY_METHOD = {"repeated-units", "reward-drift", "unused-confounder", "lear
 
 def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -> Result:
     """Return the best result that `run` gives for a plan's methods. The plan may be a larger log's."""
-    tried = _try_methods(plan, run)
+    tried = _try_methods(plan, run, estimand.data)
     if supported := _supported(tried):
         best = next(
             one for one in supported if not any(_clearly_sharper(x, one) for x in supported)
         )
-        role = "most precise method that passes its checks"
-        role = role if len(tried) > 1 else "method that allows for that"
-        why = f"'{best.estimate.method}' is the {role}"
+        role = "is the most precise method that passes its checks"
+        why = f"'{best.estimate.method}' {role if len(tried) > 1 else 'suits such a log'}"
     else:
         best = _least_bad(tried, plan)
         faults = "".join(_first_fault(result.estimate) for result in tried if result is not best)
@@ -56,11 +55,11 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
     return replace(best, estimate=estimate, unread=unread, alternatives=alternatives)
 
 
-def _try_methods(plan: Plan, run: Callable[[Estimator], Result]) -> list[Result]:
+def _try_methods(plan: Plan, run: Callable[[Estimator], Result], data: Batch) -> list[Result]:
     tried: list[Result] = []
     refusals = []
     for method in (*plan.methods, *plan.fallbacks):
-        if method in plan.fallbacks and any(map(_leaves_no_better, tried)):
+        if method in plan.fallbacks and any(_leaves_no_better(one, data) for one in tried):
             break
         try:
             tried.append(run(method))
@@ -71,10 +70,12 @@ def _try_methods(plan: Plan, run: Callable[[Estimator], Result]) -> list[Result]
     return tried
 
 
-def _leaves_no_better(result: Result) -> bool:
+def _leaves_no_better(result: Result, data: Batch) -> bool:
     """Return whether a result is supported, or has only faults that every other method would share."""
     faults = {check.name for check in result.estimate.checks if check.outcome != "passed"}
-    shared = _OF_EVERY_METHOD | ({"drop-out"} if result.estimator.allows_for_drop_out else set())
+    # Weights leave out the episodes that a recording cut, and a model can use them.
+    uses_all = result.estimator.allows_for_drop_out and data.analysed_episodes == data.episodes
+    shared = _OF_EVERY_METHOD | ({"drop-out"} if uses_all else set())
     return result.estimate.verdict != "unidentified" and faults <= shared
 
 
