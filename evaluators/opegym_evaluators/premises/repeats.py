@@ -52,8 +52,7 @@ def _leading(data: Batch) -> Batch:
 @cached
 def by_labels(data: Batch) -> list[Grouping]:
     """Return the grouping by each unused column that could hold ids which repeat."""
-    log = leading(data).log
-    if log.extras is None:
+    if data.log.extras is None or (log := leading(data).log).extras is None:
         return []
     table = log.extras.drop_columns(outcome_names(log))
     table = table if log.steps == len(log) else table.take(log.first_rows)
