@@ -48,6 +48,8 @@ NO_TIME_LIMIT = (
 #: The notes of a table without an observation: if the user said nothing, and if they said so.
 NO_OBSERVATION = "There is no observation column: every step looks the same."
 NOTHING_OBSERVED = "The logger is declared to have seen none of the columns."
+#: That of a table with unused columns, if the user did not say which ones the logger saw.
+OBSERVATION_GUESSED = "The observation was found by its column's name."
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import Dataset, Estimand, cached, entries, mean_and_influence
 from opegym_evaluators.estimators.base import Estimator, Nuisances
+from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import Counted, propensity_source
 from opegym_evaluators.nuisance.q_functions import model_name
@@ -19,7 +20,7 @@ from opegym_evaluators.nuisance.td_sums import (
     step_means,
     weighted_terms,
 )
-from opegym_evaluators.nuisance.weights import log_importance, plain_weights, running_sum
+from opegym_evaluators.nuisance.weights import log_importance, plain_weights
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.results import ESTIMATOR, Score
 

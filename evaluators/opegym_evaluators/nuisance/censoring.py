@@ -15,7 +15,7 @@ from opegym_evaluators.data import Batch, cached
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.classification import Cases, fit_classifier
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, predictions
-from opegym_evaluators.nuisance.features import Scale, context, encoding
+from opegym_evaluators.nuisance.features import Scale, context, encoding, running_sum
 from opegym_evaluators.nuisance.own_models import OwnModel, probabilities
 from opegym_evaluators.nuisance.regression.design import ActionColumns, products
 from opegym_evaluators.options import Options
@@ -148,6 +148,7 @@ def _pending(log: Log) -> BoolArray:
 
 
 def _outcomes(log: Log) -> FloatArray:
-    """Return each row's outcomes, and those of the step before."""
+    """Return each row's outcomes, those of the step before, and their means so far."""
     now = np.column_stack(all_outcomes(log))
-    return np.hstack([now, np.roll(now, 1, axis=0) * (log.step > 0)[:, None]])
+    means = [running_sum(log, outcome) / (log.step + 1) for outcome in now.T]
+    return np.column_stack([now, np.roll(now, 1, axis=0) * (log.step > 0)[:, None], *means])

@@ -11,19 +11,11 @@ from opegym_evaluators.data import (
     cached,
 )
 from opegym_evaluators.nuisance.censoring import Censoring, fit_censoring
+from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.propensities import Propensities
 
 # Far above any usable weight, and low enough that squares stay finite.
 LARGEST_LOG_WEIGHT = 300.0
-
-
-def running_sum(log: Log, values: FloatArray) -> FloatArray:
-    """Return cumulative sums that restart with each episode."""
-    restarting = values.copy()
-    restarting[log.first_rows[1:]] -= np.add.reduceat(values, log.first_rows)[:-1]
-    sums = np.cumsum(restarting)
-    # Rounding leaks from one episode into the next, so each takes its own leak back out.
-    return np.asarray(sums - (sums - values)[log.first_rows][log.episode])
 
 
 def log_products(log: Log, ratios: FloatArray) -> FloatArray:

@@ -14,9 +14,9 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.nuisance.censoring import fit_weights
+from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.propensities import Propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
-from opegym_evaluators.nuisance.weights import running_sum
 from opegym_evaluators.premises.shift import Shift
 
 

@@ -34,7 +34,7 @@ _ARRIVAL = (
 )
 _LEAVING = (
     "Those who dropped out would have fared like those who stayed with the same observations, action "
-    "and reward. No log can show that they did not leave for a reason that it omits."
+    "and rewards. No log can show that they did not leave for a reason that it omits."
 )
 _ENDED = (
     "An episode that ends early earns nothing more. If people dropped out instead, flag their last "

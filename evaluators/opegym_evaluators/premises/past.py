@@ -20,8 +20,7 @@ from opegym_evaluators.data import (
     indicator,
 )
 from opegym_evaluators.nuisance.counted import steps_agree
-from opegym_evaluators.nuisance.features import indicators
-from opegym_evaluators.nuisance.weights import running_sum
+from opegym_evaluators.nuisance.features import indicators, running_sum
 from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.premises.shift import Shift, clearest_shift
 

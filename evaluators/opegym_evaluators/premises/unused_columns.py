@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
-from opegym_core.data.log import NO_OBSERVATION, Log
+from opegym_core.data.log import NO_OBSERVATION, OBSERVATION_GUESSED, Log
 from opegym_core.errors import NotApplicableError, listing
 from opegym_evaluators.data import HINT, STRICT, Batch, Estimand, cached
 from opegym_evaluators.data.outcomes import outcome_names
@@ -89,6 +89,7 @@ def _check_columns(estimand: Estimand, found: WeightedRows, columns: dict[str, _
     }
     shifts = {name: shift._replace(tests=len(shifts)) for name, shift in shifts.items()}
     is_named = bool(observed_columns(log)) or NO_OBSERVATION not in log.info.notes
+    is_named = is_named and OBSERVATION_GUESSED not in log.info.notes
     # One who gave propensities relied on those, and not on the observation's being complete.
     is_declared = is_named and (log.propensity is None or "propensity" in estimand.options.given)
     outcomes = _later_outcomes(estimand.data, columns, shifts)

@@ -201,3 +201,39 @@ def test_an_observation_whose_labels_never_recur_is_doubted():
     log = opegym.read_log(table | {"reward": rng.normal(size=500)}, observation="note")
     found = opegym.evaluate(log, 1)
     assert (found.verdict, "occur once" in str(found)) == ("doubtful", True)
+
+
+def test_a_column_that_is_called_observation_does_not_vouch_for_the_others(tmp_path):
+    rng = np.random.default_rng(0)
+    urgent, ward = rng.integers(2, size=(2, 4000))
+    treated = 1 * (rng.random(4000) < 0.3 + 0.4 * urgent)
+    reward = 2 * urgent + rng.normal(size=4000)
+    table = pd.DataFrame(
+        {"observation": ward, "urgent": urgent, "action": treated, "reward": reward}
+    )
+    log = opegym.read_log(table)
+    estimate = opegym.evaluate(log, 1)
+    assert [x.code for x in estimate.warnings if x.serious] == ["unused-confounder"]
+    adjusted = opegym.evaluate(opegym.read_log(table, observation=["observation", "urgent"]), 1)
+    assert adjusted.verdict == "supported" and 1 in adjusted.interval
+    log.save(tmp_path / "log.parquet")
+    assert opegym.evaluate(opegym.read_log(tmp_path / "log.parquet"), 1).verdict == "doubtful"
+    for source in (table, tmp_path / "log.parquet"):
+        named = opegym.read_log(source, observation="observation")
+        assert opegym.evaluate(named, 1).verdict == "supported"
+
+
+def test_the_hidden_state_model_may_not_ignore_a_confounder_with_many_labels():
+    rng, episodes, steps = np.random.default_rng(0), 2000, 4
+    clinic, place = (
+        rng.integers(1000, size=episodes * steps),
+        rng.integers(6, size=episodes * steps),
+    )
+    urgent = rng.permutation(1000)[clinic] % 2
+    table = pd.DataFrame({"episode": np.arange(episodes).repeat(steps), "place": place})
+    table["clinic"] = np.char.add("c", clinic.astype(str))
+    table["action"] = 1 * (rng.random(len(table)) < 0.3 + 0.4 * urgent)
+    table["reward"] = urgent - 0.5 + place / 5 + rng.normal(size=len(table))
+    log = opegym.read_log(table, observation=["place", "clinic"])
+    estimate = opegym.evaluate(log, 1, method="latent")
+    assert estimate.verdict != "supported" or 2 in estimate.interval

@@ -292,3 +292,17 @@ def test_a_code_for_an_unknown_reward_is_asked_about():
     assert opegym.evaluate(opegym.read_log(coded, reward_range=(-99, 9)), 1).verdict == "supported"
     mended = opegym.evaluate(opegym.read_log(coded.replace(-99, np.nan), pending=True), 1)
     assert (mended.verdict, 0 in mended.interval) == ("supported", True)
+
+
+def test_leaving_may_follow_all_the_rewards_so_far():
+    rng, people, steps = np.random.default_rng(0), 20_000, 6
+    treat = rng.integers(2, size=(people, steps))
+    reward = rng.normal(size=(people, 1)) + 0.2 * treat + 2 * rng.normal(size=treat.shape)
+    so_far = reward.cumsum(axis=1) / np.arange(1, steps + 1)
+    leaves = (rng.logistic(size=treat.shape) < -2.5 - 0.8 * so_far) & (np.arange(steps) >= 2)
+    rows = {"episode": np.arange(people).repeat(steps), "action": treat.ravel(), "propensity": 0.5}
+    table = pd.DataFrame(rows).assign(reward=reward.ravel())
+    table = table[(leaves.cumsum(axis=1) == leaves).ravel()]
+    estimate = opegym.evaluate(opegym.read_log(table, horizon=steps, truncated=True), "uniform")
+    assert_right(estimate, 0.6)
+    assert estimate.value == pytest.approx(reward.sum(axis=1).mean(), abs=0.06)

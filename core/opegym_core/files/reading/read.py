@@ -20,6 +20,7 @@ from opegym_core.data.log import (
     NO_OBSERVATION,
     NO_TIME_LIMIT,
     NOTHING_OBSERVED,
+    OBSERVATION_GUESSED,
     Log,
     LogInfo,
 )
@@ -87,9 +88,11 @@ def read(
     observation_space, observation, following = _observations(
         table, roles, known, _labels("observations", observations)
     )
+    is_declared = columns.get("observation") is not None
     if "observation" not in roles:
-        is_declared = columns.get("observation") is not None
         table.notes.append(NOTHING_OBSERVED if is_declared else NO_OBSERVATION)
+    elif stored is None and not is_declared:
+        table.notes.append(OBSERVATION_GUESSED)
     if table.whole is not None:
         own, observation_space = (
             observation_space,
@@ -137,6 +140,8 @@ def read(
         changes |= {"from_table": True, "outcome": roles["reward"][0]}
     elif roles["reward"] != ["reward"]:
         changes = _other_outcome(table, roles, stored) | changes
+    if stored is not None and is_declared:
+        changes["notes"] = tuple(note for note in stored.notes if note != OBSERVATION_GUESSED)
     info = LogInfo(**changes) if stored is None else dataclasses.replace(stored, **changes)
     return _assemble(table, roles, declared, info, observation, following, action, mask)
 
@@ -339,6 +344,8 @@ def _assemble(
         notes.pop(NO_TIME_LIMIT, None)
     if declared.weight is not None:  # The user has said how the episodes were sampled.
         notes = {note: None for note in notes if not UNUSED_IDS.fullmatch(note)}
+    if (extras := _extras(table, roles, order, info.action_space)) is None:
+        notes.pop(OBSERVATION_GUESSED, None)
     if NOTHING_OBSERVED in notes:
         notes.pop(NO_OBSERVATION, None)
     if is_told:
@@ -356,7 +363,7 @@ def _assemble(
         final_observation=final,
         final_known=final_known,
         table_row=_table_rows(table, order),
-        extras=_extras(table, roles, order, info.action_space),
+        extras=extras,
         **arrays,
     )
 

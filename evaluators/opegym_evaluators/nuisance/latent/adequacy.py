@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
 from opegym_evaluators.data import CLASSES, Batch, combine, common
-from opegym_evaluators.nuisance.features import numeric
+from opegym_evaluators.nuisance.features import cells_of, numeric, observed_columns
 from opegym_evaluators.nuisance.latent.counts import coarse, is_plain_sample, sums
 from opegym_evaluators.nuisance.latent.family import Family
 from opegym_evaluators.nuisance.latent.rewards import regressed
@@ -19,7 +19,7 @@ LEVEL = 0.005
 #: A misfit that explains less of a residual's variance only widens the interval.
 _NEGLIGIBLE_SHARE = 0.001
 _LEAST_NOISE = 0.01
-_MOST_ACTIONS, _MOST_FEATURES = 8, 50
+_MOST_ACTIONS, _MOST_FEATURES, _MOST_LABELS = 8, 50, 2000
 
 
 class Misfit(NamedTuple):
@@ -145,6 +145,14 @@ def _patterns(predictions: Predictions) -> Iterator[Pattern]:
             for name in features.columns[:_MOST_FEATURES]
         }
         yield predictions.outcome_residuals(), by_feature, 1.0
+    # The classes above would blur a column of many labels.
+    by_label = {
+        f"the column {name}": common(cells_of(values, labels=True), _MOST_LABELS)
+        for name, (space, values) in observed_columns(steps.log).items()
+        if space.counts is not None and values.max() >= _MOST_FEATURES
+    }
+    if by_label:
+        yield predictions.reward_residuals(), by_label, 1.0
 
 
 def groupings(steps: Steps) -> dict[str, IntArray]:

@@ -10,10 +10,10 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import TablePolicy
 from opegym_evaluators.data import Estimand, cached, combine, examples
+from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.optimism.cells import Curse, Optimism, actions, winners_curse
 from opegym_evaluators.nuisance.optimism.features import beyond_a_model
 from opegym_evaluators.nuisance.rollout import roll_out
-from opegym_evaluators.nuisance.weights import running_sum
 
 _MOST_COLUMNS = 100
 
