@@ -168,6 +168,12 @@ def running_sum(log: Log, values: FloatArray) -> FloatArray:
     return np.asarray(sums - (sums - values)[log.first_rows][log.episode])
 
 
+def sum_to_go(log: Log, values: FloatArray) -> FloatArray:
+    """Return each row's value plus those of its episode's later rows."""
+    so_far = running_sum(log, values)
+    return np.asarray(so_far[log.last_rows][log.episode] - so_far + values)
+
+
 def cells_of(values: Array, labels: bool) -> IntArray:
     """Return each row's cell, from 0: its label, or its number's quantile. Lone labels share one.
 

@@ -14,7 +14,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.nuisance.censoring import fit_weights
-from opegym_evaluators.nuisance.features import running_sum
+from opegym_evaluators.nuisance.features import sum_to_go
 from opegym_evaluators.nuisance.propensities import Propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from opegym_evaluators.premises.shift import Shift
@@ -50,9 +50,8 @@ class WeightedRows(NamedTuple):
 
     def to_the_end(self) -> "WeightedRows":
         """Return each row with all its episode's later residuals, for a cause that acts late."""
-        log, known = self.data.log, self.residual * (self.before > 0)
-        so_far = running_sum(log, known)
-        return self._replace(residual=so_far[log.last_rows][log.episode] - so_far + known)
+        known = self.residual * (self.before > 0)
+        return self._replace(residual=sum_to_go(self.data.log, known))
 
     @property
     def mean(self) -> float:

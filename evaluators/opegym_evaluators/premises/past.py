@@ -20,7 +20,7 @@ from opegym_evaluators.data import (
     indicator,
 )
 from opegym_evaluators.nuisance.counted import steps_agree
-from opegym_evaluators.nuisance.features import indicators, running_sum
+from opegym_evaluators.nuisance.features import indicators, running_sum, sum_to_go
 from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.premises.shift import Shift, clearest_shift
 
@@ -208,8 +208,7 @@ def _state_values(data: Batch) -> FloatArray:
     Each half gets the other's, so that no row is measured by its own past.
     """
     log, states = data.log, data.cells.states
-    so_far = running_sum(log, log.reward)
-    to_go = so_far[log.last_rows][log.episode] - so_far + log.reward
+    to_go = sum_to_go(log, log.reward)
     place = _half(data) * states + data.cells.state
     sums, visits = (
         totals(place, x, 2 * states) for x in (to_go - to_go.mean(), np.ones(log.steps))

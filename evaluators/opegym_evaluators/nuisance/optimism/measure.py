@@ -10,7 +10,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import TablePolicy
 from opegym_evaluators.data import Estimand, cached, combine, examples
-from opegym_evaluators.nuisance.features import running_sum
+from opegym_evaluators.nuisance.features import sum_to_go
 from opegym_evaluators.nuisance.optimism.cells import Curse, Optimism, actions, winners_curse
 from opegym_evaluators.nuisance.optimism.features import beyond_a_model
 from opegym_evaluators.nuisance.rollout import roll_out
@@ -89,8 +89,7 @@ def _paid(estimand: Estimand) -> list[FloatArray]:
     data, log = estimand.data, estimand.log
     if data.longest == 1:
         return [log.reward]
-    later = data.discounted_sums(log.reward, 1)[log.episode] - running_sum(log, log.reward)
-    return [log.reward, log.reward + later]
+    return [log.reward, sum_to_go(log, log.reward)]
 
 
 def _curses(estimand: Estimand, columns: list[Array], read: list[int]) -> Iterator[Curse]:
