@@ -28,7 +28,8 @@ from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data import spaces
 from opegym_core.policies.base import BasePolicy
 
-WORLDS = [name for name, family in FAMILIES.items() if family.source != "tables"]
+WORLDS = [name for name, x in FAMILIES.items() if x.source in ("development", "held-out")]
+PEOPLE = [name for name, x in FAMILIES.items() if x.source == "tables"]
 
 
 def draw(family, seed):
@@ -70,7 +71,7 @@ def test_weights_on_the_log_find_the_truth(family):
     assert problem.truth in found.interval
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(WORLDS)))
+@pytest.mark.parametrize("family", PEOPLE)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_table_about_people_is_answered(family, seed):
     problem = draw(family, seed)
@@ -216,7 +217,7 @@ def test_a_source_selects_its_cases(source, count):
     assert sum(trust.STUDY.matches(case, {"source": source}) for case in trust.STUDY.cases) == count
 
 
-OURS = [name for name, family in FAMILIES.items() if family.source != "held-out"]
+OURS = [name for name, family in FAMILIES.items() if family.source in ("development", "tables")]
 
 
 def first(family, wanted):

@@ -94,9 +94,9 @@ def classify(
     modelled_logger = propensities or not private or not (logger.learns or logger.habit)
     identified = clarity > 0 and world.horizon >= _VIEWS and memory[-1] >= _ENOUGH_MEMORY
     if state_seen or (only_a_tip and propensities):
-        routes["observed-state"] = _counted_episodes(needed, visits)
+        routes["observed-state"] = counted_episodes(needed, visits)
     elif identified and modelled_logger:
-        routes["hidden-state"] = _counted_episodes(needed, visits * clarity**2)
+        routes["hidden-state"] = counted_episodes(needed, visits * clarity**2)
 
     unseen = private and not propensities and (world.tip or memory[0] < _NO_MEMORY)
     paying_steps = world.noise.paying_steps(world.pays, needed[..., None] * world.chances)
@@ -120,7 +120,7 @@ def _well_visited(needed: FloatArray, visits: FloatArray) -> bool:
     return bool(needed[visits < _VISITS].sum() <= _THIN_SHARE * needed.sum())
 
 
-def _counted_episodes(needed: FloatArray, visits: FloatArray) -> float:
+def counted_episodes(needed: FloatArray, visits: FloatArray) -> float:
     if not _well_visited(needed, visits):
         return 0.0
     return float(needed.sum() / (needed**2 / np.maximum(visits, _VISITS)).sum())

@@ -21,6 +21,8 @@ from opegym_core.errors import OpegymError
 
 STRENGTHS = ("slight", "moderate", "gross")
 _DRAWS = 100  # Of one family, before the next takes its turn.
+# The panels have late effects and drop-out of their own.
+_SPOILABLE = tuple(name for name, family in FAMILIES.items() if "panels" not in family.source)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Spoiler:
 
     spoil: Callable[[Problem, float, Rng], Problem | None]
     amounts: tuple[float, float, float]
-    families: Sequence[str] = tuple(FAMILIES)
+    families: Sequence[str] = _SPOILABLE
 
 
 def _without(families: Sequence[str], *names: str) -> list[str]:
@@ -38,7 +40,7 @@ def _without(families: Sequence[str], *names: str) -> list[str]:
 
 _PEOPLE = ("200-people", "40-people")
 _ONE_STEP = (*_PEOPLE, "nonlinear-outcomes", "catalogue", "pending", "sampled-rows")
-_LISTED_ACTIONS = _without(list(FAMILIES), "masks", "dose", "slate")
+_LISTED_ACTIONS = _without(_SPOILABLE, "masks", "dose", "slate")
 _SEVERAL_STEPS = _without(_LISTED_ACTIONS, *_ONE_STEP)
 _WORLDS = _without(_SEVERAL_STEPS, "dosing", "drop-out")
 _TWO_ACTIONS = _without(_LISTED_ACTIONS, "final-outcome", "many-actions", "river", "catalogue")
@@ -50,7 +52,7 @@ SPOILERS = {
     "accumulating-effect": Spoiler(late_effects.accumulate, (0.25, 1, 4), _WORLDS),
     "dropped-episodes": Spoiler(tables.drop, (0.01, 0.05, 0.25)),
     "cut-episodes": Spoiler(tables.cut, (0.02, 0.1, 0.4), _SEVERAL_STEPS),
-    "repeated-people": Spoiler(tables.repeat, (0.1, 0.3, 1), _without(list(FAMILIES), *_PEOPLE)),
+    "repeated-people": Spoiler(tables.repeat, (0.1, 0.3, 1), _without(_SPOILABLE, *_PEOPLE)),
     "copied-rows": Spoiler(tables.copy, (0.05, 0.3, 1)),
     "reversed-rows": Spoiler(tables.reverse, (0.05, 0.3, 1), _without(_SEVERAL_STEPS, "drop-out")),
     "chance-of-treatment": Spoiler(tables.chance_of_treatment, (0.05, 0.3, 1), _TWO_ACTIONS),
