@@ -6,7 +6,7 @@ several steps with features. The families in `held_out.py` and `held_out_panels.
 figures only: tune nothing on them. `spoilers/` puts ordinary faults into other families' problems.
 """
 
-from opegym.studies.generator import development, held_out, panels, people
+from opegym.studies.generator import development, held_out, held_out_panels, panels, people
 from opegym.studies.generator.problem import Family, Problem
 
 __all__ = ["FAMILIES", "Family", "Problem"]
@@ -16,6 +16,7 @@ _SOURCES = {
     "held-out": held_out.DRAWS,
     "tables": people.DRAWS,
     "panels": panels.DRAWS,
+    "held-out panels": held_out_panels.DRAWS,
 }
 FAMILIES = {
     name: Family(draw, source) for source, draws in _SOURCES.items() for name, draw in draws.items()
