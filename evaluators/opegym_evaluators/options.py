@@ -22,6 +22,7 @@ MethodName = Literal[
     "wdr",
     "model",
     "weighted-model",
+    "drl",
     "fqe",
     "adaptive",
     "certified",

@@ -36,6 +36,15 @@ def _block_size(policy: BasePolicy, log: Log, dense: bool) -> int:
     return max(_dense_size(log), _FEWEST_WITHOUT_ROWS)
 
 
+def situations_on(log: Log, rows: IntArray, memory: Array) -> Situations:
+    """Return the situations on some rows, for a policy with this memory of each."""
+    observation = log.info.observation_space.decode(log.observation[rows])
+    allowed = None if log.action_mask is None else log.action_mask[rows]
+    return Situations(
+        observation, log.step[rows], memory, log.info.action_space, allowed, (log, rows)
+    )
+
+
 def replay(
     policy: BasePolicy, log: Log, dense: bool = False
 ) -> Iterator[tuple[IntArray, Situations]]:
@@ -45,22 +54,17 @@ def replay(
     """
     actions, size = log.info.action_space, _block_size(policy, log, dense)
 
-    def situations_on(rows: IntArray, memory: Array) -> Situations:
-        observation = log.info.observation_space.decode(log.observation[rows])
-        allowed = None if log.action_mask is None else log.action_mask[rows]
-        return Situations(observation, log.step[rows], memory, actions, allowed, (log, rows))
-
     if not policy.has_memory:
         for start in range(0, log.steps, size):
             rows = np.arange(start, min(start + size, log.steps))
-            yield rows, situations_on(rows, policy.initial_memory(len(rows)))
+            yield rows, situations_on(log, rows, policy.initial_memory(len(rows)))
         return
     memory = policy.initial_memory(len(log))
     for running in log.rows_by_step():
         following = []
         for start in range(0, len(running), size):
             rows = running[start : start + size]
-            situations = situations_on(rows, memory[start : start + len(rows)])
+            situations = situations_on(log, rows, memory[start : start + len(rows)])
             yield rows, situations
             action = actions.decode(log.action[rows])
             following.append(policy.remember(situations.memory, situations.observation, action))

@@ -13,7 +13,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
 from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy
-from opegym_core.policies.replay import replay, row_blocks
+from opegym_core.policies.replay import replay, row_blocks, situations_on
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.data.dataset import Batch, Dataset
@@ -178,17 +178,20 @@ class Target:
             probabilities[rows] = block
         return probabilities
 
+    def at_step(self, step: int, rows: IntArray) -> FloatArray:
+        """Return the probability of every action on some rows, had they come at this step."""
+        log, policy = self._data.log, self._with_rows
+        now = situations_on(log, rows, policy.initial_memory(len(rows)))
+        return policy.probability_rows(now._replace(step=np.full(len(rows), step)))
+
     @cached_property
     def depends_on_step(self) -> bool:
         """Whether a policy that may use the step acts otherwise when told that it is step 0."""
         policy = self.policy
         if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
             return False
-        for _, now in replay(policy, self._data.log, dense=True):
-            at_the_start = now._replace(step=np.zeros_like(now.step))
-            if not np.allclose(policy.probability_rows(now), policy.probability_rows(at_the_start)):
-                return True
-        return False
+        blocks = self.probability_blocks()
+        return not all(np.allclose(chances, self.at_step(0, rows)) for rows, chances in blocks)
 
     @cached_property
     def tables(self) -> TabulatedPolicy:

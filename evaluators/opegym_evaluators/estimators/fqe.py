@@ -1,36 +1,32 @@
-"""`fqe`: on tables it is `model`. With features, weights confirm the regressor wherever they can."""
+"""`fqe`: a Q-function's own value, whose bias a doubly robust estimate measures. On tables it is `model`."""
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand, cached
 from opegym_evaluators.estimators.base import Estimator, Nuisances
+from opegym_evaluators.estimators.drl import DRL
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
 from opegym_evaluators.inference.infer import check_tail
-from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, fit_whole
-from opegym_evaluators.premises.premise import Premise, check_premises
-from opegym_evaluators.premises.regressor import sound_regressor
-from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score, tested
-
-_PREMISES = (Premise.NO_CONFOUNDING, Premise.OBSERVED_STATE, Premise.FIXED_LOGGER)
-_UNCONFIRMED = (
-    "Weights cannot check this regressor here, and the interval cannot show all of its bias. "
-    "Use the value to rank policies, and confirm it with a log nearer the target."
-)
+from opegym_evaluators.nuisance.fitted_q import own_value
+from opegym_evaluators.premises.premise import check_premises
+from opegym_evaluators.results import Finding, Score
 
 
 class FittedQEvaluation(Estimator):
     """The mean of V_0(o_0), where Q_t regresses r_t + γV_{t+1}(o_{t+1}) on (o_t, a_t).
 
-    V_t is the target's expectation of Q_t (Le, Voloshin and Yue, 2019). Where weights work, the
-    doubly robust estimate measures the regressor's bias, and the interval allows for its noise.
+    V_t is the target's expectation of Q_t (Le, Voloshin and Yue, 2019). The interval is that of a doubly
+    robust estimate, stretched to reach this value: of `drl` or `wdr`, whichever passes its checks.
     """
 
     name, options = "fqe", (*Estimator.options, "clip")
@@ -38,54 +34,55 @@ class FittedQEvaluation(Estimator):
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        fit, possible = fit_whole(estimand), estimand.returns.possible
-        diagnostics: dict[str, float] = {"pooled": fit.pooled}
-        if fit.effective_steps is not None:
-            diagnostics["effective_steps"] = fit.effective_steps
-            diagnostics["coarser_model_value"] = fit.weaker_value
-        score = Score(fit.value, fit.influence, diagnostics=diagnostics)
-        if fit.impossible_share > MOST_IMPOSSIBLE:
-            diagnostics["formula_value"] = fit.value
-            score = replace(score, value=float(np.clip(fit.value, *possible)), bounds=(possible,))
-        if (
-            estimand.data.resampled_from is None
-            and (robust := _by_weights(estimand)[0]) is not None
-        ):
-            # Weights that rest on the subsample's fits are no surer than the subsample is.
-            confirmed = reaching(
-                replace(score, bias_bounds=robust.bias_bounds), robust, take_noise=True
-            )
-            return confirmed.inflated(math.sqrt(data.steps / estimand.data.steps))
-        gap = abs(fit.weaker_value - fit.value)
-        return score.with_bias(ESTIMATOR, BiasBound(gap, gap))
+        if estimand.target.policy.has_memory:
+            raise NotApplicableError("'fqe' needs a target without memory. Use 'wpdis' or 'wdr'.")
+        marginal = DRL.estimate(data, nuisances)
+        own = estimand.options.q_model is not None
+        value = own_value(estimand) if own else marginal.diagnostics["plug_in_value"]
+        score = replace(marginal, value=float(np.clip(value, *estimand.returns.possible)))
+        if estimand.data.resampled_from is not None:
+            return score
+        robust = _robust(estimand).score
+        score = replace(score, extra_variance=robust.extra_variance, bias_bounds=robust.bias_bounds)
+        # Weights that rest on the subsample's fits are no surer than the subsample is.
+        inflation = 1.0 if robust.weights is None else math.sqrt(data.steps / estimand.data.steps)
+        return reaching(score, robust, take_noise=True).inflated(inflation)
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
-        estimand = nuisances.estimand
-        own = (*sound_regressor(estimand, score), *check_premises(_PREMISES, estimand, score))
-        robust, of_weights = _by_weights(estimand)
-        if robust is not None:
-            # The interval now holds by the weights alone, so their checks replace any that did not run.
-            yield from (*of_weights, *(finding for finding in own if finding.outcome != "untested"))
-            yield tested("unchecked-model", robust.value - score.value, fails=False, message="")
-            return
-        # With one step there is no later state to extrapolate from, so the weights' bound stands.
-        bounds = [x for x in of_weights if x.bound is not None and data.longest == 1]
-        yield from own
-        yield from bounds or [tested("unchecked-model", None, fails=True, message=_UNCONFIRMED)]
+        yield from _robust(nuisances.estimand).findings
 
     def specialised(self, estimand: Estimand) -> Estimator:
         on_tables = estimand.has_tables and estimand.options.q_model is None
         return Model(self.name) if on_tables else self
 
 
+class _Checked(NamedTuple):
+    score: Score
+    findings: list[Finding]
+
+    @property
+    def passes(self) -> bool:
+        return all(finding.outcome == "passed" for finding in self.findings if finding.testable)
+
+
 @cached
-def _by_weights(estimand: Estimand) -> tuple[Score | None, list[Finding]]:
-    """Return the doubly robust score if it passes its checks, and what those found."""
-    try:
-        nuisances, rescore = Nuisances(estimand), partial(WDR.estimate, estimand.data.whole)
-        score = allowing_for_smoothing(nuisances, rescore(nuisances), rescore)
-    except NotApplicableError:
-        return None, []
-    findings = [*check_premises(WDR.premises, estimand, score), check_tail(estimand, score)]
-    passes = all(finding.outcome == "passed" for finding in findings if finding.testable)
-    return score if passes else None, findings
+def _robust(estimand: Estimand) -> _Checked:
+    """Return `drl`'s score, or `wdr`'s if only that passes. With one step, the weights know best."""
+    marginal, one_step = _checked(DRL, estimand), estimand.data.longest == 1
+    if one_step or not marginal.passes:
+        with suppress(NotApplicableError):
+            weighted = _checked(WDR, estimand)
+            return weighted if one_step or weighted.passes else marginal
+    return marginal
+
+
+def _checked(method: Estimator, estimand: Estimand) -> _Checked:
+    data, nuisances = estimand.data.whole, Nuisances(estimand)
+    score = method.estimate(data, nuisances)
+    if score.weights is not None:
+        score = allowing_for_smoothing(nuisances, score, partial(method.estimate, data))
+    own = [each for each in method.check(data, nuisances, score) if isinstance(each, Finding)]
+    return _Checked(
+        score,
+        [*check_premises(method.premises, estimand, score), *own, check_tail(estimand, score)],
+    )

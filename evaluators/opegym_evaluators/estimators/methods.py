@@ -3,6 +3,7 @@
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.bounds import Bounds
 from opegym_evaluators.estimators.certified import Certified
+from opegym_evaluators.estimators.drl import DRL
 from opegym_evaluators.estimators.fqe import FittedQEvaluation
 from opegym_evaluators.estimators.latent import Latent
 from opegym_evaluators.estimators.model import Adaptive, Model, WeightedModel
@@ -21,6 +22,7 @@ _ESTIMATORS = (
     WDR,
     Model("model"),
     WeightedModel("weighted-model"),
+    DRL,
     FittedQEvaluation(),
     Adaptive("adaptive"),
     Certified(),

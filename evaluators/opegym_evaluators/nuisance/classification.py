@@ -10,9 +10,10 @@ from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.errors import OpegymError
+from opegym_core.models.basis import with_bends
 from opegym_evaluators.data import Batch, effective_count
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds, shares_of, splits_of
-from opegym_evaluators.nuisance.features import amounts, fit_copy, with_bends
+from opegym_evaluators.nuisance.features import amounts, fit_copy
 from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities
 
 _STRENGTHS = (0.001, 0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, IntArray, totals, vecdot
+from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.models.basis import Scale
 from opegym_evaluators.data import Batch, cached
 
 if TYPE_CHECKING:
@@ -20,22 +21,6 @@ if TYPE_CHECKING:
 _MOST_CATEGORIES = 50
 _INDICATOR_ENTRIES = 30_000_000  # For one column of labels, in all rows.
 _MOST_CODES, _MOST_STEPS = 12, 12  # So few whole numbers may well be labels.
-_BANDWIDTH = 0.35
-
-
-class Scale(NamedTuple):
-    """What standardises some columns."""
-
-    mean: FloatArray
-    spread: FloatArray
-
-    @classmethod
-    def of(cls, values: FloatArray) -> "Scale":
-        spread = values.std(axis=0)
-        return cls(values.mean(axis=0), np.where(spread > 1e-12, spread, 1))
-
-    def __call__(self, values: FloatArray) -> FloatArray:
-        return np.asarray((values - self.mean) / self.spread)
 
 
 class Encoding:
@@ -71,6 +56,8 @@ class Encoding:
         self.has_steps = data.longest > 1
         self._steps = np.arange(min(data.longest, _MOST_STEPS + 1))
         values = self._unscaled(log)
+        #: The number of `context`'s columns that come before those of the step.
+        self.width = values.shape[1] - self.has_steps * (1 + len(self._steps))
         mean, spread = Scale.of(values)
         # A label's effect is no larger for being rare, so its indicator must not escape the penalty.
         is_indicator = ((values == 0) | (values == 1)).all(axis=0)
@@ -245,24 +232,6 @@ def amounts(inputs: FloatArray) -> IntArray:
     some = np.sort(inputs[:: 1 + len(inputs) // 1000], axis=0)
     values = 1 + np.count_nonzero(np.diff(some, axis=0), axis=0)
     return np.flatnonzero(values > _MOST_CODES)[:_MOST_CATEGORIES]
-
-
-def with_bends(inputs: FloatArray, columns: IntArray) -> FloatArray:
-    """Return standardised inputs, and what lets a linear model bend at three places in these columns."""
-    inner = inputs[:, columns].clip(-3, 3)
-    # Each hinge is 0 on most rows, so the columns are nearly uncorrelated and solvers are quick.
-    hinges = (2 * np.maximum(-1 - inner, 0), np.abs(inner) - 0.8, 2 * np.maximum(inner - 1, 0))
-    return np.hstack([inputs, *hinges])
-
-
-def radial_features(points: FloatArray, centres: FloatArray) -> FloatArray:
-    """Return each standardised point's nearness to each centre, as radial basis functions."""
-    steepness = 1 / (2 * _BANDWIDTH * points.shape[1])
-    # One product gives all three terms of -|p - c|² = 2 p·c - |p|² - |c|².
-    left = np.column_stack([points, vecdot(points, points), np.ones(len(points))])
-    right = np.column_stack([2 * centres, -np.ones(len(centres)), -vecdot(centres, centres)])
-    exponents: FloatArray = left @ (steepness * right.T)
-    return np.exp(exponents, out=exponents)
 
 
 def fit_copy(

@@ -18,10 +18,10 @@ from opegym_evaluators.data import (
     dependence,
     examples,
 )
+from opegym_evaluators.data.correlation import Correlation, clearest
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
-from opegym_evaluators.premises.correlation import Correlation, clearest
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
@@ -138,6 +138,11 @@ def _action_may_tell_the_state(data: Batch) -> bool:
     strayed, and two steps cannot tell those from rows on which the state changed.
     """
     return is_more_than_habit(data) and (data.longest < 3 or seldom_strays(data))
+
+
+def follows_the_past(found: Correlation) -> Finding:
+    """Return the check for a correlation with a window of the past."""
+    return _tested(found.p_value, found.matters, cause(found))
 
 
 def _tested(p_value: float, fails: bool, follows: str = "the past") -> Finding:

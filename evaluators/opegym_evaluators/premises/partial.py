@@ -4,16 +4,18 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
+from opegym_core.models.basis import radial_features
 from opegym_evaluators.data import (
     Batch,
+    cached,
     cached_on_population,
     combine,
     common,
     examples,
     mid_ranks,
 )
-from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.nuisance.features import indicators, numeric, standardised
 from opegym_evaluators.premises.past import shift_by, windows
 from opegym_evaluators.premises.shift import Shift
 
@@ -22,6 +24,7 @@ _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _BANDS = 12  # Of the step, and of an action's predicted chance.
+_NEVER = 0.01  # An action's chance.
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
@@ -106,6 +109,27 @@ def actions_on_time(data: Batch) -> Correlation:
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
     trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
     return _test(_with_thresholds(data), rows.action, trends, rows.unit)
+
+
+@cached
+def avoided_actions(data: Batch) -> tuple[IntArray, BoolArray]:
+    """Return some rows, and by (row, action) whether the logger all but never acts so in the like.
+
+    A regression ranks the rows by an action's chance, and it is avoided in the lowest that hardly show it.
+    """
+    rows, log = _rows(data), data.thinned.log
+    action = spaces.to_index(log.info.action_space, log.action[rows.rows])
+    taken = 1.0 * (action[:, None] == np.arange(spaces.size(log.info.action_space)))
+    allowed = np.ones(taken.shape, bool) if log.action_mask is None else log.action_mask[rows.rows]
+    avoided, never = np.zeros_like(allowed), min(_NEVER, 10 * _NEVER / taken.shape[1])
+    for each, score in enumerate((taken - _residuals(rows.present, taken)).T):
+        order = np.argsort(score)
+        order = order[allowed[order, each]]
+        # Up to 3 could be expected where none are seen.
+        rare = np.cumsum(taken[order, each]) + 3 < never * np.arange(1, len(order) + 1)
+        last = np.flatnonzero(rare).max(initial=-1) if taken[:, each].any() else len(order)
+        avoided[order[: last + 1], each] = True
+    return data.thinned_rows[rows.rows], avoided
 
 
 def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:

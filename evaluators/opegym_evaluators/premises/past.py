@@ -19,9 +19,9 @@ from opegym_evaluators.data import (
     common,
     indicator,
 )
+from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.features import indicators, running_sum, sum_to_go
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.premises.shift import Shift, clearest_shift
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.
@@ -119,7 +119,7 @@ def shift_by(
 
 def cause(found: Correlation) -> str:
     """Return in words what in the past a correlation is with."""
-    (nearest, farthest), signal = found.lags, _SIGNALS[min(found.column, len(_SIGNALS) - 1)]
+    (nearest, farthest), signal = found.lags, found.signal
     if farthest is None:
         return f"the running total of the {signal}s"
     if nearest < farthest:
@@ -129,7 +129,7 @@ def cause(found: Correlation) -> str:
 
 def is_late_effect(found: Correlation) -> bool:
     """Return whether a correlation is with an action that lies further back than the step before."""
-    return found.matters and found.lags[0] > 1 and found.column >= _SIGNALS.index("action")
+    return found.matters and found.lags[0] > 1 and found.signal == "action"
 
 
 def outcome_deviation(data: Batch) -> float:
@@ -163,10 +163,14 @@ def _by_past(
         centred = _centred(past, cell)
         centred *= later[:, None] * (np.abs(centred) > 1e-7)
         found = left.correlations(centred, inflation)
-        by_window.append([x._replace(size=x.size * length**0.5, lags=lags) for x in found])
+        by_window.append([_named(x._replace(size=x.size * length**0.5, lags=lags)) for x in found])
     # The step before shows most faults, so it gets half of the test's level.
     nearest, *others = by_window
     return clearest(clearest(x) for x in (nearest, [x for each in others for x in each]) if x)
+
+
+def _named(found: Correlation) -> Correlation:
+    return found._replace(signal=_SIGNALS[min(found.column, len(_SIGNALS) - 1)])
 
 
 def _against_others(

@@ -1,59 +1,106 @@
-"""Can a fitted Q-function be trusted?"""
+"""Can the linear Q-function and its ratios be trusted? Their errors multiply, and no interval shows that."""
 
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import ndtr
 
-from opegym_core.arrays import ratio
-from opegym_evaluators.data import STRICT, Estimand
-from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, FittedQ, fit_whole
-from opegym_evaluators.premises.drift import SAME_EVERY_STEP, changing_dynamics
+from opegym_core.arrays import ratio, totals, vecdot
+from opegym_evaluators.data import STRICT, Estimand, margin
+from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, impossible_share
+from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE
-from opegym_evaluators.results import Finding, Score, tested, untested
+from opegym_evaluators.premises.partial import avoided_actions
+from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
-_LEAST_EFFICIENCY = 0.2
-_EXPLAINED = 0.05  # Rewards with less variance left are all but a function of the features.
+_TOLERABLE_MISFIT = 0.1  # Of the possible returns' range.
+_MOST_UNSEEN = 4.0  # The prior's variance, over the noise's.
+_MOST_AVOIDED = 0.01  # Of the target's steps.
+_NEARER = "Log with a policy nearer the target."
 
 
-def sound_regressor(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Yield the checks that the regressor can represent the target's Q-function."""
-    fit, steps = fit_whole(estimand), estimand.data.steps
+def check_basis(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the checks that the basis can represent the target's Q-function."""
+    fit, possible = fit_linear(estimand), estimand.returns.possible
+    impossible = impossible_share(estimand, fit.terms.backed_up)
     yield tested(
         "diverged",
-        fit.impossible_share,
-        fails=fit.impossible_share > MOST_IMPOSSIBLE,
-        message="Fitted Q-values left the possible range. Try another q_model=, or in long "
-        "episodes a smaller gamma.",
-        assumes=(
-            "The regressor can represent the target's Q-function, also where the log is thin.",
-        ),
+        impossible,
+        fails=impossible > MOST_IMPOSSIBLE or not fit.q.is_stable,
+        message=f"The fitted Q-values or ratios are unstable. {_NEARER} In long episodes, try a "
+        "smaller gamma.",
     )
-    if fit.pooled:
-        yield _same_every_step(estimand, fit)
-    if (size := fit.effective_steps) is None:
-        yield untested("low-sample-size", "It needs the default regressor: leave out q_model=.")
-        return
+    # The ratios may be as wrong as they are large, and this is all that they could then add.
+    reach = np.abs(fit.terms.weight) @ np.abs(fit.terms.residual) / estimand.data.weights.sum()
+    bias = float(np.sqrt(fit.misfit) * reach)
+    spread = estimand.data.discounted_sums(estimand.log.reward, estimand.gamma).std()
+    yield tested(
+        "poor-fit",
+        fit.misfit,
+        fails=bias > _TOLERABLE_MISFIT * (spread or possible.width),
+        message="Neighbouring rows have like residuals, so the regression misses part of the "
+        "dynamics, as it does in most control tasks. Use 'simulator'.",
+        assumes=(
+            "What the log shows of rewards and transitions changes smoothly between its rows.",
+        ),
+        bias_bound=BiasBound(bias, bias),
+    )
+    if fit.q.layout.pooled:
+        found = fit.step_effect
+        yield changing_dynamics(found.p_value, fails=found.matters and found.p_value < STRICT)
+
+
+def check_ratios(estimand: Estimand, score: Score) -> Iterator[Finding]:
+    """Yield the checks that the log has been where the target goes."""
+    fit, data = fit_linear(estimand), estimand.data
+    assert score.influence is not None
+    size = effective_steps(fit)
     yield tested(
         "low-sample-size",
         size,
-        # Over many backups a small error in each compounds, so there the weights must be nearly even.
-        fails=size < max(LEAST_SAMPLE_SIZE, _LEAST_EFFICIENCY * steps * fit.pooled),
-        message=f"The estimate rests on about {size:,.0f} of {steps:,} steps, so it leans on the "
-        "regressor where the log is thin. Log with a policy nearer the target.",
+        fails=size < LEAST_SAMPLE_SIZE,
+        message=f"The estimate rests on about {size:,.0f} of {data.steps:,} steps. {_NEARER}",
     )
+    avoided = _avoided_share(estimand, fit)
+    rounding = (1e-3 * estimand.returns.rewards.width) ** 2
+    unseen = float(ratio(fit.q.unseen_variance, score.influence @ score.influence + rounding))
+    yield tested(
+        "no-overlap",
+        avoided,
+        fails=avoided > _MOST_AVOIDED or unseen > _MOST_UNSEEN,
+        message=f"At {avoided:.0%} of its steps the target takes an action that the logger all but "
+        "never takes there. Let the logger try it."
+        if avoided > _MOST_AVOIDED
+        else f"The target goes where the log has not been, so the value is extrapolated. {_NEARER}",
+        diagnostics={"extrapolation": unseen},
+    )
+    if data.horizon is None:
+        # An episode that is cut off might have gone on to earn as much again.
+        running = abs(float(fit.q.running[min(data.longest, fit.q.layout.steps)]))
+        yield tested(
+            "endless-episodes",
+            running,
+            fails=running * abs(score.value) > margin(score.influence, estimand.options.level) / 2,
+            message=f"{running:.1%} of the target's episodes outlast the longest in the log. "
+            "Declare horizon=, or use a smaller gamma.",
+        )
 
 
-def _same_every_step(estimand: Estimand, fit: FittedQ) -> Finding:
-    """Return whether what the features leave unexplained of a reward follows the step."""
-    if fit.reward_residual is None:
-        reason = "It needs the default regressor. Leave out q_model=, or use pool=False."
-        return untested("changing-dynamics", reason, assumes=(SAME_EVERY_STEP,))
-    log, used = estimand.log, ~np.isnan(fit.reward_residual)
-    residual, step = fit.reward_residual[used], log.step[used]
-    if residual.var() <= _EXPLAINED * log.reward.var() + 1e-6 * np.abs(log.reward).max() ** 2:
-        return changing_dynamics(1.0, fails=False)
-    weight = estimand.data.weights[log.episode[used]]
-    products = weight * residual * (step - np.average(step, weights=weight))
-    p_value = float(2 * ndtr(-ratio(abs(products.sum()), np.sqrt(products @ products))))
-    return changing_dynamics(p_value, fails=p_value < STRICT)
+def effective_steps(fit: LinearFit) -> float:
+    """Return how many equal weights would be as precise as the ratios. A layer counts as its noise does."""
+    weight, noise = fit.terms.weight, np.array(fit.q.noises) + 1e-300
+    sums, squares = (totals(fit.layer, x, len(noise) + 1)[:-1] for x in (weight, weight**2))
+    return float(ratio(noise @ sums**2, noise @ squares))
+
+
+def _avoided_share(estimand: Estimand, fit: LinearFit) -> float:
+    """Return the share of the target's steps at which it takes an action that the logger avoids."""
+    if fit.moves.actions == 1:
+        return 0.0
+    data, log = estimand.data, estimand.log
+    # A row stands for as much of the target as the row before it does.
+    arriving = np.roll(fit.terms.weight, 1).clip(0)
+    arriving[log.first_rows] = data.weights
+    rows, avoided = avoided_actions(data)
+    mass = vecdot(fit.moves.chances[rows], avoided)
+    return float(ratio(arriving[rows] @ mass, arriving[rows].sum()))

@@ -12,7 +12,6 @@ PREMISES = {
         "too-few-states": "The hidden states explain how the past predicts the future.",
         "ambiguous-fit": "Models that fit equally well agree on the value.",
         "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
-        "unchecked-model": "Weights confirm the regressor, and the interval allows for its bias.",
         "diverged": "The fitted Q-values are possible ones.",
         "endless-episodes": "The target's episodes end in the fitted model.",
         "impossible-value": "The value is a possible return.",

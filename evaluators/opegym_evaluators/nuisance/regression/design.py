@@ -9,9 +9,10 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
+from opegym_core.models.basis import Scale
 from opegym_evaluators.data import Batch, common
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, splits_of
-from opegym_evaluators.nuisance.features import Scale, context, encoding
+from opegym_evaluators.nuisance.features import context, encoding
 from opegym_evaluators.options import Options
 
 _SLOT_COLUMNS = 400  # For all of a slate's slots.

@@ -11,8 +11,9 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, vecdot
+from opegym_core.models.basis import radial_features, with_bends
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
-from opegym_evaluators.nuisance.features import amounts, radial_features, with_bends
+from opegym_evaluators.nuisance.features import amounts
 from opegym_evaluators.nuisance.regression.design import Inputs, Task
 
 _BYTES_A_SUM = 32  # Solving holds four copies.

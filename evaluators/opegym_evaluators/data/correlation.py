@@ -12,7 +12,8 @@ from scipy import sparse
 from scipy.special import chdtrc
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
-from opegym_evaluators.data import LEVEL, combine, examples, indicator
+from opegym_evaluators.data.count_table import combine, examples, indicator
+from opegym_evaluators.data.levels import LEVEL
 
 # Both regressions are a little off, which leaves correlations of up to about this size.
 _NEGLIGIBLE_CORRELATION = 0.02
@@ -31,6 +32,8 @@ class Correlation(NamedTuple):
     column: int = 0
     #: For a window of the past, its nearest and farthest step back.
     lags: tuple[int, int | None] = (1, 1)
+    #: What in that window: the "observation", "action" or "reward", if that is known.
+    signal: str = ""
 
     @property
     def matters(self) -> bool:

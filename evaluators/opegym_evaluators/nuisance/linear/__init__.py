@@ -1,0 +1,1 @@
+"""The default Q-function for several steps with features, and its marginal ratios."""

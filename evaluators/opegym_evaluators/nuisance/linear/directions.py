@@ -1,0 +1,96 @@
+"""Where a Q-function's basis spends its curves: along the directions in which a rough fit changes.
+
+Those are the leading axes of its gradients' mean outer product (Hristache and others, 2001), and of the
+curvature that its residuals show (Li, 1992).
+"""
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.models.basis import Basis, with_bends
+from opegym_evaluators.nuisance.features import amounts
+from opegym_evaluators.nuisance.linear.q import LinearQ
+from opegym_evaluators.nuisance.transitions import Transitions
+
+_MOST_AXES, _MOST_BENT, _MOST_CENTRES = 8, 12, 150
+_MOST_COEFFICIENTS, _ALL_LAYERS = 480, 2_000_000  # The second is for their squares.
+_ROWS_A_COEFFICIENT = 10
+_REACH = 1.5  # A radius, over the distance to the nearest earlier centre.
+_NEGLIGIBLE = 0.005  # Of the leading axis's squared gradient.
+_ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
+
+
+def room(moves: Transitions) -> int:
+    """Return how many curves each action can afford."""
+    layers, inputs = moves.layout.layers, moves.logged.shape[1]
+    rows = len(layers[0].rows(moves.log))
+    most = min(_MOST_COEFFICIENTS, (_ALL_LAYERS / len(layers)) ** 0.5, rows / _ROWS_A_COEFFICIENT)
+    return max(int(most / moves.actions) - inputs - 1, 0)
+
+
+def rough_basis(moves: Transitions) -> Basis:
+    """Return the basis in which each input bends by itself, if there is room for that."""
+    bent = amounts(moves.logged)
+    return Basis.additive(moves.logged.shape[1], bent[: len(bent) * (3 * len(bent) <= room(moves))])
+
+
+def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basis:
+    """Return the basis for the directions that matter to a `rough` fit, or to its `residual`."""
+    rng, inputs = np.random.default_rng(moves.estimand.options.seed), moves.logged
+    shuffled = rng.permutation(len(inputs))
+    metric = _gradients(moves, rough, shuffled[:_ROWS_FOR_GRADIENTS])
+    metric += _curvature(moves, residual, shuffled[:_ROWS_FOR_CURVATURE])
+    spare, matters = room(moves), np.diag(metric)
+    bent = amounts(inputs)
+    bent = bent[matters[bent] > _NEGLIGIBLE * matters.max(initial=0)]
+    bent = np.sort(bent[np.argsort(-matters[bent])[: min(_MOST_BENT, spare // 6)]])
+    sizes, axes = (x[..., ::-1] for x in np.linalg.eigh(metric))
+    count = min(
+        int((sizes > _NEGLIGIBLE * sizes.max(initial=0)).sum()), _MOST_AXES, int(spare**0.5 * 0.8)
+    )
+    axes = axes[:, :count] * sizes[:count] ** 0.25
+    position = inputs[shuffled[:_ROWS_FOR_CURVATURE]] @ axes
+    scale = float(ratio(count, position.var(axis=0).sum())) ** 0.5
+    spare -= 3 * len(bent) + count * (count + 1) // 2
+    return Basis(
+        bent, axes * scale, *_spread_out(position * scale, min(spare, _MOST_CENTRES, 10**count - 1))
+    )
+
+
+def _spread_out(points: FloatArray, count: int) -> tuple[FloatArray, FloatArray]:
+    """Return centres, each the point farthest from those before, and radii that shrink as they crowd."""
+    points = points[: 5 * count]
+    chosen, radii, distance = [], [], np.full(len(points), float(points.shape[1]) ** 0.5)
+    while len(chosen) < count and distance.max() > 1e-6:
+        chosen.append(int(distance.argmax()))
+        radii.append(distance.max())
+        distance = np.minimum(
+            distance, _REACH * np.linalg.norm(points - points[chosen[-1]], axis=1)
+        )
+    return points[chosen], np.array(radii)
+
+
+def _gradients(moves: Transitions, rough: LinearQ, rows: IntArray) -> FloatArray:
+    """Return the mean outer product of Q's gradients, less the part that the folds show to be noise."""
+    inputs, bent, width = moves.logged[rows], rough.basis.bent, moves.logged.shape[1]
+    slopes = (with_bends(inputs + 1e-3, bent) - with_bends(inputs, bent)) / 1e-3
+    owner = np.eye(width)[np.concatenate([np.arange(width), *[bent] * 3])]
+    step = np.minimum(moves.log.step[rows], rough.layout.steps - 1)
+    by_fold = rough.coefficients[:, step, moves.action[rows], 1:] * slopes @ owner
+    mean, folds = by_fold.mean(axis=0), len(by_fold)
+    noise = (by_fold - mean).reshape(-1, width)
+    return np.asarray((mean.T @ mean - (folds - 1) / folds * noise.T @ noise) / len(rows))
+
+
+def _curvature(moves: Transitions, residual: FloatArray, rows: IntArray) -> FloatArray:
+    """Return the same for the residuals' quadratic part. Two halves of the rows have separate noise."""
+    width = moves.logged.shape[1]
+    total = np.zeros((width, width))
+    for action in np.unique(moves.action[rows]):
+        own = rows[moves.action[rows] == action]
+        first, second = (
+            ratio((x := moves.logged[half].clip(-3, 3)).T * residual[half] @ x, len(half))
+            for half in (own[::2], own[1::2])
+        )
+        total += len(own) / len(rows) * (first @ second + second @ first) / 2
+    return total

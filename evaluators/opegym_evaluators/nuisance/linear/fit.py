@@ -1,0 +1,137 @@
+"""Fit the linear Q-function: choose its basis, and which steps share their rows."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray, IntArray, ratio
+from opegym_core.data import spaces
+from opegym_evaluators.data import LEVEL, Estimand, cached, combine, common, mid_ranks
+from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
+from opegym_evaluators.nuisance.cross_fit import folds_of
+from opegym_evaluators.nuisance.features import standardised
+from opegym_evaluators.nuisance.linear.directions import fine_basis, rough_basis
+from opegym_evaluators.nuisance.linear.q import Features, LinearQ
+from opegym_evaluators.nuisance.transitions import Layout, Transitions
+
+_SHORT, _ROWS_FOR_A_STEP, _MOST_PHASES = 6, 100, 8
+_BANDS, _COMMON_ACTIONS, _LEADING_AXES = 10, 4, 3
+_ROWS_COMPARED = 10_000
+#: Noisy problems stay under 0.1, and the classic control tasks, which miss by far, are over 0.3.
+_MOST_MISFIT = 0.15
+
+
+class LinearFit:
+    """A `LinearQ`, with its held-out terms on the `moves` that it was fitted on."""
+
+    def __init__(self, estimand: Estimand, layout: Layout) -> None:
+        self.moves = moves = Transitions(estimand, layout)
+        folds = folds_of(estimand.data, estimand.options.folds, estimand.options.seed)
+        features = Features(moves, rough_basis(moves))
+        rough = LinearQ(features, folds)
+        guide = rough.row_terms(features)
+        features = Features(moves, fine_basis(moves, rough, guide.residual))
+        self.q = LinearQ(features, folds, guide.backed_up)
+        self.first_values, self.terms = self.q.first_values(features), self.q.row_terms(features)
+        #: The first layer that learns from each row. Past the last, none does.
+        self.layer = np.searchsorted(
+            [x.source.stop for x in layout.layers], moves.log.step, "right"
+        )
+
+    def unexplained(self, rows: IntArray, columns: FloatArray) -> FloatArray:
+        """Return what the basis leaves of some rows' columns, by a fit to the other folds."""
+        moves, q, left = self.moves, self.q, np.zeros_like(columns)
+        folds, layer = folds_of(moves.estimand.data, *q.folds), self.layer[rows]
+        basis, weight = q.basis(moves.logged[rows]), moves.weight[rows]
+        group = folds.of_row[rows] * moves.actions + moves.action[rows]
+        for index in np.unique(layer[layer < len(q.inverses)]):
+            own = np.flatnonzero((layer == index) & (weight > 0))
+            parts = {
+                divmod(each, moves.actions): own[group[own] == each]
+                for each in np.unique(group[own])
+            }
+            sums = np.zeros((folds.count, moves.actions, basis.shape[1], columns.shape[1]))
+            for where, some in parts.items():
+                sums[where] = basis[some].T @ (weight[some, None] * columns[some])
+            # The inverses are those of all the layer's rows, and these may be a sample.
+            sums = folds.training_sums(sums) * ratio(
+                moves.weight @ (self.layer == index), weight[own].sum()
+            )
+            slopes = (q.inverses[index] @ sums.reshape(folds.count, -1, sums.shape[-1])).reshape(
+                sums.shape
+            )
+            for where, some in parts.items():
+                left[some] = columns[some] - basis[some] @ slopes[where]
+        return left
+
+    @cached_property
+    def misfit(self) -> float:
+        """The rank correlation of neighbouring rows' residuals if it is clear, which noise would not have.
+
+        A row's neighbours are the nearest in another episode, and the next in its own.
+        """
+        from scipy.spatial import KDTree
+
+        moves, log = self.moves, self.moves.log
+        rows = np.flatnonzero(moves.weight)[: 2 * _ROWS_COMPARED]
+        cell = combine(self.layer[rows], moves.action[rows])
+        ranks = np.zeros(log.steps)
+        ranks[rows] = np.sqrt(12) * (mid_ranks(self.terms.residual[rows], cell) - 0.5)
+        position = np.column_stack([moves.logged[rows] @ self.q.basis.axes, 1e3 * cell])
+        odd = log.episode[rows] % 2 == 1
+        onward = rows[:-1][(np.diff(cell) == 0) & (np.diff(rows) == 1) & moves.continues[rows[:-1]]]
+        pairs = [(onward, onward + 1)]
+        if odd.any() and not odd.all():
+            pairs.append((rows[odd], rows[~odd][KDTree(position[~odd]).query(position[odd])[1]]))
+        # Each is taken at the low end of its own noise.
+        found = max(ratio(ranks[a] @ ranks[b] - 2 * len(a) ** 0.5, len(a)) for a, b in pairs)
+        return float(found) * (found > _MOST_MISFIT)
+
+    @cached_property
+    def step_effect(self) -> Correlation:
+        """How the residuals of the steps that share their rows follow the step."""
+        moves, log = self.moves, self.moves.log
+        rows = np.flatnonzero(moves.weight * (self.layer == 0))
+        residual, step = self.terms.residual[rows], log.step[rows]
+        if not (moves.layout.pooled and residual.std() > 1e-4 * np.abs(log.reward).max()):
+            return Correlation()
+        position = standardised(moves.logged[rows] @ self.q.basis.axes[:, :_LEADING_AXES])
+        slopes, action = np.column_stack([np.ones(len(rows)), position]), moves.action[rows]
+        action, band = common(action, _COMMON_ACTIONS), _bands(step)
+        values = (standardised(residual[:, None]), np.arange(len(rows)))
+        trend = Residuals(*values, action).correlations(slopes * standardised(1.0 * step[:, None]))
+        return clearest(trend + Residuals(*values, combine(band, action)).correlations(slopes))
+
+
+def _bands(step: IntArray) -> IntArray:
+    return np.asarray(step * _BANDS // max(step.max() + 1, _BANDS))
+
+
+@cached
+def fit_linear(estimand: Estimand) -> LinearFit:
+    """Return the fit on the first layout whose residuals do not follow the step."""
+    for layout in layouts(estimand):
+        fit = LinearFit(estimand, layout)
+        if fit.step_effect.p_value >= LEVEL or fit.misfit:
+            break
+    return fit
+
+
+def layouts(estimand: Estimand) -> Iterator[Layout]:
+    """Yield the layouts to try, from the one that shares most. Short episodes need not share at all."""
+    data, pool, actions = estimand.data, estimand.options.pool, estimand.data.info.action_space
+    enough = _ROWS_FOR_A_STEP * (spaces.size(actions) if spaces.is_finite(actions) else 1)
+    has_rows = np.bincount(data.log.lengths)[-1] >= enough
+    if data.longest == 1 or pool is False or (pool is None and has_rows and data.longest <= _SHORT):
+        yield Layout.by_step(estimand)
+        return
+    shared = Layout.shared(estimand)
+    if shared is not None and len(shared.layers) <= _MOST_PHASES:
+        yield shared
+        if pool:
+            return
+    if not has_rows:
+        yield Layout.with_clock(estimand)
+    if has_rows or data.longest <= data.episodes:
+        yield Layout.by_step(estimand)

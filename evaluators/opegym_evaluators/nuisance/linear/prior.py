@@ -1,0 +1,59 @@
+"""How far to shrink a Q-function's coefficients: as little as the log allows.
+
+Each coefficient is one that all actions share, plus the action's own departure. Straight lines and
+curves each have a prior variance for both, in units of the noise's variance.
+"""
+
+import numpy as np
+from scipy.linalg import block_diag, cholesky
+
+from opegym_core.arrays import FloatArray
+
+#: The shared lines and curves, and then the departures of each.
+ROUGH = (1.0, 0.1, 0.3, 0.03)
+_VARIANCES = 10.0 ** np.arange(-6, 3.5, 1)
+_FLAT = 1e8
+# An estimate that is smoothed as far as predicts best has a bias that its interval does not show.
+_TOLERATED_LOSS = 1.0  # Of log likelihood.
+
+
+def penalty(variances: tuple[float, ...], actions: int, width: int, straight: int) -> FloatArray:
+    """Return the prior's precision over the coefficients by (action, function)."""
+    is_curve = np.arange(width) >= straight
+    shared, own = (
+        np.where(is_curve, curve, line) for line, curve in (variances[:2], variances[2:])
+    )
+    shared[0], own[0] = _FLAT, max(own[0], 1.0)
+    if actions == 1:
+        return np.diag(1 / shared)
+    apart = np.kron(np.eye(actions) - 1 / actions, np.diag(1 / own))
+    together = np.kron(
+        np.full((actions, actions), 1 / actions), np.diag(1 / (own + actions * shared))
+    )
+    return np.asarray(apart + together)
+
+
+def likeliest(sums: FloatArray, straight: int) -> tuple[tuple[float, ...], float]:
+    """Return the variances by marginal likelihood, and the noise's. `sums` is Σ (φ, y)(φ, y)ᵀ by action."""
+    actions, width = len(sums), sums.shape[1] - 1
+    response, squares = sums[:, :-1, -1].ravel(), sums[:, -1, -1].sum()
+    joint = block_diag(*sums[:, :-1, :-1], squares * (1 + 1e-6) + 1e-300)
+    joint[-1, :-1] = joint[:-1, -1] = response
+    rows, is_curve = max(sums[:, 0, 0].sum() - 1, 1), np.arange(1, width) >= straight
+
+    def fit(variances: tuple[float, ...]) -> tuple[float, float]:
+        system = joint.copy()
+        system[:-1, :-1] += penalty(variances, actions, width, straight)
+        diagonal = np.diag(cholesky(system, check_finite=False, overwrite_a=True))
+        shared, own = (np.where(is_curve, x[1], x[0]) for x in (variances[:2], variances[2:]))
+        spread = np.log(shared) if actions == 1 else np.log(own + actions * shared)
+        volume = (spread + (actions - 1) * np.log(own)).sum() / 2
+        loss = rows * np.log(diagonal[-1]) + np.log(diagonal[:-1]).sum() + volume
+        return float(loss), float(diagonal[-1] ** 2 / rows)
+
+    best = ROUGH
+    for index in (1, 3, 0, 2) if actions > 1 else (1, 0):
+        tried = [(*best[:index], float(x), *best[index + 1 :]) for x in _VARIANCES]
+        losses = np.array([fit(each)[0] for each in tried])
+        best = tried[np.flatnonzero(losses <= losses.min() + _TOLERATED_LOSS)[-1]]
+    return best, fit(best)[1]

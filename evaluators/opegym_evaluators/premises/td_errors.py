@@ -1,0 +1,110 @@
+"""Does anything that the observation omits predict the linear Q-function's errors?
+
+If nothing does, Q is the target's own, even where a column that does not matter has a memory.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from opegym_core.arrays import FloatArray
+from opegym_evaluators.data import Estimand, cached, combine, common, mid_ranks
+from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
+from opegym_evaluators.nuisance.features import indicators, standardised
+from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.premises.hidden_state import WHOLE_STATE, follows_the_past, for_target
+from opegym_evaluators.premises.past import Window, windows
+from opegym_evaluators.premises.private_information import NO_CONFOUNDER, check_private_information
+from opegym_evaluators.premises.shift import Shift
+from opegym_evaluators.results import Finding, passed, tested
+
+_LEADING_AXES, _MOST_ACTIONS = 3, 4
+_ROUNDING = 1e-4  # Of the largest reward.
+
+
+class Foreseen(NamedTuple):
+    """How the errors follow the `past`, and how far what the `propensity` knows would move the value."""
+
+    past: Correlation
+    propensity: Shift
+
+
+@cached
+def foreseen(estimand: Estimand) -> Foreseen:
+    """Return those correlations, once the basis is taken out of both sides on other episodes."""
+    data, fit = estimand.data, fit_linear(estimand)
+    rows = np.intersect1d(data.spaced_rows, data.thinned_rows, assume_unique=True)
+    log, action = data.log, common(fit.moves.action[rows], _MOST_ACTIONS)
+    kinds, signals = _signals(fit, rows, action)
+    past: list[Window] = list(windows(signals, log.step[rows]))
+    recorded = (
+        np.ones(log.steps) if log.propensity is None else np.nan_to_num(log.propensity, nan=1)
+    )
+    columns = [log.reward[rows], -np.log(recorded[rows].clip(1e-6)), *(x.sums for x in past)]
+    left = fit.unexplained(rows, np.column_stack(columns))
+    errors = np.column_stack([fit.terms.residual[rows], left[:, 0]]) * (
+        fit.moves.weight[rows, None] > 0
+    )
+    errors *= np.abs(errors) > _ROUNDING * np.abs(log.reward).max()
+    # Under the premise the errors are uncorrelated from row to row, however few the episodes are.
+    block = data.clusters.of_episodes[log.episode[rows]] if data.clusters.repeat else rows
+    later, by_window = log.step[rows, None] > 0, []
+    residuals = Residuals(errors * later, combine(block), action)
+    for window, sums in zip(past, np.hsplit(left[:, 2:], max(len(past), 1)), strict=False):
+        found = residuals.correlations(sums * later * (sums.std(axis=0) > _ROUNDING))
+        by_window += [x._replace(lags=window.lags, signal=kinds[x.column]) for x in found]
+    # The ratios stand for the usual propensity, and a row's own would weigh it by this much more.
+    terms = fit.terms.weight[rows] * errors[:, 0] / data.weights.sum() * log.steps / len(rows)
+    moved, noise = terms * left[:, 1], np.linalg.norm(terms) * (len(rows) / log.steps) ** 0.5
+    return Foreseen(
+        clearest(by_window), Shift(float(moved.sum()), float(np.linalg.norm(moved)), float(noise))
+    )
+
+
+def _signals(fit: LinearFit, rows: np.ndarray, action: np.ndarray) -> tuple[list[str], FloatArray]:
+    """Return what each row may leave behind, standardised, with the kind of each column."""
+    moves, log, width = fit.moves, fit.moves.log, fit.q.layout.encoding.width
+    inputs = moves.logged[rows]
+    taken = (
+        indicators(action)[:, 1:] if moves.actions > 1 else inputs[:, width + fit.q.layout.clock :]
+    )
+    if moves.actions > 2:  # Actions are often amounts.
+        taken = np.column_stack([moves.action[rows], taken])
+    parts = {
+        "observation": inputs[:, :width] @ fit.q.basis.axes[:width, :_LEADING_AXES],
+        "action": taken[:, : 2 * _MOST_ACTIONS],
+        "reward": np.column_stack(
+            [mid_ranks(log.reward[rows], 0 * rows), fit.terms.residual[rows]]
+        ),
+    }
+    kinds = [kind for kind, columns in parts.items() for _ in columns.T]
+    return kinds, standardised(np.hstack(list(parts.values())))
+
+
+@cached
+def check_state(estimand: Estimand) -> Finding:
+    """Return the check that the past says nothing of the errors."""
+    if estimand.data.longest == 1:
+        return passed("hidden-state", "Episodes of one step have no past.")
+    finding = replace(follows_the_past(foreseen(estimand).past), assumes=(WHOLE_STATE,))
+    return for_target(estimand, finding, fit_linear(estimand).terms.residual)
+
+
+def check_logger(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the check that the logger knew no more of the errors than the log does."""
+    if not has_true_propensities(estimand.data):
+        yield check_private_information(estimand.data)
+        return
+    found = foreseen(estimand).propensity
+    yield tested(
+        "logger-saw-more",
+        found.p_value,
+        fails=found.is_clear,
+        message="The recorded propensities predict the regression's errors, so the logger may have "
+        "seen more than the log shows. Use 'wdr', or add what it saw to the observation.",
+        assumes=(NO_CONFOUNDER,),
+        bias_bound=found.bias_bound,
+    )
