@@ -90,7 +90,9 @@ class OnShards:
         if not self._parts or not _has_each_row(given, self._log.steps):
             return None
         for part in progress(self._parts, "Matching the target's rows"):
-            rows = dataclasses.replace(part.read(), info=info, extras=None, action_mask=None)
+            rows = dataclasses.replace(
+                part.read(), info=info, extras=None, role_columns=None, action_mask=None
+            )
             if not spaces.is_finite(info.observation_space):  # No table could be made of it.
                 blank, final = np.empty((rows.steps, 0)), np.empty((len(rows), 0))
                 rows = dataclasses.replace(rows, observation=blank, final_observation=final)

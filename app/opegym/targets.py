@@ -20,7 +20,7 @@ from opegym_core.policies.columns import as_table
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.masks import leaves_masks, limited
-from opegym_core.policies.named_columns import from_columns
+from opegym_core.policies.named_columns import column_names, from_columns
 from opegym_core.policies.row_arrays import from_row_arrays
 from opegym_core.policies.rules import from_function
 from opegym_core.policies.tables import from_table
@@ -105,7 +105,7 @@ class _InMemory:
     def from_columns(self, given: object) -> BasePolicy | None:
         log = self._log
         is_one_name = isinstance(given, str) and ":" not in given
-        if is_one_name and (log.extras is None or not find_column(log.extras.column_names, given)):
+        if is_one_name and not find_column(column_names(log), given):
             return None
         policy = from_columns(given, log)
         return policy and as_table(policy, log)

@@ -39,6 +39,7 @@ EPISODE_FIELDS = (
     "unit",
     "weight",
 )
+TABLE_FIELDS = ("extras", "role_columns")
 #: Notes of the log that bear on results. Saved logs are matched by these words.
 NO_END_FLAGS = "There are no end flags, so each episode's last row is taken to end it."
 NO_TIME_LIMIT = (
@@ -153,6 +154,7 @@ class Log:
     # A slice's rows in the log that it came from, by which a target given by row follows them.
     source_row: IntArray | None = None
     extras: pa.Table | None = None  # A user's other columns.
+    role_columns: pa.Table | None = None  # For `columns_of`.
     # One entry an episode.
     lengths: IntArray
     terminated: BoolArray
@@ -211,6 +213,13 @@ class Log:
         return (~self.finished | cut_short) & self.info.from_table
 
     @property
+    def concludes(self) -> BoolArray:
+        """Whether each row is the last of an episode that did not drop out."""
+        rows = np.zeros(self.steps, dtype=bool)
+        rows[self.last_rows] = ~self.dropped_out
+        return rows
+
+    @property
     def next_observation(self) -> Array:
         """Each row's next observation. At an episode's end it counts only if `final_known`."""
         following = np.roll(self.observation, -1, axis=0)
@@ -235,6 +244,14 @@ class Log:
             discounted = np.where(self.pending, np.nan, discounted)
         return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
 
+    def columns_of(self, role: str) -> dict[str, pa.ChunkedArray]:
+        """Return the user's own columns for the role "step" or "action_mask", by name."""
+        table, prefix = self.role_columns, f"{role}/"
+        if table is None:
+            return {}
+        names = (name for name in table.column_names if name.startswith(prefix))
+        return {name.removeprefix(prefix): table[name] for name in names}
+
     def rows_of(self, episodes: IntArray) -> IntArray:
         """Return the rows of the given episodes, end to end."""
         lengths = self.lengths[episodes]
@@ -255,14 +272,14 @@ class Log:
         changes: dict[str, Any] = {
             **{name: array[rows] for name, array in self._arrays(STEP_FIELDS).items()},
             **{name: array[episodes] for name, array in self._arrays(EPISODE_FIELDS).items()},
-            "extras": None if self.extras is None else self.extras.take(rows),
+            **{name: table.take(rows) for name, table in self._arrays(TABLE_FIELDS).items()},
             "source_row": rows if self.source_row is None else self.source_row[rows],
         }
         if self.pending is not None and not changes["pending"].any():
             changes["pending"] = None
         return dataclasses.replace(self, **changes)
 
-    def _arrays(self, names: Sequence[str]) -> dict[str, Array]:
+    def _arrays(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def to_arrow(self) -> pa.Table:
@@ -336,10 +353,11 @@ def concatenate(logs: Sequence[Log]) -> Log:
     if all(log.source_row is not None for log in logs):
         sources = np.concatenate([source_rows(log) for log in logs])
         arrays["source_row"] = sources if _are_distinct(sources) else None
-    if any(log.extras is not None for log in logs):
-        from opegym_core.data.joining import join_extras
+    for name in TABLE_FIELDS:
+        if any(getattr(log, name) is not None for log in logs):
+            from opegym_core.data.joining import join_extras
 
-        arrays["extras"] = join_extras([(log.extras, log.steps) for log in logs])
+            arrays[name] = join_extras([(getattr(log, name), log.steps) for log in logs])
     return Log(info=first.info, **arrays)
 
 
@@ -369,6 +387,11 @@ def _are_distinct(rows: IntArray) -> bool:
 def source_rows(log: Log) -> IntArray:
     """Return each row's number in the log that this one was sliced from."""
     return np.arange(log.steps) if log.source_row is None else log.source_row
+
+
+def is_blank_before_the_end(blank: BoolArray, log: Log) -> bool:
+    """Return whether episodes have rows before their last, and all of those are `blank`."""
+    return len(log) < log.steps and bool(np.delete(blank, log.last_rows).all())
 
 
 def with_notes(log: Log, *notes: str) -> Log:

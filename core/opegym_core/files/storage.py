@@ -36,7 +36,8 @@ COLUMNS = (
 # The prefix leaves names such as "weight" to the user's own columns.
 UNIT, WEIGHT, PENDING = "opegym_unit", "opegym_weight", "opegym_pending"
 SLOT_PROPENSITY, TABLE_ROW = "opegym_slot_propensity", "opegym_table_row"
-RESERVED = (UNIT, WEIGHT, PENDING, SLOT_PROPENSITY, TABLE_ROW)
+ROLE_COLUMNS = "opegym_role_columns"
+RESERVED = (UNIT, WEIGHT, PENDING, SLOT_PROPENSITY, TABLE_ROW, ROLE_COLUMNS)
 _KINDS: dict[str, Any] = {
     "environment_keywords": dict | None,
     **dict.fromkeys(("outcome", "observation_name", "action_name"), str),
@@ -102,8 +103,10 @@ def read_parquet(path: Path) -> pa.Table:
 
 
 def to_stored(log: Log) -> pa.Table:
-    """Return the table that a file holds, which also remembers the order of the user's rows."""
+    """Return the table that a file holds, which also remembers the user's order, steps and masks."""
     table = to_arrow(log)
+    if log.role_columns is not None and log.steps:
+        table = table.append_column(ROLE_COLUMNS, log.role_columns.to_struct_array())
     return table if log.table_row is None else table.append_column(TABLE_ROW, _plain(log.table_row))
 
 

@@ -68,6 +68,8 @@ class ByRow:
 
     #: The log's columns that it was read from, if it was.
     columns: tuple[str, ...] = ()
+    #: Whether it is known to follow the step.
+    reads_step = False
 
     def __init__(self, distribution: ActionDistribution, log: Log) -> None:
         self._distribution, self._action = distribution, log.action

@@ -87,11 +87,20 @@ def _pairs_in(given: object, log: Log) -> dict[Any, str] | None:
     return {labels.get(key, key): name for key, name in pairs}
 
 
+def column_names(log: Log) -> list[str]:
+    """Return the columns that may hold a target: the unused ones, and those of the mask."""
+    return [
+        *(() if log.extras is None else log.extras.column_names),
+        *log.columns_of("action_mask"),
+    ]
+
+
 def _find(log: Log, name: str) -> str | None:
-    return None if log.extras is None else find_column(log.extras.column_names, name)
+    return find_column(column_names(log), name)
 
 
 def _column(log: Log, name: str) -> Array:
-    if log.extras is None or (found := _find(log, name)) is None:
-        raise unknown("column", name, () if log.extras is None else log.extras.column_names)
-    return np.asarray(log.extras[found].to_numpy())
+    if (found := _find(log, name)) is None:
+        raise unknown("column", name, column_names(log))
+    masks = log.columns_of("action_mask")
+    return np.asarray((masks if log.extras is None or found in masks else log.extras)[found])

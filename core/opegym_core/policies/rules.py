@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box, Product
 from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import BasePolicy, Situations
+from opegym_core.policies.columns import by_row
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.functions import CALLS_COMPARED, RandomFunctionError, function_policy
 from opegym_core.policies.replay import table_ranks
@@ -84,12 +86,34 @@ def _in_words(error: Exception) -> str:
 
 
 def from_rule(rule: Function, log: Log) -> BasePolicy:
-    """Return the policy for the result of one call on the log's data frame."""
-    result = rule(_visible_columns(log))
+    """Return the policy for the result of a call on the log's data frame."""
+    result, reads_step = _called(rule, log)
     if isinstance(result, Mapping):
         result = {key: _in_frame_order(column) for key, column in result.items()}
     source = "the result of the rule, which was called once on the whole table"
-    return in_table_order(_in_frame_order(result), log, source, sees_action=False)
+    policy = in_table_order(_in_frame_order(result), log, source, sees_action=False)
+    if (rows := by_row(policy)) is not None:
+        rows.reads_step = reads_step
+    return policy
+
+
+def _called(rule: Function, log: Log) -> tuple[Any, bool]:
+    """Return the rule's result, and whether it needed the step.
+
+    It gets the masks and the step only if it fails without them, since it may read every column.
+    """
+    columns = _visible_columns(log)
+    with suppress(Exception):
+        return rule(_in_table_order(columns, log)), False
+    for role, rows in (("action_mask", log.action_mask), ("step", log.step)):
+        given = {name: x.to_pandas() for name, x in log.columns_of(role).items()}
+        if rows is not None:
+            given.setdefault(role, rows if rows.ndim == 1 else list(rows))
+        columns = columns.assign(**{name: x for name, x in given.items() if name not in columns})
+        if given and role != "step":
+            with suppress(Exception):
+                return rule(_in_table_order(columns, log)), False
+    return rule(_in_table_order(columns, log)), True
 
 
 def _in_frame_order(result: Any) -> Any:
@@ -101,14 +125,18 @@ def _in_frame_order(result: Any) -> Any:
 
 
 def _visible_columns(log: Log) -> Any:
-    """Return what a target may know, in the order of the user's table."""
+    """Return what a target may know: the observation and the other columns."""
     space, frames = log.info.observation_space, [pd.DataFrame(index=range(log.steps))]
     name = log.info.observation_name
     if space != spaces.CONSTANT or name != "observation":
         frames.append(as_frame(space, log.observation, name))
     if log.extras is not None:
         frames.append(log.extras.to_pandas(ignore_metadata=True))
-    return pd.concat(frames, axis=1).iloc[np.argsort(table_ranks(log))].reset_index(drop=True)
+    return pd.concat(frames, axis=1)
+
+
+def _in_table_order(frame: Any, log: Log) -> Any:
+    return frame.iloc[np.argsort(table_ranks(log))].reset_index(drop=True)
 
 
 def _answers_if_comparing(function: Function, log: Log) -> Array | None:

@@ -12,7 +12,7 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
-from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy
+from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy, by_row
 from opegym_core.policies.replay import replay, row_blocks
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
@@ -182,6 +182,8 @@ class Target:
     def depends_on_step(self) -> bool:
         """Whether a policy that may use the step acts otherwise when told that it is step 0."""
         policy = self.policy
+        if (rows := by_row(policy)) is not None:
+            return rows.reads_step
         if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
             return False
         for _, now in replay(policy, self._data.log, dense=True):

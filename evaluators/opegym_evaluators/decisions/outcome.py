@@ -8,7 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray
 from opegym_core.data.columns import find_column
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, is_blank_before_the_end
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.replay import table_rows
 from opegym_evaluators.data import Dataset
@@ -28,15 +28,19 @@ def outcome_name(log: Log, column: object) -> str:
 
 def for_outcome(data: Dataset, name: str, outcomes: Collection[str]) -> Dataset:
     """Return the dataset with this column as its reward. People may leave for any of the `outcomes`."""
-    return data.transformed(partial(_with_outcome, name, outcomes))
+    rows = data.subsample.log
+    is_other = name != rows.info.outcome
+    is_final = is_other and is_blank_before_the_end(np.isnan(_numbers(rows, name)), rows)
+    return data.transformed(partial(_with_outcome, name, outcomes, is_final))
 
 
-def _with_outcome(name: str, outcomes: Collection[str], log: Log) -> Log:
+def _with_outcome(name: str, outcomes: Collection[str], is_final: bool, log: Log) -> Log:
     """Return the log with another reward, to which the old one's range and delays do not apply."""
     log = with_outcomes_marked(log, outcomes)
     if name == log.info.outcome:
         return log
     values = _numbers(log, name)
+    values = np.where(is_final & np.isnan(values) & ~log.concludes, 0.0, values)
     pending = np.zeros(log.steps, dtype=bool)
     if log.pending is not None:
         pending = np.isnan(values) & log.pending

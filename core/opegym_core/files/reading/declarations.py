@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, outside
 from opegym_core.data.labels import spelling
-from opegym_core.data.log import LogInfo
+from opegym_core.data.log import Log, LogInfo, is_blank_before_the_end
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError, listing, unknown
 from opegym_core.files import storage
@@ -21,6 +21,11 @@ from opegym_core.files.reading.table import Table, is_text
 
 NO_WEIGHT = "Column {!r} has the weight 0 in every row, so nothing counts."
 ALL_PENDING = "Every reward in column {!r} is pending, so nothing is known yet."
+FINAL_OUTCOME = (
+    "Column {!r} is blank before each episode's last row, so it is read as a final outcome, and "
+    "the earlier steps pay 0."
+)
+_NEEDS_REWARD = "Every step needs a finite reward."
 
 
 @dataclass(frozen=True)
@@ -160,31 +165,57 @@ def _by_episode(
     return np.asarray(firsts)
 
 
-def rewards(
-    table: Table, name: str, pending: str | bool | None, span: tuple[float, float] | None
-) -> tuple[FloatArray, BoolArray | None]:
-    """Return the rewards, with 0 for those that are pending, and which are, if any."""
-    reward = values.floats(table, name)
-    waiting = np.zeros(len(reward), dtype=bool)
-    if pending is True:
-        waiting = np.isnan(reward)
-    elif (located := _locate(table, "pending", pending, storage.PENDING)) is not None:
-        waiting = values.flags(*located)
+def with_rewards(
+    log: Log, table: Table, name: str, order: IntArray, pending: str | bool | None
+) -> Log:
+    """Return the log with 0 for each reward that is pending, or is blank before a final outcome."""
+    reward, span = log.reward, log.info.reward_range
+    blank = np.isnan(reward)
+    waiting = blank & (pending is True)
+    if pending is not True and (located := _locate(table, "pending", pending, storage.PENDING)):
+        waiting = values.flags(*located)[order]
+    # One shard or part of a log may hold only pending rewards.
+    if pending is not None and table.whole is None and len(log) and waiting.all():
+        raise OpegymError(ALL_PENDING.format(name))
+    # A saved log has told its zeros from its pending rewards.
+    is_final = storage.METADATA_KEY not in (table.data.schema.metadata or {})
+    is_final = is_final and is_blank_before_the_end(blank, log)
+    if table.whole is not None:
+        table.whole.pays_early |= not is_final and len(log) < log.steps
+        is_final &= not table.whole.pays_early
+    unpaid = blank & ~log.concludes if is_final else np.zeros(log.steps, dtype=bool)
+    waiting = waiting & ~unpaid
     hint = (
         "If an empty one has yet to arrive, pass pending=True (--pending on the command line)."
         if isinstance(pending, bool | None)
         else f"Column {pending!r} does not mark it as pending, as pending=True would."
     )
-    table.refuse(name, np.isnan(reward) & ~waiting, f"Every step needs a finite reward. {hint}")
-    table.refuse(name, np.isinf(reward) & ~waiting, "Every step needs a finite reward.")
+    hint += " If its episode dropped out, pass truncated=True." * is_final
+    known = ~waiting & ~unpaid
+    needed = "Every episode needs a final outcome." if is_final else _NEEDS_REWARD
+    _refuse(table, name, blank & known, order, f"{needed} {hint}")
+    _refuse(table, name, np.isinf(reward) & known, order, _NEEDS_REWARD)
     if span is not None:
-        table.refuse(name, outside(reward, *span) & ~waiting, f"The declared range is {span}.")
-    if not waiting.any():
-        return reward, None
-    # One shard or part of a log may hold only pending rewards.
-    if pending is not None and table.whole is None and waiting.all():
-        raise OpegymError(ALL_PENDING.format(name))
-    return np.where(waiting, 0.0, reward), waiting
+        _refuse(
+            table, name, outside(reward, *span) & known, order, f"The declared range is {span}."
+        )
+    if is_final:
+        span = span and (min(span[0], 0.0), max(span[1], 0.0))
+        notes = (*log.info.notes, FINAL_OUTCOME.format(name))
+        log = dataclasses.replace(
+            log, info=dataclasses.replace(log.info, reward_range=span, notes=notes)
+        )
+    if known.all():
+        return log
+    return dataclasses.replace(
+        log, reward=np.where(known, reward, 0.0), pending=waiting if waiting.any() else None
+    )
+
+
+def _refuse(table: Table, name: str, wrong: BoolArray, order: IntArray, problem: str) -> None:
+    """Raise for the first of the log's wrong rows in the table's own order."""
+    if wrong.any():
+        table.refuse(name, np.bincount(order[wrong]) > 0, problem)
 
 
 def slot_propensities(table: Table, names: list[str], space: Space) -> FloatArray:

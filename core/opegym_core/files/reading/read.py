@@ -288,12 +288,10 @@ def _assemble(
     mask: BoolArray | None,
 ) -> Log:
     name = {role: names[0] for role, names in roles.items()}
-    reward, pending = declarations.rewards(
-        table, name["reward"], declared.pending, info.reward_range
-    )
+    reward = values.floats(table, name["reward"])
     saved = storage.METADATA_KEY in (table.data.schema.metadata or {})
     if info.from_table and not saved and table.whole is None:  # A part has no total of its own.
-        totals.refuse_totals(table, name["reward"], reward)
+        totals.refuse_totals(table, name["reward"], np.where(np.isfinite(reward), reward, 0))
     ends = {role: values.flags(table, name[role]) for role in FLAGS if role in name}
     dates = clocks.unused(table, roles) if declared.dates_order_steps and not saved else []
     episode, step, stream = map(name.get, ("episode", "step", "env_index"))
@@ -327,7 +325,7 @@ def _assemble(
             _check_chain(table, name["next_observation"], observation, following, order, inner)
 
     info, by_episode = declarations.units_and_weights(table, declared, info, order, lengths)
-    by_row: dict[str, Any] = {"action_mask": mask, "pending": pending}
+    by_row: dict[str, Any] = {"action_mask": mask}
     by_row |= _propensities(table, roles.get("propensity", []), info.action_space)
     # What was made from text needs no copy, but a data frame's arrays are still its owner's.
     rows = slice(None) if table.untyped and _is_sorted(order) else order
@@ -352,7 +350,7 @@ def _assemble(
         notes.pop(NO_END_FLAGS, None)
     elif not ends and max(lengths.max(initial=0), info.horizon or 0) > 1:
         notes[NO_END_FLAGS] = None
-    return Log(
+    log = Log(
         info=dataclasses.replace(info, notes=tuple(notes)),
         observation=observation[rows],
         action=action[rows],
@@ -364,8 +362,10 @@ def _assemble(
         final_known=final_known,
         table_row=_table_rows(table, order),
         extras=extras,
+        role_columns=_role_columns(table, roles, order, saved, info.action_space),
         **arrays,
     )
+    return declarations.with_rewards(log, table, name["reward"], order, declared.pending)
 
 
 def _is_sorted(order: IntArray) -> bool:
@@ -490,6 +490,20 @@ def _extra(table: Table, name: str, actions: Space) -> pa.Array:
         if max(abs(end.as_py() or 0) for end in ends) >= labels.EXACT_IN_FLOAT:
             return column.cast(pa.large_string())
     return column.cast(pa.large_string()) if is_text(column) else column
+
+
+def _role_columns(
+    table: Table, roles: Roles, order: IntArray, saved: bool, actions: Space
+) -> pa.Table | None:
+    """Return the user's own columns for the step and the mask, which a target may read."""
+    kept, quiet = {}, dataclasses.replace(table, notes=[])
+    if saved and storage.ROLE_COLUMNS in table.data.column_names:
+        stored = table.column(storage.ROLE_COLUMNS)
+        kept = {x.name: column for x, column in zip(stored.type, stored.flatten(), strict=True)}
+    for role in ("step", "action_mask"):
+        names = [name for name in roles.get(role, ()) if not saved or name != role]
+        kept |= {f"{role}/{name}": _extra(quiet, name, actions) for name in names}
+    return pa.table(kept).take(order) if kept else None
 
 
 def _extras(table: Table, roles: Roles, order: IntArray, actions: Space) -> pa.Table | None:

@@ -18,6 +18,7 @@ class Whole:
     `types` says what each column of text is read as. `ids_count` is whether episode ids count the
     episodes, and `restarts` whether the step ever starts again. Either is None if it is not needed.
     `time_limit` is the length at which an episode without an end flag was cut short, if any.
+    `pays_early` is whether any row before an episode's last has a reward.
     """
 
     roles: dict[str, list[str]] = field(default_factory=dict)
@@ -30,6 +31,7 @@ class Whole:
     unused_ids: tuple[str, ...] = ()
     restarts: bool | None = None
     time_limit: int = 0
+    pays_early: bool = False
     settled: bool = False
 
     def share(self, role: str, own: Space) -> Space:

@@ -185,7 +185,8 @@ def _scan_parts(
         unflagged.update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
         longest = max(longest, int(log.lengths.max()))
         has_weight |= log.weight is None or bool(log.weight.any())
-        has_reward |= log.pending is None or not log.pending.all()
+        paying = slice(None) if whole.pays_early else log.last_rows
+        has_reward |= log.pending is None or not log.pending[paying].all()
         whole.text_units |= log.unit is not None and log.unit.dtype.kind == "U"
         widest.share("action", log.info.action_space)
         if total is not None:
@@ -194,6 +195,11 @@ def _scan_parts(
         if splits_at_limit and info.horizon and rows is not found[-1] and not log.finished[-1]:
             by_part[-1].append(episodes.SPLIT_AT_LIMIT.format(info.horizon, 1))  # The part's end.
         del log
+    for part, own in zip(parts, by_part, strict=True):
+        # A later part may show that this one's blanks are missing or pending.
+        if whole.pays_early and (final := declarations.FINAL_OUTCOME.format(info.outcome)) in own:
+            own.remove(final)
+            part.read()
     if not has_weight:
         raise OpegymError(declarations.NO_WEIGHT.format(info.weight_name))
     if not has_reward:
