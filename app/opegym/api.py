@@ -1,7 +1,7 @@
 """The front door: thin functions that resolve names and models, then call the layers below."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from opegym.logs import read_log as read_log
 from opegym.targets import named_policy as named_policy
@@ -11,11 +11,14 @@ from opegym_core import limits
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, number
 from opegym_core.files.shards import ShardedLog
+from opegym_core.policies.base import BasePolicy
+from opegym_core.policies.columns import as_table
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_envs import describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators import evaluation
 from opegym_evaluators.data import Batch, Dataset, Estimand
+from opegym_evaluators.data.labelling import labelled
 from opegym_evaluators.data.shards import Shards
 from opegym_evaluators.decisions.agenda import Agenda, estimate, read_agenda
 from opegym_evaluators.decisions.comparison import Comparison
@@ -25,6 +28,8 @@ from opegym_evaluators.estimators.exploration import Exploration, explore
 from opegym_evaluators.nuisance.latent.fit import LatentFit
 from opegym_evaluators.options import Keywords, MethodName, Options, checked_options
 from opegym_evaluators.results import Estimate
+
+AnyLog = TypeVar("AnyLog", bound=Log | ShardedLog)
 
 
 def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> float:
@@ -151,6 +156,10 @@ def evaluate(
         inputs and on radial basis functions, for each action.
     dropout_model : model, function or column, optional
         The chance that an episode drops out after a row, in the same forms, with one column.
+    encoder : function, optional
+        For images, a function from a batch of observations to features, such as an SB3 policy's
+        `features_extractor`. The models read those, and the target its own observation. Only
+        weights from recorded propensities are then supported.
     folds : int, default 5
         The number of folds of episodes for cross-fitting those models. 1 fits in sample.
     bandwidth : float, optional
@@ -286,13 +295,25 @@ def estimands(
     log: Log | ShardedLog, policies: Mapping[str, object], options: Mapping[str, Any]
 ) -> dict[str, Estimand]:
     """Return one estimand for each policy. They share the log's episodes, checks and fits."""
-    data, checked = checked_data(log, options)
-    targets = {name: target_policy(log, given) for name, given in policies.items()}
+    targets: Mapping[str, BasePolicy]
+    if (encoder := options.get("encoder")) is None:
+        data, checked = checked_data(log, options)
+        targets = {name: target_policy(log, given) for name, given in policies.items()}
+    else:
+        from opegym.encoding import encoded
+
+        log, targets = encoded(_checked_log(log), policies, encoder)
+        done = dict.fromkeys(("encoder", "scheduler", "workers"))
+        data, checked = checked_data(log, {**options, **done})
     if not checked.learned and any(isinstance(x, LearnedPolicy) for x in targets.values()):
         from opegym_evaluators.improve.provenance import without_what_taught
 
         # A given fit has seen the whole log.
         data, targets = without_what_taught(data, targets, may_leave_out=checked.fit is None)
+    if checked.fit is None and not checked.has_models:  # Those know the log's own observations.
+        data, targets = labelled(data, targets)
+    if isinstance(log, Log) and data.steps == log.steps:
+        targets = {name: as_table(target, data.subsample.log) for name, target in targets.items()}
     return {name: Estimand(data, target, checked) for name, target in targets.items()}
 
 
@@ -306,9 +327,13 @@ def dataset(
                 "scheduler and workers share out shards: open a folder with scan_log."
             )
         return Batch(log)
-    if not isinstance(log, ShardedLog):
+    return Shards(_checked_log(log), scheduler, workers)
+
+
+def _checked_log(log: AnyLog) -> AnyLog:
+    if not isinstance(log, Log | ShardedLog):
         raise OpegymError(f"Expected a Log, as from read_log(path); found {type(log).__name__}.")
-    return Shards(log, scheduler, workers)
+    return log
 
 
 def checked_data(log: Log | ShardedLog, options: Mapping[str, Any]) -> tuple[Dataset, Options]:
@@ -356,8 +381,7 @@ def exploration(
     >>> explored.visits.shape, explored.unvisited_mass
     ((10, 2, 2), 0.0)
     """
-    data, options = checked_data(log, {"gamma": gamma, "level": level})
-    return explore(Estimand(data, target_policy(log, policy), options))
+    return explore(estimands(log, {"": policy}, {"gamma": gamma, "level": level})[""])
 
 
 def fit_latent(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -12,7 +13,10 @@ from opegym_core.files.learned import from_document, is_learned
 from opegym_core.files.reading.records import read_document
 from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.learned.base import LearnedPolicy
-from opegym_evaluators.data import Estimand
+from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.table import LearnedTable
+from opegym_evaluators.data import Dataset, Estimand
+from opegym_evaluators.data.labelling import Labelling
 from opegym_evaluators.decisions.agenda import read_agenda
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.evaluation import resolved
@@ -65,7 +69,7 @@ def improve(
     method : str or Estimator, default "auto"
         The method of `evaluate` that scores the policy.
     **options
-        Those of `evaluate`, except `fit` and `learned`.
+        Those of `evaluate`, except `fit`, `learned` and `encoder`.
 
     Returns
     -------
@@ -93,10 +97,26 @@ def improve(
     shared = {"gamma": gamma, "level": level, "seed": seed, "minimize": minimize}
     data, checked = checked_data(log, {**options, **shared})
     settings = checked_settings(route, model, depth, budget)
-    agenda = read_agenda(
-        {"": Estimand(data, uniform_policy(data), checked)}, outcome, guardrails, by
-    )
-    return improve_on(data, agenda, settings, resolved(method, checked))
+    if checked.encoder is not None:
+        raise OpegymError(
+            "improve takes no encoder=, since a policy's file could not hold it. Record the "
+            "features as the observation."
+        )
+
+    def improved(data: Dataset) -> Improvement:
+        uniform = {"": Estimand(data, uniform_policy(data), checked)}
+        agenda = read_agenda(uniform, outcome, guardrails, by)
+        return improve_on(data, agenda, settings, resolved(method, checked))
+
+    # The rules for one step compare numbers, and so serve values that the log lacks.
+    may_label = (data.longest > 1 or route == "table") and not checked.has_models
+    if not may_label or (labelling := Labelling.of(data)) is None:
+        return improved(data)
+    found = improved(data.transformed(labelling))
+    if isinstance(policy := found.policy, LearnedTable):
+        return replace(found, policy=policy.listing(Schema.of(data.info), labelling.restored))
+    # Any other policy finds a column's labels itself, but cannot know a whole image.
+    return found if labelling.space.width == labelling.original.width else improved(data)
 
 
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:

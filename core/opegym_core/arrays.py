@@ -24,6 +24,14 @@ _UNCOMPILED_ROWS = 100_000
 _LOADING = threading.Lock()
 
 
+def row_keys(rows: Array) -> Array:
+    """Return one sortable value for each row of a matrix. Only equal rows of one type share one."""
+    if rows.shape[1] == 1:
+        return rows[:, 0]
+    rows = np.ascontiguousarray(rows + 0 if rows.dtype.kind == "f" else rows)  # -0.0 becomes 0.0.
+    return rows.view(f"S{rows.itemsize * rows.shape[1]}")[:, 0]
+
+
 def numbers(what: str, values: object) -> FloatArray:
     """Return a copy of `values` as finite floats, or raise."""
     try:

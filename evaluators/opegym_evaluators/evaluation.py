@@ -33,7 +33,7 @@ from opegym_evaluators.premises.environment import check_environment
 from opegym_evaluators.premises.independence import check_independence
 from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.target import check_target
-from opegym_evaluators.premises.unused_columns import check_unused_columns
+from opegym_evaluators.premises.unused_columns import check_encoder, check_unused_columns
 from opegym_evaluators.results import (
     Check,
     Estimate,
@@ -142,6 +142,9 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
     if method.off_policy:
         if not method.allows_for_confounding:
             findings += check_unused_columns(estimand, Premise.KNOWN_PROPENSITIES in premises)
+        findings += check_encoder(
+            estimand, premises == {Premise.KNOWN_PROPENSITIES, Premise.OVERLAP}
+        )
         findings += check_environment(estimand, score)
         findings += check_target(estimand, score, method.allows_learned_target)
     return score, findings

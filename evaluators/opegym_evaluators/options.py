@@ -56,6 +56,7 @@ class Keywords(TypedDict, total=False):
     q_model: object
     dropout_model: object
     q: object
+    encoder: object
     folds: int
     bandwidth: float | None
     scheduler: str | None
@@ -99,6 +100,7 @@ class Options:
     q_model: Any = None
     dropout_model: Any = None
     q: object = None
+    encoder: object = None
     folds: int = 5
     bandwidth: float | None = None
     scheduler: str | None = None

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import obs_as_tensor
 
 from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.data import spaces
@@ -99,3 +101,13 @@ def _component(batch: Any, key: str | None) -> Array:
 
 def _within(batch: Array, box: gym_spaces.Box) -> bool:
     return batch.shape[1:] == box.shape and bool(((box.low <= batch) & (batch <= box.high)).all())
+
+
+def extractor_input(extractor: BaseFeaturesExtractor, observation: Any, device: Any) -> Any:
+    """Return observations as a policy gives them to its extractor: scaled, with channels first."""
+    space: Any = extractor._observation_space
+    if isinstance(observation, dict):
+        observation = {key: maybe_transpose(x, space[key]) for key, x in observation.items()}
+    else:
+        observation = maybe_transpose(observation, space)
+    return preprocess_obs(obs_as_tensor(observation, device), space)

@@ -12,6 +12,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import listing
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import Dataset, logged_returns
+from opegym_evaluators.data.labelling import labelled
 from opegym_evaluators.data.summary import merged
 from opegym_evaluators.nuisance.propensities import audit_propensities
 from opegym_evaluators.premises.premise import check_log
@@ -62,7 +63,7 @@ def _about_people(log: Log | ShardedLog, data: Dataset) -> dict[str, Any]:
 
 def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     """Return the facts about a log, and the checks that need no target."""
-    data, info = dataset(log), log.info
+    data, info = labelled(dataset(log), {})[0], log.info
     summary, propensities = data.summary, "none"
     if summary.known_propensities:
         problem = audit_propensities(data.subsample).fault
@@ -71,6 +72,8 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
     elif (slots := data.subsample.log.slot_propensity) is not None:
         propensities = f"recorded for each slot, {slots.min():.3g} to {slots.max():.3g}"
     extras = data.subsample.log.extras
+    is_labelled = data.info.observation_space != info.observation_space
+    as_labels = f", read as {data.numbering.states:,} labels" if is_labelled else ""
     facts = {
         "environment": info.environment,
         "episodes": len(log),
@@ -79,7 +82,7 @@ def summary(log: Log | ShardedLog) -> tuple[dict[str, Any], list[Check]]:
         "steps": log.steps,
         "episode_lengths": f"{np.flatnonzero(summary.by_length[:, 0])[0]:,} to {summary.longest:,}",
         "horizon": data.horizon,
-        "observations": str(info.observation_space),
+        "observations": str(info.observation_space) + as_labels,
         "actions": str(info.action_space),
         "rewards": "{:.6g} to {:.6g}".format(*summary.rewards),
         "mean_return": logged_returns(data, 1.0)[0] if summary.finished else None,

@@ -51,6 +51,8 @@ NO_OBSERVATION = "There is no observation column: every step looks the same."
 NOTHING_OBSERVED = "The logger is declared to have seen none of the columns."
 #: That of a table with unused columns, if the user did not say which ones the logger saw.
 OBSERVATION_GUESSED = "The observation was found by its column's name."
+#: That of a log whose observations an encoder has replaced.
+ENCODED = "The observations are an encoder's features."
 
 
 @dataclass(frozen=True)

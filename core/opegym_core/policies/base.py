@@ -215,6 +215,12 @@ def described(policy: AnyPolicy, description: str) -> AnyPolicy:
     return policy
 
 
+def standing_for(policy: AnyPolicy, other: BasePolicy) -> AnyPolicy:
+    """Return the policy, with all that results say of another that it restates."""
+    policy.doubts, policy.notes, policy.predates_log = other.doubts, other.notes, other.predates_log
+    return described(policy, other.description)
+
+
 def checked_probabilities(
     policy: Policy,
     observation: Any,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opegym_core import limits
 from opegym_core.arrays import SUM_TOLERANCE, Array, FloatArray, IntArray, is_distribution, numbers
 from opegym_core.data import spaces
 from opegym_core.data.lazy import pd
@@ -23,7 +24,7 @@ from opegym_core.policies.actions import (
     miscounted,
     refuse_short_slate,
 )
-from opegym_core.policies.base import BasePolicy, Policy, Situations, described
+from opegym_core.policies.base import BasePolicy, Policy, Situations, standing_for
 from opegym_core.policies.choices import (
     ActionDistribution,
     ChoicePolicy,
@@ -32,8 +33,8 @@ from opegym_core.policies.choices import (
     FixedDosePolicy,
     FixedDoses,
 )
-from opegym_core.policies.replay import first_in_table
-from opegym_core.policies.tables import by_observation
+from opegym_core.policies.replay import first_in_table, replay
+from opegym_core.policies.tables import ConstantPolicy, by_observation
 
 #: The keys that mark values as the target's probability of the logged action.
 LOGGED_KEYS = ("probability", "density")
@@ -243,6 +244,45 @@ def _stochastic(actions: Array, given: FloatArray, log: Log, source: str) -> Pol
     return _ColumnChoices(Choices.among(actions, given), log, words)
 
 
+def _is_fixed_dose(policy: BasePolicy) -> bool:
+    return getattr(policy, "deterministic", False)
+
+
+def answers(policy: BasePolicy, log: Log) -> Array:
+    """Return by row its probability of each action, its fixed dose, or its logged action's density."""
+    if isinstance(policy, ConstantPolicy):
+        return np.zeros(0)
+    if isinstance(policy, Policy):
+        entries = log.steps * spaces.size(log.info.action_space)
+        limits.check_table("The target's probabilities", entries, "Use 'wpdis' on the images.")
+    order, found = [], []
+    for rows, situations in replay(policy, log, dense=True):
+        order.append(rows)
+        if isinstance(policy, Policy):
+            found.append(policy.probability_rows(situations))
+        elif _is_fixed_dose(policy):
+            found.append(policy.draw_actions(situations, np.random.default_rng(0)))
+        else:
+            found.append(policy.action_probability(situations, log.action[rows]))
+    return np.concatenate(found)[np.argsort(np.concatenate(order))]
+
+
+def from_answers(policy: BasePolicy, given: Array, log: Log) -> BasePolicy:
+    """Return the policy as one that is known on the log's rows, where it gave these `answers`."""
+    if isinstance(policy, ConstantPolicy):
+        return policy
+    if isinstance(policy, Policy):
+        every = spaces.from_index(log.info.action_space, np.arange(given.shape[1]))
+        restated: BasePolicy = _stochastic(every, given, log, "")
+    else:
+        restated = (_doses if _is_fixed_dose(policy) else _logged_probability)(given, log, "")
+    if (rows := by_row(restated)) is not None:
+        own = by_row(policy)
+        rows.reads_step = own.reads_step if own else getattr(policy, "uses_step", False)
+        rows.columns = own.columns if own else ()
+    return standing_for(restated, policy)
+
+
 def as_table(policy: BasePolicy, log: Log) -> BasePolicy:
     """Return a target by row as a table if it follows a discrete observation, so that models apply."""
     space, actions = log.info.observation_space, log.info.action_space
@@ -260,7 +300,7 @@ def as_table(policy: BasePolicy, log: Log) -> BasePolicy:
         ):
             return policy
     table = by_observation(choices.take(example), space, actions, known=example >= 0)
-    return described(table, policy.description)
+    return standing_for(table, policy)
 
 
 def can_tabulate(info: LogInfo, steps: int) -> bool:

@@ -57,7 +57,9 @@ class _Limited(DiscreteViewer):
         super().__init__(View(), policy, _LIMITED)
         self.obeys_masks, self.takes_likeliest = True, False
 
-    def _preferences(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
+    def _preferences_within(
+        self, observation: Any, step: IntArray, memory: Array, mask: Array | None
+    ) -> FloatArray:
         return self.probabilities(observation, step, memory)
 
     def probability_rows(self, situations: Situations) -> FloatArray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.errors import OpegymError
-from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy
+from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, standing_for
 
 
 class View:
@@ -49,8 +49,7 @@ class _Viewer(BasePolicy):
     def __init__(self, view: View, policy: BasePolicy, note: str) -> None:
         self._view, self._policy = view, policy
         self._first_memory = np.asarray(policy.initial_memory(1))
-        self.description = f"{policy.description} {note}".strip()
-        self.doubts = policy.doubts
+        standing_for(self, policy).description = f"{policy.description} {note}".strip()
 
     @property
     def has_memory(self) -> bool:
@@ -98,6 +97,12 @@ class DiscreteViewer(_Viewer, Policy):
     def _preferences(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         shown, own = self._shown(observation, memory)
         return self._policy._preferences(shown, step, own)
+
+    def _preferences_within(
+        self, observation: Any, step: IntArray, memory: Array, mask: Array | None
+    ) -> FloatArray:
+        shown, own = self._shown(observation, memory)
+        return self._policy._preferences_within(shown, step, own, mask)
 
 
 class _ContinuousViewer(_Viewer, ContinuousPolicy):

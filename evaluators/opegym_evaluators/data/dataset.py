@@ -30,7 +30,7 @@ _MOST_IDS = 2**18  # The count of more units in shards is an estimate, good to 0
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 NOTHING_COUNTS = "Every episode has the weight 0, so nothing counts."
-_FEW_STATES, _ROWS_A_STATE = 50, 20
+_FEW_STATES, ROWS_A_STATE = 50, 20
 _ROWS_A_CELL, _FEW_ACTIONS = 5, 50
 _HEAD_STEPS = 40_000
 # Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
@@ -314,7 +314,7 @@ class Dataset(ABC):
         """Whether tables suit the log. Whole numbers such as ages, which seldom repeat, are features."""
         space = self.info.observation_space
         numbered_states = isinstance(space, spaces.Finite) and isinstance(space.labels, range)
-        few = max(_FEW_STATES, self.steps / _ROWS_A_STATE)
+        few = max(_FEW_STATES, self.steps / ROWS_A_STATE)
         if not self.finite or self.masks_vary:
             return False
         return numbered_states or spaces.size(space) <= few or self.numbering.states <= few

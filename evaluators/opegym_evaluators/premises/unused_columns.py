@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
-from opegym_core.data.log import NO_OBSERVATION, OBSERVATION_GUESSED, Log
+from opegym_core.data.log import ENCODED, NO_OBSERVATION, OBSERVATION_GUESSED, Log
 from opegym_core.errors import NotApplicableError, listing
 from opegym_evaluators.data import HINT, STRICT, Batch, Estimand, cached
 from opegym_evaluators.data.outcomes import outcome_names
@@ -25,7 +25,7 @@ from opegym_evaluators.nuisance.propensities import (
 from opegym_evaluators.premises.balance import WeightedRows
 from opegym_evaluators.premises.influence import first_actions
 from opegym_evaluators.premises.shift import Shift
-from opegym_evaluators.results import Finding, assumed, tested, towards
+from opegym_evaluators.results import Finding, assumed, tested, towards, untested
 
 _CODE = "unused-confounder"
 _SET_ASIDE = "propensity"  # No unused column bears a role's name.
@@ -58,6 +58,20 @@ def check_unused_columns(estimand: Estimand, weighted: bool) -> Iterator[Finding
             columns[_SET_ASIDE] = _Column(np.zeros_like(log.step), chance)
         if columns:
             yield _check_columns(estimand, WeightedRows.of(estimand, used).to_the_end(), columns)
+
+
+def check_encoder(estimand: Estimand, weights_alone: bool) -> Iterator[Finding]:
+    """Yield a doubt unless the estimate holds whatever an encoder dropped, which no test can see."""
+    data = estimand.data
+    if ENCODED in data.info.notes and (
+        data.is_censored or not weights_alone or propensity_source(estimand) != "recorded"
+    ):
+        yield untested(
+            "logger-saw-more",
+            "The encoder may drop what the logger, the target or the outcome depends on. Only a "
+            "weighted method with recorded propensities, and no drop-out, holds anyway. If the "
+            "features are all that matters, record them as the observation.",
+        )
 
 
 def _allowing_for_one_actions_chance(estimand: Estimand) -> Iterator[Finding]:

@@ -44,6 +44,9 @@ def _frame(rows: Any, schema: Schema) -> "pd.DataFrame":
     if isinstance(rows, Mapping) and all(np.ndim(value) == 0 for value in rows.values()):
         rows = [rows]
     try:
+        if isinstance(space := schema.observations, Box) and len(space.shape) > 1:  # Images.
+            is_batch = isinstance(rows, list | np.ndarray) and np.shape(rows)[1:] == space.shape
+            rows = space.encode(rows) if is_batch else rows
         return pd.DataFrame(rows.to_pandas() if hasattr(rows, "to_pandas") else rows)
     except (TypeError, ValueError) as error:
         raise OpegymError(

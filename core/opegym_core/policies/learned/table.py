@@ -1,11 +1,19 @@
 """A learned table: for each observation, and perhaps each step, the actions from best to worst."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, distributions, ratio
+from opegym_core.arrays import (
+    Array,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    distributions,
+    ratio,
+    row_keys,
+)
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.labels import UNSEEN, for_print
@@ -44,8 +52,8 @@ class Ranking(NamedTuple):
 class LearnedTable(LearnedPolicy):
     """`ranking` is by (step or 0, index in `seen`, rank), and its last step serves all later ones.
 
-    `seen` holds the sorted numbers of the observations that the log showed. On any other, the
-    policy takes each action with its chance in `fallback`.
+    `seen` holds the sorted numbers of the observations that the log showed, or if those are real
+    numbers their rows. On any other, the policy takes each action with its chance in `fallback`.
     """
 
     kind = "table"
@@ -53,7 +61,7 @@ class LearnedTable(LearnedPolicy):
     def __init__(
         self,
         schema: Schema,
-        seen: IntArray,
+        seen: Array,
         ranking: Ranking,
         fallback: FloatArray,
         *,
@@ -63,15 +71,33 @@ class LearnedTable(LearnedPolicy):
         self._seen, self._ranking, self._fallback = seen, ranking, fallback
         self.uses_step = len(ranking.order) > 1
 
+    def listing(self, schema: Schema, restored: Callable[[Array], Array]) -> "LearnedTable":
+        """Return the table for the observations that its labels stand for."""
+        rows = restored(self._seen_rows).astype(np.float64)
+        order = np.argsort(row_keys(rows))
+        ranking = self._ranking.at(slice(None), order)
+        table = LearnedTable(schema, rows[order], ranking, self._fallback)
+        table.obeys_masks, table.provenance = self.obeys_masks, self.provenance
+        return table
+
+    @property
+    def _seen_rows(self) -> Array:
+        seen = self._seen
+        return seen if seen.ndim > 1 else spaces.from_index(self.schema.observations, seen)
+
     def _label_columns(self) -> list[int]:
-        return list(range(len(self.schema.columns)))
+        return [index for index, column in enumerate(self.schema.columns) if column.labels]
 
     def _looked_up(self, rows: Array) -> tuple[IntArray, BoolArray]:
         """Return each row's index in the table, and whether it has one."""
         labelled = (rows != UNSEEN).reshape(len(rows), self.schema.observations.width).all(axis=1)
-        state = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
-        index = np.minimum(np.searchsorted(self._seen, state), len(self._seen) - 1)
-        return index, labelled & (self._seen[index] == state)
+        seen = self._seen
+        if seen.ndim > 1:
+            seen, state, labelled = row_keys(seen), row_keys(rows.astype(np.float64)), np.True_
+        else:
+            state = spaces.to_index(self.schema.observations, np.maximum(rows, 0))
+        index = np.minimum(np.searchsorted(seen, state), len(seen) - 1)
+        return index, labelled & (seen[index] == state)
 
     def _has_no_rule(self, rows: Array) -> BoolArray:
         return ~self._looked_up(rows)[1]
@@ -113,7 +139,7 @@ class LearnedTable(LearnedPolicy):
         run, action = np.nonzero(chances[state, first])
         state, first, last = state[run], first[run], last[run]
 
-        rows = spaces.from_index(schema.observations, self._seen[state])
+        rows = self._seen_rows[state]
         parts = [as_frame(schema.observations, rows, schema.observation_name).map(for_print)]
         parts *= schema.has_observations
         parts += [pd.DataFrame({"from_step": first, "to_step": last})] * self.uses_step
@@ -134,15 +160,20 @@ class LearnedTable(LearnedPolicy):
 
     @classmethod
     def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        seen, order = (np.array(contents[name], dtype=np.int64) for name in ("seen", "order"))
+        order, space = np.array(contents["order"], dtype=np.int64), schema.observations
+        if spaces.is_finite(space):
+            seen: Array = np.array(contents["seen"], dtype=np.int64).reshape(-1)
+            keys = np.concatenate([[-1], seen, [spaces.size(space)]])
+        else:
+            seen = np.array(contents["seen"], dtype=np.float64).reshape(-1, space.width)
+            keys = row_keys(seen)
         limits = np.array(contents["limits"], dtype=np.float64)
         fallback = distributions("Its fallback", contents["fallback"])
         actions = spaces.size(schema.actions)
         shape = (len(order), len(seen), actions)
         if order.shape != shape or limits.shape != shape or fallback.shape != (actions,):
             raise OpegymError("Its table does not fit its observations and actions.")
-        bounded = np.concatenate([[-1], seen, [spaces.size(schema.observations)]])
         ranks_all = (np.sort(order) == np.arange(actions)).all()
-        if not (ranks_all and (np.diff(bounded) > 0).all() and (limits >= 0).all()):
+        if not (ranks_all and (keys[1:] > keys[:-1]).all() and (limits >= 0).all()):
             raise OpegymError("Its table holds impossible entries.")
         return cls(schema, seen, Ranking(order, limits), fallback)
