@@ -7,6 +7,7 @@ STUDIES = {
     "adaptive": ("learners:ADAPTIVE", "error on adaptive and shadow logs"),
     "fixed-loggers": ("learners:FIXED", "predicted against measured error without adaptivity"),
     "coverage": ("learners:COVERAGE", "intervals on logs that a learner collected"),
+    "thompson": ("thompson:STUDY", "stabilised weights on a contextual bandit's own log"),
     "regret": ("regret:STUDY", "the bandit learners, by observed features and log size"),
     "features": ("features:STUDY", "the doubly robust estimate when one of its models is wrong"),
     "confounding": ("hidden_state:BY_SIZE", "error against log size on the maintenance example"),

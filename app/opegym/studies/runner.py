@@ -86,8 +86,9 @@ def study(
     Parameters
     ----------
     name : str
-        One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "regret", "features",
-        "confounding", "hidden-state" and "improvement". docs/commands.md says what each measures.
+        One of "trust", "ranking", "adaptive", "fixed-loggers", "coverage", "thompson", "regret",
+        "features", "confounding", "hidden-state" and "improvement". docs/commands.md says what each
+        measures.
     replications : int, optional
         How often to run each case. Each study has its own default.
     seed : int, default 0

@@ -151,6 +151,9 @@ _PROXIES = "latent wdr decoupled proximal-history"
 TABLE = (
     Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
         "features", "pseudo-inverse"),
+    Row(lambda x: x.one_step and not x.estimand.has_tables and x.recorded and x.adapts,
+        f"{_FEATURES}, and the logger changed as it went",
+        "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.needs_simulator and not x.simulator_refusal, _NO_WEIGHTS,

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Dataset
+from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.estimators.base import Estimator, Nuisances, require_plain_episodes
+from opegym_evaluators.estimators.stabilised import Stabilised
 from opegym_evaluators.inference.drift import drift_bias_bound
 from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.nuisance.model_errors import first_order_errors
@@ -88,6 +89,10 @@ class Adaptive(Model):
 
     premises = _MARKOV | {Premise.NO_CONFOUNDING}
     allows_learned_target = True
+
+    def specialised(self, estimand: Estimand) -> Estimator:
+        has_features = estimand.data.longest == 1 and not estimand.has_tables
+        return Stabilised(self.name) if has_features else self
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         require_plain_episodes(data, f"The method '{self.name}'")

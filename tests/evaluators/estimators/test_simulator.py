@@ -361,7 +361,9 @@ def test_without_pytorch_the_message_says_what_to_install(monkeypatch):
 def test_images_are_refused_by_the_simulator_alone():
     space = gym.spaces.Box(0, 255, (4, 4, 1), np.uint8)
     env = gym.wrappers.TransformObservation(
-        gym.make("CartPole-v1"), lambda x: np.resize(x > 0, space.shape).astype(np.uint8), space
+        gym.make("CartPole-v1"),
+        lambda x: np.resize(abs(x) * 50, space.shape).astype(np.uint8),
+        space,
     )
     log = opegym.collect(env, "uniform", 60, seed=0)
     with pytest.raises(opegym.OpegymError, match="images"):
