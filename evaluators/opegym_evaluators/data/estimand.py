@@ -12,7 +12,7 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
-from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy
+from opegym_core.policies.columns import ONLY_ON_ROWS, ColumnPolicy, by_row
 from opegym_core.policies.replay import replay, row_blocks, situations_on
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
@@ -188,6 +188,8 @@ class Target:
     def depends_on_step(self) -> bool:
         """Whether a policy that may use the step acts otherwise when told that it is step 0."""
         policy = self.policy
+        if (rows := by_row(policy)) is not None:
+            return rows.reads_step
         if not isinstance(policy, Policy) or not policy.uses_step or policy.has_memory:
             return False
         blocks = self.probability_blocks()
