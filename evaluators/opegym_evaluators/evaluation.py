@@ -13,8 +13,10 @@ from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_evaluators.auto.choice import choose
 from opegym_evaluators.auto.table import Plan, method_of_fit, plan
 from opegym_evaluators.data import Estimand, cached
+from opegym_evaluators.data.history import as_option, in_words, recalling
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
 from opegym_evaluators.inference.infer import (
@@ -27,9 +29,10 @@ from opegym_evaluators.inference.infer import (
 from opegym_evaluators.inference.resampling import jackknife
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.propensities import propensity_source
-from opegym_evaluators.options import Options
+from opegym_evaluators.options import History, Options
 from opegym_evaluators.premises.completeness import check_completeness
 from opegym_evaluators.premises.environment import check_environment
+from opegym_evaluators.premises.hidden_state import WHOLE_STATE
 from opegym_evaluators.premises.independence import check_independence
 from opegym_evaluators.premises.premise import Premise, check_premises
 from opegym_evaluators.premises.target import check_target
@@ -52,7 +55,17 @@ AUTO = "auto"
 Method = str | Estimator | Plan
 T = TypeVar("T")
 _READ_BY_ALL = frozenset(
-    {"gamma", "level", "seed", "reward_range", "learned", "minimize", "scheduler", "workers"}
+    {
+        "gamma",
+        "level",
+        "seed",
+        "reward_range",
+        "learned",
+        "minimize",
+        "history",
+        "scheduler",
+        "workers",
+    }
 )
 #: Any check of a group settles it.
 _ALWAYS_AT_STAKE = (
@@ -91,6 +104,32 @@ def resolved(method: Method, options: Options) -> Method:
 
 def run(estimand: Estimand, estimator: Estimator, *, keep_possible: bool = False) -> Result:
     """Return an estimator's result. It sees only its own options, and each premise is tested."""
+    history = estimand.options.history
+    if history is None and isinstance(estimator, Recalling):
+        found = estimator.search(
+            estimand, partial(_with_history, estimand, estimator.method, keep_possible)
+        )
+    else:
+        method = estimator.method if isinstance(estimator, Recalling) else estimator
+        found = _with_history(estimand, method, keep_possible, history or ())
+    return replace(found, estimand=estimand, estimator=estimator)
+
+
+def _with_history(
+    estimand: Estimand, method: Estimator, keep_possible: bool, history: History
+) -> Result:
+    if not history:
+        return _run(estimand, method, keep_possible)
+    found = _run(recalling(estimand, history), method, keep_possible)
+    said, estimate = f"The state is the observation, with {in_words(history)}.", found.estimate
+    assumptions = (said, *(x for x in estimate.assumptions if x != WHOLE_STATE))
+    diagnostics = {**estimate.diagnostics, "history": as_option(history)}
+    return replace(
+        found, estimate=replace(estimate, assumptions=assumptions, diagnostics=diagnostics)
+    )
+
+
+def _run(estimand: Estimand, estimator: Estimator, keep_possible: bool) -> Result:
     method = estimator.specialised(estimand)
     unread = _unread(method, estimand.options)
     asked = _without_options(estimand, unread) if unread else estimand

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
 
@@ -36,6 +36,11 @@ MethodName = Literal[
 ]
 
 
+TOTAL = "total"
+#: Columns by name, each with how many steps back it is recalled, or with `TOTAL` for its running total.
+History = tuple[tuple[str, int | str], ...]
+
+
 class Keywords(TypedDict, total=False):
     """The options that are not named parameters of `evaluate`, which describes each."""
 
@@ -58,6 +63,7 @@ class Keywords(TypedDict, total=False):
     dropout_model: object
     q: object
     encoder: object
+    history: int | Mapping[str, int | str | Sequence[int | str]] | None
     folds: int
     bandwidth: float | None
     scheduler: str | None
@@ -102,6 +108,7 @@ class Options:
     dropout_model: Any = None
     q: object = None
     encoder: object = None
+    history: History | None = None
     folds: int = 5
     bandwidth: float | None = None
     scheduler: str | None = None
@@ -149,6 +156,8 @@ def _checked(name: str, value: Any) -> Any:
         return whole_number(name, value, _LEAST_COUNTS[name], _MOST_COUNTS.get(name, math.inf))
     if name == "hidden_states":
         return whole_number(name, value, 1, limits.HIDDEN_STATES)
+    if name == "history":
+        return checked_history(value)
     if name == "reward_range":
         return number_range(name, value)
     if name == "level" and not 0 < number(name, value) < 1:
@@ -158,3 +167,17 @@ def _checked(name: str, value: Any) -> Any:
     if name == "gamma":
         return number(name, value, 0, 1)
     return number(name, value, 1) if name in ("clip", "odds_ratio") else value
+
+
+def checked_history(given: Any) -> History:
+    """Return a history from a number of steps, or from a dict by column of such numbers and "total"."""
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(
+            ("observation", "action", "reward"), whole_number("history", given, 0)
+        )
+    found: list[tuple[str, int | str]] = []
+    for name, reaches in given.items():
+        for reach in reaches if isinstance(reaches, list | tuple) else [reaches]:
+            what = f"The history of {name!r}, unless it is {TOTAL!r},"
+            found.append((str(name), TOTAL if reach == TOTAL else whole_number(what, reach, 0)))
+    return tuple(each for each in found if each[1])

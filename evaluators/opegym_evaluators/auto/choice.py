@@ -36,6 +36,9 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
         why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
         why += ", and method= gives another's value and advice" * bool(faults)
 
+    if history := best.estimate.diagnostics.get("history"):
+        why += f", with history={history}"
+
     others = [result for result in tried if result is not best]
     unread = frozenset.intersection(*(result.unread for result in tried))
     warnings = [warning for warning in best.estimate.warnings if warning.code != "unused-option"]

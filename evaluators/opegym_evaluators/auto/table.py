@@ -12,8 +12,11 @@ from typing import Literal, NamedTuple
 from opegym_core.data.spaces import Product
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import CLEARLY, HINT, Estimand
+from opegym_evaluators.data.history import recalling
 from opegym_evaluators.estimators.base import Estimator
+from opegym_evaluators.estimators.drl import require_no_memory
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.inference.certified import pointwise_work
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
@@ -23,9 +26,12 @@ from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 from opegym_evaluators.premises.overlap import weights_fail, weights_in_hand
 from opegym_evaluators.premises.private_information import (
+    check_habit,
     check_private_information,
     logger_remembers,
 )
+from opegym_evaluators.premises.regressor import check_basis
+from opegym_evaluators.premises.td_errors import foreseen
 
 _QUICK_FIT = 500_000  # Steps.
 _MOST_PROXY_OBSERVATIONS = 40
@@ -86,10 +92,29 @@ class Diagnosis:
         size = weights_in_hand(self.estimand).effective_sample_size
         return self.data.longest <= _FEW_STEPS or size >= _EVEN_WEIGHTS * self.data.episodes
 
+    @property
+    def has_own_q(self) -> bool:
+        return self.options.q_model is not None or self.options.q is not None
+
+    @property
+    def logger_acts_on_more(self) -> bool:
+        return not self.recorded and check_habit(self.data).outcome == "failed"
+
+    @property
+    def weights_serve(self) -> bool:
+        """Whether the log or the user gives weights, and enough episodes carry them."""
+        given = self.recorded or not self.options.given.isdisjoint(
+            {"propensity", "propensity_model"}
+        )
+        return given and not weights_fail(self.estimand)
+
     @cached_property
-    def needs_simulator(self) -> bool:
-        has_own_q = self.options.q_model is not None or self.options.q is not None
-        return not has_own_q and weights_fail(self.estimand)
+    def basis_fails(self) -> bool:
+        try:
+            require_no_memory(self.estimand, "drl")
+            return any(x.outcome == "failed" for x in check_basis(self.estimand))
+        except NotApplicableError:
+            return True
 
     @cached_property
     def simulator_refusal(self) -> str:
@@ -113,15 +138,25 @@ class Diagnosis:
         # A learner's actions go together too, and a poor fit spends its states on that.
         return fit.structure.logger_sees_state and (fit.choice.is_adequate or not self.adapts)
 
+    @property
+    def may_hide_a_state(self) -> bool:
+        """Whether the past matters, and not merely as a late effect of the actions."""
+        if self.logger_acts_on_more or self.basis_fails:
+            return self.hidden_state != "passed" or self.logger_acts_on_more
+        found = foreseen(self.estimand).past
+        return found.matters and (found.signal != "action" or logger_remembers(self.data))
+
     def suits(self, name: str) -> bool:
         """Return whether a method that a row lists is worth trying on this log."""
         data, info = self.data, self.data.info
-        if name in ("model", "adaptive"):
+        if name in ("model", "adaptive") or (name == "drl" and not self.features):
             return (name == "adaptive") == (self.adapts or self.options.learned)
         if name in ("decoupled", "proximal-history"):
             has_parts = isinstance(info.observation_space, Product)
             small = data.numbering.states <= _MOST_PROXY_OBSERVATIONS
             return (name == "decoupled") == has_parts and small and not self.adapts
+        if name == "latent" and self.features and not self.one_step and not self.may_hide_a_state:
+            return False
         if name in ("latent", "fqe") and self.features:
             few_actions = math.prod(info.action_space.counts or ()) <= _MOST_FQE_ACTIONS
             short = data.longest <= _LONGEST_WITH_FEATURES and data.steps <= _QUICK_FIT
@@ -142,10 +177,14 @@ class Row(NamedTuple):
 
 
 _FEATURES = "The log or the target does not fit in a table of counts"
-_NO_WEIGHTS = f"{_FEATURES}, and weights cannot serve"
+_SEVERAL = f"{_FEATURES}, and has no true weights that are even enough"
+_CONTROL = f"{_FEATURES}, and neither weights nor a regression can serve"
 _RECORDED = "The log omits part of the state, but its propensities keep weights valid"
 _CONFOUNDED = "The log omits part of the state and has no true propensities"
 _PROXIES = "latent wdr decoupled proximal-history"
+
+#: A name with a plus is the method with as much history as it needs.
+_CANDIDATES = METHODS | {f"{name}+": Recalling(method) for name, method in METHODS.items()}
 
 # fmt: off
 TABLE = (
@@ -156,13 +195,17 @@ TABLE = (
         "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),
-    Row(lambda x: x.features and x.needs_simulator and not x.simulator_refusal, _NO_WEIGHTS,
-        "features", "wpdis", "latent simulator", shows_last=True),
-    # Over many steps, weights that fail their checks say less than a regression does.
-    Row(lambda x: x.features and x.needs_simulator, _NO_WEIGHTS + ". {0.simulator_refusal}",
-        "features", "wdr wpdis", "latent fqe", shows_last=True),
-    Row(lambda x: x.features, _FEATURES,
-        "features", "wdr wpdis", "latent fqe", shows_last=True),
+    # What the logger saw in secret spoils any model of the features, and their past does not mend that.
+    Row(lambda x: x.features and (x.has_own_q or x.logger_acts_on_more), _FEATURES,
+        "features", "wdr wpdis", "latent drl", shows_last=True),
+    Row(lambda x: x.features and x.weights_serve, _FEATURES,
+        "features", "wdr wpdis drl+", "latent"),
+    Row(lambda x: x.features and x.basis_fails and not x.simulator_refusal, _CONTROL,
+        "features", "wpdis", "latent simulator+", shows_last=True),
+    Row(lambda x: x.features and x.basis_fails, _CONTROL + ". {0.simulator_refusal}",
+        "features", "drl+ wdr wpdis", "latent"),
+    Row(lambda x: x.features, _SEVERAL,
+        "features", "drl+", "wdr wpdis latent"),
     Row(lambda x: x.clean and x.options.learned, "The target was learned from this log",
         "counted", "adaptive", "wdr", beside="certified"),
     Row(lambda x: x.clean and x.fit_finds_a_state, "The logger acted on a state that the log omits",
@@ -182,11 +225,11 @@ TABLE = (
     Row(lambda x: x.clean and x.one_step, "Episodes have one step, and the logger shows no drift",
         "counted", "model wdr"),
     Row(lambda x: x.clean, "The log shows no hidden state and no drift in the logger",
-        "counted", "model wdr"),
+        "counted", "model wdr", "drl+"),
     Row(lambda x: x.recorded and x.hidden_state != "failed", _RECORDED,
         "weighted", "weighted-model wdr", "wpdis"),
-    Row(lambda x: not x.near_miss and acts_late(x.data), "Actions take effect late",
-        "weighted", "wdr wpdis"),
+    Row(lambda x: acts_late(x.data), "Actions take effect late",
+        "weighted", "wdr wpdis drl+ adaptive+"),
     Row(lambda x: x.recorded and x.near_miss, _RECORDED,
         "weighted", "wdr wpdis latent", "model adaptive", shows_last=True),
     Row(lambda x: x.recorded, _RECORDED,
@@ -212,10 +255,11 @@ class Plan(NamedTuple):
 
 def plan(estimand: Estimand) -> Plan:
     """Return the first row of the table that applies, with those of its methods that suit the log."""
-    diagnosis = Diagnosis(estimand)
+    history = estimand.options.history
+    diagnosis = Diagnosis(recalling(estimand, history) if history else estimand)
     row = next(row for row in TABLE if row.applies(diagnosis))
     methods, fallbacks, beside = (
-        tuple(METHODS[name] for name in names.split() if diagnosis.suits(name))
+        tuple(_CANDIDATES[name] for name in names.split() if diagnosis.suits(name.rstrip("+")))
         for names in (row.methods, row.fallbacks, row.beside)
     )
     return Plan(row.reason.format(diagnosis), row.state, methods, fallbacks, row.shows_last, beside)

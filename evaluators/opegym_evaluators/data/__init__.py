@@ -23,6 +23,6 @@ from opegym_evaluators.data.dataset import (
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.data.independence import agreement_p, dependence, independence_p
 from opegym_evaluators.data.levels import CLEARLY, HINT, LEVEL, STRICT
-from opegym_evaluators.data.returns import logged_returns
+from opegym_evaluators.data.returns import logged_returns, running_sum, sum_to_go
 from opegym_evaluators.data.visits import Visits, count_visits, entries
 from opegym_evaluators.results.score import effective_count, margin, mean_and_influence

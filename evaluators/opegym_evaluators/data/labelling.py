@@ -12,7 +12,7 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.policies.base import BasePolicy, Policy, Situations
-from opegym_core.policies.columns import ColumnPolicy
+from opegym_core.policies.columns import ColumnPolicy, by_row
 from opegym_core.policies.functions import CALLS_COMPARED
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_core.policies.views import Converted, seen_through
@@ -89,16 +89,30 @@ class Labelling:
     def _shown(self, observation: Any) -> Any:
         return self.original.decode(self.restored(self.space.encode(observation)))
 
-    def _read(self, read: Callable[[Log], BasePolicy], log: Log) -> BasePolicy:
-        return read(_restated(log, self.original, self.restored))
-
     def target(self, policy: BasePolicy) -> BasePolicy:
-        """Return the policy for the labelled log, which still sees its own observation."""
-        if isinstance(policy, Partwise):
-            return Partwise(partial(self._read, policy.read))
-        if not isinstance(policy, Policy) or isinstance(policy, ColumnPolicy | ConstantPolicy):
-            return policy
-        return seen_through(Converted(self._shown), policy)
+        """Return the policy for the labelled log."""
+        original = partial(_restated, space=self.original, convert=self.restored)
+        return seeing_its_own(policy, self._shown, original)
+
+
+def seeing_its_own(
+    policy: BasePolicy, shown: Callable[[Any], Any], original: Callable[[Log], Log]
+) -> BasePolicy:
+    """Return a policy for a restated log. `shown` undoes that for observations, and `original` for a log."""
+    if isinstance(policy, Partwise):
+        return Partwise(partial(_read, policy.read, shown, original))
+    if by_row(policy) is not None or isinstance(policy, ColumnPolicy | ConstantPolicy):
+        return policy
+    return seen_through(Converted(shown), policy)
+
+
+def _read(
+    read: Callable[[Log], BasePolicy],
+    shown: Callable[[Any], Any],
+    original: Callable[[Log], Log],
+    log: Log,
+) -> BasePolicy:
+    return seeing_its_own(read(original(log)), shown, original)
 
 
 def labelled(

@@ -10,7 +10,12 @@ from opegym_evaluators.data import Batch, Dataset, Estimand, mean_and_influence
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.nuisance.linear.fit import fit_linear
-from opegym_evaluators.premises.regressor import check_basis, check_ratios, effective_steps
+from opegym_evaluators.premises.regressor import (
+    check_basis,
+    check_pooling,
+    check_ratios,
+    effective_steps,
+)
 from opegym_evaluators.premises.td_errors import check_logger, check_state
 from opegym_evaluators.results import Finding, Score
 
@@ -27,10 +32,7 @@ class DoubleRL(Estimator):
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        if estimand.target.policy.has_memory:
-            raise NotApplicableError(
-                f"'{self.name}' needs a target without memory. Use 'wdr' or 'simulator'."
-            )
+        require_no_memory(estimand, self.name)
         batch, fit = estimand.data, fit_linear(estimand)
         starts, corrections = batch.weights * fit.first_values, fit.terms.correction
         value, influence = _mean(batch, starts + batch.discounted_sums(corrections, 1))
@@ -46,10 +48,19 @@ class DoubleRL(Estimator):
         yield check_state(estimand)
         yield from check_logger(estimand)
         yield from check_basis(estimand)
+        yield from check_pooling(estimand)
         yield from check_ratios(estimand, score)
 
     def specialised(self, estimand: Estimand) -> Estimator:
         return Model(self.name) if estimand.has_tables else self
+
+
+def require_no_memory(estimand: Estimand, method: str) -> None:
+    """Raise for a target with a memory, whose Q is no function of the log's state."""
+    if estimand.target.policy.has_memory:
+        raise NotApplicableError(
+            f"{method!r} needs a target without memory. Use 'wdr' or 'simulator'."
+        )
 
 
 def _mean(batch: Batch, weighted: FloatArray) -> tuple[float, FloatArray]:

@@ -12,7 +12,7 @@ import numpy as np
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand, cached
 from opegym_evaluators.estimators.base import Estimator, Nuisances
-from opegym_evaluators.estimators.drl import DRL
+from opegym_evaluators.estimators.drl import DRL, require_no_memory
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
@@ -34,8 +34,7 @@ class FittedQEvaluation(Estimator):
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
-        if estimand.target.policy.has_memory:
-            raise NotApplicableError("'fqe' needs a target without memory. Use 'wpdis' or 'wdr'.")
+        require_no_memory(estimand, self.name)
         marginal = DRL.estimate(data, nuisances)
         own = estimand.options.q_model is not None
         value = own_value(estimand) if own else marginal.diagnostics["plug_in_value"]

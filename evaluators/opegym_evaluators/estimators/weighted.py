@@ -5,9 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.data import Dataset, Estimand, cached, entries, mean_and_influence
+from opegym_evaluators.data import (
+    Dataset,
+    Estimand,
+    cached,
+    entries,
+    mean_and_influence,
+    running_sum,
+)
 from opegym_evaluators.estimators.base import Estimator, Nuisances
-from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.propensities import Counted, propensity_source
 from opegym_evaluators.nuisance.q_functions import model_name

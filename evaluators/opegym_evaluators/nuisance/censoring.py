@@ -12,11 +12,11 @@ import numpy as np
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data.log import Log
 from opegym_core.models.basis import Scale
-from opegym_evaluators.data import Batch, cached
+from opegym_evaluators.data import Batch, cached, running_sum
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.classification import Cases, fit_classifier
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, predictions
-from opegym_evaluators.nuisance.features import context, encoding, running_sum
+from opegym_evaluators.nuisance.features import context, encoding
 from opegym_evaluators.nuisance.own_models import OwnModel, probabilities
 from opegym_evaluators.nuisance.regression.design import ActionColumns, products
 from opegym_evaluators.options import Options

@@ -146,21 +146,6 @@ def observed_columns(log: Log, rows: Any = slice(None)) -> dict[str, tuple[space
     return dict(parts(log.info.observation_space, log.observation[rows], log.info.observation_name))
 
 
-def running_sum(log: Log, values: FloatArray) -> FloatArray:
-    """Return cumulative sums that restart with each episode."""
-    restarting = values.copy()
-    restarting[log.first_rows[1:]] -= np.add.reduceat(values, log.first_rows)[:-1]
-    sums = np.cumsum(restarting)
-    # Rounding leaks from one episode into the next, so each takes its own leak back out.
-    return np.asarray(sums - (sums - values)[log.first_rows][log.episode])
-
-
-def sum_to_go(log: Log, values: FloatArray) -> FloatArray:
-    """Return each row's value plus those of its episode's later rows."""
-    so_far = running_sum(log, values)
-    return np.asarray(so_far[log.last_rows][log.episode] - so_far + values)
-
-
 def cells_of(values: Array, labels: bool) -> IntArray:
     """Return each row's cell, from 0: its label, or its number's quantile. Lone labels share one.
 

@@ -9,9 +9,9 @@ from opegym_core.data.log import Log
 from opegym_evaluators.data import (
     Estimand,
     cached,
+    running_sum,
 )
 from opegym_evaluators.nuisance.censoring import Censoring, fit_censoring
-from opegym_evaluators.nuisance.features import running_sum
 from opegym_evaluators.nuisance.propensities import Propensities
 
 # Far above any usable weight, and low enough that squares stay finite.

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Batch, Estimand, sum_to_go
 from opegym_evaluators.nuisance.censoring import fit_weights
-from opegym_evaluators.nuisance.features import sum_to_go
 from opegym_evaluators.nuisance.propensities import Propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
 from opegym_evaluators.premises.shift import Shift

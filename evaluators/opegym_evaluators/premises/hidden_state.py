@@ -1,6 +1,7 @@
 """Is the observation the whole state?"""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from opegym_evaluators.data.correlation import Correlation, clearest
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.options import TOTAL
+from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
@@ -43,9 +46,10 @@ from opegym_evaluators.results import BiasBound, Finding, passed, tested, untest
 _TINY = 0.045  # A smaller correlation only widens the interval.
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
 WHOLE_STATE = "The observation is the whole state."
-LATE_EFFECTS = (
-    "If actions take effect late, add the recent ones or their totals to the observation."
-)
+LATE_EFFECTS = "If actions take effect late, add the past that matters to the state with history=."
+#: The diagnostic in which a failed check suggests a `history=`.
+PAST_THAT_MATTERS = "past_that_matters"
+_BY_TOTAL = Correlation(signal="action", lags=(1, None))
 _HINTED = "The log hints that actions take effect late, and the interval allows for that."
 _MASKED = (
     "The logger acts on something that lasts, and the log cannot show whether that also moves the "
@@ -62,7 +66,7 @@ def check_hidden_state(data: Batch) -> Finding:
         found = outcomes_on_the_past(data)
         if not found.ran:
             return untested("hidden-state", TOO_FEW_ROWS)
-        return _tested(found.p_value, found.matters)
+        return follows_the_past(found)
 
     sharp, saw_only_the_log = outcomes_by_past(data), propensities_follow_the_log(data)
     found = clearest([sharp, _on_the_step_before(data)])
@@ -72,7 +76,7 @@ def check_hidden_state(data: Batch) -> Finding:
         # A faint echo of a state that the logger acts on may be all that shows of a large bias.
         if found.size < _TINY and (saw_only_the_log or not logger_remembers(data)):
             return _widened(p_value, bias, "The past faintly predicts what happens next.")
-        return _tested(p_value, True, cause(found))
+        return _tested(p_value, True, sharp if sharp.matters else found)
     if not sharp.ran:
         reason = "Too few observations recur to compare their pasts. Collect more episodes."
         return untested("hidden-state", reason)
@@ -90,6 +94,11 @@ def acts_late(data: Batch) -> bool:
     return is_late and _on_the_step_before(data).p_value >= CLEARLY and not logger_remembers(data)
 
 
+def past_may_serve(data: Batch) -> bool:
+    """Return whether history can make up the state. It cannot if the logger saw a part that lasts."""
+    return has_true_propensities(data) or not logger_remembers(data) or logger_adapts(data)
+
+
 def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None = None) -> Finding:
     """Return the check for a model of the state, with room for a late effect that the log hints at.
 
@@ -105,7 +114,7 @@ def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None =
     )
     bound = BiasBound(*np.maximum(finding.bias_bound, shift.bias_bound).tolist())
     if shift.is_clear:
-        return _tested(shift.p_value, True, "the earlier actions")
+        return _tested(shift.p_value, True, _BY_TOTAL)
     assumes = (*finding.assumes, *[_HINTED] * any(shift.bias_bound))
     return replace(finding, bias_bound=bound, assumes=assumes)
 
@@ -122,10 +131,12 @@ def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: boo
         if data.discrete
         else errors_on_the_past(data, errors, not of_belief)
     )
+    fails = (found.p_value < STRICT and found.size > _TINY) if of_belief else found.matters
     return tested(
         "hidden-state",
         found.p_value,
-        fails=(found.p_value < STRICT and found.size > _TINY) if of_belief else found.matters,
+        fails=fails,
+        diagnostics=_suggested(found) if fails and not of_belief else {},
         message=f"The past predicts the model's errors (p = {found.p_value:.2g}), so its state is not "
         f"the whole state. {advice}",
     )
@@ -142,19 +153,26 @@ def _action_may_tell_the_state(data: Batch) -> bool:
 
 def follows_the_past(found: Correlation) -> Finding:
     """Return the check for a correlation with a window of the past."""
-    return _tested(found.p_value, found.matters, cause(found))
+    return _tested(found.p_value, found.matters, found)
 
 
-def _tested(p_value: float, fails: bool, follows: str = "the past") -> Finding:
+def _tested(p_value: float, fails: bool, sign: Correlation = _BY_TOTAL) -> Finding:
     return tested(
         "hidden-state",
         p_value,
         fails=fails,
-        message=f"What happens next follows {follows}, so the observation is not the whole "
+        message=f"What happens next follows {cause(sign)}, so the observation is not the whole "
         f"state (p = {p_value:.2g}), and an estimate that takes it for that may be far off with "
         f"any amount of data. {LATE_EFFECTS} Otherwise try 'latent', or record the propensities.",
-        diagnostics={"hidden_state_p": p_value},
+        diagnostics={"hidden_state_p": p_value} | (_suggested(sign) if fails else {}),
     )
+
+
+def _suggested(sign: Correlation) -> dict[str, Any]:
+    """Return the diagnostic with the history that would hold what a correlation is with."""
+    reach = sign.lags[1] or TOTAL
+    names = [sign.signal] if sign.signal else ["observation", "action"]
+    return {PAST_THAT_MATTERS: dict.fromkeys(names, reach)}
 
 
 def _widened(p_value: float, bias: float, sign: str) -> Finding:

@@ -69,6 +69,13 @@ class _Rows:
         signals = np.hstack([self.features, self.action, self.reward, *more])
         return np.hstack([x.sums for x in windows(standardised(signals), self.step)])
 
+    def named(self, found: Correlation, past: FloatArray) -> Correlation:
+        """Return a correlation with a column of `past`, with what that column holds."""
+        lags = [window.lags for window in windows(self.reward, self.step)]
+        window, column = divmod(found.column, past.shape[1] // len(lags))
+        kinds = ["observation"] * self.features.shape[1] + ["action"] * self.action.shape[1]
+        return found._replace(lags=lags[window], signal=(*kinds, "reward")[min(column, len(kinds))])
+
 
 @cached_on_population
 def _rows(data: Batch) -> _Rows:
@@ -89,7 +96,7 @@ def outcomes_on_the_past(data: Batch) -> Correlation:
     tests = [_given_the_action(rows, used, outcome, past) for outcome, used in outcomes]
     if None in tests and not any(tests):
         return NOT_RUN
-    return clearest(clearest(found) for found in tests if found)
+    return rows.named(clearest(clearest(found) for found in tests if found), past)
 
 
 @cached_on_population
@@ -154,7 +161,7 @@ def errors_on_the_past(data: Batch, errors: FloatArray, of_past: bool) -> Correl
         varies = totals(rows.step, column[:, 0] ** 2, 0)[rows.step] > 0
         each = _given_the_action(rows, varies & (rows.step > 0), column, past) or []
         found.append(clearest(one if one.size > misfit else Correlation() for one in each))
-    return clearest(found)
+    return rows.named(clearest(found), past)
 
 
 def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:

@@ -18,10 +18,12 @@ from opegym_evaluators.data import (
     combine,
     common,
     indicator,
+    running_sum,
+    sum_to_go,
 )
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.counted import steps_agree
-from opegym_evaluators.nuisance.features import indicators, running_sum, sum_to_go
+from opegym_evaluators.nuisance.features import indicators
 from opegym_evaluators.premises.shift import Shift, clearest_shift
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.

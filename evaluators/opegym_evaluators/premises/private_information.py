@@ -15,12 +15,14 @@ from opegym_evaluators.data import (
     combine,
     independence_p,
 )
+from opegym_evaluators.data.history import with_history
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log, propensity_spread
 from opegym_evaluators.nuisance.propensities import audit_propensities, has_true_propensities
 from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.partial import TOO_FEW_ROWS, actions_on_the_past
 from opegym_evaluators.premises.past import choices_by_past
-from opegym_evaluators.results import Finding, assumed, tested, untested
+from opegym_evaluators.results import Finding, assumed, passed, tested, untested
+from opegym_evaluators.results.warnings import CHECKS
 
 UNTESTABLE = "No log can rule out a confounder without memory."
 NO_CONFOUNDER = (
@@ -78,8 +80,17 @@ def check_logger_memory(data: Batch) -> Finding:
         logger_memory_p(data),
         fails=logger_remembers(data),
         message="The past predicts the logger's action, so it remembers, or sees a state that "
-        "the log omits, and estimated propensities miss that. Record the propensities, or try 'latent'.",
+        "the log omits, and the estimate misses that. Record the propensities, name what it remembers "
+        "with history=, or try 'latent'.",
     )
+
+
+@cached
+def check_habit(data: Batch) -> Finding:
+    """Return the check that the logger remembers only its last action, which is no sign of a hidden state."""
+    if not logger_remembers(data) or logger_adapts(data):
+        return passed("logger-remembers", CHECKS["logger-remembers"])
+    return check_logger_memory(with_history(data, (("action", 1),)).subsample)
 
 
 def logger_remembers(data: Batch) -> bool:

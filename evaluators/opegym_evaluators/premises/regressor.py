@@ -45,7 +45,11 @@ def check_basis(estimand: Estimand) -> Iterator[Finding]:
         ),
         bias_bound=BiasBound(bias, bias),
     )
-    if fit.q.layout.pooled:
+
+
+def check_pooling(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the check that steps which share their rows have the same dynamics."""
+    if (fit := fit_linear(estimand)).q.layout.pooled:
         found = fit.step_effect
         yield changing_dynamics(found.p_value, fails=found.matters and found.p_value < STRICT)
 

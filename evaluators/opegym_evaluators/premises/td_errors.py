@@ -17,7 +17,11 @@ from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import WHOLE_STATE, follows_the_past, for_target
 from opegym_evaluators.premises.past import Window, windows
-from opegym_evaluators.premises.private_information import NO_CONFOUNDER, check_private_information
+from opegym_evaluators.premises.private_information import (
+    NO_CONFOUNDER,
+    check_habit,
+    check_private_information,
+)
 from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, passed, tested
 
@@ -95,8 +99,10 @@ def check_state(estimand: Estimand) -> Finding:
 
 def check_logger(estimand: Estimand) -> Iterator[Finding]:
     """Yield the check that the logger knew no more of the errors than the log does."""
-    if not has_true_propensities(estimand.data):
-        yield check_private_information(estimand.data)
+    data = estimand.data
+    if not has_true_propensities(data):
+        yield check_private_information(data)
+        yield check_habit(data)
         return
     found = foreseen(estimand).propensity
     yield tested(

@@ -9,8 +9,7 @@ from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import TablePolicy
-from opegym_evaluators.data import Estimand, cached, combine, examples
-from opegym_evaluators.nuisance.features import sum_to_go
+from opegym_evaluators.data import Estimand, cached, combine, examples, sum_to_go
 from opegym_evaluators.nuisance.optimism.cells import Curse, Optimism, actions, winners_curse
 from opegym_evaluators.nuisance.optimism.features import beyond_a_model
 from opegym_evaluators.nuisance.rollout import roll_out
