@@ -22,6 +22,7 @@ _NEGLIGIBLE_DISCOUNT = 1e-4
 _MOST_SLOPES = 1200  # For all actions together. Past it, the action is an input.
 _MOST_ACTION_COLUMNS = 50
 _ROWS_PROBED = 500
+_OFF_TARGET = 0.1
 
 
 class Layer(NamedTuple):
@@ -150,6 +151,19 @@ class Transitions:
         weight[cut] = 0
         # The rows that go on stand in for those where the recording stopped, or endings would seem commoner.
         return np.asarray(weight * (1 + self.continues * ratio(len(cut), self.continues.sum())))
+
+    @cached_property
+    def focus(self) -> FloatArray:
+        """The `weight`, lowered where the target would act otherwise.
+
+        A fit then spends itself where the target goes, and its ratios jump where the target's choice does.
+        """
+        if self.logged is self.wanted:
+            near = self.chances[np.arange(len(self.action)), self.action] / self.chances.max(axis=1)
+        else:
+            gaps = ((self.logged - self.wanted) ** 2).sum(axis=1)
+            near = np.exp(-2 * ratio(gaps, gaps.mean()))
+        return np.asarray(self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * near))
 
     def onward(self, layer: Layer, rows: IntArray) -> tuple[IntArray, FloatArray]:
         """Return the next rows, and the target's chances there, which are 0 after an episode's end."""

@@ -16,7 +16,7 @@ _MOST_AXES, _MOST_BENT, _MOST_CENTRES = 8, 12, 150
 _MOST_COEFFICIENTS, _ALL_LAYERS = 480, 2_000_000  # The second is for their squares.
 _ROWS_A_COEFFICIENT = 10
 _REACH = 1.5  # A radius, over the distance to the nearest earlier centre.
-_NEGLIGIBLE = 0.005  # Of the leading axis's squared gradient.
+_NEGLIGIBLE = 0.001  # Of the leading axis's squared gradient.
 _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
 
 

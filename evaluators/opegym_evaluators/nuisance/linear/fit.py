@@ -43,7 +43,7 @@ class LinearFit:
         """Return what the basis leaves of some rows' columns, by a fit to the other folds."""
         moves, q, left = self.moves, self.q, np.zeros_like(columns)
         folds, layer = folds_of(moves.estimand.data, *q.folds), self.layer[rows]
-        basis, weight = q.basis(moves.logged[rows]), moves.weight[rows]
+        basis, weight = q.basis(moves.logged[rows]), moves.focus[rows]
         group = folds.of_row[rows] * moves.actions + moves.action[rows]
         for index in np.unique(layer[layer < len(q.inverses)]):
             own = np.flatnonzero((layer == index) & (weight > 0))
@@ -56,7 +56,7 @@ class LinearFit:
                 sums[where] = basis[some].T @ (weight[some, None] * columns[some])
             # The inverses are those of all the layer's rows, and these may be a sample.
             sums = folds.training_sums(sums) * ratio(
-                moves.weight @ (self.layer == index), weight[own].sum()
+                moves.focus @ (self.layer == index), weight[own].sum()
             )
             slopes = (q.inverses[index] @ sums.reshape(folds.count, -1, sums.shape[-1])).reshape(
                 sums.shape
