@@ -86,6 +86,12 @@ class Diagnosis:
         size = weights_in_hand(self.estimand).effective_sample_size
         return self.data.longest <= _FEW_STEPS or size >= _EVEN_WEIGHTS * self.data.episodes
 
+    @property
+    def stabilises(self) -> bool:
+        """Whether a learner's weights on one step with features are left for us to tame."""
+        suits = self.one_step and not self.estimand.has_tables and self.options.clip is None
+        return suits and self.recorded and self.adapts
+
     @cached_property
     def needs_simulator(self) -> bool:
         has_own_q = self.options.q_model is not None or self.options.q is not None
@@ -151,8 +157,7 @@ _PROXIES = "latent wdr decoupled proximal-history"
 TABLE = (
     Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
         "features", "pseudo-inverse"),
-    Row(lambda x: x.one_step and not x.estimand.has_tables and x.recorded and x.adapts,
-        f"{_FEATURES}, and the logger changed as it went",
+    Row(lambda x: x.stabilises, f"{_FEATURES}, and the logger changed as it went",
         "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),

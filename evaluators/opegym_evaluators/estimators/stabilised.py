@@ -16,7 +16,7 @@ from opegym_evaluators.nuisance.propensities import propensity_source
 from opegym_evaluators.premises.environment import check_environment
 from opegym_evaluators.premises.overlap import overlap
 from opegym_evaluators.premises.premise import Premise
-from opegym_evaluators.results import Finding, Score
+from opegym_evaluators.results import NO_BIAS, Finding, Score
 
 _ASSUMES = (
     "The recorded propensities are the probabilities that the logger really used.",
@@ -57,6 +57,8 @@ class Stabilised(Estimator):
 
         residuals = data.mean(lambda x: weights(x) * (x.log.reward - models.q_and_v(x)[0]))
         score = data.mean(lambda x: models.q_and_v(x)[1]) + residuals / data.mean(weights)
+        # The cause marks a learner's log, whose later rows will not be like these.
+        score = score.with_bias("adaptive-log", NO_BIAS)
         return replace(score, assumes=_ASSUMES, diagnostics={"propensities": "recorded"})
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
