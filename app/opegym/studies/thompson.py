@@ -7,7 +7,7 @@ import pandas as pd
 
 from opegym import api, plots
 from opegym.studies.runner import Case, Row, Study, accuracy, scored
-from opegym_core.arrays import FloatArray, draw_each
+from opegym_core.arrays import FloatArray, IntArray, draw_each
 from opegym_core.data.log import Log
 from opegym_evaluators.evaluation import evaluate
 
@@ -49,7 +49,7 @@ def thompson_log(
     table = pd.concat(map(pd.DataFrame, batches), ignore_index=True)
     table[_FEATURES] = inputs[:, 1:]
 
-    def actions(inputs: FloatArray) -> dict[str, FloatArray]:
+    def actions(inputs: FloatArray) -> dict[str, IntArray]:
         best = (inputs @ slopes).argmax(axis=1)
         return {"one arm": 0 * best, "a rule": 1 * (inputs[:, 2] > 0), "best linear": best}
 
