@@ -108,6 +108,12 @@ class Diagnosis:
         )
         return given and not weights_fail(self.estimand)
 
+    @property
+    def stabilises(self) -> bool:
+        """Whether a learner's weights on one step with features are left for us to tame."""
+        suits = self.one_step and not self.estimand.has_tables and self.options.clip is None
+        return suits and self.recorded and self.adapts
+
     @cached_property
     def basis_fails(self) -> bool:
         try:
@@ -190,8 +196,7 @@ _CANDIDATES = METHODS | {f"{name}+": Recalling(method) for name, method in METHO
 TABLE = (
     Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
         "features", "pseudo-inverse"),
-    Row(lambda x: x.one_step and not x.estimand.has_tables and x.recorded and x.adapts,
-        f"{_FEATURES}, and the logger changed as it went",
+    Row(lambda x: x.stabilises, f"{_FEATURES}, and the logger changed as it went",
         "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),
