@@ -15,6 +15,7 @@ from opegym_evaluators.nuisance.transitions import Transitions
 _MOST_AXES, _MOST_BENT, _MOST_CENTRES = 8, 12, 150
 _MOST_COEFFICIENTS, _ALL_LAYERS = 480, 2_000_000  # The second is for their squares.
 _ROWS_A_COEFFICIENT = 10
+_GROUPS, _CLEAR = 20, 9  # The second is a squared count of standard errors.
 _REACH = 1.5  # A radius, over the distance to the nearest earlier centre.
 _NEGLIGIBLE = 0.001  # Of the leading axis's squared gradient.
 _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
@@ -40,6 +41,7 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     shuffled = rng.permutation(len(inputs))
     metric = _gradients(moves, rough, shuffled[:_ROWS_FOR_GRADIENTS])
     metric += _curvature(moves, residual, shuffled[:_ROWS_FOR_CURVATURE])
+    metric += _leading_to(moves, metric, shuffled[:_ROWS_FOR_CURVATURE])
     spare, matters = room(moves), np.diag(metric)
     bent = amounts(inputs)
     bent = bent[matters[bent] > _NEGLIGIBLE * matters.max(initial=0)]
@@ -79,18 +81,34 @@ def _gradients(moves: Transitions, rough: LinearQ, rows: IntArray) -> FloatArray
     by_fold = rough.coefficients[:, step, moves.action[rows], 1:] * slopes @ owner
     mean, folds = by_fold.mean(axis=0), len(by_fold)
     noise = (by_fold - mean).reshape(-1, width)
-    return np.asarray((mean.T @ mean - (folds - 1) / folds * noise.T @ noise) / len(rows))
+    return np.asarray((mean.T @ mean - (1 - 1 / folds) * noise.T @ noise) / len(rows))
 
 
 def _curvature(moves: Transitions, residual: FloatArray, rows: IntArray) -> FloatArray:
-    """Return the same for the residuals' quadratic part. Two halves of the rows have separate noise."""
+    """Return the same for the residuals' quadratic part, whose noise groups of episodes show."""
     width = moves.logged.shape[1]
-    total = np.zeros((width, width))
+    total, group = np.zeros((width, width)), moves.log.episode[rows] % _GROUPS
     for action in np.unique(moves.action[rows]):
-        own = rows[moves.action[rows] == action]
-        first, second = (
-            ratio((x := moves.logged[half].clip(-3, 3)).T * residual[half] @ x, len(half))
-            for half in (own[::2], own[1::2])
+        own = moves.action[rows] == action
+        centred = residual - residual[rows[own]].mean()
+        parts = np.array(
+            [
+                (x := moves.logged[some].clip(-3, 3)).T * centred[some] @ x / own.sum()
+                for some in (rows[own & (group == each)] for each in range(_GROUPS))
+            ]
         )
-        total += len(own) / len(rows) * (first @ second + second @ first) / 2
+        # Most pairs of columns have no part in it.
+        found, variance = parts.sum(axis=0), _GROUPS * parts.var(axis=0, ddof=1)
+        found *= found**2 > _CLEAR * variance
+        total += own.mean() * found @ found
     return total
+
+
+def _leading_to(moves: Transitions, metric: FloatArray, rows: IntArray) -> FloatArray:
+    """Return the `metric` of the next step in terms of this one, since Q curves along what leads to it."""
+    rows = rows[moves.continues[rows]]
+    now, later = moves.logged[rows], moves.wanted[rows + 1]
+    slopes = np.linalg.solve(
+        now.T @ now + (1 + len(rows) / 100) * np.eye(len(metric)), now.T @ later
+    )
+    return np.asarray(slopes @ metric @ slopes.T)
