@@ -51,7 +51,9 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
         with suppress(NotApplicableError):
             interval = run(companion).estimate.interval
             estimate = _with(estimate, **{f"{companion.name}_interval": interval})
-    if estimate.verdict == "supported" and not best.estimator.allows_for_confounding:
+    # With features the bound needs weights, and a method that could not use them would have none.
+    has_bound = best.score.weights is not None or (estimand.data.discrete and not history)
+    if estimate.verdict == "supported" and has_bound and not best.estimator.allows_for_confounding:
         with suppress(NotApplicableError):
             estimate = _with_breakdown(estimand, estimate)
     alternatives = tuple(other.estimator for other in others)

@@ -18,6 +18,7 @@ from opegym_evaluators.estimators.drl import require_no_memory
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.inference.certified import pointwise_work
+from opegym_evaluators.nuisance.latent.readings import state_is_continuous
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
@@ -146,11 +147,13 @@ class Diagnosis:
 
     @property
     def may_hide_a_state(self) -> bool:
-        """Whether the past matters, and not merely as a late effect of the actions."""
+        """Whether the past matters, and the features may be emissions of a few states."""
         if self.logger_acts_on_more or self.basis_fails:
-            return self.hidden_state != "passed" or self.logger_acts_on_more
-        found = foreseen(self.estimand).past
-        return found.matters and (found.signal != "action" or logger_remembers(self.data))
+            suspect = self.hidden_state != "passed" or self.logger_acts_on_more
+        else:
+            found = foreseen(self.estimand).past
+            suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))
+        return suspect and not state_is_continuous(self.data, self.options.seed)
 
     def suits(self, name: str) -> bool:
         """Return whether a method that a row lists is worth trying on this log."""

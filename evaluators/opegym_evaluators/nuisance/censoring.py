@@ -23,6 +23,7 @@ from opegym_evaluators.options import Options
 
 _FEWEST_LOST = 20  # Fewer show no pattern, and all rows get one chance.
 _LEAST_CHANCE = 0.01
+_CONTROLS, _FEWEST_CONTROLS = 4, 8000
 _MOST_PRODUCTS, _MOST_ACTIONS = 100, 12
 
 
@@ -38,7 +39,7 @@ class _Hazard:
 
     def __init__(self, data: Batch, folds: Folds, own: OwnModel, leaving: bool) -> None:
         self._own, self._leaving, self._classifier = own, leaving, None
-        rows, log = self._at_risk(data), data.log
+        rows, log, self._sampled = self._at_risk(data), data.log, 1.0
         lost, weight = data.incomplete if leaving else _pending(log), data.weights[log.episode]
         self._rate = float(ratio(weight[rows] @ lost[rows], weight[rows].sum()))
         if own.is_fitted or min(lost[rows].sum(), (~lost[rows]).sum()) < _FEWEST_LOST:
@@ -50,6 +51,14 @@ class _Hazard:
         self._actions = ActionColumns(log, _MOST_ACTIONS)
         self._action_scale = Scale.of(self._actions(log.action))
         self._outcome_scale = Scale.of(_outcomes(log))
+        # Losses are rare, so a few of the other rows for each tell nearly as much as all of them.
+        if not own.learns:
+            self._sampled = min(
+                max(_CONTROLS * lost[rows].sum(), _FEWEST_CONTROLS) / len(rows), 1.0
+            )
+        rows = rows[
+            lost[rows] | (np.random.default_rng(folds.seed).random(len(rows)) < self._sampled)
+        ]
         self._classifier = fit_classifier(
             self._cases(data), lost.astype(np.int64), rows, folds, own
         )
@@ -79,7 +88,8 @@ class _Hazard:
         """Return each row's chance of not being lost."""
         log, rows, kept = batch.log, self._at_risk(batch), np.ones(batch.log.steps)
         if self._classifier is not None:
-            kept[rows] = self._classifier.predict(self._cases(batch), rows)[:, 0]
+            stays, is_lost = self._classifier.predict(self._cases(batch), rows).T
+            kept[rows] = stays / (stays + self._sampled * is_lost)
         elif self._own.is_fitted and batch.has_drop_out:
             given = self._own.by_row(log)[rows]
             kept[rows] = probabilities(self._own.option, given, (len(rows), 2))[:, 0]

@@ -16,6 +16,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.features import indicators, numeric, standardised
+from opegym_evaluators.nuisance.regression.design import products
 from opegym_evaluators.premises.past import shift_by, windows
 from opegym_evaluators.premises.shift import Shift
 
@@ -62,7 +63,12 @@ class _Rows:
             self.action = indicators(self.group)
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
         steps = indicators(self.step * _BANDS // max(self.step.max() + 1, _BANDS))
-        self.present = np.hstack([inputs, radial_features(inputs, centres), steps])
+        # A few stages may each have slopes of their own.
+        has_stages = (
+            1 < data.longest < _BANDS and self.episodes >= _ROWS_A_BUMP * self.features.shape[1]
+        )
+        stages = products(steps, self.features[:, : None if has_stages else 0])
+        self.present = np.hstack([inputs, radial_features(inputs, centres), steps, stages])
 
     def past(self, *more: FloatArray) -> FloatArray:
         """Return the features, the action, the reward and `more` in each window of the past."""

@@ -88,6 +88,7 @@ def check_logger_memory(data: Batch) -> Finding:
 @cached
 def check_habit(data: Batch) -> Finding:
     """Return the check that the logger remembers only its last action, which is no sign of a hidden state."""
+    data = data if data.discrete else data.glimpse
     if not logger_remembers(data) or logger_adapts(data):
         return passed("logger-remembers", CHECKS["logger-remembers"])
     return check_logger_memory(with_history(data, (("action", 1),)).subsample)

@@ -14,10 +14,11 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
-from opegym_evaluators.data import CLEARLY, Batch, combine
+from opegym_evaluators.data import CLEARLY, Batch, cached, combine, indicator
 from opegym_evaluators.nuisance.features import standardised
 from opegym_evaluators.nuisance.latent.observed import FEW_VALUES, Moves, split_label
 
+_LEAST_AUTOCORRELATION = 0.2
 _MOST_EMISSIONS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
@@ -156,3 +157,21 @@ def _cells(points: FloatArray, seed: int) -> IntArray:
         cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
     centres = ratio(totals(cell, points[:, 0], count), np.bincount(cell, minlength=count))
     return combine(centres.argsort().argsort()[cell])
+
+
+@cached
+def state_is_continuous(data: Batch, seed: int) -> bool:
+    """Return whether the features' residuals from their cluster means are autocorrelated.
+
+    Emissions of a few states are not, so then no fit need be tried.
+    """
+    view = next(views(data.head, seed))
+    if view.points is None:
+        return False
+    points, later = without_outliers(view.points), np.flatnonzero(data.head.log.step)
+    sizes = np.bincount(view.reading)
+    within = (
+        points - ratio(indicator(view.reading, len(sizes)) @ points, sizes[:, None])[view.reading]
+    )
+    now, before = within[later], within[later - 1]
+    return bool((now * before).sum() > _LEAST_AUTOCORRELATION * (now**2).sum())

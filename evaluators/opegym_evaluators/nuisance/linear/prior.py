@@ -4,20 +4,24 @@ Each coefficient is one that all actions share, plus the action's own departure.
 curves each have a prior variance for both, in units of the noise's variance.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 from scipy.linalg import block_diag, cholesky
 
 from opegym_core.arrays import FloatArray
 
 #: The shared lines and curves, and then the departures of each.
-ROUGH = (1.0, 0.1, 0.3, 0.03)
-_VARIANCES = 10.0 ** np.arange(-6, 3.5, 1)
+Variances = tuple[float, ...]
+ROUGH = (1.0, 0.01, 0.1, 0.01)
+_VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0, 1e3)
 _FLAT = 1e8
 # An estimate that is smoothed as far as predicts best has a bias that its interval does not show.
 _TOLERATED_LOSS = 1.0  # Of log likelihood.
 
 
-def penalty(variances: tuple[float, ...], actions: int, width: int, straight: int) -> FloatArray:
+def penalty(variances: Variances, actions: int, width: int, straight: int) -> FloatArray:
     """Return the prior's precision over the coefficients by (action, function)."""
     is_curve = np.arange(width) >= straight
     shared, own = (
@@ -33,7 +37,7 @@ def penalty(variances: tuple[float, ...], actions: int, width: int, straight: in
     return np.asarray(apart + together)
 
 
-def likeliest(sums: FloatArray, straight: int) -> tuple[tuple[float, ...], float]:
+def likeliest(sums: FloatArray, straight: int) -> tuple[Variances, float]:
     """Return the variances by marginal likelihood, and the noise's. `sums` is Σ (φ, y)(φ, y)ᵀ by action."""
     actions, width = len(sums), sums.shape[1] - 1
     response, squares = sums[:, :-1, -1].ravel(), sums[:, -1, -1].sum()
@@ -41,7 +45,8 @@ def likeliest(sums: FloatArray, straight: int) -> tuple[tuple[float, ...], float
     joint[-1, :-1] = joint[:-1, -1] = response
     rows, is_curve = max(sums[:, 0, 0].sum() - 1, 1), np.arange(1, width) >= straight
 
-    def fit(variances: tuple[float, ...]) -> tuple[float, float]:
+    @cache
+    def fit(variances: Variances) -> tuple[float, float]:
         system = joint.copy()
         system[:-1, :-1] += penalty(variances, actions, width, straight)
         diagonal = np.diag(cholesky(system, check_finite=False, overwrite_a=True))
@@ -53,7 +58,20 @@ def likeliest(sums: FloatArray, straight: int) -> tuple[tuple[float, ...], float
 
     best = ROUGH
     for index in (1, 3, 0, 2) if actions > 1 else (1, 0):
-        tried = [(*best[:index], float(x), *best[index + 1 :]) for x in _VARIANCES]
-        losses = np.array([fit(each)[0] for each in tried])
-        best = tried[np.flatnonzero(losses <= losses.min() + _TOLERATED_LOSS)[-1]]
+        path = [(*best[:index], x, *best[index + 1 :]) for x in _VARIANCES]
+        best = _loosest(path, _VARIANCES.index(best[index]), lambda each: fit(each)[0])
     return best, fit(best)[1]
+
+
+def _loosest(path: list[Variances], at: int, loss: Callable[[Variances], float]) -> Variances:
+    """Return the last on a path that is nearly the likeliest, walking from one place on it."""
+    for way in (1, -1):
+        while (
+            0 <= at + way < len(path)
+            and loss(path[at + way]) < loss(path[at]) - _TOLERATED_LOSS / 4
+        ):
+            at += way
+    least = loss(path[at])
+    while at + 1 < len(path) and loss(path[at + 1]) <= least + _TOLERATED_LOSS:
+        at += 1
+    return path[at]

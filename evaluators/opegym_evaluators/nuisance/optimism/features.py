@@ -4,22 +4,26 @@ An honest target may know more than the model. But then its own actions are regu
 those finds most of its lead. What both models miss is memorised.
 """
 
+from contextlib import suppress
+
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, Estimand, combine, examples
+from opegym_evaluators.nuisance.linear.fit import fit_linear
 from opegym_evaluators.nuisance.optimism.cells import CLEAR, Optimism, actions
 
 
 def beyond_a_model(
-    estimand: Estimand, columns: list[Array], outcomes: list[FloatArray]
+    whole: Estimand, estimand: Estimand, columns: list[Array], outcomes: list[FloatArray]
 ) -> Optimism:
-    """Return the optimism. A costlier model is fitted only while the lead is still more than chance."""
+    """Return the optimism in the first rows of the `whole`.
+
+    A costlier model is fitted only while the lead is still more than chance.
+    """
     data, action = estimand.data, actions(estimand.data)
-    favour, *centred = (
-        x - (totals(action, x, 0) / np.bincount(action))[action]
-        for x in (estimand.target.taken, *outcomes)
-    )
+    favour, *centred = (_by_action(x, action) for x in (estimand.target.taken, *outcomes))
     outcome = max(centred, key=lambda x: abs(_lead(data, favour, x)))
     sign = 1 if favour @ outcome >= 0 else -1  # It may have been fitted to a cost.
     outcome *= sign
@@ -28,8 +32,9 @@ def beyond_a_model(
     if are_many := action.max() >= 10:  # Then they share one model.
         columns, action = [*columns, data.log.action], np.zeros_like(action)
     inputs = np.nan_to_num(np.column_stack(columns).astype(np.float64), posinf=0, neginf=0)
+    by_row = favour @ outcome / data.steps
     outcome = outcome - _linear(inputs, action, outcome)
-    if _lead(data, favour, outcome) < CLEAR / 2:
+    if _lead(data, favour, outcome) < CLEAR / 2 or _follows_from_q(whole, by_row):
         return Optimism()
     residual = outcome - _boosted(estimand, inputs, action, outcome)
     if (lead := _lead(data, favour, residual)) < CLEAR / 2:
@@ -42,6 +47,21 @@ def beyond_a_model(
     # A regular target cannot memorise much, but a small tree can take a few standard errors.
     is_slight = unconfirmed > 0.5 and lead < 2 * CLEAR and not are_many
     return Optimism(sign * lead * (is_slight or float(np.clip(5 * memorised - 1.5, 0, 1))))
+
+
+def _by_action(values: FloatArray, action: IntArray) -> FloatArray:
+    """Return values less their action's mean."""
+    return np.asarray(values - (totals(action, values, 0) / np.bincount(action))[action])
+
+
+def _follows_from_q(estimand: Estimand, lead: float) -> bool:
+    """Return whether, over several steps, little of a row's mean `lead` is left in Q's held-out errors."""
+    if estimand.data.longest == 1 or estimand.data.discrete:
+        return False
+    favour = _by_action(estimand.target.taken, actions(estimand.data))
+    with suppress(NotApplicableError):
+        return bool(abs(np.mean(favour * fit_linear(estimand).terms.residual)) < lead / 4)
+    return False
 
 
 def _lead(data: Batch, favour: FloatArray, outcome: FloatArray) -> float:

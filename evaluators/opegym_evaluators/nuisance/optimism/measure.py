@@ -27,7 +27,7 @@ def optimism(estimand: Estimand) -> Optimism:
     columns = _columns(head)
     read = _labels_read(head, columns)
     if read is None:
-        return beyond_a_model(head, columns, _paid(head))
+        return beyond_a_model(estimand, head, columns, _paid(head))
     if not read:
         return Optimism()
     curses = list(_curses(head, columns, read))
