@@ -181,9 +181,8 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
     if method.off_policy:
         if not method.allows_for_confounding:
             findings += check_unused_columns(estimand, Premise.KNOWN_PROPENSITIES in premises)
-        findings += check_encoder(
-            estimand, premises == {Premise.KNOWN_PROPENSITIES, Premise.OVERLAP}
-        )
+        weights_alone = premises == {Premise.KNOWN_PROPENSITIES, Premise.OVERLAP}
+        findings += check_encoder(estimand, weights_alone or method.tests_its_state)
         findings += check_environment(estimand, score)
         findings += check_target(estimand, score, method.allows_learned_target)
     return score, findings

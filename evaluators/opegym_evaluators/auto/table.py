@@ -27,8 +27,8 @@ from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 from opegym_evaluators.premises.overlap import weights_fail, weights_in_hand
 from opegym_evaluators.premises.private_information import (
-    check_habit,
     check_private_information,
+    has_memory_of_its_own,
     logger_remembers,
 )
 from opegym_evaluators.premises.regressor import check_basis
@@ -98,8 +98,8 @@ class Diagnosis:
         return self.options.q_model is not None or self.options.q is not None
 
     @property
-    def logger_acts_on_more(self) -> bool:
-        return not self.recorded and check_habit(self.data).outcome == "failed"
+    def logger_has_memory(self) -> bool:
+        return has_memory_of_its_own(self.data)
 
     @property
     def weights_serve(self) -> bool:
@@ -148,8 +148,8 @@ class Diagnosis:
     @property
     def may_hide_a_state(self) -> bool:
         """Whether the past matters, and the features may be emissions of a few states."""
-        if self.logger_acts_on_more or self.basis_fails:
-            suspect = self.hidden_state != "passed" or self.logger_acts_on_more
+        if self.logger_has_memory or self.basis_fails:
+            suspect = self.hidden_state != "passed" or self.logger_has_memory
         else:
             found = foreseen(self.estimand).past
             suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))
@@ -204,7 +204,7 @@ TABLE = (
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),
     # What the logger saw in secret spoils any model of the features, and their past does not mend that.
-    Row(lambda x: x.features and (x.has_own_q or x.logger_acts_on_more), _FEATURES,
+    Row(lambda x: x.features and (x.has_own_q or x.logger_has_memory), _FEATURES,
         "features", "wdr wpdis", "latent drl", shows_last=True),
     Row(lambda x: x.features and x.weights_serve, _FEATURES,
         "features", "wdr wpdis drl+", "latent"),

@@ -1,5 +1,6 @@
 """A log whose state also holds some of each episode's past. The target still sees only its observation."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -99,7 +100,11 @@ def _with_past(history: History, as_labels: bool, longest: int, log: Log) -> Log
         added.append(
             ("steps before", Finite(range(deepest + 1)), (log.step[:, None] + 1).clip(0, deepest))
         )
-    parts = _parts(log.info) | {name: space for name, space, _ in added}
+    parts = _parts(log.info)
+    for name, space, _ in added:
+        parts[next(x for count in itertools.count() if (x := name + "'" * count) not in parts)] = (
+            space
+        )
     after = np.hstack([np.zeros((log.steps, 0), np.int64), *(values for *_, values in added)])
     space = Product(tuple(parts.values()), "dict", tuple(parts))
     return replace(

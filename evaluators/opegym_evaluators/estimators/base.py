@@ -203,6 +203,8 @@ class Estimator(ABC):
     allows_learned_target: bool = False
     #: Whether it models what the logger saw in secret, or rules that out by propensities of its own.
     allows_for_confounding: bool = False
+    #: Whether it tests its errors against the past, the recorded propensities and the target's choices.
+    tests_its_state: bool = False
     #: Whether it gives bounds of its own, so that there is nothing to bootstrap.
     gives_bounds: bool = False
     #: Whether it values another policy than the logger, and so must check confounding and overlap.

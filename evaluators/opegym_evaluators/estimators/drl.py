@@ -16,7 +16,7 @@ from opegym_evaluators.premises.regressor import (
     check_ratios,
     effective_steps,
 )
-from opegym_evaluators.premises.td_errors import check_logger, check_state
+from opegym_evaluators.premises.td_errors import check_logger, check_state, check_target_columns
 from opegym_evaluators.results import Finding, Score
 
 
@@ -28,7 +28,7 @@ class DoubleRL(Estimator):
     """
 
     name, options = "drl", ("pool", "folds", "dropout_model")
-    doubly_robust = on_subsample = allows_for_drop_out = True
+    doubly_robust = on_subsample = allows_for_drop_out = tests_its_state = True
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         estimand = nuisances.estimand
@@ -47,6 +47,7 @@ class DoubleRL(Estimator):
         estimand = nuisances.estimand
         yield check_state(estimand)
         yield from check_logger(estimand)
+        yield from check_target_columns(estimand)
         yield from check_basis(estimand)
         yield from check_pooling(estimand)
         yield from check_ratios(estimand, score)

@@ -7,7 +7,8 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.options import TOTAL, History, checked_history
-from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS, past_may_serve
+from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
+from opegym_evaluators.premises.private_information import has_memory_of_its_own
 from opegym_evaluators.results import Score
 
 _ROUNDS = 3
@@ -28,7 +29,8 @@ class Recalling(Estimator):
         """Return the first result that passes the check of the state, or else the one without history."""
         history: History = ()
         found = first = run(history)
-        if not (_wanted(first) and past_may_serve(estimand.data)):
+        # No history is enough if the logger saw a state that lasts.
+        if not _wanted(first) or has_memory_of_its_own(estimand.data):
             return first
         with suppress(NotApplicableError):
             for _ in range(_ROUNDS):

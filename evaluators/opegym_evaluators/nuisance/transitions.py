@@ -1,5 +1,6 @@
 """What a Q-function needs of a log and a target, whatever the regressor."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class Layout(NamedTuple):
     layers: tuple[Layer, ...]
     #: Encodes the action as inputs, unless each action has a regression of its own.
     action_columns: ActionColumns | None
-    #: Whether the step is an input.
+    #: Whether the step is an input, which comes after the observation.
     clock: bool = False
     #: Where the discount, not a horizon, set the steps, Q does not depend on the step.
     timeless: bool = False
@@ -63,8 +64,23 @@ class Layout(NamedTuple):
         return cls(encoding(data), tuple(Layer(each, each) for each in steps), columns)
 
     @classmethod
-    def with_clock(cls, estimand: Estimand) -> "Layout":
-        """Return the layout in which every row serves every step, and the step is an input.
+    def shared(cls, estimand: Estimand) -> "Layout | None":
+        """Return the layout in which every row serves every step, if the target can be asked at any."""
+        layout, target, horizon = cls.in_bands(estimand, 1), estimand.target, estimand.data.horizon
+        every = layout.layers[0]._replace(
+            source=range(horizon - 1 if horizon else estimand.data.longest)
+        )
+        if not target.depends_on_step:
+            layers, timeless = [every], layout.steps != horizon
+        elif by_row(target.policy) is None and layout.action_columns is None:
+            layers, timeless = _phases(estimand, every), False
+        else:
+            return None
+        return layout._replace(layers=(*layers, *layout.layers[1:]), clock=False, timeless=timeless)
+
+    @classmethod
+    def in_bands(cls, estimand: Estimand, count: int) -> "Layout":
+        """Return the layout in which each of so many runs of steps shares its rows, with a trend in time.
 
         The horizon's last step has its own rows. They have no next state, and may pay a final outcome.
         """
@@ -73,21 +89,13 @@ class Layout(NamedTuple):
         if gamma < 1:
             steps = int(min(steps, np.log(_NEGLIGIBLE_DISCOUNT) / np.log(max(gamma, 1e-9)) + 1))
         has_last = steps == data.horizon == int(data.log.lengths.max())
-        shared = Layer(
-            range(steps - has_last), range(data.horizon - 1 if data.horizon else data.longest)
+        # Each band gets as many rows.
+        starts = np.quantile(
+            data.log.step[data.log.step < steps - has_last], np.arange(count) / count
         )
-        last = Layer(range(steps - 1, steps), range(steps - 1, steps))
-        return cls.by_step(estimand)._replace(layers=(shared, last)[: 1 + has_last], clock=True)
-
-    @classmethod
-    def shared(cls, estimand: Estimand) -> "Layout | None":
-        """Return the same without the clock, unless the target reads it and is known only on the rows."""
-        layout, target = cls.with_clock(estimand)._replace(clock=False), estimand.target
-        if not target.depends_on_step:
-            return layout._replace(timeless=layout.steps != estimand.data.horizon)
-        if by_row(target.policy) is not None or layout.action_columns is not None:
-            return None
-        return layout._replace(layers=(*_phases(estimand, layout.layers[0]), *layout.layers[1:]))
+        edges = sorted({*starts.astype(int).tolist(), steps - has_last, steps})
+        bands = (range(*pair) for pair in itertools.pairwise(edges))
+        return cls.by_step(estimand)._replace(layers=tuple(Layer(x, x) for x in bands), clock=True)
 
     @property
     def steps(self) -> int:
@@ -153,17 +161,21 @@ class Transitions:
         return np.asarray(weight * (1 + self.continues * ratio(len(cut), self.continues.sum())))
 
     @cached_property
+    def nearness(self) -> FloatArray:
+        """How near each logged action is to the target's likeliest, from 0 to 1."""
+        if self.logged is self.wanted:
+            taken = self.chances[np.arange(len(self.action)), self.action]
+            return ratio(taken, self.chances.max(axis=1))
+        gaps = ((self.logged - self.wanted) ** 2).sum(axis=1)
+        return np.exp(-2 * ratio(gaps, gaps.mean()))
+
+    @cached_property
     def focus(self) -> FloatArray:
         """The `weight`, lowered where the target would act otherwise.
 
         A fit then spends itself where the target goes, and its ratios jump where the target's choice does.
         """
-        if self.logged is self.wanted:
-            near = self.chances[np.arange(len(self.action)), self.action] / self.chances.max(axis=1)
-        else:
-            gaps = ((self.logged - self.wanted) ** 2).sum(axis=1)
-            near = np.exp(-2 * ratio(gaps, gaps.mean()))
-        return np.asarray(self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * near))
+        return self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * self.nearness)
 
     def onward(self, layer: Layer, rows: IntArray) -> tuple[IntArray, FloatArray]:
         """Return the next rows, and the target's chances there, which are 0 after an episode's end."""

@@ -24,7 +24,6 @@ from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.options import TOTAL
-from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.habits import is_more_than_habit, remembers_further, seldom_strays
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
@@ -92,11 +91,6 @@ def acts_late(data: Batch) -> bool:
     """Return whether an earlier action matters, but neither the step before nor the logger's memory does."""
     is_late = is_late_effect(outcomes_by_past(data))
     return is_late and _on_the_step_before(data).p_value >= CLEARLY and not logger_remembers(data)
-
-
-def past_may_serve(data: Batch) -> bool:
-    """Return whether history can make up the state. It cannot if the logger saw a part that lasts."""
-    return has_true_propensities(data) or not logger_remembers(data) or logger_adapts(data)
 
 
 def for_target(estimand: Estimand, finding: Finding, errors: FloatArray | None = None) -> Finding:

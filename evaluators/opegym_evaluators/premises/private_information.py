@@ -85,13 +85,21 @@ def check_logger_memory(data: Batch) -> Finding:
     )
 
 
+def has_memory_of_its_own(data: Batch) -> bool:
+    """Return whether the past clearly predicts the action, and neither propensities nor learning say why."""
+    if has_true_propensities(data):
+        return False
+    data = data if data.discrete else data.glimpse
+    remembers = logger_remembers(data) and (data.discrete or logger_memory_p(data) < STRICT)
+    return remembers and not logger_adapts(data)
+
+
 @cached
 def check_habit(data: Batch) -> Finding:
     """Return the check that the logger remembers only its last action, which is no sign of a hidden state."""
-    data = data if data.discrete else data.glimpse
-    if not logger_remembers(data) or logger_adapts(data):
+    if not has_memory_of_its_own(data):
         return passed("logger-remembers", CHECKS["logger-remembers"])
-    return check_logger_memory(with_history(data, (("action", 1),)).subsample)
+    return check_logger_memory(with_history(data.glimpse, (("action", 1),)).subsample)
 
 
 def logger_remembers(data: Batch) -> bool:

@@ -15,6 +15,8 @@ from opegym_evaluators.results import BiasBound, Finding, Score, tested
 
 _TOLERABLE_MISFIT = 0.1  # Of the possible returns' range.
 _MOST_UNSEEN = 4.0  # The prior's variance, over the noise's.
+_MOST_NEGATIVE = 0.5  # True ratios are never negative. This is their sum, over that of all.
+_ROUNDING = 1e-3
 _MOST_AVOIDED = 0.01  # Of the target's steps.
 _NEARER = "Log with a policy nearer the target."
 
@@ -58,25 +60,30 @@ def check_ratios(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield the checks that the log has been where the target goes."""
     fit, data = fit_linear(estimand), estimand.data
     assert score.influence is not None
-    size = effective_steps(fit)
+    # Where the fit is all but exact, the ratios have nothing to correct.
+    rounding = _ROUNDING * estimand.returns.rewards.width
+    size, is_noisy = effective_steps(fit), fit.terms.residual.std() > rounding
     yield tested(
         "low-sample-size",
         size,
-        fails=size < LEAST_SAMPLE_SIZE,
+        fails=size < (LEAST_SAMPLE_SIZE if is_noisy else 1),
         message=f"The estimate rests on about {size:,.0f} of {data.steps:,} steps. {_NEARER}",
     )
-    avoided = _avoided_share(estimand, fit)
-    rounding = (1e-3 * estimand.returns.rewards.width) ** 2
-    unseen = float(ratio(fit.q.unseen_variance, score.influence @ score.influence + rounding))
+    avoided, weight = _avoided_share(estimand, fit), fit.terms.weight
+    negative = float(ratio(-weight[weight < 0].sum(), abs(weight.sum()))) * is_noisy
+    unseen = ratio(fit.q.unseen_variance, score.influence @ score.influence + rounding**2)
+    message = (
+        f"At {avoided:.0%} of its steps the target takes an action that the logger all but never "
+        "takes there. Let the logger try it."
+        if avoided > _MOST_AVOIDED
+        else f"The target goes where the log has not been, so the value is extrapolated. {_NEARER}"
+    )
     yield tested(
         "no-overlap",
-        avoided,
-        fails=avoided > _MOST_AVOIDED or unseen > _MOST_UNSEEN,
-        message=f"At {avoided:.0%} of its steps the target takes an action that the logger all but "
-        "never takes there. Let the logger try it."
-        if avoided > _MOST_AVOIDED
-        else f"The target goes where the log has not been, so the value is extrapolated. {_NEARER}",
-        diagnostics={"extrapolation": unseen},
+        max(avoided, negative),
+        fails=avoided > _MOST_AVOIDED or negative > _MOST_NEGATIVE or unseen > _MOST_UNSEEN,
+        message=message,
+        diagnostics={"negative_weight": negative},
     )
     if data.horizon is None:
         # An episode that is cut off might have gone on to earn as much again.

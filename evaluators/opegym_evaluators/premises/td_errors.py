@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import FloatArray
-from opegym_evaluators.data import Estimand, cached, combine, common, mid_ranks
+from opegym_core.policies.columns import by_row
+from opegym_evaluators.data import Estimand, cached, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.features import indicators, standardised
 from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
@@ -30,10 +31,11 @@ _ROUNDING = 1e-4  # Of the largest reward.
 
 
 class Foreseen(NamedTuple):
-    """How the errors follow the `past`, and how far what the `propensity` knows would move the value."""
+    """How the errors follow the `past`, and how what the `logger` or `target` knows moves the value."""
 
     past: Correlation
-    propensity: Shift
+    logger: Shift
+    target: Shift
 
 
 @cached
@@ -53,19 +55,20 @@ def foreseen(estimand: Estimand) -> Foreseen:
         fit.moves.weight[rows, None] > 0
     )
     errors *= np.abs(errors) > _ROUNDING * np.abs(log.reward).max()
-    # Under the premise the errors are uncorrelated from row to row, however few the episodes are.
-    block = data.clusters.of_episodes[log.episode[rows]] if data.clusters.repeat else rows
-    later, by_window = log.step[rows, None] > 0, []
-    residuals = Residuals(errors * later, combine(block), action)
+    # The rows count as they do in the fit, which leaves the others a misfit of their own.
+    later, by_window = (log.step[rows, None] > 0) * np.sqrt(fit.moves.focus[rows, None]), []
+    residuals = Residuals(errors * later, fit.blocks(rows), action)
     for window, sums in zip(past, np.hsplit(left[:, 2:], max(len(past), 1)), strict=False):
         found = residuals.correlations(sums * later * (sums.std(axis=0) > _ROUNDING))
         by_window += [x._replace(lags=window.lags, signal=kinds[x.column]) for x in found]
-    # The ratios stand for the usual propensity, and a row's own would weigh it by this much more.
+    # The ratios stand for the usual chances of an action, and a row's own would weigh it otherwise.
     terms = fit.terms.weight[rows] * errors[:, 0] / data.weights.sum() * log.steps / len(rows)
-    moved, noise = terms * left[:, 1], np.linalg.norm(terms) * (len(rows) / log.steps) ** 0.5
-    return Foreseen(
-        clearest(by_window), Shift(float(moved.sum()), float(np.linalg.norm(moved)), float(noise))
+    noise = float(np.linalg.norm(terms)) * (len(rows) / log.steps) ** 0.5
+    by_logger, by_target = (
+        Shift(float(moved.sum()), float(np.linalg.norm(moved)), noise)
+        for moved in (terms * left[:, 1], terms * (fit.moves.nearness[rows] - 1))
     )
+    return Foreseen(clearest(by_window), by_logger, by_target)
 
 
 def _signals(fit: LinearFit, rows: np.ndarray, action: np.ndarray) -> tuple[list[str], FloatArray]:
@@ -94,7 +97,7 @@ def check_state(estimand: Estimand) -> Finding:
     if estimand.data.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")
     finding = replace(follows_the_past(foreseen(estimand).past), assumes=(WHOLE_STATE,))
-    return for_target(estimand, finding, fit_linear(estimand).terms.residual)
+    return for_target(estimand, finding)
 
 
 def check_logger(estimand: Estimand) -> Iterator[Finding]:
@@ -104,7 +107,7 @@ def check_logger(estimand: Estimand) -> Iterator[Finding]:
         yield check_private_information(data)
         yield check_habit(data)
         return
-    found = foreseen(estimand).propensity
+    found = foreseen(estimand).logger
     yield tested(
         "logger-saw-more",
         found.p_value,
@@ -114,3 +117,17 @@ def check_logger(estimand: Estimand) -> Iterator[Finding]:
         assumes=(NO_CONFOUNDER,),
         bias_bound=found.bias_bound,
     )
+
+
+def check_target_columns(estimand: Estimand) -> Iterator[Finding]:
+    """Yield the check that a target given by row knows no more of the errors than the state does."""
+    if by_row(estimand.target.policy) is not None:
+        found = foreseen(estimand).target
+        yield tested(
+            "target-saw-more",
+            found.p_value,
+            fails=found.is_clear,
+            message="The target's choices predict the regression's errors, so it acts on something "
+            "that the observation omits. Add that to observation=.",
+            bias_bound=found.bias_bound,
+        )

@@ -60,17 +60,17 @@ def check_unused_columns(estimand: Estimand, weighted: bool) -> Iterator[Finding
             yield _check_columns(estimand, WeightedRows.of(estimand, used).to_the_end(), columns)
 
 
-def check_encoder(estimand: Estimand, weights_alone: bool) -> Iterator[Finding]:
-    """Yield a doubt unless the estimate holds whatever an encoder dropped, which no test can see."""
+def check_encoder(estimand: Estimand, is_checked: bool) -> Iterator[Finding]:
+    """Yield a doubt unless the estimate holds, or `is_checked`, whatever an encoder dropped."""
     data = estimand.data
     if ENCODED in data.info.notes and (
-        data.is_censored or not weights_alone or propensity_source(estimand) != "recorded"
+        data.is_censored or not is_checked or propensity_source(estimand) != "recorded"
     ):
         yield untested(
             "logger-saw-more",
-            "The encoder may drop what the logger, the target or the outcome depends on. Only a "
-            "weighted method with recorded propensities, and no drop-out, holds anyway. If the "
-            "features are all that matters, record them as the observation.",
+            "The encoder may drop what the logger, the target or the outcome depends on. Only the "
+            "weighted methods and 'drl' allow for that, with recorded propensities and no drop-out. "
+            "If the features are all that matters, record them as the observation.",
         )
 
 

@@ -31,7 +31,7 @@ def room(moves: Transitions) -> int:
 
 def rough_basis(moves: Transitions) -> Basis:
     """Return the basis in which each input bends by itself, if there is room for that."""
-    bent = amounts(moves.logged)
+    bent = _may_bend(moves)
     return Basis.additive(moves.logged.shape[1], bent[: len(bent) * (3 * len(bent) <= room(moves))])
 
 
@@ -42,8 +42,10 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     metric = _gradients(moves, rough, shuffled[:_ROWS_FOR_GRADIENTS])
     metric += _curvature(moves, residual, shuffled[:_ROWS_FOR_CURVATURE])
     metric += _leading_to(moves, metric, shuffled[:_ROWS_FOR_CURVATURE])
+    if moves.layout.clock:
+        metric[moves.layout.encoding.width] = metric[:, moves.layout.encoding.width] = 0
     spare, matters = room(moves), np.diag(metric)
-    bent = amounts(inputs)
+    bent = _may_bend(moves)
     bent = bent[matters[bent] > _NEGLIGIBLE * matters.max(initial=0)]
     bent = np.sort(bent[np.argsort(-matters[bent])[: min(_MOST_BENT, spare // 6)]])
     sizes, axes = (x[..., ::-1] for x in np.linalg.eigh(metric))
@@ -57,6 +59,12 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     return Basis(
         bent, axes * scale, *_spread_out(position * scale, min(spare, _MOST_CENTRES, 10**count - 1))
     )
+
+
+def _may_bend(moves: Transitions) -> IntArray:
+    """Return the inputs that are amounts. Curves in the step would blur it, and grow with each backup."""
+    found = amounts(moves.logged)
+    return found[found != moves.layout.encoding.width] if moves.layout.clock else found
 
 
 def _spread_out(points: FloatArray, count: int) -> tuple[FloatArray, FloatArray]:

@@ -15,9 +15,10 @@ from opegym_evaluators.nuisance.linear.directions import fine_basis, rough_basis
 from opegym_evaluators.nuisance.linear.q import Features, LinearQ
 from opegym_evaluators.nuisance.transitions import Layout, Transitions
 
-_SHORT, _ROWS_FOR_A_STEP, _MOST_PHASES = 6, 100, 8
+_SHORT, _LONG, _ROWS_FOR_A_STEP, _MOST_PHASES = 6, 30, 100, 8
 _BANDS, _COMMON_ACTIONS, _LEADING_AXES = 10, 4, 3
-_ROWS_COMPARED = 10_000
+_ROWS_COMPARED, _STRETCH = 10_000, 150
+_ROWS_FOR_A_BAND, _MOST_BANDS = 400, 8
 #: Noisy problems stay under 0.1, and the classic control tasks, which miss by far, are over 0.3.
 _MOST_MISFIT = 0.15
 
@@ -38,6 +39,12 @@ class LinearFit:
         self.layer = np.searchsorted(
             [x.source.stop for x in layout.layers], moves.log.step, "right"
         )
+
+    def blocks(self, rows: IntArray) -> IntArray:
+        """Return which rows' errors may go together: a unit's, or those of a stretch of one episode."""
+        data, log = self.moves.estimand.data, self.moves.log
+        stretch = log.step[rows] // _STRETCH * (not data.clusters.repeat)
+        return combine(data.clusters.of_episodes[log.episode[rows]], stretch)
 
     def unexplained(self, rows: IntArray, columns: FloatArray) -> FloatArray:
         """Return what the basis leaves of some rows' columns, by a fit to the other folds."""
@@ -92,14 +99,16 @@ class LinearFit:
     def step_effect(self) -> Correlation:
         """How the residuals of the steps that share their rows follow the step."""
         moves, log = self.moves, self.moves.log
-        rows = np.flatnonzero(moves.weight * (self.layer == 0))
+        shared = [index for index, x in enumerate(moves.layout.layers) if len(x.source) > 1]
+        rows = np.flatnonzero(moves.weight * np.isin(self.layer, shared))
         residual, step = self.terms.residual[rows], log.step[rows]
         if not (moves.layout.pooled and residual.std() > 1e-4 * np.abs(log.reward).max()):
             return Correlation()
         position = standardised(moves.logged[rows] @ self.q.basis.axes[:, :_LEADING_AXES])
         slopes, action = np.column_stack([np.ones(len(rows)), position]), moves.action[rows]
         action, band = common(action, _COMMON_ACTIONS), _bands(step)
-        values = (standardised(residual[:, None]), np.arange(len(rows)))
+        root = np.sqrt(moves.focus[rows, None])
+        values, slopes = (root * residual[:, None], self.blocks(rows)), root * slopes
         trend = Residuals(*values, action).correlations(slopes * standardised(1.0 * step[:, None]))
         return clearest(trend + Residuals(*values, combine(band, action)).correlations(slopes))
 
@@ -113,7 +122,9 @@ def fit_linear(estimand: Estimand) -> LinearFit:
     """Return the fit on the first layout whose residuals do not follow the step."""
     for layout in layouts(estimand):
         fit = LinearFit(estimand, layout)
-        if fit.step_effect.p_value >= LEVEL or fit.misfit:
+        # Long control tasks fit badly in any layout, for another reason than the step.
+        is_control = estimand.data.longest > _LONG and fit.misfit > fit.step_effect.size
+        if is_control or (fit.step_effect.p_value >= LEVEL and not fit.misfit):
             break
     return fit
 
@@ -121,8 +132,8 @@ def fit_linear(estimand: Estimand) -> LinearFit:
 def layouts(estimand: Estimand) -> Iterator[Layout]:
     """Yield the layouts to try, from the one that shares most. Short episodes need not share at all."""
     data, pool, actions = estimand.data, estimand.options.pool, estimand.data.info.action_space
-    enough = _ROWS_FOR_A_STEP * (spaces.size(actions) if spaces.is_finite(actions) else 1)
-    has_rows = np.bincount(data.log.lengths)[-1] >= enough
+    count = spaces.size(actions) if spaces.is_finite(actions) else 1
+    has_rows = np.bincount(data.log.lengths)[-1] >= _ROWS_FOR_A_STEP * count
     if data.longest == 1 or pool is False or (pool is None and has_rows and data.longest <= _SHORT):
         yield Layout.by_step(estimand)
         return
@@ -132,6 +143,8 @@ def layouts(estimand: Estimand) -> Iterator[Layout]:
         if pool:
             return
     if not has_rows:
-        yield Layout.with_clock(estimand)
+        yield Layout.in_bands(
+            estimand, min(1 + data.steps // (_ROWS_FOR_A_BAND * count), _MOST_BANDS)
+        )
     if has_rows or data.longest <= data.episodes:
         yield Layout.by_step(estimand)

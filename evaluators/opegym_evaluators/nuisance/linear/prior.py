@@ -6,6 +6,7 @@ curves each have a prior variance for both, in units of the noise's variance.
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, cholesky
@@ -19,6 +20,19 @@ _VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0, 1e3)
 _FLAT = 1e8
 # An estimate that is smoothed as far as predicts best has a bias that its interval does not show.
 _TOLERATED_LOSS = 1.0  # Of log likelihood.
+
+
+class Prior(NamedTuple):
+    """The `likeliest` variances, the `loosest` that are nearly as likely, and that of the `noise`."""
+
+    likeliest: Variances = ROUGH
+    loosest: Variances = ROUGH
+    noise: float = 0.0
+
+    def variances(self, looseness: float) -> Variances:
+        """Return the loosest, with the curves' raised to so many times the likeliest, or lowered so."""
+        factor = np.array([1, looseness, 1, looseness])
+        return tuple(np.maximum(factor * self.likeliest, factor.clip(max=1) * self.loosest))
 
 
 def penalty(variances: Variances, actions: int, width: int, straight: int) -> FloatArray:
@@ -37,8 +51,8 @@ def penalty(variances: Variances, actions: int, width: int, straight: int) -> Fl
     return np.asarray(apart + together)
 
 
-def likeliest(sums: FloatArray, straight: int) -> tuple[Variances, float]:
-    """Return the variances by marginal likelihood, and the noise's. `sums` is Σ (φ, y)(φ, y)ᵀ by action."""
+def likeliest(sums: FloatArray, straight: int) -> Prior:
+    """Return the prior by marginal likelihood. `sums` is Σ (φ, y)(φ, y)ᵀ by action."""
     actions, width = len(sums), sums.shape[1] - 1
     response, squares = sums[:, :-1, -1].ravel(), sums[:, -1, -1].sum()
     joint = block_diag(*sums[:, :-1, :-1], squares * (1 + 1e-6) + 1e-300)
@@ -56,22 +70,25 @@ def likeliest(sums: FloatArray, straight: int) -> tuple[Variances, float]:
         loss = rows * np.log(diagonal[-1]) + np.log(diagonal[:-1]).sum() + volume
         return float(loss), float(diagonal[-1] ** 2 / rows)
 
-    best = ROUGH
+    best, loosest = ROUGH, list(ROUGH)
     for index in (1, 3, 0, 2) if actions > 1 else (1, 0):
         path = [(*best[:index], x, *best[index + 1 :]) for x in _VARIANCES]
-        best = _loosest(path, _VARIANCES.index(best[index]), lambda each: fit(each)[0])
-    return best, fit(best)[1]
+        best, loose = _walk(path, _VARIANCES.index(best[index]), lambda each: fit(each)[0])
+        loosest[index] = loose[index]
+    return Prior(best, tuple(loosest), fit(best)[1])
 
 
-def _loosest(path: list[Variances], at: int, loss: Callable[[Variances], float]) -> Variances:
-    """Return the last on a path that is nearly the likeliest, walking from one place on it."""
+def _walk(
+    path: list[Variances], at: int, loss: Callable[[Variances], float]
+) -> tuple[Variances, Variances]:
+    """Return the likeliest on a path, and the last that is nearly so, walking from one place on it."""
     for way in (1, -1):
         while (
             0 <= at + way < len(path)
             and loss(path[at + way]) < loss(path[at]) - _TOLERATED_LOSS / 4
         ):
             at += way
-    least = loss(path[at])
-    while at + 1 < len(path) and loss(path[at + 1]) <= least + _TOLERATED_LOSS:
-        at += 1
-    return path[at]
+    last = at
+    while last + 1 < len(path) and loss(path[last + 1]) <= loss(path[at]) + _TOLERATED_LOSS:
+        last += 1
+    return path[at], path[last]

@@ -17,7 +17,7 @@ from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, matvec, ratio, vecdot
 from opegym_core.models.basis import Basis
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, in_blocks
-from opegym_evaluators.nuisance.linear.prior import ROUGH, likeliest, penalty
+from opegym_evaluators.nuisance.linear.prior import Prior, likeliest, penalty
 from opegym_evaluators.nuisance.transitions import Layer, StepQ, Transitions
 
 _LARGEST = 1e70  # Keeps a fit that diverges finite.
@@ -87,7 +87,7 @@ class _Block(NamedTuple):
 
 
 class Backup:
-    """One layer's sums by fold, and the prior's `variances` and the `noise` that a `guide` shows.
+    """One layer's sums by fold, and the `prior` that a `guide` shows.
 
     The guide is a rough reward plus next value for each row.
     """
@@ -111,9 +111,7 @@ class Backup:
                 shares = ahead[some] * (root[some] * chance[some, None])
                 cross[fold, action, :, wanted] += scaled[some, :width].T @ shares
         whole, self.own_gram = sums.sum(axis=0), sums[..., :width, :width].copy()
-        self.variances, self.noise = (
-            (ROUGH, 0.0) if guide is None else likeliest(whole[:, :-1, :-1], self._straight)
-        )
+        self.prior = Prior() if guide is None else likeliest(whole[:, :-1, :-1], self._straight)
         sums, size = folds.training_sums(sums), actions * width
         self.gram, self.response = (
             sums[..., :width, :width],
@@ -124,9 +122,8 @@ class Backup:
         self.trained = ratio(sums[:, :, 0, 0].sum(axis=1), whole[:, 0, 0].sum())
 
     def penalty(self, looseness: float) -> FloatArray:
-        """Return Λ, with the curves' variances so many times the likeliest."""
-        variances = tuple(np.multiply(self.variances, [1, looseness, 1, looseness]))
-        return penalty(variances, *self.gram.shape[1:3], self._straight)
+        """Return Λ."""
+        return penalty(self.prior.variances(looseness), *self.gram.shape[1:3], self._straight)
 
     def inverses(self, looseness: float) -> FloatArray:
         """Return G for each fold that is left out."""
@@ -178,9 +175,11 @@ class LinearQ:
         self.unseen_variance = 0.0
         for backup in backups:
             total = ratios[:, backup.layer.steps].sum(axis=1).mean(axis=0)
-            self.unseen_variance += backup.noise * float(total @ backup.penalty(looseness) @ total)
+            self.unseen_variance += backup.prior.noise * float(
+                total @ backup.penalty(looseness) @ total
+            )
             ratios[:, backup.layer.steps] *= weights.sum() * backup.trained[:, None, None]
-        self.ratios, self.noises = ratios.reshape(shape), [backup.noise for backup in backups]
+        self.ratios, self.noises = ratios.reshape(shape), [backup.prior.noise for backup in backups]
 
     def _forwards(
         self, backups: list[Backup], inverses: list[FloatArray], start: FloatArray
