@@ -17,7 +17,7 @@ from opegym_evaluators.premises.regressor import (
     effective_steps,
 )
 from opegym_evaluators.premises.td_errors import check_logger, check_state, check_target_columns
-from opegym_evaluators.results import Finding, Score
+from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
 
 class DoubleRL(Estimator):
@@ -36,12 +36,16 @@ class DoubleRL(Estimator):
         batch, fit = estimand.data, fit_linear(estimand)
         starts, corrections = batch.weights * fit.first_values, fit.terms.correction
         value, influence = _mean(batch, starts + batch.discounted_sums(corrections, 1))
+        plug_in = _mean(batch, starts)[0]
+        # What is left of both fits' errors is smaller than the first's, which the correction shows.
+        left = abs(value - plug_in) / 2
         diagnostics = {
             "pooled": fit.q.layout.pooled,
             "effective_steps": effective_steps(fit),
-            "plug_in_value": _mean(batch, starts)[0],
+            "plug_in_value": plug_in,
         }
-        return Score(value, influence, fit.q.unseen_variance, diagnostics=diagnostics)
+        bias = {ESTIMATOR: BiasBound(left, left)}
+        return Score(value, influence, fit.q.unseen_variance, bias, diagnostics=diagnostics)
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         estimand = nuisances.estimand

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.columns import by_row
 from opegym_evaluators.data import Estimand, cached, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
@@ -71,7 +71,7 @@ def foreseen(estimand: Estimand) -> Foreseen:
     return Foreseen(clearest(by_window), by_logger, by_target)
 
 
-def _signals(fit: LinearFit, rows: np.ndarray, action: np.ndarray) -> tuple[list[str], FloatArray]:
+def _signals(fit: LinearFit, rows: IntArray, action: IntArray) -> tuple[list[str], FloatArray]:
     """Return what each row may leave behind, standardised, with the kind of each column."""
     moves, log, width = fit.moves, fit.moves.log, fit.q.layout.encoding.width
     inputs = moves.logged[rows]
@@ -83,9 +83,7 @@ def _signals(fit: LinearFit, rows: np.ndarray, action: np.ndarray) -> tuple[list
     parts = {
         "observation": inputs[:, :width] @ fit.q.basis.axes[:width, :_LEADING_AXES],
         "action": taken[:, : 2 * _MOST_ACTIONS],
-        "reward": np.column_stack(
-            [mid_ranks(log.reward[rows], 0 * rows), fit.terms.residual[rows]]
-        ),
+        "reward": mid_ranks(log.reward[rows], 0 * rows)[:, None],
     }
     kinds = [kind for kind, columns in parts.items() for _ in columns.T]
     return kinds, standardised(np.hstack(list(parts.values())))

@@ -26,6 +26,9 @@ _MOST_MISFIT = 0.15
 class LinearFit:
     """A `LinearQ`, with its held-out terms on the `moves` that it was fitted on."""
 
+    #: Whether it predicts better than a layout that shares fewer rows.
+    is_best = False
+
     def __init__(self, estimand: Estimand, layout: Layout) -> None:
         self.moves = moves = Transitions(estimand, layout)
         folds = folds_of(estimand.data, estimand.options.folds, estimand.options.seed)
@@ -38,6 +41,13 @@ class LinearFit:
         #: The first layer that learns from each row. Past the last, none does.
         self.layer = np.searchsorted(
             [x.source.stop for x in layout.layers], moves.log.step, "right"
+        )
+
+    def loss(self, response: FloatArray) -> float:
+        """Return the held-out squared error of a regression of a number for each row."""
+        rows = self.moves.estimand.data.spaced_rows
+        return float(
+            self.moves.focus[rows] @ self.unexplained(rows, response[rows, None])[:, 0] ** 2
         )
 
     def blocks(self, rows: IntArray) -> IntArray:
@@ -119,12 +129,19 @@ def _bands(step: IntArray) -> IntArray:
 
 @cached
 def fit_linear(estimand: Estimand) -> LinearFit:
-    """Return the fit on the first layout whose residuals do not follow the step."""
-    for layout in layouts(estimand):
-        fit = LinearFit(estimand, layout)
+    """Return the fit that shares most rows between steps, unless its errors show that it should not."""
+    others = layouts(estimand)
+    fit = LinearFit(estimand, next(others))
+    for layout in others:
         # Long control tasks fit badly in any layout, for another reason than the step.
         is_control = estimand.data.longest > _LONG and fit.misfit > fit.step_effect.size
         if is_control or (fit.step_effect.p_value >= LEVEL and not fit.misfit):
+            break
+        other, guide = LinearFit(estimand, layout), fit.terms.backed_up
+        if other.loss(guide) < fit.loss(guide) or (fit.misfit and not other.misfit):
+            fit = other
+        else:  # What seemed the step's effect costs less than sharing fewer rows would.
+            fit.is_best = True
             break
     return fit
 
