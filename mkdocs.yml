@@ -20,6 +20,7 @@ nav:
       - Tables about people: people.md
       - Recording: recording.md
       - Choosing a method: methods.md
+      - Several steps with features: several-steps.md
       - Your own models: your-own-models.md
       - Your own estimator: your-own-estimator.md
       - Decisions: decisions.md

@@ -91,7 +91,8 @@ def evaluate(
         environment. The result's `assumptions` say how it was read.
     method : str or Estimator, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
-        and "wdr", and the direct ones are "model", "fqe" and "simulator". "adaptive" and "certified"
+        and "wdr", and the direct ones are "model", "fqe" and "simulator". "drl" is doubly robust
+        over many steps with features. "adaptive" and "certified"
         allow for a logger that learned. "latent", "weighted-model", "proximal", "proximal-history",
         "decoupled" and "bounds" allow for one that saw hidden state. "pseudo-inverse" is for slates.
         docs/methods.md says what each needs. An instance of your own `Estimator` serves as any does.
@@ -124,6 +125,10 @@ def evaluate(
         Which propensities to weight by. By default the recorded ones serve if they are believable.
     pool : bool, optional
         Whether all steps share one model. By default they do, unless a test shows that they differ.
+    history : int or dict, optional
+        The past that joins the observation in the state: the observation, action and reward of so many
+        steps, or by column a number of steps, "total" for its running total, or a list of both, as in
+        {"action": 2}. The target still sees only its observation. By default "auto" adds what matters.
     learned : bool, optional
         Whether the target was fitted on this log, which makes the usual estimates optimistic. By
         default that is tested, and False is believed. A policy from `improve` is scored on the
@@ -152,8 +157,7 @@ def evaluate(
     q_model : model, function or columns, optional
         For "dr", "wdr" and "fqe", the target's return from each action onwards, in the same forms.
         "fqe" takes only a model. With features and one step, the default is the best of a linear, a
-        smooth and a boosted model by held-out loss. For several steps, it is ridge regression on the
-        inputs and on radial basis functions, for each action.
+        smooth and a boosted model by held-out loss. For several steps, it is "drl"'s regression.
     dropout_model : model, function or column, optional
         The chance that an episode drops out after a row, in the same forms, with one column.
     encoder : function, optional

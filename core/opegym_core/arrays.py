@@ -74,7 +74,7 @@ def outside(values: Array, low: float, high: float) -> BoolArray:
     return np.asarray((values < low - slack * abs(low)) | (values > high + slack * abs(high)))
 
 
-def ratio(top: Array, bottom: Array | float) -> FloatArray:
+def ratio(top: Array | float, bottom: Array | float) -> FloatArray:
     """Return top / bottom, and 0 where bottom is 0."""
     result = np.zeros(np.broadcast_shapes(np.shape(top), np.shape(bottom)))
     np.divide(top, bottom, out=result, where=np.not_equal(bottom, 0))

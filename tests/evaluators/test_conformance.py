@@ -181,7 +181,10 @@ ASSUMPTIONS = {
     **dict.fromkeys(WEIGHTED, ("known_propensities", "accounted_episodes", "overlap")),
     "model": [*MARKOV, "no_confounding", "fixed_logger"],
     "weighted-model": [*MARKOV, "true_propensities", "possible_actions"],
-    "fqe": ["sound_regressor", "no_confounding", "observed_state", "fixed_logger"],
+    **{
+        name: ["sound_regressor", "no_confounding", "observed_state", "fixed_logger"]
+        for name in ("drl", "fqe")
+    },
     "adaptive": [*MARKOV, "no_confounding"],
     "certified": ["no_confounding", "observed_state"],
     **dict.fromkeys(PROXIES, ("strong_proxy", "fixed_logger", "finished_episodes")),

@@ -24,7 +24,7 @@ REFUSED = {
 #: Right values that one check doubts, although it passes on the plain log.
 DOUBTED = {
     # The test for hidden state counts rows, and so takes exact copies for a pattern.
-    **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "fqe", "simulator")},
+    **{(m, "unit"): "hidden-state" for m in ("model", "weighted-model", "drl", "fqe", "simulator")},
     # What is left of the episodes is too little for these proxies.
     **{(m, d): "weak-proxy" for m in ("proximal", "decoupled") for d in ("weight", "by")},
     ("decoupled", "drop-out"): "weak-proxy",

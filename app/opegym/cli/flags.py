@@ -123,6 +123,7 @@ ESTIMATING: Flags = {
     "q_model": (list[str], f"Each action's return, in columns of {_PREDICTIONS}"),
     "dropout_model": (str, "The column of out-of-fold chances of dropping out after a row."),
     "pool": (bool, "Whether steps share one model. By default, unless they differ."),
+    "history": (list[str], "The past to add to the state: N steps, COLUMN=N or COLUMN=total."),
     "learned": (bool, "Whether the policy was fitted on this log. By default, tested."),
     "clip": (float, "The largest weight to allow."),
     "interval": (str, "'influence' (the default) or 'bootstrap'."),

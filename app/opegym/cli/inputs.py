@@ -92,6 +92,8 @@ def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in estimating.items() if name != "in_memory"}
     if "propensities" in options:  # The flag --propensity already names a column.
         options["propensity"] = options.pop("propensities")
+    if "history" in options:
+        options["history"] = _history(options["history"])
     if ":" in options.get("method", ""):
         options["method"] = imported_estimator(estimating["method"])
         if not isinstance(options["method"], opegym.Estimator):
@@ -101,6 +103,14 @@ def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
         if isinstance(columns, dict):
             options[name] = {literal(action): column for action, column in columns.items()}
     return options
+
+
+def _history(texts: list[str]) -> Any:
+    """Return a number of steps, or each column's reaches."""
+    if len(texts) == 1 and "=" not in texts[0]:
+        return literal(texts[0])
+    pairs = [text.rpartition("=") for text in texts]
+    return {name: [literal(x) for each, _, x in pairs if each == name] for name, _, _ in pairs}
 
 
 def imported_estimator(name: str) -> Any:

@@ -75,7 +75,7 @@ def agreement(results: Mapping[str, Result]) -> Figure:
     for name, chosen in list(results.items())[:MOST_LINES]:
         estimand, usual = chosen.estimand, ["wpdis"]
         if not _has_many_actions(estimand):
-            usual += ["wdr", "model" if estimand.has_tables else "fqe"]
+            usual += ["wdr", "model" if estimand.has_tables else "drl"]
         found = {chosen.estimate.method: chosen.estimate}
         for method in (*chosen.alternatives, *(METHODS[x] for x in usual)):
             if method.name not in found:

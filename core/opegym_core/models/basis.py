@@ -67,7 +67,7 @@ class Basis(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self(np.zeros((1, len(self.axes)))).shape[1]
+        return int(self(np.zeros((1, len(self.axes)))).shape[1])
 
     def __call__(self, inputs: FloatArray) -> FloatArray:
         position = inputs @ self.axes

@@ -203,8 +203,10 @@ TABLE = (
         "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,
         "features", "wdr wpdis", "latent fqe"),
+    Row(lambda x: x.features and x.has_own_q, _FEATURES,
+        "features", "wdr wpdis", "latent fqe", shows_last=True),
     # What the logger saw in secret spoils any model of the features, and their past does not mend that.
-    Row(lambda x: x.features and (x.has_own_q or x.logger_has_memory), _FEATURES,
+    Row(lambda x: x.features and x.logger_has_memory, _FEATURES,
         "features", "wdr wpdis", "latent drl", shows_last=True),
     Row(lambda x: x.features and x.weights_serve, _FEATURES,
         "features", "wdr wpdis drl+", "latent"),

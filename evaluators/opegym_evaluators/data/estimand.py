@@ -140,7 +140,7 @@ class Target:
         if isinstance(policy, ContinuousPolicy) and policy.deterministic:
             raise NotApplicableError(
                 "A deterministic target never repeats a logged continuous action, so weights "
-                "cannot evaluate it. Use 'simulator' or 'fqe'."
+                "cannot evaluate it. Use 'drl' or 'simulator'."
             )
         if self.lookup is not None:
             table, place = self.lookup.by_row(log.step)

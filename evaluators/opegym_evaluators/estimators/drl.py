@@ -49,10 +49,10 @@ class DoubleRL(Estimator):
 
     def check(self, data: Dataset, nuisances: Nuisances, score: Score) -> Iterator[Finding]:
         estimand = nuisances.estimand
+        yield from check_basis(estimand)
         yield check_state(estimand)
         yield from check_logger(estimand)
         yield from check_target_columns(estimand)
-        yield from check_basis(estimand)
         yield from check_pooling(estimand)
         yield from check_ratios(estimand, score)
 

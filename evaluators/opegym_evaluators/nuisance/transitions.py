@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, ratio, vecdot
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals, vecdot
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.policies.columns import by_row
@@ -125,7 +125,7 @@ class Transitions:
     def __init__(self, estimand: Estimand, layout: Layout, model: Any = None) -> None:
         self.estimand, self.layout, self.log = estimand, layout, estimand.log
         log, columns = self.log, layout.action_columns
-        self.logged: Any
+        seen: Any
         if model is None:
             seen = context(estimand.data, layout.encoding)[
                 :, : layout.encoding.width + layout.clock
@@ -158,7 +158,15 @@ class Transitions:
         weight = fit_weights(data, self.estimand.options).copy()
         weight[cut] = 0
         # The rows that go on stand in for those where the recording stopped, or endings would seem commoner.
-        return np.asarray(weight * (1 + self.continues * ratio(len(cut), self.continues.sum())))
+        return np.asarray(weight * (1 + self.continues * len(cut) / max(self.continues.sum(), 1)))
+
+    @cached_property
+    def worth(self) -> float:
+        """What a row tells, beside an independent one, if a unit's episodes have like returns."""
+        data = self.estimand.data
+        returns = data.discounted_sums(self.log.reward, 1)
+        by_unit = totals(data.clusters.of_episodes, centred := returns - returns.mean(), 0)
+        return min(float(ratio(centred @ centred, by_unit @ by_unit)) or 1.0, 1.0)
 
     @cached_property
     def nearness(self) -> FloatArray:
@@ -175,7 +183,7 @@ class Transitions:
 
         A fit then spends itself where the target goes, and its ratios jump where the target's choice does.
         """
-        return self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * self.nearness)
+        return self.worth * self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * self.nearness)
 
     def onward(self, layer: Layer, rows: IntArray) -> tuple[IntArray, FloatArray]:
         """Return the next rows, and the target's chances there, which are 0 after an episode's end."""

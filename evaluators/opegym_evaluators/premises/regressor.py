@@ -72,8 +72,8 @@ def check_ratios(estimand: Estimand, score: Score) -> Iterator[Finding]:
         message=f"The estimate rests on about {size:,.0f} of {data.steps:,} steps. {_NEARER}",
     )
     avoided, weight = _avoided_share(estimand, fit), fit.terms.weight
-    negative = float(ratio(-weight[weight < 0].sum(), abs(weight.sum()))) * is_noisy
-    unseen = ratio(fit.q.unseen_variance, score.influence @ score.influence + rounding**2)
+    negative = float(ratio(-weight[weight < 0].sum(), abs(weight.sum()))) * bool(is_noisy)
+    unseen = float(ratio(fit.q.unseen_variance, score.influence @ score.influence + rounding**2))
     message = (
         f"At {avoided:.0%} of its steps the target takes an action that the logger all but never "
         "takes there. Let the logger try it."

@@ -12,7 +12,7 @@ PREMISES = {
         "too-few-states": "The hidden states explain how the past predicts the future.",
         "ambiguous-fit": "Models that fit equally well agree on the value.",
         "failed-backtest": "The simulator reproduces held-out episodes' returns and endings.",
-        "diverged": "The fitted Q-values are possible ones.",
+        "diverged": "The fitted Q-values are possible ones, and the fit is stable.",
         "endless-episodes": "The target's episodes end in the fitted model.",
         "impossible-value": "The value is a possible return.",
         "slots-interact": "There is no sign that the target's items earn otherwise together than apart.",

@@ -126,7 +126,7 @@ def test_a_deterministic_continuous_target():
     ):  # Left alone, auto takes the simulator.
         estimate = opegym.evaluate(log, policy, **options)
         assert (estimate.method, estimate.value) == ("fqe", pytest.approx(truth, abs=0.06))
-    with pytest.raises(opegym.OpegymError, match="Use 'simulator' or 'fqe'"):
+    with pytest.raises(opegym.OpegymError, match="Use 'drl' or 'simulator'"):
         opegym.evaluate(log, policy, method="pdis")
 
 

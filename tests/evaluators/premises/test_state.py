@@ -39,11 +39,15 @@ WHEN_LOW = np.repeat([[0.1, 0.2, 0.7], [0.2, 0.6, 0.2], [0.7, 0.2, 0.1]], [2, 3,
 
 
 @pytest.mark.parametrize(("lead_time", "logger"), [(2, AT_RANDOM), (4, WHEN_LOW), (7, AT_RANDOM)])
-def test_orders_that_arrive_late_are_doubted_and_the_message_says_how_late(lead_time, logger):
+def test_orders_that_arrive_late_are_recalled_or_doubted_and_the_message_says_how_late(
+    lead_time, logger
+):
     log = shop_log(lead_time, logger, 500, seed=0)
     truth = shop_log(lead_time, np.eye(3)[[0] * 11], 5000, seed=1).returns().mean()
     found, modelled = opegym.evaluate(log, 0), opegym.evaluate(log, 0, method="model")
-    assert found.verdict == modelled.verdict == "doubtful"
+    assert modelled.verdict == "doubtful"
+    assert found.verdict == ("supported" if lead_time == 2 else "doubtful")
+    assert found.verdict == "doubtful" or truth in found.interval
     assert truth not in modelled.interval
     assert f"the action {lead_time if lead_time < 5 else '5 to 8'} steps before" in str(modelled)
 

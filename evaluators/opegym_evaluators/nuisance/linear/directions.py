@@ -24,7 +24,7 @@ _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
 def room(moves: Transitions) -> int:
     """Return how many curves each action can afford."""
     layers, inputs = moves.layout.layers, moves.logged.shape[1]
-    rows = len(layers[0].rows(moves.log))
+    rows = round(len(layers[0].rows(moves.log)) * moves.worth)
     most = min(_MOST_COEFFICIENTS, (_ALL_LAYERS / len(layers)) ** 0.5, rows / _ROWS_A_COEFFICIENT)
     return max(int(most / moves.actions) - inputs - 1, 0)
 
@@ -70,7 +70,11 @@ def _may_bend(moves: Transitions) -> IntArray:
 def _spread_out(points: FloatArray, count: int) -> tuple[FloatArray, FloatArray]:
     """Return centres, each the point farthest from those before, and radii that shrink as they crowd."""
     points = points[: 5 * count]
-    chosen, radii, distance = [], [], np.full(len(points), float(points.shape[1]) ** 0.5)
+    chosen, radii, distance = (
+        list[int](),
+        list[float](),
+        np.full(len(points), float(points.shape[1]) ** 0.5),
+    )
     while len(chosen) < count and distance.max() > 1e-6:
         chosen.append(int(distance.argmax()))
         radii.append(distance.max())

@@ -102,8 +102,8 @@ class LinearFit:
         if odd.any() and not odd.all():
             pairs.append((rows[odd], rows[~odd][KDTree(position[~odd]).query(position[odd])[1]]))
         # Each is taken at the low end of its own noise.
-        found = max(ratio(ranks[a] @ ranks[b] - 2 * len(a) ** 0.5, len(a)) for a, b in pairs)
-        return float(found) * (found > _MOST_MISFIT)
+        found = max(float(ratio(ranks[a] @ ranks[b] - 2 * len(a) ** 0.5, len(a))) for a, b in pairs)
+        return found if found > _MOST_MISFIT else 0.0
 
     @cached_property
     def step_effect(self) -> Correlation:
@@ -119,7 +119,9 @@ class LinearFit:
         action, band = common(action, _COMMON_ACTIONS), _bands(step)
         root = np.sqrt(moves.focus[rows, None])
         values, slopes = (root * residual[:, None], self.blocks(rows)), root * slopes
-        trend = Residuals(*values, action).correlations(slopes * standardised(1.0 * step[:, None]))
+        trend = Residuals(*values, action).correlations(
+            slopes * standardised(step[:, None].astype(np.float64))
+        )
         return clearest(trend + Residuals(*values, combine(band, action)).correlations(slopes))
 
 

@@ -15,7 +15,7 @@ from opegym_core.arrays import FloatArray
 
 #: The shared lines and curves, and then the departures of each.
 Variances = tuple[float, ...]
-ROUGH = (1.0, 0.01, 0.1, 0.01)
+ROUGH: Variances = (1.0, 0.01, 0.1, 0.01)
 _VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0, 1e3)
 _FLAT = 1e8
 # An estimate that is smoothed as far as predicts best has a bias that its interval does not show.

@@ -53,7 +53,8 @@ class Features:
                 np.flatnonzero(group == each), 1 + _ENTRIES_AT_ONCE // self.width
             ):
                 here, ahead = self(moves.logged, rows[some]), self(moves.wanted, later[some])
-                yield _Block(*divmod(each, moves.actions), rows[some], here, ahead, chances[some])
+                fold, action = divmod(each, moves.actions)
+                yield _Block(fold, action, rows[some], here, ahead, chances[some])
 
     def starts(self) -> Iterator[tuple[IntArray, FloatArray]]:
         """Yield some first rows at a time, with the target's mean of φ there."""
@@ -123,7 +124,8 @@ class Backup:
 
     def penalty(self, looseness: float) -> FloatArray:
         """Return Λ."""
-        return penalty(self.prior.variances(looseness), *self.gram.shape[1:3], self._straight)
+        actions, width = self.gram.shape[1:3]
+        return penalty(self.prior.variances(looseness), actions, width, self._straight)
 
     def inverses(self, looseness: float) -> FloatArray:
         """Return G for each fold that is left out."""

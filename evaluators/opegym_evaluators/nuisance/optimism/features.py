@@ -32,7 +32,7 @@ def beyond_a_model(
     if are_many := action.max() >= 10:  # Then they share one model.
         columns, action = [*columns, data.log.action], np.zeros_like(action)
     inputs = np.nan_to_num(np.column_stack(columns).astype(np.float64), posinf=0, neginf=0)
-    by_row = favour @ outcome / data.steps
+    by_row = float(favour @ outcome) / data.steps
     outcome = outcome - _linear(inputs, action, outcome)
     if _lead(data, favour, outcome) < CLEAR / 2 or _follows_from_q(whole, by_row):
         return Optimism()
