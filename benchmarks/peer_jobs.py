@@ -67,6 +67,47 @@ def neural_fqe(observation, action, reward, terminal, timeout, start, gamma, upd
     }
 
 
+def offline_rl(observation, action, reward, terminal, timeout, start, advice, updates, folder):
+    """d3rlpy's FQE of the `advice`, and its learners, whose policies go into the `folder`."""
+    import d3rlpy
+    import torch
+
+    torch.set_num_threads(1)
+    d3rlpy.seed(0)
+    quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
+    found, algos = {}, d3rlpy.algos
+
+    def fit(name, learner, dataset):
+        began = time.process_time()
+        learner.fit(dataset, n_steps=int(updates), n_steps_per_epoch=int(updates), **quiet)
+        found[name] = {"seconds": time.process_time() - began}
+
+    # The target's action rides along as a last column, from which a stand-in reads it.
+    scaled = (observation - observation.mean(axis=0)) / observation.std(axis=0)
+    inputs = np.column_stack([scaled, advice]).astype(np.float32)
+    dataset = d3rlpy.dataset.MDPDataset(inputs, action, reward, terminal, timeout)
+    stand_in = algos.DQNConfig().create()
+    stand_in.build_with_dataset(dataset)
+    stand_in.impl.predict_best_action = lambda x: x[:, -1].long()
+    fqe = d3rlpy.ope.DiscreteFQE(algo=stand_in, config=d3rlpy.ope.FQEConfig(gamma=1.0))
+    fit("FQE", fqe, dataset)
+    found["FQE"]["value"] = float(fqe.predict_value(inputs[start], advice[start]).mean())
+
+    dataset = d3rlpy.dataset.MDPDataset(observation, action, reward, terminal, timeout)
+    configs = {
+        "DiscreteCQL": algos.DiscreteCQLConfig,
+        "DiscreteBCQ": algos.DiscreteBCQConfig,
+        "DoubleDQN": algos.DoubleDQNConfig,
+        # The default copies the target network once in so few updates, and so looks two steps ahead.
+        "DoubleDQN-100": partial(algos.DoubleDQNConfig, target_update_interval=100),
+    }
+    for name, config in configs.items():
+        scaler = d3rlpy.preprocessing.StandardObservationScaler()
+        fit(name, learner := config(observation_scaler=scaler).create(), dataset)
+        learner.save_policy(f"{folder}/{name}.pt")
+    return found
+
+
 def linucb(contexts, rewards):
     from obp.policy import LinUCB
 

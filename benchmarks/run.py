@@ -25,6 +25,7 @@ NAMES = [
     "checkpoints",
     "simulator",
     "neural_fqe",
+    "offline_rl",
     "training_logs",
     "hidden_training_logs",
     "classification",

@@ -39,7 +39,7 @@ def improve(
     depth: int | None = None,
     model: Any = None,
     budget: Mapping[Any, float] | None = None,
-    route: Literal["auto", "table", "hidden-state", "one-step"] = "auto",
+    route: Literal["auto", "table", "hidden-state", "one-step", "regime"] = "auto",
     method: MethodName | Estimator = "auto",
     **options: Unpack[Keywords],
 ) -> Improvement:
@@ -48,9 +48,7 @@ def improve(
     Parameters
     ----------
     log : Log or ShardedLog
-        Episodes with discrete actions. With several steps, the observations must be discrete, or
-        else emissions of a few hidden states. Shards are learned from by a subsample, and scored
-        in full.
+        Episodes with discrete actions. Shards are learned from by a subsample, and scored in full.
     gamma, level, minimize, outcome
         As in `evaluate`.
     guardrails, by
@@ -58,12 +56,13 @@ def improve(
     seed : int, default 0
         For the split and the fits. Trying seeds until a gain shows makes that gain dishonest.
     depth : int, optional
-        For a one-step log: the greatest depth of the tree. The default is 2.
+        The greatest depth of a tree. The default is 2. On a log of several steps, giving it asks
+        for a tree for each run of steps.
     model : scikit-learn regressor or classifier, optional
         For a one-step log: what to fit in place of the tree.
     budget : mapping, optional
         For a one-step log: the largest share of rows that may get an action, by its label.
-    route : {"auto", "table", "hidden-state", "one-step"}, default "auto"
+    route : {"auto", "table", "hidden-state", "one-step", "regime"}, default "auto"
         How to learn. By default the log's checks decide. Forcing a route changes the policy, and
         never how it is judged.
     method : str or Estimator, default "auto"
@@ -80,8 +79,7 @@ def improve(
     Raises
     ------
     OpegymError
-        For bad input, for a setting that the route cannot honour, and for a log of doses, slates,
-        or several steps with features that a few hidden states do not explain.
+        For bad input, for a setting that the route cannot honour, and for a log of doses or slates.
 
     Examples
     --------
@@ -122,7 +120,7 @@ def improve(
 def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     """Return the policy that `improve` learned and `policy.save` wrote.
 
-    A table, controller or tree is plain data. A file that holds a scikit-learn model is no pickle
+    A table, controller, tree or regime is plain data. A file with a scikit-learn model is no pickle
     either, and only known parts of scikit-learn and NumPy are built from it. But those parts do
     not check their own state, so load such a file only from a source that you trust.
 

@@ -22,7 +22,7 @@ def improve(
     path: flags.LogPath,
     depth: Annotated[
         int | None,
-        typer.Option(metavar="N", help="For a one-step log: the depth of the tree. Default 2."),
+        typer.Option(metavar="N", help="Learn rules, as trees of this depth. Default 2."),
     ] = None,
     budget: Annotated[
         list[str] | None,
@@ -40,7 +40,7 @@ def improve(
         ),
     ] = None,
     route: Annotated[
-        str, typer.Option(metavar="TEXT", help="auto, table, hidden-state or one-step.")
+        str, typer.Option(metavar="TEXT", help="auto, table, hidden-state, one-step or regime.")
     ] = "auto",
     save: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the policy as JSON, for --policy.")

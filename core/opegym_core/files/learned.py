@@ -14,6 +14,7 @@ from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.controller import ControllerPolicy
 from opegym_core.policies.learned.model import ModelPolicy
 from opegym_core.policies.learned.provenance import Provenance
+from opegym_core.policies.learned.regime import Regime
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable
 from opegym_core.policies.learned.tree import TreePolicy
@@ -25,6 +26,7 @@ KINDS: dict[str, type[LearnedPolicy]] = {
     "controller": ControllerPolicy,
     "tree": TreePolicy,
     "model": ModelPolicy,
+    "regime": Regime,
 }
 
 

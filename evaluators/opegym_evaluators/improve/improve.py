@@ -11,11 +11,12 @@ from opegym_evaluators.evaluation import Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
+from opegym_evaluators.improve.regimes import plan_regime
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
-    FEATURES,
     HIDDEN_STATE,
     ONE_STEP,
+    REGIME,
     TABLE,
     Route,
     Settings,
@@ -38,6 +39,7 @@ _READ_IN_LEARNING = {
     TABLE: {"pool"},
     HIDDEN_STATE: {"hidden_states"},
     ONE_STEP: {"propensity", "propensity_model", "folds"},
+    REGIME: {"pool", "folds"},
 }
 
 
@@ -60,10 +62,9 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     except NotApplicableError as refusal:
         if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
             raise
-        if not fits_a_table(whole):
-            raise NotApplicableError(FEATURES) from refusal
-        reason = f"{route.reason}. {refusal} So the policy is planned in a table of counts"
-        route = route._replace(name=TABLE, reason=reason)
+        name, way = (TABLE, "in a table of counts") if fits_a_table(whole) else (REGIME, "by regression")
+        reason = f"{route.reason}. {refusal} So the policy is planned {way}"
+        route = route._replace(name=name, reason=reason)
         policy = _learn(route, learning, options, settings)
 
     policy.provenance = provenance_of(logged, holdout.scoring)
@@ -93,6 +94,8 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
 def _learn(route: Route, data: Batch, options: Options, settings: Settings) -> LearnedPolicy:
     if route.name == TABLE:
         return plan_in_tables(data, options, route.weighted)
+    if route.name == REGIME:
+        return plan_regime(data, options, settings)
     if route.name == ONE_STEP:
         scores = fit_scores(data, options, settings.largest_shares(Schema.of(data.info)))
         if settings.model is None:

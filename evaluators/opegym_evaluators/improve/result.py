@@ -37,7 +37,7 @@ class Improvement:
     by, groups
         The column given as `by`, and by label each group's `share`, `value` and `gain` there.
     route : str
-        "table", "hidden-state" or "one-step".
+        "table", "hidden-state", "one-step" or "regime".
     explanation : str
         Why that route was taken, how the log was split, and how much of each budget is used.
     learned_on, scored_on : int

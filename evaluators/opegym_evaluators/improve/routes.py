@@ -17,18 +17,12 @@ from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.nuisance.propensities import has_true_propensities
-from opegym_evaluators.premises.hidden_state import check_hidden_state
+from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 
-TABLE, HIDDEN_STATE, ONE_STEP = ROUTES = ("table", "hidden-state", "one-step")
+TABLE, HIDDEN_STATE, ONE_STEP, REGIME = ROUTES = ("table", "hidden-state", "one-step", "regime")
 _COMPARE = "Write down some candidates, and give them to compare."
-_SIMULATE = (
-    "Fit a simulator with opegym.fit_simulator on half of the episodes, train a Stable-Baselines3 "
-    "agent in it, and evaluate that agent on the other half."
-)
-FEATURES = (
-    "improve cannot learn from episodes of several steps whose observations are features, and "
-    f"neither a few labels nor emissions of a few hidden states. {_SIMULATE}"
-)
+#: Episodes of at most so many steps get a tree for each.
+FEW_STAGES = 3
 _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
@@ -45,7 +39,7 @@ class Settings:
     model: Any = None
     depth: int = 2
     budget: Mapping[Any, float] | None = None
-    #: The names of those that the user set, and that only the route 'one-step' reads.
+    #: The names of those that the user set, and that only some routes read.
     given: tuple[str, ...] = ()
 
     def largest_shares(self, schema: Schema) -> FloatArray:
@@ -104,7 +98,9 @@ class Route(NamedTuple):
 def choose_route(uniform: Estimand, settings: Settings) -> Route:
     """Return the route that was asked for, or else the one for the state in `auto`'s plan."""
     data, asked, longest = uniform.data, settings.route, uniform.data.longest
-    if settings.given and (longest > 1 or asked in (TABLE, HIDDEN_STATE)):
+    if settings.given == ("depth",) and asked in ("auto", REGIME) and longest > 1:
+        return Route(REGIME, "Episodes have several steps, and depth asks for trees", False)
+    if settings.given and (longest > 1 or asked not in ("auto", ONE_STEP)):
         found = f"episodes of up to {longest:,} steps" if longest > 1 else f"the route {asked!r}"
         raise OpegymError(
             f"Only the route 'one-step', for episodes of one step, can honour "
@@ -114,6 +110,8 @@ def choose_route(uniform: Estimand, settings: Settings) -> Route:
         raise NotApplicableError(
             f"The route 'one-step' needs episodes of one step; found up to {longest:,}."
         )
+    if asked == REGIME and longest == 1:
+        raise NotApplicableError("The route 'regime' needs episodes of several steps.")
     if asked == TABLE and not fits_a_table(data):
         raise NotApplicableError("The route 'table' needs observations that are a few labels.")
 
@@ -142,15 +140,16 @@ def _for_one_step(data: Batch, auto: Plan, settings: Sequence[str]) -> tuple[str
 def _for_several_steps(data: Batch, auto: Plan, seed: int) -> tuple[str, str]:
     if auto.state == "hidden":
         return HIDDEN_STATE, auto.reason
-    may_be_hidden = any(method.allows_for_confounding for method in auto.fallbacks)
-    if may_be_hidden and check_hidden_state(data).outcome == "failed":
-        return HIDDEN_STATE, "The features are not the whole state, and may be emissions of one"
+    if data.discrete and check_hidden_state(data).outcome == "failed" and acts_late(data):
+        return REGIME, "Actions take effect late"
+    if any(method.allows_for_confounding for method in auto.fallbacks):
+        if data.discrete and check_hidden_state(data).outcome == "failed":
+            return HIDDEN_STATE, "The observation is not the whole state"
+        if not fits_a_table(data) and not _state_is_continuous(data, seed):
+            return HIDDEN_STATE, "The features may be emissions of a few states"
     if fits_a_table(data):
         return TABLE, _table_reason(data, auto)
-    # Features that show a few states almost exactly fail no check for hidden state.
-    if may_be_hidden and not _state_is_continuous(data, seed):
-        return HIDDEN_STATE, "The features may be emissions of a few states"
-    raise NotApplicableError(FEATURES)
+    return REGIME, "Episodes have several steps, and the log does not fit in a table of counts"
 
 
 def _state_is_continuous(data: Batch, seed: int) -> bool:
@@ -178,7 +177,7 @@ def _table_reason(data: Batch, auto: Plan) -> str:
 def fits_a_table(data: Dataset) -> bool:
     """Return whether a table can plan, even if it is too thin to be scored in or its masks vary.
 
-    Over several steps no other learner can take such a log, so there it takes fewer rows.
+    Over several steps the rows are shared among the steps, so there it takes fewer.
     """
     if data.discrete or not data.finite:
         return data.discrete
@@ -196,6 +195,7 @@ def uniform_policy(data: Dataset) -> ConstantPolicy:
     elif not spaces.is_finite(actions):
         raise NotApplicableError(
             f"improve chooses among separate actions, and cannot learn a dose; found {actions}. "
-            + (_COMPARE if data.longest == 1 else _SIMULATE)
+            "Round the doses to a few levels, and read those as the actions, without the "
+            f"propensities. Or keep the doses: {_COMPARE.lower()}"
         )
     return ConstantPolicy(np.full(spaces.size(actions), 1 / spaces.size(actions)))

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.model import Guard
 from opegym_core.policies.learned.schema import Features, Schema
@@ -201,24 +202,30 @@ def _normal_scores(numbers: FloatArray) -> FloatArray:
 def _find_avoided(
     data: Batch, features: Features, propensities: Propensities, actions: IntArray, seed: int
 ) -> tuple[BoolArray, Guard | None]:
-    """Return which of the actions are avoided on each row, and what tells the same of new rows.
+    """Return which of the actions are avoided on each row, and what tells the same of new rows."""
+    nowhere = np.zeros((data.steps, len(actions)), dtype=bool)
+    # A constant rule ignores features, but may give each label an action of its own.
+    if isinstance(propensities, Recorded) and not data.discrete and policy_is_constant(data):
+        return nowhere, None
+    frame = features.to_frame()
+    encoded = encoder_for(frame).fit_transform(frame)
+    guard = fit_guard(data.log, encoded, propensities.on_rows(data), actions, seed)
+    return (guard.on_rows(encoded), guard) if guard.avoided.any() else (nowhere, None)
+
+
+def fit_guard(
+    log: Log, encoded: FloatArray, propensity: FloatArray, actions: IntArray, seed: int
+) -> Guard:
+    """Return the regions in which the logger all but never took each of the actions.
 
     A recorded propensity says nothing of the actions that were not taken, and a smooth model blurs
     a rule such as "never under 18". So a tree sorts the rows into regions by the logger's action.
     """
     from sklearn.tree import DecisionTreeClassifier
 
-    log = data.log
-    nowhere = np.zeros((log.steps, len(actions)), dtype=bool)
     took = spaces.to_index(log.info.action_space, log.action)[:, None] == actions
     never = min(_NEVER, _NEVER_OF_UNIFORM / spaces.size(log.info.action_space))
-    least = np.where(took, propensities.on_rows(data)[:, None], 1).min(axis=0)
-    # A constant rule ignores features, but may give each label an action of its own.
-    if isinstance(propensities, Recorded) and not data.discrete and policy_is_constant(data):
-        return nowhere, None
-
-    frame = features.to_frame()
-    encoded = encoder_for(frame).fit_transform(frame)
+    least = np.where(took, propensity[:, None], 1).min(axis=0)
     some = np.random.default_rng(seed).permutation(log.steps)[:_MOST_ROWS_TO_FIT]
     tree = DecisionTreeClassifier(
         criterion="entropy",
@@ -227,12 +234,10 @@ def _find_avoided(
         min_impurity_decrease=_DUE / len(some),
         random_state=seed,
     ).fit(encoded[some], np.where(took.any(axis=1), took.argmax(axis=1), -1)[some])
-    region = tree.apply(encoded)
-    in_region = indicator(region, tree.tree_.node_count)
-    allowed = ~nowhere if log.action_mask is None else log.action_mask[:, actions]
+    in_region = indicator(tree.apply(encoded), tree.tree_.node_count)
+    allowed = np.ones_like(took) if log.action_mask is None else log.action_mask[:, actions]
     offered, taken = in_region @ allowed, in_region @ took
     # If the action's propensity never falls near 0, its least says how many rows were due.
     usual = ratio(taken.sum(axis=0), offered.sum(axis=0))
     due = offered * np.where(least >= never, least, usual)
-    avoided = (taken < never * offered) & (due >= _DUE)
-    return (avoided[region], Guard(tree, avoided)) if avoided.any() else (nowhere, None)
+    return Guard(tree, (taken < never * offered) & (due >= _DUE))

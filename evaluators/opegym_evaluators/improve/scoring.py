@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.auto.table import plan
+from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.gain import shared_level, values_and_gains
@@ -116,6 +116,9 @@ class _Audit:
         if (name := next((x.method for x in values if x.verdict == "supported"), None)) is None:
             return
         method = asked if isinstance(asked, Estimator) else METHODS[name]
+        if not isinstance(asked, Estimator):  # As `auto` would run it, which may add history.
+            chosen = asked if isinstance(asked, Plan) else plan(whole)
+            method = next((x for x in chosen.methods + chosen.fallbacks if x.name == name), method)
         if isinstance(method, Weighted):
             method = replace(_WithoutQ(**vars(method)), doubly_robust=True)
         try:

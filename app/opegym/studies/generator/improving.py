@@ -1,6 +1,6 @@
 """Scoring `improve` on generated problems.
 
-A problem counts if its oracle's `setting` is a table, a hidden state, or one step with features.
+A problem counts if its oracle's `setting` is a table, a hidden state, or features.
 That follows from the true model, so `improve` cannot shed a hard log by refusing it. A refusal is a
 gain that is not supported, and a policy that gains nothing.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,8 +56,11 @@ class PopulationOracle:
         return float((chances * self._everyone.means).sum(axis=1).mean())
 
 
-#: Gives each row's action, from the observation's columns and the step.
-Actor = Callable[[Mapping[str, Array], int], Array]
+class Actor(Protocol):
+    def __call__(
+        self, shown: Mapping[str, Array], step: int, kept: Any = ..., allowed: Any = None
+    ) -> Array:
+        """Return each row's action, among the `allowed`. `kept` selects them from the last step's."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,12 @@ class RolloutOracle:
     def value(self, policy: Policy) -> float:
         rng, memory = np.random.default_rng(1), np.empty(0)
 
-        def act(shown: Mapping[str, Array], step: int) -> Array:
+        def act(shown: Mapping[str, Array], step: int, kept: Any = ..., allowed: Any = None) -> Array:
             nonlocal memory
-            if step == 0:
-                memory = policy.initial_memory(len(next(iter(shown.values()))))
+            count = len(next(iter(shown.values())))
+            memory = memory[kept] if step else policy.initial_memory(count)
             rows = policy.draw_actions(
-                situations(self.log, as_observation(shown), step, memory), rng
+                situations(self.log, as_observation(shown), step, memory, allowed), rng
             )
             action: Array = self.log.info.action_space.decode(rows)
             memory = policy.remember(memory, as_observation(shown), action)

@@ -16,7 +16,7 @@ from opegym_core.policies.base import Policy
 Rng = np.random.Generator
 Kind = Literal["answerable", "unanswerable", "unrevealable", "spoiled"]
 Traits = dict[str, object]
-Setting = Literal["table", "hidden-state", "hidden-state, features", "one-step", "other"]
+Setting = Literal["table", "hidden-state", "hidden-state, features", "one-step", "features", "other"]
 
 
 class Oracle(Protocol):
@@ -27,8 +27,8 @@ class Oracle(Protocol):
         """What the true model is like.
 
         A "table" shows its whole state as labels. A "hidden-state" has a few hidden values, seen
-        through labels or features. "one-step" has features. All choose one of a list of actions.
-        Doses, slates and episodes with a continuous state are "other".
+        through labels or features. "one-step" has features, and "features" has them over several
+        steps. All choose one of a list of actions. Doses and slates are "other".
         """
 
     def value(self, policy: Policy) -> float:

@@ -26,6 +26,7 @@ Chooser = Callable[[FloatArray, int], Array]
 # The truth's error is then about a tenth of that of a mean over the log's own episodes.
 _TRUTH_FACTOR = 100
 _CELLS, _CELL_FACTOR = 60, 10
+_PLANNED_STATES, _HINGES = 10_000, 200
 _STRETCH = 20  # These processes forget, so a long episode is worth one for each so many steps.
 
 
@@ -148,12 +149,61 @@ def pose(rng: Rng, process: Process, traits: Traits, *, idle: int = 0) -> Proble
     def run(act: Actor | None, rng: Rng) -> float:
         if act is None:
             return process.value(_choosing(process, usual, 1, rng), many, rng)
-        return process.value(partial(_acting, act, names), many // 5, rng, idle)
+        return _played(process, act, names, many // 5, rng)
 
+    def optimum() -> float:
+        if drawn["late"]:  # No policy of the observation can match one that sees the state.
+            return np.nan
+        chances = partial(process.chances, _planned(process, usual), 0, 0)
+        rng = np.random.default_rng(0)
+        return process.value(lambda x, step: chances(x, step).argmax(axis=1), many // 5, rng, idle)
+
+    oracle = RolloutOracle(table.log, run, "features" if process.actions else "other", optimum)
     truth = process.value(target, many, rng)
-    return Problem(
-        table, given, truth, kind, drawn | traits | evidence, RolloutOracle(table.log, run)
-    )
+    return Problem(table, given, truth, kind, drawn | traits | evidence, oracle)
+
+
+def _played(process: Process, act: Actor, names: list[str], count: int, rng: Rng) -> float:
+    """Return the mean return of so many episodes that an actor plays."""
+    total, kept, shown = 0.0, np.ones(count, dtype=bool), len(process.names)
+
+    def choose(seen: FloatArray, step: int) -> Array:
+        allowed = process.allowed and process.allowed(seen[:, :shown])
+        return act(dict(zip(names, seen.T, strict=True)), step, kept, allowed)
+
+    for step in process.run(choose, count, rng, len(names) - shown):
+        total, kept = total + step["reward"].sum(), ~step["terminated"]
+    return float(total / count)
+
+
+def _planned(process: Process, usual: Rule) -> Rule:
+    """Return nearly the best rule, by value iteration with the true `move` on random hinges.
+
+    Every action is tried in every sampled state with the same luck, so their differences have little noise.
+    """
+    rng, actions = np.random.default_rng(2), process.actions or 0
+    anything = partial(process.chances, process.usual, 0, 1)
+    count = 2 * _PLANNED_STATES // process.horizon
+    runs = (process.run(_choosing(process, x, 0, rng), count, rng) for x in (usual, anything))
+    states = rng.permutation(np.concatenate([x["state"] for run in runs for x in run]))
+    states = states[:_PLANNED_STATES]
+    slopes = rng.normal(size=(states.shape[1], _HINGES)) / (states.std(axis=0)[:, None] + 1e-9)
+    knots = (states[:_HINGES] * slopes.T).sum(axis=1)
+
+    def hinges(x: FloatArray) -> FloatArray:
+        return np.column_stack([np.ones(len(x)), x, np.maximum(x @ slopes - knots, 0)])
+
+    fit = np.linalg.pinv(hinges(states), 1e-6)
+    q = np.zeros((process.horizon + 1, len(fit), actions))
+    for step in reversed(range(process.horizon)):
+        for action in range(actions):
+            taken, luck = np.full(len(states), action), np.random.default_rng([3, step])
+            following, reward, ends = process.move(states, taken, step, luck)
+            ahead = hinges(following) @ q[step + 1]
+            allowed = process.allowed(following) if process.allowed else True
+            best = np.where(allowed, ahead, -np.inf).max(axis=1)
+            q[step, :, action] = fit @ (reward + np.where(ends, 0, best))
+    return lambda shown, step: hinges(shown) @ q[step]
 
 
 def _dose(process: Process, rule: Rule, seen: FloatArray, step: int) -> FloatArray:
@@ -169,10 +219,6 @@ def _choosing(process: Process, rule: Rule, deviation: float, rng: Rng) -> Choos
     if process.actions is None:
         return lambda seen, step: rule(seen, step) + deviation * rng.normal(size=len(seen))
     return lambda seen, step: draw_each(rule(seen, step), rng)
-
-
-def _acting(act: Actor, names: list[str], seen: FloatArray, step: int) -> Array:
-    return act(dict(zip(names, seen.T, strict=True)), step)
 
 
 def _as_rows(process: Process, step: dict[str, Any], names: list[str], usual: Rule) -> pd.DataFrame:

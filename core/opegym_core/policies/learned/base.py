@@ -52,7 +52,7 @@ class LearnedPolicy(Policy):
     Attributes
     ----------
     kind : str
-        "table", "controller", "tree" or "model".
+        "table", "controller", "tree", "model" or "regime".
 
     Examples
     --------
@@ -153,7 +153,8 @@ class LearnedPolicy(Policy):
         rows : DataFrame, dict of columns or array-like
             The observations. Columns are found by name, and others are ignored.
         step : int or array-like, optional
-            Each row's step, from 0, for a policy that depends on it.
+            Each row's step, from 0, for a policy that depends on it. The default is the column
+            "step".
         allowed : str, list, dict, array-like or True, optional
             Which actions each row allows. Name columns of `rows` as for `read_log`'s
             `action_mask`, or give such a column itself, or flags by action: in sorted order or
@@ -177,6 +178,8 @@ class LearnedPolicy(Policy):
         if self.has_memory:
             steps, memory = np.arange(count), self._memory_along(frame, features.rows, step)
         else:
+            if step is None and self.uses_step and "step" in frame:
+                step = frame["step"]
             steps, memory = steps_in(step, count, self.uses_step), self.initial_memory(count)
         mask = allowed_in(allowed, frame, self.schema, self.obeys_masks)
         if message := self._falling_back(features):

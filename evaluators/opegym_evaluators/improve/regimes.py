@@ -1,0 +1,280 @@
+"""Learning a rule for each run of steps, from the last step back (Bagnell and others, 2003).
+
+Each step fits Q to the reward plus the value of the rules that follow, on `drl`'s basis and with as
+much history as the log needs. Its rule is then the best that the observation alone can do by that Q.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, vecdot
+from opegym_core.models.basis import Basis
+from opegym_core.policies.learned.base import Inputs
+from opegym_core.policies.learned.model import best_allowed
+from opegym_core.policies.learned.regime import (
+    MISSING,
+    NUMBER,
+    Gaps,
+    Ratings,
+    Regime,
+    Terms,
+    raw_terms,
+)
+from opegym_core.policies.learned.schema import Features, Schema
+from opegym_core.policies.learned.tree import TreePolicy
+from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data.history import recalling
+from opegym_evaluators.estimators.base import Nuisances
+from opegym_evaluators.estimators.drl import DRL
+from opegym_evaluators.estimators.recalling import Recalling
+from opegym_evaluators.evaluation import run
+from opegym_evaluators.improve.routes import FEW_STAGES, Settings, uniform_policy
+from opegym_evaluators.improve.scores import Scores, fit_guard
+from opegym_evaluators.improve.trees import tree_policy
+from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.nuisance.linear.prior import likeliest, penalty
+from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.nuisance.transitions import Layout
+from opegym_evaluators.options import Options, checked_history
+from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
+
+import os
+_PESSIMISM = float(os.environ.get("PESS", 0.5))  # In standard errors.
+LOOSE = float(os.environ.get("LOOSE", 1))
+OWN = float(os.environ.get("OWN", 1))
+#: Where steps share their rows, the rule changes with so many steps left. More runs cost more to score.
+_STEPS_LEFT = (1, 2, 4, 8)
+_MOST_BACKUPS = 200
+_MOST_LABELS, _FEW_NUMBERS = 50, 12
+_ROWS_FOR_A_SUMMARY = 1000
+_FAR = 1e30
+
+
+def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
+    """Return the regime for these episodes: trees if stages are few or `depth` asks, else ratings."""
+    names = ("gamma", "seed", "folds", "pool", "history")
+    own = Options(**{name: getattr(options, name) for name in names})
+    planner = _Planner(Estimand(data, uniform_policy(data), own), -1 if options.minimize else 1)
+    as_trees = data.longest <= FEW_STAGES or "depth" in settings.given
+    return planner.trees(settings.depth) if as_trees else planner.ratings(settings.depth)
+
+
+class _Backup(NamedTuple):
+    """A step's cautious `q` by (row, action) and its `residual`, on the `rows` that speak for that step."""
+
+    step: int
+    rows: IntArray
+    q: FloatArray
+    residual: FloatArray
+
+
+class _Planner:
+    def __init__(self, uniform: Estimand, sign: int) -> None:
+        found = run(uniform, Recalling(DRL)).estimate.diagnostics
+        self.history = checked_history(found.get("history") or found.get(PAST_THAT_MATTERS, 0))
+        state = recalling(uniform, self.history) if self.history else uniform
+        self.fit = fit = fit_linear(state)
+        if fit.q.layout.action_columns is not None:
+            self.fit = fit = LinearFit(state, fit.q.layout._replace(action_columns=None))
+        self.uniform, self.moves, self.log, self.sign = uniform, fit.moves, uniform.log, sign
+        self.starts = _starts(fit.q.layout, uniform.data.longest)
+        self.features = Features(Schema.of(self.log.info), self.log.observation)
+        self.terms = _terms(self.features)
+        inputs = self.terms(self.features)
+        self.gaps = _gaps(uniform, inputs)
+        self.open = self.gaps.open_to(inputs, self.log.action_mask)
+        self.basis = _on_inputs(fit.q.basis, fit.moves.logged, inputs)
+        self.shown = self.basis(inputs)
+        self._inverses: dict[bytes, FloatArray] = {}
+
+    def backups(self, choose: Callable[[_Backup, IntArray], IntArray]) -> Iterator[_Backup]:
+        """Yield each step's backup, last first. `choose` gives its rule's action on some rows."""
+        moves, log, fit = self.moves, self.log, self.fit
+        design, value = fit.q.basis(moves.logged), np.zeros(log.steps + 1)
+        reward, layers = self.sign * log.reward, moves.layout.layers
+        for index, layer in reversed(list(enumerate(layers))):
+            source = layer.rows(log)
+            rows = source[moves.weight[source] > 0]
+            regression = _Regression(fit, design, rows)
+            # The step before may learn from other rows than this one does.
+            needed = np.union1d(source, layers[max(index - 1, 0)].rows(log) + 1)
+            needed = needed[needed < log.steps]
+            there, place = design[needed], np.searchsorted(needed, rows)
+            caution = _PESSIMISM * regression.errors(there)
+            least, most = reward[rows].min(), reward[rows].max()
+            for step in layer.steps[::-1][:_MOST_BACKUPS]:
+                ahead = moves.estimand.gamma * moves.continues[rows] * value[rows + 1]
+                q = there @ regression.coefficients(outcome := reward[rows] + ahead)
+                residual = outcome - q[place, moves.action[rows]]
+                # No extrapolation may promise more than any row could, or the errors would feed on it.
+                q = q.clip(least + ahead.min(), most + ahead.max()) - caution * residual.std()
+                backup = _Backup(step, rows, q[place], residual)
+                value[needed] = q[np.arange(len(q)), choose(backup, needed, q)]
+                yield backup
+
+    def by_ratings(self, backup: _Backup, rows: IntArray, q: FloatArray) -> IntArray:
+        if self.history:
+            q = self.shown[rows] @ self._projected(backup.rows, backup.q)
+        return best_allowed(q, self.open[rows])
+
+    def _projected(self, rows: IntArray, q: FloatArray) -> FloatArray:
+        """Return the coefficients with which the observation best predicts each action's advantage."""
+        shown, weight = self.shown[rows], self.moves.weight[rows, None]
+        if (key := rows.tobytes()) not in self._inverses:
+            ridge = np.where(np.arange(shown.shape[1]) < self.basis.straight, 1e-3, 1.0)
+            self._inverses[key] = np.linalg.inv(shown.T @ (weight * shown) + np.diag(ridge))
+        advantage = weight * (q - q.mean(axis=1, keepdims=True))
+        return np.asarray(self._inverses[key] @ (shown.T @ advantage))
+
+    def _runs(self, backups: Iterator[_Backup]) -> list[_Backup]:
+        """Return for each run of steps the mean of its backups, on each row that any of them had."""
+        log, layout = self.log, self.moves.layout
+        sums = {start: np.zeros((log.steps, self.moves.actions + 2)) for start in self.starts}
+        for step, rows, q, residual in backups:
+            start = max(each for each in self.starts if each <= step)
+            # Without a horizon, only the farthest look ahead counts. With a clock, a row has one step.
+            counts = log.step[rows] == step if layout.clock else np.ones(len(rows))
+            sums[start] *= not layout.timeless
+            sums[start][rows] += counts[:, None] * np.column_stack([q, residual, counts])
+        runs = []
+        for start, total in sums.items():
+            if len(rows := np.flatnonzero(total[:, -1])):
+                mean = total[rows] / total[rows, -1:]
+                runs.append(_Backup(start if runs else 0, rows, mean[:, :-2], mean[:, -2]))
+        return runs
+
+    def ratings(self, depth: int) -> Regime:
+        runs = self._runs(self.backups(self.by_ratings))
+        coefficients = np.array([self._projected(x.rows, x.q) for x in runs])
+        trees = []
+        for (step, rows, _, _), each in zip(runs, coefficients, strict=True):
+            some = rows[:: 1 + len(rows) // _ROWS_FOR_A_SUMMARY]
+            rated = _Backup(step, some, self.shown[some] @ each, np.zeros(len(some)))
+            trees.append(self._tree(rated, depth))
+        ratings = Ratings(self.terms, self.basis, self.gaps, coefficients)
+        return Regime([x.step for x in runs], trees, ratings)
+
+    def trees(self, depth: int) -> Regime:
+        if self.uniform.data.longest > FEW_STAGES:
+            runs = self._runs(self.backups(self.by_ratings))
+            return Regime([x.step for x in runs], [self._tree(x, depth) for x in runs])
+        log, trees = self.log, list[TreePolicy]()
+        everything = Inputs(self.features, log.step, log.step, log.action_mask)
+
+        def by_tree(backup: _Backup, rows: IntArray, _: FloatArray) -> IntArray:
+            trees.insert(0, self._tree(backup, depth))
+            return np.asarray(trees[0]._chances(everything)[rows].argmax(axis=1))
+
+        return Regime(sorted(x.step for x in self.backups(by_tree)), trees)
+
+    def _tree(self, backup: _Backup, depth: int) -> TreePolicy:
+        """Return the best tree by doubly robust scores, as for a log of one step."""
+        (_, rows, q, residual), data, log = backup, self.uniform.data, self.log
+        weight, scale = self.moves.weight[rows], 1 / (float(np.hypot(q.std(), residual.std())) or 1)
+        actions = np.argsort(-(weight @ q), kind="stable")
+        allowed = None if log.action_mask is None else log.action_mask[rows][:, actions]
+        avoided: BoolArray = ~self.open[rows][:, actions] & (True if allowed is None else allowed)
+        if residual.any():
+            residual = residual / Nuisances(self.uniform).propensity(data)[rows]
+        took = (self.moves.action[rows, None] == actions) & ~avoided
+        scores = Scores(
+            Features(self.features.schema, log.observation[rows]),
+            actions,
+            scale * (q - q.mean(axis=1, keepdims=True))[:, actions],
+            scale * took * residual[:, None],
+            allowed,
+            avoided,
+            None,
+            np.ones(len(actions)),
+            weight,
+            data.clusters.term[log.episode[rows]].astype(np.int64),
+        )
+        return tree_policy(scores, depth)
+
+
+class _Regression:
+    """Ridge regression of some rows' outcomes on the basis for each action, under the likeliest prior."""
+
+    def __init__(self, fit: LinearFit, design: FloatArray, rows: IntArray) -> None:
+        moves, straight = fit.moves, fit.q.basis.straight
+        self._own = [np.flatnonzero(moves.action[rows] == each) for each in range(moves.actions)]
+        root = np.sqrt(moves.weight[rows, None])
+        scaled = np.column_stack([design[rows], fit.terms.backed_up[rows]]) * root
+        sums = np.array([scaled[own].T @ scaled[own] for own in self._own])
+        self._weighted = [(scaled[own, :-1] * root[own]).T for own in self._own]
+        variances = np.multiply(likeliest(sums, straight)[0], [1, LOOSE, 1, LOOSE*OWN])
+        prior = penalty(tuple(variances), moves.actions, design.shape[1], straight)
+        self._inverse = np.linalg.inv(block_diag(*sums[:, :-1, :-1]) + prior)
+
+    def coefficients(self, outcome: FloatArray) -> FloatArray:
+        """Return them by (function, action)."""
+        sums = [x @ outcome[own] for x, own in zip(self._weighted, self._own, strict=True)]
+        return np.asarray(self._inverse @ np.concatenate(sums)).reshape(len(sums), -1).T
+
+    def errors(self, design: FloatArray) -> FloatArray:
+        """Return the standard errors by (row, action), in units of the noise."""
+        actions, width = len(self._own), design.shape[1]
+        blocks = self._inverse.reshape(actions, width, actions, width)
+        variances = [vecdot(design @ blocks[a, :, a], design) for a in range(actions)]
+        return np.sqrt(np.column_stack(variances).clip(0))
+
+
+def _starts(layout: Layout, longest: int) -> list[int]:
+    """Return the first step of each run of steps that share a rule."""
+    if layout.timeless:
+        return [0]
+    if not layout.pooled:
+        return list(range(layout.steps))
+    starts = {0, *(max(layout.steps - left, 0) for left in _STEPS_LEFT)}
+    if layout.clock:
+        starts |= {layout.steps * quarter // 4 for quarter in range(4)}
+    return sorted(starts)
+
+
+def _terms(features: Features) -> Terms:
+    """Return each column's number and whether it is missing, and indicators of its common labels."""
+    pairs = []
+    for index, column in enumerate(features.schema.columns):
+        if column.holds_numbers:
+            pairs += [(index, NUMBER), (index, MISSING)]
+        if column.labels and (not column.holds_numbers or 2 < len(column.labels) <= _FEW_NUMBERS):
+            commonest = np.argsort(-np.bincount(features.codes(index)), kind="stable")
+            pairs += [(index, code) for code in commonest[:_MOST_LABELS].tolist()]
+    columns, codes = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+    values = raw_terms(features, columns, codes)
+    varies = np.fmax.reduce(values) > np.fmin.reduce(values)
+    values = values[:, varies]
+    summaries = (f(values, axis=0) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax))
+    return Terms(columns[varies], codes[varies], *summaries)
+
+
+def _on_inputs(basis: Basis, logged: FloatArray, inputs: FloatArray) -> Basis:
+    """Return a basis of the `logged` state, restated on the policy's own inputs."""
+    if not inputs.shape[1]:
+        return Basis.additive(0, basis.bent[:0])
+    mapping = np.linalg.lstsq(inputs, logged, rcond=None)[0]
+    bent = np.unique(np.abs(mapping[:, basis.bent]).argmax(axis=0))
+    return basis._replace(bent=bent, axes=mapping @ basis.axes)
+
+
+def _gaps(uniform: Estimand, inputs: FloatArray) -> Gaps:
+    """Return the boxes in which the logger all but never took some action."""
+    data, log = uniform.data, uniform.log
+    actions = np.arange(len(Schema.of(log.info).action_labels))
+    known = log.propensity if has_true_propensities(data) else None
+    propensity = np.zeros(log.steps) if known is None else known
+    padded = np.column_stack([inputs, np.zeros(log.steps)])  # A tree needs some column.
+    guard = fit_guard(log, padded, propensity, actions, uniform.options.seed)
+    tree = guard.tree.tree_
+    low = np.full((tree.node_count, inputs.shape[1]), -_FAR)
+    high = -low
+    for node in np.flatnonzero(tree.children_left >= 0):
+        sides = [tree.children_left[node], tree.children_right[node]]
+        low[sides], high[sides] = low[node], high[node]
+        high[sides[0], tree.feature[node]] = low[sides[1], tree.feature[node]] = tree.threshold[node]
+    boxes = guard.avoided.any(axis=1)
+    return Gaps(low[boxes], high[boxes], 1.0 * guard.avoided[boxes])
