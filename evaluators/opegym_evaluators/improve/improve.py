@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
@@ -11,7 +13,7 @@ from opegym_evaluators.evaluation import Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
-from opegym_evaluators.improve.regimes import plan_regime
+from opegym_evaluators.improve.regimes import MOST_STEPS, plan_regime
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
     HIDDEN_STATE,
@@ -57,6 +59,10 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     budget = settings.largest_shares(Schema.of(whole.info))
     holdout = hold_out(whole, options.seed, route.name)
     learning = side(whole, holdout.learning).subsample
+    offered = learning.whole.episodes
+    if route.name == REGIME and learning.steps > MOST_STEPS:
+        drawn = np.random.default_rng(options.seed).random(learning.episodes)
+        learning = learning.transformed(lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)])
     try:
         policy = _learn(route, learning, options, settings)
     except NotApplicableError as refusal:
@@ -73,8 +79,8 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     learned = Estimand(whole, policy, options)
     scored = score(learned, agenda, holdout, method)
     sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]
-    if learning.episodes < learning.whole.episodes:
-        sentences.insert(2, f"Learning read a sample of its {learning.whole.episodes:,} episodes.")
+    if learning.episodes < offered:
+        sentences.insert(2, f"Learning read a sample of its {offered:,} episodes.")
     return Improvement(
         policy=policy,
         estimate=scored.value,

@@ -4,8 +4,10 @@ Each step fits Q to the reward plus the value of the rules that follow, on `drl`
 much history as the log needs. Its rule is then the best that the observation alone can do by that Q.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -32,23 +34,26 @@ from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.estimators.drl import DRL
 from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.evaluation import run
-from opegym_evaluators.improve.routes import FEW_STAGES, Settings, uniform_policy
+from opegym_evaluators.improve.routes import Settings, uniform_policy
 from opegym_evaluators.improve.scores import Scores, fit_guard
 from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
-from opegym_evaluators.nuisance.linear.prior import likeliest, penalty
+from opegym_evaluators.nuisance.linear.prior import penalty
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.transitions import Layout
 from opegym_evaluators.options import Options, checked_history
 from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
 
-import os
-_PESSIMISM = float(os.environ.get("PESS", 0.5))  # In standard errors.
-LOOSE = float(os.environ.get("LOOSE", 1))
-OWN = float(os.environ.get("OWN", 1))
+# In standard errors. The penalty keeps the policy to states and actions that the log shows well.
+_PESSIMISM = 1.5
+# Variances as in `prior`. The likeliest ones flatten small slopes, and each backup would do so again.
+# Standard errors come from the wide ones, or what the log never shows would seem known.
+_PRIOR, _WIDE = (1.0, 0.1, 0.01, 0.001), (1.0, 1.0, 1.0, 1.0)
 #: Where steps share their rows, the rule changes with so many steps left. More runs cost more to score.
 _STEPS_LEFT = (1, 2, 4, 8)
-_MOST_BACKUPS = 200
+#: The basis is held for every row, and each backup reads it all.
+MOST_STEPS, _MOST_BACKUPS = 200_000, 200
+_FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
 _MOST_LABELS, _FEW_NUMBERS = 50, 12
 _ROWS_FOR_A_SUMMARY = 1000
 _FAR = 1e30
@@ -56,11 +61,16 @@ _FAR = 1e30
 
 def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
     """Return the regime for these episodes: trees if stages are few or `depth` asks, else ratings."""
-    names = ("gamma", "seed", "folds", "pool", "history")
-    own = Options(**{name: getattr(options, name) for name in names})
+    few = data.longest <= _FEW_STAGES
+    own = Options(**{name: getattr(options, name) for name in ("gamma", "seed", "folds", "history")})
+    own = replace(own, pool=False if few else options.pool)
     planner = _Planner(Estimand(data, uniform_policy(data), own), -1 if options.minimize else 1)
-    as_trees = data.longest <= FEW_STAGES or "depth" in settings.given
-    return planner.trees(settings.depth) if as_trees else planner.ratings(settings.depth)
+    if few:
+        return planner.tree_by_stage(settings.depth)
+    runs = planner.runs()
+    if "depth" in settings.given:
+        return Regime([x.step for x in runs], [planner.tree(x, settings.depth) for x in runs])
+    return planner.rated(runs)
 
 
 class _Backup(NamedTuple):
@@ -72,7 +82,13 @@ class _Backup(NamedTuple):
     residual: FloatArray
 
 
+#: From a step's backup, some rows and their Q to the action that the step's rule takes on them.
+_Rule = Callable[[_Backup, IntArray, FloatArray], IntArray]
+
+
 class _Planner:
+    """Values are higher when better, whatever the outcome. `shown` is the policy's own basis by row."""
+
     def __init__(self, uniform: Estimand, sign: int) -> None:
         found = run(uniform, Recalling(DRL)).estimate.diagnostics
         self.history = checked_history(found.get("history") or found.get(PAST_THAT_MATTERS, 0))
@@ -81,7 +97,6 @@ class _Planner:
         if fit.q.layout.action_columns is not None:
             self.fit = fit = LinearFit(state, fit.q.layout._replace(action_columns=None))
         self.uniform, self.moves, self.log, self.sign = uniform, fit.moves, uniform.log, sign
-        self.starts = _starts(fit.q.layout, uniform.data.longest)
         self.features = Features(Schema.of(self.log.info), self.log.observation)
         self.terms = _terms(self.features)
         inputs = self.terms(self.features)
@@ -91,34 +106,33 @@ class _Planner:
         self.shown = self.basis(inputs)
         self._inverses: dict[bytes, FloatArray] = {}
 
-    def backups(self, choose: Callable[[_Backup, IntArray], IntArray]) -> Iterator[_Backup]:
-        """Yield each step's backup, last first. `choose` gives its rule's action on some rows."""
-        moves, log, fit = self.moves, self.log, self.fit
-        design, value = fit.q.basis(moves.logged), np.zeros(log.steps + 1)
-        reward, layers = self.sign * log.reward, moves.layout.layers
+    def _backups(self, choose: _Rule) -> Iterator[_Backup]:
+        """Yield each step's backup, last first."""
+        moves, log, layers = self.moves, self.log, self.moves.layout.layers
+        design, value = self.fit.q.basis(moves.logged), np.zeros(log.steps + 1)
         for index, layer in reversed(list(enumerate(layers))):
             source = layer.rows(log)
-            rows = source[moves.weight[source] > 0]
-            regression = _Regression(fit, design, rows)
+            if not len(rows := source[moves.weight[source] > 0]):
+                continue
+            regression, reward = _Regression(self.fit, design, rows), self.sign * log.reward[rows]
             # The step before may learn from other rows than this one does.
             needed = np.union1d(source, layers[max(index - 1, 0)].rows(log) + 1)
             needed = needed[needed < log.steps]
             there, place = design[needed], np.searchsorted(needed, rows)
             caution = _PESSIMISM * regression.errors(there)
-            least, most = reward[rows].min(), reward[rows].max()
-            for step in layer.steps[::-1][:_MOST_BACKUPS]:
+            for step in layer.steps[::-1][: None if moves.layout.clock else _MOST_BACKUPS]:
                 ahead = moves.estimand.gamma * moves.continues[rows] * value[rows + 1]
-                q = there @ regression.coefficients(outcome := reward[rows] + ahead)
-                residual = outcome - q[place, moves.action[rows]]
-                # No extrapolation may promise more than any row could, or the errors would feed on it.
-                q = q.clip(least + ahead.min(), most + ahead.max()) - caution * residual.std()
+                q = there @ regression.coefficients(reward + ahead)
+                residual = reward + ahead - q[place, moves.action[rows]]
+                # No extrapolation may promise more than any row could, or errors would feed on it.
+                q = np.minimum(q, reward.max() + ahead.max()) - caution * residual.std()
                 backup = _Backup(step, rows, q[place], residual)
                 value[needed] = q[np.arange(len(q)), choose(backup, needed, q)]
                 yield backup
 
-    def by_ratings(self, backup: _Backup, rows: IntArray, q: FloatArray) -> IntArray:
+    def _by_ratings(self, backup: _Backup, rows: IntArray, q: FloatArray) -> IntArray:
         if self.history:
-            q = self.shown[rows] @ self._projected(backup.rows, backup.q)
+            q = (self.shown @ self._projected(backup.rows, backup.q))[rows]
         return best_allowed(q, self.open[rows])
 
     def _projected(self, rows: IntArray, q: FloatArray) -> FloatArray:
@@ -130,48 +144,43 @@ class _Planner:
         advantage = weight * (q - q.mean(axis=1, keepdims=True))
         return np.asarray(self._inverses[key] @ (shown.T @ advantage))
 
-    def _runs(self, backups: Iterator[_Backup]) -> list[_Backup]:
+    def runs(self) -> list[_Backup]:
         """Return for each run of steps the mean of its backups, on each row that any of them had."""
-        log, layout = self.log, self.moves.layout
-        sums = {start: np.zeros((log.steps, self.moves.actions + 2)) for start in self.starts}
-        for step, rows, q, residual in backups:
-            start = max(each for each in self.starts if each <= step)
-            # Without a horizon, only the farthest look ahead counts. With a clock, a row has one step.
-            counts = log.step[rows] == step if layout.clock else np.ones(len(rows))
-            sums[start] *= not layout.timeless
-            sums[start][rows] += counts[:, None] * np.column_stack([q, residual, counts])
-        runs = []
-        for start, total in sums.items():
+        log, layout, runs = self.log, self.moves.layout, list[_Backup]()
+        starts, backups = _starts(layout), self._backups(self._by_ratings)
+        for after, steps in groupby(backups, lambda x: bisect(starts, x.step)):
+            total = np.zeros((log.steps, self.moves.actions + 2))
+            for step, rows, q, residual in steps:
+                # With a clock, a row speaks for its own step. Without a horizon, the last backup stands.
+                counts = log.step[rows] == step if layout.clock else np.ones(len(rows))
+                total *= not layout.timeless
+                total[rows] += counts[:, None] * np.column_stack([q, residual, counts])
             if len(rows := np.flatnonzero(total[:, -1])):
                 mean = total[rows] / total[rows, -1:]
-                runs.append(_Backup(start if runs else 0, rows, mean[:, :-2], mean[:, -2]))
+                runs.insert(0, _Backup(starts[after - 1], rows, mean[:, :-2], mean[:, -2]))
         return runs
 
-    def ratings(self, depth: int) -> Regime:
-        runs = self._runs(self.backups(self.by_ratings))
+    def rated(self, runs: list[_Backup]) -> Regime:
         coefficients = np.array([self._projected(x.rows, x.q) for x in runs])
-        trees = []
+        summaries = []
         for (step, rows, _, _), each in zip(runs, coefficients, strict=True):
             some = rows[:: 1 + len(rows) // _ROWS_FOR_A_SUMMARY]
             rated = _Backup(step, some, self.shown[some] @ each, np.zeros(len(some)))
-            trees.append(self._tree(rated, depth))
+            summaries.append(self.tree(rated, Settings.depth))
         ratings = Ratings(self.terms, self.basis, self.gaps, coefficients)
-        return Regime([x.step for x in runs], trees, ratings)
+        return Regime([x.step for x in runs], summaries, ratings)
 
-    def trees(self, depth: int) -> Regime:
-        if self.uniform.data.longest > FEW_STAGES:
-            runs = self._runs(self.backups(self.by_ratings))
-            return Regime([x.step for x in runs], [self._tree(x, depth) for x in runs])
+    def tree_by_stage(self, depth: int) -> Regime:
         log, trees = self.log, list[TreePolicy]()
         everything = Inputs(self.features, log.step, log.step, log.action_mask)
 
         def by_tree(backup: _Backup, rows: IntArray, _: FloatArray) -> IntArray:
-            trees.insert(0, self._tree(backup, depth))
+            trees.insert(0, self.tree(backup, depth))
             return np.asarray(trees[0]._chances(everything)[rows].argmax(axis=1))
 
-        return Regime(sorted(x.step for x in self.backups(by_tree)), trees)
+        return Regime(sorted(x.step for x in self._backups(by_tree)), trees)
 
-    def _tree(self, backup: _Backup, depth: int) -> TreePolicy:
+    def tree(self, backup: _Backup, depth: int) -> TreePolicy:
         """Return the best tree by doubly robust scores, as for a log of one step."""
         (_, rows, q, residual), data, log = backup, self.uniform.data, self.log
         weight, scale = self.moves.weight[rows], 1 / (float(np.hypot(q.std(), residual.std())) or 1)
@@ -197,18 +206,15 @@ class _Planner:
 
 
 class _Regression:
-    """Ridge regression of some rows' outcomes on the basis for each action, under the likeliest prior."""
+    """Ridge regression of some rows' outcomes on the basis, for each action."""
 
     def __init__(self, fit: LinearFit, design: FloatArray, rows: IntArray) -> None:
-        moves, straight = fit.moves, fit.q.basis.straight
+        moves, shape = fit.moves, (fit.moves.actions, design.shape[1], fit.q.basis.straight)
         self._own = [np.flatnonzero(moves.action[rows] == each) for each in range(moves.actions)]
-        root = np.sqrt(moves.weight[rows, None])
-        scaled = np.column_stack([design[rows], fit.terms.backed_up[rows]]) * root
-        sums = np.array([scaled[own].T @ scaled[own] for own in self._own])
-        self._weighted = [(scaled[own, :-1] * root[own]).T for own in self._own]
-        variances = np.multiply(likeliest(sums, straight)[0], [1, LOOSE, 1, LOOSE*OWN])
-        prior = penalty(tuple(variances), moves.actions, design.shape[1], straight)
-        self._inverse = np.linalg.inv(block_diag(*sums[:, :-1, :-1]) + prior)
+        parts = [(design[rows[own]], moves.weight[rows[own]]) for own in self._own]
+        self._weighted = [x.T * weight for x, weight in parts]
+        gram = block_diag(*(x.T * weight @ x for x, weight in parts))
+        self._inverse, self._wide = (np.linalg.inv(gram + penalty(x, *shape)) for x in (_PRIOR, _WIDE))
 
     def coefficients(self, outcome: FloatArray) -> FloatArray:
         """Return them by (function, action)."""
@@ -218,12 +224,12 @@ class _Regression:
     def errors(self, design: FloatArray) -> FloatArray:
         """Return the standard errors by (row, action), in units of the noise."""
         actions, width = len(self._own), design.shape[1]
-        blocks = self._inverse.reshape(actions, width, actions, width)
+        blocks = self._wide.reshape(actions, width, actions, width)
         variances = [vecdot(design @ blocks[a, :, a], design) for a in range(actions)]
         return np.sqrt(np.column_stack(variances).clip(0))
 
 
-def _starts(layout: Layout, longest: int) -> list[int]:
+def _starts(layout: Layout) -> list[int]:
     """Return the first step of each run of steps that share a rule."""
     if layout.timeless:
         return [0]

@@ -21,8 +21,6 @@ from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_stat
 
 TABLE, HIDDEN_STATE, ONE_STEP, REGIME = ROUTES = ("table", "hidden-state", "one-step", "regime")
 _COMPARE = "Write down some candidates, and give them to compare."
-#: Episodes of at most so many steps get a tree for each.
-FEW_STAGES = 3
 _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.

@@ -26,7 +26,7 @@ Chooser = Callable[[FloatArray, int], Array]
 # The truth's error is then about a tenth of that of a mean over the log's own episodes.
 _TRUTH_FACTOR = 100
 _CELLS, _CELL_FACTOR = 60, 10
-_PLANNED_STATES, _HINGES = 10_000, 200
+_PLANNED_MOVES, _MOST_STATES, _HINGES = 2_000_000, 50_000, 60
 _STRETCH = 20  # These processes forget, so a long episode is worth one for each so many steps.
 
 
@@ -183,23 +183,25 @@ def _planned(process: Process, usual: Rule) -> Rule:
     """
     rng, actions = np.random.default_rng(2), process.actions or 0
     anything = partial(process.chances, process.usual, 0, 1)
-    count = 2 * _PLANNED_STATES // process.horizon
+    size = min(_PLANNED_MOVES // process.horizon, _MOST_STATES)
+    count = size // process.horizon
     runs = (process.run(_choosing(process, x, 0, rng), count, rng) for x in (usual, anything))
-    states = rng.permutation(np.concatenate([x["state"] for run in runs for x in run]))
-    states = states[:_PLANNED_STATES]
+    states = rng.permutation(np.concatenate([x["state"] for run in runs for x in run]))[:size]
     slopes = rng.normal(size=(states.shape[1], _HINGES)) / (states.std(axis=0)[:, None] + 1e-9)
     knots = (states[:_HINGES] * slopes.T).sum(axis=1)
 
     def hinges(x: FloatArray) -> FloatArray:
-        return np.column_stack([np.ones(len(x)), x, np.maximum(x @ slopes - knots, 0)])
+        constant = np.full((len(x), 1), 100)  # So large that the ridge spares it.
+        return np.hstack([constant, x, np.maximum(x @ slopes - knots, 0)])
 
-    fit = np.linalg.pinv(hinges(states), 1e-6)
+    design, low, high = hinges(states), states.min(axis=0), states.max(axis=0)
+    fit = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T)
     q = np.zeros((process.horizon + 1, len(fit), actions))
     for step in reversed(range(process.horizon)):
         for action in range(actions):
             taken, luck = np.full(len(states), action), np.random.default_rng([3, step])
             following, reward, ends = process.move(states, taken, step, luck)
-            ahead = hinges(following) @ q[step + 1]
+            ahead = hinges(following.clip(low, high)) @ q[step + 1]
             allowed = process.allowed(following) if process.allowed else True
             best = np.where(allowed, ahead, -np.inf).max(axis=1)
             q[step, :, action] = fit @ (reward + np.where(ends, 0, best))
