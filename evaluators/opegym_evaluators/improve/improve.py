@@ -62,13 +62,17 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     offered = learning.whole.episodes
     if route.name == REGIME and learning.steps > MOST_STEPS:
         drawn = np.random.default_rng(options.seed).random(learning.episodes)
-        learning = learning.transformed(lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)])
+        learning = learning.transformed(
+            lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)]
+        )
     try:
         policy = _learn(route, learning, options, settings)
     except NotApplicableError as refusal:
         if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
             raise
-        name, way = (TABLE, "in a table of counts") if fits_a_table(whole) else (REGIME, "by regression")
+        name, way = (
+            (TABLE, "in a table of counts") if fits_a_table(whole) else (REGIME, "by regression")
+        )
         reason = f"{route.reason}. {refusal} So the policy is planned {way}"
         route = route._replace(name=name, reason=reason)
         policy = _learn(route, learning, options, settings)

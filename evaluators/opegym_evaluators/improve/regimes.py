@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, vecdot
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, vecdot
 from opegym_core.models.basis import Basis
 from opegym_core.policies.learned.base import Inputs
 from opegym_core.policies.learned.model import best_allowed
 from opegym_core.policies.learned.regime import (
+    ALLOWED,
     MISSING,
     NUMBER,
     Gaps,
@@ -38,7 +39,7 @@ from opegym_evaluators.improve.routes import Settings, uniform_policy
 from opegym_evaluators.improve.scores import Scores, fit_guard
 from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
-from opegym_evaluators.nuisance.linear.prior import penalty
+from opegym_evaluators.nuisance.linear.prior import likeliest, penalty
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.transitions import Layout
 from opegym_evaluators.options import Options, checked_history
@@ -46,11 +47,11 @@ from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
 
 # In standard errors. The penalty keeps the policy to states and actions that the log shows well.
 _PESSIMISM = 1.5
-# Variances as in `prior`. The likeliest ones flatten small slopes, and each backup would do so again.
-# Standard errors come from the wide ones, or what the log never shows would seem known.
-_PRIOR, _WIDE = (1.0, 0.1, 0.01, 0.001), (1.0, 1.0, 1.0, 1.0)
+# The least variances of the prior. Less would flatten small slopes, and again in each backup. Standard
+# errors have the wider ones, or what the log never shows would seem known.
+_NARROWEST, _WIDE = (1.0, 0.1, 0.01, 0.001), (1.0, 1.0, 1.0, 1.0)
 #: Where steps share their rows, the rule changes with so many steps left. More runs cost more to score.
-_STEPS_LEFT = (1, 2, 4, 8)
+_STEPS_LEFT = (1, 4)
 #: The basis is held for every row, and each backup reads it all.
 MOST_STEPS, _MOST_BACKUPS = 200_000, 200
 _FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
@@ -62,7 +63,9 @@ _FAR = 1e30
 def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
     """Return the regime for these episodes: trees if stages are few or `depth` asks, else ratings."""
     few = data.longest <= _FEW_STAGES
-    own = Options(**{name: getattr(options, name) for name in ("gamma", "seed", "folds", "history")})
+    own = Options(
+        **{name: getattr(options, name) for name in ("gamma", "seed", "folds", "history")}
+    )
     own = replace(own, pool=False if few else options.pool)
     planner = _Planner(Estimand(data, uniform_policy(data), own), -1 if options.minimize else 1)
     if few:
@@ -98,8 +101,8 @@ class _Planner:
             self.fit = fit = LinearFit(state, fit.q.layout._replace(action_columns=None))
         self.uniform, self.moves, self.log, self.sign = uniform, fit.moves, uniform.log, sign
         self.features = Features(Schema.of(self.log.info), self.log.observation)
-        self.terms = _terms(self.features)
-        inputs = self.terms(self.features)
+        self.terms = _terms(self.features, self.log.action_mask)
+        inputs = self.terms(self.features, self.log.action_mask)
         self.gaps = _gaps(uniform, inputs)
         self.open = self.gaps.open_to(inputs, self.log.action_mask)
         self.basis = _on_inputs(fit.q.basis, fit.moves.logged, inputs)
@@ -211,10 +214,15 @@ class _Regression:
     def __init__(self, fit: LinearFit, design: FloatArray, rows: IntArray) -> None:
         moves, shape = fit.moves, (fit.moves.actions, design.shape[1], fit.q.basis.straight)
         self._own = [np.flatnonzero(moves.action[rows] == each) for each in range(moves.actions)]
-        parts = [(design[rows[own]], moves.weight[rows[own]]) for own in self._own]
-        self._weighted = [x.T * weight for x, weight in parts]
-        gram = block_diag(*(x.T * weight @ x for x, weight in parts))
-        self._inverse, self._wide = (np.linalg.inv(gram + penalty(x, *shape)) for x in (_PRIOR, _WIDE))
+        root = np.sqrt(moves.weight[rows, None])
+        scaled = np.column_stack([design[rows], fit.terms.backed_up[rows]]) * root
+        sums = np.array([(x := scaled[own]).T @ x for own in self._own])
+        self._weighted = [(scaled[own, :-1] * root[own]).T for own in self._own]
+        gram, variances = block_diag(*sums[:, :-1, :-1]), likeliest(sums, shape[2])[0]
+        self._inverse, self._wide = (
+            np.linalg.inv(gram + penalty(tuple(np.maximum(variances, least)), *shape))
+            for least in (_NARROWEST, _WIDE)
+        )
 
     def coefficients(self, outcome: FloatArray) -> FloatArray:
         """Return them by (function, action)."""
@@ -241,9 +249,9 @@ def _starts(layout: Layout) -> list[int]:
     return sorted(starts)
 
 
-def _terms(features: Features) -> Terms:
-    """Return each column's number and whether it is missing, and indicators of its common labels."""
-    pairs = []
+def _terms(features: Features, masks: BoolArray | None) -> Terms:
+    """Return those that vary of the masks, and of each column's number, gaps and common labels."""
+    pairs = [(action, ALLOWED) for action in range(0 if masks is None else masks.shape[1])]
     for index, column in enumerate(features.schema.columns):
         if column.holds_numbers:
             pairs += [(index, NUMBER), (index, MISSING)]
@@ -251,7 +259,7 @@ def _terms(features: Features) -> Terms:
             commonest = np.argsort(-np.bincount(features.codes(index)), kind="stable")
             pairs += [(index, code) for code in commonest[:_MOST_LABELS].tolist()]
     columns, codes = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    values = raw_terms(features, columns, codes)
+    values = raw_terms(features, masks, columns, codes)
     varies = np.fmax.reduce(values) > np.fmin.reduce(values)
     values = values[:, varies]
     summaries = (f(values, axis=0) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax))
@@ -281,6 +289,8 @@ def _gaps(uniform: Estimand, inputs: FloatArray) -> Gaps:
     for node in np.flatnonzero(tree.children_left >= 0):
         sides = [tree.children_left[node], tree.children_right[node]]
         low[sides], high[sides] = low[node], high[node]
-        high[sides[0], tree.feature[node]] = low[sides[1], tree.feature[node]] = tree.threshold[node]
+        high[sides[0], tree.feature[node]] = low[sides[1], tree.feature[node]] = tree.threshold[
+            node
+        ]
     boxes = guard.avoided.any(axis=1)
     return Gaps(low[boxes], high[boxes], 1.0 * guard.avoided[boxes])

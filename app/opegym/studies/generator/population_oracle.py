@@ -78,7 +78,9 @@ class RolloutOracle:
     def value(self, policy: Policy) -> float:
         rng, memory = np.random.default_rng(1), np.empty(0)
 
-        def act(shown: Mapping[str, Array], step: int, kept: Any = ..., allowed: Any = None) -> Array:
+        def act(
+            shown: Mapping[str, Array], step: int, kept: Any = ..., allowed: Any = None
+        ) -> Array:
             nonlocal memory
             count = len(next(iter(shown.values())))
             memory = memory[kept] if step else policy.initial_memory(count)

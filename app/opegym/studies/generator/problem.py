@@ -16,7 +16,9 @@ from opegym_core.policies.base import Policy
 Rng = np.random.Generator
 Kind = Literal["answerable", "unanswerable", "unrevealable", "spoiled"]
 Traits = dict[str, object]
-Setting = Literal["table", "hidden-state", "hidden-state, features", "one-step", "features", "other"]
+Setting = Literal[
+    "table", "hidden-state", "hidden-state, features", "one-step", "features", "other"
+]
 
 
 class Oracle(Protocol):

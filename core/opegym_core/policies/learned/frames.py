@@ -84,7 +84,9 @@ def _as_value(cell: Any, space: Space) -> Any:
 def steps_in(step: Any, count: int, needed: bool) -> IntArray:
     """Return a step for each row."""
     if step is None and needed:
-        raise OpegymError("This policy depends on the step. Give step= or a column 'step', counted from 0.")
+        raise OpegymError(
+            "This policy depends on the step. Give step= or a column 'step', counted from 0."
+        )
     steps = np.asarray(0 if step is None else step)
     if steps.dtype.kind not in "iu" or steps.shape not in ((), (count,)) or (steps < 0).any():
         raise OpegymError(f"step must be a whole number from 0, or one for each of {count:,} rows.")

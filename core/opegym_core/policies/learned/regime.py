@@ -13,8 +13,9 @@ from opegym_core.policies.learned.model import best_allowed
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_core.policies.learned.tree import TreePolicy, indices_in
 
-#: In place of a label's code, these stand for a column's number, and for whether that is missing.
-NUMBER, MISSING = -2, -3
+#: In place of a label's code, these stand for a column's number, for whether that is missing, and for
+#: whether the row allows the action that has the column's index.
+NUMBER, MISSING, ALLOWED = -2, -3, -4
 
 
 class Terms(NamedTuple):
@@ -28,16 +29,20 @@ class Terms(NamedTuple):
     low: FloatArray
     high: FloatArray
 
-    def __call__(self, features: Features) -> FloatArray:
-        values = raw_terms(features, self.columns, self.codes).clip(self.low, self.high)
+    def __call__(self, features: Features, allowed: BoolArray | None) -> FloatArray:
+        values = raw_terms(features, allowed, self.columns, self.codes).clip(self.low, self.high)
         return np.nan_to_num((values - self.mean) / self.spread)
 
 
-def raw_terms(features: Features, columns: IntArray, codes: IntArray) -> FloatArray:
+def raw_terms(
+    features: Features, allowed: BoolArray | None, columns: IntArray, codes: IntArray
+) -> FloatArray:
     values = np.empty((len(features), len(codes)), order="F")
     for index, (column, code) in enumerate(zip(columns.tolist(), codes.tolist(), strict=True)):
         if code >= 0:
             values[:, index] = features.codes(column) == code
+        elif code == ALLOWED:
+            values[:, index] = True if allowed is None else allowed[:, column]
         else:
             numbers = features.numbers(column)
             values[:, index] = numbers if code == NUMBER else np.isnan(numbers)
@@ -53,7 +58,9 @@ class Gaps(NamedTuple):
 
     def open_to(self, inputs: FloatArray, allowed: BoolArray | None) -> BoolArray:
         """Return the allowed actions by row, less those avoided unless that would leave none."""
-        allowed = np.ones((len(inputs), self.avoided.shape[1]), bool) if allowed is None else allowed
+        allowed = (
+            np.ones((len(inputs), self.avoided.shape[1]), bool) if allowed is None else allowed
+        )
         kept = allowed.copy()
         for low, high, avoided in zip(*self, strict=True):
             kept[((low < inputs) & (inputs <= high)).all(axis=1)] &= avoided == 0
@@ -69,7 +76,10 @@ class Ratings(NamedTuple):
     coefficients: FloatArray
 
     def best(self, features: Features, run: IntArray, allowed: BoolArray | None) -> IntArray:
-        inputs, ratings = self.terms(features), np.empty((len(run), self.coefficients.shape[2]))
+        inputs, ratings = (
+            self.terms(features, allowed),
+            np.empty((len(run), self.coefficients.shape[2])),
+        )
         for each in np.unique(run):
             ratings[run == each] = self.basis(inputs[run == each]) @ self.coefficients[each]
         return best_allowed(ratings, self.gaps.open_to(inputs, allowed))
@@ -116,7 +126,11 @@ class Regime(LearnedPolicy):
     def to_pandas(self) -> "pd.DataFrame":
         ends = [*self._starts[1:], None]
         steps = [
-            f"{start} on" if end is None else f"{start} to {end - 1}" if end > start + 1 else str(start)
+            f"{start} on"
+            if end is None
+            else f"{start} to {end - 1}"
+            if end > start + 1
+            else str(start)
             for start, end in zip(self._starts, ends, strict=True)
         ]
         for tree in self._trees:
@@ -163,4 +177,6 @@ def _to_json(array: Any) -> dict[str, Any]:
 
 
 def _from_json(data: Mapping[str, Any]) -> Any:
-    return np.array(data["values"], np.int64 if data["whole"] else np.float64).reshape(data["shape"])
+    return np.array(data["values"], np.int64 if data["whole"] else np.float64).reshape(
+        data["shape"]
+    )
