@@ -10,11 +10,11 @@ from typing import Any, TypeGuard
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.atomic import atomic_write
+from opegym_core.models.regime import Regime
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.controller import ControllerPolicy
 from opegym_core.policies.learned.model import ModelPolicy
 from opegym_core.policies.learned.provenance import Provenance
-from opegym_core.policies.learned.regime import Regime
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.table import LearnedTable
 from opegym_core.policies.learned.tree import TreePolicy

@@ -15,9 +15,7 @@ from scipy.linalg import block_diag
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, vecdot
 from opegym_core.models.basis import Basis
-from opegym_core.policies.learned.base import Inputs
-from opegym_core.policies.learned.model import best_allowed
-from opegym_core.policies.learned.regime import (
+from opegym_core.models.regime import (
     ALLOWED,
     MISSING,
     NUMBER,
@@ -27,6 +25,8 @@ from opegym_core.policies.learned.regime import (
     Terms,
     raw_terms,
 )
+from opegym_core.policies.learned.base import Inputs
+from opegym_core.policies.learned.model import best_allowed
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand
@@ -234,7 +234,7 @@ class _Regression:
         actions, width = len(self._own), design.shape[1]
         blocks = self._wide.reshape(actions, width, actions, width)
         variances = [vecdot(design @ blocks[a, :, a], design) for a in range(actions)]
-        return np.sqrt(np.column_stack(variances).clip(0))
+        return np.asarray(np.sqrt(np.column_stack(variances).clip(0)))
 
 
 def _starts(layout: Layout) -> list[int]:
@@ -293,4 +293,4 @@ def _gaps(uniform: Estimand, inputs: FloatArray) -> Gaps:
             node
         ]
     boxes = guard.avoided.any(axis=1)
-    return Gaps(low[boxes], high[boxes], 1.0 * guard.avoided[boxes])
+    return Gaps(low[boxes], high[boxes], guard.avoided[boxes].astype(np.float64))

@@ -118,7 +118,7 @@ def pose(rng: Rng, process: Process, traits: Traits, *, idle: int = 0) -> Proble
         rows = _with_drop_out(rows, names[0], process.horizon, rng)
     if idle and coin(rng, 0.3):
         rows.loc[rng.random(len(rows)) < 0.1, "z0"] = np.nan
-    masks = [name for name in rows if name.startswith("allowed")]
+    masks = [name for name in rows if str(name).startswith("allowed")]
     table = Table(
         rows.drop(columns=[] if propensities else "propensity"),
         observation=names,
@@ -239,7 +239,7 @@ def _with_drop_out(rows: pd.DataFrame, column: str, horizon: int, rng: Rng) -> p
     rank = rows[column].rank(pct=True)
     may_leave = ~rows.terminated & (rows.step < horizon - 1)
     leaves = may_leave & (rng.random(len(rows)) < 0.8 * rank / horizon)
-    left_before = leaves.groupby(rows.episode).cumsum() - leaves
+    left_before = leaves.groupby(rows.episode).cumsum() - leaves.astype(int)
     return rows.assign(truncated=leaves)[left_before == 0].reset_index(drop=True)
 
 

@@ -31,7 +31,7 @@ class Terms(NamedTuple):
 
     def __call__(self, features: Features, allowed: BoolArray | None) -> FloatArray:
         values = raw_terms(features, allowed, self.columns, self.codes).clip(self.low, self.high)
-        return np.nan_to_num((values - self.mean) / self.spread)
+        return np.asarray(np.nan_to_num((values - self.mean) / self.spread))
 
 
 def raw_terms(
