@@ -13,6 +13,7 @@ nav:
   - Tutorials:
       - An SB3 run to its best checkpoint: tutorials/checkpoints.md
       - A CSV file to a better policy: tutorials/csv.md
+      - A table of visits to a regime: tutorials/visits.md
       - A confounded log: tutorials/confounded.md
   - Guides:
       - Your own logs: your-own-logs.md

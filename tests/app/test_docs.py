@@ -29,6 +29,12 @@ assert better.safe and true_gain in better.gain.interval
 assert true_gain > np.mean(effect * severe) - np.mean(effect * treated)
 assert list(opegym.load_policy("policy.json").act(patients)) == ["wait", "treat", "treat"]
 """,
+    "visits.md": """
+assert found.safe and true_gain in found.gain.interval
+assert simple.safe and true_simple_gain in simple.gain.interval
+ill = pd.DataFrame({"severity": 1.0, "toxicity": [0.1, 1.4, 0.1], "step": [2, 9, 11]})
+assert list(found.policy.act(ill)) == ["drug", "rest", "rest"]
+""",
     "confounded.md": """
 assert plain.verdict == "doubtful" and truth not in plain.interval
 assert (estimate.verdict, estimate.method) == ("supported", "latent") and truth in estimate.interval

@@ -3,7 +3,8 @@
 `only` selects a `scenario`, or a `source`:
 
 - "designed": the policy's true value in three known environments, beside other planners'.
-- "development", "held-out" and "tables": the generator's families, in `generator/improving.py`.
+- "development", "held-out", "tables", "panels" and "held-out panels": the generator's families, in
+  `generator/improving.py`.
 - "noise": logs in which no action affects any reward, so that any claim of a gain is false.
 """
 
