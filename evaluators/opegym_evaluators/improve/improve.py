@@ -9,11 +9,11 @@ from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
-from opegym_evaluators.evaluation import Method
+from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
-from opegym_evaluators.improve.regimes import MOST_STEPS, plan_regime
+from opegym_evaluators.improve.regimes import MOST_STEPS, needed_history, plan_regime
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
     HIDDEN_STATE,
@@ -30,7 +30,6 @@ from opegym_evaluators.improve.scoring import score
 from opegym_evaluators.improve.splitting import hold_out, side
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.improve.trees import tree_policy
-from opegym_evaluators.options import Options
 
 _REFUSED = {
     "fit": "A fit has seen the whole log, and would flatter the gain.",
@@ -66,7 +65,7 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
             lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)]
         )
     try:
-        policy = _learn(route, learning, options, settings)
+        policy = _learn(route, learning, uniform, settings)
     except NotApplicableError as refusal:
         if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
             raise
@@ -75,12 +74,15 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
         )
         reason = f"{route.reason}. {refusal} So the policy is planned {way}"
         route = route._replace(name=name, reason=reason)
-        policy = _learn(route, learning, options, settings)
+        policy = _learn(route, learning, uniform, settings)
 
     policy.provenance = provenance_of(logged, holdout.scoring)
     # On the scored episodes the policy is fixed, as learned=False says.
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name] | {"learned"})
     learned = Estimand(whole, policy, options)
+    # Half of a log may miss a late effect that the whole shows.
+    if route.name == REGIME and method == AUTO and (history := needed_history(learned)):
+        learned = learned.with_options(replace(options, history=history))
     scored = score(learned, agenda, holdout, method)
     sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]
     if learning.episodes < offered:
@@ -101,11 +103,12 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     )
 
 
-def _learn(route: Route, data: Batch, options: Options, settings: Settings) -> LearnedPolicy:
+def _learn(route: Route, data: Batch, whole: Estimand, settings: Settings) -> LearnedPolicy:
+    options = whole.options
     if route.name == TABLE:
         return plan_in_tables(data, options, route.weighted)
     if route.name == REGIME:
-        return plan_regime(data, options, settings)
+        return plan_regime(data, replace(options, history=needed_history(whole)), settings)
     if route.name == ONE_STEP:
         scores = fit_scores(data, options, settings.largest_shares(Schema.of(data.info)))
         if settings.model is None:

@@ -6,6 +6,7 @@ much history as the log needs. Its rule is then the best that the observation al
 
 from bisect import bisect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, vecdot
+from opegym_core.errors import NotApplicableError
 from opegym_core.models.basis import Basis
 from opegym_core.models.regime import (
     ALLOWED,
@@ -38,11 +40,12 @@ from opegym_evaluators.evaluation import run
 from opegym_evaluators.improve.routes import Settings, uniform_policy
 from opegym_evaluators.improve.scores import Scores, fit_guard
 from opegym_evaluators.improve.trees import tree_policy
+from opegym_evaluators.nuisance.linear.directions import rough_basis
 from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
 from opegym_evaluators.nuisance.linear.prior import likeliest, penalty
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.transitions import Layout
-from opegym_evaluators.options import Options, checked_history
+from opegym_evaluators.options import History, Options, checked_history
 from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
 
 # In standard errors. The penalty keeps the policy to states and actions that the log shows well.
@@ -58,6 +61,14 @@ _FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
 _MOST_LABELS, _FEW_NUMBERS = 50, 12
 _ROWS_FOR_A_SUMMARY = 1000
 _FAR = 1e30
+
+
+def needed_history(estimand: Estimand) -> History | None:
+    """Return the history that was given, or else that which `drl` asks for, if any."""
+    with suppress(NotApplicableError):
+        found = run(estimand, Recalling(DRL)).estimate.diagnostics
+        return checked_history(found.get("history") or found.get(PAST_THAT_MATTERS, 0)) or None
+    return None
 
 
 def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
@@ -93,8 +104,7 @@ class _Planner:
     """Values are higher when better, whatever the outcome. `shown` is the policy's own basis by row."""
 
     def __init__(self, uniform: Estimand, sign: int) -> None:
-        found = run(uniform, Recalling(DRL)).estimate.diagnostics
-        self.history = checked_history(found.get("history") or found.get(PAST_THAT_MATTERS, 0))
+        self.history = uniform.options.history
         state = recalling(uniform, self.history) if self.history else uniform
         self.fit = fit = fit_linear(state)
         if fit.q.layout.action_columns is not None:
@@ -105,14 +115,19 @@ class _Planner:
         inputs = self.terms(self.features, self.log.action_mask)
         self.gaps = _gaps(uniform, inputs)
         self.open = self.gaps.open_to(inputs, self.log.action_mask)
-        self.basis = _on_inputs(fit.q.basis, fit.moves.logged, inputs)
+        # The uniform target may need no curves where a good one does, and lines extrapolate boldly.
+        bent = rough_basis(fit.moves).bent
+        self.full = (
+            fit.q.basis._replace(bent=bent) if 0 < len(bent) <= _FEW_NUMBERS else fit.q.basis
+        )
+        self.basis = _on_inputs(self.full, fit.moves.logged, inputs)
         self.shown = self.basis(inputs)
         self._inverses: dict[bytes, FloatArray] = {}
 
     def _backups(self, choose: _Rule) -> Iterator[_Backup]:
         """Yield each step's backup, last first."""
         moves, log, layers = self.moves, self.log, self.moves.layout.layers
-        design, value = self.fit.q.basis(moves.logged), np.zeros(log.steps + 1)
+        design, value = self.full(moves.logged), np.zeros(log.steps + 1)
         for index, layer in reversed(list(enumerate(layers))):
             source = layer.rows(log)
             if not len(rows := source[moves.weight[source] > 0]):
