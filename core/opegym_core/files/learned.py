@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.atomic import atomic_write
+from opegym_core.models.regime import Regime
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.controller import ControllerPolicy
 from opegym_core.policies.learned.model import ModelPolicy
@@ -25,6 +26,7 @@ KINDS: dict[str, type[LearnedPolicy]] = {
     "controller": ControllerPolicy,
     "tree": TreePolicy,
     "model": ModelPolicy,
+    "regime": Regime,
 }
 
 
