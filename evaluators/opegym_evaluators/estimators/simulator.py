@@ -44,7 +44,8 @@ class Simulated(Estimator):
         value, correction = float(by_member.mean()), float(found.corrections.sum())
         blocks = min(_BLOCKS, clusters.term_count)
         weights, block = estimand.data.weights, clusters.blocks(blocks)
-        noise = found.corrections - correction * weights / weights.sum()
+        noise = totals(estimand.log.episode, found.corrections, len(weights))
+        noise -= correction * weights / weights.sum()
         influence = totals(block, noise, blocks)
         # The starts were drawn by weight, and their terms carry the rollouts' noise too.
         influence += totals(block[found.rollouts.starts], by_start - value, blocks) / len(by_start)

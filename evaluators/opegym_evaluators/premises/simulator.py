@@ -13,6 +13,7 @@ from opegym_evaluators.nuisance.simulator.fit import (
     NEGLIGIBLE_STEP_EFFECT,
     SimulatorFit,
     simulator_for,
+    without_jumps,
 )
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
@@ -26,9 +27,10 @@ from opegym_evaluators.premises.hidden_state import (
 from opegym_evaluators.premises.partial import (
     TOO_FEW_ROWS,
     errors_on_propensities,
+    errors_on_the_past,
 )
 from opegym_evaluators.premises.private_information import NO_CONFOUNDER, check_private_information
-from opegym_evaluators.results import Finding, Score, tested, untested
+from opegym_evaluators.results import BiasBound, Finding, Score, tested, untested
 
 _MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
 _MOST_LEAVING = 0.25  # Of the rollouts. What lies just past the log may be a cliff.
@@ -39,6 +41,7 @@ _TRUNCATIONS_END = (
     "episodes neither end flag."
 )
 _LITTLE_NOISE = 0.1  # Of an outcome's variance.
+_FAINT = 0.045  # A smaller correlation with the past only widens the interval.
 
 
 def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -132,16 +135,47 @@ def _clear_gap(data: Batch, gaps: FloatArray) -> float:
 
 
 def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
-    """Yield whether the past or the logger knows more of what happens next than the simulator."""
-    past, logger = _check_errors(estimand.data, simulator_for(estimand))
+    """Yield whether the past or the logger knows more of what happens next than the simulator.
+
+    Networks blur the rare jumps of a smooth system, and anything that marks those steps predicts
+    their errors. So a sign that shows only there is judged by what it does to the target's value.
+    """
+    data = estimand.data
+    (past, past_at_jumps), (logger, logger_at_jumps) = _check_errors(data, simulator_for(estimand))
+    terms = simulated_value(estimand).corrections[:, None]
+    scaled = ratio(terms, terms.std())
+    if past_at_jumps:
+        found = errors_on_the_past(data.thinned, scaled[data.thinned_rows], False)
+        bias = found.size * float(terms.std()) * len(terms)
+        if not (found.matters and found.size > _FAINT):
+            past = tested(
+                "hidden-state",
+                past.statistic,
+                fails=False,
+                notable=True,
+                message="The past predicts what happens at rare steps, such as collisions. The "
+                "interval allows for as large an effect on the value as the log leaves open.",
+                bias_bound=BiasBound(bias, bias),
+            )
     yield for_target(estimand, past)
-    yield logger
+    yield _check_logger(data, scaled) if logger_at_jumps else logger
 
 
 @cached
-def _check_errors(data: Batch, fit: SimulatorFit) -> list[Finding]:
-    residuals = fit.residuals()
-    return [_check_past(data, residuals), _check_logger(data, residuals[data.thinned_rows])]
+def _check_errors(data: Batch, fit: SimulatorFit) -> list[tuple[Finding, bool]]:
+    """Return the checks of the past and of the logger, and whether each fails only at rare jumps."""
+    residuals, found = fit.residuals(), []
+    usual = without_jumps(residuals)
+    for check in (_check_past, _check_logger):
+        finding = check(data, residuals)
+        smooth = finding.outcome == "failed" and not data.discrete and _determined(usual[:, 2:])
+        found.append((finding, smooth and check(data, usual).outcome == "passed"))
+    return found
+
+
+def _determined(residuals: FloatArray) -> bool:
+    noise = residuals.var(axis=0)
+    return bool(noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE)
 
 
 def _check_past(data: Batch, residuals: FloatArray) -> Finding:
@@ -153,19 +187,17 @@ def _check_past(data: Batch, residuals: FloatArray) -> Finding:
     common = check_hidden_state(data)
     if data.summary.longest == 1:
         return common
-    if not data.discrete and common.outcome != "untested":
-        noise = residuals.var(axis=0)
-        determined = noise.any() and np.median(noise[noise > 0]) < _LITTLE_NOISE
-        if determined or common.outcome == "passed":
-            advice = f"Add what it omits, such as speeds. {LATE_EFFECTS}"
-            common = check_errors(data, residuals, advice, of_belief=False)
+    too_coarse = common.outcome == "failed" and _determined(residuals)
+    if not data.discrete and (too_coarse or common.outcome == "passed"):
+        advice = f"Add what it omits, such as speeds. {LATE_EFFECTS}"
+        common = check_errors(data, residuals, advice, of_belief=False)
     return replace(common, assumes=(WHOLE_STATE,))
 
 
 def _check_logger(data: Batch, residuals: FloatArray) -> Finding:
     if data.discrete or not has_true_propensities(data):
         return check_private_information(data)
-    found = errors_on_propensities(data, residuals)
+    found = errors_on_propensities(data, residuals[data.thinned_rows])
     if not found.ran:
         return untested("logger-saw-more", TOO_FEW_ROWS)
     return tested(

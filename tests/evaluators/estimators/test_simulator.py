@@ -206,6 +206,62 @@ def test_noise_keeps_its_correlation():
     assert np.corrcoef(later.T)[0, 1] == pytest.approx(0.7, abs=0.1)
 
 
+def play(move, start, act, episodes, steps, seed=0):
+    """Return a log of a world whose `move` gives the next state and reward. It shows two columns."""
+    rng = np.random.default_rng(seed)
+    state, rows = start(rng, episodes), []
+    for step in range(steps):
+        action = 1 * (rng.random(episodes) < act)
+        seen = {"episode": np.arange(episodes), "step": step, "x": state[0], "y": state[1]}
+        state, reward = move(rng, action, *state)
+        rows.append(pd.DataFrame(seen | {"action": action, "reward": reward}))
+    return opegym.read_log(pd.concat(rows), observation=["x", "y"], horizon=steps)
+
+
+def test_lumpy_noise_keeps_its_two_modes_and_its_exact_zeros():
+    def move(rng, action, stock, _):
+        sold = (rng.random(len(stock)) < 0.2) * rng.normal(4, 0.3, len(stock))
+        return (0.5 * stock + action - sold + rng.normal(0, 0.1, len(stock)), sold), sold
+
+    log = play(move, lambda rng, count: (rng.normal(size=count), np.zeros(count)), 0.5, 600, 10)
+    run = opegym.collect(opegym.fit_simulator(log), [1, 0], 100, seed=0)
+    later = np.flatnonzero(run.step)
+    fall = 0.5 * run.observation[later - 1, 0] - run.observation[later, 0]
+    # One Gaussian with the same mean and variance gives 0.46 and 0.
+    assert np.mean((fall > 1) & (fall < 3)) < 0.08
+    assert np.mean(run.observation[later, 1] == 0) == pytest.approx(0.8, abs=0.06)
+
+
+def ball(prize):
+    """A ball bounces on ground of unseen springiness. Each bounce pays `prize` for each earlier push."""
+
+    def start(rng, count):
+        height, speed = rng.uniform(0.2, 1, count), rng.uniform(-1, 1, count)
+        return height, speed, rng.uniform(0.6, 1, count), np.zeros(count)
+
+    def move(rng, push, height, speed, spring, pushes):
+        speed = speed - 0.15 + 0.05 * push
+        bounces = height + 0.1 * speed < 0
+        speed = np.where(bounces, -spring * speed, speed)
+        reward = prize * bounces * pushes if prize else height
+        return (height + 0.1 * speed, speed, spring, pushes + push), reward
+
+    return move, start
+
+
+def test_a_hidden_state_that_acts_only_in_collisions_widens_the_interval():
+    estimate = opegym.evaluate(play(*ball(0), 0.5, 400, 60), [0.3, 0.7], method="simulator")
+    assert estimate.verdict == "supported"
+    assert "hidden-state" in codes(estimate)
+    assert play(*ball(0), 0.7, 5000, 60, seed=1).returns().mean() in estimate.interval
+
+
+def test_a_rare_reward_that_follows_the_past_is_a_hidden_state():
+    estimate = opegym.evaluate(play(*ball(1), 0.5, 400, 60), [0.3, 0.7], method="simulator")
+    assert estimate.verdict == "doubtful"
+    assert "hidden-state" in codes(estimate)
+
+
 def visits(people, seed=0):
     """A table of three steps. Action 1 pays 1 more, so always taking it is worth 3.
 

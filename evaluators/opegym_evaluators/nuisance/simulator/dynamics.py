@@ -14,6 +14,8 @@ _FEWEST_UPDATES, _MOST_UPDATES = 600, 9000
 _ROWS_AN_UPDATE, _UPDATES_A_STEP = 3, 150  # Errors compound, so long episodes need closer fits.
 _WALL_EPISODES, _WALL_MARGIN = 5, 1e-3
 _STEPS_BEFORE_AN_ENDING = 3
+_COMPONENTS = 3
+_ATOM_SHARE = 0.05  # Of the following states.
 _OUTLIER = 4.0  # Deviations.
 SHORT_EPISODES = 50
 
@@ -38,8 +40,8 @@ class Outcome(NamedTuple):
 class Dynamics:
     """One ensemble predicts the change in the state and the reward, and another the endings.
 
-    A third predicts any mask from the observation that it goes with. With a `clock`, all of them
-    also read the step.
+    The change is a mixture of Gaussians, and a column may instead land on its atom. A third ensemble
+    predicts any mask from the observation that it goes with. With a `clock`, all also read the step.
     """
 
     def __init__(
@@ -47,7 +49,8 @@ class Dynamics:
     ) -> None:
         self._transitions, self.clock, self._rng, self._device = transitions, clock, rng, device
         real, ends = transitions.states.real, transitions.ends
-        self.noise_width: int = transitions.state.shape[1]
+        self._atoms = _atoms(transitions)
+        self.noise_width: int = transitions.state.shape[1] + len(self._atoms) + 1
         self._least, self._most = _walls(transitions)
         self._whole = (transitions.seen[:, real] % 1 == 0).all(axis=0)
         # An ending is a matter of the following state, if the log kept those.
@@ -68,24 +71,29 @@ class Dynamics:
     ) -> Outcome:
         """Return what follows, by one member or, with None, by each for an equal run of the rows.
 
-        `noise` is standard normal, with a column for each of the state's.
+        `noise` is standard normal, with a column for each of the state's, each atom and the mixture.
         """
         transitions, inputs = self._transitions, self._inputs(state, action, step)
         states = transitions.states
-        mean, deviation, log_chances = self._moves.predict(member, inputs)
+        log_shares, mean, deviation, log_chances = self._moves.predict(member, inputs)
+        drawn = np.arange(len(state)), _draw(log_shares, noise[:, -1])
         following, shocks = np.empty(state.shape), noise[:, states.real] @ self._mixing
-        moved = state[:, states.real] + mean[:, :-1] + deviation[:, :-1] * shocks
+        moved = state[:, states.real] + mean[drawn][:, 1:] + deviation[drawn][:, 1:] * shocks
         moved = np.where(self._whole, np.rint(moved), moved)
         following[:, states.real] = np.clip(moved, self._least, self._most)
-        for column, values, logs in zip(states.labelled, states.values, log_chances, strict=True):
-            following[:, column] = values[_draw(logs, noise[:, column])]
+        columns = [*states.labelled, *range(state.shape[1], self.noise_width - 1)]
+        labels = [_draw(x[drawn], noise[:, i]) for i, x in zip(columns, log_chances, strict=True)]
+        for column, values, label in zip(states.labelled, states.values, labels, strict=False):
+            following[:, column] = values[label]
+        for (column, atom), label in zip(self._atoms, labels[len(states.counts) :], strict=True):
+            following[label == 1, column] = atom
         if transitions.masks is not None:
             (logs,) = self._masks.predict(member, self._mask_inputs(inputs, following)).log_chances
-            following[:, -1] = _draw(logs, noise[:, -1])
+            following[:, -1] = _draw(logs[:, 0], noise[:, state.shape[1] - 1])
 
         # Cutting a prediction at the rewards' very range would bias it where they sit at an end.
         low, high = self._rewards
-        reward = np.clip(mean[:, -1], 2 * low - high, 2 * high - low)
+        reward = np.clip(mean[:, 0, 0], 2 * low - high, 2 * high - low)
         if not self._has_endings:
             return Outcome(following, np.zeros(len(reward)), reward, reward)
         log_odds, end_reward = self._predict_ending(member, self._ending_inputs(inputs, following))
@@ -110,20 +118,29 @@ class Dynamics:
         moved = transitions.following_weight * (self._sees_following | ~transitions.ends)
         change = (transitions.following - transitions.state)[:, states.real]
         paid = transitions.reward_weight * ~transitions.ends
-        weight = np.column_stack([*[moved] * len(states.real), paid, *[moved] * len(states.counts)])
-        numbers = np.column_stack([change, transitions.reward])
-        outputs = (numbers, states.labels(transitions.following), states.counts)
+        at_atom = np.zeros(transitions.state.shape, dtype=bool)
+        for column, atom in self._atoms:
+            at_atom[:, column] = transitions.following[:, column] == atom
+        free, counts = ~at_atom[:, states.real], states.counts + (2,) * len(self._atoms)
+        weight = np.column_stack([paid, moved[:, None] * free, *[moved] * len(counts)])
+        labels = [states.labels(transitions.following), at_atom[:, [i for i, _ in self._atoms]]]
+        outputs = (np.column_stack([transitions.reward, change]), np.hstack(labels), counts)
         examples = Examples(inputs, transitions.fold, transitions.weight, weight, *outputs)
-        settings = Hyperparameters("Learning the dynamics", _HIDDEN, updates)
+        settings = Hyperparameters(
+            "Learning the dynamics", _HIDDEN, updates, components=_COMPONENTS
+        )
         self._moves = train(examples, settings, self._rng, self._device)
         self._rewards = (transitions.reward.min(), transitions.reward.max())
 
         errors = np.empty(change.shape)
         for member in range(MEMBERS):
             rows = transitions.fold == member
-            mean, deviation, _ = self._moves.predict(member, inputs[rows])
-            errors[rows] = ratio(change[rows] - mean[:, :-1], deviation[:, :-1])
-        self._mixing = _mixing(errors[moved > 0], moved[moved > 0])
+            log_shares, mean, deviation, _ = self._moves.predict(member, inputs[rows])
+            scores = ratio(change[rows, None] - mean[..., 1:], deviation[..., 1:])
+            losses = free[rows, None] * (scores**2 / 2 + np.log(deviation[..., 1:].clip(1e-300)))
+            likeliest = (log_shares - losses.sum(axis=2)).argmax(axis=1)
+            errors[rows] = scores[np.arange(len(scores)), likeliest]
+        self._mixing = _mixing((errors * free)[moved > 0], moved[moved > 0])
 
     def _learn_endings(self, inputs: Array, updates: int) -> None:
         """Fit the chance of an ending, calibrated on held-out rows, and the reward if it comes."""
@@ -163,8 +180,8 @@ class Dynamics:
 
     def _predict_ending(self, member: int | None, inputs: Array) -> tuple[Array, Array]:
         """Return the log-odds of an ending before calibration, and the reward if it comes."""
-        reward, _, (log_chances,) = self._endings.predict(member, inputs)
-        return log_chances[:, 1] - log_chances[:, 0], reward[:, 0]
+        _, reward, _, (log_chances,) = self._endings.predict(member, inputs)
+        return log_chances[:, 0, 1] - log_chances[:, 0, 0], reward[:, 0, 0]
 
     def _inputs(self, state: Array, action: Array, step: IntArray) -> Array:
         transitions, longest = self._transitions, self._transitions.longest
@@ -197,6 +214,16 @@ def _mixing(errors: Array, weight: FloatArray) -> Array:
     products = errors.T @ errors + np.eye(errors.shape[1])
     sizes = np.sqrt(np.diag(products))
     return np.linalg.cholesky(products / np.outer(sizes, sizes)).T
+
+
+def _atoms(transitions: Transitions) -> list[tuple[int, float]]:
+    """Return each real column that often lands on one exact value, such as no force, and that atom."""
+    following, found = transitions.following[transitions.following_known], []
+    for column in transitions.states.real:
+        values, counts = np.unique(following[:, column], return_counts=True)
+        if (values % 1).any() and counts.max() > max(_ATOM_SHARE * len(following), 1):
+            found.append((column, float(values[counts.argmax()])))
+    return found
 
 
 def _walls(transitions: Transitions) -> tuple[Array, Array]:

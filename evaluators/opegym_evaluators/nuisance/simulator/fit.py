@@ -17,6 +17,8 @@ from opegym_evaluators.nuisance.simulator.transitions import Transitions, arrive
 from opegym_evaluators.options import Options
 
 _STEP_CLASSES = 8
+_PAIRS = 2
+_JUMP_SHARE = 0.1  # Of the steps.
 _LONGEST_REPLAY = 10
 _TOLERABLE_NOISE = 0.01  # Of a feature's variance, over a replay.
 _ROWS = ("lengths", "finished", "reward", "action", "observation")
@@ -53,16 +55,14 @@ class SimulatorFit:
     def _learn(self, clock: bool) -> None:
         transitions, rng = self.transitions, np.random.default_rng(self._fit_seed)
         self.dynamics = Dynamics(transitions, clock, rng, self.device)
-        rows, noise = np.arange(len(transitions)), rng.standard_normal(transitions.state.shape)
-        # Two antithetic draws for each row, so that their mean has little noise.
-        first, second = (
-            self.dynamics.held_out(rows, transitions.state, x) for x in (noise, -noise)
-        )
-        self.held_out, self._end_chance = (
-            (first, second),
-            (first.end_chance + second.end_chance) / 2,
-        )
-        residuals = transitions.reward - (first.mean_reward + second.mean_reward) / 2
+        rows = np.arange(len(transitions))
+        noise = rng.standard_normal((_PAIRS, len(rows), self.dynamics.noise_width))
+        # Antithetic draws, so that their mean has little noise.
+        self.held_out = [
+            self.dynamics.held_out(rows, transitions.state, x) for y in noise for x in (y, -y)
+        ]
+        self._end_chance = np.mean([each.end_chance for each in self.held_out], axis=0)
+        residuals = transitions.reward - np.mean([x.mean_reward for x in self.held_out], axis=0)
         self.reward_residuals: FloatArray = residuals * arrived(self.data.log)
         self.step_effect = self._step_effect()
 
@@ -79,7 +79,7 @@ class SimulatorFit:
         transitions, features = self.transitions, self.transitions.states.features
         moved = (transitions.following_known & ~transitions.ends)[:, None]
         following = features(np.where(moved, transitions.following, transitions.state))
-        predicted = sum(features(outcome.following) for outcome in self.held_out) / 2
+        predicted = sum(features(each.following) for each in self.held_out) / len(self.held_out)
         moves, change = (following - predicted) * moved, following - features(transitions.state)
         errors = np.column_stack(
             [self.reward_residuals, transitions.ends - self._end_chance, moves]
@@ -97,7 +97,7 @@ class SimulatorFit:
         noise and not the simulator's, so a longer replay would fail even a perfect simulator.
         """
         transitions, rng = self.transitions, np.random.default_rng(self._replay_seed)
-        first, second = (transitions.states.features(each.following) for each in self.held_out)
+        first, second = (transitions.states.features(each.following) for each in self.held_out[:2])
         noise_share = np.square(first - second).mean(axis=0) / 4 / first.var(axis=0).clip(1e-12)
         period = int(np.clip(_TOLERABLE_NOISE / max(noise_share.max(), 1e-12), 1, _LONGEST_REPLAY))
         state, reward = transitions.state.copy(), np.empty(len(transitions))
@@ -120,7 +120,9 @@ class SimulatorFit:
             action = common(spaces.to_index(actions, self.data.log.action), CLASSES)
         stage = transitions.step * _STEP_CLASSES // transitions.longest
         group = combine(np.where(transitions.at_horizon, _STEP_CLASSES, stage), action)
-        residuals = self.residuals() * transitions.weight[:, None]
+        residuals = self.residuals()
+        residuals[:, 2:] = without_jumps(residuals[:, 2:])
+        residuals *= transitions.weight[:, None]
         explained = np.zeros(residuals.shape[1])
         for rows in (np.flatnonzero(group == each) for each in np.unique(group)):
             cluster = transitions.cluster[rows]
@@ -129,6 +131,12 @@ class SimulatorFit:
             clear = ratio(np.abs(total), np.linalg.norm(by_cluster, axis=0)) > CLEAR_SCORE
             explained += clear * total**2 / transitions.weight[rows].sum()
         return float(explained.max() / transitions.weight.sum())
+
+
+def without_jumps(residuals: Array) -> Array:
+    """Return the residuals, with each column's largest cut down to the size of the rest."""
+    limit = np.quantile(np.abs(residuals), 1 - _JUMP_SHARE, axis=0)
+    return np.asarray(np.clip(residuals, -limit, limit))
 
 
 @cached

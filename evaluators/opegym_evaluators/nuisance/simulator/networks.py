@@ -18,20 +18,22 @@ _PEAK_RATE = 6e-3
 _LOG_VARIANCES = (-14.0, 3.0)  # Of standardised outputs.
 # Plain likelihood neglects whatever it finds hard to predict (Seitzer and others, 2022).
 _VARIANCE_POWER = 0.25
+_SHARES_WEIGHT = 0.3  # That power damps the Gaussians' losses by about as much.
 _REVIEWS, _REVIEWED_ROWS = 20, 2048
 _ROWS_AT_ONCE = 16_384
 
 
 class Prediction(NamedTuple):
-    """A Gaussian for each number, and the log-probabilities of each label's values."""
+    """A mixture, by (row, component). Each has Gaussian numbers, and labels' log-probabilities."""
 
+    log_shares: Array
     mean: Array
     deviation: Array
     log_chances: list[Array]
 
 
 class _Batch(NamedTuple):
-    """Each has the axes (member, row, column)."""
+    """The `inputs` are by (member, row, column), and the rest by (member, 1, column, row)."""
 
     inputs: Tensor
     numbers: Tensor
@@ -52,7 +54,13 @@ class Ensemble:
         )
         self._centre = np.ma.filled(numbers.mean(axis=0), 0.0)
         self._scale = np.ma.filled(numbers.std(axis=0), 0.0)
-        inputs, outputs = examples.inputs.shape[1], 2 * len(self._centre) + sum(self._counts)
+        self._sizes = [1, len(self._centre), len(self._centre), *self._counts]
+        inputs, outputs = examples.inputs.shape[1], settings.components * sum(self._sizes)
+        # Later components are offsets from the first, so that what they share is learned once.
+        self._offsets = self._tensor(np.ones((settings.components, sum(self._sizes), 1)))
+        self._offsets[0] = 0
+        if settings.components > 1:  # The first number's mean and variance.
+            self._offsets[:, [1, 1 + len(self._centre)]] = 0
         sizes = list(itertools.pairwise([inputs, *settings.hidden, outputs]))
         self._weights = [
             self._tensor(rng.normal(0, rows**-0.5, (settings.members, rows, columns)))
@@ -60,6 +68,11 @@ class Ensemble:
         ]
         self._weights[-1] *= 0.1
         self._biases = [self._tensor(np.zeros((settings.members, 1, size))) for _, size in sizes]
+        # Components that began alike would stay alike, so each starts narrower than the last.
+        starts = self._biases[-1].view(settings.members, settings.components, -1)
+        starts[..., 1 + len(self._centre) : 1 + 2 * len(self._centre)] -= self._tensor(
+            np.arange(settings.components)[:, None]
+        )
         # A linear path beside the layers, since much of most dynamics is linear.
         self._shortcut = self._tensor(np.zeros((settings.members, inputs, outputs)))
         with torch.enable_grad():
@@ -71,11 +84,13 @@ class Ensemble:
         shared_out = self._tensor(inputs).view(len(self._shortcut[members]), -1, inputs.shape[1])
         blocks = torch.split(shared_out, _ROWS_AT_ONCE, dim=1)
         outputs = torch.cat([self._outputs(block, members) for block in blocks], dim=1)
-        mean, log_variance, log_chances = self._heads(outputs.flatten(end_dim=1))
+        log_shares, mean, log_variance, *log_chances = (
+            head.permute(0, 3, 1, 2).flatten(end_dim=1).cpu().numpy()
+            for head in self._heads(outputs)
+        )
+        deviation = self._scale * np.exp(log_variance / 2)
         return Prediction(
-            self._centre + self._scale * mean.cpu().numpy(),
-            self._scale * np.exp(log_variance.cpu().numpy() / 2),
-            [each.cpu().numpy() for each in log_chances],
+            log_shares[..., 0], self._centre + self._scale * mean, deviation, log_chances
         )
 
     def _tensor(self, values: Array) -> Tensor:
@@ -91,14 +106,19 @@ class Ensemble:
             values = torch.baddbmm(own(bias), values, own(weight))
         return torch.baddbmm(values, inputs, own(self._shortcut))
 
-    def _heads(self, outputs: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        sizes = [len(self._centre), len(self._centre), *self._counts]
-        mean, spread, *scores = torch.split(outputs, sizes, dim=-1)
+    def _heads(self, outputs: Tensor) -> list[Tensor]:
+        """Return the log-shares, means, log-variances and each label's log-probabilities.
+
+        Their axes are (member, component, column, row), since a short last axis is slow.
+        """
+        outputs = outputs.mT.contiguous().unflatten(1, self._offsets.shape[:2])
+        outputs = torch.addcmul(outputs[:, :1], outputs, self._offsets)
+        shares, mean, spread, *scores = torch.split(outputs, self._sizes, dim=2)
         least, most = _LOG_VARIANCES
         log_variance = least + functional.softplus(
             most - functional.softplus(most - spread) - least
         )
-        return mean, log_variance, [score.log_softmax(dim=-1) for score in scores]
+        return [shares.log_softmax(1), mean, log_variance, *(x.log_softmax(2) for x in scores)]
 
     def _train(
         self, examples: Examples, settings: Hyperparameters, rng: np.random.Generator
@@ -121,7 +141,8 @@ class Ensemble:
             return torch.tensor(np.stack(rows, axis=-2), device=self._device)
 
         def batch(rows: Tensor) -> _Batch:
-            return _Batch(*(column[rows] for column in whole))
+            inputs, *outputs = (column[rows] for column in whole)
+            return _Batch(inputs, *(each.mT.contiguous()[:, None] for each in outputs))
 
         parameters = [*self._weights, *self._biases, self._shortcut]
         best = [each.clone() for each in parameters]
@@ -147,27 +168,36 @@ class Ensemble:
         for kept, current in zip(best, parameters, strict=True):
             current.requires_grad_(False).copy_(kept).grad = None
 
+    def _misfits(self, batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each output's loss and its error, and how far the posterior is from the shares.
+
+        Components count by their posterior chances, as in a step of EM.
+        """
+        log_shares, mean, log_variance, *log_chances = self._heads(self._outputs(batch.inputs))
+        squares = (mean - batch.numbers).square()
+        gaussian = (squares * torch.exp(-log_variance) + log_variance) / 2
+        labels = batch.labels.expand(-1, mean.shape[1], -1, -1)
+        entropies = [-x.gather(2, labels[:, :, i : i + 1]) for i, x in enumerate(log_chances)]
+        with torch.no_grad():
+            known = torch.cat([gaussian, *entropies], dim=2) * batch.weight.sign()
+            log_posterior = (log_shares - known.sum(2, keepdim=True)).log_softmax(1).clamp(min=-30)
+            posterior = log_posterior.exp()
+            weight, damping = posterior * batch.weight, torch.exp(_VARIANCE_POWER * log_variance)
+            errors = torch.cat([squares, *entropies], dim=2) * weight
+        divergence = posterior * (log_posterior - log_shares) * batch.weight[:, :, -1:]
+        return torch.cat([gaussian * damping, *entropies], dim=2) * weight, errors, divergence
+
     def _loss(self, batch: _Batch) -> Tensor:
-        mean, log_variance, log_chances = self._heads(self._outputs(batch.inputs))
-        gaussian = (mean - batch.numbers).square() * torch.exp(-log_variance) + log_variance
-        gaussian = gaussian * torch.exp(_VARIANCE_POWER * log_variance.detach()) / 2
-        losses = torch.cat([gaussian, *_cross_entropies(log_chances, batch.labels)], dim=-1)
-        return (losses * batch.weight).mean(dim=1).sum()
+        losses, _, divergence = self._misfits(batch)
+        return (losses.sum() + _SHARES_WEIGHT * divergence.sum()) / losses.shape[-1]
 
     def _errors(self, batch: _Batch) -> Tensor:
         """Return each member's error, on a log scale so that every output counts alike.
 
         The variances are left out: a few outliers would otherwise favour a member that knows little.
         """
-        mean, _, log_chances = self._heads(self._outputs(batch.inputs))
-        squares = (mean - batch.numbers).square()
-        errors = torch.cat([squares, *_cross_entropies(log_chances, batch.labels)], dim=-1)
-        return torch.log((errors * batch.weight).mean(dim=1) + 1e-7).sum(dim=-1)
-
-
-def _cross_entropies(log_chances: list[Tensor], labels: Tensor) -> list[Tensor]:
-    """Return minus the log-probability of each label."""
-    return [-chances.gather(-1, labels[..., [i]]) for i, chances in enumerate(log_chances)]
+        errors, divergence = (each.sum(dim=1).mean(dim=-1) for each in self._misfits(batch)[1:])
+        return torch.log(errors + 1e-7).sum(dim=1) + 2 * divergence[:, 0]
 
 
 def _usable(device: str) -> torch.device:

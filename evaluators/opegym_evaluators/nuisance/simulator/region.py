@@ -93,11 +93,11 @@ class Region:
     def rarity(self, visits: Visits) -> Array:
         """Return how unlike the logger each action is. Above 1, it would all but never take it."""
         states, actions = self._transitions.states, self._transitions.actions
-        mean, deviation, log_chances = self._logger.predict(0, states.features(visits.state))
-        distance = np.abs(actions.standardised(visits.action) - mean)
-        columns = [distance / (_MOST_DEVIATIONS * deviation + 1e-6)]
+        _, mean, deviation, log_chances = self._logger.predict(0, states.features(visits.state))
+        distance = np.abs(actions.standardised(visits.action) - mean[:, 0])
+        columns = [distance / (_MOST_DEVIATIONS * deviation[:, 0] + 1e-6)]
         for chances, taken in zip(log_chances, actions.indicators(visits.action), strict=True):
-            log_chance = np.where(taken, chances, -np.inf).max(axis=1, keepdims=True)
+            log_chance = np.where(taken, chances[:, 0], -np.inf).max(axis=1, keepdims=True)
             columns.append(log_chance / np.log(_LEAST_CHANCE / taken.shape[1]))
         return np.asarray(np.hstack(columns).max(axis=1))
 

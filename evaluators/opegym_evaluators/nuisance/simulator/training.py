@@ -33,6 +33,8 @@ class Hyperparameters(NamedTuple):
     updates: int
     members: int = MEMBERS
     batch: int = 192
+    #: Of the mixture that predicts every output but the first number, which is one Gaussian.
+    components: int = 1
 
 
 def train(

@@ -18,7 +18,7 @@ _VALUES = Hyperparameters("Learning the target's values", (64, 64), 300, members
 
 
 class SimulatedValue:
-    """The target's `rollouts`, each episode's term of the `corrections`, and where they left the log.
+    """The target's `rollouts`, each row's term of the `corrections`, and where they left the log.
 
     `leaving_share` is the discounted share of rollouts that leave the log's region, and
     `outside_share` that of the steps which come after. `outside_bias` is how far the value could
@@ -73,7 +73,7 @@ class SimulatedValue:
         return BiasBound(float(weight @ below), float(weight @ above))
 
     def _corrections(self, visits: Visits, occupancy: FloatArray, neighbours: IntArray) -> Array:
-        """Return each episode's term of Σ w · (r + γV(s′) − E[r̂ + γV(ŝ′)]).
+        """Return each row's term of Σ w · (r + γV(s′) − E[r̂ + γV(ŝ′)]).
 
         This is the correction of double reinforcement learning (Kallus and Uehara, 2020). For the
         marginal ratio w, each visit shares its `occupancy` among its `neighbours` in the log, by
@@ -89,13 +89,13 @@ class SimulatedValue:
         following = np.where(moved[:, None], transitions.following[rows], transitions.state[rows])
         real = moved * value(following, next_step)
         simulated = sum(
-            (1 - outcome.end_chance[rows]) * value(outcome.following[rows], next_step) / 2
+            (1 - outcome.end_chance[rows]) * value(outcome.following[rows], next_step)
             for outcome in fit.held_out
-        )
+        ) / len(fit.held_out)
         going_on = transitions.following_weight[rows] * ~transitions.at_horizon[rows]
         future = np.where(ends, weight, going_on) * (real - simulated)
         residuals = weight * fit.reward_residuals[rows] + self._estimand.gamma * future
-        return totals(transitions.episode[rows], share * residuals, len(self._estimand.log))
+        return totals(rows, share * residuals, len(transitions))
 
     def _fit_values(self) -> Callable[[Array, IntArray], FloatArray]:
         """Return the target's value function of the state and step, fitted on the rollouts."""
@@ -113,7 +113,7 @@ class SimulatedValue:
         network = train(examples, _VALUES, rng, self.fit.device)
 
         def value(state: Array, step: IntArray) -> FloatArray:
-            predicted = network.predict(0, inputs(state, step)).mean[:, 0]
+            predicted = network.predict(0, inputs(state, step)).mean[:, 0, 0]
             return np.asarray(np.clip(predicted, to_go.min(), to_go.max()) * (step < steps))
 
         return value
