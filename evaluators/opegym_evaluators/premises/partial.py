@@ -4,16 +4,19 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
+from opegym_core.models.basis import radial_features
 from opegym_evaluators.data import (
     Batch,
+    cached,
     cached_on_population,
     combine,
     common,
     examples,
     mid_ranks,
 )
-from opegym_evaluators.nuisance.features import indicators, numeric, radial_features, standardised
-from opegym_evaluators.premises.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
+from opegym_evaluators.nuisance.features import indicators, numeric, standardised
+from opegym_evaluators.nuisance.regression.design import products
 from opegym_evaluators.premises.past import shift_by, windows
 from opegym_evaluators.premises.shift import Shift
 
@@ -22,6 +25,7 @@ _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _BANDS = 12  # Of the step, and of an action's predicted chance.
+_NEVER = 0.01  # An action's chance.
 _EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
@@ -59,12 +63,24 @@ class _Rows:
             self.action = indicators(self.group)
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
         steps = indicators(self.step * _BANDS // max(self.step.max() + 1, _BANDS))
-        self.present = np.hstack([inputs, radial_features(inputs, centres), steps])
+        # A few stages may each have slopes of their own.
+        has_stages = (
+            1 < data.longest < _BANDS and self.episodes >= _ROWS_A_BUMP * self.features.shape[1]
+        )
+        stages = products(steps, self.features[:, : None if has_stages else 0])
+        self.present = np.hstack([inputs, radial_features(inputs, centres), steps, stages])
 
     def past(self, *more: FloatArray) -> FloatArray:
         """Return the features, the action, the reward and `more` in each window of the past."""
         signals = np.hstack([self.features, self.action, self.reward, *more])
         return np.hstack([x.sums for x in windows(standardised(signals), self.step)])
+
+    def named(self, found: Correlation, past: FloatArray) -> Correlation:
+        """Return a correlation with a column of `past`, with what that column holds."""
+        lags = [window.lags for window in windows(self.reward, self.step)]
+        window, column = divmod(found.column, past.shape[1] // len(lags))
+        kinds = ["observation"] * self.features.shape[1] + ["action"] * self.action.shape[1]
+        return found._replace(lags=lags[window], signal=(*kinds, "reward")[min(column, len(kinds))])
 
 
 @cached_on_population
@@ -86,7 +102,7 @@ def outcomes_on_the_past(data: Batch) -> Correlation:
     tests = [_given_the_action(rows, used, outcome, past) for outcome, used in outcomes]
     if None in tests and not any(tests):
         return NOT_RUN
-    return clearest(clearest(found) for found in tests if found)
+    return rows.named(clearest(clearest(found) for found in tests if found), past)
 
 
 @cached_on_population
@@ -106,6 +122,27 @@ def actions_on_time(data: Batch) -> Correlation:
     times, slopes = standardised(np.hstack([share, np.log(share + 0.01)])), [1.0, *rows.features.T]
     trends = np.hstack([times * np.reshape(slope, (-1, 1)) for slope in slopes])
     return _test(_with_thresholds(data), rows.action, trends, rows.unit)
+
+
+@cached
+def avoided_actions(data: Batch) -> tuple[IntArray, BoolArray]:
+    """Return some rows, and by (row, action) whether the logger all but never acts so in the like.
+
+    A regression ranks the rows by an action's chance, and it is avoided in the lowest that hardly show it.
+    """
+    rows, log = _rows(data), data.thinned.log
+    action = spaces.to_index(log.info.action_space, log.action[rows.rows])
+    taken = 1.0 * (action[:, None] == np.arange(spaces.size(log.info.action_space)))
+    allowed = np.ones(taken.shape, bool) if log.action_mask is None else log.action_mask[rows.rows]
+    avoided, never = np.zeros_like(allowed), min(_NEVER, 10 * _NEVER / taken.shape[1])
+    for each, score in enumerate((taken - _residuals(rows.present, taken)).T):
+        order = np.argsort(score)
+        order = order[allowed[order, each]]
+        # Up to 3 could be expected where none are seen.
+        rare = np.cumsum(taken[order, each]) + 3 < never * np.arange(1, len(order) + 1)
+        last = np.flatnonzero(rare).max(initial=-1) if taken[:, each].any() else len(order)
+        avoided[order[: last + 1], each] = True
+    return data.thinned_rows[rows.rows], avoided
 
 
 def leaving_on_rewards(data: Batch, may_leave: BoolArray) -> Correlation:
@@ -130,7 +167,7 @@ def errors_on_the_past(data: Batch, errors: FloatArray, of_past: bool) -> Correl
         varies = totals(rows.step, column[:, 0] ** 2, 0)[rows.step] > 0
         each = _given_the_action(rows, varies & (rows.step > 0), column, past) or []
         found.append(clearest(one if one.size > misfit else Correlation() for one in each))
-    return clearest(found)
+    return rows.named(clearest(found), past)
 
 
 def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
