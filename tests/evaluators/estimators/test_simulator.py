@@ -233,17 +233,17 @@ def test_lumpy_noise_keeps_its_two_modes_and_its_exact_zeros():
 
 
 def ball(prize):
-    """A ball bounces on ground of unseen springiness. Each bounce pays `prize` for each earlier push."""
+    """A ball bounces on ground of unseen spring. A bounce pays for that, and for earlier pushes."""
 
     def start(rng, count):
         height, speed = rng.uniform(0.2, 1, count), rng.uniform(-1, 1, count)
-        return height, speed, rng.uniform(0.6, 1, count), np.zeros(count)
+        return height, speed, rng.uniform(0.4, 1, count), np.zeros(count)
 
     def move(rng, push, height, speed, spring, pushes):
         speed = speed - 0.15 + 0.05 * push
         bounces = height + 0.1 * speed < 0
         speed = np.where(bounces, -spring * speed, speed)
-        reward = prize * bounces * pushes if prize else height
+        reward = height + bounces * (5 * spring + prize * pushes)
         return (height + 0.1 * speed, speed, spring, pushes + push), reward
 
     return move, start
@@ -254,6 +254,16 @@ def test_a_hidden_state_that_acts_only_in_collisions_widens_the_interval():
     assert estimate.verdict == "supported"
     assert "hidden-state" in codes(estimate)
     assert play(*ball(0), 0.7, 5000, 60, seed=1).returns().mean() in estimate.interval
+
+
+def test_rollouts_do_not_leave_a_dense_log_by_chance(brief_training):
+    def move(rng, action, x, y):
+        return (rng.random(len(x)), y), x
+
+    log = play(move, lambda rng, count: (rng.random(count), np.zeros(count)), 0.5, 400, 60)
+    estimate = opegym.evaluate(log, [0, 1], method="simulator")
+    assert estimate.diagnostics["outside_share"] == 0
+    assert 30 in estimate.interval
 
 
 def test_a_rare_reward_that_follows_the_past_is_a_hidden_state():

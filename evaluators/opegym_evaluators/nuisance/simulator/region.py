@@ -12,6 +12,7 @@ _NEIGHBOURS = 24
 _MOST_FOR_A_TREE = 8  # Real columns. With more, a tree is slower than comparing with every row.
 _PROBES_A_FOLD = 2000
 _COVERED_SHARE = 0.999  # Of the log's own held-out rows.
+_LEAST_RADIUS = 0.25  # Deviations. In a dense log, chance alone would put many rollouts outside.
 _MARGIN = 0.02  # Of a column's range.
 _LABEL_GAP = 100.0  # Rows with different labels are never near.
 _LEAST_VARIANCE = 0.01  # A direction in which the log varies less is stretched no further.
@@ -72,7 +73,8 @@ class Region:
                 for each in range(MEMBERS)
             ]
         )
-        self._radius = float(np.quantile(np.where(gaps < _LABEL_GAP / 2, gaps, 0), _COVERED_SHARE))
+        radius = np.quantile(np.where(gaps < _LABEL_GAP / 2, gaps, 0), _COVERED_SHARE)
+        self._radius = max(float(radius), _LEAST_RADIUS)
 
         actions, weight = transitions.actions, transitions.weight[self._rows]
         inputs = transitions.states.features(logged.state)
