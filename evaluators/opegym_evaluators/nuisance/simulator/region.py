@@ -12,6 +12,7 @@ _NEIGHBOURS = 24
 _MOST_FOR_A_TREE = 8  # Real columns. With more, a tree is slower than comparing with every row.
 _PROBES_A_FOLD = 2000
 _COVERED_SHARE = 0.999  # Of the log's own held-out rows.
+_LEAST_RADIUS = 0.25  # Deviations. In a dense log, chance alone would put many rollouts outside.
 _MARGIN = 0.02  # Of a column's range.
 _LABEL_GAP = 100.0  # Rows with different labels are never near.
 _LEAST_VARIANCE = 0.01  # A direction in which the log varies less is stretched no further.
@@ -72,7 +73,8 @@ class Region:
                 for each in range(MEMBERS)
             ]
         )
-        self._radius = float(np.quantile(np.where(gaps < _LABEL_GAP / 2, gaps, 0), _COVERED_SHARE))
+        radius = np.quantile(np.where(gaps < _LABEL_GAP / 2, gaps, 0), _COVERED_SHARE)
+        self._radius = max(float(radius), _LEAST_RADIUS)
 
         actions, weight = transitions.actions, transitions.weight[self._rows]
         inputs = transitions.states.features(logged.state)
@@ -93,11 +95,11 @@ class Region:
     def rarity(self, visits: Visits) -> Array:
         """Return how unlike the logger each action is. Above 1, it would all but never take it."""
         states, actions = self._transitions.states, self._transitions.actions
-        mean, deviation, log_chances = self._logger.predict(0, states.features(visits.state))
-        distance = np.abs(actions.standardised(visits.action) - mean)
-        columns = [distance / (_MOST_DEVIATIONS * deviation + 1e-6)]
+        _, mean, deviation, log_chances = self._logger.predict(0, states.features(visits.state))
+        distance = np.abs(actions.standardised(visits.action) - mean[:, 0])
+        columns = [distance / (_MOST_DEVIATIONS * deviation[:, 0] + 1e-6)]
         for chances, taken in zip(log_chances, actions.indicators(visits.action), strict=True):
-            log_chance = np.where(taken, chances, -np.inf).max(axis=1, keepdims=True)
+            log_chance = np.where(taken, chances[:, 0], -np.inf).max(axis=1, keepdims=True)
             columns.append(log_chance / np.log(_LEAST_CHANCE / taken.shape[1]))
         return np.asarray(np.hstack(columns).max(axis=1))
 
