@@ -20,6 +20,7 @@ NAMES = [
     "growth",
     "reading",
     "waiting",
+    "several_steps",
     "kills",
     "installs",
     "checkpoints",

@@ -13,7 +13,6 @@ from opegym_core.errors import OpegymError, number
 from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import as_table
-from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_envs import describe
 from opegym_envs.truth import policy_value
 from opegym_evaluators import evaluation
@@ -309,7 +308,7 @@ def estimands(
         log, targets = encoded(_checked_log(log), policies, encoder)
         done = dict.fromkeys(("encoder", "scheduler", "workers"))
         data, checked = checked_data(log, {**options, **done})
-    if not checked.learned and any(isinstance(x, LearnedPolicy) for x in targets.values()):
+    if not checked.learned and any(x.provenance for x in targets.values()):
         from opegym_evaluators.improve.provenance import without_what_taught
 
         # A given fit has seen the whole log.

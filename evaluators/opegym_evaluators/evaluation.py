@@ -124,9 +124,8 @@ def _with_history(
     said, estimate = f"The state is the observation, with {in_words(history)}.", found.estimate
     assumptions = (said, *(x for x in estimate.assumptions if x != WHOLE_STATE))
     diagnostics = {**estimate.diagnostics, "history": as_option(history)}
-    return replace(
-        found, estimate=replace(estimate, assumptions=assumptions, diagnostics=diagnostics)
-    )
+    estimate = replace(estimate, assumptions=assumptions, diagnostics=diagnostics)
+    return replace(found, estimate=estimate, history=history)
 
 
 def _run(estimand: Estimand, estimator: Estimator, keep_possible: bool) -> Result:
@@ -139,7 +138,7 @@ def _run(estimand: Estimand, estimator: Estimator, keep_possible: bool) -> Resul
     _, score, findings = asked.cache[key]
     found = infer(asked, score, findings, partial(_value, method), keep_possible=keep_possible)
     estimate = _conclude(asked, method, found, [*findings, *found.findings], unread)
-    return Result(estimate, found.score, estimand, estimator, unread)
+    return Result(estimate, found.score, estimand, estimator, estimator, unread=unread)
 
 
 @cached

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_evaluators.data import Batch, Dataset
+from opegym_evaluators.data.history import in_words
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.propensities import has_true_propensities, is_reread
@@ -142,13 +143,17 @@ def _sentences(result: Result) -> dict[str, list[str]]:
         "environment": ["The future will be like the period that the log covers."],
         "target": ["It was not tuned on the cases that score it."],
     }
-    if result.estimator.allows_learned_target:
+    if result.method.allows_learned_target:
         found["target"] = []
-    if Premise.OBSERVED_STATE in result.estimator.premises and data.longest > 1:
-        found["state"].append("What the log shows at each step is all that matters from the past.")
+    is_model = Premise.OBSERVED_STATE in result.method.premises or result.method.tests_its_state
+    if is_model and data.longest > 1:
+        recalled = f", with {in_words(result.history)}," * bool(result.history)
+        found["state"].append(
+            f"What the log shows at each step{recalled} is all that matters from the past."
+        )
     if own_models.assumptions(estimand.options.without(result.unread)):
         found["state"].append("The supplied models had not seen the cases that they predict.")
-    if estimand.target.kernel and Premise.KNOWN_PROPENSITIES in result.estimator.premises:
+    if estimand.target.kernel and Premise.KNOWN_PROPENSITIES in result.method.premises:
         found["overlap"].append("Doses close to the new policy's have much the same effect.")
     if data.episodes < whole.episodes:
         found["completeness"].append(
@@ -165,7 +170,7 @@ def case(data: Dataset) -> str:
 
 def _rests_on_record(result: Result) -> bool:
     data, options = result.estimand.data, result.estimand.options
-    if result.estimator.allows_for_confounding or "odds_ratio" in result.estimator.options:
+    if result.method.allows_for_confounding or "odds_ratio" in result.method.options:
         return data.log.slot_propensity is not None
     if options.propensity_model is not None and "propensity_model" not in result.unread:
         return False
@@ -176,9 +181,9 @@ def _rests_on_record(result: Result) -> bool:
 def _about_choices(result: Result) -> str:
     if _rests_on_record(result):
         return "The log records correctly how likely each past choice was."
-    if "odds_ratio" in result.estimator.options:
+    if "odds_ratio" in result.method.options:
         return "Whatever the log does not show had no more influence than was allowed for."
-    if result.estimator.allows_for_confounding:
+    if result.method.allows_for_confounding:
         return "What the log does not show behaves as a model that was fitted to it says."
     return (
         "Past choices depended on nothing that was not adjusted for and also affects the result. "

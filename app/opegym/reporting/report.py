@@ -22,6 +22,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import atomic_write
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators import evaluation
+from opegym_evaluators.data.history import recalling
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
@@ -73,8 +74,8 @@ class Report:
             "drift": figures.drift(self._first),
         }
         for name in self._estimates:
-            if name in estimands and isinstance(self._results[name].estimator, Simulated):
-                found = simulated_value(estimands[name])
+            if name in estimands and isinstance(self._results[name].method, Simulated):
+                found = simulated_value(recalling(estimands[name], self._results[name].history))
                 of_rows["trajectories"] = simulator_figures.trajectories(found, f" {label(name)}")
                 of_rows["backtest"] = simulator_figures.backtest(found.fit)
                 break

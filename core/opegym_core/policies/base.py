@@ -54,6 +54,8 @@ class BasePolicy(ABC):
     notes: tuple[Doubt, ...] = ()
     #: Whether it is known not to have been fitted on the episodes in hand.
     predates_log: bool = False
+    #: For a policy that was learned from a log, the `Provenance` by which it knows that log again.
+    provenance: Any = None
 
     @abstractmethod
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:
@@ -218,6 +220,7 @@ def described(policy: AnyPolicy, description: str) -> AnyPolicy:
 def standing_for(policy: AnyPolicy, other: BasePolicy) -> AnyPolicy:
     """Return the policy, with all that results say of another that it restates."""
     policy.doubts, policy.notes, policy.predates_log = other.doubts, other.notes, other.predates_log
+    policy.provenance = other.provenance
     return described(policy, other.description)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import LEVEL, Batch, Estimand, logged_returns
+from opegym_evaluators.data.history import as_option
 from opegym_evaluators.estimators.base import Estimator, Result
 from opegym_evaluators.inference.infer import paired, standard_error, student_interval
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
@@ -36,8 +37,8 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
         why = f"No method passes its checks{faults}. '{best.estimate.method}' is shown"
         why += ", and method= gives another's value and advice" * bool(faults)
 
-    if history := best.estimate.diagnostics.get("history"):
-        why += f", with history={history}"
+    if best.history:
+        why += f", with history={as_option(best.history)}"
 
     others = [result for result in tried if result is not best]
     unread = frozenset.intersection(*(result.unread for result in tried))
@@ -52,8 +53,8 @@ def choose(estimand: Estimand, plan: Plan, run: Callable[[Estimator], Result]) -
             interval = run(companion).estimate.interval
             estimate = _with(estimate, **{f"{companion.name}_interval": interval})
     # With features the bound needs weights, and a method that could not use them would have none.
-    has_bound = best.score.weights is not None or (estimand.data.discrete and not history)
-    if estimate.verdict == "supported" and has_bound and not best.estimator.allows_for_confounding:
+    has_bound = best.score.weights is not None or (estimand.data.discrete and not best.history)
+    if estimate.verdict == "supported" and has_bound and not best.method.allows_for_confounding:
         with suppress(NotApplicableError):
             estimate = _with_breakdown(estimand, estimate)
     alternatives = tuple(other.estimator for other in others)
@@ -79,7 +80,7 @@ def _leaves_no_better(result: Result, data: Batch) -> bool:
     """Return whether a result is supported, or has only faults that every other method would share."""
     faults = {check.name for check in result.estimate.checks if check.outcome != "passed"}
     # Weights leave out the episodes that a recording cut, and a model can use them.
-    uses_all = result.estimator.allows_for_drop_out and data.analysed_episodes == data.episodes
+    uses_all = result.method.allows_for_drop_out and data.analysed_episodes == data.episodes
     shared = _OF_EVERY_METHOD | ({"drop-out"} if uses_all else set())
     return result.estimate.verdict != "unidentified" and faults <= shared
 

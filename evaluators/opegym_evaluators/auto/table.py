@@ -148,9 +148,7 @@ class Diagnosis:
     @property
     def may_hide_a_state(self) -> bool:
         """Whether the past matters, and the features may be emissions of a few states."""
-        if self.logger_has_memory or self.basis_fails:
-            suspect = self.hidden_state != "passed" or self.logger_has_memory
-        else:
+        if not (suspect := self.logger_has_memory or self.basis_fails):
             found = foreseen(self.estimand).past
             suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))
         return suspect and not state_is_continuous(self.data, self.options.seed)
@@ -193,7 +191,7 @@ _CONFOUNDED = "The log omits part of the state and has no true propensities"
 _PROXIES = "latent wdr decoupled proximal-history"
 
 #: A name with a plus is the method with as much history as it needs.
-_CANDIDATES = METHODS | {f"{name}+": Recalling(method) for name, method in METHODS.items()}
+_CANDIDATES = METHODS | {f"{x}+": Recalling(METHODS[x]) for x in ("drl", "adaptive", "simulator")}
 
 # fmt: off
 TABLE = (
@@ -265,8 +263,7 @@ class Plan(NamedTuple):
 
 def plan(estimand: Estimand) -> Plan:
     """Return the first row of the table that applies, with those of its methods that suit the log."""
-    history = estimand.options.history
-    diagnosis = Diagnosis(recalling(estimand, history) if history else estimand)
+    diagnosis = Diagnosis(recalling(estimand, estimand.options.history))
     row = next(row for row in TABLE if row.applies(diagnosis))
     methods, fallbacks, beside = (
         tuple(_CANDIDATES[name] for name in names.split() if diagnosis.suits(name.rstrip("+")))

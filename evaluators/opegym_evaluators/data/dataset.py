@@ -339,7 +339,7 @@ class Dataset(ABC):
         if not self.finite:
             raise NotApplicableError(
                 "This method needs discrete observations and actions, and the log's are continuous. "
-                "'wpdis', 'wdr', 'fqe' and 'simulator' work, and 'bounds' if the actions are discrete."
+                "'wpdis', 'wdr', 'drl' and 'simulator' work, and 'bounds' if the actions are discrete."
             )
 
 

@@ -1,6 +1,5 @@
 """A log whose state also holds some of each episode's past. The target still sees only its observation."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box, Finite, Product, Space
-from opegym_core.errors import OpegymError, unknown
+from opegym_core.errors import NotApplicableError, OpegymError, unknown
 from opegym_evaluators.data.dataset import Batch, Dataset, cached
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.data.labelling import seeing_its_own
@@ -25,9 +24,13 @@ _MOST_COUNTED = 12  # More labels than this have no count each.
 Column = tuple[str, Space, Array]
 
 
+def recalling(estimand: Estimand, history: History | None) -> Estimand:
+    """Return the estimand on the log with any history in its observation."""
+    return _recalling(estimand, history) if history else estimand
+
+
 @cached
-def recalling(estimand: Estimand, history: History) -> Estimand:
-    """Return the estimand on the log with this history in its observation."""
+def _recalling(estimand: Estimand, history: History) -> Estimand:
     info, data = estimand.data.info, with_history(estimand.data, history)
     policy = seeing_its_own(estimand.policy, partial(_shown, info), partial(_without_past, info))
     return Estimand(data, policy, estimand.options.without(frozenset({"history"})))
@@ -102,9 +105,7 @@ def _with_past(history: History, as_labels: bool, longest: int, log: Log) -> Log
         )
     parts = _parts(log.info)
     for name, space, _ in added:
-        parts[next(x for count in itertools.count() if (x := name + "'" * count) not in parts)] = (
-            space
-        )
+        parts[_unused(name, parts)] = space
     after = np.hstack([np.zeros((log.steps, 0), np.int64), *(values for *_, values in added)])
     space = Product(tuple(parts.values()), "dict", tuple(parts))
     return replace(
@@ -114,6 +115,10 @@ def _with_past(history: History, as_labels: bool, longest: int, log: Log) -> Log
         final_observation=np.column_stack([log.final_observation, after[log.last_rows]]),
         prior_observation=None,
     )
+
+
+def _unused(name: str, taken: Mapping[str, Space]) -> str:
+    return _unused(name + "'", taken) if name in taken else name
 
 
 def _sources(log: Log, name: str) -> list[Column]:
@@ -145,7 +150,7 @@ def _totals(log: Log, name: str, space: Space, values: Array, most: int | None) 
         try:
             amounts = np.nan_to_num(spaces.to_numbers(space, values))
         except OpegymError as error:
-            raise OpegymError(
+            raise NotApplicableError(
                 f"{name!r} has too many labels for a running total of each."
             ) from error
     for number, amount in enumerate(amounts.T, 1):

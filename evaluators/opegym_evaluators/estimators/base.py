@@ -19,6 +19,7 @@ from opegym_evaluators.nuisance.propensities import Propensities, fit_propensiti
 from opegym_evaluators.nuisance.q_functions import QFunction, fit_q_function
 from opegym_evaluators.nuisance.rollout import roll_out
 from opegym_evaluators.nuisance.weights import log_importance, plain_weights, step_ratios
+from opegym_evaluators.options import History
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.results import Check, Estimate, Score
 
@@ -232,7 +233,10 @@ class Result:
     estimate: Estimate
     score: Score
     estimand: Estimand
+    #: What to run again for the same result, and the `method` within it that ran, on this `history`.
     estimator: Estimator
+    method: Estimator
+    history: History = ()
     #: The options that the user set and that no method read.
     unread: frozenset[str] = frozenset()
     #: The other methods that `auto` tried.

@@ -10,6 +10,7 @@ from opegym_evaluators.data import Batch, Dataset, Estimand, mean_and_influence
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.model import Model
 from opegym_evaluators.nuisance.linear.fit import fit_linear
+from opegym_evaluators.nuisance.linear.q import LARGEST
 from opegym_evaluators.premises.regressor import (
     check_basis,
     check_pooling,
@@ -70,7 +71,7 @@ def require_no_memory(estimand: Estimand, method: str) -> None:
 
 def _mean(batch: Batch, weighted: FloatArray) -> tuple[float, FloatArray]:
     """Return the mean over all episodes, since the rows of an unfinished one count too."""
-    sums = batch.clusters.sums(np.clip(weighted, -1e70, 1e70))
+    sums = batch.clusters.sums(np.clip(weighted, -LARGEST, LARGEST))
     return mean_and_influence(sums, batch.clusters.sums(batch.weights))
 
 

@@ -20,7 +20,6 @@ class Recalling(Estimator):
 
     def __init__(self, method: Estimator) -> None:
         self.method, self.name = method, method.name
-        self.allows_for_drop_out = method.allows_for_drop_out
 
     def estimate(self, data: Dataset, nuisances: Nuisances) -> Score:
         return self.method.estimate(data, nuisances)

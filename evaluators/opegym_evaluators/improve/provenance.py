@@ -14,7 +14,6 @@ from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, source_rows
 from opegym_core.policies.base import BasePolicy, Doubt
-from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.provenance import Provenance
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset
@@ -48,7 +47,7 @@ def without_what_taught(
     taught = {
         name: selection
         for name, policy in policies.items()
-        if isinstance(policy, LearnedPolicy) and (selection := _taught(data, policy.provenance))
+        if (selection := _taught(data, policy.provenance))
     }
     marked = {name: copy.copy(policies[name]) for name in taught}
     others = apart_from(data, partial(_any_of, tuple(taught.values()))) if taught else None

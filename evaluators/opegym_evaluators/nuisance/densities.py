@@ -70,7 +70,7 @@ def fitted_densities(data: Batch, options: Options) -> Densities:
     if not one_dose or not (data.info.from_table or data.longest == 1):
         raise NotApplicableError(
             "Continuous actions need recorded densities for weights, except for one dose in a "
-            "table of your own. Use 'fqe'."
+            "table of your own. Use 'drl'."
         )
     if options.propensity_model is not None:
         raise NotApplicableError(

@@ -92,7 +92,7 @@ def _iterate(moves: Transitions, weight: FloatArray) -> list[StepQ]:
                 else backed_up[own][0]
             )
         # Steps that no row will ask for are not kept.
-        by_step = [partial(_by_action, fits), *by_step[: 0 if layout.timeless else None]]
+        by_step = [partial(_by_action, fits), *([] if layout.timeless else by_step)]
     return by_step
 
 

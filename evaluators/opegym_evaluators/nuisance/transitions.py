@@ -103,7 +103,7 @@ class Layout(NamedTuple):
 
     @property
     def pooled(self) -> bool:
-        return len(self.layers[0].source) > 1
+        return any(len(layer.source) > 1 for layer in self.layers)
 
 
 def _phases(estimand: Estimand, layer: Layer) -> list[Layer]:
@@ -155,10 +155,18 @@ class Transitions:
         """How much each row counts. One without its next state counts 0, unless it ends its episode."""
         data, log = self.estimand.data, self.log
         cut = log.last_rows[~log.finished & ~data.censored_episodes & (log.lengths != data.horizon)]
-        weight = fit_weights(data, self.estimand.options).copy()
-        weight[cut] = 0
-        # The rows that go on stand in for those where the recording stopped, or endings would seem commoner.
-        return np.asarray(weight * (1 + self.continues * len(cut) / max(self.continues.sum(), 1)))
+        # A step's rows that go on stand in for those where the recording stopped, or endings would
+        # seem commoner. If there are none, the step is left out.
+        stopped, going = (
+            np.bincount(log.step[x], minlength=data.longest) for x in (cut, self.continues)
+        )
+        factor = np.where(
+            self.continues,
+            1 + ratio(stopped, going)[log.step],
+            ((going > 0) | (stopped == 0))[log.step],
+        )
+        factor[cut] = 0
+        return np.asarray(fit_weights(data, self.estimand.options) * factor)
 
     @cached_property
     def worth(self) -> float:

@@ -115,5 +115,5 @@ def check_changing_dynamics(data: Batch) -> Finding:
     if data.longest == 1:
         return passed("changing-dynamics", "Episodes have one step.")
     if not data.finite:
-        return untested("changing-dynamics", "With features, 'fqe' makes it for its own regressor.")
+        return untested("changing-dynamics", "With features, 'drl' makes it for its own regressor.")
     return changing_dynamics(homogeneity_p(data), fails=not steps_agree(data))

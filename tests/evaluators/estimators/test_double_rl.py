@@ -1,5 +1,6 @@
 """Several steps with features. Each truth is exact, or the mean of many simulated episodes."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -136,6 +137,21 @@ def test_the_last_step_of_those_who_survive_is_not_taken_for_an_ending():
     table = table[table.groupby("episode").terminated.cumsum() == table.terminated]
     found = opegym.evaluate(read(table, horizon=8), 1, method="drl", level=0.99)
     assert_right(found, sum(0.7**step for step in range(8)))
+
+
+def test_episodes_that_a_recording_cut_do_not_make_endings_seem_commoner():
+    table = panel(4000, 4, 0).assign(reward=1.0)
+    table["terminated"] = np.random.default_rng(1).random(len(table)) < 0.3
+    table = table[table.groupby("episode").terminated.cumsum() == table.terminated]
+    log = read(
+        table[(table.step < 2) | (table.episode % 2 == 0)].assign(truncated=False), horizon=4
+    )
+    log = dataclasses.replace(log, info=dataclasses.replace(log.info, from_table=False))
+    assert (~log.finished).mean() > 0.2
+    assert (
+        sum(0.7**step for step in range(4))
+        in opegym.evaluate(log, 1, method="drl", level=0.99).interval
+    )
 
 
 def test_those_who_leave_after_a_bad_visit_are_stood_in_for():

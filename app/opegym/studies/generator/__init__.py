@@ -6,14 +6,14 @@ several steps with features. The families in `held_out.py` and `held_out_panels.
 figures only: tune nothing on them. `spoilers/` puts ordinary faults into other families' problems.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from opegym.studies.generator import development, held_out, held_out_panels, panels, people
 from opegym.studies.generator.problem import Family, Problem, Rng
 
 __all__ = ["FAMILIES", "Family", "Problem"]
 
-_SOURCES: dict[str, dict[str, Callable[[Rng], Problem]]] = {
+_SOURCES: dict[str, Mapping[str, Callable[[Rng], Problem]]] = {
     "development": development.DRAWS,
     "held-out": held_out.DRAWS,
     "tables": people.DRAWS,

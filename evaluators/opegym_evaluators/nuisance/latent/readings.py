@@ -18,7 +18,7 @@ from opegym_evaluators.data import CLEARLY, Batch, cached, combine, indicator
 from opegym_evaluators.nuisance.features import standardised
 from opegym_evaluators.nuisance.latent.observed import FEW_VALUES, Moves, split_label
 
-_LEAST_AUTOCORRELATION = 0.2
+_LEAST_AUTOCORRELATION = 0.08  # The generator's emissions stay under 0.04.
 _MOST_EMISSIONS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100

@@ -24,7 +24,7 @@ _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
 def room(moves: Transitions) -> int:
     """Return how many curves each action can afford."""
     layers, inputs = moves.layout.layers, moves.logged.shape[1]
-    rows = round(len(layers[0].rows(moves.log)) * moves.worth)
+    rows = round(max(len(x.rows(moves.log)) for x in layers[:2]) * moves.worth)
     most = min(_MOST_COEFFICIENTS, (_ALL_LAYERS / len(layers)) ** 0.5, rows / _ROWS_A_COEFFICIENT)
     return max(int(most / moves.actions) - inputs - 1, 0)
 
@@ -32,7 +32,7 @@ def room(moves: Transitions) -> int:
 def rough_basis(moves: Transitions) -> Basis:
     """Return the basis in which each input bends by itself, if there is room for that."""
     bent = _may_bend(moves)
-    return Basis.additive(moves.logged.shape[1], bent[: len(bent) * (3 * len(bent) <= room(moves))])
+    return Basis.additive(moves.logged.shape[1], bent if 3 * len(bent) <= room(moves) else bent[:0])
 
 
 def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basis:

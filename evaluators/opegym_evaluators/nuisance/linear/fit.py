@@ -1,5 +1,6 @@
 """Fit the linear Q-function: choose its basis, and which steps share their rows."""
 
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import LEVEL, Estimand, cached, combine, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.cross_fit import folds_of
@@ -30,7 +32,8 @@ class LinearFit:
     is_best = False
 
     def __init__(self, estimand: Estimand, layout: Layout) -> None:
-        self.moves = moves = Transitions(estimand, layout)
+        # The estimand's cache holds this fit, and a cycle would keep the log until a collection.
+        self.moves = moves = Transitions(weakref.proxy(estimand), layout)
         folds = folds_of(estimand.data, estimand.options.folds, estimand.options.seed)
         features = Features(moves, rough_basis(moves))
         rough = LinearQ(features, folds)
@@ -139,7 +142,10 @@ def fit_linear(estimand: Estimand) -> LinearFit:
         is_control = estimand.data.longest > _LONG and fit.misfit > fit.step_effect.size
         if is_control or (fit.step_effect.p_value >= LEVEL and not fit.misfit):
             break
-        other, guide = LinearFit(estimand, layout), fit.terms.backed_up
+        try:
+            other, guide = LinearFit(estimand, layout), fit.terms.backed_up
+        except NotApplicableError:  # It is too large, and the checks judge the fit in hand.
+            break
         if other.loss(guide) < fit.loss(guide) or (fit.misfit and not other.misfit):
             fit = other
         else:  # What seemed the step's effect costs less than sharing fewer rows would.

@@ -20,7 +20,7 @@ from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, in_blocks
 from opegym_evaluators.nuisance.linear.prior import Prior, likeliest, penalty
 from opegym_evaluators.nuisance.transitions import Layer, StepQ, Transitions
 
-_LARGEST = 1e70  # Keeps a fit that diverges finite.
+LARGEST = 1e70  # Keeps a fit that diverges finite.
 _ENTRIES_AT_ONCE, _ENTRIES_KEPT = 2**20, 2**24
 _NEGLIGIBLE_RATIO = 1e-4
 # Curves that are smoothed as far as predicts best leave a bias, and looser ones may not be stable.
@@ -169,7 +169,7 @@ class LinearQ:
             if (overfit := _overfit(backups, ratios.reshape(shape))) < _MOST_OVERFIT:
                 break
         self.inverses = inverses
-        self.is_stable, self.overfit = overfit < _UNSTABLE, overfit
+        self.is_stable = overfit < _UNSTABLE
         self.coefficients = self._backwards(backups, inverses).reshape(shape)
         #: The target's discounted chance to be running at each step, and after the last.
         self.running = means.reshape(shape)[..., 0].sum(axis=2).mean(axis=0)
@@ -194,7 +194,7 @@ class LinearQ:
                 for step in backup.layer.steps:
                     ratios[fold, step] = inverse @ means[fold, step]
                     following = self.gamma * ratios[fold, step] @ backup.cross[fold]
-                    means[fold, step + 1] = following.clip(-_LARGEST, _LARGEST)
+                    means[fold, step + 1] = following.clip(-LARGEST, LARGEST)
         return found
 
     def _backwards(self, backups: list[Backup], inverses: list[FloatArray]) -> FloatArray:
@@ -205,7 +205,7 @@ class LinearQ:
                 for step in backup.layer.steps[::-1]:
                     ahead = self.gamma * (backup.cross[fold] @ theta[fold, step + 1])
                     theta[fold, step] = (inverse @ (backup.response[fold] + ahead)).clip(
-                        -_LARGEST, _LARGEST
+                        -LARGEST, LARGEST
                     )
         return theta
 
