@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio
-from opegym_evaluators.data import Batch, Estimand, cached, margin, mean_and_influence
+from opegym_evaluators.data import Batch, Estimand, cached, margin
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import (
-    CLEAR_SCORE,
     NEGLIGIBLE_STEP_EFFECT,
+    TOLERABLE_GAP,
     SimulatorFit,
+    clear_gap,
     simulator_for,
     without_jumps,
 )
@@ -35,7 +36,6 @@ from opegym_evaluators.results import BiasBound, Finding, Score, tested, unteste
 _MOST_OUTSIDE, _MOST_IMPROBABLE = 0.2, 0.05  # Shares of the simulated steps.
 _MOST_LEAVING = 0.25  # Of the rollouts. What lies just past the log may be a cliff.
 _NEGLIGIBLE_SHARE, _ROUNDING = 1e-3, 1e-6
-_TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
 _TRUNCATIONS_END = (
     "Truncations before the horizon are part of the task. If they only cut the recording, give those "
     "episodes neither end flag."
@@ -98,13 +98,13 @@ def faithful_simulator(estimand: Estimand, score: Score) -> Iterator[Finding]:
         float(np.average(by_episode, weights=data.weights)) for by_episode in test
     )
     cut_early = bool((fit.transitions.ends[log.last_rows] & ~log.terminated).any())
-    return_gap = _clear_gap(data, test.replayed_returns - test.logged_returns)
-    ending_gap = _clear_gap(data, test.predicted_endings - test.logged_endings)
+    return_gap = clear_gap(data, test.replayed_returns - test.logged_returns)
+    ending_gap = clear_gap(data, test.predicted_endings - test.logged_endings)
     deviation = np.average((test.logged_returns - logged_return) ** 2, weights=data.weights) ** 0.5
     # Where all returns are much alike, a gap is judged by their size instead.
     spread = max(deviation, 0.1 * np.average(np.abs(test.logged_returns), weights=data.weights))
     gaps = np.abs([return_gap, ending_gap])
-    tolerances = np.array([spread, logged_endings]) * _TOLERABLE_GAP
+    tolerances = np.array([spread, logged_endings]) * TOLERABLE_GAP
     worst = float(ratio(gaps, tolerances).max())
     yield tested(
         "failed-backtest",
@@ -125,13 +125,6 @@ def faithful_simulator(estimand: Estimand, score: Score) -> Iterator[Finding]:
             "it with pool=False.",
             assumes=(SAME_EVERY_STEP,),
         )
-
-
-def _clear_gap(data: Batch, gaps: FloatArray) -> float:
-    """Return the episodes' mean gap, or 0 if chance explains it."""
-    sums = data.clusters.sums
-    mean, influence = mean_and_influence(sums(data.weights * gaps), sums(data.weights))
-    return mean if abs(mean) > CLEAR_SCORE * np.linalg.norm(influence) else 0.0
 
 
 def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -158,7 +151,8 @@ def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
                 bias_bound=BiasBound(bias, bias),
             )
     yield for_target(estimand, past)
-    yield _check_logger(data, scaled) if logger_at_jumps else logger
+    misfit = logger.outcome == "failed" and (past_at_jumps or logger_at_jumps)
+    yield _check_logger(data, scaled) if misfit else logger
 
 
 @cached

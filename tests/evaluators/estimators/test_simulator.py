@@ -233,27 +233,27 @@ def test_lumpy_noise_keeps_its_two_modes_and_its_exact_zeros():
 
 
 def ball(prize):
-    """A ball bounces on ground of unseen spring. A bounce pays for that, and for earlier pushes."""
+    """A bounce pays a noisy amount that follows the unseen ground, and `prize` for earlier pushes."""
 
     def start(rng, count):
         height, speed = rng.uniform(0.2, 1, count), rng.uniform(-1, 1, count)
-        return height, speed, rng.uniform(0.4, 1, count), np.zeros(count)
+        return height, speed, rng.normal(0, 2, count), np.zeros(count)
 
-    def move(rng, push, height, speed, spring, pushes):
+    def move(rng, push, height, speed, ground, pushes):
         speed = speed - 0.15 + 0.05 * push
         bounces = height + 0.1 * speed < 0
-        speed = np.where(bounces, -spring * speed, speed)
-        reward = height + bounces * (5 * spring + prize * pushes)
-        return (height + 0.1 * speed, speed, spring, pushes + push), reward
+        speed = np.where(bounces, -0.95 * speed, speed)
+        reward = height + bounces * (rng.normal(ground, 2) + prize * pushes)
+        return (height + 0.1 * speed, speed, ground, pushes + push), reward
 
     return move, start
 
 
-def test_a_hidden_state_that_acts_only_in_collisions_widens_the_interval():
-    estimate = opegym.evaluate(play(*ball(0), 0.5, 400, 60), [0.3, 0.7], method="simulator")
+def test_a_faint_hidden_effect_at_collisions_widens_the_interval():
+    estimate = opegym.evaluate(play(*ball(0), 0.5, 1200, 40), [0.3, 0.7], method="simulator")
     assert estimate.verdict == "supported"
     assert "hidden-state" in codes(estimate)
-    assert play(*ball(0), 0.7, 5000, 60, seed=1).returns().mean() in estimate.interval
+    assert play(*ball(0), 0.7, 5000, 40, seed=1).returns().mean() in estimate.interval
 
 
 def test_rollouts_do_not_leave_a_dense_log_by_chance(brief_training):
@@ -267,7 +267,7 @@ def test_rollouts_do_not_leave_a_dense_log_by_chance(brief_training):
 
 
 def test_a_rare_reward_that_follows_the_past_is_a_hidden_state():
-    estimate = opegym.evaluate(play(*ball(1), 0.5, 400, 60), [0.3, 0.7], method="simulator")
+    estimate = opegym.evaluate(play(*ball(1), 0.5, 600, 40), [0.3, 0.7], method="simulator")
     assert estimate.verdict == "doubtful"
     assert "hidden-state" in codes(estimate)
 

@@ -45,7 +45,12 @@ class Dynamics:
     """
 
     def __init__(
-        self, transitions: Transitions, clock: bool, rng: np.random.Generator, device: str
+        self,
+        transitions: Transitions,
+        clock: bool,
+        blind: bool,
+        rng: np.random.Generator,
+        device: str,
     ) -> None:
         self._transitions, self.clock, self._rng, self._device = transitions, clock, rng, device
         real, ends = transitions.states.real, transitions.ends
@@ -53,8 +58,8 @@ class Dynamics:
         self.noise_width: int = transitions.state.shape[1] + len(self._atoms) + 1
         self._least, self._most = _walls(transitions)
         self._whole = (transitions.seen[:, real] % 1 == 0).all(axis=0)
-        # An ending is a matter of the following state, if the log kept those.
-        self._sees_following = bool(transitions.following_known[ends].all())
+        # An ending is a matter of the following state, if the log kept those and it is not `blind`.
+        self._sees_following = not blind and bool(transitions.following_known[ends].all())
 
         inputs = self._inputs(transitions.state, transitions.action, transitions.step)
         most = min(_UPDATES_A_STEP * transitions.longest, _MOST_UPDATES)

@@ -8,7 +8,16 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
-from opegym_evaluators.data import CLASSES, Batch, Estimand, cached, combine, common, indicator
+from opegym_evaluators.data import (
+    CLASSES,
+    Batch,
+    Estimand,
+    cached,
+    combine,
+    common,
+    indicator,
+    mean_and_influence,
+)
 from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.nuisance.simulator.dynamics import SHORT_EPISODES, Dynamics
 from opegym_evaluators.nuisance.simulator.refusals import require_learnable
@@ -23,7 +32,8 @@ _LONGEST_REPLAY = 10
 _TOLERABLE_NOISE = 0.01  # Of a feature's variance, over a replay.
 _ROWS = ("lengths", "finished", "reward", "action", "observation")
 _DECLARATIONS = ("pending", "action_mask", "unit", "weight")
-CLEAR_SCORE = 4.0
+_CLEAR_SCORE = 4.0
+TOLERABLE_GAP = 0.1  # Of the logged returns' standard deviation, and of the logged endings.
 #: The step matters if it explains more than this share of an outcome's variance.
 NEGLIGIBLE_STEP_EFFECT = 0.01
 
@@ -48,13 +58,19 @@ class SimulatorFit:
         pool, seed = options.pool, options.seed
         self.data, self.transitions, self.device = data, Transitions(data, options), options.device
         self._fit_seed, self._region_seed, self._replay_seed = np.random.SeedSequence(seed).spawn(3)
-        self._learn(clock=self.transitions.longest <= SHORT_EPISODES if pool is None else not pool)
-        if pool is None and self.step_effect > NEGLIGIBLE_STEP_EFFECT and not self.dynamics.clock:
-            self._learn(clock=True)
+        clock = self.transitions.longest <= SHORT_EPISODES if pool is None else not pool
+        self._learn(clock, blind=False)
+        # The state that marks an ending, such as perfect rest, may be too fine to simulate.
+        ends = self.transitions.ends
+        gaps = totals(self.transitions.episode, self._end_chance - ends, len(data.log))
+        blind = abs(clear_gap(data, gaps)) > TOLERABLE_GAP * ends.sum() / len(data.log)
+        timed = clock or (pool is None and self.step_effect > NEGLIGIBLE_STEP_EFFECT)
+        if blind or timed != clock:
+            self._learn(timed, blind)
 
-    def _learn(self, clock: bool) -> None:
+    def _learn(self, clock: bool, blind: bool) -> None:
         transitions, rng = self.transitions, np.random.default_rng(self._fit_seed)
-        self.dynamics = Dynamics(transitions, clock, rng, self.device)
+        self.dynamics = Dynamics(transitions, clock, blind, rng, self.device)
         rows = np.arange(len(transitions))
         noise = rng.standard_normal((_PAIRS, len(rows), self.dynamics.noise_width))
         # Antithetic draws, so that their mean has little noise.
@@ -128,9 +144,16 @@ class SimulatorFit:
             cluster = transitions.cluster[rows]
             by_cluster = indicator(cluster, cluster.max() + 1) @ residuals[rows]
             total = by_cluster.sum(axis=0)
-            clear = ratio(np.abs(total), np.linalg.norm(by_cluster, axis=0)) > CLEAR_SCORE
+            clear = ratio(np.abs(total), np.linalg.norm(by_cluster, axis=0)) > _CLEAR_SCORE
             explained += clear * total**2 / transitions.weight[rows].sum()
         return float(explained.max() / transitions.weight.sum())
+
+
+def clear_gap(data: Batch, gaps: FloatArray) -> float:
+    """Return the episodes' mean gap, or 0 if chance explains it."""
+    sums = data.clusters.sums
+    mean, influence = mean_and_influence(sums(data.weights * gaps), sums(data.weights))
+    return mean if abs(mean) > _CLEAR_SCORE * np.linalg.norm(influence) else 0.0
 
 
 def without_jumps(residuals: Array) -> Array:
