@@ -13,6 +13,7 @@ nav:
   - Tutorials:
       - An SB3 run to its best checkpoint: tutorials/checkpoints.md
       - A CSV file to a better policy: tutorials/csv.md
+      - A table of visits to a regime: tutorials/visits.md
       - A confounded log: tutorials/confounded.md
   - Guides:
       - Your own logs: your-own-logs.md
@@ -20,6 +21,7 @@ nav:
       - Tables about people: people.md
       - Recording: recording.md
       - Choosing a method: methods.md
+      - Several steps with features: several-steps.md
       - Your own models: your-own-models.md
       - Your own estimator: your-own-estimator.md
       - Decisions: decisions.md

@@ -2,20 +2,23 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
-from opegym_evaluators.evaluation import Method
+from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
+from opegym_evaluators.improve.regimes import MOST_STEPS, needed_history, plan_regime
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
-    FEATURES,
     HIDDEN_STATE,
     ONE_STEP,
+    REGIME,
     TABLE,
     Route,
     Settings,
@@ -27,7 +30,6 @@ from opegym_evaluators.improve.scoring import score
 from opegym_evaluators.improve.splitting import hold_out, side
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.improve.trees import tree_policy
-from opegym_evaluators.options import Options
 
 _REFUSED = {
     "fit": "A fit has seen the whole log, and would flatter the gain.",
@@ -38,6 +40,7 @@ _READ_IN_LEARNING = {
     TABLE: {"pool"},
     HIDDEN_STATE: {"hidden_states"},
     ONE_STEP: {"propensity", "propensity_model", "folds"},
+    REGIME: {"pool", "folds"},
 }
 
 
@@ -55,25 +58,35 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     budget = settings.largest_shares(Schema.of(whole.info))
     holdout = hold_out(whole, options.seed, route.name)
     learning = side(whole, holdout.learning).subsample
+    offered = learning.whole.episodes
+    if route.name == REGIME and learning.steps > MOST_STEPS:
+        drawn = np.random.default_rng(options.seed).random(learning.episodes)
+        learning = learning.transformed(
+            lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)]
+        )
     try:
-        policy = _learn(route, learning, options, settings)
+        policy = _learn(route, learning, uniform, settings)
     except NotApplicableError as refusal:
         if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
             raise
-        if not fits_a_table(whole):
-            raise NotApplicableError(FEATURES) from refusal
-        reason = f"{route.reason}. {refusal} So the policy is planned in a table of counts"
-        route = route._replace(name=TABLE, reason=reason)
-        policy = _learn(route, learning, options, settings)
+        name, way = (
+            (TABLE, "in a table of counts") if fits_a_table(whole) else (REGIME, "by regression")
+        )
+        reason = f"{route.reason}. {refusal} So the policy is planned {way}"
+        route = route._replace(name=name, reason=reason)
+        policy = _learn(route, learning, uniform, settings)
 
     policy.provenance = provenance_of(logged, holdout.scoring)
     # On the scored episodes the policy is fixed, as learned=False says.
     options = replace(options, given=options.given - _READ_IN_LEARNING[route.name] | {"learned"})
     learned = Estimand(whole, policy, options)
+    # Half of a log may miss a late effect that the whole shows.
+    if route.name == REGIME and method == AUTO and (history := needed_history(learned)):
+        learned = learned.with_options(replace(options, history=history))
     scored = score(learned, agenda, holdout, method)
     sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]
-    if learning.episodes < learning.whole.episodes:
-        sentences.insert(2, f"Learning read a sample of its {learning.whole.episodes:,} episodes.")
+    if learning.episodes < offered:
+        sentences.insert(2, f"Learning read a sample of its {offered:,} episodes.")
     return Improvement(
         policy=policy,
         estimate=scored.value,
@@ -90,9 +103,12 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     )
 
 
-def _learn(route: Route, data: Batch, options: Options, settings: Settings) -> LearnedPolicy:
+def _learn(route: Route, data: Batch, whole: Estimand, settings: Settings) -> LearnedPolicy:
+    options = whole.options
     if route.name == TABLE:
         return plan_in_tables(data, options, route.weighted)
+    if route.name == REGIME:
+        return plan_regime(data, replace(options, history=needed_history(whole)), settings)
     if route.name == ONE_STEP:
         scores = fit_scores(data, options, settings.largest_shares(Schema.of(data.info)))
         if settings.model is None:

@@ -24,14 +24,14 @@ _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
 def room(moves: Transitions) -> int:
     """Return how many curves each action can afford."""
     layers, inputs = moves.layout.layers, moves.logged.shape[1]
-    rows = len(layers[0].rows(moves.log))
+    rows = round(len(layers[0].rows(moves.log)) * moves.worth)
     most = min(_MOST_COEFFICIENTS, (_ALL_LAYERS / len(layers)) ** 0.5, rows / _ROWS_A_COEFFICIENT)
     return max(int(most / moves.actions) - inputs - 1, 0)
 
 
 def rough_basis(moves: Transitions) -> Basis:
     """Return the basis in which each input bends by itself, if there is room for that."""
-    bent = amounts(moves.logged)
+    bent = _may_bend(moves)
     return Basis.additive(moves.logged.shape[1], bent[: len(bent) * (3 * len(bent) <= room(moves))])
 
 
@@ -42,8 +42,10 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     metric = _gradients(moves, rough, shuffled[:_ROWS_FOR_GRADIENTS])
     metric += _curvature(moves, residual, shuffled[:_ROWS_FOR_CURVATURE])
     metric += _leading_to(moves, metric, shuffled[:_ROWS_FOR_CURVATURE])
+    if moves.layout.clock:
+        metric[moves.layout.encoding.width] = metric[:, moves.layout.encoding.width] = 0
     spare, matters = room(moves), np.diag(metric)
-    bent = amounts(inputs)
+    bent = _may_bend(moves)
     bent = bent[matters[bent] > _NEGLIGIBLE * matters.max(initial=0)]
     bent = np.sort(bent[np.argsort(-matters[bent])[: min(_MOST_BENT, spare // 6)]])
     sizes, axes = (x[..., ::-1] for x in np.linalg.eigh(metric))
@@ -59,10 +61,20 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     )
 
 
+def _may_bend(moves: Transitions) -> IntArray:
+    """Return the inputs that are amounts. Curves in the step would blur it, and grow with each backup."""
+    found = amounts(moves.logged)
+    return found[found != moves.layout.encoding.width] if moves.layout.clock else found
+
+
 def _spread_out(points: FloatArray, count: int) -> tuple[FloatArray, FloatArray]:
     """Return centres, each the point farthest from those before, and radii that shrink as they crowd."""
     points = points[: 5 * count]
-    chosen, radii, distance = [], [], np.full(len(points), float(points.shape[1]) ** 0.5)
+    chosen, radii, distance = (
+        list[int](),
+        list[float](),
+        np.full(len(points), float(points.shape[1]) ** 0.5),
+    )
     while len(chosen) < count and distance.max() > 1e-6:
         chosen.append(int(distance.argmax()))
         radii.append(distance.max())
