@@ -111,7 +111,7 @@ class Ensemble:
 
         Their axes are (member, component, column, row), since a short last axis is slow.
         """
-        outputs = outputs.mT.contiguous().unflatten(1, self._offsets.shape[:2])
+        outputs = torch.unflatten(outputs.mT.contiguous(), 1, self._offsets.shape[:2])
         outputs = torch.addcmul(outputs[:, :1], outputs, self._offsets)
         shares, mean, spread, *scores = torch.split(outputs, self._sizes, dim=2)
         least, most = _LOG_VARIANCES
