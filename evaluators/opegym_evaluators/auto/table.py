@@ -151,7 +151,7 @@ class Diagnosis:
         if not (suspect := self.logger_has_memory or self.basis_fails):
             found = foreseen(self.estimand).past
             suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))
-        return suspect and not state_is_continuous(self.data, self.options.seed)
+        return suspect and not state_is_continuous(self.data)
 
     def suits(self, name: str) -> bool:
         """Return whether a method that a row lists is worth trying on this log."""
@@ -205,7 +205,7 @@ TABLE = (
         "features", "wdr wpdis", "latent fqe", shows_last=True),
     # What the logger saw in secret spoils any model of the features, and their past does not mend that.
     Row(lambda x: x.features and x.logger_has_memory, _FEATURES,
-        "features", "wdr wpdis", "latent drl", shows_last=True),
+        "features", "wdr wpdis", "latent drl+", shows_last=True),
     Row(lambda x: x.features and x.weights_serve, _FEATURES,
         "features", "wdr wpdis drl+", "latent"),
     Row(lambda x: x.features and x.basis_fails and not x.simulator_refusal, _CONTROL,

@@ -20,7 +20,7 @@ from opegym_evaluators.data.labelling import seeing_its_own
 from opegym_evaluators.data.returns import running_sum
 from opegym_evaluators.options import TOTAL, History
 
-_MOST_COUNTED = 12  # More labels than this have no count each.
+MOST_COUNTED = 12  # More labels than this have no count each.
 Column = tuple[str, Space, Array]
 
 
@@ -142,7 +142,7 @@ def _delayed(log: Log, values: Array, lag: int) -> Array:
 
 def _totals(log: Log, name: str, space: Space, values: Array, most: int | None) -> Iterator[Column]:
     """Yield each number's running total, or the count of each label but the first, up to `most`."""
-    counts_labels = spaces.is_finite(space) and spaces.size(space) <= _MOST_COUNTED
+    counts_labels = spaces.is_finite(space) and spaces.size(space) <= MOST_COUNTED
     if counts_labels:
         index = spaces.to_index(space, values.astype(np.int64))
         amounts = 1.0 * (index.reshape(-1, 1) == np.arange(1, spaces.size(space)))

@@ -9,7 +9,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, Dataset, Estimand, mean_and_influence
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.model import Model
-from opegym_evaluators.nuisance.linear.fit import fit_linear
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.linear.q import LARGEST
 from opegym_evaluators.premises.regressor import (
     check_basis,

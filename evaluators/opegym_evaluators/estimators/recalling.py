@@ -1,17 +1,19 @@
 """A method that `auto` gives as much of the past as its own check of the state asks for."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Dataset, Estimand
+from opegym_evaluators.data import Batch, Dataset, Estimand
+from opegym_evaluators.data.history import MOST_COUNTED
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.options import TOTAL, History, checked_history
 from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
 from opegym_evaluators.premises.private_information import has_memory_of_its_own
 from opegym_evaluators.results import Score
 
-_ROUNDS = 3
+_ROUNDS, _LONGEST_COURSE = 3, 30
 _SHORT, _MOST_COLUMNS = 8, 60  # Episodes whose whole history can be the state.
 
 
@@ -25,16 +27,16 @@ class Recalling(Estimator):
         return self.method.estimate(data, nuisances)
 
     def search(self, estimand: Estimand, run: Callable[[History], Result]) -> Result:
-        """Return the first result that passes the check of the state, or else the one without history."""
-        history: History = ()
+        """Return the first result that passes the check of the state, or else the first of all."""
+        history = _from_the_start(estimand.data)
         found = first = run(history)
         # No history is enough if the logger saw a state that lasts.
-        if not _wanted(first) or has_memory_of_its_own(estimand.data):
+        if not wanted_by(first) or has_memory_of_its_own(estimand.data):
             return first
         with suppress(NotApplicableError):
             for _ in range(_ROUNDS):
-                found = run(history := _joined(history, _wanted(found)))
-                if not _wanted(found):
+                found = run(history := _joined(history, wanted_by(found)))
+                if not wanted_by(found):
                     return found
             data = estimand.data
             if (
@@ -42,10 +44,19 @@ class Recalling(Estimator):
                 and data.longest * data.info.observation_space.width <= _MOST_COLUMNS
             ):
                 found = run(checked_history(data.longest - 1))
-        return first if _wanted(found) else found
+        return first if wanted_by(found) else found
 
 
-def _wanted(result: Result) -> History:
+def _from_the_start(data: Batch) -> History:
+    """Return the actions' total if one final outcome leaves the check too little power to ask for it."""
+    actions = math.prod(data.info.action_space.counts or ())
+    is_course = 2 < data.longest <= _LONGEST_COURSE and actions <= MOST_COUNTED
+    is_weak = is_course and not data.discrete and data.summary.pays_only_at_the_end
+    return (("action", TOTAL),) if is_weak else ()
+
+
+def wanted_by(result: Result) -> History:
+    """Return the history that a result's check of the state asks for."""
     return checked_history(result.estimate.diagnostics.get(PAST_THAT_MATTERS, 0))
 
 

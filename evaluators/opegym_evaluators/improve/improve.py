@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
@@ -13,7 +11,7 @@ from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
-from opegym_evaluators.improve.regimes import MOST_STEPS, needed_history, plan_regime
+from opegym_evaluators.improve.regimes import at_most_enough, needed_history, plan_regime
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import (
     HIDDEN_STATE,
@@ -59,11 +57,8 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     holdout = hold_out(whole, options.seed, route.name)
     learning = side(whole, holdout.learning).subsample
     offered = learning.whole.episodes
-    if route.name == REGIME and learning.steps > MOST_STEPS:
-        drawn = np.random.default_rng(options.seed).random(learning.episodes)
-        learning = learning.transformed(
-            lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)]
-        )
+    if route.name == REGIME:
+        learning = at_most_enough(learning, options.seed)
     try:
         policy = _learn(route, learning, uniform, settings)
     except NotApplicableError as refusal:
@@ -74,6 +69,7 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
         )
         reason = f"{route.reason}. {refusal} So the policy is planned {way}"
         route = route._replace(name=name, reason=reason)
+        learning = at_most_enough(learning, options.seed) if name == REGIME else learning
         policy = _learn(route, learning, uniform, settings)
 
     policy.provenance = provenance_of(logged, holdout.scoring)

@@ -35,18 +35,18 @@ from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.data.history import recalling
 from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.estimators.drl import DRL
-from opegym_evaluators.estimators.recalling import Recalling
+from opegym_evaluators.estimators.recalling import Recalling, wanted_by
 from opegym_evaluators.evaluation import run
 from opegym_evaluators.improve.routes import Settings, uniform_policy
 from opegym_evaluators.improve.scores import Scores, fit_guard
 from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.nuisance.linear.directions import rough_basis
-from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.nuisance.linear.fit import LinearFit
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.linear.prior import likeliest, penalty
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.transitions import Layout
-from opegym_evaluators.options import History, Options, checked_history
-from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
+from opegym_evaluators.options import History, Options
 
 # In standard errors. The penalty keeps the policy to states and actions that the log shows well.
 _PESSIMISM = 1.5
@@ -65,10 +65,20 @@ _FAR = 1e30
 
 def needed_history(estimand: Estimand) -> History | None:
     """Return the history that was given, or else that which `drl` asks for, if any."""
+    if estimand.options.history is not None:
+        return estimand.options.history
     with suppress(NotApplicableError):
-        found = run(estimand, Recalling(DRL)).estimate.diagnostics
-        return checked_history(found.get("history") or found.get(PAST_THAT_MATTERS, 0)) or None
+        found = run(estimand, Recalling(DRL))
+        return found.history or wanted_by(found) or None
     return None
+
+
+def at_most_enough(data: Batch, seed: int) -> Batch:
+    """Return the episodes, or a random share of them if they are more than a plan can hold."""
+    if data.steps <= MOST_STEPS:
+        return data
+    drawn = np.random.default_rng(seed).random(data.episodes)
+    return data.transformed(lambda log: log[drawn <= np.quantile(drawn, MOST_STEPS / log.steps)])
 
 
 def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
@@ -105,7 +115,7 @@ class _Planner:
 
     def __init__(self, uniform: Estimand, sign: int) -> None:
         self.history = uniform.options.history
-        state = recalling(uniform, self.history) if self.history else uniform
+        state = recalling(uniform, self.history)
         self.fit = fit = fit_linear(state)
         if fit.q.layout.action_columns is not None:
             self.fit = fit = LinearFit(state, fit.q.layout._replace(action_columns=None))

@@ -9,13 +9,13 @@ import numpy as np
 from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.labels import UNSEEN, places
-from opegym_core.data.lazy import pd
 from opegym_core.errors import NotApplicableError, OpegymError, number, unknown, whole_number
 from opegym_core.policies.actions import is_slate
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Batch, Dataset, Estimand
+from opegym_evaluators.nuisance.latent.readings import state_is_continuous
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 
@@ -25,7 +25,6 @@ _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
-_LEAST_AUTOCORRELATION = 0.2
 _MOST_DEPTH = 8  # A deeper tree has more rules than a person would read.
 
 
@@ -119,7 +118,7 @@ def choose_route(uniform: Estimand, settings: Settings) -> Route:
     elif longest == 1:
         name, reason = _for_one_step(data, auto, settings.given)
     else:
-        name, reason = _for_several_steps(data, auto, uniform.options.seed)
+        name, reason = _for_several_steps(data, auto)
     return Route(name, reason, auto.state != "counted" and has_true_propensities(data))
 
 
@@ -135,7 +134,7 @@ def _for_one_step(data: Batch, auto: Plan, settings: Sequence[str]) -> tuple[str
     return TABLE, _table_reason(data, auto)
 
 
-def _for_several_steps(data: Batch, auto: Plan, seed: int) -> tuple[str, str]:
+def _for_several_steps(data: Batch, auto: Plan) -> tuple[str, str]:
     if auto.state == "hidden":
         return HIDDEN_STATE, auto.reason
     if data.discrete and check_hidden_state(data).outcome == "failed" and acts_late(data):
@@ -143,29 +142,11 @@ def _for_several_steps(data: Batch, auto: Plan, seed: int) -> tuple[str, str]:
     if any(method.allows_for_confounding for method in auto.fallbacks):
         if data.discrete and check_hidden_state(data).outcome == "failed":
             return HIDDEN_STATE, "The observation is not the whole state"
-        if not fits_a_table(data) and not _state_is_continuous(data, seed):
+        if not fits_a_table(data) and not state_is_continuous(data):
             return HIDDEN_STATE, "The features may be emissions of a few states"
     if fits_a_table(data):
         return TABLE, _table_reason(data, auto)
     return REGIME, "Episodes have several steps, and the log does not fit in a table of counts"
-
-
-def _state_is_continuous(data: Batch, seed: int) -> bool:
-    """Return whether the features' residuals from their cluster means are autocorrelated.
-
-    On a small log, the fit's own test is too weak to refuse a continuous state.
-    """
-    from opegym_evaluators.nuisance.latent.readings import views, without_outliers
-
-    view = next(views(data, seed))
-    if view.points is None:
-        return False
-    points, later = without_outliers(view.points), np.flatnonzero(data.log.step)
-    within = points - pd.DataFrame(points).groupby(view.reading).transform("mean").to_numpy()
-    return bool(
-        (within[later] * within[later - 1]).sum()
-        > _LEAST_AUTOCORRELATION * (within[later] ** 2).sum()
-    )
 
 
 def _table_reason(data: Batch, auto: Plan) -> str:

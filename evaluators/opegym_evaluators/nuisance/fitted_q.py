@@ -12,7 +12,7 @@ from opegym_core.progress import progress
 from opegym_evaluators.data import Estimand, cached
 from opegym_evaluators.nuisance.cross_fit import CrossFit, folds_of, in_blocks
 from opegym_evaluators.nuisance.features import fit_copy, weight_keyword
-from opegym_evaluators.nuisance.linear.fit import fit_linear
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.own_models import OwnModel, predicted, shaped
 from opegym_evaluators.nuisance.transitions import Layout, StepQ, Transitions
 

@@ -169,7 +169,7 @@ class Transitions:
         return np.asarray(fit_weights(data, self.estimand.options) * factor)
 
     @cached_property
-    def worth(self) -> float:
+    def inverse_design_effect(self) -> float:
         """What a row tells, beside an independent one, if a unit's episodes have like returns."""
         data = self.estimand.data
         returns = data.discounted_sums(self.log.reward, 1)
@@ -186,12 +186,16 @@ class Transitions:
         return np.exp(-2 * ratio(gaps, gaps.mean()))
 
     @cached_property
-    def focus(self) -> FloatArray:
+    def regression_weight(self) -> FloatArray:
         """The `weight`, lowered where the target would act otherwise.
 
         A fit then spends itself where the target goes, and its ratios jump where the target's choice does.
         """
-        return self.worth * self.weight * (_OFF_TARGET + (1 - _OFF_TARGET) * self.nearness)
+        return (
+            self.inverse_design_effect
+            * self.weight
+            * (_OFF_TARGET + (1 - _OFF_TARGET) * self.nearness)
+        )
 
     def onward(self, layer: Layer, rows: IntArray) -> tuple[IntArray, FloatArray]:
         """Return the next rows, and the target's chances there, which are 0 after an episode's end."""

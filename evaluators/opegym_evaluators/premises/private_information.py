@@ -16,6 +16,7 @@ from opegym_evaluators.data import (
     independence_p,
 )
 from opegym_evaluators.data.history import with_history
+from opegym_evaluators.nuisance.latent.readings import state_is_continuous
 from opegym_evaluators.nuisance.logger import propensities_follow_the_log, propensity_spread
 from opegym_evaluators.nuisance.propensities import audit_propensities, has_true_propensities
 from opegym_evaluators.premises.drift import logger_adapts
@@ -90,8 +91,10 @@ def has_memory_of_its_own(data: Batch) -> bool:
     if has_true_propensities(data):
         return False
     data = data if data.discrete else data.glimpse
-    remembers = logger_remembers(data) and (data.discrete or logger_memory_p(data) < STRICT)
-    return remembers and not logger_adapts(data)
+    if not logger_remembers(data) or logger_adapts(data):
+        return False
+    # On a continuous state, a faint sign is more often the test's own misfit.
+    return data.discrete or logger_memory_p(data) < STRICT or not state_is_continuous(data)
 
 
 @cached

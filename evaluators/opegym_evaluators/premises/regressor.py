@@ -7,7 +7,8 @@ import numpy as np
 from opegym_core.arrays import ratio, totals, vecdot
 from opegym_evaluators.data import STRICT, Estimand, margin
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, impossible_share
-from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.nuisance.linear.fit import LinearFit
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.premises.drift import changing_dynamics
 from opegym_evaluators.premises.independence import LEAST_SAMPLE_SIZE
 from opegym_evaluators.premises.partial import avoided_actions

@@ -14,7 +14,8 @@ from opegym_core.policies.columns import by_row
 from opegym_evaluators.data import Estimand, cached, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.features import indicators, standardised
-from opegym_evaluators.nuisance.linear.fit import LinearFit, fit_linear
+from opegym_evaluators.nuisance.linear.fit import LinearFit
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import WHOLE_STATE, follows_the_past, for_target
 from opegym_evaluators.premises.past import Window, windows
@@ -56,7 +57,10 @@ def foreseen(estimand: Estimand) -> Foreseen:
     )
     errors *= np.abs(errors) > _ROUNDING * np.abs(log.reward).max()
     # The rows count as they do in the fit, which leaves the others a misfit of their own.
-    later, by_window = (log.step[rows, None] > 0) * np.sqrt(fit.moves.focus[rows, None]), []
+    later, by_window = (
+        (log.step[rows, None] > 0) * np.sqrt(fit.moves.regression_weight[rows, None]),
+        [],
+    )
     residuals = Residuals(errors * later, fit.blocks(rows), action)
     for window, sums in zip(past, np.hsplit(left[:, 2:], max(len(past), 1)), strict=False):
         found = residuals.correlations(sums * later * (sums.std(axis=0) > _ROUNDING))

@@ -160,12 +160,12 @@ def _cells(points: FloatArray, seed: int) -> IntArray:
 
 
 @cached
-def state_is_continuous(data: Batch, seed: int) -> bool:
+def state_is_continuous(data: Batch) -> bool:
     """Return whether the features' residuals from their cluster means are autocorrelated.
 
     Emissions of a few states are not, so then no fit need be tried.
     """
-    view = next(views(data.head, seed))
+    view = next(views(data.head, 0))
     if view.points is None:
         return False
     points, later = without_outliers(view.points), np.flatnonzero(data.head.log.step)

@@ -21,10 +21,10 @@ _NEGLIGIBLE = 0.001  # Of the leading axis's squared gradient.
 _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
 
 
-def room(moves: Transitions) -> int:
+def spare_curves(moves: Transitions) -> int:
     """Return how many curves each action can afford."""
     layers, inputs = moves.layout.layers, moves.logged.shape[1]
-    rows = round(max(len(x.rows(moves.log)) for x in layers[:2]) * moves.worth)
+    rows = round(max(len(x.rows(moves.log)) for x in layers[:2]) * moves.inverse_design_effect)
     most = min(_MOST_COEFFICIENTS, (_ALL_LAYERS / len(layers)) ** 0.5, rows / _ROWS_A_COEFFICIENT)
     return max(int(most / moves.actions) - inputs - 1, 0)
 
@@ -32,7 +32,9 @@ def room(moves: Transitions) -> int:
 def rough_basis(moves: Transitions) -> Basis:
     """Return the basis in which each input bends by itself, if there is room for that."""
     bent = _may_bend(moves)
-    return Basis.additive(moves.logged.shape[1], bent if 3 * len(bent) <= room(moves) else bent[:0])
+    return Basis.additive(
+        moves.logged.shape[1], bent if 3 * len(bent) <= spare_curves(moves) else bent[:0]
+    )
 
 
 def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basis:
@@ -44,7 +46,7 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     metric += _leading_to(moves, metric, shuffled[:_ROWS_FOR_CURVATURE])
     if moves.layout.clock:
         metric[moves.layout.encoding.width] = metric[:, moves.layout.encoding.width] = 0
-    spare, matters = room(moves), np.diag(metric)
+    spare, matters = spare_curves(moves), np.diag(metric)
     bent = _may_bend(moves)
     bent = bent[matters[bent] > _NEGLIGIBLE * matters.max(initial=0)]
     bent = np.sort(bent[np.argsort(-matters[bent])[: min(_MOST_BENT, spare // 6)]])

@@ -1,15 +1,12 @@
-"""Fit the linear Q-function: choose its basis, and which steps share their rows."""
+"""The linear Q-function on one layout of the steps, and what its held-out errors show."""
 
 import weakref
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
-from opegym_core.data import spaces
-from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import LEVEL, Estimand, cached, combine, common, mid_ranks
+from opegym_evaluators.data import Estimand, combine, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.cross_fit import folds_of
 from opegym_evaluators.nuisance.features import standardised
@@ -17,10 +14,8 @@ from opegym_evaluators.nuisance.linear.directions import fine_basis, rough_basis
 from opegym_evaluators.nuisance.linear.q import Features, LinearQ
 from opegym_evaluators.nuisance.transitions import Layout, Transitions
 
-_SHORT, _LONG, _ROWS_FOR_A_STEP, _MOST_PHASES = 6, 30, 100, 8
 _BANDS, _COMMON_ACTIONS, _LEADING_AXES = 10, 4, 3
 _ROWS_COMPARED, _STRETCH = 10_000, 150
-_ROWS_FOR_A_BAND, _MOST_BANDS = 400, 8
 #: Noisy problems stay under 0.1, and the classic control tasks, which miss by far, are over 0.3.
 _MOST_MISFIT = 0.15
 
@@ -50,7 +45,8 @@ class LinearFit:
         """Return the held-out squared error of a regression of a number for each row."""
         rows = self.moves.estimand.data.spaced_rows
         return float(
-            self.moves.focus[rows] @ self.unexplained(rows, response[rows, None])[:, 0] ** 2
+            self.moves.regression_weight[rows]
+            @ self.unexplained(rows, response[rows, None])[:, 0] ** 2
         )
 
     def blocks(self, rows: IntArray) -> IntArray:
@@ -63,7 +59,7 @@ class LinearFit:
         """Return what the basis leaves of some rows' columns, by a fit to the other folds."""
         moves, q, left = self.moves, self.q, np.zeros_like(columns)
         folds, layer = folds_of(moves.estimand.data, *q.folds), self.layer[rows]
-        basis, weight = q.basis(moves.logged[rows]), moves.focus[rows]
+        basis, weight = q.basis(moves.logged[rows]), moves.regression_weight[rows]
         group = folds.of_row[rows] * moves.actions + moves.action[rows]
         for index in np.unique(layer[layer < len(q.inverses)]):
             own = np.flatnonzero((layer == index) & (weight > 0))
@@ -76,7 +72,7 @@ class LinearFit:
                 sums[where] = basis[some].T @ (weight[some, None] * columns[some])
             # The inverses are those of all the layer's rows, and these may be a sample.
             sums = folds.training_sums(sums) * ratio(
-                moves.focus @ (self.layer == index), weight[own].sum()
+                moves.regression_weight @ (self.layer == index), weight[own].sum()
             )
             slopes = (q.inverses[index] @ sums.reshape(folds.count, -1, sums.shape[-1])).reshape(
                 sums.shape
@@ -120,7 +116,7 @@ class LinearFit:
         position = standardised(moves.logged[rows] @ self.q.basis.axes[:, :_LEADING_AXES])
         slopes, action = np.column_stack([np.ones(len(rows)), position]), moves.action[rows]
         action, band = common(action, _COMMON_ACTIONS), _bands(step)
-        root = np.sqrt(moves.focus[rows, None])
+        root = np.sqrt(moves.regression_weight[rows, None])
         values, slopes = (root * residual[:, None], self.blocks(rows)), root * slopes
         trend = Residuals(*values, action).correlations(
             slopes * standardised(step[:, None].astype(np.float64))
@@ -130,46 +126,3 @@ class LinearFit:
 
 def _bands(step: IntArray) -> IntArray:
     return np.asarray(step * _BANDS // max(step.max() + 1, _BANDS))
-
-
-@cached
-def fit_linear(estimand: Estimand) -> LinearFit:
-    """Return the fit that shares most rows between steps, unless its errors show that it should not."""
-    others = layouts(estimand)
-    fit = LinearFit(estimand, next(others))
-    for layout in others:
-        # Long control tasks fit badly in any layout, for another reason than the step.
-        is_control = estimand.data.longest > _LONG and fit.misfit > fit.step_effect.size
-        if is_control or (fit.step_effect.p_value >= LEVEL and not fit.misfit):
-            break
-        try:
-            other, guide = LinearFit(estimand, layout), fit.terms.backed_up
-        except NotApplicableError:  # It is too large, and the checks judge the fit in hand.
-            break
-        if other.loss(guide) < fit.loss(guide) or (fit.misfit and not other.misfit):
-            fit = other
-        else:  # What seemed the step's effect costs less than sharing fewer rows would.
-            fit.is_best = True
-            break
-    return fit
-
-
-def layouts(estimand: Estimand) -> Iterator[Layout]:
-    """Yield the layouts to try, from the one that shares most. Short episodes need not share at all."""
-    data, pool, actions = estimand.data, estimand.options.pool, estimand.data.info.action_space
-    count = spaces.size(actions) if spaces.is_finite(actions) else 1
-    has_rows = np.bincount(data.log.lengths)[-1] >= _ROWS_FOR_A_STEP * count
-    if data.longest == 1 or pool is False or (pool is None and has_rows and data.longest <= _SHORT):
-        yield Layout.by_step(estimand)
-        return
-    shared = Layout.shared(estimand)
-    if shared is not None and len(shared.layers) <= _MOST_PHASES:
-        yield shared
-        if pool:
-            return
-    if not has_rows:
-        yield Layout.in_bands(
-            estimand, min(1 + data.steps // (_ROWS_FOR_A_BAND * count), _MOST_BANDS)
-        )
-    if has_rows or data.longest <= data.episodes:
-        yield Layout.by_step(estimand)

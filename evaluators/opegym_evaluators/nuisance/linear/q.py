@@ -102,7 +102,7 @@ class Backup:
         sums = np.zeros((folds.count, actions, width + 2, width + 2))
         cross = np.zeros((folds.count, actions, width, actions, width))
         for fold, action, rows, here, ahead, chances in features.blocks(layer, folds):
-            root, reward = np.sqrt(moves.focus[rows, None]), moves.log.reward[rows]
+            root, reward = np.sqrt(moves.regression_weight[rows, None]), moves.log.reward[rows]
             scaled = (
                 np.column_stack([here, reward if guide is None else guide[rows], reward]) * root
             )
@@ -242,7 +242,7 @@ class LinearQ:
                 backed_up = moves.log.reward[rows, None] * mix.sum(axis=1)
                 backed_up += self.gamma * block.later(later[fold])
                 residual = backed_up - block.now(now[fold])
-                shares = moves.focus[rows, None] * block.now(ratios[fold, 1:])
+                shares = moves.regression_weight[rows, None] * block.now(ratios[fold, 1:])
                 found.weight[rows] += shares @ mix[1:].sum(axis=1)
                 found.correction[rows] += vecdot(shares, residual[:, 1:])
                 found.backed_up[rows], found.residual[rows] = backed_up[:, 0], residual[:, 0]

@@ -11,7 +11,7 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import Batch, Estimand, combine, examples
-from opegym_evaluators.nuisance.linear.fit import fit_linear
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.optimism.cells import CLEAR, Optimism, actions
 
 
