@@ -16,10 +16,12 @@ from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators import evaluation
 from opegym_evaluators.data import Estimand, mean_and_influence
+from opegym_evaluators.data.history import recalling
 from opegym_evaluators.decisions.gain import loggers_value
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.inference.sensitivity import Sensitivity
+from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.weights import log_weights, plain_weights
 from opegym_evaluators.results.estimate import Estimate
@@ -86,16 +88,15 @@ def agreement(results: Mapping[str, Result]) -> Figure:
     return intervals(rows, value_label(estimand))
 
 
-def weights(estimands: Mapping[str, Estimand]) -> Figure | None:
+def weights(results: Mapping[str, Result]) -> Figure | None:
     """Return how the importance weight is spread, and the effective sample size by step."""
-    data = next(iter(estimands.values())).data
+    data = next(iter(results.values())).estimand.data
     log, sequential = data.log, data.longest > 1  # One step's sample size would be a single dot.
     figure, (spread, *by_step) = plots.panels(1 + sequential, _WIDTH, 2.5, columns=1)
-    for (name, estimand), colour in zip(estimands.items(), _COLOURS, strict=False):
+    for (name, result), colour in zip(results.items(), _COLOURS, strict=False):
         with contextlib.suppress(NotApplicableError):
-            logs = log_weights(estimand, fit_propensities(estimand), estimand.options.clip)
-            found = plain_weights(logs)
-            final = np.sort(np.bincount(data.clusters.of_episodes, found[log.last_rows]))[::-1]
+            found, by_episode = _weights_used(result)
+            final = np.sort(np.bincount(data.clusters.of_episodes, by_episode))[::-1]
             shown = np.unique(np.geomspace(1, len(final), 200).astype(int))
             shares = ratio(np.cumsum(final), final.sum())
             spread.plot(shown, shares[shown - 1], color=colour, label=label(name))
@@ -107,6 +108,16 @@ def weights(estimands: Mapping[str, Estimand]) -> Figure | None:
     spread.set(xscale="log", xlabel=heaviest, ylabel="share of all weight", ylim=(0, 1.03))
     plots.legend(figure, 2)
     return figure
+
+
+def _weights_used(result: Result) -> tuple[Array, Array]:
+    """Return a weight for each row and for each episode: marginal ratios if the result rests on those."""
+    estimand = recalling(result.estimand, result.history)
+    if "effective_steps" in result.estimate.diagnostics:
+        found = np.abs(fit_linear(estimand).terms.weight)
+        return found, estimand.data.discounted_sums(found, 1)
+    found = plain_weights(log_weights(estimand, fit_propensities(estimand), estimand.options.clip))
+    return found, found[estimand.log.last_rows]
 
 
 def _sample_sizes(axes: Axes, log: Log, weight: Array, colour: str) -> None:

@@ -69,7 +69,7 @@ class Report:
         """
         estimands, data = self._agenda.estimands, self._first.data
         of_rows = {
-            "weights": figures.weights(estimands),
+            "weights": figures.weights({name: self._results[name] for name in estimands}),
             "sensitivity": figures.sensitivity(estimands),
             "drift": figures.drift(self._first),
         }

@@ -18,7 +18,7 @@ from opegym_evaluators.estimators.drl import require_no_memory
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.inference.certified import pointwise_work
-from opegym_evaluators.nuisance.latent.readings import state_is_continuous
+from opegym_evaluators.nuisance.latent.readings import moves_smoothly, state_is_continuous
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
@@ -27,6 +27,7 @@ from opegym_evaluators.premises.drift import logger_adapts
 from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 from opegym_evaluators.premises.overlap import weights_fail, weights_in_hand
 from opegym_evaluators.premises.private_information import (
+    check_habit,
     check_private_information,
     has_memory_of_its_own,
     logger_remembers,
@@ -99,7 +100,10 @@ class Diagnosis:
 
     @property
     def logger_has_memory(self) -> bool:
-        return has_memory_of_its_own(self.data)
+        """Whether it remembers, unless that is a mere habit on a state that is plainly no few labels."""
+        if not has_memory_of_its_own(self.data):
+            return False
+        return check_habit(self.data).outcome != "passed" or not moves_smoothly(self.data)
 
     @property
     def weights_serve(self) -> bool:

@@ -35,16 +35,25 @@ class Recalling(Estimator):
             return first
         with suppress(NotApplicableError):
             for _ in range(_ROUNDS):
-                found = run(history := _joined(history, wanted_by(found)))
+                if not _has_an_end(wanted := wanted_by(found)):
+                    break
+                found = run(history := _joined(history, wanted))
                 if not wanted_by(found):
                     return found
             data = estimand.data
-            if (
-                data.longest <= _SHORT
-                and data.longest * data.info.observation_space.width <= _MOST_COLUMNS
-            ):
+            width = data.longest * data.info.observation_space.width
+            if data.longest <= _SHORT and width <= _MOST_COLUMNS:
                 found = run(checked_history(data.longest - 1))
         return first if wanted_by(found) else found
+
+
+def _has_an_end(wanted: History) -> bool:
+    """Return whether a sign is a late effect, or momentum.
+
+    Older observations and rewards tell of a trait that lasts. A summary of them would pass the check
+    long before it told all of that trait.
+    """
+    return all(name == "action" or reach in (1, 2) for name, reach in wanted)
 
 
 def _from_the_start(data: Batch) -> History:

@@ -26,7 +26,7 @@ _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _BANDS = 12  # Of the step, and of an action's predicted chance.
 _NEVER = 0.01  # An action's chance.
-_EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
+EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
 
@@ -61,6 +61,9 @@ class _Rows:
             index = spaces.to_index(log.info.action_space, log.action[rows])
             self.group = common(combine(index), _MOST_ACTIONS)
             self.action = indicators(self.group)
+        if features.shape[1] > _MOST_INPUTS:  # The other directions count as far as they predict.
+            known = np.hstack([self.action, self.reward])
+            inputs = np.hstack([inputs, standardised(known - _residuals(features, known))])
         centres = inputs[:: max(len(rows) // _MOST_BUMPS, _ROWS_A_BUMP * self.action.shape[1])]
         steps = indicators(self.step * _BANDS // max(self.step.max() + 1, _BANDS))
         # A few stages may each have slopes of their own.
@@ -190,7 +193,7 @@ def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray
 def _noisiest(data: Batch, errors: FloatArray) -> FloatArray:
     """Return the few columns of errors that vary most, on the rows that are tested."""
     noise = errors.var(axis=0)
-    columns = np.argsort(-noise)[: min(int((noise > _EXPLAINED).sum()), _MOST_DIRECTIONS)]
+    columns = np.argsort(-noise)[: min(int((noise > EXPLAINED).sum()), _MOST_DIRECTIONS)]
     return errors[np.ix_(_rows(data).rows, columns)]
 
 
@@ -269,9 +272,7 @@ def _share_left(present: FloatArray) -> float:
 def _unexplained(present: FloatArray, columns: FloatArray) -> FloatArray:
     """Return the columns' residuals, or 0 for a column that is all but a function of the present."""
     residuals = _residuals(present, columns - columns.mean(axis=0))
-    return np.asarray(
-        residuals * (residuals.var(axis=0) > _EXPLAINED * columns.var(axis=0) + 1e-12)
-    )
+    return np.asarray(residuals * (residuals.var(axis=0) > EXPLAINED * columns.var(axis=0) + 1e-12))
 
 
 def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:

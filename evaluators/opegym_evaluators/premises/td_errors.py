@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.policies.columns import by_row
 from opegym_evaluators.data import Estimand, cached, common, mid_ranks
 from opegym_evaluators.data.correlation import Correlation, Residuals, clearest
@@ -18,6 +18,7 @@ from opegym_evaluators.nuisance.linear.fit import LinearFit
 from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.premises.hidden_state import WHOLE_STATE, follows_the_past, for_target
+from opegym_evaluators.premises.partial import EXPLAINED
 from opegym_evaluators.premises.past import Window, windows
 from opegym_evaluators.premises.private_information import (
     NO_CONFOUNDER,
@@ -37,6 +38,8 @@ class Foreseen(NamedTuple):
     past: Correlation
     logger: Shift
     target: Shift
+    #: What the basis leaves of each reward, on the rows that were tested.
+    reward_errors: FloatArray
 
 
 @cached
@@ -63,7 +66,9 @@ def foreseen(estimand: Estimand) -> Foreseen:
     )
     residuals = Residuals(errors * later, fit.blocks(rows), action)
     for window, sums in zip(past, np.hsplit(left[:, 2:], max(len(past), 1)), strict=False):
-        found = residuals.correlations(sums * later * (sums.std(axis=0) > _ROUNDING))
+        # Where the present all but tells the past, what is left of it is only misfit.
+        is_new = sums.var(axis=0) > EXPLAINED * window.sums.var(axis=0) + 1e-12
+        found = residuals.correlations(sums * later * is_new)
         by_window += [x._replace(lags=window.lags, signal=kinds[x.column]) for x in found]
     # The ratios stand for the usual chances of an action, and a row's own would weigh it otherwise.
     terms = fit.terms.weight[rows] * errors[:, 0] / data.weights.sum() * log.steps / len(rows)
@@ -72,7 +77,9 @@ def foreseen(estimand: Estimand) -> Foreseen:
         Shift(float(moved.sum()), float(np.linalg.norm(moved)), noise)
         for moved in (terms * left[:, 1], terms * (fit.moves.nearness[rows] - 1))
     )
-    return Foreseen(clearest(by_window), by_logger, by_target)
+    return Foreseen(
+        clearest(by_window), by_logger, by_target, totals(rows, errors[:, 1], log.steps)
+    )
 
 
 def _signals(fit: LinearFit, rows: IntArray, action: IntArray) -> tuple[list[str], FloatArray]:
@@ -99,7 +106,7 @@ def check_state(estimand: Estimand) -> Finding:
     if estimand.data.longest == 1:
         return passed("hidden-state", "Episodes of one step have no past.")
     finding = replace(follows_the_past(foreseen(estimand).past), assumes=(WHOLE_STATE,))
-    return for_target(estimand, finding)
+    return for_target(estimand, finding, foreseen(estimand).reward_errors)
 
 
 def check_logger(estimand: Estimand) -> Iterator[Finding]:

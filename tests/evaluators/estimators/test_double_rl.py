@@ -178,6 +178,27 @@ def test_a_logger_that_saw_a_lasting_trait_is_not_answered_by_a_regression(recor
         assert opegym.evaluate(log, 1, method="drl", history=history).verdict == "doubtful"
 
 
+def test_doctors_who_repeat_their_last_choice_are_answered_at_once():
+    rng, last = np.random.default_rng(5), np.zeros(800)
+
+    def habitual(x, step, habit):
+        last[:] = rng.random(800) < expit(0.7 * x + 2.4 * last - 1.2)
+        return last
+
+    found = opegym.evaluate(read(panel(800, 12, 0, habitual)), 1, level=0.99)
+    assert_right(found, exact([1] * 12))
+    assert "other_methods" not in found.diagnostics
+
+
+def test_a_rare_outcome_is_not_taken_for_a_poor_fit():
+    for seed in range(5):
+        table = panel(1200, 12, seed)
+        table["reward"] = 1 * (
+            np.random.default_rng(seed).random(len(table)) < 0.02 + 0.05 * table.action
+        )
+        assert_right(opegym.evaluate(read(table), 1, method="drl", level=0.999), 12 * 0.07)
+
+
 def test_recorded_propensities_show_a_confounder_without_memory():
     table = panel(800, 12, 0)
     tip = np.random.default_rng(1).choice([0.2, 0.8], len(table))

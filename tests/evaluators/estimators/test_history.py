@@ -7,6 +7,8 @@ import pytest
 from scipy.special import expit
 
 import opegym
+from opegym_evaluators.estimators.drl import DRL
+from opegym_evaluators.estimators.recalling import Recalling
 from support import codes
 
 
@@ -78,6 +80,26 @@ def test_a_dose_whose_harm_adds_up():
         assert_right(found.estimates[name], mean_return(visits(100_000, 1, always)))
         assert found.estimates[name].diagnostics["history"] == {"action": "total"}
     assert found.estimates["never"].value > found.estimates["always"].value
+
+
+def test_a_harm_too_faint_to_find_is_allowed_for_with_one_final_outcome():
+    found = opegym.evaluate(opegym.read_log(visits(300, 0), observation="marker"), [0.3, 0.7])
+    assert found.diagnostics["history"] == {"action": "total"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_summary_of_the_past_stands_in_for_a_lasting_trait(seed):
+    """People differ in how the drug moves their marker."""
+    rng = np.random.default_rng(seed)
+    (marker, trait), rows = rng.normal(size=(2, 1000)), []
+    for step in range(15):
+        drug = 1 * (rng.random(1000) < expit(marker))
+        row = {"episode": range(1000), "step": step, "marker": marker, "action": drug}
+        rows.append(pd.DataFrame(row).assign(reward=rng.normal(size=1000) - marker))
+        marker = 0.6 * marker - (0.5 + 0.3 * trait) * drug + 0.6 * rng.normal(size=1000)
+    log = opegym.read_log(pd.concat(rows), observation="marker")
+    found = opegym.evaluate(log, lambda rows: 1 * (rows["marker"] > -0.3), method=Recalling(DRL))
+    assert found.verdict == "doubtful"
 
 
 def test_a_key_that_opens_a_door_nine_steps_later():

@@ -67,7 +67,9 @@ class LearnedPolicy(Policy):
     """
 
     kind: ClassVar[str]
-    description = "The target is a policy that was learned from a log, and it acts by label."
+    description = (
+        "The target is a policy that was learned from a log, and it finds its columns by name."
+    )
     provenance: Provenance | None = None
     _checked_when_made = True
 

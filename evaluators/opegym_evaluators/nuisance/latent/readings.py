@@ -14,11 +14,12 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
-from opegym_evaluators.data import CLEARLY, Batch, cached, combine, indicator
-from opegym_evaluators.nuisance.features import standardised
+from opegym_evaluators.data import CLEARLY, Batch, cached, combine, indicator, mid_ranks
+from opegym_evaluators.nuisance.features import amounts, numeric, standardised
 from opegym_evaluators.nuisance.latent.observed import FEW_VALUES, Moves, split_label
 
 _LEAST_AUTOCORRELATION = 0.08  # The generator's emissions stay under 0.04.
+_LEAST_IN_QUARTILES = 0.12
 _MOST_EMISSIONS, MOST_MIMICKED = 40, 8
 _CELLS_BY_DIRECTIONS = {1: 20, 2: 32, 3: 40}
 _ROWS_A_CELL = 100
@@ -168,10 +169,24 @@ def state_is_continuous(data: Batch) -> bool:
     view = next(views(data.head, 0))
     if view.points is None:
         return False
-    points, later = without_outliers(view.points), np.flatnonzero(data.head.log.step)
-    sizes = np.bincount(view.reading)
-    within = (
-        points - ratio(indicator(view.reading, len(sizes)) @ points, sizes[:, None])[view.reading]
-    )
-    now, before = within[later], within[later - 1]
-    return bool((now * before).sum() > _LEAST_AUTOCORRELATION * (now**2).sum())
+    within = _within(without_outliers(view.points), view.reading)
+    return _autocorrelation(within, data.head) > _LEAST_AUTOCORRELATION
+
+
+def moves_smoothly(data: Batch) -> bool:
+    """Return the same for any feature within its quartiles. That sees more, but errs on several states."""
+    columns = numeric(data.head).to_numpy()
+    columns = standardised(columns[:, amounts(columns)]).clip(-3, 3)
+    quartiles = ((4 * mid_ranks(x, 0 * data.head.log.step)).astype(np.int64) for x in columns.T)
+    within = (_within(x[:, None], cell) for x, cell in zip(columns.T, quartiles, strict=True))
+    return any(_autocorrelation(x, data.head) > _LEAST_IN_QUARTILES for x in within)
+
+
+def _within(points: FloatArray, cell: IntArray) -> FloatArray:
+    sizes = np.bincount(cell)
+    return np.asarray(points - ratio(indicator(cell, len(sizes)) @ points, sizes[:, None])[cell])
+
+
+def _autocorrelation(points: FloatArray, data: Batch) -> float:
+    later = np.flatnonzero(data.log.step)
+    return float(ratio((points[later] * points[later - 1]).sum(), (points[later] ** 2).sum()))

@@ -100,9 +100,13 @@ class LinearFit:
         pairs = [(onward, onward + 1)]
         if odd.any() and not odd.all():
             pairs.append((rows[odd], rows[~odd][KDTree(position[~odd]).query(position[odd])[1]]))
-        # Each is taken at the low end of its own noise.
-        found = max(float(ratio(ranks[a] @ ranks[b] - 2 * len(a) ** 0.5, len(a))) for a, b in pairs)
-        return found if found > _MOST_MISFIT else 0.0
+        found = 0.0
+        for one, other in pairs:
+            # Ranks also agree where a rare outcome leaves most residuals at minus its chance.
+            products = ranks[one] * self.terms.residual[other]
+            if products.sum() > 2 * np.linalg.norm(products):
+                found = max(found, (ranks[one] @ ranks[other] - 2 * len(one) ** 0.5) / len(one))
+        return float(found) if found > _MOST_MISFIT else 0.0
 
     @cached_property
     def step_effect(self) -> Correlation:
