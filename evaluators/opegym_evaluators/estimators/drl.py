@@ -17,7 +17,7 @@ from opegym_evaluators.premises.regressor import (
     check_ratios,
     effective_steps,
 )
-from opegym_evaluators.premises.td_errors import check_logger, check_state, check_target_columns
+from opegym_evaluators.premises.td_errors import check_logger, check_state, check_target_choices
 from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
 
@@ -53,7 +53,7 @@ class DoubleRL(Estimator):
         yield from check_basis(estimand)
         yield check_state(estimand)
         yield from check_logger(estimand)
-        yield from check_target_columns(estimand)
+        yield check_target_choices(estimand)
         yield from check_pooling(estimand)
         yield from check_ratios(estimand, score)
 

@@ -128,15 +128,17 @@ def check_logger(estimand: Estimand) -> Iterator[Finding]:
     )
 
 
-def check_target_columns(estimand: Estimand) -> Iterator[Finding]:
-    """Yield the check that a target given by row knows no more of the errors than the state does."""
-    if by_row(estimand.target.policy) is not None:
-        found = foreseen(estimand).target
-        yield tested(
-            "target-saw-more",
-            found.p_value,
-            fails=found.is_clear,
-            message="The target's choices predict the regression's errors, so it acts on something "
-            "that the observation omits. Add that to observation=.",
-            bias_bound=found.bias_bound,
-        )
+def check_target_choices(estimand: Estimand) -> Finding:
+    """Return the check that the rows on which the target would act otherwise do not move the value.
+
+    They do if a target given by row knows more than the state. For any other, that is mere misfit.
+    """
+    found = foreseen(estimand).target
+    return tested(
+        "target-saw-more",
+        found.p_value,
+        fails=found.is_clear and by_row(estimand.target.policy) is not None,
+        message="The target's choices predict the regression's errors, so it acts on something "
+        "that the observation omits. Add that to observation=.",
+        bias_bound=found.bias_bound,
+    )

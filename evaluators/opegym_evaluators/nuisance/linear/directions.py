@@ -16,6 +16,7 @@ _MOST_AXES, _MOST_BENT, _MOST_CENTRES = 8, 12, 150
 _MOST_COEFFICIENTS, _ALL_LAYERS = 480, 2_000_000  # The second is for their squares.
 _ROWS_A_COEFFICIENT = 10
 _GROUPS, _CLEAR = 20, 9  # The second is a squared count of standard errors.
+_CENTRES_AN_AXIS = 50
 _REACH = 1.5  # A radius, over the distance to the nearest earlier centre.
 _NEGLIGIBLE = 0.001  # Of the leading axis's squared gradient.
 _ROWS_FOR_GRADIENTS, _ROWS_FOR_CURVATURE = 400, 20_000
@@ -59,7 +60,9 @@ def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basi
     scale = float(ratio(count, position.var(axis=0).sum())) ** 0.5
     spare -= 3 * len(bent) + count * (count + 1) // 2
     return Basis(
-        bent, axes * scale, *_spread_out(position * scale, min(spare, _MOST_CENTRES, 10**count - 1))
+        bent,
+        axes * scale,
+        *_spread_out(position * scale, min(spare, _MOST_CENTRES, _CENTRES_AN_AXIS**count - 1)),
     )
 
 
@@ -72,11 +75,8 @@ def _may_bend(moves: Transitions) -> IntArray:
 def _spread_out(points: FloatArray, count: int) -> tuple[FloatArray, FloatArray]:
     """Return centres, each the point farthest from those before, and radii that shrink as they crowd."""
     points = points[: 5 * count]
-    chosen, radii, distance = (
-        list[int](),
-        list[float](),
-        np.full(len(points), float(points.shape[1]) ** 0.5),
-    )
+    chosen, radii = list[int](), list[float]()
+    distance = np.full(len(points), float(points.shape[1]) ** 0.5)
     while len(chosen) < count and distance.max() > 1e-6:
         chosen.append(int(distance.argmax()))
         radii.append(distance.max())

@@ -16,7 +16,7 @@ from opegym_evaluators.nuisance.transitions import Layout, Transitions
 
 _BANDS, _COMMON_ACTIONS, _LEADING_AXES = 10, 4, 3
 _ROWS_COMPARED, _STRETCH = 10_000, 150
-#: Noisy problems stay under 0.1, and the classic control tasks, which miss by far, are over 0.3.
+#: Most noisy problems stay under 0.1. Most control tasks are over 0.3, and miss by far.
 _MOST_MISFIT = 0.15
 
 
@@ -83,7 +83,7 @@ class LinearFit:
 
     @cached_property
     def misfit(self) -> float:
-        """The rank correlation of neighbouring rows' residuals if it is clear, which noise would not have.
+        """The correlation of neighbouring rows' residuals if it is clear, which noise would not have.
 
         A row's neighbours are the nearest in another episode, and the next in its own.
         """
@@ -100,12 +100,13 @@ class LinearFit:
         pairs = [(onward, onward + 1)]
         if odd.any() and not odd.all():
             pairs.append((rows[odd], rows[~odd][KDTree(position[~odd]).query(position[odd])[1]]))
-        found = 0.0
-        for one, other in pairs:
-            # Ranks also agree where a rare outcome leaves most residuals at minus its chance.
-            products = ranks[one] * self.terms.residual[other]
+        found, residual = 0.0, self.terms.residual
+        for one, other in (pair for pair in pairs if len(pair[0])):
+            # Two ranks would also agree where a rare outcome leaves most residuals at minus its chance.
+            products = ranks[one] * residual[other]
             if products.sum() > 2 * np.linalg.norm(products):
-                found = max(found, (ranks[one] @ ranks[other] - 2 * len(one) ** 0.5) / len(one))
+                inner = residual[other].clip(*np.quantile(residual[other], [0.01, 0.99]))
+                found = max(found, ranks[one] @ standardised(inner[:, None])[:, 0] / len(one))
         return float(found) if found > _MOST_MISFIT else 0.0
 
     @cached_property
