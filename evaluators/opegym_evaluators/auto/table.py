@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from opegym_core.data.spaces import Product
+from opegym_core.data.spaces import Product, is_finite
 from opegym_core.errors import NotApplicableError
 from opegym_evaluators.data import CLEARLY, HINT, Estimand
 from opegym_evaluators.data.history import recalling
@@ -152,6 +152,8 @@ class Diagnosis:
     @property
     def may_hide_a_state(self) -> bool:
         """Whether the past matters, and the features may be emissions of a few states."""
+        if not is_finite(self.data.info.action_space):
+            return False
         if not (suspect := self.logger_has_memory or self.basis_fails):
             found = foreseen(self.estimand).past
             suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))

@@ -166,8 +166,8 @@ def state_is_continuous(data: Batch) -> bool:
 
     Emissions of a few states are not, so then no fit need be tried.
     """
-    view = next(views(data.head, 0))
-    if view.points is None:
+    view = next(views(data.head, 0)) if spaces.is_finite(data.info.action_space) else None
+    if view is None or view.points is None:
         return False
     within = _within(without_outliers(view.points), view.reading)
     return _autocorrelation(within, data.head) > _LEAST_AUTOCORRELATION
