@@ -49,7 +49,8 @@ def uniform_logger(world, **traits):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_seed_decides_the_problem(family):
     one, same, other = (draw(family, seed) for seed in (0, 0, 1))
-    assert one.log.to_pandas().equals(same.log.to_pandas())
+    assert one.table.rows.equals(same.table.rows)
+    assert one.table.declared == same.table.declared
     assert (one.truth, one.kind, one.traits) == (same.truth, same.kind, same.traits)
     assert one.truth != other.truth
     assert family not in WORLDS or 5000 <= one.log.steps <= 30_000

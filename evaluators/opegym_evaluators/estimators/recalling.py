@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Batch, Dataset, Estimand
+from opegym_evaluators.data import STRICT, Batch, Dataset, Estimand
 from opegym_evaluators.data.history import MOST_COUNTED
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.options import TOTAL, History, checked_history
@@ -13,6 +13,7 @@ from opegym_evaluators.premises.hidden_state import PAST_THAT_MATTERS
 from opegym_evaluators.premises.private_information import has_memory_of_its_own
 from opegym_evaluators.results import Score
 
+_NO_SIGN = 0.2  # A p-value.
 _ROUNDS, _LONGEST_COURSE = 3, 30
 _SHORT, _MOST_COLUMNS = 8, 60  # Episodes whose whole history can be the state.
 
@@ -39,12 +40,18 @@ class Recalling(Estimator):
                     break
                 found = run(history := _joined(history, wanted))
                 if not wanted_by(found):
-                    return found
+                    break
             data = estimand.data
             width = data.longest * data.info.observation_space.width
-            if data.longest <= _SHORT and width <= _MOST_COLUMNS:
+            if not _explains(found, first) and data.longest <= _SHORT and width <= _MOST_COLUMNS:
                 found = run(checked_history(data.longest - 1))
-        return first if wanted_by(found) else found
+        return found if _explains(found, first) else first
+
+
+def _explains(found: Result, first: Result) -> bool:
+    """Return whether the check passes with history by more than the loss of power could give."""
+    after, before = (x.estimate.diagnostics.get("hidden_state_p", 1.0) for x in (found, first))
+    return not wanted_by(found) and after >= min(before / STRICT, _NO_SIGN)
 
 
 def _has_an_end(wanted: History) -> bool:

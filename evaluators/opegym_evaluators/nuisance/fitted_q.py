@@ -41,9 +41,9 @@ class CrossFittedQ:
 def cross_fitted(estimand: Estimand) -> CrossFittedQ:
     """Return Q-functions that never saw the episodes that they predict."""
     data, options, linear = estimand.data, estimand.options, fit_linear(estimand).q
-    folds = folds_of(data, options.folds, options.seed)
     if options.q_model is None:
-        return CrossFittedQ(linear.layout, folds.fit(linear.by_step))
+        return CrossFittedQ(linear.layout, folds_of(data, *linear.folds).fit(linear.by_step))
+    folds = folds_of(data, options.folds, options.seed)
     moves = Transitions(estimand, linear.layout, options.q_model)
     weight = moves.weight
     if weight_keyword(options.q_model) is None:  # Any Q is valid, so censoring need not be weighed.

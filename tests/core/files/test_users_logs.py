@@ -255,8 +255,11 @@ def test_exploding_weights(evaluate, method, brief_training):
         method,
         step=None,
     )
-    assert found["verdict"] == "doubtful"
-    assert 0 <= found["value"] <= 200
+    if method == "auto":  # Marginal ratios do not explode.
+        assert (found["verdict"], found["value"]) == ("supported", pytest.approx(180, abs=0.5))
+    else:
+        assert found["verdict"] == "doubtful"
+        assert 0 <= found["value"] <= 200
 
 
 def test_every_form_of_target_gives_the_same_value():

@@ -65,7 +65,7 @@ def test_hidden_states_that_do_not_carry_the_orders_in_transit_are_doubted():
 
 
 def test_a_policy_that_is_planned_without_the_orders_in_transit_is_not_safe():
-    assert not opegym.improve(shop_log(2, AT_RANDOM, 1000, seed=0)).safe
+    assert not opegym.improve(shop_log(2, AT_RANDOM, 1000, seed=0), route="table").safe
 
 
 @pytest.mark.parametrize("effect", [0.15, 0.5])
