@@ -89,7 +89,7 @@ def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
     ("name", "episodes", "policy", "missing"),
     [
         ("FrozenLake-v1", 1, "uniform", set()),
-        ("Pendulum-v1", 3, lambda _: [0.0], {"weights", "sensitivity"}),
+        ("Pendulum-v1", 3, lambda _: [0.0], {"sensitivity"}),
         ("Blackjack-v1", 300, [1, 0], set()),
     ],
 )

@@ -2,8 +2,8 @@
 
 On the designed scenarios, `auto` stands beside fixed methods with textbook intervals. On the
 generator's problems it runs alone. `only` selects a `scenario`, which may be a family, or a
-`source`: "designed", "development", "held-out", "tables" or "spoiled". Spoiled cases also have a
-`spoiler` and a `strength`.
+`source`: "designed", "development", "held-out", "tables", "panels", "held-out panels" or "spoiled".
+Spoiled cases also have a `spoiler` and a `strength`.
 """
 
 import math

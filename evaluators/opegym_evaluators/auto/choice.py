@@ -72,7 +72,7 @@ def _try_methods(plan: Plan, run: Callable[[Estimator], Result], data: Batch) ->
         except NotApplicableError as refusal:
             refusals.append(refusal)
     if not tried:
-        raise refusals[0]
+        raise NotApplicableError(f"{refusals[0]} {plan.reason}.") from refusals[0]
     return tried
 
 

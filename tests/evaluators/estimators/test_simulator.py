@@ -115,17 +115,15 @@ def test_common_random_numbers_pair_the_differences():
     assert gain in found.difference("firm", "idle").interval
 
 
-def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
+def test_auto_chooses_it_where_weights_and_a_regression_fail_and_fits_it_once(monkeypatch):
+    """The late target has a memory."""
     fits, learn = [], fitting.Dynamics
     monkeypatch.setattr(fitting, "Dynamics", lambda *given: fits.append(1) or learn(*given))
-    found = opegym.compare(drift_log(), {name: TARGETS[name] for name in ("firm", "late")})
+    targets = {"firm": TARGETS["firm"], "late": TARGETS["late"], "later": SteerLate(0.3)}
+    found = opegym.compare(drift_log(), targets).estimates
     assert len(fits) == 1
-    for name in ("firm", "late"):
-        estimate = found.estimates[name]
-        assert (estimate.method, estimate.value) == (
-            "simulator",
-            comparison().estimates[name].value,
-        )
+    assert [found[name].method for name in targets] == ["drl", "simulator", "simulator"]
+    assert found["late"].value == comparison().estimates["late"].value
 
 
 def test_a_target_outside_a_narrow_log_is_doubtful():
@@ -421,9 +419,9 @@ def test_without_pytorch_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(opegym.OpegymError, match="'neural' extra"):
         opegym.fit_simulator(drift_log())
-    assert "'neural' extra" in opegym.evaluate(drift_log()[:100], TARGETS["firm"]).explanation
-
-
+    with pytest.raises(opegym.OpegymError, match="'neural' extra"):
+        opegym.evaluate(drift_log()[:100], TARGETS["late"])
+    assert opegym.evaluate(drift_log()[:100], TARGETS["firm"]).verdict == "supported"
 def test_images_are_refused_by_the_simulator_alone():
     space = gym.spaces.Box(0, 255, (4, 4, 1), np.uint8)
     env = gym.wrappers.TransformObservation(
