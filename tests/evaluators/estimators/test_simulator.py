@@ -115,17 +115,13 @@ def test_common_random_numbers_pair_the_differences():
     assert gain in found.difference("firm", "idle").interval
 
 
-def test_auto_chooses_it_where_weights_fail_and_fits_it_once(monkeypatch):
+def test_auto_chooses_it_for_targets_with_memory_and_fits_it_once(monkeypatch):
     fits, learn = [], fitting.Dynamics
     monkeypatch.setattr(fitting, "Dynamics", lambda *given: fits.append(1) or learn(*given))
-    found = opegym.compare(drift_log(), {name: TARGETS[name] for name in ("firm", "late")})
+    found = opegym.compare(drift_log(), {"late": TARGETS["late"], "gentle": SteerLate(0.4)})
     assert len(fits) == 1
-    for name in ("firm", "late"):
-        estimate = found.estimates[name]
-        assert (estimate.method, estimate.value) == (
-            "simulator",
-            comparison().estimates[name].value,
-        )
+    assert {found.estimates[name].method for name in ("late", "gentle")} == {"simulator"}
+    assert found.estimates["late"].value == comparison().estimates["late"].value
 
 
 def test_a_target_outside_a_narrow_log_is_doubtful():
@@ -398,7 +394,7 @@ def test_a_comparison_can_be_pickled():
 
 def test_auto_keeps_the_regressor_that_the_user_gave():
     estimate = opegym.evaluate(drift_log()[:100], TARGETS["firm"], q_model=LinearRegression())
-    assert estimate.method == "fqe"
+    assert estimate.method == "drl"
 
 
 def test_the_report_shows_trajectories_and_the_backtest():
