@@ -168,6 +168,8 @@ class Diagnosis:
             has_parts = isinstance(info.observation_space, Product)
             small = data.numbering.states <= _MOST_PROXY_OBSERVATIONS
             return (name == "decoupled") == has_parts and small and not self.adapts
+        if name == "simulator":
+            return self.basis_fails and not self.simulator_refusal
         if name == "latent" and self.features and not self.one_step and not self.may_hide_a_state:
             return False
         if name in ("latent", "fqe") and self.features:
@@ -213,7 +215,7 @@ TABLE = (
     Row(lambda x: x.features and x.logger_has_memory, _FEATURES,
         "features", "wdr wpdis", "latent drl+", shows_last=True),
     Row(lambda x: x.features and x.weights_serve, _FEATURES,
-        "features", "wdr wpdis drl+", "latent"),
+        "features", "wdr wpdis drl+", "latent simulator+"),
     Row(lambda x: x.features and x.basis_fails and not x.simulator_refusal, _CONTROL,
         "features", "wpdis", "latent simulator+", shows_last=True),
     Row(lambda x: x.features and x.basis_fails, _CONTROL + ". {0.simulator_refusal}",

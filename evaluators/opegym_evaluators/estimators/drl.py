@@ -38,8 +38,8 @@ class DoubleRL(Estimator):
         starts, corrections = batch.weights * fit.first_values, fit.terms.correction
         value, influence = _mean(batch, starts + batch.discounted_sums(corrections, 1))
         plug_in = _mean(batch, starts)[0]
-        # What is left of both fits' errors is smaller than the first's, which the correction shows.
-        left = abs(value - plug_in) / 2
+        # What is left of both fits' errors is no larger than the first's, which the correction shows.
+        left = abs(value - plug_in)
         diagnostics = {
             "pooled": fit.q.layout.pooled,
             "effective_steps": effective_steps(fit),
