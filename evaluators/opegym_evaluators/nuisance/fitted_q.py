@@ -16,6 +16,7 @@ from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.own_models import OwnModel, predicted, shaped
 from opegym_evaluators.nuisance.transitions import Layout, StepQ, Transitions
 
+_WILD = 0.01
 _MOST_OVERSHOOT = 0.25  # As a share of the possible returns' range.
 MOST_IMPOSSIBLE = 0.02  # The share of rows whose values may overshoot by more.
 
@@ -42,7 +43,11 @@ def cross_fitted(estimand: Estimand) -> CrossFittedQ:
     """Return Q-functions that never saw the episodes that they predict."""
     data, options, linear = estimand.data, estimand.options, fit_linear(estimand).q
     if options.q_model is None:
-        return CrossFittedQ(linear.layout, folds_of(data, *linear.folds).fit(linear.by_step))
+        limits = (-np.inf, np.inf)
+        if not linear.is_stable:  # Any Q is valid, and such a fit is wild on only a few rows.
+            limits = tuple(np.quantile(fit_linear(estimand).terms.backed_up, [_WILD, 1 - _WILD]))
+        by_fold = folds_of(data, *linear.folds).fit(lambda fold: linear.by_step(fold, limits))
+        return CrossFittedQ(linear.layout, by_fold)
     folds = folds_of(data, options.folds, options.seed)
     moves = Transitions(estimand, linear.layout, options.q_model)
     weight = moves.weight

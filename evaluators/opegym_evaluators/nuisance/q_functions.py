@@ -13,7 +13,6 @@ from opegym_evaluators.data.visits import Folding
 from opegym_evaluators.nuisance.counted import CountedModel, counted_model, pools_steps
 from opegym_evaluators.nuisance.cross_fit import Nuisance, folds_of, predictions
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, cross_fitted, impossible_share
-from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.outcomes import fit_outcomes
 from opegym_evaluators.nuisance.own_models import OwnModel
 from opegym_evaluators.nuisance.propensities import Propensities, fit_propensities
@@ -57,8 +56,7 @@ def regressed_q(estimand: Estimand, propensities: Propensities) -> "RegressedQ":
     model = cross_fitted(estimand)
     # One that diverged only adds noise.
     diverged = impossible_share(estimand, predictions(estimand, model)[1]) > MOST_IMPOSSIBLE
-    is_unstable = not (own.learns or fit_linear(estimand).q.is_stable)
-    return RegressedQ(None if diverged or is_unstable else model)
+    return RegressedQ(None if diverged else model)
 
 
 class RegressedQ(NamedTuple):

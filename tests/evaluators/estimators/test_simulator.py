@@ -422,6 +422,8 @@ def test_without_pytorch_the_message_says_what_to_install(monkeypatch):
     with pytest.raises(opegym.OpegymError, match="'neural' extra"):
         opegym.evaluate(drift_log()[:100], TARGETS["late"])
     assert opegym.evaluate(drift_log()[:100], TARGETS["firm"]).verdict == "supported"
+
+
 def test_images_are_refused_by_the_simulator_alone():
     space = gym.spaces.Box(0, 255, (4, 4, 1), np.uint8)
     env = gym.wrappers.TransformObservation(

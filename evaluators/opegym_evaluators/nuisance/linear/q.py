@@ -181,7 +181,10 @@ class LinearQ:
                 total @ backup.penalty(looseness) @ total
             )
             ratios[:, backup.layer.steps] *= weights.sum() * backup.trained[:, None, None]
-        self.ratios, self.noises = ratios.reshape(shape), [backup.prior.noise for backup in backups]
+        self.ratios, self.noises = (
+            ratios.reshape(shape).copy(),
+            [backup.prior.noise for backup in backups],
+        )
 
     def _forwards(
         self, backups: list[Backup], inverses: list[FloatArray], start: FloatArray
@@ -209,9 +212,9 @@ class LinearQ:
                     )
         return theta
 
-    def by_step(self, fold: int) -> list[StepQ]:
-        """Return each step's Q-function."""
-        return [partial(_times, self.basis, each) for each in self.coefficients[fold, :-1]]
+    def by_step(self, fold: int, limits: tuple[float, float]) -> list[StepQ]:
+        """Return each step's Q-function, which keeps within the limits."""
+        return [partial(_times, self.basis, each, limits) for each in self.coefficients[fold, :-1]]
 
     def first_values(self, features: Features) -> FloatArray:
         """Return V_0 at each episode's start, from the fit that left it out."""
@@ -268,5 +271,7 @@ def _overfit(backups: list[Backup], ratios: FloatArray) -> float:
     return float(ratio(held_out, typical))
 
 
-def _times(basis: Basis, coefficients: FloatArray, inputs: FloatArray) -> FloatArray:
-    return basis(inputs) @ coefficients.T
+def _times(
+    basis: Basis, coefficients: FloatArray, limits: tuple[float, float], inputs: FloatArray
+) -> FloatArray:
+    return np.asarray(np.clip(basis(inputs) @ coefficients.T, *limits))
