@@ -40,7 +40,8 @@ def rough_basis(moves: Transitions) -> Basis:
 
 def fine_basis(moves: Transitions, rough: LinearQ, residual: FloatArray) -> Basis:
     """Return the basis for the directions that matter to a `rough` fit, or to its `residual`."""
-    rng, inputs = np.random.default_rng(moves.estimand.options.seed), moves.logged
+    # The seed already moves the folds, and need not move the basis too.
+    rng, inputs = np.random.default_rng(0), moves.logged
     shuffled = rng.permutation(len(inputs))
     metric = _gradients(moves, rough, shuffled[:_ROWS_FOR_GRADIENTS])
     metric += _curvature(moves, residual, shuffled[:_ROWS_FOR_CURVATURE])

@@ -15,7 +15,7 @@ from opegym_evaluators.nuisance.linear.q import Features, LinearQ
 from opegym_evaluators.nuisance.transitions import Layout, Transitions
 
 _BANDS, _COMMON_ACTIONS, _LEADING_AXES = 10, 4, 3
-_ROWS_IN_ALL_FOLDS, _MOST_FOLDS = 30_000, 20
+_SMALL_LOG, _MOST_FOLDS, _FEW_SLOPES = 10_000, 40, 100
 _ROWS_COMPARED, _STRETCH = 10_000, 150
 #: Most noisy problems stay under 0.1. Most control tasks are over 0.3, and miss by far.
 _MOST_MISFIT = 0.15
@@ -31,9 +31,11 @@ class LinearFit:
         # The estimand's cache holds this fit, and a cycle would keep the log until a collection.
         self.moves = moves = Transitions(weakref.proxy(estimand), layout)
         data, options = estimand.data, estimand.options
-        # On a small log the split would move the value, and more folds cost little.
-        more = min(_ROWS_IN_ALL_FOLDS // data.steps, _MOST_FOLDS) * ("folds" not in options.given)
-        folds = folds_of(data, max(options.folds, more), options.seed)
+        count = options.folds
+        if "folds" not in options.given and moves.actions * moves.logged.shape[1] <= _FEW_SLOPES:
+            # On a small log the split would move the value, and more folds cost little.
+            count = max(count, min(int((_SMALL_LOG / data.steps) ** 2), _MOST_FOLDS))
+        folds = folds_of(data, count, options.seed)
         features = Features(moves, rough_basis(moves))
         rough = LinearQ(features, folds)
         guide = rough.row_terms(features)
