@@ -20,6 +20,7 @@ from opegym_evaluators.data.count_table import indicator
 from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.improve.routes import uniform_policy
 from opegym_evaluators.nuisance.features import encoder_for
+from opegym_evaluators.nuisance.fitted_logger import avoided_below
 from opegym_evaluators.nuisance.logger import policy_is_constant
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded
 from opegym_evaluators.nuisance.regression.choice import Regression, candidates, least_loss
@@ -32,7 +33,6 @@ _PREDICTIONS_TO_SHORTLIST, _FEWEST_ROWS_TO_SHORTLIST = 300_000, 30
 _PENALTY = 3.0  # In standard deviations of the reward.
 _CHANCE_OF_A_FALSE_SLOPE = 0.1  # Over all columns and actions.
 _MOST_SLOPES = 8
-_NEVER, _NEVER_OF_UNIFORM = 0.01, 0.1
 _MOST_REGIONS, _FEWEST_ROWS = 64, 30
 _MOST_ROWS_TO_FIT = 20_000
 # An action that is absent where so many rows of it were due is not absent by chance.
@@ -224,7 +224,7 @@ def fit_guard(
     from sklearn.tree import DecisionTreeClassifier
 
     took = spaces.to_index(log.info.action_space, log.action)[:, None] == actions
-    never = min(_NEVER, _NEVER_OF_UNIFORM / spaces.size(log.info.action_space))
+    never = avoided_below(spaces.size(log.info.action_space))
     least = np.where(took, propensity[:, None], 1).min(axis=0)
     some = np.random.default_rng(seed).permutation(log.steps)[:_MOST_ROWS_TO_FIT]
     tree = DecisionTreeClassifier(

@@ -86,11 +86,16 @@ class Fitted(OnBatch[_Logger | OfOneAction]):
     @property
     def never(self) -> float:
         """The probability below which the logger counts as avoiding an action."""
-        return min(_NEVER, _NEVER_OF_UNIFORM / self.probabilities.shape[1])
+        return avoided_below(self.probabilities.shape[1])
 
     @property
     def avoided(self) -> BoolArray:
         return self.probabilities < self.never
+
+
+def avoided_below(actions: int) -> float:
+    """Return the chance under which a logger counts as avoiding one of so many actions."""
+    return min(_NEVER, _NEVER_OF_UNIFORM / actions)
 
 
 def fit_logger(data: Batch, options: Options) -> Fitted:

@@ -42,7 +42,7 @@ from opegym_evaluators.premises.past import (
 from opegym_evaluators.premises.private_information import logger_remembers
 from opegym_evaluators.results import BiasBound, Finding, passed, tested, untested
 
-_TINY = 0.045  # A smaller correlation only widens the interval.
+FAINT = 0.045  # A smaller correlation only widens the interval.
 _ATTENUATION = 1.5  # The past shows only part of a hidden state, and so only part of its effect.
 WHOLE_STATE = "The observation is the whole state."
 LATE_EFFECTS = "If actions take effect late, add the past that matters to the state with history=."
@@ -73,7 +73,7 @@ def check_hidden_state(data: Batch) -> Finding:
     p_value = found.p_value
     if p_value < LEVEL:
         # A faint echo of a state that the logger acts on may be all that shows of a large bias.
-        if found.size < _TINY and (saw_only_the_log or not logger_remembers(data)):
+        if found.size < FAINT and (saw_only_the_log or not logger_remembers(data)):
             return _widened(p_value, bias, "The past faintly predicts what happens next.")
         return _tested(p_value, True, sharp if sharp.matters else found)
     if not sharp.ran:
@@ -125,7 +125,7 @@ def check_errors(data: Batch, errors: FloatArray, advice: str, *, of_belief: boo
         if data.discrete
         else errors_on_the_past(data, errors, not of_belief)
     )
-    fails = (found.p_value < STRICT and found.size > _TINY) if of_belief else found.matters
+    fails = (found.p_value < STRICT and found.size > FAINT) if of_belief else found.matters
     return tested(
         "hidden-state",
         found.p_value,

@@ -16,6 +16,7 @@ from opegym_evaluators.data import (
 )
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.features import indicators, numeric, standardised
+from opegym_evaluators.nuisance.fitted_logger import avoided_below
 from opegym_evaluators.nuisance.regression.design import products
 from opegym_evaluators.premises.past import shift_by, windows
 from opegym_evaluators.premises.shift import Shift
@@ -25,7 +26,6 @@ _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
 _MOST_ACTIONS = 6
 _FEWEST_SPARE_ROWS = 10
 _BANDS = 12  # Of the step, and of an action's predicted chance.
-_NEVER = 0.01  # An action's chance.
 EXPLAINED = 0.02  # An outcome with less of its variance left is all but a function of the present.
 _MISFIT = 0.1  # Of an outcome's deviation, if a model explains all the rest.
 
@@ -137,7 +137,7 @@ def avoided_actions(data: Batch) -> tuple[IntArray, BoolArray]:
     action = spaces.to_index(log.info.action_space, log.action[rows.rows])
     taken = 1.0 * (action[:, None] == np.arange(spaces.size(log.info.action_space)))
     allowed = np.ones(taken.shape, bool) if log.action_mask is None else log.action_mask[rows.rows]
-    avoided, never = np.zeros_like(allowed), min(_NEVER, 10 * _NEVER / taken.shape[1])
+    avoided, never = np.zeros_like(allowed), avoided_below(taken.shape[1])
     for each, score in enumerate((taken - _residuals(rows.present, taken)).T):
         order = np.argsort(score)
         order = order[allowed[order, each]]

@@ -19,6 +19,7 @@ from opegym_evaluators.nuisance.simulator.fit import (
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.premises.drift import SAME_EVERY_STEP
 from opegym_evaluators.premises.hidden_state import (
+    FAINT,
     LATE_EFFECTS,
     WHOLE_STATE,
     check_errors,
@@ -41,7 +42,6 @@ _TRUNCATIONS_END = (
     "episodes neither end flag."
 )
 _LITTLE_NOISE = 0.1  # Of an outcome's variance.
-_FAINT = 0.045  # A smaller correlation with the past only widens the interval.
 
 
 def covered_region(estimand: Estimand, score: Score) -> Iterator[Finding]:
@@ -140,7 +140,7 @@ def unforeseeable_errors(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if past_at_jumps:
         found = errors_on_the_past(data.thinned, scaled[data.thinned_rows], False)
         bias = found.size * float(terms.std()) * len(terms)
-        if not (found.matters and found.size > _FAINT):
+        if not (found.matters and found.size > FAINT):
             past = tested(
                 "hidden-state",
                 past.statistic,
