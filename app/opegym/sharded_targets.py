@@ -1,24 +1,24 @@
 """Targets that are read from a log's rows, as columns and rules are, when those are in shards."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
 from opegym_core.errors import OpegymError
+from opegym_core.files.given_policy import from_columns, from_row_arrays
 from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, described
-from opegym_core.policies.columns import ColumnPolicy, as_table, can_tabulate
-from opegym_core.policies.densities import is_frozen
+from opegym_core.policies.columns import ColumnPolicy, as_table, by_row, can_tabulate
 from opegym_core.policies.masks import leaves_masks, limited
-from opegym_core.policies.named_columns import from_columns
 from opegym_core.policies.replay import replay
-from opegym_core.policies.row_arrays import from_row_arrays
+from opegym_core.policies.row_forms import has_each_row, positions
 from opegym_core.policies.rules import Function, from_function, from_rule
 from opegym_core.progress import progress
 from opegym_evaluators.data.estimand import Partwise
@@ -52,8 +52,8 @@ class OnShards:
     def from_function(self, function: Function) -> BasePolicy:
         """Return the policy for a function of one observation, or a rule that decides each row alone."""
         rows = self.examples()
-        policy, is_rule = from_function(function, rows)
-        if not is_rule:
+        policy = from_function(function, rows)
+        if by_row(policy) is None:
             return policy
         singles = np.unique(np.linspace(0, len(rows) - 1, _EPISODES_TRIED).astype(np.int64))
         for episodes in (slice(None, None, 2), *singles[:, None]):
@@ -84,18 +84,22 @@ class OnShards:
             known = [rows[np.unique(rows.episode[firsts])]]
         return table
 
-    def from_row_arrays(self, given: object) -> BasePolicy | None:
+    def from_row_arrays(self, given: Any) -> BasePolicy | None:
         """Return the policy for values by row, which it matches to the log without its wide columns."""
         info, narrow = self._log.info, []
-        if not self._parts or not _has_each_row(given, self._log.steps):
+        if not self._parts or not has_each_row(given, self._log.steps):
             return None
         for part in progress(self._parts, "Matching the target's rows"):
-            rows = dataclasses.replace(
-                part.read(), info=info, extras=None, role_columns=None, action_mask=None
-            )
+            rows, extras = dataclasses.replace(part.read(), info=info), None
+            if getattr(given, "ndim", 1) == 3 and spaces.is_finite(info.action_space):
+                extras = pa.table({"position": positions(rows, given.shape[2])})
+            rows = dataclasses.replace(rows, extras=extras, role_columns=None, action_mask=None)
             if not spaces.is_finite(info.observation_space):  # No table could be made of it.
                 blank, final = np.empty((rows.steps, 0)), np.empty((len(rows), 0))
-                rows = dataclasses.replace(rows, observation=blank, final_observation=final)
+                unseen = dataclasses.replace(info, observation_space=spaces.Box((0,)))
+                rows = dataclasses.replace(
+                    rows, info=unseen, observation=blank, final_observation=final
+                )
             narrow.append(rows)
         policy = from_row_arrays(given, rows := concatenate(narrow))
         return policy and as_table(policy, rows)
@@ -129,21 +133,8 @@ def _on_batch(reader: _Reader, given: object, kind: type, description: str, log:
     if policy is None:
         raise OpegymError(f"Some of the shards lack the target's columns {given!r}.")
     if type(policy) is not kind:
-        raise OpegymError(
-            "The target's values look like actions in some shards, and like probabilities or a "
-            "distribution in others. For its probability of the logged action, give "
-            "{'probability': column}."
-        )
+        raise OpegymError("The rule must return the same kind of result for every shard.")
     return described(policy, description)
-
-
-def _has_each_row(given: Any, steps: int) -> bool:
-    if is_frozen(given):
-        given = {**dict(enumerate(getattr(given, "args", ()))), **getattr(given, "kwds", {})}
-    if isinstance(given, Mapping):
-        return any(_has_each_row(values, steps) for values in given.values())
-    is_array = isinstance(given, list | tuple) or hasattr(given, "__array__")
-    return is_array and getattr(given, "ndim", 1) > 0 and len(given) == steps
 
 
 def _limited_on(read: Callable[[Log], Policy], log: Log) -> Policy:

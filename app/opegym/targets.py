@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-import numpy as np
 
 from opegym_agents.resolve import named_for, resolve
-from opegym_core.data.columns import find_column
 from opegym_core.data.log import Log, LogInfo
-from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError
+from opegym_core.files.given_policy import from_columns, from_row_arrays
 from opegym_core.policies.actions import number_in
 from opegym_core.policies.base import BasePolicy, Policy, described
 from opegym_core.policies.classifier import is_model
@@ -20,10 +17,7 @@ from opegym_core.policies.columns import as_table
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.masks import leaves_masks, limited
-from opegym_core.policies.named_columns import column_names, from_columns
-from opegym_core.policies.row_arrays import from_row_arrays
 from opegym_core.policies.rules import from_function
-from opegym_core.policies.tables import from_table
 from opegym_envs import ENVIRONMENTS
 
 if TYPE_CHECKING:
@@ -59,8 +53,6 @@ def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShard
         words = f"The target is the environment's policy {given!r}. {remark}"
         policy.predates_log = True
         return described(policy, words.strip())
-    if isinstance(info.action_space, Finite) and _is_table(given, log.steps):
-        return from_table(given, info.observation_space, info.action_space)
     if _is_function(given) and log.steps:
         return rows.from_function(given)
     policy = rows.from_row_arrays(given) or resolve(given, info, examples)
@@ -72,20 +64,13 @@ def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShard
 def _is_text(given: Any) -> bool:
     """Return whether this is a name, or a list or dict that starts with one."""
     if isinstance(given, Mapping | list | tuple):
-        given = next(iter(given.values() if isinstance(given, Mapping) else given), None)
+        return _is_text(next(iter(given.values() if isinstance(given, Mapping) else given), None))
     return isinstance(given, str)
 
 
 def _names_a_policy(given: object, info: LogInfo) -> bool:
     is_name = isinstance(given, str) and given != "uniform" and info.environment in ENVIRONMENTS
     return is_name and number_in(str(given)) is None
-
-
-def _is_table(given: object, steps: int) -> bool:
-    """Return whether this is one action, or an array that cannot have a value for each row."""
-    if isinstance(given, list | tuple | np.ndarray):
-        return getattr(given, "ndim", 1) > 0 and len(given) != steps
-    return isinstance(given, str | Real)
 
 
 def _is_function(given: object) -> bool:
@@ -103,15 +88,11 @@ class _InMemory:
         return self._log
 
     def from_columns(self, given: object) -> BasePolicy | None:
-        log = self._log
-        is_one_name = isinstance(given, str) and ":" not in given
-        if is_one_name and not find_column(column_names(log), given):
-            return None
-        policy = from_columns(given, log)
-        return policy and as_table(policy, log)
+        policy = from_columns(given, self._log)
+        return policy and as_table(policy, self._log)
 
     def from_function(self, given: Any) -> BasePolicy:
-        return as_table(from_function(given, self._log)[0], self._log)
+        return as_table(from_function(given, self._log), self._log)
 
     def from_row_arrays(self, given: object) -> BasePolicy | None:
         policy = from_row_arrays(given, self._log)

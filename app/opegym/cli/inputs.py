@@ -1,5 +1,6 @@
 """From what a user types to logs, environments and policies."""
 
+import ast
 import contextlib
 import pkgutil
 import sys
@@ -138,7 +139,7 @@ def policy_file(text: str) -> str | None:
 def open_policy(
     text: str, info: LogInfo, deterministic: bool = False, normalize: str | None = None
 ) -> object:
-    """Return a file's policy, or else a name or a list of columns."""
+    """Return a file's policy, or else a dict, a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
         return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize)
@@ -147,6 +148,11 @@ def open_policy(
     if path.suffix.lower() in POLICY_SUFFIXES:
         names = (info.observation_name, info.action_name)
         return read_policy(path, info.observation_space, info.action_space, names)
+    if text.startswith("{"):
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, ValueError, TypeError) as error:
+            raise OpegymError(f"Cannot read the policy {text!r} as a dict: {error}") from error
     actions = info.action_space
     if isinstance(actions, Box) and (
         ("," in text and actions.width == 1) or _is_distribution(text)

@@ -1,15 +1,28 @@
 """Whatever a user gives as a policy. A data frame is read as a policy's file would be."""
 
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
 from opegym_core.data import spaces
+from opegym_core.data.log import Log
 from opegym_core.data.spaces import Space
+from opegym_core.policies.actions import are_values
 from opegym_core.policies.base import BasePolicy
+from opegym_core.policies.columns import by_row
+from opegym_core.policies.entries import as_array
 from opegym_core.policies.forms import from_form
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.readings import Reading, act_alike, only_reading
+from opegym_core.policies.replay import replay
+from opegym_core.policies.row_forms import column_readings, row_readings
 
 
 def as_policy(
-    given: object,
+    given: Any,
     observations: Space,
     actions: Space,
     names: tuple[str, str] = ("observation", "action"),
@@ -25,4 +38,63 @@ def as_policy(
         from opegym_core.files.reading.policies import from_frame  # Loads pandas.
 
         given = from_frame(given, observations, actions, names)
-    return from_form(given, observations, actions)
+    return from_form(given, observations, actions, names[0])
+
+
+def from_columns(given: object, log: Log) -> BasePolicy | None:
+    """Return the policy for names of the log's columns, or None if the input is another form."""
+    if not (readings := column_readings(given, log)):
+        return None
+    readings += [*row_readings(given, log), _by_label(given, log)]
+    policy = _only_on(log, readings)
+    return policy if (rows := by_row(policy)) and rows.columns else None
+
+
+def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:
+    """Return the policy for values by row, or None if the input is another form."""
+    if not (readings := row_readings(given, log)):
+        return None
+    if _may_be_by_label(given, log):
+        readings.append(_by_label(given, log))
+    policy = _only_on(log, readings)
+    return policy if by_row(policy) else None
+
+
+def _may_be_by_label(given: Any, log: Log) -> bool:
+    """Return False where a shape rules out a table, so that it need not be read as one."""
+    observations, actions = log.info.observation_space, log.info.action_space
+    has_keys = hasattr(given, "sort_index") and given.index.is_unique
+    if has_keys and (len(given) != log.steps or are_values(observations, given.index)):
+        return True
+    counts = observations.counts or ()
+    sizes = (*counts, math.prod(counts), math.prod(actions.counts or ()), actions.width)
+    is_by_step = isinstance(given, list | tuple | np.ndarray) and as_array(given[:1]).ndim > 2
+    return log.steps in sizes or is_by_step
+
+
+def _by_label(given: object, log: Log) -> Reading:
+    """Return the reading as any of the forms that need no log. It must cover the log's rows."""
+    read = partial(_covering, given, log)
+    if isinstance(given, str) and given == "uniform":
+        return Reading("equal probabilities", "give a list of them", read)
+    if isinstance(given, str):
+        return Reading("the action", f"give { {given: 1} }", read)
+    spelling = "give {action: probability}, or {observation: {action: probability}, ...}"
+    return Reading("what to do by label", spelling, read)
+
+
+def _covering(given: object, log: Log) -> BasePolicy:
+    info = log.info
+    names = (info.observation_name, info.action_name)
+    policy = as_policy(given, info.observation_space, info.action_space, names)
+    for rows, situations in replay(policy, log):
+        policy.action_probability(situations, log.action[rows])
+    return policy
+
+
+def _only_on(log: Log, readings: list[Reading]) -> BasePolicy:
+    def agree(one: BasePolicy, other: BasePolicy) -> bool:
+        return act_alike(one, other, (seen for _, seen in replay(one, log, dense=True)))
+
+    policy: BasePolicy = only_reading(readings, agree)
+    return policy

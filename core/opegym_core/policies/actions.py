@@ -1,19 +1,19 @@
-"""Single actions as users write them: a label, or a slate as a tuple or a dict by column."""
+"""Actions as users write them: a label, or a slate as a tuple or a dict by slot."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from opegym_core.arrays import Array
-from opegym_core.data.spaces import Finite, Product, Space, size
-from opegym_core.errors import OpegymError, listing
+from opegym_core.data.spaces import Finite, Product, Space
+from opegym_core.errors import OpegymError
 
-AS_A_DOSE = (
-    "The log's actions are all whole numbers, so they are read as labels. If they are doses, store "
-    "them as non-integers, for example by adding 1e-9, and read the table again."
+AS_DOSES = (
+    "The log's actions are whole numbers, so they are read as labels. If they are amounts, read the "
+    "table with doses=True (--doses on the command line)."
 )
+_NUMBER = (int, float, np.integer, np.floating)
 
 
 def is_slate(actions: Space) -> TypeGuard[Product]:
@@ -21,101 +21,87 @@ def is_slate(actions: Space) -> TypeGuard[Product]:
     return isinstance(actions, Product) and all(isinstance(part, Finite) for part in actions.parts)
 
 
-def slate_in(value: object, actions: Space) -> tuple[Any, ...] | None:
-    """Return the items by slot, if the value has the shape of one slate."""
-    if not is_slate(actions):
+def keys_of(space: Space) -> Any:
+    """Return what may head a column of values for the space: its labels, or its slots' names."""
+    return space.names if isinstance(space, Product) else getattr(space, "labels", ())
+
+
+def by_slot(given: object, actions: Space) -> list[Any] | None:
+    """Return a dict's values in the order of the slots, if its keys name slots."""
+    if not isinstance(given, Mapping) or not is_slate(actions):
         return None
-    if isinstance(value, Mapping):
-        if not actions.names or set(value) != set(actions.names):
-            return None
-        value = [value[name] for name in actions.names]
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if not isinstance(value, list | tuple) or len(value) != len(actions.parts):
+    if not given or not set(given) <= set(actions.names):
         return None
-    return tuple(value) if all(map(np.isscalar, value)) else None
+    if missing := [name for name in actions.names if name not in given]:
+        raise _not_a_slate(actions, f"slot {missing[0]!r} is missing")
+    return [given[name] for name in actions.names]
 
 
-def refuse_short_slate(value: object, actions: Space) -> None:
-    """Raise if the value fills only some slots of a slate, and name the others."""
-    if not is_slate(actions):
-        return
-    missing: Sequence[object] = ()
-    if isinstance(value, Mapping) and value and set(value) < set(actions.names):
-        missing = [name for name in actions.names if name not in value]
-    elif isinstance(value, list | tuple) and all(isinstance(x, str | Integral) for x in value):
-        missing = actions.keys[len(value) :]
-    if missing:
-        slots = f"slots {listing(missing)} are" if missing[1:] else f"slot {missing[0]!r} is"
-        raise OpegymError(
-            f"A slate needs an item for each of its {len(actions.parts)} slots, but {slots} missing."
-        )
-
-
-def encode_actions(values: Sequence[Any] | Array, actions: Space) -> Array:
+def encode_actions(values: Array, actions: Space) -> Array:
     """Return actions as a `Log` holds them, or raise an error that names an unknown one."""
-    if isinstance(actions, Finite):
-        return encode_labels(values, actions)
     if not is_slate(actions):
-        return actions.encode(actions.stack(list(values)))
-    slates = []
-    for value in values:
-        if (slate := slate_in(value, actions)) is None:
-            refuse_short_slate(value, actions)
-            raise OpegymError(
-                f"A slate needs an item for each of its {len(actions.parts)} slots, as a tuple or "
-                f"a dict by column; found {value!r}. The slots are {actions}."
-            )
-        slates.append(slate)
-    return encode_slots(list(zip(*slates, strict=True)), actions)
-
-
-def encode_slots(slots: Sequence[Any], actions: Product) -> Array:
-    """Return slates as a `Log` holds them, from one column of items for each slot."""
+        return _encode_labels(values, actions)
+    slates = values.reshape(len(values), -1)
+    if slates.shape[1] != actions.width:
+        missing = actions.keys[slates.shape[1] :]
+        problem = f"slot {missing[0]!r} is missing" if missing else f"found {slates[0].tolist()}"
+        raise _not_a_slate(actions, problem)
     encoded = []
-    for key, part, items in zip(actions.keys, actions.parts, slots, strict=True):
-        assert isinstance(part, Finite)
+    for key, part, items in zip(actions.keys, actions.parts, slates.T, strict=True):
         try:
-            encoded.append(encode_labels(items, part))
+            encoded.append(_encode_labels(items.tolist() if items.dtype == object else items, part))
         except OpegymError as error:
             raise OpegymError(f"In slot {key!r}: {error}") from error
     return np.column_stack(encoded)
 
 
-def encode_labels(values: Any, actions: Finite) -> Array:
-    """Return each label's index among the actions."""
+def _not_a_slate(actions: Space, problem: str) -> OpegymError:
+    return OpegymError(f"A slate needs an item for each of its {actions.width} slots; {problem}.")
+
+
+def _encode_labels(values: Any, actions: Space) -> Array:
     try:
         return actions.encode(actions.stack(values))
     except OpegymError as error:
-        if any(lies_between(value, actions) for value in values):
-            raise OpegymError(f"{error} {AS_A_DOSE}") from error
-        raise
-    except (TypeError, ValueError) as error:
+        advice = "Declare actions that the log never shows with actions=."
+        has_amounts = isinstance(actions, Finite) and type(actions.labels[-1]) is int
+        if has_amounts and isinstance(values[0], _NUMBER):
+            advice += f" {AS_DOSES}"
+        raise OpegymError(f"{error} {advice}") from error
+    except (TypeError, ValueError, LookupError) as error:
         raise OpegymError(f"Expected single actions out of {actions}: {error}") from error
 
 
-def lies_between(value: object, actions: Space) -> bool:
-    """Return whether a value that is no action lies among actions that could be doses."""
-    if not isinstance(actions, Finite) or type(actions.labels[0]) is not int:
-        return False
-    if not isinstance(value, Real):
-        return False
-    inside = float(actions.labels[0]) < float(value) < float(actions.labels[-1])
-    return inside and value not in actions.labels
+def are_values(space: Space, keys: Any) -> bool:
+    """Return whether all are labels of the space, or tuples with a label for each of its parts."""
+    if isinstance(space, Product):
+        are_tuples = all(isinstance(key, tuple) and len(key) == len(space.parts) for key in keys)
+        return are_tuples and all(map(are_values, space.parts, zip(*keys, strict=True)))
+    labels = keys_of(space)
+    if isinstance(labels, range):  # It may be too long to search.
+        return all(isinstance(x, _NUMBER) and x % 1 == 0 and int(x) in labels for x in keys)
+    return set(keys) <= set(labels)
 
 
-def miscounted(given: int, actions: Space) -> OpegymError:
-    """Return the error for a row of probabilities that is not as long as the actions are many."""
-    count = size(actions)
-    problem = (
-        f"The policy gives {given:,} probabilities, but there are {count:,} actions ({actions})."
-    )
-    if given < count:
-        return OpegymError(f"{problem} Give one for each, or a dict by action.")
-    return OpegymError(
-        f"{problem} If the log never shows some actions, declare them all when you read it, with "
-        f"actions={given} or a list of labels (--actions on the command line)."
-    )
+def may_be_action(text: str, actions: Space) -> bool:
+    """Return whether text spells a number, an action, or an item of a slate."""
+    parts = actions.parts if is_slate(actions) else [actions]
+    return number_in(text) is not None or any(are_values(x, [spelt(text, x)]) for x in parts)
+
+
+def spelt(given: object, space: Space) -> object:
+    """Return the label or number that text stands for, since the command line gives all as text."""
+    if not isinstance(given, str):
+        return given
+    labels = getattr(space, "labels", ())
+    if not isinstance(labels, range):  # It may be too long to search, and equal numbers match it.
+        for label in labels:
+            if str(label) == given:
+                return label
+    number = number_in(given)
+    if number is None:
+        return given
+    return int(given) if given.removeprefix("-").isdecimal() else number
 
 
 def number_in(text: str) -> float | None:

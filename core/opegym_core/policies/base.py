@@ -158,7 +158,7 @@ class Policy(BasePolicy):
         Returns
         -------
         ndarray of shape (episodes, actions)
-            Rows that sum to 1, with the actions in sorted order.
+            Rows that sum to 1, with the actions in the order of their labels.
         """
 
     def _preferences(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:

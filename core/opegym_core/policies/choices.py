@@ -4,8 +4,8 @@ Targets differ in the distribution (a few listed actions, a fixed dose, a densit
 comes from (a constant, a table, a function, a log's rows). Any of the one goes with any of the other.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -13,8 +13,15 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.arrays import Array, FloatArray, IntArray, distributions, draw_each, totals
 from opegym_core.data import spaces
-from opegym_core.data.spaces import Space
+from opegym_core.data.spaces import Box, Space
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
+
+_INSTEAD = "Use 'wpdis' with recorded propensities."
+_ONLY_WEIGHTS = (
+    "The target is given only by its probability of each logged action, which does not say what "
+    "else it would do. Use 'wpdis', or give its action or its probability of every action."
+)
 
 
 class ActionDistribution(Protocol):
@@ -33,8 +40,8 @@ class ActionDistribution(Protocol):
 class Choices(NamedTuple):
     """A few `actions` and their `probabilities` by (situation, choice). The others cost nothing.
 
-    A situation's actions are in sorted order, so that one random number gives the same draw
-    however the policy was written. Choices with probability 0 pad the shorter lists.
+    A situation's actions are in the order of their labels, so that one random number gives the same
+    draw however the policy was written. Choices with probability 0 pad the shorter lists.
     """
 
     actions: IntArray
@@ -49,6 +56,11 @@ class Choices(NamedTuple):
     def among(cls, actions: IntArray, probabilities: FloatArray) -> "Choices":
         """Return the same sorted actions for every situation, with a row of probabilities for each."""
         return cls(np.broadcast_to(actions, (len(probabilities), *actions.shape)), probabilities)
+
+    @classmethod
+    def over(cls, actions: Space, rows: FloatArray) -> "Choices":
+        """Return the choices for a row over all actions in each situation."""
+        return cls.among(spaces.from_index(actions, np.arange(rows.shape[1])), rows)
 
     @classmethod
     def listed(cls, counts: Sequence[int], actions: IntArray, weights: FloatArray) -> "Choices":
@@ -76,8 +88,7 @@ class Choices(NamedTuple):
     def rows(self, actions: Space) -> FloatArray:
         """Return every action's probability in each situation."""
         (situations, width), count = self.probabilities.shape, spaces.size(actions)
-        instead = "Use 'wpdis' with recorded propensities."
-        limits.check_table("The target's probabilities", situations * count, instead)
+        limits.check_table("The target's probabilities", situations * count, _INSTEAD)
         index = spaces.to_index(actions, self.actions.reshape(-1, *self.actions.shape[2:]))
         cells = np.repeat(np.arange(situations) * count, width) + index
         return totals(cells, self.probabilities.ravel(), situations * count).reshape(-1, count)
@@ -98,14 +109,47 @@ class FixedDoses(NamedTuple):
         return self.doses
 
 
-@dataclass
-class Everywhere:
-    """The same distribution in every situation."""
+class Uniform(NamedTuple):
+    """Equal chances of all slates, or of all doses within the bounds, in so many situations."""
 
-    distribution: ActionDistribution
+    actions: Any
+    situations: int = 1
 
-    def __call__(self, situations: Situations) -> ActionDistribution:
-        return self.distribution.take(np.zeros_like(situations.step))
+    def take(self, situations: IntArray) -> "Uniform":
+        return Uniform(self.actions, len(situations))
+
+    def probability_of(self, action: Array) -> FloatArray:
+        sides = self.actions.counts or np.subtract(self.actions.high, self.actions.low)
+        return np.full(len(action), 1 / math.prod(sides))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        actions, shape = self.actions, (count, self.actions.width)
+        if isinstance(actions, Box):
+            return actions.encode(rng.uniform(self.actions.low, self.actions.high, shape))
+        return rng.integers(actions.counts, size=shape)
+
+    def rows(self, actions: Space) -> FloatArray:
+        count = spaces.size(actions)
+        limits.check_table("The target's probabilities", self.situations * count, _INSTEAD)
+        return np.full((self.situations, count), 1 / count)
+
+
+class OfLoggedAction(NamedTuple):
+    """The probability, or density, of the logged action alone. It serves for weights."""
+
+    action: Array
+    probability: FloatArray
+
+    def take(self, situations: IntArray) -> "OfLoggedAction":
+        return OfLoggedAction(self.action[situations], self.probability[situations])
+
+    def probability_of(self, action: Array) -> FloatArray:
+        if not np.array_equal(action, self.action):
+            raise NotApplicableError(_ONLY_WEIGHTS)
+        return self.probability
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        raise NotApplicableError(_ONLY_WEIGHTS)
 
 
 class DistributionPolicy(BasePolicy):
@@ -156,3 +200,12 @@ class FixedDosePolicy(DosePolicy):
     """Its distributions are `FixedDoses`."""
 
     deterministic = True
+
+
+def policy_class(example: object, actions: Space) -> type[DistributionPolicy]:
+    """Return the class of policy whose distributions are like this one."""
+    if isinstance(example, OfLoggedAction):
+        return DistributionPolicy
+    if not isinstance(actions, Box):
+        return ChoicePolicy
+    return FixedDosePolicy if isinstance(example, FixedDoses) else DosePolicy

@@ -1,5 +1,6 @@
-"""A fitted scikit-learn classifier as a target."""
+"""A fitted scikit-learn classifier as a target, which gets its columns as it was fitted on them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,52 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
-from opegym_core.data.spaces import Product, Space
+from opegym_core.data.labels import MISSING_LABEL
+from opegym_core.data.lazy import pd
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.policies.base import Policy
+
+_FLAGS = {"true": True, "false": False}
 
 
 def is_model(given: object) -> bool:
     """Return whether this has scikit-learn's interface."""
     return hasattr(given, "fit") and hasattr(given, "predict")
+
+
+def labels_with_gaps(space: Space, name: str) -> dict[str, set[Any]]:
+    """Return the other labels of each column of `as_frame` that has a label for an empty cell."""
+    if isinstance(space, spaces.Product):
+        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
+        parts = map(labels_with_gaps, space.parts, names)
+        return {column: labels for part in parts for column, labels in part.items()}
+    labels = getattr(space, "labels", ())
+    has_gaps = not isinstance(labels, range) and MISSING_LABEL in labels
+    return {name: set(labels) - {MISSING_LABEL}} if has_gaps else {}
+
+
+def as_given(column: Any, labels: set[Any], gap: object = None, known: Any = ()) -> Any:
+    """Return a column with gaps as its owner had it. Flags stay text only if that is `known`."""
+    are_flags = labels <= _FLAGS.keys() and not labels & set(known)
+    cells = np.array(column.map(_FLAGS) if are_flags else column, dtype=object)
+    cells[column == MISSING_LABEL] = gap
+    return pd.Series(cells, column.index, dtype=object)
+
+
+def _known_values(model: Any) -> Iterator[tuple[object, list[Any]]]:
+    """Yield the values that a model's encoders and imputers look for, with their column if named."""
+    if isinstance(model, list | tuple):
+        for part in model:
+            yield from _known_values(part)
+    elif hasattr(model, "get_params") and not isinstance(model, type):
+        names = getattr(model, "feature_names_in_", None)
+        for place, categories in enumerate(getattr(model, "categories_", ())):
+            yield None if names is None else names[place], list(categories)
+        if getattr(model, "missing_values", np.nan) is None and hasattr(model, "statistics_"):
+            for place, fill in enumerate(model.statistics_):
+                yield None if names is None else names[place], [None, fill]
+        yield from _known_values(list(vars(model).values()))
 
 
 class ClassifierPolicy(Policy):
@@ -23,12 +62,12 @@ class ClassifierPolicy(Policy):
     uses_step = False
     description = "The target samples its action from the classifier's predict_proba."
 
-    def __init__(self, classifier: Any, observations: Space, actions: Space) -> None:
+    def __init__(self, classifier: Any, observations: Space, actions: Space, name: str) -> None:
         if not hasattr(classifier, "classes_"):
             raise OpegymError(
                 "A model as a target must be a fitted classifier whose classes are actions."
             )
-        self._classifier, self._observations = classifier, observations
+        self._classifier, self._observations, self._name = classifier, observations, name
         self._count = spaces.size(actions)
         try:
             self._classes = spaces.to_index(actions, actions.encode(classifier.classes_))
@@ -39,22 +78,38 @@ class ClassifierPolicy(Policy):
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         classifier, rows = self._classifier, np.zeros((len(step), self._count))
-        frame = as_frame(self._observations, self._observations.encode(observation))
-        wanted = list(getattr(classifier, "feature_names_in_", ()))
-        if wanted and isinstance(self._observations, Product) and self._observations.names:
-            if missing := [name for name in wanted if name not in frame]:
-                raise OpegymError(
-                    f"The classifier needs {listing(missing)}: add them to observation=."
-                )
-            frame = frame[wanted]
+        inputs = self._inputs(observation)
         try:
-            inputs = frame.set_axis(wanted, axis=1) if wanted else frame.to_numpy()
             if hasattr(classifier, "predict_proba"):
                 rows[:, self._classes] = classifier.predict_proba(inputs)
             else:
                 rows[:, self._classes] = classifier.predict(inputs)[:, None] == classifier.classes_
-        except ValueError as error:
+        except (ValueError, TypeError, AttributeError) as error:
             raise OpegymError(
                 f"The classifier cannot take the log's observations: {error}"
             ) from error
         return rows
+
+    def _inputs(self, observation: Any) -> Any:
+        space = self._observations
+        frame = as_frame(space, space.encode(observation), self._name)
+        for name, labels in labels_with_gaps(space, self._name).items():
+            # To an encoder None and NaN are different categories, so it gets the one that it knows.
+            known = [
+                value
+                for column, values in _known_values(self._classifier)
+                if column == name or (column is None and _mentions(values, labels))
+                for value in values
+            ]
+            frame[name] = as_given(frame[name], labels, None if None in known else np.nan, known)
+        wanted = list(getattr(self._classifier, "feature_names_in_", ()))
+        if missing := [name for name in wanted if name not in frame]:
+            raise OpegymError(
+                f"The classifier needs {listing(missing)}, but the observation's columns are "
+                f"{listing(frame)}. Add them to observation=, or fit it on those columns or an array."
+            )
+        return frame[wanted] if wanted else frame.to_numpy()
+
+
+def _mentions(values: list[Any], labels: set[Any]) -> bool:
+    return any(label in values or _FLAGS.get(label, label) in values for label in labels)

@@ -1,54 +1,93 @@
 """The forms of a policy that say what to do for any observation, and the policy for each."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from itertools import repeat
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, IntArray, is_distribution, numbers
+from opegym_core.arrays import Array, is_distribution, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Product, Space
-from opegym_core.errors import OpegymError
-from opegym_core.policies.actions import (
-    AS_A_DOSE,
-    encode_actions,
-    is_slate,
-    refuse_short_slate,
-    slate_in,
-)
+from opegym_core.errors import NotApplicableError, OpegymError, unknown
+from opegym_core.policies.actions import are_values, by_slot, is_slate, may_be_action, spelt
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations, described
-from opegym_core.policies.choices import (
-    ChoicePolicy,
-    Choices,
-    DosePolicy,
-    Everywhere,
-    FixedDosePolicy,
-    FixedDoses,
-)
+from opegym_core.policies.choices import FixedDoses, Uniform, policy_class
 from opegym_core.policies.classifier import ClassifierPolicy, is_model
-from opegym_core.policies.densities import Density, is_frozen
-from opegym_core.policies.functions import entry_for, function_policy, listed
-from opegym_core.policies.tables import (
-    ONE_EACH,
-    ConstantPolicy,
-    StatePolicy,
-    TablePolicy,
-    action_named,
-    constant,
-    from_table,
-    index_of,
+from opegym_core.policies.densities import is_frozen
+from opegym_core.policies.entries import (
+    as_array,
+    from_array,
+    from_each,
+    from_frozen,
+    refuse_miscounted,
 )
+from opegym_core.policies.functions import function_policy
+from opegym_core.policies.readings import Reading, TwoReadingsError, act_alike, only_reading
+from opegym_core.policies.tables import ConstantPolicy, StatePolicy, TablePolicy, by_observation
 
+NO_OBSERVATION_COLUMN = (
+    "The policy depends on the observation, but the log has no observation column. "
+    "Name yours with observation= (--observation on the command line)."
+)
+_FORMS = (
+    "A policy may be an action to always take, a probability for each action, an action for each "
+    "observation, a table of probabilities by observation and action, a dict, a function, a Policy, "
+    "a classifier, a Stable-Baselines3 model or a name. For a log it may also be columns, or "
+    "values for each row."
+)
+_DOSE_FORMS = (
+    "The actions are continuous, so the policy must be a Stable-Baselines3 model, an action to "
+    "always take, an action for each row, a frozen scipy.stats distribution, a function that "
+    "returns the action, or 'uniform'."
+)
+_EVERYWHERE = (
+    "the same probabilities or action everywhere",
+    "give the action alone, or a function such as lambda observation: [0.0, 1.0]",
+)
+_FOR_EACH = (
+    "what to do for each observation",
+    "give {observation: {action: 1}, ...}, or a table such as np.eye(2)[actions]",
+)
 # Up to here a row over all slates is cheap, and lets the evaluators look the target up.
 _MOST_SLATES_IN_A_ROW = 100_000
+# A description names at most this many entries.
+_MOST_NAMED = 6
 
 
-def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
-    """Return the policy for an action, an array, a dict, a function, "uniform" or a `Policy`."""
+def from_form(
+    given: object, observations: Space, actions: Space, name: str = "observation"
+) -> BasePolicy:
+    """Return the policy for an action, an array, a dict, a function, "uniform" or a `Policy`.
+
+    `name` is the log's own name for its observation.
+    """
+    _refuse_unfit(given, observations, actions)
+    if isinstance(given, BasePolicy):
+        return given
+    if is_frozen(given):
+        words = "The target draws its action from one distribution, whatever is observed."
+        return _everywhere(from_frozen(given, 1, actions), actions, words)
+    if is_model(given):
+        return ClassifierPolicy(given, observations, actions, name)
+    if callable(given):
+        return function_policy(given, observations, actions)
+    try:
+        readings = _readings(given, observations, actions)
+        policy: BasePolicy = only_reading(readings, partial(_agree, observations, actions))
+    except OpegymError as error:
+        if isinstance(error, NotApplicableError | TwoReadingsError) or isinstance(given, str):
+            raise
+        raise OpegymError(
+            f"{error} {_DOSE_FORMS if isinstance(actions, Box) else _FORMS}"
+        ) from error
+    return policy
+
+
+def _refuse_unfit(given: object, observations: Space, actions: Space) -> None:
     if isinstance(given, StatePolicy):
         raise OpegymError(
             "This policy acts on the hidden state, which a log does not show, so it cannot be "
@@ -56,173 +95,156 @@ def from_form(given: object, observations: Space, actions: Space) -> BasePolicy:
         )
     if isinstance(given, type):
         raise OpegymError(f"Expected a policy; found the class {given.__name__}. Call it first.")
-    if isinstance(actions, Box):
-        return _continuous(given, observations, actions)
-    if isinstance(given, ContinuousPolicy):
+    if isinstance(given, Policy) and isinstance(actions, Box):
+        raise OpegymError(f"{_DOSE_FORMS} Found {type(given).__name__}.")
+    if isinstance(given, ContinuousPolicy) and not isinstance(actions, Box):
         raise OpegymError(f"The policy takes continuous actions, but the actions are {actions}.")
     if isinstance(given, TablePolicy) and given.observation_space.width != observations.width:
         raise OpegymError(
             f"The policy's observations are {given.observation_space}, but here they are "
             f"{observations}. Has a wrapper changed them?"
         )
-    if isinstance(given, BasePolicy):
-        return given
-    if is_frozen(given):
-        raise OpegymError(f"A density needs continuous actions; found {actions}. {AS_A_DOSE}")
-    if is_slate(actions) and (slates := _slates(given, actions)) is not None:
-        return slates
-    if is_model(given):
-        return ClassifierPolicy(given, observations, actions)
+
+
+def _agree(observations: Space, actions: Space, one: BasePolicy, other: BasePolicy) -> bool:
+    index = np.arange(spaces.size(observations))
+    zeros = np.zeros_like(index)
+    everywhere = Situations(spaces.values_at(observations, index), zeros, zeros, actions)
+    return act_alike(one, other, [everywhere])
+
+
+def _readings(given: Any, observations: Space, actions: Space) -> list[Reading]:
+    """Return the readings of text, a dict, an array or an action that its shape allows."""
+    if isinstance(given, str):
+        return _text_readings(given, actions)
     if isinstance(given, Mapping):
-        return _keyed(given, observations, actions)
-    if callable(given):
-        return function_policy(given, observations, actions)
-    return from_table(given, observations, actions)
+        return _dict_readings(given, observations, actions)
+    if isinstance(given, list | tuple):
+        slots = actions.parts if is_slate(actions) else ()
+        given = list(map(spelt, given, slots if len(slots) == len(given) else repeat(actions)))
+    array = as_array(given)
+    constant = Reading(*_EVERYWHERE, partial(_constant, given, actions))
+    if array.shape == observations.counts and actions.width == 1:
+        each = Reading(*_FOR_EACH, partial(_one_each, array, observations, actions))
+        return [constant, each] if array.shape == actions.counts else [each]
+    if array.ndim > 1 and not isinstance(actions, Box):
+        return [Reading(*_FOR_EACH, partial(_table, array, observations, actions))]
+    return [constant]
 
 
-def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> BasePolicy:
-    """Return the policy for a dict by observation, or for {action: p} where that is clear."""
-    words = "The target looks up what to do by the observation."
-    if all(isinstance(value, Real) for value in table.values()):
-        text_actions = isinstance(actions, spaces.Finite) and isinstance(actions.labels[0], str)
-        by_action = text_actions or observations == spaces.CONSTANT or observations.counts is None
-        may_be = _are_actions(table, actions) and is_distribution(list(table.values()))
-        if by_action or (may_be and not _are_actions(table.values(), actions)):
-            return constant(listed([table.items()], actions).rows(actions)[0], actions)
-        if may_be:
-            words = (
-                "The target is read as {observation: action}. For probabilities of actions, give a "
-                "list."
-            )
-    spaces.table_shape(observations)
-    policy = function_policy(partial(_entry, table, observations), observations, actions)
-    return described(policy, words)
+def _text_readings(text: str, actions: Space) -> list[Reading]:
+    action = spelt(text, actions.parts[0] if is_slate(actions) else actions)
+    readings = []
+    if text == "uniform":
+        spelling = "give a list of them"
+        readings.append(Reading("equal probabilities", spelling, partial(_uniform, actions)))
+    if may_be_action(text, actions):
+        spelling = f"give { {action: 1} }"
+        readings.append(Reading("the action", spelling, partial(_constant, action, actions)))
+    if not readings:
+        raise unknown("policy", text, ["uniform", *getattr(actions, "labels", ())[:10_000]])
+    return readings
 
 
-def _are_actions(values: Iterable[object], actions: Space) -> bool:
-    return all(index_of(value, actions) is not None for value in values)
+def _dict_readings(given: Mapping[Any, Any], observations: Space, actions: Space) -> list[Reading]:
+    constant = Reading(*_EVERYWHERE, partial(_constant, given, actions))
+    keyed = Reading(*_FOR_EACH, partial(_keyed, given, observations, actions))
+    values = list(given.values())
+    are_numbers = not isinstance(actions, Box) and all(isinstance(x, Real) for x in values)
+    has_keys = observations != spaces.CONSTANT and any(are_values(observations, [x]) for x in given)
+    if by_slot(given, actions) or (are_numbers and not has_keys):
+        return [constant]
+    if are_numbers and is_distribution(values) and are_values(actions, given):
+        return [constant, keyed] if are_values(actions, values) else [constant]
+    return [keyed]
 
 
-def _entry(table: Mapping[Any, Any], observations: Space, observation: Any) -> Any:
-    found = entry_for(table, observations, observation)
-    return {found: 1} if np.isscalar(found) else found
+def _everywhere(distribution: Any, actions: Space, words: str) -> BasePolicy:
+    """Return the policy with one distribution in every situation."""
+    is_many = is_slate(actions) and math.prod(actions.counts or ()) > _MOST_SLATES_IN_A_ROW
+    if isinstance(actions, Box) or is_many:
+        return policy_class(distribution, actions)(partial(_repeated, distribution), actions, words)
+    return ConstantPolicy(distribution.rows(actions)[0], words)
 
 
-def _slates(given: object, actions: Product) -> Policy | None:
-    """Return the policy for "uniform", one slate or {slate: probability}, and otherwise None."""
-    count = math.prod(actions.counts or ())
-    is_few = count <= _MOST_SLATES_IN_A_ROW
-    if isinstance(given, str):
-        uniform = ConstantPolicy(np.full(count, 1 / count)) if is_few else _UniformSlates(actions)
+def _repeated(distribution: Any, situations: Situations) -> Any:
+    return distribution.take(np.zeros_like(situations.step))
+
+
+def _uniform(actions: Space) -> BasePolicy:
+    words = "The target takes every action with equal probability."
+    if is_slate(actions):
         words = "The target fills each slot uniformly at random, so a slate may repeat an item."
-        return described(uniform, words) if given == "uniform" else None
-    if (slate := slate_in(given, actions)) is not None:
-        if len(slate) == count and not isinstance(given, Mapping) and is_distribution(slate):
-            return None
-        # The command line gives every item as text.
-        spelt = [{str(x): x for x in getattr(part, "labels", ())} for part in actions.parts]
-        items = [labels.get(item, item) for item, labels in zip(slate, spelt, strict=True)]
-        encoded = encode_actions([items], actions)
-        choices = Choices.certain(encoded)
-        words = f"The target always takes {spaces.in_words(actions, encoded[0])}."
-    elif isinstance(given, Mapping) and _lists_slates(given):
-        choices = listed([given.items()], actions)
-        words = "The target draws one of the given slates, whatever is observed."
-    else:
-        refuse_short_slate(given, actions)
-        return None
-    if is_few:
-        return ConstantPolicy(choices.rows(actions)[0], words)
-    return ChoicePolicy(Everywhere(choices), actions, words)
-
-
-def _lists_slates(given: Mapping[Any, Any]) -> bool:
-    pairs = given.items()
-    return bool(given) and all(isinstance(key, tuple) and isinstance(p, Real) for key, p in pairs)
-
-
-class _UniformSlates(Policy):
-    uses_step = False
-    builds_rows = False
-
-    def __init__(self, actions: Product) -> None:
-        self._actions, self._counts = actions, actions.counts or ()
-
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        count = spaces.size(self._actions)
-        instead = "Use 'wpdis' with recorded propensities."
-        limits.check_table("The target's probabilities", len(step) * count, instead)
-        return np.full((len(step), count), 1 / count)
-
-    def action_probability(self, situations: Situations, action: Array) -> FloatArray:
-        return np.full(len(action), 1 / math.prod(self._counts))
-
-    def draw_actions(self, situations: Situations, rng: np.random.Generator) -> Array:
-        return rng.integers(self._counts, size=(len(situations.step), len(self._counts)))
-
-
-def _continuous(given: object, observations: Space, actions: Box) -> BasePolicy:
-    """Return the policy for an action, a distribution, a function, a dict or "uniform"."""
-    if isinstance(given, ContinuousPolicy):
-        return given
-    if isinstance(given, str):
-        if given == "uniform":
-            return _UniformOnBox(actions)
-        given = action_named(given, actions)
-    if is_frozen(given):
-        words = "The target draws its action from one distribution, whatever is observed."
-        return DosePolicy(Everywhere(Density.of(given, 1, actions)), actions, words)
-    if isinstance(given, Mapping) and spaces.is_finite(observations):
-        entry = partial(entry_for, given, observations)
-        return described(function_policy(entry, observations, actions), ONE_EACH)
-    if callable(given):
-        return function_policy(given, observations, actions)
-    if isinstance(given, Real | list | tuple | np.ndarray):
-        doses = numbers("The policy's action", given)
-        if doses.size == actions.width:
-            return _constant_dose(doses.ravel(), actions)
-        if doses.shape == observations.counts and actions.width == 1:
-            each = actions.encode(doses.ravel())
-            return FixedDosePolicy(partial(_doses_at, each, observations), actions, ONE_EACH)
-    raise OpegymError(
-        f"The actions are continuous ({actions}), so the policy must be a Stable-Baselines3 "
-        "model, an action to always take, an action for each row, a frozen scipy.stats "
-        "distribution, a function that returns the action, or 'uniform'; "
-        f"found {type(given).__name__}."
-    )
-
-
-def _doses_at(doses: Array, space: Space, situations: Situations) -> FixedDoses:
-    return FixedDoses(doses[spaces.to_index(space, space.encode(situations.observation))])
-
-
-def _constant_dose(dose: FloatArray, actions: Box) -> BasePolicy:
-    row, low, high = actions.encode(dose[None]), actions.low or -np.inf, actions.high or np.inf
-    if (row < low).any() or (row > high).any():
-        raise OpegymError(f"The action must be from {low} to {high}; found {dose.tolist()}.")
-    words = f"The target always takes the action {', '.join(f'{part:g}' for part in dose)}."
-    return FixedDosePolicy(Everywhere(FixedDoses(row)), actions, words)
-
-
-class _UniformOnBox(ContinuousPolicy):
-    description = "The target draws its action uniformly between the actions' bounds."
-
-    def __init__(self, actions: Box) -> None:
-        if (
-            actions.low is None
-            or actions.high is None
-            or np.isinf(actions.low + actions.high).any()
-        ):
+    elif isinstance(actions, Box):
+        words = "The target draws its action uniformly between the actions' bounds."
+        if not actions.low or not actions.high or np.isinf(actions.low + actions.high).any():
             raise OpegymError(
                 "A uniform policy needs actions with finite bounds. For a dose from low to high, "
                 "give scipy.stats.uniform(low, high - low)."
             )
-        self._actions = actions
-        self._low, self._high = np.array(actions.low), np.array(actions.high)
+    return _everywhere(Uniform(actions), actions, words)
 
-    def sample(self, observation: Any, memory: Array, rng: np.random.Generator) -> Array:
-        shape = (len(memory), self._actions.width)
-        return np.asarray(self._actions.decode(rng.uniform(self._low, self._high, shape)))
 
-    def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
-        return np.full(len(action), 1 / np.prod(self._high - self._low))
+def _constant(given: object, actions: Any) -> BasePolicy:
+    """Return the policy that does this whatever is observed, with words that name its actions."""
+    one = from_each([given], actions)
+    if isinstance(one, FixedDoses):
+        dose, low, high = one.doses[0], actions.low or -np.inf, actions.high or np.inf
+        if (dose < low).any() or (dose > high).any():
+            raise OpegymError(f"The action must be from {low} to {high}; found {dose.tolist()}.")
+        words = f"The target always takes the action {', '.join(f'{part:g}' for part in dose)}."
+        return _everywhere(one, actions, words)
+    taken = np.flatnonzero(one.probabilities[0])
+    names = [spaces.in_words(actions, x) for x in one.actions[0, taken[:_MOST_NAMED]]]
+    if len(taken) == 1:
+        return _everywhere(one, actions, f"The target always takes {names[0]}.")
+    pairs = zip(names, one.probabilities[0, taken], strict=False)
+    shares = _first_of([f"{name} with probability {p:.3g}" for name, p in pairs], len(taken))
+    return _everywhere(one, actions, f"On every row the target takes {shares}.")
+
+
+def _first_of(named: list[str], count: int) -> str:
+    return ", ".join(named) + (f" and {count - len(named):,} more" if count > len(named) else "")
+
+
+def _one_each(array: Array, observations: Space, actions: Space) -> BasePolicy:
+    each, first = from_array(array.ravel(), actions), array.ravel()[:_MOST_NAMED].tolist()
+    seen = spaces.from_index(observations, np.arange(len(first)))
+    pairs = zip(first, seen, strict=True)
+    named = [f"{action!r} for {spaces.in_words(observations, row)}" for action, row in pairs]
+    words = (
+        f"The target is read as one action for each observation: {_first_of(named, array.size)}."
+    )
+    return described(by_observation(each, observations, actions), words)
+
+
+def _table(array: Array, observations: Space, actions: Space) -> BasePolicy:
+    table = numbers("The policy's table", array)
+    refuse_miscounted(table.ravel()[: table.shape[-1]], actions)
+    if not spaces.is_finite(observations):
+        raise NotApplicableError(
+            f"The policy has shape {table.shape}, which is neither a probability for each action "
+            "nor a value for each row. A table by observation needs discrete observations; found "
+            f"{observations}."
+        )
+    policy = TablePolicy(table, observations, spaces.size(actions))
+    axes = f"{'step, ' * policy.uses_step}observation ({observations}) and action ({actions})"
+    return described(policy, f"The target is a table of probabilities by {axes}.")
+
+
+def _keyed(table: Mapping[Any, Any], observations: Space, actions: Space) -> BasePolicy:
+    spaces.table_shape(observations)  # Refuses continuous observations.
+    if observations == spaces.CONSTANT and list(table) != [0]:
+        raise OpegymError(NO_OBSERVATION_COLUMN)
+    entry, example = partial(_entry, table, observations), next(iter(table.values()), None)
+    words = "The target looks up what to do by the observation."
+    return function_policy(entry, observations, actions, example, words)
+
+
+def _entry(table: Mapping[Any, Any], observations: Space, observation: Any) -> Any:
+    """Return the dict's value for one observation. One of several parts is keyed by a tuple."""
+    parts = observation.values() if isinstance(observation, dict) else observation
+    key = tuple(parts) if isinstance(observations, Product) else observation
+    if key not in table:
+        raise OpegymError(f"The policy has no entry for the observation {key!r}.")
+    return table[key]

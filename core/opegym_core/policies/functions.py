@@ -1,33 +1,18 @@
-"""A function of one observation, or a dict by observation, as a policy."""
+"""A function of one observation as a policy."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import (
-    SUM_TOLERANCE,
-    Array,
-    IntArray,
-    distributions,
-    is_distribution,
-    numbers,
-)
+from opegym_core.arrays import SUM_TOLERANCE, Array, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.spaces import Box, Space
+from opegym_core.data.spaces import Box, Finite, Space
 from opegym_core.errors import OpegymError
-from opegym_core.policies.actions import encode_actions, is_slate, miscounted, slate_in
 from opegym_core.policies.base import BasePolicy, Situations
-from opegym_core.policies.choices import (
-    ChoicePolicy,
-    Choices,
-    DosePolicy,
-    FixedDosePolicy,
-    FixedDoses,
-)
+from opegym_core.policies.choices import ChoicePolicy, DosePolicy, FixedDosePolicy
 from opegym_core.policies.densities import Densities, Density, is_frozen
+from opegym_core.policies.entries import from_each
 
 # A batch's density is believed if this many of its rows get the same one alone.
 _ROWS_COMPARED = 8
@@ -41,62 +26,33 @@ class RandomFunctionError(OpegymError):
 
 
 def function_policy(
-    function: Callable[[Any], Any], observations: Space, actions: Space, example: object = None
+    function: Callable[[Any], Any],
+    observations: Space,
+    actions: Space,
+    example: object = None,
+    words: str = "The target is a function of one observation.",
 ) -> BasePolicy:
     """Return the policy for a function. An `example` of its results tells densities from doses."""
-    if not isinstance(actions, Box):
-        words = "The target is a function of one observation."
-        return ChoicePolicy(_ChoiceFunction(function, observations, actions), actions, words)
-    if is_frozen(example):
-        words = "The target draws its action from the distribution that the function returns."
+    if isinstance(actions, Box) and is_frozen(example):
+        words += " It draws its action from the distribution that is given for each."
         return DosePolicy(_DensityFunction(function, observations, actions), actions, words)
-    words = "The target takes the action that the function returns for each observation."
-    return FixedDosePolicy(partial(_doses, function, observations), actions, words)
+    if isinstance(actions, Finite) and isinstance(example, list | tuple | np.ndarray):
+        words += f" Its lists follow the order of the actions ({actions})."
+    kind = FixedDosePolicy if isinstance(actions, Box) else ChoicePolicy
+    return kind(_Function(function, observations, actions), actions, words)
 
 
-def entry_for(table: Mapping[Any, Any], observations: Space, observation: Any) -> Any:
-    """Return the dict's value for one observation. One of several parts is keyed by a tuple."""
-    parts = observation.values() if isinstance(observation, dict) else observation
-    key = tuple(parts) if isinstance(observations, spaces.Product) else observation
-    if key not in table and observations == spaces.CONSTANT:
-        raise OpegymError(
-            "The policy depends on the observation, but the log has no observation column. "
-            "Name yours with observation= (--observation on the command line)."
-        )
-    if key not in table:
-        raise OpegymError(f"The policy has no entry for the observation {key!r}.")
-    return table[key]
-
-
-def listed(lists: Sequence[Collection[tuple[Any, Any]]], actions: Space) -> Choices:
-    """Return the choices for some pairs of an action and its probability in each situation."""
-    if not all(lists):
-        raise OpegymError("The policy's probabilities must sum to 1; found an empty dict.")
-    try:
-        named = encode_actions([action for each in lists for action, _ in each], actions)
-    except OpegymError as error:
-        raise OpegymError(
-            f"The policy names an unknown action. {error} "
-            "Declare actions that the log never shows with actions=."
-        ) from error
-    weights = numbers("The policy's probabilities", [p for each in lists for _, p in each])
-    if weights.ndim != 1:
-        raise OpegymError("The policy must give each action one number as its probability.")
-    return Choices.listed([len(each) for each in lists], named, weights)
-
-
-class _ChoiceFunction:
+class _Function:
     """A function from one observation to an action, or to probabilities: a sequence or a dict."""
 
     def __init__(self, function: Callable[[Any], Any], observations: Space, actions: Space) -> None:
         self._function, self._observations, self._actions = function, observations, actions
-        self._count = math.prod(actions.counts or ())
         self._compared: set[int] = set()
 
-    def __call__(self, situations: Situations) -> Choices:
+    def __call__(self, situations: Situations) -> Any:
         space, observation = self._observations, situations.observation
-        if not spaces.is_finite(space):  # Each row gets a draw of its own from a random function.
-            return self._answers(observation)
+        if not spaces.is_finite(space) or isinstance(self._actions, Box):
+            return self._answers(observation)  # Each row gets its own draw from a random function.
         # One call serves all the rows with the same observation.
         index, inverse = np.unique(
             spaces.to_index(space, space.encode(observation)), return_inverse=True
@@ -131,62 +87,15 @@ class _ChoiceFunction:
                 "with a memory as a Policy."
             )
 
-    def _answers(self, observation: Any) -> Choices:
+    def _answers(self, observation: Any) -> Any:
         results = [self._function(value) for value in self._observations.unstack(observation)]
-        in_rows = any(map(self._is_row, results))
-        return self._from_rows(results) if in_rows else self._from_lists(results)
-
-    def _is_row(self, result: Any) -> bool:
-        """Return whether this is a probability for each action. A slate is a sequence too."""
-        if isinstance(result, str | int | Mapping):
-            return False
-        if slate_in(result, self._actions) is not None:
-            return len(result) == self._count and is_distribution(result)
-        if is_slate(self._actions):
-            return hasattr(result, "__len__") and np.size(result) == self._count
-        return bool(np.ndim(result))
-
-    def _is_listed(self, result: Any) -> bool:
-        """Return whether this is {action: probability}. A slate may be a dict too."""
-        return isinstance(result, Mapping) and slate_in(result, self._actions) is None
-
-    def _from_rows(self, results: list[Any]) -> Choices:
-        rows = distributions("The policy function's result", list(map(self._row, results)))
-        if rows.ndim == 2 and rows.shape[1] > self._count:
-            raise miscounted(rows.shape[1], self._actions)
-        if rows.shape[1:] != (self._count,):
-            raise OpegymError(
-                f"The policy must give {self._count} probabilities for each of {len(rows)} "
-                f"observations; found shape {rows.shape}."
-            )
-        return Choices.among(spaces.from_index(self._actions, np.arange(self._count)), rows)
-
-    def _row(self, result: Any) -> Any:
-        return result if self._is_row(result) else self._from_lists([result]).rows(self._actions)[0]
-
-    def _from_lists(self, results: list[Any]) -> Choices:
-        actions = self._actions
-        if any(map(self._is_listed, results)):
-            return listed([x.items() if self._is_listed(x) else [(x, 1)] for x in results], actions)
         try:
-            return Choices.certain(encode_actions(results, actions))
+            return from_each(results, self._actions)
         except OpegymError as error:
             raise OpegymError(
-                "A policy function must return an action, a probability for each action, or "
-                f"{{action: probability}}. {error}"
+                "For each observation, a policy must return an action, a probability for each "
+                f"action, or {{action: probability}}. {error}"
             ) from error
-
-
-def _doses(
-    function: Callable[[Any], Any], observations: Space, situations: Situations
-) -> FixedDoses:
-    chosen = [function(value) for value in observations.unstack(situations.observation)]
-    if chosen and is_frozen(chosen[0]):
-        raise OpegymError(
-            "A function that returns a distribution must do so for every observation, and can "
-            "only be the target for a log."
-        )
-    return FixedDoses(situations.actions.encode(numbers("The policy's actions", chosen)))
 
 
 class _DensityFunction:

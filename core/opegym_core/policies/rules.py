@@ -1,6 +1,5 @@
 """A user's function as a target: one of a single observation, or else a rule over the whole table."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,16 +10,17 @@ import numpy as np
 from opegym_core.arrays import Array
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
-from opegym_core.data.lazy import pd
+from opegym_core.data.lazy import pa, pd
 from opegym_core.data.log import Log
-from opegym_core.data.spaces import Box, Product
-from opegym_core.errors import OpegymError, warn
+from opegym_core.data.spaces import Product
+from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy, Situations
-from opegym_core.policies.columns import by_row
+from opegym_core.policies.classifier import as_given, labels_with_gaps
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.functions import CALLS_COMPARED, RandomFunctionError, function_policy
+from opegym_core.policies.readings import two_readings
 from opegym_core.policies.replay import table_ranks
-from opegym_core.policies.row_arrays import in_table_order
+from opegym_core.policies.row_forms import in_table_order
 
 Function = Callable[[Any], Any]
 
@@ -28,14 +28,10 @@ Function = Callable[[Any], Any]
 _ROWS_TRIED = 16
 # Distributions are slow to freeze, and their parameters show a difference on almost any row.
 _DISTRIBUTIONS_COMPARED = 4
-_TWO_READINGS = (
-    "The policy function works both on one observation and on the whole table, and the answers "
-    "differ, as they do if it takes a column's mean."
-)
 
 
-def from_function(function: Function, log: Log) -> tuple[BasePolicy, bool]:
-    """Return the policy, and whether the function is a rule over the table. That is tried second."""
+def from_function(function: Function, log: Log) -> BasePolicy:
+    """Return the policy for a function of one observation, or else for a rule over the table."""
     observations, actions = log.info.observation_space, log.info.action_space
     rows = np.unique(np.linspace(0, log.steps - 1, _ROWS_TRIED).astype(np.int64))
     seen = observations.decode(log.observation[rows])
@@ -49,24 +45,18 @@ def from_function(function: Function, log: Log) -> tuple[BasePolicy, bool]:
     except RandomFunctionError:
         raise
     except Exception as error:
-        return _as_a_rule(function, log, error), True
-    if (alone := _answers_if_comparing(function, log)) is None:
-        return policy, False
+        return _as_a_rule(function, log, error)
+    if (alone := _answers_if_differing(function, log)) is None:
+        return policy
     if _same(alone, alone[:1]).all():
-        problem = OpegymError("It gives every observation the same answer")
-        return _as_a_rule(function, log, problem), True
-    # Functions for probabilities and doses were released as those of one observation, and stay so.
-    is_row = isinstance(example, Mapping) or np.shape(example) == (math.prod(actions.counts or ()),)
-    if not isinstance(actions, Box) and not is_row:
-        raise OpegymError(
-            f"{_TWO_READINGS} For the whole table, give its result, function(df). For one row at a "
-            "time, give df.apply(function, axis=1)."
-        )
-    warn(
-        f"{_TWO_READINGS} It is read as a function of one observation. For the whole table, give "
-        "its result, function(df)."
+        return _as_a_rule(function, log, OpegymError("It gives every observation the same answer"))
+    raise two_readings(
+        ("a rule over the whole table", "give its result, function(df)"),
+        (
+            "a function of one observation",
+            "give df.apply(function, axis=1), or let it take float() of a number that it reads",
+        ),
     )
-    return policy, False
 
 
 def _as_a_rule(function: Function, log: Log, alone: Exception) -> BasePolicy:
@@ -88,13 +78,8 @@ def _in_words(error: Exception) -> str:
 def from_rule(rule: Function, log: Log) -> BasePolicy:
     """Return the policy for the result of a call on the log's data frame."""
     result, reads_step = _called(rule, log)
-    if isinstance(result, Mapping):
-        result = {key: _in_frame_order(column) for key, column in result.items()}
     source = "the result of the rule, which was called once on the whole table"
-    policy = in_table_order(_in_frame_order(result), log, source, sees_action=False)
-    if (rows := by_row(policy)) is not None:
-        rows.reads_step = reads_step
-    return policy
+    return in_table_order(_in_frame_order(result), log, source, reads_step)
 
 
 def _called(rule: Function, log: Log) -> tuple[Any, bool]:
@@ -102,45 +87,49 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
 
     It gets the masks and the step only if it fails without them, since it may read every column.
     """
-    columns = _visible_columns(log)
+    order, columns = np.argsort(table_ranks(log)), pd.DataFrame(index=range(log.steps))
+    if log.info.observation_space != spaces.CONSTANT or log.info.observation_name != "observation":
+        columns = _observations(log, log.observation)
+    if log.extras is not None:
+        columns = pd.concat([columns, _to_frame(log.extras)], axis=1)
     with suppress(Exception):
-        return rule(_in_table_order(columns, log)), False
+        return rule(columns.iloc[order].reset_index(drop=True)), False
     for role, rows in (("action_mask", log.action_mask), ("step", log.step)):
-        given = {name: x.to_pandas() for name, x in log.columns_of(role).items()}
+        given = dict(_to_frame(pa.table(log.columns_of(role))))
         if rows is not None:
             given.setdefault(role, rows if rows.ndim == 1 else list(rows))
         columns = columns.assign(**{name: x for name, x in given.items() if name not in columns})
         if given and role != "step":
             with suppress(Exception):
-                return rule(_in_table_order(columns, log)), False
-    return rule(_in_table_order(columns, log)), True
+                return rule(columns.iloc[order].reset_index(drop=True)), False
+    return rule(columns.iloc[order].reset_index(drop=True)), True
+
+
+def _to_frame(table: Any) -> Any:
+    return table.replace_schema_metadata().to_pandas()
+
+
+def _observations(log: Log, rows: Array) -> Any:
+    """Return observations as the columns of the user's table, with its gaps and flags."""
+    space, name = log.info.observation_space, log.info.observation_name
+    frame = as_frame(space, rows, name)
+    for column, labels in labels_with_gaps(space, name).items():
+        frame[column] = as_given(frame[column], labels).infer_objects()
+    return frame
 
 
 def _in_frame_order(result: Any) -> Any:
     """Return the rows by their index, since a rule that sorts or groups changes their order."""
+    if isinstance(result, Mapping):
+        return {key: _in_frame_order(column) for key, column in result.items()}
     if not hasattr(result, "sort_index"):
         return result
     ordered = result.set_axis(result.index.get_level_values(-1)).sort_index()
     return ordered if np.array_equal(ordered.index, np.arange(len(ordered))) else result
 
 
-def _visible_columns(log: Log) -> Any:
-    """Return what a target may know: the observation and the other columns."""
-    space, frames = log.info.observation_space, [pd.DataFrame(index=range(log.steps))]
-    name = log.info.observation_name
-    if space != spaces.CONSTANT or name != "observation":
-        frames.append(as_frame(space, log.observation, name))
-    if log.extras is not None:
-        frames.append(log.extras.to_pandas(ignore_metadata=True))
-    return pd.concat(frames, axis=1)
-
-
-def _in_table_order(frame: Any, log: Log) -> Any:
-    return frame.iloc[np.argsort(table_ranks(log))].reset_index(drop=True)
-
-
-def _answers_if_comparing(function: Function, log: Log) -> Array | None:
-    """Return its answers for single observations, if in a frame they depend on the other rows.
+def _answers_if_differing(function: Function, log: Log) -> Array | None:
+    """Return its answers for single observations, if it also works on a frame and differs there.
 
     A NumPy number has a mean, so `df["x"] > df["x"].mean()` runs on one row and is never true.
     """
@@ -150,31 +139,33 @@ def _answers_if_comparing(function: Function, log: Log) -> Array | None:
     if not has_columns and (space.width > 1 or log.info.environment is not None):
         return None
     rows = np.unique(np.linspace(0, log.steps - 1, CALLS_COMPARED).astype(np.int64))
-    observation = log.observation[rows]
-    frame = as_frame(space, observation, log.info.observation_name)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _compared(function, frame, space.unstack(space.decode(observation)))
+        with warnings.catch_warnings(action="ignore"):
+            return _compared(function, log, log.observation[rows])
     except Exception:  # Most functions of one observation fail on a frame, in any way.
         return None
 
 
-def _compared(function: Function, frame: Any, values: list[Any]) -> Array | None:
-    first, second = function(frame.copy()), function(frame.copy())
-    together, again = _by_row(first, len(frame)), _by_row(second, len(frame))
-    if together is None or again is None or not _same(together, again).all():
+def _compared(function: Function, log: Log, rows: Array) -> Array | None:
+    space = log.info.observation_space
+    first, second = function(_observations(log, rows)), function(_observations(log, rows))
+    if not any(part.shape[:1] == (len(rows),) for part in _parts(first)):
+        return None
+    together = _by_row(first, len(rows))
+    if not _same(together, _by_row(second, len(rows))).all():
         return None  # A random function differs from itself too.
+    is_constant = _same(together, together[:1]).all()
     if is_frozen(first):
-        together, values = together[:_DISTRIBUTIONS_COMPARED], values[:_DISTRIBUTIONS_COMPARED]
-    alone = np.array([_flat(function(value)) for value in values])
+        together, rows = together[:_DISTRIBUTIONS_COMPARED], rows[:_DISTRIBUTIONS_COMPARED]
+    alone = np.vstack([_by_row(function(x), 1) for x in space.unstack(space.decode(rows))])
     if alone.shape != together.shape or (agree := _same(alone, together).all(axis=1)).all():
         return None
+    if is_constant and not _same(alone, alone[:1]).all():
+        return None  # It looks for a label, such as "(missing)", that a frame does not show.
     # Python and pandas also differ on a single row, as in True + True.
     row = int(agree.argmin())
-    if _same(_flat(function(frame.iloc[[row]])), together[row]).all():
-        return None
-    return alone
+    single = as_frame(space, rows[[row]], log.info.observation_name)
+    return None if _same(_by_row(function(single), 1), together[row]).all() else alone
 
 
 def _parts(result: Any) -> list[Array]:
@@ -186,23 +177,10 @@ def _parts(result: Any) -> list[Array]:
     return [np.asarray(result)]
 
 
-def _flat(result: Any) -> Array:
-    return np.concatenate([part.ravel() for part in _parts(result)])
-
-
-def _by_row(result: Any, rows: int) -> Array | None:
-    """Return a rule's result by (row, entry), or None if no part of it has a value for each row."""
-    parts = _parts(result)
-    if not any(part.shape[:1] == (rows,) for part in parts):
-        return None
-    return np.hstack(
-        [
-            part.reshape(rows, -1)
-            if part.shape[:1] == (rows,)
-            else np.tile(part.ravel(), (rows, 1))
-            for part in parts
-        ]
-    )
+def _by_row(result: Any, rows: int) -> Array:
+    """Return a result by (row, entry). A part without a value for each row is repeated."""
+    parts = (x if x.shape[:1] == (rows,) else np.tile(x.ravel(), rows) for x in _parts(result))
+    return np.hstack([part.reshape(rows, -1) for part in parts])
 
 
 def _same(a: Array, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Policies over discrete actions that are given as tables, or as one action."""
+"""Policies that are stored as tables: one row for all observations, or one for each."""
 
 from abc import abstractmethod
 from functools import cached_property, partial
@@ -6,41 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import (
-    Array,
-    BoolArray,
-    Categorical,
-    FloatArray,
-    IntArray,
-    distributions,
-    is_distribution,
-    numbers,
-)
+from opegym_core.arrays import Array, BoolArray, Categorical, FloatArray, IntArray, distributions
 from opegym_core.data import spaces
-from opegym_core.data.spaces import Box, Finite, Space
-from opegym_core.errors import NotApplicableError, OpegymError, unknown
-from opegym_core.policies.actions import (
-    AS_A_DOSE,
-    is_slate,
-    lies_between,
-    miscounted,
-    number_in,
-    refuse_short_slate,
-)
-from opegym_core.policies.base import Policy, Situations
-from opegym_core.policies.choices import ChoicePolicy, Choices
+from opegym_core.data.spaces import Space
+from opegym_core.errors import OpegymError
+from opegym_core.policies.base import BasePolicy, Policy, Situations
+from opegym_core.policies.choices import Choices, policy_class
 
 # Up to here, writing a table out in full is cheap and makes looking it up fastest.
 _MOST_ENTRIES_IN_FULL = 1_000_000
-FORMS = (
-    "A policy may be an action to always take, a probability for each action, an action for each "
-    "observation, a table of probabilities by observation and action, a dict, a function, a Policy, "
-    "a classifier, a Stable-Baselines3 model or a name. For a log it may also be columns, or "
-    "values for each row."
-)
-ONE_EACH = "The target is read as one action for each observation."
-# A description lists the probabilities of at most this many actions.
-_MOST_NAMED = 6
 
 
 class _Gathered(Policy):
@@ -172,143 +146,25 @@ class StatePolicy:
         return np.broadcast_to(self._table, (states, observations, actions))
 
 
-def from_table(given: Any, observations: Space, actions: Space) -> Policy:
-    """Return the policy for an action or its name, "uniform", or an array."""
-    if isinstance(given, str):
-        if given == "uniform":
-            return _uniform(actions)
-        given = action_named(given, actions)
-    elif hasattr(given, "__len__"):
-        try:
-            return _array(given, observations, actions)
-        except NotApplicableError:
-            raise
-        except OpegymError as error:
-            raise OpegymError(f"{error} {FORMS}") from error
-    if (index := index_of(given, actions)) is None:
-        found = f"{FORMS} Found {given!r}, and the actions are {actions}."
-        raise OpegymError(f"{found} {AS_A_DOSE}" if lies_between(given, actions) else found)
-    row = np.zeros(spaces.size(actions))
-    row[index] = 1
-    return constant(row, actions)
-
-
-def action_named(text: str, actions: Space) -> object:
-    """Return the action that a name stands for. The command line gives numbers as text too."""
-    labels = {str(label): label for label in getattr(actions, "labels", ())}
-    if text in labels:
-        return labels[text]
-    number = number_in(text)
-    if number is not None and (isinstance(actions, Box) or lies_between(number, actions)):
-        return number
-    if is_slate(actions) and text in map(str, getattr(actions.parts[0], "labels", ())):
-        refuse_short_slate([text], actions)
-    raise unknown("policy", text, ["uniform", *labels])
-
-
-def index_of(action: Any, actions: Space) -> int | None:
-    """Return a single action's index among the labels, or None if it is not one of them."""
-    if not isinstance(actions, Finite) or np.ndim(action):
-        return None
-    label = np.asarray(action).item()
-    label = str(label) if isinstance(actions.labels[0], str) else label
-    return actions.labels.index(label) if label in actions.labels else None
-
-
-def constant(row: FloatArray, actions: Space) -> Policy:
-    """Return the policy with these probabilities, and a description that names them."""
-    taken = np.flatnonzero(row)
-    if len(taken) > _MOST_NAMED:
-        words = "The target has the same probability for each action on every row, as given."
-        return ConstantPolicy(row, words)
-    names = [spaces.in_words(actions, action) for action in spaces.from_index(actions, taken)]
-    if len(taken) == 1:
-        return ConstantPolicy(row, f"The target always takes {names[0]}.")
-    shares = [f"{name} with probability {p:.3g}" for name, p in zip(names, row[taken], strict=True)]
-    return ConstantPolicy(row, f"On every row the target takes {', '.join(shares)}.")
-
-
-def _uniform(actions: Space) -> Policy:
-    count, words = spaces.size(actions), "The target takes every action with equal probability."
-    if index_of("uniform", actions) is not None:
-        words = (
-            "The target 'uniform' is read as equal probabilities. For the action of that name, "
-            "give {'uniform': 1}."
-        )
-    return ConstantPolicy(np.full(count, 1 / count), words)
-
-
-def _array(given: Any, observations: Space, actions: Space) -> Policy:
-    """Return numbers as probabilities if they can be, and otherwise as one action an observation."""
-    has_names = isinstance(actions, Finite) and isinstance(actions.labels[0], str)
-    if has_names and len(given) in (observations.counts or ())[:1]:
-        named = _actions_by_observation(np.array(given, dtype=object), observations, actions)
-        if named is not None:
-            return _one_each(named, observations, actions)
-    table, count = numbers("The policy's table", given), spaces.size(actions)
-    chosen = _actions_by_observation(table, observations, actions)
-    if table.shape == (count,) and (chosen is None or is_distribution(table)):
-        policy = constant(distributions("The policy's probabilities", table), actions)
-        if chosen is not None and count > 1:
-            policy.description = (
-                "The target is read as a probability for each action, whatever is observed. For "
-                "one action for each observation, give a dict or a table of probabilities."
-            )
-        return policy
-    if chosen is not None:
-        return _one_each(chosen, observations, actions)
-    is_row = table.ndim == 1 or (table.ndim > 1 and table.shape[-1] > count)
-    if is_row and is_distribution(table[(0,) * (table.ndim - 1)]):
-        raise miscounted(table.shape[-1], actions)
-    if not spaces.is_finite(observations):
-        raise NotApplicableError(
-            f"The policy has shape {table.shape}, which is neither a probability for each of the "
-            f"{count:,} actions nor a value for each row. A table by observation needs discrete "
-            f"observations; found {observations}."
-        )
-    full = TablePolicy(table, observations, count)
-    axes = "step, observation" if full.uses_step else "observation"
-    full.description = f"The target is a table of probabilities by {axes} and action."
-    return full
-
-
-def _actions_by_observation(table: Array, observations: Space, actions: Space) -> IntArray | None:
-    """Return the actions' indices, if the table has an action for each observation."""
-    if table.shape != observations.counts or not isinstance(actions, Finite):
-        return None
-    try:
-        return actions.encode(table)
-    except (OpegymError, TypeError):
-        return None
-
-
-def _one_each(chosen: IntArray, observations: Space, actions: Space) -> Policy:
-    policy = by_observation(Choices.certain(chosen), observations, actions)
-    policy.description = ONE_EACH
-    return policy
-
-
 def by_observation(
-    choices: Choices, observations: Space, actions: Space, known: BoolArray | None = None
-) -> Policy:
-    """Return the policy with these choices for each observation. It is uniform if not `known`."""
-    states, count = spaces.size(observations), spaces.size(actions)
+    each: Any, observations: Space, actions: Space, known: BoolArray | None = None
+) -> BasePolicy:
+    """Return the policy with a distribution for each observation. It is uniform if not `known`."""
+    states = spaces.size(observations)
     known = np.ones(states, dtype=bool) if known is None else known
-    if states * count > _MOST_ENTRIES_IN_FULL:
-        return ChoicePolicy(partial(_looked_up, choices, observations, known), actions)
-    table = _uniform_unless(known, choices.rows(actions))
-    return TablePolicy(table.reshape(*spaces.table_shape(observations), -1), observations, count)
+    if not isinstance(each, Choices) or states * spaces.size(actions) > _MOST_ENTRIES_IN_FULL:
+        return policy_class(each, actions)(partial(_looked_up, each, observations, known), actions)
+    table = _uniform_unless(known, each.rows(actions))
+    shape = (*spaces.table_shape(observations), -1)
+    return TablePolicy(table.reshape(shape), observations, spaces.size(actions))
 
 
-def _looked_up(choices: Choices, space: Space, known: BoolArray, situations: Situations) -> Choices:
-    index, actions = (
-        spaces.to_index(space, space.encode(situations.observation)),
-        situations.actions,
-    )
+def _looked_up(each: Any, space: Space, known: BoolArray, situations: Situations) -> Any:
+    index = spaces.to_index(space, space.encode(situations.observation))
     if known[index].all():
-        return choices.take(index)
-    rows = _uniform_unless(known[index], choices.take(index).rows(actions))
-    return Choices.among(spaces.from_index(actions, np.arange(rows.shape[1])), rows)
+        return each.take(index)
+    rows = each.take(index).rows(situations.actions)
+    return Choices.over(situations.actions, _uniform_unless(known[index], rows))
 
 
 def _uniform_unless(known: BoolArray, rows: FloatArray) -> FloatArray:

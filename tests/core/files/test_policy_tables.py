@@ -62,7 +62,7 @@ def test_tables_as_people_save_them(read, text, spaces, expected):
 def test_the_logs_own_names_settle_which_column_is_which(read):
     text = "dose,stage\n1,0\n2,1\n0,2\n"
     assert choices(read(text, NUMBERS, ("stage", "dose"))) == SHIFT
-    with pytest.raises(OpegymError, match="'dose', 'stage' could hold the actions"):
+    with pytest.raises(OpegymError, match=r"actions in 'dose'.*actions in 'stage'"):
         read(text, NUMBERS)
 
 
@@ -76,9 +76,9 @@ def test_tables_without_observations(read):
 @pytest.mark.parametrize(
     ("text", "spaces", "message"),
     [
-        ("severity,new,old\nill,treat,wait\nwell,wiat,wait\n", WORDS, "'new', 'old' could hold"),
-        ("s,rank,action\n0,2,1\n1,0,2\n2,1,0\n", NUMBERS, "could hold the observations"),
-        (pd.Series([1, 1, 1]).to_csv(), NUMBERS, "only ones"),
+        ("severity,new,old\nill,treat,wait\nwell,wiat,wait\n", WORDS, "actions in 'new'.*in 'old'"),
+        ("s,rank,action\n0,2,1\n1,0,2\n2,1,0\n", NUMBERS, "observations in 's'.*in 'rank'"),
+        (pd.Series([1, 1, 1]).to_csv(), NUMBERS, "probabilities in '0'.*actions in '0'"),
         (",s,action,q\n0,0,0,0.5\n1,0,1,0.5\n", NUMBERS, "two different rows for 0.*line 3"),
         ("state,action\n0,1\n1,\n", NUMBERS, "'action', line 3"),
         ("state,treat,Treat\nill,1,0\n", WORDS, "two columns for one action"),

@@ -52,9 +52,15 @@ def test_two_meaningful_readings_are_refused():
         target_policy(CHOICES, rule)
 
 
-def test_a_form_of_the_first_release_keeps_its_reading():
-    with pytest.warns(UserWarning, match="read as a function of one observation"):
-        doses = drawn(DOSES, lambda o: np.mean([o["x"], o["y"]]) * o["x"])
+def test_two_readings_of_doses_are_refused_and_each_can_be_written():
+    def function(o):
+        return np.mean([o["x"], o["y"]]) * o["x"]
+
+    with pytest.raises(opegym.OpegymError, match=r"function\(df\).*df.apply"):
+        target_policy(DOSES, function)
+    whole = TABLE[["x", "y"]].to_numpy().mean() * TABLE.x
+    assert drawn(DOSES, function(TABLE)) == pytest.approx(whole)
+    doses = drawn(DOSES, TABLE.apply(function, axis=1))
     assert doses == pytest.approx((TABLE.x + TABLE.y) / 2 * TABLE.x)
 
 

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,9 +9,6 @@ from opegym.targets import target_policy
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import ColumnPolicy
 from opegym_core.policies.replay import replay
-
-# The table is shuffled on purpose, and its columns keep that order.
-pytestmark = pytest.mark.filterwarnings("ignore:The target's index is out of order")
 
 COLUMNS = {"episode": "patient", "step": "visit", "observation": "age", "action": "care"}
 
@@ -36,7 +31,7 @@ def visits():
             "p_logged": np.where(treated, age / 100, 1 - age / 100),
         }
     )
-    return frame.sample(frac=1, random_state=0)
+    return frame.sample(frac=1, random_state=0).reset_index(drop=True)
 
 
 TABLE = visits()
@@ -131,9 +126,11 @@ def test_one_column_of_chances_is_unclear_with_two_actions(form):
         target_policy(LOG, form)
 
 
-def test_with_more_actions_it_is_the_chance_of_the_logged_one():
+def test_with_more_actions_it_must_be_marked_as_the_chance_of_the_logged_one():
     log = opegym.read_log(TABLE, **COLUMNS, actions=["refer", "treat", "wait"])
-    policy = target_policy(log, "p_logged")
+    with pytest.raises(opegym.OpegymError, match=r"\{'probability': column\}"):
+        target_policy(log, "p_logged")
+    policy = target_policy(log, {"probability": "p_logged"})
     assert "probability of the logged action" in policy.description
     assert taken(policy, log) == pytest.approx(taken(target_policy(log, by_age), log))
     with pytest.raises(NotApplicableError, match="Use 'wpdis'"):
@@ -192,20 +189,17 @@ def test_a_missing_value_names_the_table_row():
             target_policy(LOG, form)
 
 
-def test_an_index_out_of_order_is_pointed_out_at_the_callers_line():
+def test_an_index_out_of_order_has_two_readings():
     doses = opegym.read_log(TABLE.assign(care=TABLE.p_treat), **COLUMNS)
-    forms = [(LOG, TABLE.advice), (LOG, CHANCES), (LOG, {"wait": TABLE.p_wait})]
-    for log, form in [*forms, (doses, stats.norm(TABLE.p_wait, 0.5))]:
-        with pytest.warns(UserWarning, match=r"\.to_numpy\(\).*\.sort_index\(\)") as caught:
+    by_age = TABLE.sort_values("age")
+    forms = [(LOG, by_age.advice), (LOG, CHANCES[::-1]), (LOG, {"wait": by_age.p_wait})]
+    for log, form in [*forms, (doses, stats.norm(by_age.p_wait, 0.5))]:
+        with pytest.raises(opegym.OpegymError, match=r"\.to_numpy\(\).*\.sort_index\(\)"):
             target_policy(log, form)
-        assert [warning.filename for warning in caught] == [__file__]
-    with warnings.catch_warnings(action="error"):
-        for form in (
-            TABLE.advice.to_numpy(),
-            TABLE.advice.sort_index(),
-            OVER_60["rule that sorts"],
-        ):
-            target_policy(LOG, form)
+    restored = target_policy(LOG, by_age.advice.sort_index())
+    assert (taken(restored, LOG) == taken(target_policy(LOG, over_60), LOG)).all()
+    alike = target_policy(LOG, by_age.assign(advice="wait").advice)
+    assert (taken(alike, LOG) == taken(target_policy(LOG, "wait"), LOG)).all()
 
 
 @pytest.mark.parametrize("form", [("e",), ["e"], "e", {"s1": "e"}, {"s1": "new"}, lambda _: ("e",)])

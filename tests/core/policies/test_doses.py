@@ -13,7 +13,7 @@ def doses():
     x, dose = rng.uniform(1, 2, 200), rng.normal(2, 1, 200)
     rows = {"episode": np.arange(200) // 2, "step": np.arange(200) % 2, "x": x, "action": dose}
     rows |= {"reward": dose, "twice": 2 * x, "q": stats.norm.pdf(dose, 2 * x, 0.5)}
-    return pd.DataFrame(rows).sample(frac=1, random_state=0)
+    return pd.DataFrame(rows).sample(frac=1, random_state=0).reset_index(drop=True)
 
 
 TABLE = doses()
@@ -30,7 +30,6 @@ def on(log, form):
 @pytest.mark.parametrize(
     "form", ["twice", ["twice"], TABLE.twice, lambda x: 2 * x, lambda df: 2 * df["x"]]
 )
-@pytest.mark.filterwarnings("ignore:The target's index is out of order")
 def test_a_dose_for_each_row(form):
     policy, situations = on(RESAMPLE, form)
     assert policy.deterministic
@@ -51,13 +50,11 @@ def test_a_constant_dose(form):
         stats.norm(TABLE.twice, scale=0.5),
         lambda x: stats.norm(2 * x, 0.5),
         lambda x: stats.norm(2 * float(x), 0.5) if x > 1.5 else stats.norm(loc=2 * x, scale=0.5),
-        lambda x: stats.norm(x + np.mean(x), 0.5),  # This would mean something else on a batch.
+        lambda x: stats.norm(x + x.ravel().mean(), 0.5),  # This means something else on a batch.
         lambda x: stats.multivariate_normal(2 * x, 0.25),
         lambda df: stats.norm(df.twice, 0.5),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The policy function works both")
-@pytest.mark.filterwarnings("ignore:The target's index is out of order")
 def test_a_distribution_for_each_row(form):
     policy, situations = on(RESAMPLE, form)
     assert not policy.deterministic
@@ -99,6 +96,5 @@ def test_bad_distributions(form, words):
 @pytest.mark.parametrize("form", [2.5, "2.5", "twice", lambda x: 2.5, stats.norm(2, 1)])
 def test_whole_doses_are_labels_and_the_error_says_how_to_change_that(form):
     whole = TABLE.assign(action=TABLE.action.round())
-    with pytest.raises(opegym.OpegymError, match="store them as non-integers"):
+    with pytest.raises(opegym.OpegymError, match="doses=True"):
         target_policy(opegym.read_log(whole, observation="x"), form)
-    target_policy(opegym.read_log(whole.assign(action=whole.action + 1e-9), observation="x"), form)

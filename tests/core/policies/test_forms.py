@@ -1,10 +1,9 @@
 import gymnasium as gym
 import numpy as np
-import pandas as pd
 import pytest
 
 import opegym
-from support import FIX_IF_HOT, maintenance
+from support import maintenance
 
 ACTIONS = np.array([0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0])
 
@@ -40,30 +39,12 @@ def test_a_continuous_action_to_always_take():
         opegym.collect(env, [2.5], 1)
 
 
-def test_two_readings_keep_the_first_and_the_result_says_which(log):
-    env = maintenance()
-    assert opegym.true_value(env, [0, 1]) == opegym.true_value(env, "always-fix")
-    assert "read as a probability for each action" in said(log, [0, 1])
-    assert opegym.true_value(env, {0: 0, 1: 1}) == opegym.true_value(env, FIX_IF_HOT)
-    assert "read as {observation: action}" in said(log, {0: 0, 1: 1})
-    assert "read as one action for each observation" in said(log, [1, 1])
-
-
 @pytest.mark.parametrize("form", [[0.3, 0.7], {0: 0.3, 1: 0.7}])
 def test_one_reading_needs_no_remark(log, form):
     assert opegym.true_value(maintenance(), form) == pytest.approx(
         opegym.true_value(maintenance(), [[0.3, 0.7]] * 2)
     )
     assert "read as" not in said(log, form)
-
-
-def test_a_name_that_is_also_an_action():
-    rows = {"action": ["uniform", "treat"], "reward": [0, 4], "propensity": [0.5, 0.5]}
-    log = opegym.read_log(pd.DataFrame(rows | {"treat": ["uniform", "uniform"]}))
-    assert opegym.evaluate(log, "uniform", method="is").value == 2
-    assert "equal probabilities" in said(log, "uniform")
-    assert opegym.evaluate(log, "treat", method="is").value == 0
-    assert "column of that name" in said(log, "treat")
 
 
 def test_a_list_of_tables_as_long_as_the_horizon_says_that_it_is_by_step():

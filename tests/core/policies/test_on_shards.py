@@ -57,6 +57,7 @@ def both(path, **columns):
         ["pa", "pb", "pc"],
         lambda df: df[["pa", "pb", "pc"]].to_numpy(),
         MATRIX,
+        MATRIX[:, :, None],
         TABLE.by_state_at_first,
         {"probability": MATRIX[:, 0]},
         lambda df: {"probability": df.pa},
@@ -109,10 +110,9 @@ def test_one_late_row_that_does_not_follow_it_rules_the_model_out(path):
 def test_a_column_is_not_actions_in_one_shard_and_probabilities_in_another(tmp_path):
     TABLE.assign(action=TABLE.action.map("abc".index)).to_parquet(tmp_path / "visits.parquet")
     in_memory, scanned = both(tmp_path)
-    with pytest.raises(opegym.OpegymError, match=r"\{'probability': column\}"):
-        opegym.evaluate(scanned, "logged", method="pdis")
-    found = opegym.evaluate(scanned, {"probability": "logged"}, method="pdis")
-    assert found.value == pytest.approx(opegym.evaluate(in_memory, "logged", method="pdis").value)
+    for log in (in_memory, scanned):
+        with pytest.raises(opegym.OpegymError, match=r"\{'probability': column\}"):
+            opegym.evaluate(log, "logged", method="pdis")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ Columns are matched by name. Any others are known by the labels that they hold, 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import values
 from opegym_core.files.reading.table import Table, is_missing
+from opegym_core.policies.forms import NO_OBSERVATION_COLUMN
+from opegym_core.policies.readings import Reading, only_reading, two_readings
 
 STANDARD_NAMES = ("observation", "action")
 _CHANCE_NAMES = ("probability", "prob", "p", "chance", "propensity")
@@ -45,7 +48,7 @@ class Labels:
 
 
 def from_table(table: Table, observations: Space, actions: Space, names: tuple[str, str]) -> object:
-    """Read observation columns, with either a column for each action or one column of actions."""
+    """Return the policy in observation columns, and a column for each action or one of actions."""
     if not len(table.data):
         raise OpegymError("The policy's table has a header but no rows.")
     labels = Labels(actions)
@@ -54,27 +57,32 @@ def from_table(table: Table, observations: Space, actions: Space, names: tuple[s
     by_action = [name for name in columns if labels.typed(name) in labels.exact]
     if len({labels.typed(name) for name in by_action}) < len(by_action):
         raise OpegymError(f"The policy's table has two columns for one action: {by_action}.")
-    chosen = _named(table, names[1], "action")
-    if by_action == ["0"] and chosen is None and _is_series(table, labels):
-        chosen = "0"
-    if chosen is not None and len(by_action) < 2:
-        return _by_action_column(table, observations, labels, names[0], [chosen], columns)
-    if not by_action:
-        holding = [name for name in columns if _holds_actions(table, name, observations, labels)]
-        return _by_action_column(table, observations, labels, names[0], holding, columns)
+    keys, named = _named_keys(table, observations, names[0]), _named(table, names[1], "action")
+    columns = [name for name in columns if name not in keys and name != named]
 
-    others = [name for name in columns if name not in (*by_action, chosen)]
-    rows = _probabilities(table, by_action, labels, others)
-    if len(rows) == 1 and (not others or observations == spaces.CONSTANT):
-        return rows[0]
-    if not others:
-        in_order = [[row.get(label, 0.0) for label in labels.exact] for row in rows]
-        return _by_position(table, np.array(in_order), observations)
-    return _keyed(table, _key_columns(table, observations, names[0], others), observations, rows)
+    def read(used: list[str], entries: Callable[[], list[dict[object, float]]]) -> object:
+        others = [name for name in columns if name not in used]
+        return _by_observation(table, entries(), observations, labels, keys, others)
+
+    readings = []
+    if len(by_action) > 1 or (by_action and named is None):
+        chances = partial(_probabilities, table, by_action, labels, columns)
+        meaning, spelling = f"probabilities in {listing(by_action)}", "give each action a column"
+        readings.append(Reading(meaning, spelling, partial(read, by_action, chances)))
+    if len(by_action) < 2:
+        for name in [named] if named else _holding_actions(table, columns, observations, labels):
+            chosen = partial(read, [name], partial(_actions, table, name, labels, columns))
+            readings.append(Reading(f"actions in {name!r}", "name that column 'action'", chosen))
+    if not readings:
+        raise OpegymError(
+            f"A policy's table needs a column for each action ({listing(labels.exact)}), or one "
+            f"column that holds only those; found {listing(table.data.column_names)}."
+        )
+    return only_reading(readings, np.array_equal)
 
 
 def bare_numbers(table: Table, columns: Sequence[str], observations: Space) -> FloatArray:
-    """Return a table with no labels, whose rows and columns are in sorted order."""
+    """Return a bare table, whose rows and columns are in the order of the log's labels."""
     numbers = np.column_stack([values.floats(table, name) for name in columns])
     return _by_position(table, numbers, observations)
 
@@ -103,87 +111,43 @@ def _parts(observations: Space) -> Sequence[Space]:
     return observations.parts if isinstance(observations, Product) else [observations]
 
 
-def _is_series(table: Table, actions: Labels) -> bool:
-    """pandas heads a Series' values with 0, which may also head the chances of the action 0."""
-    if not all(actions.found(table, "0")):
-        return False
-    if set(actions.column(table, "0")) == {1}:
-        raise OpegymError(
-            "The policy's column '0' holds only ones, which may be the action 1 or the "
-            "probability of the action 0. Name it 'action', or add a column for each action."
-        )
-    return True
-
-
-def _holds_actions(table: Table, name: str, observations: Space, actions: Labels) -> bool:
-    """A misspelt action must not hand the role to another column, so some actions are enough."""
-    found = actions.found(table, name)
-    if _INDEX.fullmatch(name) or not any(found):
-        return False
-    return all(found) or not any(any(Labels(x).found(table, name)) for x in _parts(observations))
+def _holding_actions(
+    table: Table, columns: Sequence[str], observations: Space, actions: Labels
+) -> Iterator[str]:
+    """Yield the columns with some actions, since a misspelt one must not hand on the role."""
+    for name in columns:
+        found = actions.found(table, name)
+        may_be_key = any(any(Labels(part).found(table, name)) for part in _parts(observations))
+        if not _INDEX.fullmatch(name) and (all(found) or (any(found) and not may_be_key)):
+            yield name
 
 
 def _probabilities(
-    table: Table, columns: Sequence[str], actions: Labels, others: Sequence[str]
+    table: Table, used: Sequence[str], actions: Labels, columns: Sequence[str]
 ) -> list[dict[object, float]]:
-    chances = np.column_stack([values.floats(table, name) for name in columns])
+    chances = np.column_stack([values.floats(table, name) for name in used])
     chances[np.isnan(chances)] = 0
     if (wrong := ~(np.abs(chances.sum(axis=1) - 1) <= SUM_TOLERANCE)).any():
-        first = int(wrong.argmax())
+        first, others = int(wrong.argmax()), [name for name in columns if name not in used]
         rest = f" The other columns name no action: {listing(others)}." if others else ""
         raise OpegymError(
             f"The policy's probabilities in {table.where(first)} sum to "
             f"{chances[first].sum():.6g}, and must sum to 1. A blank counts as 0.{rest}"
         )
-    labels = [actions.typed(name) for name in columns]
+    labels = [actions.typed(name) for name in used]
     return [dict(zip(labels, row, strict=True)) for row in chances]
 
 
-def _by_action_column(
-    table: Table,
-    observations: Space,
-    actions: Labels,
-    observation_name: str,
-    candidates: Sequence[str],
-    columns: Sequence[str],
-) -> object:
-    """Take each candidate for the column of actions, and return the policy if only one results."""
-    named_keys = _named_keys(table, observations, observation_name)
-    if (chance := _named(table, *_CHANCE_NAMES)) is not None and chance not in named_keys:
+def _actions(
+    table: Table, name: str, actions: Labels, columns: Sequence[str]
+) -> list[dict[object, float]]:
+    if (chance := _named(table, *_CHANCE_NAMES)) is not None and chance in columns:
         advice = (
             "A column of actions takes each for certain. For chances, give each action a column."
         )
         table.refuse(chance, values.floats(table, chance) != 1, advice)
-    policies: dict[str, Any] = {}
-    problem = OpegymError(
-        f"A policy's table needs a column for each action ({listing(actions.exact)}), or one "
-        f"column that holds only those; found {listing(columns)}."
-    )
-    # The last column is the likeliest, so its problem is the one that is told.
-    for chosen in (name for name in candidates if name not in named_keys):
-        rows = [{action: 1.0} for action in actions.column(table, chosen)]
-        others = [name for name in columns if name != chosen]
-        try:
-            table.refuse(chosen, is_missing(table.column(chosen)), "Every row needs an action.")
-            if len(rows) == 1 and observations == spaces.CONSTANT:
-                policies[chosen] = rows[0]
-            else:
-                keys = _key_columns(table, observations, observation_name, others)
-                policies[chosen] = _keyed(table, keys, observations, rows)
-        except _UnclearError:
-            raise
-        except OpegymError as error:
-            problem = error
-    if not policies:
-        raise problem
-    first, *rest = policies.values()
-    if any(policy != first for policy in rest):
-        raise _unclear("actions", list(policies), "action")
-    return first
-
-
-class _UnclearError(OpegymError):
-    """Several columns fit one role."""
+    table.refuse(name, is_missing(table.column(name)), "Every row needs an action.")
+    return [{action: 1.0} for action in actions.column(table, name)]
 
 
 def _named_keys(table: Table, observations: Space, name: str) -> list[str | None]:
@@ -194,54 +158,50 @@ def _named_keys(table: Table, observations: Space, name: str) -> list[str | None
     return [table.find(part) for part in names]
 
 
-def _key_columns(table: Table, observations: Space, name: str, others: Sequence[str]) -> list[str]:
-    """Return the column of each part of the observation. Parts without a name go in order."""
-    keys = _named_keys(table, observations, name)
-    unnamed = [Labels(p) for p, key in zip(_parts(observations), keys, strict=True) if key is None]
-    holding = [
-        column
-        for column in others
-        if column not in keys and any(any(labels.found(table, column)) for labels in unnamed)
-    ]
-    if len(holding) > len(unnamed):
-        holding = [column for column in holding if not _INDEX.fullmatch(column)] or holding
-    if len(holding) > len(unnamed):
-        raise _unclear("observations", holding, name)
-    if len(holding) < len(unnamed):
-        if observations == spaces.CONSTANT:
-            raise OpegymError(
-                "The policy depends on the observation, but the log has no observation column. "
-                "Name yours with observation= (--observation on the command line)."
-            )
-        raise OpegymError(
-            f"A policy's table needs {len(keys)} column(s) with the observations, which are "
-            f"{observations}; found {listing(table.data.column_names)}."
-        )
-    return [key or holding.pop(0) for key in keys]
-
-
-def _unclear(what: str, columns: Sequence[str], name: str) -> _UnclearError:
-    return _UnclearError(
-        f"Each of the policy's columns {listing(columns)} could hold the {what}. "
-        f"Name the right one {name!r}, or as in the log."
-        + " Columns of probabilities are named after their actions."
-        * (what == "actions")
-    )
-
-
-def _keyed(
-    table: Table, keys: Sequence[str], observations: Space, rows: Sequence[object]
-) -> dict[Any, object]:
-    columns = [
-        Labels(part).column(table, name)
-        for name, part in zip(keys, _parts(observations), strict=True)
-    ]
+def _by_observation(
+    table: Table,
+    entries: list[dict[object, float]],
+    observations: Space,
+    actions: Labels,
+    keys: list[str | None],
+    others: Sequence[str],
+) -> object:
+    """Return the rows' entries by their observations, or by their places if no column has those."""
+    has_no_keys = not others and not any(keys)
+    if len(entries) == 1 and (has_no_keys or observations == spaces.CONSTANT):
+        return entries[0]
+    if has_no_keys and len(entries[0]) > 1:
+        rows = [[entry.get(label, 0.0) for label in actions.exact] for entry in entries]
+        return _by_position(table, np.array(rows), observations)
+    pairs = zip(_key_columns(table, observations, keys, others), _parts(observations), strict=True)
+    columns = [Labels(part).column(table, name) for name, part in pairs]
     found = zip(*columns, strict=True) if isinstance(observations, Product) else columns[0]
     policy: dict[Any, object] = {}
-    for place, (key, row) in enumerate(zip(found, rows, strict=True)):
-        if policy.setdefault(key, row) != row:
+    for place, (key, entry) in enumerate(zip(found, entries, strict=True)):
+        if policy.setdefault(key, entry) != entry:
             raise OpegymError(
                 f"The policy's table has two different rows for {key!r}; the second is "
                 f"{table.where(place)}."
             )
     return policy
+
+
+def _key_columns(
+    table: Table, observations: Space, keys: list[str | None], others: Sequence[str]
+) -> list[str]:
+    """Return the column of each part of the observation. Parts without a name go in order."""
+    unnamed = [Labels(p) for p, key in zip(_parts(observations), keys, strict=True) if key is None]
+    holding = [x for x in others if any(any(labels.found(table, x)) for labels in unnamed)]
+    if len(holding) > len(unnamed):
+        holding = [column for column in holding if not _INDEX.fullmatch(column)] or holding
+    if len(holding) > len(unnamed):
+        spelling = "name that column as the log does"
+        raise two_readings(*((f"observations in {name!r}", spelling) for name in holding))
+    if len(holding) < len(unnamed) and observations == spaces.CONSTANT:
+        raise OpegymError(NO_OBSERVATION_COLUMN)
+    if len(holding) < len(unnamed):
+        raise OpegymError(
+            f"A policy's table needs {len(keys)} column(s) with the observations, which are "
+            f"{observations}; found {listing(table.data.column_names)}."
+        )
+    return [key or holding.pop(0) for key in keys]
