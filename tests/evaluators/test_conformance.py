@@ -162,7 +162,7 @@ def log_that_breaks(assumption):
         "possible_actions",
         "limited_confounding",
     ):
-        return opegym.collect(random_mdp(rng), [1, 0], 1000, seed=0), {}
+        return opegym.collect(random_mdp(rng), 0, 1000, seed=0), {}
     if assumption == "true_slot_propensities":
         return slate_log(rng, chance=0.25), {}
     if assumption == "covered_slots":

@@ -132,7 +132,7 @@ def _coverage(case: Case, rng: np.random.Generator) -> list[Row]:
     if learned := target == "learned":
         target = _plug_in(log, "uniform").optimal_policy()
     elif target == "always-0":
-        target = [1, 0]
+        target = 0
     estimand = api.estimands(log, {"": target}, {"pool": False, "learned": learned})[""]
     found = [_wald(PerStepModel(estimand), len(log))]
     found += [evaluate(estimand, method).estimate for method in ("adaptive", "certified")]

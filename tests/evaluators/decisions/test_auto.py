@@ -168,20 +168,20 @@ def faint_state():
 
 def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show(faint_state):
     env, logs = faint_state
-    estimates = [opegym.evaluate(log, [0, 1]) for log in logs]
+    estimates = [opegym.evaluate(log, 1) for log in logs]
     assert {estimate.method for estimate in estimates} == {"latent"}
     assert any("acted on a state" in estimate.explanation for estimate in estimates)
-    assert sum(opegym.true_value(env, [0, 1]) in e.interval for e in estimates) >= 10
+    assert sum(opegym.true_value(env, 1) in e.interval for e in estimates) >= 10
 
 
 def test_a_state_that_only_a_fit_reveals_is_found_on_shards_too(faint_state, tmp_path):
     _, logs = faint_state
-    log = next(x for x in logs if "acted on a state" in opegym.evaluate(x, [0, 1]).explanation)
+    log = next(x for x in logs if "acted on a state" in opegym.evaluate(x, 1).explanation)
     log[:350].save(tmp_path / "0.parquet")
     log[350:].save(tmp_path / "1.parquet")
-    scanned = opegym.evaluate(opegym.scan_log(tmp_path), [0, 1])
+    scanned = opegym.evaluate(opegym.scan_log(tmp_path), 1)
     assert "acted on a state" in scanned.explanation
-    assert scanned.interval == pytest.approx(opegym.evaluate(log, [0, 1]).interval)
+    assert scanned.interval == pytest.approx(opegym.evaluate(log, 1).interval)
 
 
 def test_a_loggers_habit_is_not_taken_for_hidden_state():

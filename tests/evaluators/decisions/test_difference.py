@@ -145,7 +145,7 @@ def test_a_new_method_with_blocks_or_bounds_is_paired_with_no_code(reach, least_
             bounds = () if reach is None else (Interval(value - reach, value + reach),)
             return Score(value, noise, bias_bounds={"own": (0.01, 0.01)}, bounds=bounds)
 
-    policies = {"a": [1, 0], "b": [0, 1]}
+    policies = {"a": 0, "b": 1}
     found = opegym.compare(decoupled_log(), policies, method=InBlocks(), **BOUNDED)
     interval = found.difference("a", "b").interval
     assert 1 in interval

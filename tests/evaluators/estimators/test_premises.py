@@ -33,7 +33,7 @@ def mentions(estimate, words):
 def test_an_untried_action_may_end_the_episode(options, sign):
     log = log_of([[(0, 0, 4.0 * sign, None)] * 3] * 200, horizon=3, actions=2, observations=1)
     rewards = tuple(sorted((3 * sign, 4 * sign)))
-    found = opegym.evaluate(log, [0, 1], reward_range=rewards, **options)
+    found = opegym.evaluate(log, 1, reward_range=rewards, **options)
     assert found.interval == pytest.approx(sorted((3 * sign, 12 * sign)))
 
 
@@ -78,11 +78,11 @@ def test_a_horizon_from_the_log_is_listed_or_refused():
     for method in ("certified", "bounds"):
         assert mentions(opegym.evaluate(log, logger, method=method), "longest in the log, 2 steps")
     with pytest.raises(opegym.OpegymError, match="horizon="):
-        opegym.evaluate(log, [1, 0], method="certified")
+        opegym.evaluate(log, 0, method="certified")
     timed_out = dataclasses.replace(log, truncated=log.terminated)
-    assert mentions(opegym.evaluate(timed_out, [1, 0], method="certified"), "outlasts")
+    assert mentions(opegym.evaluate(timed_out, 0, method="certified"), "outlasts")
     declared = opegym.read_log(log, horizon=2)
-    assert not mentions(opegym.evaluate(declared, [1, 0], method="certified"), "outlasts")
+    assert not mentions(opegym.evaluate(declared, 0, method="certified"), "outlasts")
 
 
 def fading():
@@ -152,7 +152,7 @@ def test_a_guess_of_the_best_outcome_bounds_every_completion():
 def test_the_persistent_bound_gives_an_untried_action_its_whole_range():
     common = [[(0, action, 0.5, None)] for action in (0, 1)] * 498
     log = log_of(common + [[(1, 0, 0.5, None)]] * 4, horizon=1, reward_range=(0, 1))
-    found = opegym.evaluate(log, [0, 1], method="bounds", odds_ratio=1)
+    found = opegym.evaluate(log, 1, method="bounds", odds_ratio=1)
     assert found.diagnostics["persistent_bound"] == pytest.approx((0.498, 0.502))
 
 
@@ -161,7 +161,7 @@ def test_a_few_like_rewards_leave_a_bound_wide(confounder):
     """Six heads in a row are no surprise if the chance of one is 0.7."""
     frame = pd.DataFrame({"action": np.arange(200) < 6, "reward": 1.0}).astype({"action": int})
     log = opegym.read_log(frame, horizon=1, reward_range=(0, 1))
-    found = opegym.evaluate(log, [0, 1], method="bounds", odds_ratio=1.2, confounder=confounder)
+    found = opegym.evaluate(log, 1, method="bounds", odds_ratio=1.2, confounder=confounder)
     assert 0.2 < found.interval.low < 0.025 ** (1 / 6)
 
 
@@ -177,4 +177,4 @@ def test_explorations_value_is_the_papers_estimate_on_a_sparse_log(seed):
 
 def test_explorations_value_is_a_possible_return():
     log = log_of([[(0, 0, -3.0, None)] * 2] * 5, actions=2, horizon=2, reward_range=(-3, -1))
-    assert opegym.exploration(log, [0, 1]).value == -1
+    assert opegym.exploration(log, 1).value == -1

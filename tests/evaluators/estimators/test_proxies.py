@@ -182,9 +182,9 @@ def test_steps_that_differ_are_not_pooled():
     )
     env = gym.make("Tabular-v0", model=model)
     log = opegym.collect(env, opegym.StatePolicy([[0.7, 0.3], [0.3, 0.7]]), 20_000, seed=0)
-    estimate = opegym.evaluate(log, [1, 0], method="proximal-history")
+    estimate = opegym.evaluate(log, 0, method="proximal-history")
     assert not estimate.diagnostics["pooled"]
-    assert estimate.value == pytest.approx(opegym.true_value(env, [1, 0]), abs=0.15)
+    assert estimate.value == pytest.approx(opegym.true_value(env, 0), abs=0.15)
 
 
 @pytest.mark.parametrize(

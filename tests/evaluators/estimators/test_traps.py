@@ -106,10 +106,8 @@ def test_loops_that_never_end_are_reported():
         [[(0, 0, 1.0, 0.5)] * (n % 7) + [(0, 1, 0.0, 0.5)] for n in range(60)]
         + [[(0, 0, 1.0, 0.5)] * 9 + [(0, 1, 0.0, 0.5)]]
     )
-    assert "endless-episodes" in codes(opegym.evaluate(log, [1, 0], method="model", pool=True))
-    assert opegym.evaluate(
-        log, [1, 0], method="model", pool=True, gamma=0.5
-    ).value == pytest.approx(2)
+    assert "endless-episodes" in codes(opegym.evaluate(log, 0, method="model", pool=True))
+    assert opegym.evaluate(log, 0, method="model", pool=True, gamma=0.5).value == pytest.approx(2)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -125,7 +123,7 @@ def test_no_interval_has_zero_width(method, reward):
         < 0.1
     )
     never = log_of([[(0, 0, float(n % 2), 1.0)] for n in range(100)], actions=2)
-    estimate = opegym.evaluate(never, [0, 1], method=method, reward_range=(0, 1))
+    estimate = opegym.evaluate(never, 1, method=method, reward_range=(0, 1))
     assert (estimate.verdict, estimate.interval) == ("unidentified", (0, 1))
     assert json.loads(json.dumps(estimate.to_dict(), allow_nan=False))["value"] is None
 
@@ -135,7 +133,7 @@ def test_an_ending_at_the_horizon_is_the_clock(flag):
     env = maintenance(hot_if_working=0, hot_if_broken=1)
     frame = opegym.collect(env, "uniform", 5000, seed=0).to_pandas().drop(columns="truncated")
     log = opegym.read_log(frame.rename(columns={"terminated": flag}))
-    estimate = opegym.evaluate(log, [1, 0], method="model")
+    estimate = opegym.evaluate(log, 0, method="model")
     assert estimate.diagnostics["pooled"]
     assert estimate.value == pytest.approx(-55.42, abs=2)
 

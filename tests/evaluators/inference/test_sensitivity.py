@@ -32,7 +32,7 @@ def test_the_fixture_on_exact_probabilities():
             state = following
         episodes.append(steps), chances.append(chance)
     bounds, weight = (
-        sensitivity_of(log_of(episodes, reward_range=(0, 1)), [0, 1]),
+        sensitivity_of(log_of(episodes, reward_range=(0, 1)), 1),
         np.array(chances),
     )
     for bound, at_two, breakdown in (
@@ -53,7 +53,7 @@ def test_a_confounder_with_memory_breaks_the_memoryless_bound():
         [[(0, a, 0.0, None), (a, 1, float(u), None)] for u, a in six] * 500, reward_range=(0, 1)
     )
     found = {
-        kind: opegym.evaluate(log, [0, 1], method="bounds", odds_ratio=2, confounder=kind)
+        kind: opegym.evaluate(log, 1, method="bounds", odds_ratio=2, confounder=kind)
         for kind in ("memoryless", "persistent")
     }
     assert found["memoryless"].diagnostics["memoryless_bound"] == pytest.approx((2 / 3, 2 / 3))
@@ -75,7 +75,7 @@ def test_one_step_of_the_memoryless_bound_equals_a_linear_program():
     best = linprog(
         rewards / 30, A_eq=np.ones((1, 30)), b_eq=[30], bounds=(0.6 + 0.4 / 3, 0.6 + 0.4 * 3)
     )
-    bounds = sensitivity_of(log, [0, 1])
+    bounds = sensitivity_of(log, 1)
     assert bounds.both_ends(bounds.memoryless, 3).low == pytest.approx(best.fun)
 
 

@@ -21,7 +21,7 @@ def problem(method):
         return gym.make("Decoupled-POMDP-v0"), "clinician", "never-treat"
     if method in PROXIES:
         return strong_proxy_maintenance(), "expert", FIX_IF_HOT
-    return maintenance(), "expert", [1, 0]
+    return maintenance(), "expert", 0
 
 
 def repeated(log, rng):

@@ -156,7 +156,7 @@ def test_dynamics_that_change_with_time_are_doubtful():
     )
     logger = opegym.StatePolicy([[0.9, 0.1], [0.1, 0.9]])
     log = opegym.collect(gym.make("Tabular-v0", model=model), logger, 3000, seed=0)
-    assert opegym.evaluate(log, [1, 0], method="latent").verdict == "doubtful"
+    assert opegym.evaluate(log, 0, method="latent").verdict == "doubtful"
 
 
 def test_a_logger_that_never_leaves_a_broken_machine_cannot_value_never_fix():
@@ -224,10 +224,10 @@ def tip_log(episodes=2500, horizon=5):
 def test_propensities_are_evidence_of_what_the_logger_saw():
     """A state of "followed the tip" fits this log as well, and only the propensities refute it."""
     log, truth = tip_log()
-    estimate = opegym.evaluate(log, [1, 0], method="latent")
+    estimate = opegym.evaluate(log, 0, method="latent")
     assert_right(estimate, truth, 0.6)
     assert estimate.diagnostics["hidden_states"] == 4
-    assert opegym.evaluate(log, [1, 0], method="latent", hidden_states=2).verdict == "doubtful"
+    assert opegym.evaluate(log, 0, method="latent", hidden_states=2).verdict == "doubtful"
 
 
 class FixesAfterAHotStreak(opegym.Policy):
@@ -406,7 +406,7 @@ def frailty_log(steers):
 @pytest.mark.parametrize("steers", [False, True])
 def test_a_hidden_part_beside_a_small_observed_state(steers):
     log, truth = frailty_log(steers)
-    estimate = opegym.evaluate(log, [0, 1])
+    estimate = opegym.evaluate(log, 1)
     assert_right(estimate, truth, 0.15)
     assert estimate.diagnostics["logger_sees_state"]
 

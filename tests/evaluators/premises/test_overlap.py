@@ -18,7 +18,7 @@ def half_covered():
 
 
 @pytest.mark.parametrize("method", ["is", "wpdis", "dr"])
-@pytest.mark.parametrize("target", [[0, 1], [0.98, 0.02], [1, 0]])
+@pytest.mark.parametrize("target", [1, [0.98, 0.02], 0])
 def test_a_clip_that_never_binds_changes_nothing(method, target):
     plain, clipped = (
         opegym.evaluate(half_covered(), target, method=method, clip=clip) for clip in (None, 100)
@@ -27,7 +27,7 @@ def test_a_clip_that_never_binds_changes_nothing(method, target):
 
 
 def test_a_clip_that_binds_does_not_hide_what_the_log_lacks():
-    estimate = opegym.evaluate(half_covered(), [0, 1], method="is", clip=1.5)
+    estimate = opegym.evaluate(half_covered(), 1, method="is", clip=1.5)
     assert (estimate.verdict, "no-overlap" in codes(estimate)) == ("unidentified", True)
 
 
@@ -98,9 +98,9 @@ def test_an_action_that_a_group_never_gets_is_not_safe_to_deploy(declared):
 
 @pytest.mark.parametrize("method", ["model", "wdr"])
 def test_a_bound_does_not_take_the_logged_range_on_trust(method):
-    open_ended = opegym.evaluate(half_covered(), [0, 1], method=method)
+    open_ended = opegym.evaluate(half_covered(), 1, method=method)
     assert (open_ended.verdict, open_ended.interval) == ("unidentified", (-np.inf, np.inf))
-    declared = opegym.evaluate(half_covered(), [0, 1], method=method, reward_range=(0, 1))
+    declared = opegym.evaluate(half_covered(), 1, method=method, reward_range=(0, 1))
     assert declared.interval == pytest.approx((0.25, 0.75), abs=0.1)
 
 

@@ -105,7 +105,7 @@ def test_a_tiny_departure_widens_the_interval_and_a_large_one_spoils_it(echo, ve
     reward = action + luck + echo * np.roll(luck, 1, axis=1)
     rows = {"episode": np.arange(shape[0]).repeat(4), "observation": np.zeros(luck.size, dtype=int)}
     log = opegym.read_log(rows | {"action": action.ravel(), "reward": reward.ravel()}, horizon=4)
-    estimate = opegym.evaluate(log, [0, 1], method="model")
+    estimate = opegym.evaluate(log, 1, method="model")
     assert (estimate.verdict, "hidden-state" in codes(estimate)) == (verdict, True)
     assert verdict == "doubtful" or 4 in estimate.interval
 
@@ -174,7 +174,7 @@ def test_with_features_a_logger_that_learns_is_found_out_or_fitted_by_version(
     log = opegym.read_log(
         frame.assign(policy_version=version) if versions else frame, observation=[*"ab"]
     )
-    estimate = opegym.evaluate(log, [0, 1], method="wdr")
+    estimate = opegym.evaluate(log, 1, method="wdr")
     assert (estimate.verdict, "adaptive-log" in codes(estimate)) == (verdict, verdict == "doubtful")
     assert abs(estimate.value - 1) < estimate.interval.width
 
@@ -243,13 +243,11 @@ def test_the_weighted_model_undoes_a_confounder_without_memory():
         opegym.StatePolicy([[0.8, 0.2], [0.2, 0.8]] * 2),
     )
     logs = [opegym.collect(env, logger, 200, seed=seed, oracle=True) for seed in range(100)]
-    truth = opegym.true_value(env, [0, 1])
-    covered = sum(
-        truth in opegym.evaluate(x, [0, 1], method="weighted-model").interval for x in logs
-    )
+    truth = opegym.true_value(env, 1)
+    covered = sum(truth in opegym.evaluate(x, 1, method="weighted-model").interval for x in logs)
     assert covered >= 89
-    assert opegym.evaluate(logs[0], [0, 1]).method == "weighted-model"
-    assert truth not in opegym.evaluate(logs[0], [0, 1], method="model").interval
+    assert opegym.evaluate(logs[0], 1).method == "weighted-model"
+    assert truth not in opegym.evaluate(logs[0], 1, method="model").interval
 
 
 def table_log(observation, action, reward, **columns):
