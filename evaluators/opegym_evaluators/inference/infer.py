@@ -139,17 +139,21 @@ def _allowing_for(score: Score, findings: Sequence[Finding]) -> Score:
     return replace(score, bias_bounds=own | both)
 
 
+def _is_constant(estimand: Estimand, score: Score) -> bool:
+    """Return whether the influence terms hold nothing but rounding error."""
+    scale = max(abs(score.value), estimand.returns.possible.width)
+    noise = standard_error(score) or 0.0
+    return estimand.data.whole.summary.rewards == (0, 0) or noise <= _ROUNDING * scale
+
+
 def _allowing_for_constancy(estimand: Estimand, score: Score) -> tuple[Score, Finding]:
     """Return the score with a bound for an outcome too rare to have shown up, if nothing varied."""
     assert score.influence is not None
     data, (low, high) = estimand.data.whole, estimand.returns.possible
-    noise = standard_error(score) or 0.0
-    constant = data.summary.rewards == (0, 0) or noise <= _ROUNDING * max(
-        abs(score.value), high - low
-    )
+    constant = _is_constant(estimand, score)
     finding = tested(
         _UNSEEN,
-        noise,
+        standard_error(score),
         fails=constant and low == high,
         message="Every reward is the same, so nothing shows how much they could vary. Declare "
         "reward_range=, or collect more episodes.",
@@ -266,7 +270,7 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
     """
     terms = _by_episode(estimand, score)
     light, heavy = sorted((np.fmax(terms, 0), np.fmax(-terms, 0)), key=lambda side: side @ side)
-    if not (light.any() and 1e-150 < heavy.max() < 1e150):
+    if _is_constant(estimand, score) or not (light.any() and 1e-150 < heavy.max() < 1e150):
         return tested("few-rewards", None, fails=False, message="")
     carriers = float(heavy.sum() ** 2 / (heavy @ heavy))
     lopsided = bool(heavy @ heavy > _LOPSIDED * (light @ light))
