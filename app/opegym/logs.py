@@ -6,7 +6,8 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Label
-from opegym_core.files.reading.read import check_keywords, read
+from opegym_core.files.reading.declarations import check_keywords
+from opegym_core.files.reading.read import read
 from opegym_core.files.shards import ShardedLog
 
 #: False ignores a column that has the keyword's own name.
@@ -38,6 +39,7 @@ class Keywords(TypedDict, total=False):
     horizon: int | None
     actions: int | Sequence[Label] | None
     observations: int | Sequence[Label] | None
+    doses: bool
     reward_range: tuple[float, float] | None
     ordered: bool | None
     encoding: str

@@ -8,8 +8,7 @@ import re
 import pytest
 
 import opegym
-from opegym_core.files.reading.read import read
-from opegym_core.files.reading.roles import ROLES
+from opegym_core.files.reading.declarations import KEYWORDS
 from opegym_evaluators import options
 
 #: Users get these from a function, whose example shows them, and do not make them.
@@ -80,7 +79,7 @@ def test_examples_give_what_they_show(name):
 
 @pytest.mark.parametrize(
     ("name", "keywords"),
-    [("evaluate", options.NAMES), ("read_log", [*ROLES, *read.__kwdefaults__])],
+    [("evaluate", options.NAMES), ("read_log", KEYWORDS)],
 )
 def test_every_keyword_is_described(name, keywords):
     entries = re.findall(r"^(\w[\w, ]*) : ", inspect.getdoc(exported(name)), re.MULTILINE)

@@ -8,8 +8,7 @@ import pytest
 
 import opegym
 from opegym import logs
-from opegym_core.files.reading.read import read
-from opegym_core.files.reading.roles import ROLES
+from opegym_core.files.reading.declarations import KEYWORDS
 from opegym_evaluators import options
 from opegym_evaluators.estimators.methods import METHODS
 from support import run_python
@@ -62,7 +61,7 @@ def test_keywords_are_typed(name):
 
 
 def test_the_typed_keywords_are_those_that_are_accepted():
-    assert set(logs.Keywords.__annotations__) == {*ROLES, *read.__kwdefaults__}
+    assert set(logs.Keywords.__annotations__) == set(KEYWORDS)
     assert set(typing.get_args(options.MethodName)) == {"auto", *METHODS}
     for name in ("evaluate", "compare", "report", "return_distribution", "observation_table"):
         named = set(inspect.signature(getattr(opegym, name)).parameters) & set(options.NAMES)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.roles import ROLES
+from opegym_core.files.reading.declarations import ROLES
 from opegym_evaluators.options import MethodName
 
 T = TypeVar("T")

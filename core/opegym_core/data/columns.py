@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opegym_core.arrays import Array
-from opegym_core.data.lazy import pd
+from opegym_core.data.lazy import pa, pd
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError
 
@@ -24,6 +24,16 @@ def find_column(names: Sequence[str], wanted: object) -> str | None:
     if len(matches) > 1:
         raise OpegymError(f"Several columns are named {wanted!r}: {matches}. Rename all but one.")
     return matches[0] if matches else None
+
+
+def to_frame(table: Any) -> Any:
+    """Return an Arrow table as pandas' own, in which long whole numbers with gaps stay exact."""
+    frame = table.to_pandas(ignore_metadata=True)
+    for place, column in enumerate(table.columns):
+        is_rounded = pa.types.is_integer(column.type) and column.null_count
+        if is_rounded and frame.iloc[:, place].abs().max() >= 2**53:
+            frame.isetitem(place, pd.array(column.to_pylist()))
+    return frame
 
 
 def as_frame(space: Space, rows: Array, name: str = "observation") -> Any:

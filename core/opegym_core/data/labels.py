@@ -68,11 +68,17 @@ class Matcher:
 
     def __init__(self, labels: Sequence[Any]) -> None:
         self._labels = labels
-        self._exact = {label: index for index, label in enumerate(labels)}
+        is_range = isinstance(labels, range)  # It may be too long to list.
+        self._exact = {} if is_range else {label: index for index, label in enumerate(labels)}
         self._tables: dict[object, dict[Hashable, int]] = {}
 
     def index(self, cell: object) -> int:
         """Return the index of the cell's label, or `UNSEEN`. An empty cell is None."""
+        if isinstance(run := self._labels, range):
+            number = cell if isinstance(cell, int) else _meaning(cell)
+            if isinstance(number, int | float) and number % 1 == 0 and int(number) in run:
+                return run.index(int(number))
+            return UNSEEN
         given = MISSING_LABEL if cell is None else cell
         if isinstance(given, Hashable) and given in self._exact:
             return self._exact[given]

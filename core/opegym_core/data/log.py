@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.data.columns import to_frame
 from opegym_core.data.lazy import pa, pd
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
@@ -304,7 +305,7 @@ class Log:
         pandas.DataFrame
             One row for each step, with labels, in the columns of docs/log-format.md.
         """
-        frame: pd.DataFrame = self.to_arrow().to_pandas()
+        frame: pd.DataFrame = to_frame(self.to_arrow())
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:

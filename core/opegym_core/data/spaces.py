@@ -2,7 +2,7 @@
 
 A value has three forms. A *value* is what an environment gives or takes. A *batch* is values
 stacked as a vector environment stacks them. *Rows* are what a `Log` holds: one array, with
-each label replaced by its index in sorted order.
+each label replaced by its index.
 """
 
 import math
@@ -21,14 +21,15 @@ Label = int | float | str | bool
 
 @dataclass(frozen=True)
 class Finite:
-    """One of a sorted set of labels. Rows have shape (n,)."""
+    """One of some labels, which are in the order that was declared, or else sorted. Rows have shape (n,)."""
 
     labels: Sequence[Label]
 
     def __post_init__(self) -> None:
         labels, first = self.labels, self.labels[0]
         if not isinstance(labels, range):
-            run = range(first, first + len(labels)) if type(first) is int else ()
+            counts = type(first) is int and first + len(labels) < 2**63
+            run = range(first, first + len(labels)) if counts else ()
             object.__setattr__(self, "labels", run if list(run) == list(labels) else tuple(labels))
 
     @property
@@ -88,7 +89,10 @@ class Finite:
 
 @dataclass(frozen=True)
 class Box:
-    """An array of numbers. Rows have shape (n, width). Only actions keep their bounds."""
+    """An array of numbers. Rows have shape (n, width). Only actions keep their bounds.
+
+    Dates and durations have NumPy's types for them, and their rows hold seconds.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "float64"
@@ -103,6 +107,10 @@ class Box:
     def counts(self) -> tuple[int, ...] | None:
         return None
 
+    @property
+    def is_time(self) -> bool:
+        return self.dtype in ("datetime64[us]", "timedelta64[us]")
+
     def stack(self, values: Sequence[Any]) -> Any:
         return np.asarray(values)
 
@@ -113,12 +121,18 @@ class Box:
         values = np.array(batch, dtype=self.dtype)
         if values.size != len(values) * self.width:
             raise OpegymError(f"Expected values of shape {self.shape}; found {values.shape[1:]}.")
+        if self.is_time:
+            values = (values - np.zeros((), self.dtype)) / np.timedelta64(1, "s")
         return values.reshape(len(values), self.width)
 
     def decode(self, rows: Array) -> Any:
+        if self.is_time:
+            rows = np.round(rows * 1e6)
         return rows.astype(self.dtype, copy=False).reshape(len(rows), *self.shape)
 
     def __str__(self) -> str:
+        if self.is_time:
+            return "a date" if "date" in self.dtype else "a duration"
         return f"numbers of shape {self.shape}" if self.shape else "a number"
 
 
@@ -240,7 +254,8 @@ def to_numbers(space: Space, rows: Array) -> Array:
         )
     if isinstance(space, Finite) and isinstance(space.labels[0], str):
         raise OpegymError(f"Expected numeric features; found {space}.")
-    return np.asarray(space.decode(rows), dtype=np.float64).reshape(len(rows), space.width)
+    numbers = rows if isinstance(space, Box) else space.decode(rows)
+    return np.asarray(numbers, dtype=np.float64).reshape(len(rows), space.width)
 
 
 def joint_mask(allowed: object, actions: Space) -> Array:
@@ -276,9 +291,10 @@ def from_json(data: dict[str, Any]) -> Space:
     if data["kind"] == "box":
         low, high = (data[end] and tuple(map(float, data[end])) for end in ("low", "high"))
         shape = tuple(whole_number("shape", size, 0) for size in data["shape"])
-        if np.dtype(data["dtype"]).kind not in "biuf":
-            raise TypeError(f"the type of number is {data['dtype']!r}")
-        return Box(shape, data["dtype"], low, high)
+        box = Box(shape, data["dtype"], low, high)
+        if np.dtype(box.dtype).kind not in "biuf" and not box.is_time:
+            raise TypeError(f"the type of number is {box.dtype!r}")
+        return box
     space = Product(tuple(map(from_json, data["parts"])), data["kind"], tuple(data["names"]))
     if space.form not in ("vector", "tuple", "dict") or len(space.keys) != len(space.parts):
         raise ValueError(f"a {space.form!r} of {len(space.parts)} parts is named {space.names}")

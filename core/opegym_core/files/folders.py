@@ -6,10 +6,10 @@ import re
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -40,6 +40,14 @@ def is_our_shard(path: Path) -> bool:
 def shard_files(folder: Path) -> list[Path]:
     """Return the folder's own Parquet files in order, without hidden ones and writers' markers."""
     return in_numeric_order(filter(_is_parquet, folder.glob("[!._]*")))
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    """Return those, and then the files of its partitions, such as day=2."""
+    files = shard_files(folder)
+    # A folder such as seed=1 beside a recording is another recording.
+    partitions = () if any(map(is_our_shard, files)) else folder.glob("[!.]*=*")
+    return files + [file for each in in_numeric_order(partitions) for file in _parquet_files(each)]
 
 
 def _is_parquet(path: Path) -> bool:
@@ -83,11 +91,12 @@ def _create(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def naming(*paths: Path) -> Iterator[None]:
+def naming(files: Path | Sequence[Path]) -> Iterator[None]:
     """Turn damage or bad input in these files into an error that names them, unless it does."""
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+    except (pa.ArrowException, OSError, EOFError, ValueError, KeyError) as error:
+        paths = [files] if isinstance(files, Path) else files
         if isinstance(error, OpegymError) and any(str(path) in str(error) for path in paths):
             raise
         others = f" to {paths[-1].name}" if paths[1:] else ""
@@ -106,15 +115,43 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
         yield file
 
 
-def header(path: Path) -> tuple[LogInfo, int, int]:
-    """Return a shard's metadata, steps and episodes, from its footer and one small column."""
+class Header(NamedTuple):
+    """What a shard holds. It has `text_units` if their ids are not numbers."""
+
+    info: LogInfo
+    steps: int
+    episodes: int
+    has_masks: bool
+    text_units: bool
+
+    @classmethod
+    def of(cls, log: Log) -> "Header":
+        text_units = log.unit is not None and log.unit.dtype.kind == "U"
+        return cls(log.info, log.steps, len(log), log.action_mask is not None, text_units)
+
+    def plus(self, other: "Header") -> "Header":
+        steps, episodes = self.steps + other.steps, self.episodes + other.episodes
+        has_masks, text_units = (
+            self.has_masks and other.has_masks,
+            self.text_units or other.text_units,
+        )
+        return Header(self.info, steps, episodes, has_masks, text_units)
+
+
+def header(path: Path) -> Header:
+    """Return what a shard holds, from its footer and one small column."""
     with opened(path) as file:
-        info, steps = storage.stored_info(file.schema_arrow), file.metadata.num_rows
+        schema = file.schema_arrow
+        if (info := storage.stored_info(schema)) is None:
+            raise OpegymError(
+                f"{path} was not written by opegym. Read it with read_log, and save it."
+            )
         # The column's statistics would be quicker, but damaged ones crash Arrow.
-        episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py() if info else 0
-    if info is None:
-        raise OpegymError(f"{path} was not written by opegym. Read it with read_log, and save it.")
-    return info, steps, episodes
+        episodes = pc.count_distinct(file.read(["episode"])["episode"]).as_py()
+        text_units = storage.UNIT in schema.names and schema.field(storage.UNIT).type != pa.int64()
+        return Header(
+            info, file.metadata.num_rows, episodes, "action_mask" in schema.names, text_units
+        )
 
 
 def check_fits(info: LogInfo, path: Path, other: LogInfo) -> None:
@@ -147,14 +184,11 @@ def _declared(info: LogInfo) -> str:
 
 
 def readable(
-    folder: Path,
-    read: Callable[[Path], T],
-    skip_damaged: bool,
-    files: Callable[[Path], list[Path]] = shard_files,
+    folder: Path, read: Callable[[Path], T], skip_damaged: bool
 ) -> tuple[dict[Path, T], tuple[str, ...]]:
-    """Return `read` of each of the `files` that the folder has now, and a note if any was skipped."""
+    """Return `read` of each file that the folder has now, and a note if any was skipped."""
     wait_for_workers(folder)
-    found, paths = {}, files(folder)
+    found, paths = {}, _parquet_files(folder)
     for path in paths:
         try:
             found[path] = read(path)

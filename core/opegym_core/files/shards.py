@@ -1,55 +1,34 @@
 """A log that stays on disk, in parts of whole episodes: our own shards, or anybody's Parquet."""
 
 import dataclasses
-import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from opegym_core import limits
 from opegym_core.data.log import Log, LogInfo, concatenate
-from opegym_core.errors import OpegymError, flag
+from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.folders import common_info, header, naming, opened, readable
+from opegym_core.files.cuts import cut
+from opegym_core.files.folders import Header, common_info, header, naming
 from opegym_core.files.formats import file_format
-from opegym_core.files.reading import parts
-from opegym_core.files.reading.read import check_keywords, read
+from opegym_core.files.reading import masks
+from opegym_core.files.reading.assembly import assemble, checked_logs
+from opegym_core.files.reading.declarations import Declarations
+from opegym_core.files.reading.plan import Plan
+from opegym_core.files.reading.read import read_shard
+from opegym_core.files.reading.sources import with_fields
+from opegym_core.files.reading.stretches import Stretch, contents
 from opegym_core.files.reading.table import Table
-from opegym_core.files.scanning.stretches import Stretch
-from opegym_core.files.scanning.survey import Scan, Scanned, scan_shards, scan_table
+from opegym_core.progress import progress
 
 ROWS_IN_PART = 500_000
 _BYTES_IN_PART = 32 * 2**20
-_Footers = Mapping[Path, tuple[pa.Schema, int]]
-
-
-def read_shard(path: Path) -> Log:
-    """Return one of our own shards as a log."""
-    with naming(path):
-        return read(path)
-
-
-@dataclass(frozen=True)
-class _Shards:
-    """Neighbouring shards of our own, with the metadata of their whole folder."""
-
-    paths: Sequence[Path]
-    info: LogInfo
-    text_units: bool
-
-    def read(self) -> Log:
-        log = concatenate([read_shard(path) for path in self.paths])
-        # If any shard has text for ids, the number 7 in another is the same unit as "7".
-        unit = log.unit.astype(str) if self.text_units and log.unit is not None else log.unit
-        return dataclasses.replace(log, info=self.info, unit=unit)
-
-    def table(self, names: Collection[str] | None = None) -> Table:
-        return Table(storage.to_stored(self.read()))
+_FIRST_ROWS = 1000  # Fewer would not show whether text is labels or measurements.
 
 
 @dataclass(frozen=True)
@@ -62,6 +41,7 @@ class Part:
     steps: int
     first_episode: int
     first_row: int
+    text_units: bool
 
     def load(self) -> Log:
         """Return the episodes, with their rows numbered as a slice of the whole log has them."""
@@ -70,13 +50,14 @@ class Part:
             raise OpegymError(
                 f"A shard in {self.folder} has changed, as when a run resumes. Call scan_log again."
             )
-        in_table = log.table_row
-        if (
-            in_table is not None and in_table.max() < self.steps
-        ):  # They count from the part's start.
-            in_table = in_table + self.first_row
-        in_log = self.first_row + np.arange(self.steps)
-        return dataclasses.replace(log, info=self.info, table_row=in_table, source_row=in_log)
+        rows, in_table = self.first_row + np.arange(self.steps), log.table_row
+        if in_table is not None and in_table.max() < self.steps:
+            in_table = rows[in_table]  # They counted from the part's start.
+        # If any part has text for ids, the number 7 in another is the same unit as "7".
+        unit = log.unit.astype(str) if self.text_units and log.unit is not None else log.unit
+        return dataclasses.replace(
+            log, info=self.info, table_row=in_table, source_row=rows, unit=unit
+        )
 
 
 class ShardedLog:
@@ -104,26 +85,33 @@ class ShardedLog:
         self.path = Path(path).expanduser().absolute()
         if not self.path.exists():
             raise OpegymError(f"There is no folder {self.path}.")
-        check_keywords(columns)
-        keywords = {name: given for name, given in columns.items() if given is not None}
-        for name, given in keywords.items():
-            if isinstance(given, Iterator):  # Every part reads it again.
-                keywords[name] = list(itertools.islice(given, limits.LABELS + 1))
-        folder = self.path if self.path.is_dir() else self.path.parent
-        files, skipped = _footers(self.path, flag("skip_damaged", skip_damaged))
-        ours = [file for file, (schema, _) in files.items() if _is_shard(folder, file, schema)]
-        parts.refuse_mixed(folder, ours, files)
-        if ours:
-            self.info, found = _own_shards(files, rows_in_part, keywords)
+        if self.path.is_file() and file_format(self.path) != "parquet":
+            raise OpegymError(
+                f"Only Parquet can be scanned. Open {path} with read_log, or convert it."
+            )
+        declared = Declarations.of(columns | {"skip_damaged": skip_damaged})
+        found = contents(self.path, skip_damaged, _intact_header if skip_damaged else header)
+        if isinstance(found, Stretch):
+            most = max(1, min(rows_in_part, _BYTES_IN_PART // (8 * found.cells())))
+            plan = _plan(found.cut(0, max(most, _FIRST_ROWS)), declared, len(found) <= most)
+            scanned = _scan(cut(found, most, plan.rules), plan)
         else:
-            self.info, found = _table(folder, files, rows_in_part, keywords)
-        self.info = dataclasses.replace(self.info, notes=(*self.info.notes, *skipped))
-        self.has_masks = bool(found) and all(part.has_masks for part in found)
+            info = common_info({file: each.info for file, each in found.shards.items()})
+            info = dataclasses.replace(info, notes=(*info.notes, *found.notes))
+            scanned = _grouped(found.shards, info, rows_in_part)
+            if scanned and any(given is not None for given in columns.values()):
+                groups = [each.read for each in scanned]
+                scanned = _scan(groups, _plan(groups[0], declared, False))
+        self.info = scanned[-1].header.info if scanned else info
+        self.has_masks = bool(scanned) and all(each.header.has_masks for each in scanned)
+        text_units = any(each.header.text_units for each in scanned)
         self.parts: list[Part] = []
         self.steps = self._episodes = 0
-        for load, episodes, steps, _ in found:
-            self.parts.append(Part(folder, self.info, load, steps, self._episodes, self.steps))
-            self.steps, self._episodes = self.steps + steps, self._episodes + episodes
+        for read, own in scanned:
+            self.parts.append(
+                Part(self.path, self.info, read, own.steps, self._episodes, self.steps, text_units)
+            )
+            self.steps, self._episodes = self.steps + own.steps, self._episodes + own.episodes
 
     def __len__(self) -> int:
         return self._episodes
@@ -132,59 +120,77 @@ class ShardedLog:
         return f"<ShardedLog of {len(self):,} episodes, {self.steps:,} steps in {self.path}>"
 
 
-def _is_shard(folder: Path, file: Path, schema: pa.Schema) -> bool:
-    """Return whether we wrote the file. A partition may have our metadata, but split episodes."""
-    return file.parent == folder and storage.METADATA_KEY in (schema.metadata or {})
+class _Scanned(NamedTuple):
+    """How to read one part, and what it holds."""
+
+    read: Any
+    header: Header
 
 
-def _footers(path: Path, skip_damaged: bool) -> tuple[_Footers, tuple[str, ...]]:
-    """Return each file's schema and number of rows, and a note if any was skipped."""
+@dataclass(frozen=True)
+class _Shards:
+    """Neighbouring shards of our own, with the metadata of their whole folder."""
 
-    def footer(file: Path) -> tuple[pa.Schema, int]:
-        with opened(file) as parquet:
-            schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
-            # Damage inside a file shows only when it is read.
-            if skip_damaged and _is_shard(path, file, schema):
-                read_shard(file)
-                header(file)
-            elif skip_damaged:
-                for batch in parquet.iter_batches():
-                    batch.validate(full=True)
-        return schema, rows
+    paths: Sequence[Path]
+    info: LogInfo
+    first_episode: int
 
-    if path.is_dir():
-        parts.refuse_delta(path)
-        return readable(path, footer, skip_damaged, parts.parquet_files)
-    if file_format(path) != "parquet":
-        raise OpegymError(f"Only Parquet can be scanned. Open {path} with read_log, or convert it.")
-    return {path: footer(path)}, ()
+    def __call__(self) -> Log:
+        return dataclasses.replace(concatenate(list(map(read_shard, self.paths))), info=self.info)
+
+    def table(self) -> Table:
+        data = storage.to_stored(log := self())
+        return Table(data.set_column(0, "episode", [log.episode + self.first_episode]))
 
 
-def _table(folder: Path, files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Scan:
-    rows = Stretch.of(folder, files)
-    if not len(rows):
-        raise OpegymError("The table has a header but no rows.")
-    rows, most = rows.sized(rows_in_part, _BYTES_IN_PART)
-    return scan_table(rows, most, keywords, parts.partition_notes(folder, files))
+def _intact_header(path: Path) -> Header:
+    read_shard(path)  # Damage inside a file shows only when it is read.
+    return header(path)
 
 
-def _own_shards(files: _Footers, rows_in_part: int, keywords: Mapping[str, Any]) -> Scan:
-    headers = {file: header(file) for file in files}
-    info = common_info({file: found[0] for file, found in headers.items()})
+def _grouped(headers: Mapping[Path, Header], info: LogInfo, rows_in_part: int) -> list[_Scanned]:
+    """Return our own shards in parts. A small file joins the part before it."""
     most = min(rows_in_part, _BYTES_IN_PART // (8 * info.observation_space.width or 1))
-    schemas = {file: schema for file, (schema, steps) in files.items() if steps}
-    text_units = any(
-        storage.UNIT in schema.names and not pa.types.is_integer(schema.field(storage.UNIT).type)
-        for schema in schemas.values()
-    )
-    has_masks = all("action_mask" in schema.names for schema in schemas.values())
-    shards: list[_Shards] = []
-    found: list[Scanned] = []
-    for file in schemas:
-        paths, (_, steps, episodes) = [file], headers[file]
-        if found and found[-1].steps + steps <= most:  # The file joins the part before it.
-            paths, before = [*shards.pop().paths, file], found.pop()
-            steps, episodes = before.steps + steps, before.episodes + episodes
-        shards.append(_Shards(paths, info, text_units))
-        found.append(Scanned(shards[-1].read, episodes, steps, has_masks))
-    return scan_shards(shards, keywords, info) if keywords and shards else (info, found)
+    found: list[_Scanned] = []
+    for path, own in ((path, own) for path, own in headers.items() if own.steps):
+        paths = [path]
+        if found and found[-1].header.steps + own.steps <= most:
+            shards, before = found.pop()
+            paths, own = [*shards.paths, path], before.plus(own)
+        first = found[-1].read.first_episode + found[-1].header.episodes if found else 0
+        found.append(_Scanned(_Shards(paths, info, first), own._replace(info=info)))
+    return found
+
+
+def _table(rows: Stretch | _Shards, declared: Declarations) -> Table:
+    return with_fields(rows.table(), declared.header)
+
+
+def _plan(first: Stretch | _Shards, declared: Declarations, is_whole: bool) -> Plan:
+    with naming(first.paths):
+        return Plan(_table(first, declared), declared, is_whole)
+
+
+def _read(rows: Stretch | _Shards, plan: Plan) -> Log:
+    with naming(rows.paths):
+        return assemble(_table(rows, plan.declared), plan)
+
+
+def _scan(parts: Sequence[Stretch | _Shards], plan: Plan) -> list[_Scanned]:
+    """Return the parts, after one pass for what the whole decides and another that checks every row."""
+
+    def tables(description: str) -> Iterator[Table]:
+        for rows in progress(parts, description):
+            current[:] = rows.paths
+            yield _table(rows, plan.declared)
+
+    current: list[Path] = []
+    with naming(current):
+        plan.survey(tables("Scanning files"))
+        headers = [Header.of(log) for log in checked_logs(tables("Checking files"), plan)]
+    if all(any(note.endswith(x) for note in plan.notes) for x in (masks.AS_FLAGS, masks.AS_LABELS)):
+        raise OpegymError(
+            "The masks look like flags in some rows, and like lists of actions in others. Give each "
+            "action a column of flags, or load the table whole with read_log."
+        )
+    return [_Scanned(partial(_read, rows, plan), x) for rows, x in zip(parts, headers, strict=True)]

@@ -211,33 +211,6 @@ def _names_in_version_1(notes: tuple[str, ...]) -> dict[str, str]:
     return names
 
 
-def from_column(space: Space, column: pa.Array | pa.ChunkedArray) -> Array:
-    """Return the rows of a stored observation or action column that has no nulls."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    if isinstance(space, Product) and space.form != "vector":
-        if not pa.types.is_struct(column.type):
-            raise OpegymError(f"Expected a field for each part; found {column.type}.")
-        parts = zip(space.parts, column.flatten(), strict=True)
-        return np.column_stack([from_column(part, child) for part, child in parts])
-    rows = space.encode(to_numpy(column))
-    if len(rows) != len(column):
-        raise OpegymError(f"Expected {space}; found {column.type}.")
-    return rows
-
-
-def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
-    """Return a column of scalars as shape (n,), or of equally long lists as (n, width)."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    if pa.types.is_struct(column.type):
-        raise OpegymError(f"Expected numbers, labels or lists; found {column.type}.")
-    if pa.types.is_nested(column.type):
-        width = len(column[0]) if len(column) else getattr(column.type, "list_size", 1)
-        return to_numpy(column.flatten()).reshape(len(column), width)
-    return np.asarray(column.to_numpy(zero_copy_only=False))
-
-
 def _to_column(space: Space, rows: Array, missing: BoolArray | None = None) -> pa.Array:
     if missing is not None and not missing.any():
         missing = None

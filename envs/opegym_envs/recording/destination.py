@@ -106,7 +106,7 @@ class Destination:
         with self._tape.lock:
             logs = [self._tape.log]
             if self._tape.handovers:
-                from opegym_core.files.shards import read_shard
+                from opegym_core.files.reading.read import read_shard
 
                 logs[:0] = [read_shard(self._shards[n]) for n in range(self._tape.handovers)]
         self._tape.warn_of_bad_steps()

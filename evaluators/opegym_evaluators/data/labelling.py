@@ -64,7 +64,8 @@ class Labelling:
                 return self._labelled(columns, rows)
         self._tables.append(table := _distinct(rows))
         if space.width == 1:
-            return Finite(space.decode(table).ravel().tolist())
+            values = space.decode(table).ravel()
+            return Finite((values.astype(str) if space.is_time else values).tolist())
         return Finite([f"#{number:0{len(str(len(table)))}}" for number in range(len(table))])
 
     def __call__(self, log: Log) -> Log:

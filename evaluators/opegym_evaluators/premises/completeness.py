@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from opegym_core.arrays import ratio
 from opegym_core.data.log import NO_TIME_LIMIT
-from opegym_core.files.reading.layout import ABSENT_COLUMN
+from opegym_core.files.reading.stretches import ABSENT_COLUMN
 from opegym_evaluators.data import (
     LEVEL,
     Batch,

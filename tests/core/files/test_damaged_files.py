@@ -223,7 +223,7 @@ def test_an_impossible_space_is_damage(space):
 def test_lists_where_the_metadata_promises_labels_are_refused(width):
     table = sample()[0].to_arrow()
     lists = pa.array([[0] * width] * len(table), pa.list_(pa.int64()))
-    with pytest.raises(opegym.OpegymError, match="'action' does not match the log's metadata"):
+    with pytest.raises(opegym.OpegymError, match="'action' must hold labels, of 2 values"):
         opegym.read_log(table.set_column(table.column_names.index("action"), "action", lists))
 
 

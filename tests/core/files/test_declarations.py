@@ -250,8 +250,8 @@ def test_a_huge_mask_is_refused(monkeypatch):
         (["treat", "wait"], "can_treat", "can_wait", ["can_wait", "can_treat"], "by name"),
         (["treat", "wait"], "treatOK", "waitOK", ["waitOK", "treatOK"], "by name"),
         (["drug", "no drug"], "drug_ok", "no_drug_ok", ["no_drug_ok", "drug_ok"], "by name"),
-        (["treat", "wait"], "x", "y", ["x", "y"], "in sorted order"),
-        ([0, 1], "m1", "m2", ["m1", "m2"], "in sorted order"),
+        (["treat", "wait"], "x", "y", ["x", "y"], "in their order"),
+        ([0, 1], "m1", "m2", ["m1", "m2"], "in their order"),
         (["treat", "wait"], "x", "y", {"wait": "y", "treat": "x"}, ""),
     ],
 )
@@ -432,4 +432,5 @@ def test_a_mask_may_not_spell_one_action_in_two_ways():
         opegym.read_log(table, reward="cost")
     assert opegym.read_log(table, reward="cost", actions=["treat", "wait"]).action_mask.all()
     distinct = table.assign(action=["treat", "wait", "wait", "Wait"])
-    assert opegym.read_log(distinct, reward="cost").action_mask.shape == (4, 3)
+    log = opegym.read_log(distinct, reward="cost", actions=["treat", "wait", "Wait"])
+    assert log.action_mask.sum(axis=0).tolist() == [4, 4, 1]

@@ -15,7 +15,7 @@ from opegym import OpegymError
 from opegym.cli import inputs
 from opegym_core.data.log import EPISODE_FIELDS, NO_TIME_LIMIT, STEP_FIELDS, concatenate
 from opegym_core.files import recorded
-from opegym_core.files.scanning.survey import UNORDERED
+from opegym_core.files.reading.plan import UNORDERED
 from opegym_core.files.shards import ShardedLog
 
 
@@ -213,7 +213,7 @@ def test_dates_in_order_stay_ordered(tmp_path):
 
 @pytest.mark.parametrize("send", [lambda part: part, lambda part: pickle.loads(pickle.dumps(part))])
 def test_a_pass_reads_one_huge_row_group_once(send, tmp_path, monkeypatch):
-    monkeypatch.setattr("opegym_core.files.scanning.stretches._BATCH_ROWS", 7)
+    monkeypatch.setattr("opegym_core.files.reading.stretches._BATCH_ROWS", 7)
     write(tmp_path, visits(400, reward=np.arange(400.0)), group=400)
     parts, decoded = ShardedLog(tmp_path, False, 20).parts, []
     iter_batches = pq.ParquetFile.iter_batches

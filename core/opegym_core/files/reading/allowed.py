@@ -9,7 +9,7 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.files.reading import masks
-from opegym_core.files.reading.roles import names_in
+from opegym_core.files.reading.declarations import names_in
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.text import TextFormat
 

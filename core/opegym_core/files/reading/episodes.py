@@ -1,194 +1,252 @@
 """Finding the episodes in a table's rows, and their order."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.log import NO_TIME_LIMIT
-from opegym_core.errors import OpegymError
-from opegym_core.files import storage
-from opegym_core.files.reading import clocks, labels, steps, values
-from opegym_core.files.reading.table import Table, is_text
-from opegym_core.files.recorded import skips_note, unused_ids_notes
+from opegym_core.files.reading import clocks, dates, labels, types, values
+from opegym_core.files.reading.declarations import FLAGS
+from opegym_core.files.reading.table import Table, once
 
-SPLIT_AT_LIMIT = "A new episode starts after {:,} steps without an end flag, {:,} times."
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
+_UNSEEN_RESETS = 3  # For each that shows, as where an episode often ends where the next begins.
 
 
-def arrange(
-    table: Table,
-    episode: str | None,
-    step: str | None,
-    ends: Mapping[str, BoolArray],
-    stream: str | None,
-    horizon: int | None,
-    dates: Sequence[clocks.Clock],
-) -> tuple[IntArray, IntArray]:
-    """Return the rows in order of episode and step, and each episode's length.
+class Episodes(NamedTuple):
+    """The rows in `order` of episode and step, and each episode's length.
 
-    Without a `step` column, the unused `dates` order each episode's rows.
+    `keys` has what the episodes are sorted by. `skips` has the rows before which steps seem to be
+    missing, and `ids` the episodes' numbers if they have any.
     """
-    if not len(table.data):
-        return np.arange(0), np.arange(0)
-    if episode is None and step is None and stream is None and not ends:
-        table.notes.append(_ONE_STEP)
-        return np.arange(len(table.data)), np.ones(len(table.data), dtype=np.int64)
-    times, is_clock = (None, False) if step is None else steps.times(table, step, episode)
-    if step is None and episode is None and table.whole is None and clocks.newest_first(dates):
-        times, is_clock = -np.arange(len(table.data)), True
-        table.notes.append("The rows are newest first, so they are read from the last.")
-    if episode is not None:
-        number = _numbered_episodes(table, episode, times, is_clock)
-    else:
-        number = split_rows(table, times, is_clock, ends, stream, horizon)
-    within = np.arange(len(number)) if times is None else times
-    in_order = (number[1:] > number[:-1]) | (number[1:] == number[:-1]) & (within[1:] > within[:-1])
-    order = np.arange(len(number)) if in_order.all() else np.lexsort((within, number))
-    if step is not None:
-        same_episode, gaps = np.diff(number[order]) == 0, np.diff(within[order])
-        table.refuse(
-            step, same_episode & (gaps == 0), "Its episode has that step twice.", order[1:]
+
+    order: IntArray
+    lengths: IntArray
+    keys: Array
+    skips: IntArray
+    ids: Array | None
+
+    @property
+    def first_rows(self) -> IntArray:
+        return self.order[np.cumsum(self.lengths) - self.lengths]
+
+    @property
+    def last_rows(self) -> IntArray:
+        return self.order[np.cumsum(self.lengths) - 1]
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """How a table's rows make episodes. Its first rows settle that for all its parts.
+
+    `names` has each role's first column. Dates that are not `used` may order the steps, and the
+    episodes if `dates_order_episodes`. `limit` splits rows that run on without a flag. `counted` says
+    that ids count the episodes, and `restarts` that the step starts again with each. A table that
+    `is_whole` has no parts, and so can be read from its last row.
+    """
+
+    names: Mapping[str, str]
+    used: Collection[str] | None
+    dates_order_episodes: bool
+    limit: int | None
+    is_whole: bool
+    counted: bool = False
+    restarts: bool = False
+
+    def settled(self, table: Table) -> "Rules":
+        if "episode" in self.names:
+            ids = _ids(table, self.names["episode"])[1]
+            return dataclasses.replace(self, counted=ids is not None and is_dense(ids, len(ids)))
+        return dataclasses.replace(
+            self, restarts=bool(_sequence(table, self, self.times(table))[2].any())
         )
-        skips = _late(number[order], gaps) if is_clock else same_episode & (gaps != 1)
-        if 0 < skips.sum() < same_episode.sum() / 2:
-            table.notes.append(skips_note(int(skips.sum()), table.where(order[1:][skips][0])))
-    elif dates and not (episode and _flags_confirm(ends, number, order)):
-        order = clocks.order_steps(table, dates, number, order, may_sort=episode is not None)
-    return order, np.bincount(number)
 
+    def times(self, table: Table) -> dates.Times | None:
+        step = self.names.get("step")
+        return None if step is None else dates.times(table, step, self.names.get("episode"))
 
-def _late(number: IntArray, gaps: Array) -> BoolArray:
-    """Return the rows that come later than usual, if their episodes are all short, as when rows are lost."""
-    same_episode, lengths = np.diff(number) == 0, np.bincount(number)
-    late = same_episode & (gaps > gaps[same_episode].min(initial=gaps.max(initial=0)))
-    return np.asarray(late & (lengths[number[1:][late]] < lengths.max()).all())
+    def ends(self, table: Table) -> dict[str, BoolArray]:
+        return {role: values.flags(table, self.names[role]) for role in FLAGS if role in self.names}
 
+    def ended(self, table: Table) -> BoolArray:
+        return np.asarray(np.any([np.zeros(len(table.data), bool), *self.ends(table).values()], 0))
 
-def _flags_confirm(ends: Mapping[str, BoolArray], number: IntArray, order: IntArray) -> bool:
-    """Return whether episodes of several rows have end flags, and only on their last rows."""
-    flagged = np.logical_or.reduce([np.zeros(len(order), dtype=bool), *ends.values()])[order]
-    inner = np.diff(number[order]) == 0
-    return bool((flagged[1:] & inner).any() and not (flagged[:-1] & inner).any())
-
-
-def by_date(
-    table: Table, dates: Sequence[clocks.Clock], order: IntArray, lengths: IntArray
-) -> tuple[IntArray, IntArray]:
-    """Return what `arrange` gave, with the episodes in the order of their first dates."""
-    firsts = np.cumsum(lengths) - lengths
-    if (ranked := clocks.order_episodes(table, dates, order[firsts])) is None:
-        return order, lengths
-    lengths = lengths[ranked]
-    shift = firsts[ranked] - (np.cumsum(lengths) - lengths)
-    return order[np.arange(len(order)) + np.repeat(shift, lengths)], lengths
-
-
-def _numbered_episodes(table: Table, name: str, times: Array | None, is_clock: bool) -> IntArray:
-    """Number the episodes in the order that they were most likely collected."""
-    column = labels.ids(table, name, "an episode")
-    if pa.types.is_nested(column.type):
-        raise OpegymError(f"Column {name!r} must hold episode ids; found {column.type}.")
-    if pa.types.is_integer(column.type) and not is_clock:
-        given = storage.to_numpy(column)
-        if (given[1:] >= given[:-1]).all():
-            counted = np.cumsum(np.append(False, given[1:] != given[:-1]))
-            if is_dense(given[[0, -1]], int(counted[-1]) + 1):
-                _note_unused(table, given[[0, -1]], int(counted[-1]) + 1)
-                return counted  # The usual case needs no look-up of ids.
-    encoded = column.dictionary_encode()
-    appearance, ids = storage.to_numpy(encoded.indices), encoded.dictionary
-    counter = numbers_in(ids)
-    ids_count = None if table.whole is None else table.whole.ids_count
-    if ids_count is None:
-        ids_count = counter is not None and is_dense(counter, len(ids))
-    if counter is not None and ids_count:
-        _note_unused(table, counter, len(ids))
-    key: Array = np.arange(len(ids))
-    if times is not None and is_clock:
-        key = pd.Series(times).groupby(appearance).min().to_numpy()
-    elif counter is not None and ids_count:
-        key = counter  # Sparse ids say nothing of order, so those keep the file's.
-    elif times is not None and table.whole is None and newest_first(appearance, times):
-        key = -key
-    if is_clock:  # Only dates can tie.
-        by_id = storage.to_numpy(pc.rank(ids)) if counter is None else counter
-        ranked = np.lexsort((by_id, key))
-    else:
-        ranked = np.argsort(key, kind="stable")
-    return np.asarray(np.argsort(ranked, kind="stable")[appearance], dtype=np.int64)
-
-
-def _note_unused(table: Table, ids: Array, count: int) -> None:
-    if table.whole is None:  # The other parts may have them.
-        table.notes += unused_ids_notes(ids.min().item(), ids.max().item(), count)
-
-
-def numbers_in(ids: pa.Array) -> Array | None:
-    """Return ids as they are, or for text such as ep1, ep2 its numbers, if it has any."""
-    return steps.counter(ids) if is_text(ids) else storage.to_numpy(ids)
+    @property
+    def are_single_rows(self) -> bool:
+        return not (self.restarts or self.names.keys() & {"episode", *FLAGS})
 
 
 def is_dense(ids: Array, count: int) -> bool:
-    return ids.dtype.kind in "iuf" and bool(ids.max().item() - ids.min().item() < 2 * count)
+    """Return whether so many ids, of which the least and the greatest are given, count episodes."""
+    return bool(len(ids) and ids.max().item() - ids.min().item() < 2 * count)
 
 
-def newest_first(episodes: Array, times: Array) -> bool:
-    gaps = np.diff(times)[np.diff(episodes) == 0]
-    return bool(len(gaps) and (gaps < 0).all())
+@once
+def _ids(table: Table, name: str) -> tuple[IntArray, Array | None]:
+    """Return each row's episode in order of appearance, and the numbers in the episodes' ids."""
+    column = labels.ids(table, name, "an episode")
+    if types.is_whole(column) and ((given := types.to_numpy(column))[1:] >= given[:-1]).all():
+        is_new = np.append(True, given[1:] != given[:-1])[: len(given)]
+        return np.cumsum(is_new) - 1, given[is_new]  # The usual case needs no look-up.
+    encoded = column.dictionary_encode()
+    number, ids = types.to_numpy(encoded.indices).astype(np.int64), encoded.dictionary
+    if types.is_text(ids):
+        return number, dates.counter(ids)
+    return number, types.to_numpy(ids) + 0 if types.is_number(ids) else None
 
 
-def split_rows(
+@once
+def arrange(table: Table, rules: Rules) -> Episodes:
+    """Return the episodes, in the order in which they were most likely collected."""
+    rows, steps, episode = (
+        np.arange(len(table.data)),
+        rules.times(table),
+        rules.names.get("episode"),
+    )
+    if not len(rows):
+        return Episodes(rows, rows, rows, rows, None)
+    is_dated = steps is not None and steps.are_dates
+    unused = [] if is_dated or rules.used is None else clocks.unused(table, rules.used)
+    is_flat = not (steps or episode or rules.are_single_rows)
+    if is_flat and rules.is_whole and clocks.newest_first(unused):
+        steps = dates.Times(-rows, True)
+        table.notes.append("The rows are newest first, so they are read from the last.")
+    number, ids = _ids(table, episode) if episode else (split_rows(table, rules, steps), None)
+    within, order, skips = rows if steps is None else steps.values, rows, rows[:0]
+    if not (
+        (number[1:] > number[:-1]) | (number[1:] == number[:-1]) & (within[1:] > within[:-1])
+    ).all():
+        order = np.lexsort((within, number))
+    lengths, inner = np.bincount(number), np.diff(number[order]) == 0
+    if (step := rules.names.get("step")) is not None:
+        gaps = np.diff(within[order])
+        table.refuse(step, inner & (gaps == 0), "Its episode has that step twice.", order[1:])
+        late = inner & (gaps != (gaps[inner].min(initial=gaps.max(initial=0)) if is_dated else 1))
+        # Rows that were lost leave their episodes short, where uneven dates do not.
+        is_loss = not is_dated or (lengths[number[order][1:][late]] < lengths.max()).all()
+        skips = order[1:][late & (is_loss and late.sum() < inner.sum() / 2)]
+    elif unused and inner.any():
+        ended = rules.ended(table)[order]
+        if not (episode and (ended[1:] & inner).any() and not (ended[:-1] & inner).any()):
+            order = clocks.order_steps(table, unused, number, order, may_sort=episode is not None)
+    found = Episodes(order, lengths, rows, skips, ids)
+    return _in_order(table, rules, found, steps, unused, inner)
+
+
+def _in_order(
     table: Table,
-    times: Array | None,
-    is_clock: bool,
-    ends: Mapping[str, BoolArray],
-    stream: str | None,
-    horizon: int | None,
-) -> IntArray:
-    """Return each row's episode, where no column names it."""
-    count = len(table.data)
-    order = np.argsort(times, kind="stable") if times is not None and is_clock else np.arange(count)
-    may_run_backwards = not is_clock and table.whole is None
-    if times is not None and may_run_backwards and 2 * (np.diff(times) < 0).sum() > count - 1:
+    rules: Rules,
+    found: Episodes,
+    steps: dates.Times | None,
+    unused: list[clocks.Clock],
+    inner: BoolArray,
+) -> Episodes:
+    """Return the episodes by their first dates, or else by ids that count up, or else as in the file."""
+    first, episode = found.first_rows, rules.names.get("episode")
+    is_newest_first = inner.any() and (np.diff(found.order)[inner] < 0).all()
+    places = np.arange(len(first)) if episode else first
+    ties: Array = (table.first_row + places) * (
+        -1 if is_newest_first or places[0] > places[-1] else 1
+    )
+    if rules.counted and found.ids is not None:
+        ties = found.ids
+    keys: Array | None = None
+    if steps is not None and steps.are_dates:
+        keys = steps.values[first]
+        if episode:
+            by_id = pc.rank(labels.ids(table, episode, "an episode").take(first))
+            ties = types.to_numpy(by_id) if found.ids is None else found.ids
+    elif rules.dates_order_episodes and unused:
+        by_ties = np.argsort(ties, kind="stable")
+        if (starts := clocks.starts(table, unused, first[by_ties])) is not None:
+            is_newest_first = (np.diff(starts) <= 0).all() and starts[0] > starts[-1]
+            keys, ties = (
+                starts[np.argsort(by_ties)],
+                np.argsort(by_ties) * (-1 if is_newest_first else 1),
+            )
+    if keys is None and (ties[1:] > ties[:-1]).all():
+        return found._replace(keys=ties)
+    keys = ties if keys is None else keys
+    ranked = np.lexsort((ties, keys))
+    lengths = found.lengths[ranked]
+    shift = (np.cumsum(found.lengths) - found.lengths)[ranked] - (np.cumsum(lengths) - lengths)
+    order = found.order[np.arange(len(found.order)) + np.repeat(shift, lengths)]
+    return found._replace(order=order, lengths=lengths, keys=keys[ranked])
+
+
+def _sequence(
+    table: Table, rules: Rules, steps: dates.Times | None
+) -> tuple[IntArray, BoolArray, BoolArray]:
+    """Return the rows in order of time, one environment after another.
+
+    Also return which of them begin an environment's rows, and at which the step starts again.
+    """
+    order = np.arange(count := len(table.data))
+    starts, restarts = np.zeros((2, count), dtype=bool)
+    if steps is not None and steps.are_dates:
+        order = np.argsort(steps.values, kind="stable")
+    elif steps is not None and 2 * (np.diff(steps.values) < 0).sum() > count - 1:
         order = order[::-1]
-    starts = np.zeros(count, dtype=bool)
-    if stream is not None:
-        streams = values.codes(table, stream)
-        order = order[np.argsort(streams[order], kind="stable")]
-        starts[1:] = np.diff(streams[order]) != 0
-    restarts = np.zeros(count - 1, dtype=bool)
-    if times is not None and not is_clock:
-        restarts = np.diff(times[order]) <= 0
-    ever_restarts = restarts.any() or (table.whole is not None and table.whole.restarts)
-    if ends:
-        starts[1:] |= np.logical_or.reduce(list(ends.values()))[order][:-1] | restarts
-        table.notes.append("There is no episode column, so the end flags split the rows.")
-        if "truncated" not in ends and not ever_restarts:
-            starts |= _time_limits(table, starts, horizon)
-    elif ever_restarts:
-        starts[1:] |= restarts
+    if "env_index" in rules.names:
+        streams = labels.ids(table, rules.names["env_index"], "an environment").take(order)
+        streams = types.to_numpy(streams.dictionary_encode().indices)
+        order = order[np.argsort(streams, kind="stable")]
+        starts[1:] = np.diff(np.sort(streams)) != 0
+    if steps is not None and not steps.are_dates:
+        restarts[1:] = np.diff(steps.values[order]) <= 0
+    return order, starts, restarts
+
+
+def split_rows(table: Table, rules: Rules, steps: dates.Times | None) -> IntArray:
+    """Return each row's episode, where no column names it."""
+    order, starts, restarts = _sequence(table, rules, steps)
+    if restarts.any() and not rules.restarts:
+        problem = "The step starts again only here. Add an episode column."
+        table.refuse(rules.names["step"], restarts, problem, order)
+    starts |= restarts
+    starts[1:] |= rules.ended(table)[order][:-1] | rules.are_single_rows
+    if rules.are_single_rows:
+        table.notes.append(_ONE_STEP)
+    elif not (ends := rules.ends(table)):
         table.notes.append("There is no episode column, so episodes start where the step does.")
     else:
-        starts[1:] = True
-        table.notes.append(_ONE_STEP)
-    number = np.empty(count, dtype=np.int64)
-    number[order] = np.cumsum(starts)
-    return number if stream is None else pd.factorize(number)[0]
-
-
-def _time_limits(table: Table, starts: BoolArray, horizon: int | None) -> BoolArray:
-    """Return the rows that follow a time limit, where nothing in the table marks one."""
-    rows = np.arange(len(starts))
-    elapsed = rows - np.maximum.accumulate(np.where(starts, rows, 0))
-    if horizon is None:
-        if elapsed.any():
+        table.notes.append("There is no episode column, so the end flags split the rows.")
+        if rules.limit is not None and not rules.restarts:
+            starts |= _elapsed(starts) % rules.limit == 0
+            table.notes.append(
+                f"A new episode also starts after {rules.limit:,} steps without a flag."
+            )
+        elif not (rules.restarts or "truncated" in ends or starts[1:].all()):
             table.notes.append(NO_TIME_LIMIT)
-        return np.zeros(len(starts), dtype=bool)
-    cuts: BoolArray = (elapsed > 0) & (elapsed % horizon == 0)
-    if cuts.any():
-        table.notes.append(SPLIT_AT_LIMIT.format(horizon, cuts.sum()))
-    return cuts
+    number = np.empty_like(order)
+    number[order] = np.cumsum(np.append(False, starts[1:]))
+    return number
+
+
+def _elapsed(starts: BoolArray) -> IntArray:
+    """Return how many rows each row is after the latest start."""
+    rows = np.arange(len(starts))
+    return np.asarray(rows - np.maximum.accumulate(np.where(starts, rows, 0)))
+
+
+def limit_of_resets(
+    ended: BoolArray, jumps: BoolArray, is_start: Callable[[Array, Array], bool]
+) -> int | None:
+    """Return the time limit that explains the `jumps`, if one does. Its own rows may have been dropped.
+
+    A row jumps if it observes something other than the next observation of the row above.
+    """
+    starts = np.append(True, ended[:-1])
+    elapsed, seen = _elapsed(starts), jumps & ~starts
+    limit = int(np.gcd.reduce(elapsed[seen], initial=0))
+    if limit < 2:
+        return None
+    unseen = (elapsed % limit == 0) & ~seen & ~starts
+    cut = seen.sum() + (not ended[-1] and (elapsed[-1] + 1) % limit == 0)
+    is_limit = cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut and is_start(unseen, starts | seen)
+    return limit if is_limit else None

@@ -3,99 +3,97 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.labels import UNSEEN, Matcher, spelling
-from opegym_core.data.spaces import Finite, Label, Space
+from opegym_core.data.labels import UNSEEN, Matcher, places
+from opegym_core.data.spaces import Finite, Space
 from opegym_core.errors import OpegymError, listing
-from opegym_core.files import storage
-from opegym_core.files.reading import numerals, values
-from opegym_core.files.reading.table import Table, is_missing, is_text
+from opegym_core.files.reading import features, numerals, types, values
+from opegym_core.files.reading.table import Table
 
 _QUOTED = r"""'([^']*)'|"([^"]*)"|"""
 _ITEM = re.compile(_QUOTED + r"([^\s,;|][^,;|\n\t]*)")
 _SPACED_ITEM = re.compile(_QUOTED + r"(\S+)")  # NumPy prints a list without commas.
 _WORD = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-NEVER_TAKEN = "With those that were allowed but never taken, actions have"
-FLAG_FOR_EACH = "has a flag for each action, in sorted order."
-_NEEDED = "Every row needs a mask."
+AS_FLAGS, AS_LABELS = "has a flag for each action, in their order.", "lists the allowed actions."
 _BY_DICT = "Give action_mask={action: column} (--action-mask ACTION=COLUMN on the command line)."
 
 
-@dataclass(frozen=True)
-class _Lists:
-    """A column of lists, end to end: each entry's row, and its place among the distinct items."""
+class _Reading(NamedTuple):
+    """The actions, with any that were allowed but never taken, and each one's column."""
 
-    rows: IntArray
+    space: Space
+    mask: BoolArray
+    columns: list[str]
+    note: str
+
+
+class _Lists(NamedTuple):
+    """A column of lists, end to end: each entry's place among the distinct `items`."""
+
+    sizes: IntArray
     places: IntArray
     items: list[Any]
-    sizes: IntArray
 
+    def rows_with(self, entries: BoolArray) -> BoolArray:
+        return np.bincount(self.rows[entries], minlength=len(self.sizes)) > 0
 
-def read_mask(
-    table: Table, names: list[str], given: object, space: Space, action: Array, closed: bool
-) -> tuple[Space, Array, BoolArray]:
-    """Return the action space, the actions' rows in it, and the mask by (row, action).
-
-    Allowed actions that were never taken join the space, unless it is `closed`.
-    """
-    wider, mask, names = allowed_actions(table, names, given, space, action, closed)
-    if isinstance(space, Finite) and wider != space:
-        action = wider.encode(np.asarray(space.labels))[action]
-        table.notes.append(f"{NEVER_TAKEN} {wider}.")
-    _check_taken(table, names, mask, wider, action)
-    return wider, action, mask
+    @property
+    def rows(self) -> IntArray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
 
 def allowed_actions(
     table: Table, names: list[str], given: object, space: Space, action: Array | None, closed: bool
-) -> tuple[Space, BoolArray, list[str]]:
-    """Return the action space, the mask, and its columns in the actions' order.
+) -> tuple[Space, BoolArray]:
+    """Return the action space and the mask, which must allow the `action` taken, if there is one yet.
 
-    `action` holds the actions taken, if there are any yet. They can tell flags from labels.
+    Allowed actions that were never taken join the space, unless it is `closed`.
     """
     if not spaces.is_finite(space):
         raise OpegymError(f"A mask needs discrete actions; found {space}.")
     _check_size(table, spaces.size(space))
     by_column = isinstance(given, Mapping) or len(names) > 1
     for name in names:
-        cells = table.column(name)
-        is_flags = by_column and is_text(cells)
-        gaps = numerals.among(cells, (*numerals.MISSING, "none")) if is_flags else is_missing(cells)
-        table.refuse(name, gaps, _NEEDED)
-    if not by_column:
-        wider, mask = _from_lists(table, names[0], space, action, closed)
-    elif isinstance(space, Finite):
-        keys = list(given) if isinstance(given, Mapping) else _actions_of(table, names, space)
-        wider, names = _columns_in_order(table, names, keys, space, closed)
-        mask = np.column_stack([values.flags(table, name) for name in names])
+        gaps = types.is_missing(cells := table.column(name))
+        if by_column and types.is_text(cells):
+            gaps = numerals.among(cells, (*numerals.MISSING, "none"))
+        table.refuse(name, gaps, "Every row needs a mask.")
+    if by_column:
+        found = _from_columns(table, names, given, space, closed)
+        found = _checked(table, found, space, action)
     else:
-        raise OpegymError("A slate's mask must be one column, with a flag for each whole slate.")
-    others = f" Nor does any of {listing(names[1:])}." if names[1:] else ""
-    table.refuse(names[0], mask.sum(axis=1) == 0, f"That allows no action.{others}")
-    return wider, mask, names
+        found = _from_lists(table, names[0], space, action, closed)
+    table.notes += [found.note] * bool(found.note)
+    table.notes += ["Actions that were allowed but never taken join the others."] * (
+        found.space != space
+    )
+    return found.space, found.mask
+
+
+def renumbered(action: Array, old: Space, new: Space) -> Array:
+    """Return the rows of the actions in a space that has more of them."""
+    return (
+        action
+        if old == new
+        else new.encode(spaces.values_at(old, np.arange(spaces.size(old))))[action]
+    )
 
 
 def rearranged(mask: Array, old: Space, new: Space) -> Array:
     """Return a saved mask for actions that were declared anew. It allows none that it never had."""
-    if not (isinstance(old, Finite) and isinstance(new, Finite)) or old == new:
-        return mask
-    if mask.shape[1:] != old.counts:
+    if old == new or not isinstance(old, Finite) or not isinstance(new, Finite):
         return mask
     limits.check_table("The action mask", len(mask) * len(new.labels), "Declare fewer actions.")
-    places = {label: place for place, label in enumerate(old.labels)}
-    sources = np.array([places.get(label, -1) for label in new.labels])
-    return np.asarray(mask[:, sources].astype(bool) & (sources >= 0))
+    sources = places(old.labels, list(new.labels))
+    return np.asarray(mask[:, sources].astype(bool) & (sources != UNSEEN))
 
 
 def _check_size(table: Table, actions: int) -> None:
@@ -103,74 +101,71 @@ def _check_size(table: Table, actions: int) -> None:
     limits.check_table("The action mask", len(table.data) * actions, instead)
 
 
-def _check_taken(
-    table: Table, names: list[str], mask: BoolArray, space: Space, action: Array
-) -> None:
-    """Refuse a row that forbids what was done. `names` is one, or one an action."""
-    taken = spaces.to_index(space, action)
-    forbidden = ~mask[np.arange(len(mask)), taken]
-    if forbidden.any():
-        row = int(np.argmax(forbidden))
-        label = space.unstack(space.decode(action[row : row + 1]))[0]
-        table.refuse(
-            names[taken[row]] if names[1:] else names[0],
-            forbidden,
-            f"That forbids the logged action {label!r}. A mask marks the allowed actions, and "
-            "a list of flags follows their sorted order. action_mask=False ignores it.",
-        )
+def _checked(table: Table, found: _Reading, space: Space, action: Array | None) -> _Reading:
+    """Return the reading, unless a row allows nothing or forbids what was done."""
+    first, *others = found.columns
+    nor = f" Nor does any of {listing(others)}." if others else ""
+    table.refuse(first, ~found.mask.any(axis=1), f"That allows no action.{nor}")
+    if action is not None:
+        taken = spaces.to_index(found.space, renumbered(action, space, found.space))
+        forbidden = ~found.mask[np.arange(len(taken)), taken]
+        for row in np.flatnonzero(forbidden)[:1]:
+            table.refuse(
+                found.columns[taken[row]] if others else first,
+                forbidden,
+                f"That forbids the logged action {spaces.in_words(space, action[row])}. A mask marks "
+                "the allowed actions, and a list of flags follows their order. action_mask=False "
+                "ignores it.",
+            )
+    return found
 
 
 def _from_lists(
     table: Table, name: str, space: Space, action: Array | None, closed: bool
-) -> tuple[Space, BoolArray]:
-    lists = _lists(table, name)
+) -> _Reading:
+    """Return lists as flags or as labels, whichever fits. Lists of 0 and 1 may fit as both."""
+    lists, readings, errors = _lists(table, name), [], []
     table.refuse(name, lists.sizes == 0, "That allows no action.")
-    flags = _as_flags(name, lists, space, action)
-    if flags is not None:
-        width = int(np.bincount(lists.sizes).argmax())
-        table.refuse(name, lists.sizes != width, f"Other rows have {width} flags.")
-        table.notes.append(f"Column {name!r} {FLAG_FOR_EACH}")
-        return _space_of_flags(name, width, space, closed), flags.reshape(-1, width)
-    if not isinstance(space, Finite):
-        raise OpegymError(f"Column {name!r} must hold a flag for each whole slate.")
-    labels = _as_labels(lists.items, space)
-    if not closed and isinstance(space.labels[0], str):
-        # Spellings that are each an action of their own are no slip.
-        uses = Counter(labels)
-        merged = [str(x) for x, label in zip(lists.items, labels, strict=True) if uses[label] > 1]
-        values.refuse_near_twins(name, merged)
-    known = set(space.labels)
-    strange = np.array([x is None or (closed and x not in known) for x in labels])[lists.places]
-    problem = f"Expected a flag for each action, or a list of actions like {listing(space.labels)}."
-    table.refuse(name, _in_rows(lists, strange), problem)
-    wider = _joined(table, space, labels)
-    mask = np.zeros((len(table.data), len(wider.labels)), dtype=bool)
-    mask[lists.rows, wider.encode(labels)[lists.places]] = True
-    table.notes.append(f"Column {name!r} lists the allowed actions.")
-    return wider, mask
+    flags = places(range(2), lists.items)
+    are_flags = (flags != UNSEEN).all()
+    may_be_labels = isinstance(space, Finite) and not (are_flags and _are_no_labels(lists, space))
+    for read in [_as_flags] * bool(are_flags) + [_as_labels] * may_be_labels:
+        try:
+            readings.append(_checked(table, read(table, name, lists, space, closed), space, action))
+        except OpegymError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0] if errors else OpegymError(f"Column {name!r} needs a flag for each slate.")
+    if not np.array_equal(readings[0].mask, readings[-1].mask):
+        raise OpegymError(
+            f"Column {name!r} holds lists that may be flags or the actions 0 and 1. "
+            "Write flags as true and false, or give a column for each action."
+        )
+    return readings[0]
 
 
-def _in_rows(lists: _Lists, entries: BoolArray) -> BoolArray:
-    return np.bincount(lists.rows[entries], minlength=len(lists.sizes)) > 0
+def _are_no_labels(lists: _Lists, space: Finite) -> bool:
+    """Return whether a list repeats a flag, or has true or false where the actions are numbers."""
+    ones = np.bincount(lists.rows, places(range(2), lists.items)[lists.places])
+    are_words = any(str(item).isalpha() for item in lists.items) and type(space.labels[0]) is int
+    return bool(are_words or max(ones.max(), (lists.sizes - ones).max()) > 1)
 
 
 def _lists(table: Table, name: str) -> _Lists:
     column = table.column(name)
-    if is_text(column):
+    if types.is_text(column):
         encoded = column.dictionary_encode()
         split = [_split(text) for text in encoded.dictionary.to_pylist()]
         column = pa.array(split, pa.large_list(pa.large_string())).take(encoded.indices)
-    inner = getattr(column.type, "value_type", None)
-    if inner is None or pa.types.is_nested(inner) or pa.types.is_map(column.type):
+    if not types.is_list(column) or pa.types.is_nested(column.type.value_type):
         raise OpegymError(
             f"Column {name!r} must hold lists of flags or of allowed actions, such as 'a|b'; "
             f"found {column.type}. With a column for each action, name them all. "
             "action_mask=False ignores it."
         )
-    sizes = storage.to_numpy(pc.list_value_length(column)).astype(np.int64)
-    places, items = pd.factorize(column.flatten().to_pandas())
-    lists = _Lists(np.repeat(np.arange(len(sizes)), sizes), places, items.tolist(), sizes)
-    table.refuse(name, _in_rows(lists, places < 0), "An entry of that list is missing.")
+    entries, items = pd.factorize(column.flatten().to_pandas())
+    lists = _Lists(types.list_sizes(column), entries, items.tolist())
+    table.refuse(name, lists.rows_with(entries < 0), "An entry of that list is missing.")
     return lists
 
 
@@ -183,148 +178,109 @@ def _split(text: str) -> list[str]:
     return ["".join(groups).strip() for groups in found]
 
 
-def _as_flags(name: str, lists: _Lists, space: Space, action: Array | None) -> BoolArray | None:
-    """Return the entries as flags, or None if they are labels."""
-    meanings = [_FLAGS.get(str(item).lower()) for item in lists.items]
-    if None in meanings:
-        return None
-    flags: BoolArray = np.array(meanings, dtype=bool)[lists.places]
-    if not isinstance(space, Finite):
-        return flags
-    # Labels do not repeat in a list, and would be the actions 0 and 1.
-    ones = np.bincount(lists.rows[flags], minlength=len(lists.sizes))
-    repeats = (ones > 1).any() or (lists.sizes - ones > 1).any()
-    if repeats or not _may_be_actions(lists.items, space):
-        return flags
-    if (lists.sizes != 2).any() or len(space.labels) > 2:
-        return None
-    if action is not None and not flags.reshape(-1, 2)[np.arange(len(action)), action].all():
-        return flags if isinstance(lists.items[0], bool) else None
-    if isinstance(lists.items[0], bool):
-        return flags
-    raise OpegymError(
-        f"Column {name!r} holds only [0, 1] or [1, 0], which may be flags or the actions 0 and 1. "
-        "Write flags as true and false, or give a column for each action."
-    )
-
-
-def _may_be_actions(flags: Sequence[Any], space: Finite) -> bool:
-    """Where either could be meant, true is a flag and not the action 1."""
-    if isinstance(space.labels[0], str):
-        return bool(set(map(spelling, flags)) & set(map(spelling, space.labels)))
-    if not isinstance(space.labels[0], bool):
-        flags = [flag for flag in flags if not str(flag).isalpha()]
-    return bool(set(_as_labels(flags, space)) & set(space.labels))
-
-
-def _space_of_flags(name: str, width: int, space: Space, closed: bool) -> Space:
-    if width == spaces.size(space):
-        return space
+def _as_flags(table: Table, name: str, lists: _Lists, space: Space, closed: bool) -> _Reading:
+    width = int(np.bincount(lists.sizes).argmax())
+    table.refuse(name, lists.sizes != width, f"Other rows have {width} flags.")
     if not closed and isinstance(space, Finite) and type(space.labels[0]) is int:
         # Only a numbering from 0, or from 1 up to the last flag, says which actions are unseen.
-        first, last = int(space.labels[0]), int(space.labels[-1])
-        if (first == 0 and last < width) or (first == 1 and last == width):
-            return Finite(range(first, first + width))
-    raise OpegymError(
-        f"Column {name!r} has {width} flags in a row, but the actions have {space}. "
-        "Declare all the actions with actions=, or list the allowed ones by label."
-    )
+        first, last = int(min(space.labels)), int(max(space.labels))
+        if len(space.labels) < width and (
+            first == 0 <= last < width or (first, last) == (1, width)
+        ):
+            space = Finite(range(first, first + width))
+    if width != spaces.size(space):
+        raise OpegymError(
+            f"Column {name!r} has {width} flags in a row, but the actions have {space}. "
+            "Declare all the actions with actions=, or list the allowed ones by label."
+        )
+    mask = (places(range(2), lists.items) == 1)[lists.places].reshape(-1, width)
+    return _Reading(space, mask, [name], f"Column {name!r} {AS_FLAGS}")
 
 
-def _as_labels(items: Sequence[Any], space: Finite) -> list[Any]:
-    """Return items as the space spells them, or as new labels of its kind, or else None."""
+def _as_labels(table: Table, name: str, lists: _Lists, space: Any, closed: bool) -> _Reading:
+    wider, columns = _widened(table, name, space, lists.items, closed)
+    problem = f"Expected a flag for each action, or a list of actions like {listing(space.labels)}."
+    table.refuse(name, lists.rows_with(columns[lists.places] == UNSEEN), problem)
+    if not closed:  # Spellings that are each an action of their own are no slip.
+        uses = Counter(columns.tolist())
+        merged = [
+            x.strip()
+            for x, n in zip(lists.items, columns, strict=True)
+            if uses[n] > 1 and isinstance(x, str)
+        ]
+        features.refuse_twins(name, merged)
+    mask = np.zeros((len(table.data), len(wider.labels)), dtype=bool)
+    mask[lists.rows, columns[lists.places]] = True
+    return _Reading(wider, mask, [name], f"Column {name!r} {AS_LABELS}")
+
+
+def _widened(
+    table: Table, name: str, space: Finite, items: Sequence[Any], closed: bool
+) -> tuple[Finite, IntArray]:
+    """Return the space with the items that are new labels of its kind, and each item's place."""
     matcher = Matcher(space.labels)
-    new: dict[str, str] = {}
-
-    def label_of(text: str) -> Label | None:
-        if text and (place := matcher.index(text)) != UNSEEN:
-            return space.labels[place]
-        if isinstance(space.labels[0], str):
-            return new.setdefault(spelling(text), text) or None
-        number = pd.to_numeric(text, errors="coerce")
-        if isinstance(space.labels[0], bool):
-            return _FLAGS.get(text.lower())
-        if isinstance(space.labels[0], float):
-            return float(number) if np.isfinite(number) else None
-        return int(number) if float(number).is_integer() else None
-
-    return [label_of(str(item)) for item in items]
+    new = pd.Series([str(x) for x in items if x != "" and matcher.index(x) == UNSEEN], dtype=object)
+    kind = type(space.labels[0])
+    if kind is not str:
+        numbers = pd.to_numeric(new.replace({"True": "1", "False": "0"}), errors="coerce").dropna()
+        new = numbers[np.isfinite(numbers) & (numbers.astype(kind) == numbers)].astype(kind)
+    if len(new) and not closed:
+        space = features.joined_labels(space, Finite(sorted(set(new.tolist()))))
+        features.refuse_twins(name, new.tolist())
+        _check_size(table, len(space.labels))
+    return space, places(space.labels, items)
 
 
-def _joined(table: Table, space: Finite, labels: Sequence[Label]) -> Finite:
-    union = sorted({*space.labels, *labels})
-    _check_size(table, len(union))
-    return space if len(union) == len(space.labels) else Finite(union)
+def _from_columns(
+    table: Table, names: list[str], given: object, space: Space, closed: bool
+) -> _Reading:
+    if not isinstance(space, Finite):
+        raise OpegymError("A slate's mask must be one column, with a flag for each whole slate.")
+    keys, note = (list(given), "") if isinstance(given, Mapping) else _actions_of(names, space)
+    wider, columns = _widened(table, names[0], space, keys, closed)
+    for name, key, place in zip(names, keys, columns, strict=True):
+        if place == UNSEEN:
+            raise OpegymError(
+                f"Column {name!r} is the mask of {key!r}, but the actions have {space}."
+            )
+    if len(set(columns)) < len(names):
+        raise OpegymError(f"action_mask has two columns for one action, among {listing(keys)}.")
+    if lacking := [label for place, label in enumerate(wider.labels) if place not in columns]:
+        raise OpegymError(f"action_mask has no column for {listing(lacking)}.")
+    names = [names[place] for place in np.argsort(columns)]
+    return _Reading(wider, np.column_stack([values.flags(table, x) for x in names]), names, note)
 
 
-def _actions_of(table: Table, names: list[str], space: Finite) -> list[Any]:
-    """Return each column's action: the one in its name, or else the next in sorted order."""
-    by_words = {_words(label): label for label in space.labels}
-    stems = _stems([_words(name) for name in names])
-    named = [
-        _named_in(_words(name), stem, by_words) for name, stem in zip(names, stems, strict=True)
-    ]
+def _actions_of(names: list[str], space: Finite) -> tuple[list[Any], str]:
+    """Return each column's action, which is the one in its name or else the next, and a note."""
+    stems, labels = _stems(names), dict(zip(_stems(space.labels), space.labels, strict=True))
+    held = ([words for words in labels if words and set(words) <= set(stem)] for stem in stems)
+    named = [labels[max(each, key=len)] if each else None for each in held]
     found = [label for label in named if label is not None]
     if len(found) == len(set(found)) == len(space.labels):
         how = "by name"
-        labels = ["_".join(stem) if x is None else x for x, stem in zip(named, stems, strict=True)]
+        keys = ["_".join(stem) if x is None else x for x, stem in zip(named, stems, strict=True)]
     elif len(names) == len(space.labels):
-        how, labels = "in sorted order", list(space.labels)
+        how, keys = "in their order", list(space.labels)
         # A number in a name may just count the columns, but a word means what it says.
-        for name, says, label in zip(names, named, labels, strict=True):
+        for name, says, label in zip(names, named, keys, strict=True):
             if isinstance(says, str) and says != label:
                 raise OpegymError(
                     f"Column {name!r} names the action {says!r}, but not every action is named, "
-                    f"and in sorted order it would stand for {label!r}. {_BY_DICT}"
+                    f"and by its place it would stand for {label!r}. {_BY_DICT}"
                 )
     else:
         raise OpegymError(
             f"action_mask names {len(names)} columns, but the actions have {space}. {_BY_DICT}"
         )
-    pairs = [f"{name!r} for {label!r}" for name, label in zip(names, labels, strict=True)]
-    shown = ", ".join(pairs[:8]) + " and so on" * (len(pairs) > 8)
-    table.notes.append(f"The mask's columns are matched to actions {how}: {shown}.")
-    return labels
+    pairs = listing(zip(names, keys, strict=True), 8)
+    return keys, f"The mask's columns are matched to actions {how}: {pairs}."
 
 
-def _words(text: object) -> tuple[str, ...]:
-    return tuple(word.casefold() for word in _WORD.findall(str(text)))
-
-
-def _stems(names: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Return the names without the first and last words that they all share."""
+def _stems(names: Sequence[object]) -> list[tuple[str, ...]]:
+    """Return each name's words, without the first and last ones that they all share."""
+    stems = [tuple(word.casefold() for word in _WORD.findall(str(name))) for name in names]
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
-        while min(map(len, names)) > 1 and len({words[end] for words in names}) == 1:
-            names = [words[rest] for words in names]
-    return names
-
-
-def _named_in(
-    words: tuple[str, ...], stem: tuple[str, ...], labels: Mapping[tuple[str, ...], Label]
-) -> Label | None:
-    """Return the label that is the longest run of words that holds the stem or lies in it."""
-    for size in range(len(words), 0, -1):
-        for start in range(len(words) - size + 1):
-            run = words[start : start + size]
-            if run in labels and (set(stem) <= set(run) or set(run) <= set(stem)):
-                return labels[run]
-    return None
-
-
-def _columns_in_order(
-    table: Table, names: list[str], keys: list[Any], space: Finite, closed: bool
-) -> tuple[Space, list[str]]:
-    """Return the space with all the keys, and each of its actions' columns."""
-    labels, known = _as_labels(keys, space), set(space.labels)
-    for name, key, label in zip(names, keys, labels, strict=True):
-        if label is None or (closed and label not in known):
-            raise OpegymError(
-                f"Column {name!r} is the mask of {key!r}, but the actions have {space}."
-            )
-    columns = dict(zip(labels, names, strict=True))
-    if len(columns) < len(names):
-        raise OpegymError(f"action_mask has two columns for one action, among {listing(keys)}.")
-    if lacking := [label for label in space.labels if label not in columns]:
-        raise OpegymError(f"action_mask has no column for {listing(lacking)}.")
-    wider = _joined(table, space, labels)
-    return wider, [columns[label] for label in wider.labels]
+        while min(map(len, stems)) > 1 and len({words[end] for words in stems}) == 1:
+            stems = [words[rest] for words in stems]
+    return stems

@@ -1,11 +1,12 @@
-"""Numbers that are written as text, under either decimal mark."""
+"""Numbers that are written as text, under either decimal mark, and other work on cells of text."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opegym_core.arrays import BoolArray, IntArray
-from opegym_core.files.reading.table import Table, characters, is_text
+from opegym_core.arrays import BoolArray
+from opegym_core.files.reading.table import Table, once
+from opegym_core.files.reading.types import cast, characters, is_text, plain
 
 #: What statistics programs, databases and spreadsheets write for a missing number.
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
@@ -19,64 +20,43 @@ _PATTERNS = {".": _NUMBER.format(".", ","), ",": _NUMBER.format(",", ".")}
 _USUAL_MARK = {",": ".", ";": ","}
 
 
-def parse(table: Table, name: str, cells: pa.Array) -> pa.Array:
-    """Return the cells as int64 or float64, with null for each one that is no number."""
-    if cells.null_count == len(cells):
-        return pa.nulls(len(cells), pa.float64())
+def parse(table: Table, name: str) -> pa.Array:
+    """Return a column's text as int64 or float64, with null for each cell that is no number."""
+    numbers, mark = with_mark(table, name)
+    table.notes += [COMMAS] * (mark == ",")
+    return numbers
+
+
+@once
+def with_mark(table: Table, name: str) -> tuple[pa.Array, str]:
+    """Return the same, and the decimal mark that the column has."""
+    cells = table.column(name)
     if (whole := cast(cells, pa.int64())) is not None:
-        return whole
-    if len(shown := _marks_shown(sample(cells))) == 1:
+        return whole, "."
+    if len(mark := _marks_shown(sample(cells))) == 1:
         # Most columns show their mark at once, and need no pattern matched to every cell.
-        plain = cells if shown == "." else _swap_marks(cells)
-        numbers = cast(plain, pa.float64())
-        if numbers is None:
-            numbers = cast(blank(plain, among(cells, MISSING)), pa.float64())
+        text = cells if mark == "." else _with_points(cells, "_")
+        numbers = cast(text, pa.float64()) or cast(blank(text, among(cells, MISSING)), pa.float64())
         if numbers is not None:
-            _note_mark(table, shown)
-            return numbers
+            return numbers, mark
     encoded = cells.dictionary_encode()
-    spellings = _tidy(encoded.dictionary)
-    mark = _marks_shown(spellings)[:1] or _mark_from_context(table, name, cells)
-    _note_mark(table, mark)
-    plain = blank(spellings, ~matches(spellings, _PATTERNS[mark]))
-    plain = pc.replace_substring_regex(
-        plain if mark == "." else _swap_marks(plain, grouped=True), r"^\+|[, '’]", ""
+    text = _tidy(encoded.dictionary)
+    mark = _marks_shown(text)[:1] or _mark_from_context(table, name, cells)
+    text = blank(text, ~matches(text, _PATTERNS[mark]))
+    text = pc.replace_substring_regex(
+        text if mark == "." else _with_points(text, ""), r"^\+|[, '’]", ""
     )
-    whole = cast(plain, pa.int64())
-    return (plain.cast(pa.float64()) if whole is None else whole).take(encoded.indices)
-
-
-def only_numbers(table: Table, name: str, cells: pa.Array) -> pa.Array:
-    """Return the cells as numbers if each is one or is missing, and else as they are."""
-    numbers = parse(table, name, cells)
-    is_clean = numbers.null_count == cells.null_count
-    is_clean = is_clean or among(cells.filter(numbers.is_null()), NO_NUMBER).all()
-    return numbers if is_clean else cells
-
-
-def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """Return the cells as Arrow itself reads them, or None if it cannot read them all."""
-    try:
-        sample(cells, 100).cast(kind)  # A cast that fails is slow, so a few cells go first.
-        found = cells.cast(kind)
-    except pa.ArrowInvalid:
-        return None
-    is_hexadecimal = pa.types.is_integer(kind) and characters(cells).max(initial=0) > ord("9")
-    return None if is_hexadecimal else found
+    return (cast(text, pa.int64()) or text.cast(pa.float64())).take(encoded.indices), mark
 
 
 def sample(cells: pa.Array, size: int = _SAMPLE_ROWS) -> pa.Array:
     """Return at most `size` cells, from all parts of the column."""
-    return cells if len(cells) <= size else cells.take(sample_rows(len(cells), size))
-
-
-def sample_rows(count: int, size: int = _SAMPLE_ROWS) -> IntArray:
-    """Return the rows that `sample` takes from a column of `count`, in order."""
-    if count <= size:
-        return np.arange(count)
+    if len(cells) <= size:
+        return cells
     # The golden ratio's multiples fall in step with no period that a log may have.
-    places = np.arange(size) * 0.6180339887498949 % 1 * count
-    return np.unique(places.astype(np.int64))
+    return cells.take(
+        np.unique((np.arange(size) * 0.6180339887498949 % 1 * len(cells)).astype(int))
+    )
 
 
 def holds(cells: pa.Array, wanted: bytes) -> bool:
@@ -89,17 +69,25 @@ def matches(cells: pa.Array, pattern: str) -> BoolArray:
     return np.asarray(pc.match_substring_regex(cells, pattern, ignore_case=True).fill_null(False))
 
 
-def blank(cells: pa.Array, where: BoolArray | pa.Array) -> pa.Array:
-    """Return the cells, with nulls in some places."""
-    # Given one null instead of an array, PyArrow 18 corrupts the end of a sliced text column.
-    return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
-
-
 def among(cells: pa.Array, words: tuple[str, ...]) -> BoolArray:
     """Return which cells are empty or one of the lower-case words, in any case."""
     # Arrow's ascii_lower garbles a slice that has been cast to another type of string.
-    found = pc.is_in(pc.utf8_lower(cells), pa.array(words, pa.string()))
+    found = pc.is_in(pc.utf8_lower(cells), pa.array(("", *words), pa.string()))
     return np.asarray(pc.or_(found, cells.is_null()))
+
+
+def blank(cells: pa.Array, where: BoolArray | pa.Array) -> pa.Array:
+    """Return the cells, with nulls in some places."""
+    return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Return text without the space around it, and with null where nothing is left."""
+    codes = characters(cells)
+    if codes.min(initial=255) <= ord(" ") or codes.max(initial=0) > ord("~"):
+        cells = pc.utf8_trim_whitespace(cells)
+    lengths = pc.binary_length(cells)
+    return blank(cells, pc.equal(lengths, 0)) if pc.min(lengths).as_py() == 0 else cells
 
 
 def look_numeric(cells: pa.Array) -> BoolArray:
@@ -112,9 +100,8 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(cells, "[\u00a0\u202f\u2009]", " ")
 
 
-def _swap_marks(cells: pa.Array, grouped: bool = False) -> pa.Array:
-    """Return decimal commas as points. Points are dropped if `grouped`, and else spoil the cell."""
-    return pc.replace_substring(pc.replace_substring(cells, ".", "" if grouped else "_"), ",", ".")
+def _with_points(cells: pa.Array, for_points: str) -> pa.Array:
+    return pc.replace_substring(pc.replace_substring(cells, ".", for_points), ",", ".")
 
 
 def _marks_shown(cells: pa.Array) -> str:
@@ -128,26 +115,12 @@ def _mark_from_context(table: Table, name: str, cells: pa.Array) -> str:
     """Return the decimal mark of a column such as 1,250 and 2,500, or refuse it."""
     if table.decimal is not None or not holds(cells, b".,"):
         return table.decimal or "."
-    others = (
-        table.column(other)
-        for other in table.data.column_names
-        if other in table.measured and other != name
-    )
-    shown = "".join({m for other in others if is_text(other) for m in _marks_shown(sample(other))})
-    numeric = look_numeric(cells)
-    points, commas = (numeric & matches(cells, mark) for mark in (r"\.", ","))
-    if len(shown) == 1:
-        is_own_mark = (points if shown == "." else commas).any()
-        if is_own_mark or _USUAL_MARK.get(table.separator, shown) == shown:
-            return shown
-    table.refuse(
-        name,
-        commas | points & (table.separator == ";"),
-        "Its mark could be a decimal mark or group thousands. Give decimal='.' or ','.",
-    )
+    others = (plain(sample(column)) for column in table.measured if is_text(column))
+    shown = "".join({mark for other in others for mark in _marks_shown(other)})
+    points, commas = (look_numeric(cells) & matches(cells, mark) for mark in (r"\.", ","))
+    has_mark = (points if shown == "." else commas).any()
+    if len(shown) == 1 and (has_mark or _USUAL_MARK.get(table.separator, shown) == shown):
+        return shown
+    problem = "Its mark could be a decimal mark or group thousands. Give decimal='.' or ','."
+    table.refuse(name, commas | points & (table.separator == ";"), problem)
     return "."
-
-
-def _note_mark(table: Table, mark: str) -> None:
-    if mark == ",":
-        table.notes.append(COMMAS)

@@ -15,7 +15,8 @@ from opegym_core.data.labels import UNSEEN, Matcher
 from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import values
-from opegym_core.files.reading.table import Table, is_missing
+from opegym_core.files.reading.table import Table
+from opegym_core.files.reading.types import is_missing
 
 STANDARD_NAMES = ("observation", "action")
 _CHANCE_NAMES = ("probability", "prob", "p", "chance", "propensity")
@@ -86,7 +87,7 @@ def _by_position(table: Table, numbers: FloatArray, observations: Space) -> Floa
         isinstance(part, Finite) and isinstance(part.labels[0], str)
         for part in _parts(observations)
     )
-    if has_words and table.lines is not None:
+    if has_words and table.untyped:
         raise OpegymError(
             "The policy's rows do not say which observation each is for. Add a first "
             f"column with the observations, which are {observations}."

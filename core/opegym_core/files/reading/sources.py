@@ -9,20 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from opegym_core.data.columns import find_column, plain_name
 from opegym_core.errors import OpegymError
+from opegym_core.files.folders import naming
 from opegym_core.files.formats import file_format
+from opegym_core.files.reading import types
 from opegym_core.files.reading.records import read_records
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat, read_text
 from opegym_core.files.reading.workbook import read_workbook
 from opegym_core.files.storage import read_parquet
 
-# Damaged bytes surface from Arrow as any of these.
-_READ_ERRORS = (pa.ArrowException, OSError, EOFError, UnicodeDecodeError)
-_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 _KINDS = {
     bool | np.bool_: "flags",
     Real: "numbers",
@@ -31,22 +28,28 @@ _KINDS = {
 }
 
 
-def open_table(source: object, header: Sequence[str], text: TextFormat) -> Table:
+def open_table(source: Any, header: Sequence[str], text: TextFormat) -> Table:
     """Return the source as a table. `header` names the columns that will be looked for."""
     if isinstance(source, str | os.PathLike):
         table = open_file(Path(source).expanduser(), header, text)
     elif isinstance(source, Table):
         table = source
-    elif isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
-        table = Table(_from_frame(source, header))
+    elif isinstance(source, Mapping | pd.DataFrame) or hasattr(source, "get_columns"):
+        table = _from_frame(source)
+    elif hasattr(source, "__arrow_c_stream__"):
+        table = Table(source if isinstance(source, pa.Table) else pa.table(source))
     else:
         raise OpegymError(
             "A log must be a path, or a pandas, Polars or Arrow table; "
             f"found {type(source).__name__}."
         )
-    for name in header:
-        may_be_nested = "." in name and table.find(name) is None
-        if may_be_nested and (field := _nested_field(table.data, name)) is not None:
+    return with_fields(table, header)
+
+
+def with_fields(table: Table, names: Sequence[str]) -> Table:
+    """Return the table with a column for each name such as "out.reward" that leads to a field."""
+    for name in names:
+        if "." in name and table.find(name) is None and (field := _field(table, name)) is not None:
             table.data = table.data.append_column(name, field)
     return table
 
@@ -56,22 +59,18 @@ def open_file(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
     kind = file_format(path)
     if kind == "other spreadsheet":
         raise OpegymError(f"{path} is a spreadsheet that we cannot read. Save it as .xlsx or CSV.")
-    try:
+    with naming(path):
         if kind == "parquet":
             return Table(read_parquet(path))
         if kind == "arrow":
             return Table(_read_arrow(path))
         if kind == "json":
             return read_records(path, text)
-        if kind == "excel":
-            return read_workbook(path, header, text)
-        return read_text(path, header, text)
-    except _READ_ERRORS as error:
-        raise OpegymError(f"Cannot read {path}: {error}") from error
+        return (read_workbook if kind == "excel" else read_text)(path, header, text)
 
 
 def _read_arrow(path: Path) -> pa.Table:
-    """Read Feather, which is Arrow's file format, or Arrow's stream format."""
+    """Return the table in Feather, which is Arrow's file format, or in Arrow's stream format."""
     data = path.read_bytes()
     reader = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
     table = reader(data).read_all()
@@ -79,78 +78,58 @@ def _read_arrow(path: Path) -> pa.Table:
     return table
 
 
-def _nested_field(data: pa.Table, name: str) -> pa.ChunkedArray | None:
-    """Return the field that a name such as "out.reward" leads to, if there is one."""
-    outer, *inner = name.split(".")
-    if (found := find_column(data.column_names, outer)) is None:
+def _field(table: Table, name: str) -> pa.Array | None:
+    outer, _, inner = name.partition(".")
+    if (found := table.find(outer)) is None:
         return None
-    column = data[found]
-    for part in inner:
-        fields = [field.name for field in column.type] if pa.types.is_struct(column.type) else []
-        if (found := find_column(fields, part)) is None:
-            return None
-        column = pc.struct_field(column, [fields.index(found)])
-    return column
+    if not inner:
+        return table.column(found)
+    return (
+        _field(table.fields(found), inner) if pa.types.is_struct(table.column(found).type) else None
+    )
 
 
-def _from_frame(source: Any, wanted: Sequence[str]) -> pa.Table:
+def _from_frame(frame: Any) -> Table:
+    """Return a pandas or Polars table, or a dict of columns. A named index counts as columns."""
+    if isinstance(frame, pd.DataFrame):
+        levels = [x for x in frame.index.names if x is not None and x not in frame.columns]
+        given = [*frame.items(), *((name, frame.index.get_level_values(name)) for name in levels)]
+    elif isinstance(frame, Mapping):
+        given = list(frame.items())
+    else:  # Polars would export its Python objects as their addresses.
+        given = [(x.name, x.to_list() if x.dtype.is_object() else x) for x in frame.get_columns()]
+    faults: dict[str, str] = {}
+    columns = [_column(str(name), values, faults) for name, values in given]
+    sizes = {len(column): name for column, (name, _) in zip(columns, given, strict=True)}
+    if len(sizes) > 1:
+        found = ", ".join(f"{size:,} in {name!r}" for size, name in sizes.items())
+        raise OpegymError(f"Each column needs a value for every row; found {found}.")
+    return Table(pa.table(columns, [str(name) for name, _ in given]), faults=faults)
+
+
+def _column(name: str, values: Any, faults: dict[str, str]) -> pa.Array | pa.ChunkedArray:
+    """Return a frame's column. One of several types becomes text, and gets an entry in `faults`."""
+    if isinstance(values, str | Mapping) or not np.iterable(values):
+        raise OpegymError(f"Column {name!r} needs a value for every row; found {values!r:.40}.")
     try:
-        return _to_arrow(source)
-    except _CONVERSION_ERRORS as error:
-        if not isinstance(source, Mapping | pd.DataFrame):
-            raise _not_one_type(error) from error
-    # Only a column that is used must hold one type. Any other is kept as text.
-    used = {plain_name(part) for name in wanted for part in (name, name.partition(".")[0])}
-    source = dict(source) if isinstance(source, Mapping) else source.copy(deep=False)
-    for name, column in list(source.items()):
-        if np.iterable(column) and not _is_one_type(column):
-            cells = pd.Series(list(column), dtype=object)
-            if plain_name(name) in used:
-                _refuse_mixed(name, cells.dropna())
-            else:
-                source[name] = [
-                    None if gap else str(cell)
-                    for cell, gap in zip(cells, cells.isna(), strict=True)
-                ]
-    try:
-        return _to_arrow(source)
-    except _CONVERSION_ERRORS as error:
-        raise _not_one_type(error) from error
-
-
-def _to_arrow(source: Any) -> pa.Table:
-    if isinstance(source, pd.DataFrame):
-        named_index = any(name is not None for name in source.index.names)
-        return pa.Table.from_pandas(source, preserve_index=named_index)
-    return source if isinstance(source, pa.Table) else pa.table(source)
-
-
-def _not_one_type(error: Exception) -> OpegymError:
-    reason = "; ".join(map(str, error.args))
-    return OpegymError(f"Each column must hold values of one type: {reason}")
-
-
-def _is_one_type(column: Any) -> bool:
-    try:
-        pa.array(column, from_pandas=True)
-    except _CONVERSION_ERRORS:
-        return False
-    return True
-
-
-def _refuse_mixed(name: object, cells: Any) -> None:
-    """Blame the first cell that is unlike most others."""
-    kinds = cells.map(_kind)
+        if isinstance(values, np.ndarray) and values.ndim > 1:
+            return types.from_array(values)
+        if hasattr(values, "to_arrow"):
+            return pa.chunked_array(values)
+        return values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+    except types.CONVERSION_ERRORS:
+        cells = pd.Series(list(values), dtype=object)
+    kinds = cells.dropna().map(_kind)
     if kinds.nunique() > 1:
         usual = kinds.value_counts().idxmax()
-        odd = cells[kinds != usual]
-        others = f" (and {len(odd) - 1:,} more)" if len(odd) > 1 else ""
-        raise OpegymError(
-            f"Column {name!r}, row {odd.index[0]} (from 0){others}, has {odd.iloc[0]!r}. "
-            f"Other rows hold {usual}, and a column must hold values of one type."
+        row = (kinds != usual).idxmax()
+        faults[name] = (
+            f"Column {name!r}, row {row} (from 0), has {cells[row]!r}. Other rows hold {usual}, "
+            "and a column must hold values of one type."
         )
+    return types.from_cells(cells.where(cells.notna(), None).tolist())
 
 
 def _kind(cell: object) -> str:
-    words = (word for types, word in _KINDS.items() if isinstance(cell, types))
+    words = (word for kinds, word in _KINDS.items() if isinstance(cell, kinds))
     return next(words, f"{type(cell).__name__} values")

@@ -1,50 +1,62 @@
 """A user's table, with the means to name its columns and rows in a message."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import Array, BoolArray
 from opegym_core.data.columns import find_column
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.layout import Layout
-from opegym_core.files.reading.whole import Whole
+from opegym_core.files.reading.types import decoded, plain
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _SHOWN = 200
+
+
+def once(function: Function) -> Function:
+    """Return a function of a table that works once for each table and further arguments."""
+
+    @functools.wraps(function)
+    def remembered(table: "Table", *key: Any) -> Any:
+        if (function, *key) not in table.memo:
+            table.memo[function, *key] = function(table, *key)
+        return table.memo[function, *key]
+
+    return cast(Function, remembered)
 
 
 @dataclass
 class Table:
     """Columns as their source gave them. Each is typed later, by the role that it plays.
 
-    `lines` holds each row's line number if the table came from text that a person may edit.
+    `where` names a row for a message, and `first_row` counts the rows before a part of a table.
     `untyped` says that the source cannot tell numbers from text, so that "7" is the number 7 even
-    as a label. `decimal` is the mark that the user gave. Without it, a column such as 1,250 is
-    settled by the `separator` and the columns in `measured`, which are used and may hold numbers.
-    `quoted` marks JSON, whose fields of `large_string` had quotes around every value. Its other
-    text comes from fields of mixed types. `gap_hint` says what may have left a cell empty.
-    A part of a larger table has its `whole`, and an `origin` that names each row's place in a file.
-    A table that was joined from several files has their `layout`.
+    as a label. `quoted` marks JSON, in which exports often quote numbers. `decimal` is the mark that
+    the user gave. Without it, a column such as 1,250 is settled by the `separator` and the `measured`
+    columns. `gap_hint` says what may have left a cell empty. `faults` has the error for each column
+    that must not be used, and `unlike` for each that must not hold labels. `absent` has a note on each
+    that some file of a folder lacks.
     """
 
     data: pa.Table
-    lines: IntArray | None = None
+    where: Callable[[int], str] = "row {} (from 0)".format
     notes: list[str] = field(default_factory=list)
+    first_row: int = 0
     untyped: bool = False
+    quoted: bool = False
     decimal: str | None = None
     separator: str = ""
-    measured: list[str] = field(default_factory=list)
-    quoted: bool = False
+    measured: list[pa.ChunkedArray] = field(default_factory=list)
     gap_hint: str = ""
-    whole: Whole | None = None
-    origin: Callable[[int], str] | None = None
-    layout: Layout = field(default_factory=Layout)
-
-    def says_text(self, cells: pa.Array) -> bool:
-        """Return whether the source chose text for these cells, where it could have numbers."""
-        return not self.untyped or (self.quoted and pa.types.is_large_string(cells.type))
+    faults: dict[str, str] = field(default_factory=dict)
+    unlike: dict[str, str] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def find(self, name: object) -> str | None:
         """Return the column with this name, or else with this name in another case or spacing."""
@@ -53,54 +65,36 @@ class Table:
             return str(name)
         return find_column(self.data.column_names, name)
 
+    @once
     def column(self, name: str) -> pa.Array:
-        """Return a column in one piece, with categories as their labels."""
-        pieces = self.data[name]
-        column = pieces.chunk(0) if pieces.num_chunks == 1 else pieces.combine_chunks()
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(pa.dictionary(pa.int64(), _storable(column.type.value_type)))
-            column = column.dictionary_decode()
-        return column.cast(_storable(column.type))
+        """Return a column in one piece and of a `plain` type, with categories as their labels."""
+        return decoded(self.categorical(name))
 
-    def where(self, row: int) -> str:
-        if self.origin is not None:
-            return self.origin(row)
-        return f"row {row} (from 0)" if self.lines is None else f"line {self.lines[row]}"
+    @once
+    def categorical(self, name: str) -> pa.Array:
+        """Return a column likewise, but with ordered categories as such."""
+        return plain(self.data[name])
+
+    def of(self, columns: Mapping[str, pa.Array], rows: Array | None = None) -> "Table":
+        """Return other columns from the same source, perhaps of only some `rows`."""
+        data, where = pa.table(dict(columns)), self.where
+        if rows is None:
+            return dataclasses.replace(self, data=data)
+        return dataclasses.replace(self, data=data.take(rows), where=lambda x: where(int(rows[x])))
+
+    @once
+    def fields(self, name: str) -> "Table":
+        """Return the fields of a column of structs."""
+        column = self.column(name)
+        return self.of(dict(zip(column.type.names, column.flatten(), strict=True)))
 
     def refuse(self, name: str, wrong: BoolArray, problem: str, rows: Array | None = None) -> None:
         """Raise for the first wrong value, if any. `rows` maps `wrong` to the table's rows."""
         if wrong.any():
-            row = int(np.argmax(wrong) if rows is None else rows[np.argmax(wrong)])
-            value = self.data[name][row].as_py()
+            row = int(np.argmax(wrong) if rows is None else rows[wrong].min())
+            value = self.column(name)[row].as_py()
             others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
             found = "no value" if value is None else repr(value)
             found = found if len(found) <= _SHOWN else f"{found[:_SHOWN]}..."
             problem += self.gap_hint if value is None else ""
             raise OpegymError(f"Column {name!r}, {self.where(row)}{others}, has {found}. {problem}")
-
-
-def is_text(column: pa.Array) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
-
-
-def characters(column: pa.Array) -> Array:
-    """Return the bytes of a column of text, end to end and without a copy."""
-    _, offsets, data = column.buffers()
-    if not len(column) or data is None:
-        return np.zeros(0, dtype=np.uint8)
-    starts = np.frombuffer(
-        offsets,
-        np.int64 if pa.types.is_large_string(column.type) else np.int32,
-        column.offset + len(column) + 1,
-    )
-    return np.frombuffer(data, dtype=np.uint8)[starts[column.offset] : starts[-1]]
-
-
-def is_missing(column: pa.Array) -> BoolArray:
-    return np.asarray(column.is_null(nan_is_null=True))
-
-
-def _storable(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.float64() if pa.types.is_decimal(kind) or pa.types.is_null(kind) else kind

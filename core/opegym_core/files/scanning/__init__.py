@@ -1,1 +1,0 @@
-"""Reading a table that is larger than memory, in parts of whole episodes."""
