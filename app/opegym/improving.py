@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 
 from opegym.api import checked_data
 from opegym_core.data.log import Log
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, flag
 from opegym_core.files.learned import from_document, is_learned
 from opegym_core.files.reading.records import read_document
 from opegym_core.files.shards import ShardedLog
@@ -112,22 +112,25 @@ def improve(
         return improved(data)
     found = improved(data.transformed(labelling))
     if isinstance(policy := found.policy, LearnedTable):
-        return replace(found, policy=policy.listing(Schema.of(data.info), labelling.restored))
+        seen = labelling.restored(policy.seen_rows).astype(float)
+        return replace(found, policy=replace(policy, schema=Schema.of(data.info), seen=seen))
     # Any other policy finds a column's labels itself, but cannot know a whole image.
     return found if labelling.space.width == labelling.original.width else improved(data)
 
 
-def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
+def load_policy(path: str | os.PathLike[str], *, trust: bool = False) -> LearnedPolicy:
     """Return the policy that `improve` learned and `policy.save` wrote.
 
-    A table, controller, tree or regime is plain data. A file with a scikit-learn model is no pickle
-    either, and only known parts of scikit-learn and NumPy are built from it. But those parts do
-    not check their own state, so load such a file only from a source that you trust.
+    Loading runs no code from the file. A table, controller, tree or regime is plain data, and a
+    scikit-learn model is built only from parts that are known to be harmless.
 
     Parameters
     ----------
     path : str or path-like
         The JSON file.
+    trust : bool, default False
+        Whether to build a model from any parts that the file names, as a forest or boosted trees
+        need. A crafted file could then run code.
 
     Returns
     -------
@@ -138,7 +141,8 @@ def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     ------
     OpegymError
         If the file is missing, damaged, of a later format, or no such policy, or if its model
-        rates rows otherwise than when it was saved, as it may under another scikit-learn.
+        needs `trust`, or rates rows otherwise than when it was saved, as it may under another
+        scikit-learn.
 
     Examples
     --------
@@ -158,4 +162,4 @@ def load_policy(path: str | os.PathLike[str]) -> LearnedPolicy:
     document = read_document(file) if file.suffix.lower() == ".json" else None
     if not is_learned(document):
         raise OpegymError(f"{path} is not a policy that opegym saved, as a .json file.")
-    return from_document(document, path)
+    return from_document(document, path, trust=flag("trust", trust))

@@ -1,18 +1,25 @@
 """A learned policy on the user's own rows: their labels, their masks, and a saved model."""
 
+import base64
 import json
 import warnings
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.cluster import KMeans
 from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from skops import io as skops_io
 
 import opegym
 from opegym import OpegymError
+from opegym_core.data.spaces import Finite
 from opegym_core.files import learned
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.tree import Among, Leaf, Split, TreePolicy
@@ -106,6 +113,35 @@ def test_a_column_that_no_rule_reads_may_hold_anything():
         assert policy.act(table.assign(shop="new")).tolist() == [0, 1] * 100
 
 
+@pytest.mark.parametrize("pair", [[Decimal("0.3"), Decimal("0.7")], [[0.5, 1.5], [0.5, 2.5]]])
+def test_decimals_and_vectors_are_read_as_in_the_log(pair):
+    table = table_of(pair).assign(shop="p")
+    policy = opegym.improve(opegym.read_log(table, observation=["kind", "shop"]), depth=1).policy
+    assert policy.act(table).tolist() == [0, 1] * 100
+
+
+@pytest.mark.filterwarnings("ignore:On 33% of the rows")
+def test_long_ids_keep_their_digits_beside_a_gap():
+    ids = [2**60, 2**60 + 1]
+    tree = Split(Among(0, (1,)), Leaf.taking(1), Leaf.taking(0))
+    policy = TreePolicy(Schema(Finite(ids), Finite(range(2)), "kind"), tree)
+    for rows in (pa.table({"kind": [*ids, None]}), {"kind": pd.array([*ids, None], "Int64")}):
+        assert policy.act(rows).tolist() == [0, 1, 0]
+
+
+def test_labels_need_not_be_sorted(tmp_path):
+    schema = Schema(Finite(["low", "high"]), Finite(["wait", "call"]), "kind")
+    tree = Split(Among(0, (1,)), Leaf.taking(1, 0), Leaf.taking(0, 1))
+    TreePolicy(schema, tree).save(tmp_path / "policy.json")
+    policy, table = opegym.load_policy(tmp_path / "policy.json"), table_of(["low", "high"])
+    assert policy.act(table[:2]).tolist() == ["wait", "call"]
+    assert policy.action_probabilities(table).columns.tolist() == ["wait", "call"]
+    for allowed in ([True, False], {"call": False, "wait": True}):
+        assert set(policy.act(table, allowed=allowed)) == {"wait"}
+    log = read(table.assign(action=np.where(table["action"], "call", "wait")))
+    assert opegym.evaluate(log, policy, method="is").value == pytest.approx(1)
+
+
 @pytest.fixture(scope="module")
 def masked():
     """A call earns 1, and half of the people may not be called."""
@@ -144,6 +180,49 @@ def test_a_policy_learned_with_masks_does_not_act_without_them(masked, tmp_path)
         policy.act(table.assign(options="cal|wait"), allowed="options")
 
 
+def write_with_checksum(document, path):
+    path.write_text(json.dumps(document | {"checksum": learned._checksum(document["policy"])}))
+
+
+CALLS = []
+
+
+def foreign_code(rows):
+    CALLS.append(len(rows))
+    return rows
+
+
+def test_a_files_code_runs_only_if_it_is_trusted(tmp_path):
+    table, path = table_of([0.25, 40.5]), tmp_path / "policy.json"
+    policy = opegym.improve(read(table), model=Ridge()).policy
+    policy.save(path)
+    models = [make_pipeline(FunctionTransformer(foreign_code), x) for x in policy.fitted.models]
+    document, crafted = json.loads(path.read_text()), [models, policy.fitted.encoder, None]
+    document["policy"]["contents"]["skops"] = base64.b64encode(skops_io.dumps(crafted)).decode()
+    write_with_checksum(document, path)
+
+    with pytest.raises(OpegymError, match=r"foreign_code.*trust=True"):
+        opegym.load_policy(path)
+    with pytest.raises(OpegymError, match="True or False"):
+        opegym.load_policy(path, trust="no")
+    assert not CALLS
+    assert opegym.load_policy(path, trust=True).act(table).tolist() == [0, 1] * 100
+    assert CALLS
+
+
+@pytest.mark.parametrize(
+    "part", [{"chance": 0.5}, {"ranking": [2]}, {"ranking": "a"}, {"ranking": None}]
+)
+def test_a_file_whose_parts_do_not_fit_is_refused(part, tmp_path):
+    path = tmp_path / "policy.json"
+    TreePolicy(Schema(Finite(range(2)), Finite(range(2))), Leaf.taking(0)).save(path)
+    document = json.loads(path.read_text())
+    document["policy"]["contents"]["root"]["choices"][0].update(part)
+    write_with_checksum(document, path)
+    with pytest.raises(OpegymError, match="damaged"):
+        opegym.load_policy(path)
+
+
 def test_a_saved_model_that_rates_otherwise_is_refused(tmp_path, monkeypatch):
     table, path = table_of([0.25, 40.5]), tmp_path / "policy.json"
     opegym.improve(read(table), model=Ridge()).policy.save(path)
@@ -152,7 +231,7 @@ def test_a_saved_model_that_rates_otherwise_is_refused(tmp_path, monkeypatch):
     assert probes["rows"]
     assert not np.isin(probes["rows"], table["kind"]).any()
     probes["scikit_learn"] = "0.1"
-    path.write_text(json.dumps(document | {"checksum": learned._checksum(document["policy"])}))
+    write_with_checksum(document, path)
     assert opegym.load_policy(path).act(table).tolist() == [0, 1] * 100
 
     monkeypatch.setattr(Ridge, "predict", lambda model, rows: rows @ model.coef_ * 1.1)

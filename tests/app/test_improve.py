@@ -8,6 +8,7 @@ import pytest
 
 import opegym
 from opegym import OpegymError
+from opegym_core.files.learned import to_plain
 from opegym_evaluators.data import Batch
 from opegym_evaluators.improve.scoring import faults_of
 from opegym_evaluators.improve.splitting import hold_out
@@ -71,7 +72,7 @@ def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_
     log = read(offers())
     is_scored = hold_out(Batch(log), 0).scoring(log)
     flipped = opegym.improve(dataclasses.replace(log, reward=log.reward * (1 - 2 * is_scored)))
-    assert flipped.policy._contents() == found.policy._contents()
+    assert to_plain(flipped.policy) == to_plain(found.policy)
     assert flipped.gain.value == pytest.approx(-found.gain.value)
     assert "is worse" in flipped.conclusion()
     doubled = opegym.improve(dataclasses.replace(log, reward=log.reward * (2 - is_scored)))

@@ -123,7 +123,7 @@ def test_a_saved_policy_acts_alike_even_if_reformatted(policy, tmp_path):
     [
         (lambda text: text[:-20], "JSON"),
         (lambda text: text.replace("paid", "pain"), "damaged"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "Upgrade"),
         (lambda text: text.replace('"policy":', '"other":'), "damaged"),
         (lambda text: "[1, 2]", "not a policy"),
     ],
@@ -138,8 +138,9 @@ def test_a_damaged_file_is_refused(table_policy, tmp_path, damage, message):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("kind", ["table", "tree", "model"])
-def test_stored_policies_keep_opening(kind):
-    policy = opegym.load_policy(STORED / f"policy-v1-{kind}.json")
+@pytest.mark.parametrize("version", [1, 3])
+def test_stored_policies_keep_opening(kind, version):
+    policy = opegym.load_policy(STORED / f"policy-v{version}-{kind}.json")
     assert policy.kind == kind
     assert policy.act({"segment": ["big", "new", "old"]}).tolist() == ["call", "mail", "none"]
 
@@ -152,8 +153,9 @@ def test_a_stored_policy_keeps_knowing_its_log():
     assert opegym.evaluate(log, policy).diagnostics["episodes"] == 100
 
 
-def test_the_stored_controller_keeps_opening():
-    policy = opegym.load_policy(STORED / "policy-v1-controller.json")
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_stored_controller_keeps_opening(version):
+    policy = opegym.load_policy(STORED / f"policy-v{version}-controller.json")
     env = gym.make("Maintenance-POMDP-v0", horizon=5)
     assert policy.kind == "controller"
     assert opegym.true_value(env, policy) == pytest.approx(-5)

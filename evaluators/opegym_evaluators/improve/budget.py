@@ -11,7 +11,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError
-from opegym_core.policies.learned.tree import NOTHING
+from opegym_core.policies.learned.base import NOTHING
 
 T = TypeVar("T")
 _ROUNDING = 1e-9

@@ -41,7 +41,8 @@ def plan_with_hidden_state(data: Batch, options: Options) -> LearnedPolicy:
     tables = ControllerTables(
         np.array(found.first_steps)[is_new], both[is_new, 0], both[is_new, 1], found.beliefs
     )
-    return ControllerPolicy(signals, tables, obeys_masks=log.action_mask is not None)
+    masked = log.action_mask is not None
+    return ControllerPolicy(signals.schema, signals, tables, obeys_masks=masked)
 
 
 def _pessimistic_model(fit: LatentFit, options: Options, spread_of_returns: float) -> Pomdp:

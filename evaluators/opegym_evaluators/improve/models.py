@@ -1,17 +1,13 @@
 """Fitting a user's scikit-learn model to the scores."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
-from opegym_core.policies.learned.model import (
-    ModelPolicy,
-    Preferences,
-    Pricing,
-    best_allowed,
-)
+from opegym_core.policies.learned.model import Fitted, ModelPolicy, Pricing, best_allowed
 from opegym_evaluators.improve.budget import (
     Plan,
     best_mixture,
@@ -38,12 +34,13 @@ def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
 
     encoder, labelled = encoder_for(frame).fit(frame), reads_labels(model)
     models = _fitted(model, frame if labelled else encoder.transform(frame), scores, rows, rng)
-    rater = Preferences(len(scores.actions), models, encoder, labelled, scores.guard)
-    spread = float(np.ptp(rater.on_rows(frame), axis=1).max()) or 1.0
-    rater = rater._replace(penalty=10 * spread)
-    pricings = _pricings(rater.on_rows(frame.iloc[for_prices]), scores, for_prices, spread)
     schema, masked = scores.features.schema, scores.allowed is not None
-    return ModelPolicy(schema, scores.actions.tolist(), rater, pricings, obeys_masks=masked)
+    fitted = Fitted(models, encoder, scores.guard)
+    policy = ModelPolicy(schema, scores.actions, fitted, labelled, obeys_masks=masked)
+    spread = float(np.ptp(policy.ratings(frame), axis=1).max()) or 1.0
+    policy = replace(policy, penalty=10 * spread)
+    pricings = _pricings(policy.ratings(frame.iloc[for_prices]), scores, for_prices, spread)
+    return replace(policy, pricings=tuple(pricings))
 
 
 def _fitted(

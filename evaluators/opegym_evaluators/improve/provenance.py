@@ -4,6 +4,7 @@ Short discrete episodes recur in any log, so one episode proves nothing. Long ru
 with its action and reward in its place, do.
 """
 
+import base64
 import copy
 from collections.abc import Mapping
 from functools import partial
@@ -14,7 +15,7 @@ from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, source_rows
 from opegym_core.policies.base import BasePolicy, Doubt
-from opegym_core.policies.learned.provenance import Provenance
+from opegym_core.policies.learned.base import Provenance
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset
 from opegym_evaluators.data.dataset import scrambled
@@ -34,7 +35,8 @@ def provenance_of(data: Dataset, held_out: Selection) -> Provenance:
     rows, sample = max(data.sum(_last_row)) + 1, data.subsample
     starts = _starts(sample.log)[held_out(sample.log) & (not sample.is_partial)]
     bits = np.packbits(np.bincount(starts) > 0)
-    return Provenance(rows, tuple(data.sum(_digests, rows, _BLOCKS).tolist()), bits.tobytes())
+    digests = tuple(f"{digest:x}" for digest in data.sum(_digests, rows, _BLOCKS).tolist())
+    return Provenance(rows, digests, base64.b64encode(bits.tobytes()).decode())
 
 
 def without_what_taught(
@@ -67,7 +69,7 @@ def _taught(data: Dataset, known: Provenance | None) -> Selection | None:
     if known is None or not spaces.is_finite(data.info.action_space):
         return None
     ours = data.sum(_digests, known.rows, len(known.digests))
-    theirs = np.array(known.digests, dtype=np.uint64)
+    theirs = np.array([int(digest, 16) for digest in known.digests], dtype=np.uint64)
     in_both, same = (ours > 0) & (theirs > 0), ours == theirs
     if 2 * (same & in_both).sum() <= in_both.sum():
         return None
@@ -78,7 +80,9 @@ def _may_have_taught(known: Provenance, same: BoolArray, seen: BoolArray, log: L
     """Return the episodes that were not held out. In a block that has changed, any may have moved."""
     starts = _starts(log)
     block = np.minimum(starts * len(same) // known.rows, len(same) - 1)
-    return (starts < known.rows) & seen[block] & ~(known.is_held_out(starts) & same[block])
+    bits = np.unpackbits(np.frombuffer(base64.b64decode(known.held_out) + b"\0", dtype=np.uint8))
+    is_held_out: BoolArray = bits.take(starts, mode="clip").astype(bool)
+    return (starts < known.rows) & seen[block] & ~(is_held_out & same[block])
 
 
 def _any_of(selections: tuple[Selection, ...], log: Log) -> BoolArray:

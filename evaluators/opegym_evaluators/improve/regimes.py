@@ -21,14 +21,13 @@ from opegym_core.models.regime import (
     ALLOWED,
     MISSING,
     NUMBER,
-    Gaps,
     Ratings,
     Regime,
     Terms,
     raw_terms,
 )
 from opegym_core.policies.learned.base import Inputs
-from opegym_core.policies.learned.model import best_allowed
+from opegym_core.policies.learned.model import Gaps, best_allowed
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand
@@ -60,7 +59,6 @@ MOST_STEPS, _MOST_BACKUPS = 200_000, 200
 _FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
 _MOST_LABELS, _FEW_NUMBERS = 50, 12
 _ROWS_FOR_A_SUMMARY = 1000
-_FAR = 1e30
 
 
 def needed_history(estimand: Estimand) -> History | None:
@@ -93,8 +91,12 @@ def plan_regime(data: Batch, options: Options, settings: Settings) -> Regime:
         return planner.tree_by_stage(settings.depth)
     runs = planner.runs()
     if "depth" in settings.given:
-        return Regime([x.step for x in runs], [planner.tree(x, settings.depth) for x in runs])
+        return _regime([x.step for x in runs], [planner.tree(x, settings.depth) for x in runs])
     return planner.rated(runs)
+
+
+def _regime(starts: list[int], trees: list[TreePolicy], ratings: Ratings | None = None) -> Regime:
+    return Regime(trees[0].schema, starts, trees, ratings, obeys_masks=trees[0].obeys_masks)
 
 
 class _Backup(NamedTuple):
@@ -196,7 +198,7 @@ class _Planner:
             rated = _Backup(step, some, self.shown[some] @ each, np.zeros(len(some)))
             summaries.append(self.tree(rated, Settings.depth))
         ratings = Ratings(self.terms, self.basis, self.gaps, coefficients)
-        return Regime([x.step for x in runs], summaries, ratings)
+        return _regime([x.step for x in runs], summaries, ratings)
 
     def tree_by_stage(self, depth: int) -> Regime:
         log, trees = self.log, list[TreePolicy]()
@@ -206,7 +208,7 @@ class _Planner:
             trees.insert(0, self.tree(backup, depth))
             return np.asarray(trees[0]._chances(everything)[rows].argmax(axis=1))
 
-        return Regime(sorted(x.step for x in self._backups(by_tree)), trees)
+        return _regime(sorted(x.step for x in self._backups(by_tree)), trees)
 
     def tree(self, backup: _Backup, depth: int) -> TreePolicy:
         """Return the best tree by doubly robust scores, as for a log of one step."""
@@ -307,15 +309,5 @@ def _gaps(uniform: Estimand, inputs: FloatArray) -> Gaps:
     known = log.propensity if has_true_propensities(data) else None
     propensity = np.zeros(log.steps) if known is None else known
     padded = np.column_stack([inputs, np.zeros(log.steps)])  # A tree needs some column.
-    guard = fit_guard(log, padded, propensity, actions, uniform.options.seed)
-    tree = guard.tree.tree_
-    low = np.full((tree.node_count, inputs.shape[1]), -_FAR)
-    high = -low
-    for node in np.flatnonzero(tree.children_left >= 0):
-        sides = [tree.children_left[node], tree.children_right[node]]
-        low[sides], high[sides] = low[node], high[node]
-        high[sides[0], tree.feature[node]] = low[sides[1], tree.feature[node]] = tree.threshold[
-            node
-        ]
-    boxes = guard.avoided.any(axis=1)
-    return Gaps(low[boxes], high[boxes], guard.avoided[boxes].astype(np.float64))
+    low, high, avoided = fit_guard(log, padded, propensity, actions, uniform.options.seed)
+    return Gaps(low[:, :-1], high[:, :-1], avoided)

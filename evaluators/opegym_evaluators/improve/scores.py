@@ -13,7 +13,7 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
-from opegym_core.policies.learned.model import Guard
+from opegym_core.policies.learned.model import Gaps
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.data.count_table import indicator
@@ -53,7 +53,7 @@ class Scores:
     correction: FloatArray
     allowed: BoolArray | None
     avoided: BoolArray
-    guard: Guard | None
+    guard: Gaps | None
     #: The largest share of the rows that each action may get.
     budget: FloatArray
     #: Each row's sampling weight, and its independent influence term.
@@ -201,7 +201,7 @@ def _normal_scores(numbers: FloatArray) -> FloatArray:
 
 def _find_avoided(
     data: Batch, features: Features, propensities: Propensities, actions: IntArray, seed: int
-) -> tuple[BoolArray, Guard | None]:
+) -> tuple[BoolArray, Gaps | None]:
     """Return which of the actions are avoided on each row, and what tells the same of new rows."""
     nowhere = np.zeros((data.steps, len(actions)), dtype=bool)
     # A constant rule ignores features, but may give each label an action of its own.
@@ -215,7 +215,7 @@ def _find_avoided(
 
 def fit_guard(
     log: Log, encoded: FloatArray, propensity: FloatArray, actions: IntArray, seed: int
-) -> Guard:
+) -> Gaps:
     """Return the regions in which the logger all but never took each of the actions.
 
     A recorded propensity says nothing of the actions that were not taken, and a smooth model blurs
@@ -240,4 +240,4 @@ def fit_guard(
     # If the action's propensity never falls near 0, its least says how many rows were due.
     usual = ratio(taken.sum(axis=0), offered.sum(axis=0))
     due = offered * np.where(least >= never, least, usual)
-    return Guard(tree, (taken < never * offered) & (due >= _DUE))
+    return Gaps.of(tree, (taken < never * offered) & (due >= _DUE))

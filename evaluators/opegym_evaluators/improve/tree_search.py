@@ -161,7 +161,7 @@ def best_cut(test: Test, features: Features, rows: IntArray, edge: FloatArray) -
         codes = features.codes(test.column)[rows]
         labels, label, counts = np.unique(codes, return_inverse=True, return_counts=True)
         gain = np.bincount(label, edge)
-        chosen = np.where(gain == 0, np.isin(labels, test.codes), gain > 0)
+        chosen = np.where(gain == 0, np.isin(labels, test.places), gain > 0)
         chosen &= counts >= FEWEST_ROWS_A_LABEL
         return Among(test.column, tuple(labels[chosen].tolist())) if chosen.any() else test
     every = features.numbers(test.column)

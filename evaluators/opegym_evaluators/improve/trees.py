@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.policies.learned.base import NOTHING
 from opegym_core.policies.learned.tree import (
-    NOTHING,
     Among,
     Choice,
     Leaf,
@@ -210,7 +210,7 @@ class _Gains:
             codes = self._features.codes(test.column)[rows[~holds]]
             others, counts = np.unique(codes, return_counts=True)
             # The shorter list is the one to print. Of equal ones, new labels join the majority.
-            is_shorter = (len(others), (~holds).sum()) < (len(test.codes), holds.sum())
+            is_shorter = (len(others), (~holds).sum()) < (len(test.places), holds.sum())
             if is_shorter and counts.min() >= FEWEST_ROWS_A_LABEL:
                 test, yes, no, holds = Among(test.column, tuple(others.tolist())), no, yes, ~holds
         return Split(test, self._sharpened(yes, rows[holds]), self._sharpened(no, rows[~holds]))

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import opegym
+from opegym_core.files.learned import to_plain
 from opegym_core.policies.learned.controller import ControllerPolicy, ControllerTables
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.learned.signals import Gauge, Signals
@@ -62,7 +63,7 @@ def test_it_repairs_as_well_as_any_policy_of_the_observation_and_step():
 def test_it_remembers_the_majority_of_the_signs(guesser):
     assert last_action(guesser, ["east", "east", "west"]) == "left"
     assert last_action(guesser, ["west", "west", "east"]) == "right"
-    assert guesser._tables.beliefs[0] == pytest.approx([0.5, 0.5], abs=0.1)
+    assert guesser.tables.beliefs[0] == pytest.approx([0.5, 0.5], abs=0.1)
 
 
 def test_an_unknown_label_tells_nothing(guesser):
@@ -99,7 +100,7 @@ def test_features_fall_in_the_cells_that_the_model_was_fitted_on(tmp_path):
     plan_with_hidden_state(data, TWO_STATES).save(tmp_path / "policy.json")
     policy = opegym.load_policy(tmp_path / "policy.json")
     fitted = fit_latent(data, 2, 0).steps.view.reading
-    assert (policy._signals.of(data.log.observation) == fitted).mean() > 0.97
+    assert (policy.signals.of(data.log.observation) == fitted).mean() > 0.97
     for level, guess in ((98, "left"), (112, "right")):
         assert policy.act({"level": level, "noise": np.nan}).item() == guess
 
@@ -110,7 +111,7 @@ def test_cells_print_as_runs_with_their_borders():
     gauge = Gauge.fitted(schema, [0], rows, 2.0 * rows, np.array([[180.0], [200], [220]]))
     ranking = np.array([[[[0, 1], [0, 1], [1, 0], [0, 1]]]])
     tables = ControllerTables(np.array([0]), ranking, 0 * ranking, np.ones((1, 1)))
-    policy = ControllerPolicy(Signals(schema, [], np.zeros((1, 0), int), gauge), tables)
+    policy = ControllerPolicy(schema, Signals(schema, [], np.zeros((1, 0), int), gauge), tables)
     assert "Cells 1 to 2 begin where +1 level reaches 95, 105." in str(policy)
     assert policy.to_pandas().to_numpy().tolist() == [["0 to 1", "left"], ["2 to 2", "right"]]
     assert policy.act({"level": [104.9, 105.1]}).tolist() == ["left", "right"]
@@ -129,18 +130,22 @@ def test_without_a_horizon_it_learns_when_to_stop():
         assert policy.act(pd.DataFrame({"sign": signs, "action": "listen"})).iloc[-1] == action
 
 
+def test_no_rows_get_no_actions(guesser):
+    assert guesser.act({"sign": []}).empty
+
+
 def test_a_saved_controller_is_the_same(guesser, tmp_path):
     guesser.save(tmp_path / "policy.json")
     loaded = opegym.load_policy(tmp_path / "policy.json")
     assert str(loaded) == str(guesser)
-    assert loaded._contents() == guesser._contents()
+    assert to_plain(loaded) == to_plain(guesser)
 
 
 def test_tables_that_do_not_fit_together_are_refused(guesser):
-    contents = guesser._contents()
-    contents["next_memory"][0][0][0][0] = guesser._memories
+    next_memory = guesser.tables.next_memory.copy()
+    next_memory[0, 0, 0, 0] = len(guesser.tables.beliefs)
     with pytest.raises(ValueError, match="do not fit together"):
-        ControllerPolicy._from_contents(guesser.schema, contents)
+        replace(guesser, tables=guesser.tables._replace(next_memory=next_memory))
 
 
 def test_memory_follows_the_table_of_its_step():
@@ -150,7 +155,7 @@ def test_memory_follows_the_table_of_its_step():
     ranking, next_memory = np.tile([0, 1], (2, 2, 3, 1)), np.zeros((2, 2, 3, 2), dtype=np.int64)
     ranking[1, 1, 1], next_memory[1, :, 1, 0] = [1, 0], 1
     tables = ControllerTables(np.array([0, 3]), ranking, next_memory, np.eye(2))
-    controller = ControllerPolicy(Signals(schema, [0], np.array([[0], [1]])), tables)
+    controller = ControllerPolicy(schema, Signals(schema, [0], np.array([[0], [1]])), tables)
 
     class ByHand(opegym.Policy):
         def initial_memory(self, episodes):

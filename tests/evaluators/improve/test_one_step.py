@@ -9,7 +9,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import opegym
@@ -169,10 +169,12 @@ def test_pending_outcomes_are_not_taken_for_typical_ones():
 
 
 @pytest.mark.parametrize("model", [None, Ridge()])
-def test_an_action_is_not_chosen_where_the_logger_never_took_it(model):
+def test_an_action_is_not_chosen_where_the_logger_never_took_it(model, tmp_path):
     found = opegym.improve(logged(ROWS, 1, chance=0.5 * (ROWS.age > 40)), model=model)
     assert calls(found.policy)[NEW.age < 38].mean() == 0
     assert calls(found.policy)[NEW.age > 43].mean() == 1
+    found.policy.save(tmp_path / "policy.json")
+    assert np.array_equal(calls(opegym.load_policy(tmp_path / "policy.json")), calls(found.policy))
     assert found.gain.verdict == "supported"
 
 
@@ -228,7 +230,12 @@ def test_any_model_learns_and_survives_a_file(model, tmp_path):
     policy = opegym.improve(logged(ROWS, older(ROWS)), model=model).policy
     assert np.mean(calls(policy) == (NEW.age > 50)) > 0.8
     policy.save(tmp_path / "model.json")
-    assert np.array_equal(calls(opegym.load_policy(tmp_path / "model.json")), calls(policy))
+    has_trees = not isinstance(model, Pipeline)  # Neighbours are kept in a tree too.
+    if has_trees:
+        with pytest.raises(opegym.OpegymError, match=r"Tree.*trust=True"):
+            opegym.load_policy(tmp_path / "model.json")
+    loaded = opegym.load_policy(tmp_path / "model.json", trust=has_trees)
+    assert np.array_equal(calls(loaded), calls(policy))
 
 
 def halved(x):

@@ -67,8 +67,9 @@ def test_a_saved_regime_acts_alike(steps, tmp_path):
 
 
 @pytest.mark.quick
-def test_the_stored_regime_keeps_opening():
-    policy = opegym.load_policy(ROOT / "tests/stored/policy-v2-regime.json")
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_regime_keeps_opening(version):
+    policy = opegym.load_policy(ROOT / f"tests/stored/policy-v{version}-regime.json")
     assert treats(policy, [-1, 1, -1, 1], [0, 0, 3, 3]) == [False, True, False, True]
 
 

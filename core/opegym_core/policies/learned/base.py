@@ -1,31 +1,29 @@
 """What every learned policy shares: acting by label, obeying masks, printing and saving.
 
-A subclass works only in the spaces that it was learned on, `self.schema`. It gives `kind`,
-`_chances`, `_label_columns`, `to_pandas`, `_contents` and `_from_contents`, and for a memory
-`initial_memory` and `_next_memory`. This class translates to and from whatever log, environment
-or frame it meets.
+A subclass is a dataclass, whose fields are what its file holds. It works only in the spaces that it
+was learned on, `self.schema`. This class translates to and from any log, environment or frame.
 """
 
 import copy
 import os
 import textwrap
 from abc import abstractmethod
-from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each, generator, ratio
 from opegym_core.data import spaces
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.lazy import pd
-from opegym_core.errors import OpegymError, warn, whole_number
+from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import Doubt, Policy
-from opegym_core.policies.learned.frames import allowed_in, features_in, steps_in
-from opegym_core.policies.learned.provenance import Provenance
 from opegym_core.policies.learned.schema import Features, Schema, column_values
 
 MOST_ROWS_PRINTED = 40
+#: In place of an action, where a row allows none of those in question.
+NOTHING = -1
 _SHARE_TO_WARN = 0.05
 
 
@@ -39,6 +37,17 @@ class Inputs(NamedTuple):
     allowed: BoolArray | None
 
 
+class Provenance(NamedTuple):
+    """What a policy keeps of its log: enough to know it again, and none of its values."""
+
+    rows: int
+    #: Of those first rows in equal blocks, in hexadecimal. A block without rows has 0.
+    digests: tuple[str, ...]
+    #: A bit for each row in Base64, set where an episode starts that played no part in learning.
+    held_out: str
+
+
+@dataclass(eq=False, repr=False)
 class LearnedPolicy(Policy):
     """A policy that `improve` learned. It finds columns by name, and values by label.
 
@@ -70,13 +79,16 @@ class LearnedPolicy(Policy):
     description = (
         "The target is a policy that was learned from a log, and it finds its columns by name."
     )
-    provenance: Provenance | None = None
+    uses_step = False
     _checked_when_made = True
+    schema: Schema
+    _: KW_ONLY
+    #: Whether the log had masks, so that it does not act on new rows without them.
+    obeys_masks: bool = False
+    provenance: Provenance | None = None
 
-    def __init__(self, schema: Schema, *, obeys_masks: bool = False) -> None:
-        """`obeys_masks` says that the log had masks, so that their absence is worth a warning."""
-        self.schema, self.obeys_masks = schema, obeys_masks
-        self._move_to(schema)
+    def __post_init__(self) -> None:
+        self._move_to(self.schema)
 
     @abstractmethod
     def _chances(self, inputs: Inputs) -> FloatArray:
@@ -86,17 +98,17 @@ class LearnedPolicy(Policy):
         the allowed ones. A policy that has a second choice should read `inputs.allowed` itself.
         """
 
-    @abstractmethod
     def _label_columns(self) -> list[int]:
         """Return which of `schema.columns` it reads as labels, and not as numbers."""
+        return [index for index, each in enumerate(self.schema.columns) if not each.holds_numbers]
 
     def _has_no_rule(self, rows: Array) -> BoolArray:
         """Return which rows fall back on a default even if each of their labels is known."""
         return np.zeros(len(rows), dtype=bool)
 
-    def _next_memory(self, memory: Array, rows: Array, action: IntArray) -> Array:
-        """Return the memory after these observation rows and actions' indices, or `UNSEEN`."""
-        return memory
+    def _moments(self, new: Any, rows: Array, step: Any) -> tuple[IntArray, Array]:
+        """Return the step and the memory on each of the `NewRows`, whose observations are `rows`."""
+        return new.steps(step, self.uses_step), self.initial_memory(len(rows))
 
     @abstractmethod
     def to_pandas(self) -> "pd.DataFrame":
@@ -109,19 +121,10 @@ class LearnedPolicy(Policy):
         """
 
     @abstractmethod
-    def _contents(self) -> dict[str, Any]:
-        """Return all but the schema as plain data for JSON, which has no NaN or infinity."""
-
-    @classmethod
-    @abstractmethod
-    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        """Return the policy of `_contents`. The caller restores `obeys_masks` and reports damage."""
-
     def heading(self) -> str:
         """Return the sentences that are printed above the table."""
-        return f"A learned {self.kind}."
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         table = self.to_pandas()
         shown = table.head(MOST_ROWS_PRINTED)
         lines = [textwrap.fill(line, 100) for line in self.heading().splitlines()]
@@ -129,9 +132,6 @@ class LearnedPolicy(Policy):
         if len(table) > len(shown):
             lines.append(f"... and {len(table) - len(shown):,} more rows, which to_pandas() gives.")
         return "\n".join(lines)
-
-    def __repr__(self) -> str:
-        return str(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as JSON, for `load_policy` and `--policy` to read.
@@ -159,8 +159,8 @@ class LearnedPolicy(Policy):
             "step".
         allowed : str, list, dict, array-like or True, optional
             Which actions each row allows. Name columns of `rows` as for `read_log`'s
-            `action_mask`, or give such a column itself, or flags by action: in sorted order or
-            under the actions' labels. True allows all. The default is the column "action_mask",
+            `action_mask`, or give such a column itself, or flags by action: in the log's order
+            or under the actions' labels. True allows all. The default is the column "action_mask",
             and without that a policy that was learned with masks refuses to act.
 
         Returns
@@ -175,20 +175,17 @@ class LearnedPolicy(Policy):
             If a column is missing, or in 10 or more rows has no label that the policy knows.
             If over 5% of the rows fall back on a default, there is a warning.
         """
-        frame, features = features_in(rows, self.schema)
-        count = len(frame)
-        if self.has_memory:
-            steps, memory = np.arange(count), self._memory_along(frame, features.rows, step)
-        else:
-            if step is None and self.uses_step and "step" in frame:
-                step = frame["step"]
-            steps, memory = steps_in(step, count, self.uses_step), self.initial_memory(count)
-        mask = allowed_in(allowed, frame, self.schema, self.obeys_masks)
+        from opegym_core.files.new_rows import NewRows
+
+        new = NewRows(rows, self.schema)
+        features = new.features()
+        steps, memory = self._moments(new, features.rows, step)
+        inputs = Inputs(features, steps, memory, new.allowed(allowed, self.obeys_masks))
         if message := self._falling_back(features):
             warn(message)
-        chances = self._allowed_chances(Inputs(features, steps, memory, mask)) if count else None
+        chances = self._allowed_chances(inputs) if len(features) else None
         labels = pd.Index(self.schema.action_labels, tupleize_cols=False)
-        return pd.DataFrame(chances, index=frame.index, columns=labels, dtype=float)
+        return pd.DataFrame(chances, index=new.frame.index, columns=labels, dtype=float)
 
     def act(
         self,
@@ -213,10 +210,8 @@ class LearnedPolicy(Policy):
         pandas.Series
             The actions in the log's own labels, with the index of `rows`.
         """
-        if seed is not None and not isinstance(seed, np.random.Generator):
-            seed = whole_number("seed", seed, 0)
         chances = self.action_probabilities(rows, step=step, allowed=allowed)
-        drawn = draw_each(chances.to_numpy(), np.random.default_rng(seed))
+        drawn = draw_each(chances.to_numpy(), generator(seed))
         return pd.Series(chances.columns[drawn], chances.index, name=self.schema.action_name)
 
     def _falling_back(self, features: Features) -> str:
@@ -236,53 +231,30 @@ class LearnedPolicy(Policy):
         noted.notes = (Doubt("new-observations", message),) if message else ()
         return noted
 
-    def _memory_along(self, frame: "pd.DataFrame", rows: Array, step: Any) -> Array:
-        """Return the memory before each row of one episode."""
-        name = self.schema.action_name
-        if step is not None or (len(frame) > 1 and name not in frame):
-            raise OpegymError(
-                "This policy has a memory, so give it one episode so far, from its first step and "
-                f"without step=. The column {name!r} holds the actions taken before the last row."
-            )
-        memories = [self.initial_memory(1)]
-        if len(frame) > 1:
-            taken = places(self.schema.action_labels, frame[name].to_numpy()[:-1])
-            if (taken == UNSEEN).any():
-                odd = frame[name].iloc[int(taken.argmin())]
-                raise OpegymError(f"The actions are {self.schema.actions}; found {odd!r}.")
-            for row in range(len(taken)):
-                memories.append(self._next_memory(memories[-1], rows[[row]], taken[[row]]))
-        return np.concatenate(memories)
-
     def _used_on(self, host: Schema) -> Self:
         """Return a copy that takes the observations and gives the actions of a log or environment."""
         moved = copy.copy(self)
         moved._move_to(host)
         for index in self._label_columns() if moved._columns else ():
             own, theirs = self.schema.columns[index], host.columns[moved._columns[index]].labels
-            if (
-                theirs
-                and theirs != own.labels
-                and (places(own.labels or (), theirs) == UNSEEN).all()
-            ):
+            is_other = theirs and theirs != own.labels
+            if is_other and (places(own.labels or (), theirs or ()) == UNSEEN).all():
                 raise own.none_known(np.asarray(theirs))
         return moved
 
     def _move_to(self, host: Schema) -> None:
         self._host, self._actions = host, self.schema.actions_in(host)
-        self._columns = self.schema.columns_in(host) if self.schema.has_observations else []
+        by_name = self.schema.has_names and host.has_names
+        self._columns = self.schema.columns_among(host.names * host.has_observations, by_name)
 
     def _features(self, observation: Any) -> Features:
         """Return the host's observations in the policy's own terms."""
-        space, schema = self._host.observations, self.schema
+        space = self._host.observations
         rows = space.encode(observation)
-        if not self._columns:
-            return Features(schema, np.zeros(len(rows), dtype=np.int64))
+        if space == self.schema.observations:
+            return Features(self.schema, rows)
         values = column_values(space, rows)
-        values = [values[column] for column in self._columns]
-        return Features(
-            schema, rows if space == schema.observations else schema.rows_for(values), values
-        )
+        return Features.of(self.schema, [values[column] for column in self._columns], len(rows))
 
     def _allowed_chances(self, inputs: Inputs) -> FloatArray:
         chances, allowed = self._chances(inputs), inputs.allowed
@@ -315,16 +287,3 @@ class LearnedPolicy(Policy):
             stranded = ~chances.any(axis=1)
             chances[stranded] = mask[stranded]
         return chances
-
-    @property
-    def has_memory(self) -> bool:
-        return type(self)._next_memory is not LearnedPolicy._next_memory
-
-    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
-        if not self.has_memory:
-            return memory
-        actions, exists = self._host.actions, self._actions != UNSEEN
-        own_index = np.full(spaces.size(actions), UNSEEN)
-        own_index[self._actions[exists]] = np.flatnonzero(exists)
-        taken = own_index[spaces.to_index(actions, actions.encode(action))]
-        return self._next_memory(memory, self._features(observation).rows, taken)

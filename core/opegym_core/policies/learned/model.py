@@ -1,76 +1,59 @@
 """A policy that takes the action that a user's scikit-learn model prefers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError
-from opegym_core.policies.learned.base import Inputs, LearnedPolicy
-from opegym_core.policies.learned.schema import Features, Schema
-from opegym_core.policies.learned.stored_models import (
-    changed,
-    from_text,
-    probes_of,
-    require_same_ratings,
-    to_text,
-)
-from opegym_core.policies.learned.tree import NOTHING, indices_in, require_chances
+from opegym_core.policies.learned.base import NOTHING, Inputs, LearnedPolicy
 
-_TIE_BREAK = 1e-9
+_TIE_BREAK, _FAR = 1e-9, 1e30
 
 
-class Guard(NamedTuple):
-    """Where the logger all but never took each action: `avoided` is by (node of `tree`, action)."""
+class Gaps(NamedTuple):
+    """Boxes of inputs, from `low` to `high`, and by (box, action) what the logger `avoided` there."""
 
-    tree: Any
+    low: FloatArray
+    high: FloatArray
     avoided: BoolArray
 
-    def on_rows(self, encoded: FloatArray) -> BoolArray:
-        return np.asarray(self.avoided[self.tree.apply(encoded)])
+    @classmethod
+    def of(cls, classifier: Any, avoided: BoolArray) -> "Gaps":
+        """Return the boxes of a scikit-learn tree's nodes, given `avoided` by (node, action)."""
+        tree, boxes = classifier.tree_, avoided.any(axis=1)
+        low = np.full((tree.node_count, tree.n_features), -_FAR)
+        high = -low
+        for node in np.flatnonzero(tree.children_left >= 0):
+            left, right = tree.children_left[node], tree.children_right[node]
+            low[[left, right]], high[[left, right]] = low[node], high[node]
+            high[left, tree.feature[node]] = low[right, tree.feature[node]] = tree.threshold[node]
+        return cls(low[boxes], high[boxes], avoided[boxes])
+
+    def on_rows(self, inputs: FloatArray) -> BoolArray:
+        """Return what is avoided, by (row, action)."""
+        found = np.zeros((len(inputs), self.avoided.shape[1]), dtype=bool)
+        for low, high, avoided in zip(*self, strict=True):
+            cut = np.flatnonzero((low > -_FAR) | (high < _FAR))
+            found[((low[cut] < inputs[:, cut]) & (inputs[:, cut] <= high[cut])).all(1)] |= avoided
+        return found
+
+    def open_to(self, inputs: FloatArray, allowed: BoolArray | None) -> BoolArray:
+        """Return the allowed actions by row, less those avoided unless that would leave none."""
+        possible = True if allowed is None else allowed
+        kept = possible & ~self.on_rows(inputs)
+        return np.where(kept.any(axis=1, keepdims=True), kept, possible)
 
 
-class Preferences(NamedTuple):
-    """Fitted models that rate so many `actions`: one classifier, or a regressor for each."""
+class Fitted(NamedTuple):
+    """The `models` are one classifier, or a regressor for each action."""
 
-    actions: int
-    models: Sequence[Any]
-    #: Turns the frame into numbers, for the guard and for models that do not `read_labels`.
+    models: list[Any]
+    #: Turns the frame into numbers, for the guard and for models that do not read labels.
     encoder: Any
-    read_labels: bool
-    guard: Guard | None
-    #: How much lower an action is rated where the guard stops it.
-    penalty: float = 0.0
-
-    def on_rows(self, frame: "pd.DataFrame") -> FloatArray:
-        try:
-            encoded = self.encoder.transform(frame)
-            ratings = self._ratings(frame if self.read_labels else encoded)
-            stopped = 0 if self.guard is None else self.guard.on_rows(encoded)
-        except (TypeError, ValueError) as error:
-            raise OpegymError(f"The policy's model cannot take these rows: {error}") from error
-        # Actions come best first, so that a model which rates them alike takes the best on average.
-        order = _TIE_BREAK * self.penalty * np.arange(self.actions)
-        return np.asarray(ratings - self.penalty * stopped - order)
-
-    def _ratings(self, inputs: Any) -> FloatArray:
-        from sklearn.base import is_classifier
-
-        first = self.models[0]
-        if not is_classifier(first):
-            return np.column_stack([model.predict(inputs) for model in self.models])
-        ratings = np.zeros((len(inputs), self.actions))
-        if hasattr(first, "predict_proba"):
-            ratings[:, first.classes_] = first.predict_proba(inputs)
-        elif hasattr(first, "decision_function"):
-            margins = first.decision_function(inputs)
-            margins = np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
-            ratings[:, first.classes_] = 1 + margins / (1 + np.abs(margins))
-        else:
-            ratings[:, first.classes_] = first.predict(inputs)[:, None] == first.classes_
-        return ratings
+    guard: Gaps | None
 
 
 class Pricing(NamedTuple):
@@ -88,81 +71,62 @@ def best_allowed(ratings: FloatArray, allowed: BoolArray | None) -> IntArray:
     return np.where(allowed.any(axis=1), best, NOTHING)
 
 
+@dataclass(eq=False, repr=False)
 class ModelPolicy(LearnedPolicy):
     """It chooses among `actions`. Prices keep it to a budget, and are otherwise 0."""
 
     kind = "model"
-    uses_step = False
+    actions: IntArray
+    fitted: Fitted
+    read_labels: bool
+    #: How much lower an action is rated where the guard stops it.
+    penalty: float = 0.0
+    pricings: tuple[Pricing, ...] = ()
 
-    def __init__(
-        self,
-        schema: Schema,
-        actions: Sequence[int],
-        preferences: Preferences,
-        pricings: Sequence[Pricing],
-        *,
-        obeys_masks: bool = False,
-    ) -> None:
-        super().__init__(schema, obeys_masks=obeys_masks)
-        self._choices, self._rater, self._pricings = np.array(actions), preferences, pricings
+    def ratings(self, frame: "pd.DataFrame") -> FloatArray:
+        """Return the ratings by (row, index in `actions`), before any price."""
+        _, encoder, guard = self.fitted
+        try:
+            encoded = encoder.transform(frame)
+            ratings = self._predictions(frame if self.read_labels else encoded)
+        except (TypeError, ValueError) as error:
+            raise OpegymError(f"The policy's model cannot take these rows: {error}") from error
+        stopped = 0 if guard is None else guard.on_rows(encoded)
+        # Actions come best first, so that a model which rates them alike takes the best on average.
+        order = _TIE_BREAK * self.penalty * np.arange(len(self.actions))
+        return np.asarray(ratings - self.penalty * stopped - order)
+
+    def _predictions(self, inputs: Any) -> FloatArray:
+        from sklearn.base import is_classifier
+
+        first = self.fitted.models[0]
+        if not is_classifier(first):
+            return np.column_stack([model.predict(inputs) for model in self.fitted.models])
+        ratings = np.zeros((len(inputs), len(self.actions)))
+        if hasattr(first, "predict_proba"):
+            ratings[:, first.classes_] = first.predict_proba(inputs)
+        elif hasattr(first, "decision_function"):
+            margins = first.decision_function(inputs)
+            margins = np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
+            ratings[:, first.classes_] = 1 + margins / (1 + np.abs(margins))
+        else:
+            ratings[:, first.classes_] = first.predict(inputs)[:, None] == first.classes_
+        return ratings
 
     def _chances(self, inputs: Inputs) -> FloatArray:
-        ratings = self._rater.on_rows(inputs.features.to_frame())
-        allowed = None if inputs.allowed is None else inputs.allowed[:, self._choices]
+        ratings = self.ratings(inputs.features.to_frame())
+        allowed = None if inputs.allowed is None else inputs.allowed[:, self.actions]
         chances = np.zeros((len(ratings), len(self.schema.action_labels)))
-        for chance, prices in self._pricings:
+        for chance, prices in self.pricings:
             best = best_allowed(ratings - prices, allowed)
-            rows = np.flatnonzero(best != NOTHING)
-            chances[rows, self._choices[best[rows]]] += chance
+            chances[:, self.actions] += chance * (best[:, None] == np.arange(len(self.actions)))
         return chances
 
-    def _label_columns(self) -> list[int]:
-        return [index for index, each in enumerate(self.schema.columns) if not each.holds_numbers]
-
-    def _rate(self, rows: Array) -> FloatArray:
-        return self._rater.on_rows(Features(self.schema, rows).to_frame())
-
     def heading(self) -> str:
-        model = " ".join(repr(self._rater.models[0]).split())
+        model = " ".join(repr(self.fitted.models[0]).split())
         return f"Each row gets the action whose rating by {model}, less its price, is highest."
 
     def to_pandas(self) -> "pd.DataFrame":
-        labels = [self.schema.action_labels[action] for action in self._choices]
-        prices = sum(chance * np.array(prices) for chance, prices in self._pricings)
+        labels = [self.schema.action_labels[action] for action in self.actions]
+        prices = sum(chance * np.array(prices) for chance, prices in self.pricings)
         return pd.DataFrame({self.schema.action_name: labels, "price": prices})
-
-    def _contents(self) -> dict[str, Any]:
-        rater, guard = self._rater, self._rater.guard
-        return {
-            "actions": self._choices.tolist(),
-            "pricings": [pricing._asdict() for pricing in self._pricings],
-            "read_labels": rater.read_labels,
-            "penalty": rater.penalty,
-            "skops": to_text([list(rater.models), rater.encoder, guard and list(guard)]),
-            "probes": probes_of(self.schema, self._rate),
-        }
-
-    @classmethod
-    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        actions = indices_in(contents["actions"], len(schema.action_labels))
-        pricings = [
-            Pricing(float(each["chance"]), tuple(np.reshape(each["prices"], len(actions)).tolist()))
-            for each in contents["pricings"]
-        ]
-        require_chances([pricing.chance for pricing in pricings])
-        probes = contents["probes"]
-        try:
-            models, encoder, guard = from_text(contents["skops"])
-        except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise changed(probes, f"cannot be loaded ({error})") from error
-        preferences = Preferences(
-            len(actions),
-            models,
-            encoder,
-            contents["read_labels"],
-            guard and Guard(*guard),
-            float(contents["penalty"]),
-        )
-        policy = cls(schema, actions, preferences, pricings)
-        require_same_ratings(probes, policy._rate, preferences.penalty)
-        return policy

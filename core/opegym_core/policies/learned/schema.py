@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, row_keys
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
 from opegym_core.data.labels import UNSEEN, for_print, places
 from opegym_core.data.lazy import pd
 from opegym_core.data.log import LogInfo
-from opegym_core.data.spaces import Box, Finite, Label, Product, Space
+from opegym_core.data.spaces import Box, Label, Product, Space
 from opegym_core.errors import OpegymError, listing
 
 #: Fewer rows than this may all be new by chance, as when rows come one at a time.
@@ -64,6 +64,10 @@ class Schema:
         return _columns(self.observations, self.observation_name)
 
     @cached_property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
     def action_labels(self) -> list[Any]:
         """The actions in order. One that has several columns is a tuple."""
         rows = spaces.from_index(self.actions, np.arange(spaces.size(self.actions)))
@@ -77,36 +81,22 @@ class Schema:
     @property
     def has_names(self) -> bool:
         """Whether the columns were named by a user, and not merely numbered."""
-        return bool(getattr(self.observations, "names", ())) or (
-            self.observation_name != "observation"
-        )
+        has_keys = bool(getattr(self.observations, "names", ()))
+        return has_keys or self.observation_name != "observation"
 
-    def columns_in(self, other: "Schema") -> list[int]:
-        """Return where each of the columns is among the other's: by name, or else in order."""
-        names = [column.name for column in other.columns]
-        both_named = self.has_names and other.has_names
-        if not both_named and other.has_observations and len(names) == len(self.columns):
+    def columns_among(self, names: list[str], by_name: bool) -> list[int]:
+        """Return the index of each of the columns among others: `by_name`, or else in order."""
+        if not self.has_observations:
+            return []
+        if not by_name and len(names) == len(self.names):
             return list(range(len(names)))
-        found = self.columns_named(names if other.has_observations else [])
-        return [names.index(name) for name in found]
-
-    def columns_named(self, names: Sequence[str]) -> list[str]:
-        """Return the name that each of the columns has among `names`."""
-        found = {column.name: find_column(names, column.name) for column in self.columns}
+        found = {name: find_column(names, name) for name in self.names}
         if missing := [name for name, match in found.items() if match is None]:
             raise OpegymError(
                 f"The policy needs the column{'s' * (len(missing) > 1)} {listing(missing)} in its "
-                f"observation; found {listing(names) if names else 'none'}."
+                f"observation; found {listing(names) or 'none'}."
             )
-        return [str(match) for match in found.values()]
-
-    def rows_for(self, values: Sequence[Array]) -> Array:
-        """Return columns of values as a log's rows, with `UNSEEN` for any unknown label."""
-        coded = [
-            _numbers(column.name, held) if column.labels is None else places(column.labels, held)
-            for column, held in zip(self.columns, values, strict=True)
-        ]
-        return coded[0] if isinstance(self.observations, Finite) else np.column_stack(coded)
+        return [names.index(str(match)) for match in found.values()]
 
     def actions_in(self, other: "Schema") -> IntArray:
         """Return each action's index among the other's, or `UNSEEN`."""
@@ -121,14 +111,25 @@ class Schema:
 class Features:
     """Observations in a schema's terms, each column of which can be read as numbers or as codes.
 
-    `rows` are as a log's, with `UNSEEN` for an unseen category and NaN for no number. `values` has
-    the same as labels and numbers, with one array for each column.
+    `rows` are a log's by (row, column), with `UNSEEN` for an unseen category and NaN for no number.
+    `values` has the same as labels and numbers, with one array for each column.
     """
 
     def __init__(self, schema: Schema, rows: Array, values: Sequence[Array] | None = None) -> None:
-        self.schema, self.rows, self._given = schema, rows, values
-        self._table = rows.reshape(len(rows), len(schema.columns))
+        self.schema, self._given = schema, values
+        self.rows = rows.reshape(len(rows), len(schema.columns))
         self._numbers: dict[int, FloatArray] = {}
+
+    @classmethod
+    def of(cls, schema: Schema, values: Sequence[Array], count: int) -> "Features":
+        """Return `count` observations from their `values`, which are none if the log had none."""
+        if not schema.has_observations:
+            return cls(schema, np.zeros(count, dtype=np.int64))
+        coded = [
+            _numbers(name, held) if labels is None else places(labels, held)
+            for (name, labels), held in zip(schema.columns, values, strict=True)
+        ]
+        return cls(schema, np.column_stack(coded), values)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -140,33 +141,32 @@ class Features:
     def numbers(self, column: int) -> FloatArray:
         """Return the values themselves, so that a whole number need not have been in the log."""
         if column not in self._numbers:
-            self._numbers[column] = _numbers(self.schema.columns[column].name, self.values[column])
+            self._numbers[column] = _numbers(self.schema.names[column], self.values[column])
         return self._numbers[column]
 
     def codes(self, column: int) -> IntArray:
         """Return each row's index among the column's labels, or `UNSEEN`."""
-        return self._table[:, column].astype(np.int64)
+        return self.rows[:, column].astype(np.int64)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return the observations under the user's names, as numbers or as the log's labels."""
-        columns: dict[str, Array] = {}
-        for index, column in enumerate(self.schema.columns):
-            if column.holds_numbers:
-                columns[column.name] = self.numbers(index)
-            else:
-                code = self.codes(index)
-                known = np.asarray(column.labels, dtype=object)[code]
-                columns[column.name] = np.where(code == UNSEEN, self.values[index], known).astype(
-                    str
-                )
-        return pd.DataFrame(columns)
+        return pd.DataFrame(
+            {
+                column.name: self.numbers(index) if column.holds_numbers else self._text(index)
+                for index, column in enumerate(self.schema.columns)
+            }
+        )
+
+    def _text(self, column: int) -> Array:
+        known = np.asarray(self.schema.columns[column].labels, dtype=object)[self.codes(column)]
+        return np.where(self.codes(column) == UNSEEN, self.values[column], known).astype(str)
 
     def unseen(self, columns: list[int]) -> tuple[BoolArray, str]:
         """Return which rows have an unseen category in the columns, and a sentence on the worst one.
 
         A few are normal, but a column in which nothing is known is refused.
         """
-        unseen, cause = self._table[:, columns] == UNSEEN, ""
+        unseen, cause = self.rows[:, columns] == UNSEEN, ""
         if unseen.any():
             worst = int(unseen.sum(axis=0).argmax())
             column = self.schema.columns[columns[worst]]
@@ -175,6 +175,19 @@ class Features:
                 raise column.none_known(cells)
             cause = f" The column {column.name!r} {column.contrast(cells)}."
         return np.asarray(unseen.any(axis=1)), cause
+
+
+class Lookup:
+    """Finds rows of codes or numbers among those of a matrix."""
+
+    def __init__(self, known: Array) -> None:
+        self._keys, self._index = np.unique(row_keys(known.astype(float)), return_index=True)
+
+    def __call__(self, rows: Array) -> IntArray:
+        """Return each row's index among the known ones, or `UNSEEN`."""
+        keys = row_keys(rows.astype(float))
+        nearest = np.searchsorted(self._keys[:-1], keys)
+        return np.where(self._keys[nearest] == keys, self._index[nearest], UNSEEN)
 
 
 def column_values(space: Space, rows: Array) -> list[Array]:

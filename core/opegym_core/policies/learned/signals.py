@@ -1,21 +1,22 @@
 """An observation as one of finitely many signals: some of its labels, and a cell for the rest."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data.labels import UNSEEN, for_print
-from opegym_core.data.lazy import pd
 from opegym_core.errors import listing
-from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.schema import Lookup, Schema
 
 _MOST_INDICATORS = 12  # A column with more labels counts by their order.
 _MOST_NAMED = 10
 _ANY = "(any)"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,8 @@ class Gauge:
         names = [column.name for column in columns]
         are_numbers = all(column.labels is None for column in columns)
         slopes = self.slopes[::2, 0]  # Every other term says that a number is missing.
-        if (
-            self.slopes.shape[1] > 1
-            or not are_numbers
-            or len(names) > _MOST_NAMED
-            or not slopes.any()
-        ):
+        is_one_score = self.slopes.shape[1] == 1 and slopes.any()
+        if not (is_one_score and are_numbers and len(names) <= _MOST_NAMED):
             return f"The cells are regions of a linear projection of {listing(names)}."
         unit = np.abs(slopes).max()
         borders = (self.centres[1:, 0] + self.centres[:-1, 0]) / 2 + self.means[::2] @ slopes
@@ -73,7 +70,7 @@ def _terms(schema: Schema, columns: list[int], rows: Array) -> FloatArray:
     """Return indicators for a few labels, and for a number itself and whether it is missing."""
     terms = []
     for column in columns:
-        labels, values = schema.columns[column].labels, rows.reshape(len(rows), -1)[:, [column]]
+        labels, values = schema.columns[column].labels, rows[:, [column]]
         if labels is None:
             known = np.isfinite(values)
             terms += [np.where(known, values, np.nan), ~known]
@@ -104,56 +101,32 @@ class Signals:
         return len(self.keys) * self.cells
 
     @cached_property
-    def _index(self) -> "pd.MultiIndex":
-        return _as_index(self.keys)
+    def _lookup(self) -> Lookup:
+        return Lookup(self.keys)
 
     def of(self, rows: Array) -> IntArray:
-        """Return the signal of each of a log's observation rows."""
-        key = np.zeros(len(rows), dtype=np.int64)
-        if self.columns:
-            labels = rows.reshape(len(rows), -1)[:, self.columns].astype(np.int64)
-            key = self._index.get_indexer(_as_index(labels))
+        """Return the signal of each observation, from rows by (row, column)."""
+        key = self._lookup(rows[:, self.columns]) if self.columns else np.zeros(len(rows), np.int64)
         cell = 0 if self.gauge is None else self.gauge.cells(self.schema, rows)
-        return np.where(key < 0, self.count, key * self.cells + cell)
+        return np.where(key == UNSEEN, self.count, key * self.cells + cell)
 
-    def in_words(self, first: IntArray, last: IntArray) -> dict[str, list[Any]]:
-        """Return columns that describe runs of signals. A run has one key, or else all."""
-        key, is_all = first // self.cells, first // self.cells != last // self.cells
-        words: dict[str, list[Any]] = {}
-        for column, codes in zip(self.columns, self.keys.T, strict=True):
-            name, labels = self.schema.columns[column]
-            assert labels is not None
-            named = [*(for_print(labels[code]) for code in codes), "(other)", _ANY]
-            words[name] = [named[number] for number in np.where(is_all, -1, key)]
-        if self.gauge is not None:
-            lows = first % self.cells
-            highs = np.where(last == self.count, self.cells - 1, last % self.cells)
-            words["(cells)"] = [
-                _ANY if high - low + 1 == self.cells else f"{low} to {high}"
-                for low, high in zip(lows, highs, strict=True)
-            ]
-        return words
+    @property
+    def names(self) -> list[str]:
+        """The headings of the words that `runs` gives."""
+        return [self.schema.names[x] for x in self.columns] + ["(cells)"] * bool(self.gauge)
 
-    def contents(self) -> dict[str, Any]:
-        gauge = self.gauge and {
-            name: np.asarray(x).tolist() for name, x in vars(self.gauge).items()
-        }
-        return {"columns": self.columns, "keys": self.keys.tolist(), "gauge": gauge}
-
-    @classmethod
-    def from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        gauge, held = None, contents["gauge"]
-        if held is not None:
-            tables = (np.array(held[name], np.float64) for name in ("means", "slopes", "centres"))
-            gauge = Gauge(list(held["columns"]), *tables)
-        signals = cls(
-            schema, list(contents["columns"]), np.array(contents["keys"], np.int64), gauge
-        )
-        # Tables that do not match the schema fail here, and not when the policy first acts.
-        signals.in_words(np.arange(signals.count), np.arange(signals.count))
-        signals.of(np.zeros((1, len(schema.columns))))
-        return signals
-
-
-def _as_index(labels: IntArray) -> "pd.MultiIndex":
-    return pd.MultiIndex.from_arrays(list(labels.T))
+    def runs(self, outcomes: Sequence[T]) -> Iterator[tuple[list[Any], T]]:
+        """Yield the words for each run of cells with one outcome, or for all signals if they have."""
+        if len(set(outcomes if self.columns else outcomes[:-1])) == 1:
+            yield [_ANY] * len(self.names), outcomes[0]
+            return
+        labels = [self.schema.columns[column].labels or () for column in self.columns]
+        for key, codes in enumerate(self.keys):
+            words = [for_print(each[code]) for each, code in zip(labels, codes, strict=True)]
+            own = outcomes[key * self.cells : (key + 1) * self.cells]
+            for outcome, run in itertools.groupby(range(self.cells), own.__getitem__):
+                cells = list(run)
+                span = _ANY if len(cells) == self.cells else f"{cells[0]} to {cells[-1]}"
+                yield words + [span] * bool(self.gauge), outcome
+        if self.columns:
+            yield ["(other)"] * len(labels) + [_ANY] * bool(self.gauge), outcomes[-1]

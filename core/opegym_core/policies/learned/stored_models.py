@@ -1,4 +1,4 @@
-"""Fitted scikit-learn models as text, in the format of skops, which builds only types that we trust.
+"""Fitted scikit-learn models as text, in the format of skops, which builds only trusted types.
 
 scikit-learn does not promise that a model from one version works in another. So a model is saved
 with probes: made-up rows and its ratings of them.
@@ -8,119 +8,111 @@ import base64
 import contextlib
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray
+from opegym_core.arrays import FloatArray
 from opegym_core.errors import NotApplicableError, OpegymError, listing
-from opegym_core.policies.learned.schema import Schema
+from opegym_core.policies.learned.model import Fitted, Gaps, ModelPolicy
+from opegym_core.policies.learned.schema import Features
 
-# Inner parts of scikit-learn's own models, which skops leaves to its caller to trust.
+# Parts in plain Python, which skops leaves to its caller to trust. Trees of any kind are not among
+# them: their compiled code follows a file's indices without checking them.
 _PARTS = {
-    "_loss.link": "IdentityLink Interval LogitLink LogLink MultinomialLogit",
-    "_loss.loss": "AbsoluteError HalfBinomialLoss HalfMultinomialLoss HalfSquaredError "
-    "HalfTweedieLossIdentity HuberLoss PinballLoss",
     "calibration": "_CalibratedClassifier _SigmoidCalibration",
     "compose._column_transformer": "_RemainderColsList make_column_selector",
-    "ensemble._hist_gradient_boosting.binning": "_BinMapper",
-    "ensemble._hist_gradient_boosting.predictor": "TreePredictor",
     "gaussian_process._gpc": "_BinaryGaussianProcessClassifierLaplace",
     "gaussian_process.kernels": "ConstantKernel DotProduct Matern Product RBF Sum WhiteKernel",
-    "metrics._dist_metrics": "EuclideanDistance64 ManhattanDistance64",
-    "neighbors._ball_tree": "BallTree",
-    "neighbors._kd_tree": "KDTree",
     "neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
-    "tree._tree": "Tree",
     "utils._bunch": "Bunch",
 }
-_TRUSTED = [
-    "numpy.dtype",
-    *(f"sklearn.{module}.{name}" for module, names in _PARTS.items() for name in names.split()),
-]
-Rate = Callable[[Array], FloatArray]
+_HARMLESS = {f"sklearn.{module}.{name}" for module, x in _PARTS.items() for name in x.split()}
 # The schema does not know a column's scale, so the numbers span many.
 _NUMBERS = (0.0, 0.013, 0.37, 0.81, 2.3, 7.9, 31.0, 67.0, 430.0, 52_000.0, -0.59, -17.0)
 _TOLERANCE = 1e-5
 
 
-def to_text(models: Any) -> str:
-    """Return the models as text, or refuse now what could not be loaded later."""
+def saved(policy: ModelPolicy) -> dict[str, Any]:
+    """Return the policy's models as text, with probes. Refuse now what may not load later."""
     from skops import io
-    from skops.io.exceptions import UnsupportedTypeException
 
     instead = "Build the model from scikit-learn's own parts, or use the policy without saving it."
+    models, encoder, guard = policy.fitted
     try:
-        data = io.dumps(models, compression=zipfile.ZIP_DEFLATED)
-    except (TypeError, UnsupportedTypeException) as error:
+        data = io.dumps([models, encoder, guard and list(guard)], compression=zipfile.ZIP_DEFLATED)
+    except TypeError as error:
         raise OpegymError(f"The policy's model cannot be saved: {error}. {instead}") from error
-    _require_trusted(data, instead)
-    return base64.b64encode(data).decode()
+    parts = io.get_untrusted_types(data=data)
+    if others := [name for name in parts if not name.startswith(("sklearn.", "numpy."))]:
+        raise OpegymError(f"The policy's model holds {listing(others)}. {instead}")
+    return {"skops": base64.b64encode(data).decode(), "probes": _probes(policy)}
 
 
-def from_text(text: str) -> Any:
+def loaded(contents: Mapping[str, Any], trust: bool) -> Fitted:
+    """Return the models that `saved` gave. Without `trust`, no doubtful part is even imported."""
     from skops import io
 
-    data = base64.b64decode(text, validate=True)
     try:
-        _require_trusted(data, "Learn the policy again.")
-        return io.loads(data, trusted=_TRUSTED)
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"its model is unreadable: {error}") from error
+        data = base64.b64decode(contents["skops"], validate=True)
+        parts = io.get_untrusted_types(data=data)
+        doubtful = sorted(set(parts) - _HARMLESS - {"numpy.dtype"})
+        if trust or not doubtful:
+            models, encoder, guard = io.loads(data, trusted=parts)
+            # Formats 1 and 2 hold the guard as a tree and what it avoids.
+            return Fitted(models, encoder, guard and (Gaps.of if len(guard) == 2 else Gaps)(*guard))
+    except (
+        ImportError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        zipfile.error,
+    ) as error:
+        raise _changed(contents["probes"], f"cannot be loaded ({error})") from error
+    raise NotApplicableError(
+        f"Its model holds {listing(doubtful)}, by which a crafted file could run code or crash "
+        "Python. If you trust the file, give trust=True (--trust on the command line)."
+    )
 
 
-def _require_trusted(data: bytes, instead: str) -> None:
-    from skops import io
-
-    if others := [name for name in io.get_untrusted_types(data=data) if name not in _TRUSTED]:
-        raise OpegymError(
-            f"The policy's model holds {listing(others)}. A policy's file holds only known parts "
-            f"of scikit-learn and NumPy, since others could run any code. {instead}"
-        )
-
-
-def probes_of(schema: Schema, rate: Rate) -> dict[str, Any]:
+def _probes(policy: ModelPolicy) -> dict[str, Any]:
     """Return those of the made-up rows that the model takes, with their ratings."""
-    import sklearn
-
     rows, ratings = [], []
     for probe, number in enumerate(_NUMBERS):
         row = [
             number if labels is None else (probe + column * (probe // 2)) % len(labels)
-            for column, (_, labels) in enumerate(schema.columns)
+            for column, (_, labels) in enumerate(policy.schema.columns)
         ]
         with contextlib.suppress(OpegymError):
-            if np.isfinite(rated := _rated(rate, row)).all():
+            if np.isfinite(rated := _rated(policy, row)).all():
                 rows.append(row)
                 ratings.append(rated.tolist())
-    return {"scikit_learn": sklearn.__version__, "rows": rows, "ratings": ratings}
+    return {"scikit_learn": version("scikit-learn"), "rows": rows, "ratings": ratings}
 
 
-def require_same_ratings(probes: Mapping[str, Any], rate: Rate, scale: float) -> None:
-    """Refuse a model that rates the probes otherwise. Ratings differ by about `scale`."""
-    import sklearn
-
-    if not probes["rows"] and probes["scikit_learn"] != sklearn.__version__:
-        raise changed(probes, "cannot be checked")
-    for row, saved in zip(probes["rows"], probes["ratings"], strict=True):
-        try:
-            rated = _rated(rate, row)
-        except (OpegymError, AttributeError, LookupError) as error:
-            raise changed(probes, f"no longer runs ({error})") from error
-        if not np.allclose(rated, saved, rtol=_TOLERANCE, atol=_TOLERANCE * scale):
-            raise changed(probes, "no longer gives the ratings that it gave when it was saved")
+def require_same_ratings(policy: ModelPolicy, probes: Mapping[str, Any]) -> None:
+    """Refuse a model that rates the probes otherwise than when it was saved."""
+    if not probes["rows"] and probes["scikit_learn"] != version("scikit-learn"):
+        raise _changed(probes, "cannot be checked")
+    try:
+        ratings = [_rated(policy, row) for row in probes["rows"]]
+    except (OpegymError, AttributeError, LookupError) as error:
+        raise _changed(probes, f"no longer runs ({error})") from error
+    if not np.allclose(ratings, probes["ratings"], _TOLERANCE, _TOLERANCE * policy.penalty):
+        raise _changed(probes, "no longer gives the ratings that it gave when it was saved")
 
 
-def changed(probes: Mapping[str, Any], problem: str) -> NotApplicableError:
-    import sklearn
-
+def _changed(probes: Mapping[str, Any], problem: str) -> NotApplicableError:
     return NotApplicableError(
-        f"Its model {problem}. It was saved with scikit-learn {probes['scikit_learn']}, and this "
-        f"is {sklearn.__version__}. Load it with the libraries that saved it, or learn it again."
+        f"Its model {problem}. It was saved with scikit-learn {probes['scikit_learn']}, and this is "
+        f"{version('scikit-learn')}. Load it with the libraries that saved it, or learn it again."
     )
 
 
-def _rated(rate: Rate, row: list[float]) -> FloatArray:
+def _rated(policy: ModelPolicy, row: list[float]) -> FloatArray:
+    frame = Features(policy.schema, np.array([row], dtype=np.float64)).to_frame()
     with warnings.catch_warnings(action="ignore"):  # The row may lie far outside the log.
-        return np.asarray(rate(np.array([row], dtype=np.float64))[0])
+        return np.asarray(policy.ratings(frame)[0])

@@ -1,18 +1,18 @@
 """A policy that is a small decision tree, and prints as rules."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.data.labels import for_print
 from opegym_core.data.lazy import pd
-from opegym_core.policies.learned.base import Inputs, LearnedPolicy
+from opegym_core.policies.learned.base import NOTHING, Inputs, LearnedPolicy
 from opegym_core.policies.learned.schema import Column, Features, Schema
 
-NOTHING = -1
 _CHOICES_PRINTED = 4
 
 
@@ -31,13 +31,13 @@ class Below(NamedTuple):
 
 
 class Among(NamedTuple):
-    """Is the label that of one of these codes? For an unseen category, it is not."""
+    """Is the label at one of these places among the column's? For an unseen category, it is not."""
 
     column: int
-    codes: tuple[int, ...]
+    places: tuple[int, ...]
 
     def holds(self, features: Features, rows: IntArray) -> BoolArray:
-        return np.isin(features.codes(self.column)[rows], self.codes)
+        return np.isin(features.codes(self.column)[rows], self.places)
 
 
 Test = Below | Among
@@ -76,7 +76,7 @@ def _range(name: str, answers: Sequence[Answer]) -> str:
 
 def _labels(column: Column, answers: Sequence[Answer]) -> str:
     assert column.labels is not None
-    sets = [(set(test.codes), answer) for test, answer in answers if isinstance(test, Among)]
+    sets = [(set(test.places), answer) for test, answer in answers if isinstance(test, Among)]
     wanted = [codes for codes, answer in sets if answer]
     unwanted = {code for codes, answer in sets if not answer for code in codes}
     shown = sorted(set.intersection(*wanted) - unwanted if wanted else unwanted)
@@ -139,15 +139,12 @@ def first_allowed(ranking: Sequence[int], allowed: BoolArray | None, rows: IntAr
     return np.where(possible.any(axis=1), np.asarray(ranking)[possible.argmax(axis=1)], NOTHING)
 
 
+@dataclass(eq=False, repr=False)
 class TreePolicy(LearnedPolicy):
     """Rules, of which exactly one applies to each row."""
 
     kind = "tree"
-    uses_step = False
-
-    def __init__(self, schema: Schema, root: Node, *, obeys_masks: bool = False) -> None:
-        super().__init__(schema, obeys_masks=obeys_masks)
-        self.root = root
+    root: Node
 
     def _chances(self, inputs: Inputs) -> FloatArray:
         features = inputs.features
@@ -200,49 +197,3 @@ class TreePolicy(LearnedPolicy):
             return texts[0]
         pairs = zip(leaf.choices, texts, strict=True)
         return "at random " + "; ".join(f"{100 * c.chance:.3g}% {text}" for c, text in pairs)
-
-    def _contents(self) -> dict[str, Any]:
-        return {"root": _to_json(self.root)}
-
-    @classmethod
-    def _from_contents(cls, schema: Schema, contents: Mapping[str, Any]) -> Self:
-        return cls(schema, _from_json(contents["root"], schema))
-
-
-def _to_json(node: Node) -> dict[str, Any]:
-    if isinstance(node, Leaf):
-        return {"choices": [choice._asdict() for choice in node.choices]}
-    if isinstance(node.test, Below):  # JSON has no infinity, which splits off the missing numbers.
-        test = node.test._asdict() | {"threshold": repr(node.test.threshold)}
-    else:
-        test = {"column": node.test.column, "places": node.test.codes}
-    return {**test, "yes": _to_json(node.yes), "no": _to_json(node.no)}
-
-
-def _from_json(data: Mapping[str, Any], schema: Schema) -> Node:
-    if "choices" in data:
-        actions = len(schema.action_labels)
-        choices = [
-            Choice(float(c["chance"]), indices_in(c["ranking"], actions)) for c in data["choices"]
-        ]
-        require_chances([choice.chance for choice in choices])
-        return Leaf(tuple(choices))
-    (column,) = indices_in([data["column"]], len(schema.columns))
-    test: Test
-    if "places" in data:
-        test = Among(column, indices_in(data["places"], len(schema.columns[column].labels or ())))
-    else:
-        test = Below(column, float(data["threshold"]), data["missing"], data["met_missing"])
-    return Split(test, _from_json(data["yes"], schema), _from_json(data["no"], schema))
-
-
-def indices_in(found: Sequence[Any], count: int) -> tuple[int, ...]:
-    """Return indices that were read from a file, once they are shown to be among `count`."""
-    if not found or not all(isinstance(index, int) and 0 <= index < count for index in found):
-        raise ValueError(f"expected indices from 0 to {count - 1}, and found {found}")
-    return tuple(found)
-
-
-def require_chances(chances: Sequence[float]) -> None:
-    if not (np.isclose(sum(chances), 1) and min(chances) >= 0):
-        raise ValueError(f"expected chances that sum to 1, and found {chances}")
