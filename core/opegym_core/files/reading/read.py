@@ -34,6 +34,7 @@ from opegym_core.files.reading.roles import FLAGS, ROLES, Roles, assign, header_
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table, is_missing, is_text
 from opegym_core.files.reading.text import TextFormat
+from opegym_core.files.reading.tools import adapt
 from opegym_core.files.reading.whole import recoded
 from opegym_core.files.recorded import UNUSED_IDS
 
@@ -56,6 +57,14 @@ def read(
 ) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
     check_keywords(columns)
+    if (adapted := adapt(source)) is not None:
+        data, defaults, notes = adapted
+        source = Table(data, notes=notes)
+        told = {"actions": actions, "observations": observations, "ordered": ordered, **columns}
+        merged: dict[str, Any] = defaults
+        merged |= {name: value for name, value in told.items() if value is not None}
+        actions, observations, ordered = (merged.pop(name, None) for name in list(told)[:3])
+        columns = merged
     by_dates = columns.get("step") is not False
     declared = Declarations(
         unit, weight, pending, declarations.ending(columns), by_dates, by_dates and ordered is None
