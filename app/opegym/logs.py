@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from opegym_core.data.log import Log
+from opegym.replay_buffers import from_replay_buffer
+from opegym_core.data.log import Log, with_notes
 from opegym_core.data.spaces import Label
 from opegym_core.files.reading.read import check_keywords, read
 from opegym_core.files.shards import ShardedLog
@@ -56,7 +57,8 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     ----------
     source : path, data frame or Log
         A CSV, TSV, JSON, JSON Lines, Parquet, Feather or Excel file, a folder of Parquet files, or a
-        pandas, Polars or Arrow table.
+        pandas, Polars or Arrow table. The logs of D4RL, d3rlpy, Stable-Baselines3, RLlib, Vowpal
+        Wabbit and Open Bandit Pipeline need no keywords.
     episode : str, optional
         The episode's id. Without it, end flags or a step that starts again split the rows, and
         without those each row is an episode.
@@ -132,6 +134,10 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     >>> log.returns().tolist()
     [1.0, 3.0]
     """
+    if (adapted := from_replay_buffer(source)) is not None:
+        table, keywords, notes = adapted
+        keywords.update((name, value) for name, value in columns.items() if value is not None)
+        return with_notes(read(table, **keywords), *notes)
     return read(source, **columns)
 
 
