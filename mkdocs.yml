@@ -17,6 +17,7 @@ nav:
       - A confounded log: tutorials/confounded.md
   - Guides:
       - Your own logs: your-own-logs.md
+      - Other tools' logs: other-tools.md
       - Target policies: policies.md
       - Tables about people: people.md
       - Recording: recording.md

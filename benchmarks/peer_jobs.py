@@ -153,6 +153,40 @@ def episodic(state, action, reward, propensity, target, q, horizon, gamma):
     return found
 
 
+def vowpal_ips(examples, options):
+    """Vowpal Wabbit's choices as it learns, and its own IPS estimate of their average cost."""
+    import vowpalwabbit
+
+    learner, chosen = vowpalwabbit.Workspace(f"{options} --cb_type ips --quiet"), []
+    for text in examples.tolist():
+        parsed = learner.parse(text)
+        learner.learn(parsed)
+        if isinstance(parsed, list):
+            chosen.append(int(np.argmin(parsed[0].get_action_scores())))
+        else:
+            chosen.append(parsed.get_multiclass_prediction() - 1)
+        learner.finish_example(parsed)
+    return {"chosen": chosen, "cost": learner.get_sum_loss() / learner.get_weighted_examples()}
+
+
+def bandit_feedback(slots):
+    """Feedback that Open Bandit Pipeline made, a target, and its own IPW estimate."""
+    from obp import dataset, ope
+
+    if slots == 1:
+        source = dataset.SyntheticBanditDataset(n_actions=10, dim_context=5, beta=1, random_state=0)
+        feedback = source.obtain_batch_bandit_feedback(10_000)
+    else:  # The sample of the Open Bandit Dataset that comes with the package.
+        feedback = dataset.OpenBanditDataset("bts", "men").obtain_batch_bandit_feedback()
+    shape = feedback["n_rounds"], int(slots)
+    target = (
+        np.random.default_rng(0).dirichlet(np.ones(feedback["n_actions"]), shape).swapaxes(1, 2)
+    )
+    value = ope.InverseProbabilityWeighting().estimate_policy_value(action_dist=target, **feedback)
+    lists = {name: np.asarray(values).tolist() for name, values in feedback.items()}
+    return {"feedback": lists, "target": target.tolist(), "value": value}
+
+
 def one_step(state, action, reward, propensity, target, q):
     from obp import ope
 

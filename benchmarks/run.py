@@ -19,6 +19,7 @@ NAMES = [
     "large_logs",
     "growth",
     "reading",
+    "other_tools",
     "waiting",
     "several_steps",
     "kills",
