@@ -90,6 +90,7 @@ READING: Flags = {
     "env_index": (str, "The column that tells parallel environments apart."),
     "horizon": (int, "The most steps that an episode can have."),
     "actions": (str, "All actions, as a count or separated by commas."),
+    "doses": (bool, "Whether whole-number actions are amounts, and not labels."),
     "observations": (str, "All observations, as a count or separated by commas."),
     "reward_range": (tuple[float, float], "The least and greatest possible reward."),
     "ordered": (bool, "Whether the episodes are in the order of collection."),

@@ -121,9 +121,7 @@ class Box:
         values = np.array(batch, dtype=self.dtype)
         if values.size != len(values) * self.width:
             raise OpegymError(f"Expected values of shape {self.shape}; found {values.shape[1:]}.")
-        if self.is_time:
-            values = (values - np.zeros((), self.dtype)) / np.timedelta64(1, "s")
-        return values.reshape(len(values), self.width)
+        return (seconds(values) if self.is_time else values).reshape(len(values), self.width)
 
     def decode(self, rows: Array) -> Any:
         if self.is_time:
@@ -196,6 +194,12 @@ class Product:
 
 Space = Finite | Box | Product
 CONSTANT = Finite(range(1))
+
+
+def seconds(times: Array) -> Array:
+    """Return durations in seconds, or dates in seconds since 1970."""
+    times = times.astype(f"{times.dtype.kind}8[us]")
+    return np.asarray((times - np.zeros((), times.dtype)) / np.timedelta64(1, "s"))
 
 
 def grid(*counts: int) -> Finite | Product:

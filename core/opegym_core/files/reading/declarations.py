@@ -21,19 +21,19 @@ ROLES = (*storage.COLUMNS, "done")
 FLAGS = ("terminated", "truncated", "done")
 _SEVERAL_COLUMNS = ("observation", "next_observation", "action", "propensity", "action_mask")
 _OTHER_NAMES = {
-    "episode": ("episode_id",),
+    "episode": ("episode_id", "eps_id"),
     "step": ("timestep",),
     "observation": ("obs", "state"),
-    "next_observation": ("next_obs", "next_state"),
+    "next_observation": ("next_obs", "next_state", "new_obs"),
 }
-# The names in D4RL, d3rlpy, Minari and Stable-Baselines3.
+# The names in D4RL, d3rlpy, Minari, RLlib and Stable-Baselines3.
 _PLURALS = {
     "observation": ("observations",),
     "next_observation": ("next_observations",),
     "action": ("actions",),
     "reward": ("rewards",),
-    "terminated": ("terminals", "terminations"),
-    "truncated": ("timeouts", "truncations"),
+    "terminated": ("terminals", "terminations", "terminateds"),
+    "truncated": ("timeouts", "truncations", "truncateds"),
     "done": ("dones",),
 }
 

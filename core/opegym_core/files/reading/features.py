@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from opegym_core.arrays import Array, IntArray
 from opegym_core.data.labels import MISSING_LABEL, Matcher, spelling
-from opegym_core.data.spaces import Box, Finite, Label, Product, Space
+from opegym_core.data.spaces import Box, Finite, Label, Product, Space, seconds
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import dates, labels, numerals, types, values
 from opegym_core.files.reading.table import Table, once
@@ -121,7 +121,8 @@ def _vector_space(
     table: Table, name: str, column: pa.Array, role: Role, declared: Finite | None
 ) -> Space:
     items = column.flatten()
-    if types.is_list(items) or pa.types.is_floating(items.type):
+    are_pixels = role == "feature" and items.type == pa.uint8()
+    if types.is_list(items) or pa.types.is_floating(items.type) or are_pixels:
         numbers = array_of(table, name)
         return Box(numbers.shape[1:], numbers.dtype.name)
     is_slate = role == "action" and (is_text(items) or types.is_number(items))
@@ -241,12 +242,7 @@ def _amounts(space: Box, table: Table, name: str, role: Role) -> Array:
             labels.moments(table, name) if "date" in space.dtype else dates.durations(table, name)
         )
     if pa.types.is_temporal(column.type):
-        if getattr(column.type, "tz", None):  # A rule about the hour means that of the place.
-            column = pc.local_timestamp(column)
-        if pa.types.is_time(column.type):
-            column = column.cast(pa.time64("ns")).view(pa.duration("ns"))
-        kind = "datetime64[us]" if types.is_date(column) else "timedelta64[us]"
-        numbers = Box((), kind).encode(types.to_numpy(column))[:, 0]
+        numbers = seconds(types.to_pandas(column))
     else:
         numbers = values.floats(table, name)
     table.refuse(name, np.isinf(numbers), "Expected a finite number.")

@@ -12,10 +12,15 @@ from opegym_core.files.reading.plan import Plan
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.stretches import Stretch, contents
 from opegym_core.files.reading.text import TextFormat
+from opegym_core.files.reading.tools import Adapted, adapt
 
 
 def read(source: object, **keywords: Any) -> Log:
     """Return the source as a log. `opegym.read_log` describes the keywords."""
+    keywords, notes = {name: x for name, x in keywords.items() if x is not None}, list[str]()
+    if (adapted := source if isinstance(source, Adapted) else adapt(source)) is not None:
+        source, defaults, notes = adapted
+        keywords = defaults | ({"actions": None} if keywords.get("doses") else {}) | keywords
     declared = Declarations.of(keywords)
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_dir():
         source = contents(path, declared.skip_damaged, read_shard)
@@ -28,6 +33,7 @@ def read(source: object, **keywords: Any) -> Log:
     if isinstance(source, Log):
         source = storage.to_stored(source)
     table = open_table(source, declared.header, TextFormat(declared.encoding, declared.decimal))
+    table.notes += notes
     plan = Plan(table, declared)
     plan.survey([table])
     (log,) = checked_logs([table], plan)

@@ -21,14 +21,35 @@ _ROWS_TO_REFUSE = 10
 
 
 class Column(NamedTuple):
-    """One column of an observation. It holds one of `labels`, or if there are none a number."""
+    """One column of an observation. It holds one of `labels`, or else a number, date or duration."""
 
     name: str
     labels: Sequence[Label] | None
+    time: Box | None = None
 
     @property
     def holds_numbers(self) -> bool:
         return self.labels is None or not isinstance(self.labels[0], str | bool)
+
+    def numbers(self, values: Array) -> Array:
+        """Return values as numbers, and times in seconds. Neither stands in for the other."""
+        try:
+            if self.time and values.dtype.kind not in "iuf":
+                parse = pd.to_datetime if "date" in self.time.dtype else pd.to_timedelta
+                return spaces.seconds(np.asarray(parse(values)))
+            if (self.time or values.dtype.kind in "mM") and not pd.isna(values).all():
+                raise TypeError(f"It has the type {values.dtype}.")
+            return np.asarray(pd.to_numeric(pd.Series(values)).to_numpy(float, na_value=np.nan))
+        except (TypeError, ValueError) as error:
+            needed = self.time or "numbers"
+            raise OpegymError(
+                f"The policy needs {needed} in the column {self.name!r}. {error}"
+            ) from error
+
+    def in_words(self, number: float) -> str:
+        if self.time is None:
+            return f"{number:.15g}"
+        return str(for_print(str(pd.Series(self.time.decode(np.array([number])))[0])))
 
     def contrast(self, unseen: Array) -> str:
         """Return words that set some unseen categories beside the known ones."""
@@ -126,8 +147,8 @@ class Features:
         if not schema.has_observations:
             return cls(schema, np.zeros(count, dtype=np.int64))
         coded = [
-            _numbers(name, held) if labels is None else places(labels, held)
-            for (name, labels), held in zip(schema.columns, values, strict=True)
+            column.numbers(held) if column.labels is None else places(column.labels, held)
+            for column, held in zip(schema.columns, values, strict=True)
         ]
         return cls(schema, np.column_stack(coded), values)
 
@@ -141,7 +162,7 @@ class Features:
     def numbers(self, column: int) -> FloatArray:
         """Return the values themselves, so that a whole number need not have been in the log."""
         if column not in self._numbers:
-            self._numbers[column] = _numbers(self.schema.names[column], self.values[column])
+            self._numbers[column] = self.schema.columns[column].numbers(self.values[column])
         return self._numbers[column]
 
     def codes(self, column: int) -> IntArray:
@@ -198,13 +219,6 @@ def column_values(space: Space, rows: Array) -> list[Array]:
     return list(space.decode(rows).reshape(len(rows), space.width).T)
 
 
-def _numbers(name: str, values: Array) -> Array:
-    try:
-        return np.asarray(pd.to_numeric(pd.Series(values)).to_numpy(float, na_value=np.nan))
-    except (TypeError, ValueError) as error:
-        raise OpegymError(f"The policy needs numbers in the column {name!r}. {error}") from error
-
-
 def _columns(space: Space, name: str) -> list[Column]:
     if isinstance(space, Product):
         names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
@@ -212,5 +226,8 @@ def _columns(space: Space, name: str) -> list[Column]:
         return [column for part in parts for column in _columns(*part)]
     if isinstance(space, Box):
         numbered = [f"{name}_{index}" for index in range(space.width)]
-        return [Column(each, None) for each in (numbered if space.width > 1 else [name])]
+        return [
+            Column(each, None, space if space.is_time else None)
+            for each in (numbered if space.width > 1 else [name])
+        ]
     return [Column(name, space.labels)]

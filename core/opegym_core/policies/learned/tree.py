@@ -52,11 +52,12 @@ def in_words(answers: Sequence[Answer], schema: Schema) -> str:
     clauses = []
     for (index, kind), alike in by_column.items():
         column = schema.columns[index]
-        clauses.append(_range(column.name, alike) if kind is Below else _labels(column, alike))
+        clauses.append(_range(column, alike) if kind is Below else _labels(column, alike))
     return " and ".join(clauses) or "always"
 
 
-def _range(name: str, answers: Sequence[Answer]) -> str:
+def _range(column: Column, answers: Sequence[Answer]) -> str:
+    name, words = column.name, column.in_words
     tests = [(test, answer) for test, answer in answers if isinstance(test, Below)]
     low = max((test.threshold for test, below in tests if not below), default=-math.inf)
     high = min((test.threshold for test, below in tests if below), default=math.inf)
@@ -66,10 +67,12 @@ def _range(name: str, answers: Sequence[Answer]) -> str:
     if low == -math.inf and high == math.inf:
         return f"{name} is not missing"
     if low == -math.inf:
-        clause = f"{name} < {high:.15g}"
+        clause = f"{name} < {words(high)}"
     else:
         clause = (
-            f"{name} >= {low:.15g}" if high == math.inf else f"{low:.15g} <= {name} < {high:.15g}"
+            f"{name} >= {words(low)}"
+            if high == math.inf
+            else f"{words(low)} <= {name} < {words(high)}"
         )
     return f"({clause} or missing)" if takes_missing and tests[0][0].met_missing else clause
 
