@@ -4,9 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
+from opegym.replay_buffers import from_replay_buffer
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Label
-from opegym_core.files.reading.read import check_keywords, read
+from opegym_core.files.reading.declarations import check_keywords
+from opegym_core.files.reading.read import read
 from opegym_core.files.shards import ShardedLog
 
 #: False ignores a column that has the keyword's own name.
@@ -38,6 +40,7 @@ class Keywords(TypedDict, total=False):
     horizon: int | None
     actions: int | Sequence[Label] | None
     observations: int | Sequence[Label] | None
+    doses: bool
     reward_range: tuple[float, float] | None
     ordered: bool | None
     encoding: str
@@ -56,7 +59,8 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     ----------
     source : path, data frame or Log
         A CSV, TSV, JSON, JSON Lines, Parquet, Feather or Excel file, a folder of Parquet files, or a
-        pandas, Polars or Arrow table.
+        pandas, Polars or Arrow table. The logs of D4RL, d3rlpy, Stable-Baselines3, RLlib, Vowpal
+        Wabbit and Open Bandit Pipeline need no keywords.
     episode : str, optional
         The episode's id. Without it, end flags or a step that starts again split the rows, and
         without those each row is an episode.
@@ -95,14 +99,17 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
         What the logger saw besides the observation. Only bandit replay reads it.
     action_mask : str, list of str or dict, optional
         Which actions were allowed: a column of lists, which hold the allowed labels or a flag for
-        each action in sorted order, or a column of flags for each action, as a list or as
+        each action in their order, or a column of flags for each action, as a list or as
         {action: column}.
     horizon : int, optional
         The time limit of an episode, in steps. Without an episode column, it also splits rows that
         run on past it.
     actions, observations : int or sequence of labels, optional
-        All possible values, or their number, in case the table does not show them all. For a slate,
-        `actions` are the items that every slot may hold.
+        All possible values, or their number, in case the table does not show them all. Their order
+        is the one that lists and arrays follow, which is otherwise sorted. For a slate, `actions`
+        are the items that every slot may hold.
+    doses : bool, default False
+        Whether actions that are whole numbers are amounts, with values between them, and not labels.
     reward_range : (float, float), optional
         The least and greatest reward that one step can pay.
     ordered : bool, optional
@@ -132,7 +139,7 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     >>> log.returns().tolist()
     [1.0, 3.0]
     """
-    return read(source, **columns)
+    return read(from_replay_buffer(source) or source, **columns)
 
 
 def scan_log(path: str | os.PathLike[str], **columns: Unpack[Keywords]) -> ShardedLog:

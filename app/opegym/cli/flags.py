@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import typer
 
 from opegym_core.errors import OpegymError
-from opegym_core.files.reading.roles import ROLES
+from opegym_core.files.reading.declarations import ROLES
 from opegym_evaluators.options import MethodName
 
 T = TypeVar("T")
@@ -90,6 +90,7 @@ READING: Flags = {
     "env_index": (str, "The column that tells parallel environments apart."),
     "horizon": (int, "The most steps that an episode can have."),
     "actions": (str, "All actions, as a count or separated by commas."),
+    "doses": (bool, "Whether whole-number actions are amounts, and not labels."),
     "observations": (str, "All observations, as a count or separated by commas."),
     "reward_range": (tuple[float, float], "The least and greatest possible reward."),
     "ordered": (bool, "Whether the episodes are in the order of collection."),
