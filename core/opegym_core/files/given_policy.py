@@ -13,7 +13,7 @@ from opegym_core.policies.actions import are_values
 from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.entries import as_array
-from opegym_core.policies.forms import from_form
+from opegym_core.policies.forms import from_form, text_readings
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.readings import Reading, act_alike, only_reading
@@ -45,7 +45,7 @@ def from_columns(given: object, log: Log) -> BasePolicy | None:
     """Return the policy for names of the log's columns, or None if the input is another form."""
     if not (readings := column_readings(given, log)):
         return None
-    readings += [*row_readings(given, log), _by_label(given, log)]
+    readings += row_readings(given, log) + _by_label(given, log)
     policy = _only_on(log, readings)
     return policy if (rows := by_row(policy)) and rows.columns else None
 
@@ -55,7 +55,7 @@ def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:
     if not (readings := row_readings(given, log)):
         return None
     if _may_be_by_label(given, log):
-        readings.append(_by_label(given, log))
+        readings += _by_label(given, log)
     policy = _only_on(log, readings)
     return policy if by_row(policy) else None
 
@@ -72,18 +72,16 @@ def _may_be_by_label(given: Any, log: Log) -> bool:
     return log.steps in sizes or is_by_step
 
 
-def _by_label(given: object, log: Log) -> Reading:
-    """Return the reading as any of the forms that need no log. It must cover the log's rows."""
-    read = partial(_covering, given, log)
-    if isinstance(given, str) and given == "uniform":
-        return Reading("equal probabilities", "give a list of them", read)
+def _by_label(given: object, log: Log) -> list[Reading]:
+    """Return the readings as the forms that need no log."""
     if isinstance(given, str):
-        return Reading("the action", f"give { {given: 1} }", read)
+        return text_readings(given, log.info.action_space)
     spelling = "give {action: probability}, or {observation: {action: probability}, ...}"
-    return Reading("what to do by label", spelling, read)
+    return [Reading("what to do by label", spelling, partial(_covering, given, log))]
 
 
 def _covering(given: object, log: Log) -> BasePolicy:
+    """Return the policy by label, or raise if it has no answer on some row."""
     info = log.info
     names = (info.observation_name, info.action_name)
     policy = as_policy(given, info.observation_space, info.action_space, names)

@@ -95,9 +95,10 @@ def spelt(given: object, space: Space) -> object:
         return given
     labels = getattr(space, "labels", ())
     if not isinstance(labels, range):  # It may be too long to search, and equal numbers match it.
-        for label in labels:
-            if str(label) == given:
-                return label
+        if given in labels:
+            return given
+        if (label := next((x for x in labels if str(x) == given), None)) is not None:
+            return label
     number = number_in(given)
     if number is None:
         return given

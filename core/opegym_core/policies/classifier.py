@@ -1,6 +1,6 @@
 """A fitted scikit-learn classifier as a target, which gets its columns as it was fitted on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,17 @@ def labels_with_gaps(space: Space, name: str) -> dict[str, set[Any]]:
     return {name: set(labels) - {MISSING_LABEL}} if has_gaps else {}
 
 
-def as_given(column: Any, labels: set[Any], gap: object = None, known: Any = ()) -> Any:
+def as_given(
+    column: Any, labels: set[Any], gap: object = None, known: Set[Any] = frozenset()
+) -> Any:
     """Return a column with gaps as its owner had it. Flags stay text only if that is `known`."""
-    are_flags = labels <= _FLAGS.keys() and not labels & set(known)
+    are_flags = labels <= _FLAGS.keys() and not labels & known
     cells = np.array(column.map(_FLAGS) if are_flags else column, dtype=object)
     cells[column == MISSING_LABEL] = gap
     return pd.Series(cells, column.index, dtype=object)
 
 
-def _known_values(model: Any) -> Iterator[tuple[object, list[Any]]]:
+def _known_values(model: Any) -> Iterator[tuple[object, set[Any]]]:
     """Yield the values that a model's encoders and imputers look for, with their column if named."""
     if isinstance(model, list | tuple):
         for part in model:
@@ -49,11 +51,21 @@ def _known_values(model: Any) -> Iterator[tuple[object, list[Any]]]:
     elif hasattr(model, "get_params") and not isinstance(model, type):
         names = getattr(model, "feature_names_in_", None)
         for place, categories in enumerate(getattr(model, "categories_", ())):
-            yield None if names is None else names[place], list(categories)
+            yield None if names is None else names[place], set(categories)
         if getattr(model, "missing_values", np.nan) is None and hasattr(model, "statistics_"):
             for place, fill in enumerate(model.statistics_):
-                yield None if names is None else names[place], [None, fill]
+                yield None if names is None else names[place], {None, fill}
         yield from _known_values(list(vars(model).values()))
+
+
+def _known_in(model: Any, name: str, labels: set[Any]) -> set[Any]:
+    """Return the values that a model looks for in a column. Without names, its labels find it."""
+    spellings = labels | {_FLAGS[label] for label in labels & _FLAGS.keys()}
+    known: set[Any] = set()
+    for column, values in _known_values(model):
+        if column == name or (column is None and values & spellings):
+            known |= values
+    return known
 
 
 class ClassifierPolicy(Policy):
@@ -69,6 +81,10 @@ class ClassifierPolicy(Policy):
             )
         self._classifier, self._observations, self._name = classifier, observations, name
         self._count = spaces.size(actions)
+        self._with_gaps = {
+            column: (labels, _known_in(classifier, column, labels))
+            for column, labels in labels_with_gaps(observations, name).items()
+        }
         try:
             self._classes = spaces.to_index(actions, actions.encode(classifier.classes_))
         except OpegymError as error:
@@ -93,14 +109,8 @@ class ClassifierPolicy(Policy):
     def _inputs(self, observation: Any) -> Any:
         space = self._observations
         frame = as_frame(space, space.encode(observation), self._name)
-        for name, labels in labels_with_gaps(space, self._name).items():
+        for name, (labels, known) in self._with_gaps.items():
             # To an encoder None and NaN are different categories, so it gets the one that it knows.
-            known = [
-                value
-                for column, values in _known_values(self._classifier)
-                if column == name or (column is None and _mentions(values, labels))
-                for value in values
-            ]
             frame[name] = as_given(frame[name], labels, None if None in known else np.nan, known)
         wanted = list(getattr(self._classifier, "feature_names_in_", ()))
         if missing := [name for name in wanted if name not in frame]:
@@ -109,7 +119,3 @@ class ClassifierPolicy(Policy):
                 f"{listing(frame)}. Add them to observation=, or fit it on those columns or an array."
             )
         return frame[wanted] if wanted else frame.to_numpy()
-
-
-def _mentions(values: list[Any], labels: set[Any]) -> bool:
-    return any(label in values or _FLAGS.get(label, label) in values for label in labels)

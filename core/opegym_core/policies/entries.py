@@ -5,7 +5,6 @@ The situations may be observations, a log's rows, or a lone one that stands for 
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.policies.actions import AS_DOSES, by_slot, encode_actions, is_slate
 from opegym_core.policies.choices import Choices, FixedDoses
 from opegym_core.policies.densities import Density, is_frozen
-from opegym_core.policies.readings import Reading, only_reading
+from opegym_core.policies.readings import two_readings
 
 _DICT = -1
 _NESTED = {dict, list, tuple, np.ndarray}
@@ -43,38 +42,24 @@ def from_frozen(given: Any, situations: int, actions: Space) -> Density:
 def from_array(values: Array, actions: Space) -> Choices | FixedDoses:
     """Return the distributions for an action, a slate or a row of probabilities in each situation."""
     if isinstance(actions, Box):
-        doses = numbers(
-            "The policy's actions", values.tolist() if values.dtype == object else values
-        )
-        return FixedDoses(actions.encode(doses))
+        doses = values.tolist() if values.dtype == object else values
+        return FixedDoses(actions.encode(numbers("The policy's actions", doses)))
     if values.dtype == object and values.ndim == 1 and _NESTED & set(map(type, values)):
         return from_each(values.tolist(), actions)
-    chances = Reading(
-        "probabilities", "give a dict by action", partial(_from_rows, values, actions)
-    )
-    certain = Reading("actions", "give {action: 1}", partial(_from_actions, values, actions))
     width, count = math.prod(values.shape[1:]), math.prod(actions.counts or ())
-    if values.ndim == 2 and width == count:
-        readings = [chances, certain] if width == actions.width else [chances]
-        found: Choices = only_reading(readings, partial(_same_choices, actions))
-        return found
+    if (
+        values.ndim == 2
+        and width == count
+        and (width > actions.width or is_distribution(values[0]))
+    ):
+        if is_slate(actions) and width == actions.width:
+            raise two_readings(("a slate", "give {slate: 1}"), ("chances", "give {slate: chance}"))
+        return Choices.over(actions, distributions("The policy's probabilities", values))
     if width != 1 and isinstance(actions, Finite):
         refuse_miscounted(values[0], actions)
         raise OpegymError(
             f"Expected one action, or {count:,} probabilities ({actions}); found {width:,} values."
         )
-    return _from_actions(values, actions)
-
-
-def _same_choices(actions: Space, one: Choices, other: Choices) -> bool:
-    return np.allclose(one.rows(actions), other.rows(actions))
-
-
-def _from_rows(values: Array, actions: Space) -> Choices:
-    return Choices.over(actions, distributions("The policy's probabilities", values))
-
-
-def _from_actions(values: Array, actions: Space) -> Choices:
     return Choices.certain(encode_actions(values, actions))
 
 
@@ -132,5 +117,5 @@ def _pairs(entry: Any, actions: Space) -> Any:
     choices = from_array(as_array([entry]), actions)
     assert isinstance(choices, Choices)
     named = actions.unstack(actions.decode(choices.actions[0]))
-    named = [by_slot(action, actions) or action for action in named]
-    return list(zip(named, choices.probabilities[0], strict=True))
+    slates = (by_slot(action, actions) or action for action in named)
+    return list(zip(slates, choices.probabilities[0], strict=True))

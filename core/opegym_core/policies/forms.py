@@ -81,9 +81,8 @@ def from_form(
     except OpegymError as error:
         if isinstance(error, NotApplicableError | TwoReadingsError) or isinstance(given, str):
             raise
-        raise OpegymError(
-            f"{error} {_DOSE_FORMS if isinstance(actions, Box) else _FORMS}"
-        ) from error
+        forms = _DOSE_FORMS if isinstance(actions, Box) else _FORMS
+        raise OpegymError(f"{error} {forms}") from error
     return policy
 
 
@@ -116,7 +115,9 @@ def _agree(observations: Space, actions: Space, one: BasePolicy, other: BasePoli
 def _readings(given: Any, observations: Space, actions: Space) -> list[Reading]:
     """Return the readings of text, a dict, an array or an action that its shape allows."""
     if isinstance(given, str):
-        return _text_readings(given, actions)
+        if not (readings := text_readings(given, actions)):
+            raise unknown("policy", given, ["uniform", *getattr(actions, "labels", ())[:10_000]])
+        return readings
     if isinstance(given, Mapping):
         return _dict_readings(given, observations, actions)
     if isinstance(given, list | tuple):
@@ -132,7 +133,8 @@ def _readings(given: Any, observations: Space, actions: Space) -> list[Reading]:
     return [constant]
 
 
-def _text_readings(text: str, actions: Space) -> list[Reading]:
+def text_readings(text: str, actions: Space) -> list[Reading]:
+    """Return the readings of text as "uniform" and as an action."""
     action = spelt(text, actions.parts[0] if is_slate(actions) else actions)
     readings = []
     if text == "uniform":
@@ -141,8 +143,6 @@ def _text_readings(text: str, actions: Space) -> list[Reading]:
     if may_be_action(text, actions):
         spelling = f"give { {action: 1} }"
         readings.append(Reading("the action", spelling, partial(_constant, action, actions)))
-    if not readings:
-        raise unknown("policy", text, ["uniform", *getattr(actions, "labels", ())[:10_000]])
     return readings
 
 
@@ -212,9 +212,7 @@ def _one_each(array: Array, observations: Space, actions: Space) -> BasePolicy:
     seen = spaces.from_index(observations, np.arange(len(first)))
     pairs = zip(first, seen, strict=True)
     named = [f"{action!r} for {spaces.in_words(observations, row)}" for action, row in pairs]
-    words = (
-        f"The target is read as one action for each observation: {_first_of(named, array.size)}."
-    )
+    words = f"The target takes one action for each observation: {_first_of(named, array.size)}."
     return described(by_observation(each, observations, actions), words)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import SUM_TOLERANCE, Array, FloatArray, IntArray, numbers
+from opegym_core.arrays import SUM_TOLERANCE, Array, IntArray, numbers
 from opegym_core.data.columns import as_frame, find_column, plain_name
 from opegym_core.data.lazy import pd
 from opegym_core.data.log import Log, source_rows
@@ -74,10 +74,9 @@ def _read(given: Any, names: Sequence[str], log: Log) -> BasePolicy:
     else:
         _refuse_other_order(names, log.info.action_space)
         values = _side_by_side(columns)
+    source = f"the column{'s' * (len(names) > 1)} {listing(names)}"
     try:
-        each, words = _distributions(
-            values, log, f"the column{'s' * (len(names) > 1)} {listing(names)}"
-        )
+        each, words = _distributions(values, log, source)
     except OpegymError as error:
         raise type(error)(f"In the target's columns {given!r}: {error}") from error
     return row_policy(ByRow(each, log, tuple({_find(log, x) or x for x in names})), log, words)
@@ -101,19 +100,19 @@ def _refuse_other_order(names: Sequence[Any], actions: Space) -> None:
         )
 
 
-def column_names(log: Log) -> list[str]:
+def _column_names(log: Log) -> list[str]:
     """Return the columns that may hold a target: the unused ones, and those of the mask."""
     extras = () if log.extras is None else log.extras.column_names
     return [*extras, *log.columns_of("action_mask")]
 
 
 def _find(log: Log, name: str) -> str | None:
-    return find_column(column_names(log), name)
+    return find_column(_column_names(log), name)
 
 
 def _column(log: Log, name: str) -> Array:
     if (found := _find(log, name)) is None:
-        raise unknown("column", name, column_names(log))
+        raise unknown("column", name, _column_names(log))
     masks = log.columns_of("action_mask")
     return np.asarray((masks if log.extras is None or found in masks else log.extras)[found])
 
@@ -139,10 +138,7 @@ def row_readings(given: Any, log: Log) -> list[Reading]:
     is_matrix = len(names) <= 1 or names == list(range(len(names))) or isinstance(actions, Box)
     if not is_matrix and not _named_columns(given, actions):
         return []
-    read, spelling = (
-        partial(_from_given, log=log),
-        "add them to the table and give the column's name",
-    )
+    read, spelling = partial(_from_given, log=log), "make them a column, and give its name"
     if (ordered := _sorted_by_index(given)) is given or not has_each_row(given, log.steps):
         return [Reading("values for each row", spelling, partial(read, given))]
     by_position = "use .to_numpy(), or .reset_index(drop=True) to keep a frame's column names"
@@ -239,18 +235,19 @@ def _named_columns(given: Any, actions: Space) -> dict[Any, Any]:
 
 
 def _side_by_side(columns: Sequence[Array]) -> Array:
+    if len(columns) == 1:
+        return columns[0]
     # Slots may hold different kinds of label, which one array of text would confuse.
     kinds = {column.dtype.kind for column in columns}
     is_mixed = len(kinds) > 1 and not kinds <= set("biuf")
-    joined = np.column_stack([column.astype(object) if is_mixed else column for column in columns])
-    return columns[0] if len(columns) == 1 else joined
+    return np.column_stack([column.astype(object) if is_mixed else column for column in columns])
 
 
 def _distributions(values: Any, log: Log, source: str) -> tuple[Any, str]:
     """Return those for an array or a dict of columns in the log's order, and how they were read."""
     actions = log.info.action_space
     for column in values.values() if isinstance(values, Mapping) else [values]:
-        if (missing := pd.isna(column).reshape(log.steps, -1).any(axis=1)).any():
+        if (missing := np.reshape(pd.isna(column), (log.steps, -1)).any(axis=1)).any():
             others = f" (and {missing.sum() - 1:,} more)" if missing.sum() > 1 else ""
             where = first_in_table(log, missing)[1]
             raise OpegymError(f"The target has no value in {where}{others}. Every row needs one.")
@@ -319,7 +316,7 @@ def _chances(keys: list[Any], columns: Array, log: Log, source: str) -> tuple[Ch
 def _of_logged_action(values: Array, log: Log) -> OfLoggedAction:
     continuous = isinstance(log.info.action_space, Box)
     what = "density" if continuous else "probability"
-    given: FloatArray = numbers(f"The target's {what} of the logged action", values)
+    given = numbers(f"The target's {what} of the logged action", values)
     if given.shape != (log.steps,):
         raise OpegymError(f"Expected one {what} for each row; found shape {given.shape}.")
     if (wrong := (given < 0) | (given > (np.inf if continuous else 1 + SUM_TOLERANCE))).any():

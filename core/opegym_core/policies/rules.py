@@ -9,7 +9,7 @@ import numpy as np
 
 from opegym_core.arrays import Array
 from opegym_core.data import spaces
-from opegym_core.data.columns import as_frame
+from opegym_core.data.columns import as_frame, to_frame
 from opegym_core.data.lazy import pa, pd
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Product
@@ -91,11 +91,11 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
     if log.info.observation_space != spaces.CONSTANT or log.info.observation_name != "observation":
         columns = _observations(log, log.observation)
     if log.extras is not None:
-        columns = pd.concat([columns, _to_frame(log.extras)], axis=1)
+        columns = pd.concat([columns, to_frame(log.extras)], axis=1)
     with suppress(Exception):
         return rule(columns.iloc[order].reset_index(drop=True)), False
     for role, rows in (("action_mask", log.action_mask), ("step", log.step)):
-        given = dict(_to_frame(pa.table(log.columns_of(role))))
+        given = dict(to_frame(pa.table(log.columns_of(role))))
         if rows is not None:
             given.setdefault(role, rows if rows.ndim == 1 else list(rows))
         columns = columns.assign(**{name: x for name, x in given.items() if name not in columns})
@@ -103,10 +103,6 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
             with suppress(Exception):
                 return rule(columns.iloc[order].reset_index(drop=True)), False
     return rule(columns.iloc[order].reset_index(drop=True)), True
-
-
-def _to_frame(table: Any) -> Any:
-    return table.replace_schema_metadata().to_pandas()
 
 
 def _observations(log: Log, rows: Array) -> Any:

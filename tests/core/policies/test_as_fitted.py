@@ -72,3 +72,12 @@ def test_a_classifier_is_never_given_another_column():
 def test_a_rule_gets_gaps_and_flags_whether_or_not_they_are_observed(observation, rule):
     table = pd.DataFrame({"city": ["a", None] * 30, "member": [True, False, None] * 20, "x": 0.5})
     assert value(log_for(rule(table), table, observation), rule) == 1
+
+
+def test_a_rule_tells_long_ids_apart_beside_a_gap():
+    table = pd.DataFrame({"shop": pd.array([2**60, 2**60 + 1, None] * 20), "x": 0.5})
+
+    def rule(df):
+        return df["shop"].isin([2**60 + 1]) * 1
+
+    assert value(log_for(rule(table), table, "x"), rule) == 1

@@ -98,3 +98,4 @@ def test_whole_doses_are_labels_and_the_error_says_how_to_change_that(form):
     whole = TABLE.assign(action=TABLE.action.round())
     with pytest.raises(opegym.OpegymError, match="doses=True"):
         target_policy(opegym.read_log(whole, observation="x"), form)
+    target_policy(opegym.read_log(whole, observation="x", doses=True), form)

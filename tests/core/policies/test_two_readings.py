@@ -113,6 +113,17 @@ def test_a_result_shows_which_label_each_entry_went_to(form, words):
     assert words in " ".join(opegym.evaluate(log, form, method="is").assumptions)
 
 
+def test_lists_follow_the_declared_order():
+    table = CALLS.assign(observation=["new", "new", "back", "back"])
+    declared = {"observations": ["new", "back"], "actions": ["mail", "call"]}
+    assert value(table, ["call", "mail"], **declared) == 3
+    assert value(table, [[0, 1], [1, 0]], **declared) == 3
+    assert value(table, [0.25, 0.75], **declared) == 1.75
+    assert value(table, np.tile([0.25, 0.75], (4, 1)), **declared) == 1.75
+    assert value(table, lambda observation: [0.25, 0.75], **declared) == 1.75
+    assert value(table, {"call": 0.75, "mail": 0.25}, **declared) == 1.75
+
+
 @pytest.mark.parametrize("observation", ["x", ["x", "position"]])
 def test_a_target_by_row_action_and_position(tmp_path, observation):
     rng, rows = np.random.default_rng(0), np.arange(200)
