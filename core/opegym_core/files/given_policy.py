@@ -9,6 +9,7 @@ import numpy as np
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Space
+from opegym_core.errors import OpegymError
 from opegym_core.policies.actions import are_values
 from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import by_row
@@ -27,14 +28,17 @@ def as_policy(
     actions: Space,
     names: tuple[str, str] = ("observation", "action"),
 ) -> BasePolicy:
-    """Return the policy for a data frame, or for any of the forms that `from_form` takes.
+    """Return the policy for a data frame, a Series, or for any of the forms that `from_form` takes.
 
     `names` are the log's own names for its observation and its action.
     """
     if isinstance(given, LearnedPolicy):
         return given._used_on(Schema(observations, actions, *names))
-    is_frame = hasattr(given, "__arrow_c_stream__") or hasattr(given, "to_frame")
-    if is_frame and not isinstance(given, type) and spaces.is_finite(actions):
+    if isinstance(given, type):
+        raise OpegymError(f"Expected a policy; found the class {given.__name__}. Call it first.")
+    if hasattr(given, "to_frame"):  # Only pandas' Series has an index.
+        given = dict(given.items()) if hasattr(given, "items") else list(given)
+    elif hasattr(given, "__arrow_c_stream__") and spaces.is_finite(actions):
         from opegym_core.files.reading.policies import from_frame  # Loads pandas.
 
         given = from_frame(given, observations, actions, names)

@@ -9,16 +9,22 @@ from opegym_core.arrays import Array
 from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError
 
-AS_DOSES = (
-    "The log's actions are whole numbers, so they are read as labels. If they are amounts, read the "
-    "table with doses=True (--doses on the command line)."
-)
 _NUMBER = (int, float, np.integer, np.floating)
 
 
 def is_slate(actions: Space) -> TypeGuard[Product]:
     """Return whether an action is one item for each of several slots."""
     return isinstance(actions, Product) and all(isinstance(part, Finite) for part in actions.parts)
+
+
+def as_doses(actions: Space) -> str:
+    """Return a message's last words, on reading the actions as amounts if they could be."""
+    if not isinstance(actions, Finite) or type(actions.labels[0]) is not int:
+        return ""
+    return (
+        " The log's actions are whole numbers, so they are read as labels. If they are amounts, "
+        "read the table with doses=True (--doses on the command line)."
+    )
 
 
 def keys_of(space: Space) -> Any:
@@ -64,10 +70,7 @@ def _encode_labels(values: Any, actions: Space) -> Array:
         return actions.encode(actions.stack(values))
     except OpegymError as error:
         advice = "Declare actions that the log never shows with actions=."
-        has_amounts = isinstance(actions, Finite) and type(actions.labels[-1]) is int
-        if has_amounts and isinstance(values[0], _NUMBER):
-            advice += f" {AS_DOSES}"
-        raise OpegymError(f"{error} {advice}") from error
+        raise OpegymError(f"{error} {advice}{as_doses(actions)}") from error
     except (TypeError, ValueError, LookupError) as error:
         raise OpegymError(f"Expected single actions out of {actions}: {error}") from error
 

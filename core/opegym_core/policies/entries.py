@@ -13,7 +13,7 @@ from opegym_core.arrays import Array, distributions, is_distribution, numbers
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Finite, Space
 from opegym_core.errors import OpegymError
-from opegym_core.policies.actions import AS_DOSES, by_slot, encode_actions, is_slate
+from opegym_core.policies.actions import as_doses, by_slot, encode_actions, is_slate
 from opegym_core.policies.choices import Choices, FixedDoses
 from opegym_core.policies.densities import Density, is_frozen
 from opegym_core.policies.readings import two_readings
@@ -35,7 +35,9 @@ def as_array(values: Any) -> Array:
 def from_frozen(given: Any, situations: int, actions: Space) -> Density:
     """Return the distributions for one from scipy.stats, whose parameters may vary by situation."""
     if not isinstance(actions, Box):
-        raise OpegymError(f"A density needs continuous actions; found {actions}. {AS_DOSES}")
+        raise OpegymError(
+            f"A density needs continuous actions; found {actions}.{as_doses(actions)}"
+        )
     return Density.of(given, situations, actions)
 
 
@@ -81,7 +83,7 @@ def refuse_miscounted(row: Any, actions: Space) -> None:
 
 def from_each(entries: Sequence[Any], actions: Space) -> Choices | FixedDoses:
     """Return the distributions for entries that may differ in form, or be {action: probability}."""
-    if isinstance(actions, Box) and any(map(is_frozen, entries)):
+    if isinstance(actions, Box) and any(map(is_frozen, entries[:1])):
         raise OpegymError(
             "A function that returns a distribution must do so for every observation, and can "
             "only be the target for a log."
@@ -114,6 +116,8 @@ def _pairs(entry: Any, actions: Space) -> Any:
         return [(entry, 1)]
     if isinstance(entry, Mapping):
         return entry.items()
+    if isinstance(actions, Finite) and len(entry) == len(actions.labels):
+        return list(zip(actions.labels, entry, strict=True))
     choices = from_array(as_array([entry]), actions)
     assert isinstance(choices, Choices)
     named = actions.unstack(actions.decode(choices.actions[0]))

@@ -92,8 +92,6 @@ def _refuse_unfit(given: object, observations: Space, actions: Space) -> None:
             "This policy acts on the hidden state, which a log does not show, so it cannot be "
             "a target. Give a policy that acts on observations."
         )
-    if isinstance(given, type):
-        raise OpegymError(f"Expected a policy; found the class {given.__name__}. Call it first.")
     if isinstance(given, Policy) and isinstance(actions, Box):
         raise OpegymError(f"{_DOSE_FORMS} Found {type(given).__name__}.")
     if isinstance(given, ContinuousPolicy) and not isinstance(actions, Box):

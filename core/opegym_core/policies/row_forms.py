@@ -167,7 +167,7 @@ def _sorted_by_index(given: Any) -> Any:
 
 
 def _from_given(given: Any, log: Log) -> BasePolicy:
-    if any(len(np.unique(rows)) < log.steps for rows in (table_rows(log), source_rows(log))):
+    if any(np.bincount(rows).max() > 1 for rows in (table_rows(log), source_rows(log))):
         raise OpegymError(
             "This log repeats rows or joins several tables, so values by row cannot be matched to "
             "it. Add them to the table as a column, and give that column's name."
@@ -269,7 +269,7 @@ def _distributions(values: Any, log: Log, source: str) -> tuple[Any, str]:
     try:
         each = from_array(values, actions)
     except OpegymError as error:
-        if values.size > log.steps or values.dtype.kind != "f" or abs(values - 0.5).max() > 0.5:
+        if values.size != log.steps or values.dtype.kind != "f" or abs(values - 0.5).max() > 0.5:
             raise
         raise _unclear_chances(actions, error) from error
     return each, f"What the target does on each row is read from {source}."

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import stats
 
@@ -99,3 +100,13 @@ def test_whole_doses_are_labels_and_the_error_says_how_to_change_that(form):
     with pytest.raises(opegym.OpegymError, match="doses=True"):
         target_policy(opegym.read_log(whole, observation="x"), form)
     target_policy(opegym.read_log(whole, observation="x", doses=True), form)
+
+
+@pytest.mark.parametrize(
+    "form", [{0: 0.5, 1: 1.5}, [0.5, 1.5], pd.Series({1: 1.5, 0: 0.5}), pl.Series([0.5, 1.5])]
+)
+def test_a_dose_for_each_observation(form):
+    log = opegym.read_log(TABLE.assign(x=1 * (TABLE.x > 1.5)), observation="x")
+    policy = target_policy(log, form)
+    drawn = policy.draw_actions(next(replay(policy, log))[1], np.random.default_rng(0))
+    assert (drawn[:, 0] == log.observation + 0.5).all()

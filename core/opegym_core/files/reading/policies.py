@@ -45,10 +45,8 @@ def read_policy(
 def from_frame(
     frame: Any, observations: Space, actions: Space, names: tuple[str, str] = STANDARD_NAMES
 ) -> object:
-    """Read a data frame as its CSV file would be read. A Series is keyed by its index."""
+    """Return the policy in a data frame, which is read as its CSV file would be."""
     if hasattr(frame, "index"):
-        if hasattr(frame, "to_frame"):
-            return dict(frame.items())
         if not any(frame.index.names) and list(frame.index) != list(range(len(frame))):
             frame = frame.rename_axis([f"column_{n + 1}" for n in range(frame.index.nlevels)])
         frame = frame.rename(columns=str)
