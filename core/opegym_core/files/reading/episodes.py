@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
@@ -18,10 +18,11 @@ _ONE_STEP = "There is no episode column and no end flag: each row is an episode.
 _UNSEEN_RESETS = 3  # For each that shows, as where an episode often ends where the next begins.
 
 
-class Episodes(NamedTuple):
+@dataclass(frozen=True)
+class Episodes:
     """The rows in `order` of episode and step, and each episode's length.
 
-    `keys` has what the episodes are sorted by. `skips` has the rows before which steps seem to be
+    `keys` begins and ends with what the first and last episodes are sorted by. `skips` has the rows before which steps seem to be
     missing, and `ids` the episodes' numbers if they have any.
     """
 
@@ -31,11 +32,11 @@ class Episodes(NamedTuple):
     skips: IntArray
     ids: Array | None
 
-    @property
+    @cached_property
     def first_rows(self) -> IntArray:
         return self.order[np.cumsum(self.lengths) - self.lengths]
 
-    @property
+    @cached_property
     def last_rows(self) -> IntArray:
         return self.order[np.cumsum(self.lengths) - 1]
 
@@ -112,6 +113,9 @@ def arrange(table: Table, rules: Rules) -> Episodes:
         return Episodes(rows, rows, rows, rows, None)
     is_dated = steps is not None and steps.are_dates
     unused = [] if is_dated or rules.used is None else clocks.unused(table, rules.used)
+    if rules.are_single_rows and not (steps or unused):
+        table.notes.append(_ONE_STEP)
+        return Episodes(rows, np.ones_like(rows), table.first_row + rows[[0, -1]], rows[:0], None)
     is_flat = not (steps or episode or rules.are_single_rows)
     if is_flat and rules.is_whole and clocks.newest_first(unused):
         steps = dates.Times(-rows, True)
@@ -170,13 +174,13 @@ def _in_order(
                 np.argsort(by_ties) * (-1 if is_newest_first else 1),
             )
     if keys is None and (ties[1:] > ties[:-1]).all():
-        return found._replace(keys=ties)
+        return dataclasses.replace(found, keys=ties)
     keys = ties if keys is None else keys
     ranked = np.lexsort((ties, keys))
     lengths = found.lengths[ranked]
     shift = (np.cumsum(found.lengths) - found.lengths)[ranked] - (np.cumsum(lengths) - lengths)
     order = found.order[np.arange(len(found.order)) + np.repeat(shift, lengths)]
-    return found._replace(order=order, lengths=lengths, keys=keys[ranked])
+    return dataclasses.replace(found, order=order, lengths=lengths, keys=keys[ranked])
 
 
 def _sequence(

@@ -66,7 +66,7 @@ def _labels_of(table: Table, name: str, column: pa.Array) -> Finite:
         found = labels.tidy(found) if is_text(found) else found
         own = Finite(list(dict.fromkeys(found.drop_null().to_pylist())) or [MISSING_LABEL])
         return joined_labels(own, Finite([MISSING_LABEL])) if column.null_count else own
-    found = pc.unique(column)
+    found = pc.unique(labels.tidy(table.encoded(name).dictionary) if is_text(column) else column)
     if found.null_count or not len(found):
         found = found.cast(pa.large_string()).fill_null(MISSING_LABEL)
     refuse_twins(name, known := sorted(found.to_pylist()))
@@ -247,7 +247,7 @@ def _amounts(space: Box, table: Table, name: str, role: Role) -> Array:
         numbers = values.floats(table, name)
     table.refuse(name, np.isinf(numbers), "Expected a finite number.")
     table.refuse(name, np.isnan(numbers) & (role == "action"), "Every row needs an action.")
-    return numbers[:, None].copy() if space.is_time else space.encode(numbers)
+    return numbers.astype(float if space.is_time else space.dtype, copy=False)[:, None]
 
 
 def _places(space: Finite, table: Table, name: str, role: Role) -> IntArray:
@@ -263,16 +263,23 @@ def _places(space: Finite, table: Table, name: str, role: Role) -> IntArray:
     if isinstance(space.labels, range) and types.is_whole(column) and not column.null_count:
         places = types.to_numpy(column).astype(np.int64) - space.labels.start
     else:
-        is_plain = is_text(column) or types.is_number(column)
-        encoded = column if is_plain else types.decoded(types.as_categories(column))
-        encoded = encoded.dictionary_encode("encode")
+        column = (
+            column
+            if is_text(column) or types.is_number(column)
+            else types.decoded(types.as_categories(column))
+        )
+        encoded = (
+            table.encoded(name)
+            if column is table.column(name)
+            else column.dictionary_encode("encode")
+        )
         seen, matcher = encoded.dictionary.to_pylist(), Matcher(space.labels)
         if role == "action" and not _is_text(space):
             seen = [_EMPTY_SLOT if _is_gap(cell) else cell for cell in seen]
-        places = np.fromiter(map(matcher.index, seen), np.int64, len(seen))[encoded.indices]
-    wrong = (places < 0) | (places >= len(space.labels))
-    table.refuse(name, wrong & is_missing(column), "Every row needs one.")
-    table.refuse(name, wrong, f"That is not among the declared values, which are {space}.")
+        places = np.fromiter(map(matcher.index, seen), np.int64, len(seen)).take(encoded.indices)
+    if (wrong := (places < 0) | (places >= len(space.labels))).any():
+        table.refuse(name, wrong & is_missing(column), "Every row needs one.")
+        table.refuse(name, wrong, f"That is not among the declared values, which are {space}.")
     return np.asarray(places)
 
 

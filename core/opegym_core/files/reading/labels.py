@@ -172,9 +172,13 @@ def _lose_nothing(table: Table, name: str, numbers: pa.Array, role: Role) -> boo
     """Return whether numbers keep apart what their text does, and are no codes such as 007."""
     cells, some = table.column(name), sample(numbers).drop_null()
     if types.is_whole(numbers):
-        padded = cells.filter(pc.or_(pc.starts_with(cells, "0"), pc.starts_with(cells, "-0")))
+        codes, starts = types.characters(cells), types.starts(cells)
+        first = starts[:-1][np.diff(starts) > 1] - starts[0]
+        is_padded = (
+            codes.take(first + (codes.take(first) < ord("0"))) == ord("0")
+        ).any()  # After a sign.
         is_long = is_too_long(numbers) or (role != "id" and _largest(numbers) >= _LONG_CODE)
-        return not (is_long or matches(pc.unique(padded), _CODE).any())
+        return not (is_long or (is_padded and matches(cells, _CODE).any()))
     if role != "id" and _seldom_repeat(some) and _has_fractions(some):
         return True
     encoded = cells.dictionary_encode()

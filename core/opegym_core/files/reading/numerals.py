@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from opegym_core.arrays import BoolArray
 from opegym_core.files.reading.table import Table, once
-from opegym_core.files.reading.types import cast, characters, is_text, plain
+from opegym_core.files.reading.types import cast, characters, is_text, plain, starts
 
 #: What statistics programs, databases and spreadsheets write for a missing number.
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#null!", ".")
@@ -33,7 +33,7 @@ def with_mark(table: Table, name: str) -> tuple[pa.Array, str]:
     cells = table.column(name)
     if (whole := cast(cells, pa.int64())) is not None:
         return whole, "."
-    if len(mark := _marks_shown(sample(cells))) == 1:
+    if len(mark := _marks_shown(sample(cells, 1000))) == 1:
         # Most columns show their mark at once, and need no pattern matched to every cell.
         text = cells if mark == "." else _with_points(cells, "_")
         numbers = cast(text, pa.float64()) or cast(blank(text, among(cells, MISSING)), pa.float64())
@@ -54,9 +54,8 @@ def sample(cells: pa.Array, size: int = _SAMPLE_ROWS) -> pa.Array:
     if len(cells) <= size:
         return cells
     # The golden ratio's multiples fall in step with no period that a log may have.
-    return cells.take(
-        np.unique((np.arange(size) * 0.6180339887498949 % 1 * len(cells)).astype(int))
-    )
+    places = np.sort(np.arange(size) * 0.6180339887498949 % 1 * len(cells)).astype(np.int64)
+    return cells.take(places[np.diff(places, prepend=-1) > 0])
 
 
 def holds(cells: pa.Array, wanted: bytes) -> bool:
@@ -86,8 +85,7 @@ def trimmed(cells: pa.Array) -> pa.Array:
     codes = characters(cells)
     if codes.min(initial=255) <= ord(" ") or codes.max(initial=0) > ord("~"):
         cells = pc.utf8_trim_whitespace(cells)
-    lengths = pc.binary_length(cells)
-    return blank(cells, pc.equal(lengths, 0)) if pc.min(lengths).as_py() == 0 else cells
+    return cells if np.diff(starts(cells)).all() else blank(cells, pc.equal(cells, ""))
 
 
 def look_numeric(cells: pa.Array) -> BoolArray:

@@ -152,7 +152,7 @@ class Plan:
                 self._leaves_range |= bool(outside(reward, *self.stored.reward_range).any())
             found = episodes.arrange(table, self.rules)
             self._add_codes(table, found)
-            pays_early |= not np.delete(np.isnan(reward), found.last_rows).all()
+            pays_early |= (is_paid := ~np.isnan(reward)).sum() > is_paid[found.last_rows].sum()
             lengths = found.lengths[~np.logical_or(*self.endings(table, found))]
             unflagged.update(dict(zip(*np.unique(lengths, return_counts=True), strict=True)))
             for name in self.roles["observation"] if "observation" in self.unknown else ():

@@ -96,8 +96,8 @@ def _from_frame(frame: Any) -> Table:
         given = [*frame.items(), *((name, frame.index.get_level_values(name)) for name in levels)]
     elif isinstance(frame, Mapping):
         given = list(frame.items())
-    else:  # Polars would export its Python objects as their addresses.
-        given = [(x.name, x.to_list() if x.dtype.is_object() else x) for x in frame.get_columns()]
+    else:
+        given = [(column.name, column) for column in frame.get_columns()]
     faults: dict[str, str] = {}
     columns = [_column(str(name), values, faults) for name, values in given]
     sizes = {len(column): name for column, (name, _) in zip(columns, given, strict=True)}
@@ -114,8 +114,14 @@ def _column(name: str, values: Any, faults: dict[str, str]) -> pa.Array | pa.Chu
     try:
         if isinstance(values, np.ndarray) and values.ndim > 1:
             return types.from_array(values)
-        if hasattr(values, "to_arrow"):
-            return pa.chunked_array(values)
+        if hasattr(
+            values, "to_arrow"
+        ):  # Polars would export its Python objects as their addresses.
+            return (
+                _column(name, list(values), faults)
+                if values.dtype.is_object()
+                else pa.chunked_array(values)
+            )
         return values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
     except types.CONVERSION_ERRORS:
         cells = pd.Series(list(values), dtype=object)

@@ -75,6 +75,11 @@ class Table:
         """Return a column likewise, but with ordered categories as such."""
         return plain(self.data[name])
 
+    @once
+    def encoded(self, name: str) -> pa.DictionaryArray:
+        """Return a column as places among its distinct values, of which a gap may be one."""
+        return self.column(name).dictionary_encode("encode")
+
     def of(self, columns: Mapping[str, pa.Array], rows: Array | None = None) -> "Table":
         """Return other columns from the same source, perhaps of only some `rows`."""
         data, where = pa.table(dict(columns)), self.where

@@ -25,6 +25,7 @@ from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.types import characters, is_missing
 
 HEADER_SEARCH_LINES = 100
+_LINE = re.compile(rb"[^\r\n]*(\r\n?|\n)|.+")
 _ROW_BYTES = 2**22  # Arrow reads blocks of this size, and no row may be longer.
 
 
@@ -63,7 +64,9 @@ def read_text(path: Path, header: Sequence[str] | None, text: TextFormat) -> Tab
     if not data.endswith((b"\n", b"\r")):
         data += b"\n"
         notes.append("The last line has no line break. If the file was cut off, check that line.")
-    lines = data[:_ROW_BYTES].splitlines(keepends=True)[:HEADER_SEARCH_LINES]
+    lines = [
+        x[0] for x in itertools.islice(_LINE.finditer(data, 0, _ROW_BYTES), HEADER_SEARCH_LINES)
+    ]
     head = [line.decode(errors="ignore") for line in lines]
     try:
         tried = itertools.product(enumerate(head), ",;\t|")

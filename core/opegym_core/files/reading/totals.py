@@ -31,7 +31,8 @@ def refuse_totals(table: Table, name: str, reward: FloatArray, earlier: Earlier)
     """Return `earlier` with this part, unless a row at an edge sums up others. Subtotals end so too."""
     count, sizes = len(reward), np.abs(reward)
     edges = np.unique([0, *range(max(count - _EDGE_ROWS, 0), count)])
-    for row in edges if table.first_row + count > _MANY_ROWS else ():
+    inner = sizes[1:-_EDGE_ROWS].max(initial=earlier.largest)
+    for row in edges[sizes[edges] > inner] if table.first_row + count > _MANY_ROWS else ():
         others = slice(row) if row or table.first_row else slice(1, None)
         # A reward may equal the sum by chance, but hardly one far beyond all of many others.
         stands_out = sizes[row] / 3 > sizes[others].max(initial=earlier.largest)
@@ -40,7 +41,7 @@ def refuse_totals(table: Table, name: str, reward: FloatArray, earlier: Earlier)
     for place, column in enumerate(table.data.columns):
         if is_text(column) and _labelled(plain(column[edges[-_EDGE_ROWS:][0] :]), column[0], place):
             table.refuse(name, _summaries(plain(column), reward, place == 0), _PROBLEM)
-    return Earlier(earlier.total + reward.sum(), sizes.max(initial=earlier.largest))
+    return Earlier(earlier.total + reward.sum(), sizes[edges].max(initial=inner))
 
 
 def _labelled(last: pa.Array, first: pa.Scalar, place: int) -> bool:

@@ -96,12 +96,15 @@ def cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 def characters(text: pa.Array) -> Array:
     """Return the bytes of a column of text, end to end and without a copy."""
-    _, offsets, data = text.buffers()
-    if not len(text) or data is None:
-        return np.zeros(0, dtype=np.uint8)
+    first, last = starts(text)[[0, -1]]
+    return np.frombuffer(text.buffers()[2] or b"", dtype=np.uint8)[first:last]
+
+
+def starts(text: pa.Array) -> Array:
+    """Return where each cell's bytes start, and where the last one's end."""
     kind = np.int64 if pa.types.is_large_string(text.type) else np.int32
-    starts = np.frombuffer(offsets, kind, text.offset + len(text) + 1)
-    return np.frombuffer(data, dtype=np.uint8)[starts[text.offset] : starts[-1]]
+    offsets = text.buffers()[1] or bytes(8)
+    return np.frombuffer(offsets, kind, text.offset + len(text) + 1)[text.offset :]
 
 
 def lists(sizes: Array, entries: pa.Array, missing: BoolArray | None = None) -> pa.Array:

@@ -42,12 +42,12 @@ def flags(table: Table, name: str) -> BoolArray:
         return to_numpy(column.fill_null(False))
     if not (is_text(column) or is_number(column)):
         raise OpegymError(f"Column {name!r} must hold true or false; found {column.type}.")
-    encoded = column.dictionary_encode("encode")
+    encoded = table.encoded(name)
     words = numerals.trimmed(encoded.dictionary.cast(pa.large_string())).fill_null("0")
     words, rows = pc.replace_substring_regex(words, r"^([01])[.,]0+$", r"\1"), encoded.indices
     known = numerals.among(words, (*_TRUE, *_FALSE, *numerals.MISSING, "none"))
-    table.refuse(name, ~known[rows], "Expected true or false, yes or no, or 1 or 0.")
-    return np.asarray(numerals.among(words, _TRUE)[rows])
+    table.refuse(name, ~known.take(rows), "Expected true or false, yes or no, or 1 or 0.")
+    return np.asarray(numerals.among(words, _TRUE).take(rows))
 
 
 def propensities(table: Table, name: str, densities: bool) -> FloatArray:

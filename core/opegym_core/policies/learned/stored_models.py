@@ -84,7 +84,7 @@ def _probes(policy: ModelPolicy) -> dict[str, Any]:
     for probe, number in enumerate(_NUMBERS):
         row = [
             number if labels is None else (probe + column * (probe // 2)) % len(labels)
-            for column, (_, labels) in enumerate(policy.schema.columns)
+            for column, (_, labels, _) in enumerate(policy.schema.columns)
         ]
         with contextlib.suppress(OpegymError):
             if np.isfinite(rated := _rated(policy, row)).all():
