@@ -141,7 +141,7 @@ def _from_hdf5(source: Path | io.BytesIO, d3rlpy_info: Any = None) -> Adapted:
     try:
         import h5py
     except ImportError as error:
-        raise OpegymError("HDF5 files need h5py: pip install h5py.") from error
+        raise OpegymError("HDF5 files need opegym's 'hdf5' extra.") from error
     with h5py.File(source) as file:
         is_dump = file.keys() >= {"columns", "num_episodes"}
         return _from_d3rlpy(file, d3rlpy_info) if is_dump else _from_arrays(file)
@@ -211,7 +211,9 @@ def _unpacked(batch: dict[str, Any], name: str) -> Any:
 
 def _from_examples(path: Path) -> Adapted:
     """Return Vowpal Wabbit's examples: a line each for --cb, or a paragraph each for --cb_adf."""
-    lines = read_utf8(path, "utf-8-sig").decode().split("\n")
+    lines = [line.decode() for line in read_utf8(path, "utf-8-sig").splitlines()]
+    if not "".join(lines).strip():
+        raise OpegymError("it is empty.")
     is_adf = any(re.match(r"\s*(shared\s|\|)", line) for line in lines)
     runs = itertools.groupby(enumerate(lines, 1), lambda pair: bool(pair[1].strip()))
     paragraphs = [list(run) for has_text, run in runs if has_text]
