@@ -28,8 +28,8 @@ class Finite:
     def __post_init__(self) -> None:
         labels, first = self.labels, self.labels[0]
         if not isinstance(labels, range):
-            counts = type(first) is int and first + len(labels) < 2**63
-            run = range(first, first + len(labels)) if counts else ()
+            is_whole = type(first) is int and first + len(labels) < 2**63
+            run = range(int(first), int(first) + len(labels)) if is_whole else ()
             object.__setattr__(self, "labels", run if list(run) == list(labels) else tuple(labels))
 
     @property

@@ -23,6 +23,7 @@ from opegym_core.files.reading.plan import Plan
 from opegym_core.files.reading.read import read_shard
 from opegym_core.files.reading.sources import with_fields
 from opegym_core.files.reading.stretches import Stretch, contents
+from opegym_core.files.reading.survey import survey
 from opegym_core.files.reading.table import Table
 from opegym_core.progress import progress
 
@@ -186,7 +187,7 @@ def _scan(parts: Sequence[Stretch | _Shards], plan: Plan) -> list[_Scanned]:
 
     current: list[Path] = []
     with naming(current):
-        plan.survey(tables("Scanning files"))
+        survey(tables("Scanning files"), plan)
         headers = [Header.of(log) for log in checked_logs(tables("Checking files"), plan)]
     if all(any(note.endswith(x) for note in plan.notes) for x in (masks.AS_FLAGS, masks.AS_LABELS)):
         raise OpegymError(

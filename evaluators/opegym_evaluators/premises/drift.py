@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opegym_core.files.reading.plan import UNORDERED
+from opegym_core.files.reading.survey import UNORDERED
 from opegym_evaluators.data import (
     LEVEL,
     Batch,

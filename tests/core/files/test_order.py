@@ -6,7 +6,7 @@ import pytest
 
 import opegym
 from opegym import OpegymError
-from opegym_core.files.reading.plan import UNORDERED
+from opegym_core.files.reading.survey import UNORDERED
 from opegym_core.files.shards import ShardedLog
 from support import public_data
 

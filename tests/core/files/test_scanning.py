@@ -15,7 +15,7 @@ from opegym import OpegymError
 from opegym.cli import inputs
 from opegym_core.data.log import EPISODE_FIELDS, NO_TIME_LIMIT, STEP_FIELDS, concatenate
 from opegym_core.files import recorded
-from opegym_core.files.reading.plan import UNORDERED
+from opegym_core.files.reading.survey import UNORDERED
 from opegym_core.files.shards import ShardedLog
 
 

@@ -1,7 +1,6 @@
 """A value means what it meant in Arrow, pandas or Polars, in a log and after the log is saved."""
 
 import datetime
-import enum
 import tempfile
 import uuid
 from decimal import Decimal
@@ -20,7 +19,6 @@ import opegym
 from opegym import OpegymError
 
 DAY = datetime.datetime(2024, 3, 30, 22, 30)
-Colour = enum.Enum("Colour", "red green blue")
 
 
 def same(values):
@@ -67,7 +65,7 @@ TYPES = {
     "string view": arrow(pa.string_view(), WORDS),
     "category": (pd.Categorical(WORDS), WORDS),
     "Polars enum": (pl.Series(WORDS, dtype=pl.Enum(WORDS[::-1])), WORDS),
-    "Polars objects": (pl.Series(list(Colour), dtype=pl.Object), list(map(str, Colour))),
+    "Polars objects": (pl.Series(list(map(Path, "abc")), dtype=pl.Object), list("abc")),
     "objects": (pd.Series([Path(x) for x in "abc"]), list("abc")),
     "sparse": (pd.arrays.SparseArray([0.0, 0.5, 1.5]), [0, 0.5, 1.5]),
     "run ends": (pa.RunEndEncodedArray.from_arrays([1, 2, 3], [5, 6, 9]), [5, 6, 9]),

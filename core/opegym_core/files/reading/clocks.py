@@ -57,9 +57,7 @@ def _clock(table: Table) -> Clock | None:
         return None
     known = np.flatnonzero(~types.is_missing(table.column(name)))
     try:
-        own = (
-            table if len(known) == len(table.data) else table.of({name: table.column(name)}, known)
-        )
+        own = table if len(known) == len(table.data) else table.some([name], known)
         times, is_date = dates.times(own, name, None) if len(known) else (known, False)
     except OpegymError:
         return None

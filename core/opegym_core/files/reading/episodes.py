@@ -1,14 +1,14 @@
 """Finding the episodes in a table's rows, and their order."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
 
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import Array, BoolArray, IntArray, row_keys
 from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_core.files.reading import clocks, dates, labels, types, values
 from opegym_core.files.reading.declarations import FLAGS
@@ -22,8 +22,8 @@ _UNSEEN_RESETS = 3  # For each that shows, as where an episode often ends where 
 class Episodes:
     """The rows in `order` of episode and step, and each episode's length.
 
-    `keys` begins and ends with what the first and last episodes are sorted by. `skips` has the rows before which steps seem to be
-    missing, and `ids` the episodes' numbers if they have any.
+    `keys` begins and ends with what the first and last episodes are sorted by. `skips` has the
+    rows before which steps seem to be missing, and `ids` the episodes' numbers if they have any.
     """
 
     order: IntArray
@@ -34,7 +34,7 @@ class Episodes:
 
     @cached_property
     def first_rows(self) -> IntArray:
-        return self.order[np.cumsum(self.lengths) - self.lengths]
+        return self.order.take(np.cumsum(self.lengths) - self.lengths)
 
     @cached_property
     def last_rows(self) -> IntArray:
@@ -238,12 +238,10 @@ def _elapsed(starts: BoolArray) -> IntArray:
     return np.asarray(rows - np.maximum.accumulate(np.where(starts, rows, 0)))
 
 
-def limit_of_resets(
-    ended: BoolArray, jumps: BoolArray, is_start: Callable[[Array, Array], bool]
-) -> int | None:
-    """Return the time limit that explains the `jumps`, if one does. Its own rows may have been dropped.
+def limit_of_resets(observation: Array, jumps: BoolArray, ended: BoolArray) -> int | None:
+    """Return the time limit that explains why the observations jump, if one does.
 
-    A row jumps if it observes something other than the next observation of the row above.
+    A reset need not jump, but must lead to an observation with which some episode is seen to start.
     """
     starts = np.append(True, ended[:-1])
     elapsed, seen = _elapsed(starts), jumps & ~starts
@@ -252,5 +250,6 @@ def limit_of_resets(
         return None
     unseen = (elapsed % limit == 0) & ~seen & ~starts
     cut = seen.sum() + (not ended[-1] and (elapsed[-1] + 1) % limit == 0)
-    is_limit = cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut and is_start(unseen, starts | seen)
-    return limit if is_limit else None
+    keys = row_keys(observation.reshape(len(ended), -1))
+    are_starts = np.isin(keys[unseen], keys[starts | seen]).all()
+    return limit if cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut and are_starts else None

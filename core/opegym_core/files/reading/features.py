@@ -108,7 +108,7 @@ def _slot(table: Table, name: str, declared: Finite | None) -> Space:
     column = labels.typed(table, name, "action") if declared is None else table.column(name)
     if not (gaps := is_missing(column)).any() or gaps.all():
         return space_of(table, [name], "action", declared)
-    items = space_of(table.of({name: column}, np.flatnonzero(~gaps)), [name], "action", declared)
+    items = space_of(table.some([name], np.flatnonzero(~gaps)), [name], "action", declared)
     if not isinstance(items, Finite) or _EMPTY_SLOT in items.labels:
         table.refuse(name, gaps, "Every row needs an action.")
     assert isinstance(items, Finite)

@@ -173,9 +173,9 @@ def _lose_nothing(table: Table, name: str, numbers: pa.Array, role: Role) -> boo
     cells, some = table.column(name), sample(numbers).drop_null()
     if types.is_whole(numbers):
         codes, starts = types.characters(cells), types.starts(cells)
-        first = starts[:-1][np.diff(starts) > 1] - starts[0]
+        heads = starts[:-1][np.diff(starts) > 1] - starts[0]
         is_padded = (
-            codes.take(first + (codes.take(first) < ord("0"))) == ord("0")
+            codes.take(heads + (codes.take(heads) < ord("0"))) == ord("0")
         ).any()  # After a sign.
         is_long = is_too_long(numbers) or (role != "id" and _largest(numbers) >= _LONG_CODE)
         return not (is_long or (is_padded and matches(cells, _CODE).any()))
@@ -227,8 +227,7 @@ def moments(table: Table, name: str) -> pa.Array:
     """Return text as dates if it holds nothing else but gaps, and else as it is."""
     cells = table.column(name)
     known = ~among(cells, (*numerals.NO_NUMBER, "nat"))
-    rows = np.flatnonzero(known)
-    found = dates.moments(table.of({name: cells}, rows), name, None, required=False)
+    found = dates.moments(table.some([name], np.flatnonzero(known)), name, None, required=False)
     if found is None:
         return cells
     return pa.array(found, pa.timestamp("ns")).take(pa.array(np.cumsum(known) - 1, mask=~known))

@@ -105,7 +105,7 @@ def _checked(table: Table, found: _Reading, space: Space, action: Array | None) 
     """Return the reading, unless a row allows nothing or forbids what was done."""
     first, *others = found.columns
     nor = f" Nor does any of {listing(others)}." if others else ""
-    table.refuse(first, ~found.mask.any(axis=1), f"That allows no action.{nor}")
+    table.refuse(first, found.mask.sum(axis=1) == 0, f"That allows no action.{nor}")
     if action is not None:
         taken = spaces.to_index(found.space, renumbered(action, space, found.space))
         forbidden = ~found.mask[np.arange(len(taken)), taken]

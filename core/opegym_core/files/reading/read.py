@@ -11,6 +11,7 @@ from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.plan import Plan
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.stretches import Stretch, contents
+from opegym_core.files.reading.survey import survey
 from opegym_core.files.reading.text import TextFormat
 from opegym_core.files.reading.tools import Adapted, adapt
 
@@ -35,7 +36,7 @@ def read(source: object, **keywords: Any) -> Log:
     table = open_table(source, declared.header, TextFormat(declared.encoding, declared.decimal))
     table.notes += notes
     plan = Plan(table, declared)
-    plan.survey([table])
+    survey([table], plan)
     (log,) = checked_logs([table], plan)
     return log
 

@@ -92,7 +92,9 @@ def _field(table: Table, name: str) -> pa.Array | None:
 def _from_frame(frame: Any) -> Table:
     """Return a pandas or Polars table, or a dict of columns. A named index counts as columns."""
     if isinstance(frame, pd.DataFrame):
-        levels = [x for x in frame.index.names if x is not None and x not in frame.columns]
+        levels: list[Any] = [
+            x for x in frame.index.names if x is not None and x not in frame.columns
+        ]
         given = [*frame.items(), *((name, frame.index.get_level_values(name)) for name in levels)]
     elif isinstance(frame, Mapping):
         given = list(frame.items())
@@ -109,7 +111,11 @@ def _from_frame(frame: Any) -> Table:
 
 def _column(name: str, values: Any, faults: dict[str, str]) -> pa.Array | pa.ChunkedArray:
     """Return a frame's column. One of several types becomes text, and gets an entry in `faults`."""
-    if isinstance(values, str | Mapping) or not np.iterable(values):
+    if (
+        isinstance(values, str | Mapping)
+        or not hasattr(values, "__len__")
+        or getattr(values, "ndim", 1) == 0
+    ):
         raise OpegymError(f"Column {name!r} needs a value for every row; found {values!r:.40}.")
     try:
         if isinstance(values, np.ndarray) and values.ndim > 1:
@@ -128,7 +134,7 @@ def _column(name: str, values: Any, faults: dict[str, str]) -> pa.Array | pa.Chu
     kinds = cells.dropna().map(_kind)
     if kinds.nunique() > 1:
         usual = kinds.value_counts().idxmax()
-        row = (kinds != usual).idxmax()
+        row: Any = (kinds != usual).idxmax()
         faults[name] = (
             f"Column {name!r}, row {row} (from 0), has {cells[row]!r}. Other rows hold {usual}, "
             "and a column must hold values of one type."

@@ -178,7 +178,7 @@ class Stretch:
             data = data.select(list(dict.fromkeys(holders)))
         found = [span.table(data.column_names, self.batch_rows) for span in self.spans]
         data = join_tables([data, *found]).select(data.column_names)
-        changes = {
+        changes: dict[str, Any] = {
             "where": self.where,
             "first_row": self.first_row,
             "notes": list(self.blank.notes),
@@ -243,7 +243,7 @@ def _spellings(schemas: Sequence[pa.Schema]) -> dict[str, str]:
     spellings = defaultdict(list)
     for name in dict.fromkeys(name for header in headers for name in header):
         spellings[plain_name(name)].append(name)
-    found = {}
+    found: dict[str, str] = {}
     for names in spellings.values():
         are_distinct = names[1:] and any(len(set(names).intersection(x)) > 1 for x in headers)
         found |= {name: name if are_distinct else names[0] for name in names}

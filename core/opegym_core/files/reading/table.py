@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -80,12 +80,14 @@ class Table:
         """Return a column as places among its distinct values, of which a gap may be one."""
         return self.column(name).dictionary_encode("encode")
 
-    def of(self, columns: Mapping[str, pa.Array], rows: Array | None = None) -> "Table":
-        """Return other columns from the same source, perhaps of only some `rows`."""
-        data, where = pa.table(dict(columns)), self.where
-        if rows is None:
-            return dataclasses.replace(self, data=data)
-        return dataclasses.replace(self, data=data.take(rows), where=lambda x: where(int(rows[x])))
+    def of(self, columns: Mapping[str, pa.Array]) -> "Table":
+        """Return other columns from the same source."""
+        return dataclasses.replace(self, data=pa.table(dict(columns)))
+
+    def some(self, names: Sequence[str], rows: Array) -> "Table":
+        """Return some rows of some columns."""
+        data, where = pa.table({x: self.categorical(x).take(rows) for x in names}), self.where
+        return dataclasses.replace(self, data=data, where=lambda row: where(int(rows[row])))
 
     @once
     def fields(self, name: str) -> "Table":

@@ -29,6 +29,7 @@ class Earlier(NamedTuple):
 @np.errstate(over="ignore", invalid="ignore")
 def refuse_totals(table: Table, name: str, reward: FloatArray, earlier: Earlier) -> Earlier:
     """Return `earlier` with this part, unless a row at an edge sums up others. Subtotals end so too."""
+    reward = np.where(np.isfinite(reward), reward, 0)
     count, sizes = len(reward), np.abs(reward)
     edges = np.unique([0, *range(max(count - _EDGE_ROWS, 0), count)])
     inner = sizes[1:-_EDGE_ROWS].max(initial=earlier.largest)

@@ -1,0 +1,62 @@
+"""The columns that a log keeps beside its own, for targets, groups and other outcomes to read."""
+
+import dataclasses
+from typing import Any
+
+import pyarrow as pa
+
+from opegym_core.arrays import IntArray
+from opegym_core.data.spaces import Finite, Space
+from opegym_core.files import storage
+from opegym_core.files.reading import labels, types
+from opegym_core.files.reading.declarations import ROLES
+from opegym_core.files.reading.plan import Plan
+from opegym_core.files.reading.table import Table
+
+
+def _unused(table: Table, place: int, actions: Space) -> pa.Array:
+    """Return an unused column, as text wherever numbers would lose something."""
+    own = dataclasses.replace(table, data=table.data.select([place]), notes=[])
+    (name,) = own.data.column_names
+    cells, column = own.column(name), labels.unused(own, name)
+    known = actions.labels if isinstance(actions, Finite) else ()
+    is_respelled = pa.types.is_floating(column.type) or column.null_count > cells.null_count
+    may_be_actions = types.is_text(cells) and is_respelled and isinstance(known, tuple)
+    if (
+        may_be_actions
+        and cells[0].as_py() in known
+        and set(cells.unique().to_pylist()) <= set(known)
+    ):
+        column = cells  # Its "none" or "1.10" names an action.
+    return column.cast(pa.large_string()) if table.untyped and types.is_text(column) else column
+
+
+def role_columns(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
+    """Return the user's own columns for the step and the mask, which a target may read."""
+    kept, names = {}, table.data.column_names
+    if plan.stored and storage.ROLE_COLUMNS in names:
+        saved = table.fields(storage.ROLE_COLUMNS).data
+        kept = dict(zip(saved.column_names, saved.columns, strict=True))
+    for role in ("step", "action_mask"):
+        for name in plan.roles.get(role, ()):
+            if not (plan.stored and name == role):
+                kept[f"{role}/{name}"] = _unused(
+                    table, names.index(name), plan.encoding.spaces["action"]
+                )
+    return pa.table(kept).take(order) if kept else None
+
+
+def others(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
+    """Return the columns that have no role."""
+    kept: dict[str, Any] = {}
+    names = table.data.column_names
+    for place, name in enumerate(names):
+        if name not in plan.used and name not in storage.RESERVED:
+            if name == "reward" and plan.stored and plan.stored.outcome not in names:
+                name = plan.stored.outcome  # Another column has taken the place of these rewards.
+            while name in ROLES or name in kept:  # Two unused columns may share a name.
+                name = f"other_{name}"
+            kept[name] = _unused(table, place, plan.encoding.spaces["action"])
+    if not kept:
+        return None
+    return pa.table(kept) if (order[1:] > order[:-1]).all() else pa.table(kept).take(order)
