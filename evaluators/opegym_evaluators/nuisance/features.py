@@ -223,6 +223,7 @@ def fit_copy(
     model: Any, inputs: Any, outputs: Any, seed: int, weight: FloatArray | None = None
 ) -> Any:
     """Return a fitted copy of the model, seeded wherever the user left it unseeded."""
+    from sklearn import config_context
     from sklearn.base import clone
 
     weighting = {}
@@ -239,7 +240,9 @@ def fit_copy(
         for name, value in settings.items():
             if name.endswith("random_state") and value is None:
                 copy.set_params(**{name: seed})
-        copy.fit(inputs, outputs, **weighting)
+        # Metadata routing would refuse weights that the user had not requested step by step.
+        with config_context(enable_metadata_routing=False if weighting else None):
+            copy.fit(inputs, outputs, **weighting)
     except Exception as error:
         raise OpegymError(f"Cannot fit {model!r} on the log: {error}") from error
     return copy
@@ -247,9 +250,28 @@ def fit_copy(
 
 def weight_keyword(model: Any) -> str | None:
     """Return the keyword by which the model's `fit` takes weights, if it does."""
+    from sklearn.compose import TransformedTargetRegressor
+    from sklearn.ensemble import (
+        StackingClassifier,
+        StackingRegressor,
+        VotingClassifier,
+        VotingRegressor,
+    )
+    from sklearn.feature_selection import RFE
+    from sklearn.model_selection._search import BaseSearchCV
     from sklearn.pipeline import Pipeline
     from sklearn.utils.validation import has_fit_parameter
 
+    # These take any keyword, and hand it on to the models inside them.
+    if isinstance(model, BaseSearchCV) or type(model) is RFE:
+        return weight_keyword(model.estimator)
+    if isinstance(model, TransformedTargetRegressor):
+        return "sample_weight" if model.regressor is None else weight_keyword(model.regressor)
+    if isinstance(
+        model, StackingClassifier | StackingRegressor | VotingClassifier | VotingRegressor
+    ):
+        inner = {weight_keyword(each) for _, each in model.estimators if each != "drop"}
+        return "sample_weight" if inner == {"sample_weight"} else None
     if isinstance(model, Pipeline):
         name, last = model.steps[-1]
         return (keyword := weight_keyword(last)) and f"{name}__{keyword}"

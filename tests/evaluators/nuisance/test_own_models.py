@@ -6,8 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from sklearn import config_context
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import VotingRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 import opegym
@@ -173,6 +178,28 @@ def test_weights_that_vary_need_a_model_that_takes_them():
         opegym.evaluate(read(visits(), weight="stands_for"), "treat", **options)
     even = opegym.evaluate(read(visits().assign(one=1), weight="one"), "treat", **options)
     assert even.value == pytest.approx(opegym.evaluate(read(visits()), "treat", **options).value)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        make_pipeline,
+        lambda model: GridSearchCV(model, {}, cv=2),
+        lambda model: GridSearchCV(make_pipeline(model), {}, cv=2),
+        TransformedTargetRegressor,
+        lambda model: VotingRegressor([("only", model)]),
+    ],
+)
+def test_weights_reach_a_model_inside_another(wrapped, routing):
+    rng, rows = np.random.default_rng(0), 200
+    table = {"observation": rng.normal(size=rows), "action": rng.integers(2, size=rows)}
+    table |= {"reward": rng.random(rows), "w": rng.integers(1, 9, rows)}
+    log = opegym.read_log(pd.DataFrame(table).assign(propensity=0.5), weight="w")
+    bare = opegym.evaluate(log, 1, method="dr", q_model=LinearRegression())
+    with config_context(enable_metadata_routing=routing):
+        found = opegym.evaluate(log, 1, method="dr", q_model=wrapped(LinearRegression()))
+    assert found.value == pytest.approx(bare.value, rel=1e-9)
 
 
 def test_fqe_refuses_predictions_that_it_cannot_refit():
