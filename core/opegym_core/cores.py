@@ -2,15 +2,15 @@
 
 import functools
 import itertools
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from operator import length_hint
 from typing import Any, TypeVar
-
-import numpy as np
 
 from opegym_core.progress import progress
 
@@ -50,7 +50,12 @@ def _linear_algebra() -> Any:
 
 def _allowed_threads() -> int:
     """Return the threads that OMP_NUM_THREADS and `threadpool_limits` leave to this process."""
-    return min((library["num_threads"] for library in _linear_algebra().info()), default=1)
+    if libraries := _linear_algebra().info():
+        return min(int(library["num_threads"]) for library in libraries)
+    import joblib  # threadpoolctl does not see Accelerate, which NumPy uses on macOS.
+
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return (int(asked) if asked.isdecimal() else 0) or int(joblib.cpu_count())
 
 
 def _results(work: Callable[[Task], T], tasks: Iterator[Task], threads: int) -> Iterator[T]:
@@ -60,17 +65,11 @@ def _results(work: Callable[[Task], T], tasks: Iterator[Task], threads: int) -> 
     if threads == 1 or time.perf_counter() - start < _WORTH_A_THREAD:
         yield from map(work, tasks)
         return
-    on_errors = np.geterr()
-
-    def as_the_caller_would(task: Task) -> T:
-        with np.errstate(**on_errors):
-            return work(task)
-
     # joblib polls for results, which costs a short computation more than its threads gain.
     with ThreadPoolExecutor(threads) as pool:
         running = deque[Future[T]]()
         for task in tasks:
-            running.append(pool.submit(as_the_caller_would, task))
+            running.append(pool.submit(copy_context().run, work, task))  # It holds `np.errstate`.
             if len(running) > threads:
                 yield running.popleft().result()
         yield from map(Future.result, running)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import opegym
 from opegym_core import cores, progress
@@ -44,6 +44,15 @@ def test_a_failing_piece_raises_as_in_the_caller_and_frees_the_cores(use_threads
 def test_a_limit_on_threads_is_followed():
     with threadpool_limits(1):
         assert cores._allowed_threads() == 1
+
+
+@pytest.mark.parametrize(("asked", "threads"), [("", 12), ("3", 3), ("2,1", 2), ("many", 12)])
+def test_every_core_is_used_where_no_linear_algebra_is_seen(monkeypatch, asked, threads):
+    as_on_macos = ThreadpoolController().select(user_api="none")
+    monkeypatch.setattr(cores, "_linear_algebra", lambda: as_on_macos)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 12)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert cores._allowed_threads() == threads
 
 
 @pytest.mark.parametrize(
