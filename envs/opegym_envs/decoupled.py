@@ -25,7 +25,7 @@ class DecoupledEnv(TabularEnv):
     """
 
     state_names = tuple(f"{z}, {u}" for z in range(3) for u in ("well", "ill"))
-    observation_names = tuple(f"{z}, {test}" for z in range(3) for test in ("−", "+"))
+    observation_names = tuple(f"{z}, {test}" for z in range(3) for test in ("-", "+"))
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """No output of a command replaces an input or another output, or fails after the work."""
 
+import io
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,3 +82,18 @@ def test_a_page_in_the_logs_folder_can_be_made_again(cli, home):
     command = f"{EVALUATE} shards --method pdis --report shards/page.html"
     assert cli(*command.split()).status == 0
     assert "<html" in Path("shards/page.html").read_text()
+
+
+def test_a_pipe_with_a_windows_code_page_takes_any_label(cli, tmp_path, monkeypatch):
+    rows = "".join(f"{action},{row % 3},0.5\n" for row, action in enumerate("αβ" * 50))
+    (tmp_path / "log.csv").write_text("action,reward,propensity\n" + rows, encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cli("compare", tmp_path / "log.csv", "--policy", "α").status == 0
+    pipe.seek(0)
+    assert r"\u03b1" in pipe.read()
+
+
+def test_our_own_words_fit_a_windows_code_page():
+    log = opegym.collect(maintenance(), "uniform", 200, seed=0)
+    gain = opegym.compare(log, {"fix": "always-fix"}, method="wpdis").gain("fix")
+    assert b"wpdis - mean" in str(gain).encode("cp1252")

@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import importlib.metadata
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -69,6 +70,9 @@ def _program(chosen: str | None) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has a code page, which may lack some of a user's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported first, since leaving the block below undoes the filters that libraries set.
         app = _program(next((word for word in sys.argv[1:] if word in _COMMANDS), None))

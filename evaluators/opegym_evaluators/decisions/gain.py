@@ -79,7 +79,7 @@ def estimated_difference(sides: Sequence[tuple[str, Result]], level: float) -> E
     return Estimate(
         value=found.value,
         interval=found.interval,
-        method=" − ".join(dict.fromkeys(e.method for e in both)),
+        method=" - ".join(dict.fromkeys(e.method for e in both)),
         verdict=worse_verdict(a, b),
         level=level,
         warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
