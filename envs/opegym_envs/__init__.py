@@ -1,6 +1,11 @@
 """Gymnasium environments with exact values, and wrappers that record any agent."""
 
+import os
+
 import gymnasium as gym
+
+#: A process with another id was forked from this one.
+FIRST_PROCESS = os.getpid()
 
 ENVIRONMENTS = {
     "Maintenance-POMDP-v0": "maintenance:MaintenanceEnv",

@@ -62,18 +62,64 @@ def test_a_kill_leaves_whole_episodes_and_the_log_reads_while_it_grows(tmp_path,
     assert_same_rows(log[: len(growing)], growing)
 
 
-def test_ctrl_c_loses_no_finished_episode(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_a_signal_loses_no_finished_episode(tmp_path, ending):
     with start(tmp_path / "run") as process:
         try:
             wait_for(lambda: len(shard_files(tmp_path / "run")) >= 3)
-            process.send_signal(signal.SIGINT)
-            process.wait(60)
+            process.send_signal(ending)
+            assert process.wait(60) == -ending
         finally:
             process.kill()
     log = opegym.read_log(tmp_path / "run")
     log = log if log.finished[-1] else log[:-1]
     assert_whole_and_in_order(log)
     assert len(log) - int((tmp_path / "run.count").read_text() or len(log)) in (0, 1)
+
+
+SIGNALS = """
+import os, signal, sys, threading, warnings
+import gymnasium as gym, numpy as np
+
+def state():
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    settings = dict(os.environ), list(sys.path), np.geterr(), np.random.get_state()[1].tolist()
+    return handlers, os._exit, signal.set_wakeup_fd(-1), settings
+
+def forked(work):
+    if not (child := os.fork()):
+        os._exit(work())
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+before, filters = state(), list(warnings.filters)
+import opegym
+assert warnings.filters == filters and threading.active_count() == 1
+
+def record(path):
+    global env
+    env = opegym.RecordTrajectories(gym.make("Maintenance-POMDP-v0"), path)
+    opegym.collect(env, "uniform", 7)
+
+if not (child := os.fork()):
+    record("exited")
+    os._exit(0)
+os.waitpid(child, 0)
+
+opegym.RecordTrajectories, opegym.collect(gym.make("FrozenLake-v1"), "uniform", 1)
+assert state() == before and forked(lambda: state() != before) == 0
+record("closed"), env.close()
+assert state() == before
+
+record("terminated"), env.reset(), env.step(0)
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_the_process_is_changed_only_while_it_records_and_then_sigterm_saves(tmp_path):
+    run = run_python("-c", SIGNALS, cwd=tmp_path)
+    assert run.returncode == -signal.SIGTERM, run.stderr
+    assert opegym.read_log(tmp_path / "terminated").finished.tolist() == [True] * 7 + [False]
+    assert len(opegym.read_log(tmp_path / "exited")) == 7
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])

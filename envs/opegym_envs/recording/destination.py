@@ -1,6 +1,7 @@
 """Where a recording is saved: a folder of shards, or one file."""
 
 import dataclasses
+import functools
 import os
 import sys
 import threading
@@ -86,6 +87,8 @@ class Destination:
         tape.log.to_arrow()  # Saving imports modules, which is impossible once Python exits.
         tape.when_stepped = self._stepped
         tape.call_at_next_step()
+        _ALIVE.add(self)
+        _watch_forks()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._path is not None:
@@ -145,7 +148,7 @@ class Destination:
         _OPEN.append(self)
         if workers.in_worker():
             workers.save_on_exit(_close_all)
-            workers.save_on_termination(_close_all)
+        workers.save_on_termination(_close_all)
 
     def _take_file(self, path: Path) -> None:
         """Become the file's only recorder, or refuse."""
@@ -202,6 +205,8 @@ class Destination:
                     self._file_lock.release()
                 self._tape.call_at_next_step()
                 _OPEN.remove(self)
+                if not _OPEN and not workers.in_worker():
+                    workers.remove_handler()
             elif self.inherited:
                 return
             self._tape.check_new_rows()
@@ -257,6 +262,8 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 #: Those that have episodes to save, or may soon, in this process.
 _OPEN: list[Destination] = []
+#: Those with a path, which a forked child may go on with.
+_ALIVE = weakref.WeakSet[Destination]()
 
 
 def _close_all() -> None:
@@ -269,11 +276,14 @@ def _close_all() -> None:
 
 
 def _after_fork() -> None:
-    workers.save_on_exit(_close_all)  # Now, since os._exit(work()) looks it up before any step.
-    workers.forget_parents_handler()
+    if _ALIVE:
+        workers.save_on_exit(_close_all)  # Now, since os._exit(work()) looks it up before any step.
+    workers.remove_handler()  # A child sets its own, if it records.
     while _OPEN:
         _OPEN.pop().leave_to_parent()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)

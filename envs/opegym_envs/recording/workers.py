@@ -1,4 +1,4 @@
-"""Saving before a worker process ends. Workers often end without Python's own clean-up."""
+"""Saving before a process ends without Python's own clean-up, as on SIGTERM and in workers."""
 
 import multiprocessing
 import os
@@ -10,13 +10,14 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
-_FIRST_PROCESS = os.getpid()
+from opegym_envs import FIRST_PROCESS
+
 _INTERRUPTIONS, _SECONDS_BETWEEN_INTERRUPTIONS = 100, 0.05
 
 
 def in_worker() -> bool:
     """Return whether this process was forked, or started by multiprocessing or joblib."""
-    return os.getpid() != _FIRST_PROCESS or multiprocessing.parent_process() is not None
+    return os.getpid() != FIRST_PROCESS or multiprocessing.parent_process() is not None
 
 
 def save_on_exit(save: Callable[[], None]) -> None:
@@ -34,21 +35,43 @@ def save_on_exit(save: Callable[[], None]) -> None:
 
 
 def save_on_termination(save: Callable[[], None]) -> None:
-    """Have SIGTERM, which `with Pool()` sends its workers, call `save` before it takes effect."""
+    """Have SIGTERM, as a scheduler or `with Pool()` sends it, call `save` before it takes effect."""
     if sys.platform == "win32" or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         return  # A handler is ours already, or the user's, which ends the process another way.
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
+        handler = _WorkerTermination if in_worker() else _Termination
+        signal.signal(signal.SIGTERM, handler(save))
+    elif in_worker():
         warnings.warn(
             "A recorder outside a worker's main thread cannot save when the worker is terminated. "
             "Close the recorder before the task returns.",
             stacklevel=2,
         )
-        return
-    signal.signal(signal.SIGTERM, _Termination(save))
 
 
 class _Termination:
-    """A handler of SIGTERM, and a thread that makes sure that it runs.
+    """A handler of SIGTERM that saves, and then lets the signal end the process."""
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save = save
+
+    def __call__(self, *_: object) -> None:
+        is_in_charge = (
+            signal.getsignal(signal.SIGTERM) is self
+        )  # A later handler may call this one.
+        try:
+            self._save()
+        finally:
+            if is_in_charge:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+
+    def remove(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class _WorkerTermination(_Termination):
+    """The handler, and a thread that makes sure that it runs.
 
     Python runs a handler in the main thread, once the signal has interrupted its wait. A worker
     that is just then losing a race for the pool's lock waits on uninterrupted, and the pool would
@@ -56,7 +79,7 @@ class _Termination:
     """
 
     def __init__(self, save: Callable[[], None]) -> None:
-        self._save = save
+        super().__init__(save)
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         earlier = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
@@ -67,13 +90,6 @@ class _Termination:
             signal.signal(signal.SIGURG, lambda *_: None)
         threading.Thread(target=self._wake, args=[threading.get_ident()], daemon=True).start()
 
-    def __call__(self, *_: object) -> None:
-        try:
-            self._save()
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
-
     def _wake(self, main_thread: int) -> None:
         while arrived := os.read(self._reader, 256):
             for _ in range(_INTERRUPTIONS if signal.SIGTERM in arrived else 0):
@@ -81,14 +97,15 @@ class _Termination:
                 signal.pthread_kill(main_thread, signal.SIGURG)
 
     def remove(self) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        super().remove()
         if (current := signal.set_wakeup_fd(-1)) not in (self._writer, -1):
             signal.set_wakeup_fd(current)
         os.close(self._reader)
         os.close(self._writer)
 
 
-def forget_parents_handler() -> None:
-    """A forked child inherits the handler but not its thread, so it must set its own."""
-    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Termination):
+def remove_handler() -> None:
+    """Give SIGTERM its default action again, if the handler is ours and this thread may."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and isinstance(handler := signal.getsignal(signal.SIGTERM), _Termination):
         handler.remove()
