@@ -1,25 +1,48 @@
 """What any Gymnasium environment can say of itself, in the core's terms."""
 
+import dataclasses
 import json
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import vector as vector_wrappers
 
 from opegym_core.data import spaces
 from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.frames import FrameStack
+from opegym_envs.bandit import ConfoundedBanditEnv
 from opegym_envs.base import SimulatedEnv
 from opegym_envs.clocks import clocks_of, least_limit
+from opegym_envs.tabular import TabularEnv
 from opegym_envs.vector import SimulatedVectorEnv
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 _PASSIVE = (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.TimeLimit)
-# These watch every step, so they must really be stepped, but they change nothing.
-WATCHERS = ("Monitor", "RecordEpisodeStatistics", "RecordTrajectories", "RecordVectorTrajectories")
+
+
+class Watcher:
+    """The base of our wrappers that see every step and change none."""
+
+
+def watchers() -> list[type]:
+    """Return the wrappers that change nothing, but must really be stepped."""
+    found: list[type] = [wrappers.RecordEpisodeStatistics, *Watcher.__subclasses__()]
+    found += [vector_wrappers.RecordEpisodeStatistics, vector_wrappers.DictInfoToList]
+    # A monitor can exist only if its library is loaded, so nobody else pays for the import.
+    sb3 = sys.modules.get("stable_baselines3.common.monitor")
+    return found if sb3 is None else [*found, sb3.Monitor]
+
+
+def _acts_as(env: Any, kinds: Iterable[Any]) -> bool:
+    """Return whether it is of one of these classes, and has not replaced their `step` or `reset`."""
+    methods = [getattr(method, "__func__", None) for method in (env.step, env.reset)]
+    return any(isinstance(env, kind) and methods == [kind.step, kind.reset] for kind in kinds)
 
 
 def core_space(space: gym.Space[Any], *, bounds: bool = False) -> spaces.Space:
@@ -56,10 +79,17 @@ def layers(env: AnyEnv) -> list[Any]:
     return found
 
 
-def changing_wrappers(env: AnyEnv) -> list[str]:
-    """Return the names of the wrappers that may change what an agent sees or earns."""
-    names = [type(layer).__name__ for layer in layers(env)[:-1] if not isinstance(layer, _PASSIVE)]
-    return [name for name in names if name not in WATCHERS]
+def changing_wrappers(env: AnyEnv) -> list[Any]:
+    """Return the wrappers that may change what an agent sees or earns, but for those in `copies`."""
+    harmless = [*_PASSIVE, *watchers()]
+    return [layer for layer in layers(env)[:-1] if not _acts_as(layer, harmless)]
+
+
+def copies(env: AnyEnv) -> Sequence[AnyEnv]:
+    """Return the environments in a vector, each with its own wrappers, if they are within reach."""
+    inner = layers(env)[-1]
+    is_open = isinstance(inner, gym.vector.SyncVectorEnv) and not changing_wrappers(env)
+    return inner.envs if is_open else []
 
 
 def innermost(env: AnyEnv) -> Any:
@@ -74,10 +104,8 @@ def batch_simulator(env: AnyEnv) -> SimulatedEnv | None:
     """Return the environment's batched dynamics, if running them is the same as stepping it."""
     *outer, inner = layers(env)
     inner = inner.single if isinstance(inner, SimulatedVectorEnv) else inner
-    ours = isinstance(inner, SimulatedEnv) and all(
-        method.__module__.startswith("opegym_envs") for method in (inner.step, inner.reset)
-    )
-    return inner if ours and all(isinstance(layer, _PASSIVE) for layer in outer) else None
+    ours = _acts_as(inner, (TabularEnv, ConfoundedBanditEnv))
+    return inner if ours and all(_acts_as(layer, _PASSIVE) for layer in outer) else None
 
 
 def time_limit(env: AnyEnv) -> int | None:
@@ -90,9 +118,9 @@ def time_limit(env: AnyEnv) -> int | None:
 
 def log_info(env: AnyEnv, seed: int | None = None) -> LogInfo:
     """Return the metadata for a log of this environment."""
+    if each := copies(env):
+        return shared_info([log_info(copy, seed) for copy in each])
     inner = layers(env)[-1]
-    if isinstance(inner, gym.vector.SyncVectorEnv) and not changing_wrappers(env):
-        return log_info(inner.envs[0], seed)
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     unchanged = not changing_wrappers(env)
     ours = unchanged and isinstance(innermost(env), SimulatedEnv)
@@ -105,6 +133,16 @@ def log_info(env: AnyEnv, seed: int | None = None) -> LogInfo:
         environment_keywords=plain_keywords(inner.spec.kwargs) if inner.spec else None,
         seed=seed,
     )
+
+
+def shared_info(infos: Sequence[LogInfo]) -> LogInfo:
+    """Return the first one's metadata, without what the others say differently of the environment."""
+    differing: dict[str, Any] = {
+        name: None
+        for name in ("horizon", "reward_range", "environment", "environment_keywords")
+        if any(getattr(info, name) != getattr(infos[0], name) for info in infos[1:])
+    }
+    return dataclasses.replace(infos[0], **differing)
 
 
 def plain_keywords(keywords: dict[str, Any]) -> dict[str, Any] | None:
@@ -127,9 +165,9 @@ def named_policy(env: AnyEnv, name: str) -> object:
 
 def beneath_stack(env: AnyEnv) -> tuple[AnyEnv, FrameStack | None]:
     """Return the environment under a frame stack and that stack, if no other wrapper changes it."""
-    if changing_wrappers(env) != [wrappers.FrameStackObservation.__name__]:
+    changing = changing_wrappers(env)
+    if len(changing) != 1 or not _acts_as(wrapper := changing[0], [wrappers.FrameStackObservation]):
         return env, None
-    wrapper = next(x for x in layers(env) if isinstance(x, wrappers.FrameStackObservation))
     frame = core_space(wrapper.env.observation_space)
     return wrapper.env, frame_stack(
         frame, wrapper.stack_size, wrapper.padding_type, wrapper.padding_value

@@ -24,14 +24,22 @@ _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
 
 def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
     """Return a `Policy`'s or `StatePolicy`'s expected discounted return."""
+    if each := describe.copies(env):
+        values = [policy_value(one, policy, gamma) for one in each]
+        if not np.allclose(values, values[0]):
+            raise OpegymError(
+                f"The vector's environments differ: the value is from {min(values):g} to "
+                f"{max(values):g}. Pass one of them."
+            )
+        return values[0]
     horizon = describe.time_limit(env)  # A limit may lie above a frame stack.
     env, stack = describe.beneath_stack(env)
     if stack is not None and isinstance(policy, Policy):
         policy = seen_through(stack, policy)
     if changed := describe.changing_wrappers(env):
         raise OpegymError(
-            f"The wrapper {changed[0]} may change the environment, so its tables no longer give "
-            "the value. Pass the environment without it."
+            f"The wrapper {type(changed[0]).__name__} may change the environment, so its tables no "
+            "longer give the value. Pass the environment without it."
         )
     inner = describe.innermost(env)
     if isinstance(inner, ConfoundedBanditEnv) and isinstance(policy, Policy):

@@ -169,3 +169,43 @@ raise {error}
 """
     assert error in run_python("-c", script, cwd=tmp_path).stderr
     assert len(opegym.read_log(tmp_path / "run.parquet")) == 7
+
+
+def vector_of(name, mode):
+    if not hasattr(gym.vector, "AutoresetMode"):
+        pytest.skip("Gymnasium 1.0 has one mode.")
+    return gym.make_vec(name, 2, "sync", vector_kwargs={"autoreset_mode": mode})
+
+
+@pytest.mark.quick
+def test_a_later_vector_does_not_change_an_earlier_ones_mode():
+    training = vector_of("CartPole-v1", "SameStep")
+    alone = opegym.collect(training, "uniform", 10, seed=0)
+    vector_of("CartPole-v1", "NextStep")
+    assert_same_rows(opegym.collect(training, "uniform", 10, seed=0), alone)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_infos_may_come_as_a_list(mode):
+    envs = vector_of("Maintenance-POMDP-v0", mode)
+    listed = opegym.collect(gym.wrappers.vector.DictInfoToList(envs), "uniform", 5, seed=0)
+    assert listed.prior_observation is not None
+    assert_same_rows(listed, opegym.collect(envs, "uniform", 5, seed=0))
+
+
+def test_a_vector_declares_only_what_holds_for_every_copy():
+    envs = gym.vector.SyncVectorEnv(
+        [maintenance, lambda: gym.wrappers.TransformReward(maintenance(), lambda x: x - 100)]
+    )
+    log = opegym.collect(envs, "always-fix", 4, seed=0)
+    assert (len(log), log.info.reward_range, log.info.horizon) == (4, None, 12)
+    assert log.reward.min() < -100
+
+
+def test_a_fraction_is_not_cut_to_fit_whole_number_actions():
+    doses = gym.spaces.Box(0, 3, (1,), np.int64)
+    env = opegym.RecordTrajectories(gym.wrappers.TransformAction(Counter(), lambda _: 2, doses))
+    for dose in (2.0, 1.5):
+        env.reset(), env.step(np.array([dose]))
+    with pytest.warns(UserWarning, match="found 1.5"):
+        assert env.log.action.tolist() == [[2]]

@@ -121,3 +121,39 @@ def test_frozen_lake_from_its_own_table():
 def test_refusals(env, policy, message):
     with pytest.raises(opegym.OpegymError, match=message):
         opegym.true_value(env, policy)
+
+
+def test_the_copies_in_a_vector_count_with_their_own_wrappers():
+    def vector(*makers):
+        return gym.vector.SyncVectorEnv(makers)
+
+    assert opegym.true_value(vector(maintenance, maintenance), "always-fix") == pytest.approx(
+        opegym.true_value(maintenance(), "always-fix")
+    )
+    for other, message in [
+        (lambda: gym.wrappers.TransformReward(maintenance(), abs), "TransformReward"),
+        (lambda: maintenance(max_episode_steps=3), "environments differ"),
+    ]:
+        with pytest.raises(opegym.OpegymError, match=message):
+            opegym.true_value(vector(maintenance, other), "always-fix")
+
+
+def test_a_wrapper_is_known_by_what_it_does_and_not_by_its_name():
+    class Monitor(gym.RewardWrapper):
+        def reward(self, reward):
+            return 10 * reward
+
+    class Renamed(gym.wrappers.RecordEpisodeStatistics):
+        pass
+
+    class FinedAtTheLimit(gym.wrappers.TimeLimit):
+        def step(self, action):
+            observation, reward, terminated, truncated, info = super().step(action)
+            return observation, reward - 100 * truncated, terminated, truncated, info
+
+    exact = opegym.true_value(maintenance(), "always-fix")
+    assert opegym.true_value(Renamed(maintenance()), "always-fix") == exact
+    for env in (Monitor(maintenance()), FinedAtTheLimit(maintenance(), 3)):
+        with pytest.raises(opegym.OpegymError, match=type(env).__name__):
+            opegym.true_value(env, "always-fix")
+        assert opegym.collect(env, "always-fix", 3, seed=0).returns().max() < -100

@@ -55,7 +55,10 @@ def _column(name: str, values: Sequence[Any], info: LogInfo) -> Array:
             _refuse(column, ~np.isfinite(column), "a finite number")
         return column
     if name == "action":
-        column = actions.encode(actions.stack(values))
+        column = actions.encode(batch := actions.stack(values))
+        if isinstance(actions, spaces.Box) and column.dtype.kind != "f":
+            given = np.reshape(batch, column.shape)
+            _refuse(given, given != column, f"numbers of the type {column.dtype}")
         _refuse(column, ~np.isfinite(column), "finite numbers")
         return column
     if name == "action_mask":

@@ -12,10 +12,10 @@ from opegym_core.arrays import Array
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, whole_number
-from opegym_envs.autoreset import AutoresetMode
+from opegym_envs.autoreset import AutoresetMode, mode_of
 from opegym_envs.base import NEEDS_RESET
 from opegym_envs.clocks import clocks_of, limit_counts_steps
-from opegym_envs.describe import AnyEnv, log_info
+from opegym_envs.describe import AnyEnv, Watcher, log_info
 from opegym_envs.recording.blocks import NO_VALUE
 from opegym_envs.recording.destination import Destination, claim
 from opegym_envs.recording.tape import (
@@ -33,7 +33,14 @@ def _check_horizon(env: AnyEnv, tape: Tape) -> None:
         tape.forget_horizon()
 
 
-class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+def _entry(info: Any, key: str, stream: int) -> Any:
+    """Return one environment's entry in a vector's info, or None. `DictInfoToList` makes it a list."""
+    if isinstance(info, list):
+        return info[stream].get(key)
+    return info[key][stream] if key in info else None
+
+
+class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs, Watcher):
     """A wrapper that records every step of your own loop.
 
     Call `set_propensity` before each step whose probability you know. An episode with a step that
@@ -162,7 +169,7 @@ class RecordTrajectories(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
             super().close()
 
 
-class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
+class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs, Watcher):
     """A wrapper that records a vector environment in any of its three autoreset modes.
 
     Parameters
@@ -209,7 +216,7 @@ class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
             )
         gym.utils.RecordConstructorArgs.__init__(self)
         VectorWrapper.__init__(self, envs)
-        self.mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.mode = mode_of(envs)
         self._tape = Tape(log_info(envs))
         self._destination = Destination(self, self._tape, claim(path, overwrite), overwrite)
         self._streams = Streams(self._tape, self.num_envs)
@@ -263,7 +270,7 @@ class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
         following = list(values)
         if self.mode is AutoresetMode.SAME_STEP:
             for stream in np.flatnonzero(ended).tolist():
-                following[stream] = copy.deepcopy(info["final_obs"][stream])
+                following[stream] = copy.deepcopy(_entry(info, "final_obs", stream))
         steps = zip(
             self._tape.info.action_space.unstack(taken),
             *(np.asarray(reward).tolist(), following, terminated.tolist(), truncated.tolist()),
@@ -284,11 +291,9 @@ class RecordVectorTrajectories(VectorWrapper, gym.utils.RecordConstructorArgs):
         return self._tape.info.observation_space.unstack(copy.deepcopy(batch))
 
     def _begin(self, mask: Array, observations: list[Any], info: dict[str, Any]) -> None:
-        priors = info.get("prior_observation")
         for stream in np.flatnonzero(mask).tolist():
-            self._streams.begin(
-                stream, observations[stream], NO_VALUE if priors is None else priors[stream]
-            )
+            prior = _entry(info, "prior_observation", stream)
+            self._streams.begin(stream, observations[stream], NO_VALUE if prior is None else prior)
 
     def close(self, **kwargs: Any) -> None:
         try:
