@@ -15,10 +15,9 @@ def gym_space(space: Space) -> gym.Space[Any]:
         return gym.spaces.Discrete(len(space.labels), start=getattr(space.labels, "start", 0))
     if isinstance(space, Box):
         kind = np.dtype(space.dtype)
-        ends = (-np.inf, np.inf) if kind.kind == "f" else (np.iinfo(kind).min, np.iinfo(kind).max)
         low, high = (
             np.reshape(given, space.shape) if given else np.full(space.shape, end)
-            for given, end in zip((space.low, space.high), ends, strict=True)
+            for given, end in zip((space.low, space.high), _ends(kind), strict=True)
         )
         return gym.spaces.Box(low.astype(kind), high.astype(kind), dtype=kind.type)
     parts: list[Any] = [gym_space(part) for part in space.parts]
@@ -31,6 +30,13 @@ def gym_space(space: Space) -> gym.Space[Any]:
         if space.form == "tuple"
         else gym.spaces.Dict(list(zip(space.names, parts, strict=True)))
     )
+
+
+def _ends(kind: np.dtype[Any]) -> tuple[float, float]:
+    """Return the least and greatest value of a type of number."""
+    if kind.kind in "iu":
+        return np.iinfo(kind).min, np.iinfo(kind).max
+    return (0, 1) if kind.kind == "b" else (-np.inf, np.inf)
 
 
 def numbered(space: Space) -> Space:

@@ -11,10 +11,12 @@ import numpy as np
 from opegym.gym_spaces import gym_space, numbered
 from opegym_core.arrays import Array
 from opegym_core.data.log import Log, LogInfo, with_notes
-from opegym_core.errors import OpegymError, flag
+from opegym_core.data.spaces import Product, Space
+from opegym_core.errors import OpegymError, flag, listing
 from opegym_core.files import storage
 from opegym_core.files.reading.read import read
-from opegym_envs.describe import core_space
+from opegym_core.files.recorded import merged_notes
+from opegym_envs.describe import core_space, shared_info
 
 _BY_STEP = ("propensity", "policy_version", "hidden_state", "action_mask")
 _BY_EPISODE = ("final_known", "prior_observation", "env_index")
@@ -68,6 +70,8 @@ def to_minari(log: Log, dataset_id: str, **metadata: Any) -> Any:
     60
     """
     _check_nothing_is_lost(log)
+    if metadata.get("data_format") in (None, "hdf5"):
+        _check_names(log.info.observation_space, log.info.action_space)
     minari, info, buffers = _minari(), dataclasses.replace(log.info, from_table=False), []
     observations, actions = numbered(info.observation_space), numbered(info.action_space)
     for episode, (first, length) in enumerate(zip(log.first_rows, log.lengths, strict=True)):
@@ -125,6 +129,18 @@ def _check_nothing_is_lost(log: Log) -> None:
         )
 
 
+def _check_names(*spaces: Space) -> None:
+    """Refuse a name that HDF5 would read as a path."""
+    for space in spaces:
+        if isinstance(space, Product):
+            _check_names(*space.parts)
+            if paths := [name for name in space.names if "/" in name or name in ("", ".")]:
+                raise OpegymError(
+                    f"Minari's HDF5 files cannot hold the name {paths[0]!r}. Rename that column, "
+                    "or pass data_format='arrow'."
+                )
+
+
 def from_minari(
     dataset: Any, *, propensity: str = "propensity", trust_truncations: bool = False
 ) -> Log:
@@ -160,23 +176,13 @@ def from_minari(
     (5, 0.5)
     """
     if isinstance(dataset, str):
-        try:
-            dataset = _minari().load_dataset(dataset)
-        except (FileNotFoundError, ValueError) as error:
-            raise OpegymError(f"Minari cannot load {dataset!r}: {error}") from error
+        dataset = _loaded(dataset)
     if not isinstance(dataset, _minari().MinariDataset) or not dataset.total_episodes:
         raise OpegymError(f"Expected a Minari dataset with episodes, or its id; found {dataset!r}.")
     trust_truncations = flag("trust_truncations", trust_truncations)
     spec, episodes = dataset.spec.env_spec, list(dataset.iterate_episodes())
-    if stored := dataset.storage.metadata.get("opegym"):
-        info = storage.info_from_json(stored)
-    else:
-        info = LogInfo(
-            core_space(dataset.observation_space),
-            core_space(dataset.action_space, bounds=True),
-            horizon=spec and spec.max_episode_steps,
-            environment=spec and spec.id,
-        )
+    stored = _stored_info(dataset)
+    info = stored or _foreign_info(dataset)
     observations, actions = numbered(info.observation_space), numbered(info.action_space)
     seen = [observations.encode(episode.observations) for episode in episodes]
 
@@ -219,6 +225,46 @@ def from_minari(
     if not trust_truncations:
         log = _without_false_endings(log)
     return read(log)  # Reading checks foreign rewards and propensities.
+
+
+def _foreign_info(dataset: Any) -> LogInfo:
+    spec = dataset.spec.env_spec
+    return LogInfo(
+        core_space(dataset.observation_space),
+        core_space(dataset.action_space, bounds=True),
+        horizon=spec and spec.max_episode_steps,
+        environment=spec and spec.id,
+    )
+
+
+def _stored_info(dataset: Any) -> LogInfo | None:
+    """Return what `to_minari` stored with the dataset, or with all of those that it combines."""
+    metadata = dataset.storage.metadata
+    if "opegym" in metadata:
+        return storage.info_from_json(metadata["opegym"])
+    # Combining drops our metadata. It keeps the infos, which show whether an episode is ours.
+    names = metadata.get("combined_datasets")
+    if not names or not any("final_known" in (x.infos or {}) for x in dataset.iterate_episodes()):
+        return None
+    parts = [_loaded(name, "The labels of a combined dataset are in its parts. ") for name in names]
+    stored = [_stored_info(part) for part in parts]
+    infos = [info or _foreign_info(part) for info, part in zip(stored, parts, strict=True)]
+    if len({(info.observation_space, info.action_space) for info in infos}) > 1:
+        raise OpegymError(
+            f"Minari combined {listing(names)} by the places of their labels, but their labels "
+            "differ. Export logs that were read with the same actions= and observations=."
+        )
+    if None in stored:
+        return None
+    notes = merged_notes(info.notes for info in infos)
+    return dataclasses.replace(shared_info(infos), seed=None, ordered=False, notes=notes)
+
+
+def _loaded(dataset_id: str, why: str = "") -> Any:
+    try:
+        return _minari().load_dataset(dataset_id)
+    except (FileNotFoundError, ValueError) as error:
+        raise OpegymError(f"{why}Minari cannot load {dataset_id!r}: {error}") from error
 
 
 def _has_images(space: gym.Space[Any]) -> bool:

@@ -98,3 +98,40 @@ def test_images_are_exact_or_said_not_to_be(data_format):
     assert not exact.info.notes
     lossy = opegym.to_minari(log, "test/lossy-v0", data_format=data_format, jpeg_encoding=True)
     assert "JPEG" in opegym.from_minari(lossy).info.notes[0]
+
+
+def test_observations_that_are_flags():
+    flags = gym.spaces.Box(0, 1, (4,), np.bool_)
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x > 0, flags)
+    log = opegym.collect(env, "uniform", 2, seed=0)
+    assert_same_rows(opegym.from_minari(opegym.to_minari(log, "test/flags-v0")), log)
+
+
+def test_a_name_with_a_slash_needs_arrow():
+    table = {"mg/dl": [0.5, 1.5], "age": [1, 2], "action": [0, 1], "reward": [0.0, 1.0]}
+    log = opegym.read_log(table, observation=["mg/dl", "age"])
+    with pytest.raises(opegym.OpegymError, match="'mg/dl'"):
+        opegym.to_minari(log, "test/slash-v0")
+    dataset = opegym.to_minari(log, "test/slash-v0", data_format="arrow")
+    assert_same_rows(opegym.from_minari(dataset), log)
+
+
+def combined(**keywords):
+    tables = [{"action": x, "reward": [0.0, 1.0]} for x in ([10, 20], [20, 50])]
+    logs = [opegym.read_log(table, **keywords) for table in tables]
+    parts = [opegym.to_minari(log, f"test/part{k}-v0") for k, log in enumerate(logs)]
+    return minari.combine_datasets(parts, "test/all-v0")
+
+
+def test_combined_datasets_keep_their_labels_while_the_parts_exist():
+    dataset = combined(actions=[10, 20, 50])
+    again = minari.combine_datasets([dataset, dataset], "test/again-v0")
+    assert opegym.from_minari(again).to_pandas()["action"].tolist() == [10, 20, 20, 50] * 2
+    minari.delete_dataset("test/part0-v0")
+    with pytest.raises(opegym.OpegymError, match="labels of a combined dataset"):
+        opegym.from_minari(dataset)
+
+
+def test_combining_other_labels_is_refused():
+    with pytest.raises(opegym.OpegymError, match="their labels differ"):
+        opegym.from_minari(combined())
