@@ -71,6 +71,8 @@ class Actor:
         else:
             drawn = policy.draw_actions(situations, rng)
             propensity = policy.action_probability(situations, drawn)
+            # A density has no mass on a bound, but rounding puts a rare draw there.
+            propensity = np.where(propensity == 0, np.finfo(np.float32).eps, propensity)
         action = self._actions.decode(drawn)
         return action, propensity, np.array(policy.remember(memory, observation, action))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray, numbers
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, numbers
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 
@@ -13,6 +13,13 @@ from opegym_core.errors import OpegymError
 def is_frozen(given: object) -> bool:
     """Return whether this is a scipy.stats distribution of real numbers."""
     return hasattr(given, "pdf") and hasattr(given, "rvs")
+
+
+def on_bound(actions: Box, action: Array) -> BoolArray:
+    """Return which parts lie on a bound. Clipping puts atoms there, where a density has no mass."""
+    rows = action.reshape(len(action), actions.width)
+    at_an_end = (rows == (actions.low or np.nan)) | (rows == (actions.high or np.nan))
+    return np.asarray(at_an_end & (np.dtype(actions.dtype).kind == "f"))
 
 
 class Density(NamedTuple):
@@ -58,8 +65,10 @@ class Density(NamedTuple):
 
     def probability_of(self, action: Array) -> FloatArray:
         if self.joint:
-            return np.asarray(self.family.pdf(action)).reshape(len(action))
-        return np.asarray(self._checked()._call("pdf", x=action).prod(axis=1))
+            density = np.reshape(self.family.pdf(action), len(action))
+        else:
+            density = self._checked()._call("pdf", x=action).prod(axis=1)
+        return np.where(on_bound(self.actions, action).any(axis=1), 0.0, density)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         shape = (count, self.actions.width)

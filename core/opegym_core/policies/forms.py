@@ -30,7 +30,7 @@ from opegym_core.policies.choices import (
     FixedDoses,
 )
 from opegym_core.policies.classifier import ClassifierPolicy, is_model
-from opegym_core.policies.densities import Density, is_frozen
+from opegym_core.policies.densities import Density, is_frozen, on_bound
 from opegym_core.policies.functions import entry_for, function_policy, listed
 from opegym_core.policies.tables import (
     ONE_EACH,
@@ -225,4 +225,5 @@ class _UniformOnBox(ContinuousPolicy):
         return np.asarray(self._actions.decode(rng.uniform(self._low, self._high, shape)))
 
     def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
-        return np.full(len(action), 1 / np.prod(self._high - self._low))
+        is_atom = on_bound(self._actions, action).any(axis=1)
+        return np.where(is_atom, 0.0, 1 / np.prod(self._high - self._low))

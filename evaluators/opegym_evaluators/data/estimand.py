@@ -38,7 +38,7 @@ class Estimand:
         self.options, self.gamma = options, options.gamma
         on_rows = policy.read(self.log) if isinstance(policy, Partwise) else policy
         if kernel is None and isinstance(on_rows, ContinuousPolicy) and on_rows.deterministic:
-            kernel = Kernel.for_doses(self.log, self.data.whole.steps, options.bandwidth)
+            kernel = Kernel.for_doses(self.log, self.data.whole.steps, options)
         self.target = Target(self.data, on_rows, kernel)
         self.cache: dict[Hashable, Any] = {}
 

@@ -6,30 +6,41 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.data.log import Log
+from opegym_core.data.spaces import Box
+from opegym_core.policies.densities import on_bound
+from opegym_evaluators.options import Options
 
 _MOST_DOSES = 3  # With more at once, too few rows lie near any target.
 _DEVIATIONS = 2.0  # A little under Silverman's rule, since the interval has to hold the bias.
 _OFTEN_CUT = 0.25
+_ATOM = 0.01  # The share of rows on a bound above which they can stand for it alone.
 _EDGE = 0.02  # Of the logged range. A target further out than this is not in the log.
 
 
 class Kernel(NamedTuple):
-    """Epanechnikov's kernel, cut to the logged range. Each field has a value for each dose."""
+    """Epanechnikov's kernel, cut to the logged range. Each array has a value for each dose."""
 
     bandwidth: FloatArray
     least: FloatArray
     most: FloatArray
+    actions: Box | None = None
+    #: By (end, dose), each bound whose mass the log records, or else NaN.
+    atoms: FloatArray | float = np.nan
 
     @classmethod
-    def for_doses(cls, log: Log, rows: int, bandwidth: float | None) -> "Kernel | None":
+    def for_doses(cls, log: Log, rows: int, options: Options) -> "Kernel | None":
         """Return the kernel for so many rows like the log's, or None if smoothing cannot serve."""
-        doses = log.info.action_space.width
-        if log.steps != len(log) or doses > _MOST_DOSES:
+        actions, bandwidth = log.info.action_space, options.bandwidth
+        doses = actions.width
+        if not isinstance(actions, Box) or log.steps != len(log) or doses > _MOST_DOSES:
             return None
         logged = log.action.astype(np.float64)
         usual = _DEVIATIONS * logged.std(axis=0) * rows ** (-1 / (4 + doses))
         width = usual if bandwidth is None else np.full(doses, float(bandwidth))
-        return cls(width, logged.min(axis=0), logged.max(axis=0))
+        ends = np.array([logged.min(axis=0), logged.max(axis=0)])
+        is_atom = on_bound(actions, ends) & ((logged[:, None] == ends).mean(axis=0) > _ATOM)
+        is_recorded = log.propensity is not None and options.propensity != "estimated"
+        return cls(width, ends[0], ends[1], actions, np.where(is_atom & is_recorded, ends, np.nan))
 
     def is_cut(self, wanted: FloatArray) -> bool:
         """Return whether it often reaches past the logged doses, and so leans to one side."""
@@ -38,7 +49,7 @@ class Kernel(NamedTuple):
 
     def densities(self, logged: Array, wanted: FloatArray) -> FloatArray:
         """Return the density at each `logged` dose of the kernel around the `wanted` one."""
-        bandwidth, least, most = self
+        bandwidth, least, most, actions, atoms = self
         below, above, offset = (
             np.clip(ratio(dose - wanted, bandwidth), -1, 1) for dose in (least, most, logged)
         )
@@ -46,7 +57,11 @@ class Kernel(NamedTuple):
         edge = _EDGE * (most - least)
         in_range = (wanted >= least - edge) & (wanted <= most + edge)
         in_range &= (logged >= least) & (logged <= most)
-        return np.asarray((density * in_range).prod(axis=1))
+        if actions is not None:
+            in_range &= ~on_bound(actions, logged)
+        # The logger repeats a dose that is one of its atoms, so that one is not spread.
+        is_atom = (wanted[:, None] == atoms).any(axis=1)
+        return np.asarray(np.where(is_atom, logged == wanted, density * in_range).prod(axis=1))
 
 
 def _mass(offset: FloatArray) -> FloatArray:
