@@ -7,15 +7,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, flag
 from opegym_core.policies.base import BasePolicy
 
 
-def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
+def from_sb3(
+    model: Any, *, deterministic: bool = False, normalize: Any = None, trust: bool = False
+) -> BasePolicy:
     """Return a Stable-Baselines3 model as a policy.
 
     `evaluate` and `collect` also take a model as it is, so this is needed only for its options.
-    Loading a file unpickles it, so load only files that you trust.
+    Loading a file runs no code from it, unless you pass `trust`.
 
     Parameters
     ----------
@@ -27,6 +29,9 @@ def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) 
     normalize : VecNormalize, path or False, optional
         The statistics that the model was trained under, if the model no longer has them. False
         says that it was trained on raw observations.
+    trust : bool, default False
+        Whether the files' code may run. Only a model with classes of your own, such as a custom
+        policy or features extractor, needs that.
 
     Returns
     -------
@@ -46,7 +51,8 @@ def from_sb3(model: Any, *, deterministic: bool = False, normalize: Any = None) 
     """
     from opegym_agents.sb3.frozen import freeze
 
-    return freeze(model, deterministic=deterministic, normalize=normalize)
+    trust = flag("trust", trust)
+    return freeze(model, deterministic=deterministic, normalize=normalize, trust=trust)
 
 
 def load_checkpoints(
@@ -56,12 +62,12 @@ def load_checkpoints(
     prefix: str | None = None,
     normalize: Any = None,
     name: str | None = None,
+    trust: bool = False,
 ) -> dict[str, BasePolicy]:
     """Return the models that Stable-Baselines3's `CheckpointCallback` saved, as named policies.
 
     Each `PREFIX_N_steps.zip` gets the statistics in `PREFIX_vecnormalize_N_steps.pkl`, if the run
-    saved those. Other files are ignored. Loading unpickles the files, so load only ones that you
-    trust.
+    saved those. Other files are ignored. Loading runs no code from them, unless you pass `trust`.
 
     Parameters
     ----------
@@ -75,6 +81,8 @@ def load_checkpoints(
         Statistics for all the checkpoints in place of their own, or False for none.
     name : str, optional
         What to call the run in place of its prefix, so that two runs can be compared.
+    trust : bool, default False
+        As for `from_sb3`.
 
     Returns
     -------
@@ -98,6 +106,8 @@ def load_checkpoints(
 
     if not isinstance(folder, str | os.PathLike):
         raise OpegymError(f"Expected the path of a folder of checkpoints; found {folder!r}.")
-    path = Path(folder).expanduser()
-    run = load_run(path, deterministic=deterministic, prefix=prefix, normalize=normalize)
+    path, trust = Path(folder).expanduser(), flag("trust", trust)
+    run = load_run(
+        path, deterministic=deterministic, prefix=prefix, normalize=normalize, trust=trust
+    )
     return {f"{name or each.prefix}_{each.step}_steps": policy for each, policy in run.items()}

@@ -257,7 +257,7 @@ def test_learning_again_continues_or_restarts_the_episode():
 def test_result_says_which_policy_was_evaluated_and_spaces_must_fit():
     model = sb3.DQN("MlpPolicy", maintenance(), **fresh(GREEDY)).learn(300)
     log = opegym.collect(maintenance(), "uniform", 100, seed=0)
-    assert "exploring with ε=0.3" in str(opegym.evaluate(log, model))
+    assert "exploring with epsilon=0.3" in str(opegym.evaluate(log, model))
     assert "deterministically" in str(
         opegym.evaluate(log, opegym.from_sb3(model, deterministic=True))
     )

@@ -1,8 +1,12 @@
 """Recording a model while it trains, with the probability of each action that it took."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from opegym_agents.sb3.propensities import Propensities
 from opegym_agents.sb3.tap import Tap, clocks, log_info, tap_on
@@ -54,6 +58,7 @@ class RecordCallback(BaseCallback):
         self._tap: Tap | None = None
         self._moves = 0  # Of the tap, when this recorder last looked.
         self._handed_to_model: object = None
+        self._detach: Callable[[], object] | None = None
 
     @property
     def log(self) -> Log:
@@ -64,8 +69,14 @@ class RecordCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         model: Any = self.model
-        tap = tap_on(model, just_reset=model.num_timesteps == 0)
+        if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+            raise OpegymError(
+                f"{type(model).__name__} does not show its steps to a callback. Wrap its "
+                "environment in RecordTrajectories instead."
+            )
+        tap = tap_on(model, self._tap)
         self._open(log_info(tap.envs, model.seed))
+        self._listen(tap)
         self._propensities = Propensities(model)
         self._policy: object = object()  # Anything may have changed the weights between two runs.
         self._clocks: list[Clock] | None = clocks(tap.envs)
@@ -76,6 +87,16 @@ class RecordCallback(BaseCallback):
         # A run that a callback stopped has stepped its environment without telling the model.
         was_stopped = model._last_obs is not self._handed_to_model
         self._model_is_behind = (lost_track or was_stopped) and not tap.was_just_reset
+
+    def _listen(self, tap: Tap) -> None:
+        tap.attach()
+        self._stop_listening()  # After an exception, SB3 never says that the last run has ended.
+        self._detach = weakref.finalize(self, tap.detach)
+
+    def _stop_listening(self) -> None:
+        if self._detach is not None:
+            self._detach()
+            self._detach = None
 
     def _open(self, info: LogInfo) -> None:
         spaces = (info.observation_space, info.action_space)
@@ -144,6 +165,7 @@ class RecordCallback(BaseCallback):
             self._model_is_behind, self._policy = False, object()
 
     def _on_training_end(self) -> None:
+        self._stop_listening()
         self._destination.close()
 
     def _check_horizon(self, tap: Tap, before: list[Clock]) -> None:

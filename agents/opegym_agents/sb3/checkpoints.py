@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
 
 
 def load_run(
-    folder: Path, *, deterministic: bool, prefix: str | None, normalize: Any
+    folder: Path, *, deterministic: bool, prefix: str | None, normalize: Any, trust: bool
 ) -> dict[Checkpoint, BasePolicy]:
     """Return one run's policies in order of training step. `load_checkpoints` has the keywords."""
     run = _one_run(folder, prefix)
@@ -37,9 +37,11 @@ def load_run(
         )
     policies = {}
     for checkpoint in run:
-        model = load_model(checkpoint.path)
+        model = load_model(checkpoint.path, trust)
         statistics = _own_statistics(checkpoint, model) if normalize is None else normalize
-        policies[checkpoint] = freeze(model, deterministic=deterministic, normalize=statistics)
+        policies[checkpoint] = freeze(
+            model, deterministic=deterministic, normalize=statistics, trust=trust
+        )
     return policies
 
 

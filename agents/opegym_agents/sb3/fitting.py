@@ -2,6 +2,8 @@
 
 import copy
 
+import numpy as np
+
 from opegym_agents.sb3 import scaling
 from opegym_agents.sb3.frozen import Frozen
 from opegym_agents.sb3.stacks import VectorStack, stack_in_env
@@ -20,6 +22,11 @@ def fitted(policy: Frozen, observations: Space, actions: Space, log: Log | None)
     expected = core_space(policy.network.model.action_space)
     if not _fits(expected, actions) or expected.counts != actions.counts:
         raise _mismatch("actions", expected, actions)
+    if isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind != "f":
+        raise OpegymError(
+            f"The model gives fractions, which actions of the type {actions.dtype} cannot hold. "
+            "Declare the action space as a Box of floats, or as Discrete."
+        )
     return adapted
 
 

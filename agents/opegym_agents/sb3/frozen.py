@@ -22,14 +22,16 @@ def is_model(given: object) -> bool:
     return isinstance(given, BaseAlgorithm)
 
 
-def freeze(model: Any, *, deterministic: bool = False, normalize: Any = None) -> BasePolicy:
+def freeze(
+    model: Any, *, deterministic: bool = False, normalize: Any = None, trust: bool = False
+) -> BasePolicy:
     """Return a model or its file as a policy. `opegym.from_sb3` describes the keywords."""
     if isinstance(model, str | os.PathLike):
-        model = load_model(Path(model).expanduser())
+        model = load_model(Path(model).expanduser(), trust)
     if not is_model(model):
         raise OpegymError(f"Expected a Stable-Baselines3 model or its file; found {model!r}.")
     if isinstance(normalize, str | os.PathLike):
-        normalize = load_statistics(Path(normalize).expanduser())
+        normalize = load_statistics(Path(normalize).expanduser(), trust)
     normalize = model.get_vec_normalize_env() if normalize is None else normalize
     if not (normalize is None or normalize is False or isinstance(normalize, VecNormalize)):
         raise OpegymError(
@@ -80,7 +82,7 @@ class Frozen(BasePolicy):
         if self.deterministic:
             return "acting deterministically"
         if self.network.greedy:
-            return f"exploring with ε={self.exploration:g}"
+            return f"exploring with epsilon={self.exploration:g}"
         return "sampling its actions"
 
 
@@ -115,7 +117,7 @@ class _Continuous(Frozen, ContinuousPolicy):
             noise = 0.0 if self.deterministic else rng.standard_normal(gaussian.mean.shape)
             action = gaussian.action(noise)
         space = self.network.model.action_space
-        return action.astype(space.dtype).reshape(-1, *space.shape)
+        return action.astype(np.result_type(space.dtype, np.float32)).reshape(-1, *space.shape)
 
     def density(self, observation: Any, memory: Array, action: Array) -> FloatArray:
         if self.deterministic:

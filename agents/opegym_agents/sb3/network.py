@@ -10,6 +10,7 @@ import torch
 from scipy.special import ndtr
 from stable_baselines3.common.utils import obs_as_tensor
 
+from opegym_agents.sb3 import CONTRIB
 from opegym_core.arrays import Array, FloatArray
 
 _ROUNDING = float(np.finfo(np.float32).eps)
@@ -32,6 +33,7 @@ class BoundedGaussian:
         return np.clip(raw, self.low, self.high)
 
     def density(self, action: Array) -> FloatArray:
+        """Return each action's density. A part on a bound has its mass in place of a density."""
         value = action.reshape(self.mean.shape).astype(np.float64)
         densities = self._squashed_density(value) if self.squashed else self._clipped_density(value)
         return np.asarray(densities.prod(axis=1))
@@ -41,7 +43,10 @@ class BoundedGaussian:
         z = (value - self.mean) / self.deviation
         inside = np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * self.deviation)
         tail = ndtr(np.where(value <= self.low, z, -z))
-        return np.asarray(np.where((value <= self.low) | (value >= self.high), tail, inside))
+        return np.asarray(np.where(self._on_bound(value), tail, inside))
+
+    def _on_bound(self, value: FloatArray) -> Array:
+        return (value <= self.low) | (value >= self.high)
 
     def _squashed_density(self, value: FloatArray) -> FloatArray:
         """Return the mean density of the actions that single precision cannot tell from this one.
@@ -57,7 +62,7 @@ class BoundedGaussian:
             below, above = (np.arctanh(ends) - self.mean) / self.deviation
         # Differences keep their digits only in the lower tail.
         mass = np.where(below > 0, ndtr(-below) - ndtr(-above), ndtr(above) - ndtr(below))
-        return np.asarray(mass / (2 * reach))
+        return np.asarray(np.where(self._on_bound(value), mass, mass / (2 * reach)))
 
 
 class Network:
@@ -68,7 +73,9 @@ class Network:
         self._policy = policy = model.policy
         self.greedy = hasattr(model, "exploration_rate")
         self.recurrent = hasattr(policy, "lstm_actor")
-        self.maskable = "maskable" in type(policy).__module__
+        self.maskable = CONTRIB is not None and isinstance(
+            policy, CONTRIB.common.maskable.policies.MaskableActorCriticPolicy
+        )
         self._squashed_actor = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
         self.has_distribution = self._squashed_actor or hasattr(policy, "get_distribution")
 

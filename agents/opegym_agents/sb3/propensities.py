@@ -47,7 +47,9 @@ class Propensities:
         if getattr(model, "action_noise", None) is not None:
             return np.full(count, np.nan)
         if warming_up:
-            return np.full(count, 1 / np.prod((space.high - space.low).astype(np.float64)))
+            volume = np.prod((space.high - space.low).astype(np.float64))
+            # Whole numbers have no density that the later fractions could be compared with.
+            return np.full(count, 1 / volume if space.dtype.kind == "f" else np.nan)
         if model.use_sde or not network.has_distribution:
             return np.full(count, np.nan)
         if not hasattr(space, "low"):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
@@ -54,7 +55,15 @@ def stack_above(model: Any, normalizer: VecNormalize) -> VectorStack | None:
             f"The statistics are for observations that are {frame}, but the model's are {stacked}."
         )
     space: Any = normalizer.observation_space
-    return VectorStack(StackedObservations(1, count, space))
+    order = _channels_order(space, model.observation_space)
+    return VectorStack(StackedObservations(1, count, space, order))
+
+
+def _channels_order(frame: Any, stacked: Any) -> Any:
+    """Return "first" where frames are joined on their first axis, or else None for SB3's default."""
+    if isinstance(frame, gym.spaces.Dict):
+        return {key: _channels_order(part, stacked[key]) for key, part in frame.items()}
+    return "first" if frame.shape[1:] == stacked.shape[1:] else None
 
 
 def stack_in_env(model: Any, frame: Space) -> FrameStack | None:

@@ -38,8 +38,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]FOLDER",
-            help="A folder of Stable-Baselines3 CheckpointCallback files. Repeat for each run. "
-            "Loading them unpickles them, so they must come from someone you trust.",
+            help="A folder of Stable-Baselines3 CheckpointCallback files. Repeat for each run.",
         ),
     ] = None,
     prefix: Annotated[

@@ -26,8 +26,7 @@ LogPath = Annotated[
 POLICY_HELP = (
     "A name, an action, dose or slate to always take, columns of the log (separated by commas), "
     "ACTION:COLUMN for the chance of an action, probability:COLUMN for that of the logged one, "
-    "a table in a CSV, JSON or .npy file, a policy that improve saved, or a Stable-Baselines3 .zip file "
-    "(loading one unpickles it, so it must come from someone you trust)."
+    "a table in a CSV, JSON or .npy file, a policy that improve saved, or a Stable-Baselines3 .zip file."
 )
 Settings = Annotated[
     list[str] | None,
@@ -43,6 +42,7 @@ _NAME_COLUMNS = (*ROLES, "unit", "weight", "pending_column", "outcome", "by")
 MODEL: Flags = {
     "deterministic": (bool, "Whether to run an SB3 model without sampling."),
     "normalize": (str, "An SB3 model's VecNormalize file."),
+    "trust": (bool, "Whether an SB3 file's code may run, as a custom policy class needs."),
 }
 GOAL: Flags = {
     "width": (

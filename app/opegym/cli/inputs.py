@@ -136,12 +136,16 @@ def policy_file(text: str) -> str | None:
 
 
 def open_policy(
-    text: str, info: LogInfo, deterministic: bool = False, normalize: str | None = None
+    text: str,
+    info: LogInfo,
+    deterministic: bool = False,
+    normalize: str | None = None,
+    trust: bool = False,
 ) -> object:
     """Return a file's policy, or else a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
-        return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize)
+        return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize, trust=trust)
     if deterministic or normalize:
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
     if path.suffix.lower() in POLICY_SUFFIXES:

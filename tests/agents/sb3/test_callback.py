@@ -1,17 +1,25 @@
 """Recording beside other callbacks, and across runs."""
 
+import gc
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import opegym
+from support import maintenance
 
 sb3 = pytest.importorskip("stable_baselines3")
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv  # noqa: E402
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback  # noqa: E402
 from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
 from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize  # noqa: E402
+from stable_baselines3.common.vec_env import (  # noqa: E402
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecNormalize,
+)
 
 from opegym_agents.sb3.propensities import came_from_network  # noqa: E402
 
@@ -97,12 +105,27 @@ def test_a_loaded_model_is_recorded_from_its_first_step(agent, tmp_path):
     assert recorder.log.lengths.tolist() == [3, 3, 2]
 
 
-def test_evaluating_on_the_training_environment_between_runs():
-    model, recorder = ppo(Count()), opegym.RecordCallback()
+@pytest.mark.parametrize("vector", [DummyVecEnv, SubprocVecEnv])
+@pytest.mark.parametrize(
+    ("use", "lengths"),
+    [
+        (lambda model: None, [3, 3, 3, 3, 3, 1]),
+        # The recorder did not see the running episode begin, so it waits for the next.
+        (lambda model: evaluate_policy(model, model.env, 1), [3, 3, 2, 3, 2]),
+        (lambda model: model.env.reset(), [3, 3, 2, 3, 2]),
+        (lambda model: model.env.step(np.zeros(1, int)), [3, 3, 2, 3, 2]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_using_the_training_environment_between_runs(vector, use, lengths):
+    keywords = {"start_method": "fork"} if vector is SubprocVecEnv else {}
+    envs = make_vec_env(Count, vec_env_cls=vector, vec_env_kwargs=keywords)
+    model, recorder = ppo(envs), opegym.RecordCallback()
     model.learn(8, callback=recorder)
-    evaluate_policy(model, model.get_env(), 1)
+    use(model)
     model.learn(8, callback=recorder, reset_num_timesteps=False)
-    assert recorder.log.lengths.tolist() == [3, 3, 2, 3, 3, 2]
+    envs.close()
+    assert recorder.log.lengths.tolist() == lengths
     assert_every_step_happened(recorder.log)
 
 
@@ -205,3 +228,95 @@ def test_a_recorder_in_each_subprocess_saves_every_episode(tmp_path, ending):
     for process in envs.processes:
         process.terminate(), process.join()
     assert opegym.read_log(tmp_path).returns().tolist() == [3] * 4
+
+
+def patches(envs):
+    return {name for name in vars(envs) if name in ("reset", "step_wait") or "opegym" in name}
+
+
+def test_the_environment_is_left_as_it_was():
+    model = ppo(Count())
+    model.env.reset = users_own = model.env.reset
+    model.learn(8, callback=[opegym.RecordCallback(), opegym.RecordCallback()])
+    assert (patches(model.env), model.env.reset) == ({"reset"}, users_own)
+
+
+def test_after_an_exception_the_next_run_or_dropping_the_recorder_tidies_up():
+    class Fail(BaseCallback):
+        def _on_step(self):
+            raise KeyboardInterrupt
+
+    model, recorder = ppo(Count()), opegym.RecordCallback()
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(8, callback=[recorder, Fail()])
+    model.learn(8, callback=recorder)
+    assert not patches(model.env)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(8, callback=[opegym.RecordCallback(), Fail()])
+    gc.collect()
+    assert not patches(model.env)
+
+
+class Picture(gym.Env):
+    """Pays the brightness of one pixel."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, in_a_dict):
+        self.image, self.in_a_dict = gym.spaces.Box(0, 255, (36, 40, 3), np.uint8), in_a_dict
+        self.observation_space = gym.spaces.Dict(image=self.image) if in_a_dict else self.image
+
+    def reset(self, *, seed=None, options=None):
+        self.seen = self.image.sample()
+        return {"image": self.seen} if self.in_a_dict else self.seen, {}
+
+    def step(self, action):
+        reward = float(self.seen[5, 7, 2])
+        return self.reset()[0], reward, True, False, {}
+
+
+@pytest.mark.parametrize("policy", ["CnnPolicy", "MultiInputPolicy"])
+def test_images_are_logged_as_the_environment_gave_them(policy, tmp_path):
+    env, recorder = Picture(policy == "MultiInputPolicy"), opegym.RecordCallback()
+    model = sb3.A2C(policy, env, learning_rate=0, seed=0).learn(5, callback=recorder)
+    log = recorder.log
+    assert log.info.observation_space == opegym.collect(env, "uniform", 1).info.observation_space
+    assert (log.observation.reshape(5, 36, 40, 3)[:, 5, 7, 2] == log.reward).all()
+    model.save(tmp_path / "model.zip")
+    seen = log.info.observation_space.decode(log.observation)
+    chances = opegym.from_sb3(tmp_path / "model.zip").probabilities(seen, log.step, log.step)
+    assert chances[np.arange(5), log.action] == pytest.approx(log.propensity, rel=1e-5)
+
+
+def test_fractions_sent_to_whole_number_actions_are_logged_as_sent():
+    class Paid(Count):
+        action_space = gym.spaces.Box(0, 3, (1,), np.int64)
+
+        def step(self, action):
+            return self.reset()[0], float(action[0]), True, False, {}
+
+    model, recorder = ppo(Paid()), opegym.RecordCallback()
+    model.learn(16, callback=recorder)
+    assert recorder.log.action[:, 0] == pytest.approx(recorder.log.reward)
+    assert (recorder.log.action % 1).any()
+    with pytest.raises(opegym.OpegymError, match="gives fractions"):
+        opegym.collect(Paid(), model, 1)
+
+
+def test_an_algorithm_that_hides_its_steps_is_refused():
+    model = pytest.importorskip("sb3_contrib").ARS("LinearPolicy", "Pendulum-v1", n_delta=1)
+    with pytest.raises(opegym.OpegymError, match="RecordTrajectories"):
+        model.learn(1, callback=opegym.RecordCallback())
+
+
+def test_a_vector_wrapper_that_changes_rewards_voids_their_range():
+    class Fined(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            observation, reward, done, info = self.venv.step_wait()
+            return observation, reward - 100, done, info
+
+    ppo(Fined(make_vec_env(maintenance))).learn(16, callback=(recorder := opegym.RecordCallback()))
+    assert (recorder.log.steps, recorder.log.info.reward_range) == (16, None)

@@ -5,10 +5,10 @@ import zipfile
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.wrappers import FlattenObservation, FrameStackObservation
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation, ReshapeObservation
 
 import opegym
-from support import codes, maintenance, toy_text
+from support import assert_same_rows, codes, maintenance, toy_text
 
 sb3 = pytest.importorskip("stable_baselines3")
 contrib = pytest.importorskip("sb3_contrib")
@@ -75,6 +75,13 @@ def test_a_stack_above_normalisation(make_env, agent, policy, tmp_path):
     envs.save(tmp_path / "statistics.pkl")
     loaded = opegym.from_sb3(saved(model, tmp_path), normalize=tmp_path / "statistics.pkl")
     assert_acts_as_the_logger_did(log, loaded)
+
+
+def test_a_stack_on_the_first_axis_is_read_from_the_shapes(tmp_path):
+    envs = with_fixed_statistics(lambda: ReshapeObservation(short("CartPole-v1"), (2, 2)))
+    model = ppo(VecFrameStack(envs, 3, channels_order="first"))
+    log = recorded(model)
+    assert_acts_as_the_logger_did(log, opegym.from_sb3(saved(model, tmp_path), normalize=envs))
 
 
 def test_such_a_model_acts_alike_on_stacked_observations():
@@ -194,3 +201,14 @@ def test_a_deterministic_maskable_model_takes_its_best_allowed_action():
     seen, masks = log.observation.copy(), log.action_mask.copy()
     assert (log.action == model.predict(seen, action_masks=masks, deterministic=True)[0]).all()
     assert (log.action != model.predict(seen, deterministic=True)[0]).any()
+
+
+def test_a_subclass_of_the_maskable_policy_obeys_masks(tmp_path):
+    class Custom(contrib.ppo_mask.MlpPolicy):
+        pass
+
+    env = toy_text("Taxi", max_episode_steps=5)
+    stock, custom = (ppo(env, contrib.MaskablePPO, policy) for policy in ("MlpPolicy", Custom))
+    log = opegym.collect(env, stock, 6, seed=0)
+    for model in (custom, opegym.from_sb3(saved(custom, tmp_path), trust=True)):
+        assert_same_rows(opegym.collect(env, model, 6, seed=0), log)
