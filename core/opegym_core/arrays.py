@@ -1,7 +1,6 @@
 """Array types, the few operations that every layer needs, and loops that Numba compiles."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -21,7 +20,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: A loop runs uncompiled for this many rows in a process, which takes about as long as loading Numba.
 _UNCOMPILED_ROWS = 100_000
-_LOADING = threading.Lock()
 
 
 def row_keys(rows: Array) -> Array:
@@ -81,11 +79,6 @@ def ratio(top: Array | float, bottom: Array | float) -> FloatArray:
     return result
 
 
-def vecdot(left: Array, right: Array) -> FloatArray:
-    """Return the dot products along the last axis, as `np.vecdot` does from NumPy 2.0."""
-    return np.asarray(np.einsum("...i,...i", left, right))
-
-
 def matvec(matrices: Array, vectors: Array) -> FloatArray:
     """Return each matrix times its vector, as `np.matvec` does from NumPy 2.2."""
     return np.asarray((matrices @ vectors[..., None])[..., 0])
@@ -143,24 +136,8 @@ def draw_each(probabilities: FloatArray, rng: np.random.Generator) -> IntArray:
     return np.asarray(passed.sum(axis=1), dtype=np.int64)
 
 
-def compiled_with(**options: Any) -> Callable[[Function], Function]:
-    """Return `numba.njit` with these options, caching on disk wherever that is possible."""
-    import numba
-
-    def decorate(function: Function) -> Function:
-        try:
-            loop = numba.njit(cache=True, **options)(function)
-        except RuntimeError:
-            # Neither the install nor the home folder is writable, so each process compiles anew.
-            # A shared temporary folder would let other users plant code in the cache.
-            loop = numba.njit(**options)(function)
-        return cast(Function, loop)
-
-    return decorate
-
-
 def lazily(**options: Any) -> Callable[[Function], Function]:
-    """Return a decorator like `compiled_with`, which loads Numba only when the loop is called."""
+    """Return `numba.njit` with these options, which loads Numba only when the loop is called."""
 
     def decorate(function: Function) -> Function:
         return cast(Function, _LazyLoop(function, options))
@@ -190,19 +167,23 @@ class _LazyLoop:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self.function, self._options = function, options
-        self._loop: Any = None
         self.rows = 0
 
-    def _loaded(self) -> Any:
-        with _LOADING:
-            if self._loop is None:
-                self._loop = compiled_with(**self._options)(self.function)
-        return self._loop
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        import numba
+
+        try:
+            return numba.njit(cache=True, **self._options)(self.function)
+        except RuntimeError:
+            # Neither the install nor the home folder is writable, so each process compiles anew.
+            # A shared temporary folder would let other users plant code in the cache.
+            return numba.njit(**self._options)(self.function)
 
     def __call__(self, *arguments: Any) -> Any:
-        return (self._loop or self._loaded())(*arguments)
+        return self._compiled(*arguments)
 
     @property
     def _numba_type_(self) -> Any:
         """Numba asks for this when one compiled loop calls another."""
-        return self._loaded()._numba_type_
+        return self._compiled._numba_type_

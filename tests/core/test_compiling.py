@@ -3,13 +3,13 @@ import pytest
 from support import run_python
 
 LOOP = """
-from opegym_core.arrays import compiled_with
+from opegym_core.arrays import lazily
 
-@compiled_with(error_model="numpy")
+@lazily(error_model="numpy")
 def divide(a, b):
     return a / b
 
-print(divide(1.0, 0.0), len(divide.signatures))
+print(divide(1.0, 0.0), len(divide._compiled.signatures))
 """
 
 
@@ -52,3 +52,19 @@ def test_numba_is_loaded_only_for_many_rows_and_lazy_loops_are_cached(tmp_path, 
     run = run_python(tmp_path / "lazy.py")
     assert (run.stdout, run.stderr) == ("2.0 False\n2.0 True\n", "")
     assert len(list(tmp_path.rglob("*.nbi"))) == 1
+
+
+UNCOMPILED = """
+import gymnasium as gym, opegym
+env = gym.make("Maintenance-POMDP-v0")
+log = opegym.collect(env, "expert", 9000, seed=0)
+print(opegym.evaluate(log, "never-fix", method="latent").value)
+print(len(opegym.collect(gym.make("Nonstationary-MDP-v0"), "ucb-vi", 5, seed=0)))
+"""
+
+
+@pytest.mark.slow
+def test_numbas_switch_for_debugging_breaks_nothing(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    run = run_python("-c", UNCOMPILED)
+    assert [float(x) for x in run.stdout.split()] == pytest.approx([-55.4, 5], abs=2), run.stderr

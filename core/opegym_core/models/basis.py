@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, vecdot
+from opegym_core.arrays import FloatArray, IntArray
 
 _BANDWIDTH = 0.35
 
@@ -38,8 +38,8 @@ def radial_features(
     """Return each standardised point's nearness to each centre, as radial basis functions."""
     steepness = 1 / (2 * (_BANDWIDTH * points.shape[1] if radii is None else radii**2))
     # One product gives all three terms of -|p - c|² = 2 p·c - |p|² - |c|².
-    left = np.column_stack([points, vecdot(points, points), np.ones(len(points))])
-    right = np.column_stack([2 * centres, -np.ones(len(centres)), -vecdot(centres, centres)])
+    left = np.column_stack([points, np.vecdot(points, points), np.ones(len(points))])
+    right = np.column_stack([2 * centres, -np.ones(len(centres)), -np.vecdot(centres, centres)])
     exponents: FloatArray = left @ (steepness * right.T)
     return np.exp(exponents, out=exponents)
 

@@ -67,8 +67,7 @@ def soft(
     gap = values - matvec(projected, response)
     distrusts = _DISTRUSTS[:, None, None, None] * per_distrust
     gap_covariance = covariance + variance * projected @ matrices.swapaxes(-1, -2) + distrusts
-    # With one axis fewer than the matrices, NumPy 1.26 would read these columns as vectors.
-    mahalanobis = (gap * np.linalg.solve(gap_covariance, gap[None, ..., None])[..., 0]).sum(-1)
+    mahalanobis = (gap * np.linalg.solve(gap_covariance, gap[..., None])[..., 0]).sum(-1)
     deviance = np.linalg.slogdet(gap_covariance)[1] + mahalanobis
     covariance = covariance + distrusts[deviance.sum(axis=1).argmin()]
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import Array, FloatArray, generator, numbers, vecdot
+from opegym_core.arrays import Array, FloatArray, generator, numbers
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Finite, Label
 from opegym_core.errors import OpegymError, unknown, whole_number
@@ -424,7 +424,7 @@ class OFUL(Learner):
         response = state.view("response")[overdetermined]
         # A slight ridge makes collinear features solvable.
         gram += 1e-10 * (gram + (gram == 0)) * np.eye(state.features)
-        explained = vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
+        explained = np.vecdot(response, np.linalg.solve(gram, response[..., None])[..., 0])
         residual = np.maximum(squares[overdetermined] - explained, 0).sum()
         degrees_of_freedom = (counts[overdetermined] - state.features).sum()
         if state.settings.alpha < 1:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, vecdot
+from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.basis import Basis
 from opegym_core.models.regime import (
@@ -258,7 +258,7 @@ class _Regression:
         """Return the standard errors by (row, action), in units of the noise."""
         actions, width = len(self._own), design.shape[1]
         blocks = self._wide.reshape(actions, width, actions, width)
-        variances = [vecdot(design @ blocks[a, :, a], design) for a in range(actions)]
+        variances = [np.vecdot(design @ blocks[a, :, a], design) for a in range(actions)]
         return np.asarray(np.sqrt(np.column_stack(variances).clip(0)))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, numbers, vecdot
+from opegym_core.arrays import FloatArray, numbers
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.progress import progress
 from opegym_evaluators.data import Estimand, cached
@@ -82,7 +82,7 @@ def _iterate(moves: Transitions, weight: FloatArray) -> list[StepQ]:
         rows = rows[weight[rows] > 0]
         backed_up, (later, chances) = log.reward[rows], moves.onward(layer, rows)
         if by_step and chances.any():
-            ahead = vecdot(by_step[0](moves.wanted.take(later, axis=0)), chances)
+            ahead = np.vecdot(by_step[0](moves.wanted.take(later, axis=0)), chances)
             backed_up = backed_up + estimand.gamma * ahead
         if np.abs(backed_up).max(initial=0) > runaway > 0:
             return [partial(_by_action, [runaway] * moves.actions)] * layout.steps

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, numbers, vecdot
+from opegym_core.arrays import FloatArray, IntArray, numbers
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Estimand, cached
@@ -83,7 +83,7 @@ class _OwnQ(NamedTuple):
             return numbers("q_model", [self.own.by_row(log, each) for each in doses])
         chances, table = target.probabilities, self.own.by_action(log)
         q = table[np.arange(log.steps), spaces.to_index(log.info.action_space, log.action)]
-        return np.array([q, vecdot(table, chances)])
+        return np.array([q, np.vecdot(table, chances)])
 
 
 class GivenQ:

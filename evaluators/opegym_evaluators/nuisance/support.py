@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import gammaln
 
-from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals, vecdot
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
@@ -71,7 +71,7 @@ def uncovered(estimand: Estimand, propensities: Propensities) -> Uncovered:
     never, listed = np.zeros(data.steps), lists_actions(estimand)
     if listed and (rules := find_rules(estimand, propensities)):
         for rows, chances in target.probability_blocks():
-            never[rows] = vecdot(chances, np.any([x.bars(rows, chances) for x in rules], axis=0))
+            never[rows] = np.vecdot(chances, np.any([x.bars(rows, chances) for x in rules], axis=0))
     if isinstance(propensities, Recorded) and data.summary.propensities[1] >= 1:
         never = np.where(propensities.on_rows(data) >= 1, 1 - target.taken, never)
     share = ruled_out = _share_of_episodes(estimand, propensities, never)
@@ -85,7 +85,7 @@ def avoided_share(estimand: Estimand, propensities: Propensities) -> float:
     share = uncovered(estimand, propensities).ruled_out
     if not isinstance(propensities, Fitted) or not isinstance(estimand.target.policy, Policy):
         return share
-    mass = vecdot(estimand.target.probabilities, propensities.avoided)
+    mass = np.vecdot(estimand.target.probabilities, propensities.avoided)
     return max(share, _share_of_episodes(estimand, propensities, mass))
 
 
@@ -108,7 +108,9 @@ def untried_mass(estimand: Estimand, propensities: Counted) -> FloatArray:
     tried = (visits.situation * len(actions) + visits.action)[propensities.counts > 0]
     situation, mass = visits.situation[entries(estimand.data, visits)], np.zeros(estimand.log.steps)
     for rows, target in estimand.target.probability_blocks():
-        mass[rows] = vecdot(target, ~np.isin(situation[rows, None] * len(actions) + actions, tried))
+        mass[rows] = np.vecdot(
+            target, ~np.isin(situation[rows, None] * len(actions) + actions, tried)
+        )
     return mass
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, IntArray, ratio, totals, vecdot
+from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.policies.columns import by_row
@@ -214,7 +214,7 @@ class Transitions:
             if self.logged is not self.wanted:
                 logged = by_step[each](self.logged.take(here, axis=0))
             found[now, 0] = logged[np.arange(len(here)), self.action[here]]
-            found[now, 1] = vecdot(wanted, self.chances[here])
+            found[now, 1] = np.vecdot(wanted, self.chances[here])
         return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import FloatArray, ratio, totals, vecdot
+from opegym_core.arrays import FloatArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
@@ -308,7 +308,7 @@ def _expected_weights(estimand: Estimand, propensities: Propensities, largest: f
     # No weight counts for more than the whole log.
     weights = np.minimum(ratio(mass, logger), data.whole.analysed_episodes)
     # The skew of the terms already allows for weights a little over the largest.
-    by_row = (vecdot(mass, weights), vecdot(mass, weights > 2 * largest))
+    by_row = (np.vecdot(mass, weights), np.vecdot(mass, weights > 2 * largest))
     sums = np.array([totals(data.log.step, values, data.longest) for values in by_row])
     return sums / data.analysed_episodes
 

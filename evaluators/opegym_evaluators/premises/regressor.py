@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opegym_core.arrays import ratio, totals, vecdot
+from opegym_core.arrays import ratio, totals
 from opegym_evaluators.data import STRICT, Estimand, margin
 from opegym_evaluators.nuisance.fitted_q import MOST_IMPOSSIBLE, impossible_share
 from opegym_evaluators.nuisance.linear.fit import LinearFit
@@ -116,5 +116,5 @@ def _avoided_share(estimand: Estimand, fit: LinearFit) -> float:
     arriving = np.roll(fit.terms.weight, 1).clip(0)
     arriving[log.first_rows] = data.weights
     rows, avoided = avoided_actions(data)
-    mass = vecdot(fit.moves.chances[rows], avoided)
+    mass = np.vecdot(fit.moves.chances[rows], avoided)
     return float(ratio(arriving[rows] @ mass, arriving[rows].sum()))

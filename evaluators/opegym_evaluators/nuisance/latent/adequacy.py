@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import chdtrc
 
-from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals, vecdot
+from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import CLASSES, Batch, combine, common
 from opegym_evaluators.nuisance.features import cells_of, numeric, observed_columns
 from opegym_evaluators.nuisance.latent.counts import coarse, is_plain_sample, sums
@@ -62,7 +62,7 @@ class Predictions:
         entries = self.steps.entries(outcome, self.family.structure.factor(outcome).given)
         chances = self.family.emitted(self._model, outcome, entries.example)
         means = sums(entries.context, scores[entries.example, :, None] * chances[:, None])
-        expected = vecdot(means[entries.context[entries.of_row]], self.before[outcome][:, None])
+        expected = np.vecdot(means[entries.context[entries.of_row]], self.before[outcome][:, None])
         return np.asarray((scores - expected) * (entries.of_row != UNSEEN)[:, None])
 
     def reward_residuals(self) -> FloatArray:
@@ -73,7 +73,9 @@ class Predictions:
         outcomes = [(steps.log.reward, steps.arrived), (1.0 * (ending == 1), ending != UNSEEN)]
         for outcome, seen in outcomes[: 1 + self.family.regresses_endings]:
             means = regressed(steps, outcome, belief, cell, steps.row_weights * seen)
-            residuals.append((outcome - vecdot(means[cell], belief)) * seen / (outcome.std() or 1))
+            residuals.append(
+                (outcome - np.vecdot(means[cell], belief)) * seen / (outcome.std() or 1)
+            )
         return np.column_stack(residuals)
 
     def outcome_residuals(self) -> FloatArray:

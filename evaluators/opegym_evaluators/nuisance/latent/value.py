@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, draw_each, ratio, vecdot
+from opegym_core.arrays import FloatArray, IntArray, draw_each, ratio
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.models.recursion import Dynamics, PolicyTables, forward
@@ -198,7 +198,7 @@ class Rollouts:
             likelihood_ratio *= ratio(belief.sum(axis=1), before) + (before == 0)
             # The ratios average 1, so dividing by their mean takes out some of their noise.
             mass = belief / likelihood_ratio.mean()
-            returns += vecdot(mass, _dynamics(self._estimand, tables, step).rewards.T[action])
+            returns += np.vecdot(mass, _dynamics(self._estimand, tables, step).rewards.T[action])
             occupancy += sums(action, mass, occupancy.shape[-1]).T / self._count
             belief = self._advanced(tables, belief, action)
         return Outcome(float(returns.mean()), occupancy, float(returns.var()) / self._count)

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, matvec, ratio, vecdot
+from opegym_core.arrays import FloatArray, IntArray, matvec, ratio
 from opegym_core.models.basis import Basis
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, in_blocks
 from opegym_evaluators.nuisance.linear.prior import Prior, likeliest, penalty
@@ -247,7 +247,7 @@ class LinearQ:
                 residual = backed_up - block.now(now[fold])
                 shares = moves.regression_weight[rows, None] * block.now(ratios[fold, 1:])
                 found.weight[rows] += shares @ mix[1:].sum(axis=1)
-                found.correction[rows] += vecdot(shares, residual[:, 1:])
+                found.correction[rows] += np.vecdot(shares, residual[:, 1:])
                 found.backed_up[rows], found.residual[rows] = backed_up[:, 0], residual[:, 0]
         return found
 

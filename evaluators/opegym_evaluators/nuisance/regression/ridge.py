@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray, vecdot
+from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.models.basis import radial_features, with_bends
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
 from opegym_evaluators.nuisance.features import amounts
@@ -43,7 +43,7 @@ class Ridge(NamedTuple):
 
     def times(self, features: FloatArray, item: IntArray) -> FloatArray:
         own = features[:, : self.departures.shape[1]]
-        return np.asarray(features @ self.shared + vecdot(own, self.departures[item]))
+        return np.asarray(features @ self.shared + np.vecdot(own, self.departures[item]))
 
 
 def _features(inputs: Inputs, centres: FloatArray, bent: IntArray) -> FloatArray:
