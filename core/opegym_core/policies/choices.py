@@ -16,6 +16,7 @@ from opegym_core.data import spaces
 from opegym_core.data.spaces import Box, Space
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import BasePolicy, ContinuousPolicy, Policy, Situations
+from opegym_core.policies.densities import on_bound
 
 _INSTEAD = "Use 'wpdis' with recorded propensities."
 _ONLY_WEIGHTS = (
@@ -119,8 +120,10 @@ class Uniform(NamedTuple):
         return Uniform(self.actions, len(situations))
 
     def probability_of(self, action: Array) -> FloatArray:
-        sides = self.actions.counts or np.subtract(self.actions.high, self.actions.low)
-        return np.full(len(action), 1 / math.prod(sides))
+        if self.actions.counts:
+            return np.full(len(action), 1 / math.prod(self.actions.counts))
+        volume = np.prod(np.subtract(self.actions.high, self.actions.low))
+        return np.where(on_bound(self.actions, action).any(axis=1), 0.0, 1 / volume)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         actions, shape = self.actions, (count, self.actions.width)

@@ -247,7 +247,8 @@ def _distributions(values: Any, log: Log, source: str) -> tuple[Any, str]:
     """Return those for an array or a dict of columns in the log's order, and how they were read."""
     actions = log.info.action_space
     for column in values.values() if isinstance(values, Mapping) else [values]:
-        if (missing := np.reshape(pd.isna(column), (log.steps, -1)).any(axis=1)).any():
+        missing = np.asarray(pd.isna(column).any(axis=tuple(range(1, column.ndim))))
+        if missing.any():
             others = f" (and {missing.sum() - 1:,} more)" if missing.sum() > 1 else ""
             where = first_in_table(log, missing)[1]
             raise OpegymError(f"The target has no value in {where}{others}. Every row needs one.")

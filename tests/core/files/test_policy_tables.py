@@ -81,6 +81,11 @@ def test_tables_without_observations(read):
         (pd.Series([1, 1, 1]).to_csv(), NUMBERS, "probabilities in '0'.*actions in '0'"),
         (",s,action,q\n0,0,0,0.5\n1,0,1,0.5\n", NUMBERS, "two different rows for 0.*line 3"),
         ("state,action\n0,1\n1,\n", NUMBERS, "'action', line 3"),
+        (
+            "b,a,action\n0,1,2\n1,0,0\n",
+            (Product((grid(2), grid(2)), "dict", ("x", "y")), grid(3)),
+            "Name them as the log does: 'x', 'y'",
+        ),
         ("state,treat,Treat\nill,1,0\n", WORDS, "two columns for one action"),
         ("severity,care\nill,x\nwell,y\n", WORDS, "a column for each action"),
         ("severity,care\nill,treat\nwell,wait\n", (CONSTANT, WORDS[1]), "no observation column"),

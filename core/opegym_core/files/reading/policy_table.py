@@ -205,4 +205,10 @@ def _key_columns(
             f"A policy's table needs {len(keys)} column(s) with the observations, which are "
             f"{observations}; found {listing(table.data.column_names)}."
         )
+    names = getattr(observations, "names", ())
+    if names and len(holding) > 1 and not all(map(_INDEX.fullmatch, holding)):
+        raise OpegymError(
+            f"The policy's columns {listing(holding)} do not say which part of the observation each "
+            f"holds. Name them as the log does: {listing(names)}."
+        )
     return [key or holding.pop(0) for key in keys]
