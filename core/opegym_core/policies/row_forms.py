@@ -247,7 +247,7 @@ def _distributions(values: Any, log: Log, source: str) -> tuple[Any, str]:
     """Return those for an array or a dict of columns in the log's order, and how they were read."""
     actions = log.info.action_space
     for column in values.values() if isinstance(values, Mapping) else [values]:
-        missing = np.asarray(pd.isna(column).any(axis=tuple(range(1, column.ndim))))
+        missing = np.asarray(np.any(pd.isna(column), axis=tuple(range(1, column.ndim))))
         if missing.any():
             others = f" (and {missing.sum() - 1:,} more)" if missing.sum() > 1 else ""
             where = first_in_table(log, missing)[1]
