@@ -98,7 +98,7 @@ def fit_simulator(
     -------
     Simulator
         A Gymnasium environment. Pass it to `evaluate`, `compare` or `report` as `fit=`, with the
-        same log. Its steps pay the expected reward, and text labels are numbered in sorted order.
+        same log. Its steps pay the expected reward, and text labels are numbered in their order.
         Stepping it makes no checks, so it may be far off where the log is thin.
 
     Examples

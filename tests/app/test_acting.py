@@ -22,7 +22,7 @@ from opegym import OpegymError
 from opegym_core.data.spaces import Finite
 from opegym_core.files import learned
 from opegym_core.policies.learned.schema import Schema
-from opegym_core.policies.learned.tree import Among, Leaf, Split, TreePolicy
+from opegym_core.policies.learned.tree import Among, Below, Leaf, Split, TreePolicy
 
 DAYS = pd.to_datetime(["2020-01-01", "2021-06-30"])
 PAIRS = [
@@ -59,12 +59,21 @@ def test_a_frame_its_log_and_its_file_get_the_same_actions(tmp_path_factory, pai
     table, path = table_of(pair[::-1] if flip else pair, 40), tmp_path_factory.mktemp("t") / "t.csv"
     table.to_csv(path, index=False)
     source = read(path if by_file else table)
-    first = Among(0, (int(source.observation[0]),))
-    policy = TreePolicy(Schema.of(source.info), Split(first, Leaf.taking(0), Leaf.taking(1)))
+    seen, leaves = source.observation.ravel()[:2], [Leaf.taking(0), Leaf.taking(1)]
+    if source.info.observation_space.counts:
+        split = Split(Among(0, (int(seen[0]),)), *leaves)
+    else:  # Dates are amounts.
+        split = Split(Below(0, seen.mean(), False), *leaves[:: 1 if seen[0] < seen[1] else -1])
+    policy = TreePolicy(Schema.of(source.info), split)
     with warnings.catch_warnings(action="error"):
         for rows in (table, pd.read_csv(path), pd.read_csv(path, dtype=str, na_filter=False)):
             assert policy.act(rows).tolist() == [0, 1] * 20
     for log in (read(table), read(path)):
+        if by_file and getattr(pair, "tz", None) and not log.info.observation_space.counts:
+            # The file's two dates are labels with offsets, which the frame's local times lack.
+            with pytest.raises(OpegymError, match="No value in the column 'kind' is a label"):
+                opegym.evaluate(log, policy, method="is")
+            continue
         assert opegym.evaluate(log, policy, method="is").value == pytest.approx(1)
 
 

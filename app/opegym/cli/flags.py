@@ -42,7 +42,10 @@ _NAME_COLUMNS = (*ROLES, "unit", "weight", "pending_column", "outcome", "by")
 MODEL: Flags = {
     "deterministic": (bool, "Whether to run an SB3 model without sampling."),
     "normalize": (str, "An SB3 model's VecNormalize file."),
-    "trust": (bool, "Whether an SB3 file's code may run, as a custom policy class needs."),
+    "trust": (
+        bool,
+        "Whether a policy file's code may run, as a custom SB3 class or a forest needs.",
+    ),
 }
 GOAL: Flags = {
     "width": (

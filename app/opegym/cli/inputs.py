@@ -151,7 +151,7 @@ def open_policy(
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
     if path.suffix.lower() in POLICY_SUFFIXES:
         names = (info.observation_name, info.action_name)
-        return read_policy(path, info.observation_space, info.action_space, names)
+        return read_policy(path, info.observation_space, info.action_space, names, trust)
     if text.startswith("{"):
         try:
             return ast.literal_eval(text)

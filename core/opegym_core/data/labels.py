@@ -16,6 +16,8 @@ from opegym_core.data.lazy import pd
 MISSING_LABEL = "(missing)"
 #: The index of a cell that stands for none of the labels.
 UNSEEN = -1
+#: What follows the local time in a date with a time zone. The first group keeps the time's end.
+OFFSET = r"(:\d\d[\d.]*) ?(Z|UTC|[+-]\d\d(:?\d\d)?)$"
 
 _FLAGS = {"true": 1, "false": 0}
 _WHOLE = re.compile(r"([+-]?\d{1,100})(\.0)?")

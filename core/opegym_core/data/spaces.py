@@ -7,7 +7,7 @@ each label replaced by its index.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Literal
 
@@ -200,6 +200,13 @@ def seconds(times: Array) -> Array:
     """Return durations in seconds, or dates in seconds since 1970."""
     times = times.astype(f"{times.dtype.kind}8[us]")
     return np.asarray((times - np.zeros((), times.dtype)) / np.timedelta64(1, "s"))
+
+
+def in_seconds(space: Space) -> Space:
+    """Return the space with the same rows, and with plain numbers in place of dates and durations."""
+    if isinstance(space, Product):
+        return replace(space, parts=tuple(map(in_seconds, space.parts)))
+    return Box(space.shape) if isinstance(space, Box) and space.is_time else space
 
 
 def grid(*counts: int) -> Finite | Product:

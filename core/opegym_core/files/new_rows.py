@@ -12,7 +12,7 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.spaces import Product, Space
 from opegym_core.errors import OpegymError, listing, unknown
-from opegym_core.files.reading import masks, types
+from opegym_core.files.reading import masks
 from opegym_core.files.reading.sources import open_table
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat
@@ -35,7 +35,7 @@ class NewRows:
     def columns(self, names: list[str]) -> list[Array]:
         """Return the values of these columns, converted as a log's are."""
         table = _table(self.frame, names)
-        return [types.to_pandas(table.column(name)) for name in names]
+        return [table.column(x).to_pandas(integer_object_nulls=True).to_numpy() for x in names]
 
     def features(self) -> Features:
         """Return the observations. Bare values have no names, and come in the log's order."""

@@ -1,6 +1,6 @@
 """A fitted scikit-learn classifier as a target, which gets its columns as it was fitted on them."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
-from opegym_core.data.labels import MISSING_LABEL
+from opegym_core.data.labels import MISSING_LABEL, UNSEEN, Matcher
 from opegym_core.data.lazy import pd
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError, listing
@@ -22,25 +22,41 @@ def is_model(given: object) -> bool:
     return hasattr(given, "fit") and hasattr(given, "predict")
 
 
-def labels_with_gaps(space: Space, name: str) -> dict[str, set[Any]]:
-    """Return the other labels of each column of `as_frame` that has a label for an empty cell."""
+def text_labels(space: Space, name: str) -> dict[str, Sequence[Any]]:
+    """Return the labels of each column of `as_frame` that holds text."""
     if isinstance(space, spaces.Product):
         names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
-        parts = map(labels_with_gaps, space.parts, names)
+        parts = map(text_labels, space.parts, names)
         return {column: labels for part in parts for column, labels in part.items()}
-    labels = getattr(space, "labels", ())
-    has_gaps = not isinstance(labels, range) and MISSING_LABEL in labels
-    return {name: set(labels) - {MISSING_LABEL}} if has_gaps else {}
+    is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
+    return {name: getattr(space, "labels", ())} if is_text else {}
 
 
-def as_given(
-    column: Any, labels: set[Any], gap: object = None, known: Set[Any] = frozenset()
-) -> Any:
-    """Return a column with gaps as its owner had it. Flags stay text only if that is `known`."""
-    are_flags = labels <= _FLAGS.keys() and not labels & known
-    cells = np.array(column.map(_FLAGS) if are_flags else column, dtype=object)
-    cells[column == MISSING_LABEL] = gap
-    return pd.Series(cells, column.index, dtype=object)
+def as_given(labels: Sequence[str], known: Set[Any] = frozenset([None])) -> dict[str, Any]:
+    """Return what labels were in their owner's table, by the values that a model has `known`.
+
+    Reading makes text of gaps, flags beside gaps, intervals and the like, and tidies it.
+    """
+    given: dict[str, Any] = {}
+    if MISSING_LABEL in labels:
+        # To an encoder None and NaN are different categories, so it gets the one that it knows.
+        given[MISSING_LABEL] = None if None in known else np.nan
+        given |= _FLAGS if {*labels} <= {*_FLAGS, MISSING_LABEL} else {}
+    matcher = Matcher(labels)
+    for value in sorted(known, key=str):
+        if not pd.isna(value) and (place := matcher.index(value)) != UNSEEN:
+            given[labels[place]] = value
+    return {label: value for label, value in given.items() if label not in known}
+
+
+def restored(frame: Any, given: Mapping[str, Mapping[str, Any]]) -> Any:
+    """Return the frame with those values in place of each column's labels."""
+    for name, values in given.items():
+        if values:
+            rows, labels = pd.factorize(frame[name])
+            cells = pd.Series([values.get(label, label) for label in labels], dtype=object)
+            frame[name] = cells.take(rows).set_axis(frame.index)
+    return frame
 
 
 def _known_values(model: Any) -> Iterator[tuple[object, set[Any]]]:
@@ -58,12 +74,12 @@ def _known_values(model: Any) -> Iterator[tuple[object, set[Any]]]:
         yield from _known_values(list(vars(model).values()))
 
 
-def _known_in(model: Any, name: str, labels: set[Any]) -> set[Any]:
+def _known_in(model: Any, name: str, labels: Sequence[str]) -> set[Any]:
     """Return the values that a model looks for in a column. Without names, its labels find it."""
-    spellings = labels | {_FLAGS[label] for label in labels & _FLAGS.keys()}
+    matcher = Matcher([label for label in labels if label != MISSING_LABEL])
     known: set[Any] = set()
     for column, values in _known_values(model):
-        if column == name or (column is None and values & spellings):
+        if column == name or (column is None and {*map(matcher.index, values)} - {UNSEEN}):
             known |= values
     return known
 
@@ -81,9 +97,9 @@ class ClassifierPolicy(Policy):
             )
         self._classifier, self._observations, self._name = classifier, observations, name
         self._count = spaces.size(actions)
-        self._with_gaps = {
-            column: (labels, _known_in(classifier, column, labels))
-            for column, labels in labels_with_gaps(observations, name).items()
+        self._given = {
+            column: as_given(labels, _known_in(classifier, column, labels))
+            for column, labels in text_labels(observations, name).items()
         }
         try:
             self._classes = spaces.to_index(actions, actions.encode(classifier.classes_))
@@ -108,10 +124,7 @@ class ClassifierPolicy(Policy):
 
     def _inputs(self, observation: Any) -> Any:
         space = self._observations
-        frame = as_frame(space, space.encode(observation), self._name)
-        for name, (labels, known) in self._with_gaps.items():
-            # To an encoder None and NaN are different categories, so it gets the one that it knows.
-            frame[name] = as_given(frame[name], labels, None if None in known else np.nan, known)
+        frame = restored(as_frame(space, space.encode(observation), self._name), self._given)
         wanted = list(getattr(self._classifier, "feature_names_in_", ()))
         if missing := [name for name in wanted if name not in frame]:
             raise OpegymError(

@@ -15,7 +15,7 @@ from opegym_core.data.log import Log
 from opegym_core.data.spaces import Product
 from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy, Situations
-from opegym_core.policies.classifier import as_given, labels_with_gaps
+from opegym_core.policies.classifier import as_given, restored, text_labels
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.functions import CALLS_COMPARED, RandomFunctionError, function_policy
 from opegym_core.policies.readings import two_readings
@@ -108,10 +108,8 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
 def _observations(log: Log, rows: Array) -> Any:
     """Return observations as the columns of the user's table, with its gaps and flags."""
     space, name = log.info.observation_space, log.info.observation_name
-    frame = as_frame(space, rows, name)
-    for column, labels in labels_with_gaps(space, name).items():
-        frame[column] = as_given(frame[column], labels).infer_objects()
-    return frame
+    given = {column: as_given(labels) for column, labels in text_labels(space, name).items()}
+    return restored(as_frame(space, rows, name), given).infer_objects()
 
 
 def _in_frame_order(result: Any) -> Any:

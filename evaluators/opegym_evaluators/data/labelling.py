@@ -9,6 +9,7 @@ import numpy as np
 
 from opegym_core.arrays import Array, row_keys
 from opegym_core.data import spaces
+from opegym_core.data.lazy import pd
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.policies.base import BasePolicy, Policy, Situations
@@ -65,7 +66,7 @@ class Labelling:
         self._tables.append(table := _distinct(rows))
         if space.width == 1:
             values = space.decode(table).ravel()
-            return Finite((values.astype(str) if space.is_time else values).tolist())
+            return Finite(list(map(str, pd.Series(values))) if space.is_time else values.tolist())
         return Finite([f"#{number:0{len(str(len(table)))}}" for number in range(len(table))])
 
     def __call__(self, log: Log) -> Log:

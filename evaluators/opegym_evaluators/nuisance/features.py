@@ -11,6 +11,7 @@ from opegym_core.arrays import Array, FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
 from opegym_core.data.log import Log
+from opegym_core.data.spaces import in_seconds
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.models.basis import Scale
 from opegym_evaluators.data import Batch, cached
@@ -64,8 +65,8 @@ class Encoding:
         self._scale = Scale(mean, np.maximum(spread, is_indicator / 3))
 
     def labelled(self, log: Log) -> "DataFrame":
-        """Return the observations as the user wrote them, and the masks that vary."""
-        frame: DataFrame = as_frame(log.info.observation_space, log.observation)
+        """Return the observations as the user wrote them but for times, and the masks that vary."""
+        frame: DataFrame = as_frame(in_seconds(log.info.observation_space), log.observation)
         if (masks := log.action_mask) is None:
             return frame
         return frame.assign(

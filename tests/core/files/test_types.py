@@ -14,6 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 
 import opegym
 from opegym import OpegymError
@@ -169,15 +172,27 @@ def test_a_confounder_that_is_a_time_is_adjusted_for(start, saved, tmp_path):
 
 @pytest.mark.parametrize("kind", ["decimal", "float32"])
 def test_a_rule_sees_the_number_that_was_written(kind):
-    table = {
-        "observation": TYPES[kind][0][:2],
-        "action": [0, 1],
-        "reward": [1, 1],
-        "propensity": [1, 1],
-    }
-    log = opegym.read_log(table)
-    (lowest, _) = log.info.observation_space.decode(log.observation)
-    assert lowest == lowest.dtype.type(0.3)
+    table = {"observation": TYPES[kind][0], "action": [0, 1, 0], "reward": [3, 6, 0]}
+    log = opegym.read_log(table | {"propensity": [1, 1, 1]})
+    rule = lambda x: int(0.3 < x < 1)  # noqa: E731
+    assert opegym.evaluate(log, rule, method="is", propensity="recorded").value == 3
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [pd.cut([1, 50], [0, 30, 100]), pd.PeriodIndex(MONTHS[:2], freq="M"), ["a ", "e\u0301"]],
+)
+def test_a_classifier_gets_the_values_that_it_was_fitted_on(cells):
+    rows = np.arange(200)
+    table = pd.DataFrame(
+        {"kind": pd.Series(cells).take(rows % 2).to_numpy(), "action": rows // 2 % 2}
+    )
+    table = table.assign(propensity=0.5, reward=1.0 * (table["action"] == rows % 2))
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), DecisionTreeClassifier())
+    model.fit(table[["kind"]], rows % 2)
+    assert (
+        opegym.evaluate(opegym.read_log(table, observation="kind"), model, method="is").value == 1
+    )
 
 
 def test_long_ids_with_a_gap_stay_exact_or_are_refused():

@@ -236,13 +236,13 @@ def rows_in(space: Space, table: Table, names: Sequence[str], role: Role) -> Arr
 
 
 def _amounts(space: Box, table: Table, name: str, role: Role) -> Array:
-    column = labels.typed(table, name, "feature") if space.is_time else table.column(name)
+    column = table.column(name)
     if is_text(column) and space.is_time:
         column = (
             labels.moments(table, name) if "date" in space.dtype else dates.durations(table, name)
         )
     if pa.types.is_temporal(column.type):
-        numbers = seconds(types.to_pandas(column))
+        numbers = seconds(types.local_times(column))
     else:
         numbers = values.floats(table, name)
     table.refuse(name, np.isinf(numbers), "Expected a finite number.")

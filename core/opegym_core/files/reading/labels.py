@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import BoolArray
+from opegym_core.data.labels import OFFSET
 from opegym_core.errors import OpegymError
 from opegym_core.files.reading import dates, numerals, types
 from opegym_core.files.reading.numerals import among, matches, sample
@@ -223,11 +224,13 @@ def _words(table: Table, name: str, role: Role, spellings: pa.Array, scattered: 
     return cells
 
 
+@once
 def moments(table: Table, name: str) -> pa.Array:
-    """Return text as dates if it holds nothing else but gaps, and else as it is."""
+    """Return text as local dates and times if it holds nothing else but gaps, and else as it is."""
     cells = table.column(name)
     known = ~among(cells, (*numerals.NO_NUMBER, "nat"))
-    found = dates.moments(table.some([name], np.flatnonzero(known)), name, None, required=False)
+    local = table.of({name: pc.replace_substring_regex(cells, OFFSET, r"\1")})
+    found = dates.moments(local.some([name], np.flatnonzero(known)), name, None, required=False)
     if found is None:
         return cells
     return pa.array(found, pa.timestamp("ns")).take(pa.array(np.cumsum(known) - 1, mask=~known))

@@ -18,7 +18,11 @@ from opegym_core.files.reading.text import TextFormat
 
 
 def read_policy(
-    path: Path, observations: Space, actions: Space, names: tuple[str, str] = STANDARD_NAMES
+    path: Path,
+    observations: Space,
+    actions: Space,
+    names: tuple[str, str] = STANDARD_NAMES,
+    trust: bool = False,
 ) -> object:
     """Return a table, a dict by label or a learned policy, as `as_policy` takes them.
 
@@ -30,7 +34,7 @@ def read_policy(
     if kind == "json":
         data = records.read_document(path)
         if is_learned(data):
-            return from_document(data, path)
+            return from_document(data, path, trust=trust)
         if not isinstance(data, list) or not any(isinstance(row, dict) for row in data):
             return _typed_keys(data, observations, Labels(actions))
     header = [*names, *STANDARD_NAMES, *getattr(observations, "names", ())]

@@ -197,10 +197,10 @@ def to_numpy(column: pa.Array) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def to_pandas(column: pa.Array) -> Array:
-    """Return a column's values as pandas holds them. Times are those of their place, and of NumPy's types."""
+def local_times(column: pa.Array) -> Array:
+    """Return dates as the clocks of their place showed them, and times of day as durations."""
     if getattr(column.type, "tz", None):
         column = pc.local_timestamp(column)
     if pa.types.is_time(column.type):
         column = column.cast(pa.time64("ns")).view(pa.duration("ns"))
-    return np.asarray(column.to_pandas(integer_object_nulls=True, date_as_object=False))
+    return to_numpy(column)

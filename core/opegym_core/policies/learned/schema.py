@@ -10,7 +10,7 @@ import numpy as np
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, row_keys
 from opegym_core.data import spaces
 from opegym_core.data.columns import find_column
-from opegym_core.data.labels import UNSEEN, for_print, places
+from opegym_core.data.labels import OFFSET, UNSEEN, for_print, places
 from opegym_core.data.lazy import pd
 from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Box, Label, Product, Space
@@ -34,9 +34,14 @@ class Column(NamedTuple):
     def numbers(self, values: Array) -> Array:
         """Return values as numbers, and times in seconds. Neither stands in for the other."""
         try:
-            if self.time and values.dtype.kind not in "iuf":
-                parse = pd.to_datetime if "date" in self.time.dtype else pd.to_timedelta
-                return spaces.seconds(np.asarray(parse(values)))
+            if self.time and values.dtype.kind in "OUT":
+                text = pd.Series(values).map(str, "ignore").replace(OFFSET, r"\1", regex=True)
+                is_date = "date" in self.time.dtype
+                values = np.asarray(
+                    pd.to_datetime(text, format="ISO8601") if is_date else pd.to_timedelta(text)
+                )
+            if self.time and values.dtype.kind == np.dtype(self.time.dtype).kind:
+                return spaces.seconds(values)
             if (self.time or values.dtype.kind in "mM") and not pd.isna(values).all():
                 raise TypeError(f"It has the type {values.dtype}.")
             return np.asarray(pd.to_numeric(pd.Series(values)).to_numpy(float, na_value=np.nan))
