@@ -123,9 +123,11 @@ def random_table(rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_parts_together_are_the_log(seed, tmp_path):
+def test_the_parts_together_are_the_log(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     table, keywords = random_table(rng)
+    if "quoted" not in keywords["observation"]:  # Only many rows show that such text is numbers.
+        monkeypatch.setattr("opegym_core.files.shards._FIRST_ROWS", 1)
     edges = np.sort(rng.integers(len(table["reward"]), size=rng.integers(4))).tolist()
     write(tmp_path, table, edges, group=int(rng.choice([11, 1000])))
     path = tmp_path if edges else tmp_path / "part-0.parquet"
