@@ -6,7 +6,7 @@ from typing import Any
 
 from opegym_core.arrays import Array
 from opegym_core.data.lazy import pa, pd
-from opegym_core.data.spaces import Product, Space
+from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError
 
 
@@ -36,13 +36,26 @@ def to_frame(table: Any) -> Any:
     return frame
 
 
-def as_frame(space: Space, rows: Array, name: str = "observation") -> Any:
-    """Return rows as a pandas table with one column for each label or number."""
+def named_columns(space: Space, name: str) -> list[tuple[str, Finite | Box]]:
+    """Return a name for each label or number of a space, with the part that it belongs to."""
     if isinstance(space, Product):
         names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
-        return pd.concat(
-            [as_frame(*part) for part in zip(space.parts, space.split(rows), names, strict=True)],
-            axis=1,
-        )
-    columns = [name] if space.width == 1 else [f"{name}_{index}" for index in range(space.width)]
-    return pd.DataFrame(space.decode(rows).reshape(len(rows), space.width), columns=columns)
+        return [column for part in map(named_columns, space.parts, names) for column in part]
+    return [
+        (name if space.width == 1 else f"{name}_{index}", space) for index in range(space.width)
+    ]
+
+
+def column_values(space: Space, rows: Array) -> list[Array]:
+    """Return a log's rows as one array for each of those columns."""
+    if isinstance(space, Product):
+        return [x for part in map(column_values, space.parts, space.split(rows)) for x in part]
+    return list(space.decode(rows).reshape(len(rows), space.width).T)
+
+
+def as_frame(space: Space, rows: Array, name: str = "observation") -> Any:
+    """Return rows as a pandas table of those columns."""
+    names = [column for column, _ in named_columns(space, name)]
+    if isinstance(space, Product):
+        return pd.DataFrame(dict(enumerate(column_values(space, rows)))).set_axis(names, axis=1)
+    return pd.DataFrame(space.decode(rows).reshape(len(rows), space.width), columns=names)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.columns import as_frame
+from opegym_core.data.columns import as_frame, named_columns
 from opegym_core.data.labels import MISSING_LABEL, UNSEEN, Matcher
 from opegym_core.data.lazy import pd
 from opegym_core.data.spaces import Space
@@ -24,12 +24,8 @@ def is_model(given: object) -> bool:
 
 def text_labels(space: Space, name: str) -> dict[str, Sequence[Any]]:
     """Return the labels of each column of `as_frame` that holds text."""
-    if isinstance(space, spaces.Product):
-        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
-        parts = map(text_labels, space.parts, names)
-        return {column: labels for part in parts for column, labels in part.items()}
-    is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
-    return {name: getattr(space, "labels", ())} if is_text else {}
+    labels = ((column, getattr(part, "labels", [0])) for column, part in named_columns(space, name))
+    return {column: known for column, known in labels if isinstance(known[0], str)}
 
 
 def as_given(labels: Sequence[str], known: Set[Any] = frozenset([None])) -> dict[str, Any]:

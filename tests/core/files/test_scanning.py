@@ -145,6 +145,29 @@ def visits(count=40, **changes):
     } | changes
 
 
+@pytest.mark.parametrize(
+    ("columns", "keywords"),
+    [
+        ({"action": pd.to_timedelta(np.repeat([2, 10], 20), "D")}, {}),
+        ({"second": [1] * 20 + [None] * 20}, {"action": ["action", "second"]}),
+        ({"action": [[0]] * 20 + [[1, 0]] * 20}, {}),
+        ({"observation": [[1, 2]] * 39 + [[1, None]]}, {}),
+        ({"observation": np.repeat(pd.date_range("2024", periods=5).astype(str), 8)}, {}),
+    ],
+)
+def test_later_parts_may_be_unlike_the_first(columns, keywords, tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_core.files.shards._FIRST_ROWS", 1)
+    write(tmp_path, visits(**columns), [20])
+    expected, scanned = (
+        opegym.read_log(tmp_path, **keywords),
+        ShardedLog(tmp_path, False, 8, **keywords),
+    )
+    found = concatenate([part.load() for part in scanned.parts])
+    assert found.info.action_space == expected.info.action_space
+    np.testing.assert_array_equal(found.action, expected.action)
+    np.testing.assert_array_equal(found.observation, expected.observation)
+
+
 def test_partitions_with_other_types_and_columns(tmp_path):
     for day, size in ((2, [1, 2] * 10), (10, ["big", "2"] * 10)):
         (folder := tmp_path / f"day={day}").mkdir()

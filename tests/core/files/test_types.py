@@ -328,3 +328,35 @@ def test_transitions_without_the_time_limits_rows_are_split_where_they_jump(shif
 def test_a_time_limit_whose_rows_were_kept_only_if_they_won_is_refused():
     with pytest.raises(OpegymError, match="If a time limit ended the episode"):
         opegym.read_log(walks(True)[0], horizon=10)
+
+
+def test_a_missing_action_is_never_taken_for_an_empty_slot(tmp_path):
+    (tmp_path / "log.csv").write_text("action,other,reward\n1,0,1\nNA,NA,2\n0,1,3\n")
+    with pytest.raises(OpegymError, match="'action', line 3"):
+        opegym.read_log(tmp_path / "log.csv", actions=[-1, 0, 1])
+    (tmp_path / "log.csv").write_text("action,other,reward\n1,0,1\n1,NA,2\n0,1,3\n")
+    with pytest.raises(OpegymError, match="'other', line 3"):
+        opegym.read_log(tmp_path / "log.csv", action=["action", "other"], actions=[-1, 0, 1])
+
+
+def test_a_date_feature_with_two_readings_is_refused(tmp_path):
+    months = pd.date_range("2020", periods=24, freq="MS").strftime("%m/%d/%Y")
+    pd.DataFrame({"observation": months, "action": 0, "reward": 1}).to_csv(tmp_path / "log.csv")
+    with pytest.raises(OpegymError, match="the day or the month comes first"):
+        opegym.read_log(tmp_path / "log.csv")
+
+
+def test_durations_as_steps_start_again_with_each_episode():
+    steps = pd.to_timedelta([1, 20, 40, 2, 21, 41], "s")
+    table = pd.DataFrame({"step": steps, "action": 0, "reward": 1, "terminated": [0, 0, 1] * 2})
+    assert opegym.read_log(table).lengths.tolist() == [3, 3]
+
+
+def test_a_time_of_day_after_a_plain_date_is_kept():
+    log = opegym.read_log(ROWS | {"observation": [DAY.date(), DAY, DAY]})
+    assert log.to_pandas()["observation"].dt.hour.tolist() == [22, 22, 0]
+
+
+def test_ordered_fractions_are_labels():
+    doses = pd.Categorical([0.5, 1.5, 0.5], [1.5, 0.5], ordered=True)
+    assert opegym.read_log(ROWS | {"action": doses}).info.action_space.labels == (1.5, 0.5)

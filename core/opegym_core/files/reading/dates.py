@@ -60,7 +60,10 @@ def times(table: Table, name: str, episode: str | None) -> Times:
     column = table.column(name)
     table.refuse(name, types.is_missing(column), "Every row needs a step.")
     if pa.types.is_temporal(column.type):
-        return Times(types.to_numpy(column.view(f"int{column.type.bit_width}")), True)
+        return Times(
+            types.to_numpy(column.view(f"int{column.type.bit_width}")),
+            not pa.types.is_duration(column.type),
+        )
     if types.is_text(column) and (ordered := table.categorical(name)).type != column.type:
         periods = getattr(table.data[name].type, "extension_name", "") == "pandas.period"
         places = table.data[name].combine_chunks().storage if periods else ordered.indices
@@ -133,8 +136,13 @@ def _may_be_pairs(spellings: pa.Array) -> bool:
     return bool(numerals.matches(spellings, r"\.\d$").any() and counts_on.any())
 
 
-def moments(table: Table, name: str, episode: str | None, required: bool) -> IntArray | None:
-    """Return nanoseconds since 1970, or None if the cells are no dates and none are `required`."""
+def moments(
+    table: Table, name: str, episode: str | None, required: bool, exact: bool = False
+) -> IntArray | None:
+    """Return nanoseconds since 1970, or None if the cells are no dates and none are `required`.
+
+    Several readings must give the same order, or if the dates must be `exact` the same dates.
+    """
     cells = table.column(name).cast(pa.large_string())
     for zone in (None, "UTC"):
         if (stamps := types.cast(cells, pa.timestamp("ns", zone))) is not None:
@@ -164,11 +172,9 @@ def moments(table: Table, name: str, episode: str | None, required: bool) -> Int
         _confirm(table, name, found, episode, _INCOMPLETE, restarts=False)
         return np.asarray(found)
     first, *others = _likely(table, {x: readings[x] for x in formats if x in readings}, episode)
-    problem = (
-        "The order of these dates depends on whether the year, the day or the month comes first."
-    )
+    problem = "What these dates mean depends on whether the year, the day or the month comes first."
     for other in others:
-        ranks = [pd.factorize(reading, sort=True)[0] for reading in (first, other)]
+        ranks = [x if exact else pd.factorize(x, sort=True)[0] for x in (first, other)]
         table.refuse(name, ranks[0] != ranks[1], f"{problem} {_AS_ISO}")
     return np.asarray(first.view(np.int64))
 

@@ -19,7 +19,7 @@ from opegym_core.files.reading import dates, labels, numerals, types, values
 from opegym_core.files.reading.table import Table, once
 from opegym_core.files.reading.types import is_missing, is_text
 
-Role = Literal["action", "feature"]
+Role = Literal["action", "slot", "feature"]
 _EMPTY_SLOT = -1  # Among items that are text, an empty slot is the missing label.
 
 
@@ -29,13 +29,15 @@ def space_of(table: Table, names: Sequence[str], role: Role, declared: Finite | 
         return _product(table, names, role, declared, "dict")
     (name,), column = names, table.column(names[0])
     if declared is None:
-        column = labels.typed(table, name, role)
+        column = labels.typed(table, name, "feature" if role == "feature" else "action")
     if pa.types.is_struct(column.type):
         return _product(table.fields(name), column.type.names, role, declared, "dict")
     if types.is_list(column):
         return _vector_space(table, name, column, role, declared)
     if declared is not None:
         return declared
+    if getattr(table.data[name].type, "ordered", False) and not pa.types.is_temporal(column.type):
+        return _categories(table.categorical(name))
     if pa.types.is_temporal(column.type) and role == "feature":
         return Box((), "datetime64[us]" if types.is_date(column) else "timedelta64[us]")
     if labels.is_too_long(column):
@@ -56,21 +58,27 @@ def _are_whole(numbers: Array) -> bool:
     return bool(is_exact and (numbers == np.round(numbers)).all())
 
 
+def _categories(column: pa.DictionaryArray) -> Finite:
+    """Return ordered categories, with those that never occur."""
+    found = labels.tidy(column.dictionary) if is_text(column.dictionary) else column.dictionary
+    own = Finite(list(dict.fromkeys(found.drop_null().to_pylist())) or [MISSING_LABEL])
+    return joined_labels(own, Finite([MISSING_LABEL])) if column.null_count else own
+
+
 def _labels_of(table: Table, name: str, column: pa.Array) -> Finite:
-    """Return a column's labels, in its own order if it has one, and else sorted."""
-    ordered = table.categorical(name)
-    if not (is_text(column) or types.is_number(column)):
-        ordered = types.as_categories(column)
-    if pa.types.is_dictionary(ordered.type) and not pa.types.is_temporal(ordered.type.value_type):
-        found = ordered.dictionary
-        found = labels.tidy(found) if is_text(found) else found
-        own = Finite(list(dict.fromkeys(found.drop_null().to_pylist())) or [MISSING_LABEL])
-        return joined_labels(own, Finite([MISSING_LABEL])) if column.null_count else own
-    found = pc.unique(labels.tidy(table.encoded(name).dictionary) if is_text(column) else column)
+    """Return a column's labels, sorted."""
+    found = labels.tidy(table.encoded(name).dictionary) if is_text(column) else column
+    found = _as_labels(pc.unique(found))
     if found.null_count or not len(found):
         found = found.cast(pa.large_string()).fill_null(MISSING_LABEL)
-    refuse_twins(name, known := sorted(found.to_pylist()))
+    refuse_twins(name, known := sorted(set(found.to_pylist())))
     return Finite(known)
+
+
+def _as_labels(column: pa.Array) -> pa.Array:
+    """Return numbers and text as they are, and other values as pandas prints them."""
+    is_plain = is_text(column) or types.is_number(column)
+    return column if is_plain else types.decoded(types.as_categories(column))
 
 
 def refuse_twins(name: str, found: Sequence[Label]) -> None:
@@ -106,8 +114,16 @@ def _product(
 def _slot(table: Table, name: str, declared: Finite | None) -> Space:
     """Return the items of one slot of a slate, with a label for the rows in which it is empty."""
     column = labels.typed(table, name, "action") if declared is None else table.column(name)
-    if not (gaps := is_missing(column)).any() or gaps.all():
+    are_numbers = declared is not None and not _is_text(declared)
+    gaps = (
+        numerals.among(column, numerals.MISSING)
+        if is_text(column) and are_numbers
+        else is_missing(column)
+    )
+    if not gaps.any():
         return space_of(table, [name], "action", declared)
+    if gaps.all() and declared is None:  # Other parts of the table may fill it.
+        return Finite([MISSING_LABEL if is_text(column) else _EMPTY_SLOT])
     items = space_of(table.some([name], np.flatnonzero(~gaps)), [name], "action", declared)
     if not isinstance(items, Finite) or _EMPTY_SLOT in items.labels:
         table.refuse(name, gaps, "Every row needs an action.")
@@ -190,7 +206,10 @@ def joined(name: str, one: Space, other: Space) -> Space:
     boxes = [x for x in (one, other) if isinstance(x, Box) and one.width == other.width]
     if not boxes:
         raise OpegymError(f"Some rows of {name!r} have {one}, and others have {other}.")
-    return max(boxes, key=lambda box: (box.is_time, np.dtype(box.dtype).itemsize))
+    times = [box for box in boxes if box.is_time]
+    return (
+        times[0] if times else Box(boxes[0].shape, np.result_type(*(x.dtype for x in boxes)).name)
+    )
 
 
 def joined_labels(one: Finite, other: Finite) -> Finite:
@@ -231,7 +250,7 @@ def rows_in(space: Space, table: Table, names: Sequence[str], role: Role) -> Arr
     parts = space.parts if isinstance(space, Product) else [Box(())] * space.width
     if len(parts) != len(names) or isinstance(space, Finite):
         raise OpegymError(f"Expected {space}; found the columns {listing(names)}.")
-    pairs = zip(parts, names, strict=True)
+    pairs, role = zip(parts, names, strict=True), "slot" if role == "action" else role
     return np.column_stack([rows_in(part, table, [name], role) for part, name in pairs])
 
 
@@ -246,7 +265,7 @@ def _amounts(space: Box, table: Table, name: str, role: Role) -> Array:
     else:
         numbers = values.floats(table, name)
     table.refuse(name, np.isinf(numbers), "Expected a finite number.")
-    table.refuse(name, np.isnan(numbers) & (role == "action"), "Every row needs an action.")
+    table.refuse(name, np.isnan(numbers) & (role != "feature"), "Every row needs an action.")
     return numbers.astype(float if space.is_time else space.dtype, copy=False)[:, None]
 
 
@@ -263,18 +282,14 @@ def _places(space: Finite, table: Table, name: str, role: Role) -> IntArray:
     if isinstance(space.labels, range) and types.is_whole(column) and not column.null_count:
         places = types.to_numpy(column).astype(np.int64) - space.labels.start
     else:
-        column = (
-            column
-            if is_text(column) or types.is_number(column)
-            else types.decoded(types.as_categories(column))
-        )
+        column = _as_labels(column)
         encoded = (
             table.encoded(name)
             if column is table.column(name)
             else column.dictionary_encode("encode")
         )
         seen, matcher = encoded.dictionary.to_pylist(), Matcher(space.labels)
-        if role == "action" and not _is_text(space):
+        if role == "slot" and not _is_text(space):
             seen = [_EMPTY_SLOT if _is_gap(cell) else cell for cell in seen]
         places = np.fromiter(map(matcher.index, seen), np.int64, len(seen)).take(encoded.indices)
     if (wrong := (places < 0) | (places >= len(space.labels))).any():

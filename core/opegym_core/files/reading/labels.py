@@ -212,9 +212,12 @@ def _words(table: Table, name: str, role: Role, spellings: pa.Array, scattered: 
         fractions = matches(spellings, _FRACTION).any() and (scattered or table.untyped)
         is_tuple = matches(spellings, "true|false|'").any()
         return vectors(table, name) if fractions or (scattered and not is_tuple) else cells
-    if role == "feature" and len(spellings) > _FEW_LABELS and are_mostly(dates.DURATION):
+    may_be_times = (
+        role == "feature" and len(spellings) > _FEW_LABELS and (table.untyped or scattered)
+    )
+    if may_be_times and are_mostly(dates.DURATION):
         return dates.durations(table, name)
-    if role == "feature" and len(spellings) > _FEW_LABELS and are_mostly(DATE):
+    if may_be_times and are_mostly(DATE):
         return moments(table, name)
     for pattern, problem in _WRAPPED.items():
         if scattered and are_mostly(pattern):
@@ -230,7 +233,9 @@ def moments(table: Table, name: str) -> pa.Array:
     cells = table.column(name)
     known = ~among(cells, (*numerals.NO_NUMBER, "nat"))
     local = table.of({name: pc.replace_substring_regex(cells, OFFSET, r"\1")})
-    found = dates.moments(local.some([name], np.flatnonzero(known)), name, None, required=False)
+    found = dates.moments(
+        local.some([name], np.flatnonzero(known)), name, None, required=False, exact=True
+    )
     if found is None:
         return cells
     return pa.array(found, pa.timestamp("ns")).take(pa.array(np.cumsum(known) - 1, mask=~known))

@@ -1,5 +1,7 @@
 """Numbers that are written as text, under either decimal mark, and other work on cells of text."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -109,12 +111,16 @@ def _marks_shown(cells: pa.Array) -> str:
     return "".join(sorted((mark for mark in needs if needs[mark]), key=lambda mark: -needs[mark]))
 
 
+def marks_in(columns: Iterable[pa.ChunkedArray]) -> str:
+    """Return the decimal marks that any of the columns shows."""
+    return "".join({mark for x in columns if is_text(x) for mark in _marks_shown(plain(sample(x)))})
+
+
 def _mark_from_context(table: Table, name: str, cells: pa.Array) -> str:
     """Return the decimal mark of a column such as 1,250 and 2,500, or refuse it."""
     if table.decimal is not None or not holds(cells, b".,"):
         return table.decimal or "."
-    others = (plain(sample(column)) for column in table.measured if is_text(column))
-    shown = "".join({mark for other in others for mark in _marks_shown(other)})
+    shown = table.marks()
     points, commas = (look_numeric(cells) & matches(cells, mark) for mark in (r"\.", ","))
     has_mark = (points if shown == "." else commas).any()
     if len(shown) == 1 and (has_mark or _USUAL_MARK.get(table.separator, shown) == shown):

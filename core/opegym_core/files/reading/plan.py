@@ -1,6 +1,7 @@
 """How a table is read. A table in memory is one part, and a scan has many, which all follow one plan."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -11,7 +12,7 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.log import NO_END_FLAGS, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import encoding, episodes, types
+from opegym_core.files.reading import encoding, episodes, numerals, types
 from opegym_core.files.reading.declarations import FLAGS, Declarations, assign
 from opegym_core.files.reading.episodes import Episodes, Rules
 from opegym_core.files.reading.table import Table
@@ -65,8 +66,8 @@ class Plan:
                     raise OpegymError((first.unlike | first.faults)[name])
                 if name in first.absent and role not in _MAY_HAVE_GAPS:
                     first.notes.append(first.absent[name])
-                if role in _MEASURED:
-                    first.measured.append(first.data[name])
+        measured = [first.data[name] for role in _MEASURED for name in self.roles.get(role, ())]
+        first.marks = functools.cache(functools.partial(numerals.marks_in, measured))
         if is_whole and self.stored is None and len(self.roles.get("observation", ())) == 1:
             name = self.names["observation"]
             gaps = types.is_missing(self.encoding.cells(first, "observation", name))

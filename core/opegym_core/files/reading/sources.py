@@ -128,7 +128,14 @@ def _column(name: str, values: Any, faults: dict[str, str]) -> pa.Array | pa.Chu
                 if values.dtype.is_object()
                 else pa.chunked_array(values)
             )
-        return values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
+        column = pa.array(values, from_pandas=True)
+        # After a first date, Arrow would drop the time of day of any later one.
+        has_times = column.type == pa.date32() and any(
+            hasattr(cell, "hour") and cell is not pd.NaT for cell in values
+        )
+        return pa.array(pd.to_datetime(list(values))) if has_times else column
     except types.CONVERSION_ERRORS:
         cells = pd.Series(list(values), dtype=object)
     kinds = cells.dropna().map(_kind)

@@ -4,13 +4,16 @@ Arrow, and so `pyarrow.dataset`, can start only where a row group does. A thread
 group therefore keeps its reader, or each part of one huge group would decode all the parts before it.
 """
 
+import bisect
 import contextlib
 import dataclasses
+import itertools
 import json
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -144,7 +147,11 @@ class Stretch:
     batch_rows: int = 64
 
     def __len__(self) -> int:
-        return sum(map(len, self.spans))
+        return self._starts[-1]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.spans))]
 
     @property
     def paths(self) -> list[Path]:
@@ -152,13 +159,15 @@ class Stretch:
 
     def cut(self, start: int, stop: int) -> "Stretch":
         """Return the rows from `start` to `stop`."""
-        spans, first_row = [], self.first_row + start
-        for span in self.spans:
-            if start < len(span) and stop > 0:
-                low, high = span.start + max(start, 0), span.start + min(stop, len(span))
-                spans.append(dataclasses.replace(span, start=low, stop=high))
-            start, stop = start - len(span), stop - len(span)
-        return dataclasses.replace(self, spans=spans, first_row=first_row)
+        spans = []
+        first, last = (
+            bisect.bisect_right(self._starts, start) - 1,
+            bisect.bisect_left(self._starts, stop),
+        )
+        for span, before in zip(self.spans[first:last], self._starts[first:last], strict=False):
+            low, high = max(start - before, 0), min(stop - before, len(span))
+            spans.append(dataclasses.replace(span, start=span.start + low, stop=span.start + high))
+        return dataclasses.replace(self, spans=spans, first_row=self.first_row + start)
 
     def where(self, row: int) -> str:
         """Return a row's file and its number there, for a message."""
@@ -183,7 +192,7 @@ class Stretch:
             "first_row": self.first_row,
             "notes": list(self.blank.notes),
         }
-        return dataclasses.replace(self.blank, data=data, measured=[], **changes)
+        return dataclasses.replace(self.blank, data=data, **changes)
 
 
 def _stretch(folder: Path, files: Mapping[Path, _Footer], notes: Sequence[str]) -> Stretch:

@@ -37,10 +37,11 @@ class Table:
     `where` names a row for a message, and `first_row` counts the rows before a part of a table.
     `untyped` says that the source cannot tell numbers from text, so that "7" is the number 7 even
     as a label. `quoted` marks JSON, in which exports often quote numbers. `decimal` is the mark that
-    the user gave. Without it, a column such as 1,250 is settled by the `separator` and the `measured`
-    columns. `gap_hint` says what may have left a cell empty. `faults` has the error for each column
-    that must not be used, and `unlike` for each that must not hold labels. `absent` has a note on each
-    that some file of a folder lacks.
+    the user gave. Without it, a column such as 1,250 is settled by the `separator` and the `marks`
+    that other columns show. `gap_hint` says what may have left a cell empty.
+
+    `faults` has the error for each column that must not be used, and `unlike` for each that must not
+    hold labels. `absent` has a note on each that some file of a folder lacks.
     """
 
     data: pa.Table
@@ -51,7 +52,7 @@ class Table:
     quoted: bool = False
     decimal: str | None = None
     separator: str = ""
-    measured: list[pa.ChunkedArray] = field(default_factory=list)
+    marks: Callable[[], str] = str
     gap_hint: str = ""
     faults: dict[str, str] = field(default_factory=dict)
     unlike: dict[str, str] = field(default_factory=dict)

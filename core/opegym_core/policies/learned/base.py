@@ -15,11 +15,12 @@ import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, draw_each, generator, ratio
 from opegym_core.data import spaces
+from opegym_core.data.columns import column_values
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import Doubt, Policy
-from opegym_core.policies.learned.schema import Features, Schema, column_values
+from opegym_core.policies.learned.schema import Features, Schema
 
 MOST_ROWS_PRINTED = 40
 #: In place of an action, where a row allows none of those in question.

@@ -9,11 +9,11 @@ import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, row_keys
 from opegym_core.data import spaces
-from opegym_core.data.columns import find_column
+from opegym_core.data.columns import column_values, find_column, named_columns
 from opegym_core.data.labels import OFFSET, UNSEEN, for_print, places
 from opegym_core.data.lazy import pd
 from opegym_core.data.log import LogInfo
-from opegym_core.data.spaces import Box, Label, Product, Space
+from opegym_core.data.spaces import Box, Label, Space
 from opegym_core.errors import OpegymError, listing
 
 #: Fewer rows than this may all be new by chance, as when rows come one at a time.
@@ -87,7 +87,12 @@ class Schema:
     @cached_property
     def columns(self) -> list[Column]:
         """One for each column of a log's observation rows, named as `as_frame` names them."""
-        return _columns(self.observations, self.observation_name)
+        return [
+            Column(name, None, part if part.is_time else None)
+            if isinstance(part, Box)
+            else Column(name, part.labels)
+            for name, part in named_columns(self.observations, self.observation_name)
+        ]
 
     @cached_property
     def names(self) -> list[str]:
@@ -214,25 +219,3 @@ class Lookup:
         keys = row_keys(rows.astype(float))
         nearest = np.searchsorted(self._keys[:-1], keys)
         return np.where(self._keys[nearest] == keys, self._index[nearest], UNSEEN)
-
-
-def column_values(space: Space, rows: Array) -> list[Array]:
-    """Return a log's rows as one array of labels or numbers for each column."""
-    if isinstance(space, Product):
-        parts = zip(space.parts, space.split(rows), strict=True)
-        return [column for part in parts for column in column_values(*part)]
-    return list(space.decode(rows).reshape(len(rows), space.width).T)
-
-
-def _columns(space: Space, name: str) -> list[Column]:
-    if isinstance(space, Product):
-        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
-        parts = zip(space.parts, names, strict=True)
-        return [column for part in parts for column in _columns(*part)]
-    if isinstance(space, Box):
-        numbered = [f"{name}_{index}" for index in range(space.width)]
-        return [
-            Column(each, None, space if space.is_time else None)
-            for each in (numbered if space.width > 1 else [name])
-        ]
-    return [Column(name, space.labels)]
