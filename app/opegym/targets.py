@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 
 from opegym_agents.resolve import named_for, resolve
+from opegym_core.data.columns import named_columns
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files.given_policy import from_columns, from_row_arrays
 from opegym_core.policies.actions import number_in
 from opegym_core.policies.base import BasePolicy, Policy, described
-from opegym_core.policies.classifier import is_model
+from opegym_core.policies.classifier import ClassifierPolicy, is_model
 from opegym_core.policies.columns import as_table
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.learned.base import LearnedPolicy
@@ -56,9 +57,17 @@ def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShard
     if _is_function(given) and log.steps:
         return rows.from_function(given)
     policy = rows.from_row_arrays(given) or resolve(given, info, examples)
+    if isinstance(policy, ClassifierPolicy) and examples and _has_own_types(examples()):
+        return described(rows.from_function(policy.on_frame), policy.description)
     if isinstance(policy, LearnedPolicy) and examples:
         return policy._noting(info.observation_space.decode(examples().observation))
     return policy
+
+
+def _has_own_types(log: Log) -> bool:
+    """Return whether only the user's table has some observed column as a classifier knows it."""
+    columns = named_columns(log.info.observation_space, log.info.observation_name)
+    return not log.columns_of("given").keys().isdisjoint(dict(columns))
 
 
 def _is_text(given: Any) -> bool:

@@ -248,7 +248,10 @@ class Log:
         return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
 
     def columns_of(self, role: str) -> dict[str, pa.ChunkedArray]:
-        """Return the user's own columns for the role "step" or "action_mask", by name."""
+        """Return the user's own columns by name, for "step", "action_mask" or "given".
+
+        The last are those that the log holds in another type, as it does categories.
+        """
         table, prefix = self.role_columns, f"{role}/"
         if table is None:
             return {}

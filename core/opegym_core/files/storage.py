@@ -20,7 +20,7 @@ from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, flag, number_range, whole_number
 from opegym_core.files.atomic import atomic_write
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = b"opegym"
 # Version 1 keeps this field of the metadata under a key of its own.
 _DECLARED_KEY = b"opegym_observations_declared"
@@ -106,8 +106,18 @@ def to_stored(log: Log) -> pa.Table:
     """Return the table that a file holds, which also remembers the user's order, steps and masks."""
     table = to_arrow(log)
     if log.role_columns is not None and log.steps:
-        table = table.append_column(ROLE_COLUMNS, log.role_columns.to_struct_array())
+        for name, column in zip(
+            log.role_columns.column_names, log.role_columns.columns, strict=True
+        ):
+            table = table.append_column(f"{ROLE_COLUMNS}/{name}", column)
     return table if log.table_row is None else table.append_column(TABLE_ROW, _plain(log.table_row))
+
+
+def role_columns(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Return those that `to_stored` added. Format 2 has them as the fields of one column."""
+    names = [name for name in table.column_names if name.startswith(ROLE_COLUMNS)]
+    found = table.select(names).flatten()
+    return {name[len(ROLE_COLUMNS) + 1 :]: found[name] for name in found.column_names}
 
 
 def to_arrow(log: Log) -> pa.Table:

@@ -62,7 +62,10 @@ def encode_actions(values: Array, actions: Space) -> Array:
 
 
 def _not_a_slate(actions: Space, problem: str) -> OpegymError:
-    return OpegymError(f"A slate needs an item for each of its {actions.width} slots; {problem}.")
+    return OpegymError(
+        f"A slate needs an item for each of its {actions.width} slots; {problem}. Where the log has "
+        "empty slots, their item is -1, or '(missing)' among text."
+    )
 
 
 def _encode_labels(values: Any, actions: Space) -> Array:

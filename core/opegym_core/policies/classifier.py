@@ -105,8 +105,14 @@ class ClassifierPolicy(Policy):
             self.description = "The target takes the action that the classifier predicts."
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        classifier, rows = self._classifier, np.zeros((len(step), self._count))
-        inputs = self._inputs(observation)
+        space = self._observations
+        return self.on_frame(as_frame(space, space.encode(observation), self._name))
+
+    def on_frame(self, frame: Any) -> FloatArray:
+        """Return the probabilities for a frame that has the observation's columns among its own."""
+        frame = frame[[column for column, _ in named_columns(self._observations, self._name)]]
+        classifier, rows = self._classifier, np.zeros((len(frame), self._count))
+        inputs = self._inputs(frame)
         try:
             if hasattr(classifier, "predict_proba"):
                 rows[:, self._classes] = classifier.predict_proba(inputs)
@@ -118,9 +124,10 @@ class ClassifierPolicy(Policy):
             ) from error
         return rows
 
-    def _inputs(self, observation: Any) -> Any:
-        space = self._observations
-        frame = restored(as_frame(space, space.encode(observation), self._name), self._given)
+    def _inputs(self, frame: Any) -> Any:
+        text = [name for name in self._given if pd.api.types.is_string_dtype(frame[name].dtype)]
+        frame = frame.assign(**{name: frame[name].fillna(MISSING_LABEL) for name in text})
+        frame = restored(frame, {name: self._given[name] for name in text})
         wanted = list(getattr(self._classifier, "feature_names_in_", ()))
         if missing := [name for name in wanted if name not in frame]:
             raise OpegymError(

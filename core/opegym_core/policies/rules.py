@@ -89,9 +89,11 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
     """
     order, columns = np.argsort(table_ranks(log)), pd.DataFrame(index=range(log.steps))
     if log.info.observation_space != spaces.CONSTANT or log.info.observation_name != "observation":
-        columns = _observations(log, log.observation)
+        columns = _observations(log, np.arange(log.steps))
     if log.extras is not None:
-        columns = pd.concat([columns, to_frame(log.extras)], axis=1)
+        columns = pd.concat(
+            [columns, _as_given(to_frame(log.extras), log, np.arange(log.steps))], axis=1
+        )
     with suppress(Exception):
         return rule(columns.iloc[order].reset_index(drop=True)), False
     for role, rows in (("action_mask", log.action_mask), ("step", log.step)):
@@ -106,10 +108,17 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
 
 
 def _observations(log: Log, rows: Array) -> Any:
-    """Return observations as the columns of the user's table, with its gaps and flags."""
+    """Return some rows' observations as the columns of the user's table, with its gaps and flags."""
     space, name = log.info.observation_space, log.info.observation_name
     given = {column: as_given(labels) for column, labels in text_labels(space, name).items()}
-    return restored(as_frame(space, rows, name), given).infer_objects()
+    frame = restored(as_frame(space, log.observation[rows], name), given).infer_objects()
+    return _as_given(frame, log, rows)
+
+
+def _as_given(frame: Any, log: Log, rows: Array) -> Any:
+    """Return a frame of some rows with the user's own types, such as ordered categories."""
+    own = {name: column for name, column in log.columns_of("given").items() if name in frame}
+    return frame.assign(**to_frame(pa.table(own).take(rows))) if own else frame
 
 
 def _in_frame_order(result: Any) -> Any:
@@ -135,7 +144,7 @@ def _answers_if_differing(function: Function, log: Log) -> Array | None:
     rows = np.unique(np.linspace(0, log.steps - 1, CALLS_COMPARED).astype(np.int64))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _compared(function, log, log.observation[rows])
+            return _compared(function, log, rows)
     except Exception:  # Most functions of one observation fail on a frame, in any way.
         return None
 
@@ -151,14 +160,17 @@ def _compared(function: Function, log: Log, rows: Array) -> Array | None:
     is_constant = _same(together, together[:1]).all()
     if is_frozen(first):
         together, rows = together[:_DISTRIBUTIONS_COMPARED], rows[:_DISTRIBUTIONS_COMPARED]
-    alone = np.vstack([_by_row(function(x), 1) for x in space.unstack(space.decode(rows))])
+    alone = np.vstack(
+        [_by_row(function(x), 1) for x in space.unstack(space.decode(log.observation[rows]))]
+    )
     if alone.shape != together.shape or (agree := _same(alone, together).all(axis=1)).all():
         return None
     if is_constant and not _same(alone, alone[:1]).all():
         return None  # It looks for a label, such as "(missing)", that a frame does not show.
     # Python and pandas also differ on a single row, as in True + True.
     row = int(agree.argmin())
-    single = as_frame(space, rows[[row]], log.info.observation_name)
+    single = as_frame(space, log.observation[rows[[row]]], log.info.observation_name)
+    single = _as_given(single, log, rows[[row]])
     return None if _same(_by_row(function(single), 1), together[row]).all() else alone
 
 

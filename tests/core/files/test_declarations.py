@@ -318,6 +318,19 @@ def test_format_2_still_opens():
     assert (info.observation_name, info.action_name) == ("cost", "action")
 
 
+@pytest.mark.parametrize("name", ["log-v2-roles.parquet", "log-v3.parquet"])
+def test_the_users_own_columns_still_open(name):
+    log = opegym.read_log(STORED / name)
+    assert log.columns_of("step")["visit"].to_pylist() == [1, 2, 1, 2]
+    assert opegym.evaluate(log, lambda df: 1 * (df.visit > 1), method="is").value == 4
+    if name == "log-v3.parquet":
+        assert log.to_pandas()["observation"][1] == {
+            "level": "high",
+            "waited": pd.Timedelta(days=2),
+        }
+        assert log.columns_of("given")["level"].type.ordered
+
+
 def names(log):
     return log.info.observation_name, log.info.action_name
 
@@ -352,7 +365,7 @@ def test_a_folder_may_mix_the_formats(tmp_path):
     opegym.read_log(tmp_path).save(tmp_path / "1.parquet")
     assert (
         json.loads(pq.read_schema(tmp_path / "1.parquet").metadata[b"opegym"])["format_version"]
-        == 2
+        == 3
     )
     log = opegym.read_log(tmp_path)
     assert (len(log), len(opegym.scan_log(tmp_path)), log.info.from_table) == (8, 8, False)

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import opegym
@@ -319,15 +319,19 @@ def test_transitions_without_the_time_limits_rows_are_split_where_they_jump(shif
     table, lengths = walks(False, shift)
     log = opegym.read_log(table)
     assert (log.lengths.tolist(), log.finished.all()) == (lengths, True)
-    # The log shows nothing of a tenth step.
-    assert opegym.evaluate(opegym.read_log(table, horizon=10), "uniform").verdict != "supported"
     with pytest.raises(OpegymError, match="Is a row missing"):
         opegym.read_log(table.drop(index=[101, 702]))
 
 
-def test_a_time_limit_whose_rows_were_kept_only_if_they_won_is_refused():
-    with pytest.raises(OpegymError, match="If a time limit ended the episode"):
-        opegym.read_log(walks(True)[0], horizon=10)
+@pytest.mark.parametrize("shift", [0.0, 0.5])
+def test_rows_at_a_time_limit_that_were_kept_only_if_they_won_are_left_out(shift):
+    table, lengths = walks(True, shift)
+    assert max(lengths) == 10
+    for horizon in (None, 9):
+        log = opegym.read_log(table, horizon=horizon)
+        assert log.to_arrow().equals(opegym.read_log(walks(False, shift)[0]).to_arrow())
+    with pytest.raises(OpegymError, match=r"time limit ends episodes after 9 rows.*horizon=9"):
+        opegym.read_log(table, horizon=10)
 
 
 def test_a_missing_action_is_never_taken_for_an_empty_slot(tmp_path):
@@ -360,3 +364,71 @@ def test_a_time_of_day_after_a_plain_date_is_kept():
 def test_ordered_fractions_are_labels():
     doses = pd.Categorical([0.5, 1.5, 0.5], [1.5, 0.5], ordered=True)
     assert opegym.read_log(ROWS | {"action": doses}).info.action_space.labels == (1.5, 0.5)
+
+
+LEVELS = pd.Categorical(["low", "medium", "high"], ["low", "medium", "high"], ordered=True)
+TEXT_DAYS = pd.date_range("2024", periods=60).astype(str)
+RULES = {
+    "ordered": (LEVELS, lambda z: z >= "medium"),
+    "codes": (pd.Categorical(["b", "a", "c"]), lambda z: z.cat.codes == 0),
+    "period": (TYPES["period"][0], lambda z: z == pd.Period("2024-01")),
+    "cut": (TYPES["cut"][0], lambda z: z == pd.Interval(30, 100)),
+    "padded": (["a ", "b ", "c"], lambda z: z == "b "),
+    "date": ([x.date() for x in MIDNIGHTS], lambda z: z == datetime.date(2024, 1, 2)),
+    "time": ([datetime.time(x) for x in (0, 6, 18)], lambda z: z >= datetime.time(6)),
+    "zoned": (TYPES["zoned"][0], lambda z: pd.to_datetime(z, utc=True).dt.hour > 14),
+    "dates as text": (TEXT_DAYS, lambda z: z.isin(TEXT_DAYS[:31])),
+}
+
+
+@pytest.mark.parametrize("kind", RULES)
+def test_a_rule_and_a_classifier_get_the_tables_own_values(kind):
+    values, test = RULES[kind]
+    rows = np.arange(120)
+    table = pd.DataFrame({"z": pd.Series(values).take(rows % len(values)).reset_index(drop=True)})
+    table = table.assign(x=0.5, action=rows // 60, propensity=0.5)
+    table["reward"] = 1.0 * (table["action"] == test(table["z"]))
+    model = make_pipeline(
+        FunctionTransformer(lambda df: 1 * test(df["z"]).to_frame()), DecisionTreeClassifier()
+    )
+    model.fit(table[["z"]], 1 * test(table["z"]))
+    unused, observed = (
+        reopened(opegym.read_log(table, observation=x, step=False)) for x in ("x", ["x", "z"])
+    )
+    for log, target in (
+        (unused, lambda df: 1 * test(df.z)),
+        (observed, lambda df: 1 * test(df.z)),
+        (observed, model),
+    ):
+        assert opegym.evaluate(log, target, method="is").value == 1
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "{:%H:%M}".format,
+        "{:%H:%M:%S}".format,
+        "{:%I:%M %p}".format,
+        "P0DT{0.hour}H{0.minute}M0S".format,
+    ],
+)
+def test_times_of_day_and_iso_durations_in_a_file_are_amounts(spell, tmp_path):
+    times = pd.date_range("2024", periods=48, freq="30min")
+    pd.DataFrame({"observation": map(spell, times), "action": 0, "reward": 1}).to_csv(
+        tmp_path / "log.csv"
+    )
+    assert opegym.read_log(tmp_path / "log.csv").observation[:, 0].tolist() == [
+        1800 * n for n in range(48)
+    ]
+
+
+def test_ordered_numbers_as_steps():
+    steps = pd.Categorical([1, 12], [12, 1], ordered=True)
+    assert opegym.read_log(
+        {"episode": [0, 0], "step": steps, "action": [0, 0], "reward": [2, 1]}
+    ).reward.tolist() == [1, 2]
+
+
+def test_a_scan_takes_a_column_of_tensors(tmp_path):
+    pq.write_table(pa.table(ROWS | {"z": OTHERS["tensor"]}), tmp_path / "log.parquet")
+    assert opegym.scan_log(tmp_path).steps == 3

@@ -41,7 +41,8 @@ _ZONE_HOURS = {
 # Dates that would pass for numbers, such as 31122023 and 12.2023.
 _NUMERIC_DATE = r"^(\d{1,4}|\d\d?\.)(19|20)\d\d$"
 _DAY_AND_MONTH = r"^(0?[1-9]|[12]\d|3[01])\.(0?[1-9]|1[0-2])$"
-DURATION = r"^-?\d+ days?,?( \+?\d?\d:\d\d:\d\d(\.\d+)?)?$"
+DURATION = r"^-?(\d+ days?,?( \+?\d?\d:\d\d:\d\d(\.\d+)?)?|P[\dT][\d.DTHMS]*[DHMS])$"
+CLOCK = r"^\d+:\d\d(:\d\d(\.\d+)?)?( ?[AP]M)?$"
 _FIVE_YEARS = np.timedelta64(5 * 365, "D")
 _AS_ISO = "Write them as YYYY-MM-DD."
 _INCOMPLETE = f"only a whole date can tell. {_AS_ISO}"
@@ -64,7 +65,7 @@ def times(table: Table, name: str, episode: str | None) -> Times:
             types.to_numpy(column.view(f"int{column.type.bit_width}")),
             not pa.types.is_duration(column.type),
         )
-    if types.is_text(column) and (ordered := table.categorical(name)).type != column.type:
+    if (ordered := table.categorical(name)).type != column.type:
         periods = getattr(table.data[name].type, "extension_name", "") == "pandas.period"
         places = table.data[name].combine_chunks().storage if periods else ordered.indices
         return Times(types.to_numpy(places).astype(np.int64), periods)
@@ -82,10 +83,19 @@ def times(table: Table, name: str, episode: str | None) -> Times:
     return Times(found, True)
 
 
+@once
 def durations(table: Table, name: str) -> pa.Array:
-    """Return text such as "2 days 01:00:00" as durations."""
+    """Return text such as "2 days 01:00:00", "PT9S" or "1:30 PM" as durations."""
     cells = table.column(name)
-    spans = pa.array(pd.to_timedelta(cells.to_pandas(), errors="coerce").dt.as_unit("ns"))
+    text = cells.to_pandas().str.replace(
+        r"^(\d+:\d\d)(?=\s*([AP]M)?$)", r"\1:00", case=False, regex=True
+    )
+    half = text.str.extract(r"(?i)([AP])M$", expand=False).str.upper()
+    found = pd.to_timedelta(text.str.replace(r"(?i)\s*[AP]M$", "", regex=True), errors="coerce")
+    noon = pd.Timedelta(hours=12)
+    spans = pa.array(
+        found.where(half.isna(), found % noon + noon * (half == "P").astype(int)).dt.as_unit("ns")
+    )
     odd = types.is_missing(spans) & ~numerals.among(cells, (*numerals.NO_NUMBER, "nat"))
     table.refuse(name, odd, "Expected a duration, as in the other rows.")
     return spans

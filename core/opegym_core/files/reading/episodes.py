@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -15,7 +16,8 @@ from opegym_core.files.reading.declarations import FLAGS
 from opegym_core.files.reading.table import Table, once
 
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
-_UNSEEN_RESETS = 3  # For each that shows, as where an episode often ends where the next begins.
+# A few jumps may share a divisor by chance, so they explain at most three resets each that do not show.
+_MANY_RESETS, _UNSEEN_RESETS = 10, 3
 
 
 @dataclass(frozen=True)
@@ -238,18 +240,36 @@ def _elapsed(starts: BoolArray) -> IntArray:
     return np.asarray(rows - np.maximum.accumulate(np.where(starts, rows, 0)))
 
 
-def limit_of_resets(observation: Array, jumps: BoolArray, ended: BoolArray) -> int | None:
-    """Return the time limit that explains why the observations jump, if one does.
+class Resets(NamedTuple):
+    """The time `limit` that explains why observations jump, if one does, and the rows `past` it."""
+
+    limit: int | None
+    past: BoolArray
+
+
+def find_resets(
+    observation: Array, jumps: BoolArray, ended: BoolArray, horizon: int | None
+) -> Resets:
+    """Return the time limit of rows that only flags split, whose own last rows may have been dropped.
 
     A reset need not jump, but must lead to an observation with which some episode is seen to start.
+    Such a table may keep a last row if it ended the episode, and so hold those that did alone.
     """
     starts = np.append(True, ended[:-1])
     elapsed, seen = _elapsed(starts), jumps & ~starts
-    limit = int(np.gcd.reduce(elapsed[seen], initial=0))
+    limit, nowhere = int(np.gcd.reduce(elapsed[seen], initial=0)), np.zeros_like(ended)
     if limit < 2:
-        return None
-    unseen = (elapsed % limit == 0) & ~seen & ~starts
-    cut = seen.sum() + (not ended[-1] and (elapsed[-1] + 1) % limit == 0)
+        return Resets(None if limit else horizon, nowhere)
+    limit = horizon if horizon and limit % horizon == 0 else limit
     keys = row_keys(observation.reshape(len(ended), -1))
-    are_starts = np.isin(keys[unseen], keys[starts | seen]).all()
-    return limit if cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut and are_starts else None
+    unseen = (elapsed % limit == 0) & ~seen & ~starts
+    past = unseen & ~np.isin(keys, keys[starts | seen])
+    cut = seen.sum() + (not ended[-1] and (elapsed[-1] + 1) % limit == 0)
+    is_clear = (
+        limit == horizon
+        or cut >= _MANY_RESETS
+        or (cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut)
+    )
+    # Beside such rows, an ending at a start could be either.
+    is_clear &= not past.any() or np.array_equal(past, unseen & ended)
+    return Resets(limit, past) if is_clear else Resets(None, nowhere)

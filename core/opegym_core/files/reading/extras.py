@@ -32,18 +32,42 @@ def _unused(table: Table, place: int, actions: Space) -> pa.Array:
 
 
 def role_columns(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
-    """Return the user's own columns for the step and the mask, which a target may read."""
-    kept, names = {}, table.data.column_names
-    if plan.stored and storage.ROLE_COLUMNS in names:
-        saved = table.fields(storage.ROLE_COLUMNS).data
-        kept = dict(zip(saved.column_names, saved.columns, strict=True))
+    """Return the user's own columns that a rule may read, where the log holds them otherwise."""
+    kept, names = storage.role_columns(table.data), table.data.column_names
     for role in ("step", "action_mask"):
         for name in plan.roles.get(role, ()):
             if not (plan.stored and name == role):
                 kept[f"{role}/{name}"] = _unused(
                     table, names.index(name), plan.encoding.spaces["action"]
                 )
+    observed = plan.roles.get("observation", []) if "observation" in plan.encoding.inferred else []
+    for place, name in enumerate(names):
+        column = table.data.column(place)
+        if name in observed and _is_converted(table, plan, name):
+            kept.setdefault(f"given/{name}", table.column(name))
+        if (
+            _has_a_type_of_its_own(column.type)
+            and (name in observed or name not in plan.used)
+            and not name.startswith(storage.ROLE_COLUMNS)
+        ):
+            kept[f"given/{name}"] = types.as_pandas_had_it(column)
     return pa.table(kept).take(order) if kept else None
+
+
+def _is_converted(table: Table, plan: Plan, name: str) -> bool:
+    """Return whether the log has other dates, times or text for an observed column than the table had."""
+    given, held = table.column(name), plan.encoding.cells(table, "observation", name)
+    if types.is_text(given):
+        return not types.is_number(held) and not types.is_list(held) and not held.equals(given)
+    return bool(
+        getattr(given.type, "tz", None)
+        or pa.types.is_date(given.type)
+        or pa.types.is_time(given.type)
+    )
+
+
+def _has_a_type_of_its_own(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or getattr(kind, "extension_name", "").startswith("pandas.")
 
 
 def others(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
@@ -51,7 +75,7 @@ def others(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
     kept: dict[str, Any] = {}
     names = table.data.column_names
     for place, name in enumerate(names):
-        if name not in plan.used and name not in storage.RESERVED:
+        if name not in plan.used and name.partition("/")[0] not in storage.RESERVED:
             if name == "reward" and plan.stored and plan.stored.outcome not in names:
                 name = plan.stored.outcome  # Another column has taken the place of these rewards.
             while name in ROLES or name in kept:  # Two unused columns may share a name.

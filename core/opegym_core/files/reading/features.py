@@ -219,7 +219,7 @@ def joined_labels(one: Finite, other: Finite) -> Finite:
         [str(x).lower() for x in space.labels] if as_text and not _is_text(space) else space.labels
         for space in (one, other)
     ]
-    union = list(dict.fromkeys(itertools.chain(*sets)))
+    union = list(dict.fromkeys(itertools.chain(*sorted(sets, key=len, reverse=True))))
     are_sorted = all(list(space.labels) == sorted(space.labels) for space in (one, other))
     return Finite(sorted(union) if are_sorted else union)
 

@@ -215,7 +215,7 @@ def _words(table: Table, name: str, role: Role, spellings: pa.Array, scattered: 
     may_be_times = (
         role == "feature" and len(spellings) > _FEW_LABELS and (table.untyped or scattered)
     )
-    if may_be_times and are_mostly(dates.DURATION):
+    if may_be_times and are_mostly(f"{dates.DURATION}|{dates.CLOCK}"):
         return dates.durations(table, name)
     if may_be_times and are_mostly(DATE):
         return moments(table, name)

@@ -36,6 +36,8 @@ class Plan:
     is_ordered = True
     #: Whether a saved log's range of rewards holds for the column that is now its outcome.
     keeps_range = True
+    #: The rows at a time limit, if other episodes lack theirs. The table must be read without them.
+    surplus: BoolArray | None = None
 
     def __init__(self, first: Table, declared: Declarations, is_whole: bool = True) -> None:
         self.declared, self.stored = declared, storage.stored_info(first.data.schema)
@@ -82,10 +84,15 @@ class Plan:
         if is_numbered or rules.are_single_rows or "next_observation" not in self.roles:
             return rules
         now, later, known = self.encoding.observations(first)
-        resets = episodes.limit_of_resets(
-            now, encoding.jumps(now, later, known), rules.ended(first)
-        )
-        return dataclasses.replace(rules, limit=resets or limit)
+        jumps = encoding.jumps(now, later, known)
+        limit, past = episodes.find_resets(now, jumps, rules.ended(first), limit)
+        if limit and self.horizon and limit < self.horizon:
+            raise OpegymError(
+                f"A time limit ends episodes after {limit} rows, so the table does not show all of "
+                f"the horizon's {self.horizon} steps. Give horizon={limit} for the value of that many."
+            )
+        self.surplus = past if is_whole and past.any() else None
+        return dataclasses.replace(rules, limit=None if past.any() else limit)
 
     @property
     def is_told(self) -> bool:

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from opegym_core.data.log import Log, with_notes
 from opegym_core.files import folders, storage
 from opegym_core.files.reading.assembly import checked_logs
@@ -36,6 +38,13 @@ def read(source: object, **keywords: Any) -> Log:
     table = open_table(source, declared.header, TextFormat(declared.encoding, declared.decimal))
     table.notes += notes
     plan = Plan(table, declared)
+    if plan.surplus is not None:
+        table = table.some(table.data.column_names, np.flatnonzero(~plan.surplus))
+        table.notes.append(
+            f"{plan.surplus.sum():,} rows at the time limit are left out, since the table has them "
+            "only for episodes that ended there."
+        )
+        plan = Plan(table, declared)
     survey([table], plan)
     (log,) = checked_logs([table], plan)
     return log

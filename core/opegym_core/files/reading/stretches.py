@@ -210,7 +210,9 @@ def _stretch(folder: Path, files: Mapping[Path, _Footer], notes: Sequence[str]) 
             )
     try:
         blank = Table(
-            join_tables([x.empty_table() for x in headers]), notes=list(notes), absent=absent
+            join_tables([pa.Table.from_batches([], x) for x in headers]),
+            notes=list(notes),
+            absent=absent,
         )
     except (pa.ArrowException, KeyError) as error:
         raise OpegymError(f"The files in {folder} do not have the same columns: {error}") from error

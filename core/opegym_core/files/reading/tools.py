@@ -111,7 +111,9 @@ def _from_arrays(source: Mapping[str, Any]) -> Adapted:
     arrays = {name: x for name, x in source.items() if name.partition("/")[0] != "metadata"}
     if isinstance(arrays.get("infos"), Mapping):
         arrays |= {f"infos/{name}": x for name, x in arrays.pop("infos").items()}
-    if np.any(logarithms := arrays.get("infos/action_log_probs", 0)):  # All zeros say nothing.
+    if np.any(
+        logarithms := np.asarray(arrays.get("infos/action_log_probs", 0))
+    ):  # All zeros say nothing.
         arrays.setdefault("propensity", np.exp(logarithms, dtype=float))
     arrays = {name: x for name, x in arrays.items() if isinstance(x, Mapping) or np.ndim(x)}
     return Adapted(

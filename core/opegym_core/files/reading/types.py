@@ -59,6 +59,18 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.cast(_WIDER.get(kind, kind), safe=False)
 
 
+def as_pandas_had_it(column: pa.ChunkedArray) -> pa.Array:
+    """Return categories, periods or intervals as such, in a type that Parquet can store."""
+    whole = column.combine_chunks()
+    if not pa.types.is_dictionary(whole.type):
+        return whole
+    if isinstance(whole.dictionary, pa.ExtensionArray):
+        return whole.dictionary.take(whole.indices)
+    return pa.DictionaryArray.from_arrays(
+        whole.indices.cast(pa.int32()), plain(whole.dictionary), ordered=whole.type.ordered
+    )
+
+
 def _unwrapped(column: pa.ExtensionArray) -> pa.Array:
     name = column.type.extension_name
     if name.startswith("pandas."):
