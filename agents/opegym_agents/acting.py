@@ -4,31 +4,31 @@ from typing import Any
 
 import numpy as np
 
+from opegym_agents.resolve import Agent
 from opegym_core.arrays import Array, Categorical, FloatArray, IntArray, draw_each
 from opegym_core.data import spaces
 from opegym_core.data.log import LogInfo
-from opegym_core.errors import OpegymError
-from opegym_core.policies.base import BasePolicy, Policy, Situations
+from opegym_core.policies.base import Policy, Situations
 from opegym_core.policies.frames import newest_frame
 from opegym_core.policies.tables import ConstantPolicy, StatePolicy, TablePolicy
 from opegym_envs.describe import core_space
+from opegym_envs.states import Insider
 from opegym_envs.tabular import TabularEnv
 
 
 class Actor:
-    """A policy acting in batches. `simulator` is needed only by one that sees hidden state."""
+    """A policy acting in batches. `simulator` is needed only by a table over hidden states."""
 
-    def __init__(self, policy: BasePolicy | StatePolicy, info: LogInfo, simulator: object) -> None:
-        self.policy, self._actions = policy, info.action_space
-        self._observations = info.observation_space
+    def __init__(self, agent: Agent, info: LogInfo, simulator: TabularEnv | None) -> None:
+        self._is_insider, self._actions = isinstance(agent, Insider), info.action_space
+        self.policy = policy = agent.policy if isinstance(agent, Insider) else agent
+        self._observations = (
+            agent.view.space if isinstance(agent, Insider) else info.observation_space
+        )
         self.obeys_masks: bool = getattr(policy, "obeys_masks", False)
         self._table: FloatArray | None = None
         if isinstance(policy, StatePolicy):
-            if not isinstance(simulator, TabularEnv):
-                raise OpegymError(
-                    "A policy that sees the hidden state needs one of our tabular environments, "
-                    "without wrappers that change it."
-                )
+            assert simulator is not None
             model, self._simulator = simulator.model, simulator
             self._stacked = core_space(simulator.observation_space) != self._observations
             self._table = policy.table(model.states, model.observations, model.actions).copy()
@@ -55,7 +55,7 @@ class Actor:
         mask: Array | None = None,
     ) -> tuple[Any, FloatArray, Array]:
         """Return a batch of actions, their propensities and the next memory."""
-        policy = self.policy
+        policy, observation = self.policy, state if self._is_insider else observation
         if self._sampler is not None and self._table is not None:
             rows = self._table_rows(observation, step, state)
             index = self._sampler.draw(rows, rng)
@@ -82,7 +82,8 @@ class Actor:
         """Return the action and its propensity in a lone episode, whose memory the actor keeps."""
         if step == 0:
             self._memory = self.initial_memory(1)
-        batch, steps = self._observations.stack([observation]), np.array([step])
+        batch = None if self._is_insider else self._observations.stack([observation])
+        steps = np.array([step])
         action, propensity, self._memory = self.act(batch, steps, self._memory, rng, state, mask)
         return self._actions.unstack(action)[0], float(propensity[0])
 

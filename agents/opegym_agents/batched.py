@@ -33,6 +33,7 @@ def _batch(env: SimulatedEnv, actor: Actor, count: int, run: Run) -> Log:
     memory, running = actor.initial_memory(count), np.arange(count)
     lengths, terminated = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
     truncated, final = np.zeros(count, dtype=bool), np.empty_like(observation)
+    keep_state = run.keep_state and hasattr(env, "hidden_space")
     steps: list[dict[str, Array]] = []
     present: list[Array] = []
     while len(running):
@@ -41,20 +42,21 @@ def _batch(env: SimulatedEnv, actor: Actor, count: int, run: Run) -> Log:
         action, propensity, memory = actor.act(observation, step, memory, rng, state)
         outcome = env.step_many(state, step, action, rng)
         row = {"observation": observation, "action": action, "reward": outcome.reward}
-        hidden = {"hidden_state": state} if run.keep_state else {}
+        hidden = {"hidden_state": state} if keep_state else {}
         steps.append(row | {"propensity": propensity} | hidden)
         present.append(running)
         state, observation = outcome.state, outcome.observation
         cut = len(steps) == info.horizon != env.horizon  # By a TimeLimit wrapper.
-        ended = outcome.terminated | cut
+        stopped = np.broadcast_to(outcome.truncated | cut, len(running))
+        ended = outcome.terminated | stopped
         if ended.any():
             done, going = running[ended], ~ended
             lengths[done], final[done] = len(steps), observation[ended]
-            terminated[done], truncated[done] = outcome.terminated[ended], cut
+            terminated[done], truncated[done] = outcome.terminated[ended], stopped[ended]
             running, state, observation, memory = (
                 a[going] for a in (running, state, observation, memory)
             )
-        endless = len(steps) >= limits.HORIZON or len(steps) * len(running) > limits.TABLE_ENTRIES
+        endless = len(steps) >= run.longest or len(steps) * len(running) > limits.TABLE_ENTRIES
         if info.horizon is None and endless:
             raise OpegymError(f"Episodes still run after {len(steps):,} steps. Give a horizon.")
 

@@ -12,9 +12,10 @@ from opegym_agents.acting import Actor
 from opegym_agents.batched import collect_batched
 from opegym_agents.learners.history import History, InTurn
 from opegym_agents.learners.tabular import LEARNERS, TabularLearner
-from opegym_agents.resolve import resolve_in
+from opegym_agents.resolve import Agent, plain_tables, resolve_in
 from opegym_agents.run import Run
 from opegym_agents.stepping import collect_stepwise, collect_vectorised
+from opegym_core import limits
 from opegym_core.arrays import generator
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo, concatenate, with_notes
@@ -22,15 +23,16 @@ from opegym_core.errors import OpegymError, flag, whole_number
 from opegym_core.policies.base import Learner
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs import describe
-from opegym_envs.describe import AnyEnv, beneath_stack
+from opegym_envs.describe import AnyEnv
 from opegym_envs.masks import has_mask_method, warn_of_no_masks
+from opegym_envs.states import Insider, StateView, own_state, whole_observation
 from opegym_envs.tabular import TabularEnv
 
 _BY_STEP = (
     "The list of tables was read as one table for each step, not as policies that take turns."
 )
 # How many times collecting holds the log at its peak.
-_COPIES_BATCHED, _COPIES_IN_TURNS, _COPIES_RECORDED = 2, 3, 6
+_COPIES_BATCHED, _COPIES_IN_TURNS, COPIES_RECORDED = 2, 3, 6
 
 
 def collect(
@@ -40,6 +42,7 @@ def collect(
     *,
     seed: int | np.random.Generator | None = None,
     oracle: bool = False,
+    propensities: bool | None = None,
 ) -> Log:
     """Return the log of an agent's run of so many whole episodes.
 
@@ -57,6 +60,8 @@ def collect(
     oracle : bool, default False
         If the agent acts on something hidden, the log is by default what an onlooker would have,
         with no hidden part and no propensities. True adds both.
+    propensities : bool, optional
+        Whether the log has the agent's true propensities, whatever it acts on and whatever `oracle` is.
 
     Returns
     -------
@@ -77,6 +82,20 @@ def collect(
     True
     """
     episodes, oracle = whole_number("episodes", episodes), flag("oracle", oracle)
+    kept = None if propensities is None else flag("propensities", propensities)
+    log = _collected(env, agent, episodes, seed, oracle, oracle or bool(kept))
+    return dataclasses.replace(log, propensity=None) if kept is False else log
+
+
+def _collected(
+    env: AnyEnv,
+    agent: object,
+    episodes: int,
+    seed: int | np.random.Generator | None,
+    oracle: bool,
+    tells: bool,
+) -> Log:
+    """Return the log. An agent that acts on something hidden `tells` its propensities or not."""
     rng = generator(seed)
     info = describe.log_info(env, seed if isinstance(seed, int) else None)
     named = getattr(describe.innermost(env), "policies", {})
@@ -89,12 +108,12 @@ def collect(
         sizes = map(spaces.size, (info.observation_space, info.action_space))
         if not len(agent) or agent.best.shape[1:] != (info.horizon, *sizes):
             raise OpegymError("These policies come from an environment of another size or horizon.")
-        return _with_turns(_acting(env, InTurn(agent), episodes, run, oracle), len(agent))
+        return _with_turns(_acting(env, InTurn(agent), episodes, run, tells), len(agent))
     if not _is_list_of_policies(agent, info):
-        log = _acting(env, agent, episodes, run, oracle)
+        log = _acting(env, agent, episodes, run, tells)
         return with_notes(log, _BY_STEP) if _is_list_of_tables(agent, info) else log
     turns = [np.arange(first, episodes, len(agent)) for first in range(min(len(agent), episodes))]
-    logs = [_acting(env, agent[i], len(turn), run, oracle) for i, turn in enumerate(turns)]
+    logs = [_acting(env, agent[i], len(turn), run, tells) for i, turn in enumerate(turns)]
     if len({log.info.observation_space for log in logs}) > 1:
         raise OpegymError("Policies that take turns must leave the same features in the log.")
     joined = concatenate(logs)
@@ -110,12 +129,13 @@ def _new_run(
     in_turns = isinstance(agent, History) or _is_list_of_policies(agent, info)
     compiled = _compiled_simulator(env, agent) is not None
     if simulator is None or (learns and not compiled):
-        copies = _COPIES_RECORDED
+        copies = COPIES_RECORDED
     else:
         copies = _COPIES_IN_TURNS if in_turns else _COPIES_BATCHED
-    inner = _with_visible_state(env)
-    keep_state = oracle and isinstance(inner, TabularEnv) and inner.model.emissions is not None
-    run = Run(info, rng, keep_state, episodes, copies, alike=not (learns or in_turns))
+    tables = plain_tables(env)
+    keep_state = oracle and (tables is None or tables.model.emissions is not None)
+    alike = not (learns or in_turns)
+    run = Run(info, rng, keep_state, episodes, copies, alike, limits.HORIZON)
     # The compiled loop allocates episodes of full length.
     full = compiled or (isinstance(simulator, TabularEnv) and not simulator.model.terminal.any())
     run.check_size(episodes * ((info.horizon or 1) if full else 1))
@@ -157,12 +177,6 @@ def _with_turns(log: Log, policies: int) -> Log:
     return dataclasses.replace(log, policy_version=log.episode % policies)
 
 
-def _with_visible_state(env: AnyEnv) -> object:
-    """Return the innermost environment, if the agent's observations are its own or a stack of them."""
-    unstacked, _ = beneath_stack(env)
-    return None if describe.changing_wrappers(unstacked) else describe.innermost(env)
-
-
 def _learning(env: AnyEnv, learner: Learner, episodes: int, run: Run) -> Log:
     if isinstance(env, VectorEnv):
         raise OpegymError("A learner runs one episode after another: pass a single environment.")
@@ -173,38 +187,51 @@ def _learning(env: AnyEnv, learner: Learner, episodes: int, run: Run) -> Log:
     return collect_stepwise(env, learner, episodes, run)
 
 
-def _acting(env: AnyEnv, agent: object, episodes: int, run: Run, oracle: bool) -> Log:
+def _acting(env: AnyEnv, agent: object, episodes: int, run: Run, tells: bool) -> Log:
     policy = resolve_in(env, agent)
-    actor = Actor(policy, run.info, _with_visible_state(env))
+    log = run_policy(env, policy, episodes, run)
+    if (visible := getattr(policy, "visible", None)) is not None:
+        log = _first_features(log, visible, run.keep_state)
+    if not tells and (visible is not None or isinstance(policy, StatePolicy | Insider)):
+        log = dataclasses.replace(log, propensity=None)
+    return log
+
+
+def run_policy(env: AnyEnv, policy: Agent, episodes: int, run: Run) -> Log:
+    """Return the log of a fixed policy with its propensities, by the fastest way that is exact."""
+    actor = Actor(policy, run.info, plain_tables(env))
     obeys_masks = actor.obeys_masks
     simulator = None if obeys_masks and has_mask_method(env) else describe.batch_simulator(env)
     if simulator is not None:
         log = collect_batched(simulator, actor, episodes, run)
     elif not isinstance(env, VectorEnv):
-        log = collect_stepwise(env, actor, episodes, run)
-    elif run.keep_state or isinstance(policy, StatePolicy) or obeys_masks:
+        log = collect_stepwise(env, actor, episodes, run, _view(env, policy, run))
+    elif obeys_masks:
         raise OpegymError(
-            "Hidden states and action masks cannot be read through this vector environment. "
-            "Pass a single environment."
+            "Action masks cannot be read through this vector environment. Pass a single environment."
         )
     else:
-        log = collect_vectorised(env, actor, episodes, run)
-
+        log = collect_vectorised(env, actor, episodes, run, _view(env, policy, run))
     if obeys_masks and log.action_mask is None:
         warn_of_no_masks()
-    if (visible := getattr(policy, "visible", None)) is not None:
-        log = _first_features(log, visible)
-    if not oracle and (visible is not None or isinstance(policy, StatePolicy)):
-        log = dataclasses.replace(log, propensity=None, hidden_state=None)
     return log
 
 
-def _first_features(log: Log, visible: int) -> Log:
+def _view(env: AnyEnv, policy: Agent, run: Run) -> StateView | None:
+    """Return the hidden state that the policy acts on, or else the one that the log is to keep."""
+    if isinstance(policy, Insider):
+        return policy.view
+    if isinstance(policy, StatePolicy):
+        return own_state(env)
+    return whole_observation(env) or own_state(env) if run.keep_state else None
+
+
+def _first_features(log: Log, visible: int, keep_state: bool) -> Log:
     """Return the log with the first features as its observation, and the others as hidden state."""
     return dataclasses.replace(
         log,
         info=dataclasses.replace(log.info, observation_space=spaces.Box((visible,))),
         observation=log.observation[:, :visible].copy(),
         final_observation=log.final_observation[:, :visible].copy(),
-        hidden_state=log.observation[:, visible:].copy(),
+        hidden_state=log.observation[:, visible:].copy() if keep_state else None,
     )

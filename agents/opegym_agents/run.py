@@ -5,6 +5,7 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Box, Product, Space
+from opegym_core.errors import OpegymError
 
 _INSTEAD = (
     "Collect fewer episodes at a time and save each log in one folder for scan_log, or give "
@@ -19,7 +20,8 @@ class Run:
     """The log's `info`, the `rng`, whether to `keep_state`, and a count of the steps so far.
 
     It refuses as soon as the log is sure to be too large. Collecting holds the log `copies` times
-    at its peak. If episodes are `alike`, the first ones show how long the others will be.
+    at its peak. If episodes are `alike`, the first ones show how long the others will be. One
+    that reaches `longest` steps counts as endless.
     """
 
     def __init__(
@@ -30,8 +32,9 @@ class Run:
         episodes: int,
         copies: int,
         alike: bool,
+        longest: int,
     ) -> None:
-        self.info, self.rng, self.keep_state = info, rng, keep_state
+        self.info, self.rng, self.keep_state, self.longest = info, rng, keep_state, longest
         observation, action = _row_bytes(info.observation_space), _row_bytes(info.action_space)
         self._step_bytes = copies * (observation + action + _STEP_BYTES + 8 * keep_state)
         self._fixed_bytes = copies * episodes * (observation + _EPISODE_BYTES)
@@ -50,6 +53,13 @@ class Run:
         """Count steps that are about to be taken."""
         self._steps += steps
         self.check_size(self._steps)
+
+    def endless(self) -> OpegymError:
+        """Return the error for an episode that does not end."""
+        return OpegymError(
+            f"An episode is still running after {self.longest:,} steps. "
+            "Give the environment a time limit: gym.make(id, max_episode_steps=...)."
+        )
 
     def check_size(self, steps: int) -> None:
         """Raise if a log of so many steps is too large."""

@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from opegym_agents.acting import Actor
 from opegym_agents.run import Run
-from opegym_core import limits
+from opegym_core.arrays import Array
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_core.policies.base import Learner
@@ -17,11 +17,7 @@ from opegym_envs.autoreset import AutoresetMode
 from opegym_envs.masks import MaskReader
 from opegym_envs.recording.tape import copier
 from opegym_envs.recording.wrappers import RecordTrajectories, RecordVectorTrajectories
-
-ENDLESS = (
-    f"An episode is still running after {limits.HORIZON:,} steps. "
-    "Give the environment a time limit: gym.make(id, max_episode_steps=...)."
-)
+from opegym_envs.states import StateView
 
 
 def environment_seed(rng: np.random.Generator) -> int:
@@ -30,7 +26,11 @@ def environment_seed(rng: np.random.Generator) -> int:
 
 
 def collect_stepwise(
-    env: gym.Env[Any, Any], agent: Actor | Learner, episodes: int, run: Run
+    env: gym.Env[Any, Any],
+    agent: Actor | Learner,
+    episodes: int,
+    run: Run,
+    view: StateView | None = None,
 ) -> Log:
     """Return a log of one environment, run one episode after another.
 
@@ -41,7 +41,7 @@ def collect_stepwise(
     for episode in range(episodes):
         run.begin(1)
         following, details = recorder.reset(seed=None if episode else environment_seed(run.rng))
-        for step in range(limits.HORIZON):
+        for step in range(run.longest):
             run.spend(1)
             if isinstance(agent, Learner):
                 observation = keep(following)
@@ -49,8 +49,9 @@ def collect_stepwise(
                 recorder.set_propensity(propensity, policy_version=agent.version)
             else:
                 mask = masks.allowed(details) if agent.obeys_masks else None
-                state = getattr(env.unwrapped, "state", None)
-                states += [state] * run.keep_state
+                state = view and view.read()
+                if view and run.keep_state:
+                    states.append(view.space.encode(state))
                 action, propensity = agent.act_once(following, step, run.rng, state, mask)
                 recorder.set_propensity(propensity, action_mask=mask)
             following, reward, terminated, truncated, details = recorder.step(action)
@@ -59,26 +60,28 @@ def collect_stepwise(
             if terminated or truncated:
                 break
         else:
-            raise OpegymError(ENDLESS)
-    log = _seeded(recorder.log, run)
-    if states and log.steps != len(states):
-        raise OpegymError(f"oracle=True needs every episode. {' '.join(log.info.notes)}")
-    return dataclasses.replace(log, hidden_state=np.array(states) if states else None)
+            raise run.endless()
+    return _completed(recorder.log, run, np.concatenate(states) if states else None)
 
 
 def collect_vectorised(
-    envs: VectorEnv[Any, Any, Any], actor: Actor, episodes: int, run: Run
+    envs: VectorEnv[Any, Any, Any], actor: Actor, episodes: int, run: Run, view: StateView | None
 ) -> Log:
     """Return the first episodes to begin. The first to end would be biased towards short ones."""
     recorder, count = RecordVectorTrajectories(envs), envs.num_envs
     observation, _ = recorder.reset(seed=environment_seed(run.rng))
     memory, step = actor.initial_memory(count), np.zeros(count, dtype=np.int64)
-    wanted, begun = np.arange(count) < episodes, count
+    episode, begun, states, owners = np.arange(count), count, [], []
+    wanted = episode < episodes
     waiting = np.zeros(count, dtype=bool)
     run.begin(count)
     while wanted.any() or begun < episodes:
         run.spend(count)
-        action, propensity, memory = actor.act(observation, step, memory, run.rng)
+        state = view and view.read()
+        if view and run.keep_state:
+            states.append(view.space.encode(state)[wanted])
+            owners.append(episode[wanted])
+        action, propensity, memory = actor.act(observation, step, memory, run.rng, state)
         recorder.set_propensity(propensity)
         observation, _, terminated, truncated, _ = recorder.step(action)
         ended = terminated | truncated
@@ -89,14 +92,19 @@ def collect_vectorised(
         step = np.where(ended | fresh, 0, step + 1)
         memory[fresh] = actor.initial_memory(int(fresh.sum()))
         wanted &= ~ended
-        wanted[fresh] = begun + np.arange(fresh.sum()) < episodes
+        episode[fresh] = begun + np.arange(fresh.sum())
+        wanted[fresh] = episode[fresh] < episodes
         begun += int(fresh.sum())
         run.begin(int(fresh.sum()))
-        if step.max() >= limits.HORIZON:
-            raise OpegymError(ENDLESS)
-    return _seeded(recorder.log[:episodes], run)
+        if step.max() >= run.longest:
+            raise run.endless()
+    rows = np.concatenate(states)[np.concatenate(owners).argsort(kind="stable")] if states else None
+    return _completed(recorder.log[:episodes], run, rows)
 
 
-def _seeded(log: Log, run: Run) -> Log:
-    """Return the log with the run's seed, which the recorder was never told."""
-    return dataclasses.replace(log, info=dataclasses.replace(log.info, seed=run.info.seed))
+def _completed(log: Log, run: Run, states: Array | None) -> Log:
+    """Return the log with the run's seed and any hidden states, which the recorder was never told."""
+    if states is not None and log.steps != len(states):
+        raise OpegymError(f"oracle=True needs every episode. {' '.join(log.info.notes)}")
+    info = dataclasses.replace(log.info, seed=run.info.seed)
+    return dataclasses.replace(log, info=info, hidden_state=states)

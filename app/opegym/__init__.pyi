@@ -45,6 +45,9 @@ from opegym_core.policies.learned.base import LearnedPolicy as LearnedPolicy
 from opegym_core.policies.tables import StatePolicy as StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories as RecordTrajectories
 from opegym_envs.recording.wrappers import RecordVectorTrajectories as RecordVectorTrajectories
+from opegym_envs.wrappers.delay import DelayAction as DelayAction
+from opegym_envs.wrappers.drift import DriftParameters as DriftParameters
+from opegym_envs.wrappers.hiding import HideState as HideState
 from opegym_evaluators.bandits.learner import OFUL as OFUL
 from opegym_evaluators.bandits.running import BanditRun as BanditRun
 from opegym_evaluators.data import Batch as Batch

@@ -7,14 +7,17 @@ from opegym.logs import read_log as read_log
 from opegym.targets import named_policy as named_policy
 from opegym.targets import target_policy as target_policy
 from opegym_agents.resolve import resolve_in
+from opegym_agents.simulating import simulated_value
 from opegym_core import limits
+from opegym_core.arrays import generator
 from opegym_core.data.log import Log
-from opegym_core.errors import OpegymError, number
+from opegym_core.errors import OpegymError, number, whole_number
 from opegym_core.files.shards import ShardedLog
 from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import as_table
 from opegym_envs import describe
-from opegym_envs.truth import policy_value
+from opegym_envs.base import NoTablesError
+from opegym_envs.truth import Value, policy_value
 from opegym_evaluators import evaluation
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.data.labelling import labelled
@@ -31,23 +34,33 @@ from opegym_evaluators.results import Estimate
 AnyLog = TypeVar("AnyLog", bound=Log | ShardedLog)
 
 
-def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> float:
-    """Return a policy's expected discounted return, computed from the environment's own model.
+def true_value(
+    env: describe.AnyEnv,
+    policy: object,
+    *,
+    gamma: float = 1.0,
+    episodes: int = 3000,
+    seed: int | None = 0,
+) -> Value:
+    """Return a policy's expected discounted return, from the environment's tables or by running it.
 
     Parameters
     ----------
-    env : gymnasium.Env
-        One of opegym's environments, or FrozenLake, CliffWalking or Taxi.
+    env : gymnasium.Env or gymnasium.vector.VectorEnv
+        Any environment. If it has no tables, it may be reset and stepped.
     policy : policy
         A policy as for `evaluate`, or a `StatePolicy`.
     gamma : float, default 1.0
         The discount, from 0 to 1.
+    episodes : int, default 3000
+        How many episodes to simulate, if there are no tables.
+    seed : int or None, default 0
+        The seed of the simulation.
 
     Returns
     -------
     float
-        The value. It is exact for tabular environments. For the bandit it is the mean over a
-        million fixed contexts.
+        The value, had nobody dropped out. Its attribute `standard_error` is 0 if it is exact.
 
     Examples
     --------
@@ -56,8 +69,16 @@ def true_value(env: describe.AnyEnv, policy: object, *, gamma: float = 1.0) -> f
     >>> fix_if_hot = [[1, 0], [0, 1]]
     >>> round(opegym.true_value(gym.make("Maintenance-POMDP-v0"), fix_if_hot), 2)
     -13.08
+    >>> value = opegym.true_value(gym.make("CartPole-v1"), "uniform")
+    >>> round(value), round(value.standard_error, 1)
+    (22, 0.2)
     """
-    return policy_value(env, resolve_in(env, policy), number("gamma", gamma, 0, 1))
+    gamma, episodes = number("gamma", gamma, 0, 1), whole_number("episodes", episodes, 2)
+    rng = generator(seed)
+    try:
+        return policy_value(env, resolve_in(env, policy), gamma)
+    except NoTablesError:
+        return simulated_value(env, policy, gamma, episodes, rng)
 
 
 def evaluate(

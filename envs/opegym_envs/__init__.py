@@ -1,4 +1,4 @@
-"""Gymnasium environments with exact values, and wrappers that record any agent."""
+"""Gymnasium environments with known values, and wrappers that make any one hard or record it."""
 
 import os
 
@@ -12,6 +12,9 @@ ENVIRONMENTS = {
     "Nonstationary-MDP-v0": "nonstationary:NonstationaryEnv",
     "Confounded-Bandit-v0": "bandit:ConfoundedBanditEnv",
     "Decoupled-POMDP-v0": "decoupled:DecoupledEnv",
+    "Maintenance-Sensors-v0": "sensors:SensorsEnv",
+    "Inventory-LeadTime-v0": "inventory:InventoryEnv",
+    "Treatment-Dropout-v0": "treatment:TreatmentEnv",
     "Tabular-v0": "tabular:TabularEnv",
 }
 

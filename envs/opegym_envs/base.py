@@ -16,6 +16,12 @@ from opegym_core.policies.tables import StatePolicy
 from opegym_envs.rendering import Scene
 
 NEEDS_RESET = "No episode is running: call reset() before step()."
+#: The key of `metadata` which says that an episode truncated before its horizon has dropped out.
+DROPS_OUT = "opegym_drops_out"
+
+
+class NoTablesError(OpegymError):
+    """A value cannot be computed, and must be simulated."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Outcome:
     reward: FloatArray
     terminated: BoolArray
     info: dict[str, Array]
+    truncated: BoolArray | bool = False
 
 
 class SimulatedEnv(gym.Env[Any, Any], ABC):
@@ -39,6 +46,12 @@ class SimulatedEnv(gym.Env[Any, Any], ABC):
     reward_range: tuple[float, float] | None
     #: What `step_many` and its caller hold at their peak for each running episode.
     bytes_an_episode = 200
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        env = super().__new__(cls)
+        env._given = arguments, keywords
+        return env
 
     def __init__(self, render_mode: str | None, unexpected: Mapping[str, object]) -> None:
         for keyword in unexpected:
@@ -48,6 +61,14 @@ class SimulatedEnv(gym.Env[Any, Any], ABC):
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise unknown("render mode", render_mode, self.metadata["render_modes"])
         self.render_mode = render_mode
+
+    def change(self, **changes: object) -> None:
+        """Become the environment with these other keywords, but keep the random stream."""
+        arguments, keywords = self._given
+        changed = type(self)(*arguments, **keywords | changes)
+        changed.spec, changed._np_random = self.spec, self.np_random
+        changed._np_random_seed = self._np_random_seed
+        self.__dict__ = changed.__dict__
 
     @abstractmethod
     def start_many(

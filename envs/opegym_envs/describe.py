@@ -17,8 +17,9 @@ from opegym_core.data.log import LogInfo
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.frames import FrameStack
 from opegym_envs.bandit import ConfoundedBanditEnv
-from opegym_envs.base import SimulatedEnv
+from opegym_envs.base import DROPS_OUT, SimulatedEnv
 from opegym_envs.clocks import clocks_of, least_limit
+from opegym_envs.features import FeatureEnv
 from opegym_envs.tabular import TabularEnv
 from opegym_envs.vector import SimulatedVectorEnv
 
@@ -39,7 +40,7 @@ def watchers() -> list[type]:
     return found if sb3 is None else [*found, sb3.Monitor]
 
 
-def _acts_as(env: Any, kinds: Iterable[Any]) -> bool:
+def acts_as(env: Any, kinds: Iterable[Any]) -> bool:
     """Return whether it is of one of these classes, and has not replaced their `step` or `reset`."""
     methods = [getattr(method, "__func__", None) for method in (env.step, env.reset)]
     return any(isinstance(env, kind) and methods == [kind.step, kind.reset] for kind in kinds)
@@ -82,7 +83,7 @@ def layers(env: AnyEnv) -> list[Any]:
 def changing_wrappers(env: AnyEnv) -> list[Any]:
     """Return the wrappers that may change what an agent sees or earns, but for those in `copies`."""
     harmless = [*_PASSIVE, *watchers()]
-    return [layer for layer in layers(env)[:-1] if not _acts_as(layer, harmless)]
+    return [layer for layer in layers(env)[:-1] if not acts_as(layer, harmless)]
 
 
 def copies(env: AnyEnv) -> Sequence[AnyEnv]:
@@ -104,8 +105,8 @@ def batch_simulator(env: AnyEnv) -> SimulatedEnv | None:
     """Return the environment's batched dynamics, if running them is the same as stepping it."""
     *outer, inner = layers(env)
     inner = inner.single if isinstance(inner, SimulatedVectorEnv) else inner
-    ours = _acts_as(inner, (TabularEnv, ConfoundedBanditEnv))
-    return inner if ours and all(_acts_as(layer, _PASSIVE) for layer in outer) else None
+    ours = acts_as(inner, (TabularEnv, ConfoundedBanditEnv, FeatureEnv))
+    return inner if ours and all(acts_as(layer, _PASSIVE) for layer in outer) else None
 
 
 def time_limit(env: AnyEnv) -> int | None:
@@ -132,7 +133,13 @@ def log_info(env: AnyEnv, seed: int | None = None) -> LogInfo:
         environment=inner.spec and inner.spec.id,
         environment_keywords=plain_keywords(inner.spec.kwargs) if inner.spec else None,
         seed=seed,
+        **censoring(inner.metadata),
     )
+
+
+def censoring(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `LogInfo` by which drop-outs are read as those of a user's table are."""
+    return {"from_table": True, "independent": True} if metadata.get(DROPS_OUT) else {}
 
 
 def shared_info(infos: Sequence[LogInfo]) -> LogInfo:
@@ -166,7 +173,7 @@ def named_policy(env: AnyEnv, name: str) -> object:
 def beneath_stack(env: AnyEnv) -> tuple[AnyEnv, FrameStack | None]:
     """Return the environment under a frame stack and that stack, if no other wrapper changes it."""
     changing = changing_wrappers(env)
-    if len(changing) != 1 or not _acts_as(wrapper := changing[0], [wrappers.FrameStackObservation]):
+    if len(changing) != 1 or not acts_as(wrapper := changing[0], [wrappers.FrameStackObservation]):
         return env, None
     frame = core_space(wrapper.env.observation_space)
     return wrapper.env, frame_stack(

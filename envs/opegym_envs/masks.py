@@ -11,6 +11,7 @@ from opegym_core.arrays import Array
 from opegym_core.data import spaces
 from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError
+from opegym_envs.base import NoTablesError
 
 
 class MaskReader:
@@ -41,10 +42,7 @@ def masks_by_state(env: Any, states: int) -> Array | None:
     if callable(getattr(env, "action_mask", None)):
         return np.array([env.action_mask(state) for state in range(states)], dtype=bool)
     if has_mask_method(env):
-        raise OpegymError(
-            "The policy obeys action masks, but this environment gives them only while it runs. "
-            "Estimate the value with collect(env, policy, episodes).returns().mean()."
-        )
+        raise NoTablesError("This environment gives its action masks only while it runs.")
     warn_of_no_masks()
     return None
 

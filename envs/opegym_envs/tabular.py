@@ -61,6 +61,7 @@ class TabularEnv(SimulatedEnv):
             gym.spaces.Discrete(axes[0]) if self._plain else gym.spaces.MultiDiscrete(list(axes))
         )
         self.action_space = gym.spaces.Discrete(model.actions)
+        self.hidden_space = spaces.grid(model.states)
         named = {"uniform": "uniform", **(policies or {})}
         self.policies = {name: self._named(policy) for name, policy in named.items()}
 
@@ -74,7 +75,8 @@ class TabularEnv(SimulatedEnv):
     def _named(self, given: object) -> Policy | StatePolicy:
         model = self.model
         if isinstance(given, StatePolicy):
-            given.table(model.states, model.observations, model.actions)
+            if given.is_table:
+                given.table(model.states, model.observations, model.actions)
             return given
         policy = as_policy(given, model.observation_space, spaces.grid(model.actions))
         assert isinstance(policy, Policy)

@@ -16,14 +16,27 @@ from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_core.policies.views import seen_through
 from opegym_envs import describe
 from opegym_envs.bandit import ConfoundedBanditEnv
+from opegym_envs.base import NoTablesError
 from opegym_envs.masks import masks_by_state
+from opegym_envs.states import Insider
 from opegym_envs.tabular import TabularEnv
 
 _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
 
 
-def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
-    """Return a `Policy`'s or `StatePolicy`'s expected discounted return."""
+class Value(float):
+    """A true value. `standard_error` is that of the simulation, or 0 if the value is exact."""
+
+    standard_error: float
+
+    def __new__(cls, value: float, standard_error: float = 0.0) -> "Value":
+        made = super().__new__(cls, value)
+        made.standard_error = float(standard_error)
+        return made
+
+
+def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> Value:
+    """Return a policy's expected discounted return, or raise `NoTablesError`."""
     if each := describe.copies(env):
         values = [policy_value(one, policy, gamma) for one in each]
         if not np.allclose(values, values[0]):
@@ -37,24 +50,24 @@ def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> float:
     if stack is not None and isinstance(policy, Policy):
         policy = seen_through(stack, policy)
     if changed := describe.changing_wrappers(env):
-        raise OpegymError(
-            f"The wrapper {type(changed[0]).__name__} may change the environment, so its tables no "
-            "longer give the value. Pass the environment without it."
-        )
+        raise NoTablesError(f"The wrapper {type(changed[0]).__name__} may change the environment.")
     inner = describe.innermost(env)
     if isinstance(inner, ConfoundedBanditEnv) and isinstance(policy, Policy):
         return _bandit_value(inner, policy)
     model = tables_of(env)
     model.horizon = horizon
-    assert isinstance(policy, Policy | StatePolicy)
     if isinstance(policy, StatePolicy):
-        return exact_value(model, policy, gamma)
-    if isinstance(inner, TabularEnv) and inner.observe_step:
+        return Value(exact_value(model, policy, gamma))
+    if isinstance(policy, Insider):
+        model.emissions, model.observation_space = None, policy.view.space
+        policy = policy.policy
+    elif isinstance(inner, TabularEnv) and inner.observe_step and isinstance(policy, Policy):
         policy = _WithStep(policy, inner)
+    assert isinstance(policy, Policy)
     masks = masks_by_state(inner, model.observations) if policy.obeys_masks else None
     actions = spaces.grid(model.actions)
     tables = TabulatedPolicy(policy, model.observation_space, actions, masks=masks)
-    return exact_value(model, tables, gamma)
+    return Value(exact_value(model, tables, gamma))
 
 
 def tables_of(env: describe.AnyEnv) -> TabularModel:
@@ -66,10 +79,7 @@ def tables_of(env: describe.AnyEnv) -> TabularModel:
         return model
     has_tables = hasattr(inner, "P") and hasattr(inner, "initial_state_distrib")
     if not has_tables or getattr(inner, "fickle_passenger", False):
-        raise OpegymError(
-            f"{type(inner).__name__} has no tables, so its values are not known exactly. "
-            "Estimate one with collect(env, policy, episodes).returns().mean()."
-        )
+        raise NoTablesError(f"{type(inner).__name__} has no tables.")
     states, actions = len(inner.P), len(inner.P[0])
     transitions, rewards = np.zeros((states, actions, states)), np.zeros((states, actions))
     terminal = set()
@@ -87,18 +97,18 @@ def tables_of(env: describe.AnyEnv) -> TabularModel:
     )
 
 
-def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> float:
+def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> Value:
     """Return the mean reward over a million fixed contexts."""
     size = _BANDIT_BLOCK * (20 * env.features + 32 * env.arms)
     instead = "Estimate it with collect(env, policy, episodes).returns().mean()."
     limits.check_run("The value of so large a bandit", size, instead)
-    rng, total = np.random.default_rng(_BANDIT_SEED), 0.0
+    rng, means = np.random.default_rng(_BANDIT_SEED), []
     step, memory = np.zeros(_BANDIT_BLOCK, dtype=np.int64), policy.initial_memory(_BANDIT_BLOCK)
     for _ in range(_BANDIT_BLOCKS):
         contexts = env.contexts(_BANDIT_BLOCK, rng)
         chances = checked_probabilities(policy, contexts, step, memory, env.arms)
-        total += float((chances * (contexts @ env.weights.T)).sum())
-    return total / (_BANDIT_BLOCKS * _BANDIT_BLOCK)
+        means.append((chances * (contexts @ env.weights.T)).sum(axis=1))
+    return Value(float(np.mean(means)), np.std(means) / np.sqrt(np.size(means)))
 
 
 class _WithStep(Policy):

@@ -30,17 +30,17 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         self.action_space = batch_space(single.action_space, num_envs)
         self.policies = single.policies
         self._actions = int(single.action_space.n)  # type: ignore[attr-defined]
-        self._state: Array | None = None
+        self.state: Array | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
         mask = (options or {}).get("reset_mask")
-        if mask is not None and self._state is not None:
-            info = self._restart(self._state, mask)
+        if mask is not None and self.state is not None:
+            info = self._restart(self.state, mask)
         else:
-            self._state, self._observation, found = self.single.start_many(
+            self.state, self._observation, found = self.single.start_many(
                 self.num_envs, self.np_random
             )
             self._step = np.zeros(self.num_envs, dtype=np.int64)
@@ -49,7 +49,7 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         return np.copy(self._observation), info
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
-        if self._state is None:
+        if self.state is None:
             raise OpegymError(NEEDS_RESET)
         action = np.asarray(actions)
         if action.shape != (self.num_envs,) or action.dtype.kind not in "iub":
@@ -60,22 +60,23 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         action = action.astype(np.int64, copy=False)
         if action.view(np.uint64).max() >= self._actions:  # Negative ones wrap to huge.
             raise self.single.invalid_action(int(action[action.view(np.uint64).argmax()]))
-        restarting, nothing = self._ended, np.zeros(self.num_envs, dtype=bool)
+        restarting = self._ended
         restarts = np.count_nonzero(restarting)
         if restarts == self.num_envs:
             observation, info = self.reset()
-            return observation, np.zeros(self.num_envs), nothing, nothing.copy(), info
+            return observation, np.zeros(self.num_envs), ~restarting, ~restarting, info
         if restarts:
             self._step[restarting] = 0  # Their outcome is discarded, but must be within the tables.
-        outcome = self.single.step_many(self._state, self._step, action, self.np_random)
-        self._state, self._observation = outcome.state, outcome.observation
+        outcome = self.single.step_many(self.state, self._step, action, self.np_random)
+        self.state, self._observation = outcome.state, outcome.observation
         self._step += 1
-        self._ended = outcome.terminated
+        self._ended = outcome.terminated | outcome.truncated
         info = _with_masks(outcome.info, ~restarting) if outcome.info else {}
         if restarts:
             outcome.reward[restarting] = 0
-            info |= self._restart(self._state, restarting)
-        return np.copy(self._observation), outcome.reward, self._ended.copy(), nothing, info
+            info |= self._restart(self.state, restarting)
+        terminated, truncated = self._ended & outcome.terminated, self._ended & ~outcome.terminated
+        return np.copy(self._observation), outcome.reward, terminated, truncated, info
 
     def _restart(self, state: Array, mask: BoolArray) -> dict[str, Array]:
         copies = np.flatnonzero(mask)
@@ -89,9 +90,9 @@ class SimulatedVectorEnv(VectorEnv[Any, Any, Array]):
         return _with_masks(info, mask)
 
     def render(self) -> Any:
-        if self._state is None:
+        if self.state is None:
             raise OpegymError(NEEDS_RESET)
-        presents = zip(self._state, self._step.tolist(), self._observation, strict=True)
+        presents = zip(self.state, self._step.tolist(), self._observation, strict=True)
         return tuple(self.single.scene(*present).render(self.render_mode) for present in presents)
 
 

@@ -142,6 +142,7 @@ def log_info(envs: VecEnv, seed: int | None) -> LogInfo:
         environment=spec and spec.id,
         environment_keywords=spec and describe.plain_keywords(spec.kwargs),
         seed=seed,
+        **describe.censoring(envs.get_attr("metadata", 0)[0]),
     )
 
 

@@ -33,6 +33,9 @@ def collect(
     oracle: Annotated[
         bool, typer.Option("--oracle", help="Also log what the agent saw in secret.")
     ] = False,
+    propensities: Annotated[
+        bool | None, typer.Option(help="Log the true propensities, or leave them out.")
+    ] = None,
     settings: flags.Settings = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing file.")
@@ -46,7 +49,9 @@ def collect(
     storage.check_name(output)
     with inputs.make_env(environment, flags.keywords(settings)) as env:
         agent = inputs.open_policy(policy, describe.log_info(env), **model)
-        log = collecting.collect(env, agent, episodes, seed=seed, oracle=oracle)
+        log = collecting.collect(
+            env, agent, episodes, seed=seed, oracle=oracle, propensities=propensities
+        )
     log.save(output)
     say(
         f"Saved {len(log):,} episodes ({log.steps:,} steps) to {output}. "

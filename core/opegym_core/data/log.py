@@ -63,11 +63,11 @@ class LogInfo:
     `notes` tell how a user's file was understood. `ordered` is False when the episodes are not
     known to be in collection order. `observations_declared` is False when the observation space
     was read off the rows, so that other observations may exist. `from_table` is True for a user's
-    own table, in which an episode that stops before the horizon has dropped out. `outcome` is the
-    name that the rewards had there. `unit_name` and `weight_name` are the columns that were declared
-    as such, and `independent` is True if the user said that no two episodes share a unit.
-    `observation_name` and `action_name` are those of a lone column. A space of several columns
-    holds their names itself.
+    own table or an environment with drop-out, where an episode that stops before the horizon has
+    dropped out. `outcome` is the name that the rewards had there. `unit_name` and `weight_name` are
+    the columns that were declared as such, and `independent` is True if it is known that no two
+    episodes share a unit. `observation_name` and `action_name` are those of a lone column. A space
+    of several columns holds their names itself.
     """
 
     observation_space: Space

@@ -133,14 +133,16 @@ class ConstantPolicy(_Gathered):
 
 
 class StatePolicy:
-    """An agent that sees a tabular environment's hidden state, and so collects a confounded log.
+    """An agent that sees the hidden state, and so collects a confounded log.
 
-    `collect` and `true_value` take it. It cannot be the target of `evaluate`.
+    Under `HideState` it sees the whole observation, and otherwise the state of one of opegym's
+    environments. `collect` and `true_value` take it. It cannot be the target of `evaluate`.
 
     Parameters
     ----------
-    table : array-like of shape (states, actions) or (states, observations, actions)
-        The probability of each action.
+    policy : policy
+        A policy as for `evaluate`, which is given the state in place of the observation. In a
+        tabular environment it may also be a table of shape (states, observations, actions).
 
     Examples
     --------
@@ -153,23 +155,22 @@ class StatePolicy:
     True
     """
 
-    def __init__(self, table: object) -> None:
-        array = distributions("The policy's table", table)
-        if array.ndim not in (2, 3):
-            raise OpegymError(
-                "A StatePolicy's table must have shape (states, actions) or "
-                f"(states, observations, actions); found {array.shape}."
-            )
-        self._table = array.reshape(len(array), -1, array.shape[-1])
+    def __init__(self, policy: object) -> None:
+        self.policy: object = policy.policy if isinstance(policy, StatePolicy) else policy
+        is_array = isinstance(self.policy, list | tuple | np.ndarray)
+        axes = np.array(self.policy, dtype=object).ndim if is_array else 0
+        self.is_table, self.needs_observation = axes > 1, axes > 2
 
     def table(self, states: int, observations: int, actions: int) -> FloatArray:
-        """Return the probabilities with shape (states, observations, actions)."""
-        if self._table.shape not in ((states, 1, actions), (states, observations, actions)):
+        """Return a table's probabilities with shape (states, observations, actions)."""
+        array = distributions("The policy's table", self.policy)
+        table = array[:, None] if array.ndim == 2 else array
+        if table.shape not in ((states, 1, actions), (states, observations, actions)):
             raise OpegymError(
                 f"Expected a StatePolicy for {states} states, {observations} observations and "
-                f"{actions} actions; found shape {self._table.shape}."
+                f"{actions} actions; found shape {array.shape}."
             )
-        return np.broadcast_to(self._table, (states, observations, actions))
+        return np.broadcast_to(table, (states, observations, actions))
 
 
 def from_table(given: Any, observations: Space, actions: Space) -> Policy:

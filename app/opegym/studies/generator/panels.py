@@ -10,6 +10,9 @@ from opegym.studies.generator.chance import coin, log_uniform, pick
 from opegym.studies.generator.problem import Problem, Rng
 from opegym.studies.generator.process import Process, pose
 from opegym_core.arrays import Array, FloatArray
+from opegym_envs.features import FeatureEnv
+from opegym_envs.inventory import InventoryEnv
+from opegym_envs.treatment import TreatmentEnv
 
 
 def nearest(wanted: FloatArray, actions: int) -> FloatArray:
@@ -17,34 +20,39 @@ def nearest(wanted: FloatArray, actions: int) -> FloatArray:
     return np.asarray(-np.abs(wanted.clip(0, actions - 1)[:, None] - np.arange(actions)))
 
 
+def _in(env: FeatureEnv, actions: int, *rules: Any) -> Process:
+    """Return the process of a registered environment, under the rules that `Process` takes."""
+
+    def move(state: FloatArray, action: Array, step: int, rng: Rng) -> Any:
+        # At step 0 the horizon ends no episode, which is left to the process.
+        outcome = env.step_many(state, np.zeros_like(action), action, rng)
+        return outcome.state, outcome.reward, outcome.terminated
+
+    names = tuple(gauge.name for gauge in env.gauges[: env.shown])
+    return Process(names, env.horizon, actions, lambda *x: env.start_many(*x)[0], move, *rules)
+
+
 def clinic(rng: Rng) -> Problem:
     """Return visits at which a dose lowers severity and raises toxicity. The sickest may die."""
     doses, horizon, deadly = pick(rng, 2, 2, 3, 4), log_uniform(rng, 8, 30), coin(rng, 0.6)
     potency, persistence, noise = rng.uniform([0.5, 0.7, 0.3], [1.2, 0.95, 1.5])
     usual, proposed = rng.uniform([-1, 0.5, 0], [1, 2.5, 1.5], (2, 3))
-
-    def start(count: int, rng: Rng) -> FloatArray:
-        return np.column_stack(
-            [rng.normal(0.5, 1, count), rng.exponential(0.3, count), rng.uniform(-1, 1, count)]
-        )
-
-    def move(state: FloatArray, action: Array, step: int, rng: Rng) -> Any:
-        (severity, toxicity, age), dose = state.T, action / (doses - 1)
-        luck = rng.normal(size=(3, len(state)))
-        relief = potency * dose * special.expit(2 * severity)
-        severity = persistence * severity + 0.2 + 0.1 * age - relief + 0.4 * luck[0]
-        toxicity = 0.7 * toxicity + dose * (0.4 + 0.2 * age) * np.exp(0.3 * luck[1])
-        dies = rng.random(len(state)) < deadly * special.expit(severity + toxicity - 5)
-        reward = 3 - np.logaddexp(0, severity) - toxicity**2 + noise * luck[2]
-        return np.column_stack([severity, toxicity, age]), reward, dies
+    env = TreatmentEnv(
+        horizon=horizon,
+        doses=doses,
+        potency=potency,
+        persistence=persistence,
+        deadly=deadly,
+        dropout=0,  # `pose` lets people leave, as in every family.
+        reward_noise=noise,
+    )
 
     def rule(lean: FloatArray) -> Callable[[FloatArray, int], FloatArray]:
         return lambda x, _: nearest(
             (doses - 1) * special.expit(lean[0] + lean[1] * x[:, 0] - lean[2] * x[:, 1]), doses
         )
 
-    names = ("severity", "toxicity", "age")
-    process = Process(names, horizon, doses, start, move, rule(usual), rule(proposed))
+    process = _in(env, doses, rule(usual), rule(proposed))
     return pose(rng, process, {"deadly": deadly}, idle=pick(rng, 0, 2, 9))
 
 
@@ -52,20 +60,11 @@ def _inventory(rng: Rng, lead_time: int, horizon: int) -> Problem:
     """Return a stock whose demand follows a season, and is perhaps intermittent."""
     actions, lumpy, masked = pick(rng, 3, 4), coin(rng, 0.4), coin(rng, 0.3)
     usual, proposed = rng.uniform(5, 11, 2)
-    holding, size = rng.uniform(0.1, 0.4), 6 / (actions - 1)
-
-    def start(count: int, rng: Rng) -> FloatArray:
-        stock, season = rng.uniform(0, 12, count), rng.normal(size=count)
-        return np.column_stack([stock, season, np.zeros((count, lead_time))])
-
-    def move(state: FloatArray, action: Array, step: int, rng: Rng) -> Any:
-        count, orders = len(state), np.column_stack([state[:, 2:], size * action])
-        available = np.minimum(state[:, 0] + orders[:, 0], 20)
-        demand = rng.gamma(5, 0.5, count) * np.exp(0.3 * state[:, 1])
-        sold = np.minimum(available, demand * (3 * (rng.random(count) < 1 / 3) if lumpy else 1))
-        season = 0.8 * state[:, 1] + 0.6 * rng.normal(size=count)
-        reward = 4 * sold - 2 * size * action - holding * (available - sold)
-        return np.column_stack([available - sold, season, orders[:, 1:]]), reward, False
+    holding = rng.uniform(0.1, 0.4)
+    env = InventoryEnv(
+        horizon=horizon, lead_time=lead_time, actions=actions, holding_cost=holding, lumpy=lumpy
+    )
+    size = env.order_size
 
     def up_to(level: float) -> Callable[[FloatArray, int], FloatArray]:
         return lambda x, _: nearest((level + x[:, 1] - x[:, 0]) / size / (1 + lead_time), actions)
@@ -73,8 +72,7 @@ def _inventory(rng: Rng, lead_time: int, horizon: int) -> Problem:
     def room(x: FloatArray) -> Any:
         return x[:, :1] + size * np.arange(actions) <= np.maximum(x[:, :1], 16)
 
-    rules = (up_to(usual), up_to(proposed), room if masked else None)
-    process = Process(("stock", "season"), horizon, actions, start, move, *rules)
+    process = _in(env, actions, up_to(usual), up_to(proposed), room if masked else None)
     return pose(rng, process, {"lumpy": lumpy, "lead_time": lead_time}, idle=pick(rng, 0, 0, 3))
 
 

@@ -1,0 +1,1 @@
+"""Wrappers that make any environment hard to evaluate in."""
