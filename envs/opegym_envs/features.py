@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,13 +14,14 @@ from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.errors import OpegymError, whole_number
 from opegym_core.policies.base import Policy, on_likeliest
-from opegym_envs.base import NEEDS_RESET, Draws, Outcome, SimulatedEnv
+from opegym_envs.base import NEEDS_RESET, Outcome, SimulatedEnv
 from opegym_envs.rendering import Gauge, Scene
 
 #: A float for each column in one episode, or an array for each column in many.
 Columns = Sequence[Any]
 # No state comes near this, and Gymnasium's checker objects to infinite bounds.
 _BOUND = 1e6
+_FIRST_BLOCK, _LARGEST_BLOCK = 16, 2048
 
 
 class LinearRule(Policy):
@@ -79,9 +80,14 @@ class FeatureEnv(SimulatedEnv):
         self.bytes_an_episode += 32 * len(gauges)
         self.state: Columns = (0.0,) * len(gauges)
         self._step = 0
-        self._actions = {action: action for action in range(actions)}
-        self._open: dict[Any, int] = {}  # The actions, while an episode runs.
-        self._starts, self._luck = Draws(), Draws()
+        self._actions = {action: float(action) for action in range(actions)}
+        self._open: dict[Any, float] = {}  # The actions, while an episode runs.
+        self._forget_draws()
+
+    def _forget_draws(self) -> None:
+        self._block = _FIRST_BLOCK
+        self._starts: Iterator[Any] = iter(())
+        self._luck: Iterator[Any] = iter(())
 
     @abstractmethod
     def start(self, count: int, rng: np.random.Generator) -> Columns:
@@ -93,11 +99,11 @@ class FeatureEnv(SimulatedEnv):
 
     @abstractmethod
     def advance(
-        self, state: Columns, action: Any, luck: Columns, xp: ModuleType
+        self, state: Columns, action: Any, luck: Columns, observation: Array, xp: ModuleType
     ) -> tuple[Columns, Any, Any, Any]:
         """Return the next state, the reward, and whether the episode ends or else drops out.
 
-        `xp` is `math` for floats and `numpy` for arrays.
+        It also fills the columns of `observation`. `xp` is `math` for floats and `numpy` for arrays.
         """
 
     def reset(
@@ -105,10 +111,10 @@ class FeatureEnv(SimulatedEnv):
     ) -> tuple[FloatArray, dict[str, Any]]:
         if seed is not None:
             super().reset(seed=seed)
-            self._starts, self._luck = Draws(), Draws()
-        self.state = self._starts.pop() if self._starts else self._starts.refill(self._draw_starts)
+            self._forget_draws()
+        self.state, observation = next(self._starts, None) or self._draw_starts()
         self._step, self._open = 0, self._actions
-        return np.array(self.state[: self.shown]), {}
+        return observation, {}
 
     def step(self, action: Any) -> tuple[FloatArray, float, bool, bool, dict[str, Any]]:
         try:
@@ -116,21 +122,32 @@ class FeatureEnv(SimulatedEnv):
         except (KeyError, TypeError):
             if not self._open:
                 raise OpegymError(NEEDS_RESET) from None
-            action = self.checked_action(action)
-        luck = self._luck.pop() if self._luck else self._luck.refill(self._draw_luck)
-        self.state, reward, ends, leaves = self.advance(self.state, action, luck, math)
+            action = self._open[self.checked_action(action)]
+        luck, observation = next(self._luck, None) or self._draw_luck()
+        self.state, reward, ends, leaves = self.advance(self.state, action, luck, observation, math)
         self._step += 1
         if self._step == self.horizon:
             ends = True
         if ends or leaves:
             self._open, leaves = {}, not ends
-        return np.array(self.state[: self.shown]), reward, ends, leaves, {}
+        return observation, reward, ends, leaves, {}
 
-    def _draw_starts(self, count: int) -> list[Any]:
-        return list(np.column_stack(self.start(count, self.np_random)).tolist())
+    def _draw_starts(self) -> Any:
+        """Return the first state and observation in a new block of starts."""
+        states, observations, _ = self.start_many(self._block // 4, self.np_random)
+        rows = zip(*states.T.tolist(), strict=True)
+        self._starts = zip(rows, np.ascontiguousarray(observations), strict=True)
+        return next(self._starts)
 
-    def _draw_luck(self, count: int) -> list[Any]:
-        return list(zip(*(x.tolist() for x in self.luck(count, self.np_random)), strict=True))
+    def _draw_luck(self) -> Any:
+        """Return the first step's luck in a new block, with a blank observation to fill.
+
+        Filling one costs half as much as making one. Blocks grow, so a seeded reset stays cheap.
+        """
+        count, self._block = self._block, min(2 * self._block, _LARGEST_BLOCK)
+        luck = zip(*(x.tolist() for x in self.luck(count, self.np_random)), strict=True)
+        self._luck = zip(luck, np.empty((count, self.shown)), strict=True)
+        return next(self._luck)
 
     def start_many(
         self, count: int, rng: np.random.Generator
@@ -141,10 +158,10 @@ class FeatureEnv(SimulatedEnv):
     def step_many(
         self, state: Array, step: IntArray, action: IntArray, rng: np.random.Generator
     ) -> Outcome:
-        luck = self.luck(len(state), rng)
-        columns, reward, ends, leaves = self.advance(tuple(state.T), action, luck, np)
-        state, ends = np.array(columns).T, ends | (step + 1 == self.horizon)
-        return Outcome(state, state[:, : self.shown], reward, ends, {}, leaves & ~ends)
+        luck, observation = self.luck(len(state), rng), np.empty((self.shown, len(state)))
+        columns, reward, ends, leaves = self.advance(tuple(state.T), action, luck, observation, np)
+        ends = ends | (step + 1 == self.horizon)
+        return Outcome(np.array(columns).T, observation.T, reward, ends, {}, leaves & ~ends)
 
     def scene(self, state: Any, step: int, observation: Any) -> Scene:
         title = f"Step {step} of {self.horizon}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opegym_core.arrays import Array
 from opegym_core.errors import flag, number, whole_number
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs.features import Columns, FeatureEnv, LinearRule
@@ -61,17 +62,18 @@ class InventoryEnv(FeatureEnv):
         return demand, 0.6 * rng.normal(size=count)
 
     def advance(
-        self, state: Columns, action: Any, luck: Columns, xp: ModuleType
+        self, state: Columns, action: Any, luck: Columns, observation: Array, xp: ModuleType
     ) -> tuple[Columns, Any, Any, Any]:
         (demand, weather), season = luck, state[1]
         order = self.order_size * action
         following = [*state, order]
         available = state[0] + following.pop(2)
-        # Multiplying by a comparison clips floats and arrays alike.
-        available = available - (available - _CAPACITY) * (available > _CAPACITY)
-        left = available - demand * xp.exp(0.3 * season)
-        left = abs(left) * (left > 0.0)
-        following[0], following[1] = left, 0.8 * season + weather
+        # Half of x + abs(x) is max(x, 0), for floats and arrays alike.
+        excess = available - _CAPACITY
+        available -= 0.5 * (excess + abs(excess))
+        surplus = available - demand * xp.exp(0.3 * season)
+        observation[0] = following[0] = left = 0.5 * (surplus + abs(surplus))
+        observation[1] = following[1] = 0.8 * season + weather
         reward = _PRICE * (available - left) - _COST * order - self._holding_cost * left
         return following, reward, False, False
 

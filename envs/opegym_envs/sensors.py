@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opegym_core.arrays import Array
 from opegym_core.errors import number
 from opegym_core.policies.tables import StatePolicy
 from opegym_envs.features import Columns, FeatureEnv, LinearRule
@@ -50,25 +51,25 @@ class SensorsEnv(FeatureEnv):
         }
 
     def start(self, count: int, rng: np.random.Generator) -> Columns:
-        return self._read(rng.random(count) < self._start_broken, *rng.normal(size=(2, count)))
+        broken = rng.random(count) < self._start_broken
+        return rng.normal(self._heat * broken), rng.normal(self._shake * broken), broken
 
     def luck(self, count: int, rng: np.random.Generator) -> Columns:
         chance = rng.random(count)
         breaks, stays_broken = chance < self._break_probability, chance >= self._fix_success
-        return breaks, stays_broken, *rng.normal(size=(3, count))
+        return breaks.astype(float), stays_broken.astype(float), *rng.normal(size=(3, count))
 
     def advance(
-        self, state: Columns, action: Any, luck: Columns, xp: ModuleType
+        self, state: Columns, action: Any, luck: Columns, observation: Array, xp: ModuleType
     ) -> tuple[Columns, Any, Any, Any]:
         breaks, stays_broken, temperature, vibration, noise = luck
         broken = state[2]
         reward = self._reward_noise * noise - self._fix_cost * action - self._broken_cost * broken
         if_left, if_fixed = broken + (1.0 - broken) * breaks, broken * stays_broken
         broken = if_left + action * (if_fixed - if_left)
-        return self._read(broken, temperature, vibration), reward, False, False
-
-    def _read(self, broken: Any, temperature: Any, vibration: Any) -> Columns:
-        return temperature + self._heat * broken, vibration + self._shake * broken, broken
+        observation[0] = temperature = temperature + self._heat * broken
+        observation[1] = vibration = vibration + self._shake * broken
+        return (temperature, vibration, broken), reward, False, False
 
 
 make_vector = vector_maker(SensorsEnv)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from opegym_core.arrays import Array
 from opegym_core.errors import flag, number, whole_number
 from opegym_envs.base import DROPS_OUT
 from opegym_envs.features import Columns, FeatureEnv, LinearRule
@@ -37,7 +38,7 @@ class TreatmentEnv(FeatureEnv):
     ) -> None:
         doses = whole_number("doses", doses, 2, 1000)
         super().__init__(_GAUGES, 3, doses, horizon, render_mode, unexpected)
-        self._top_dose = top = doses - 1
+        self._top_dose = top = doses - 1.0
         self._potency = number("potency", potency, 0, 100)
         self._persistence = number("persistence", persistence, 0, 0.99)
         self._deadly, self._dropout = flag("deadly", deadly), number("dropout", dropout, 0, 0.99)
@@ -64,14 +65,15 @@ class TreatmentEnv(FeatureEnv):
         return *drawn, fatal if self._deadly else never, patience
 
     def advance(
-        self, state: Columns, action: Any, luck: Columns, xp: ModuleType
+        self, state: Columns, action: Any, luck: Columns, observation: Array, xp: ModuleType
     ) -> tuple[Columns, Any, Any, Any]:
         severity, toxicity, age = state
         flare, sensitivity, mood, fatal, patience = luck
         dose, leaves = action / self._top_dose, severity + toxicity > patience
         relief = self._potency * dose * (0.5 + 0.5 * xp.tanh(severity))
-        severity = self._persistence * severity + 0.1 * age - relief + flare
-        toxicity = 0.7 * toxicity + dose * (0.4 + 0.2 * age) * sensitivity
+        observation[0] = severity = self._persistence * severity + 0.1 * age - relief + flare
+        observation[1] = toxicity = 0.7 * toxicity + dose * (0.4 + 0.2 * age) * sensitivity
+        observation[2] = age
         reward = mood - xp.log1p(xp.exp(severity)) - toxicity * toxicity
         return (severity, toxicity, age), reward, severity + toxicity > fatal, leaves
 
