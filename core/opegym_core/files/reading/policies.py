@@ -18,7 +18,11 @@ from opegym_core.files.reading.text import TextFormat
 
 
 def read_policy(
-    path: Path, observations: Space, actions: Space, names: tuple[str, str] = STANDARD_NAMES
+    path: Path,
+    observations: Space,
+    actions: Space,
+    names: tuple[str, str] = STANDARD_NAMES,
+    trust: bool = False,
 ) -> object:
     """Return a table, a dict by label or a learned policy, as `as_policy` takes them.
 
@@ -30,7 +34,7 @@ def read_policy(
     if kind == "json":
         data = records.read_document(path)
         if is_learned(data):
-            return from_document(data, path)
+            return from_document(data, path, trust=trust)
         if not isinstance(data, list) or not any(isinstance(row, dict) for row in data):
             return _typed_keys(data, observations, Labels(actions))
     header = [*names, *STANDARD_NAMES, *getattr(observations, "names", ())]
@@ -45,10 +49,8 @@ def read_policy(
 def from_frame(
     frame: Any, observations: Space, actions: Space, names: tuple[str, str] = STANDARD_NAMES
 ) -> object:
-    """Read a data frame as its CSV file would be read. A Series is keyed by its index."""
+    """Return the policy in a data frame, which is read as its CSV file would be."""
     if hasattr(frame, "index"):
-        if hasattr(frame, "to_frame"):
-            return dict(frame.items())
         if not any(frame.index.names) and list(frame.index) != list(range(len(frame))):
             frame = frame.rename_axis([f"column_{n + 1}" for n in range(frame.index.nlevels)])
         frame = frame.rename(columns=str)
