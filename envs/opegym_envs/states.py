@@ -25,6 +25,10 @@ class Insider(NamedTuple):
     policy: BasePolicy
     view: StateView
 
+    @property
+    def obeys_masks(self) -> bool:
+        return getattr(self.policy, "obeys_masks", False)
+
 
 def whole_observation(env: AnyEnv) -> StateView | None:
     """Return the view of what `HideState` is given, if it wraps the environment."""

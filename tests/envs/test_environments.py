@@ -15,7 +15,7 @@ from support import assert_mean_near, assert_same_rows, random_mdp
 
 NAMED = [name for name in ENVIRONMENTS if name != "Tabular-v0"]
 CASES = [(name, {}) for name in NAMED]
-CASES += [(name, {"observe_step": True, "horizon": 3}) for name in NAMED if "Bandit" not in name]
+CASES += [(name, {"observe_step": True, "horizon": 3}) for name in NAMED if "MDP" in name]
 
 
 @pytest.mark.parametrize(("name", "keywords"), CASES)
@@ -35,12 +35,14 @@ def test_passes_sb3s_checker(name, keywords):
 
 @pytest.mark.parametrize(("name", "keywords"), CASES)
 def test_single_vector_and_batched_returns_agree_with_the_truth(name, keywords):
+    keywords = keywords | ({"dropout": 0} if "Dropout" in name else {})
     env = gym.make(name, **keywords)
     policy = list(env.unwrapped.policies)[-1]
-    truth = opegym.true_value(env, policy)
+    truth = opegym.true_value(env, policy, episodes=200_000)
     stepped = gym.wrappers.RecordEpisodeStatistics(env)
     vector = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec(name, 64, **keywords))
-    for runner, episodes in ((stepped, 2000), (vector, 4000), (env, 50_000)):
+    few = 300 if hasattr(env.unwrapped, "gauges") else 2000
+    for runner, episodes in ((stepped, few), (vector, 2 * few), (env, 50_000)):
         log = opegym.collect(runner, policy, episodes, seed=1)
         assert len(log) == episodes
         assert log.terminated.all()
@@ -98,7 +100,7 @@ def test_step_needs_a_running_episode(name):
     with pytest.raises(opegym.OpegymError, match="reset"):
         env.step(0)
     env.reset()
-    while not env.step(np.array(0))[2]:
+    while not any(env.step(np.array(0))[2:4]):
         pass
     with pytest.raises(opegym.OpegymError, match="reset"):
         env.step(0)
@@ -112,6 +114,9 @@ def test_step_needs_a_running_episode(name):
         ("Maintenance-POMDP-v0", {"hot_if_broken": 1.2}, "hot_if_broken"),
         ("Nonstationary-MDP-v0", {"reward_noise": 0.6}, "reward_noise"),
         ("Confounded-Bandit-v0", {"observed": 21}, "observed"),
+        ("Maintenance-Sensors-v0", {"fix_success": 2}, "fix_success"),
+        ("Inventory-LeadTime-v0", {"lead_time": -1}, "lead_time"),
+        ("Treatment-Dropout-v0", {"drop_out": 0}, "Did you mean 'dropout'"),
         ("Tabular-v0", {}, "TabularModel"),
     ],
 )

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -108,8 +109,9 @@ def test_frozen_lake_from_its_own_table():
 @pytest.mark.parametrize(
     ("env", "policy", "message"),
     [
-        (gym.make("CartPole-v1"), "uniform", "no tables"),
-        (gym.wrappers.TransformReward(maintenance(), abs), "uniform", "TransformReward"),
+        (gym.make("CartPole-v1"), opegym.StatePolicy(0), "HideState"),
+        (gym.make("MountainCar-v0", max_episode_steps=-1), 1, "still running after 10,000"),
+        (opegym.DelayAction(opegym.RecordTrajectories(maintenance())), 0, "recorder"),
         (maintenance(), "fix-if-cold", "Did you mean 'fix-if-hot'"),
         (maintenance(), [[1, 0]] * 3, r"shape \(2, 2\).*found \(3, 2\)"),
         (maintenance(), [[1, 0], [0.5, 0.4]], r"row \[1\] sums to 0.9"),
@@ -131,7 +133,7 @@ def test_the_copies_in_a_vector_count_with_their_own_wrappers():
         opegym.true_value(maintenance(), "always-fix")
     )
     for other, message in [
-        (lambda: gym.wrappers.TransformReward(maintenance(), abs), "TransformReward"),
+        (lambda: gym.wrappers.TransformReward(maintenance(), abs), "environments differ"),
         (lambda: maintenance(max_episode_steps=3), "environments differ"),
     ]:
         with pytest.raises(opegym.OpegymError, match=message):
@@ -154,6 +156,41 @@ def test_a_wrapper_is_known_by_what_it_does_and_not_by_its_name():
     exact = opegym.true_value(maintenance(), "always-fix")
     assert opegym.true_value(Renamed(maintenance()), "always-fix") == exact
     for env in (Monitor(maintenance()), FinedAtTheLimit(maintenance(), 3)):
-        with pytest.raises(opegym.OpegymError, match=type(env).__name__):
-            opegym.true_value(env, "always-fix")
+        assert opegym.true_value(env, "always-fix", episodes=3) < -100
         assert opegym.collect(env, "always-fix", 3, seed=0).returns().max() < -100
+
+
+def test_a_simulated_value_is_seeded_discounted_and_has_its_standard_error():
+    exact = opegym.true_value(maintenance(), "uniform", gamma=0.9)
+    wrapped = gym.wrappers.TransformReward(maintenance(), lambda reward: reward)
+    value, again, other = (
+        opegym.true_value(wrapped, "uniform", gamma=0.9, episodes=200, seed=seed)
+        for seed in (0, 0, 1)
+    )
+    deviation = opegym.collect(maintenance(), "uniform", 5000, seed=0).returns(0.9).std()
+    assert exact.standard_error == 0
+    assert value == again != other
+    assert value == pytest.approx(exact, abs=4 * value.standard_error)
+    assert value.standard_error == pytest.approx(deviation / 200**0.5, rel=0.25)
+    assert pickle.loads(pickle.dumps(value)).standard_error == value.standard_error
+
+
+@pytest.mark.parametrize("force", [10.0, 3.0])
+def test_a_simulated_value_is_that_of_the_environment_as_it_now_is(force):
+    env = gym.make("CartPole-v1", max_episode_steps=25)
+    env.unwrapped.force_mag = force
+    hard = opegym.DelayAction(opegym.HideState(env, [0, 2]), 2)
+    value = opegym.true_value(hard, 1, episodes=100)
+    assert value == pytest.approx(opegym.collect(hard, 1, 100, seed=1).returns().mean(), abs=1)
+
+
+def test_a_recorder_does_not_see_the_simulation():
+    recorder = opegym.RecordTrajectories(gym.make("Acrobot-v1", max_episode_steps=3))
+    assert opegym.true_value(recorder, "uniform", episodes=2) == -3
+    assert len(recorder.log) == 0
+
+
+def test_a_function_of_a_tabular_state_has_an_exact_value():
+    value = opegym.true_value(maintenance(), opegym.StatePolicy(lambda broken: broken))
+    assert value == pytest.approx(opegym.true_value(maintenance(), opegym.StatePolicy(np.eye(2))))
+    assert value.standard_error == 0

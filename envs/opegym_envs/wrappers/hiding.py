@@ -23,7 +23,7 @@ class _Screen:
 
     def __init__(self, whole: gym.Space[Any], show: Show, noise: float, space: Any) -> None:
         self._whole, self._show = whole, show
-        self._noise, self._rng = number("noise", noise, 0), np.random.default_rng()
+        self.noise, self._rng = number("noise", noise, 0), np.random.default_rng()
         self.space: Any = self._shown_space() if space is None else space
         if noise:
             if not isinstance(self.space, Box) or self.space.dtype.kind != "f":  # type: ignore[union-attr]
@@ -84,9 +84,9 @@ class _Screen:
         else:
             each = [self._called(self._show, one) for one in iterate(batch, observation)]
             shown = concatenate(self.space, each, create_empty_array(self.space, len(each)))
-        if not self._noise:
+        if not self.noise:
             return shown
-        return self._rng.normal(shown, self._noise).astype(self.space.dtype)
+        return self._rng.normal(shown, self.noise).astype(self.space.dtype)
 
 
 class VectorHideState(VectorForm):
@@ -107,15 +107,21 @@ class VectorHideState(VectorForm):
         self.whole_space = core_space(envs.single_observation_space)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = (options or {}).get("reset_mask")
         self.whole_observation, info = super().reset(seed=seed, options=options)
         self._screen.seed(seed)
-        return self._screen(self.whole_observation, self.env.observation_space), info
+        shown = self._screen(self.whole_observation, self.env.observation_space)
+        if mask is not None and self._screen.noise:  # The other copies keep their noise.
+            shown[~mask] = self._shown[~mask]
+        self._shown: Any = shown
+        return shown, info
 
     def step(self, actions: Any) -> Any:
         self.whole_observation, *outcome, info = super().step(actions)
         for copy in np.flatnonzero(info.get("_final_obs", [])):
             info["final_obs"][copy] = self._screen(info["final_obs"][copy])
-        return self._screen(self.whole_observation, self.env.observation_space), *outcome, info
+        self._shown = self._screen(self.whole_observation, self.env.observation_space)
+        return self._shown, *outcome, info
 
 
 class HideState(TwoFormWrapper):
