@@ -14,7 +14,7 @@ from opegym_core.errors import OpegymError
 from opegym_envs import describe
 from opegym_envs.base import DROPS_OUT, SimulatedEnv
 from opegym_envs.describe import AnyEnv
-from opegym_envs.truth import Value
+from opegym_envs.truth import TrueValue
 from opegym_envs.vector import SimulatedVectorEnv
 from opegym_envs.wrappers.delay import DelayAction
 from opegym_envs.wrappers.hiding import HideState
@@ -24,7 +24,7 @@ _COPIES = 256
 
 def simulated_value(
     env: AnyEnv, policy: object, gamma: float, episodes: int, rng: np.random.Generator
-) -> Value:
+) -> TrueValue:
     """Return the mean discounted return of so many episodes, none of which drops out."""
     env = _without_drop_out(_unwatched(_one_of(env)))
     obeys_masks = getattr(resolve_in(env, policy), "obeys_masks", False)
@@ -38,7 +38,7 @@ def simulated_value(
         cause = " ".join(log.info.notes) or "Some dropped out: pass a single environment."
         raise OpegymError(f"A true value needs every episode. {cause}")
     returns = log.returns(gamma)
-    return Value(returns.mean(), returns.std(ddof=1) / np.sqrt(episodes))
+    return TrueValue(returns.mean(), returns.std(ddof=1) / np.sqrt(episodes))
 
 
 def _one_of(env: AnyEnv) -> AnyEnv:

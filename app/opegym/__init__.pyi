@@ -45,6 +45,7 @@ from opegym_core.policies.learned.base import LearnedPolicy as LearnedPolicy
 from opegym_core.policies.tables import StatePolicy as StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories as RecordTrajectories
 from opegym_envs.recording.wrappers import RecordVectorTrajectories as RecordVectorTrajectories
+from opegym_envs.truth import TrueValue as TrueValue
 from opegym_envs.wrappers.delay import DelayAction as DelayAction
 from opegym_envs.wrappers.drift import DriftParameters as DriftParameters
 from opegym_envs.wrappers.hiding import HideState as HideState

@@ -17,7 +17,7 @@ from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.columns import as_table
 from opegym_envs import describe
 from opegym_envs.base import NoTablesError
-from opegym_envs.truth import Value, policy_value
+from opegym_envs.truth import TrueValue, policy_value
 from opegym_evaluators import evaluation
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.data.labelling import labelled
@@ -41,7 +41,7 @@ def true_value(
     gamma: float = 1.0,
     episodes: int = 3000,
     seed: int | None = 0,
-) -> Value:
+) -> TrueValue:
     """Return a policy's expected discounted return, from the environment's tables or by running it.
 
     Parameters
@@ -59,8 +59,8 @@ def true_value(
 
     Returns
     -------
-    float
-        The value, had nobody dropped out. Its attribute `standard_error` is 0 if it is exact.
+    TrueValue
+        The value had nobody dropped out, as a float whose `standard_error` is 0 if it is exact.
 
     Examples
     --------

@@ -62,7 +62,7 @@ class SimulatedEnv(gym.Env[Any, Any], ABC):
             raise unknown("render mode", render_mode, self.metadata["render_modes"])
         self.render_mode = render_mode
 
-    def change(self, **changes: object) -> None:
+    def change(self, **changes: Any) -> None:
         """Become the environment with these other keywords, but keep the random stream."""
         arguments, keywords = self._given
         changed = type(self)(*arguments, **keywords | changes)

@@ -24,18 +24,31 @@ from opegym_envs.tabular import TabularEnv
 _BANDIT_BLOCKS, _BANDIT_BLOCK, _BANDIT_SEED = 10, 100_000, 0x7A07
 
 
-class Value(float):
-    """A true value. `standard_error` is that of the simulation, or 0 if the value is exact."""
+class TrueValue(float):
+    """The float that `true_value` returns.
+
+    Attributes
+    ----------
+    standard_error : float
+        That of the simulation, or 0 if the value is exact.
+
+    Examples
+    --------
+    >>> import gymnasium as gym
+    >>> import opegym
+    >>> opegym.true_value(gym.make("FrozenLake-v1"), "uniform").standard_error
+    0.0
+    """
 
     standard_error: float
 
-    def __new__(cls, value: float, standard_error: float = 0.0) -> "Value":
+    def __new__(cls, value: float, standard_error: float = 0.0) -> "TrueValue":
         made = super().__new__(cls, value)
         made.standard_error = float(standard_error)
         return made
 
 
-def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> Value:
+def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> TrueValue:
     """Return a policy's expected discounted return, or raise `NoTablesError`."""
     if each := describe.copies(env):
         values = [policy_value(one, policy, gamma) for one in each]
@@ -57,9 +70,9 @@ def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> Value:
     model = tables_of(env)
     model.horizon = horizon
     if isinstance(policy, StatePolicy):
-        return Value(exact_value(model, policy, gamma))
+        return TrueValue(exact_value(model, policy, gamma))
     if isinstance(policy, Insider):
-        model.emissions, model.observation_space = None, policy.view.space
+        model.emissions, model.observation_space = None, spaces.grid(model.states)
         policy = policy.policy
     elif isinstance(inner, TabularEnv) and inner.observe_step and isinstance(policy, Policy):
         policy = _WithStep(policy, inner)
@@ -67,7 +80,7 @@ def policy_value(env: describe.AnyEnv, policy: object, gamma: float) -> Value:
     masks = masks_by_state(inner, model.observations) if policy.obeys_masks else None
     actions = spaces.grid(model.actions)
     tables = TabulatedPolicy(policy, model.observation_space, actions, masks=masks)
-    return Value(exact_value(model, tables, gamma))
+    return TrueValue(exact_value(model, tables, gamma))
 
 
 def tables_of(env: describe.AnyEnv) -> TabularModel:
@@ -97,7 +110,7 @@ def tables_of(env: describe.AnyEnv) -> TabularModel:
     )
 
 
-def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> Value:
+def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> TrueValue:
     """Return the mean reward over a million fixed contexts."""
     size = _BANDIT_BLOCK * (20 * env.features + 32 * env.arms)
     instead = "Estimate it with collect(env, policy, episodes).returns().mean()."
@@ -108,7 +121,7 @@ def _bandit_value(env: ConfoundedBanditEnv, policy: Policy) -> Value:
         contexts = env.contexts(_BANDIT_BLOCK, rng)
         chances = checked_probabilities(policy, contexts, step, memory, env.arms)
         means.append((chances * (contexts @ env.weights.T)).sum(axis=1))
-    return Value(float(np.mean(means)), np.std(means) / np.sqrt(np.size(means)))
+    return TrueValue(float(np.mean(means)), np.std(means) / np.sqrt(np.size(means)))
 
 
 class _WithStep(Policy):

@@ -50,3 +50,11 @@ def test_truth_and_estimate_are_the_value_had_nobody_dropped_out():
     estimate = opegym.evaluate(log, "clinician")
     assert truth in estimate.interval
     assert log.returns().mean() < estimate.interval.low
+
+
+def test_a_training_log_knows_its_drop_outs():
+    sb3, callback = pytest.importorskip("stable_baselines3"), opegym.RecordCallback()
+    env = gym.make("Treatment-Dropout-v0", dropout=0.5)
+    sb3.A2C("MlpPolicy", env, seed=0).learn(20, callback=callback)
+    assert callback.log.dropped_out[callback.log.truncated].all()
+    assert callback.log.truncated.any()

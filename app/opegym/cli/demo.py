@@ -1,5 +1,6 @@
 """`opegym demo`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import gymnasium as gym
@@ -48,7 +49,7 @@ def demo(
         say(f"Saved {plot}")
 
 
-def _draw(rows: list[tuple[str, float, float, opegym.Estimate]], path: str) -> None:
+def _draw(rows: Sequence[tuple[str, float, float, opegym.Estimate]], path: str) -> None:
     from opegym import plots  # Loads Matplotlib.
 
     figure, (axes,) = plots.panels(1, 7.5, 3.2)

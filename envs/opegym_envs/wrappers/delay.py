@@ -44,7 +44,8 @@ class VectorDelayAction(VectorForm):
         for queue, action in zip(self._queues, chosen, strict=True):
             queue.append(action)
         due = [queue.popleft() for queue in self._queues]
-        return super().step(concatenate(space, due, create_empty_array(space, self.num_envs)))
+        batch: Any = create_empty_array(space, self.num_envs)
+        return super().step(concatenate(space, due, batch))
 
 
 class DelayAction(TwoFormWrapper):

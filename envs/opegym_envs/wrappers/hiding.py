@@ -26,9 +26,9 @@ class _Screen:
         self.noise, self._rng = number("noise", noise, 0), np.random.default_rng()
         self.space: Any = self._shown_space() if space is None else space
         if noise:
-            if not isinstance(self.space, Box) or self.space.dtype.kind != "f":  # type: ignore[union-attr]
+            if not isinstance(self.space, Box) or self.space.dtype.kind != "f":
                 raise OpegymError(f"noise needs a Box of real numbers; found {self.space}.")
-            self.space = Box(-np.inf, np.inf, self.space.shape, self.space.dtype)  # type: ignore[arg-type]
+            self.space = Box(-np.inf, np.inf, self.space.shape, self.space.dtype)
 
     def _shown_space(self) -> Any:
         whole: Any = self._whole
@@ -54,7 +54,7 @@ class _Screen:
             if key not in known or isinstance(key, bool | np.bool_ | float):
                 raise unknown("part of the observation", key, known)
         if isinstance(whole, Box):
-            return Box(whole.low[keys], whole.high[keys], dtype=whole.dtype)  # type: ignore[arg-type,index]
+            return Box(whole.low[keys], whole.high[keys], dtype=whole.dtype)  # type: ignore[index]
         if is_vector:
             return MultiDiscrete(whole.nvec[keys], whole.dtype, start=whole.start[keys])
         return (Dict if isinstance(whole, Dict) else Tuple)(self._parts(whole))
@@ -83,7 +83,8 @@ class _Screen:
             shown = self._called(self._show, observation)
         else:
             each = [self._called(self._show, one) for one in iterate(batch, observation)]
-            shown = concatenate(self.space, each, create_empty_array(self.space, len(each)))
+            empty: Any = create_empty_array(self.space, len(each))
+            shown = concatenate(self.space, each, empty)
         if not self.noise:
             return shown
         return self._rng.normal(shown, self.noise).astype(self.space.dtype)
