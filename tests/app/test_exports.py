@@ -16,7 +16,16 @@ from support import run_python
 FUNCTIONS = [name for name in opegym.__all__ if name.islower()]
 #: Results hold these for opegym's own use, and no page or docstring offers them.
 INTERNAL = {
-    *("Backtest", "Region", "Doubt", "Provenance", "Precision", "BiasBound", "WeightSummary"),
+    *(
+        "Backtest",
+        "Region",
+        "Doubt",
+        "Provenance",
+        "Schema",
+        "Precision",
+        "BiasBound",
+        "WeightSummary",
+    ),
     *("Clusters", "Cells", "Numbering", "Pairs", "Summary"),
     *("Censoring", "Propensities", "QFunction"),
 }

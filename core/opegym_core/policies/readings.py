@@ -33,7 +33,8 @@ def only_reading(readings: Sequence[Reading], agree: Callable[[Any, Any], bool])
         except TwoReadingsError:
             raise
         except OpegymError as error:
-            failed.append((reading, error))
+            # The error itself would hold the callers' frames, and so their log, in a cycle.
+            failed.append((reading, type(error)(str(error))))
     standing = [(reading, error) for reading, error in failed if reading.stands]
     if not fitting:
         if len(told := standing or failed) == 1:

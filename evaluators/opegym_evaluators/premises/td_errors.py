@@ -29,6 +29,8 @@ from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, passed, tested
 
 _LEADING_AXES, _MOST_ACTIONS = 3, 4
+# Misfit alone seldom correlates the errors and the propensities this much. It is mostly under 0.1.
+_SHARED_MISFIT = 0.2
 _ROUNDING = 1e-4  # Of the largest reward.
 
 
@@ -38,6 +40,8 @@ class Foreseen(NamedTuple):
     past: Correlation
     logger: Shift
     target: Shift
+    #: How the errors follow the propensities on all rows, of which the target may weigh few.
+    propensities: Correlation
     #: What the basis leaves of each reward, on the rows that were tested.
     reward_errors: FloatArray
 
@@ -77,9 +81,9 @@ def foreseen(estimand: Estimand) -> Foreseen:
         Shift(float(moved.sum()), float(np.linalg.norm(moved)), noise)
         for moved in (terms * left[:, 1], terms * (fit.moves.nearness[rows] - 1))
     )
-    return Foreseen(
-        clearest(by_window), by_logger, by_target, totals(rows, errors[:, 1], log.steps)
-    )
+    anywhere = Residuals(errors, fit.blocks(rows), action).correlations(left[:, 1:2])
+    reward_errors = totals(rows, errors[:, 1], log.steps)
+    return Foreseen(clearest(by_window), by_logger, by_target, clearest(anywhere), reward_errors)
 
 
 def _signals(fit: LinearFit, rows: IntArray, action: IntArray) -> tuple[list[str], FloatArray]:
@@ -116,11 +120,11 @@ def check_logger(estimand: Estimand) -> Iterator[Finding]:
         yield check_private_information(data)
         yield check_habit(data)
         return
-    found = foreseen(estimand).logger
+    found, anywhere = foreseen(estimand).logger, foreseen(estimand).propensities
     yield tested(
         "logger-saw-more",
         found.p_value,
-        fails=found.is_clear,
+        fails=found.is_clear or (anywhere.matters and anywhere.size > _SHARED_MISFIT),
         message="The recorded propensities predict the regression's errors, so the logger may have "
         "seen more than the log shows. Use 'wdr', or add what it saw to the observation.",
         assumes=(NO_CONFOUNDER,),

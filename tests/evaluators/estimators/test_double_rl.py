@@ -208,6 +208,13 @@ def test_recorded_propensities_show_a_confounder_without_memory():
     assert "logger-saw-more" in codes(opegym.evaluate(log, 1, method="drl"))
 
 
+def test_a_confounder_shows_on_rows_that_the_target_hardly_weighs():
+    """On its own rows the sign is faint, and the value is 26 where the truth is 17."""
+    env = opegym.HideState(gym.make("Treatment-Dropout-v0"), show=[1, 2])
+    log = opegym.collect(env, opegym.StatePolicy("clinician"), 400, seed=0, propensities=True)
+    assert "logger-saw-more" in codes(opegym.evaluate(log, 0, method="drl"))
+
+
 def test_a_target_that_reads_an_omitted_column_is_right_or_doubted():
     """The treatment helps where z is positive, and harms elsewhere."""
     table = panel(1500, 12, 0)
