@@ -32,7 +32,8 @@ def to_frame(table: Any) -> Any:
     for place, column in enumerate(table.columns):
         is_rounded = pa.types.is_integer(column.type) and column.null_count
         if is_rounded and frame.iloc[:, place].abs().max() >= 2**53:
-            frame.isetitem(place, pd.array(column.to_pylist()))
+            kind = "UInt64" if column.type == pa.uint64() else "Int64"
+            frame.isetitem(place, pd.array(column.to_pylist(), kind))
     return frame
 
 

@@ -32,7 +32,10 @@ _PLAIN_DAY = {
     "^ | $": "",
     "^(NOW|TODAY)$": "?",
 }
-_ZONE = r"\s*(?:\b|(?<=\d))(?![AP]M\b)([A-Z][A-Z/_]*)$"
+_CLOCK_AND_ZONE = (
+    r"^(?P<clock>[\d:.,]*(?: ?[AP]M\b)?)\s*(?P<zone>[A-Z][A-Z/_]*)?\s*"
+    r"(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?:\s*[A-Z\[(].*)?$"
+)
 # BST, CST, CDT and IST are left out, since each is the name of several zones.
 _ZONE_HOURS = {
     **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
@@ -213,30 +216,30 @@ def _distinct(text: pa.Array) -> tuple["pd.Series[str]", IntArray]:
 
 def _parsed(text: "pd.Series[str]", form: str) -> Array:
     """Return moments in UTC, or NaT where the text lacks the form or is beyond nanoseconds' range."""
-    found = pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None)
+    found = pd.to_datetime(text, format=form, errors="coerce")
     return found.where(found.dt.year.between(1678, 2261)).to_numpy("datetime64[ns]")
 
 
 def _time_of_day(table: Table, name: str, text: pa.Array) -> Array:
     """Return how long after midnight each row is, in one time zone for all rows."""
     clock, rows = _distinct(text)
-    clock = clock.str.replace(
-        r"\s*[\[(].*|(?<=[+-]\d{4}) [A-Z]+$|(GMT|UTC)(?=[+-])", "", regex=True
+    parts = clock.str.extract(_CLOCK_AND_ZONE)
+    # pandas 2 would give a time without an offset that of the row before.
+    minutes = 60 * parts["hours"].astype(float) + parts["minutes"].astype(float).fillna(0)
+    ahead = minutes.mask(parts["sign"] == "-", -minutes).fillna(
+        60.0 * parts["zone"].map(_ZONE_HOURS)
     )
-    zones = clock.str.extract(_ZONE, expand=False)
-    has_offset = clock.str.contains("[+-]")
-    ahead = zones.map(_ZONE_HOURS).astype(float).mask(has_offset, 0.0)
-    if zones.nunique(dropna=False) > 1 or has_offset.any():
+    if parts["zone"].nunique(dropna=False) > 1 or minutes.notna().any():
         problem = "Other rows have another time zone. Give each an offset, such as -05:00."
         table.refuse(name, ahead.isna().to_numpy()[rows], problem)
-    clock = clock.str.replace(_ZONE, "", regex=True).str.replace(",", ".").replace("", "00:00")
+    clock = parts["clock"].fillna("?").str.replace(",", ".").replace("", "00:00")
     found = np.full(len(clock), np.datetime64("NaT", "ns"))
     for form in _TIMES:
         if (left := np.isnat(found)).any():
             found[left] = _parsed("1970-01-01 " + clock[left], form)
     table.refuse(name, np.isnat(found)[rows], "Expected a time of day, such as 13:30.")
-    hours = ahead.fillna(0).to_numpy(np.int64).astype("timedelta64[h]")
-    return np.asarray((found - np.datetime64(0, "ns") - hours)[rows])
+    offset = ahead.fillna(0).to_numpy(np.int64).astype("timedelta64[m]")
+    return np.asarray((found - np.datetime64(0, "ns") - offset)[rows])
 
 
 def _confirm(
