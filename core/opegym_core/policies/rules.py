@@ -118,7 +118,13 @@ def _observations(log: Log, rows: Array) -> Any:
 def _as_given(frame: Any, log: Log, rows: Array) -> Any:
     """Return a frame of some rows with the user's own types, such as ordered categories."""
     own = {name: column for name, column in log.columns_of("given").items() if name in frame}
-    return frame.assign(**to_frame(pa.table(own).take(rows))) if own else frame
+    for name, column in to_frame(pa.table(own).take(rows)).items() if own else ():
+        # Of logs that were joined, only some may have needed to keep the column.
+        is_absent = column.isna() & frame[name].notna()
+        frame[name] = (
+            column.astype(object).mask(is_absent, frame[name]) if is_absent.any() else column
+        )
+    return frame
 
 
 def _in_frame_order(result: Any) -> Any:

@@ -291,7 +291,7 @@ def test_slates_may_vary_in_length(columns, expected):
     assert reopened(log).to_arrow()["action"].to_pylist() == expected
 
 
-@pytest.mark.parametrize("cells", [[["a", "b"], ["b"], ["b"]], [[{"price": 1.0}]] * 3])
+@pytest.mark.parametrize("cells", [[["a", "b"], [], ["b"]], [[{"price": 1.0}]] * 3])
 def test_lists_that_are_no_vectors_say_how_to_recode_them(cells):
     with pytest.raises(OpegymError, match=r"'observation'.*columns?\b.*(its own|last entry)"):
         opegym.read_log(ROWS | {"observation": cells})
@@ -432,3 +432,16 @@ def test_ordered_numbers_as_steps():
 def test_a_scan_takes_a_column_of_tensors(tmp_path):
     pq.write_table(pa.table(ROWS | {"z": OTHERS["tensor"]}), tmp_path / "log.parquet")
     assert opegym.scan_log(tmp_path).steps == 3
+
+
+def test_a_rule_gets_the_text_of_shards_of_which_only_one_was_untidy(tmp_path):
+    for name, cells in (("0", ["a ", "b"]), ("1", ["a", "b"])):
+        table = {"observation": cells, "action": [0, 1], "reward": [1, 1], "propensity": [1, 1]}
+        opegym.read_log(table).save(tmp_path / f"{name}.parquet")
+    seen = []
+    opegym.evaluate(
+        opegym.read_log(tmp_path),
+        lambda df: seen.extend(df.observation) or [0, 1, 0, 1],
+        method="is",
+    )
+    assert seen[-4:] == ["a ", "b", "a", "b"]

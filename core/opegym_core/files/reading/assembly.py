@@ -22,9 +22,10 @@ from opegym_core.files.reading import (
     values,
 )
 from opegym_core.files.reading.declarations import FLAGS
-from opegym_core.files.reading.encoding import BY_EPISODE, BY_STEP, jumps
+from opegym_core.files.reading.encoding import BY_EPISODE, BY_STEP
 from opegym_core.files.reading.episodes import Episodes
 from opegym_core.files.reading.plan import Plan
+from opegym_core.files.reading.resets import jumps
 from opegym_core.files.reading.survey import UNORDERED
 from opegym_core.files.reading.table import Table
 from opegym_core.files.recorded import UNUSED_IDS
@@ -62,12 +63,12 @@ def _with_notes(log: Log, plan: Plan) -> LogInfo:
     info, declared = log.info, plan.declared
     is_named, is_seen = "observation" in declared.columns, "observation" in plan.roles
     is_unordered = not plan.is_ordered and declared.ordered is not False
+    needs_flags = max(plan.longest, info.horizon or 0) > 1
     new = {
         logs.NOTHING_OBSERVED: is_named and not is_seen,
         logs.NO_OBSERVATION: not is_seen,
         logs.OBSERVATION_GUESSED: is_seen and plan.stored is None,
-        logs.NO_END_FLAGS: not plan.rules.names.keys() & FLAGS
-        and max(plan.longest, info.horizon or 0) > 1,
+        logs.NO_END_FLAGS: needs_flags and not plan.roles.keys() & FLAGS,
         UNORDERED: is_unordered,
     }
     notes = dict.fromkeys((*info.notes, *plan.notes, *(note for note in new if new[note])))
@@ -138,14 +139,10 @@ def _actions(table: Table, plan: Plan) -> tuple[Space, Array, Array | None]:
     if plan.stored and names == ["action_mask"]:
         # An environment's masks may be mere advice, so a saved one is taken as it is.
         mask = features.array_of(table, "action_mask")
-        is_same = (
-            plan.roles["action"] == ["action"] and mask.shape[1:] == plan.stored.action_space.counts
-        )
-        return (
-            space,
-            action,
-            masks.rearranged(mask, plan.stored.action_space, space) if is_same else mask,
-        )
+        old = plan.stored.action_space
+        if plan.roles["action"] == ["action"] and mask.shape[1:] == old.counts:
+            mask = masks.rearranged(mask, old, space)
+        return space, action, mask
     closed = plan.declared.actions is not None
     wider, mask = masks.allowed_actions(table, names, given, space, action, closed)
     return wider, masks.renumbered(action, space, wider), mask

@@ -73,13 +73,6 @@ class Encoding:
         return np.asarray(pd.Index(known).get_indexer(pd.Index(_keys(given))))
 
 
-def jumps(now: Array, later: Array, known: BoolArray) -> BoolArray:
-    """Return which rows observe something other than the next observation of the row above."""
-    pair = later[:-1], now[1:]
-    same = np.isclose(*pair, equal_nan=True) if now.dtype.kind == "f" else np.equal(*pair)
-    return np.append(False, known[:-1] & ~same.all(axis=tuple(range(1, same.ndim))))
-
-
 @once
 def _spaces_in(table: Table, encoding: Encoding) -> list[tuple[str, Space]]:
     """Return the spaces that a part's actions, observations and next observations show."""

@@ -4,20 +4,18 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
-from opegym_core.arrays import Array, BoolArray, IntArray, row_keys
+from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data.log import NO_TIME_LIMIT
 from opegym_core.files.reading import clocks, dates, labels, types, values
 from opegym_core.files.reading.declarations import FLAGS
+from opegym_core.files.reading.resets import elapsed
 from opegym_core.files.reading.table import Table, once
 
 _ONE_STEP = "There is no episode column and no end flag: each row is an episode."
-# A few jumps may share a divisor by chance, so they explain at most three resets each that do not show.
-_MANY_RESETS, _UNSEEN_RESETS = 10, 3
 
 
 @dataclass(frozen=True)
@@ -62,12 +60,12 @@ class Rules:
     restarts: bool = False
 
     def settled(self, table: Table) -> "Rules":
+        """Return the rules with what a table's first rows show."""
         if "episode" in self.names:
             ids = _ids(table, self.names["episode"])[1]
             return dataclasses.replace(self, counted=ids is not None and is_dense(ids, len(ids)))
-        return dataclasses.replace(
-            self, restarts=bool(_sequence(table, self, self.times(table))[2].any())
-        )
+        _, _, restarts = _sequence(table, self, self.times(table))
+        return dataclasses.replace(self, restarts=bool(restarts.any()))
 
     def times(self, table: Table) -> dates.Times | None:
         step = self.names.get("step")
@@ -106,11 +104,8 @@ def _ids(table: Table, name: str) -> tuple[IntArray, Array | None]:
 @once
 def arrange(table: Table, rules: Rules) -> Episodes:
     """Return the episodes, in the order in which they were most likely collected."""
-    rows, steps, episode = (
-        np.arange(len(table.data)),
-        rules.times(table),
-        rules.names.get("episode"),
-    )
+    rows, episode = np.arange(len(table.data)), rules.names.get("episode")
+    steps = rules.times(table)
     if not len(rows):
         return Episodes(rows, rows, rows, rows, None)
     is_dated = steps is not None and steps.are_dates
@@ -124,9 +119,8 @@ def arrange(table: Table, rules: Rules) -> Episodes:
         table.notes.append("The rows are newest first, so they are read from the last.")
     number, ids = _ids(table, episode) if episode else (split_rows(table, rules, steps), None)
     within, order, skips = rows if steps is None else steps.values, rows, rows[:0]
-    if not (
-        (number[1:] > number[:-1]) | (number[1:] == number[:-1]) & (within[1:] > within[:-1])
-    ).all():
+    goes_on = (number[1:] == number[:-1]) & (within[1:] > within[:-1])
+    if not (goes_on | (number[1:] > number[:-1])).all():
         order = np.lexsort((within, number))
     lengths, inner = np.bincount(number), np.diff(number[order]) == 0
     if (step := rules.names.get("step")) is not None:
@@ -138,7 +132,8 @@ def arrange(table: Table, rules: Rules) -> Episodes:
         skips = order[1:][late & (is_loss and late.sum() < inner.sum() / 2)]
     elif unused and inner.any():
         ended = rules.ended(table)[order]
-        if not (episode and (ended[1:] & inner).any() and not (ended[:-1] & inner).any()):
+        flags_confirm = (ended[1:] & inner).any() and not (ended[:-1] & inner).any()
+        if not (episode and flags_confirm):
             order = clocks.order_steps(table, unused, number, order, may_sort=episode is not None)
     found = Episodes(order, lengths, rows, skips, ids)
     return _in_order(table, rules, found, steps, unused, inner)
@@ -156,9 +151,8 @@ def _in_order(
     first, episode = found.first_rows, rules.names.get("episode")
     is_newest_first = inner.any() and (np.diff(found.order)[inner] < 0).all()
     places = np.arange(len(first)) if episode else first
-    ties: Array = (table.first_row + places) * (
-        -1 if is_newest_first or places[0] > places[-1] else 1
-    )
+    direction = -1 if is_newest_first or places[0] > places[-1] else 1
+    ties: Array = direction * (table.first_row + places)
     if rules.counted and found.ids is not None:
         ties = found.ids
     keys: Array | None = None
@@ -170,11 +164,9 @@ def _in_order(
     elif rules.dates_order_episodes and unused:
         by_ties = np.argsort(ties, kind="stable")
         if (starts := clocks.starts(table, unused, first[by_ties])) is not None:
-            is_newest_first = (np.diff(starts) <= 0).all() and starts[0] > starts[-1]
-            keys, ties = (
-                starts[np.argsort(by_ties)],
-                np.argsort(by_ties) * (-1 if is_newest_first else 1),
-            )
+            direction = -1 if (np.diff(starts) <= 0).all() and starts[0] > starts[-1] else 1
+            ranks = np.argsort(by_ties)
+            keys, ties = starts[ranks], direction * ranks
     if keys is None and (ties[1:] > ties[:-1]).all():
         return dataclasses.replace(found, keys=ties)
     keys = ties if keys is None else keys
@@ -223,7 +215,7 @@ def split_rows(table: Table, rules: Rules, steps: dates.Times | None) -> IntArra
     else:
         table.notes.append("There is no episode column, so the end flags split the rows.")
         if rules.limit is not None and not rules.restarts:
-            starts |= _elapsed(starts) % rules.limit == 0
+            starts |= elapsed(starts) % rules.limit == 0
             table.notes.append(
                 f"A new episode also starts after {rules.limit:,} steps without a flag."
             )
@@ -232,44 +224,3 @@ def split_rows(table: Table, rules: Rules, steps: dates.Times | None) -> IntArra
     number = np.empty_like(order)
     number[order] = np.cumsum(np.append(False, starts[1:]))
     return number
-
-
-def _elapsed(starts: BoolArray) -> IntArray:
-    """Return how many rows each row is after the latest start."""
-    rows = np.arange(len(starts))
-    return np.asarray(rows - np.maximum.accumulate(np.where(starts, rows, 0)))
-
-
-class Resets(NamedTuple):
-    """The time `limit` that explains why observations jump, if one does, and the rows `past` it."""
-
-    limit: int | None
-    past: BoolArray
-
-
-def find_resets(
-    observation: Array, jumps: BoolArray, ended: BoolArray, horizon: int | None
-) -> Resets:
-    """Return the time limit of rows that only flags split, whose own last rows may have been dropped.
-
-    A reset need not jump, but must lead to an observation with which some episode is seen to start.
-    Such a table may keep a last row if it ended the episode, and so hold those that did alone.
-    """
-    starts = np.append(True, ended[:-1])
-    elapsed, seen = _elapsed(starts), jumps & ~starts
-    limit, nowhere = int(np.gcd.reduce(elapsed[seen], initial=0)), np.zeros_like(ended)
-    if limit < 2:
-        return Resets(None if limit else horizon, nowhere)
-    limit = horizon if horizon and limit % horizon == 0 else limit
-    keys = row_keys(observation.reshape(len(ended), -1))
-    unseen = (elapsed % limit == 0) & ~seen & ~starts
-    past = unseen & ~np.isin(keys, keys[starts | seen])
-    cut = seen.sum() + (not ended[-1] and (elapsed[-1] + 1) % limit == 0)
-    is_clear = (
-        limit == horizon
-        or cut >= _MANY_RESETS
-        or (cut > 1 and unseen.sum() <= _UNSEEN_RESETS * cut)
-    )
-    # Beside such rows, an ending at a start could be either.
-    is_clear &= not past.any() or np.array_equal(past, unseen & ended)
-    return Resets(limit, past) if is_clear else Resets(None, nowhere)

@@ -154,7 +154,7 @@ def _lists(table: Table, name: str) -> pa.Array:
     column = labels.vectors(table, name) if is_text(table.column(name)) else table.column(name)
     if not types.is_list(column):
         raise OpegymError(f"Column {name!r} must hold vectors; found {column.type}.")
-    table.refuse(name, types.list_sizes(column) == 0, "Every row needs one.")
+    table.refuse(name, is_missing(column) | (not len(column.flatten())), "Every row needs one.")
     return column
 
 
@@ -163,6 +163,7 @@ def entries(table: Table, name: str, width: int) -> Table:
     """Return a column for each place in some lists, with gaps where a list is shorter."""
     column = _lists(table, name)
     sizes, items = types.list_sizes(column), column.flatten()
+    table.refuse(name, sizes == 0, "Every row needs one.")
     table.refuse(name, sizes > width, f"Expected at most {width} entries.")
     places = (pa.array(np.cumsum(sizes) - sizes + n, mask=sizes <= n) for n in range(width))
     return table.of({f"{name}[{n}]": items.take(place) for n, place in enumerate(places)})

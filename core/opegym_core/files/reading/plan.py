@@ -12,7 +12,7 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.log import NO_END_FLAGS, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import encoding, episodes, numerals, types
+from opegym_core.files.reading import encoding, numerals, resets, types
 from opegym_core.files.reading.declarations import FLAGS, Declarations, assign
 from opegym_core.files.reading.episodes import Episodes, Rules
 from opegym_core.files.reading.table import Table
@@ -84,8 +84,8 @@ class Plan:
         if is_numbered or rules.are_single_rows or "next_observation" not in self.roles:
             return rules
         now, later, known = self.encoding.observations(first)
-        jumps = encoding.jumps(now, later, known)
-        limit, past = episodes.find_resets(now, jumps, rules.ended(first), limit)
+        jumps = resets.jumps(now, later, known)
+        limit, past = resets.find_resets(now, jumps, rules.ended(first), limit)
         if limit and self.horizon and limit < self.horizon:
             raise OpegymError(
                 f"A time limit ends episodes after {limit} rows, so the table does not show all of "

@@ -69,9 +69,8 @@ def _summaries(cells: pa.Array, reward: FloatArray, is_first: bool) -> BoolArray
     rows = np.flatnonzero(worded)
     running, starts = np.append(0, np.cumsum(reward)), np.append(0, rows + 1)[:-1]
     fits = _equal(reward[rows], running[rows] - running[starts]) & (rows - starts > 1)
-    found &= is_lone & np.isin(
-        np.cumsum(is_step), [0, len(steps)]
-    )  # They are above or below all steps.
+    is_outside = np.isin(np.cumsum(is_step), [0, len(steps)])  # Above or below all steps.
+    found &= is_lone & is_outside
     found[rows[fits]] |= fits.sum() > max(1, len(rows) / 2)
     return np.asarray(found)
 
