@@ -80,7 +80,7 @@ def _is_data(first_row: Sequence[str], rows: int, observations: Space) -> bool:
 def _typed_keys(data: Any, observations: Space, actions: Labels) -> Any:
     """JSON keys are always text, whatever the labels are."""
     if not isinstance(data, dict):
-        return data
+        return actions.typed(data) if isinstance(data, str) and actions.exact else data
     is_flat = not any(isinstance(row, dict | list) for row in data.values())
     if observations == spaces.CONSTANT and is_flat:
         return {actions.typed(key): chance for key, chance in data.items()}
