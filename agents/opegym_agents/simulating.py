@@ -1,5 +1,6 @@
 """Ground truth by simulation, for environments that have no tables."""
 
+from gymnasium.envs.classic_control import CartPoleEnv
 import copy
 from typing import Any
 
@@ -35,7 +36,10 @@ def simulated_value(
     run = Run(info, rng, False, episodes, COPIES_RECORDED, True, longest)
     log = run_policy(env, resolve_in(env, policy), episodes, run)
     if log.info.notes or log.dropped_out.any():
-        cause = " ".join(log.info.notes) or "Some dropped out: pass a single environment."
+        cause = (
+            " ".join(log.info.notes)
+            or "Some dropped out: pass a single environment, whose drop-out does not drift."
+        )
         raise OpegymError(f"A true value needs every episode. {cause}")
     returns = log.returns(gamma)
     return TrueValue(returns.mean(), returns.std(ddof=1) / np.sqrt(episodes))
@@ -44,10 +48,16 @@ def simulated_value(
 def _one_of(env: AnyEnv) -> AnyEnv:
     """Return the first of a vector's copies, once they are seen to be alike."""
     each = describe.copies(env) or [env]
-    kinds = [(describe.log_info(one), list(map(type, describe.layers(one)))) for one in each]
+    kinds = [(describe.log_info(one), list(map(_settings, describe.layers(one)))) for one in each]
     if any(kind != kinds[0] for kind in kinds):
         raise OpegymError("The vector's environments differ. Pass one of them.")
     return each[0]
+
+
+def _settings(layer: Any) -> tuple[type, dict[str, str]]:
+    """Return a wrapper's type and arguments. Each copy may have made its own like functions."""
+    given = vars(layer).get("_saved_kwargs", {})
+    return type(layer), {name: repr(x) for name, x in given.items() if not callable(x)}
 
 
 def _unwatched(env: Any) -> Any:
@@ -87,8 +97,8 @@ def _vectorised(env: gym.Env[Any, Any], count: int) -> AnyEnv | None:
 
 
 def _is_as_made(env: Any) -> bool:
-    """Return whether this is one of Gymnasium's own, with the attributes that its spec gives it."""
-    if not type(env).__module__.startswith("gymnasium.envs.classic_control"):
+    """Return whether this is Gymnasium's CartPole, with the attributes that its spec gives it."""
+    if type(env) is not CartPoleEnv:
         return False
     fresh = vars(gym.make(env.spec).unwrapped)
     settings = [name for name, value in fresh.items() if isinstance(value, float | int | str)]

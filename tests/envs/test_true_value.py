@@ -194,3 +194,9 @@ def test_a_function_of_a_tabular_state_has_an_exact_value():
     value = opegym.true_value(maintenance(), opegym.StatePolicy(lambda broken: broken))
     assert value == pytest.approx(opegym.true_value(maintenance(), opegym.StatePolicy(np.eye(2))))
     assert value.standard_error == 0
+
+
+def test_copies_whose_wrappers_have_other_arguments_are_refused():
+    makers = [lambda steps=steps: opegym.DelayAction(maintenance(), steps) for steps in (1, 6)]
+    with pytest.raises(opegym.OpegymError, match="environments differ"):
+        opegym.true_value(gym.vector.SyncVectorEnv(makers), "always-fix")

@@ -73,8 +73,10 @@ class _Screen:
         return np.asarray(show(observation), self.space.dtype).reshape(self.space.shape)
 
     def seed(self, seed: Any) -> None:
-        if seed is not None:
-            self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_NOISE_KEY,)))
+        if seeds := [x for x in (seed if isinstance(seed, Sequence) else [seed]) if x is not None]:
+            self._rng = np.random.default_rng(
+                np.random.SeedSequence(seeds, spawn_key=(_NOISE_KEY,))
+            )
 
     def __call__(self, observation: Any, batch: gym.Space[Any] | None = None) -> Any:
         if not callable(self._show):

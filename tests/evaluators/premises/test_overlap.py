@@ -4,7 +4,7 @@ import pytest
 from scipy.special import softmax
 
 import opegym
-from support import assert_close, codes
+from support import assert_close, codes, toy_text
 
 
 def half_covered():
@@ -141,7 +141,7 @@ def test_a_propensity_that_fades_with_a_feature_is_no_rule():
 @pytest.mark.parametrize("method", ["auto", "wdr", "model"])
 @pytest.mark.parametrize("slip", [0.002, 0.005])
 def test_the_interval_allows_for_a_cliff_that_the_logger_never_steps_off(method, slip):
-    env = gym.make("CliffWalking-v1", max_episode_steps=40)
+    env = toy_text("CliffWalking", max_episode_steps=40)
     shortest = np.tile([0.0, 1, 0, 0], (48, 1))
     shortest[36], shortest[[11, 23, 35]] = [1, 0, 0, 0], [0, 0, 1, 0]
     logger, target = 0.8 * shortest + 0.05, (1 - 4 * slip) * shortest + slip
