@@ -21,8 +21,13 @@ from opegym.reporting.report import Report as Report
 from opegym.reporting.report import report as report
 from opegym.simulation import Simulator as Simulator
 from opegym.simulation import fit_simulator as fit_simulator
+from opegym.studies.benchmarking import BenchmarkResult as BenchmarkResult
+from opegym.studies.benchmarking import benchmark as benchmark
+from opegym.studies.problem import Problem as Problem
 from opegym.studies.runner import StudyResult as StudyResult
 from opegym.studies.runner import study as study
+from opegym.studies.suite import benchmark_problems as benchmark_problems
+from opegym.target_rows import TargetRows as TargetRows
 from opegym.training_curve import plot_checkpoints as plot_checkpoints
 from opegym_agents.collecting import collect as collect
 from opegym_agents.learners.history import History as History

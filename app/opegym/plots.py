@@ -114,23 +114,24 @@ def dots(
 ) -> Figure:
     """Return a row for each value of the `name` columns, and a panel for each measure.
 
-    Any `standard_error` gives bars of twice its size.
+    Any `standard_error`, or a measure's own in a column that ends in "_se", gives bars of twice its size.
     """
     keys = pd.DataFrame(summary[name])
     named = keys.astype(str).agg(", ".join, axis=1)
     names, kinds = list(named.unique()), summary[series].unique()
-    width, height = 3.4 + 2.5 / len(measures), 1.4 + 0.32 * len(names)
+    width, height = 3.4 + 2.5 / len(measures), 1.4 + max(0.32, 0.07 * len(kinds)) * len(names)
     figure, grid = panels(len(measures), width, height, 4, sharey=True)
-    shifts = np.linspace(-0.2, 0.2, len(kinds))
+    shifts = np.linspace(-1, 1, len(kinds)) * (0.2 if len(kinds) < 6 else 0.33)
     for axes, measure in zip(grid, measures, strict=True):
         for number, kind in enumerate(kinds):
             shown = summary[series] == kind
             rows, y = summary[shown], named[shown].map(names.index) + shifts[number]
-            bars = 2 * rows.standard_error if "standard_error" in rows else None
+            error = rows.get(f"{measure}_se", rows.get("standard_error"))
+            bars = None if error is None else 2 * error
             style = {"ms": 4.5, "ls": "", "label": literal(kind), **_style(number)}
             axes.errorbar(rows[measure], y, xerr=bars, **style)
         axes.set_xlabel(measure.replace("_", " "))
-        axes.set_xscale("log" if measure in ("rmse", "width") else "linear")
+        axes.set_xscale("log" if measure in ("rmse", "width", "seconds") else "linear")
     grid[0].set_yticks(range(len(names)), names)
     grid[0].set_ylabel(", ".join(keys.columns))
     grid[0].invert_yaxis()

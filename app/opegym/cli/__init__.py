@@ -23,6 +23,7 @@ _COMMANDS = {
     "compare": "Rank policies and the logger, and say which is safe to deploy.",
     "improve": "Learn a policy from a log, and estimate what it gains on the logger.",
     "oful": "Learn a linear bandit online, helped by a confounded log.",
+    "benchmark": "Score estimators on the frozen problems, whose answers are known.",
     "study": "Run a seeded experiment, and write a tidy table and a plot.",
 }
 

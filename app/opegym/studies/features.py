@@ -9,7 +9,8 @@ from sklearn.preprocessing import FunctionTransformer
 
 from opegym import api, plots
 from opegym.studies.problems import feature_log
-from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row, accuracy, scored
 
 
 def _with_square(model: Any) -> Any:

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from opegym import api, plots
 from opegym.studies import problems
-from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row, accuracy, scored
 from opegym_agents.collecting import collect
 from opegym_evaluators.options import MethodName
 

@@ -18,8 +18,9 @@ from matplotlib.figure import Figure
 from opegym import api, plots
 from opegym.improving import improve
 from opegym.studies import problems, pure_noise
-from opegym.studies.generator import improving
-from opegym.studies.runner import Case, Row, Study
+from opegym.studies.generator import CASES, improving
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row
 from opegym_agents.collecting import collect
 from opegym_agents.learners.tabular import UCBVI
 from opegym_core.data.log import Log
@@ -112,20 +113,15 @@ def plot(summary: pd.DataFrame) -> Figure:
     return figure
 
 
-def headline(summary: pd.DataFrame) -> pd.DataFrame:
-    rows = summary.filter(_HEADLINE)
-    return rows.astype(object).where(rows.notna(), "")
-
-
 STUDY = Study(
     [
         *({"scenario": name, "source": DESIGNED} for name in _DESIGNS),
-        *improving.CASES,
+        *CASES,
         *({"scenario": name, "source": NOISE} for name in pure_noise.DRAWS),
     ],
     50,
     replicate,
     summarise,
     plot,
-    headline,
+    lambda summary: summary.filter(_HEADLINE),
 )

@@ -5,7 +5,8 @@ import numpy as np
 
 from opegym import api, plots
 from opegym.studies import problems
-from opegym.studies.runner import Case, Row, Study
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row
 from opegym_agents.collecting import collect
 
 

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import plots
-from opegym.studies.runner import Case, Row, Study
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row
 from opegym_agents.collecting import collect
 from opegym_core.arrays import FloatArray
 from opegym_core.data.spaces import Finite

@@ -1,10 +1,12 @@
 """Running a study's replications in parallel."""
 
+import hashlib
+import json
 import os
 import pkgutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,15 @@ from threadpoolctl import threadpool_limits
 
 from opegym import plots
 from opegym.studies import STUDIES
+from opegym.studies.entrants import Entrant, check_entrant
+from opegym.studies.scoring import Row
 from opegym_core import limits
-from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown, whole_number
 from opegym_core.files.atomic import atomic_write
 from opegym_core.parallel import ordered_map
 from opegym_core.progress import progress
-from opegym_evaluators.estimators.base import Estimator
-from opegym_evaluators.results.estimate import Estimate
 
-Row = dict[str, Any]
 Case = Mapping[str, Any]
-OwnEstimator = Estimator | Callable[[Log, Any], Any]
 ENDINGS = (".csv", "-summary.csv", ".png")
 
 
@@ -45,12 +44,6 @@ class Study:
     plot: Callable[[pd.DataFrame], Figure]
     #: The part of the summary to print.
     headline: Callable[[pd.DataFrame], pd.DataFrame] = pd.DataFrame.copy
-    #: Settings of the cases that do not state them. `only` matches them, and seeds ignore them.
-    defaults: Case = field(default_factory=dict)
-
-    def matches(self, case: Case, only: Case) -> bool:
-        settings = {**self.defaults, **case}
-        return all(settings.get(name) == wanted for name, wanted in only.items())
 
 
 @dataclass(frozen=True)
@@ -79,7 +72,7 @@ def study(
     workers: int | None = None,
     only: Mapping[str, Any] | None = None,
     scheduler: str | None = None,
-    estimator: OwnEstimator | None = None,
+    estimator: Entrant | None = None,
 ) -> StudyResult:
     """Return the results of one of the seeded experiments of `opegym study`, with known answers.
 
@@ -100,8 +93,7 @@ def study(
     scheduler : str, optional
         The address of a Dask scheduler to run the replications on.
     estimator : Estimator or callable, optional
-        For the trust study, your own to score beside opegym's. A function `estimator(log, policy)`
-        returns an `Estimate`, a tuple (value, low, high), or None to abstain.
+        For the trust study, your own to score beside opegym's, in any form that `benchmark` takes.
 
     Returns
     -------
@@ -122,17 +114,16 @@ def study(
     return run(find(name, estimator), replications, seed, workers, only, scheduler)
 
 
-def find(name: str, estimator: OwnEstimator | None = None) -> Study:
+def find(name: str, estimator: Entrant | None = None) -> Study:
     """Return the study of this name, which also scores `estimator` if there is one."""
     if name not in STUDIES:
         raise unknown("study", name, STUDIES)
     found: Study = pkgutil.resolve_name(f"opegym.studies.{STUDIES[name][0]}")
     if estimator is None:
         return found
-    if name != "trust" or not (callable(estimator) or isinstance(estimator, Estimator)):
-        raise OpegymError(
-            "Only the trust study takes an estimator: an Estimator, or a function of (log, policy)."
-        )
+    if name != "trust":
+        raise OpegymError("Only the trust study takes an estimator.")
+    check_entrant(estimator)
     replicate: Callable[..., Any] = found.replicate
     return replace(found, replicate=partial(replicate, estimator=estimator))
 
@@ -144,12 +135,16 @@ def run(
     workers: int | None = None,
     only: Case | None = None,
     scheduler: str | None = None,
+    resume: str | os.PathLike[str] | None = None,
 ) -> StudyResult:
-    """Return a study's results. Seeds follow from the case and number, so workers change nothing."""
+    """Return a study's results. Seeds follow from the case and number, so workers change nothing.
+
+    The folder `resume` keeps the rows of each replication, unless an estimator crashed in it.
+    """
     count = whole_number(
         "replications", study.replications if replications is None else replications
     )
-    cases = [case for case in study.cases if study.matches(case, only or {})]
+    cases = [case for case in study.cases if (only or {}).items() <= case.items()]
     if not cases:
         raise OpegymError(f"No case matches {only}. The cases look like {dict(study.cases[0])}.")
     whole_number("seed", seed, 0)
@@ -157,11 +152,25 @@ def run(
         instead = "Ask for fewer, or run some cases with only=."
         raise limits.too_many("replications of all cases", total, limits.REPLICATIONS, instead)
     workers = workers and whole_number("workers", workers, 1, limits.WORKERS)
-    jobs = [(study.replicate, case, seed, number) for number in range(count) for case in cases]
-    done = progress(ordered_map(_replicate, jobs, scheduler, workers), "Replicating", len(jobs))
-    table = pd.DataFrame([row for rows in done for row in rows])
+    jobs = [(case, seed, number) for number in range(count) for case in cases]
+    files = [resume and Path(resume, _file_name(job)).expanduser() for job in jobs]
+    done = {n: json.loads(x.read_bytes()) for n, x in enumerate(files) if x and x.exists()}
+    left = [n for n in range(len(jobs)) if n not in done]
+    results = ordered_map(
+        _replicate, [(study.replicate, *jobs[n]) for n in left], scheduler, workers
+    )
+    for rows, n in zip(progress(results, "Replicating", len(left)), left, strict=True):
+        done[n] = rows
+        if (path := files[n]) and all(row["chosen"] != "failed" for row in rows):
+            with atomic_write(path) as file:
+                file.write(json.dumps(rows).encode())
+    table = pd.DataFrame([row for n in sorted(done) for row in done[n]])
     summary = study.summarise(table)
     return StudyResult(table, summary, study.plot(summary))
+
+
+def _file_name(job: tuple[Case, int, int]) -> str:
+    return hashlib.sha256(repr(job).encode()).hexdigest()[:32] + ".json"
 
 
 def seeds(seed: int, case: Case, number: int) -> list[int]:
@@ -176,32 +185,3 @@ def _replicate(
     numbered = {**case, "replication": number}
     with threadpool_limits(1):  # Sums must not depend on how many threads share them.
         return [numbered | row for row in replicate(numbered, rng)]
-
-
-def scored(estimate: Estimate, truth: float) -> Row:
-    """Return an estimate beside the truth, as a row."""
-    return {
-        "truth": truth,
-        "error": estimate.value - truth,
-        "width": estimate.interval.width,
-        "covered": truth in estimate.interval,
-        "supported": estimate.verdict == "supported",
-    }
-
-
-def accuracy(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Return a summary of `scored` rows for each combination of `keys`."""
-    table = table.assign(
-        squared=table.error**2, absolute=table.error.abs(), wrong=table.supported & ~table.covered
-    )
-    summary = table.groupby(keys, sort=False).agg(
-        logs=("covered", "size"),
-        bias=("error", "mean"),
-        rmse=("squared", "mean"),
-        median_error=("absolute", "median"),
-        coverage=("covered", "mean"),
-        width=("width", "mean"),
-        supported=("supported", "mean"),
-        supported_and_wrong=("wrong", "mean"),
-    )
-    return summary.assign(rmse=np.sqrt(summary.rmse)).reset_index()

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from opegym import api, plots
-from opegym.studies.runner import Case, Row, Study, accuracy, scored
+from opegym.studies.runner import Case, Study
+from opegym.studies.scoring import Row, accuracy, scored
 from opegym_core.arrays import FloatArray, IntArray, draw_each
 from opegym_core.data.log import Log
 from opegym_evaluators.evaluation import evaluate

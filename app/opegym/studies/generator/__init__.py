@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from opegym.studies.generator import development, held_out, held_out_panels, panels, people
 from opegym.studies.generator.problem import Family, Problem, Rng
 
-__all__ = ["FAMILIES", "Family", "Problem"]
+__all__ = ["CASES", "FAMILIES", "Family", "Problem"]
 
 _SOURCES: dict[str, Mapping[str, Callable[[Rng], Problem]]] = {
     "development": development.DRAWS,
@@ -23,3 +23,4 @@ _SOURCES: dict[str, Mapping[str, Callable[[Rng], Problem]]] = {
 FAMILIES = {
     name: Family(draw, source) for source, draws in _SOURCES.items() for name, draw in draws.items()
 }
+CASES = [{"scenario": name, "source": family.source} for name, family in FAMILIES.items()]

@@ -14,16 +14,16 @@ import numpy as np
 import pandas as pd
 
 from opegym.improving import improve
-from opegym.studies.generator import FAMILIES, scoring
+from opegym.studies.generator import FAMILIES
 from opegym.studies.generator.problem import Oracle, Problem, Rng
-from opegym.studies.runner import Case, Row
+from opegym.studies.runner import Case
+from opegym.studies.scoring import Row
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.splitting import hold_out
 
-CASES = scoring.CASES
 ALL = "all"
 _SEED = 0
 _ROUNDING = 1e-9

@@ -15,10 +15,10 @@ import numpy as np
 
 from opegym.studies.generator import FAMILIES
 from opegym.studies.generator.problem import Problem, Rng
-from opegym.studies.generator.scoring import SPOILED
 from opegym.studies.generator.spoilers import late_effects, tables
 from opegym_core.errors import OpegymError
 
+SPOILED = "spoiled"
 STRENGTHS = ("slight", "moderate", "gross")
 _DRAWS = 100  # Of one family, before the next takes its turn.
 # The panels have late effects and drop-out of their own.

@@ -1,6 +1,6 @@
 """Spoilers that rewrite a problem's table. Each keeps the true value, unless it says otherwise."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,10 @@ import pandas as pd
 
 from opegym.studies.generator.chance import coin, pick
 from opegym.studies.generator.problem import Problem, Rng, Table
+from opegym.target_rows import TargetRows
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data.spaces import Finite
-from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import ConstantPolicy
 
 _FLAGS = ["terminated", "truncated"]
 _FIRST_DAY = pd.Timestamp("2024-01-01")
@@ -156,21 +157,12 @@ def fit_target(problem: Problem, labels: float, rng: Rng) -> Problem | None:
     store = rng.integers(int(labels), size=len(problem.log))[episode]
     means = rows.reward.groupby([store, rows.action]).mean().unstack().fillna(-np.inf)
     best = means.idxmax(axis=1).reindex(range(int(labels)), fill_value=0).tolist()
-    values = {action: problem.oracle.value(_Always(action, actions)) for action in set(best)}
+    values = {x: problem.oracle.value(ConstantPolicy(np.eye(actions)[x])) for x in set(best)}
     return replace(
         _observing(problem, rows, "store", np.char.add("s", store.astype(str))),
         target=lambda observation: best[int(observation["store"][1:])],
         truth=float(np.mean([values[action] for action in best])),
     )
-
-
-@dataclass(frozen=True)
-class _Always(Policy):
-    action: int
-    actions: int
-
-    def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        return np.tile(np.eye(self.actions)[self.action], (len(step), 1))
 
 
 def _confounded(problem: Problem, deviations: float, rng: Rng) -> pd.DataFrame | None:
@@ -230,15 +222,7 @@ def _second_actions_chance(problem: Problem) -> FloatArray | None:
 
 def _wanted(problem: Problem) -> FloatArray:
     """Return the target's probabilities by (row, action)."""
-    target, (rows, _) = problem.target, _rows(problem)
-    shown = rows[problem.table.declared["observation"]]
-    if callable(target):
-        asked = shown.to_dict("records") if shown.shape[1] > 1 else shown.squeeze(axis=1)
-        return np.array([target(observation) for observation in asked])
-    if isinstance(target, np.ndarray):
-        return np.asarray(target[rows.observation])
-    given = rows[target].to_numpy()
-    return np.asarray(given if given.ndim == 2 else np.eye(_actions(problem))[given])
+    return TargetRows(problem.log, problem.target).probabilities()
 
 
 def _spoiled(problem: Problem, rows: pd.DataFrame, **declared: Any) -> Problem:

@@ -1,0 +1,127 @@
+"""Any estimators on the same logs of problems with known answers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from opegym import plots
+from opegym.studies.entrants import Entrant, attempts, check_entrant
+from opegym.studies.problem import Problem
+from opegym.studies.runner import Case, Study, StudyResult, run
+from opegym.studies.scoring import Row, standings
+from opegym.studies.suite import Selection, benchmark_problems
+from opegym_core.errors import OpegymError
+
+MEASURES = [
+    *("rmse", "coverage", "width", "answered", "confidently_wrong"),
+    *("rank_correlation", "regret", "seconds"),
+]
+
+
+class BenchmarkResult(StudyResult):
+    """It prints a table for each track, from its `summary`, and `figure` draws them."""
+
+    def to_pandas(self, by: str | None = None) -> pd.DataFrame:
+        """Return a row for each estimate, or the measures `by` "track" or "problem"."""
+        if by not in (None, "track", "problem"):
+            raise OpegymError(f"by must be 'track' or 'problem'; found {by!r}.")
+        return self.table.copy() if by is None else standings(self.table, by)
+
+    def __repr__(self) -> str:
+        tracks = self.summary.groupby("track", sort=False)
+        parts = [f"{track}\n{cells(rows).to_string(index=False)}" for track, rows in tracks]
+        for name, rows in self.table[self.table.chosen == "failed"].groupby("estimator"):
+            first = rows.iloc[0]
+            parts.append(
+                f"{name} failed {len(rows)} times, first on {first.problem}: {first.message}"
+            )
+        return "\n\n".join(parts)
+
+
+def cells(summary: pd.DataFrame) -> pd.DataFrame:
+    """Return each estimator's measures as text, with the standard errors that are known."""
+    shown = summary[["estimator"]].copy()
+    for name in MEASURES:
+        digits = "{:.3f}" if name in ("rmse", "confidently_wrong", "regret") else "{:.2f}"
+        text = summary[name].map(digits.format) + summary[f"{name}_se"].map(f" ± {digits}".format)
+        shown[name.replace("_", " ")] = text.str.removesuffix(" ± nan").replace("nan", "-")
+    return shown
+
+
+def benchmark(
+    estimators: Mapping[str, Entrant],
+    problems: Selection = None,
+    *,
+    replications: int = 10,
+    seed: int = 0,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    resume: str | os.PathLike[str] | None = None,
+) -> BenchmarkResult:
+    """Return how well each estimator values the targets of problems with known answers.
+
+    Parameters
+    ----------
+    estimators : dict of str to str, Estimator or function
+        Each is a method's name, an `Estimator`, or a function of `(log, policy)` that returns a
+        value, `(value, (low, high))`, an `Estimate`, or None to refuse. A crash counts as a failure.
+    problems : str, Problem or list of them, optional
+        Names of tracks or problems, and problems of your own. The default is the whole frozen set.
+    replications : int, default 10
+        How many logs to draw of each problem. All estimators get the same ones.
+    seed, workers, scheduler
+        These are as for `study`.
+    resume : str or path-like, optional
+        A folder that keeps finished work, which is then not run again. It knows estimators and
+        problems by their names, so rename one that you change.
+
+    Returns
+    -------
+    BenchmarkResult
+        docs/benchmark.md defines its measures.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> result = opegym.benchmark({"ours": "wpdis"}, "random-mdp", replications=2, workers=1)
+    >>> result.to_pandas()[["problem", "estimator", "target", "error"]].shape
+    (8, 4)
+    """
+    if not isinstance(estimators, Mapping) or not estimators:
+        raise OpegymError(f"estimators must be a dict from names to them; found {estimators!r}.")
+    for entrant in estimators.values():
+        check_entrant(entrant)
+    chosen = benchmark_problems(problems)
+    for problem in chosen.values():
+        if len(set(problem.truths.values())) < 2:
+            raise OpegymError(f"{problem.name!r} needs targets whose true values differ.")
+    cases: Sequence[Case] = [
+        {"track": problem.track, "problem": problem.name, "estimator": name}
+        for problem in chosen.values()
+        for name in estimators
+    ]
+    study = Study(
+        cases, replications, partial(_replicate, estimators, chosen, seed), standings, _plot
+    )
+    found = run(study, None, seed, workers, None, scheduler, resume)
+    return BenchmarkResult(found.table, found.summary, found.figure)
+
+
+def _replicate(
+    estimators: Mapping[str, Entrant],
+    problems: Mapping[str, Problem],
+    seed: int,
+    case: Case,
+    _: np.random.Generator,
+) -> list[Row]:
+    problem = problems[case["problem"]]
+    log = problem.log(seed, case["replication"])
+    return attempts(estimators[case["estimator"]], log, problem.targets, problem.truths)
+
+
+def _plot(summary: pd.DataFrame) -> Figure:
+    return plots.dots(summary, "track", MEASURES, "estimator")
