@@ -1,5 +1,6 @@
 """From what a user types to logs, environments and policies."""
 
+import ast
 import contextlib
 import pkgutil
 import sys
@@ -142,7 +143,7 @@ def open_policy(
     normalize: str | None = None,
     trust: bool = False,
 ) -> object:
-    """Return a file's policy, or else a name or a list of columns."""
+    """Return a file's policy, or else a dict, a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
         return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize, trust=trust)
@@ -150,7 +151,12 @@ def open_policy(
         raise OpegymError("--deterministic and --normalize apply to a Stable-Baselines3 .zip file.")
     if path.suffix.lower() in POLICY_SUFFIXES:
         names = (info.observation_name, info.action_name)
-        return read_policy(path, info.observation_space, info.action_space, names)
+        return read_policy(path, info.observation_space, info.action_space, names, trust)
+    if text.startswith("{"):
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, ValueError, TypeError) as error:
+            raise OpegymError(f"Cannot read the policy {text!r} as a dict: {error}") from error
     actions = info.action_space
     if isinstance(actions, Box) and (
         ("," in text and actions.width == 1) or _is_distribution(text)

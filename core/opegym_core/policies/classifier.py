@@ -1,5 +1,6 @@
-"""A fitted scikit-learn classifier as a target."""
+"""A fitted scikit-learn classifier as a target, which gets its columns as it was fitted on them."""
 
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,80 @@ import numpy as np
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
 from opegym_core.data.columns import as_frame
-from opegym_core.data.spaces import Product, Space
+from opegym_core.data.labels import MISSING_LABEL, UNSEEN, Matcher
+from opegym_core.data.lazy import pd
+from opegym_core.data.spaces import Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.policies.base import Policy
+
+_FLAGS = {"true": True, "false": False}
 
 
 def is_model(given: object) -> bool:
     """Return whether this has scikit-learn's interface."""
     return hasattr(given, "fit") and hasattr(given, "predict")
+
+
+def text_labels(space: Space, name: str) -> dict[str, Sequence[Any]]:
+    """Return the labels of each column of `as_frame` that holds text."""
+    if isinstance(space, spaces.Product):
+        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
+        parts = map(text_labels, space.parts, names)
+        return {column: labels for part in parts for column, labels in part.items()}
+    is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
+    return {name: getattr(space, "labels", ())} if is_text else {}
+
+
+def as_given(labels: Sequence[str], known: Set[Any] = frozenset([None])) -> dict[str, Any]:
+    """Return what labels were in their owner's table, by the values that a model has `known`.
+
+    Reading makes text of gaps, flags beside gaps, intervals and the like, and tidies it.
+    """
+    given: dict[str, Any] = {}
+    if MISSING_LABEL in labels:
+        # To an encoder None and NaN are different categories, so it gets the one that it knows.
+        given[MISSING_LABEL] = None if None in known else np.nan
+        given |= _FLAGS if {*labels} <= {*_FLAGS, MISSING_LABEL} else {}
+    matcher = Matcher(labels)
+    for value in sorted(known, key=str):
+        if not pd.isna(value) and (place := matcher.index(value)) != UNSEEN:
+            given[labels[place]] = value
+    return {label: value for label, value in given.items() if label not in known}
+
+
+def restored(frame: Any, given: Mapping[str, Mapping[str, Any]]) -> Any:
+    """Return the frame with those values in place of each column's labels."""
+    for name, values in given.items():
+        if values:
+            rows, labels = pd.factorize(frame[name])
+            cells = pd.Series([values.get(label, label) for label in labels], dtype=object)
+            frame[name] = cells.take(rows).set_axis(frame.index)
+    return frame
+
+
+def _known_values(model: Any) -> Iterator[tuple[object, set[Any]]]:
+    """Yield the values that a model's encoders and imputers look for, with their column if named."""
+    if isinstance(model, list | tuple):
+        for part in model:
+            yield from _known_values(part)
+    elif hasattr(model, "get_params") and not isinstance(model, type):
+        names = getattr(model, "feature_names_in_", None)
+        for place, categories in enumerate(getattr(model, "categories_", ())):
+            yield None if names is None else names[place], set(categories)
+        if getattr(model, "missing_values", np.nan) is None and hasattr(model, "statistics_"):
+            for place, fill in enumerate(model.statistics_):
+                yield None if names is None else names[place], {None, fill}
+        yield from _known_values(list(vars(model).values()))
+
+
+def _known_in(model: Any, name: str, labels: Sequence[str]) -> set[Any]:
+    """Return the values that a model looks for in a column. Without names, its labels find it."""
+    matcher = Matcher([label for label in labels if label != MISSING_LABEL])
+    known: set[Any] = set()
+    for column, values in _known_values(model):
+        if column == name or (column is None and {*map(matcher.index, values)} - {UNSEEN}):
+            known |= values
+    return known
 
 
 class ClassifierPolicy(Policy):
@@ -23,13 +90,17 @@ class ClassifierPolicy(Policy):
     uses_step = False
     description = "The target samples its action from the classifier's predict_proba."
 
-    def __init__(self, classifier: Any, observations: Space, actions: Space) -> None:
+    def __init__(self, classifier: Any, observations: Space, actions: Space, name: str) -> None:
         if not hasattr(classifier, "classes_"):
             raise OpegymError(
                 "A model as a target must be a fitted classifier whose classes are actions."
             )
-        self._classifier, self._observations = classifier, observations
+        self._classifier, self._observations, self._name = classifier, observations, name
         self._count = spaces.size(actions)
+        self._given = {
+            column: as_given(labels, _known_in(classifier, column, labels))
+            for column, labels in text_labels(observations, name).items()
+        }
         try:
             self._classes = spaces.to_index(actions, actions.encode(classifier.classes_))
         except OpegymError as error:
@@ -39,22 +110,25 @@ class ClassifierPolicy(Policy):
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         classifier, rows = self._classifier, np.zeros((len(step), self._count))
-        frame = as_frame(self._observations, self._observations.encode(observation))
-        wanted = list(getattr(classifier, "feature_names_in_", ()))
-        if wanted and isinstance(self._observations, Product) and self._observations.names:
-            if missing := [name for name in wanted if name not in frame]:
-                raise OpegymError(
-                    f"The classifier needs {listing(missing)}: add them to observation=."
-                )
-            frame = frame[wanted]
+        inputs = self._inputs(observation)
         try:
-            inputs = frame.set_axis(wanted, axis=1) if wanted else frame.to_numpy()
             if hasattr(classifier, "predict_proba"):
                 rows[:, self._classes] = classifier.predict_proba(inputs)
             else:
                 rows[:, self._classes] = classifier.predict(inputs)[:, None] == classifier.classes_
-        except ValueError as error:
+        except (ValueError, TypeError, AttributeError) as error:
             raise OpegymError(
                 f"The classifier cannot take the log's observations: {error}"
             ) from error
         return rows
+
+    def _inputs(self, observation: Any) -> Any:
+        space = self._observations
+        frame = restored(as_frame(space, space.encode(observation), self._name), self._given)
+        wanted = list(getattr(self._classifier, "feature_names_in_", ()))
+        if missing := [name for name in wanted if name not in frame]:
+            raise OpegymError(
+                f"The classifier needs {listing(missing)}, but the observation's columns are "
+                f"{listing(frame)}. Add them to observation=, or fit it on those columns or an array."
+            )
+        return frame[wanted] if wanted else frame.to_numpy()
