@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,8 @@ class Problem:
         The targets, in any form that `true_value` takes.
     spoil : function, optional
         A function of a log and a random generator that returns the log with some fault.
+    simulations : int, default 50,000
+        How many episodes give each true value, if the environment has no tables.
 
     Examples
     --------
@@ -55,6 +57,7 @@ class Problem:
     track: str = "your own"
     oracle: bool = False
     spoil: Callable[[Log, np.random.Generator], Log] | None = None
+    simulations: int = 50_000
 
     @cached_property
     def targets(self) -> dict[str, object]:
@@ -64,7 +67,8 @@ class Problem:
     @cached_property
     def truths(self) -> dict[str, float]:
         """Each target's true undiscounted value."""
-        return {name: api.true_value(self.env, x) for name, x in self.targets.items()}
+        value = partial(api.true_value, self.env, episodes=self.simulations)
+        return {name: value(x) for name, x in self.targets.items()}
 
     def log(self, seed: int = 0, replication: int = 0) -> Log:
         """Return a replication's log, without its hidden state or the name of its environment."""

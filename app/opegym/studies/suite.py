@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from opegym.studies import generator
-from opegym.studies.generator.policies import epsilon_greedy
+from opegym.studies.generator.policies import epsilon_greedy, taken
 from opegym.studies.generator.problem import Rng, Table
 from opegym.studies.generator.spoilers import tables
 from opegym.studies.problem import Problem
@@ -20,10 +20,13 @@ from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.base import Policy
+from opegym_core.policies.tables import StatePolicy
 from opegym_envs.nonstationary import optimal_table
 from opegym_envs.truth import tables_of
+from opegym_envs.wrappers.hiding import HideState
 
 VERSION = 1
+_BALANCE = np.array([0, 0, 5, 1])  # The log-odds of pushing right, from the pole's angle and speed.
 Selection = str | Problem | Sequence[str | Problem] | None
 
 
@@ -79,9 +82,9 @@ def _frozen() -> list[Problem]:
 def _clean(rng: Rng) -> Iterator[Problem]:
     env = random_mdp(rng, 10, 3, 10)
     yield _tabular("random-mdp", env, random_table(rng, 10, 3, concentration=5), 1000, rng)
-    env = gym.make("Nonstationary-MDP-v0")
-    yield _tabular("nonstationary", env, "uniform", 1000, rng)
+    yield _nonstationary("nonstationary", "uniform")
     yield _bandit("linear-bandit", 20, rng)
+    yield _digits()
 
 
 def _long(rng: Rng) -> Iterator[Problem]:
@@ -94,12 +97,18 @@ def _long(rng: Rng) -> Iterator[Problem]:
         best = optimal_table(tables_of(env))[0]
         targets = {f"explores-{x}": epsilon_greedy(best, x) for x in (0.0, 0.1, 0.2, 0.3)}
         yield Problem(name, env, epsilon_greedy(best, 0.5), episodes, targets)
+    yield _treatment("long-treatment", 500, horizon=50, dropout=0)
+    env = gym.make("CartPole-v1", max_episode_steps=100)
+    targets = {f"gain-{x}": _balancing(x * _BALANCE) for x in (0.25, 0.5, 1.5, 4)}
+    yield Problem("cartpole", env, _balancing(_BALANCE), 250, targets, simulations=10_000)
 
 
 def _hidden_state(rng: Rng) -> Iterator[Problem]:
     """Yield logs whose logger saw no more than they show, and recorded its propensities."""
     yield _repairs("maintenance", [[0.8, 0.2], [0.4, 0.6]])
     yield _tabular("random-pomdp", random_pomdp(rng, 3, 12), "uniform", 1500, rng)
+    yield _repairs("sensors", "operator", "Maintenance-Sensors-v0")
+    yield _inventory("inventory", "clerk")
 
 
 def _confounded(rng: Rng) -> Iterator[Problem]:
@@ -108,10 +117,16 @@ def _confounded(rng: Rng) -> Iterator[Problem]:
     yield _tabular("random-pomdp-expert", random_pomdp(rng, 3, 8), "logger", 2000, rng)
     yield _tabular("decoupled", gym.make("Decoupled-POMDP-v0"), "clinician", 3000, rng)
     yield replace(_bandit("confounded-bandit", 15, rng), oracle=True)
+    yield _repairs("sensors-expert", "expert", "Maintenance-Sensors-v0")
+    yield _inventory("inventory-planner", "planner")
+    env = HideState(gym.make("CartPole-v1", max_episode_steps=50), show=[0, 2])
+    targets = {f"gain-{x}": _balancing(np.array([0, x])) for x in (-10, 0, 10, 40)}
+    logger = StatePolicy(_balancing(_BALANCE))
+    yield Problem("confounded-cartpole", env, logger, 400, targets, simulations=10_000)
 
 
 def _adaptive(rng: Rng) -> Iterator[Problem]:
-    yield _tabular("ucb-vi", gym.make("Nonstationary-MDP-v0"), "ucb-vi", 1000, rng)
+    yield _nonstationary("ucb-vi", "ucb-vi")
     yield _tabular("sarsa", random_mdp(rng, 5, 3, 5), "sarsa", 2000, rng)
     yield _tabular("thompson-mdp", random_mdp(rng, 4, 2, 8), "thompson", 1000, rng)
     yield _tabular("thompson-bandit", random_mdp(rng, 8, 4, 1), "thompson", 3000, rng)
@@ -127,6 +142,7 @@ def _spoiled(rng: Rng) -> Iterator[Problem]:
         env, logger = random_mdp(rng, 6, 2, horizon), random_table(rng, 6, 2, concentration=3)
         problem = _tabular(name, env, logger, 3000, rng)
         yield replace(problem, spoil=partial(_with_fault, spoiler, amount))
+    yield _treatment("drop-out", 1500)
 
 
 def _with_fault(spoiler: Callable[..., Any], amount: float, log: Log, rng: Rng) -> Log:
@@ -153,9 +169,28 @@ def _tabular(name: str, env: Env, logger: object, episodes: int, rng: Rng) -> Pr
     return Problem(name, env, logger, episodes, targets)
 
 
-def _repairs(name: str, logger: object) -> Problem:
-    targets = {x: x for x in ("fix-if-hot", "always-fix", "uniform", "never-fix")}
-    return Problem(name, gym.make("Maintenance-POMDP-v0"), logger, 1500, targets)
+def _registered(env: Env, episodes: int, targets: str, name: str, logger: object) -> Problem:
+    """Return a problem whose targets are the uniform policy and some of the environment's own."""
+    return Problem(name, env, logger, episodes, {x: x for x in ["uniform", *targets.split()]})
+
+
+def _nonstationary(name: str, logger: str) -> Problem:
+    env = gym.make("Nonstationary-MDP-v0")
+    return _registered(env, 1000, "optimal always-0 always-1", name, logger)
+
+
+def _repairs(name: str, logger: object, env: str = "Maintenance-POMDP-v0") -> Problem:
+    return _registered(gym.make(env), 1500, "fix-if-hot always-fix never-fix", name, logger)
+
+
+def _inventory(name: str, logger: str) -> Problem:
+    env = gym.make("Inventory-LeadTime-v0")
+    return _registered(env, 800, "never-order up-to-7 up-to-11", name, logger)
+
+
+def _treatment(name: str, episodes: int, **settings: Any) -> Problem:
+    env = gym.make("Treatment-Dropout-v0", **settings)
+    return _registered(env, episodes, "never-treat full-dose treat-if-severe", name, "clinician")
 
 
 @dataclass
@@ -170,6 +205,10 @@ class _Softmax(Policy):
         return np.asarray(special.softmax(scores, axis=1))
 
 
+def _balancing(slopes: Array) -> Policy:
+    return _Softmax(np.array([0 * slopes, slopes]))
+
+
 def _bandit(name: str, observed: int, rng: Rng) -> Problem:
     env: Any = gym.make("Confounded-Bandit-v0", observed=observed, confounding=1.0, noise=1.0)
     true = env.weights[:, :observed]
@@ -177,3 +216,44 @@ def _bandit(name: str, observed: int, rng: Rng) -> Problem:
     targets = {name: _Softmax(3 * guess) for name, guess in guesses.items()}
     logger = "behavior" if observed < env.features else _Softmax(guesses["noise-1"] / 2)
     return Problem(name, env, logger, 5000, targets)
+
+
+class _Labelling(gym.Env[Any, Any]):
+    """One step, which pays 1 for the label of a random row."""
+
+    def __init__(self, rows: FloatArray, labels: Array) -> None:
+        self.rows, self.labels = rows, labels
+        self.observation_space = gym.spaces.Box(0, 1, rows.shape[1:], np.float64)
+        self.action_space = gym.spaces.Discrete(labels.max() + 1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._row = self.np_random.integers(len(self.rows))
+        return self.rows[self._row], {}
+
+    def step(self, action: Any) -> Any:
+        return self.rows[self._row], float(action == self.labels[self._row]), True, False, {}
+
+
+class _Classification(Problem):
+    @cached_property
+    def truths(self) -> dict[str, float]:
+        env: Any = self.env
+        targets: dict[str, Any] = dict(self.policies)
+        chances = {name: x.probabilities(env.rows, None, None) for name, x in targets.items()}
+        return {name: float(taken(x, env.labels).mean()) for name, x in chances.items()}
+
+
+def _digits() -> Problem:
+    """Return scikit-learn's digits as a bandit. Policies match the mean images of the first rows."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+
+    def learned(rows: int, sharpness: float) -> Policy:
+        means = np.array([images[:rows][labels[:rows] == x].mean(axis=0) for x in range(10)])
+        return _Softmax(sharpness * means / np.linalg.norm(means, axis=1, keepdims=True))
+
+    env = _Labelling(images[300:] / 16, labels[300:])
+    targets = {f"sharpness-{x}": learned(300, x) for x in (2, 5, 10, 50)}
+    return _Classification("digits", env, learned(20, 3), 1000, targets)

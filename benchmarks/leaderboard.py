@@ -1,0 +1,131 @@
+"""Our methods beside the peers' on the frozen problems. It rewrites the tables of docs/benchmark.md."""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import opegym
+import peers
+from opegym import plots
+from opegym.studies.benchmarking import MEASURES, cells
+from opegym.studies.scoring import standings
+from opegym.studies.suite import VERSION
+from timing import report
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, PICTURE = ROOT / "docs/benchmark.md", ROOT / "docs/pictures/leaderboard.png"
+SEED, REPLICATIONS, NEURAL_REPLICATIONS = 2026, 5, 1
+OURS = {f"`{name}`": name for name in ("auto", "wpdis", "wdr")}
+#: Each peer's environment and job. SCOPE-RL's environment holds d3rlpy, on whose FQE its DR rests.
+SEQUENTIAL = {"SCOPE-RL PDIS": ("scope-rl", "pdis"), "SCOPE-RL SNPDIS": ("scope-rl", "snpdis")}
+NEURAL = {"d3rlpy FQE": ("scope-rl", "fqe"), "SCOPE-RL SNDR": ("scope-rl", "sndr")}
+ONE_STEP = {"OBP SNIPW": ("obp", "snipw"), "OBP DR": ("obp", "dr"), "DoubleML": ("doubleml", "apo")}
+#: The most that auto's error may be, over the best peer's. Elsewhere it is 1.
+GOALS = {"long": 0.5, "hidden state": 0.5, "confounded": 0.5}
+
+
+@cache
+def worker(peer):
+    command = [peers.python_of(peer), Path(__file__).with_name("leaderboard_jobs.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, text=True, **pipes)
+
+
+def features(log):
+    """Return a column for each label, or else the standardised observation."""
+    if isinstance(log.info.observation_space, opegym.Box):
+        deviation = log.observation.std(axis=0)
+        return (log.observation - log.observation.mean(axis=0)) / np.where(deviation, deviation, 1)
+    labels = np.unique(log.observation, axis=0, return_inverse=True)[1].ravel()
+    return np.eye(labels.max() + 1)[labels]
+
+
+def ask(peer, job, log, policy):
+    """Return a peer's estimate. An episode that drops out is a time-out, and no ending."""
+    arrays = {"x": features(log), "action": log.action, "reward": log.reward, "step": log.step}
+    arrays |= {"terminal": log.concludes, "target": opegym.TargetRows(log, policy).probabilities()}
+    if log.propensity is not None:
+        arrays["propensity"] = log.propensity
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "log.npz"), **arrays)
+        print(json.dumps([job, str(path)]), file=worker(peer).stdin, flush=True)
+        reply = json.loads(worker(peer).stdout.readline())
+    if isinstance(reply, str):
+        raise RuntimeError(reply)
+    return reply
+
+
+def entrants(jobs):
+    return {name: partial(ask, *job) for name, job in jobs.items() if peers.python_of(job[0])}
+
+
+def estimates(seed, replications, neural_replications, folder):
+    """Return a row for each estimate, and the names of the problems of one step."""
+    problems = opegym.benchmark_problems()
+    one_step = [name for name, x in problems.items() if (x.log().lengths == 1).all()]
+    run = partial(opegym.benchmark, seed=seed, workers=1, resume=folder)
+    results = [
+        run(OURS | entrants(SEQUENTIAL), replications=replications),
+        run(entrants(NEURAL), replications=neural_replications),
+        run(entrants(ONE_STEP), one_step, replications=replications),
+    ]
+    return pd.concat([result.to_pandas() for result in results], ignore_index=True), one_step
+
+
+def markdown(frame):
+    rows = [frame.columns, ["---"] * frame.shape[1], *frame.to_numpy()]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def beside_best_peer(summary, by):
+    """Return auto's error and that of the best peer, for each value of `by`."""
+    errors = summary.pivot(index=by, columns="estimator", values="rmse").loc[summary[by].unique()]
+    theirs = errors.drop(columns=list(OURS))
+    found = pd.DataFrame({"`auto`": errors["`auto`"], "its error": theirs.min(axis=1)})
+    found["ratio"] = found["`auto`"] / found["its error"]
+    found.insert(1, "best peer", theirs.idxmin(axis=1))
+    return found.reset_index()
+
+
+def main(seed=SEED, replications=REPLICATIONS, neural_replications=NEURAL_REPLICATIONS):
+    folder = ROOT / ".runs" / f"leaderboard-{VERSION}"
+    table, one_step = estimates(seed, replications, neural_replications, folder)
+    if len(failed := table[table.chosen == "failed"]):
+        raise RuntimeError(f"{failed.estimator.iloc[0]} failed:\n{failed.message.iloc[0]}")
+    # A peer stands in a track's table only if it can run all of that track's problems.
+    by_track = table[~table.estimator.isin(ONE_STEP)]
+    across = table[table.problem.isin(one_step)].assign(track="one step")
+    summary = standings(pd.concat([by_track, across]))
+    tracks, problems = (
+        beside_best_peer(*x) for x in ((summary, "track"), (standings(table, "problem"), "problem"))
+    )
+    tracks["goal"] = [GOALS.get(track, 1) for track in tracks.track]
+    for row in tracks.itertuples():
+        report(f"{row.track}: auto's error over the best peer's", row.ratio, row.goal, at_most=True)
+
+    digits = {"`auto`": 3, "its error": 3, "ratio": 2}
+    parts = [markdown(tracks.round(digits))]
+    for track, rows in summary.groupby("track", sort=False):
+        parts.append(f"### {track.capitalize()}\n\n{markdown(cells(rows.sort_values('rmse')))}")
+    parts.append(f"### By problem\n\n{markdown(problems.round(digits))}")
+    tables = "\n\n".join(["<!-- leaderboard -->", *parts, "<!-- end -->"])
+    page = re.sub("<!-- leaderboard -->.*<!-- end -->", tables, PAGE.read_text(), flags=re.DOTALL)
+    PAGE.write_text(page)
+    shown = summary.assign(estimator=summary.estimator.str.strip("`"))
+    plots.save(plots.dots(shown, "track", MEASURES, "estimator"), PICTURE)
+    table.to_csv(folder / "estimates.csv", index=False)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=SEED)
+    parser.add_argument("--replications", type=int, default=REPLICATIONS)
+    parser.add_argument("--neural-replications", type=int, default=NEURAL_REPLICATIONS)
+    main(**vars(parser.parse_args()))
