@@ -15,6 +15,7 @@ nav:
       - A CSV file to a better policy: tutorials/csv.md
       - A table of visits to a regime: tutorials/visits.md
       - A confounded log: tutorials/confounded.md
+      - A new estimator to the leaderboard: tutorials/estimator.md
   - Guides:
       - Your own logs: your-own-logs.md
       - Other tools' logs: other-tools.md
@@ -25,6 +26,7 @@ nav:
       - Several steps with features: several-steps.md
       - Your own models: your-own-models.md
       - Your own estimator: your-own-estimator.md
+      - The benchmark: benchmark.md
       - Decisions: decisions.md
       - Improving a policy: improving.md
       - The simulator: simulator.md

@@ -6,8 +6,10 @@ import tempfile
 
 import pandas as pd
 
-from opegym.studies.generator import scoring
+from opegym.studies import trust
+from opegym.studies.generator import CASES
 from opegym.studies.runner import seeds
+from opegym.studies.scoring import scored
 from opegym_evaluators.results.estimate import Estimate
 from opegym_evaluators.results.score import Interval
 from release import extract, start
@@ -22,7 +24,7 @@ def sit(worker, case, seed):
     found = json.loads(worker.stdout.readline())
     interval = Interval(*found["interval"])
     estimate = Estimate(found["value"], interval, found["method"], found["verdict"], 0.95)
-    graded = scoring.graded(estimate, found["truth"], found["kind"], found["traits"])
+    graded = scored(estimate, found["truth"]) | {name: found[name] for name in ("kind", "traits")}
     return {**case, "method": "release", **graded, "seconds": found["seconds"]}
 
 
@@ -33,14 +35,14 @@ def main(logs=LOGS, seed=0, table_path=None):
             table = pd.DataFrame(
                 sit(worker, case, seeds(seed, case, number))
                 for number in range(logs)
-                for case in scoring.CASES
-                if case["source"] != scoring.TABLES  # The release cannot read these.
+                for case in CASES
+                if case["source"] != "tables"  # The release cannot read these.
             )
     if table_path:
         table.to_csv(table_path, index=False)
-    summary = scoring.summarise(table).set_index("scenario")
-    print(summary.drop(columns=["kind", "method"]).round(2).to_string())
-    missed = summary.wrong_among_supported[scoring.GENERATOR]
+    summary = trust.summarise(table).set_index("scenario")
+    print(summary.drop(columns=["strength", "method"]).round(2).to_string())
+    missed = summary.wrong_among_supported[trust.GENERATOR]
     report("the release's supported results that miss, unrevealable logs aside", missed, 0.15)
     report("logs that are answerable, of all", (table.kind == "answerable").mean(), 0.6)
 

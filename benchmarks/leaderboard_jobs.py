@@ -50,7 +50,9 @@ def logger_model(inputs, action):
 
 def propensities(log):
     """Return the recorded propensities, or else the fitted ones that a user would have to supply."""
-    return log["propensity"] if "propensity" in log else shared(logger_model, log["x"], log["action"])
+    return (
+        log["propensity"] if "propensity" in log else shared(logger_model, log["x"], log["action"])
+    )
 
 
 def fqe(x, action, reward, step, terminal, target):
@@ -80,7 +82,9 @@ def fqe(x, action, reward, step, terminal, target):
     stand_in = d3rlpy.algos.DQNConfig().create()
     stand_in.build_with_dataset(dataset)
     # The last observation of an episode is followed by zeros, whose action does not count.
-    stand_in.impl.predict_best_action = lambda x: torch.multinomial(x[:, -actions:] + 1e-12, 1)[:, 0]
+    stand_in.impl.predict_best_action = lambda x: torch.multinomial(x[:, -actions:] + 1e-12, 1)[
+        :, 0
+    ]
     config = d3rlpy.ope.FQEConfig(
         gamma=1.0,
         learning_rate=1e-3,

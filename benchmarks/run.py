@@ -35,6 +35,7 @@ NAMES = [
     "groups",
     "episodes_needed",
     "policy_trees",
+    "leaderboard",
     "release",
     "exam",
 ]

@@ -1,32 +1,22 @@
-"""The trust study's logs. Each says beforehand whether it can be answered, and by which methods."""
+"""Logs of known kinds, each with a target and its true value."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from opegym import api
 from opegym.studies import problems
-from opegym.studies.problems import Env, random_mdp, random_pomdp, random_table
+from opegym.studies.problems import Env, random_mdp, random_table
 from opegym_agents.collecting import collect
-from opegym_core.arrays import Array, FloatArray
 from opegym_core.data.log import Log, concatenate
 from opegym_core.models.tabular import TabularModel
-from opegym_core.policies.base import Policy
 from opegym_core.policies.tables import StatePolicy
 
 Rng = np.random.Generator
 Problem = tuple[Log, object, float]
-
-
-class Scenario(NamedTuple):
-    """`valid` is empty if the log cannot answer. `hidden` marks a confounder that no log could reveal."""
-
-    draw: Callable[[Rng], Problem]
-    valid: tuple[str, ...] = ()
-    hidden: bool = False
 
 
 def _anonymous(log: Log, **changes: Any) -> Log:
@@ -51,29 +41,6 @@ def _random(
 ) -> Problem:
     logger = random_table(rng, 4, 3, concentration=5)
     return _logged(rng, random_mdp(rng, 4, 3, horizon, by_step), logger, episodes, **changes)
-
-
-def _unequal(rng: Rng) -> Problem:
-    moves = random_table(rng, 6, 2, 6)
-    model = TabularModel(
-        start=[0.2] * 5 + [0],
-        transitions=moves,
-        rewards=rng.normal(size=(6, 2)),
-        reward_noise=1,
-        terminal=[5],
-        horizon=30,
-    )
-    return _logged(rng, gym.make("Tabular-v0", model=model), "uniform", 1000)
-
-
-class _Habitual(Policy):
-    """Repeats its last action half the time: memory in the logger, but no confounder."""
-
-    def probabilities(self, observation: Any, step: Array, memory: Array) -> FloatArray:
-        return np.asarray(0.5 * np.eye(2)[memory] + 0.25)
-
-    def remember(self, memory: Array, observation: Any, action: Any) -> Array:
-        return np.asarray(action)
 
 
 def _memoryless(rng: Rng, recorded: bool) -> Problem:
@@ -121,60 +88,20 @@ def _ours(
     )
 
 
-_ALL = ("model", "wdr", "wpdis")
-_REPAIRS = ["fix-if-hot", "never-fix", "uniform"]
 SCENARIOS = {
-    "clean": Scenario(lambda rng: _random(rng, 5, 1000), _ALL),
-    "no-propensities": Scenario(lambda rng: _random(rng, 5, 1000, propensity=None), _ALL),
-    "habitual-logger": Scenario(
-        lambda rng: _logged(rng, random_mdp(rng, 3, 2, 5), _Habitual(), 1000, propensity=None),
-        ("model",),
+    "clean": lambda rng: _random(rng, 5, 1000),
+    "long-horizon": lambda rng: _random(rng, 100, 200),
+    "wrong-propensities": lambda rng: _random(rng, 5, 1000, propensity=np.full(5000, 1 / 3)),
+    "maintenance": _ours(
+        "Maintenance-POMDP-v0", "expert", 3000, ["fix-if-hot", "never-fix", "uniform"]
     ),
-    "unequal-episodes": Scenario(_unequal, _ALL),
-    "long-horizon": Scenario(lambda rng: _random(rng, 100, 200), ("model",)),
-    "time-varying": Scenario(lambda rng: _random(rng, 5, 2000, by_step=True), _ALL),
-    "nonstationary": Scenario(
-        _ours("Nonstationary-MDP-v0", "uniform", 1000, ["optimal", "always-0"]), ("model",)
+    "memoryless-with-propensities": lambda rng: _memoryless(rng, True),
+    "memoryless-unrecorded": lambda rng: _memoryless(rng, False),
+    "ucb-vi": _ours("Nonstationary-MDP-v0", "ucb-vi", 1000, ["optimal", "uniform"]),
+    "confounded-learner": lambda rng: _confounded_learner(rng, True),
+    "features": lambda rng: _features(rng, True),
+    "tiny": lambda rng: _random(rng, 5, 10),
+    "no-overlap": lambda rng: _logged(
+        rng, random_mdp(rng, 4, 3, 5), [0.5, 0.5, 0], 1000, [0.2, 0.2, 0.6]
     ),
-    "wrong-propensities": Scenario(
-        lambda rng: _random(rng, 5, 1000, propensity=np.full(5000, 1 / 3)), ("model",)
-    ),
-    "poor-overlap": Scenario(
-        lambda rng: _logged(rng, random_mdp(rng, 4, 2, 10), [0.95, 0.05], 1000, [0.1, 0.9]),
-        ("model",),
-    ),
-    "small": Scenario(lambda rng: _random(rng, 5, 60), ("model",)),
-    "maintenance": Scenario(
-        _ours("Maintenance-POMDP-v0", "expert", 3000, _REPAIRS), ("latent", "proximal-history")
-    ),
-    "maintenance-with-propensities": Scenario(
-        _ours("Maintenance-POMDP-v0", "expert", 3000, _REPAIRS, True), ("latent", "wdr")
-    ),
-    "random-hidden-state": Scenario(
-        lambda rng: _logged(rng, random_pomdp(rng, int(rng.integers(2, 4)), 6), "logger", 3000),
-        ("latent",),
-    ),
-    "decoupled": Scenario(
-        _ours("Decoupled-POMDP-v0", "clinician", 3000, ["always-treat", "never-treat"]),
-        ("latent", "decoupled"),
-    ),
-    "memoryless-with-propensities": Scenario(lambda rng: _memoryless(rng, True), ("wdr", "wpdis")),
-    "ucb-vi": Scenario(
-        _ours("Nonstationary-MDP-v0", "ucb-vi", 1000, ["optimal", "uniform"]), ("adaptive",)
-    ),
-    "thompson-flat": Scenario(
-        lambda rng: _logged(rng, problems.flat(10), "thompson", 1000, "uniform"), ("adaptive",)
-    ),
-    "sarsa": Scenario(
-        lambda rng: _logged(rng, random_mdp(rng, 3, 2, 5, True), "sarsa", 1000), ("adaptive",)
-    ),
-    "confounded-learner": Scenario(lambda rng: _confounded_learner(rng, True), ("wdr", "wpdis")),
-    "features": Scenario(lambda rng: _features(rng, True), ("wdr", "wpdis")),
-    "features-no-propensities": Scenario(lambda rng: _features(rng, False), ("wdr", "wpdis")),
-    "tiny": Scenario(lambda rng: _random(rng, 5, 10)),
-    "no-overlap": Scenario(
-        lambda rng: _logged(rng, random_mdp(rng, 4, 3, 5), [0.5, 0.5, 0], 1000, [0.2, 0.2, 0.6])
-    ),
-    "confounded-learner-unrecorded": Scenario(lambda rng: _confounded_learner(rng, False)),
-    "memoryless-unrecorded": Scenario(lambda rng: _memoryless(rng, False), hidden=True),
 }

@@ -194,9 +194,9 @@ def test_an_estimator_of_ones_own_is_imported(cli, saved, monkeypatch):
     assert "Cannot import the estimator" in cli(*command, "own_estimator:absent").err
     assert "must name an Estimator" in cli(*command, "json:loads").err
 
-    few = ("--replications", 1, "--workers", 1, "--only", "scenario=clean")
+    few = ("--replications", 1, "--workers", 1, "--only", "scenario=thompson-bandit")
     assert cli("study", "trust", "--estimator", "own_estimator:Mine", *few).status == 0
-    assert list(pd.read_csv("trust.csv").query("method == 'yours'").chosen) == ["Mine"]
+    assert set(pd.read_csv("trust.csv").query("method == 'yours'").chosen) == {"Mine"}
 
 
 @pytest.mark.parametrize("q_columns", ["0=q0,1=q1", "q0,q1"])

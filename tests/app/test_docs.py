@@ -15,6 +15,12 @@ OPTIONAL = {name: name for name in ("stable_baselines3", "minari", "dask")} | {"
 
 # What each tutorial's words say of its results. These lines run after its code.
 CONCLUSIONS = {
+    "estimator.md": """
+errors = result.to_pandas(by="problem").set_index(["problem", "estimator"]).rmse
+assert errors["long-mdp", "mine"] < errors["long-mdp", "wpdis"] / 3
+assert errors["maintenance-expert", "mine"] > 0.3
+assert (result.summary.failed == 0).all()
+""",
     "checkpoints.md": """
 assert leader == max(real, key=real.get)
 best = ranked.estimates[leader]

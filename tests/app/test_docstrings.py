@@ -26,7 +26,7 @@ RESULTS = {
     *("Exploration", "Finite", "Gap", "Group", "GuardrailResult", "History", "Improvement"),
     *("Interval", "LatentFit", "LogInfo", "NotApplicableError", "Notice", "Nuisances"),
     *("Premise", "Product", "Report", "ReturnDistribution", "Score", "ScoredRule", "ShardedLog"),
-    *("Simulator", "StudyResult", "Learner"),
+    *("Simulator", "StudyResult", "BenchmarkResult", "Learner"),
 }
 NAMES = sorted({*opegym.__all__, "RecordCallback"} - RESULTS)
 EXTRAS = {

@@ -10,7 +10,7 @@ import pytest
 import opegym
 from opegym import api
 from opegym.studies import trust
-from opegym.studies.generator import FAMILIES, scoring
+from opegym.studies.generator import FAMILIES
 from opegym.studies.generator.answerability import classify, weights_second_moment
 from opegym.studies.generator.noise import Noise
 from opegym.studies.generator.policies import Logger, draw_target
@@ -24,7 +24,6 @@ from opegym.studies.generator.random_worlds import (
 )
 from opegym.studies.generator.sequential import simulate
 from opegym.studies.generator.world_oracle import best_value
-from opegym.studies.scenarios import SCENARIOS
 from opegym_core.data import spaces
 from opegym_core.policies.base import BasePolicy
 
@@ -178,7 +177,8 @@ def test_the_summary_sets_unrevealable_logs_apart():
     table = pd.DataFrame(rows, columns=["kind", "supported", "beyond"]).assign(
         scenario="some", source="development", method="auto", width=1.0
     )
-    summary = scoring.summarise(table.assign(covered=table.beyond == 0)).set_index("scenario")
+    table = table.assign(low=-1.0, high=0.0, truth=table.beyond, error=-table.beyond)
+    summary = trust.summarise(table.assign(covered=table.beyond == 0)).set_index("scenario")
     expected = {
         "logs": 4,
         "answerable": 3 / 4,
@@ -187,13 +187,13 @@ def test_the_summary_sets_unrevealable_logs_apart():
         "far_wrong_among_supported": 1 / 3,
         "right_among_answerable": 1 / 3,
     }
-    for name in ("some", scoring.GENERATOR):
+    for name in ("some", trust.GENERATOR):
         assert summary.loc[name, list(expected)].to_dict() == pytest.approx(expected)
-    assert summary.logs[scoring.UNREVEALABLE] == 1
+    assert summary.logs["unrevealable"] == 1
 
 
 def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
-    assert not set(FAMILIES) & set(SCENARIOS)
+    assert not set(FAMILIES) & set(opegym.benchmark_problems())
     tables = [
         opegym.study(
             "trust",
@@ -202,20 +202,29 @@ def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
             only={"scenario": name},
             estimator=lambda log, policy: (0, -1e6, 1e6),
         ).table
-        for name in ("tiny", "rare-rewards")
+        for name in ("nonstationary", "rare-rewards")
     ]
     summary = trust.summarise(pd.concat(tables))
     yours = trust.headline(summary).query("method == 'yours'").set_index("scenario")
-    assert list(yours.index) == ["tiny", trust.OVERALL, "rare-rewards", scoring.GENERATOR]
+    assert list(yours.index) == [
+        "nonstationary",
+        "rare-rewards",
+        "designed",
+        "development",
+        "generator",
+    ]
     assert (yours.wrong_among_supported == 0).all()
+    assert set(summary.method) == {"auto", "wpdis", "wdr", "yours"}
+    assert summary.rmse.notna().any()
     assert trust.plot(summary).axes
 
 
 @pytest.mark.parametrize(
-    ("source", "count"), [("designed", len(SCENARIOS)), ("development", 10), ("held-out", 4)]
+    ("source", "count"),
+    [("designed", len(opegym.benchmark_problems())), ("development", 10), ("held-out", 4)],
 )
 def test_a_source_selects_its_cases(source, count):
-    assert sum(trust.STUDY.matches(case, {"source": source}) for case in trust.STUDY.cases) == count
+    assert sum(case["source"] == source for case in trust.STUDY.cases) == count
 
 
 OURS = [name for name, family in FAMILIES.items() if family.source in ("development", "tables")]

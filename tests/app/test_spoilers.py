@@ -8,10 +8,11 @@ import pytest
 
 import opegym
 from opegym.studies import trust
-from opegym.studies.generator import FAMILIES, Problem, scoring, spoilers
+from opegym.studies.generator import FAMILIES, Problem, spoilers
 from opegym.studies.generator.population_oracle import Everyone, PopulationOracle
 from opegym.studies.generator.problem import Table
 from opegym.studies.generator.spoilers import SPOILERS, STRENGTHS, late_effects, tables
+from opegym.studies.scoring import scored
 from opegym_core.arrays import draw_each
 
 ROWS = 100_000
@@ -226,7 +227,7 @@ def test_a_table_that_the_reader_rejects_is_a_refusal(monkeypatch, bandit):
     monkeypatch.setattr(spoilers, "draw", lambda *_: ("some", unreadable))
     case = spoilers.CASES[0] | {"replication": 0}
     rows = trust.replicate(case, np.random.default_rng(0), lambda log, policy: (0, -1, 1))
-    assert [(row["chosen"], row["supported"]) for row in rows] == [("refused", False)] * 2
+    assert [(row["chosen"], row["supported"]) for row in rows] == [("refused", False)] * 4
 
 
 def test_the_study_sums_up_a_spoiler_by_strength_and_in_total():
@@ -246,16 +247,14 @@ def test_the_study_sums_up_a_spoiler_by_strength_and_in_total():
     ]
     assert (yours[["wrong_among_supported", "far_wrong_among_supported"]] == 1).all(axis=None)
 
-    clean = opegym.study("trust", replications=1, workers=1, only={"scenario": "tiny"})
+    clean = opegym.study("trust", replications=1, workers=1, only={"scenario": "nonstationary"})
     shown = trust.headline(trust.summarise(pd.concat([clean.table, result.table])))
-    assert (
-        list(shown.query("kind == 'spoiled'").scenario)
-        == ["unused-confounder"] * 2 + ["spoiled"] * 2
-    )
+    shown = shown.query("source == 'spoiled' and method == 'yours'")
+    assert list(shown.scenario) == ["unused-confounder", "spoiled"]
 
 
 def test_a_row_has_the_code_of_the_first_serious_warning(bandit):
     few, all_of_them = (opegym.evaluate(log, TARGET) for log in (bandit.log[:8], bandit.log))
     serious = [notice.code for notice in few.warnings if notice.serious]
-    assert scoring.graded(few, bandit.truth, "spoiled", {})["warning"] == serious[0]
-    assert scoring.graded(all_of_them, bandit.truth, "spoiled", {})["warning"] == ""
+    assert scored(few, bandit.truth)["warning"] == serious[0]
+    assert scored(all_of_them, bandit.truth)["warning"] == ""

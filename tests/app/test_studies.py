@@ -55,11 +55,11 @@ def test_a_study_finishes_if_a_worker_is_killed(request, tmp_path, cluster):
             os.kill(os.getpid(), signal.SIGKILL)
         return log.reward.mean(), -9, 9
 
-    common = {"replications": 4, "only": {"scenario": "tiny"}, "estimator": dies_once}
+    common = {"replications": 4, "only": {"scenario": "nonstationary"}, "estimator": dies_once}
     where = {"scheduler": request.getfixturevalue("scheduler")} if cluster else {"workers": 2}
-    survived = opegym.study("trust", **common, **where).table
+    survived = opegym.study("trust", **common, **where).table.drop(columns="seconds")
     assert mark.exists()
-    assert survived.equals(opegym.study("trust", **common, workers=1).table)
+    assert survived.equals(opegym.study("trust", **common, workers=1).table.drop(columns="seconds"))
 
 
 def test_the_best_policy_without_memory_matches_a_search_of_them_all():

@@ -100,7 +100,7 @@ def _long(rng: Rng) -> Iterator[Problem]:
     yield _treatment("long-treatment", 500, horizon=50, dropout=0)
     env = gym.make("CartPole-v1", max_episode_steps=100)
     targets = {f"gain-{x}": _balancing(x * _BALANCE) for x in (0.25, 0.5, 1.5, 4)}
-    yield Problem("cartpole", env, _balancing(_BALANCE), 250, targets, simulations=10_000)
+    yield Problem("cartpole", env, _balancing(_BALANCE), 200, targets, simulations=4000)
 
 
 def _hidden_state(rng: Rng) -> Iterator[Problem]:
@@ -108,7 +108,7 @@ def _hidden_state(rng: Rng) -> Iterator[Problem]:
     yield _repairs("maintenance", [[0.8, 0.2], [0.4, 0.6]])
     yield _tabular("random-pomdp", random_pomdp(rng, 3, 12), "uniform", 1500, rng)
     yield _repairs("sensors", "operator", "Maintenance-Sensors-v0")
-    yield _inventory("inventory", "clerk")
+    yield _inventory("inventory", "clerk", 800, 20)
 
 
 def _confounded(rng: Rng) -> Iterator[Problem]:
@@ -118,11 +118,11 @@ def _confounded(rng: Rng) -> Iterator[Problem]:
     yield _tabular("decoupled", gym.make("Decoupled-POMDP-v0"), "clinician", 3000, rng)
     yield replace(_bandit("confounded-bandit", 15, rng), oracle=True)
     yield _repairs("sensors-expert", "expert", "Maintenance-Sensors-v0")
-    yield _inventory("inventory-planner", "planner")
+    yield _inventory("inventory-planner", "planner", 400, 10)
     env = HideState(gym.make("CartPole-v1", max_episode_steps=50), show=[0, 2])
     targets = {f"gain-{x}": _balancing(np.array([0, x])) for x in (-10, 0, 10, 40)}
     logger = StatePolicy(_balancing(_BALANCE))
-    yield Problem("confounded-cartpole", env, logger, 400, targets, simulations=10_000)
+    yield Problem("confounded-cartpole", env, logger, 200, targets, simulations=5000)
 
 
 def _adaptive(rng: Rng) -> Iterator[Problem]:
@@ -142,7 +142,7 @@ def _spoiled(rng: Rng) -> Iterator[Problem]:
         env, logger = random_mdp(rng, 6, 2, horizon), random_table(rng, 6, 2, concentration=3)
         problem = _tabular(name, env, logger, 3000, rng)
         yield replace(problem, spoil=partial(_with_fault, spoiler, amount))
-    yield _treatment("drop-out", 1500)
+    yield _treatment("treatment-dropout", 1500)
 
 
 def _with_fault(spoiler: Callable[..., Any], amount: float, log: Log, rng: Rng) -> Log:
@@ -183,9 +183,9 @@ def _repairs(name: str, logger: object, env: str = "Maintenance-POMDP-v0") -> Pr
     return _registered(gym.make(env), 1500, "fix-if-hot always-fix never-fix", name, logger)
 
 
-def _inventory(name: str, logger: str) -> Problem:
-    env = gym.make("Inventory-LeadTime-v0")
-    return _registered(env, 800, "never-order up-to-7 up-to-11", name, logger)
+def _inventory(name: str, logger: str, episodes: int, horizon: int) -> Problem:
+    env = gym.make("Inventory-LeadTime-v0", horizon=horizon)
+    return _registered(env, episodes, "never-order up-to-7 up-to-11", name, logger)
 
 
 def _treatment(name: str, episodes: int, **settings: Any) -> Problem:

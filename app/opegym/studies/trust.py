@@ -63,8 +63,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         answerable=(1.0 * (table.kind == "answerable")).where(known),
         right=(1.0 * (table.supported & table.covered)).where(table.kind == "answerable"),
     )
-    # Problems differ in scale, so totals have no error or width.
-    pooled = table.assign(strength=ALL, error=np.nan, median_error=np.nan)
+    pooled = table.assign(strength=ALL, error=np.nan)  # Errors of unlike problems do not add up.
     apart = table.kind == "unrevealable"
     generated = ~apart & ~table.source.isin([DESIGNED, _TABLES, spoilers.SPOILED])
     groups = [

@@ -8,8 +8,8 @@ import pytest
 
 import opegym
 from opegym.studies import problems
-from opegym.studies.scenarios import SCENARIOS
 from opegym_evaluators.results.warnings import CODES
+from scenarios import SCENARIOS
 from support import ROOT, codes, maintenance
 
 CHOICES = {
@@ -25,7 +25,7 @@ CHOICES = {
 
 
 def evaluated(scenario, seed=0):
-    log, target, truth = SCENARIOS[scenario].draw(np.random.default_rng(seed))
+    log, target, truth = SCENARIOS[scenario](np.random.default_rng(seed))
     return opegym.evaluate(log, target), truth
 
 
@@ -145,9 +145,11 @@ def test_users_run_their_own_estimator_through_the_trust_study():
         return log.returns().mean() + np.array([0, -0.01, 0.01])
 
     summary = opegym.study(
-        "trust", replications=3, workers=1, only={"scenario": "clean"}, estimator=credulous
+        "trust", replications=3, workers=1, only={"scenario": "random-mdp"}, estimator=credulous
     ).summary
-    assert summary.set_index(["scenario", "method"]).supported_and_wrong["clean", "yours"] > 0.5
+    assert (
+        summary.set_index(["scenario", "method"]).supported_and_wrong["random-mdp", "yours"] > 0.5
+    )
 
 
 @pytest.fixture(scope="module")
