@@ -7,7 +7,7 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.columns import as_frame
+from opegym_core.data.columns import as_frame, named_columns
 from opegym_core.data.labels import MISSING_LABEL, UNSEEN, Matcher
 from opegym_core.data.lazy import pd
 from opegym_core.data.spaces import Space
@@ -24,12 +24,8 @@ def is_model(given: object) -> bool:
 
 def text_labels(space: Space, name: str) -> dict[str, Sequence[Any]]:
     """Return the labels of each column of `as_frame` that holds text."""
-    if isinstance(space, spaces.Product):
-        names = space.names or [f"{name}_{index}" for index in range(len(space.parts))]
-        parts = map(text_labels, space.parts, names)
-        return {column: labels for part in parts for column, labels in part.items()}
-    is_text = isinstance(space, spaces.Finite) and isinstance(space.labels[0], str)
-    return {name: getattr(space, "labels", ())} if is_text else {}
+    labels = ((column, getattr(part, "labels", [0])) for column, part in named_columns(space, name))
+    return {column: known for column, known in labels if isinstance(known[0], str)}
 
 
 def as_given(labels: Sequence[str], known: Set[Any] = frozenset([None])) -> dict[str, Any]:
@@ -109,8 +105,14 @@ class ClassifierPolicy(Policy):
             self.description = "The target takes the action that the classifier predicts."
 
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
-        classifier, rows = self._classifier, np.zeros((len(step), self._count))
-        inputs = self._inputs(observation)
+        space = self._observations
+        return self.on_frame(as_frame(space, space.encode(observation), self._name))
+
+    def on_frame(self, frame: Any) -> FloatArray:
+        """Return the probabilities for a frame that has the observation's columns among its own."""
+        frame = frame[[column for column, _ in named_columns(self._observations, self._name)]]
+        classifier, rows = self._classifier, np.zeros((len(frame), self._count))
+        inputs = self._inputs(frame)
         try:
             if hasattr(classifier, "predict_proba"):
                 rows[:, self._classes] = classifier.predict_proba(inputs)
@@ -122,9 +124,10 @@ class ClassifierPolicy(Policy):
             ) from error
         return rows
 
-    def _inputs(self, observation: Any) -> Any:
-        space = self._observations
-        frame = restored(as_frame(space, space.encode(observation), self._name), self._given)
+    def _inputs(self, frame: Any) -> Any:
+        text = [name for name in self._given if pd.api.types.is_string_dtype(frame[name].dtype)]
+        frame = frame.assign(**{name: frame[name].fillna(MISSING_LABEL) for name in text})
+        frame = restored(frame, {name: self._given[name] for name in text})
         wanted = list(getattr(self._classifier, "feature_names_in_", ()))
         if missing := [name for name in wanted if name not in frame]:
             raise OpegymError(

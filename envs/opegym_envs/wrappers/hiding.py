@@ -23,12 +23,12 @@ class _Screen:
 
     def __init__(self, whole: gym.Space[Any], show: Show, noise: float, space: Any) -> None:
         self._whole, self._show = whole, show
-        self._noise, self._rng = number("noise", noise, 0), np.random.default_rng()
+        self.noise, self._rng = number("noise", noise, 0), np.random.default_rng()
         self.space: Any = self._shown_space() if space is None else space
         if noise:
-            if not isinstance(self.space, Box) or self.space.dtype.kind != "f":  # type: ignore[union-attr]
+            if not isinstance(self.space, Box) or self.space.dtype.kind != "f":
                 raise OpegymError(f"noise needs a Box of real numbers; found {self.space}.")
-            self.space = Box(-np.inf, np.inf, self.space.shape, self.space.dtype)  # type: ignore[arg-type]
+            self.space = Box(-np.inf, np.inf, self.space.shape, self.space.dtype)
 
     def _shown_space(self) -> Any:
         whole: Any = self._whole
@@ -54,7 +54,7 @@ class _Screen:
             if key not in known or isinstance(key, bool | np.bool_ | float):
                 raise unknown("part of the observation", key, known)
         if isinstance(whole, Box):
-            return Box(whole.low[keys], whole.high[keys], dtype=whole.dtype)  # type: ignore[arg-type,index]
+            return Box(whole.low[keys], whole.high[keys], dtype=whole.dtype)  # type: ignore[index]
         if is_vector:
             return MultiDiscrete(whole.nvec[keys], whole.dtype, start=whole.start[keys])
         return (Dict if isinstance(whole, Dict) else Tuple)(self._parts(whole))
@@ -83,10 +83,11 @@ class _Screen:
             shown = self._called(self._show, observation)
         else:
             each = [self._called(self._show, one) for one in iterate(batch, observation)]
-            shown = concatenate(self.space, each, create_empty_array(self.space, len(each)))
-        if not self._noise:
+            empty: Any = create_empty_array(self.space, len(each))
+            shown = concatenate(self.space, each, empty)
+        if not self.noise:
             return shown
-        return self._rng.normal(shown, self._noise).astype(self.space.dtype)
+        return self._rng.normal(shown, self.noise).astype(self.space.dtype)
 
 
 class VectorHideState(VectorForm):
@@ -107,15 +108,21 @@ class VectorHideState(VectorForm):
         self.whole_space = core_space(envs.single_observation_space)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = (options or {}).get("reset_mask")
         self.whole_observation, info = super().reset(seed=seed, options=options)
         self._screen.seed(seed)
-        return self._screen(self.whole_observation, self.env.observation_space), info
+        shown = self._screen(self.whole_observation, self.env.observation_space)
+        if mask is not None and self._screen.noise:  # The other copies keep their noise.
+            shown[~mask] = self._shown[~mask]
+        self._shown: Any = shown
+        return shown, info
 
     def step(self, actions: Any) -> Any:
         self.whole_observation, *outcome, info = super().step(actions)
         for copy in np.flatnonzero(info.get("_final_obs", [])):
             info["final_obs"][copy] = self._screen(info["final_obs"][copy])
-        return self._screen(self.whole_observation, self.env.observation_space), *outcome, info
+        self._shown = self._screen(self.whole_observation, self.env.observation_space)
+        return self._shown, *outcome, info
 
 
 class HideState(TwoFormWrapper):

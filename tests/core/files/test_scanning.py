@@ -123,9 +123,11 @@ def random_table(rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_parts_together_are_the_log(seed, tmp_path):
+def test_the_parts_together_are_the_log(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     table, keywords = random_table(rng)
+    if "quoted" not in keywords["observation"]:  # Only many rows show that such text is numbers.
+        monkeypatch.setattr("opegym_core.files.shards._FIRST_ROWS", 1)
     edges = np.sort(rng.integers(len(table["reward"]), size=rng.integers(4))).tolist()
     write(tmp_path, table, edges, group=int(rng.choice([11, 1000])))
     path = tmp_path if edges else tmp_path / "part-0.parquet"
@@ -141,6 +143,29 @@ def visits(count=40, **changes):
         "action": rows % 2,
         "reward": rows % 3 * 1.0,
     } | changes
+
+
+@pytest.mark.parametrize(
+    ("columns", "keywords"),
+    [
+        ({"action": pd.to_timedelta(np.repeat([2, 10], 20), "D")}, {}),
+        ({"second": [1] * 20 + [None] * 20}, {"action": ["action", "second"]}),
+        ({"action": [[0]] * 20 + [[1, 0]] * 20}, {}),
+        ({"observation": [[1, 2]] * 39 + [[1, None]]}, {}),
+        ({"observation": np.repeat(pd.date_range("2024", periods=5).astype(str), 8)}, {}),
+    ],
+)
+def test_later_parts_may_be_unlike_the_first(columns, keywords, tmp_path, monkeypatch):
+    monkeypatch.setattr("opegym_core.files.shards._FIRST_ROWS", 1)
+    write(tmp_path, visits(**columns), [20])
+    expected, scanned = (
+        opegym.read_log(tmp_path, **keywords),
+        ShardedLog(tmp_path, False, 8, **keywords),
+    )
+    found = concatenate([part.load() for part in scanned.parts])
+    assert found.info.action_space == expected.info.action_space
+    np.testing.assert_array_equal(found.action, expected.action)
+    np.testing.assert_array_equal(found.observation, expected.observation)
 
 
 def test_partitions_with_other_types_and_columns(tmp_path):

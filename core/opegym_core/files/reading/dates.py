@@ -41,7 +41,8 @@ _ZONE_HOURS = {
 # Dates that would pass for numbers, such as 31122023 and 12.2023.
 _NUMERIC_DATE = r"^(\d{1,4}|\d\d?\.)(19|20)\d\d$"
 _DAY_AND_MONTH = r"^(0?[1-9]|[12]\d|3[01])\.(0?[1-9]|1[0-2])$"
-DURATION = r"^-?\d+ days?,?( \+?\d?\d:\d\d:\d\d(\.\d+)?)?$"
+DURATION = r"^-?(\d+ days?,?( \+?\d?\d:\d\d:\d\d(\.\d+)?)?|P[\dT][\d.DTHMS]*[DHMS])$"
+CLOCK = r"^\d+:\d\d(:\d\d(\.\d+)?)?( ?[AP]M)?$"
 _FIVE_YEARS = np.timedelta64(5 * 365, "D")
 _AS_ISO = "Write them as YYYY-MM-DD."
 _INCOMPLETE = f"only a whole date can tell. {_AS_ISO}"
@@ -60,8 +61,11 @@ def times(table: Table, name: str, episode: str | None) -> Times:
     column = table.column(name)
     table.refuse(name, types.is_missing(column), "Every row needs a step.")
     if pa.types.is_temporal(column.type):
-        return Times(types.to_numpy(column.view(f"int{column.type.bit_width}")), True)
-    if types.is_text(column) and (ordered := table.categorical(name)).type != column.type:
+        return Times(
+            types.to_numpy(column.view(f"int{column.type.bit_width}")),
+            not pa.types.is_duration(column.type),
+        )
+    if (ordered := table.categorical(name)).type != column.type:
         periods = getattr(table.data[name].type, "extension_name", "") == "pandas.period"
         places = table.data[name].combine_chunks().storage if periods else ordered.indices
         return Times(types.to_numpy(places).astype(np.int64), periods)
@@ -79,10 +83,19 @@ def times(table: Table, name: str, episode: str | None) -> Times:
     return Times(found, True)
 
 
+@once
 def durations(table: Table, name: str) -> pa.Array:
-    """Return text such as "2 days 01:00:00" as durations."""
+    """Return text such as "2 days 01:00:00", "PT9S" or "1:30 PM" as durations."""
     cells = table.column(name)
-    spans = pa.array(pd.to_timedelta(cells.to_pandas(), errors="coerce").dt.as_unit("ns"))
+    text = cells.to_pandas().str.replace(
+        r"^(\d+:\d\d)(?=\s*([AP]M)?$)", r"\1:00", case=False, regex=True
+    )
+    half = text.str.extract(r"(?i)([AP])M$", expand=False).str.upper()
+    found = pd.to_timedelta(text.str.replace(r"(?i)\s*[AP]M$", "", regex=True), errors="coerce")
+    noon = pd.Timedelta(hours=12)
+    spans = pa.array(
+        found.where(half.isna(), found % noon + noon * (half == "P").astype(int)).dt.as_unit("ns")
+    )
     odd = types.is_missing(spans) & ~numerals.among(cells, (*numerals.NO_NUMBER, "nat"))
     table.refuse(name, odd, "Expected a duration, as in the other rows.")
     return spans
@@ -133,8 +146,13 @@ def _may_be_pairs(spellings: pa.Array) -> bool:
     return bool(numerals.matches(spellings, r"\.\d$").any() and counts_on.any())
 
 
-def moments(table: Table, name: str, episode: str | None, required: bool) -> IntArray | None:
-    """Return nanoseconds since 1970, or None if the cells are no dates and none are `required`."""
+def moments(
+    table: Table, name: str, episode: str | None, required: bool, exact: bool = False
+) -> IntArray | None:
+    """Return nanoseconds since 1970, or None if the cells are no dates and none are `required`.
+
+    Several readings must give the same order, or if the dates must be `exact` the same dates.
+    """
     cells = table.column(name).cast(pa.large_string())
     for zone in (None, "UTC"):
         if (stamps := types.cast(cells, pa.timestamp("ns", zone))) is not None:
@@ -164,11 +182,9 @@ def moments(table: Table, name: str, episode: str | None, required: bool) -> Int
         _confirm(table, name, found, episode, _INCOMPLETE, restarts=False)
         return np.asarray(found)
     first, *others = _likely(table, {x: readings[x] for x in formats if x in readings}, episode)
-    problem = (
-        "The order of these dates depends on whether the year, the day or the month comes first."
-    )
+    problem = "What these dates mean depends on whether the year, the day or the month comes first."
     for other in others:
-        ranks = [pd.factorize(reading, sort=True)[0] for reading in (first, other)]
+        ranks = [x if exact else pd.factorize(x, sort=True)[0] for x in (first, other)]
         table.refuse(name, ranks[0] != ranks[1], f"{problem} {_AS_ISO}")
     return np.asarray(first.view(np.int64))
 

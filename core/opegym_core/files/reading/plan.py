@@ -1,6 +1,7 @@
 """How a table is read. A table in memory is one part, and a scan has many, which all follow one plan."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -11,7 +12,7 @@ from opegym_core.data.columns import find_column
 from opegym_core.data.log import NO_END_FLAGS, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import encoding, episodes, types
+from opegym_core.files.reading import encoding, episodes, numerals, types
 from opegym_core.files.reading.declarations import FLAGS, Declarations, assign
 from opegym_core.files.reading.episodes import Episodes, Rules
 from opegym_core.files.reading.table import Table
@@ -35,6 +36,8 @@ class Plan:
     is_ordered = True
     #: Whether a saved log's range of rewards holds for the column that is now its outcome.
     keeps_range = True
+    #: The rows at a time limit, if other episodes lack theirs. The table must be read without them.
+    surplus: BoolArray | None = None
 
     def __init__(self, first: Table, declared: Declarations, is_whole: bool = True) -> None:
         self.declared, self.stored = declared, storage.stored_info(first.data.schema)
@@ -65,8 +68,8 @@ class Plan:
                     raise OpegymError((first.unlike | first.faults)[name])
                 if name in first.absent and role not in _MAY_HAVE_GAPS:
                     first.notes.append(first.absent[name])
-                if role in _MEASURED:
-                    first.measured.append(first.data[name])
+        measured = [first.data[name] for role in _MEASURED for name in self.roles.get(role, ())]
+        first.marks = functools.cache(functools.partial(numerals.marks_in, measured))
         if is_whole and self.stored is None and len(self.roles.get("observation", ())) == 1:
             name = self.names["observation"]
             gaps = types.is_missing(self.encoding.cells(first, "observation", name))
@@ -81,10 +84,15 @@ class Plan:
         if is_numbered or rules.are_single_rows or "next_observation" not in self.roles:
             return rules
         now, later, known = self.encoding.observations(first)
-        resets = episodes.limit_of_resets(
-            now, encoding.jumps(now, later, known), rules.ended(first)
-        )
-        return dataclasses.replace(rules, limit=resets or limit)
+        jumps = encoding.jumps(now, later, known)
+        limit, past = episodes.find_resets(now, jumps, rules.ended(first), limit)
+        if limit and self.horizon and limit < self.horizon:
+            raise OpegymError(
+                f"A time limit ends episodes after {limit} rows, so the table does not show all of "
+                f"the horizon's {self.horizon} steps. Give horizon={limit} for the value of that many."
+            )
+        self.surplus = past if is_whole and past.any() else None
+        return dataclasses.replace(rules, limit=None if past.any() else limit)
 
     @property
     def is_told(self) -> bool:
