@@ -58,15 +58,16 @@ def propensities(log):
 def fqe(x, action, reward, step, terminal, target):
     """Return Q by (row, action), from d3rlpy's DiscreteFQE without a discount.
 
-    It sees the step, and rewards are scaled. Its target network is copied often enough for values to
-    travel the whole horizon three times, which the default interval would not allow.
+    It sees the step, and returns are scaled to about 1, where its Huber loss is a squared one. Its target
+    network is copied often enough for values to travel the horizon, which the default would not allow.
     """
     import d3rlpy
     import torch
 
     torch.set_num_threads(1)
     d3rlpy.seed(0)
-    actions, horizon, scale = target.shape[1], step.max() + 1, reward.std() or 1.0
+    actions, horizon = target.shape[1], step.max() + 1
+    scale = np.sqrt(np.mean(np.add.reduceat(reward, np.flatnonzero(step == 0)) ** 2)) or 1.0
     # FQE takes one of d3rlpy's algorithms. A stand-in draws from the target's row, which rides along.
     inputs = np.column_stack([x, 2 * step / horizon - 1, target]).astype(np.float32)
     timeout = np.append(step[1:] == 0, True) & ~terminal
@@ -89,7 +90,7 @@ def fqe(x, action, reward, step, terminal, target):
         gamma=1.0,
         learning_rate=1e-3,
         encoder_factory=d3rlpy.models.VectorEncoderFactory([64, 64]),
-        target_update_interval=int(min(100, FQE_UPDATES // (3 * horizon))),
+        target_update_interval=int(min(100, FQE_UPDATES // (1.2 * horizon))),
     )
     fitted = d3rlpy.ope.DiscreteFQE(algo=stand_in, config=config)
     quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
