@@ -16,7 +16,6 @@ import peers
 from opegym import plots
 from opegym.studies.benchmarking import MEASURES, cells
 from opegym.studies.scoring import standings
-from opegym.studies.suite import VERSION
 from timing import report
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -95,7 +94,7 @@ def beside_best_peer(summary, by):
 
 
 def main(seed=SEED, replications=REPLICATIONS, neural_replications=NEURAL_REPLICATIONS):
-    folder = ROOT / ".runs" / f"leaderboard-{VERSION}"
+    folder = ROOT / ".runs" / "leaderboard"
     table, one_step = estimates(seed, replications, neural_replications, folder)
     if len(failed := table[table.chosen == "failed"]):
         raise RuntimeError(f"{failed.estimator.iloc[0]} failed:\n{failed.message.iloc[0]}")

@@ -94,6 +94,7 @@ def test_a_refusal_is_never_better_than_the_wildest_answer(arms):
     assert found.rmse.tolist() == pytest.approx([3**-0.5, 3**-0.5, 1])
     assert found.regret.tolist() == [0.75, 0.75, 1]
     assert found.coverage.isna().all()
+    assert found.confidently_wrong.isna().tolist() == [True, True, False]
 
 
 def test_the_standard_error_is_that_of_the_replications(arms):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from opegym.studies.entrants import Entrant, attempts, check_entrant
 from opegym.studies.problem import Problem
 from opegym.studies.runner import Case, Study, StudyResult, run
 from opegym.studies.scoring import Row, standings
-from opegym.studies.suite import Selection, benchmark_problems
+from opegym.studies.suite import VERSION, Selection, benchmark_problems
 from opegym_core.errors import OpegymError
 
 MEASURES = [
@@ -107,7 +108,8 @@ def benchmark(
     study = Study(
         cases, replications, partial(_replicate, estimators, chosen, seed), standings, _plot
     )
-    found = run(study, None, seed, workers, None, scheduler, resume)
+    folder = resume and Path(resume, f"version-{VERSION}")
+    found = run(study, seed=seed, workers=workers, scheduler=scheduler, resume=folder)
     return BenchmarkResult(found.table, found.summary, found.figure)
 
 

@@ -59,7 +59,7 @@ def _as_estimate(found: Any) -> Estimate:
     if found is None or isinstance(found, Estimate):
         return found or REFUSED
     numbers = np.hstack(found if isinstance(found, tuple | list) else [found]).astype(float)
-    if numbers.shape not in ((1,), (3,)):
+    if numbers.shape not in ((1,), (3,)) or (np.diff(numbers[1:]) < 0).any():
         raise TypeError(
             f"Expected value, (value, (low, high)), an Estimate or None; found {found!r}."
         )

@@ -19,6 +19,7 @@ from opegym_agents.resolve import resolve_in
 from opegym_core.data.log import Log
 from opegym_core.errors import whole_number
 from opegym_core.files.atomic import atomic_write
+from opegym_core.policies.base import Learner
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,8 +75,8 @@ class Problem:
         """Return a replication's log, without its hidden state or the name of its environment."""
         numbers = whole_number("seed", seed, 0), whole_number("replication", replication, 0)
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), *numbers])
-        env, logger = copy.deepcopy((self.env, self.logger))  # A learner must start afresh.
-        log = collect(env, logger, self.episodes, seed=rng, oracle=self.oracle)
+        logger = copy.deepcopy(self.logger) if isinstance(self.logger, Learner) else self.logger
+        log = collect(copy.deepcopy(self.env), logger, self.episodes, seed=rng, oracle=self.oracle)
         info = replace(log.info, environment=None, environment_keywords=None)
         log = replace(log, info=info, hidden_state=None)
         return log if self.spoil is None else self.spoil(log, rng)

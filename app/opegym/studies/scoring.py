@@ -75,12 +75,14 @@ def _measures(rows: pd.DataFrame) -> Row:
     """
     scale, ranks = np.ptp(rows.truth), rows.value.rank(na_option="top")
     claims = rows[rows.supported & rows.width.notna()]
+    # Values without intervals can be neither caught out nor cleared.
+    judged = len(rows) if len(claims) or not rows.supported.any() else np.nan
     return {
         "rmse": ((rows.error / scale) ** 2).clip(upper=1).fillna(1).mean(),
         "coverage": claims.covered.mean(),
         "width": claims.width.mean() / scale,
         "answered": rows.supported.mean(),
-        "confidently_wrong": (~claims.covered).sum() / len(rows),
+        "confidently_wrong": (~claims.covered).sum() / judged,
         "rank_correlation": ranks.corr(rows.truth.rank()) if ranks.nunique() > 1 else 0.0,
         "regret": (rows.truth.max() - rows.truth[ranks == ranks.max()].min()) / scale,
         "failed": (rows.chosen == "failed").mean(),
