@@ -153,7 +153,7 @@ def run(
         raise limits.too_many("replications of all cases", total, limits.REPLICATIONS, instead)
     workers = workers and whole_number("workers", workers, 1, limits.WORKERS)
     jobs = [(case, seed, number) for number in range(count) for case in cases]
-    files = [resume and Path(resume, _file_name(job)).expanduser() for job in jobs]
+    files = [Path(resume, _file_name(job)).expanduser() if resume else None for job in jobs]
     done = {n: json.loads(x.read_bytes()) for n, x in enumerate(files) if x and x.exists()}
     left = [n for n in range(len(jobs)) if n not in done]
     results = ordered_map(

@@ -65,7 +65,7 @@ def standings(table: pd.DataFrame, by: str = "track") -> pd.DataFrame:
     errors["rmse"] /= 2 * means.rmse.where(means.rmse > 0, 1)
     groups, variances = (x.groupby([by, "estimator"], sort=False) for x in (means, errors**2))
     errors = variances.sum(min_count=1) ** 0.5 / groups.count()
-    return groups.mean().join(errors, rsuffix="_se").reset_index()
+    return groups.mean().join(errors.add_suffix("_se")).reset_index()
 
 
 def _measures(rows: pd.DataFrame) -> Row:

@@ -99,8 +99,8 @@ def _long(rng: Rng) -> Iterator[Problem]:
         yield Problem(name, env, epsilon_greedy(best, 0.5), episodes, targets)
     yield _treatment("long-treatment", 500, horizon=50, dropout=0)
     env = gym.make("CartPole-v1", max_episode_steps=100)
-    targets = {f"gain-{x}": _balancing(x * _BALANCE) for x in (0.25, 0.5, 1.5, 4)}
-    yield Problem("cartpole", env, _balancing(_BALANCE), 200, targets, simulations=4000)
+    gains = {f"gain-{x}": _balancing(x * _BALANCE) for x in (0.25, 0.5, 1.5, 4)}
+    yield Problem("cartpole", env, _balancing(_BALANCE), 200, gains, simulations=4000)
 
 
 def _hidden_state(rng: Rng) -> Iterator[Problem]:
