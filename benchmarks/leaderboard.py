@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shutil
 import subprocess
 import tempfile
 from functools import cache, partial
@@ -20,7 +21,7 @@ from timing import report
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PICTURE = ROOT / "docs/benchmark.md", ROOT / "docs/pictures/leaderboard.png"
-SEED, REPLICATIONS, NEURAL_REPLICATIONS = 2026, 5, 1
+SEED, REPLICATIONS, NEURAL_REPLICATIONS = 2026, 3, 1
 OURS = {f"`{name}`": name for name in ("auto", "wpdis", "wdr")}
 #: Each peer's environment and job. SCOPE-RL's environment holds d3rlpy, on whose FQE its DR rests.
 SEQUENTIAL = {"SCOPE-RL PDIS": ("scope-rl", "pdis"), "SCOPE-RL SNPDIS": ("scope-rl", "snpdis")}
@@ -119,7 +120,8 @@ def main(seed=SEED, replications=REPLICATIONS, neural_replications=NEURAL_REPLIC
     PAGE.write_text(page)
     shown = summary.assign(estimator=summary.estimator.str.strip("`"))
     plots.save(plots.dots(shown, "track", MEASURES, "estimator"), PICTURE)
-    table.to_csv(folder / "estimates.csv", index=False)
+    table.to_csv(folder.with_suffix(".csv"), index=False)
+    shutil.rmtree(folder)  # Only a run that was cut short resumes, so no result outlives its code.
 
 
 if __name__ == "__main__":
