@@ -1,11 +1,11 @@
 """Ground truth by simulation, for environments that have no tables."""
 
-from gymnasium.envs.classic_control import CartPoleEnv
 import copy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from opegym_agents.collecting import COPIES_RECORDED, run_policy
 from opegym_agents.resolve import resolve_in
@@ -18,6 +18,7 @@ from opegym_envs.describe import AnyEnv
 from opegym_envs.truth import TrueValue
 from opegym_envs.vector import SimulatedVectorEnv
 from opegym_envs.wrappers.delay import DelayAction
+from opegym_envs.wrappers.drift import DriftParameters
 from opegym_envs.wrappers.hiding import HideState
 
 _COPIES = 256
@@ -38,7 +39,7 @@ def simulated_value(
     if log.info.notes or log.dropped_out.any():
         cause = (
             " ".join(log.info.notes)
-            or "Some dropped out: pass a single environment, whose drop-out does not drift."
+            or "Some dropped out, which cannot be turned off where `dropout` drifts or in an async vector."
         )
         raise OpegymError(f"A true value needs every episode. {cause}")
     returns = log.returns(gamma)
@@ -51,6 +52,11 @@ def _one_of(env: AnyEnv) -> AnyEnv:
     kinds = [(describe.log_info(one), list(map(_settings, describe.layers(one)))) for one in each]
     if any(kind != kinds[0] for kind in kinds):
         raise OpegymError("The vector's environments differ. Pass one of them.")
+    if len(each) > 1 and any(isinstance(x, DriftParameters) for x in describe.layers(each[0])):
+        raise OpegymError(
+            "Each of the vector's environments drifts by its own count of episodes. Pass one of "
+            "them, with the episodes= that each one runs."
+        )
     return each[0]
 
 
@@ -98,7 +104,7 @@ def _vectorised(env: gym.Env[Any, Any], count: int) -> AnyEnv | None:
 
 def _is_as_made(env: Any) -> bool:
     """Return whether this is Gymnasium's CartPole, with the attributes that its spec gives it."""
-    if type(env) is not CartPoleEnv:
+    if type(env) is not CartPoleEnv or env.spec is None:
         return False
     fresh = vars(gym.make(env.spec).unwrapped)
     settings = [name for name, value in fresh.items() if isinstance(value, float | int | str)]

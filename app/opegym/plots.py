@@ -131,7 +131,9 @@ def dots(
             style = {"ms": 4.5, "ls": "", "label": literal(kind), **_style(number)}
             axes.errorbar(rows[measure], y, xerr=bars, **style)
         axes.set_xlabel(measure.replace("_", " "))
-        axes.set_xscale("log" if measure in ("rmse", "width", "seconds") else "linear")
+        # Within one decade, a logarithmic axis has labels that overprint.
+        spans = summary[measure].max() > 10 * summary[measure].min()
+        axes.set_xscale("log" if spans and measure in ("rmse", "width", "seconds") else "linear")
     grid[0].set_yticks(range(len(names)), names)
     grid[0].set_ylabel(", ".join(keys.columns))
     grid[0].invert_yaxis()

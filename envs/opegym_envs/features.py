@@ -42,7 +42,8 @@ class LinearRule(Policy):
         if np.shape(observation)[1:] != self._slopes.shape:
             raise OpegymError(
                 f"This policy acts on {len(self._slopes)} features, but the observations have "
-                f"shape {np.shape(observation)[1:]}. Under HideState, give StatePolicy(name)."
+                f"shape {np.shape(observation)[1:]}. Give its name alone on the plain environment, "
+                "and StatePolicy(name) only under HideState."
             )
         wanted = np.clip(self._intercept + observation @ self._slopes, 0, self._actions - 1)
         distance = np.abs(wanted[:, None] - np.arange(self._actions))

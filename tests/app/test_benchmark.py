@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -174,6 +175,67 @@ def test_a_problem_needs_its_own_name_and_unequal_targets(arms):
         run({"ours": "auto"}, alike)
     with pytest.raises(opegym.OpegymError, match="one name"):
         run({"ours": "auto"}, [arms, alike])
+
+
+def test_true_values_that_differ_only_by_noise_are_refused():
+    env = gym.make("CartPole-v1", max_episode_steps=30)
+    twins = {"a": "uniform", "b": lambda observation: [0.501, 0.499]}
+    with pytest.raises(opegym.OpegymError, match="true values differ"):
+        run({"ours": "auto"}, opegym.Problem("x", env, "uniform", 10, twins, simulations=300))
+
+
+def test_a_folder_of_another_problem_with_the_same_name_is_refused(arms, tmp_path):
+    run({"ours": "wpdis"}, arms, resume=tmp_path)
+    changed = opegym.Problem("arms", arms.env, "uniform", 300, {**arms.policies, "a": "uniform"})
+    with pytest.raises(opegym.OpegymError, match="another problem named 'arms'"):
+        run({"ours": "wpdis"}, changed, resume=tmp_path)
+
+
+def test_an_estimator_that_exits_has_failed_and_covers_nothing(arms):
+    table = run({"quits": lambda log, policy: sys.exit("no GPU")}, arms).to_pandas()
+    assert set(table.message) == {"SystemExit: no GPU"}
+    assert not table.covered.any()
+
+
+def test_copies_that_each_drift_have_no_one_true_value():
+    def drifting():
+        return opegym.DriftParameters(gym.make("Maintenance-POMDP-v0"), {"fix_cost": (1, 3)})
+
+    with pytest.raises(opegym.OpegymError, match="its own count"):
+        opegym.true_value(gym.vector.SyncVectorEnv([drifting] * 2), "always-fix")
+
+
+def test_a_target_that_reads_the_hidden_state_is_refused():
+    seeing = {"blind": "uniform", "seeing": opegym.StatePolicy([[1, 0], [0, 1]])}
+    problem = opegym.Problem("x", gym.make("Maintenance-POMDP-v0"), "uniform", 10, seeing)
+    with pytest.raises(opegym.OpegymError, match="'seeing' reads the hidden state"):
+        run({"ours": "auto"}, problem)
+
+
+def test_the_truth_under_drift_is_that_of_the_logged_episodes():
+    env = gym.make("Maintenance-POMDP-v0", horizon=1, broken_cost=0)
+    env = opegym.DriftParameters(env, {"fix_cost": (1, 3)}, episodes=101)
+    problem = opegym.Problem("x", env, "uniform", 51, {"fix": "always-fix"}, simulations=500)
+    assert problem.truths["fix"] == pytest.approx(-1.5)
+
+
+def test_a_measure_with_one_replication_of_a_problem_has_no_standard_error(arms):
+    other = opegym.Problem("other", arms.env, "uniform", 301, arms.policies)
+    once = iter([(0, (-9, 9))])
+
+    def fickle(log, policy):
+        return next(once, None) if len(log) == 301 else (0, (-9, log.reward.mean()))
+
+    found = run({"fickle": fickle}, [arms, other]).summary.iloc[0]
+    assert found.width > 0
+    assert math.isnan(found.width_se)
+
+
+def test_auto_finds_the_state_behind_a_logger_whose_memory_is_too_faint_to_see():
+    problem = PROBLEMS["sensors-expert"]
+    found = opegym.evaluate(problem.log(102, 1), problem.targets["never-fix"])
+    assert (found.verdict, found.method) == ("supported", "latent")
+    assert problem.truths["never-fix"] in found.interval
 
 
 def test_the_command_runs_lists_and_exports(cli, tmp_path):

@@ -175,7 +175,7 @@ def test_the_summary_sets_unrevealable_logs_apart():
         ("unrevealable", True, 9.0),
     ]
     table = pd.DataFrame(rows, columns=["kind", "supported", "beyond"]).assign(
-        scenario="some", source="development", method="auto", width=1.0
+        scenario="some", source="development", method="auto", width=1.0, chosen="model"
     )
     table = table.assign(low=-1.0, high=0.0, truth=table.beyond, error=-table.beyond)
     summary = trust.summarise(table.assign(covered=table.beyond == 0)).set_index("scenario")
@@ -217,6 +217,13 @@ def test_the_trust_study_scores_a_family_beside_the_designed_scenarios():
     assert set(summary.method) == {"auto", "wpdis", "wdr", "yours"}
     assert summary.rmse.notna().any()
     assert trust.plot(summary).axes
+
+
+def test_the_trust_study_shows_an_estimator_that_crashes():
+    only = {"scenario": "rare-rewards"}
+    found = opegym.study("trust", replications=1, workers=1, only=only, estimator=lambda *_: 1 / 0)
+    failed = trust.headline(found.summary).groupby("method").failed.max()
+    assert failed.to_dict() == {"auto": 0, "wdr": 0, "wpdis": 0, "yours": 1}
 
 
 @pytest.mark.parametrize(

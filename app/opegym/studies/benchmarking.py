@@ -1,5 +1,6 @@
 """Any estimators on the same logs of problems with known answers."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ MEASURES = [
     *("rmse", "coverage", "width", "answered", "confidently_wrong"),
     *("rank_correlation", "regret", "seconds"),
 ]
+_CLEAR_RANGE = 6  # Standard errors.
 
 
 class BenchmarkResult(StudyResult):
@@ -98,8 +100,7 @@ def benchmark(
         check_entrant(entrant)
     chosen = benchmark_problems(problems)
     for problem in chosen.values():
-        if len(set(problem.truths.values())) < 2:
-            raise OpegymError(f"{problem.name!r} needs targets whose true values differ.")
+        _require_a_range(problem)
     cases: Sequence[Case] = [
         {"track": problem.track, "problem": problem.name, "estimator": name}
         for problem in chosen.values()
@@ -110,7 +111,23 @@ def benchmark(
     )
     folder = resume and Path(resume, f"version-{VERSION}")
     found = run(study, seed=seed, workers=workers, scheduler=scheduler, resume=folder)
+    for name, target, truth in found.table[["problem", "target", "truth"]].to_numpy():
+        if not math.isclose(truth, chosen[name].truths.get(target, math.nan), rel_tol=1e-6):
+            raise OpegymError(
+                f"{resume} holds results of another problem named {name!r}. Rename this one."
+            )
     return BenchmarkResult(found.table, found.summary, found.figure)
+
+
+def _require_a_range(problem: Problem) -> None:
+    """Raise unless the true values, whose range is the unit of every error, clearly differ."""
+    truths = list(problem.truths.values())
+    noise = max(getattr(truth, "standard_error", 0) for truth in truths)
+    if np.ptp(truths) <= _CLEAR_RANGE * noise:
+        raise OpegymError(
+            f"{problem.name!r} needs targets whose true values differ, by more than the noise of "
+            "any simulation. Give other targets, or raise simulations=."
+        )
 
 
 def _replicate(
@@ -122,7 +139,9 @@ def _replicate(
 ) -> list[Row]:
     problem = problems[case["problem"]]
     log = problem.log(seed, case["replication"])
-    return attempts(estimators[case["estimator"]], log, problem.targets, problem.truths)
+    rows = attempts(estimators[case["estimator"]], log, problem.targets, problem.truths)
+    # A refusal's interval is the whole line, which is no coverage to be proud of.
+    return [row | {"covered": row["covered"] and math.isfinite(row["value"])} for row in rows]
 
 
 def _plot(summary: pd.DataFrame) -> Figure:

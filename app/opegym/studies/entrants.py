@@ -47,7 +47,7 @@ def attempts(
                 found = _as_estimate(entrant(log, api.target_policy(log, target)))
         except OpegymError as refusal:
             found, message = REFUSED, str(refusal)
-        except Exception as crash:
+        except (Exception, SystemExit) as crash:
             found, message = _FAILED, f"{type(crash).__name__}: {crash}"
         costs = {"seconds": time.perf_counter() - start, "message": message}
         rows.append({"target": name} | scored(found, truths[name]) | costs)
@@ -61,7 +61,7 @@ def _as_estimate(found: Any) -> Estimate:
     numbers = np.hstack(found if isinstance(found, tuple | list) else [found]).astype(float)
     if numbers.shape not in ((1,), (3,)) or (np.diff(numbers[1:]) < 0).any():
         raise TypeError(
-            f"Expected value, (value, (low, high)), an Estimate or None; found {found!r}."
+            f"Expected value, (value, (low, high)) with low first, an Estimate or None; found {found!r}."
         )
     value, low, high = [*numbers.tolist(), math.nan, math.nan][:3]
     estimate = Estimate(value, Interval(low, high), "function", "supported", 0.95)

@@ -17,9 +17,12 @@ from opegym.target_rows import TargetRows
 from opegym_agents.collecting import collect
 from opegym_agents.resolve import resolve_in
 from opegym_core.data.log import Log
-from opegym_core.errors import whole_number
+from opegym_core.errors import OpegymError, whole_number
 from opegym_core.files.atomic import atomic_write
-from opegym_core.policies.base import Learner
+from opegym_core.policies.base import BasePolicy, Learner
+from opegym_envs import describe
+from opegym_envs.truth import TrueValue
+from opegym_envs.wrappers.drift import DriftParameters
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +36,7 @@ class Problem:
     env, logger, episodes, oracle
         These are as for `collect`. With `oracle`, a confounded log keeps its propensities.
     policies : dict of str to policy
-        The targets, in any form that `true_value` takes.
+        The targets, in any form that `true_value` takes but a `StatePolicy`.
     spoil : function, optional
         A function of a log and a random generator that returns the log with some fault.
     simulations : int, default 50,000
@@ -63,13 +66,27 @@ class Problem:
     @cached_property
     def targets(self) -> dict[str, object]:
         """The targets by name, each as `evaluate` and `TargetRows` take it."""
-        return {name: resolve_in(self.env, x) for name, x in api.named(self.policies).items()}
+        targets: dict[str, object] = {}
+        for name, policy in api.named(self.policies).items():
+            targets[name] = resolve_in(self.env, policy)
+            if not isinstance(targets[name], BasePolicy):
+                raise OpegymError(
+                    f"The target {name!r} reads the hidden state, which no log holds."
+                )
+        return targets
 
     @cached_property
     def truths(self) -> dict[str, float]:
         """Each target's true undiscounted value."""
-        value = partial(api.true_value, self.env, episodes=self.simulations)
-        return {name: value(x) for name, x in self.targets.items()}
+        return {name: self._truth(x) for name, x in self.targets.items()}
+
+    def _truth(self, target: object) -> float:
+        if not any(isinstance(x, DriftParameters) for x in describe.layers(self.env)):
+            return api.true_value(self.env, target, episodes=self.simulations)
+        # Each run goes only as far into the drift as the log does.
+        value = partial(api.true_value, self.env, target, episodes=self.episodes)
+        runs = [value(seed=seed) for seed in range(max(self.simulations // self.episodes, 1))]
+        return TrueValue(float(np.mean(runs)), runs[0].standard_error / np.sqrt(len(runs)))
 
     def log(self, seed: int = 0, replication: int = 0) -> Log:
         """Return a replication's log, without its hidden state or the name of its environment."""

@@ -65,6 +65,7 @@ def standings(table: pd.DataFrame, by: str = "track") -> pd.DataFrame:
     errors["rmse"] /= 2 * means.rmse.where(means.rmse > 0, 1)
     groups, variances = (x.groupby([by, "estimator"], sort=False) for x in (means, errors**2))
     errors = variances.sum(min_count=1) ** 0.5 / groups.count()
+    errors = errors.where(variances.count() == groups.count())  # An unknown variance is not 0.
     return groups.mean().join(errors.add_suffix("_se")).reset_index()
 
 

@@ -90,9 +90,12 @@ def _clean(rng: Rng) -> Iterator[Problem]:
 def _long(rng: Rng) -> Iterator[Problem]:
     env = random_mdp(rng, 10, 3, 100)
     yield _tabular("long-mdp", env, random_table(rng, 10, 3, concentration=5), 200, rng)
+    cliff = max(
+        x for x in gym.registry if x.startswith("CliffWalking-v")
+    )  # v0 until Gymnasium 1.2.
     for name, env, episodes in [
         ("frozen-lake", gym.make("FrozenLake-v1"), 1000),
-        ("cliff-walking", gym.make("CliffWalking-v1", max_episode_steps=50), 400),
+        ("cliff-walking", gym.make(cliff, max_episode_steps=50), 400),
     ]:
         best = optimal_table(tables_of(env))[0]
         targets = {f"explores-{x}": epsilon_greedy(best, x) for x in (0.0, 0.1, 0.2, 0.3)}

@@ -61,6 +61,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(
         strength=table.strength.fillna(ALL) if "strength" in table else ALL,
         answerable=(1.0 * (table.kind == "answerable")).where(known),
+        failed=table.chosen == "failed",
         right=(1.0 * (table.supported & table.covered)).where(table.kind == "answerable"),
     )
     pooled = table.assign(strength=ALL, error=np.nan)  # Errors of unlike problems do not add up.
@@ -74,6 +75,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         pooled[apart].assign(scenario="unrevealable"),
     ]
     shares = {"answerable": ("answerable", "mean"), "right_among_answerable": ("right", "mean")}
+    shares["failed"] = ("failed", "mean")
     return accuracy(pd.concat(groups), ["scenario", "source", "strength", "method"], **shares)
 
 
@@ -81,7 +83,7 @@ def headline(summary: pd.DataFrame) -> pd.DataFrame:
     """Return the main columns. Single strengths would crowd out other sources, so they show alone."""
     if not (summary.source == spoilers.SPOILED).all():
         summary = summary[summary.strength == ALL].drop(columns="strength")
-    return summary.filter(_HEADLINE)
+    return summary.filter([*_HEADLINE, "failed"] if summary.failed.any() else _HEADLINE)
 
 
 def plot(summary: pd.DataFrame) -> Figure:

@@ -128,7 +128,7 @@ class VectorHideState(VectorForm):
 
 
 class HideState(TwoFormWrapper):
-    """A wrapper that shows only some of the observation. A `StatePolicy` still sees all of it.
+    """A wrapper that shows only some of the observation. A `StatePolicy` sees what it was given.
 
     Parameters
     ----------

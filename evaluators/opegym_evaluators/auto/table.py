@@ -136,25 +136,36 @@ class Diagnosis:
         return ""
 
     @property
+    def hints_at_a_state(self) -> bool:
+        """With features, a logger's memory can be too faint to see where the state's effect is not."""
+        if not self.features:
+            return self.hidden_state_p < HINT or logger_remembers(self.data)
+        fits = is_finite(self.data.info.action_space) and not self.basis_fails
+        if not fits or self.data.longest > _LONGEST_WITH_FEATURES or self.weights_serve:
+            return False
+        return foreseen(self.estimand).past.matters and not moves_smoothly(self.data)
+
+    @cached_property
     def fit_finds_a_state(self) -> bool:
         """A logger that seems to remember may only have habits, which the hidden-state model allows."""
         if self.data.steps > _QUICK_FIT or self.data.longest < 3 or self.recorded:
             return False
-        if self.hidden_state_p >= HINT and not logger_remembers(self.data):
+        if not self.hints_at_a_state:
             return False
         try:
             fit = latent_fit_for(self.estimand)
         except NotApplicableError:
             return False
-        # A learner's actions go together too, and a poor fit spends its states on that.
-        return fit.structure.logger_sees_state and (fit.choice.is_adequate or not self.adapts)
+        # A poor fit spends its states on a learner's runs of actions, or on late effects.
+        misleads = self.adapts or self.features
+        return fit.structure.logger_sees_state and (fit.choice.is_adequate or not misleads)
 
     @property
     def may_hide_a_state(self) -> bool:
         """Whether the past matters, and the features may be emissions of a few states."""
         if not is_finite(self.data.info.action_space):
             return False
-        if not (suspect := self.logger_has_memory or self.basis_fails):
+        if not (suspect := self.logger_has_memory or self.basis_fails or self.fit_finds_a_state):
             found = foreseen(self.estimand).past
             suspect = found.matters and (found.signal != "action" or logger_remembers(self.data))
         return suspect and not state_is_continuous(self.data)
@@ -196,6 +207,7 @@ _SEVERAL = f"{_FEATURES}, and has no true weights that are even enough"
 _CONTROL = f"{_FEATURES}, and neither weights nor a regression can serve"
 _RECORDED = "The log omits part of the state, but its propensities keep weights valid"
 _CONFOUNDED = "The log omits part of the state and has no true propensities"
+_ON_A_STATE = "The logger acted on a state that the log omits"
 _PROXIES = "latent wdr decoupled proximal-history"
 
 #: A name with a plus is the method with as much history as it needs.
@@ -214,6 +226,8 @@ TABLE = (
     # What the logger saw in secret spoils any model of the features, and their past does not mend that.
     Row(lambda x: x.features and x.logger_has_memory, _FEATURES,
         "features", "wdr wpdis", "latent drl+", shows_last=True),
+    Row(lambda x: x.features and x.fit_finds_a_state, _ON_A_STATE,
+        "features", "latent"),
     Row(lambda x: x.features and x.weights_serve, _FEATURES,
         "features", "wdr wpdis drl+", "latent simulator+"),
     Row(lambda x: x.features and x.basis_fails and not x.simulator_refusal, _CONTROL,
@@ -224,7 +238,7 @@ TABLE = (
         "features", "drl+", "wdr wpdis latent"),
     Row(lambda x: x.clean and x.options.learned, "The target was learned from this log",
         "counted", "adaptive", "wdr", beside="certified"),
-    Row(lambda x: x.clean and x.fit_finds_a_state, "The logger acted on a state that the log omits",
+    Row(lambda x: x.clean and x.fit_finds_a_state, _ON_A_STATE,
         "hidden", "latent wdr"),
     Row(lambda x: x.clean and x.adapts, "The logger changed as it went",
         "counted", "adaptive", "wdr", beside="certified"),
