@@ -67,7 +67,7 @@ def main(quick=False):
             name, read = columns.__name__, partial(opegym.read_log, path, **keywords)
             write(path, columns, ROWS)
             slower = 1 / ratio(read, partial(pd.read_csv, path), repeats=5)
-            report(f"{name}: a million rows, over pandas.read_csv", slower, 3, at_most=True)
+            report(f"{name}: a million rows, over pandas.read_csv", slower, 2, at_most=True)
             if not quick:
                 small = seconds(read, repeats=3)
                 write(path, columns, 10 * ROWS)

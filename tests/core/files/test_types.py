@@ -1,6 +1,7 @@
 """A value means what it meant in Arrow, pandas or Polars, in a log and after the log is saved."""
 
 import datetime
+import gc
 import tempfile
 import uuid
 from decimal import Decimal
@@ -445,3 +446,18 @@ def test_a_rule_gets_the_text_of_shards_of_which_only_one_was_untidy(tmp_path):
         method="is",
     )
     assert seen[-4:] == ["a ", "b", "a", "b"]
+
+
+@pytest.mark.parametrize("columns", ["observation", "observation,next_observation"])
+def test_reading_frees_the_table_without_the_garbage_collector(tmp_path, columns):
+    row = ",".join(["1"] * (columns.count(",") + 3))
+    (path := tmp_path / "log.csv").write_text(f"{columns},action,reward\n" + f"{row}\n" * 50_000)
+    gc.collect()
+    gc.disable()
+    try:
+        before = pa.total_allocated_bytes()
+        opegym.read_log(path)
+        kept = pa.total_allocated_bytes() - before
+    finally:
+        gc.enable()
+    assert kept < 10_000

@@ -115,7 +115,9 @@ def _following(table: Table, encoding: Encoding) -> tuple[Table, IntArray]:
             # A saved log tells a feature's gap from an unknown observation.
             known |= ~np.asarray(column.is_null(nan_is_null=not encoding._is_saved))
     rows = np.flatnonzero(known)
-    return (table.some(later, rows) if later and not known.all() else table), rows
+    if later and not known.all():
+        return table.some(later, rows), rows
+    return dataclasses.replace(table), rows  # A table that remembered itself would not be freed.
 
 
 def _values(table: Table, name: str, rows: IntArray | None) -> Array:
