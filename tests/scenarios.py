@@ -13,6 +13,7 @@ from opegym.studies.problems import Env, random_mdp, random_table
 from opegym_agents.collecting import collect
 from opegym_core.data.log import Log, concatenate
 from opegym_core.models.tabular import TabularModel
+from opegym_core.policies.base import Policy
 from opegym_core.policies.tables import StatePolicy
 
 Rng = np.random.Generator
@@ -41,6 +42,16 @@ def _random(
 ) -> Problem:
     logger = random_table(rng, 4, 3, concentration=5)
     return _logged(rng, random_mdp(rng, 4, 3, horizon, by_step), logger, episodes, **changes)
+
+
+class _Habitual(Policy):
+    """Repeats its last action half the time: memory in the logger, but no confounder."""
+
+    def probabilities(self, observation, step, memory):
+        return 0.5 * np.eye(2)[memory] + 0.25
+
+    def remember(self, memory, observation, action):
+        return np.asarray(action)
 
 
 def _memoryless(rng: Rng, recorded: bool) -> Problem:
@@ -100,6 +111,12 @@ SCENARIOS = {
     "ucb-vi": _ours("Nonstationary-MDP-v0", "ucb-vi", 1000, ["optimal", "uniform"]),
     "confounded-learner": lambda rng: _confounded_learner(rng, True),
     "features": lambda rng: _features(rng, True),
+    "habitual-logger": lambda rng: _logged(
+        rng, random_mdp(rng, 3, 2, 5), _Habitual(), 1000, propensity=None
+    ),
+    "random-hidden-state": lambda rng: _logged(
+        rng, problems.random_pomdp(rng, int(rng.integers(2, 4)), 6), "logger", 3000
+    ),
     "tiny": lambda rng: _random(rng, 5, 10),
     "no-overlap": lambda rng: _logged(
         rng, random_mdp(rng, 4, 3, 5), [0.5, 0.5, 0], 1000, [0.2, 0.2, 0.6]

@@ -90,9 +90,8 @@ def _clean(rng: Rng) -> Iterator[Problem]:
 def _long(rng: Rng) -> Iterator[Problem]:
     env = random_mdp(rng, 10, 3, 100)
     yield _tabular("long-mdp", env, random_table(rng, 10, 3, concentration=5), 200, rng)
-    cliff = max(
-        x for x in gym.registry if x.startswith("CliffWalking-v")
-    )  # v0 until Gymnasium 1.2.
+    # Older versions of Gymnasium have the same environment as v0.
+    cliff = max(x for x in gym.registry if x.startswith("CliffWalking-v"))
     for name, env, episodes in [
         ("frozen-lake", gym.make("FrozenLake-v1"), 1000),
         ("cliff-walking", gym.make(cliff, max_episode_steps=50), 400),

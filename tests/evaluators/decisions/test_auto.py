@@ -188,7 +188,7 @@ def test_a_state_that_only_a_fit_reveals_is_found_on_shards_too(faint_state, tmp
 
 def test_a_loggers_habit_is_not_taken_for_hidden_state():
     for seed in range(3):
-        log, target, truth = SCENARIOS["habitual-logger"].draw(np.random.default_rng(seed))
+        log, target, truth = SCENARIOS["habitual-logger"](np.random.default_rng(seed))
         assert opegym.evaluate(log, target).method == "model"
         latent = opegym.evaluate(log, target, method="latent")
         assert truth in latent.interval
@@ -207,7 +207,7 @@ def test_weights_that_crowd_under_a_ceiling_are_not_a_heavy_tail(ceiling, heavy)
 
 
 def test_a_chance_sign_of_drift_does_not_hide_a_logger_that_sees_the_state():
-    log, target, truth = SCENARIOS["random-hidden-state"].draw(
+    log, target, truth = SCENARIOS["random-hidden-state"](
         np.random.default_rng([3, zlib.crc32(b"{'scenario': 'random-hidden-state'}"), 52])
     )
     found = opegym.evaluate(log, target)
