@@ -25,7 +25,8 @@ for episode in range(1, int(sys.argv[2]) + 1):
     env.reset(seed=episode)
     while not env.step(episode % 2)[2]:
         pass
-    print(episode, file=open(sys.argv[1] + ".count", "w"))
+    with open(sys.argv[1] + ".count", "w") as file:  # A finalizer would swallow Ctrl-C.
+        print(episode, file=file)
 """
 
 
