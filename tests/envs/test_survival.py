@@ -17,8 +17,9 @@ from opegym_envs.recording import destination, tape
 from support import assert_same_rows, maintenance, run_python
 
 RECORDING = """
-import sys, gymnasium as gym, opegym
+import signal, sys, gymnasium as gym, opegym
 from opegym_envs.recording import destination
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 destination.SECONDS_BETWEEN_SAVES = 0.02
 env = opegym.RecordTrajectories(gym.make("Maintenance-POMDP-v0"), sys.argv[1])
 for episode in range(1, int(sys.argv[2]) + 1):
