@@ -40,6 +40,7 @@ class Keywords(TypedDict, total=False):
     horizon: int | None
     actions: int | Sequence[Label] | None
     observations: int | Sequence[Label] | None
+    action_features: Any
     doses: bool
     reward_range: tuple[float, float] | None
     ordered: bool | None
@@ -108,6 +109,10 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
         All possible values, or their number, in case the table does not show them all. Their order
         is the one that lists and arrays follow, which is otherwise sorted. For a slate, `actions`
         are the items that every slot may hold.
+    action_features : data frame or path, optional
+        A table with a row for each action, whose columns describe it. The labels are in the column
+        that is named like the log's, or else in the index or a file's first column. Actions that
+        the log never shows join the others, unless `actions` lists them all.
     doses : bool, default False
         Whether actions that are whole numbers are amounts, with values between them, and not labels.
     reward_range : (float, float), optional

@@ -15,6 +15,7 @@ RUN_BYTES = 3_600_000_000
 LABELS = 10_000_000  # Actions or observations that can be declared for a log, or a bandit's arms.
 EMPTY_CELLS = 2_000_000
 FEATURES = 2_000
+ACTION_FEATURES = 5_000_000  # Actions times features. A saved log holds them in its footer.
 MEMORY_STATES = 10_000
 HIDDEN_STATES = 32
 POLICIES = 200

@@ -93,6 +93,10 @@ READING: Flags = {
     "env_index": (str, "The column that tells parallel environments apart."),
     "horizon": (int, "The most steps that an episode can have."),
     "actions": (str, "All actions, as a count or separated by commas."),
+    "action_features": (
+        str,
+        "A file with a row for each action: its label, and what describes it.",
+    ),
     "doses": (bool, "Whether whole-number actions are amounts, and not labels."),
     "observations": (str, "All observations, as a count or separated by commas."),
     "reward_range": (tuple[float, float], "The least and greatest possible reward."),
@@ -182,6 +186,8 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
 def _metavar(name: str, kind: type) -> str | None:
     if name in _NAME_COLUMNS or name.endswith("_model"):
         return "COLUMN"
+    if name == "action_features":
+        return "FILE"
     return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)
 
 

@@ -15,7 +15,7 @@ from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray
 from opegym_core.data.columns import to_frame
 from opegym_core.data.lazy import pa, pd
 from opegym_core.data.spaces import Space
-from opegym_core.errors import OpegymError
+from opegym_core.errors import OpegymError, listing
 
 STEP_FIELDS = (
     "observation",
@@ -56,6 +56,32 @@ OBSERVATION_GUESSED = "The observation was found by its column's name."
 ENCODED = "The observations are an encoder's features."
 
 
+@dataclass(frozen=True, eq=False)
+class ActionFeatures:
+    """What describes each action: `values` by (action, feature), in the order of the action space.
+
+    Text has a flag for each label, such as "brand=acme". A gap holds its column's mean, and has a
+    flag such as "price is missing".
+    """
+
+    names: tuple[str, ...]
+    values: FloatArray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", np.array(self.values, dtype=np.float64))
+        self.values.flags.writeable = False
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, ActionFeatures) and self.names == other.names
+        return is_alike and np.array_equal(self.values, vars(other)["values"])
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+    def __repr__(self) -> str:
+        return f"<ActionFeatures of {len(self.values):,} actions: {listing(self.names, 6)}>"
+
+
 @dataclass(frozen=True)
 class LogInfo:
     """What a log says besides its rows.
@@ -67,7 +93,8 @@ class LogInfo:
     dropped out. `outcome` is the name that the rewards had there. `unit_name` and `weight_name` are
     the columns that were declared as such, and `independent` is True if it is known that no two
     episodes share a unit. `observation_name` and `action_name` are those of a lone column. A space
-    of several columns holds their names itself.
+    of several columns holds their names itself. `action_features` describe the actions, if a table
+    of them was given.
     """
 
     observation_space: Space
@@ -87,6 +114,7 @@ class LogInfo:
     weight_name: str | None = None
     observation_name: str = "observation"
     action_name: str = "action"
+    action_features: ActionFeatures | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

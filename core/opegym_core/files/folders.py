@@ -159,6 +159,7 @@ def check_fits(info: LogInfo, path: Path, other: LogInfo) -> None:
     for name in (
         "observation_space",
         "action_space",
+        "action_features",
         "horizon",
         "reward_range",
         "environment",

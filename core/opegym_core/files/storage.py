@@ -1,6 +1,7 @@
 """The log's own Parquet format, which docs/log-format.md describes."""
 
 import ast
+import base64
 import dataclasses
 import json
 import os
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from opegym_core.arrays import Array, BoolArray
 from opegym_core.data import spaces
-from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.log import ActionFeatures, Log, LogInfo
 from opegym_core.data.spaces import Box, Finite, Product, Space
 from opegym_core.errors import OpegymError, flag, number_range, whole_number
 from opegym_core.files.atomic import atomic_write
@@ -163,6 +164,9 @@ def to_arrow(log: Log) -> pa.Table:
 
 def info_to_json(info: LogInfo) -> dict[str, Any]:
     fields = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
+    if (features := fields.pop("action_features")) is not None:
+        values = base64.b64encode(features.values.astype("<f8").tobytes()).decode()
+        fields["action_features"] = {"names": features.names, "values": values}
     return {
         "format_version": FORMAT_VERSION,
         **fields,
@@ -196,6 +200,11 @@ def info_from_json(text: str | bytes) -> LogInfo:
             data["ordered"] = flag("ordered", data["ordered"])
             data["notes"] = tuple(map(str, data["notes"]))
             data.setdefault("observations_declared", data["environment"] is not None)
+            if features := data.pop("action_features", None):
+                names = tuple(map(str, features["names"]))
+                values = np.frombuffer(base64.b64decode(features["values"]), "<f8")
+                shape = (spaces.size(data["action_space"]), len(names))
+                data["action_features"] = ActionFeatures(names, values.reshape(shape))
             if version == 1:
                 data |= _names_in_version_1(data["notes"])
             info = LogInfo(**data)

@@ -9,7 +9,7 @@ import numpy as np
 from opegym_core.arrays import Array
 from opegym_core.data import log as logs
 from opegym_core.data.log import Log, LogInfo
-from opegym_core.data.spaces import Product, Space
+from opegym_core.data.spaces import Finite, Product, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files import storage
 from opegym_core.files.reading import (
@@ -21,6 +21,7 @@ from opegym_core.files.reading import (
     types,
     values,
 )
+from opegym_core.files.reading.action_features import refuse_undescribed
 from opegym_core.files.reading.declarations import FLAGS
 from opegym_core.files.reading.encoding import BY_EPISODE, BY_STEP
 from opegym_core.files.reading.episodes import Episodes
@@ -145,6 +146,8 @@ def _actions(table: Table, plan: Plan) -> tuple[Space, Array, Array | None]:
         return space, action, mask
     closed = plan.declared.actions is not None
     wider, mask = masks.allowed_actions(table, names, given, space, action, closed)
+    if plan.action_features and isinstance(wider, Finite):
+        refuse_undescribed(wider, ~np.isin(wider.labels, getattr(space, "labels", ())))
     return wider, masks.renumbered(action, space, wider), mask
 
 

@@ -52,6 +52,7 @@ class Declarations:
     horizon: int | None = None
     actions: Finite | None = None
     observations: Finite | None = None
+    action_features: Any = None
     doses: bool = False
     reward_range: tuple[float, float] | None = None
     ordered: bool | None = None
@@ -107,7 +108,7 @@ def _checked(name: str, given: Any) -> Any:
         return whole_number(name, given, 1, limits.HORIZON)
     if name == "reward_range":
         return number_range(name, given)
-    return given if name in ("encoding", "decimal") else flag(name, given)
+    return given if name in ("encoding", "decimal", "action_features") else flag(name, given)
 
 
 def _labels(name: str, declared: Any) -> Finite:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from opegym_core.arrays import Array, IntArray
-from opegym_core.data.labels import MISSING_LABEL, Matcher, spelling
+from opegym_core.data.labels import MISSING_LABEL, UNSEEN, Matcher, spelling
 from opegym_core.data.spaces import Box, Finite, Label, Product, Space, seconds
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import dates, labels, numerals, types, values
@@ -223,6 +224,18 @@ def joined_labels(one: Finite, other: Finite) -> Finite:
     union = list(dict.fromkeys(itertools.chain(*sorted(sets, key=len, reverse=True))))
     are_sorted = all(list(space.labels) == sorted(space.labels) for space in (one, other))
     return Finite(sorted(union) if are_sorted else union)
+
+
+def widened(name: str, space: Finite, items: Sequence[object]) -> Finite:
+    """Return the space with those of a column's items that are new labels of its kind."""
+    matcher = Matcher(space.labels)
+    new = pd.Series([str(x) for x in items if x != "" and matcher.index(x) == UNSEEN], dtype=object)
+    kind = type(space.labels[0])
+    if kind is not str:
+        numbers = pd.to_numeric(new.replace({"True": "1", "False": "0"}), errors="coerce").dropna()
+        new = numbers[np.isfinite(numbers) & (numbers.astype(kind) == numbers)].astype(kind)
+    refuse_twins(name, new.tolist())
+    return joined_labels(space, Finite(sorted(set(new.tolist())))) if len(new) else space
 
 
 def _is_text(space: Finite) -> bool:

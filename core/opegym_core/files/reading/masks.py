@@ -12,7 +12,7 @@ import pyarrow as pa
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.labels import UNSEEN, Matcher, places
+from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.spaces import Finite, Space
 from opegym_core.errors import OpegymError, listing
 from opegym_core.files.reading import features, numerals, types, values
@@ -217,16 +217,9 @@ def _as_labels(table: Table, name: str, lists: _Lists, space: Any, closed: bool)
 def _widened(
     table: Table, name: str, space: Finite, items: Sequence[Any], closed: bool
 ) -> tuple[Finite, IntArray]:
-    """Return the space with the items that are new labels of its kind, and each item's place."""
-    matcher = Matcher(space.labels)
-    new = pd.Series([str(x) for x in items if x != "" and matcher.index(x) == UNSEEN], dtype=object)
-    kind = type(space.labels[0])
-    if kind is not str:
-        numbers = pd.to_numeric(new.replace({"True": "1", "False": "0"}), errors="coerce").dropna()
-        new = numbers[np.isfinite(numbers) & (numbers.astype(kind) == numbers)].astype(kind)
-    if len(new) and not closed:
-        space = features.joined_labels(space, Finite(sorted(set(new.tolist()))))
-        features.refuse_twins(name, new.tolist())
+    """Return the space with any new items, unless it is `closed`, and each item's place."""
+    if not closed:
+        space = features.widened(name, space, items)
         _check_size(table, len(space.labels))
     return space, places(space.labels, items)
 

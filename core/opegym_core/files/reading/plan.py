@@ -9,10 +9,10 @@ import numpy as np
 
 from opegym_core.arrays import BoolArray
 from opegym_core.data.columns import find_column
-from opegym_core.data.log import NO_END_FLAGS, LogInfo
+from opegym_core.data.log import NO_END_FLAGS, ActionFeatures, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
-from opegym_core.files.reading import encoding, numerals, resets, types
+from opegym_core.files.reading import action_features, encoding, numerals, resets, types
 from opegym_core.files.reading.declarations import FLAGS, Declarations, assign
 from opegym_core.files.reading.episodes import Episodes, Rules
 from opegym_core.files.reading.table import Table
@@ -38,6 +38,7 @@ class Plan:
     keeps_range = True
     #: The rows at a time limit, if other episodes lack theirs. The table must be read without them.
     surplus: BoolArray | None = None
+    action_features: ActionFeatures | None = None
 
     def __init__(self, first: Table, declared: Declarations, is_whole: bool = True) -> None:
         self.declared, self.stored = declared, storage.stored_info(first.data.schema)
@@ -94,6 +95,20 @@ class Plan:
         self.surplus = past if is_whole and past.any() else None
         return dataclasses.replace(rules, limit=None if past.any() else limit)
 
+    def describe_actions(self) -> None:
+        """Find the actions' features, once all parts have shown their actions."""
+        spaces, declared = self.encoding.spaces, self.declared
+        if declared.action_features is not None:
+            logged, name = spaces["action"], self.info().action_name
+            found = action_features.read_features(declared, logged, name)
+            spaces["action"], self.action_features = found
+            if spaces["action"] != logged:
+                self.notes.append(
+                    "Actions that have features but were never taken join the others."
+                )
+        elif self.stored and self.roles["action"] == ["action"]:
+            self.action_features = action_features.carried_over(self.stored, spaces["action"])
+
     @property
     def is_told(self) -> bool:
         """Whether the user has said how episodes end, or has flags under other names."""
@@ -120,6 +135,7 @@ class Plan:
         """Return the log's metadata, but for its notes, units and weights."""
         declared, stored, is_seen = self.declared, self.stored, "observation" in self.roles
         changes: dict[str, Any] = {f"{role}_space": x for role, x in self.encoding.spaces.items()}
+        changes["action_features"] = self.action_features
         for role in ("observation", "action"):
             if (names := self.roles.get(role, [])) != [role]:  # Else a saved log keeps its own.
                 changes[f"{role}_name"] = names[0] if len(names) == 1 else role

@@ -26,6 +26,7 @@ def survey(tables: Iterable[Table], plan: Plan) -> None:
         found.add(table)
         plan.notes += table.notes
     found.settle()
+    plan.describe_actions()
 
 
 class _Survey:
