@@ -24,6 +24,7 @@ from opegym_evaluators.data.labelling import labelled
 from opegym_evaluators.data.shards import Shards
 from opegym_evaluators.decisions.agenda import Agenda, estimate, read_agenda
 from opegym_evaluators.decisions.comparison import Comparison
+from opegym_evaluators.decisions.gain import BASELINE, LOGGER
 from opegym_evaluators.decisions.risk import ReturnDistribution
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.exploration import Exploration, explore
@@ -234,6 +235,7 @@ def compare(
     log: Log | ShardedLog,
     policies: Mapping[str, object],
     *,
+    baseline: object = None,
     method: MethodName | Estimator = "auto",
     gamma: float = 1.0,
     level: float = 0.95,
@@ -244,10 +246,10 @@ def compare(
     by: str | None = None,
     **options: Unpack[Keywords],
 ) -> Comparison:
-    """Return a ranking of named policies and the logger, which says which differences are real.
+    """Return a ranking of named policies and a baseline, which says which differences are real.
 
-    The intervals of all differences hold together at `level`, by Bonferroni's correction. A
-    difference is real if it is supported and its interval excludes 0.
+    The intervals of all differences hold together at `level`. A difference is real if it is supported
+    and its interval excludes 0.
 
     Parameters
     ----------
@@ -255,21 +257,26 @@ def compare(
         The episodes.
     policies : dict of str to policy
         The targets, each in any form that `evaluate` takes. The name "logger" is reserved.
+    baseline : policy or str, optional
+        What gains and guardrails are measured against, in place of the logger: one of the names in
+        `policies`, "logger", or any other policy, which is then named "baseline". The gains on it
+        need hold together only among themselves, so one policy's gain is a plain interval at `level`.
     guardrails : dict of str to (str, float), optional
         Other outcomes that must not get worse, such as `{"complaints": ("lower", 0.01)}`: a numeric
         column, the direction that is better ("lower" or "higher"), and the margin by which it may
-        be worse than under the logger.
+        be worse than under the baseline.
     method, gamma, level, seed, minimize, outcome, by, **options
         These are as for `evaluate`, and apply to every policy.
 
     Returns
     -------
     Comparison
-        It has `estimates` by name, with the log's mean return as "logger", their `ranking`,
-        `difference(a, b)`, `gain(name)` on the logger and `to_dict()`. `best` names the one that
-        really beats all the others, or is None. `safe` lists those that really beat the logger and
-        hold every guardrail, and `deploy` is the first of them. `guardrails[column][name].status`
-        is "held", "broken" or "not shown", and `groups[label].gain[name]` is a group's gain.
+        It has `estimates` by name, by default with the log's mean return as "logger", their `ranking`,
+        `difference(a, b)`, `gain(name)` and `ratio(name)` to the baseline, and `to_dict()`.
+        `best` names the one that really beats all the others, or is None. `safe` lists those that
+        really beat the baseline and hold every guardrail, and `deploy` is the first of them.
+        `guardrails[column][name].status` is "held", "broken" or "not shown", and
+        `groups[label].gain[name]` is a group's gain.
 
     Examples
     --------
@@ -283,9 +290,13 @@ def compare(
     'new'
     >>> opegym.compare(log, {"new": "optimal", "old": "always-0"}, minimize=True).deploy
     'old'
+    >>> opegym.compare(log, {"new": "optimal"}, baseline="always-0").gain("new").interval.low > 0
+    True
     """
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
-    return Comparison(agenda(log, named(policies), given, outcome, guardrails, by), method)
+    return Comparison(
+        agenda(log, named(policies), given, outcome, guardrails, by, baseline), method
+    )
 
 
 def agenda(
@@ -295,9 +306,16 @@ def agenda(
     outcome: str | None,
     guardrails: Mapping[str, tuple[str, float]] | None = None,
     by: str | None = None,
+    baseline: object = None,
 ) -> Agenda:
-    """Return what a decision asks: each policy's estimand, the guardrails and the groups."""
-    return read_agenda(estimands(log, policies, options), outcome, guardrails, by)
+    """Return what a decision asks: each policy's estimand, the guardrails, groups and baseline."""
+    name = baseline if isinstance(baseline, str) and baseline in (*policies, LOGGER) else None
+    if baseline is not None and name is None:
+        if BASELINE in policies:
+            raise OpegymError(f"A policy is named {BASELINE!r}, and so is baseline=. Rename it.")
+        name, policies = BASELINE, {**policies, BASELINE: baseline}
+    asked = read_agenda(estimands(log, policies, options), outcome, guardrails, by)
+    return asked if name is None else asked.against(name)
 
 
 def named(policies: Mapping[str, object]) -> Mapping[str, object]:
@@ -308,7 +326,7 @@ def named(policies: Mapping[str, object]) -> Mapping[str, object]:
         or not all(isinstance(n, str) for n in policies)
     ):
         raise OpegymError(f"policies must be a dict from names to policies; found {policies!r}.")
-    if "logger" in policies:
+    if LOGGER in policies:
         raise OpegymError("The name 'logger' stands for the log's own policy. Choose another.")
     if len(policies) > limits.POLICIES:
         raise limits.too_many("policies", len(policies), limits.POLICIES, "Compare a shortlist.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.gain import asked_of
 from opegym_evaluators.decisions.groups import Grouping, evaluate_groups, of_policy, read_grouping
@@ -14,11 +15,28 @@ from opegym_evaluators.results import Estimate
 
 @dataclass(frozen=True)
 class Agenda:
-    """The `questions` are about the main outcome, one for each policy."""
+    """The `estimands` are about the main outcome, one for each policy.
+
+    Gains are on the `baseline`, or on the logger if there is none. `baseline_name` is its name in a
+    comparison, if the user chose it.
+    """
 
     estimands: Mapping[str, Estimand]
     guardrails: Mapping[str, tuple[Guardrail, Dataset]] = field(default_factory=dict)
     grouping: Grouping | None = None
+    baseline: Estimand | None = None
+    baseline_name: str | None = None
+
+    def against(self, name: str) -> "Agenda":
+        """Return the agenda with one of its policies, or the logger, as the baseline of the others."""
+        others = {other: x for other, x in self.estimands.items() if other != name}
+        if not others:
+            raise OpegymError(
+                f"{name!r} is the baseline, so there is no policy to compare with it."
+            )
+        return replace(
+            self, estimands=others, baseline=self.estimands.get(name), baseline_name=name
+        )
 
 
 def read_agenda(

@@ -22,6 +22,7 @@ from opegym_evaluators.premises.environment import DRIFT, drift_in_difference
 from opegym_evaluators.results import NO_BIAS, BiasBound, Interval, Score, intersection
 from opegym_evaluators.results.score import Precision
 
+ANYTHING = Interval(-math.inf, math.inf)
 _ROUNDING = 1e-9
 _SINGLE_PRECISION = 1e-6  # A network's results can vary this much with its batch.
 _TAIL, _LUCK = "few-rewards", "adaptive-log"
@@ -69,6 +70,41 @@ def difference(a: Result, b: Result, level: float) -> Difference:
         float(np.fmin(interval.low, value)), float(np.fmax(interval.high, value))
     )
     return Difference(value, holding_value, score)
+
+
+def ratio_interval(a: Result, b: Result, level: float) -> Interval:
+    """Return the interval for the value of `a` over that of `b`, which is all numbers if `b` may be 0.
+
+    It holds each ρ for which that of a − ρ·b holds 0 (Fieller's method). So it holds 1 just when the
+    difference's holds 0.
+    """
+    from scipy.optimize import brentq
+
+    clusters, gap = a.estimand.data.clusters, difference(a, b, level)
+    if not gap.interval.width:
+        return Interval(1.0, 1.0)
+    if paired(clusters, gap.score, b.score) is None:
+        ours, theirs = (_interval_at(x, (1 + level) / 2) for x in (a, b))
+        if 0 in theirs or not math.isfinite(theirs.width):
+            return ANYTHING
+        corners = np.divide.outer(ours, theirs)
+        return Interval(float(corners.min()), float(corners.max()))
+
+    def room(rho: float) -> float:
+        score = paired(clusters, gap.score, b.score * (rho - 1))
+        assert score is not None
+        low, high = student_interval(score, level)
+        return min(-low, high)
+
+    if 0 in student_interval(b.score, level):
+        return ANYTHING
+    centre, ends = a.score.value / b.score.value, []
+    for side in (-1, 1):
+        # Doubling finds a ratio that is ruled out, unless `b` all but reaches 0.
+        steps = centre + side * gap.interval.width / abs(b.score.value) * 2.0 ** np.arange(40)
+        beyond = next((rho for rho in steps if room(rho) < 0), None)
+        ends.append(side * math.inf if beyond is None else float(brentq(room, centre, beyond)))
+    return Interval(*ends)
 
 
 def may_exclude_zero(a: Result, b: Result, level: float) -> bool:

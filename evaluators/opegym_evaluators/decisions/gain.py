@@ -1,4 +1,4 @@
-"""One result less another as an `Estimate`, and a policy's gain on the logger."""
+"""One result less another as an `Estimate`, and a policy's gain on the logger or a baseline."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,20 @@ from typing import NamedTuple
 from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
 from opegym_evaluators.data import Dataset, Estimand
-from opegym_evaluators.decisions.difference import difference, precision_of_difference
+from opegym_evaluators.decisions.difference import (
+    ANYTHING,
+    difference,
+    precision_of_difference,
+    ratio_interval,
+)
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.estimators.logger import LOGGERS_MEAN
 from opegym_evaluators.evaluation import Method, evaluate, run
 from opegym_evaluators.options import Options
 from opegym_evaluators.premises.drift import logger_adapts
-from opegym_evaluators.results import Estimate, Interval, Notice, Verdict
+from opegym_evaluators.results import Estimate, Notice, Verdict
 
-LOGGER = "logger"
+LOGGER, BASELINE = "logger", "baseline"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."
 AVERAGED_LOGGER = "The logger's value is its average over the evaluated episodes, not its latest."
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
@@ -27,17 +32,27 @@ class ValueAndGain(NamedTuple):
     gain: Estimate
 
 
-def values_and_gains(asked: Mapping[str, Estimand], method: Method) -> dict[str, ValueAndGain]:
-    """Return each target's value and gain in one dataset. A refusal is a result here, and no error."""
-    logger, found = None, {}
+def values_and_gains(
+    asked: Mapping[str, Estimand], method: Method, baseline: Estimand | None = None
+) -> dict[str, ValueAndGain]:
+    """Return each target's value, and its gain on the `baseline` or else on the logger.
+
+    The baseline's policy is valued in the targets' dataset. A refusal is a result here, and no error.
+    """
+    reference, found = None, {}
+    first = next(iter(asked.values()))
+    if baseline is not None and (baseline.data, baseline.options) != (first.data, first.options):
+        baseline = Estimand(first.data, baseline.policy, first.options)
     for name, estimand in progress(asked.items(), "Evaluating policies"):
         value, level = None, estimand.options.level
         try:
             result = evaluate(estimand, method)
-            value, logger = result.estimate, logger or loggers_value(estimand)
-            if logger is None:
+            value = result.estimate
+            if reference is None:
+                reference = evaluate(baseline, method) if baseline else loggers_value(estimand)
+            if reference is None:
                 raise OpegymError(NO_LOGGER)
-            sides = [(name, result), (LOGGER, logger)]
+            sides = [(name, result), (BASELINE if baseline else LOGGER, reference)]
             gain = estimated_difference(sides[::-1] if estimand.options.minimize else sides, level)
         except OpegymError as refusal:
             gain = refused(str(refusal), level)
@@ -54,21 +69,15 @@ def asked_of(
 
 def refused(reason: str, level: float) -> Estimate:
     """Return the result of an estimand that no method could take."""
-    anything = Interval(-math.inf, math.inf)
     return Estimate(
-        math.nan, anything, "none", "unidentified", level, (Notice("untested", reason),)
+        math.nan, ANYTHING, "none", "unidentified", level, (Notice("untested", reason),)
     )
 
 
-def shared_level(level: float, intervals: int) -> float:
-    """Return the level at which so many intervals hold together at `level` (Bonferroni)."""
-    return 1 - (1 - level) / max(intervals, 1)
-
-
-def held_together(estimate: Estimate, level: float) -> Estimate:
-    """Return the estimate at the level of its family of intervals, with its own as a figure."""
+def held_together(estimate: Estimate, level: float, family: int) -> Estimate:
+    """Return the estimate at the level of its `family` of intervals, with its own as a figure."""
     diagnostics = {**estimate.diagnostics, "level_of_this_interval": estimate.level}
-    return replace(estimate, level=level, diagnostics=diagnostics)
+    return replace(estimate, level=level, family=family, diagnostics=diagnostics)
 
 
 def estimated_difference(sides: Sequence[tuple[str, Result]], level: float) -> Estimate:
@@ -84,7 +93,6 @@ def estimated_difference(sides: Sequence[tuple[str, Result]], level: float) -> E
         level=level,
         warnings=tuple(dict.fromkeys(w for e in both for w in e.warnings)),
         assumptions=tuple(dict.fromkeys(assumptions)),
-        diagnostics={"level_of_this_pair": level},
         checks=tuple(
             replace(check, reason=f"{name}: {check.reason}")
             for name, estimate in zip(names, both, strict=True)
@@ -92,6 +100,16 @@ def estimated_difference(sides: Sequence[tuple[str, Result]], level: float) -> E
         ),
         precision=precision_of_difference(a, b, found, level),
     )
+
+
+def estimated_ratio(sides: Sequence[tuple[str, Result]], level: float) -> Estimate:
+    """Return the first named result over the second. It is unidentified if the second may be 0."""
+    (_, a), (name, b) = sides
+    if (interval := ratio_interval(a, b, level)) == ANYTHING:
+        return refused(f"The value of {name!r} may be 0, so a ratio to it has no bounds.", level)
+    found, value = estimated_difference(sides, level), a.estimate.value / b.estimate.value
+    method = found.method.replace(" - ", " / ")
+    return replace(found, value=value, interval=interval, method=method, precision=None)
 
 
 def worse_verdict(a: Result, b: Result) -> Verdict:

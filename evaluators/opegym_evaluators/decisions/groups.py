@@ -21,11 +21,11 @@ from opegym_evaluators.decisions.gain import (
     asked_of,
     held_together,
     refused,
-    shared_level,
     values_and_gains,
 )
 from opegym_evaluators.decisions.outcome import extra_columns
 from opegym_evaluators.evaluation import Method, resolved
+from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Estimate
 from opegym_evaluators.results.estimate import Group
@@ -144,22 +144,26 @@ def _range(low: float, high: float, digits: int) -> str:
 
 
 def evaluate_groups(
-    estimands: Mapping[str, Estimand], grouping: Grouping, method: Method
+    estimands: Mapping[str, Estimand],
+    grouping: Grouping,
+    method: Method,
+    baseline: Estimand | None = None,
 ) -> Groups:
     """Return each group's values and gains by policy. All their intervals hold together."""
     first = next(iter(estimands.values()))
     whole, asked = first.data.whole, first.options
-    level = shared_level(asked.level, 2 * len(grouping.selections) * len(estimands))
+    family = 2 * len(grouping.selections) * len(estimands)
+    level = shared_level(asked.level, family)
     options = replace(asked.without(frozenset({"fit"})), level=level)
     method = resolved(method, asked)  # A fit is of the whole log. On a group its method fits anew.
     groups: Groups = {}
     for label, select in progress(grouping.selections.items(), "Evaluating groups"):
         data = whole.transformed(select)
-        found = _in_group(data, estimands, options, method)
+        found = _in_group(data, estimands, options, method, baseline)
         groups[label] = Group(
             share=_total_weight(data) / _total_weight(whole),
-            value={name: held_together(x.value, asked.level) for name, x in found.items()},
-            gain={name: replace(x.gain, level=asked.level) for name, x in found.items()},
+            value={name: held_together(x.value, asked.level, family) for name, x in found.items()},
+            gain={name: held_together(x.gain, asked.level, family) for name, x in found.items()},
         )
     return groups
 
@@ -176,10 +180,14 @@ def _total_weight(data: Dataset) -> float:
 
 
 def _in_group(
-    data: Dataset, estimands: Mapping[str, Estimand], options: Options, method: Method
+    data: Dataset,
+    estimands: Mapping[str, Estimand],
+    options: Options,
+    method: Method,
+    baseline: Estimand | None,
 ) -> dict[str, ValueAndGain]:
     if (count := data.clusters.count) >= _FEWEST_UNITS:
-        return values_and_gains(asked_of(data, estimands, options), method)
+        return values_and_gains(asked_of(data, estimands, options), method, baseline)
     kind = "episodes" if data.clusters.declared is None else "units"
     reason = f"The group has {count} of the {_FEWEST_UNITS} {kind} that an estimate needs."
     nothing = refused(reason, options.level)

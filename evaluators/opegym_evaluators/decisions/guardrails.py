@@ -1,4 +1,4 @@
-"""Other outcomes that a policy must not make worse than the logger does, beyond a margin."""
+"""Other outcomes that a policy must not make worse than the logger or a baseline does, beyond a margin."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +11,11 @@ from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.gain import (
     asked_of,
     held_together,
-    shared_level,
     values_and_gains,
 )
 from opegym_evaluators.decisions.outcome import outcome_name
 from opegym_evaluators.evaluation import Method, resolved
+from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.nuisance.fitted_logger import share_logger_fits
 from opegym_evaluators.results import Estimate
 
@@ -31,7 +31,7 @@ class Guardrail(NamedTuple):
 
 @dataclass(frozen=True)
 class GuardrailResult:
-    """One policy on one guardrail. `difference` is its `value` less the logger's.
+    """One policy on one guardrail. `difference` is its `value` less the logger's, or the baseline's.
 
     The `status` is "held" if the difference is supported and its whole interval is no worse than
     the `margin`, "broken" if all of that interval is worse, and otherwise "not shown".
@@ -75,25 +75,27 @@ def judge_guardrails(
     estimands: Mapping[str, Estimand],
     guardrails: Mapping[str, tuple[Guardrail, Dataset]],
     method: Method,
+    baseline: Estimand | None = None,
 ) -> dict[str, dict[str, GuardrailResult]]:
     """Return the results by column and policy. The differences' intervals hold together."""
     first = next(iter(estimands.values()))
     asked = first.options
-    level = shared_level(asked.level, len(guardrails) * len(estimands))
+    family = len(guardrails) * len(estimands)
+    level = shared_level(asked.level, family)
     options = replace(asked.without(_OF_THE_MAIN_OUTCOME), level=level)
     method = resolved(method, asked)  # A fit is of one outcome. On others its method fits anew.
     judged: dict[str, dict[str, GuardrailResult]] = {}
     for column, (guardrail, data) in progress(guardrails.items(), "Judging guardrails"):
         share_logger_fits(first.data, data.subsample)
         # Without `minimize`, a gain is the policy's value less the logger's.
-        found = values_and_gains(asked_of(data, estimands, options), method)
+        found = values_and_gains(asked_of(data, estimands, options), method, baseline)
         judged[column] = {
             name: GuardrailResult(
                 _status(guardrail, difference),
                 guardrail.better,
                 guardrail.margin,
-                held_together(value, asked.level),
-                replace(difference, level=asked.level),
+                held_together(value, asked.level, family),
+                held_together(difference, asked.level, family),
             )
             for name, (value, difference) in found.items()
         }

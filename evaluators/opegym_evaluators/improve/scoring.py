@@ -8,7 +8,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
-from opegym_evaluators.decisions.gain import shared_level, values_and_gains
+from opegym_evaluators.decisions.gain import values_and_gains
 from opegym_evaluators.decisions.groups import evaluate_groups, of_policy, read_grouping
 from opegym_evaluators.decisions.guardrails import Guardrail, GuardrailResult, judge_guardrails
 from opegym_evaluators.estimators.base import Estimator, Nuisances
@@ -17,6 +17,7 @@ from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import AUTO, Method, evaluate, run
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.improve.splitting import Holdout, side
+from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.results import (
     Estimate,
     Finding,

@@ -43,6 +43,8 @@ class Estimate:
         failed or could not be made, and a warning says which. `unidentified` if the log cannot give a value.
     level : float
         How often such an interval holds the truth.
+    family : int
+        If it is more than 1, `level` is how often all of so many intervals hold their truths at once.
     warnings : tuple
         Each has a stable `code`, a `message` that says what to do, and whether it is `serious`.
     assumptions : tuple of str
@@ -84,6 +86,7 @@ class Estimate:
     checks: tuple[Check, ...] = ()
     by: str | None = None
     groups: Mapping[Hashable, Group["Estimate"]] = field(default_factory=dict)
+    family: int = 1
     #: The parts of the interval, which `episodes_needed` reads.
     precision: Precision | None = field(default=None, compare=False, metadata=INTERNAL)
 
@@ -149,12 +152,16 @@ def summary(estimate: Estimate, noun: str | None = None) -> str:
     if estimate.verdict == "unidentified":
         return f"unidentified: {f'the {noun}' if noun else 'it'} lies in {interval} {method}"
     number = f"{noun} {estimate.rounded()}" if noun else estimate.rounded()
-    return f"{estimate.verdict}: {number}, {100 * estimate.level:g}% interval {interval} {method}"
+    level = f"{100 * estimate.level:g}%"
+    if estimate.family > 1:
+        joint = f"one of {estimate.family:,} that hold together at {level}"
+        return f"{estimate.verdict}: {number}, interval {interval}, {joint} {method}"
+    return f"{estimate.verdict}: {number}, {level} interval {interval} {method}"
 
 
-def groups_heading(by: str, level: float) -> str:
+def groups_heading(by: str, level: float, baseline: str = "the logger") -> str:
     return (
-        f"Groups by {by!r} at each episode's first step. A positive gain is better than the logger. "
+        f"Groups by {by!r} at each episode's first step. A positive gain is better than {baseline}. "
         f"The intervals hold together at {100 * level:g}%."
     )
 
