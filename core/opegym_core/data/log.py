@@ -94,7 +94,8 @@ class LogInfo:
     the columns that were declared as such, and `independent` is True if it is known that no two
     episodes share a unit. `observation_name` and `action_name` are those of a lone column. A space
     of several columns holds their names itself. `action_features` describe the actions, if a table
-    of them was given.
+    of them was given. `columns` are the names in the user's table, and `roles` pairs each role with
+    the columns that played it.
     """
 
     observation_space: Space
@@ -115,6 +116,8 @@ class LogInfo:
     observation_name: str = "observation"
     action_name: str = "action"
     action_features: ActionFeatures | None = None
+    columns: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    roles: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -276,9 +279,9 @@ class Log:
         return np.asarray(np.add.reduceat(discounted, self.first_rows)[self.finished])
 
     def columns_of(self, role: str) -> dict[str, pa.ChunkedArray]:
-        """Return the user's own columns by name, for "step", "action_mask" or "given".
+        """Return the user's own columns by name, for a role whose values the log holds otherwise.
 
-        The last are those that the log holds in another type, as it does categories.
+        Those of "given" are the ones that it holds in another type, as it does categories.
         """
         table, prefix = self.role_columns, f"{role}/"
         if table is None:
@@ -338,6 +341,30 @@ class Log:
         """
         frame: pd.DataFrame = to_frame(self.to_arrow())
         return frame
+
+    def to_table(self) -> pd.DataFrame:
+        """Return the log, or a slice of it, as the table that was read.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The user's own columns, with their names, labels and order of rows, so that `read_log`
+            takes it with the same keywords. The index numbers the rows of the whole table. A log
+            from an environment has a column for each number, such as `observation_0`.
+
+        Examples
+        --------
+        >>> import opegym
+        >>> visits = {"age": [61, 35, 48], "care": ["treat", "wait", "wait"], "days": [3, 1, 2]}
+        >>> log = opegym.read_log(visits, observation="age", action="care", reward="days")
+        >>> log[1:].to_table()
+           age  care  days
+        1   35  wait   1.0
+        2   48  wait   2.0
+        """
+        from opegym_core.files.own_table import to_table
+
+        return to_table(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the log as Parquet, for `read_log` to read back.

@@ -225,6 +225,7 @@ def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
         first,
         horizon=None if None in horizons else first.horizon,
         notes=merged_notes(info.notes for info in infos.values()),
+        roles=first.roles if len({info.roles for info in infos.values()}) == 1 else (),
         from_table=all(info.from_table for info in infos.values()),
         outcome=outcomes.pop() if len(outcomes) == 1 else "reward",
     )

@@ -199,6 +199,8 @@ def info_from_json(text: str | bytes) -> LogInfo:
                 whole_number("horizon", data["horizon"])
             data["ordered"] = flag("ordered", data["ordered"])
             data["notes"] = tuple(map(str, data["notes"]))
+            data["columns"] = tuple(map(str, data.get("columns", ())))
+            data["roles"] = tuple((str(role), str(name)) for role, name in data.get("roles", ()))
             data.setdefault("observations_declared", data["environment"] is not None)
             if features := data.pop("action_features", None):
                 names = tuple(map(str, features["names"]))

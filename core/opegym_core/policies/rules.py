@@ -90,10 +90,7 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
     order, columns = np.argsort(table_ranks(log)), pd.DataFrame(index=range(log.steps))
     if log.info.observation_space != spaces.CONSTANT or log.info.observation_name != "observation":
         columns = _observations(log, np.arange(log.steps))
-    if log.extras is not None:
-        columns = pd.concat(
-            [columns, _as_given(to_frame(log.extras), log, np.arange(log.steps))], axis=1
-        )
+    columns = pd.concat([columns, other_columns(log)], axis=1)
     with suppress(Exception):
         return rule(columns.iloc[order].reset_index(drop=True)), False
     for role, rows in (("action_mask", log.action_mask), ("step", log.step)):
@@ -108,14 +105,25 @@ def _called(rule: Function, log: Log) -> tuple[Any, bool]:
 
 
 def _observations(log: Log, rows: Array) -> Any:
-    """Return some rows' observations as the columns of the user's table, with its gaps and flags."""
+    """Return some rows' observations as the columns of the user's table."""
     space, name = log.info.observation_space, log.info.observation_name
+    return as_in_table(labelled(space, log.observation[rows], name), log, rows)
+
+
+def other_columns(log: Log) -> Any:
+    """Return the columns that have no role, as the user's table had them."""
+    if log.extras is None:
+        return pd.DataFrame(index=range(log.steps))
+    return as_in_table(to_frame(log.extras), log, np.arange(log.steps))
+
+
+def labelled(space: spaces.Space, rows: Array, name: str) -> Any:
+    """Return rows as a column for each label or number, with a table's own gaps and flags."""
     given = {column: as_given(labels) for column, labels in text_labels(space, name).items()}
-    frame = restored(as_frame(space, log.observation[rows], name), given).infer_objects()
-    return _as_given(frame, log, rows)
+    return restored(as_frame(space, rows, name), given).infer_objects()
 
 
-def _as_given(frame: Any, log: Log, rows: Array) -> Any:
+def as_in_table(frame: Any, log: Log, rows: Array) -> Any:
     """Return a frame of some rows with the user's own types, such as ordered categories."""
     own = {name: column for name, column in log.columns_of("given").items() if name in frame}
     for name, column in to_frame(pa.table(own).take(rows)).items() if own else ():
@@ -176,7 +184,7 @@ def _compared(function: Function, log: Log, rows: Array) -> Array | None:
     # Python and pandas also differ on a single row, as in True + True.
     row = int(agree.argmin())
     single = as_frame(space, log.observation[rows[[row]]], log.info.observation_name)
-    single = _as_given(single, log, rows[[row]])
+    single = as_in_table(single, log, rows[[row]])
     return None if _same(_by_row(function(single), 1), together[row]).all() else alone
 
 

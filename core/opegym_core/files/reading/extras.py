@@ -8,8 +8,8 @@ import pyarrow as pa
 from opegym_core.arrays import IntArray
 from opegym_core.data.spaces import Finite, Space
 from opegym_core.files import storage
-from opegym_core.files.reading import labels, types
-from opegym_core.files.reading.declarations import ROLES
+from opegym_core.files.reading import labels, types, values
+from opegym_core.files.reading.declarations import FLAGS, ROLES
 from opegym_core.files.reading.plan import Plan
 from opegym_core.files.reading.table import Table
 
@@ -32,14 +32,19 @@ def _unused(table: Table, place: int, actions: Space) -> pa.Array:
 
 
 def role_columns(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
-    """Return the user's own columns that a rule may read, where the log holds them otherwise."""
+    """Return the user's own columns where the log holds them otherwise, for rules and `to_table`."""
     kept, names = storage.role_columns(table.data), table.data.column_names
-    for role in ("step", "action_mask"):
-        for name in plan.roles.get(role, ()):
+    held = (
+        "observation",
+        "next_observation",
+        "action",
+        "propensity",
+        *["reward"] * (not plan.is_final),
+    )
+    for role in (role for role in plan.roles if role not in held):
+        for name in plan.roles[role]:
             if not (plan.stored and name == role):
-                kept[f"{role}/{name}"] = _unused(
-                    table, names.index(name), plan.encoding.spaces["action"]
-                )
+                kept[f"{role}/{name}"] = _of_role(table, plan, role, name)
     observed = plan.roles.get("observation", []) if "observation" in plan.encoding.inferred else []
     for place, name in enumerate(names):
         column = table.data.column(place)
@@ -47,11 +52,19 @@ def role_columns(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
             kept.setdefault(f"given/{name}", table.column(name))
         if (
             _has_a_type_of_its_own(column.type)
-            and (name in observed or name not in plan.used)
+            and (name in (*observed, *plan.roles["action"]) or name not in plan.used)
             and not name.startswith(storage.ROLE_COLUMNS)
         ):
             kept[f"given/{name}"] = types.as_pandas_had_it(column)
     return pa.table(kept).take(order) if kept else None
+
+
+def _of_role(table: Table, plan: Plan, role: str, name: str) -> pa.Array:
+    if role == "episode":
+        return labels.typed(table, name, "id")
+    if role in FLAGS and table.untyped:
+        return pa.array(values.flags(table, name))
+    return _unused(table, table.data.column_names.index(name), plan.encoding.spaces["action"])
 
 
 def _is_converted(table: Table, plan: Plan, name: str) -> bool:

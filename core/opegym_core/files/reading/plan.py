@@ -57,7 +57,7 @@ class Plan:
         if self.encoding.spaces["action"].counts is None and "action_mask" not in columns:
             self.used -= set(self.roles.pop("action_mask", ()))
         self.rules = self._rules(first, is_whole)
-        self.notes = list(first.notes)
+        self.notes, self.columns = list(first.notes), tuple(first.data.column_names)
 
     def _check_columns(self, first: Table, is_whole: bool) -> None:
         if not len(first.data) and self.stored is None:
@@ -131,11 +131,20 @@ class Plan:
             return ~truncated, truncated
         return terminated, truncated | (done | (found.lengths == self.time_limit)) & ~terminated
 
+    def _own_names(self) -> tuple[tuple[str, str], ...]:
+        """Return each role with the user's columns for it, which a saved log may remember."""
+        pairs = [(role, name) for role, names in self.roles.items() for name in names]
+        if self.stored is None:
+            return tuple(pairs)
+        kept = [pair for pair in self.stored.roles if not self.declared.renames(pair[0])]
+        return (*kept, *(x for x in pairs if self.declared.renames(x[0]))) if kept else ()
+
     def info(self) -> LogInfo:
         """Return the log's metadata, but for its notes, units and weights."""
         declared, stored, is_seen = self.declared, self.stored, "observation" in self.roles
         changes: dict[str, Any] = {f"{role}_space": x for role, x in self.encoding.spaces.items()}
-        changes["action_features"] = self.action_features
+        changes |= {"action_features": self.action_features, "roles": self._own_names()}
+        changes["columns"] = self.columns if stored is None else stored.columns
         for role in ("observation", "action"):
             if (names := self.roles.get(role, [])) != [role]:  # Else a saved log keeps its own.
                 changes[f"{role}_name"] = names[0] if len(names) == 1 else role
