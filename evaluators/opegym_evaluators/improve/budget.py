@@ -1,4 +1,4 @@
-"""Keeping to a largest share for each action: by a price on it, and then by chance.
+"""Keeping to a budget: by a price on each of its limits, and then by chance.
 
 A price makes a learner give the action only where it earns most. No price may meet the budget
 exactly, as when all rows gain alike, and then some rows are drawn at random.
@@ -12,6 +12,8 @@ import numpy as np
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.errors import OpegymError
 from opegym_core.policies.learned.base import NOTHING
+from opegym_core.policies.learned.cap import Cap
+from opegym_evaluators.improve.scores import Scores
 
 T = TypeVar("T")
 _ROUNDING = 1e-9
@@ -22,7 +24,7 @@ _PRICE_OF_CERTAINTY = 0.04
 
 
 class Plan(NamedTuple, Generic[T]):
-    """A way to act on some rows, with what it adds to the value and to each action's share."""
+    """A way to act on some rows, with what it adds to the value and what it spends from each pool."""
 
     way: T
     value: float
@@ -32,14 +34,40 @@ class Plan(NamedTuple, Generic[T]):
         return bool((self.shares <= budget + _ROUNDING).all())
 
 
-def plan_of(
-    way: T, action: IntArray, rows: IntArray, table: FloatArray, weight: FloatArray
-) -> Plan[T]:
-    """Return the plan that takes `action` on the `rows` of a table of scores."""
-    acts = action != NOTHING
-    rows, action = rows[acts], action[acts]
-    share = weight[rows] / weight.sum()
-    return Plan(way, float(share @ table[rows, action]), totals(action, share, table.shape[1]))
+class Limits(NamedTuple):
+    """The `most` that a row may spend on average from each pool, and the `pool` that each action draws on.
+
+    With shares, each action costs 1 from a pool of its own. With a sum of costs, all share one pool.
+    """
+
+    most: FloatArray
+    pool: IntArray
+    #: By (row, action), in multiples of the `unit`.
+    cost: FloatArray
+    unit: float = 1.0
+
+    @classmethod
+    def of(cls, scores: Scores, cap: Cap | None) -> "Limits":
+        actions = np.arange(len(scores.actions))
+        if cap is None:
+            return cls(scores.budget, actions, np.broadcast_to(1.0, scores.predicted.shape))
+        cost = cap.costs_on(scores.features)[:, scores.actions]
+        unit = float(cost.max(axis=1).mean()) or 1.0
+        return cls(np.array([cap.total / cap.rows / unit]), 0 * actions, cost / unit, unit)
+
+    def charges(self, prices: FloatArray) -> FloatArray:
+        """Return what is taken off each score, by (row, action)."""
+        return np.asarray(self.cost * prices[self.pool])
+
+    def plan(
+        self, way: T, action: IntArray, rows: IntArray, table: FloatArray, weight: FloatArray
+    ) -> Plan[T]:
+        """Return the plan that takes `action` on the `rows` of a table of scores."""
+        acts = action != NOTHING
+        rows, action = rows[acts], action[acts]
+        share = weight[rows] / weight.sum()
+        spent = totals(self.pool[action], share * self.cost[rows, action], len(self.most))
+        return Plan(way, float(share @ table[rows, action]), spent)
 
 
 def priced_plans(
@@ -52,7 +80,7 @@ def priced_plans(
     prices = np.zeros(len(budget))
     plans = [current := respond(prices)]
     # A higher price for one action sends rows to others, which may then need theirs raised.
-    for _ in range(3 * int((budget < 1).sum())):
+    for _ in range(3 * max(int((budget < 1).sum()), 1)):
         if current.fits(budget):
             break
         action = int((current.shares - budget).argmax())

@@ -7,12 +7,13 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
+from opegym_core.policies.learned.cap import Cap
 from opegym_core.policies.learned.model import Fitted, ModelPolicy, Pricing, best_allowed
 from opegym_evaluators.improve.budget import (
+    Limits,
     Plan,
     best_mixture,
     certain_if_close,
-    plan_of,
     priced_plans,
 )
 from opegym_evaluators.improve.scores import Scores
@@ -23,23 +24,24 @@ _SHARE_FOR_PRICES = 1 / 3
 _HALVINGS = 30
 
 
-def model_policy(scores: Scores, model: Any, seed: int) -> ModelPolicy:
+def model_policy(scores: Scores, model: Any, seed: int, cap: Cap | None = None) -> ModelPolicy:
     """Return the policy that follows a fitted copy of the model, within the budget."""
     rng, frame = np.random.default_rng(seed), scores.features.to_frame()
-    rows = for_prices = np.arange(len(frame))
+    rows = for_prices = scores.rows
     if (scores.budget < 1).any():
         rank = rng.permutation(scores.term.max() + 1)
-        kept_back = rank[scores.term] < _SHARE_FOR_PRICES * len(rank)
+        kept_back = rank[scores.term[rows]] < _SHARE_FOR_PRICES * len(rank)
         rows, for_prices = rows[~kept_back], rows[kept_back]
 
     encoder, labelled = encoder_for(frame).fit(frame), reads_labels(model)
     models = _fitted(model, frame if labelled else encoder.transform(frame), scores, rows, rng)
     schema, masked = scores.features.schema, scores.allowed is not None
     fitted = Fitted(models, encoder, scores.guard)
-    policy = ModelPolicy(schema, scores.actions, fitted, labelled, obeys_masks=masked)
+    policy = ModelPolicy(schema, scores.actions, fitted, labelled, obeys_masks=masked, cap=cap)
     spread = float(np.ptp(policy.ratings(frame), axis=1).max()) or 1.0
     policy = replace(policy, penalty=10 * spread)
-    pricings = _pricings(policy.ratings(frame.iloc[for_prices]), scores, for_prices, spread)
+    ratings = policy.ratings(frame.iloc[for_prices])
+    pricings = _pricings(ratings, scores, Limits.of(scores, cap), for_prices, spread)
     return replace(policy, pricings=tuple(pricings))
 
 
@@ -86,20 +88,24 @@ def _fit(
         return fit_copy(model, given.take(drawn, axis=0), outputs[drawn], seed)
 
 
-def _pricings(ratings: FloatArray, scores: Scores, rows: IntArray, spread: float) -> list[Pricing]:
+def _pricings(
+    ratings: FloatArray, scores: Scores, limits: Limits, rows: IntArray, spread: float
+) -> list[Pricing]:
     allowed = None if scores.allowed is None else scores.allowed[rows]
+    limits, most = limits._replace(cost=limits.cost[rows]), limits.most
 
     def respond(prices: FloatArray) -> Plan[tuple[float, ...]]:
-        action, every = best_allowed(ratings - prices, allowed), np.arange(len(rows))
-        return plan_of(tuple(prices.tolist()), action, every, ratings, scores.weight[rows])
+        action = best_allowed(ratings - limits.charges(prices), allowed)
+        way = tuple((prices[limits.pool] / limits.unit).tolist())
+        return limits.plan(way, action, np.arange(len(rows)), ratings, scores.weight[rows])
 
-    plans = priced_plans(respond, scores.budget, _HALVINGS, spread)
-    if plans[0].fits(scores.budget):
+    plans = priced_plans(respond, most, _HALVINGS, spread)
+    if plans[0].fits(most):
         return [Pricing(1.0, plans[0].way)]
-    if not any(plan.fits(scores.budget) for plan in plans):
+    if not any(plan.fits(most) for plan in plans):
         # Where all rows are rated alike, prices only pass them from one full action to another.
-        plans += [respond(-100 * spread * only) for only in np.eye(len(scores.actions))]
-    mixture = best_mixture([plans], scores.budget)
-    if certain := certain_if_close(plans, mixture.value, scores.budget):
+        plans += [respond(-100 * spread * only) for only in np.eye(len(most))]
+    mixture = best_mixture([plans], most)
+    if certain := certain_if_close(plans, mixture.value, most):
         return [Pricing(1.0, certain.way)]
     return [Pricing(*each) for each in mixture.way[0]]

@@ -3,27 +3,31 @@
 The mean score of a policy's actions estimates its value (Athey and Wager, 2021).
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.policies.learned.model import Gaps
 from opegym_core.policies.learned.schema import Features, Schema
-from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.data import Batch, Estimand, cached
 from opegym_evaluators.data.count_table import indicator
 from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.improve.routes import uniform_policy
+from opegym_evaluators.improve.tree_search import fine_bins
 from opegym_evaluators.nuisance.features import encoder_for
 from opegym_evaluators.nuisance.fitted_logger import avoided_below
 from opegym_evaluators.nuisance.logger import policy_is_constant
+from opegym_evaluators.nuisance.outcomes import reward_models
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded
-from opegym_evaluators.nuisance.regression.choice import Regression, candidates, least_loss
+from opegym_evaluators.nuisance.regression.choice import Regression, least_loss
 from opegym_evaluators.nuisance.regression.design import Task, design_with_actions
 from opegym_evaluators.options import Options
 
@@ -61,6 +65,11 @@ class Scores:
     term: IntArray
 
     @cached_property
+    def rows(self) -> IntArray:
+        """The rows to learn from."""
+        return np.flatnonzero(self.weight)
+
+    @cached_property
     def smooth(self) -> FloatArray:
         """The predictions, with the clear trends that they missed."""
         trends = missed_trends(self.features, self.predicted, self.correction, self.weight)
@@ -76,40 +85,70 @@ class Scores:
         return np.asarray(np.where(self.avoided, worst - _PENALTY, table))
 
 
+class Scorer:
+    """The models of a one-step log, which are fitted once and give the scores of every fold.
+
+    `budget` has the largest share for each of the log's actions.
+    """
+
+    def __init__(self, data: Batch, options: Options, budget: FloatArray) -> None:
+        self._data, self._options, self._budget = data, options, budget
+        self.cache: dict[Hashable, Any] = {}
+        log, nuisances = data.log, Nuisances(Estimand(data, uniform_policy(data), options))
+        self._features = Features(Schema.of(data.info), log.observation)
+        observed, self._propensities = nuisances.observed(data), nuisances.propensities
+        self._importance = observed * np.minimum(
+            1 / nuisances.propensity(data), options.clip or np.inf
+        )
+        weight = data.weights * observed
+        task = Task(data, options, design_with_actions(data), log.reward, weight)
+        shared = reward_models(data, options.folds, options.seed, False)
+        self._model = least_loss([Regression(each, data, task) for each in shared], weight)
+        variance = np.cov(log.reward, aweights=weight, ddof=0)
+        #: What turns a reward into a score.
+        self.scale = (-1 if options.minimize else 1) / (float(np.sqrt(variance)) or 1.0)
+
+    def scores(self, without: int | None = None) -> Scores:
+        """Return the scores, or those that know no reward of one fold, whose rows then weigh 0.
+
+        The other folds' own models learned from that fold, so its model predicts every row.
+        """
+        data, model, log = self._data, self._model, self._data.log
+        seen = model.task.folds.of_row != without
+        if without is not None:
+            model = replace(model, model=model.model.without(without, self._options.seed))
+        taken, weight = spaces.to_index(data.info.action_space, log.action), data.weights * seen
+        counted = taken[seen & (model.task.weight > 0)]
+        actions = np.sort(_shortlist(model, counted, self._budget, self.scale))
+        predicted = self.scale * _predictions(model, np.arange(log.steps), actions)
+        avoided, guard = self._avoided(tuple(actions.tolist()))
+
+        order = np.argsort(-(weight @ predicted), kind="stable")
+        actions, predicted, avoided = actions[order], predicted[:, order], avoided[:, order]
+        residual = (self.scale * log.reward[:, None] - predicted) * self._importance[:, None]
+        return Scores(
+            self._features,
+            actions,
+            predicted,
+            np.where((taken[:, None] == actions) & ~avoided & seen[:, None], residual, 0),
+            None if log.action_mask is None else log.action_mask[:, actions],
+            avoided,
+            None if guard is None else guard._replace(avoided=guard.avoided[:, order]),
+            self._budget[actions],
+            weight,
+            data.clusters.term.astype(np.int64),
+        )
+
+    @cached
+    def _avoided(self, actions: tuple[int, ...]) -> tuple[BoolArray, Gaps | None]:
+        return _find_avoided(
+            self._data, self._features, self._propensities, np.array(actions), self._options.seed
+        )
+
+
 def fit_scores(data: Batch, options: Options, budget: FloatArray) -> Scores:
     """Return the scores of a one-step log. `budget` has the largest share for each of the log's actions."""
-    log, schema = data.log, Schema.of(data.info)
-    taken = spaces.to_index(schema.actions, log.action)
-    nuisances = Nuisances(Estimand(data, uniform_policy(data), options))
-    observed = nuisances.observed(data)
-    weight = data.weights * observed
-    task = Task(data, options, design_with_actions(data), log.reward, weight)
-    model = least_loss(candidates(task), weight)
-    variance = np.cov(log.reward, aweights=weight, ddof=0)
-    scale = (-1 if options.minimize else 1) / (float(np.sqrt(variance)) or 1.0)
-
-    actions = _shortlist(model, taken[weight > 0], budget, scale)
-    predicted = scale * _predictions(model, np.arange(log.steps), actions)
-    order = np.argsort(-(data.weights @ predicted), kind="stable")
-    actions, predicted = actions[order], predicted[:, order]
-
-    importance = np.minimum(1 / nuisances.propensity(data), options.clip or np.inf)
-    residual = scale * (log.reward - model.held_out) * importance * observed
-    features, took = Features(schema, log.observation), taken[:, None] == actions
-    allowed = None if log.action_mask is None else log.action_mask[:, actions]
-    avoided, guard = _find_avoided(data, features, nuisances.propensities, actions, options.seed)
-    return Scores(
-        features,
-        actions,
-        predicted,
-        took * ~avoided * residual[:, None],
-        allowed,
-        avoided,
-        guard,
-        budget[actions],
-        data.weights,
-        data.clusters.term.astype(np.int64),
-    )
+    return Scorer(data, options, budget).scores()
 
 
 def _predictions(model: Regression, rows: IntArray, actions: IntArray) -> FloatArray:
@@ -170,17 +209,16 @@ def missed_trends(
     little. So it may flatten an action's advantage along a column.
     """
     trends, actions = np.zeros_like(predicted), predicted.shape[1]
-    columns = [c for c, column in enumerate(features.schema.columns) if column.holds_numbers]
-    if not columns or actions == 1:
+    inputs = _normal_scores(features)
+    if not inputs.size or actions == 1:
         return trends
-    inputs = np.column_stack([_normal_scores(features.numbers(column)) for column in columns])
-    inputs -= np.average(inputs, axis=0, weights=weight)
 
     scores = predicted + correction
     advantage = scores - scores.mean(axis=1, keepdims=True)
     terms = weight[:, None] * (advantage - np.average(advantage, axis=0, weights=weight))
+    terms = terms.astype(inputs.dtype)
     evidence = ratio(np.abs(terms.T @ inputs), np.sqrt((terms**2).T @ inputs**2))
-    needed = -ndtri(_CHANCE_OF_A_FALSE_SLOPE / (2 * len(columns) * (actions - 1)))
+    needed = -ndtri(_CHANCE_OF_A_FALSE_SLOPE / (2 * inputs.shape[1] * (actions - 1)))
 
     root = np.sqrt(weight)
     for action, by_column in enumerate(evidence):
@@ -192,11 +230,17 @@ def missed_trends(
     return trends
 
 
-def _normal_scores(numbers: FloatArray) -> FloatArray:
-    """Return normal scores, so that no outlier sets the slope. A missing number gets 0."""
-    known = np.sort(numbers[~np.isnan(numbers)])
-    below, up_to = np.searchsorted(known, numbers), np.searchsorted(known, numbers, side="right")
-    return np.where(np.isnan(numbers), 0, ndtri((below + up_to + 1) / (2 * len(known) + 2)))
+@cached
+def _normal_scores(features: Features) -> Array:
+    """Return those of each column of numbers, so that no outlier sets a slope. A missing number gets 0."""
+    columns = [c for c, column in enumerate(features.schema.columns) if column.holds_numbers]
+    scores = np.empty((len(columns), len(features)), dtype=np.float32)
+    for row, column in zip(scores, columns, strict=True):
+        edges, bins = fine_bins(features, column)
+        counts = np.bincount(bins, minlength=len(edges) + 1)[:-1]
+        by_bin = ndtri((np.cumsum(counts) - counts / 2 + 0.5) / (counts.sum() + 1))
+        row[:] = np.append(by_bin - ratio(counts @ by_bin, counts.sum()), 0)[bins]
+    return scores.T
 
 
 def _find_avoided(

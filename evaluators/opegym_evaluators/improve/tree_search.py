@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
 from opegym_core.policies.learned.schema import Features
 from opegym_core.policies.learned.tree import Among, Below, Test
+from opegym_evaluators.data import cached
 
-_BINS = 16
+_BINS, _FINE_BINS = 16, 512
 _MOST_LABELS_FOR_ALL_SETS = 5
 _EVIDENCE_FOR_MANY_LABELS = 2.5  # In standard errors.
 _MOST_CODES, _MOST_STATES = 12, 256  # So few whole numbers may well be labels.
 # The columns that say least on their own are left out past these, so the cost stays linear.
 _MOST_FIRST, _MOST_SECOND = 24, 100
+# In a log that is both long and wide, the first split is sought in fewer, by its rows times pairs.
+_FEWEST_FIRST, _MOST_WORK = 4, 20_000_000
 #: A rule never names a rarer label, which is treated as an unseen one is.
 FEWEST_ROWS_A_LABEL = 10
 _PLAUSIBLE = (0.35, 0.65)
@@ -46,9 +49,10 @@ def best_split(features: Features, rows: IntArray, gains: FloatArray, depth: int
     if depth == 1:
         values = [_after_one(column, centred) for column in columns]
     else:
-        if len(columns) > _MOST_FIRST:
+        affordable = _MOST_WORK // (len(rows) * min(len(columns), _MOST_SECOND))
+        if len(columns) > (firsts := min(max(affordable, _FEWEST_FIRST), _MOST_FIRST)):
             columns.sort(key=lambda column: -_evidence(column, centred))
-        values = [_after_two(c, columns[:_MOST_SECOND], centred) for c in columns[:_MOST_FIRST]]
+        values = [_after_two(c, columns[:_MOST_SECOND], centred) for c in columns[:firsts]]
     # Of splits that do equally well, the first is the plainest.
     enough = max(each.max() for each in values) - 1e-12 * np.abs(centred).sum()
     index = next(index for index, each in enumerate(values) if each.max() >= enough)
@@ -56,8 +60,9 @@ def best_split(features: Features, rows: IntArray, gains: FloatArray, depth: int
 
 
 def sums_by(group: IntArray, gains: FloatArray, groups: int) -> FloatArray:
-    """Return the total by (action, group)."""
-    return np.array([np.bincount(group, each, groups) for each in gains])
+    """Return the total by (action, group). A row's gains sum to 0, which spares the last pass."""
+    sums = [np.bincount(group, each, groups) for each in gains[:-1]]
+    return np.array([*sums, -sum(sums)])
 
 
 def _best_of_two_sides(yes: FloatArray, total: FloatArray) -> FloatArray:
@@ -72,11 +77,12 @@ def _after_one(column: _Binned, gains: FloatArray) -> FloatArray:
 def _after_two(first: _Binned, seconds: list[_Binned], gains: FloatArray) -> FloatArray:
     """Return the value of each test of `first`, if the best second test follows on each side."""
     sides = np.concatenate([first.holds, ~first.holds]).astype(np.float64)
-    best = np.full(len(sides), -np.inf)
+    best, bins = np.full(len(sides), -np.inf), first.holds.shape[1]
+    width = max(second.holds.shape[1] for second in seconds)
+    offset = first.bin * width
     for second in seconds:
-        shape = (first.holds.shape[1], second.holds.shape[1])
-        cells = sums_by(first.bin * shape[1] + second.bin, gains, math.prod(shape))
-        sums = sides @ cells.reshape(-1, *shape)
+        cells = sums_by(offset + second.bin, gains, bins * width).reshape(-1, bins, width)
+        sums = sides @ cells[..., : second.holds.shape[1]]
         values = _best_of_two_sides(sums @ second.holds.T, sums.sum(axis=2, keepdims=True))
         best = np.maximum(best, values.max(axis=1))
     return np.asarray(best.reshape(2, -1).sum(axis=0))
@@ -98,28 +104,48 @@ def _binned_columns(features: Features, rows: IntArray, gains: FloatArray) -> li
     for index, column in enumerate(columns):
         labels, numeric = column.labels, column.holds_numbers
         if numeric:
-            by_size.append(_by_size(index, features.numbers(index)[rows]))
+            edges, fine = fine_bins(features, index)
+            by_size.append(_by_size(index, edges, fine.take(rows)))
         if labels is not None and (not numeric or 2 < len(labels) <= most_codes):
             by_label.append(_by_label(index, features.codes(index)[rows], gains))
     return by_size + by_label
 
 
-def _by_size(column: int, numbers: FloatArray) -> _Binned:
+@cached
+def fine_bins(features: Features, column: int) -> tuple[FloatArray, Array]:
+    """Return the lower edges of a column's quantiles, and each row's bin. One more holds the missing.
+
+    Every node of every tree merges these, so that no column is sorted twice.
+    """
+    numbers = features.numbers(column)
+    distinct, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    edges = distinct[_first_of_each(counts, _FINE_BINS)]
+    bins = np.searchsorted(edges, numbers, side="right") - 1
+    return edges, np.where(np.isnan(numbers), len(edges), bins).astype(np.uint16)
+
+
+def _first_of_each(counts: IntArray, most: int) -> IntArray:
+    """Return where each quantile starts, among ordered values that occur so often."""
+    present = np.flatnonzero(counts)
+    if len(present) <= most:
+        return present
+    starts = np.searchsorted(np.cumsum(counts), counts.sum() * np.arange(most) // most, "right")
+    # A cut above the least number keeps it apart, even where most rows have it.
+    return np.unique([*starts, *present[1 : 1 + (starts[1] == present[0])]])
+
+
+def _by_size(column: int, fine_edges: FloatArray, fine: Array) -> _Binned:
     """Return a column of numbers in bins, which are quantiles. The last holds the missing ones."""
-    missing = np.isnan(numbers)
-    known = np.sort(numbers[~missing])
-    edges = np.unique(known)
-    if len(edges) > _BINS:
-        at_quantiles = known[len(known) * np.arange(_BINS) // _BINS]
-        # A cut above the least number keeps it apart, even where most rows have it.
-        edges = np.unique([*at_quantiles, *edges[1 : 1 + (at_quantiles[1] == edges[0])]])
-    bins = len(edges) + 1
+    counts = np.bincount(fine, minlength=len(fine_edges) + 1)
+    starts = _first_of_each(counts[:-1], _BINS)
+    edges = fine_edges[starts]
     tests = [Below(column, edge, False) for edge in edges[1:].tolist()]
-    if missing.any() and len(known):
+    if counts[-1] and len(edges):
         tests += [*(test._replace(missing=True) for test in tests), Below(column, math.inf, False)]
-    holds = np.array([[*(edges < test.threshold), test.missing] for test in tests], dtype=bool)
-    index = np.where(missing, bins - 1, np.searchsorted(edges, numbers, side="right") - 1)
-    return _Binned(index, list(tests), holds.reshape(len(tests), bins))
+    below = edges < np.array([test.threshold for test in tests])[:, None]
+    holds = np.column_stack([below, np.array([test.missing for test in tests], dtype=bool)])
+    merged = np.searchsorted(starts[1:], np.arange(len(fine_edges)), side="right")
+    return _Binned(np.append(merged, len(edges)).take(fine), list(tests), holds)
 
 
 def _by_label(column: int, codes: IntArray, gains: FloatArray) -> _Binned:

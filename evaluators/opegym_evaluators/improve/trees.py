@@ -9,6 +9,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray
 from opegym_core.policies.learned.base import NOTHING
+from opegym_core.policies.learned.cap import Cap
 from opegym_core.policies.learned.tree import (
     Among,
     Choice,
@@ -21,10 +22,10 @@ from opegym_core.policies.learned.tree import (
 )
 from opegym_evaluators.data import mean_and_influence
 from opegym_evaluators.improve.budget import (
+    Limits,
     Plan,
     best_mixture,
     certain_if_close,
-    plan_of,
     priced_plans,
 )
 from opegym_evaluators.improve.scores import Scores
@@ -37,81 +38,78 @@ _SMOOTH_EVIDENCE, _ROBUST_EVIDENCE = 2.0, 3.25
 _LEAST_LEAD, _EVIDENCE_AGAINST_THE_MODEL = 0.25, 1.5
 
 
-def tree_policy(scores: Scores, depth: int) -> TreePolicy:
+def tree_policy(scores: Scores, depth: int, cap: Cap | None = None) -> TreePolicy:
     """Return the best tree of at most this depth that keeps to the budget."""
-    root = _tree_within_budget(scores, depth)
+    root = _tree_within_budget(scores, Limits.of(scores, cap), depth)
     leaves = [
         Leaf(tuple(Choice(c, tuple(scores.actions[list(r)].tolist())) for c, r in leaf.choices))
         for _, leaf, _ in rules_of(root, None, np.arange(0))
     ]
     schema, masked = scores.features.schema, scores.allowed is not None
-    return TreePolicy(schema, with_leaves(root, leaves), obeys_masks=masked)
+    return TreePolicy(schema, with_leaves(root, leaves), obeys_masks=masked, cap=cap)
 
 
-def _tree_within_budget(scores: Scores, depth: int) -> Node:
-    every_row = np.arange(len(scores.weight))
-
+def _tree_within_budget(scores: Scores, limits: Limits, depth: int) -> Node:
     def respond(prices: FloatArray) -> Plan[Node]:
-        tree = with_next_choices(best_tree(scores, prices, depth), scores, prices)
-        action = np.empty_like(every_row)
-        for _, leaf, rows in rules_of(tree, scores.features, every_row):
+        charges = limits.charges(prices)
+        tree = with_next_choices(best_tree(scores, charges, depth), scores, charges)
+        action = np.empty(len(scores.weight), dtype=np.int64)
+        for _, leaf, rows in rules_of(tree, scores.features, scores.rows):
             action[rows] = first_allowed(leaf.choices[0].ranking, scores.allowed, rows)
-        return plan_of(tree, action, every_row, scores.robust, scores.weight)
+        return limits.plan(tree, action[scores.rows], scores.rows, scores.robust, scores.weight)
 
-    plans = priced_plans(respond, scores.budget, _HALVINGS, _FIRST_PRICE)
-    if plans[0].fits(scores.budget):
+    plans = priced_plans(respond, limits.most, _HALVINGS, _FIRST_PRICE)
+    if plans[0].fits(limits.most):
         return plans[0].way
     trees = dict.fromkeys(plan.way for plan in plans)
-    mixed = max((_shared_out(tree, scores) for tree in trees), key=lambda plan: plan.value)
-    return (certain_if_close(plans, mixed.value, scores.budget) or mixed).way
+    mixed = max((_shared_out(tree, scores, limits) for tree in trees), key=lambda plan: plan.value)
+    return (certain_if_close(plans, mixed.value, limits.most) or mixed).way
 
 
-def _shared_out(tree: Node, scores: Scores) -> Plan[Node]:
+def _shared_out(tree: Node, scores: Scores, limits: Limits) -> Plan[Node]:
     """Return the tree with the same splits, and the budget shared out among its leaves."""
-    actions, free = range(len(scores.actions)), np.zeros(len(scores.actions))
+    actions = range(len(scores.actions))
 
     def taking(first: int, rows: IntArray) -> Plan[tuple[int, ...]]:
-        ranking = tuple(ranking_after(first, scores, free, rows))
+        ranking = tuple(ranking_after(first, scores, scores.smooth, rows))
         action = first_allowed(ranking, scores.allowed, rows)
-        return plan_of(ranking, action, rows, scores.robust, scores.weight)
+        return limits.plan(ranking, action, rows, scores.robust, scores.weight)
 
-    rules = rules_of(tree, scores.features, np.arange(len(scores.weight)))
-    mixture = best_mixture(
-        [[taking(a, rule.rows) for a in actions] for rule in rules], scores.budget
-    )
+    rules = rules_of(tree, scores.features, scores.rows)
+    mixture = best_mixture([[taking(a, rule.rows) for a in actions] for rule in rules], limits.most)
     leaves = [Leaf(tuple(Choice(*each) for each in choices)) for choices in mixture.way]
     return Plan(with_leaves(tree, leaves), mixture.value, mixture.shares)
 
 
-def best_tree(scores: Scores, prices: FloatArray, depth: int) -> Node:
-    """Return the tree with the most score, less the price of each action that it takes.
+def best_tree(scores: Scores, charges: FloatArray, depth: int) -> Node:
+    """Return the tree with the most score, less the charge for each action that it takes.
 
     The outcome model's predictions have far less noise than the doubly robust scores, and may be
     biased. So a tree is grown on each, and the first stands unless the scores clearly refute it.
     """
-    rows = np.arange(len(scores.weight))
-    judge = _Gains(scores, scores.robust - prices)
-    smooth = _Gains(scores, scores.smooth - prices)
+    rows = scores.rows
+    judge = _Gains(scores, scores.robust - charges)
+    smooth = _Gains(scores, scores.smooth - charges)
     modelled = smooth.pruned(smooth.grown(rows, depth), rows, judge, _SMOOTH_EVIDENCE)
     direct = judge.pruned(judge.grown(rows, depth), rows, judge, _ROBUST_EVIDENCE)
     needed = _EVIDENCE_AGAINST_THE_MODEL
     return direct if judge.beats(direct, modelled, rows, needed) else modelled
 
 
-def with_next_choices(node: Node, scores: Scores, prices: FloatArray) -> Node:
+def with_next_choices(node: Node, scores: Scores, charges: FloatArray) -> Node:
     """Return the tree with the other actions ranked after each leaf's own, for the rows that forbid it."""
     leaves = [
-        Leaf.taking(*ranking_after(_action(leaf), scores, prices, rows))
-        for _, leaf, rows in rules_of(node, scores.features, np.arange(len(scores.weight)))
+        Leaf.taking(*ranking_after(_action(leaf), scores, scores.smooth - charges, rows))
+        for _, leaf, rows in rules_of(node, scores.features, scores.rows)
     ]
     return with_leaves(node, leaves)
 
 
-def ranking_after(first: int, scores: Scores, prices: FloatArray, rows: IntArray) -> list[int]:
+def ranking_after(first: int, scores: Scores, table: FloatArray, rows: IntArray) -> list[int]:
     """Return all actions from `first` on. Those that have a budget are nobody's early fallback."""
     if scores.allowed is not None and not scores.allowed[rows, first].all():
         rows = rows[~scores.allowed[rows, first]]
-    worth = scores.weight[rows] @ (scores.smooth[rows] - prices)
+    worth = scores.weight[rows] @ table[rows]
     return [first, *(a for a in np.lexsort((-worth, -scores.budget)).tolist() if a != first)]
 
 

@@ -48,7 +48,7 @@ def fit_outcomes(estimand: Estimand, importance: FloatArray) -> Outcomes:
     except NotApplicableError:  # The target is known only by its chance of each logged action.
         shared = []
     else:
-        shared = _reward_models(data, options.folds, options.seed, False)
+        shared = reward_models(data, options.folds, options.seed, False)
     under_target = choice.linear(task, "linear under the target")
     regressions = [*(Regression(model, data, task) for model in shared), under_target]
     best = choice.least_loss(regressions, importance)
@@ -57,11 +57,12 @@ def fit_outcomes(estimand: Estimand, importance: FloatArray) -> Outcomes:
 
 def linear_model(data: Batch, folds: int, seed: int) -> Predictions:
     """Return the linear model alone. Of a slate, it adds up over the slots."""
-    return Predictions(_reward_models(data, folds, seed, True)[0], data)
+    return Predictions(reward_models(data, folds, seed, True)[0], data)
 
 
 @cached
-def _reward_models(data: Batch, folds: int, seed: int, only_linear: bool) -> list[Regressor]:
+def reward_models(data: Batch, folds: int, seed: int, only_linear: bool) -> list[Regressor]:
+    """Return the candidate models of the reward, which all targets and `improve` share."""
     options = Options(folds=folds, seed=seed)
     task = Task(
         data, options, design_with_actions(data), data.log.reward, fit_weights(data, options)

@@ -20,6 +20,7 @@ from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import Doubt, Policy
+from opegym_core.policies.learned.cap import Cap
 from opegym_core.policies.learned.schema import Features, Schema
 
 MOST_ROWS_PRINTED = 40
@@ -87,6 +88,7 @@ class LearnedPolicy(Policy):
     #: Whether the log had masks, so that it does not act on new rows without them.
     obeys_masks: bool = False
     provenance: Provenance | None = None
+    cap: Cap | None = None
 
     def __post_init__(self) -> None:
         self._move_to(self.schema)
@@ -176,6 +178,9 @@ class LearnedPolicy(Policy):
             If a column is missing, or in 10 or more rows has no label that the policy knows.
             If over 5% of the rows fall back on a default, there is a warning.
         """
+        return self._on_new_rows(rows, step, allowed)[0]
+
+    def _on_new_rows(self, rows: Any, step: Any, allowed: Any) -> tuple["pd.DataFrame", Inputs]:
         from opegym_core.files.new_rows import NewRows
 
         new = NewRows(rows, self.schema)
@@ -186,7 +191,7 @@ class LearnedPolicy(Policy):
             warn(message)
         chances = self._allowed_chances(inputs) if len(features) else None
         labels = pd.Index(self.schema.action_labels, tupleize_cols=False)
-        return pd.DataFrame(chances, index=new.frame.index, columns=labels, dtype=float)
+        return pd.DataFrame(chances, index=new.frame.index, columns=labels, dtype=float), inputs
 
     def act(
         self,
@@ -209,11 +214,30 @@ class LearnedPolicy(Policy):
         Returns
         -------
         pandas.Series
-            The actions in the log's own labels, with the index of `rows`.
+            The actions in the log's own labels, with the index of `rows`. If the policy was
+            learned for a `Budget`, together they never cost more than its total.
         """
-        chances = self.action_probabilities(rows, step=step, allowed=allowed)
-        drawn = draw_each(chances.to_numpy(), generator(seed))
+        (chances, inputs), rng = self._on_new_rows(rows, step, allowed), generator(seed)
+        drawn = draw_each(chances.to_numpy(), rng)
+        if self.cap is not None and len(drawn):
+            drawn = self._within(self.cap, drawn, inputs, rng)
         return pd.Series(chances.columns[drawn], chances.index, name=self.schema.action_name)
+
+    def _worth(self, inputs: Inputs) -> FloatArray:
+        """Return by (row, action) a number that says which rows a budget should serve first."""
+        return self._chances(inputs)
+
+    def _within(
+        self, cap: Cap, drawn: IntArray, inputs: Inputs, rng: np.random.Generator
+    ) -> IntArray:
+        """Return the actions, with a free one for the rows that the total does not stretch to."""
+        costs, worth = cap.costs_on(inputs.features), self._worth(inputs)
+        free = (costs == 0) & (True if inputs.allowed is None else inputs.allowed)
+        instead = self._allowed_chances(inputs._replace(allowed=free)).argmax(axis=1)
+        row = rng.permutation(len(drawn))  # So that a tie does not favour the first rows.
+        lead = worth[row, drawn[row]] - worth[row, instead[row]]
+        kept = cap.affordable(costs[row, drawn[row]], lead, ~free[row].any(axis=1))
+        return np.where(kept[np.argsort(row)], drawn, instead)
 
     def _falling_back(self, features: Features) -> str:
         """Return a warning if the policy knows nothing of many of the rows, and else nothing."""

@@ -73,7 +73,7 @@ def best_allowed(ratings: FloatArray, allowed: BoolArray | None) -> IntArray:
 
 @dataclass(eq=False, repr=False)
 class ModelPolicy(LearnedPolicy):
-    """It chooses among `actions`. Prices keep it to a budget, and are otherwise 0."""
+    """It chooses among `actions`. Prices, for each unit of any cost, keep it to a budget."""
 
     kind = "model"
     actions: IntArray
@@ -117,10 +117,16 @@ class ModelPolicy(LearnedPolicy):
         ratings = self.ratings(inputs.features.to_frame())
         allowed = None if inputs.allowed is None else inputs.allowed[:, self.actions]
         chances = np.zeros((len(ratings), len(self.schema.action_labels)))
+        cost = 1 if self.cap is None else self.cap.costs_on(inputs.features)[:, self.actions]
         for chance, prices in self.pricings:
-            best = best_allowed(ratings - prices, allowed)
+            best = best_allowed(ratings - cost * np.array(prices), allowed)
             chances[:, self.actions] += chance * (best[:, None] == np.arange(len(self.actions)))
         return chances
+
+    def _worth(self, inputs: Inputs) -> FloatArray:
+        worth = np.zeros((len(inputs.features), len(self.schema.action_labels)))
+        worth[:, self.actions] = self.ratings(inputs.features.to_frame())
+        return worth
 
     def heading(self) -> str:
         model = " ".join(repr(self.fitted.models[0]).split())

@@ -150,6 +150,8 @@ class Features:
         self.schema, self._given = schema, values
         self.rows = rows.reshape(len(rows), len(schema.columns))
         self._numbers: dict[int, FloatArray] = {}
+        #: For what a learner works out from these rows.
+        self.cache: dict[Any, Any] = {}
 
     @classmethod
     def of(cls, schema: Schema, values: Sequence[Array], count: int) -> "Features":

@@ -61,6 +61,18 @@ class Regressor:
         """Return the prediction for taking each action on each row."""
         return np.asarray(sum(part.taking(batch, rows, action) for part in self.parts))
 
+    def without(self, fold: int, seed: int) -> "Regressor":
+        """Return the models that never saw this fold of the seed's split, to predict every row."""
+        parts = [part for part in self.parts if part.fits.seed == seed]
+        total = sum(part.share for part in parts)
+        alone = [
+            part._replace(
+                share=part.share / total, fits=CrossFit([part.fits.models[fold]], 1, seed)
+            )
+            for part in parts
+        ]
+        return replace(self, parts=alone)
+
 
 class Predictions(OnBatch[Regressor]):
     """A regressor's out-of-fold predictions on one batch."""
