@@ -6,42 +6,43 @@ use_directory_urls: false
 
 nav:
   - Start: index.md
-  - Ideas:
-      - Averages and verdicts: ideas.md
-      - The seven premises: premises.md
-      - The two works: papers.md
+  - Averages and verdicts: ideas.md
   - Tutorials:
-      - An SB3 run to its best checkpoint: tutorials/checkpoints.md
       - A CSV file to a better policy: tutorials/csv.md
       - A table of visits to a regime: tutorials/visits.md
+      - An SB3 run to its best checkpoint: tutorials/checkpoints.md
       - A confounded log: tutorials/confounded.md
       - A new estimator to the leaderboard: tutorials/estimator.md
-  - Guides:
+  - Get a log:
       - Your own logs: your-own-logs.md
-      - Other tools' logs: other-tools.md
-      - Target policies: policies.md
-      - Tables about people: people.md
       - Recording: recording.md
+      - Large logs: large-logs.md
+  - Ask a question:
+      - Target policies: policies.md
+      - Doses, slates and many items: actions.md
+      - Decisions: decisions.md
+      - Improving a policy: improving.md
+  - Understand the answer:
+      - Warnings and premises: warnings.md
       - Choosing a method: methods.md
+  - Handle a hard log:
       - Several steps with features: several-steps.md
+      - Control tasks: simulator.md
+      - A learner's log: adaptive.md
+      - Hidden state: hidden-state.md
+      - Bandits: bandits.md
+  - Extend opegym:
       - Your own models: your-own-models.md
       - Your own estimator: your-own-estimator.md
       - The benchmark: benchmark.md
-      - Decisions: decisions.md
-      - Improving a policy: improving.md
-      - The simulator: simulator.md
-      - Hidden state: hidden-state.md
-      - Adaptive logs: adaptive.md
-      - Bandits: bandits.md
-      - Large logs: large-logs.md
   - Reference:
       - API: api.md
       - Commands: commands.md
       - Environments: environments.md
       - How files are read: reading.md
       - Log format: log-format.md
-      - Warnings: warnings.md
       - Measured figures: figures.md
+      - The research: papers.md
       - Architecture: architecture.md
 
 theme:

@@ -15,7 +15,7 @@ import pandas as pd
 import opegym
 import peers
 from opegym import plots
-from opegym.studies.benchmarking import MEASURES, cells
+from opegym.studies.benchmarking import MEASURES
 from opegym.studies.scoring import standings
 from timing import report
 
@@ -84,14 +84,22 @@ def markdown(frame):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
-def beside_best_peer(summary, by):
-    """Return auto's error and that of the best peer, for each value of `by`."""
-    errors = summary.pivot(index=by, columns="estimator", values="rmse").loc[summary[by].unique()]
-    theirs = errors.drop(columns=list(OURS))
-    found = pd.DataFrame({"`auto`": errors["`auto`"], "its error": theirs.min(axis=1)})
-    found["ratio"] = found["`auto`"] / found["its error"]
-    found.insert(1, "best peer", theirs.idxmin(axis=1))
-    return found.reset_index()
+def tables(summary):
+    """Return every estimator's error by track, and how `auto` stands in each."""
+    errors = summary.pivot(index="estimator", columns="track", values="rmse")
+    errors = errors.loc[summary.estimator.unique(), summary.track.unique()]
+    auto = summary[summary.estimator == "`auto`"].set_index("track")
+    ratio = auto.rmse / errors.drop(index=list(OURS)).min()
+    goal = pd.Series({track: GOALS.get(track, 1) for track in errors})
+    for track in errors:
+        report(
+            f"{track}: auto's error over the best peer's", ratio[track], goal[track], at_most=True
+        )
+    rows = {"error over the best peer's": ratio, "goal": goal}
+    rows |= {name: auto[name] for name in ("answered", "coverage")}
+    standing = pd.DataFrame(rows).loc[errors.columns].T.rename_axis("`auto`")
+    errors = errors.map("{:.3f}".format, na_action="ignore").fillna("")
+    return [markdown(x.reset_index()) for x in (errors, standing.map("{:.2f}".format))]
 
 
 def main(seed=SEED, replications=REPLICATIONS, neural_replications=NEURAL_REPLICATIONS):
@@ -103,20 +111,8 @@ def main(seed=SEED, replications=REPLICATIONS, neural_replications=NEURAL_REPLIC
     by_track = table[~table.estimator.isin(ONE_STEP)]
     across = table[table.problem.isin(one_step)].assign(track="one step")
     summary = standings(pd.concat([by_track, across]))
-    tracks, problems = (
-        beside_best_peer(*x) for x in ((summary, "track"), (standings(table, "problem"), "problem"))
-    )
-    tracks["goal"] = [GOALS.get(track, 1) for track in tracks.track]
-    for row in tracks.itertuples():
-        report(f"{row.track}: auto's error over the best peer's", row.ratio, row.goal, at_most=True)
-
-    digits = {"`auto`": 3, "its error": 3, "ratio": 2}
-    parts = [markdown(tracks.round(digits))]
-    for track, rows in summary.groupby("track", sort=False):
-        parts.append(f"### {track.capitalize()}\n\n{markdown(cells(rows.sort_values('rmse')))}")
-    parts.append(f"### By problem\n\n{markdown(problems.round(digits))}")
-    tables = "\n\n".join(["<!-- leaderboard -->", *parts, "<!-- end -->"])
-    page = re.sub("<!-- leaderboard -->.*<!-- end -->", tables, PAGE.read_text(), flags=re.DOTALL)
+    text = "\n\n".join(["<!-- leaderboard -->", *tables(summary), "<!-- end -->"])
+    page = re.sub("<!-- leaderboard -->.*<!-- end -->", text, PAGE.read_text(), flags=re.DOTALL)
     PAGE.write_text(page)
     shown = summary.assign(estimator=summary.estimator.str.strip("`"))
     plots.save(plots.dots(shown, "track", MEASURES, "estimator"), PICTURE)

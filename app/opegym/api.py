@@ -392,7 +392,7 @@ def exploration(
 ) -> Exploration:
     """Return measures of how well a log explores the cells (step, state, action) that a policy needs.
 
-    The quantities are those of Madhow, Qiao, Yin and Wang (2022), "Offline Policy Evaluation for
+    The quantities are those of Madhow, Qiao, Yin and Wang (2023), "Offline Policy Evaluation for
     Reinforcement Learning with Adaptively Collected Data", for a model with tables for each step.
 
     Parameters

@@ -1,6 +1,6 @@
 """The counted model's error and intervals on logs from fixed loggers and from learners.
 
-The first two studies follow Madhow, Qiao, Yin and Wang (2022).
+The first two studies follow Madhow, Qiao, Yin and Wang (2023).
 """
 
 from functools import partial

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-#: The checks of each of the seven premises, which docs/premises.md explains. A check bears the code of
+#: The checks of each of the seven premises, which docs/warnings.md explains. A check bears the code of
 #: the fault that it looks for, and this is what it says if it finds none.
 PREMISES = {
     "state": {
