@@ -16,7 +16,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 _WITH_OUTPUT = [page for page in DOCS.rglob("*.md") if "```text\n" in page.read_text("utf-8")]
-PAGES = [ROOT / "README.md", DOCS / "ideas.md", *_WITH_OUTPUT]
+PAGES = [ROOT / "README.md", *_WITH_OUTPUT]
 CODE_AND_OUTPUT = re.compile(r"(```python\n(.*?)```\n)(\n```text\n.*?```\n)?", re.DOTALL)
 
 
