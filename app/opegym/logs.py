@@ -27,6 +27,7 @@ class Keywords(TypedDict, total=False):
     reward: Column
     unit: Column
     weight: Column
+    count: Column
     pending: str | bool | None
     terminated: str | bool | None
     truncated: str | bool | None
@@ -81,6 +82,10 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     weight : str or False, optional
         How many episodes each one stands for, such as 1 / its sampling rate. False says that none
         was left out for how it went. It is never guessed from a column's name.
+    count : str, optional
+        How often each episode occurred, in a table that lists equal ones once. The reward is that of
+        each, and no mean or total. The log holds the single episodes in a random order, up to 20
+        million steps. It is never guessed from a column's name.
     pending : bool or str, optional
         True says that an empty reward has yet to arrive. A column flags such rows instead.
     terminated, truncated, done : str or bool, optional
@@ -151,7 +156,9 @@ def scan_log(path: str | os.PathLike[str], **columns: Unpack[Keywords]) -> Shard
     """Return a log whose Parquet files stay on disk, so that it may be larger than memory.
 
     A table of your own is gone through once here, to find its labels and check its rows. Each
-    episode's rows must be together, though they may run on from one file into the next.
+    episode's rows must be together, though they may run on from one file into the next. A table
+    with `count=` may be in any format, and must fit in memory. Its copies need not, and may have up
+    to 2 billion steps.
 
     Parameters
     ----------

@@ -87,6 +87,9 @@ class OnShards:
     def from_row_arrays(self, given: Any) -> BasePolicy | None:
         """Return the policy for values by row, which it matches to the log without its wide columns."""
         info, narrow = self._log.info, []
+        if info.counted_rows and has_each_row(given, info.counted_rows):
+            example = from_row_arrays(given, self._parts[0].load())
+            return example and self._batch_by_batch(from_row_arrays, given, example)
         if not self._parts or not has_each_row(given, self._log.steps):
             return None
         for part in progress(self._parts, "Matching the target's rows"):

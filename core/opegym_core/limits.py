@@ -8,6 +8,7 @@ from opegym_core.errors import NotApplicableError
 
 _MEMORY_ASSUMED = 4 * 2**30
 HORIZON = 1_000_000
+COUNTED_STEPS, SCANNED_COUNTS = 20_000_000, 2_000_000_000  # Of `read_log` and of `scan_log`.
 TABLE_ENTRIES = 50_000_000
 # A fit gets less than a run, since Arrow, Numba and SciPy reserve 1.8 GB of addresses beside it.
 FIT_BYTES = 2_000_000_000

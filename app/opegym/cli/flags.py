@@ -38,7 +38,7 @@ ReportPath = Annotated[
 
 _SEVERAL = "Repeat the flag, or separate names by commas."
 _PREDICTIONS = f"out-of-fold predictions, as ACTION=COLUMN or in the actions' order. {_SEVERAL}"
-_NAME_COLUMNS = (*ROLES, "unit", "weight", "pending_column", "outcome", "by")
+_NAME_COLUMNS = (*ROLES, "unit", "weight", "count", "pending_column", "outcome", "by")
 MODEL: Flags = {
     "deterministic": (bool, "Whether to run an SB3 model without sampling."),
     "normalize": (str, "An SB3 model's VecNormalize file."),
@@ -73,6 +73,10 @@ READING: Flags = {
     "unbiased_sample": (bool, "Whether no episode was left out for how it went."),
     "independent": (bool, "Whether every episode is known to belong to another person."),
     "weight": (str, "The column with how many episodes each one stands for."),
+    "count": (
+        str,
+        "The column with how often each episode occurred, if equal ones are listed once.",
+    ),
     "pending": (bool, "Whether an empty reward is an outcome that has yet to arrive."),
     "pending_column": (str, "The column that marks outcomes that have yet to arrive."),
     "action_mask": (

@@ -72,9 +72,14 @@ def _columns_by_action(texts: list[str]) -> list[str] | dict[str, str]:
 def open_or_scan(
     path: str, reading: dict[str, Any], estimating: dict[str, Any]
 ) -> Log | ShardedLog:
-    """Return a scanned log if that is asked for, or if opegym's own shards are many."""
+    """Return a scanned log if that is asked for, or if opegym's own shards or counted rows are many."""
     asked = bool(estimating.keys() & {"scheduler", "workers"})
-    may_scan = not estimating.get("in_memory") and Path(path).is_dir()
+    may_scan = not estimating.get("in_memory")
+    if may_scan and "count" in reading and Path(path).exists():
+        scanned = _open_with(opegym.scan_log, path, reading)
+        return (
+            scanned if asked or scanned.steps > _MOST_STEPS_IN_MEMORY else open_log(path, reading)
+        )
     if asked or (may_scan and _steps_in(Path(path)) > _MOST_STEPS_IN_MEMORY):
         return _open_with(opegym.scan_log, path, reading)
     return open_log(path, reading)

@@ -52,6 +52,8 @@ NO_OBSERVATION = "There is no observation column: every step looks the same."
 NOTHING_OBSERVED = "The logger is declared to have seen none of the columns."
 #: That of a table with unused columns, if the user did not say which ones the logger saw.
 OBSERVATION_GUESSED = "The observation was found by its column's name."
+#: That of a table that was read with `count=`.
+COUNTED = "Each episode is repeated as often as it was counted, in a random order."
 #: That of a log whose observations an encoder has replaced.
 ENCODED = "The observations are an encoder's features."
 
@@ -95,7 +97,7 @@ class LogInfo:
     episodes share a unit. `observation_name` and `action_name` are those of a lone column. A space
     of several columns holds their names itself. `action_features` describe the actions, if a table
     of them was given. `columns` are the names in the user's table, and `roles` pairs each role with
-    the columns that played it.
+    the columns that played it. `counted_rows` is that table's length, if its rows had counts.
     """
 
     observation_space: Space
@@ -116,6 +118,7 @@ class LogInfo:
     observation_name: str = "observation"
     action_name: str = "action"
     action_features: ActionFeatures | None = None
+    counted_rows: int | None = None
     columns: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     roles: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
 
@@ -349,8 +352,9 @@ class Log:
         -------
         pandas.DataFrame
             The user's own columns, with their names, labels and order of rows, so that `read_log`
-            takes it with the same keywords. The index numbers the rows of the whole table. A log
-            from an environment has a column for each number, such as `observation_0`.
+            takes it with the same keywords. The index numbers the rows of the whole table. Counted
+            rows come back with their counts in this log. A log from an environment has a column
+            for each number, such as `observation_0`.
 
         Examples
         --------
@@ -435,7 +439,7 @@ def _table_rows(logs: Sequence[Log]) -> IntArray:
     """Return the rows of slices of one table as they are, and of separate tables end to end."""
     rows = [source_rows(log) if log.table_row is None else log.table_row for log in logs]
     joined = np.concatenate(rows)
-    if _are_distinct(joined):
+    if logs[0].info.counted_rows or _are_distinct(joined):
         return joined
     sizes = np.array([part.max(initial=-1) + 1 for part in rows])
     return np.asarray(joined + np.repeat(np.cumsum(sizes) - sizes, [log.steps for log in logs]))

@@ -219,13 +219,16 @@ def common_info(infos: dict[Path, LogInfo]) -> LogInfo:
     expected = dataclasses.replace(first, horizon=next(filter(None, horizons), None))
     for path, info in infos.items():
         check_fits(expected, path, info)
+    # The rows of two counted tables cannot be told from copies of one another.
+    is_one_table = all(x.roles == first.roles and not x.counted_rows for x in [*infos.values()][1:])
     # Files of version 1 know neither where they came from nor their outcome's name.
     outcomes = {info.outcome for info in infos.values()} - {"reward"}
     return dataclasses.replace(
         first,
         horizon=None if None in horizons else first.horizon,
         notes=merged_notes(info.notes for info in infos.values()),
-        roles=first.roles if len({info.roles for info in infos.values()}) == 1 else (),
+        roles=first.roles if is_one_table else (),
+        counted_rows=first.counted_rows if is_one_table else None,
         from_table=all(info.from_table for info in infos.values()),
         outcome=outcomes.pop() if len(outcomes) == 1 else "reward",
     )

@@ -19,7 +19,7 @@ from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.readings import Reading, act_alike, only_reading
 from opegym_core.policies.replay import replay
-from opegym_core.policies.row_forms import column_readings, row_readings
+from opegym_core.policies.row_forms import column_readings, row_readings, rows_expected
 
 
 def as_policy(
@@ -67,13 +67,14 @@ def from_row_arrays(given: Any, log: Log) -> BasePolicy | None:
 def _may_be_by_label(given: Any, log: Log) -> bool:
     """Return False where a shape rules out a table, so that it need not be read as one."""
     observations, actions = log.info.observation_space, log.info.action_space
+    rows = rows_expected(given, log)
     has_keys = hasattr(given, "sort_index") and given.index.is_unique
-    if has_keys and (len(given) != log.steps or are_values(observations, given.index)):
+    if has_keys and (len(given) != rows or are_values(observations, given.index)):
         return True
     counts = observations.counts or ()
     sizes = (*counts, math.prod(counts), math.prod(actions.counts or ()), actions.width)
     is_by_step = isinstance(given, list | tuple | np.ndarray) and as_array(given[:1]).ndim > 2
-    return log.steps in sizes or is_by_step
+    return rows in sizes or is_by_step
 
 
 def _by_label(given: object, log: Log) -> list[Reading]:

@@ -19,7 +19,13 @@ def to_table(log: Log) -> pd.DataFrame:
     info, named = log.info, defaultdict(list)
     for role, name in info.roles:
         named[role].append(name)
-    stored, columns = storage.to_arrow(log), dict[str, Any]()
+    columns: dict[str, Any] = {}
+    if info.counted_rows:
+        rows = table_rows(log)[log.first_rows]
+        _, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
+        log = log[firsts]
+        columns = dict.fromkeys(named.pop("count", ["count"]), counts[log.episode])
+    stored = storage.to_arrow(log)
     for role in named or storage.COLUMNS:
         for name, column in _of_role(log, stored, role, named.get(role, [])).items():
             columns.setdefault(name, column)

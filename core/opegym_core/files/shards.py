@@ -1,6 +1,7 @@
 """A log that stays on disk, in parts of whole episodes: our own shards, or anybody's Parquet."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from opegym_core.files.folders import Header, common_info, header, naming
 from opegym_core.files.formats import file_format
 from opegym_core.files.reading import masks
 from opegym_core.files.reading.assembly import assemble, checked_logs
+from opegym_core.files.reading.copies import Counted
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.plan import Plan
-from opegym_core.files.reading.read import read_shard
+from opegym_core.files.reading.read import read_as_counted, read_shard
 from opegym_core.files.reading.sources import with_fields
 from opegym_core.files.reading.stretches import Stretch, contents
 from opegym_core.files.reading.survey import survey
@@ -52,7 +54,7 @@ class Part:
                 f"A shard in {self.folder} has changed, as when a run resumes. Call scan_log again."
             )
         rows, in_table = self.first_row + np.arange(self.steps), log.table_row
-        if in_table is not None and in_table.max() < self.steps:
+        if in_table is not None and in_table.max() < self.steps and not self.info.counted_rows:
             in_table = rows[in_table]  # They counted from the part's start.
         # If any part has text for ids, the number 7 in another is the same unit as "7".
         unit = log.unit.astype(str) if self.text_units and log.unit is not None else log.unit
@@ -86,24 +88,8 @@ class ShardedLog:
         self.path = Path(path).expanduser().absolute()
         if not self.path.exists():
             raise OpegymError(f"There is no folder {self.path}.")
-        if self.path.is_file() and file_format(self.path) != "parquet":
-            raise OpegymError(
-                f"Only Parquet can be scanned. Open {path} with read_log, or convert it."
-            )
-        declared = Declarations.of(columns | {"skip_damaged": skip_damaged})
-        found = contents(self.path, skip_damaged, _intact_header if skip_damaged else header)
-        if isinstance(found, Stretch):
-            most = max(1, min(rows_in_part, _BYTES_IN_PART // (8 * found.cells())))
-            plan = _plan(found.cut(0, max(most, _FIRST_ROWS)), declared, len(found) <= most)
-            scanned = _scan(cut(found, most, plan.rules), plan)
-        else:
-            info = common_info({file: each.info for file, each in found.shards.items()})
-            info = dataclasses.replace(info, notes=(*info.notes, *found.notes))
-            scanned = _grouped(found.shards, info, rows_in_part)
-            if scanned and any(given is not None for given in columns.values()):
-                groups = [each.read for each in scanned]
-                scanned = _scan(groups, _plan(groups[0], declared, False))
-        self.info = scanned[-1].header.info if scanned else info
+        find_parts = _counted_parts if columns.get("count") else _file_parts
+        self.info, scanned = find_parts(self.path, skip_damaged, rows_in_part, columns)
         self.has_masks = bool(scanned) and all(each.header.has_masks for each in scanned)
         text_units = any(each.header.text_units for each in scanned)
         self.parts: list[Part] = []
@@ -126,6 +112,48 @@ class _Scanned(NamedTuple):
 
     read: Any
     header: Header
+
+
+def _file_parts(
+    path: Path, skip_damaged: bool, rows_in_part: int, columns: Mapping[str, Any]
+) -> tuple[LogInfo, list[_Scanned]]:
+    """Return the metadata and the parts of our own shards, or of anybody's Parquet."""
+    if path.is_file() and file_format(path) != "parquet":
+        raise OpegymError(f"Only Parquet can be scanned. Open {path} with read_log, or convert it.")
+    declared = Declarations.of({**columns, "skip_damaged": skip_damaged})
+    found = contents(path, skip_damaged, _intact_header if skip_damaged else header)
+    if isinstance(found, Stretch):
+        most = _most_rows(rows_in_part, found.cells())
+        plan = _plan(found.cut(0, max(most, _FIRST_ROWS)), declared, len(found) <= most)
+        scanned = _scan(cut(found, most, plan.rules), plan)
+    else:
+        info = common_info({file: each.info for file, each in found.shards.items()})
+        info = dataclasses.replace(info, notes=(*info.notes, *found.notes))
+        scanned = _grouped(found.shards, info, rows_in_part)
+        if scanned and any(given is not None for given in columns.values()):
+            groups = [each.read for each in scanned]
+            scanned = _scan(groups, _plan(groups[0], declared, False))
+    return scanned[-1].header.info if scanned else info, scanned
+
+
+def _counted_parts(
+    path: Path, skip_damaged: bool, rows_in_part: int, columns: Mapping[str, Any]
+) -> tuple[LogInfo, list[_Scanned]]:
+    """Return those of a counted table, which is read whole. Each part has a share of every row."""
+    table = read_as_counted(path, skip_damaged=skip_damaged, **columns)
+    if not isinstance(table, Counted):
+        return _file_parts(path, skip_damaged, rows_in_part, columns)
+    parts = math.ceil(table.steps / _most_rows(rows_in_part, table.width))
+    whole, scanned = Header.of(table.log), []
+    for part in range(parts):
+        if (own := table.share(part, parts)).steps:
+            holds = whole._replace(steps=own.steps, episodes=int(own.counts.sum()))
+            scanned.append(_Scanned(partial(table.copies, part, parts), holds))
+    return whole.info, scanned
+
+
+def _most_rows(rows_in_part: int, numbers_in_row: int) -> int:
+    return max(1, min(rows_in_part, _BYTES_IN_PART // (8 * numbers_in_row or 1)))
 
 
 @dataclass(frozen=True)
@@ -151,7 +179,7 @@ def _intact_header(path: Path) -> Header:
 
 def _grouped(headers: Mapping[Path, Header], info: LogInfo, rows_in_part: int) -> list[_Scanned]:
     """Return our own shards in parts. A small file joins the part before it."""
-    most = min(rows_in_part, _BYTES_IN_PART // (8 * info.observation_space.width or 1))
+    most = _most_rows(rows_in_part, info.observation_space.width)
     found: list[_Scanned] = []
     for path, own in ((path, own) for path, own in headers.items() if own.steps):
         paths = [path]

@@ -41,6 +41,7 @@ ROLE_COLUMNS = "opegym_role_columns"
 RESERVED = (UNIT, WEIGHT, PENDING, SLOT_PROPENSITY, TABLE_ROW, ROLE_COLUMNS)
 _KINDS: dict[str, Any] = {
     "environment_keywords": dict | None,
+    "counted_rows": int | None,
     **dict.fromkeys(("outcome", "observation_name", "action_name"), str),
     **dict.fromkeys(("environment", "unit_name", "weight_name"), str | None),
     **dict.fromkeys(("observations_declared", "from_table", "independent"), bool),

@@ -127,19 +127,27 @@ def has_each_row(given: Any, steps: int) -> bool:
     return is_array and getattr(given, "ndim", 1) > 0 and len(given) == steps
 
 
+def rows_expected(given: Any, log: Log) -> int:
+    """Return the length of values by row. For counted rows it is the table's, or `to_table`'s."""
+    if (whole := log.info.counted_rows) is None:
+        return log.steps
+    return whole if has_each_row(given, whole) else np.count_nonzero(np.bincount(table_rows(log)))
+
+
 def row_readings(given: Any, log: Log) -> list[Reading]:
     """Return the readings of an array, a frame, a dict of arrays or a distribution as one by row."""
     is_numbered = _is_pandas(given) and given.ndim == 1 and given.index.dtype.kind in "iu"
-    if not (has_each_row(given, log.steps) or is_numbered or is_frozen(given)):
+    rows = rows_expected(given, log)
+    if not (has_each_row(given, rows) or is_numbered or is_frozen(given)):
         return []
     names, actions = _frame_columns(given), log.info.action_space
-    if is_frozen(given) and from_frozen(given, log.steps, actions).is_shared:
+    if is_frozen(given) and from_frozen(given, rows, actions).is_shared:
         return []
     is_matrix = len(names) <= 1 or names == list(range(len(names))) or isinstance(actions, Box)
     if not is_matrix and not _named_columns(given, actions):
         return []
     read, spelling = partial(_from_given, log=log), "make them a column, and give its name"
-    if (ordered := _sorted_by_index(given)) is given or not has_each_row(given, log.steps):
+    if (ordered := _sorted_by_index(given)) is given or not has_each_row(given, rows):
         return [Reading("values for each row", spelling, partial(read, given))]
     by_position = "use .to_numpy(), or .reset_index(drop=True) to keep a frame's column names"
     return [
@@ -167,34 +175,46 @@ def _sorted_by_index(given: Any) -> Any:
 
 
 def _from_given(given: Any, log: Log) -> BasePolicy:
-    if any(np.bincount(rows).max() > 1 for rows in (table_rows(log), source_rows(log))):
+    if not log.info.counted_rows and any(
+        np.bincount(rows).max() > 1 for rows in (table_rows(log), source_rows(log))
+    ):
         raise OpegymError(
             "This log repeats rows or joins several tables, so values by row cannot be matched to "
             "it. Add them to the table as a column, and give that column's name."
         )
-    return in_table_order(given, log, "the values given, in the order of the table's rows")
+    source = "the values given, in the order of the table's rows"
+    return in_table_order(given, log, source, rows=rows_expected(given, log))
 
 
-def in_table_order(given: Any, log: Log, source: str, reads_step: bool = False) -> BasePolicy:
-    """Return the policy for a column, matrix, frame, dict of columns or distribution by row."""
+def in_table_order(
+    given: Any, log: Log, source: str, reads_step: bool = False, rows: int | None = None
+) -> BasePolicy:
+    """Return the policy for a column, matrix, frame, dict of columns or distribution by row.
+
+    It has an entry for each step, or else for each of so many `rows`, which copies share.
+    """
     actions, ranks = log.info.action_space, table_ranks(log)
+    if rows and (whole := log.info.counted_rows):
+        in_table = table_rows(log)
+        ranks = in_table if rows == whole else np.unique(in_table, return_inverse=True)[1]
+    rows = rows or log.steps
     if is_frozen(given):
-        each: Any = from_frozen(given, log.steps, actions).take(ranks)
+        each: Any = from_frozen(given, rows, actions).take(ranks)
         words = f"The target draws each row's action from a distribution, read from {source}."
     elif named := given if isinstance(given, Mapping) else _named_columns(given, actions):
-        columns = {key: _in_log_order(column, ranks, log) for key, column in named.items()}
+        columns = {key: _in_log_order(column, rows, ranks, log) for key, column in named.items()}
         each, words = _distributions(columns, log, source)
     else:
         _refuse_other_order(_frame_columns(given), actions)
-        each, words = _distributions(_in_log_order(given, ranks, log), log, source)
+        each, words = _distributions(_in_log_order(given, rows, ranks, log), log, source)
     return row_policy(ByRow(each, log, reads_step=reads_step), log, words)
 
 
-def _in_log_order(values: Any, ranks: IntArray, log: Log) -> Array:
+def _in_log_order(values: Any, rows: int, ranks: IntArray, log: Log) -> Array:
     array = as_array(values)
-    if array.shape[:1] != (log.steps,):
+    if array.shape[:1] != (rows,):
         found = f"{len(array):,} values" if array.ndim else f"only {values!r}"
-        raise OpegymError(f"The target has {found} for {log.steps:,} rows. Give one for each row.")
+        raise OpegymError(f"The target has {found} for {rows:,} rows. Give one for each row.")
     if array.ndim != 3 or isinstance(log.info.action_space, Box):
         return array[ranks]
     return array[ranks, :, positions(log, array.shape[2])]

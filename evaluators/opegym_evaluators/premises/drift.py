@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opegym_core.data.log import COUNTED
 from opegym_core.files.reading.survey import UNORDERED
 from opegym_evaluators.data import (
     LEVEL,
@@ -51,6 +52,7 @@ def check_drift(data: Batch) -> Finding:
     if (unordered := unknown_order(data, "adaptive-log", _FIXED)) is not None:
         # These are the marks of a training run, whose shuffled episodes would hide the learner.
         is_a_run = data.discrete and (data.longest > 1 or has_true_propensities(data))
+        is_a_run &= COUNTED not in data.info.notes
         hidden = versioned or unordered.testable or is_a_run
         return tested("adaptive-log", None, fails=True, message=message) if hidden else unordered
     if not versioned and is_sorted_by_arm(data):

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from opegym_core.arrays import ratio, totals
+from opegym_core.data.log import COUNTED
 from opegym_evaluators.data import (
     STRICT,
     Batch,
     CountTable,
     Estimand,
     cached,
+    combine,
     effective_count,
     margin,
 )
@@ -35,6 +37,12 @@ _ENOUGH_TO_TEST, _MOST_THINNING = 2000, 5
 _FEWEST_UNITS = 10  # In effect. With fewer, their own spread is too poor a guide.
 _FEWEST_UNITS_A_CELL, _MOST_ON_PRIVATE_CELLS = 5, 0.1
 _LEAST_EFFECT = 1.25  # A smaller design effect only widens the interval.
+_COPIES_IN_A_CELL = 10
+_SUMMARIES = (
+    "Each observation and action has a single reward, so those may be means or totals, which hide "
+    "the noise. Give each outcome a row of its own, such as one for clicks and one for none. If the "
+    "rewards truly never vary, say so with unit=False."
+)
 _INDEPENDENT = (
     "The episodes are independent of each other. If several belong to one person, name that column "
     "with read_log(unit=)."
@@ -110,7 +118,11 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
     """Yield the check that nothing which the log shows groups episodes with like influence."""
     data, groupings = estimand.data, by_labels(estimand.data) + side_by_side(estimand.data)
     assumes = (_INDEPENDENT,) * data.info.from_table
-    if data.info.from_table and copies_p(data) < STRICT:
+    is_counted = COUNTED in data.info.notes
+    if is_counted and _are_summaries(data):
+        yield tested("repeated-units", None, fails=True, message=_SUMMARIES, assumes=assumes)
+        return
+    if data.info.from_table and not is_counted and copies_p(data) < STRICT:
         message = (
             "Many episodes are exact copies of others, as after a bad join or overlapping exports, so "
             "the interval is too narrow. Drop the copies, or say that they are separate draws with "
@@ -149,6 +161,16 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
         assumes=assumes,
         bias_bound=BiasBound(noise, noise).times(effect**0.5 - 1),
     )
+
+
+@cached
+def _are_summaries(data: Batch) -> bool:
+    """Return whether counted rewards take many values, yet only one in each cell that recurs."""
+    if data.longest > 1 or not data.finite:
+        return False
+    cell, kinds = combine(data.cells.state, data.cells.action), np.unique(data.log.reward)
+    pairs = combine(cell, np.searchsorted(kinds, data.log.reward))
+    return bool(len(kinds) > 2 and pairs.max() == cell.max() < data.episodes / _COPIES_IN_A_CELL)
 
 
 @cached

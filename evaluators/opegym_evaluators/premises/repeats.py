@@ -11,6 +11,7 @@ from scipy.special import chdtrc, ndtr
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, concatenate
+from opegym_core.policies.replay import table_rows
 from opegym_evaluators.data import MOST_TESTED, Batch, cached, combine
 from opegym_evaluators.data.independence import matched_chi_square_p
 from opegym_evaluators.data.outcomes import outcome_names
@@ -57,7 +58,11 @@ def by_labels(data: Batch) -> list[Grouping]:
     table = log.extras.drop_columns(outcome_names(log))
     table = table if log.steps == len(log) else table.take(log.first_rows)
     columns, action = zip(table.column_names, table.columns, strict=True), first_actions(log)
-    return [x for name, column in columns for x in _by_column(name, column, action)]
+    found = [x for name, column in columns for x in _by_column(name, column, action)]
+    if not log.info.counted_rows:
+        return found
+    rows = len(np.unique(table_rows(log)[log.first_rows]))
+    return [x for x in found if x.group.max() + 1 < rows]  # The others only name the counted rows.
 
 
 def _by_column(name: str, column: pa.ChunkedArray, action: IntArray) -> Iterator[Grouping]:

@@ -82,10 +82,10 @@ def _open(declared: Declarations, name: str) -> Table:
     if isinstance(source, pd.Series):
         source = source.to_frame()
     if isinstance(source, pd.DataFrame):
-        source = pd.concat(
-            [source.index.to_series(name=source.index.name or _INDEX), source], axis=1
-        )
-        source = source.loc[:, ~source.columns.duplicated()].reset_index(drop=True)
+        if source.index.nlevels > 1:
+            raise OpegymError("The index must have one level, which holds the actions.")
+        key = source.index.name or _INDEX
+        source = source.reset_index(drop=key in source, names=[key])
     elif not isinstance(source, dict | Table) and not hasattr(source, "__arrow_c_stream__"):
         raise OpegymError(f"Expected a data frame or a file; found {type(source).__name__}.")
     table = open_table(source, [], text)

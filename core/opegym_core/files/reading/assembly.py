@@ -71,6 +71,7 @@ def _with_notes(log: Log, plan: Plan) -> LogInfo:
         logs.OBSERVATION_GUESSED: is_seen and plan.stored is None,
         logs.NO_END_FLAGS: needs_flags and not plan.roles.keys() & FLAGS,
         UNORDERED: is_unordered,
+        logs.COUNTED: "count" in plan.roles,
     }
     notes = dict.fromkeys((*info.notes, *plan.notes, *(note for note in new if new[note])))
     void = {
@@ -79,8 +80,9 @@ def _with_notes(log: Log, plan: Plan) -> LogInfo:
         logs.NO_END_FLAGS: plan.is_told,
         logs.NO_TIME_LIMIT: info.horizon is not None,
     }
-    # With weight=, the user has said how the episodes were sampled.
-    void |= {note: declared.weight is not None for note in notes if UNUSED_IDS.fullmatch(note)}
+    # With weight= or count=, the user has said what each episode stands for.
+    is_explained = declared.weight is not None or "count" in plan.roles
+    void |= {note: is_explained for note in notes if UNUSED_IDS.fullmatch(note)}
     kept = tuple(note for note in notes if not void.get(note))
     return dataclasses.replace(info, notes=kept, ordered=info.ordered and not is_unordered)
 

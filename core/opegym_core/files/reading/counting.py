@@ -35,16 +35,23 @@ def units_and_weights(
             given = None  # The column had another part too, so only the saved copy is left.
         if (located := _locate(table, role, given, stored)) is not None:
             source, name = located
-            by_row = convert(source, name)
-            arrays[role] = by_row[found.first_rows]
-            expected = np.repeat(arrays[role], found.lengths)
-            differs = by_row[found.order] != expected
-            problem = f"Its episode began with {listing(expected[differs][:1].tolist())}, and has one {role}."
-            source.refuse(name, differs, problem, found.order)
+            arrays[role] = by_episode(source, name, convert(source, name), found, role)
             changes[f"{role}_name"] = (remembered or role) if name == stored else name
     if plan.declared.unit is not None or "unit" in arrays:
         changes["independent"] = plan.declared.unit is False
     return dataclasses.replace(info, **changes), arrays
+
+
+def by_episode(table: Table, name: str, by_row: Array, found: Episodes, role: str) -> Array:
+    """Return each episode's value of a column, which all its rows must share."""
+    firsts = by_row[found.first_rows]
+    expected = np.repeat(firsts, found.lengths)
+    differs = by_row[found.order] != expected
+    problem = (
+        f"Its episode began with {listing(expected[differs][:1].tolist())}, and has one {role}."
+    )
+    table.refuse(name, differs, problem, found.order)
+    return firsts
 
 
 def _locate(table: Table, role: str, given: object, stored: str) -> tuple[Table, str] | None:

@@ -48,6 +48,7 @@ class Declarations:
     ending: str | None
     unit: str | bool | None = None
     weight: str | bool | None = None
+    count: str | bool | None = None
     pending: str | bool | None = None
     horizon: int | None = None
     actions: Finite | None = None
@@ -72,6 +73,10 @@ class Declarations:
             )
         if given.get("doses") and "actions" in given:
             raise OpegymError("Give actions= for labels or doses=True for amounts, not both.")
+        if given.get("count"):
+            if given.get("ordered"):
+                raise OpegymError("Counted rows are in no order, so ordered=True cannot hold.")
+            given["ordered"] = False
         columns = {role: x for role, x in given.items() if role in ROLES and role not in endings}
         others = {name: _checked(name, x) for name, x in given.items() if name not in ROLES}
         return cls(columns, endings[0] if endings else None, **others)
@@ -79,7 +84,9 @@ class Declarations:
     @property
     def header(self) -> list[str]:
         """The names by which to know a file's header."""
-        others = [x for x in (self.unit, self.weight, self.pending) if isinstance(x, str)]
+        others = [
+            x for x in (self.unit, self.weight, self.count, self.pending) if isinstance(x, str)
+        ]
         named = [name for role in ROLES for name in names_in(self.columns.get(role, role))]
         return [*named, *others, *(f"{x}s" for x in ("action", "reward") if x not in self.columns)]
 
@@ -97,7 +104,7 @@ def check_keywords(keywords: Iterable[str]) -> None:
 
 
 def _checked(name: str, given: Any) -> Any:
-    if name in ("unit", "weight", "pending"):
+    if name in ("unit", "weight", "count", "pending"):
         are_several = isinstance(given, Iterable) and not isinstance(given, str)
         if are_several or (given is True and name != "pending"):
             raise OpegymError(f"{name} must be the name of one column; found {given!r:.40}.")

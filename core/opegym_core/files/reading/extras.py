@@ -39,6 +39,7 @@ def role_columns(table: Table, plan: Plan, order: IntArray) -> pa.Table | None:
         "next_observation",
         "action",
         "propensity",
+        "count",
         *["reward"] * (not plan.is_final),
     )
     for role in (role for role in plan.roles if role not in held):

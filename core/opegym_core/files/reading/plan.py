@@ -45,6 +45,9 @@ class Plan:
         columns, outcome = dict(declared.columns), declared.columns.get("reward")
         if self.stored and not first.find(outcome) and find_column([self.stored.outcome], outcome):
             del columns["reward"]  # That is the user's own name for a saved log's rewards.
+        # A saved log holds the single rows already.
+        if declared.count and not (self.stored and ("count", declared.count) in self.stored.roles):
+            columns["count"] = declared.count
         self.roles = assign(first, columns, plurals=self.stored is None)
         self.used = set(itertools.chain(*self.roles.values()))
         if first.find(storage.SLOT_PROPENSITY) and not declared.renames("propensity"):
@@ -137,7 +140,11 @@ class Plan:
         if self.stored is None:
             return tuple(pairs)
         kept = [pair for pair in self.stored.roles if not self.declared.renames(pair[0])]
-        return (*kept, *(x for x in pairs if self.declared.renames(x[0]))) if kept else ()
+        return (
+            (*kept, *(x for x in pairs if x[0] == "count" or self.declared.renames(x[0])))
+            if kept
+            else ()
+        )
 
     def info(self) -> LogInfo:
         """Return the log's metadata, but for its notes, units and weights."""

@@ -55,8 +55,11 @@ class _Survey:
         )
         self.first_skip = self.first_skip or "".join(map(table.where, found.skips[:1]))
         self.pays_early |= bool(is_paid.sum() > is_paid[found.last_rows].sum())
-        lengths = found.lengths[~np.logical_or(*plan.endings(table, found))]
-        self.unflagged.update(dict(zip(*np.unique(lengths, return_counts=True), strict=True)))
+        times = ~np.logical_or(*plan.endings(table, found)) * 1.0
+        if "count" in plan.names:
+            times *= values.floats(table, plan.names["count"])[found.first_rows]
+        by_length = np.bincount(found.lengths, times)
+        self.unflagged.update({int(x): int(by_length[x]) for x in np.flatnonzero(by_length)})
         self.keys += [*found.keys[:1], *found.keys[-1:]]
         self.ids += [np.nan] if found.ids is None else [found.ids.min(), found.ids.max()]
         for name in plan.roles["observation"] if "observation" in plan.encoding.inferred else ():

@@ -87,7 +87,16 @@ class Table:
 
     def some(self, names: Sequence[str], rows: Array) -> "Table":
         """Return some rows of some columns."""
-        data, where = pa.table({x: self.categorical(x).take(rows) for x in names}), self.where
+        return self.of({name: self.categorical(name) for name in names}).take(rows)
+
+    def take(self, rows: Array) -> "Table":
+        """Return some rows, which messages still name by their places in the whole."""
+        data, where = self.data, self.where
+        try:
+            data = data.take(rows)
+        except pa.ArrowNotImplementedError:  # Arrow cannot yet take rows of every type.
+            columns = [plain(column).take(rows) for column in data.columns]
+            data = pa.table(columns, data.column_names, metadata=data.schema.metadata)
         return dataclasses.replace(self, data=data, where=lambda row: where(int(rows[row])))
 
     @once
