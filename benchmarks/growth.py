@@ -5,31 +5,17 @@ of its own, forked from one that other logs have warmed up. Memory is the peak b
 process held at the start. Name cases to run only those: `python benchmarks/growth.py features`.
 """
 
-import multiprocessing
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy.special import softmax
 
 import opegym
-from timing import report
+from draws import Size, draw_table, draw_targets, read
+from timing import forked, report
 
-STATES, MOST_GROWTH = 20, 12
-
-
-class Size(NamedTuple):
-    """A log without `features` is a table of states."""
-
-    episodes: int
-    length: int = 1
-    features: int = 0
-    actions: int = 4
-    policies: int = 1
+MOST_GROWTH = 12
 
 
 # Each base takes a second or more, so that fixed costs do not hide the growth.
@@ -50,43 +36,12 @@ CASES = {
 }
 
 
-def draw_table(size):
-    """The logger is uniform and records that. Actions move the state, on which rewards depend."""
-    rng, shape = np.random.default_rng(0), (size.episodes, size.length)
-    action = rng.integers(size.actions, size=shape)
-    if size.features:
-        seen = rng.normal(size=(*shape, size.features))
-        for step in range(1, size.length):
-            seen[:, step, 0] += 0.5 * seen[:, step - 1, 0] + 0.3 * (action[:, step - 1] % 2)
-        signal, columns = np.tanh(seen[..., 0]), seen.reshape(-1, size.features)
-    else:
-        state = np.cumsum(rng.integers(3, size=shape) + np.roll(action, 1, axis=1) % 2, axis=1)
-        state = (state - state[:, :1] + rng.integers(STATES, size=(size.episodes, 1))) % STATES
-        signal, columns = state / STATES, state.reshape(-1, 1)
-    reward = signal * (action % 2) + rng.normal(size=shape)
-    return (
-        pd.DataFrame(columns)
-        .add_prefix("x")
-        .assign(
-            episode=np.arange(size.episodes).repeat(size.length),
-            action=action.ravel(),
-            reward=reward.ravel(),
-            propensity=1 / size.actions,
-        )
-    )
-
-
 def answer(table, size):
     """Targets are near enough to the logger for weights to serve at every length."""
-    log = opegym.read_log(table, observation=[name for name in table if name.startswith("x")])
-    shape = (
-        (size.policies, size.actions) if size.features else (size.policies, STATES, size.actions)
-    )
-    targets = softmax(0.05 * np.random.default_rng(1).normal(size=shape), axis=-1)
+    log, targets = read(table, size), draw_targets(size, 0.05)
     if size.policies == 1:
-        return opegym.evaluate(log, targets[0])
-    named = {f"policy {number}": target for number, target in enumerate(targets)}
-    return opegym.compare(log, named).estimates["policy 0"]
+        return opegym.evaluate(log, targets["policy 0"])
+    return opegym.compare(log, targets).estimates["policy 0"]
 
 
 def peak_bytes():
@@ -102,8 +57,7 @@ def measure_here(size):
 
 
 def measure(size):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        seconds, memory, result = process.submit(measure_here, size).result()
+    seconds, memory, result = forked(measure_here, size)
     print(f"    {size}: {seconds:.2f} s, {memory / 1e6:.0f} MB, {result}", flush=True)
     return np.array([seconds, memory])
 

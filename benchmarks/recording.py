@@ -3,8 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +15,7 @@ import numpy as np
 import opegym
 import peers
 from peer_jobs import walk
-from timing import peak_bytes, report, report_memory, seconds
+from timing import peak_bytes, process_seconds, report, report_memory, seconds
 
 
 def against_minari(folders):
@@ -74,19 +72,13 @@ def in_training(folders):
     from stable_baselines3 import DQN, PPO
 
     torch.set_num_threads(1)
-    for agent, most in ((PPO, 0.1), (DQN, 0.05)):
+    for agent in (PPO, DQN):
         what = f"{agent.__name__} on CartPole: share of time that recording adds"
-        report(what, added_share(agent, folders), most, at_most=True)
+        report(what, added_share(agent, folders), 0.03, at_most=True)
 
 
 def import_seconds(python, module):
-    def once():
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run([python, "-c", f"import {module}"], check=True, capture_output=True)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-    return min(once() for _ in range(4))
+    return min(process_seconds(["-c", f"import {module}"], python) for _ in range(4))
 
 
 def main():

@@ -9,6 +9,8 @@ import importlib
 import os
 
 NAMES = [
+    "everything",
+    "sweep",
     "estimators",
     "recording",
     "environments",
@@ -20,8 +22,6 @@ NAMES = [
     "growth",
     "reading",
     "other_tools",
-    "waiting",
-    "several_steps",
     "kills",
     "installs",
     "checkpoints",

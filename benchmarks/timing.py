@@ -1,8 +1,61 @@
 """Timing and reporting for the benchmarks. Only ratios from one run mean anything."""
 
+import multiprocessing
+import resource
+import signal
 import statistics
+import subprocess
+import sys
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+IMPORTS = ["-c", "import pandas, scipy.stats"]
+
+
+class Timed(NamedTuple):
+    about: str
+    seconds: float
+    result: str
+    loaded_torch: bool
+
+
+def process_seconds(arguments, python=sys.executable, **settings):
+    """Return the processor time of a new Python process, summed over its threads."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run([python, *arguments], stdout=subprocess.PIPE, check=True, **settings)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def import_seconds():
+    """Return the unit of waiting: the time to start Python and import pandas and scipy.stats."""
+    return statistics.median(process_seconds(IMPORTS) for _ in range(3))
+
+
+def forked(function, *arguments):
+    """Return the function's result from a copy of this process, so that it leaves nothing warm."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def first_call(prepare, limit):
+    """Time the call that `prepare` returns beside its description, in a fork, for `limit` seconds."""
+    return forked(_first_call, prepare, limit)
+
+
+def _first_call(prepare, limit):
+    about, call = prepare()
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_PROF, limit)
+    start = time.process_time()
+    try:
+        result = call()
+    except KeyboardInterrupt:
+        result = "stopped"
+    seconds = time.process_time() - start
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return Timed(about, seconds, result if isinstance(result, str) else "", "torch" in sys.modules)
 
 
 def _once(work):
