@@ -47,6 +47,7 @@ from opegym_core.policies.base import BasePolicy as BasePolicy
 from opegym_core.policies.base import Learner as Learner
 from opegym_core.policies.base import Policy as Policy
 from opegym_core.policies.learned.base import LearnedPolicy as LearnedPolicy
+from opegym_core.policies.shift import Shift as Shift
 from opegym_core.policies.tables import StatePolicy as StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories as RecordTrajectories
 from opegym_envs.recording.wrappers import RecordVectorTrajectories as RecordVectorTrajectories

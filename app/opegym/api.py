@@ -107,9 +107,9 @@ def evaluate(
         (observations, actions), perhaps with a leading axis for the step, an action for each
         observation, a dict by label, a function of one observation, a rule over the whole data frame,
         columns of the log, actions or probabilities for each row of the table, {"probability": column}
-        for its probability of the logged action, a frozen scipy.stats distribution of the dose, a
-        `Policy`, a Stable-Baselines3 model, a scikit-learn classifier, or a name from the log's
-        environment. The result's `assumptions` say how it was read.
+        for its probability of the logged action, a frozen scipy.stats distribution of the dose, a `Shift`
+        of the logged action, a `Policy`, a Stable-Baselines3 model, a scikit-learn classifier, or a
+        name from the log's environment. The result's `assumptions` say how it was read.
     method : str or Estimator, default "auto"
         "auto" tests the log and chooses. The weighted methods are "is", "pdis", "wis", "wpdis", "dr"
         and "wdr", and the direct ones are "model", "fqe" and "simulator". "drl" is doubly robust

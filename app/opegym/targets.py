@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -19,7 +20,10 @@ from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.masks import leaves_masks, limited
 from opegym_core.policies.rules import from_function
+from opegym_core.policies.shift import Shift
 from opegym_envs import ENVIRONMENTS
+from opegym_evaluators.data.estimand import Partwise
+from opegym_evaluators.data.shifted import Shifted
 
 if TYPE_CHECKING:
     from opegym.sharded_targets import OnShards
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
 
 def target_policy(log: "Log | ShardedLog", given: object) -> BasePolicy:
     """Return the core policy for anything that `evaluate` accepts, within the log's masks."""
+    if isinstance(given, Shift):
+        return Partwise(partial(Shifted, given))
     rows: _InMemory | OnShards
     if isinstance(log, Log):
         rows = _InMemory(log)

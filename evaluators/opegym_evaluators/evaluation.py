@@ -14,6 +14,7 @@ from opegym_evaluators.auto.choice import choose
 from opegym_evaluators.auto.table import Plan, method_of_fit, plan
 from opegym_evaluators.data import Estimand, cached
 from opegym_evaluators.data.history import as_option, in_words, recalling
+from opegym_evaluators.data.shifted import ONLY_DOUBLY_ROBUST
 from opegym_evaluators.estimators.base import Estimator, Nuisances, Result
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.recalling import Recalling
@@ -29,6 +30,7 @@ from opegym_evaluators.inference.infer import (
 from opegym_evaluators.inference.resampling import jackknife
 from opegym_evaluators.nuisance import own_models
 from opegym_evaluators.nuisance.propensities import propensity_source
+from opegym_evaluators.nuisance.shifted_logger import with_fitted_logger
 from opegym_evaluators.options import History, Options
 from opegym_evaluators.premises.completeness import check_completeness
 from opegym_evaluators.premises.environment import check_environment
@@ -129,6 +131,10 @@ def _with_history(
 
 
 def _run(estimand: Estimand, estimator: Estimator, keep_possible: bool) -> Result:
+    if estimand.is_shift and estimator.off_policy:
+        if not (estimator.doubly_robust and Premise.KNOWN_PROPENSITIES in estimator.premises):
+            raise NotApplicableError(ONLY_DOUBLY_ROBUST)
+        estimand = with_fitted_logger(estimand)
     method = estimator.specialised(estimand)
     unread = _unread(method, estimand.options)
     asked = _without_options(estimand, unread) if unread else estimand

@@ -64,7 +64,8 @@ def encode_actions(values: Array, actions: Space) -> Array:
 def _not_a_slate(actions: Space, problem: str) -> OpegymError:
     return OpegymError(
         f"A slate needs an item for each of its {actions.width} slots; {problem}. Where the log has "
-        "empty slots, their item is -1, or '(missing)' among text."
+        "empty slots, their item is -1, or '(missing)' among text. To leave a slot as it was logged, "
+        "use opegym.Shift."
     )
 
 

@@ -215,6 +215,8 @@ _CANDIDATES = METHODS | {f"{x}+": Recalling(METHODS[x]) for x in ("drl", "adapti
 
 # fmt: off
 TABLE = (
+    Row(lambda x: x.estimand.is_shift, "The target changes the logged action",
+        "features", "wdr"),
     Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
         "features", "pseudo-inverse"),
     Row(lambda x: x.stabilises, f"{_FEATURES}, and the logger changed as it went",

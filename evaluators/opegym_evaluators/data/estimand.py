@@ -18,6 +18,7 @@ from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.data.dataset import Batch, Dataset
 from opegym_evaluators.data.kernel import Kernel
+from opegym_evaluators.data.shifted import Shifted
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
 
@@ -66,6 +67,10 @@ class Estimand:
         policy = self.target.policy
         has_rows = isinstance(policy, Policy) and not isinstance(policy, ColumnPolicy)
         return has_rows and self.data.discrete
+
+    @property
+    def is_shift(self) -> bool:
+        return isinstance(self.target.policy, Shifted)
 
     @property
     def counts_serve(self) -> bool:
@@ -135,6 +140,8 @@ class Target:
     def taken(self) -> FloatArray:
         """The probability (or density) that the target gives each logged action."""
         log, policy = self._data.log, self.policy
+        if isinstance(policy, Shifted) and policy.taken_on is not None:
+            return policy.taken_on(self._data, policy)
         if self.kernel is not None:
             return self.kernel.densities(log.action, self.draw(np.random.default_rng(0)))
         if isinstance(policy, ContinuousPolicy) and policy.deterministic:

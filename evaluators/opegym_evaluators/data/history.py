@@ -18,6 +18,7 @@ from opegym_evaluators.data.dataset import Batch, Dataset, cached
 from opegym_evaluators.data.estimand import Estimand
 from opegym_evaluators.data.labelling import seeing_its_own
 from opegym_evaluators.data.returns import running_sum
+from opegym_evaluators.data.shifted import with_first_columns
 from opegym_evaluators.options import TOTAL, History
 
 MOST_COUNTED = 12  # More labels than this have no count each.
@@ -32,7 +33,9 @@ def recalling(estimand: Estimand, history: History | None) -> Estimand:
 @cached
 def _recalling(estimand: Estimand, history: History) -> Estimand:
     info, data = estimand.data.info, with_history(estimand.data, history)
-    policy = seeing_its_own(estimand.policy, partial(_shown, info), partial(_without_past, info))
+    policy = seeing_its_own(
+        estimand.policy, partial(_shown, info), partial(with_first_columns, info)
+    )
     return Estimand(data, policy, estimand.options.without(frozenset({"history"})))
 
 
@@ -70,17 +73,6 @@ def _shown(info: LogInfo, observation: Mapping[str, Any]) -> Any:
     if getattr(info.observation_space, "form", None) == "dict":
         return {name: observation[name] for name in _parts(info)}
     return observation[info.observation_name]
-
-
-def _without_past(info: LogInfo, log: Log) -> Log:
-    space = info.observation_space
-    own = 0 if isinstance(space, Finite) else slice(space.width)
-    rows, final = (x[:, own] for x in (log.observation, log.final_observation))
-    kind = np.int64 if spaces.is_finite(space) else rows.dtype
-    info = replace(log.info, observation_space=space)
-    return replace(
-        log, info=info, observation=rows.astype(kind), final_observation=final.astype(kind)
-    )
 
 
 def _with_past(history: History, as_labels: bool, longest: int, log: Log) -> Log:

@@ -19,6 +19,7 @@ from opegym_core.policies.tables import ConstantPolicy
 from opegym_core.policies.views import Converted, seen_through
 from opegym_evaluators.data.dataset import ROWS_A_STATE, Batch, Dataset
 from opegym_evaluators.data.estimand import Partwise
+from opegym_evaluators.data.shifted import Shifted
 
 
 class Labelling:
@@ -103,7 +104,7 @@ def seeing_its_own(
     """Return a policy for a restated log. `shown` undoes that for observations, and `original` for a log."""
     if isinstance(policy, Partwise):
         return Partwise(partial(_read, policy.read, shown, original))
-    if by_row(policy) is not None or isinstance(policy, ColumnPolicy | ConstantPolicy):
+    if by_row(policy) is not None or isinstance(policy, ColumnPolicy | ConstantPolicy | Shifted):
         return policy
     return seen_through(Converted(shown), policy)
 

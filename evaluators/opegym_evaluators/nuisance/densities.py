@@ -18,24 +18,29 @@ _LEAST_NOISE = 1e-3  # Of the doses' deviation.
 
 
 class _LocationScale:
-    """Each row's dose is its centre plus its spread times a draw from one kernel-smoothed shape."""
+    """Each row's dose is its centre plus its spread times a draw from one kernel-smoothed shape.
 
-    def __init__(self, data: Batch, folds: int, seed: int) -> None:
+    It leaves out the rows with any of the doses `apart`.
+    """
+
+    def __init__(self, data: Batch, folds: int, seed: int, apart: tuple[float, ...]) -> None:
         from scipy.ndimage import gaussian_filter1d
 
         dose, weight = data.log.action[:, 0].astype(np.float64), data.weights[data.log.episode]
+        kept = ~np.isin(dose, apart)
+        weight = weight * kept
         task = Task(data, Options(folds=folds, seed=seed), Design(data), dose, weight)
         centre = least_loss(candidates(task), weight)
         distance = np.abs(dose - centre.held_out)
-        if distance.mean() <= _LEAST_NOISE * dose.std():
+        if distance[kept].mean() <= _LEAST_NOISE * dose.std():
             raise NotApplicableError(
                 "The logged dose is a function of the observation, so the log shows no other dose "
                 "there. Log with some variation in the dose."
             )
         self._centre, self._spread = centre.model, linear(replace(task, response=distance)).model
-        self._least_spread = _LEAST_SPREAD * distance.mean()
+        self._least_spread = _LEAST_SPREAD * distance[kept].mean()
 
-        offset = self.offset(data, dose[:, None])[:, 0]
+        offset, weight = self.offset(data, dose[:, None])[kept, 0], weight[kept]
         smoothing = 1.06 * offset.std() * effective_count(weight) ** -0.2  # Silverman's rule.
         ends = (offset.min() - 4 * smoothing, offset.max() + 4 * smoothing)
         heights, edges = np.histogram(offset, _GRID, ends, density=True, weights=weight)
@@ -52,8 +57,15 @@ class _LocationScale:
         centre = predictions(batch, self._centre)
         return np.asarray((doses - centre[:, None]) / self.spread(batch)[:, None])
 
+    def between(self, batch: Batch, edges: FloatArray) -> FloatArray:
+        """Return the chance of each bin between these doses, given one of them, by (row, bin)."""
+        offsets, below = self.offset(batch, edges[None]), np.cumsum(self.shape) - self.shape / 2
+        chances = np.diff(np.interp(offsets, self.grid, below / self.shape.sum()))
+        chances = np.maximum(chances, self.least * np.diff(offsets))
+        return np.asarray(chances / chances.sum(axis=1, keepdims=True))
 
-_location_scale = cached(_LocationScale)
+
+location_scale = cached(_LocationScale)
 
 
 class Densities(OnBatch[_LocationScale]):
@@ -76,4 +88,4 @@ def fitted_densities(data: Batch, options: Options) -> Densities:
         raise NotApplicableError(
             "propensity_model is for discrete actions. Leave it out for a dose."
         )
-    return Densities(_location_scale(data, options.folds, options.seed), data)
+    return Densities(location_scale(data, options.folds, options.seed, ()), data)

@@ -81,6 +81,12 @@ class Counted:
 def propensity_source(estimand: Estimand) -> Source:
     """Return where the propensities come from: by default the log, if its own are believable."""
     options, data = estimand.options, estimand.data
+    if estimand.is_shift:
+        if options.propensity == "recorded":
+            raise NotApplicableError(
+                "A Shift needs the logger's chance of other actions than it took, so those are fitted."
+            )
+        return "fitted"
     if options.propensity == "recorded":
         if data.whole.summary.known_propensities < data.whole.steps:
             raise NotApplicableError(
@@ -100,7 +106,12 @@ def is_reread(estimand: Estimand) -> bool:
     data, options = estimand.data.resampled_from or estimand.data, estimand.options
     by_default = options.propensity is None and options.propensity_model is None
     audit = audit_propensities(data)
-    return by_default and audit.fault is not None and audit.of_action is not None
+    return (
+        by_default
+        and not estimand.is_shift
+        and audit.fault is not None
+        and audit.of_action is not None
+    )
 
 
 def estimated_source(data: Batch) -> Source:

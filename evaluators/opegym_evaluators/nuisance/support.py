@@ -28,7 +28,7 @@ _SLACK = 0.005  # Of the logged doses' range, whose very ends no log quite reach
 _LEAST_EXPLORATION = (
     0.1  # Of a uniform chance. Counts cannot tell a rarer action from a banned one.
 )
-_NEIGHBOURS = 10
+_NEIGHBOURS, _TAIL = 10, 0.01
 _MOST_SCANNED = 2_000_000  # Rows × columns × actions.
 
 
@@ -260,8 +260,11 @@ def _beyond_logged_doses(estimand: Estimand) -> Uncovered:
     except NotApplicableError:  # The target is known only by its density at the logged doses.
         return Uncovered()
     least, most = log.action.min(axis=0), log.action.max(axis=0)
-    slack = _SLACK * (most - least)
-    beyond = ((dose < least - slack) | (dose > most + slack)).any(axis=1)
+    below = above = _SLACK * (most - least)
+    if estimand.is_shift:  # It takes the largest doses further, and a thin tail is no edge.
+        low, high = np.quantile(log.action, [_TAIL, 1 - _TAIL], axis=0)
+        below, above = np.maximum(below, low - least), np.maximum(above, most - high)
+    beyond = ((dose < least - below) | (dose > most + above)).any(axis=1)
     weight = chance * estimand.data.weights[log.episode[row]]
     share = min(float(weight @ beyond) / len(log), 1.0)
     is_rule = share > MOST_UNCOVERED or _is_no_accident(chance @ beyond, 2 * least.size, 1)

@@ -11,6 +11,7 @@ from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.data import STRICT, Batch, Estimand, cached, margin, mean_and_influence
+from opegym_evaluators.data.shifted import Shifted
 from opegym_evaluators.nuisance.censoring import fit_censoring
 from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import (
@@ -18,6 +19,7 @@ from opegym_evaluators.nuisance.propensities import (
     Recorded,
     fit_propensities,
 )
+from opegym_evaluators.nuisance.shifted_logger import shifted_chances
 from opegym_evaluators.nuisance.support import (
     MOST_UNCOVERED,
     Uncovered,
@@ -317,6 +319,8 @@ def _all_actions(estimand: Estimand, propensities: Propensities) -> tuple[FloatA
     """Return the target's and the logger's probabilities by (row, action or class of actions)."""
     data, target = estimand.data, estimand.target
     has_rows, actions = isinstance(target.policy, Policy), data.info.action_space
+    if isinstance(target.policy, Shifted) and isinstance(propensities, Fitted):
+        return shifted_chances(data, target.policy, propensities), propensities.probabilities
     if has_rows and isinstance(propensities, Fitted):
         return target.probabilities, propensities.probabilities
     # A propensity also gives the other actions' total. If that is 0, the mean weight shows it.

@@ -30,7 +30,8 @@ _FOLLOWS_NOISE = (
 )
 _FOLLOWS_ACTION = (
     "The target's column follows the logged action, given the observation, so it is no policy that "
-    "could choose in the logger's place. Compute it without the action. If it reads a column that "
+    "could choose in the logger's place. Compute it without the action, or say how it changes the "
+    "action with opegym.Shift. If it reads a column that "
     "the logger read too, add that to observation=."
 )
 _NO_MASKS = (
