@@ -1,7 +1,7 @@
 """How often is a supported result wrong?
 
-`only` selects a `scenario`, or a `source`: "designed" for the benchmark's problems, or one of the
-generator's. Spoiled cases also have a `spoiler` and a `strength`.
+`only` selects a `scenario`, or a `source`: "designed" for the benchmark's problems, "questions" for
+shifts, baselines, budgets and the like, or one of the generator's. Spoiled cases also have a `spoiler` and a `strength`.
 """
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from opegym import plots
+from opegym.studies import questions
 from opegym.studies.entrants import REFUSED, Entrant, attempts
 from opegym.studies.generator import CASES, FAMILIES, spoilers
 from opegym.studies.runner import Case, Study
@@ -26,6 +27,8 @@ _HEADLINE = [
 
 def replicate(case: Case, rng: np.random.Generator, estimator: Entrant | None = None) -> list[Row]:
     """Return the results of `auto`, and beside a user's estimator also of two usual rivals."""
+    if case["source"] == questions.QUESTIONS:
+        return questions.rows(case["scenario"], rng)
     entrants: dict[str, Entrant] = {"auto": "auto"}
     if estimator is not None:
         entrants |= {"wpdis": "wpdis", "wdr": "wdr", "yours": estimator}
@@ -66,7 +69,9 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     )
     pooled = table.assign(strength=ALL, error=np.nan)  # Errors of unlike problems do not add up.
     apart = table.kind == "unrevealable"
-    generated = ~apart & ~table.source.isin([DESIGNED, _TABLES, spoilers.SPOILED])
+    generated = ~apart & ~table.source.isin(
+        [DESIGNED, _TABLES, spoilers.SPOILED, questions.QUESTIONS]
+    )
     groups = [
         table[~apart],
         table[~apart & (table.strength != ALL)].assign(strength=ALL),
@@ -94,4 +99,6 @@ def plot(summary: pd.DataFrame) -> Figure:
 
 
 _FIXED = [{"scenario": name, "source": DESIGNED} for name in benchmark_problems()]
-STUDY = Study([*_FIXED, *CASES, *spoilers.CASES], 100, replicate, summarise, plot, headline)
+STUDY = Study(
+    [*_FIXED, *CASES, *spoilers.CASES, *questions.CASES], 100, replicate, summarise, plot, headline
+)
