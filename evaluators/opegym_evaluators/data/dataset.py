@@ -55,13 +55,19 @@ class Clusters:
         """Return the clusters of a whole log. Units of one episode each are just its episodes."""
         if log.unit is not None and len(ids := np.unique(log.unit)) < len(log):
             return DistinctIds(ids).clusters(log.unit)
-        one_round = np.arange(min(len(log), MOST_TERMS), dtype=np.uint16)
-        return cls(len(log), np.resize(one_round, len(log)))
+        return cls.of_episodes_at(np.arange(len(log), dtype=np.uint32), len(log))
 
     @classmethod
-    def of_episodes_at(cls, places: IntArray, episodes: int) -> Self:
+    def of_episodes_at(cls, places: Array, episodes: int) -> Self:
         """Return the clusters of some of a log's so many independent episodes."""
-        return cls(episodes, (places % MOST_TERMS).astype(np.uint16))
+        if episodes <= MOST_TERMS:
+            return cls(episodes, places.astype(np.uint16))
+        # Taken in turn, the rows of a sorted table would make all terms alike, and hide the noise.
+        bits = places.astype(np.uint32)
+        for factor in (0x7FEB352D, 0x846CA68B):
+            bits *= np.uint32(factor)
+            bits ^= bits >> 15
+        return cls(episodes, (bits - bits // MOST_TERMS * MOST_TERMS).astype(np.uint16))
 
     def without_episodes(self) -> "Clusters":
         declared = None if self.declared is None else self.declared[:0]

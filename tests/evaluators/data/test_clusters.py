@@ -38,3 +38,11 @@ def test_differences_pair_the_blocks_that_both_estimates_have():
     by_hundreds, by_eights = (np.bincount(units.blocks(n), values) for n in (100, 8))
     for pair, blocks in [((units.sums(values), by_hundreds), 100), ((by_eights, by_hundreds), 4)]:
         assert np.subtract(*units.aligned(*pair)) == pytest.approx(np.zeros(blocks))
+
+
+@pytest.mark.parametrize("count", [MOST_TERMS + 4000, 8 * MOST_TERMS])
+def test_a_large_table_that_is_sorted_by_its_outcome_keeps_its_noise(count):
+    rows = np.arange(count)
+    table = {"action": rows % 2, "reward": rows // (count // 2), "propensity": np.full(count, 0.5)}
+    found = opegym.evaluate(opegym.read_log(table, ordered=False, unit=False), 1, method="wis")
+    assert np.ptp(found.interval) == pytest.approx(2 * 1.96 * 0.5 / (count / 2) ** 0.5, rel=0.03)
