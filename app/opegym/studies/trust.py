@@ -1,7 +1,8 @@
 """How often is a supported result wrong?
 
 `only` selects a `scenario`, or a `source`: "designed" for the benchmark's problems, "questions" for
-shifts, baselines, budgets and the like, or one of the generator's. Spoiled cases also have a `spoiler` and a `strength`.
+shifts, baselines, budgets and the like, or one of the generator's. Spoiled cases also have a
+`spoiler` and a `strength`.
 """
 
 import numpy as np
