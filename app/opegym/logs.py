@@ -22,6 +22,7 @@ class Keywords(TypedDict, total=False):
     episode: Column
     step: Column
     observation: Columns
+    observation_except: Columns
     next_observation: Columns
     action: Columns
     reward: Column
@@ -72,6 +73,10 @@ def read_log(source: object, **columns: Unpack[Keywords]) -> Log:
     observation, next_observation : str or list of str, optional
         What was seen before and after the action. Without an observation, all steps look the same.
         `observation=False` declares that the logger saw none of the columns.
+    observation_except : str or list of str, optional
+        In place of `observation`: all the other columns are observed. List ids, other outcomes,
+        targets and whatever else came after the action. A column that has a role, or a role's name,
+        is left out by itself.
     action : str or list of str
         The action that was taken.
     reward : str

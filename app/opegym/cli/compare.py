@@ -1,6 +1,7 @@
 """`opegym compare`."""
 
-from pathlib import Path
+import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -26,12 +27,20 @@ def compare(
         list[str] | None,
         typer.Option(metavar="[NAME=]POLICY", help=f"Repeat for each policy. {flags.POLICY_HELP}"),
     ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="POLICY",
+            help="What gains and guardrails are measured against, in place of the logger: the name of "
+            "one of the policies, or another policy. Each gain and ratio is then printed.",
+        ),
+    ] = None,
     guardrail: Annotated[
         list[str] | None,
         typer.Option(
             metavar="COLUMN:BETTER:MARGIN",
             help="An outcome that must not get worse, such as complaints:lower:0.01. BETTER is lower "
-            "or higher, and MARGIN is how much worse than under the logger it may be. Repeat for each.",
+            "or higher, and MARGIN is how much worse than under the baseline it may be. Repeat for each.",
         ),
     ] = None,
     checkpoints: Annotated[
@@ -65,20 +74,27 @@ def compare(
     check_picture(plot)
     if goal:
         check_goal(goal.get("width"), goal.get("threshold"), prefix="--")
-    files = [inputs.policy_file(text) for _, text in singles] + [folder for _, folder in runs]
+    texts = [baseline or "", *(text for _, text in singles)]
+    files = [*map(inputs.policy_file, texts), *(folder for _, folder in runs)]
     check_outputs([report, plot], inputs=[path, *files, model.get("normalize")])
     options = inputs.evaluation_options(estimating)
     options["guardrails"] = flags.guardrails(guardrail) if guardrail else None
 
-    log = inputs.open_or_scan(path, reading, estimating)
+    log = inputs.open_or_scan(path, reading, estimating, options["guardrails"] or ())
+
+    def opened(text: str) -> object:
+        return inputs.open_policy(
+            text, log.info, **(model if text.lower().endswith(".zip") else {})
+        )
+
     named: list[tuple[str, object]] = []
     for name, folder in runs:
         named += opegym.load_checkpoints(folder, prefix=prefix, name=name, **model).items()
-    for name, text in singles:
-        settings = model if text.lower().endswith(".zip") else {}
-        named.append((name or text, inputs.open_policy(text, log.info, **settings)))
+    named += [(name or text, opened(text)) for name, text in singles]
     advice = "Name each as NAME=POLICY or NAME=FOLDER."
     policies = flags.distinct(named, "Two policies are named {!r}. " + advice)
+    if baseline is not None:
+        options["baseline"] = baseline if baseline in (*policies, "logger") else opened(baseline)
 
     if report is None:
         found = opegym.compare(log, policies, **options)
@@ -94,14 +110,18 @@ def compare(
         say_json(found.to_dict() | asked | {"log_notes": log.info.notes})
         return
     say(found)
+    for name in found.policies if baseline is not None else ():
+        say(f"\n{name!r} against {found.against}:")
+        say(f"  gain   {found.gain(name).headline()}\n  ratio  {found.ratio(name).headline()}")
     say_notes(log.info.notes)
     for name, answer in answers.items():
-        say(f"\nThe gain of {name!r} on the logger:\n{answer}")
+        say(f"\nThe gain of {name!r} on {found.against}:\n{answer}")
 
 
 def _name_and_rest(text: str) -> tuple[str, str]:
-    """Return the two sides of NAME=REST. A path may hold an equals sign of its own."""
-    if "=" not in text or Path(text).exists():
+    """Return the two sides of NAME=REST. A path or a rule may hold an equals sign of its own."""
+    sides = re.split(r"(?<![=<>!])=(?!=)", text, maxsplit=1)
+    is_in_a_rule = " if " in sides[0] and " if " not in sides[-1] and " else " in sides[-1]
+    if len(sides) == 1 or is_in_a_rule or os.path.exists(text):  # noqa: PTH110
         return "", text
-    name, _, rest = text.partition("=")
-    return name, rest
+    return sides[0], sides[1]

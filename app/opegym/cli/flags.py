@@ -24,9 +24,11 @@ LogPath = Annotated[
     ),
 ]
 POLICY_HELP = (
-    "A name, an action, dose or slate to always take, columns of the log (separated by commas), "
-    "ACTION:COLUMN for the chance of an action, probability:COLUMN for that of the logged one, "
-    "a table in a CSV, JSON or .npy file, a policy that improve saved, or a Stable-Baselines3 .zip file."
+    "A rule, such as \"treat if age > 60 and ward in ('A', 'B') else wait\" or, to change the logged "
+    'action, "dose + 0.4". Odd names of columns go in `backticks`. Or a name, an action, dose or slate '
+    "to always take, columns of the log (separated by commas), ACTION:COLUMN for the chance of an "
+    "action, probability:COLUMN for that of the logged one, a table in a CSV, JSON or .npy file, a "
+    "policy that improve saved, or a Stable-Baselines3 .zip file."
 )
 Settings = Annotated[
     list[str] | None,
@@ -38,7 +40,16 @@ ReportPath = Annotated[
 
 _SEVERAL = "Repeat the flag, or separate names by commas."
 _PREDICTIONS = f"out-of-fold predictions, as ACTION=COLUMN or in the actions' order. {_SEVERAL}"
-_NAME_COLUMNS = (*ROLES, "unit", "weight", "count", "pending_column", "outcome", "by")
+_NAME_COLUMNS = (
+    *ROLES,
+    "unit",
+    "weight",
+    "count",
+    "observation_except",
+    "pending_column",
+    "outcome",
+    "by",
+)
 MODEL: Flags = {
     "deterministic": (bool, "Whether to run an SB3 model without sampling."),
     "normalize": (str, "An SB3 model's VecNormalize file."),
@@ -63,6 +74,11 @@ READING: Flags = {
     "action": (list[str], "The column of actions."),
     "reward": (str, "The column of rewards."),
     "observation": (list[str], f"The columns that the policy sees. {_SEVERAL}"),
+    "observation_except": (
+        list[str],
+        "Observe all columns without a role but these, such as ids and later outcomes. "
+        f"{_SEVERAL} Give '' to leave out none.",
+    ),
     "no_observation": (bool, "Whether the logger is known to have seen none of the columns."),
     "next_observation": (list[str], "The columns of what it sees next."),
     "propensity": (

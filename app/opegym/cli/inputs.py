@@ -3,8 +3,9 @@
 import ast
 import contextlib
 import pkgutil
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +13,18 @@ import gymnasium as gym
 
 import opegym
 from opegym.cli.flags import SWITCHES, distinct, literal
+from opegym_core.data.columns import find_column, named_columns
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
 from opegym_core.errors import OpegymError
 from opegym_core.files.folders import header, shard_files
 from opegym_core.files.formats import POLICY_SUFFIXES
+from opegym_core.files.reading.declarations import names_in
 from opegym_core.files.reading.policies import read_policy
 from opegym_core.files.shards import ShardedLog
+from opegym_core.policies.actions import may_be_action
+from opegym_core.policies.expressions import Expression, is_rule
+from opegym_core.policies.rules import as_shift
 
 T = TypeVar("T")
 _MOST_STEPS_IN_MEMORY = 5_000_000
@@ -32,6 +38,8 @@ def _open_with(opener: Callable[..., T], path: str, reading: dict[str, Any]) -> 
     keywords = dict(reading)
     for name in reading.keys() & {"action", "observation", "next_observation"}:
         keywords[name] = _several(reading[name])
+    if "observation_except" in reading:
+        keywords["observation_except"] = list(filter(None, _several(reading["observation_except"])))
     for name in reading.keys() & {"actions", "observations"}:
         labels = [literal(part.strip()) for part in reading[name].split(",")]
         keywords[name] = labels[0] if len(labels) == 1 and isinstance(labels[0], int) else labels
@@ -70,9 +78,19 @@ def _columns_by_action(texts: list[str]) -> list[str] | dict[str, str]:
 
 
 def open_or_scan(
-    path: str, reading: dict[str, Any], estimating: dict[str, Any]
+    path: str, reading: dict[str, Any], estimating: dict[str, Any], outcomes: Iterable[str] = ()
 ) -> Log | ShardedLog:
-    """Return a scanned log if that is asked for, or if opegym's own shards or counted rows are many."""
+    """Return a scanned log if that is asked for, or if opegym's own shards or counted rows are many.
+
+    Other `outcomes`, and the columns that `estimating` names, are never among "all other columns".
+    """
+    if "observation_except" in reading:
+        named = [*outcomes, estimating.get("outcome", ""), estimating.get("dropout_model", "")]
+        for model in ("propensity_model", "q_model"):
+            named += names_in(_columns_by_action(estimating.get(model, [])))
+        reward = reading.get("reward", "reward")
+        named = [name for name in named if name != reward]
+        reading = reading | {"observation_except": [*reading["observation_except"], *named]}
     asked = bool(estimating.keys() & {"scheduler", "workers"})
     may_scan = not estimating.get("in_memory")
     if may_scan and "count" in reading and Path(path).exists():
@@ -148,7 +166,7 @@ def open_policy(
     normalize: str | None = None,
     trust: bool = False,
 ) -> object:
-    """Return a file's policy, or else a dict, a name or a list of columns."""
+    """Return a file's policy, or else a dict, a rule, a name or a list of columns."""
     path = Path(text).expanduser()
     if path.suffix.lower() == ".zip":
         return opegym.from_sb3(path, deterministic=deterministic, normalize=normalize, trust=trust)
@@ -163,6 +181,17 @@ def open_policy(
         except (SyntaxError, ValueError, TypeError) as error:
             raise OpegymError(f"Cannot read the policy {text!r} as a dict: {error}") from error
     actions = info.action_space
+    seen = [name for name, _ in named_columns(info.observation_space, info.observation_name)]
+    if is_rule(text, list(dict.fromkeys([*info.columns, *seen, "step", "action"])), actions):
+        rule = Expression(text, actions)
+        is_shift = actions.width == 1 and find_column(list(set(rule.names)), info.action_name)
+        return as_shift(rule, info) if is_shift else rule
+    for name in re.split("[,:]", text):
+        if find_column(seen, name) and not may_be_action(name.strip(), actions):
+            raise OpegymError(
+                f"The policy's column {name!r} is part of the observation. Leave it out of that, "
+                f"as with --observation-except. If the logger did see it, write the rule `{name}`."
+            )
     if isinstance(actions, Box) and (
         ("," in text and actions.width == 1) or _is_distribution(text)
     ):

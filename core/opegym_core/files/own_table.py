@@ -36,9 +36,8 @@ def to_table(log: Log) -> pd.DataFrame:
     for role in ("unit", "weight"):
         if (values := getattr(log, role)) is not None:
             columns.setdefault(getattr(info, f"{role}_name") or role, values[log.episode])
-    frame = pd.DataFrame(
-        {name: columns[name] for name in (*info.columns, *columns) if name in columns}
-    )
+    order = info.columns if info.roles else ()
+    frame = pd.DataFrame({name: columns[name] for name in (*order, *columns) if name in columns})
     return frame.set_axis(table_rows(log)).sort_index(kind="stable")
 
 

@@ -131,7 +131,7 @@ def rows_expected(given: Any, log: Log) -> int:
     """Return the length of values by row. For counted rows it is the table's, or `to_table`'s."""
     if (whole := log.info.counted_rows) is None:
         return log.steps
-    return whole if has_each_row(given, whole) else np.count_nonzero(np.bincount(table_rows(log)))
+    return whole if has_each_row(given, whole) else len(pd.unique(table_rows(log)))
 
 
 def row_readings(given: Any, log: Log) -> list[Reading]:
@@ -175,9 +175,8 @@ def _sorted_by_index(given: Any) -> Any:
 
 
 def _from_given(given: Any, log: Log) -> BasePolicy:
-    if not log.info.counted_rows and any(
-        np.bincount(rows).max() > 1 for rows in (table_rows(log), source_rows(log))
-    ):
+    numberings = () if log.info.counted_rows else (table_rows(log), source_rows(log))
+    if any(np.bincount(rows).max() > 1 for rows in numberings):
         raise OpegymError(
             "This log repeats rows or joins several tables, so values by row cannot be matched to "
             "it. Add them to the table as a column, and give that column's name."

@@ -3,24 +3,29 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opegym_core.arrays import Array
 from opegym_core.data import spaces
-from opegym_core.data.columns import as_frame, to_frame
+from opegym_core.data.columns import as_frame, find_column, named_columns, to_frame
 from opegym_core.data.lazy import pa, pd
-from opegym_core.data.log import Log
-from opegym_core.data.spaces import Product
+from opegym_core.data.log import Log, LogInfo
+from opegym_core.data.spaces import Box, Product
 from opegym_core.errors import OpegymError
-from opegym_core.policies.base import BasePolicy, Situations
+from opegym_core.policies.base import BasePolicy, Situations, described
+from opegym_core.policies.choices import ChoicePolicy, FixedDosePolicy
 from opegym_core.policies.classifier import as_given, restored, text_labels
 from opegym_core.policies.densities import is_frozen
+from opegym_core.policies.entries import from_array
+from opegym_core.policies.expressions import Expression
 from opegym_core.policies.functions import CALLS_COMPARED, RandomFunctionError, function_policy
 from opegym_core.policies.readings import two_readings
 from opegym_core.policies.replay import table_ranks
 from opegym_core.policies.row_forms import in_table_order
+from opegym_core.policies.shift import Shift
 
 Function = Callable[[Any], Any]
 
@@ -32,6 +37,8 @@ _DISTRIBUTIONS_COMPARED = 4
 
 def from_function(function: Function, log: Log) -> BasePolicy:
     """Return the policy for a function of one observation, or else for a rule over the table."""
+    if isinstance(function, Expression):
+        return _from_expression(function, log)
     observations, actions = log.info.observation_space, log.info.action_space
     rows = np.unique(np.linspace(0, log.steps - 1, _ROWS_TRIED).astype(np.int64))
     seen = observations.decode(log.observation[rows])
@@ -57,6 +64,50 @@ def from_function(function: Function, log: Log) -> BasePolicy:
             "give df.apply(function, axis=1), or let it take float() of a number that it reads",
         ),
     )
+
+
+def _from_expression(rule: Expression, log: Log) -> BasePolicy:
+    """Return the policy for a rule's text. One that reads only the observation has an answer for any."""
+    space, name, actions = (
+        log.info.observation_space,
+        log.info.observation_name,
+        log.info.action_space,
+    )
+    policy = from_rule(partial(rule, is_whole=True), log)
+    seen = [x for x, _ in named_columns(space, name) if x not in log.columns_of("given")]
+    if all(find_column(seen, column) for column in rule.names):
+
+        def choices(situations: Situations) -> Any:
+            frame = labelled(space, space.encode(situations.observation), name)
+            return from_array(rule(frame), actions)
+
+        policy = (FixedDosePolicy if isinstance(actions, Box) else ChoicePolicy)(choices, actions)
+    return described(policy, f"The target is the rule {rule.text!r}.")
+
+
+def as_shift(rule: Expression, info: LogInfo) -> Shift:
+    """Return the shift for a rule's text that names the logged action, and the observation."""
+    space, actions = info.observation_space, info.action_space
+
+    def columns(seen: Array, taken: Array) -> Any:
+        frame = labelled(space, seen, info.observation_name)
+        return frame.join(labelled(actions, taken, info.action_name), lsuffix=" observed")
+
+    def change(action: Any, observation: Any) -> Any:
+        if is_one := np.ndim(action) == len(getattr(actions, "shape", ())):
+            action, observation = actions.stack([action]), space.stack([observation])
+        new = rule(columns(space.encode(observation), actions.encode(action)))
+        new = new.reshape(np.shape(action))
+        return new[0] if is_one else new
+
+    # Rows that show every text label find a misspelt one.
+    labels = [
+        getattr(x, "labels", ()) for each in (space, actions) for _, x in named_columns(each, "")
+    ]
+    counts = [len(x) if isinstance(x, tuple) and x else 1 for x in labels]
+    rows = np.arange(max(counts))[:, None] % counts
+    rule(columns(rows[:, :-1], rows[:, -1:]), is_whole=True)
+    return Shift(change)
 
 
 def _as_a_rule(function: Function, log: Log, alone: Exception) -> BasePolicy:

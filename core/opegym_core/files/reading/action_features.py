@@ -65,7 +65,7 @@ def carried_over(stored: LogInfo, space: Space) -> ActionFeatures | None:
 
 def refuse_undescribed(space: Finite, lacking: Array) -> None:
     if lacking.any():
-        actions = listing((space.labels[place] for place in np.flatnonzero(lacking)), 8)
+        actions = listing((space.labels[place] for place in np.flatnonzero(lacking).tolist()), 8)
         raise OpegymError(
             f"Every action needs a row of features, and there is none for {actions}. "
             "The row's cells may be empty."

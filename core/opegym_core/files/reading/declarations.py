@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from opegym_core import limits
+from opegym_core.data.log import LogInfo
 from opegym_core.data.spaces import Finite
 from opegym_core.errors import OpegymError, flag, listing, number_range, unknown, whole_number
 from opegym_core.files import storage
@@ -20,6 +22,7 @@ Roles = dict[str, list[str]]
 ROLES = (*storage.COLUMNS, "done")
 FLAGS = ("terminated", "truncated", "done")
 _SEVERAL_COLUMNS = ("observation", "next_observation", "action", "propensity", "action_mask")
+_MOST_LISTED = 100
 _OTHER_NAMES = {
     "episode": ("episode_id", "eps_id"),
     "step": ("timestep",),
@@ -46,6 +49,7 @@ class Declarations:
     columns: Mapping[str, Any]
     #: "terminated" or "truncated", if that keyword is True and so speaks for all episodes.
     ending: str | None
+    observation_except: list[str] | None = None
     unit: str | bool | None = None
     weight: str | bool | None = None
     count: str | bool | None = None
@@ -73,6 +77,10 @@ class Declarations:
             )
         if given.get("doses") and "actions" in given:
             raise OpegymError("Give actions= for labels or doses=True for amounts, not both.")
+        if "observation_except" in given:
+            if "observation" in given:
+                raise OpegymError("Give observation= or observation_except=, not both.")
+            given["observation"] = False  # Until the other roles have their columns.
         if given.get("count"):
             if given.get("ordered"):
                 raise OpegymError("Counted rows are in no order, so ordered=True cannot hold.")
@@ -111,6 +119,8 @@ def _checked(name: str, given: Any) -> Any:
         return given if isinstance(given, bool) else str(given)
     if name in ("actions", "observations"):
         return _labels(name, given)
+    if name == "observation_except":
+        return names_in(given)
     if name == "horizon":
         return whole_number(name, given, 1, limits.HORIZON)
     if name == "reward_range":
@@ -173,6 +183,32 @@ def assign(table: Table, columns: Mapping[str, object], plurals: bool) -> Roles:
     return roles
 
 
+def all_others(
+    table: Table, roles: Roles, declared: Declarations, stored: LogInfo | None
+) -> list[str]:
+    """Return the columns that are not excepted, play no part, and are not named like another role."""
+    names = table.data.column_names
+    for name in declared.observation_except or ():
+        if table.find(name) is None:
+            raise unknown("observation_except column", name, names)
+    parts = [declared.unit, declared.weight, declared.pending, *itertools.chain(*roles.values())]
+    parts += [stored.unit_name, stored.weight_name] if stored else []
+    taken = [x for x in (*parts, *(declared.observation_except or ())) if isinstance(x, str)]
+    # A record such as "out" holds its field "out.reward".
+    taken += [name.partition(".")[0] for name in taken if _is_field(table, name)]
+    for role in (role for role in ROLES if role != "observation"):
+        taken += [role, f"other_{role}", *_OTHER_NAMES.get(role, ())]
+    left_out = set(map(table.find, taken))
+    found = [x for x in names if x not in left_out and x.partition("/")[0] not in storage.RESERVED]
+    if not found:
+        raise OpegymError("observation_except leaves no column. Say that with observation=False.")
+    table.notes.append(
+        f"The observation is all {len(found):,} other columns, which must have been known before "
+        f"the action: {listing(found, _MOST_LISTED)}."
+    )
+    return found
+
+
 def _by_plural_names(table: Table, columns: Mapping[str, object], roles: Roles) -> Roles:
     """Return the further roles that have a column under a name such as D4RL's."""
     taken = set(itertools.chain(*roles.values()))
@@ -185,6 +221,11 @@ def _by_plural_names(table: Table, columns: Mapping[str, object], roles: Roles) 
         found.pop("next_observation", None)
     # A lone column of "observations" is more likely somebody's remarks.
     return {} if set(found) == {"observation"} else found
+
+
+def _is_field(table: Table, name: str) -> bool:
+    outer = table.find(name.partition(".")[0])
+    return outer is not None and pa.types.is_struct(table.data[outer].type)
 
 
 def _is_flags(table: Table, name: str) -> bool:

@@ -13,7 +13,7 @@ from opegym_core.data.log import NO_END_FLAGS, ActionFeatures, LogInfo
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
 from opegym_core.files.reading import action_features, encoding, numerals, resets, types
-from opegym_core.files.reading.declarations import FLAGS, Declarations, assign
+from opegym_core.files.reading.declarations import FLAGS, Declarations, all_others, assign
 from opegym_core.files.reading.episodes import Episodes, Rules
 from opegym_core.files.reading.table import Table
 
@@ -49,6 +49,8 @@ class Plan:
         if declared.count and not (self.stored and ("count", declared.count) in self.stored.roles):
             columns["count"] = declared.count
         self.roles = assign(first, columns, plurals=self.stored is None)
+        if declared.observation_except is not None:
+            self.roles["observation"] = all_others(first, self.roles, declared, self.stored)
         self.used = set(itertools.chain(*self.roles.values()))
         if first.find(storage.SLOT_PROPENSITY) and not declared.renames("propensity"):
             self.roles["propensity"] = [storage.SLOT_PROPENSITY]
@@ -151,7 +153,7 @@ class Plan:
         declared, stored, is_seen = self.declared, self.stored, "observation" in self.roles
         changes: dict[str, Any] = {f"{role}_space": x for role, x in self.encoding.spaces.items()}
         changes |= {"action_features": self.action_features, "roles": self._own_names()}
-        changes["columns"] = self.columns if stored is None else stored.columns
+        changes["columns"] = (stored and stored.columns) or self.columns
         for role in ("observation", "action"):
             if (names := self.roles.get(role, [])) != [role]:  # Else a saved log keeps its own.
                 changes[f"{role}_name"] = names[0] if len(names) == 1 else role
