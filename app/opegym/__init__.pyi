@@ -9,6 +9,7 @@ from opegym.bandits import run_oful as run_oful
 from opegym.checkpoints import from_sb3 as from_sb3
 from opegym.checkpoints import load_checkpoints as load_checkpoints
 from opegym.conformance import check_estimator as check_estimator
+from opegym.improving import cross_validate as cross_validate
 from opegym.improving import improve as improve
 from opegym.improving import load_policy as load_policy
 from opegym.logs import read_log as read_log
@@ -47,6 +48,7 @@ from opegym_core.policies.base import BasePolicy as BasePolicy
 from opegym_core.policies.base import Learner as Learner
 from opegym_core.policies.base import Policy as Policy
 from opegym_core.policies.learned.base import LearnedPolicy as LearnedPolicy
+from opegym_core.policies.learned.cap import Budget as Budget
 from opegym_core.policies.shift import Shift as Shift
 from opegym_core.policies.tables import StatePolicy as StatePolicy
 from opegym_envs.recording.wrappers import RecordTrajectories as RecordTrajectories

@@ -20,6 +20,7 @@ from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
+from opegym_evaluators.inference.folds import allowing_for_folds
 from opegym_evaluators.inference.infer import (
     Inference,
     check_tail,
@@ -173,6 +174,7 @@ def _assess(estimand: Estimand, method: Estimator) -> tuple[Score, list[Finding]
     if _rests_on_subsample(estimand, premises) and not method.on_subsample:
         # A fault that the subsample could not show, or its models' error, does not shrink beyond it.
         score = score.inflated(math.sqrt(data.steps / estimand.data.steps))
+    score = allowing_for_folds(estimand, score, lambda x: _score(method, nuisances.for_estimand(x)))
     findings = list(check_premises(premises, estimand, score))
     findings += map(
         _as_finding, _require_all(method.check(data, nuisances, score), Check, "What check returns")

@@ -10,8 +10,8 @@ import opegym
 from opegym import OpegymError
 from opegym_core.files.learned import to_plain
 from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.folds import split_log
 from opegym_evaluators.improve.scoring import faults_of
-from opegym_evaluators.improve.splitting import hold_out
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.options import Options
@@ -46,7 +46,7 @@ def test_finds_the_best_offers_and_their_gain(found):
     assert (found.route, found.safe, choices(found.policy)) == ("table", True, BEST)
     assert 1 in found.estimate.interval
     assert 2 / 3 in found.gain.interval
-    assert (found.learned_on, found.scored_on) == (750, 750)
+    assert (found.learned_on, found.scored_on) == (1500, 1500)
     assert "safe to deploy" in found.conclusion()
     plain = json.loads(json.dumps(found.to_dict(), allow_nan=False))
     assert plain["policy"]["rows"][0] == ["big", "call", 1, "learned"]
@@ -68,21 +68,30 @@ def test_noise_shows_no_gain_and_the_interval_covers_zero():
     assert str(unsafe).startswith("Nothing is shown to beat the logger")
 
 
-def test_the_scored_rewards_do_not_choose_the_policy_nor_the_learned_ones_score_it(found):
+def test_with_one_fold_the_scored_rewards_do_not_choose_the_policy_nor_the_others_score_it():
     log = read(offers())
-    is_scored = hold_out(Batch(log), 0).scoring(log)
-    flipped = opegym.improve(dataclasses.replace(log, reward=log.reward * (1 - 2 * is_scored)))
+    is_scored = split_log(Batch(log), 1, 0).scored(log)
+    found, flipped, doubled = (
+        opegym.improve(dataclasses.replace(log, reward=log.reward * factor), folds=1)
+        for factor in (1, 1 - 2 * is_scored, 2 - is_scored)
+    )
+    assert (found.learned_on, found.scored_on) == (750, 750)
     assert to_plain(flipped.policy) == to_plain(found.policy)
     assert flipped.gain.value == pytest.approx(-found.gain.value)
     assert "is worse" in flipped.conclusion()
-    doubled = opegym.improve(dataclasses.replace(log, reward=log.reward * (2 - is_scored)))
     assert doubled.gain.value == pytest.approx(found.gain.value)
 
 
-def test_no_unit_is_in_both_parts():
-    log = read(offers().assign(user=np.arange(1500) % 100), unit="user")
-    learning, scoring = (set(log.unit[keep(log)]) for keep in hold_out(Batch(log), 0)[:2])
-    assert (len(learning), len(scoring), learning & scoring) == (50, 50, set())
+@pytest.mark.parametrize("shown", [0, "mail"])
+def test_the_gain_and_guardrails_are_against_the_baseline(found, shown):
+    table = offers().assign(cost=lambda x: 1.0 * (x["offer"] == "call") + np.arange(1500) % 2)
+    baseline = shown or (lambda rows: np.where(rows["segment"] == "big", "call", "mail"))
+    limits = {"guardrails": {"cost": ("lower", 0.2)}, "by": "segment", "level": 0.99}
+    result = opegym.improve(read(table), baseline=baseline, **limits)
+    assert (2 / 3 if shown else 1 / 3) in result.gain.interval
+    assert result.groups["new"].gain.value == pytest.approx(0)
+    assert result.guardrails["cost"].status == ("broken" if shown else "held")
+    assert "beats the baseline" in result.conclusion()
 
 
 def test_a_learner_is_scored_on_its_later_episodes_and_against_them():
@@ -156,7 +165,7 @@ def test_a_fault_that_only_the_whole_log_shows_still_counts():
 
     def only_the_whole_fails(episodes):
         whole = Batch(log[:episodes])
-        alone = Batch(whole.log[hold_out(whole, 0).scoring(whole.log)])
+        alone = Batch(whole.log[split_log(whole, 1, 0).scored(whole.log)])
         return [check_hidden_state(x).outcome for x in (whole, alone)] == ["failed", "passed"]
 
     episodes = next(filter(only_the_whole_fails, range(20, 400, 10)))

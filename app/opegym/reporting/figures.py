@@ -3,10 +3,12 @@
 import contextlib
 import math
 from collections.abc import Mapping
+from dataclasses import astuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from opegym import plots
 from opegym.plots import label
@@ -20,6 +22,7 @@ from opegym_evaluators.data.history import recalling
 from opegym_evaluators.decisions.gain import loggers_value
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.estimators.methods import METHODS
+from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.inference.sensitivity import Sensitivity
 from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.propensities import fit_propensities
@@ -69,6 +72,27 @@ def intervals(rows: list[tuple[str, Estimate]], value: str) -> Figure:
 def estimates(found: Mapping[str, Estimate], estimand: Estimand) -> Figure:
     rows = [(label(name), estimate) for name, estimate in found.items()]
     return intervals(rows, value_label(estimand))
+
+
+def budget(found: Improvement) -> Figure:
+    """Return the gain against the budget with its band, beside spending the same at random."""
+    figure, (axes,) = plots.panels(1, _WIDTH, 3.4)
+    spent, gain, low, high, at_random = np.array([astuple(point) for point in found.curve]).T
+    band = f"{100 * found.gain.level:g}% band"
+    axes.plot(spent, gain, color=plots.BLUE, label="to those who gain most")
+    axes.fill_between(spent, low, high, color=plots.BLUE, alpha=0.15, linewidth=0, label=band)
+    axes.plot(spent, at_random, color=plots.GREY, linestyle="--", label="at random")
+    cap, asked = found._caps[0], sum(each.total for each in found._caps)
+    if asked <= spent[-1]:
+        axes.axvline(asked, color=plots.RED, linestyle=":", label="your budget")
+    if cap.is_share:
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.set_xlabel(
+        "budget, as a share of the rows" if cap.is_share else f"budget for {cap.rows:,} rows"
+    )
+    axes.set_ylabel(f"gain in {label(found._outcome)} per row,\nover spending nothing")
+    plots.legend(figure)
+    return figure
 
 
 def agreement(results: Mapping[str, Result]) -> Figure:

@@ -28,6 +28,7 @@ from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.simulator import Simulated
+from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.options import Keywords, MethodName
 from opegym_evaluators.premises.drift import check_drift
@@ -38,11 +39,21 @@ from opegym_evaluators.results.formatting import short
 class Report:
     """The `result`, its Matplotlib `figures` by name, and `save(path)` for the page.
 
-    The page's recommendation comes from `comparison`, which sets even one policy beside the logger.
+    The page's recommendation comes from `comparison`, which sets even one policy beside the baseline.
     """
 
-    def __init__(self, agenda: Agenda, method: evaluation.Method, *, ranked: bool) -> None:
-        self._agenda, self._method = agenda, method
+    def __init__(
+        self,
+        agenda: Agenda,
+        method: evaluation.Method,
+        *,
+        ranked: bool,
+        budgeted: Improvement | None = None,
+        baseline: object = None,
+    ) -> None:
+        self._agenda, self._method, self._budgeted = agenda, method, budgeted
+        is_label = isinstance(baseline, str | int | float)
+        self._baseline = f"“{baseline}”" if is_label else "the baseline that was given"
         name, self._first = next(iter(agenda.estimands.items()))
         self.result: Estimate | Comparison
         if ranked:
@@ -58,7 +69,7 @@ class Report:
 
     @cached_property
     def comparison(self) -> Comparison:
-        """The policies beside the logger, with their gains, guardrails and groups."""
+        """The policies beside the baseline, with their gains, guardrails and groups."""
         return Comparison(self._agenda, self._method)
 
     @cached_property
@@ -66,6 +77,7 @@ class Report:
         """Those that the log can give, of: estimates, agreement, weights, sensitivity and drift.
 
         A result from the simulator adds trajectories, for the best policy that it valued, and backtest.
+        A result of `improve` with a budget adds budget.
         """
         estimands, data = self._agenda.estimands, self._first.data
         of_rows = {
@@ -79,6 +91,8 @@ class Report:
                 of_rows["trajectories"] = simulator_figures.trajectories(found, f" {label(name)}")
                 of_rows["backtest"] = simulator_figures.backtest(found.fit)
                 break
+        if self._budgeted is not None:
+            of_rows["budget"] = figures.budget(self._budgeted)
         drawn = {name: figure for name, figure in of_rows.items() if figure is not None}
         if data.episodes < data.whole.episodes:
             source = f"From a random {data.episodes:,} of {data.whole.episodes:,} episodes"
@@ -112,6 +126,7 @@ class Report:
             balances={name: table for name, table in balances.items() if table},
             summary=Summary(self.comparison, self._results),
             comparison=self.comparison,
+            baseline=self._baseline,
             ranked=isinstance(self.result, Comparison),
             estimates=self._estimates,
             assumed=assumed,
@@ -143,6 +158,7 @@ def report(
     *,
     policies: Mapping[str, object] | None = None,
     name: str | None = None,
+    baseline: object = None,
     method: MethodName | Estimator = "auto",
     gamma: float = 1.0,
     level: float = 0.95,
@@ -160,12 +176,13 @@ def report(
     log : Log or ShardedLog
         The episodes.
     policy : policy, optional
-        One target, in any form that `evaluate` takes.
+        One target, in any form that `evaluate` takes. A result of `improve` stands for its policy,
+        and adds its curve of gain against budget. Give it the options that `improve` had.
     policies : dict of str to policy, optional
         Named targets to compare. Give either this or `policy`.
     name : str, optional
         What the page calls `policy`.
-    method, gamma, level, seed, minimize, outcome, guardrails, by, **options
+    baseline, method, gamma, level, seed, minimize, outcome, guardrails, by, **options
         These are as for `compare`.
 
     Returns
@@ -173,7 +190,7 @@ def report(
     Report
         Its `result` is that of `evaluate` or `compare`, `figures` holds Matplotlib figures by name,
         and `save(path)` writes the HTML page. The page opens with a recommendation in plain words,
-        which `comparison` backs: that of the policies with the logger, even if there is one.
+        which `comparison` backs: that of the policies with the baseline, even if there is one.
 
     Examples
     --------
@@ -189,9 +206,12 @@ def report(
     """
     if (policy is None) == (policies is None):
         raise OpegymError("Give either one policy or a dict of policies=.")
-    name = name or (policy if isinstance(policy, str) else "the target policy")
+    unnamed = "the learned policy" if isinstance(policy, Improvement) else "the target policy"
+    name = name or (policy if isinstance(policy, str) else unnamed)
     name = "the target 'logger'" if name == "logger" else name  # That is the log's own policy.
     targets = {name: policy} if policies is None else api.named(policies)
+    budgeted = next((x for x in targets.values() if isinstance(x, Improvement) and x.curve), None)
+    targets = {key: x.policy if isinstance(x, Improvement) else x for key, x in targets.items()}
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
-    agenda = api.agenda(log, targets, given, outcome, guardrails, by)
-    return Report(agenda, method, ranked=policies is not None)
+    agenda = api.agenda(log, targets, given, outcome, guardrails, by, baseline)
+    return Report(agenda, method, ranked=policies is not None, budgeted=budgeted, baseline=baseline)

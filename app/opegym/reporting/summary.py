@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from opegym.reporting.premises import adjustment, case, doubts, premises
 from opegym_evaluators.decisions.comparison import Comparison
-from opegym_evaluators.decisions.gain import LOGGER, is_real
+from opegym_evaluators.decisions.gain import is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
 from opegym_evaluators.estimators.base import Result
 from opegym_evaluators.results import Estimate, Interval
@@ -111,7 +111,7 @@ def _gain(comparison: Comparison, name: str, per: str) -> tuple[str, str]:
     gain, outcome = comparison.gain(name), comparison.outcome
     if gain.verdict == "unidentified":
         return f"There is no figure for what “{name}” would do to {outcome}.", ""
-    change = comparison.difference(name, LOGGER)
+    change = comparison.difference(name, comparison.baseline)
     if change.interval == (0, 0):
         return f"“{name}” leaves {outcome} as it is.", ""
     verb = "raise" if change.value > 0 else "lower"
@@ -119,8 +119,8 @@ def _gain(comparison: Comparison, name: str, per: str) -> tuple[str, str]:
     likely = f"{100 * comparison.level:g}% range: {_range(change.interval)}."
     if gain.verdict == "doubtful":
         return f"The figure for {outcome} cannot be relied on: {_figures(change, per)}.", ""
-    logger = comparison.estimates[LOGGER]
-    likely += f" The current policy averages {logger.interval.show(logger.value, commas=True)}."
+    now = comparison.estimates[comparison.baseline]
+    likely += f" The current policy averages {now.interval.show(now.value, commas=True)}."
     if _rounds_to_nothing(change):
         return f"The best guess is that “{name}” leaves {outcome} as it is.", likely
     if 0 in change.interval:

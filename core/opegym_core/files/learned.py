@@ -31,8 +31,8 @@ from opegym_core.policies.learned.tree import TreePolicy
 FORMAT, VERSION = "opegym-policy", 3
 _KINDS = {x.kind: x for x in (LearnedTable, ControllerPolicy, TreePolicy, ModelPolicy, Regime)}
 _DTYPES: dict[Any, Any] = {IntArray: np.int64, FloatArray: float, BoolArray: bool, Array: None}
-#: These fields are stored once for the whole file, or by skops.
-_APART = ("schema", "obeys_masks", "provenance", "fitted")
+#: These fields are stored once for the whole file, by skops, or not at all.
+_APART = ("schema", "obeys_masks", "provenance", "fitted", "stand_ins")
 
 
 def check_policy_name(path: str | os.PathLike[str]) -> None:
@@ -90,7 +90,7 @@ def from_document(
 def _policy(body: Any, trust: bool) -> LearnedPolicy:
     observations, actions = (spaces.from_json(body[name]) for name in ("observations", "actions"))
     schema = Schema(observations, actions, body["observation_name"], body["action_name"])
-    provenance = _from_plain(Provenance | None, body.get("provenance"), {})
+    provenance = _from_plain(Provenance | None, body.get("provenance"), {"stand_ins": {}})
     apart = {"schema": schema, "obeys_masks": bool(body["obeys_masks"]), "provenance": provenance}
     kind, contents = _KINDS[body["kind"]], body["contents"]
     if kind is ModelPolicy:

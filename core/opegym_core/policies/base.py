@@ -39,6 +39,15 @@ class Doubt(NamedTuple):
     message: str
 
 
+class Folded(NamedTuple):
+    """Of a target that follows another policy on each of so many `folds`."""
+
+    folds: int
+    #: The target that gives each fold the next one's policy, and whether that changes nothing.
+    rotated: "BasePolicy"
+    agree: bool
+
+
 class BasePolicy(ABC):
     """A policy gives the probability of an action, and draws one.
 
@@ -56,6 +65,8 @@ class BasePolicy(ABC):
     predates_log: bool = False
     #: For a policy that was learned from a log, the `Provenance` by which it knows that log again.
     provenance: Any = None
+    #: For a cross-validated target, what shows how much its folds depend on each other.
+    folded: Folded | None = None
 
     @abstractmethod
     def action_probability(self, situations: Situations, action: Array) -> FloatArray:
@@ -220,7 +231,7 @@ def described(policy: AnyPolicy, description: str) -> AnyPolicy:
 def standing_for(policy: AnyPolicy, other: BasePolicy) -> AnyPolicy:
     """Return the policy, with all that results say of another that it restates."""
     policy.doubts, policy.notes, policy.predates_log = other.doubts, other.notes, other.predates_log
-    policy.provenance = other.provenance
+    policy.provenance, policy.folded = other.provenance, other.folded
     return described(policy, other.description)
 
 

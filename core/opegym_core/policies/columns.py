@@ -111,6 +111,8 @@ def as_table(policy: BasePolicy, log: Log) -> BasePolicy:
     space, actions = log.info.observation_space, log.info.action_space
     if not isinstance(policy, _ColumnChoices) or not can_tabulate(log.info, log.steps):
         return policy
+    if policy.folded is not None and not policy.folded.agree:
+        return policy
     assert isinstance(policy.distribution, ByRow)
     choices = policy.distribution.each
     index = spaces.to_index(space, log.observation)

@@ -103,7 +103,11 @@ class Nuisances:
     def with_kernel(self, kernel: Kernel) -> "Nuisances":
         """Return the same models, with the target's fixed dose spread by another kernel."""
         estimand = self.estimand
-        other = Nuisances(Estimand(estimand.data, estimand.policy, estimand.options, kernel))
+        return self.for_estimand(Estimand(estimand.data, estimand.policy, estimand.options, kernel))
+
+    def for_estimand(self, estimand: Estimand) -> "Nuisances":
+        """Return the same models, for a target that is much like this one."""
+        other = Nuisances(estimand)
         vars(other).update(vars(self) | vars(other))
         return other
 

@@ -1,14 +1,18 @@
-"""The whole path: route → split → learn on one side → score on the other."""
+"""The whole path: route → split → learn without each fold → score them → learn from all."""
 
 from dataclasses import replace
+from functools import cached_property, partial
 
-from opegym_core.errors import NotApplicableError, OpegymError
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
+from opegym_evaluators.improve.cross_validation import folds_for, held_out_target
+from opegym_evaluators.improve.curve import CurvePoint, budget_curve
+from opegym_evaluators.improve.folds import Split, side, split_log
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
 from opegym_evaluators.improve.regimes import at_most_enough, needed_history, plan_regime
@@ -18,21 +22,15 @@ from opegym_evaluators.improve.routes import (
     ONE_STEP,
     REGIME,
     TABLE,
-    Route,
     Settings,
     choose_route,
     fits_a_table,
 )
-from opegym_evaluators.improve.scores import fit_scores
+from opegym_evaluators.improve.scores import Scorer, Scores, fit_scores
 from opegym_evaluators.improve.scoring import score
-from opegym_evaluators.improve.splitting import hold_out, side
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.improve.trees import tree_policy
 
-_REFUSED = {
-    "fit": "A fit has seen the whole log, and would flatter the gain.",
-    "learned": "The policy is always scored on episodes that it was not learned from.",
-}
 #: What each learner reads. Scoring must not report these as having no effect.
 _READ_IN_LEARNING = {
     TABLE: {"pool"},
@@ -43,78 +41,127 @@ _READ_IN_LEARNING = {
 
 
 def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method) -> Improvement:
-    """Return a policy for the log, with its value and its gain on episodes that it never saw.
+    """Return a policy for the log, with its value and its gain as held-out episodes show them.
 
     The agenda's one target takes every action alike, and stands in for whatever will be learned.
     `logged` is the log with its own reward, whichever outcome the agenda asks about.
     """
     (uniform,) = agenda.estimands.values()
     whole, options = uniform.data.whole, uniform.options
-    for name in sorted(options.given & _REFUSED.keys()):
-        raise OpegymError(f"improve takes no {name}=. {_REFUSED[name]}")
-    route = choose_route(uniform, settings)
-    budget = settings.largest_shares(Schema.of(whole.info))
-    holdout = hold_out(whole, options.seed, route.name)
-    learning = side(whole, holdout.learning).subsample
-    offered = learning.whole.episodes
-    if route.name == REGIME:
-        learning = at_most_enough(learning, options.seed)
-    try:
-        policy = _learn(route, learning, uniform, settings)
-    except NotApplicableError as refusal:
-        if route.name != HIDDEN_STATE or settings.route == HIDDEN_STATE:
-            raise
-        name, way = (
-            (TABLE, "in a table of counts") if fits_a_table(whole) else (REGIME, "by regression")
-        )
-        reason = f"{route.reason}. {refusal} So the policy is planned {way}"
-        route = route._replace(name=name, reason=reason)
-        learning = at_most_enough(learning, options.seed) if name == REGIME else learning
-        policy = _learn(route, learning, uniform, settings)
+    folds = folds_for(whole, options, method, "improve")
+    # Planning over several steps is slow, and a log that is too large for memory has rows to spare.
+    is_cheap = whole.longest == 1 and not uniform.data.is_partial
+    learner = _Learner(uniform, settings)
+    split = split_log(whole, folds if is_cheap else 1, options.seed)
+    policies = [learner.without(split, fold) for fold in range(split.count)]
+    target = held_out_target(policies, split, whole)
+    policy = policies[0] if split.count == 1 else learner.from_all()
+    policy.provenance = provenance_of(logged, split, target)
 
-    policy.provenance = provenance_of(logged, holdout.scoring)
-    # On the scored episodes the policy is fixed, as learned=False says.
-    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name] | {"learned"})
-    learned = Estimand(whole, policy, options)
+    route, caps = learner.route, learner.caps
+    options = replace(options, given=options.given - _READ_IN_LEARNING[route.name])
+    learned = Estimand(whole, target, options)
     # Half of a log may miss a late effect that the whole shows.
     if route.name == REGIME and method == AUTO and (history := needed_history(learned)):
         learned = learned.with_options(replace(options, history=history))
-    scored = score(learned, agenda, holdout, method)
-    sentences = [f"{route.reason}.", holdout.description, budget_used(scored.estimand, budget)]
-    if learning.episodes < offered:
-        sentences.insert(2, f"Learning read a sample of its {offered:,} episodes.")
+    scored = score(learned, agenda, split, method, policy)
+    against = "the logger" if agenda.baseline is None else "the baseline"
+    sentences = [
+        f"{route.reason}.",
+        split.description,
+        "The policy that is returned was learned on all episodes." * (split.count > 1),
+        budget_used(Estimand(scored.estimand.data, policy, options), caps) if caps else "",
+    ]
     return Improvement(
         policy=policy,
         estimate=scored.value,
         gain=scored.gain,
+        curve=learner.curve() if caps and options.folds > 1 and not split.by_time else (),
         rules=scored.rules,
         guardrails=scored.guardrails,
         by=None if agenda.grouping is None else agenda.grouping.column,
         groups=scored.groups,
         route=route.name,
         explanation=" ".join(filter(None, sentences)),
-        learned_on=learning.episodes,
+        learned_on=learner.episodes,
         scored_on=scored.estimand.data.whole.episodes,
-        _conclusion=conclusion(policy, learned, scored, budget),
+        _conclusion=conclusion(policy, learned, scored, caps, against),
+        _against=against,
+        _outcome=whole.info.outcome,
+        _caps=tuple(caps),
     )
 
 
-def _learn(route: Route, data: Batch, whole: Estimand, settings: Settings) -> LearnedPolicy:
-    options = whole.options
-    if route.name == TABLE:
-        return plan_in_tables(data, options, route.weighted)
-    if route.name == REGIME:
-        return plan_regime(data, replace(options, history=needed_history(whole)), settings)
-    if route.name == ONE_STEP:
-        scores = fit_scores(data, options, settings.largest_shares(Schema.of(data.info)))
+class _Learner:
+    """Learns by the log's `route`. The last policy was learned from so many `episodes`."""
+
+    def __init__(self, uniform: Estimand, settings: Settings) -> None:
+        self._whole, self._options, self._settings = uniform, uniform.options, settings
+        self.route, self.episodes = choose_route(uniform, settings), uniform.data.episodes
+        schema = Schema.of(uniform.data.info)
+        self.caps, self._shares = settings.caps(schema), settings.largest_shares(schema)
+
+    def without(self, split: Split, fold: int) -> LearnedPolicy:
+        """Return the policy that knows nothing of a fold's rewards."""
+        if self.route.name == ONE_STEP and split.count > 1:
+            return self._from_scores(self._by_fold[fold])
+        return self._learn(side(self._whole.data.whole, partial(split.teaches, fold)).subsample)
+
+    def from_all(self) -> LearnedPolicy:
+        if self.route.name == ONE_STEP:
+            return self._from_scores(self._scores)
+        return self._learn(self._whole.data)
+
+    def curve(self) -> tuple[CurvePoint, ...]:
+        data, scale = self._whole.data, self._scorer.scale
+        return budget_curve(data, self._options, self._scores, self._by_fold, self.caps, scale)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._whole.data, self._options, self._shares)
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return self._scorer.scores()
+
+    @cached_property
+    def _by_fold(self) -> list[Scores]:
+        count = min(self._options.folds, self._whole.data.clusters.term_count)
+        return [self._scorer.scores(without=fold) for fold in range(count)]
+
+    def _from_scores(self, scores: Scores) -> LearnedPolicy:
+        settings, cap = self._settings, self._settings.cap(scores.features.schema)
         if settings.model is None:
-            return tree_policy(scores, settings.depth)
-        return model_policy(scores, settings.model, options.seed)
+            return tree_policy(scores, settings.depth, cap)
+        return model_policy(scores, settings.model, self._options.seed, cap)
 
-    from opegym_evaluators.improve.hidden_state import plan_with_hidden_state
-    from opegym_evaluators.nuisance.latent.fit import fit_latent
+    def _learn(self, data: Batch) -> LearnedPolicy:
+        name, options = self.route.name, self._options
+        data = at_most_enough(data, options.seed) if name == REGIME else data
+        self.episodes = data.episodes
+        if name == TABLE:
+            return plan_in_tables(data, options, self.route.weighted)
+        if name == ONE_STEP:
+            return self._from_scores(fit_scores(data, options, self._shares))
+        if name == REGIME:
+            history = needed_history(self._whole)
+            return plan_regime(data, replace(options, history=history), self._settings)
+        try:
+            return self._with_hidden_state(data)
+        except NotApplicableError as refusal:
+            if self._settings.route == HIDDEN_STATE:
+                raise
+            in_table = fits_a_table(self._whole.data.whole)
+            name, way = (TABLE, "in a table of counts") if in_table else (REGIME, "by regression")
+            reason = f"{self.route.reason}. {refusal} So the policy is planned {way}"
+            self.route = self.route._replace(name=name, reason=reason)
+            return self._learn(data)
 
-    fit = fit_latent(data, options.hidden_states, options.seed)
-    if not (data.discrete or settings.route == HIDDEN_STATE or fit.choice.is_adequate):
-        raise NotApplicableError("A few hidden states do not explain the log.")
-    return plan_with_hidden_state(data, options)
+    def _with_hidden_state(self, data: Batch) -> LearnedPolicy:
+        from opegym_evaluators.improve.hidden_state import plan_with_hidden_state
+        from opegym_evaluators.nuisance.latent.fit import fit_latent
+
+        fit = fit_latent(data, self._options.hidden_states, self._options.seed)
+        if not (data.discrete or self._settings.route == HIDDEN_STATE or fit.choice.is_adequate):
+            raise NotApplicableError("A few hidden states do not explain the log.")
+        return plan_with_hidden_state(data, self._options)

@@ -6,12 +6,13 @@ with its action and reward in its place, do.
 
 import base64
 import copy
+import hashlib
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from opegym_core.arrays import Array, BoolArray, IntArray
+from opegym_core.arrays import Array, BoolArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, source_rows
 from opegym_core.policies.base import BasePolicy, Doubt
@@ -19,7 +20,7 @@ from opegym_core.policies.learned.base import Provenance
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset
 from opegym_evaluators.data.dataset import scrambled
-from opegym_evaluators.improve.splitting import Selection, apart_from, side
+from opegym_evaluators.improve.folds import Selection, Split, apart_from, first_rows, side
 
 _BLOCKS = 16
 _SCORED = "It is scored only on the {:,} of {:,} episodes that played no part in that."
@@ -30,13 +31,18 @@ _TAUGHT = Doubt(
 )
 
 
-def provenance_of(data: Dataset, held_out: Selection) -> Provenance:
+def provenance_of(data: Dataset, split: Split, target: BasePolicy) -> Provenance:
     """Return what a policy keeps of this log. Of one that is too large for memory, all counts as seen."""
-    rows, sample = max(data.sum(_last_row)) + 1, data.subsample
-    starts = _starts(sample.log)[held_out(sample.log) & (not sample.is_partial)]
-    bits = np.packbits(np.bincount(starts) > 0)
-    digests = tuple(f"{digest:x}" for digest in data.sum(_digests, rows, _BLOCKS).tolist())
-    return Provenance(rows, digests, base64.b64encode(bits.tobytes()).decode())
+    rows, sample, in_folds = max(data.sum(_last_row)) + 1, data.subsample, split.count > 1
+    starts = first_rows(sample.log)[
+        split.scored(sample.log) & (not (sample.is_partial or in_folds))
+    ]
+    return Provenance(
+        stand_ins={_key(sample): target} if in_folds else {},
+        rows=rows,
+        digests=tuple(f"{digest:x}" for digest in data.sum(_digests, rows, _BLOCKS).tolist()),
+        held_out=base64.b64encode(np.packbits(np.bincount(starts) > 0).tobytes()).decode(),
+    )
 
 
 def without_what_taught(
@@ -44,8 +50,10 @@ def without_what_taught(
 ) -> tuple[Dataset, dict[str, BasePolicy]]:
     """Return the episodes that taught none of the policies, and the policies, which say so.
 
-    If none are left, the log stays whole, and the policies that it taught are in doubt.
+    On its very log, a cross-validated policy gives way to those of its folds. If no episodes are
+    left, the log stays whole, and the policies that it taught are in doubt.
     """
+    policies = {name: _stand_in(data, policy) or policy for name, policy in policies.items()}
     taught = {
         name: selection
         for name, policy in policies.items()
@@ -64,6 +72,22 @@ def without_what_taught(
     return rest, {**policies, **marked}
 
 
+def _stand_in(data: Dataset, policy: BasePolicy) -> BasePolicy | None:
+    """Return the folds' target if the log has the same rows, labels and units as it was made on."""
+    known: Provenance | None = policy.provenance
+    return known.stand_ins.get(_key(data.subsample)) if known and known.stand_ins else None
+
+
+def _key(data: Batch) -> str:
+    """Return a digest of all that the folds' policies and their folds rest on."""
+    log = data.log
+    parts = [source_rows(log), log.observation, log.action, log.reward, data.clusters.term]
+    digest = hashlib.sha256(repr(Schema.of(log.info)).encode())
+    for part in parts if log.action_mask is None else [*parts, log.action_mask]:
+        digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()
+
+
 def _taught(data: Dataset, known: Provenance | None) -> Selection | None:
     """Return the episodes that taught a policy, if most of the blocks in both logs are the same."""
     if known is None or not spaces.is_finite(data.info.action_space):
@@ -78,7 +102,7 @@ def _taught(data: Dataset, known: Provenance | None) -> Selection | None:
 
 def _may_have_taught(known: Provenance, same: BoolArray, seen: BoolArray, log: Log) -> BoolArray:
     """Return the episodes that were not held out. In a block that has changed, any may have moved."""
-    starts = _starts(log)
+    starts = first_rows(log)
     block = np.minimum(starts * len(same) // known.rows, len(same) - 1)
     bits = np.unpackbits(np.frombuffer(base64.b64decode(known.held_out) + b"\0", dtype=np.uint8))
     is_held_out: BoolArray = bits.take(starts, mode="clip").astype(bool)
@@ -87,10 +111,6 @@ def _may_have_taught(known: Provenance, same: BoolArray, seen: BoolArray, log: L
 
 def _any_of(selections: tuple[Selection, ...], log: Log) -> BoolArray:
     return np.asarray(np.any([selection(log) for selection in selections], axis=0))
-
-
-def _starts(log: Log) -> IntArray:
-    return source_rows(log)[log.first_rows]
 
 
 def _last_row(batch: Batch) -> list[int]:

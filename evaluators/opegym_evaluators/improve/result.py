@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opegym_core.policies.learned.base import MOST_ROWS_PRINTED, LearnedPolicy
+from opegym_core.policies.learned.cap import Cap
 from opegym_evaluators.decisions.gain import is_real
 from opegym_evaluators.decisions.guardrails import GuardrailResult
+from opegym_evaluators.improve.curve import CurvePoint
 from opegym_evaluators.improve.rule_gains import ScoredRule
 from opegym_evaluators.results import Estimate, plain
 from opegym_evaluators.results.estimate import Group, group_rows, groups_heading, summary
@@ -16,24 +18,29 @@ from opegym_evaluators.results.formatting import INTERNAL, aligned, labelled, wr
 
 @dataclass(frozen=True, repr=False)
 class Improvement:
-    """A policy that was learned on some of a log's episodes, and how it does on the others.
+    """A policy that was learned from a log, and what held-out episodes show of it.
 
     Attributes
     ----------
     policy : LearnedPolicy
-        The policy, exactly as it was scored. It is returned even if it is not `safe`.
+        It is returned even if it is not `safe`.
     estimate : Estimate
-        Its value, from the episodes that played no part in learning it.
+        Its value on held-out episodes. With folds, that is the mean value of the policies that
+        were learned without each fold, and `policy` is learned in the same way from all episodes.
     gain : Estimate
-        Its improvement on the logger in those episodes. Positive is good, with `minimize` too.
+        Its improvement on the baseline, which by default is the logger. Positive is good, with
+        `minimize` too.
     safe : bool
         Whether the gain is supported, its whole interval is above 0, and every guardrail holds.
+    curve : tuple
+        With a budget, the `gain` on spending nothing at each size of `budget`, its interval from
+        `low` to `high`, and the gain from spending the same `at_random`. `report` draws it.
     rules : tuple
         For a tree, each rule's `condition` and `action` in words, its `share` of those episodes,
         and its `value` and `gain` there. All their intervals hold together.
     guardrails : mapping
         By column, the `status` ("held", "broken" or "not shown"), the policy's `value` and its
-        `difference` from the logger's, in those episodes.
+        `difference` from the baseline's, in those episodes.
     by, groups
         The column given as `by`, and by label each group's `share`, `value` and `gain` there.
     route : str
@@ -41,12 +48,13 @@ class Improvement:
     explanation : str
         Why that route was taken, how the log was split, and how much of each budget is used.
     learned_on, scored_on : int
-        The number of episodes on each side.
+        The numbers of episodes that taught `policy`, and that were scored.
     """
 
     policy: LearnedPolicy
     estimate: Estimate
     gain: Estimate
+    curve: tuple[CurvePoint, ...]
     rules: tuple[ScoredRule, ...]
     guardrails: Mapping[str, GuardrailResult]
     by: str | None
@@ -56,6 +64,9 @@ class Improvement:
     learned_on: int
     scored_on: int
     _conclusion: str = field(metadata=INTERNAL)
+    _against: str = field(metadata=INTERNAL)
+    _outcome: str = field(metadata=INTERNAL)
+    _caps: tuple[Cap, ...] = field(metadata=INTERNAL)
 
     @property
     def safe(self) -> bool:
@@ -71,7 +82,8 @@ class Improvement:
         rows = {"columns": list(map(str, table)), "rows": table.astype(object).to_numpy().tolist()}
         names = ("safe", "estimate", "gain", "route", "explanation", "learned_on", "scored_on")
         fields = {
-            name: getattr(self, name) for name in (*names, "rules", "guardrails", "by", "groups")
+            name: getattr(self, name)
+            for name in (*names, "curve", "rules", "guardrails", "by", "groups")
         }
         fields |= {"conclusion": self.conclusion(), "policy": {"kind": self.policy.kind, **rows}}
         return dict(plain(fields))
@@ -95,7 +107,7 @@ class Improvement:
         ]
         lines = [wrapped(self.conclusion()), *labelled(details), "", self._policy_text()]
         if self.by is not None:
-            heading = wrapped(groups_heading(self.by, gain.level))
+            heading = wrapped(groups_heading(self.by, gain.level, self._against))
             lines += ["", heading, *aligned(group_rows(self.by, self.groups))]
         return "\n".join(lines)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
-from opegym_core.data.labels import UNSEEN, places
 from opegym_core.errors import NotApplicableError, OpegymError, number, unknown, whole_number
 from opegym_core.policies.actions import is_slate
+from opegym_core.policies.learned.cap import Budget, Cap, Cost, action_index
 from opegym_core.policies.learned.schema import Schema
 from opegym_core.policies.tables import ConstantPolicy
 from opegym_evaluators.auto.table import Plan, plan
@@ -25,6 +25,7 @@ _ROWS_A_CELL, _ROWS_A_CELL_IN_EPISODES = 20, 2
 _MOST_JOINT_ACTIONS = 100  # An action of several parts that takes more values is a slate.
 # Past this many combinations of several columns, a few rules pool better and read better.
 _MOST_COMBINATIONS = 24
+_ALL_BUT_ONE = 1 - 1e-6
 _MOST_DEPTH = 8  # A deeper tree has more rules than a person would read.
 
 
@@ -35,19 +36,28 @@ class Settings:
     route: str = "auto"
     model: Any = None
     depth: int = 2
-    budget: Mapping[Any, float] | None = None
+    budget: Mapping[Any, float] | Budget | None = None
     #: The names of those that the user set, and that only some routes read.
     given: tuple[str, ...] = ()
 
+    def caps(self, schema: Schema) -> list[Cap]:
+        """Return the budget's limits. A share is what one row may cost, if the action costs 1."""
+        if isinstance(self.budget, Budget):
+            return [self.budget.in_terms_of(schema)]
+        shares = (self.budget or {}).items()
+        return [Cap((Cost(action_index(schema, a), 1.0),), 1, x) for a, x in shares if x < 1]
+
+    def cap(self, schema: Schema) -> Cap | None:
+        """Return the limit that no batch may pass, which a share is not."""
+        return self.caps(schema)[0] if isinstance(self.budget, Budget) else None
+
     def largest_shares(self, schema: Schema) -> FloatArray:
-        """Return the budget of each action in order, which is 1 where there is none."""
-        labels = schema.action_labels
-        shares = np.ones(len(labels))
-        for action, share in (self.budget or {}).items():
-            index = places(labels, [action])[0]
-            if index == UNSEEN:
-                raise unknown("action in the budget", str(action), [str(each) for each in labels])
-            shares[index] = min(share, shares[index])
+        """Return the largest share of each action. Under a `Budget` it is just below 1 if it costs."""
+        shares = np.ones(len(schema.action_labels))
+        for cap in self.caps(schema):
+            actions = [cost.action for cost in cap.costs]
+            most = _ALL_BUT_ONE if isinstance(self.budget, Budget) else cap.total
+            shares[actions] = np.minimum(most, shares[actions])
         if shares.sum() < 1 - 1e-9:
             raise OpegymError(
                 f"The budget's shares sum to {shares.sum():.3g}, but every row needs an action."
@@ -71,18 +81,24 @@ def checked_settings(route: str, model: Any, depth: object, budget: object) -> S
         )
     if model is not None and depth is not None:
         raise OpegymError("depth is that of the default tree. Give model= or depth=, not both.")
-    shares = None
-    if budget is not None:
-        if not isinstance(budget, Mapping) or not budget:
-            raise OpegymError(
-                "budget must give the largest share of rows for an action, such as "
-                f"{{'coupon': 0.2}}; found {budget!r}."
-            )
-        shares = {key: number(f"The budget of {key!r}", x, 0, 1) for key, x in budget.items()}
+    limit = budget if isinstance(budget, Budget | None) else _checked_shares(budget)
     levels = Settings.depth if depth is None else whole_number("depth", depth, 0, _MOST_DEPTH)
     values = {"model": model, "depth": depth, "budget": budget}
     given = tuple(name for name, value in values.items() if value is not None)
-    return Settings(route, model, levels, shares, given)
+    return Settings(route, model, levels, limit, given)
+
+
+def _checked_shares(budget: object) -> dict[Any, float]:
+    count = "For a count or a sum of costs, give opegym.Budget('coupon', total=50, rows=500)."
+    if not isinstance(budget, Mapping) or not budget:
+        raise OpegymError(
+            "budget must give the largest share of rows for an action, such as "
+            f"{{'coupon': 0.2}}; found {budget!r}. {count}"
+        )
+    try:
+        return {key: number(f"The budget of {key!r}", x, 0, 1) for key, x in budget.items()}
+    except OpegymError as error:
+        raise OpegymError(f"{error} {count}") from None
 
 
 class Route(NamedTuple):

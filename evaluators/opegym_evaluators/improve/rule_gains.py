@@ -1,4 +1,4 @@
-"""What each rule of a tree gains on the logger. The rows that meet a rule are a group."""
+"""What each rule of a tree gains. The rows that meet a rule are a group."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 
 from opegym_core.arrays import IntArray
 from opegym_core.data.log import Log
+from opegym_core.policies.base import BasePolicy
 from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.decisions.gain import refused
@@ -19,7 +20,7 @@ from opegym_evaluators.results.estimate import Group
 
 @dataclass(frozen=True)
 class ScoredRule:
-    """One rule of a tree, and how it does on the episodes that played no part in learning it.
+    """One rule of a tree, and what the held-out episodes show of the rows that it is for.
 
     Attributes
     ----------
@@ -28,7 +29,8 @@ class ScoredRule:
     share : float
         The weighted share of those episodes that meet the condition.
     value, gain : Estimate
-        The policy's value there, and its improvement on the logger.
+        The value there, and the improvement on the baseline. With folds, these are of the folds'
+        policies, which may have other rules.
     """
 
     condition: str
@@ -38,15 +40,17 @@ class ScoredRule:
     gain: Estimate
 
 
-def gains_of_rules(held_out: Estimand, method: Method) -> list[ScoredRule]:
+def gains_of_rules(
+    tree: BasePolicy | None, held_out: Estimand, method: Method, baseline: Estimand | None
+) -> list[ScoredRule]:
     """Return a tree's rules in order. All their intervals hold together. Other policies have none."""
-    if not isinstance(tree := held_out.policy, TreePolicy):
+    if not isinstance(tree, TreePolicy):
         return []
     met = np.unique(np.concatenate(held_out.data.whole.sum(_rules_met, tree))).tolist()
     selections: dict[Hashable, Callable[[Log], Log]] = {n: partial(_under, tree, n) for n in met}
     name = "the policy"
     groups = of_policy(
-        evaluate_groups({name: held_out}, Grouping("rule", selections), method), name
+        evaluate_groups({name: held_out}, Grouping("rule", selections), method, baseline), name
     )
     nothing = refused("No held-out row falls under this rule.", held_out.options.level)
     return [

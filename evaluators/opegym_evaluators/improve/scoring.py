@@ -1,22 +1,23 @@
 """A learned policy's value, gain, groups and guardrails, on the episodes that it never saw."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from opegym_core.errors import NotApplicableError
+from opegym_core.policies.base import BasePolicy
 from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.agenda import Agenda
 from opegym_evaluators.decisions.gain import values_and_gains
 from opegym_evaluators.decisions.groups import evaluate_groups, of_policy, read_grouping
-from opegym_evaluators.decisions.guardrails import Guardrail, GuardrailResult, judge_guardrails
+from opegym_evaluators.decisions.guardrails import GuardrailResult, judge_guardrails
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import AUTO, Method, evaluate, run
+from opegym_evaluators.improve.folds import Split, side
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
-from opegym_evaluators.improve.splitting import Holdout, side
 from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.results import (
     Estimate,
@@ -45,55 +46,59 @@ class Scored(NamedTuple):
     guardrails: dict[str, GuardrailResult]
 
 
-def score(whole: Estimand, agenda: Agenda, holdout: Holdout, asked: Method) -> Scored:
-    """Return the held-out results of the `whole` log's target, for all that the agenda asks."""
-    data, method = side(whole.data.whole, holdout.scoring), _method_for(whole, asked)
+def score(
+    whole: Estimand, agenda: Agenda, split: Split, asked: Method, policy: BasePolicy | None = None
+) -> Scored:
+    """Return the held-out results of the `whole` log's target, for all that the agenda asks.
+
+    If the `policy` is a tree, the rows that meet each of its rules are a group.
+    """
+    data, method = _scored(whole.data.whole, split), _method_for(whole, asked)
     held_out, groups = Estimand(data, whole.policy, whole.options), {}
-    value, gain = values_and_gains({_NAME: held_out}, method)[_NAME]
+    baseline = agenda.baseline and Estimand(data, agenda.baseline.policy, whole.options)
+    value, gain = values_and_gains({_NAME: held_out}, method, baseline)[_NAME]
     # A method that serves for all the rules together spares each of them the trial of others.
-    serves = value.verdict == "supported"
-    rules = gains_of_rules(held_out, evaluate(held_out, method).estimator if serves else method)
+    serves = evaluate(held_out, method).estimator if gain.verdict == "supported" else method
+    rules = gains_of_rules(policy, held_out, serves, baseline)
     if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
         grouping = read_grouping(held_out.data.whole, agenda.grouping.column, ())
-        groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method), _NAME)
+        groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method, baseline), _NAME)
     values = [value, *(x.value for x in rules), *(x.value for x in groups.values())]
-    audit = _Audit(whole, holdout, method, values)
+    audit = _Audit(whole, split, method, values)
 
     against = f"The logger's value is its mean over the {data.episodes:,} scored episodes"
-    against += ", which came last in the log." if holdout.by_time else "."
+    against += ", which came last in the log." if split.by_time else "."
     return Scored(
         held_out,
         audit(value),
-        audit(gain, against),
+        audit(gain, *[against] * (baseline is None and split.count == 1)),
         tuple(replace(x, value=audit(x.value), gain=audit(x.gain)) for x in rules),
         {label: Group(x.share, audit(x.value), audit(x.gain)) for label, x in groups.items()},
-        _guardrails(whole, held_out, agenda.guardrails, holdout, asked),
+        _guardrails(whole, held_out, agenda, split, asked),
     )
+
+
+def _scored(whole: Dataset, split: Split) -> Dataset:
+    return whole if split.count > 1 else side(whole, split.scored)
 
 
 def _method_for(whole: Estimand, asked: Method) -> Method:
     """Return the method asked for. Over several steps, "auto" keeps to its plan for the whole log."""
-    return (
-        plan(whole) if asked == AUTO and whole.data.longest > 1 and whole.data.discrete else asked
-    )
+    return plan(whole) if asked == AUTO and whole.data.longest > 1 and whole.has_tables else asked
 
 
 def _guardrails(
-    main: Estimand,
-    held_out: Estimand,
-    guardrails: Mapping[str, tuple[Guardrail, Dataset]],
-    holdout: Holdout,
-    asked: Method,
+    main: Estimand, held_out: Estimand, agenda: Agenda, split: Split, asked: Method
 ) -> dict[str, GuardrailResult]:
     """Return the results by column. Each outcome may show faults of the log that the others do not."""
-    level, judged = main.options.level, {}
+    level, guardrails, judged = main.options.level, agenda.guardrails, {}
     options = main.options.without(frozenset({"reward_range", "q"}))
     options = replace(options, level=shared_level(level, len(guardrails)))
     for column, (guardrail, data) in guardrails.items():
         whole, one = Estimand(data, main.policy, options), {_NAME: held_out.with_options(options)}
-        method, scored = _method_for(whole, asked), side(data, holdout.scoring)
-        found = judge_guardrails(one, {column: (guardrail, scored)}, method)[column][_NAME]
-        audit = _Audit(whole, holdout, method, [found.value])
+        method, scored = _method_for(whole, asked), {column: (guardrail, _scored(data, split))}
+        found = judge_guardrails(one, scored, method, agenda.baseline)[column][_NAME]
+        audit = _Audit(whole, split, method, [found.value])
         value, change = (replace(audit(x), level=level) for x in (found.value, found.difference))
         status = found.status if change.verdict == "supported" else "not shown"
         judged[column] = replace(found, status=status, value=value, difference=change)
@@ -111,10 +116,11 @@ class _Audit:
     """The faults that a supported method finds in the whole log, where its value is flattered."""
 
     def __init__(
-        self, whole: Estimand, holdout: Holdout, asked: Method, values: list[Estimate]
+        self, whole: Estimand, split: Split, asked: Method, values: list[Estimate]
     ) -> None:
-        self._data, self._assumes, self._faults = whole.data.whole, holdout.assumes, list[Finding]()
-        if (name := next((x.method for x in values if x.verdict == "supported"), None)) is None:
+        self._data, self._assumes, self._faults = whole.data.whole, split.assumes, list[Finding]()
+        name = next((x.method for x in values if x.verdict == "supported"), None)
+        if name is None or split.count > 1:  # Folds are scored, and so checked, on the whole log.
             return
         method = asked if isinstance(asked, Estimator) else METHODS[name]
         if not isinstance(asked, Estimator):  # As `auto` would run it, which may add history.

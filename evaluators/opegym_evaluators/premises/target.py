@@ -22,11 +22,13 @@ from opegym_evaluators.results.score import assumed
 
 _FIXED = "The target was not fitted on these episodes, nor chosen by how it fares in them."
 _TRAINED = (
-    "The target was trained on this log, which flatters it. Use 'adaptive', or other episodes."
+    "The target was trained on this log, which flatters it. Use cross_validate, 'adaptive', or "
+    "other episodes."
 )
 _FOLLOWS_NOISE = (
     "The target favours the actions that were lucky in this log, as one that was fitted on it does. "
-    "{} Evaluate it on other episodes, or if it never saw these, say learned=False."
+    "{} Give its training to cross_validate, or evaluate it on other episodes. If it never saw "
+    "these, say learned=False."
 )
 _FOLLOWS_ACTION = (
     "The target's column follows the logged action, given the observation, so it is no policy that "

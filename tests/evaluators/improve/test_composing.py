@@ -1,5 +1,6 @@
 """Every declaration goes through `improve`, in memory and in shards, against known values."""
 
+import functools
 import json
 import pickle
 import typing
@@ -13,9 +14,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import opegym
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import shards
+from opegym_evaluators.improve.folds import side, split_log
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.rule_gains import ScoredRule
-from opegym_evaluators.improve.splitting import hold_out, side
 
 ROWS, LEVEL = 3000, 0.999
 OUTCOMES = {"complaints": ("lower", 0.1), "visits": ("higher", 0.3)}
@@ -70,7 +71,7 @@ def test_each_declaration_gives_the_best_policy_and_its_true_value(declared, dep
     assert found.policy.act(["n", "s"], allowed=True).tolist() == ["call", "none"]
     assert north * may_call in found.estimate.interval
     assert may_call / 2 in found.gain.interval
-    assert found.learned_on + found.scored_on == ROWS
+    assert found.learned_on == found.scored_on == ROWS
     assert found.groups["n"].share == pytest.approx(north, abs=0.06)
     assert may_call in found.groups["n"].value.interval
     assert may_call / 2 in found.groups["s"].gain.interval
@@ -100,10 +101,10 @@ def test_a_policy_is_safe_only_if_its_guardrails_hold(folder):
 
 def test_guardrails_are_what_compare_finds_on_the_held_out_episodes():
     log = opened(calls())
-    found = opegym.improve(log, guardrails=OUTCOMES, method="wdr")
-    held_out = log[hold_out(opegym.api.dataset(log), 0).scoring(log)]
+    found = opegym.improve(log, guardrails=OUTCOMES, method="wdr", folds=1)
+    held_out = log[split_log(opegym.api.dataset(log), 1, 0).scored(log)]
     compared = opegym.compare(
-        held_out, {"it": found.policy}, guardrails=OUTCOMES, method="wdr", learned=False
+        held_out, {"it": found.policy}, guardrails=OUTCOMES, method="wdr", learned=False, folds=1
     )
     for name, result in found.guardrails.items():
         theirs = compared.guardrails[name]["it"].difference
@@ -175,7 +176,7 @@ def test_shards_are_learned_from_by_a_subsample_and_scored_in_full(tmp_path, mon
     log = opened(table, tmp_path)
     found = opegym.improve(log, method="is", budget={"call": 0.7})
     whole = opegym.read_log(table, observation="area")[:]
-    scored = table[hold_out(opegym.api.dataset(log), 0, found.route).scoring(whole)]
+    scored = table[split_log(opegym.api.dataset(log), 1, 0).scored(whole)]
     agrees = found.policy.act(scored) == scored["action"]
     assert found.estimate.value == pytest.approx((2 * agrees * scored["reward"]).mean())
     assert found.learned_on < 700 < found.scored_on == len(scored)
@@ -188,9 +189,10 @@ def test_no_unit_of_the_shards_is_on_both_sides(ordered, tmp_path):
     table["action"] = np.where(np.random.default_rng(0).random(ROWS) < table.index / ROWS, "a", "b")
     log = opened(table.drop(columns="propensity"), tmp_path, unit="user", ordered=ordered)
     data = opegym.api.dataset(log)
-    holdout = hold_out(data, 0)
-    learning, scoring = (set(side(data, keep).subsample.log.unit) for keep in holdout[:2])
-    assert (holdout.by_time, max(learning) < min(scoring)) == (ordered, ordered)
+    split = split_log(data, 1, 0)
+    sides = (functools.partial(split.teaches, 0), split.scored)
+    learning, scoring = (set(side(data, keep).subsample.log.unit) for keep in sides)
+    assert (split.by_time, max(learning) < min(scoring)) == (ordered, ordered)
     assert (learning & scoring, learning | scoring) == (set(), set(table["user"]))
 
 
@@ -219,7 +221,8 @@ def test_type_hints_resolve():
     )
 
 
-def test_shards_with_too_few_units_to_split_are_refused(tmp_path):
+def test_shards_with_too_few_units_to_split_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MOST_STEPS", 600)
     log = opened(calls().assign(user=np.arange(ROWS) % 2), tmp_path, unit="user")
 
     def is_refused(seed):

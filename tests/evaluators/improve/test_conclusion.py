@@ -75,7 +75,7 @@ def test_an_audit_that_refuses_has_not_passed():
                 raise NotApplicableError("The log is too large.")
             return data.mean(lambda batch: nuisances.ratio(batch) * batch.log.reward)
 
-    found = opegym.improve(read(calls()), method=OnlyForSmallLogs())
+    found = opegym.improve(read(calls()), method=OnlyForSmallLogs(), folds=1)
     assert (found.safe, found.gain.verdict) == (False, "doubtful")
     assert [c.reason for c in found.gain.checks if c.outcome == "untested"] == [
         "The log is too large."

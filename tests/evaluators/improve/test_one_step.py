@@ -1,5 +1,6 @@
 """Trees and users' models for one-step logs, against problems whose best policy is known."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -15,8 +16,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 import opegym
 from opegym_core.data.spaces import Box, Finite
 from opegym_core.policies.learned.schema import Features, Schema
-from opegym_evaluators.improve.scores import missed_trends
+from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.scores import Scorer, missed_trends
 from opegym_evaluators.improve.tree_search import best_split, roundest
+from opegym_evaluators.options import Options
 
 
 def people(count, seed):
@@ -108,10 +111,15 @@ def test_common_labels_make_a_rule_among_many_rare_ones():
     assert "rare" not in str(policy)
 
 
-@pytest.mark.parametrize(("rows", "scored"), [(600, 300), (1500, 500), (2400, 600)])
-def test_a_longer_log_gives_the_learner_a_larger_share(rows, scored):
-    found = opegym.improve(logged(NEW[:rows], 1), depth=0)
-    assert (found.learned_on, found.scored_on) == (rows - scored, scored)
+def test_a_folds_scores_know_nothing_of_its_rewards():
+    log = logged(ROWS[:180], older(ROWS[:180]))
+    held_out = Batch(log).clusters.folds(5, 0) == 2
+    # Too small a change to move the choice of a model, which all the rows make.
+    nudged = dataclasses.replace(log, reward=log.reward + 1e-4 * held_out)
+    ours, theirs = (Scorer(Batch(x), Options(), np.ones(2)) for x in (log, nudged))
+    for fold in range(5):
+        a, b = (each.scores(without=fold).robust / each.scale for each in (ours, theirs))
+        assert np.allclose(a, b, rtol=0, atol=1e-10) == (fold == 2)
 
 
 def test_a_rule_is_a_record_that_knows_its_own_precision():

@@ -38,7 +38,7 @@ def features(effect, seed=0, rows=2000):
 
 @pytest.fixture(scope="module")
 def taught():
-    return stores(), opegym.improve(read(stores()))
+    return stores(), opegym.improve(read(stores()), folds=1)
 
 
 def test_a_learned_policy_is_scored_on_the_episodes_that_did_not_teach_it(taught, tmp_path):
@@ -46,14 +46,26 @@ def test_a_learned_policy_is_scored_on_the_episodes_that_did_not_teach_it(taught
     found.policy.save(tmp_path / "policy.json")
     table.to_csv(tmp_path / "log.csv", index=False)
     log, policy = read(tmp_path / "log.csv"), opegym.load_policy(tmp_path / "policy.json")
-    result = opegym.evaluate(log, policy)
+    result = opegym.evaluate(log, policy, folds=1)
     assert result.diagnostics["episodes"] == found.scored_on
     assert result.value == pytest.approx(found.estimate.value)
     assert result.verdict == "supported"
     assert 0 in result.interval
     assert "only on the 2,000 of 4,000 episodes" in " ".join(result.assumptions)
     assert opegym.compare(log, {"new": policy, "old": 0}).deploy is None
-    assert opegym.report(log, policy).result.value == result.value
+    assert opegym.report(log, policy, folds=1).result.value == result.value
+
+
+def test_a_cross_validated_policy_gives_way_to_its_folds_and_its_file_is_doubted(tmp_path):
+    log = read(stores())
+    found = opegym.improve(log)
+    assert opegym.evaluate(read(stores()), found.policy).interval == found.estimate.interval
+    found.policy.save(tmp_path / "policy.json")
+    loaded = opegym.load_policy(tmp_path / "policy.json")
+    assert "learned-target" in codes(opegym.evaluate(log, loaded))
+    grown = read(pd.concat([stores(), stores(1, rows=1000)], ignore_index=True))
+    for policy in (found.policy, loaded):
+        assert opegym.evaluate(grown, policy).diagnostics["episodes"] == 1000
 
 
 def test_a_learned_policy_knows_its_log_after_that_has_grown_or_been_sharded(taught, tmp_path):
@@ -67,7 +79,7 @@ def test_a_learned_policy_knows_its_log_after_that_has_grown_or_been_sharded(tau
 
 def test_new_episodes_of_those_who_taught_it_are_left_out():
     table = stores().assign(person=np.arange(4000) % 1000)
-    found = opegym.improve(read(table, unit="person"))
+    found = opegym.improve(read(table, unit="person"), folds=1)
     grown = pd.concat([table, stores(1).assign(person=table.person)], ignore_index=True)
     result = opegym.evaluate(read(grown, unit="person"), found.policy)
     assert result.diagnostics["episodes"] == 2 * found.scored_on
@@ -82,7 +94,7 @@ def test_a_fresh_log_of_the_same_discrete_episodes_is_used_whole():
 
 def test_a_learned_policy_is_doubted_if_no_other_episodes_are_left():
     log = read(stores(rows=400, count=5))
-    policies = {str(seed): opegym.improve(log, seed=seed).policy for seed in range(12)}
+    policies = {str(seed): opegym.improve(log, seed=seed, folds=1).policy for seed in range(20)}
     for name, result in opegym.compare(log, policies).estimates.items():
         assert ("learned-target" in codes(result)) == (name != "logger")
 

@@ -5,7 +5,7 @@ That follows from the true model, so `improve` cannot shed a hard log by refusin
 gain that is not supported, and a policy that gains nothing.
 
 `kind` is the generator's own, which it decided for its target and the whole log. The learned
-policy may be harder to score than that target, and has half of the log.
+policy may be harder to score than that target, and may have half of the log.
 """
 
 import math
@@ -21,8 +21,8 @@ from opegym.studies.scoring import Row
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
+from opegym_evaluators.improve.folds import split_log
 from opegym_evaluators.improve.result import Improvement
-from opegym_evaluators.improve.splitting import hold_out
 
 ALL = "all"
 _SEED = 0
@@ -70,7 +70,7 @@ def graded(problem: Problem) -> Row:
         value = logger = float(oracle.logger_values().mean())
         covered = False
     else:
-        value, logger = oracle.value(found.policy), _logger_when_scored(log, oracle, found.route)
+        value, logger = oracle.value(found.policy), _logger_when_scored(log, oracle, found)
         interval = found.gain.interval
         covered = interval.low - _ROUNDING <= value - logger <= interval.high + _ROUNDING
     truths = {"value": value, "logger": logger, "best": oracle.best(), "covered": covered}
@@ -86,12 +86,12 @@ def graded(problem: Problem) -> Row:
     )
 
 
-def _logger_when_scored(log: Log, oracle: Oracle, route: str) -> float:
+def _logger_when_scored(log: Log, oracle: Oracle, found: Improvement) -> float:
     """Return the logger's average value over the episodes that the gain is stated against."""
     values = oracle.logger_values()
-    if np.ptp(values) == 0:
-        return float(values[0])
-    return float(values[hold_out(Batch(log), _SEED, route).scoring(log)].mean())
+    if np.ptp(values) == 0 or found.scored_on == len(log):
+        return float(values.mean())
+    return float(values[split_log(Batch(log), 1, _SEED).scored(log)].mean())
 
 
 def summarise(table: pd.DataFrame) -> pd.DataFrame:

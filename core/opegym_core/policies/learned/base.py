@@ -19,7 +19,7 @@ from opegym_core.data.columns import column_values
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.lazy import pd
 from opegym_core.errors import OpegymError, warn
-from opegym_core.policies.base import Doubt, Policy
+from opegym_core.policies.base import BasePolicy, Doubt, Policy
 from opegym_core.policies.learned.cap import Cap
 from opegym_core.policies.learned.schema import Features, Schema
 
@@ -39,9 +39,12 @@ class Inputs(NamedTuple):
     allowed: BoolArray | None
 
 
-class Provenance(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
     """What a policy keeps of its log: enough to know it again, and none of its values."""
 
+    #: By a digest of the log, the cross-validated target that stands in for it. No file holds this.
+    stand_ins: dict[str, BasePolicy]
     rows: int
     #: Of those first rows in equal blocks, in hexadecimal. A block without rows has 0.
     digests: tuple[str, ...]
@@ -54,7 +57,7 @@ class LearnedPolicy(Policy):
     """A policy that `improve` learned. It finds columns by name, and values by label.
 
     It is a target for `evaluate` and `compare`, and an agent for `collect` and `true_value`.
-    On the log that taught it, it is scored on the episodes that `improve` held out.
+    On the log that taught it, it is scored as `improve` scored it, on held-out episodes.
     Printing it shows its rules or its table, and `to_pandas()` gives them in full.
 
     Its interface is `act`, `action_probabilities`, `to_pandas`, `save` and `kind`. Any other

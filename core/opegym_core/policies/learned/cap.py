@@ -1,12 +1,15 @@
 """A total that a batch of rows may cost, and no more."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opegym_core.arrays import BoolArray, FloatArray
-from opegym_core.errors import OpegymError
-from opegym_core.policies.learned.schema import Features
+from opegym_core.data.columns import find_column
+from opegym_core.data.labels import UNSEEN, places
+from opegym_core.errors import OpegymError, number, unknown, whole_number
+from opegym_core.policies.learned.schema import Features, Schema
 
 
 class Cost(NamedTuple):
@@ -23,6 +26,11 @@ class Cap(NamedTuple):
     costs: tuple[Cost, ...]
     rows: int
     total: float
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it says no more than what share of the rows may get one action."""
+        return self.rows == 1 and [cost.amount for cost in self.costs] == [1]
 
     def costs_on(self, features: Features) -> FloatArray:
         """Return the costs by (row, action)."""
@@ -47,3 +55,78 @@ class Cap(NamedTuple):
         others = others[np.argsort(-worth[others] / cost[others], kind="stable")]
         kept[others] = forced + np.cumsum(cost[others]) <= self.total
         return np.asarray(kept)
+
+
+class Budget:
+    """A count, or a sum of costs, that a batch of rows may not pass. Give it to `improve`.
+
+    The policy is learned to spend `total` on `rows` rows on average. Its `act` never spends more
+    than `total` in one call, however many rows it gets.
+
+    Parameters
+    ----------
+    costs : action, list of actions, or dict
+        What draws on the budget. Each listed action costs 1, which makes the budget a count. A dict
+        gives each action's cost, as a number or as the name of a column of the observation. The
+        other actions are free, and there must be one.
+    total : float
+        The most that a batch may cost.
+    rows : int
+        The usual number of rows in a batch.
+
+    Examples
+    --------
+    >>> import opegym
+    >>> opegym.Budget("train", total=50, rows=500)
+    Budget({'train': 1.0}, total=50, rows=500)
+    >>> opegym.Budget({"mail": 0.4, "visit": "miles"}, total=2000, rows=10_000).total
+    2000.0
+    """
+
+    def __init__(self, costs: Any, *, total: float, rows: int) -> None:
+        if not isinstance(costs, Mapping):
+            costs = dict.fromkeys(costs if isinstance(costs, list | set) else [costs], 1)
+        self.costs: dict[Any, str | float] = {
+            action: cost if isinstance(cost, str) else number(f"The cost of {action!r}", cost, 0)
+            for action, cost in costs.items()
+        }
+        self.total, self.rows = number("total", total, 0), whole_number("rows", rows, 1)
+
+    def __repr__(self) -> str:
+        return f"Budget({self.costs!r}, total={self.total:g}, rows={self.rows})"
+
+    def in_terms_of(self, schema: Schema) -> Cap:
+        """Return the budget with the schema's numbers for its actions and columns."""
+        costs = {action_index(schema, action): cost for action, cost in self.costs.items()}
+        paid = tuple(
+            Cost(action, 0.0, _column_index(schema, cost))
+            if isinstance(cost, str)
+            else Cost(action, cost)
+            for action, cost in costs.items()
+            if cost
+        )
+        if not 0 < len(paid) < len(schema.action_labels):
+            raise OpegymError(
+                "A Budget needs an action that costs something, and a free one for the rows that "
+                f"it does not stretch to; found the costs {self.costs!r}. If all actions cost, take "
+                "the least cost off each of them, and off the total for every row."
+            )
+        return Cap(paid, self.rows, self.total)
+
+
+def action_index(schema: Schema, action: object) -> int:
+    """Return the number of an action that a budget names."""
+    labels = schema.action_labels
+    if (index := int(places(labels, [action])[0])) == UNSEEN:
+        raise unknown("action in the budget", str(action), [str(each) for each in labels])
+    return index
+
+
+def _column_index(schema: Schema, name: str) -> int:
+    found = find_column(schema.names, name)
+    if found is None or not schema.columns[schema.names.index(found)].holds_numbers:
+        raise OpegymError(
+            f"The cost {name!r} must be a column of numbers in the observation, since the policy "
+            "has to see it. Name it in observation=."
+        )
+    return schema.names.index(found)

@@ -1,4 +1,4 @@
-"""Which episodes choose the policy, and which are held out to score it."""
+"""Which episodes teach each policy, and which are held out to score it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opegym_core.arrays import Array, BoolArray, IntArray
-from opegym_core.data import spaces
-from opegym_core.data.log import Log
+from opegym_core.data.log import Log, source_rows
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch, Dataset
 from opegym_evaluators.data.dataset import scrambled
-from opegym_evaluators.improve.routes import ONE_STEP, TABLE
 from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.nuisance.propensities import audit_propensities
 from opegym_evaluators.premises.drift import check_drift, logger_adapts
@@ -24,12 +22,13 @@ from opegym_evaluators.premises.private_information import (
 
 #: It says which episodes of any batch to keep, and can be sent to a worker.
 Selection = Callable[[Log], BoolArray]
-_SPLIT_STREAM = 1_936_747_625  # So that the two sides are not a fit's own folds.
+_SPLIT_STREAM = 1_936_747_625  # So that the two halves are not a fit's own folds.
 _LEAST_LATE_SHARE = 0.2
-_SCORED_UNITS_AN_ACTION = 250
-#: By the number of folds, of which one is scored.
-_SHARES = {2: "half", 3: "two thirds", 4: "three quarters"}
-_AT_RANDOM = "The policy was learned on a random {} of the {}, and scored on the rest."
+_IN_FOLDS = (
+    "Each of {} folds of the {} is scored under a policy that was learned on the others. The "
+    "figures are the mean over those policies."
+)
+_AT_RANDOM = "The policy was learned on a random half of the {}, and scored on the rest."
 _BY_TIME = "The policy was learned on the earlier episodes, and scored on the later ones."
 _INTERLEAVED = (
     "The logger may have learned, yet the log cannot be cut in time. What the logger took from "
@@ -37,45 +36,56 @@ _INTERLEAVED = (
 )
 
 
-class Holdout(NamedTuple):
-    learning: Selection
-    scoring: Selection
+class Split(NamedTuple):
+    """A log's folds. The first `count` are scored, each under a policy from all other episodes."""
+
+    fold_of: Callable[[Log], IntArray]
+    count: int
     #: How the log was split, in words.
     description: str
     #: What the honesty of the split rests on.
     assumes: tuple[str, ...] = ()
     by_time: bool = False
 
+    def scored(self, log: Log) -> BoolArray:
+        return self.fold_of(log) < self.count
 
-def hold_out(whole: Dataset, seed: int, route: str = TABLE) -> Holdout:
-    """Return two sides that share no unit.
+    def teaches(self, fold: int, log: Log) -> BoolArray:
+        return np.asarray(self.fold_of(log) != fold)
+
+
+def split_log(whole: Dataset, count: int, seed: int) -> Split:
+    """Return so many folds that share no unit. One fold is a half of the log.
 
     A learner's later actions reflect its earlier rewards, so scoring on earlier episodes than
-    those that were learned from would score the policy on the luck that chose it.
+    those that were learned from would score the policy on the luck that chose it. Its log gets
+    one fold, which comes last.
     """
-    sample, clusters, in_shards = whole.subsample, whole.clusters, whole is not whole.subsample
+    sample, clusters = whole.subsample, whole.clusters
     kind = "episodes" if clusters.declared is None else "units"
     if clusters.count < 2:
         raise OpegymError(
             f"Learning a policy and scoring it take separate {kind}, and the log has only one."
         )
-    adapts = logger_adapts(sample)
+    adapts, starts = logger_adapts(sample), first_rows(sample.log)
     if adapts and whole.info.ordered:
-        middle = _starts(sample.log, in_shards)[sample.episodes // 2]
-        earlier = partial(_starts_before, middle, in_shards)
+        earlier: Selection = partial(_starts_before, starts[sample.episodes // 2])
+        if not sample.is_partial:  # A slice of a log may have its episodes in another order.
+            earlier = partial(_among, starts[: sample.episodes // 2])
         later = apart_from(whole, earlier)
         if later(sample.log).mean() >= _LEAST_LATE_SHARE:
-            return Holdout(earlier, later, _BY_TIME, by_time=True)
-    # Finding rules takes more rows than scoring them, so scoring keeps only what it needs.
-    enough = clusters.count // (_SCORED_UNITS_AN_ACTION * spaces.size(whole.info.action_space))
-    folds = int(np.clip(enough * (route == ONE_STEP), min(_SHARES), max(_SHARES)))
-    scored: Selection = partial(_hashed_to_one_of, folds, seed + _SPLIT_STREAM)
-    if not in_shards:  # Here the sides can have their exact shares.
-        scored = partial(_given, clusters.folds(folds, seed + _SPLIT_STREAM) == 1)
-    if not 0 < scored(sample.log).mean() < 1:
+            return Split(partial(_zero_if, later), 1, _BY_TIME, by_time=True)
+    count = min(count, clusters.term_count)
+    parts, seed = (count, seed) if count > 1 else (2, seed + _SPLIT_STREAM)
+    fold_of: Callable[[Log], IntArray] = partial(_hashed, parts, seed)
+    if not sample.is_partial:  # These are exact shares, and the folds of the nuisance models too.
+        by_row = np.zeros(starts.max() + 1, dtype=np.int16)
+        by_row[starts] = sample.clusters.folds(parts, seed)
+        fold_of = partial(_looked_up, by_row)
+    if len(np.unique(fold_of(sample.log))) < parts:
         raise OpegymError(f"The shards hold too few {kind} to split. Open them with read_log.")
-    description = _AT_RANDOM.format(_SHARES[folds], kind)
-    return Holdout(partial(_all_but, scored), scored, description, (_INTERLEAVED,) * adapts)
+    description = _IN_FOLDS.format(count, kind) if count > 1 else _AT_RANDOM.format(kind)
+    return Split(fold_of, count, description, (_INTERLEAVED,) * adapts)
 
 
 def apart_from(whole: Dataset, selection: Selection) -> Selection:
@@ -98,24 +108,32 @@ def side(whole: Dataset, selection: Selection) -> Dataset:
     return data
 
 
-def _starts(log: Log, in_shards: bool) -> IntArray:
+def first_rows(log: Log) -> IntArray:
     """Return each episode's first row, as the whole log numbers it."""
-    return (
-        log.source_row[log.first_rows]
-        if in_shards and log.source_row is not None
-        else log.first_rows
-    )
+    return source_rows(log)[log.first_rows]
 
 
-def _starts_before(row: int, in_shards: bool, log: Log) -> BoolArray:
-    return _starts(log, in_shards) < row
+def _starts_before(row: int, log: Log) -> BoolArray:
+    return first_rows(log) < row
 
 
-def _hashed_to_one_of(folds: int, seed: int, log: Log) -> BoolArray:
-    """Return the clusters of one fold. Each decides for itself, so all batches agree."""
-    cluster = scrambled(_starts(log, True) if log.unit is None else log.unit)
+def _among(rows: IntArray, log: Log) -> BoolArray:
+    return np.isin(first_rows(log), rows)
+
+
+def _looked_up(by_row: Array, log: Log) -> IntArray:
+    return by_row[first_rows(log)].astype(np.int64)
+
+
+def _hashed(folds: int, seed: int, log: Log) -> IntArray:
+    """Return each episode's fold. Each cluster decides for itself, so all batches agree."""
+    cluster = scrambled(first_rows(log) if log.unit is None else log.unit)
     salt = np.random.default_rng(seed).integers(2**63, dtype=np.uint64)
-    return np.asarray(scrambled(cluster ^ salt) % np.uint64(folds) == 0)
+    return (scrambled(cluster ^ salt) % np.uint64(folds)).astype(np.int64)
+
+
+def _zero_if(selection: Selection, log: Log) -> IntArray:
+    return np.where(selection(log), 0, 1)
 
 
 def _units(batch: Batch, selection: Selection) -> list[Array]:
@@ -124,10 +142,6 @@ def _units(batch: Batch, selection: Selection) -> list[Array]:
 
 def _of_other_units(units: Array, log: Log) -> BoolArray:
     return ~np.isin(np.asarray(log.unit), units)
-
-
-def _given(episodes: BoolArray, _: Log) -> BoolArray:
-    return episodes
 
 
 def _all_but(selection: Selection, log: Log) -> BoolArray:
