@@ -80,9 +80,7 @@ class LinearFit:
             sums = folds.training_sums(sums) * ratio(
                 moves.regression_weight @ (self.layer == index), weight[own].sum()
             )
-            slopes = (q.inverses[index] @ sums.reshape(folds.count, -1, sums.shape[-1])).reshape(
-                sums.shape
-            )
+            slopes = q.inverses[index] @ sums
             for where, some in parts.items():
                 left[some] = columns[some] - basis[some] @ slopes[where]
         return left

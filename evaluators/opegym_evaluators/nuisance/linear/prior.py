@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, cholesky
+from scipy.linalg.lapack import dtrtri
 
 from opegym_core.arrays import FloatArray
 
@@ -35,13 +35,19 @@ class Prior(NamedTuple):
         return tuple(np.maximum(factor * self.likeliest, factor.clip(max=1) * self.loosest))
 
 
-def penalty(variances: Variances, actions: int, width: int, straight: int) -> FloatArray:
-    """Return the prior's precision over the coefficients by (action, function)."""
+def _by_function(variances: Variances, width: int, straight: int) -> tuple[FloatArray, FloatArray]:
+    """Return the variance of each function's shared coefficient, and of an action's departure."""
     is_curve = np.arange(width) >= straight
     shared, own = (
         np.where(is_curve, curve, line) for line, curve in (variances[:2], variances[2:])
     )
     shared[0], own[0] = _FLAT, max(own[0], 1.0)
+    return shared, own
+
+
+def penalty(variances: Variances, actions: int, width: int, straight: int) -> FloatArray:
+    """Return the prior's precision over the coefficients by (action, function)."""
+    shared, own = _by_function(variances, width, straight)
     if actions == 1:
         return np.diag(1 / shared)
     apart = np.kron(np.eye(actions) - 1 / actions, np.diag(1 / own))
@@ -51,24 +57,56 @@ def penalty(variances: Variances, actions: int, width: int, straight: int) -> Fl
     return np.asarray(apart + together)
 
 
+class Posterior:
+    """G = (Σφφᵀ + `penalty`)⁻¹, for `grams` by (..., action, function, function).
+
+    Actions meet only in their shared coefficients. Each is solved apart, and then those are, so the
+    cost grows with the number of actions and not with its cube.
+    """
+
+    def __init__(self, grams: FloatArray, variances: Variances, straight: int) -> None:
+        actions, width = grams.shape[-3:-1]
+        shared, own = _by_function(variances, width, straight)
+        self._own = own = shared if actions == 1 else own
+        self._apart, self.log_determinant = _inverted(grams + np.diag(1 / own))
+        self._together = np.zeros_like(grams[..., :1, :, :])
+        if actions > 1:
+            precision = 1 / shared + actions / own
+            explained = self._apart.sum(axis=-3, keepdims=True) / np.outer(own, own)
+            self._together, more = _inverted(np.diag(precision) - explained)
+            self.log_determinant += more - np.log(precision).sum()
+
+    def __matmul__(self, columns: FloatArray) -> FloatArray:
+        """Return G times columns by (..., action, function, column)."""
+        apart, own = self._apart @ columns, self._own[:, None]
+        shared = self._together @ (apart.sum(axis=-3, keepdims=True) / own)
+        return np.asarray(apart + self._apart @ (shared / own))
+
+
+def _inverted(matrices: FloatArray) -> tuple[FloatArray, float]:
+    """Return the inverses of positive definite matrices, and the sum of their log determinants."""
+    roots = np.linalg.cholesky(matrices)
+    log_determinant = 2 * float(np.log(roots.diagonal(axis1=-2, axis2=-1)).sum())
+    for root in roots.reshape(-1, *roots.shape[-2:]):
+        inverse = dtrtri(root.T, overwrite_c=True)[0]
+        root[:] = inverse @ inverse.T
+    return roots, log_determinant
+
+
 def likeliest(sums: FloatArray, straight: int) -> Prior:
     """Return the prior by marginal likelihood. `sums` is Σ (φ, y)(φ, y)ᵀ by action."""
     actions, width = len(sums), sums.shape[1] - 1
-    response, squares = sums[:, :-1, -1].ravel(), sums[:, -1, -1].sum()
-    joint = block_diag(*sums[:, :-1, :-1], squares * (1 + 1e-6) + 1e-300)
-    joint[-1, :-1] = joint[:-1, -1] = response
-    rows, is_curve = max(sums[:, 0, 0].sum() - 1, 1), np.arange(1, width) >= straight
+    grams, response, squares = sums[:, :-1, :-1], sums[:, :-1, -1:], sums[:, -1, -1].sum()
+    rows = max(sums[:, 0, 0].sum() - 1, 1)
 
     @cache
     def fit(variances: Variances) -> tuple[float, float]:
-        system = joint.copy()
-        system[:-1, :-1] += penalty(variances, actions, width, straight)
-        diagonal = np.diag(cholesky(system, check_finite=False, overwrite_a=True))
-        shared, own = (np.where(is_curve, x[1], x[0]) for x in (variances[:2], variances[2:]))
+        posterior = Posterior(grams, variances, straight)
+        left = max(squares - np.vdot(response, posterior @ response), 0) + 1e-6 * squares + 1e-300
+        shared, own = (x[1:] for x in _by_function(variances, width, straight))
         spread = np.log(shared) if actions == 1 else np.log(own + actions * shared)
-        volume = (spread + (actions - 1) * np.log(own)).sum() / 2
-        loss = rows * np.log(diagonal[-1]) + np.log(diagonal[:-1]).sum() + volume
-        return float(loss), float(diagonal[-1] ** 2 / rows)
+        volume = (spread + (actions - 1) * np.log(own)).sum()
+        return float(rows * np.log(left) + posterior.log_determinant + volume) / 2, left / rows
 
     best, loosest = ROUGH, list(ROUGH)
     for index in (1, 3, 0, 2) if actions > 1 else (1, 0):

@@ -11,13 +11,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, matvec, ratio
 from opegym_core.models.basis import Basis
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, in_blocks
-from opegym_evaluators.nuisance.linear.prior import Prior, likeliest, penalty
+from opegym_evaluators.nuisance.linear.prior import Posterior, Prior, likeliest, penalty
 from opegym_evaluators.nuisance.transitions import Layer, StepQ, Transitions
 
 LARGEST = 1e70  # Keeps a fit that diverges finite.
@@ -79,12 +78,8 @@ class _Block(NamedTuple):
 
     def later(self, coefficients: FloatArray) -> FloatArray:
         """Return ψᵀθ likewise."""
-        found = np.zeros((len(self.rows), len(coefficients)))
-        for action, chance in enumerate(self.chances.T):
-            found += (
-                chance[:, None] * (self.ahead @ coefficients[:, action].T) if chance.any() else 0
-            )
-        return found
+        by_action = np.tensordot(self.ahead, coefficients, (1, 2))
+        return matvec(by_action, self.chances)
 
 
 class Backup:
@@ -107,17 +102,15 @@ class Backup:
                 np.column_stack([here, reward if guide is None else guide[rows], reward]) * root
             )
             sums[fold, action] += scaled.T @ scaled
-            for wanted, chance in enumerate(chances.T):
+            for wanted in np.flatnonzero(chances.any(axis=0)):
+                chance = chances[:, wanted]
                 some = slice(None) if chance.all() else np.flatnonzero(chance)
                 shares = ahead[some] * (root[some] * chance[some, None])
                 cross[fold, action, :, wanted] += scaled[some, :width].T @ shares
         whole, self.own_gram = sums.sum(axis=0), sums[..., :width, :width].copy()
         self.prior = Prior() if guide is None else likeliest(whole[:, :-1, :-1], self._straight)
         sums, size = folds.training_sums(sums), actions * width
-        self.gram, self.response = (
-            sums[..., :width, :width],
-            sums[..., :width, -1].reshape(-1, size),
-        )
+        self.gram, self.response = sums[..., :width, :width], sums[..., :width, -1]
         self.cross = folds.training_sums(cross).reshape(-1, size, size)
         #: For each fold left out, the share of the rows that remain.
         self.trained = ratio(sums[:, :, 0, 0].sum(axis=1), whole[:, 0, 0].sum())
@@ -127,10 +120,9 @@ class Backup:
         actions, width = self.gram.shape[1:3]
         return penalty(self.prior.variances(looseness), actions, width, self._straight)
 
-    def inverses(self, looseness: float) -> FloatArray:
+    def inverses(self, looseness: float) -> Posterior:
         """Return G for each fold that is left out."""
-        grams = np.array([block_diag(*each) for each in self.gram])
-        return np.asarray(np.linalg.inv(grams + self.penalty(looseness)))
+        return Posterior(self.gram, self.prior.variances(looseness), self._straight)
 
 
 class RowTerms(NamedTuple):
@@ -162,55 +154,51 @@ class LinearQ:
         backups = [Backup(features, layer, folds, guide) for layer in layers]
         weights, episode = moves.estimand.data.weights, moves.log.episode
         start = sum(np.tensordot(weights[episode[rows]], x, 1) for rows, x in features.starts())
-        shape = (folds.count, self.layout.steps + 1, moves.actions, features.width)
         for looseness in _LOOSENESS if guide is not None else (1.0,):
             inverses = [backup.inverses(looseness) for backup in backups]
-            means, ratios = self._forwards(backups, inverses, np.ravel(start) / weights.sum())
-            if (overfit := _overfit(backups, ratios.reshape(shape))) < _MOST_OVERFIT:
+            means, ratios = self._forwards(backups, inverses, np.asarray(start) / weights.sum())
+            if (overfit := _overfit(backups, ratios)) < _MOST_OVERFIT:
                 break
         self.inverses = inverses
         self.is_stable = overfit < _UNSTABLE
-        self.coefficients = self._backwards(backups, inverses).reshape(shape)
+        self.coefficients = self._backwards(backups, inverses)
         #: The target's discounted chance to be running at each step, and after the last.
-        self.running = means.reshape(shape)[..., 0].sum(axis=2).mean(axis=0)
+        self.running = means[..., 0].sum(axis=2).mean(axis=0)
         #: The variance that the prior leaves in the value, where the ratios do not reach the target.
         self.unseen_variance = 0.0
         for backup in backups:
-            total = ratios[:, backup.layer.steps].sum(axis=1).mean(axis=0)
+            total = ratios[:, backup.layer.steps].sum(axis=1).mean(axis=0).ravel()
             self.unseen_variance += backup.prior.noise * float(
                 total @ backup.penalty(looseness) @ total
             )
-            ratios[:, backup.layer.steps] *= weights.sum() * backup.trained[:, None, None]
-        self.ratios, self.noises = (
-            ratios.reshape(shape).copy(),
-            [backup.prior.noise for backup in backups],
-        )
+            ratios[:, backup.layer.steps] *= weights.sum() * backup.trained[:, None, None, None]
+        self.ratios, self.noises = ratios.copy(), [backup.prior.noise for backup in backups]
 
     def _forwards(
-        self, backups: list[Backup], inverses: list[FloatArray], start: FloatArray
+        self, backups: list[Backup], inverses: list[Posterior], start: FloatArray
     ) -> FloatArray:
-        """Return ν and Gν, each by (fold, step, coefficient)."""
-        means, ratios = found = np.zeros((2, self.folds[0], self.layout.steps + 1, len(start)))
+        """Return ν and Gν, each by (fold, step, action, function)."""
+        means, ratios = found = np.zeros((2, self.folds[0], self.layout.steps + 1, *start.shape))
         means[:, 0] = start
-        for backup, by_fold in zip(backups, inverses, strict=True):
-            for fold, inverse in enumerate(by_fold):
-                for step in backup.layer.steps:
-                    ratios[fold, step] = inverse @ means[fold, step]
-                    following = self.gamma * ratios[fold, step] @ backup.cross[fold]
-                    means[fold, step + 1] = following.clip(-LARGEST, LARGEST)
+        for backup, inverse in zip(backups, inverses, strict=True):
+            for step in backup.layer.steps:
+                ratios[:, step] = (inverse @ means[:, step, ..., None])[..., 0]
+                means[:, step + 1] = self._discounted(backup.cross.mT, ratios[:, step])
         return found
 
-    def _backwards(self, backups: list[Backup], inverses: list[FloatArray]) -> FloatArray:
-        """Return θ by (fold, step, coefficient)."""
-        theta = np.zeros((self.folds[0], self.layout.steps + 1, inverses[0].shape[1]))
-        for backup, by_fold in zip(backups[::-1], inverses[::-1], strict=True):
-            for fold, inverse in enumerate(by_fold):
-                for step in backup.layer.steps[::-1]:
-                    ahead = self.gamma * (backup.cross[fold] @ theta[fold, step + 1])
-                    theta[fold, step] = (inverse @ (backup.response[fold] + ahead)).clip(
-                        -LARGEST, LARGEST
-                    )
+    def _backwards(self, backups: list[Backup], inverses: list[Posterior]) -> FloatArray:
+        """Return θ by (fold, step, action, function)."""
+        theta = np.zeros((self.folds[0], self.layout.steps + 1, *backups[0].response.shape[1:]))
+        for backup, inverse in zip(backups[::-1], inverses[::-1], strict=True):
+            for step in backup.layer.steps[::-1]:
+                sums = backup.response + self._discounted(backup.cross, theta[:, step + 1])
+                theta[:, step] = (inverse @ sums[..., None])[..., 0].clip(-LARGEST, LARGEST)
         return theta
+
+    def _discounted(self, matrices: FloatArray, vectors: FloatArray) -> FloatArray:
+        """Return γ times each fold's matrix times its vector by (action, function)."""
+        product = self.gamma * (matrices @ vectors.reshape(len(vectors), -1, 1))
+        return np.asarray(product.reshape(vectors.shape).clip(-LARGEST, LARGEST))
 
     def by_step(self, fold: int, limits: tuple[float, float]) -> list[StepQ]:
         """Return each step's Q-function, which keeps within the limits."""

@@ -5,14 +5,27 @@ those finds most of its lead. What both models miss is memorised.
 """
 
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.errors import NotApplicableError
-from opegym_evaluators.data import Batch, Estimand, combine, examples
+from opegym_evaluators.data import Batch, Estimand
+from opegym_evaluators.nuisance.cross_fit import folds_of
 from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.optimism.cells import CLEAR, Optimism, actions
+
+_BINS = 64
+_TREES: dict[str, Any] = {
+    "learning_rate": 0.3,
+    "max_leaf_nodes": 8,
+    "min_samples_leaf": 10,
+    "early_stopping": True,
+    "n_iter_no_change": 5,
+    "random_state": 0,
+}
 
 
 def beyond_a_model(
@@ -90,14 +103,27 @@ def _boosted(
     """Return out-of-fold predictions by boosted trees for each action, or 0 if they do no better."""
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    fold = estimand.data.clusters.folds(3, estimand.options.seed)[estimand.log.episode]
-    found, trees = np.zeros(len(response)), HistGradientBoostingRegressor(random_state=0)
-    trees.set_params(
-        learning_rate=0.2, min_samples_leaf=10, early_stopping=True, n_iter_no_change=5
-    )
-    for row in examples(combine(fold, action)):
-        rows, held_out = action == action[row], fold == fold[row]
-        if (train := rows & ~held_out).sum() >= 4 * trees.min_samples_leaf:
-            trees.fit(inputs[train], response[train])
-            found[rows & held_out] = trees.predict(inputs[rows & held_out])
+    data, found = estimand.data, np.zeros(len(response))
+    folds = folds_of(data, 3, estimand.options.seed)
+    bins = np.column_stack([_bins(column) for column in inputs.T])  # Or every fit would bin anew.
+
+    def grow(rows: BoolArray, fold: int) -> Any:
+        if (train := rows & folds.train(fold)).sum() < 4 * _TREES["min_samples_leaf"]:
+            return None
+        return HistGradientBoostingRegressor(**_TREES).fit(bins[train], response[train])
+
+    def predict(own: FloatArray, trees: Any, some: IntArray) -> Any:
+        return 0 if trees is None else trees.predict(own[some])
+
+    for rows in (action == each for each in np.unique(action)):
+        fits = folds.fit(partial(grow, rows))
+        found[rows] = fits.predict(data, np.flatnonzero(rows), partial(predict, bins[rows]))
     return np.asarray(found * (np.var(response - found) < np.var(response)))
+
+
+def _bins(column: FloatArray) -> FloatArray:
+    """Return each number's quantile class. Up to 255 whole numbers may be labels, and stay apart."""
+    edges = np.unique(column)
+    if len(edges) > 255 or (edges % 1).any():
+        edges = np.quantile(column, np.arange(1, _BINS) / _BINS)
+    return np.searchsorted(edges, column).astype(np.float64)
