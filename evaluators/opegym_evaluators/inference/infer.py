@@ -278,13 +278,11 @@ def check_tail(estimand: Estimand, score: Score) -> Finding:
         return tested("few-rewards", carriers, fails=False, message="")
     heavy = heavy[heavy > _ALL_BUT_ZERO * heavy.max()]
     few, bias = carriers < _FEWEST_CARRIERS, _beyond_largest(heavy)
-    if few and score.weights is not None and _is_one_yes_or_no(estimand.data):
-        # No larger reward exists. What may be missing is one more on the row that weighs most.
-        low, high = estimand.data.whole.summary.rewards
-        bias = max(
-            bias, (high - low) * score.weights.largest / estimand.data.whole.analysed_episodes
-        )
-        few = False
+    if score.weights is not None and _is_one_yes_or_no(estimand.data):
+        # No larger reward exists. The largest term may yet have fallen on the row that weighs most.
+        most = score.weights.largest / estimand.data.whole.analysed_episodes
+        room = max(most - heavy.max(), 0)
+        few, bias = False, room if few else min(bias, room)
     kind = "episodes" if estimand.data.clusters.declared is None else "units"
     return tested(
         "few-rewards",

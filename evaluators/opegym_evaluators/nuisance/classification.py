@@ -1,7 +1,6 @@
 """Cross-fitted probabilities of a class, from a user's classifier or an average of default ones."""
 
-import functools
-import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,15 +9,17 @@ from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
 from opegym_core.errors import OpegymError
-from opegym_core.models.basis import with_bends
+from opegym_core.progress import progress
 from opegym_evaluators.data import Batch, effective_count
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds, shares_of, splits_of
 from opegym_evaluators.nuisance.features import amounts, fit_copy
 from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities
+from opegym_evaluators.nuisance.regression.logistic import FittedLogistic, Logistic
 
 _STRENGTHS = (0.001, 0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.
 _MOST_CLASSES_FOR_TREES = 10  # Boosting grows a tree for each class.
 _FEWEST_ROWS_FOR_TREES, _ROWS_TO_JUDGE_BY = 500, 2000
+_BLENDS = (0.0, 0.3, 0.5, 0.7, 1.0)  # The trees' share.
 _CALIBRATING_ENTRIES = 200_000
 _TINY = 1e-6
 
@@ -83,6 +84,8 @@ class Classifier:
     def _chances(self, model: Any, inputs: Any, classes: int) -> FloatArray:
         if model is None:
             return np.ones(classes)
+        if isinstance(model, FittedLogistic):
+            return model.predict_proba(inputs)
         found = np.asarray(
             predicted(getattr(model, "predict_proba", None) or model.predict, inputs)
         )
@@ -107,19 +110,40 @@ class _Training:
 
     def classifier(self, model: Any, splits: list[Folds], first: int | None = None) -> Classifier:
         """Return the model's average over the splits, of which the `first` so many folds are fitted."""
-        fits = [each.fit(functools.partial(self._fit, model, each), first) for each in splits]
-        return Classifier(self.option, fits, np.full(len(fits), 1 / len(fits)))
+        wanted = [(folds, fold) for folds in splits for fold in range(first or folds.count)]
+        if new := [each for each in wanted if (id(model), *each) not in self._fits]:
+            stratum = self.cases.stratum
+            strata = (self.rows[stratum[self.rows] == x] for x in range(stratum.max() + 1))
+            fits = zip(*(self._fit(model, rows, new) for rows in strata), strict=True)
+            for each, by_stratum in zip(new, fits, strict=True):
+                self._fits[id(model), *each] = model, list(by_stratum)  # It may not be hashable.
+        found = [
+            CrossFit(
+                [self._fits[id(model), x, k][1] for k in range(first or x.count)], x.count, x.seed
+            )
+            for x in splits
+        ]
+        return Classifier(self.option, found, np.full(len(found), 1 / len(found)))
 
-    def _fit(self, model: Any, folds: Folds, fold: int) -> list[tuple[IntArray, Any]]:
-        if (key := (id(model), folds, fold)) not in self._fits:
-            cases, fits, training = self.cases, [], self.rows[folds.train(fold)[self.rows]]
-            for stratum in range(cases.stratum.max() + 1):
-                train = training[cases.stratum[training] == stratum]
-                seen, code = np.unique(self.label[train], return_inverse=True)
-                examples = (cases.inputs.take(train, axis=0), code, folds.seed, self.weight[train])
-                fits.append((seen, fit_copy(model, *examples) if len(seen) > 1 else None))
-            self._fits[key] = model, fits  # A user's model need not be hashable.
-        return self._fits[key][1]
+    def _fit(
+        self, model: Any, rows: IntArray, wanted: list[tuple[Folds, int]]
+    ) -> Iterator[tuple[IntArray, Any]]:
+        """Yield, for each fold, the classes that it saw in these rows and their model."""
+        inputs, label, weight = self.cases.inputs, self.label[rows], self.weight[rows]
+        trains = np.array([folds.train(fold)[rows] for folds, fold in wanted])
+        present, code = np.unique(label, return_inverse=True)
+        if isinstance(model, Logistic) and len(present) > 1:
+            coefficients = model.fit(inputs[rows], code, trains * weight)
+        for place in progress(range(len(wanted)), "Cross-fitting"):
+            train = trains[place]
+            seen, outputs = np.unique(code[train], return_inverse=True)
+            if len(seen) < 2:
+                yield present[seen], None
+            elif isinstance(model, Logistic):
+                yield present[seen], FittedLogistic(model, coefficients[place, seen])
+            else:
+                examples = (inputs.take(rows[train], axis=0), outputs, wanted[place][0].seed)
+                yield present[seen], fit_copy(model, *examples, weight[train])
 
     def loss(self, chances: FloatArray, some: IntArray) -> float:
         right = chances[np.arange(len(some)), self.label[some]]
@@ -145,69 +169,52 @@ def fit_classifier(
     cases: Cases, label: IntArray, rows: IntArray, folds: Folds, own: OwnModel
 ) -> Classifier:
     """Return a classifier of `label`, learned on `rows` and calibrated on those that it held out."""
-    from sklearn.exceptions import ConvergenceWarning
-
     training = _Training(cases, label, rows, own.option)
-    if own.learns:
-        found = training.classifier(own.value, [folds])
-    else:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            found = _default(training, folds)
+    found = training.classifier(own.value, [folds]) if own.learns else _default(training, folds)
     return found if folds.count == 1 else training.calibrated(found)
 
 
 def _default(training: _Training, folds: Folds) -> Classifier:
-    """Return the average of the default models whose held-out log loss is about the least."""
-    cases, rows, trees = training.cases, training.rows, _trees()
+    """Return the logistic models whose held-out log loss is about the least, blended with trees."""
+    cases, rows = training.cases, training.rows
     if folds.count == 1:  # No rows are held out to choose by.
-        return training.classifier(_logistic(1.0), [folds])
+        return training.classifier(Logistic(1.0), [folds])
 
     splits = splits_of(cases.batch, folds, cases.inputs.shape[1])[: 1 + 20 // training.classes]
     first = folds.first_holding(rows, _ROWS_TO_JUDGE_BY) if len(splits) == 1 else folds.count
     judged = rows[folds.of_row[rows] < first]
 
-    def loss(model: Any, some: list[Folds]) -> float:
-        chances = training.classifier(model, some, first).predict(cases, judged)
-        return training.loss(chances, judged)
+    def held_out(model: Any) -> FloatArray:
+        return training.classifier(model, [folds], first).predict(cases, judged)
 
-    def shares(losses: dict[Any, float]) -> dict[Any, float]:
-        size = effective_count(training.weight[rows])
-        found = shares_of(list(losses.values()), [model is trees for model in losses], size)
-        return {model: share for model, share in zip(losses, found, strict=True) if share}
-
-    losses, bent = dict[Any, float](), amounts(cases.inputs)
-    for columns in [None, bent][: 1 + bool(len(bent))]:
-        path = dict[Any, float]()
-        for model in (_logistic(strength, columns) for strength in _STRENGTHS):
-            path[model] = loss(model, [folds])
-            if path[model] > min(path.values()):  # Less regularised fits are also slower.
-                break
-        losses[min(path, key=path.__getitem__)] = min(path.values())
+    lines = dict[Logistic, FloatArray]()
+    for columns in dict.fromkeys([(), tuple(amounts(cases.inputs))]):
+        least = np.inf
+        for model in (Logistic(strength, columns) for strength in _STRENGTHS):
+            lines[model] = held_out(model)
+            if (loss := training.loss(lines[model], judged)) > least:
+                break  # Less regularised fits are also slower.
+            least = loss
+    losses = [training.loss(chances, judged) for chances in lines.values()]
+    shares = shares_of(losses, [False] * len(losses), effective_count(training.weight[rows]))
+    parts = [(x, model, splits) for x, model in zip(shares, lines, strict=True) if x]
     if training.classes <= _MOST_CLASSES_FOR_TREES and len(rows) >= _FEWEST_ROWS_FOR_TREES:
-        losses[trees] = loss(trees, [folds])
-    kept = shares({model: loss(model, splits) for model in shares(losses)})
-    fits = [fit for model in kept for fit in training.classifier(model, splits).fits]
-    return Classifier(training.option, fits, np.repeat([*kept.values()], len(splits)) / len(splits))
+        # Trees err otherwise than lines do, so a blend can beat both. It also has no tiny chances.
+        line, trees = np.tensordot(shares, np.array([*lines.values()]), 1), _trees()
+        step = held_out(trees) - line
+        blend = min(_BLENDS, key=lambda share: training.loss(line + share * step, judged))
+        parts = [((1 - blend) * x, *rest) for x, *rest in parts] + [(blend, trees, [folds])]
+    kept = [
+        (share / len(some), fit)
+        for share, model, some in parts
+        if share
+        for fit in training.classifier(model, some).fits
+    ]
+    return Classifier(training.option, [fit for _, fit in kept], np.array([x for x, _ in kept]))
 
 
 def _normalised(rows: Any) -> FloatArray:
     return ratio(rows, rows.sum(axis=1, keepdims=True))
-
-
-def _logistic(strength: float, bent: IntArray | None = None) -> Any:
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import FunctionTransformer
-
-    model = LogisticRegression(C=strength, max_iter=300)
-    if bent is None:
-        return model
-    return make_pipeline(FunctionTransformer(_curved, kw_args={"columns": bent}), model)
-
-
-def _curved(inputs: FloatArray, columns: IntArray) -> FloatArray:
-    """Return inputs that level off, since a line through an outlier would give it a huge weight."""
-    return with_bends(inputs.clip(-3, 3), columns).astype(np.float32)
 
 
 def _trees() -> Any:

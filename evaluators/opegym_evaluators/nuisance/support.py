@@ -14,7 +14,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.data import STRICT, Batch, Estimand, cached, entries
 from opegym_evaluators.data.choices import target_choices
-from opegym_evaluators.nuisance.fitted_logger import Fitted
+from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, Recorded
 from opegym_evaluators.nuisance.weights import weight_on_arrival
 
@@ -175,12 +175,14 @@ def find_rules(estimand: Estimand, propensities: Propensities) -> list[Rule]:
         visits = propensities.visits
         groups = (visits.state, visits.situation)
         return [rule for group in groups for rule in _in_counts(data, propensities, group)]
-    rules = []
+    rules, chance = [], propensities.on_rows(data)
     if isinstance(propensities, Fitted):
         taken = spaces.to_index(data.info.action_space, data.log.action)
         counts = totals(taken, np.ones(data.steps), spaces.size(data.info.action_space))[None]
         if (table := ruled_out_cells(counts)).any():
             rules.append(Rule(table, 0 * taken))
+        # A flexible model blurs a rule into a chance that fades, which would excuse its gap.
+        chance = np.maximum(chance, rough_probabilities(data)[np.arange(data.steps), taken])
     else:
         counts = data.whole.summary.inverse_propensities[..., 0]
         by_state = spaces.is_finite(space) and len(counts) == spaces.size(space)
@@ -194,7 +196,7 @@ def find_rules(estimand: Estimand, propensities: Propensities) -> list[Rule]:
             by_state and (counts.all() or (data.discrete and not data.sparse))
         ):
             return rules
-    return [*rules, *_in_columns(data, propensities.on_rows(data))]
+    return [*rules, *_in_columns(data, chance)]
 
 
 def _in_counts(data: Batch, propensities: Counted, group: IntArray) -> Iterator[Rule]:

@@ -93,10 +93,12 @@ class WeightedRows(NamedTuple):
         shape = (len(squares), len(squares))
         gram = LinearOperator(shape, lambda x: sums(weight * values(x)) + penalty * x)
         scaling = LinearOperator(shape, lambda x: x / (squares + penalty))
-        excess = self.after - self.before
+        excess, other = self.after - self.before, self.before * (self.after == 0)
+        # Q need not know the other actions' level, so only their variation counts.
+        level = np.where(other > 0, ratio(other @ self.residual, other.sum()), self.mean)
         missed, surplus = (
             values(cg(gram, sums(x), M=scaling, rtol=1e-3, maxiter=60)[0])
-            for x in (weight * (self.residual - self.mean), excess)
+            for x in (weight * (self.residual - level), excess)
         )
         # The first varies with the logger's draws, and the second with the rewards.
         error = math.hypot(self.spread(excess * missed), self.spread(self.terms * surplus))

@@ -273,12 +273,17 @@ def _check_expected_weights(
     if not _may_hide_weights(estimand, propensities):
         return _check_sample_size(seen, episodes)
     sums = _expected_weights(estimand, propensities, seen.largest)
-    second_moment, beyond = sums[:, : deciding_step(estimand) + 1].max(axis=1)
+    second_moment, of_unseen, beyond = sums[:, : deciding_step(estimand) + 1].max(axis=1)
     size = episodes / max(second_moment, 1)
     bias = beyond * np.ptp(estimand.data.summary.rewards) / 2
     if score.influence is not None:
-        inflation = math.sqrt(max(seen.effective_sample_size / max(size, LEAST_SAMPLE_SIZE), 1))
+        # Up to the largest weight, the terms measure their own variance.
+        measured = max(seen.effective_sample_size, 1)
+        expected = max(size, LEAST_SAMPLE_SIZE, 1 / (1 / measured + of_unseen / episodes))
+        inflation = math.sqrt(max(measured / expected, 1))
         bias += (inflation - 1) * margin(score.influence, estimand.options.level)
+        # Half a standard error hardly lowers the coverage, and a whole one counts in full.
+        bias = np.clip(2 * bias - np.linalg.norm(score.influence), 0, bias)
     hidden = size < LEAST_SAMPLE_SIZE <= seen.effective_sample_size
     gaps = find_gaps(estimand).largest if hidden else ()
     return _check_sample_size(seen, episodes, size, bias_bound=BiasBound(bias, bias), gaps=gaps)
@@ -304,13 +309,15 @@ def _has_no_floor(data: Batch) -> bool:
 
 
 def _expected_weights(estimand: Estimand, propensities: Propensities, largest: float) -> FloatArray:
-    """Return, by step, the mean of E[W²] and of the target's mass on weights far above the `largest`."""
+    """Return, by step: E[W²], its part above the `largest`, and the target's mass far above that."""
     data, (target, logger) = estimand.data, _all_actions(estimand, propensities)
     mass = weight_on_arrival(estimand, propensities)[:, None] * target
     # No weight counts for more than the whole log.
     weights = np.minimum(ratio(mass, logger), data.whole.analysed_episodes)
     # The skew of the terms already allows for weights a little over the largest.
-    by_row = (np.vecdot(mass, weights), np.vecdot(mass, weights > 2 * largest))
+    by_row = (
+        np.vecdot(mass, x) for x in (weights, weights * (weights > largest), weights > 2 * largest)
+    )
     sums = np.array([totals(data.log.step, values, data.longest) for values in by_row])
     return sums / data.analysed_episodes
 

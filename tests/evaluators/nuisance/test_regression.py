@@ -3,12 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import opegym
 from opegym import api
 from opegym_evaluators.nuisance import cross_fit
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.regression import ridge
+from opegym_evaluators.nuisance.regression.logistic import FittedLogistic, Logistic
 
 
 def log_with(mean, rng, rows=3000, items=2):
@@ -62,3 +64,14 @@ def test_penalties_chosen_on_the_first_folds_do_as_well(monkeypatch):
         found = linear_model(api.estimands(log, {"": "uniform"}, {})[""].data, 5, 0)
         errors.append(np.mean((found.held_out - mean) ** 2))
     assert errors[1] < 1.1 * errors[0] < 0.1 * mean.var()
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_logistic_fits_in_one_search_are_scikit_learns(classes):
+    rng = np.random.default_rng(0)
+    inputs, weights = rng.normal(size=(600, 3)), rng.integers(3, size=(2, 600)) * 1.0
+    label = (inputs @ rng.normal(size=(3, classes)) + rng.gumbel(size=(600, classes))).argmax(1)
+    for slopes, weight in zip(Logistic(0.1).fit(inputs, label, weights), weights, strict=True):
+        theirs = LogisticRegression(C=0.1).fit(inputs, label, weight).predict_proba(inputs)
+        ours = FittedLogistic(Logistic(0.1), slopes).predict_proba(inputs)
+        assert ours == pytest.approx(theirs, abs=0.005)

@@ -46,7 +46,9 @@ def beyond_a_model(
         columns, action = [*columns, data.log.action], np.zeros_like(action)
     inputs = np.nan_to_num(np.column_stack(columns).astype(np.float64), posinf=0, neginf=0)
     by_row = float(favour @ outcome) / data.steps
-    outcome = outcome - _linear(inputs, action, outcome)
+    # What a linear target could gain from luck is in the linear fit, however sharply it decides.
+    fits = [_saturating(_linear(inputs, action, x), action, x) for x in (outcome, favour)]
+    outcome = outcome - _linear(np.column_stack(fits), action, outcome)
     if _lead(data, favour, outcome) < CLEAR / 2 or _follows_from_q(whole, by_row):
         return Optimism()
     residual = outcome - _boosted(estimand, inputs, action, outcome)
@@ -95,6 +97,17 @@ def _linear(inputs: FloatArray, action: IntArray, response: FloatArray) -> Float
         own[rows] = fit(inputs[rows], (response - shared)[rows])
     by_chance = inputs.shape[1] * action.max() * np.var(response - shared)
     return np.asarray(shared + own * (own @ own > 3 * by_chance))
+
+
+def _saturating(fit: FloatArray, action: IntArray, response: FloatArray) -> FloatArray:
+    """Return the fit, made steeper within each action's range if the response is more of a step."""
+    found = fit.copy()
+    for rows in (action == each for each in np.unique(action)):
+        low, high = response[rows].min(), response[rows].max()
+        middle = (low + high) / 2
+        tried = (np.clip(middle + k * (fit[rows] - middle), low, high) for k in (1, 2, 4, 8))
+        found[rows] = min(tried, key=lambda x: float(np.sum((response[rows] - x) ** 2)))
+    return found
 
 
 def _boosted(

@@ -19,6 +19,7 @@ from opegym_evaluators.nuisance.regression.design import Inputs, Task
 _BYTES_A_SUM = 32  # Solving holds four copies.
 _MOST_CENTRES, _ROWS_A_CENTRE = 100, 40
 _RADIAL_HEIGHT = 3.0  # Then a radial feature varies about as much as a standardised one.
+_MOST_SMOOTH_SPLITS = 3  # Each costs as much as ten linear ones.
 _ITEM_SUMS = 500_000  # With many items, only the first columns get slopes for each item.
 # Solving costs the cube of the columns, so past this many only the first folds choose the penalties.
 _WIDE, _ROWS_TO_JUDGE_BY = 150, 1000
@@ -52,15 +53,17 @@ def _features(inputs: Inputs, centres: FloatArray, bent: IntArray) -> FloatArray
 
 
 def fit_ridge(task: Task, smooth: bool = False) -> list[CrossFit[Ridge]]:
-    """Return each split's ridges, with the penalties whose held-out loss is least over all splits."""
-    solvers, losses = zip(*(_problem(task, folds, smooth) for folds in task.splits), strict=True)
+    """Return each split's ridges, with the penalties whose held-out loss is least."""
+    splits = task.splits[: _MOST_SMOOTH_SPLITS if smooth else None]
+    solvers, losses = zip(*(_problem(task, folds, smooth) for folds in splits), strict=True)
     best = {name: choices[0] for name, choices in _PENALTIES.items()}
+    losses = losses[: 1 + _ROWS_TO_JUDGE_BY // len(task.rows)]
     for name in _PENALTIES if task.design.items > 1 else ["shared_slopes"]:
         tried = (best | {name: each} for each in _PENALTIES[name])
         best = min(tried, key=lambda penalties: sum(loss(**penalties) for loss in losses))
     return [
         folds.fit(functools.partial(solve, **best))
-        for folds, solve in zip(task.splits, solvers, strict=True)
+        for folds, solve in zip(splits, solvers, strict=True)
     ]
 
 
@@ -90,17 +93,22 @@ def _problem(
         order = np.argsort(inputs.item, kind="stable")
         scaled = np.column_stack([_features(inputs, centres, bent), task.response[some]])[order]
         scaled *= np.sqrt(weight[some[order], None])
-        whole[fold] = (scaled.T @ scaled)[:-1]
         present, starts = np.unique(inputs.item[order], return_index=True)
         for item, block in zip(present, np.split(scaled, starts[1:]), strict=True):
-            by_item[fold, item] = block[:, :own].T @ block
+            by_item[fold, item] = (
+                (block.T @ block)[:-1] if own == width else block[:, :own].T @ block
+            )
+        whole[fold] = by_item[fold].sum(axis=0) if own == width else (scaled.T @ scaled)[:-1]
         held_out.append((fold, scaled, inputs.item[order]))
     whole, by_item = folds.training_sums(whole), folds.training_sums(by_item)
 
     @functools.lru_cache(folds.count)
     def eliminated(fold: int, on_means: float, on_slopes: float) -> tuple[FloatArray, FloatArray]:
         penalty = np.diag([on_means, *[on_slopes] * own][:own]).reshape(own, own)
-        follows = np.linalg.inv(by_item[fold, ..., :own] + penalty) @ by_item[fold]
+        follows, tried = np.zeros_like(by_item[fold]), by_item[fold].any(axis=(1, 2))
+        follows[tried] = np.linalg.solve(
+            by_item[fold, tried, :, :own] + penalty, by_item[fold, tried]
+        )
         across = by_item[fold].reshape(-1, width + 1)[:, :-1]
         return whole[fold] - across.T @ follows.reshape(-1, width + 1), follows
 
