@@ -147,6 +147,13 @@ def test_a_run_resumes_and_tries_its_failures_again(arms, tmp_path):
     assert second.value.notna().all()
     run({"shaky": shaky}, arms, resume=tmp_path, seed=1)
     assert len(calls) == 12 + 6
+    for place, path in enumerate(tmp_path.rglob("*.json")):
+        path.write_bytes([b'[{"val', b"\xff\xfe\x00", b"7"][place % 3])
+    assert (
+        run({"shaky": shaky}, arms, resume=tmp_path, replications=3)
+        .to_pandas()
+        .value.equals(second.value)
+    )
 
 
 def test_a_cluster_gives_the_same_estimates(arms, scheduler):

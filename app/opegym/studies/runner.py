@@ -154,7 +154,7 @@ def run(
     workers = workers and whole_number("workers", workers, 1, limits.WORKERS)
     jobs = [(case, seed, number) for number in range(count) for case in cases]
     files = [Path(resume, _file_name(job)).expanduser() if resume else None for job in jobs]
-    done = {n: json.loads(x.read_bytes()) for n, x in enumerate(files) if x and x.exists()}
+    done = {n: rows for n, path in enumerate(files) if path and (rows := _kept(path)) is not None}
     left = [n for n in range(len(jobs)) if n not in done]
     results = ordered_map(
         _replicate, [(study.replicate, *jobs[n]) for n in left], scheduler, workers
@@ -167,6 +167,15 @@ def run(
     table = pd.DataFrame([row for n in sorted(done) for row in done[n]])
     summary = study.summarise(table)
     return StudyResult(table, summary, study.plot(summary))
+
+
+def _kept(path: Path) -> list[Row] | None:
+    """Return a replication's saved rows. If they are missing or damaged, it is run again."""
+    try:
+        rows = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return rows if isinstance(rows, list) and all(isinstance(x, dict) for x in rows) else None
 
 
 def _file_name(job: tuple[Case, int, int]) -> str:

@@ -29,6 +29,7 @@ def test_features_follow_the_action_space_which_gains_the_unseen_items():
     assert log.to_pandas()["action"].tolist() == ROWS["item"].tolist()
     assert log.info.action_features.names == NAMES
     assert log.info.action_features.values.tolist() == VALUES
+    assert "Column 'title' is left out" in " ".join(log.info.notes)
     assert not log.info.action_features.values.flags.writeable
 
 
@@ -74,6 +75,8 @@ def test_vectors_and_categories_of_numbered_items():
         (pd.concat([ITEMS, ITEMS[:1]]), "An earlier row describes"),
         (ITEMS.assign(price=np.inf), "finite"),
         (ITEMS[["title"]], "No column holds numbers"),
+        (ITEMS.assign(size=["1", "2", "#DIV/0!", "4"]), "Expected a number"),
+        (ITEMS.rename({"bowl": "Total"}), "sum up the others"),
         (ITEMS[:0], "no rows"),
         (ITEMS.reset_index(names="sku"), r"set_index\('sku'\)"),
         (np.eye(4), "Expected a data frame"),

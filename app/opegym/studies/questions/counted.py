@@ -31,7 +31,7 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
 
     rule = rng.integers(actions, size=groups)
     rule[0] = chances[0].argmin()
-    comparison = opegym.compare(log, {"rule": dict(enumerate(rule.tolist()))})
+    comparison = opegym.compare(log, {"rule": np.eye(actions)[rule]})
     value = most * float(shares @ rates[np.arange(groups), rule])
     logged = most * float(shares @ (chances * rates).sum(axis=1))
     return [

@@ -15,20 +15,23 @@ from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.log import ActionFeatures, LogInfo
 from opegym_core.data.spaces import Finite, Space, in_seconds
 from opegym_core.errors import OpegymError, listing
-from opegym_core.files.reading import features, labels, types
+from opegym_core.files.reading import features, labels, numerals, totals, types
 from opegym_core.files.reading.declarations import Declarations
 from opegym_core.files.reading.sources import open_file, open_table
 from opegym_core.files.reading.table import Table
 from opegym_core.files.reading.text import TextFormat
 
 _INDEX = "(index)"
+_NEVER_TAKEN = "Actions that have features but were never taken join the others."
 _FEWER = "Give action_features fewer columns, or text with fewer labels."
 
 
-def read_features(declared: Declarations, space: Space, name: str) -> tuple[Finite, ActionFeatures]:
+def read_features(
+    declared: Declarations, space: Space, name: str, notes: list[str]
+) -> tuple[Finite, ActionFeatures]:
     """Return the actions, with those that only the table has, and their features.
 
-    `name` is that of the log's column of actions.
+    `name` is that of the log's column of actions. `notes` gains those on how the table was read.
     """
     if not isinstance(space, Finite):
         raise OpegymError(
@@ -39,18 +42,24 @@ def read_features(declared: Declarations, space: Space, name: str) -> tuple[Fini
         table = _open(declared, name)
         key = _key(table, space, name)
         table.refuse(key, types.is_missing(table.column(key)), "Every row needs its action.")
+        items = _items(table, key)
         if declared.actions is None:
-            space = features.widened(key, space, _items(table, key))
-        found = places(space.labels, _items(table, key))
+            is_new = places(space.labels, items) == UNSEEN
+            totals.refuse_last_if_named(table, key, is_new)
+            space = features.widened(key, space, items)
+            notes += [_NEVER_TAKEN] * bool(is_new.any())
+        found = places(space.labels, items)
         twice = pd.Series(found).duplicated().to_numpy() & (found != UNSEEN)
         table.refuse(key, twice, "An earlier row describes that action.")
         rows = places(found.tolist(), np.arange(len(space.labels)))
         refuse_undescribed(space, rows == UNSEEN)
         if declared.actions is None:
             table.refuse(key, found == UNSEEN, f"The log's actions are like {space.labels[0]!r}.")
-        return space, _encoded(table, key, rows)
+        described = _encoded(table, key, rows)
     except OpegymError as error:
         raise OpegymError(f"In action_features: {error}") from error
+    notes += [f"In action_features: {note}" for note in table.notes]
+    return space, described
 
 
 def carried_over(stored: LogInfo, space: Space) -> ActionFeatures | None:
@@ -131,7 +140,10 @@ def _encoded(table: Table, key: str, rows: Array) -> ActionFeatures:
         is_category = pa.types.is_dictionary(table.data[name].type)
         for (column, _), values in zip(named_columns(space, name), cells, strict=True):
             is_text = is_category or values.dtype.kind == "U"
-            found |= (_one_hot if is_text else _filled)(column, values)
+            if numbers := (_one_hot if is_text else _filled)(column, values):
+                found |= numbers
+            else:
+                _leave_out(table, name)
     if not found:
         raise OpegymError("No column holds numbers, or text that two actions share.")
     if len(found) > limits.FEATURES:
@@ -139,6 +151,15 @@ def _encoded(table: Table, key: str, rows: Array) -> ActionFeatures:
     if (entries := len(found) * len(rows)) > limits.ACTION_FEATURES:
         raise limits.too_many("entries", entries, limits.ACTION_FEATURES, _FEWER)
     return ActionFeatures(tuple(found), np.column_stack(list(found.values())))
+
+
+def _leave_out(table: Table, name: str) -> None:
+    """Note a column that tells nothing, unless it is numbers with a slip among them."""
+    if types.is_text(cells := table.column(name)):
+        are_numbers, is_filled = numerals.look_numeric(cells), ~types.is_missing(cells)
+        if 2 * are_numbers.sum() > len(cells):
+            table.refuse(name, is_filled & ~are_numbers, "Expected a number, as in the other rows.")
+    table.notes.append(f"Column {name!r} is left out, since no two actions share a value in it.")
 
 
 def _one_hot(name: str, values: Array) -> dict[str, Array]:

@@ -104,13 +104,9 @@ class Plan:
         """Find the actions' features, once all parts have shown their actions."""
         spaces, declared = self.encoding.spaces, self.declared
         if declared.action_features is not None:
-            logged, name = spaces["action"], self.info().action_name
-            found = action_features.read_features(declared, logged, name)
-            spaces["action"], self.action_features = found
-            if spaces["action"] != logged:
-                self.notes.append(
-                    "Actions that have features but were never taken join the others."
-                )
+            spaces["action"], self.action_features = action_features.read_features(
+                declared, spaces["action"], self.info().action_name, self.notes
+            )
         elif self.stored and self.roles["action"] == ["action"]:
             self.action_features = action_features.carried_over(self.stored, spaces["action"])
 

@@ -45,6 +45,14 @@ def refuse_totals(table: Table, name: str, reward: FloatArray, earlier: Earlier)
     return Earlier(earlier.total + reward.sum(), sizes[edges].max(initial=inner))
 
 
+def refuse_last_if_named(table: Table, name: str, may_be: BoolArray) -> None:
+    """Refuse a last row that `may_be` a summary, if a word such as Total names it."""
+    if is_text(cells := table.column(name)):
+        is_last = np.arange(len(cells)) == len(cells) - 1
+        problem = "That row seems to sum up the others. Remove it, or else move it up."
+        table.refuse(name, is_last & may_be & matches(cells, _WORDS), problem)
+
+
 def _labelled(last: pa.Array, first: pa.Scalar, place: int) -> bool:
     cells = pa.concat_arrays([last, pa.array([first], last.type)])
     return bool(matches(cells, f"{_WORDS}|{_EXTREMES}").any() or (cells.null_count and not place))
