@@ -20,6 +20,7 @@ NAMES = [
     "scaling",
     "large_logs",
     "growth",
+    "two_cores",
     "reading",
     "other_tools",
     "kills",

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import os
+import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -17,7 +19,9 @@ from opegym_core.progress import progress
 Task = TypeVar("Task")
 T = TypeVar("T")
 _WORTH_A_THREAD = 0.005  # Seconds. Shorter tasks would mostly wait for the interpreter's lock.
-_ALL_CORES = threading.Lock()
+_ALL_CORES, _FINDING_A_LOCK = threading.Lock(), threading.Lock()
+_FREE_THREADS = ContextVar("free_threads", default=1)
+_LOCKS = weakref.WeakValueDictionary[Hashable, Any]()
 
 
 def on_cores(
@@ -28,17 +32,30 @@ def on_cores(
     It uses as many threads as NumPy's linear algebra may, and meanwhile gives that only one, so
     results do not depend on their number. `work` must not call a user's policy or model, which need
     not be safe in threads. `tasks` is read in order by the calling thread, so it may draw from a
-    generator. A call within a call runs in its own thread alone.
+    generator. A call within a task gets threads only while that task runs alone.
     """
     total = total or length_hint(tasks) or None
     if not _ALL_CORES.acquire(blocking=False):
-        return list(progress(map(work, tasks), description, total))
+        return list(progress(_results(work, iter(tasks), total), description, total))
     try:
-        threads = _allowed_threads()
+        context = copy_context()
+        context.run(_FREE_THREADS.set, _allowed_threads())
         with _linear_algebra().limit(limits=1):
-            return list(progress(_results(work, iter(tasks), threads), description, total))
+            results = progress(_results(work, iter(tasks), total), description, total)
+            return context.run(lambda: list(results))
     finally:
         _ALL_CORES.release()
+
+
+def in_turn(work: Callable[[Task], T], tasks: Iterable[Task], description: str) -> list[T]:
+    """Return the same from the calling thread alone, for work that calls a user's code."""
+    return [work(task) for task in progress(tasks, description)]
+
+
+def lock_for(key: Hashable) -> Any:
+    """Return the lock that all threads get for this key, so that only one computes what they share."""
+    with _FINDING_A_LOCK:
+        return _LOCKS.setdefault(key, threading.RLock())
 
 
 @functools.cache
@@ -58,18 +75,28 @@ def _allowed_threads() -> int:
     return (int(asked) if asked.isdecimal() else 0) or int(joblib.cpu_count())
 
 
-def _results(work: Callable[[Task], T], tasks: Iterator[Task], threads: int) -> Iterator[T]:
+def _results(work: Callable[[Task], T], tasks: Iterator[Task], total: int | None) -> Iterator[T]:
     """Yield the results. The first task runs alone: it fills shared caches, and is timed."""
-    start = time.perf_counter()
+    threads, start = _FREE_THREADS.get(), time.perf_counter()
     yield from map(work, itertools.islice(tasks, 1))
-    if threads == 1 or time.perf_counter() - start < _WORTH_A_THREAD:
+    if threads == 1 or total == 2 or time.perf_counter() - start < _WORTH_A_THREAD:
         yield from map(work, tasks)
         return
     # joblib polls for results, which costs a short computation more than its threads gain.
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_without_openmp) as pool:
         running = deque[Future[T]]()
         for task in tasks:
-            running.append(pool.submit(copy_context().run, work, task))  # It holds `np.errstate`.
+            context = copy_context()  # It holds `np.errstate`.
+            context.run(_FREE_THREADS.set, 1)
+            running.append(pool.submit(context.run, work, task))
             if len(running) > threads:
                 yield running.popleft().result()
         yield from map(Future.result, running)
+
+
+def _without_openmp() -> None:
+    """Keep this thread's boosted trees from starting a thread for each core of their own."""
+    if "sklearn.ensemble" in sys.modules:
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(1, "openmp")

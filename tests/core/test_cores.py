@@ -4,6 +4,7 @@ import io
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,9 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import opegym
 from opegym_core import cores, progress
+from opegym_evaluators import evaluation
+from opegym_evaluators.data import cached
+from opegym_evaluators.decisions import comparison
 
 
 @pytest.fixture
@@ -31,7 +35,8 @@ def test_pieces_run_at_once_and_come_back_in_order(use_threads):
 
     found = cores.on_cores(work, range(7), "Outer")
     assert [inner[0][0] for inner in found] == list(range(7))
-    assert all(len(set(inner)) == 1 for inner in found)
+    assert all(len(set(inner)) == 1 for inner in found[1:])
+    assert len(set(found[0])) > 1  # The first runs alone, so its own pieces get the cores.
 
 
 def test_a_failing_piece_raises_as_in_the_caller_and_frees_the_cores(use_threads):
@@ -80,6 +85,45 @@ def test_threads_change_no_result_and_never_call_the_policy(use_threads, length,
         found.append(opegym.evaluate(log, policy, **options).interval)
     assert found[0] == found[1]
     assert callers == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("own_policy", [False, True])
+def test_policies_share_threads_and_fits_unless_they_are_code(use_threads, monkeypatch, own_policy):
+    rng, evaluators, callers = np.random.default_rng(0), set(), set()
+    table = pd.DataFrame({"x": rng.normal(size=600), "reward": rng.normal(size=600)})
+    table = table.assign(action=rng.integers(2, size=600), episode=np.arange(600) // 3)
+
+    class Own(opegym.Policy):
+        def probabilities(self, observation, step, memory):
+            callers.add(threading.get_ident())
+            return np.full((len(step), 2), 0.5)
+
+    def evaluate(*arguments):
+        evaluators.add(threading.get_ident())
+        return evaluation.evaluate(*arguments)
+
+    monkeypatch.setattr(comparison, "evaluate", evaluate)
+    policies = {f"p{x}": [x, 1 - x] for x in (0.3, 0.4, 0.5, 0.6)}
+    policies["last"] = Own() if own_policy else 1 * (table.x > 0).to_numpy()
+    found = []
+    for count in (1, 4):
+        use_threads(count)
+        found.append(opegym.compare(opegym.read_log(table, observation="x"), policies).to_dict())
+    np.testing.assert_equal(*found)
+    assert (len(evaluators) == 1) == own_policy and callers <= {threading.get_ident()}
+
+
+def test_threads_compute_a_shared_fit_once(use_threads):
+    use_threads(3)
+    owner, calls = types.SimpleNamespace(cache={}), []
+
+    @cached
+    def fit(owner, kind):
+        calls.append(kind)
+        time.sleep(0.05)
+
+    cores.on_cores(lambda piece: fit(owner, piece > 0), range(4), "Sharing")
+    assert calls == [False, True]
 
 
 class Screen(io.StringIO):

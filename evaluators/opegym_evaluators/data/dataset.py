@@ -13,6 +13,7 @@ import numpy as np
 
 from opegym_core import limits
 from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, read_only, totals
+from opegym_core.cores import lock_for
 from opegym_core.data import spaces
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.errors import NotApplicableError, OpegymError
@@ -167,7 +168,9 @@ def cached(compute: Function) -> Function:
         # Results can be pickled only if the key is what its name stands for in its module.
         key = (compute if isinstance(compute, type) else look_up, *arguments)
         if key not in owner.cache:
-            owner.cache[key] = compute(owner, *arguments)
+            with lock_for((id(owner.cache), key)):
+                if key not in owner.cache:  # Another thread may have been at it.
+                    owner.cache[key] = compute(owner, *arguments)
         return owner.cache[key]
 
     return cast(Function, look_up)

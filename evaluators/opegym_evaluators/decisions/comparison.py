@@ -16,6 +16,7 @@ from opegym_evaluators.decisions.gain import (
     NO_LOGGER,
     estimated_difference,
     estimated_ratio,
+    for_each_policy,
     held_together,
     loggers_value,
     refused,
@@ -251,8 +252,7 @@ class Comparison:
 
 def _sides(agenda: Agenda, method: Method) -> dict[str, Result]:
     """Return each policy's result, and then the baseline's if it has a value."""
-    asked = progress(agenda.estimands.items(), "Evaluating policies")
-    sides = {name: evaluate(estimand, method) for name, estimand in asked}
+    sides = for_each_policy(evaluate, agenda.estimands, method)
     if agenda.baseline is not None:
         return sides | {agenda.baseline_name or BASELINE: evaluate(agenda.baseline, method)}
     logger = loggers_value(next(iter(agenda.estimands.values())))

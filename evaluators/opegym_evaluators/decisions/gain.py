@@ -1,12 +1,15 @@
 """One result less another as an `Estimate`, and a policy's gain on the logger or a baseline."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from opegym_core.cores import in_turn, on_cores
 from opegym_core.errors import OpegymError
-from opegym_core.progress import progress
+from opegym_core.policies.columns import by_row
+from opegym_core.policies.tables import ConstantPolicy, TablePolicy
+from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.decisions.difference import (
     ANYTHING,
@@ -24,6 +27,7 @@ from opegym_evaluators.results import Estimate, Notice, Verdict
 LOGGER, BASELINE = "logger", "baseline"
 NO_LOGGER = "No episode is finished, so the logger has no value to compare with."
 AVERAGED_LOGGER = "The logger's value is its average over the evaluated episodes, not its latest."
+T = TypeVar("T")
 _VERDICTS: tuple[Verdict, ...] = ("supported", "doubtful", "unidentified")
 
 
@@ -43,10 +47,11 @@ def values_and_gains(
     first = next(iter(asked.values()))
     if baseline is not None and (baseline.data, baseline.options) != (first.data, first.options):
         baseline = Estimand(first.data, baseline.policy, first.options)
-    for name, estimand in progress(asked.items(), "Evaluating policies"):
-        value, level = None, estimand.options.level
+    for name, result in for_each_policy(_result_or_refusal, asked, method).items():
+        value, estimand, level = None, asked[name], asked[name].options.level
         try:
-            result = evaluate(estimand, method)
+            if isinstance(result, str):
+                raise OpegymError(result)
             value = result.estimate
             if reference is None:
                 reference = evaluate(baseline, method) if baseline else loggers_value(estimand)
@@ -58,6 +63,33 @@ def values_and_gains(
             gain = refused(str(refusal), level)
         found[name] = ValueAndGain(value or gain, gain)
     return found
+
+
+def _result_or_refusal(estimand: Estimand, method: Method) -> Result | str:
+    try:
+        return evaluate(estimand, method)
+    except OpegymError as refusal:
+        return str(refusal)
+
+
+def for_each_policy(
+    work: Callable[[Estimand, Method], T], asked: Mapping[str, Estimand], method: Method
+) -> dict[str, T]:
+    """Return `work` for each target, from all cores unless it would call the user's own code."""
+    shares = (
+        len(asked) > 2 and isinstance(method, str | Plan) and all(map(_is_data, asked.values()))
+    )
+    each = on_cores if shares else in_turn
+    found = each(lambda estimand: work(estimand, method), asked.values(), "Evaluating policies")
+    return dict(zip(asked, found, strict=True))
+
+
+def _is_data(estimand: Estimand) -> bool:
+    """Return whether the target and the options are mere arrays, and the log is in memory."""
+    policy, options = estimand.policy, estimand.options
+    is_array = isinstance(policy, TablePolicy | ConstantPolicy) or by_row(policy) is not None
+    has_code = options.has_models or callable(options.q) or options.fit is not None
+    return is_array and not has_code and estimand.data.whole is estimand.data
 
 
 def asked_of(

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray
-from opegym_core.progress import progress
+from opegym_core.cores import in_turn, on_cores
 from opegym_evaluators.data import Batch, cached
 
 Model = TypeVar("Model")
@@ -41,10 +41,17 @@ class Folds:
         held = np.cumsum(np.bincount(self.of_row[rows], minlength=self.count))
         return min(int(np.searchsorted(held, enough)) + 1, self.count)
 
-    def fit(self, fit: Callable[[int], Model], first: int | None = None) -> "CrossFit[Model]":
-        """Return the model that `fit` gives for each fold, or for the `first` so many."""
-        folds = progress(range(first or self.count), "Cross-fitting")
-        return CrossFit([fit(fold) for fold in folds], self.count, self.seed)
+    def fit(
+        self, fit: Callable[[int], Model], first: int | None = None, *, threads: bool = False
+    ) -> "CrossFit[Model]":
+        """Return the model that `fit` gives for each fold, or for the `first` so many.
+
+        It may run in `threads` if it calls no user's model or policy.
+        """
+        each = on_cores if threads else in_turn
+        return CrossFit(
+            each(fit, range(first or self.count), "Cross-fitting"), self.count, self.seed
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,7 +129,7 @@ def _boosted(
         return 0 if trees is None else trees.predict(own[some])
 
     for rows in (action == each for each in np.unique(action)):
-        fits = folds.fit(partial(grow, rows))
+        fits = folds.fit(partial(grow, rows), threads=True)
         found[rows] = fits.predict(data, np.flatnonzero(rows), partial(predict, bins[rows]))
     return np.asarray(found * (np.var(response - found) < np.var(response)))
 
