@@ -15,7 +15,7 @@ from opegym_evaluators.decisions.guardrails import GuardrailResult, judge_guardr
 from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
-from opegym_evaluators.evaluation import AUTO, Method, evaluate, run
+from opegym_evaluators.evaluation import AUTO, Method, run
 from opegym_evaluators.improve.folds import Split, side
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.inference.joint import shared_level
@@ -51,15 +51,13 @@ def score(
 ) -> Scored:
     """Return the held-out results of the `whole` log's target, for all that the agenda asks.
 
-    If the `policy` is a tree, the rows that meet each of its rules are a group.
+    If the `policy` is a tree, each of its rules gets figures too.
     """
     data, method = _scored(whole.data.whole, split), _method_for(whole, asked)
     held_out, groups = Estimand(data, whole.policy, whole.options), {}
     baseline = agenda.baseline and Estimand(data, agenda.baseline.policy, whole.options)
-    value, gain = values_and_gains({_NAME: held_out}, method, baseline)[_NAME]
-    # A method that serves for all the rules together spares each of them the trial of others.
-    serves = evaluate(held_out, method).estimator if gain.verdict == "supported" else method
-    rules = gains_of_rules(policy, held_out, serves, baseline)
+    value, gain = found = values_and_gains({_NAME: held_out}, method, baseline)[_NAME]
+    rules = gains_of_rules(policy, held_out, baseline, found)
     if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
         grouping = read_grouping(held_out.data.whole, agenda.grouping.column, ())
         groups = of_policy(evaluate_groups({_NAME: held_out}, grouping, method, baseline), _NAME)

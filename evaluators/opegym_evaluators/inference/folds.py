@@ -12,7 +12,7 @@ import numpy as np
 from opegym_core.arrays import FloatArray
 from opegym_core.data.log import Log
 from opegym_core.policies.base import BasePolicy
-from opegym_evaluators.data import Estimand, logged_returns
+from opegym_evaluators.data import Estimand, cached, logged_returns
 from opegym_evaluators.data.estimand import Partwise
 from opegym_evaluators.results import Score, towards
 
@@ -44,16 +44,25 @@ def allowing_for_folds(
     """Return `with_dependence` of the score, if the target is cross-validated."""
     if (folded := estimand.target.policy.folded) is None or score.influence is None:
         return score
-    data, options, own = estimand.data.whole, estimand.options, score.influence
-    rotated, other = folded.rotated, own
-    if isinstance(estimand.policy, Partwise):
-        rotated = Partwise(partial(_rotated, estimand.policy))
-    if not folded.agree:
-        found = score_of(Estimand(data, rotated, options, estimand.target.kernel))
-        other = np.asarray(found.inflated(score.inflation).influence)
+    data, options = estimand.data.whole, estimand.options
+    own = other = score.influence
+    if (rotated := rotated_estimand(estimand)) is not None:
+        other = np.asarray(score_of(rotated).inflated(score.inflation).influence)
     logger = score.inflation * logged_returns(data, estimand.gamma)[1]
     own, other, logger = data.clusters.aligned(own, other, logger)
     return with_dependence(score, other - own, own - logger, folded.folds, options.minimize)
+
+
+@cached
+def rotated_estimand(estimand: Estimand) -> Estimand | None:
+    """Return the estimand that gives each fold the next one's policy, if that changes anything."""
+    if (folded := estimand.target.policy.folded) is None or folded.agree:
+        return None
+    policy = estimand.policy
+    rotated = (
+        Partwise(partial(_rotated, policy)) if isinstance(policy, Partwise) else folded.rotated
+    )
+    return Estimand(estimand.data, rotated, estimand.options, estimand.target.kernel)
 
 
 def _rotated(policy: Partwise, log: Log) -> BasePolicy:

@@ -163,7 +163,7 @@ def test_a_users_estimator_scores_everything(folder):
     ours, theirs = (opegym.improve(log, method=x, **asked) for x in (Weighting(), "is"))
 
     def values(found):
-        others = [*found.rules, *found.groups.values(), *found.guardrails.values()]
+        others = [*found.groups.values(), *found.guardrails.values()]
         return [found.estimate, *(each.value for each in others)]
 
     assert {(x.method, x.verdict) for x in values(ours)} == {("Weighting", "supported")}

@@ -283,5 +283,9 @@ def test_a_rules_gain_is_that_of_its_group():
     found = opegym.improve(logged(rows, np.where(rows.pro, 1, -1)), by="pro", minimize=True)
     for rule in found.rules:
         group = found.groups[rule.action == "none"]
-        assert (rule.share, rule.gain.interval) == (group.share, group.gain.interval)
+        assert rule.share == pytest.approx(group.share)
+        # The group has models of its own, and the rule those of the whole log.
+        assert rule.gain.interval == pytest.approx(
+            group.gain.interval, abs=0.1 * group.gain.interval.width
+        )
         assert 0.5 in rule.gain.interval
