@@ -64,9 +64,10 @@ def budget_curve(
     """Return the curve, until every row has its best paid action. `scale` is that of the scores."""
     cost = np.sum([cap.costs_on(scores.features) for cap in caps], axis=0)[:, scores.actions]
     table, weight = (scores.predicted + scores.correction) / abs(scale), scores.weight
+    fold = data.clusters.folds(options.folds, options.seed)
     shuffled = np.random.default_rng(options.seed).permutation(len(weight))
     own, rotated = (
-        _steps(_ratings(scores, by_fold, shift) / abs(scale), cost, table, shuffled)
+        _steps(_ratings(scores, by_fold, fold + shift) / abs(scale), cost, table, shuffled)
         for shift in (0, 1)
     )
     members = data.clusters.sums(weight)
@@ -97,11 +98,11 @@ def budget_curve(
     return tuple(points)
 
 
-def _ratings(scores: Scores, by_fold: Sequence[Scores], shift: int) -> FloatArray:
-    """Return each row's ratings by the fold that left it out, or by one that comes `shift` later."""
+def _ratings(scores: Scores, by_fold: Sequence[Scores], fold: IntArray) -> FloatArray:
+    """Return each row's ratings by the model that left out its `fold`, counted round."""
     ratings = np.full(scores.predicted.shape, np.nan)
-    for fold, held_out in enumerate(by_fold):
-        rows, rater = np.flatnonzero(held_out.weight == 0), by_fold[(fold + shift) % len(by_fold)]
+    for number, rater in enumerate(by_fold):
+        rows = np.flatnonzero(fold % len(by_fold) == number)
         _, ours, theirs = np.intersect1d(scores.actions, rater.actions, return_indices=True)
         ratings[np.ix_(rows, ours)] = rater.smooth[np.ix_(rows, theirs)]
     closed = scores.avoided if scores.allowed is None else scores.avoided | ~scores.allowed

@@ -39,6 +39,8 @@ _CHANCE_OF_A_FALSE_SLOPE = 0.1  # Over all columns and actions.
 _MOST_SLOPES = 8
 _MOST_REGIONS, _FEWEST_ROWS = 64, 30
 _MOST_ROWS_TO_FIT = 20_000
+# The policy of a fold is only scored, so in a long and wide log a sample of the rows teaches it.
+_ROWS_A_FOLD, _MOST_CELLS_A_FOLD = 20_000, 2_000_000
 # An action that is absent where so many rows of it were due is not absent by chance.
 _DUE = 10
 
@@ -115,12 +117,18 @@ class Scorer:
         """
         data, model, log = self._data, self._model, self._data.log
         seen = model.task.folds.of_row != without
+        rows = np.arange(log.steps)
         if without is not None:
             model = replace(model, model=model.model.without(without, self._options.seed))
+            enough = max(_MOST_CELLS_A_FOLD // log.info.observation_space.width, _ROWS_A_FOLD)
+            seen[np.random.default_rng(self._options.seed).permutation(rows[seen])[enough:]] = False
+            # Only a budget's curve asks what the model makes of the other rows.
+            rows = rows if (self._budget < 1).any() else rows[seen]
         taken, weight = spaces.to_index(data.info.action_space, log.action), data.weights * seen
         counted = taken[seen & (model.task.weight > 0)]
         actions = np.sort(_shortlist(model, counted, self._budget, self.scale))
-        predicted = self.scale * _predictions(model, np.arange(log.steps), actions)
+        predicted = np.zeros((log.steps, len(actions)))
+        predicted[rows] = self.scale * _predictions(model, rows, actions)
         avoided, guard = self._avoided(tuple(actions.tolist()))
 
         order = np.argsort(-(weight @ predicted), kind="stable")

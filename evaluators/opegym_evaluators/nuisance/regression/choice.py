@@ -18,6 +18,8 @@ from opegym_evaluators.nuisance.regression.design import Design, Inputs, Task
 from opegym_evaluators.nuisance.regression.ridge import Ridge, fit_ridge
 
 _FEWEST_ROWS_FOR_CURVES, _FEWEST_ROWS_FOR_TREES = 200, 600
+# On a long and wide log, trees would take several times as long as all else.
+_MOST_TREE_CELLS, _ROWS_FOR_WIDE_TREES = 2_000_000, 20_000
 _MOST_CATEGORIES = 250  # The trees' own limit. Rarer items share a category.
 
 
@@ -165,6 +167,9 @@ def _grow(task: Task, folds: Folds, fold: int) -> _Trees:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     rows, items = task.rows[folds.train(fold)[task.rows]], task.design.items
+    most = max(_MOST_TREE_CELLS // task.data.info.observation_space.width, _ROWS_FOR_WIDE_TREES)
+    if len(rows) > most:
+        rows = np.sort(np.random.default_rng(folds.seed).choice(rows, most, replace=False))
     inputs = task.inputs(rows)
     category = common(np.append(np.arange(items), inputs.item), _MOST_CATEGORIES)[:items]
     trees = HistGradientBoostingRegressor(
