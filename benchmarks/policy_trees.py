@@ -4,8 +4,8 @@ Both get the same logs and depth 2. Regret is what a policy earns less than the 
 of 20,000 new rows, as a share of what uniform play does. Neither is told the propensities of a log
 whose logger follows the features. Of a uniform logger, both are.
 
-`improve` is the whole call, which learns from part of the rows and scores on the rest. `learner`
-is its learner alone on all rows. EconML always learns from all rows, and scores nothing. It runs
+`improve` is the whole call, which learns six trees, and checks and scores five. `learner` is
+the one tree on all rows, which is all that EconML gives. EconML runs
 with the models that it chooses by default, and with quick linear ones. Its trees are not honest
 ones, since those leave half of the rows out of the search.
 """
@@ -25,7 +25,7 @@ from opegym_evaluators.data import Batch
 from opegym_evaluators.improve.scores import fit_scores
 from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.options import Options
-from timing import report
+from timing import import_seconds, report
 
 NEW_ROWS = 20_000
 
@@ -127,6 +127,11 @@ def measure(problem, seeds, logs_by_default):
 def main(first_seed=5000, logs=10, logs_by_default=2):
     warm_up = PROBLEMS["band"]
     opegym.improve(as_log(warm_up, *draw(warm_up, np.random.default_rng(0))))
+    large = PROBLEMS["wide"]._replace(rows=100_000, features=100)
+    log, start = as_log(large, *draw(large, np.random.default_rng(first_seed))), time.process_time()
+    opegym.improve(log)
+    imports = (time.process_time() - start) / import_seconds()
+    report("improve on 100,000 rows of 100 features, in imports", imports, 10, at_most=True)
     results = []
     print(f"Mean regret and seconds over {logs} logs, or {logs_by_default} for EconML's default")
     for number, (name, problem) in enumerate(PROBLEMS.items()):
@@ -142,7 +147,8 @@ def main(first_seed=5000, logs=10, logs_by_default=2):
         for ours in LEARNERS:
             a, b = (np.array([found[side][:count] for found in results]) for side in (ours, theirs))
             for what, ratio in zip(("regret", "time"), a.sum((0, 1)) / b.sum((0, 1)), strict=True):
-                report(f"{ours}'s {what} over {theirs}'s, on the same logs", ratio, 1, at_most=True)
+                most = 1 if what == "regret" else 0.5
+                report(f"{ours}'s {what} over {theirs}'s, same logs", ratio, most, at_most=True)
 
 
 if __name__ == "__main__":

@@ -210,18 +210,18 @@ def cross_validate(
     chosen, rows = resolved(method, checked), data.subsample.log
     split = split_log(data, folds_for(data, checked, chosen, "cross_validate"), checked.seed)
     trained = [train(rows[split.teaches(0, rows)])]
-    if isinstance(trained[0], Shift) and split.count > 1:  # It has no answer for a row alone.
+    if isinstance(trained[0], Shift) and split.folds > 1:  # It has no answer for a row alone.
         split = split_log(data, 1, checked.seed)
         trained = [train(rows[split.teaches(0, rows)])]
     trained += [
-        train(rows[split.teaches(k, rows)]) for k in progress(range(1, split.count), "Training")
+        train(rows[split.teaches(k, rows)]) for k in progress(range(1, split.folds), "Training")
     ]
     if any(each is None for each in trained):
         raise OpegymError("train must return a policy; it returned None.")
     policies = [api.target_policy(log, each) for each in trained]
     target = {"the policy": held_out_target(policies, split, data)}
     agenda = api.agenda(log, target, given, outcome, by=by, baseline=baseline)
-    scored = score(*agenda.estimands.values(), agenda, split, chosen)
+    scored = score(agenda.estimands["the policy"], agenda, split, chosen)
     found = scored.value if baseline is None else scored.gain
     assumptions = tuple(dict.fromkeys((split.description, *found.assumptions)))
     column = None if agenda.grouping is None else agenda.grouping.column

@@ -73,7 +73,7 @@ def improve(
     options["guardrails"] = flags.guardrails(guardrail) if guardrail else None
     if baseline not in (None, "logger"):
         options["baseline"] = inputs.open_policy(str(baseline), log.info)
-    found = improving.improve(log, depth=depth, budget=limit, route=route, **options)
+    found = improving.improve(log, depth=depth, budget=limit, **options | {"route": route})
     if report is not None:
         opegym.report(log, found, **options).save(report)
     if save is not None:

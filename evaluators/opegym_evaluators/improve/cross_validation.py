@@ -44,7 +44,7 @@ def folds_for(data: Dataset, options: Options, method: Method, caller: str) -> i
 
 def held_out_target(policies: Sequence[BasePolicy], split: Split, data: Dataset) -> BasePolicy:
     """Return the target that follows each fold's policy on that fold's episodes."""
-    if split.count == 1:
+    if split.folds == 1:
         alone = copy.copy(policies[0])
         alone.predates_log, alone.provenance = True, None
         return alone
@@ -55,7 +55,7 @@ def held_out_target(policies: Sequence[BasePolicy], split: Split, data: Dataset)
 
 def _on_rows(policies: Sequence[BasePolicy], split: Split, log: Log) -> BasePolicy:
     fold = split.fold_of(log)
-    parts = [(log.rows_of(np.flatnonzero(fold == k)), log[fold == k]) for k in range(split.count)]
+    parts = [(log.rows_of(np.flatnonzero(fold == k)), log[fold == k]) for k in range(split.folds)]
     own, reads_step = _distributions(policies, parts, log)
     rotated, _ = _distributions([*policies[1:], policies[0]], parts, log)
     target, other = (
@@ -63,7 +63,7 @@ def _on_rows(policies: Sequence[BasePolicy], split: Split, log: Log) -> BasePoli
         for each in (own, rotated)
     )
     agree = all(map(np.array_equal, own, rotated))  # type: ignore[call-overload]
-    target.folded, target.predates_log = Folded(split.count, other, agree), True
+    target.folded, target.predates_log = Folded(split.folds, other, agree), True
     target.doubts = tuple(dict.fromkeys(doubt for each in policies for doubt in each.doubts))
     return target
 

@@ -114,7 +114,7 @@ def _steps(ratings: FloatArray, cost: FloatArray, table: FloatArray, rows: IntAr
     ratings, cost = np.nan_to_num(ratings, nan=-np.inf), np.where(np.isnan(ratings), np.inf, cost)
     rows = rows[np.isfinite(ratings[rows]).any(axis=1)]
     cheapest = cost[rows] == cost[rows].min(axis=1, keepdims=True)
-    now, found = np.where(cheapest, ratings[rows], -np.inf).argmax(axis=1), []
+    now, found = np.where(cheapest, ratings[rows], -np.inf).argmax(axis=1), list[_Steps]()
     while True:
         more = cost[rows] - cost[rows, now, None]
         rates = np.full(more.shape, -np.inf)
@@ -122,8 +122,8 @@ def _steps(ratings: FloatArray, cost: FloatArray, table: FloatArray, rows: IntAr
         np.divide(lead, more, out=rates, where=dearer)
         moves = rates.max(axis=1) > (0 if found else -np.inf)  # Every row takes a first step.
         rows, was, now = rows[moves], now[moves], rates[moves].argmax(axis=1)
-        added = (each[rows, now] - each[rows, was] for each in (cost, table))
-        found.append(_Steps(rows, *added, rates[moves].max(axis=1)))
+        dearer_by, better_by = (each[rows, now] - each[rows, was] for each in (cost, table))
+        found.append(_Steps(rows, dearer_by, better_by, rates[moves].max(axis=1)))
         if not len(rows):
             break
     steps = [np.concatenate(column) for column in zip(*found, strict=True)]

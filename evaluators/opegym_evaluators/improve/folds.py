@@ -37,10 +37,10 @@ _INTERLEAVED = (
 
 
 class Split(NamedTuple):
-    """A log's folds. The first `count` are scored, each under a policy from all other episodes."""
+    """A log's parts. The first so many `folds` are scored, each under a policy from all other episodes."""
 
     fold_of: Callable[[Log], IntArray]
-    count: int
+    folds: int
     #: How the log was split, in words.
     description: str
     #: What the honesty of the split rests on.
@@ -48,7 +48,7 @@ class Split(NamedTuple):
     by_time: bool = False
 
     def scored(self, log: Log) -> BoolArray:
-        return self.fold_of(log) < self.count
+        return self.fold_of(log) < self.folds
 
     def teaches(self, fold: int, log: Log) -> BoolArray:
         return np.asarray(self.fold_of(log) != fold)

@@ -53,9 +53,9 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     is_cheap = whole.longest == 1 and not uniform.data.is_partial
     learner = _Learner(uniform, settings)
     split = split_log(whole, folds if is_cheap else 1, options.seed)
-    policies = [learner.without(split, fold) for fold in range(split.count)]
+    policies = [learner.without(split, fold) for fold in range(split.folds)]
     target = held_out_target(policies, split, whole)
-    policy = policies[0] if split.count == 1 else learner.from_all()
+    policy = policies[0] if split.folds == 1 else learner.from_all()
     policy.provenance = provenance_of(logged, split, target)
 
     route, caps = learner.route, learner.caps
@@ -69,7 +69,7 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     sentences = [
         f"{route.reason}.",
         split.description,
-        "The policy that is returned was learned on all episodes." * (split.count > 1),
+        "The policy that is returned was learned on all episodes." * (split.folds > 1),
         budget_used(Estimand(scored.estimand.data, policy, options), caps) if caps else "",
     ]
     return Improvement(
@@ -103,7 +103,7 @@ class _Learner:
 
     def without(self, split: Split, fold: int) -> LearnedPolicy:
         """Return the policy that knows nothing of a fold's rewards."""
-        if self.route.name == ONE_STEP and split.count > 1:
+        if self.route.name == ONE_STEP and split.folds > 1:
             return self._from_scores(self._by_fold[fold])
         return self._learn(side(self._whole.data.whole, partial(split.teaches, fold)).subsample)
 

@@ -33,7 +33,7 @@ _TAUGHT = Doubt(
 
 def provenance_of(data: Dataset, split: Split, target: BasePolicy) -> Provenance:
     """Return what a policy keeps of this log. Of one that is too large for memory, all counts as seen."""
-    rows, sample, in_folds = max(data.sum(_last_row)) + 1, data.subsample, split.count > 1
+    rows, sample, in_folds = max(data.sum(_last_row)) + 1, data.subsample, split.folds > 1
     starts = first_rows(sample.log)[
         split.scored(sample.log) & (not (sample.is_partial or in_folds))
     ]

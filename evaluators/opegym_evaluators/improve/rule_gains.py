@@ -50,7 +50,7 @@ def gains_of_rules(
         return []
     words, options, ours = tree.to_pandas().to_numpy(), held_out.options, Nuisances(held_out)
     if len(words) == 1:
-        return [ScoredRule(*words[0], 1.0, *whole)]
+        return [ScoredRule(words[0, 0], words[0, 1], 1.0, *whole)]
     other = rotated_estimand(held_out)
     rivals = Nuisances(other or held_out), baseline and Nuisances(baseline)
     sums = held_out.data.whole.sum(_sums, tree, ours, *rivals)

@@ -69,7 +69,7 @@ def score(
     return Scored(
         held_out,
         audit(value),
-        audit(gain, *[against] * (baseline is None and split.count == 1)),
+        audit(gain, *[against] * (baseline is None and split.folds == 1)),
         tuple(replace(x, value=audit(x.value), gain=audit(x.gain)) for x in rules),
         {label: Group(x.share, audit(x.value), audit(x.gain)) for label, x in groups.items()},
         _guardrails(whole, held_out, agenda, split, asked),
@@ -77,7 +77,7 @@ def score(
 
 
 def _scored(whole: Dataset, split: Split) -> Dataset:
-    return whole if split.count > 1 else side(whole, split.scored)
+    return whole if split.folds > 1 else side(whole, split.scored)
 
 
 def _method_for(whole: Estimand, asked: Method) -> Method:
@@ -118,7 +118,7 @@ class _Audit:
     ) -> None:
         self._data, self._assumes, self._faults = whole.data.whole, split.assumes, list[Finding]()
         name = next((x.method for x in values if x.verdict == "supported"), None)
-        if name is None or split.count > 1:  # Folds are scored, and so checked, on the whole log.
+        if name is None or split.folds > 1:  # Folds are scored, and so checked, on the whole log.
             return
         method = asked if isinstance(asked, Estimator) else METHODS[name]
         if not isinstance(asked, Estimator):  # As `auto` would run it, which may add history.

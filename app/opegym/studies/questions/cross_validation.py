@@ -19,7 +19,8 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
     actions, visits, columns = pick(rng, 2, 2, 3, 4), pick(rng, 1, 1, 3), pick(rng, 1, 3, 8)
     people, size = log_uniform(rng, 1000, 4000) // visits, pick(rng, 0.0, 0.05, 0.3)
     slopes, leanings = rng.normal(0, size, (columns + 1, actions)), rng.normal(0, 0.3, actions)
-    names, used, rules = [f"x{k}" for k in range(columns)], pick(rng, 0, 1, columns, columns), []
+    names, used = [f"x{k}" for k in range(columns)], pick(rng, 0, 1, columns, columns)
+    rules: list[Callable[[pd.DataFrame], Any]] = []
 
     def terms(x: Any, count: int) -> FloatArray:
         return np.column_stack([np.ones(len(x)), np.asarray(x)[:, :count]])
