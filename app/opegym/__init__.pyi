@@ -35,6 +35,7 @@ from opegym_agents.learners.history import History as History
 from opegym_agents.learners.tabular import SARSA as SARSA
 from opegym_agents.learners.tabular import UCBVI as UCBVI
 from opegym_agents.sb3.callback import RecordCallback as RecordCallback
+from opegym_core.data.log import ActionFeatures as ActionFeatures
 from opegym_core.data.log import Log as Log
 from opegym_core.data.log import LogInfo as LogInfo
 from opegym_core.data.spaces import Box as Box

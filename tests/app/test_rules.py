@@ -66,6 +66,7 @@ def test_a_rule_gets_the_value_of_its_actions(cli, path, condition, by_hand):
         ("treat if ward == A else wait", "text needs quotes"),
         ("treat if ward > 3 else wait", "ward must hold numbers"),
         ("treat if ward > 'A' else wait", "has no order"),
+        ("treat if 'A' in ward else wait", "needs a list"),
         ("treat if age else wait", "must hold true or false"),
         ("treat if days > 3 else wait", "cannot read the reward"),
         ("treat if age.real > 1 else wait", "Cannot use 'age.real'"),
@@ -103,6 +104,14 @@ def test_a_rule_of_the_observation_serves_a_model(cli, tmp_path):
     assert json.loads(found.out)["value"] == pytest.approx(
         opegym.evaluate(log, lambda x: int(x > 0)).value
     )
+
+
+def test_a_rule_can_collect_a_log(cli, tmp_path):
+    asked = ("collect", "CartPole-v1", "-o", tmp_path / "log.parquet", "--episodes", 2, "--policy")
+    assert "only be a target for a log" in cli(*asked, "1 - action").err
+    assert cli(*asked, "1 if observation_2 > 0 else 0").status == 0
+    log = opegym.read_log(tmp_path / "log.parquet")
+    assert np.array_equal(log.action, log.observation[:, 2] > 0)
 
 
 def test_a_rule_that_names_the_action_is_a_shift(cli, tmp_path):

@@ -15,7 +15,7 @@ from opegym_evaluators.decisions.episodes_needed import check_goal
 
 
 @flags.with_flags(
-    goal=flags.GOAL, model=flags.MODEL, reading=flags.READING, estimating=flags.ESTIMATING
+    goal=flags.GOAL, model=flags.MODEL, reading=flags.READING, estimating=flags.DECIDING
 )
 def compare(
     goal: dict[str, Any],
@@ -26,22 +26,6 @@ def compare(
     policy: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]POLICY", help=f"Repeat for each policy. {flags.POLICY_HELP}"),
-    ] = None,
-    baseline: Annotated[
-        str | None,
-        typer.Option(
-            metavar="POLICY",
-            help="What gains and guardrails are measured against, in place of the logger: the name of "
-            "one of the policies, or another policy. Each gain and ratio is then printed.",
-        ),
-    ] = None,
-    guardrail: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COLUMN:BETTER:MARGIN",
-            help="An outcome that must not get worse, such as complaints:lower:0.01. BETTER is lower "
-            "or higher, and MARGIN is how much worse than under the baseline it may be. Repeat for each.",
-        ),
     ] = None,
     checkpoints: Annotated[
         list[str] | None,
@@ -74,13 +58,13 @@ def compare(
     check_picture(plot)
     if goal:
         check_goal(goal.get("width"), goal.get("threshold"), prefix="--")
+    baseline = estimating.get("baseline")
     texts = [baseline or "", *(text for _, text in singles)]
     files = [*map(inputs.policy_file, texts), *(folder for _, folder in runs)]
     check_outputs([report, plot], inputs=[path, *files, model.get("normalize")])
     options = inputs.evaluation_options(estimating)
-    options["guardrails"] = flags.guardrails(guardrail) if guardrail else None
 
-    log = inputs.open_or_scan(path, reading, estimating, options["guardrails"] or ())
+    log = inputs.open_or_scan(path, reading, estimating)
 
     def opened(text: str) -> object:
         return inputs.open_policy(

@@ -170,6 +170,21 @@ ESTIMATING: Flags = {
 }
 
 
+DECIDING: Flags = ESTIMATING | {
+    "baseline": (
+        str,
+        "What gains and guardrails are measured against, in place of the logger: any policy, or in "
+        "a comparison the name of one.",
+    ),
+    "guardrail": (
+        list[str],
+        "An outcome that must not get worse, such as complaints:lower:0.01. BETTER is lower or "
+        "higher, and MARGIN is how much worse than under the baseline it may be. Repeat for each.",
+    ),
+}
+_METAVARS = {"action_features": "FILE", "baseline": "POLICY", "guardrail": "COLUMN:BETTER:MARGIN"}
+
+
 def with_flags(**groups: Flags) -> Callable[[Command], Command]:
     """Return a decorator that adds each group's flags. Those that were set arrive in a dict a group."""
 
@@ -206,8 +221,8 @@ def with_flags(**groups: Flags) -> Callable[[Command], Command]:
 def _metavar(name: str, kind: type) -> str | None:
     if name in _NAME_COLUMNS or name.endswith("_model"):
         return "COLUMN"
-    if name == "action_features":
-        return "FILE"
+    if name in _METAVARS:
+        return _METAVARS[name]
     return {int: "N", float: "NUMBER", str: "TEXT", tuple[float, float]: "LOW HIGH"}.get(kind)
 
 

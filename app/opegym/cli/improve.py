@@ -14,7 +14,7 @@ from opegym_core.errors import OpegymError
 from opegym_core.files.learned import check_policy_name
 from opegym_core.policies.learned.cap import Budget
 
-_ESTIMATING = {name: flag for name, flag in flags.ESTIMATING.items() if name != "learned"}
+_ESTIMATING = {name: flag for name, flag in flags.DECIDING.items() if name != "learned"}
 
 
 @flags.with_flags(reading=flags.READING, estimating=_ESTIMATING)
@@ -43,17 +43,6 @@ def improve(
             "coupon=1. Repeat the flag for more actions.",
         ),
     ] = None,
-    baseline: Annotated[
-        str | None,
-        typer.Option(metavar="POLICY", help="The policy to beat, in place of the logger."),
-    ] = None,
-    guardrail: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COLUMN:BETTER:MARGIN",
-            help="An outcome that must not get worse, as for compare: complaints:lower:0.01.",
-        ),
-    ] = None,
     route: Annotated[
         str, typer.Option(metavar="TEXT", help="auto, table, hidden-state, one-step or regime.")
     ] = "auto",
@@ -64,13 +53,13 @@ def improve(
     report: flags.ReportPath = None,
 ) -> None:
     """Learn a policy from a log, and estimate what it gains on the logger or a baseline."""
+    baseline = estimating.pop("baseline", None)
     check_outputs([save, report], inputs=[path, baseline and inputs.policy_file(baseline)])
     if save is not None:
         check_policy_name(save)
     limit = _total(budget or [], cost) if cost else _shares(budget or [])
     log = inputs.open_or_scan(path, reading, estimating)
     options = inputs.evaluation_options(estimating)
-    options["guardrails"] = flags.guardrails(guardrail) if guardrail else None
     if baseline not in (None, "logger"):
         options["baseline"] = inputs.open_policy(str(baseline), log.info)
     found = improving.improve(log, depth=depth, budget=limit, **options | {"route": route})

@@ -5,14 +5,14 @@ import contextlib
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
 import opegym
-from opegym.cli.flags import SWITCHES, distinct, literal
+from opegym.cli.flags import SWITCHES, distinct, guardrails, literal
 from opegym_core.data.columns import find_column, named_columns
 from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box
@@ -78,14 +78,15 @@ def _columns_by_action(texts: list[str]) -> list[str] | dict[str, str]:
 
 
 def open_or_scan(
-    path: str, reading: dict[str, Any], estimating: dict[str, Any], outcomes: Iterable[str] = ()
+    path: str, reading: dict[str, Any], estimating: dict[str, Any]
 ) -> Log | ShardedLog:
     """Return a scanned log if that is asked for, or if opegym's own shards or counted rows are many.
 
-    Other `outcomes`, and the columns that `estimating` names, are never among "all other columns".
+    The outcomes and predictions that `estimating` names are never among "all other columns".
     """
     if "observation_except" in reading:
-        named = [*outcomes, estimating.get("outcome", ""), estimating.get("dropout_model", "")]
+        named = [estimating.get("outcome", ""), estimating.get("dropout_model", "")]
+        named += guardrails(estimating.get("guardrail", []))
         for model in ("propensity_model", "q_model"):
             named += names_in(_columns_by_action(estimating.get(model, [])))
         reward = reading.get("reward", "reward")
@@ -116,6 +117,8 @@ def evaluation_options(estimating: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in estimating.items() if name != "in_memory"}
     if "propensities" in options:  # The flag --propensity already names a column.
         options["propensity"] = options.pop("propensities")
+    if "guardrail" in options:
+        options["guardrails"] = guardrails(options.pop("guardrail"))
     if "history" in options:
         options["history"] = _history(options["history"])
     if ":" in options.get("method", ""):

@@ -64,6 +64,15 @@ class ActionFeatures:
 
     Text has a flag for each label, such as "brand=acme". A gap holds its column's mean, and has a
     flag such as "price is missing".
+
+    Examples
+    --------
+    >>> import opegym
+    >>> import pandas as pd
+    >>> items = pd.DataFrame({"price": [2.5, 8.0, 4.0]}, index=["pen", "mug", "cup"])
+    >>> log = opegym.read_log({"action": ["pen", "mug"], "reward": [1, 0]}, action_features=items)
+    >>> log.info.action_space.labels, log.info.action_features.values.tolist()
+    (('cup', 'mug', 'pen'), [[4.0], [8.0], [2.5]])
     """
 
     names: tuple[str, ...]

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from opegym_core.data.log import Log, LogInfo, concatenate
 from opegym_core.errors import OpegymError
 from opegym_core.files import storage
+from opegym_core.files.atomic import writing
 from opegym_core.files.formats import FORMATS, file_format
 from opegym_core.files.recorded import damaged_notes, merged_notes, wait_for_workers
 
@@ -73,21 +74,13 @@ def reserve_run(folder: Path) -> int:
     An empty hidden file holds it. Counting on from the shards serves where those files were lost.
     """
     run = len(shard_files(folder))
-    try:
+    with writing(f"to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        while not _create(folder / f".run-{run}"):
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (folder / f".run-{run}").touch(exist_ok=False)
+                return run
             run += 1
-    except OSError as error:
-        raise OpegymError(f"Cannot write to {folder}: {error.strerror or error}.") from error
-    return run
-
-
-def _create(path: Path) -> bool:
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

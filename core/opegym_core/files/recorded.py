@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from opegym_core.errors import OpegymError
+from opegym_core.files.atomic import writing
 
 _LEFT_OUT = re.compile(r"The recorder left out ([\d,]+) episodes? with a bad ([\w ]+),.*")
 _RUNNING = re.compile(
@@ -104,11 +104,9 @@ def merged_notes(shards: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
 def mark_unsaved(folder: Path) -> Path:
     """Return a new hidden file, which makes readers wait until it is removed."""
     mark = folder / f"{_UNSAVED}{uuid.uuid4().hex}"
-    try:
+    with writing(f"to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         mark.touch()
-    except OSError as error:
-        raise OpegymError(f"Cannot write to {folder}: {error.strerror or error}.") from error
     return mark
 
 

@@ -152,15 +152,18 @@ class _OnFrame:
                 found = self.value(left).isna().to_numpy()
             case (ast.In() | ast.NotIn(), ast.Tuple(items) | ast.List(items) | ast.Set(items)):
                 found = np.any([self._equal(left, item) for item in items], axis=0)
-            case (ast.Eq() | ast.NotEq() | ast.In() | ast.NotIn(), _):
+            case (ast.Eq() | ast.NotEq(), _) | (ast.In() | ast.NotIn(), ast.Constant()):
                 found = self._equal(*sorted([left, right], key=_is_constant))
             case _ if type(op) in _ORDERS:
                 sides = (self._ordered(left, right), self._ordered(right, left))
                 found = _ORDERS[type(op)](*sides)
             case _:
-                raise OpegymError("'is' goes only with None, which stands for a gap. Use ==.")
+                raise OpegymError(
+                    "'in' needs a list in brackets, and 'is' needs None, which is a gap."
+                )
         is_negated = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
-        return np.logical_xor(np.asarray(self._each(found).fillna(False), dtype=bool), is_negated)
+        flags: BoolArray = self._each(found).fillna(False).to_numpy(bool)
+        return ~flags if is_negated else flags
 
     def _equal(self, left: ast.expr, right: ast.expr) -> BoolArray:
         """Return where two parts are equal. A constant finds its label however that is spelt."""

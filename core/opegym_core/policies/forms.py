@@ -25,8 +25,11 @@ from opegym_core.policies.entries import (
     from_frozen,
     refuse_miscounted,
 )
+from opegym_core.policies.expressions import Expression
 from opegym_core.policies.functions import function_policy
 from opegym_core.policies.readings import Reading, TwoReadingsError, act_alike, only_reading
+from opegym_core.policies.rules import of_observation
+from opegym_core.policies.shift import Shift
 from opegym_core.policies.tables import ConstantPolicy, StatePolicy, TablePolicy, by_observation
 
 NO_OBSERVATION_COLUMN = (
@@ -73,6 +76,8 @@ def from_form(
         return _everywhere(from_frozen(given, 1, actions), actions, words)
     if is_model(given):
         return ClassifierPolicy(given, observations, actions, name)
+    if isinstance(given, Expression):
+        return of_observation(given, observations, actions, name)
     if callable(given):
         return function_policy(given, observations, actions)
     try:
@@ -92,6 +97,8 @@ def _refuse_unfit(given: object, observations: Space, actions: Space) -> None:
             "This policy acts on the hidden state, which a log does not show, so it cannot be "
             "a target. Give a policy that acts on observations."
         )
+    if isinstance(given, Shift):
+        raise OpegymError("A Shift changes a logged action, so it can only be a target for a log.")
     if isinstance(given, Policy) and isinstance(actions, Box):
         raise OpegymError(f"{_DOSE_FORMS} Found {type(given).__name__}.")
     if isinstance(given, ContinuousPolicy) and not isinstance(actions, Box):

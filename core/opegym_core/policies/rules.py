@@ -29,6 +29,7 @@ from opegym_core.policies.shift import Shift
 
 Function = Callable[[Any], Any]
 
+_RULE = "The target is the rule {!r}."
 # Enough rows to reach most of a function's branches, and few enough to cost nothing.
 _ROWS_TRIED = 16
 # Distributions are slow to freeze, and their parameters show a difference on almost any row.
@@ -76,13 +77,22 @@ def _from_expression(rule: Expression, log: Log) -> BasePolicy:
     policy = from_rule(partial(rule, is_whole=True), log)
     seen = [x for x, _ in named_columns(space, name) if x not in log.columns_of("given")]
     if all(find_column(seen, column) for column in rule.names):
+        return of_observation(rule, space, actions, name)
+    return described(policy, _RULE.format(rule.text))
 
-        def choices(situations: Situations) -> Any:
-            frame = labelled(space, space.encode(situations.observation), name)
-            return from_array(rule(frame), actions)
 
-        policy = (FixedDosePolicy if isinstance(actions, Box) else ChoicePolicy)(choices, actions)
-    return described(policy, f"The target is the rule {rule.text!r}.")
+def of_observation(
+    rule: Expression, space: spaces.Space, actions: spaces.Space, name: str
+) -> BasePolicy:
+    """Return the policy that applies a rule's text to the observation's columns alone."""
+
+    def choices(situations: Situations) -> Any:
+        return from_array(
+            rule(labelled(space, space.encode(situations.observation), name)), actions
+        )
+
+    kind = FixedDosePolicy if isinstance(actions, Box) else ChoicePolicy
+    return kind(choices, actions, _RULE.format(rule.text))
 
 
 def as_shift(rule: Expression, info: LogInfo) -> Shift:

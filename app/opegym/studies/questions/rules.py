@@ -5,9 +5,9 @@ import pandas as pd
 from scipy.special import expit
 
 import opegym
-from opegym.cli.inputs import open_policy
 from opegym.studies.generator.chance import coin, log_uniform, pick
 from opegym_core.arrays import FloatArray
+from opegym_core.policies.expressions import Expression
 
 _POINTS, _WARDS = 200_000, np.array(["east", "north", "west"])
 
@@ -43,4 +43,4 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
     everyone, terms = people(_POINTS)
     treats = (everyone["age"] > age) & (everyone["ward"] != ward) | (everyone["body mass"] < mass)
     truth = float(mean(terms, treats.to_numpy()).mean())
-    return [("rule", opegym.evaluate(log, open_policy(rule, log.info)), truth)]
+    return [("rule", opegym.evaluate(log, Expression(rule, log.info.action_space)), truth)]

@@ -33,7 +33,11 @@ def read_as_counted(source: object, **keywords: Any) -> Log | Counted:
     keywords, notes = {name: x for name, x in keywords.items() if x is not None}, list[str]()
     if (adapted := source if isinstance(source, Adapted) else adapt(source)) is not None:
         source, defaults, notes = adapted
-        keywords = defaults | ({"actions": None} if keywords.get("doses") else {}) | keywords
+        displaced = {
+            "actions": keywords.get("doses"),
+            "observation": "observation_except" in keywords,
+        }
+        keywords = {name: x for name, x in defaults.items() if not displaced.get(name)} | keywords
     declared = Declarations.of(keywords)
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_dir():
         source = contents(path, declared.skip_damaged, read_shard)
