@@ -69,6 +69,7 @@ from opegym_evaluators.decisions.risk import ReturnDistribution as ReturnDistrib
 from opegym_evaluators.estimators.base import Estimator as Estimator
 from opegym_evaluators.estimators.base import Nuisances as Nuisances
 from opegym_evaluators.estimators.exploration import Exploration as Exploration
+from opegym_evaluators.improve.curve import CurvePoint as CurvePoint
 from opegym_evaluators.improve.result import Improvement as Improvement
 from opegym_evaluators.improve.rule_gains import ScoredRule as ScoredRule
 from opegym_evaluators.nuisance.latent.fit import LatentFit as LatentFit

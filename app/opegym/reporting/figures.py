@@ -79,12 +79,12 @@ def budget(found: Improvement) -> Figure:
     figure, (axes,) = plots.panels(1, _WIDTH, 3.4)
     spent, gain, low, high, at_random = np.array([astuple(point) for point in found.curve]).T
     band = f"{100 * found.gain.level:g}% band"
-    axes.plot(spent, gain, color=plots.BLUE, label="to those who gain most")
+    axes.plot(spent, gain, color=plots.BLUE, label="targeted")
     axes.fill_between(spent, low, high, color=plots.BLUE, alpha=0.15, linewidth=0, label=band)
     axes.plot(spent, at_random, color=plots.GREY, linestyle="--", label="at random")
     cap, asked = found._caps[0], sum(each.total for each in found._caps)
     if asked <= spent[-1]:
-        axes.axvline(asked, color=plots.RED, linestyle=":", label="your budget")
+        axes.axvline(asked, color=plots.RED, linestyle=":", label="yours")
     if cap.is_share:
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel(

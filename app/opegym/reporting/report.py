@@ -28,6 +28,7 @@ from opegym_evaluators.decisions.comparison import Comparison
 from opegym_evaluators.decisions.groups import of_policy
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.estimators.simulator import Simulated
+from opegym_evaluators.improve.cross_validation import scored_alike
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.nuisance.simulator.value import simulated_value
 from opegym_evaluators.options import Keywords, MethodName
@@ -214,4 +215,6 @@ def report(
     targets = {key: x.policy if isinstance(x, Improvement) else x for key, x in targets.items()}
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
     agenda = api.agenda(log, targets, given, outcome, guardrails, by, baseline)
+    first = next(iter(agenda.estimands.values()))
+    agenda = replace(agenda, baseline=scored_alike(agenda.baseline, first))
     return Report(agenda, method, ranked=policies is not None, budgeted=budgeted, baseline=baseline)

@@ -6,16 +6,18 @@ from functools import partial
 
 import numpy as np
 
+from opegym_core.arrays import IntArray
 from opegym_core.data import spaces
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_core.policies.actions import is_slate
-from opegym_core.policies.base import BasePolicy, Folded, Policy
+from opegym_core.policies.base import BasePolicy, Folded, Policy, standing_for
 from opegym_core.policies.choices import ActionDistribution, Choices, FixedDoses, OfLoggedAction
 from opegym_core.policies.columns import ByRow, as_table, by_row, row_policy
 from opegym_core.policies.readings import answer
 from opegym_core.policies.replay import replay
-from opegym_evaluators.data import Dataset
+from opegym_core.policies.tables import ConstantPolicy
+from opegym_evaluators.data import Dataset, Estimand
 from opegym_evaluators.data.estimand import Partwise
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
@@ -53,6 +55,21 @@ def held_out_target(policies: Sequence[BasePolicy], split: Split, data: Dataset)
     return as_table(_on_rows(policies, split, data.subsample.log), data.subsample.log)
 
 
+def scored_alike(baseline: Estimand | None, target: Estimand) -> Estimand | None:
+    """Return the baseline on the target's episodes, and by row if only that serves the target.
+
+    The two then share their models, whose errors cancel in the gain.
+    """
+    if baseline is None:
+        return None
+    policy, data = baseline.policy, target.data
+    if target.policy.folded and baseline.has_tables and not (target.has_tables or data.is_partial):
+        each, reads_step = _distributions([policy], [(np.arange(data.steps), data.log)], data.log)
+        policy = standing_for(row_policy(ByRow(each, data.log, (), reads_step), data.log), policy)
+        policy.predates_log |= isinstance(baseline.policy, ConstantPolicy)
+    return Estimand(data, policy, target.options)
+
+
 def _on_rows(policies: Sequence[BasePolicy], split: Split, log: Log) -> BasePolicy:
     fold = split.fold_of(log)
     parts = [(log.rows_of(np.flatnonzero(fold == k)), log[fold == k]) for k in range(split.folds)]
@@ -69,7 +86,7 @@ def _on_rows(policies: Sequence[BasePolicy], split: Split, log: Log) -> BasePoli
 
 
 def _distributions(
-    policies: Sequence[BasePolicy], parts: Sequence[tuple[np.ndarray, Log]], log: Log
+    policies: Sequence[BasePolicy], parts: Sequence[tuple[IntArray, Log]], log: Log
 ) -> tuple[ActionDistribution, bool]:
     """Return what each policy does on the rows of its part, and whether any may follow the step."""
     rows, answers, actions, kinds, reads_step = [], [], [], set(), False

@@ -16,6 +16,7 @@ from opegym_evaluators.estimators.base import Estimator, Nuisances
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import AUTO, Method, run
+from opegym_evaluators.improve.cross_validation import scored_alike
 from opegym_evaluators.improve.folds import Split, side
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
 from opegym_evaluators.inference.joint import shared_level
@@ -55,7 +56,7 @@ def score(
     """
     data, method = _scored(whole.data.whole, split), _method_for(whole, asked)
     held_out, groups = Estimand(data, whole.policy, whole.options), {}
-    baseline = agenda.baseline and Estimand(data, agenda.baseline.policy, whole.options)
+    baseline = scored_alike(agenda.baseline, held_out)
     value, gain = found = values_and_gains({_NAME: held_out}, method, baseline)[_NAME]
     rules = gains_of_rules(policy, held_out, baseline, found)
     if agenda.grouping is not None:  # A group of the whole log may have no held-out episode.
@@ -72,7 +73,7 @@ def score(
         audit(gain, *[against] * (baseline is None and split.folds == 1)),
         tuple(replace(x, value=audit(x.value), gain=audit(x.gain)) for x in rules),
         {label: Group(x.share, audit(x.value), audit(x.gain)) for label, x in groups.items()},
-        _guardrails(whole, held_out, agenda, split, asked),
+        _guardrails(whole, held_out, replace(agenda, baseline=baseline), split, asked),
     )
 
 
