@@ -1,7 +1,7 @@
 """`opegym improve`."""
 
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -62,7 +62,7 @@ def improve(
     options = inputs.evaluation_options(estimating)
     if baseline not in (None, "logger"):
         options["baseline"] = inputs.open_policy(str(baseline), log.info)
-    found = improving.improve(log, depth=depth, budget=limit, **options | {"route": route})
+    found = improving.improve(log, depth=depth, budget=limit, route=cast(Any, route), **options)
     if report is not None:
         opegym.report(log, found, **options).save(report)
     if save is not None:
