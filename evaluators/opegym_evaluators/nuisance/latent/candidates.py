@@ -6,15 +6,19 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import mid_ranks
+from opegym_evaluators.nuisance.latent.ascent import Effort
 from opegym_evaluators.nuisance.latent.counts import evidence, sums
-from opegym_evaluators.nuisance.latent.family import STARTS, Effort, Factor, Family, Structure
+from opegym_evaluators.nuisance.latent.family import STARTS, Factor, Family, Structure
 from opegym_evaluators.nuisance.latent.readings import by_first_row
 from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 
 _SEARCH_ROWS = 30_000
-_ROUGH, _BRIEF, _FINE = Effort(15, 0.5), Effort(6, 0.5), Effort(50, 0.01)
+_ROUGH, _BRIEF = Effort(10, 0.5, heat=2), Effort(4, 0.5, heat=1)
+#: For the adopted fit and its refits alike, or their differences would partly be unfinished work.
+FINE = Effort(15, 0.002)
 #: In log-evidence. To take a habit for a state costs some precision, but the reverse leaves a bias.
 _AGAINST_HABITS = 25
+_WITHIN_REACH = 10  # In log-evidence.
 _TOLERATED_EXCESS = 1.03
 #: In standard errors, for the largest of all states and actions.
 MOST_EXCESS = 3.5
@@ -96,18 +100,26 @@ class Fitter:
             effort = _BRIEF
         return self._fitted(family, parameters, effort)
 
+    def refit(self, structure: Structure, rival: Candidate) -> Candidate:
+        """Return a like structure's fit from the rival's starts, or from its best alone if that loses."""
+        probe = self.fit(structure, self.beliefs(rival, 1))
+        if probe.evidence < rival.evidence - _WITHIN_REACH:
+            return probe
+        return self.fit(structure, self.beliefs(rival))
+
     def finished(self, candidate: Candidate) -> Candidate:
         """Return a candidate fitted closely."""
-        return self._fitted(candidate.family, candidate.parameters, _FINE)
+        return self._fitted(candidate.family, candidate.parameters, FINE)
 
     def _fitted(
         self, family: Family, start: FloatArray, effort: Effort, episodes: IntArray | None = None
     ) -> Candidate:
+        def forfeit(counts: FloatArray) -> FloatArray:
+            return np.asarray(np.maximum(_excess(family, counts) ** 2 - MOST_EXCESS**2, 0))
+
         sweeps = family.sweeps(episodes)
-        parameters = family.fitted(start, sweeps, effort)
-        likelihood, counts = family.expected_counts(parameters, sweeps)
-        excess = _excess(family, counts)
-        likelihood -= np.maximum(excess**2 - MOST_EXCESS**2, 0)
+        parameters, likelihood, counts = family.fitted(start, sweeps, effort, forfeit=forfeit)
+        excess, likelihood = _excess(family, counts), likelihood - forfeit(counts)
         order = np.argsort(-likelihood)
         left_out = 0.0 if family.structure.logger_sees_state else self._logger_evidence
         judged = (*family.complexity(counts[:, order[0]]), float(excess[order[0]]))
@@ -128,7 +140,7 @@ class Fitter:
             structure = self._revised(candidate.structure, self.best_belief(candidate))
             if structure == candidate.structure:
                 break
-            refit = self.fit(structure, self.beliefs(candidate))
+            refit = self.refit(structure, candidate)
             if refit.evidence < candidate.evidence:
                 break
             candidate = refit

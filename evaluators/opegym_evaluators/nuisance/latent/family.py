@@ -5,6 +5,7 @@ hidden state). Each factor may depend on the hidden state and on some columns of
 only on the log drops out: a logger that sees no more, drop-out, and whether a reward is pending.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,13 @@ import numpy as np
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_evaluators.data import examples, indicator
+from opegym_evaluators.nuisance.latent.ascent import Effort, Forfeit, ascend
 from opegym_evaluators.nuisance.latent.counts import evidence
 from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 from opegym_evaluators.nuisance.latent.sweep import Sweep
 
 #: How many models are fitted at a time.
 STARTS = 8
-_PSEUDO_COUNT = 1e-3
 _ENTRIES_AT_ONCE = 2_000_000  # Rows × states², which bounds the memory of a pass.
 
 
@@ -52,13 +53,6 @@ class Structure(NamedTuple):
     @property
     def logger_sees_state(self) -> bool:
         return self.factor("choice").hidden
-
-
-class Effort(NamedTuple):
-    """Rounds of three passes, and the gain in log-likelihood at which they stop."""
-
-    rounds: int
-    tolerance: float
 
 
 class Family:
@@ -117,7 +111,10 @@ class Family:
         return self.steps.varies("ending") and self.steps.varies("observed") and not by_state
 
     def normalised(self, counts: FloatArray) -> FloatArray:
-        return np.asarray(counts / (self._by_group @ counts).take(self._group, axis=0))
+        return np.asarray(counts / self._in_group(counts))
+
+    def _in_group(self, values: FloatArray) -> FloatArray:
+        return np.asarray((self._by_group @ values).take(self._group, axis=0))
 
     def sweeps(self, episodes: IntArray | None = None) -> list[Sweep]:
         """Return the numbered episodes, or all, laid out for passes in blocks that fit in memory."""
@@ -135,9 +132,12 @@ class Family:
     ) -> tuple[FloatArray, FloatArray]:
         """Return the log-likelihood and the counts, with the log's weights or those by (episode, model)."""
         weights = self.steps.weights[:, None] if weights is None else weights
-        matrices = parameters.take(self._moves, axis=0) * self._emitted(parameters)
+        matrices = parameters.take(self._moves, axis=0)
+        matrices *= self._emitted(parameters)
         likelihoods, gradients = zip(*(x.gradient(matrices, weights) for x in sweeps), strict=True)
-        return np.sum(likelihoods, axis=0), self._counts(matrices * sum(gradients))
+        matrices *= reduce(np.add, gradients)
+        self.steps.work += sum(sweep.work(parameters.shape[1]) for sweep in sweeps)
+        return np.sum(likelihoods, axis=0), self._counts(matrices)
 
     def _emitted(self, parameters: FloatArray) -> FloatArray:
         """Return the chance of all that a row emits, by (state, matrix, model)."""
@@ -155,39 +155,15 @@ class Family:
         sweeps: list[Sweep],
         effort: Effort,
         weights: FloatArray | None = None,
-    ) -> FloatArray:
-        """Return each model after EM with squared extrapolation (Varadhan and Roland, 2008).
+        forfeit: Forfeit | None = None,
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return each model after EM, its log-likelihood and its counts. `weights` gives each its own data."""
 
-        With `weights`, each model has data of its own. Without, they are competing starts.
-        """
+        def expectation(chances: FloatArray, models: IntArray) -> tuple[FloatArray, FloatArray]:
+            own = None if weights is None else weights.take(models, axis=1)
+            return self.expected_counts(chances, sweeps, own)
 
-        def improved(parameters: FloatArray) -> tuple[FloatArray, FloatArray]:
-            likelihood, counts = self.expected_counts(parameters, sweeps, weights)
-            return likelihood, self.normalised(counts + _PSEUDO_COUNT)
-
-        reach, likelihood = np.full((2, parameters.shape[1]), [[4.0], [-np.inf]])
-        for rounds_left in range(effort.rounds, 0, -1):
-            _, once = improved(parameters)
-            plain, twice = improved(once)
-            first, second = once - parameters, twice - 2 * once + parameters
-            length = np.sqrt((first**2).sum(axis=0) / ((second**2).sum(axis=0) + 1e-300))
-            length = np.clip(length, 1, reach)
-            leap = np.maximum(parameters + 2 * length * first + length**2 * second, twice / 4)
-            leapt, after = improved(self.normalised(leap))
-
-            good = leapt >= plain  # A leap that loses is not taken.
-            grown = np.where(length == reach, 3 * reach, reach)
-            reach = np.where(good, grown, np.maximum(length / 3, 2))
-            parameters, reached = np.where(good, after, twice), np.where(good, leapt, plain)
-            gain, likelihood = reached - likelihood, reached
-            settled = gain < effort.tolerance
-            if (
-                weights is None
-            ):  # A start that cannot overtake the best at its present pace is done.
-                settled |= gain * rounds_left < likelihood.max() - likelihood
-            if settled.all():
-                break
-        return parameters
+        return ascend(expectation, self._in_group, parameters, effort, forfeit)
 
     def beliefs(self, parameters: FloatArray, sweeps: list[Sweep]) -> FloatArray:
         """Return beliefs by (row, state, model): first given the earlier steps, then the episode."""

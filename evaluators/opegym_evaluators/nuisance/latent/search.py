@@ -17,6 +17,7 @@ from opegym_evaluators.nuisance.latent.steps import Steps
 SIGNS_OF_A_STATE = frozenset({"emission", "previous emission", "previous action"})
 _MOST_SEARCHED_STATES = 8
 _MORE_STATES_FOR_A_MISFIT = 2
+_WORK_A_ROW, _FEWEST_ROWS = 20_000, 20_000  # A smaller log may spend as much as one of so many rows.
 _NOISELESS = 0.98
 _CLOSE_EVIDENCE = 5.0  # In log-evidence.
 _HOPELESS = 300  # A kind of logger that trails by this much log-evidence is not tried again.
@@ -73,8 +74,8 @@ class Choice(NamedTuple):
 def choose(data: Batch, states: int | None, logger_is_blind: bool, seed: int) -> Choice:
     """Return the best adequate fit, or else the one with most evidence in the likeliest view."""
     choices = []
-    for view in views(data, seed):
-        choices.append(Search(data, view, logger_is_blind, seed).choose(states))
+    for rank, view in enumerate(views(data, seed), 1):
+        choices.append(Search(data, view, logger_is_blind, seed, 1 / rank).choose(states))
         if states or (choices[-1].is_adequate and not choices[-1].mimics_observed_states):
             break
     adequate = [choice for choice in choices if choice.is_adequate] or choices[:1]
@@ -85,10 +86,17 @@ def choose(data: Batch, states: int | None, logger_is_blind: bool, seed: int) ->
 
 
 class Search:
-    """The fits in one view. Each size starts from the best fit so far, with a state split in two."""
+    """The fits in one view. Each size starts from the best fit so far, with a state split in two.
 
-    def __init__(self, data: Batch, view: View, logger_is_blind: bool, seed: int) -> None:
+    Its `share` of a budget of work stops it only while the best fit fails its checks. So a search
+    that is cut short ends in doubt, and never with a lesser model that passes.
+    """
+
+    def __init__(
+        self, data: Batch, view: View, logger_is_blind: bool, seed: int, share: float = 1
+    ) -> None:
         self._steps = Steps(data, view)
+        self._budget = share * _WORK_A_ROW * max(data.steps, _FEWEST_ROWS)
         self._fitter = fitter = Fitter(self._steps, np.random.default_rng(seed))
         self._tried, self._states = [fitter.one_state], 1
         blind = fitter.one_state.structure.factor("choice")
@@ -103,12 +111,14 @@ class Search:
         if states:
             return self._judged(states)
         while self._best.structure.states == self._states < _MOST_SEARCHED_STATES:
+            if self._is_spent and not (rough := self._checked(self._best)).is_adequate:
+                return rough
             self._grow()
         states = self._best.structure.states
         likeliest = choice = self._judged(states)
         # The evidence is sparing, and too few states show as patterns that the model misses.
         for more in range(states + 1, states + _MORE_STATES_FOR_A_MISFIT + 1):
-            if choice.is_adequate:
+            if choice.is_adequate or self._is_spent:
                 break
             if self._with_states(more)[0] is self._best and more <= _MOST_SEARCHED_STATES:
                 return self.choose(None)  # The search had stopped on a plateau.
@@ -122,19 +132,27 @@ class Search:
         It shows when the model that conditions on its actions predicts the outcomes clearly better.
         """
         candidates = self._with_states(states)
-        best = self._fitter.finished(candidates[0])
-        predictions = Predictions(best.family, best.parameters[:, 0])
+        choice = self._checked(self._fitter.finished(candidates[0]))
+        best = choice.candidate
         blind = next((c for c in candidates if not c.structure.logger_sees_state), None)
         if (
             best.structure.logger_sees_state
             and blind
             and blind.structure.tied == best.structure.tied
         ):
-            given_actions = best.likelihood[0] - predictions.likelihood["choice"]
+            given_actions = best.likelihood[0] - choice.predictions.likelihood["choice"]
             if blind.likelihood[0] > given_actions + max(blind.used / 2, _CLOSE_EVIDENCE):
-                best = self._fitter.finished(blind)
-                predictions = Predictions(best.family, best.parameters[:, 0])
-        return Choice(best, predictions, misfit(predictions), self._tried)
+                return self._checked(self._fitter.finished(blind))
+        return choice
+
+    def _checked(self, candidate: Candidate) -> Choice:
+        predictions = Predictions(candidate.family, candidate.parameters[:, 0])
+        return Choice(candidate, predictions, misfit(predictions), self._tried)
+
+    @property
+    def _is_spent(self) -> bool:
+        """Whether one more state would pass the budget. The work so far grows as their number cubed."""
+        return self._steps.work * (1 + 1 / self._states) ** 3 > self._budget
 
     @property
     def _best(self) -> Candidate:
@@ -191,7 +209,7 @@ class Search:
         on_arrival = leader.structure.factor("observed").extra or not steps.varies("observed")
         if steps.varies("reward") and on_arrival:
             other = leader.structure._replace(tied=not leader.structure.tied)
-            self._tried.append(self._fitter.fit(other, self._fitter.beliefs(leader)))
+            self._tried.append(self._fitter.refit(other, leader))
             if self._tried[-1].evidence > leader.evidence:
                 self._latest[other.logger_sees_state] = other
             tied = self._with_states(self._states)[0].structure.tied
@@ -218,7 +236,7 @@ class Search:
         if choice.extra.isdisjoint(SIGNS_OF_A_STATE):
             return seeing
         plain = seeing.structure.with_factor(choice._replace(extra=choice.extra - SIGNS_OF_A_STATE))
-        self._tried.append(self._fitter.fit(plain, self._fitter.beliefs(seeing)))
+        self._tried.append(self._fitter.refit(plain, seeing))
         return _best_first([seeing, self._tried[-1]])[0]
 
 

@@ -87,6 +87,8 @@ class Steps:
         }
         for name in ("observed", "emission", "action", "reward"):
             self.columns[f"previous {name}"] = self.earlier(self.columns[name])
+        #: What EM has spent on these steps so far, in entries of matrices.
+        self.work = 0
         self.cache: dict[Hashable, Any] = {}
 
     @property

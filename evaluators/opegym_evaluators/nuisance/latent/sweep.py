@@ -15,6 +15,7 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, renumber
 from opegym_evaluators.data import indicator
 
 _ROWS_A_STEP = 150  # NumPy's calls for one step cost as much as this many rows.
+_ENTRIES_A_STEP = 8000  # Or as this many entries of their matrices.
 
 
 class _Merge(NamedTuple):
@@ -33,6 +34,7 @@ class Sweep:
 
     def __init__(self, episodes: IntArray, step: IntArray, matrix: IntArray, count: int, k: int):
         self._unmerged, self._merges = matrix, list[_Merge]()
+        self._entries = k * k * count
         while step.any():
             even = np.flatnonzero(step % 2 == 0)
             following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)[even]
@@ -44,6 +46,7 @@ class Sweep:
             by_half = indicator(entries.ravel(), (count + 1) * k * k)
             self._merges.append(_Merge(run, halves, halves.T[run].ravel() < count, by_half))
             matrix, step, count = run, step[even] // 2, len(pairs)
+            self._entries += k**3 * count
 
         # With the longest episodes first, those that go on are always the first of the present step.
         starts, running = np.flatnonzero(step == 0), np.bincount(step)
@@ -52,6 +55,11 @@ class Sweep:
         self._row = np.concatenate([starts[order[:n]] + t for t, n in enumerate(running)])
         self._episodes, self._matrix = episodes[order], matrix[self._row]
         self._by_matrix = indicator(self._matrix, count)
+        self._entries += k * k * len(step)
+
+    def work(self, models: int) -> int:
+        """Return the cost of one `gradient`, in entries of matrices."""
+        return models * self._entries + _ENTRIES_A_STEP * len(self._steps)
 
     def gradient(self, matrices: FloatArray, weights: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Return each model's log-likelihood, and its gradient by (state, next state, matrix, model).
@@ -60,7 +68,9 @@ class Sweep:
         """
         runs, levels = self._multiplied(matrices)
         likelihood, before, ahead = self._passes(runs, weights[self._episodes])
-        gradient = np.array([[self._by_matrix @ (i * j) for j in ahead] for i in before])
+        gradient, both = np.empty_like(runs), np.empty_like(ahead[0])
+        for i, j in np.ndindex(runs.shape[:2]):
+            gradient[i, j] = self._by_matrix @ np.multiply(before[i], ahead[j], out=both)
         for merge, (first, second, runs, scale) in zip(self._merges[::-1], levels, strict=True):
             uses = np.einsum("ijnl,ijnl->nl", gradient, runs)
             likelihood += np.einsum("nl,nl->l", uses, np.log(scale))
