@@ -1,9 +1,9 @@
 """The forward-backward pass (Baum and others, 1970), for several models at once.
 
 An episode's likelihood is a product of matrices, one for each step. Neighbouring steps are merged
-into runs, two by two, and each distinct run is multiplied out once. That spares most of the work
-if runs recur, and most of the steps if episodes are long. Arrays have their states first and their
-models last, so that NumPy's inner loops are long.
+into runs, two by two, and each distinct run is multiplied out once. Equal episodes are passed
+once. That spares most of the work if runs recur, and most of the steps if episodes are long. Arrays
+have their states first and their models last, so that NumPy's inner loops are long.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from opegym_core.arrays import BoolArray, FloatArray, IntArray, renumber
-from opegym_evaluators.data import indicator
+from opegym_evaluators.data import combine, examples, indicator
 
 _ROWS_A_STEP = 150  # NumPy's calls for one step cost as much as this many rows.
 _ENTRIES_A_STEP = 8000  # Or as this many entries of their matrices.
@@ -25,6 +25,18 @@ class _Merge(NamedTuple):
     by_half: sparse.csc_array  # Sums the entries of the halves into those of the shorter runs.
 
 
+def _pairings(step: IntArray, matrix: IntArray, count: int) -> list[tuple[IntArray, ...]]:
+    """Return for each merge, until episodes are single runs: the even rows, the pairs, and each row's."""
+    merges: list[tuple[IntArray, ...]] = []
+    while step.any():
+        even = np.flatnonzero(step % 2 == 0)
+        following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)[even]
+        pairs, matrix = renumber(matrix[even] * (count + 1) + following)
+        merges.append((even, pairs, matrix))
+        step, count = step[even] // 2, len(pairs)
+    return merges
+
+
 class Sweep:
     """Some episodes, laid out once for many passes with `k` states.
 
@@ -35,10 +47,8 @@ class Sweep:
     def __init__(self, episodes: IntArray, step: IntArray, matrix: IntArray, count: int, k: int):
         self._unmerged, self._merges = matrix, list[_Merge]()
         self._entries = k * k * count
-        while step.any():
-            even = np.flatnonzero(step % 2 == 0)
-            following = np.append(np.where(step[1:] > 0, matrix[1:], count), count)[even]
-            pairs, run = renumber(matrix[even] * (count + 1) + following)
+        merged = _pairings(step, matrix, count)
+        for even, pairs, run in merged:
             if len(pairs) * k > len(step) - len(even) + _ROWS_A_STEP * step.max() / 2:
                 break
             halves = np.array(np.divmod(pairs, count + 1))
@@ -48,14 +58,21 @@ class Sweep:
             matrix, step, count = run, step[even] // 2, len(pairs)
             self._entries += k**3 * count
 
-        # With the longest episodes first, those that go on are always the first of the present step.
-        starts, running = np.flatnonzero(step == 0), np.bincount(step)
-        order = np.argsort(-np.diff(starts, append=len(step)), kind="stable")
-        self._steps = list(map(slice, running.cumsum() - running, running.cumsum()))
-        self._row = np.concatenate([starts[order[:n]] + t for t, n in enumerate(running)])
-        self._episodes, self._matrix = episodes[order], matrix[self._row]
+        # One episode stands for all of its kind, which is the run that the last merge would make.
+        kind = merged[-1][2] if merged else combine(matrix)
+        starts = np.flatnonzero(step == 0)
+        lengths, example = np.diff(starts, append=len(step)), examples(kind)
+        # With the longest first, those that go on are always the first of the present step.
+        example = example[np.argsort(-lengths[example], kind="stable")]
+        rank = np.argsort(kind[example])[kind]
+        running = np.bincount(lengths[example])[:0:-1].cumsum()[::-1]
+        firsts = running.cumsum() - running
+        self._steps = list(map(slice, firsts, firsts + running))
+        self._place = firsts[step] + rank.repeat(lengths)
+        self._episodes, self._by_kind = episodes, indicator(rank, len(example))
+        self._matrix = matrix[examples(self._place)]
         self._by_matrix = indicator(self._matrix, count)
-        self._entries += k * k * len(step)
+        self._entries += k * k * len(self._matrix)
 
     def work(self, models: int) -> int:
         """Return the cost of one `gradient`, in entries of matrices."""
@@ -67,7 +84,8 @@ class Sweep:
         `weights` is by (episode of the log, model).
         """
         runs, levels = self._multiplied(matrices)
-        likelihood, before, ahead = self._passes(runs, weights[self._episodes])
+        weights = self._by_kind @ weights.take(self._episodes, axis=0)
+        likelihood, before, ahead = self._passes(runs, weights)
         gradient, both = np.empty_like(runs), np.empty_like(ahead[0])
         for i, j in np.ndindex(runs.shape[:2]):
             gradient[i, j] = self._by_matrix @ np.multiply(before[i], ahead[j], out=both)
@@ -86,8 +104,8 @@ class Sweep:
     def beliefs(self, moves: FloatArray, emitted: FloatArray) -> FloatArray:
         """Return the predicted and the smoothed beliefs, by (row, state, model)."""
         runs, levels = self._multiplied(moves * emitted)
-        _, *messages = self._passes(runs, np.ones((len(self._episodes), 1)))
-        before, ahead = np.take(messages, np.argsort(self._row), axis=2)
+        _, *messages = self._passes(runs, np.ones((self._by_kind.shape[0], 1)))
+        before, ahead = np.take(messages, self._place, axis=2)
         for merge, (first, second, *_) in zip(self._merges[::-1], levels, strict=True):
             between = np.einsum("inl,ijnl->jnl", before, first.take(merge.run, axis=2))
             beyond = np.einsum("ijnl,jnl->inl", second.take(merge.run, axis=2), ahead)
@@ -115,7 +133,7 @@ class Sweep:
         """Return the log-likelihood, and the scaled forward and backward messages around each row."""
         k, _, _, models = runs.shape
         first, *later = self._steps
-        before, ahead = np.empty((2, k, len(self._row), models))
+        before, ahead = np.empty((2, k, len(self._matrix), models))
         spare = np.empty(k * k * len(weights) * models)
 
         def chances(rows: slice) -> FloatArray:
