@@ -5,8 +5,9 @@ Then p over the real probability lies between α = p + (1 − p)/Γ and β = p +
 Episodes carry weights, so that the bootstrap needs no copies of the log.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from opegym_core.arrays import FloatArray, IntArray, ratio, totals
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
-from opegym_evaluators.data import UNKNOWN, Estimand, entries, logged_returns
+from opegym_evaluators.data import UNKNOWN, Estimand, cached, entries, logged_returns
 from opegym_evaluators.nuisance.fitted_logger import Fitted
 from opegym_evaluators.nuisance.propensities import (
     Counted,
@@ -58,6 +59,7 @@ class Sensitivity:
         self._worst = {1: estimand.returns.extremes[0], -1: -estimand.returns.extremes[1]}
         self._steps = estimand.returns.steps
         self._discount = estimand.gamma ** np.arange(self._steps + 1)
+        self.cache: dict[Hashable, Any] = {}
 
     def bound(self, kind: str) -> Bound | None:
         """Return the bound of this kind. The persistent one needs the logger to try the target's actions."""
@@ -133,28 +135,43 @@ class Sensitivity:
         last, size = rows[log.last_rows], self._steps + 1
         ended, lost = (totals(log.lengths, last * x, size) for x in (log.finished, ~log.finished))
         lost += totals(log.step, self._on_arrival(rows, weight) * untried, size)
-        return rows, np.cumsum(ended), np.cumsum(lost)
+        return rows, np.cumsum(ended)[:-1], np.cumsum(lost)[:-1]
 
     def persistent(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Return the least weighted mean of each step's reward, whatever the confounder remembers."""
         p = self._propensities(weight)
-        extremes = [self._weights(factor, p, weight) for factor in (1 / odds_ratio, odds_ratio)]
-        total = 0.0
-        for step, rows in enumerate(self._by_step[sign]):
-            floor = self._floor[sign]
-            floor = min(floor, 0) if step else floor
-            reward = self._reward[sign][rows]
-            places = [0, int(np.searchsorted(reward, 0))]
-            low, high = (
-                np.insert(w[rows], places, [lost[step], ended[step]]) for w, ended, lost in extremes
-            )
-            reward = np.insert(reward, places, [floor, 0])
+        extremes = (self._weights(factor, p, weight) for factor in (1 / odds_ratio, odds_ratio))
+        least, most = (np.concatenate([*weights, [0]]) for weights in extremes)
+        means = np.empty(self._steps)
+        for steps, places, reward in self._in_order_of_reward(sign):
+            low, high = least[places], most[places]
             # The lowest rewards get their highest weights, up to the best cut.
-            mass = low.sum() + np.cumsum(high - low)
-            earned = low @ reward + np.cumsum((high - low) * reward)
-            means = earned[mass > 0] / mass[mass > 0]
-            total += self._discount[step] * (means.min() if len(means) else floor)
-        return float(total)
+            mass = low.sum(axis=1, keepdims=True) + np.cumsum(high - low, axis=1)
+            earned = np.vecdot(low, reward)[:, None] + np.cumsum((high - low) * reward, axis=1)
+            lowest = ratio(earned, mass).min(axis=1, where=mass > 0, initial=np.inf)
+            means[steps] = np.where(np.isfinite(lowest), lowest, reward[:, 0])
+        return float(self._discount[:-1] @ means)
+
+    @cached
+    def _in_order_of_reward(self, sign: int) -> list[tuple[IntArray, IntArray, FloatArray]]:
+        """Return steps that have about as many rows, and by (step, rank) their weights' places and rewards.
+
+        The places are among all that `_weights` returns, and one past them pads the shorter steps.
+        """
+        each, floor = np.arange(self._steps), self._floor[sign]
+        if_lost = np.where(each > 0, min(floor, 0), floor)
+        reward = np.concatenate([self._reward[sign], 0 * each, if_lost, [0]])
+        step = np.concatenate([self.log.step, each, each])
+        # The lost weight comes first, since its reward also serves a step with no weight at all.
+        order = np.lexsort((reward[:-1], np.arange(len(step)) < len(step) - len(each), step))
+        sizes = np.bincount(step)
+        firsts, size_class, found = sizes.cumsum() - sizes, np.ceil(np.log2(sizes)), []
+        for steps in (each[size_class == x] for x in np.unique(size_class)):
+            rank = np.arange(sizes[steps].max())
+            places = order.take(firsts[steps, None] + rank, mode="clip")
+            places[rank >= sizes[steps, None]] = len(step)
+            found.append((steps, places, reward[places]))
+        return found
 
     def memoryless(self, odds_ratio: float, sign: int, weight: FloatArray) -> float:
         """Return the robust backward recursion's value, for a confounder drawn afresh at each step."""
@@ -191,7 +208,7 @@ class Sensitivity:
         log, steps = self.log, self._steps
         if kind == "persistent":
             rows, ended, lost = self._weights(1, self._propensities(self._sampling), self._sampling)
-            total = totals(log.step, rows, steps) + (ended + lost)[:-1]
+            total = totals(log.step, rows, steps) + ended + lost
             return totals(log.step, ratio(rows, total[log.step]) ** 2, steps)
         shares = np.zeros(steps)
         if kind == "memoryless":
