@@ -11,11 +11,14 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray, IntArray, ratio
 
-PSEUDO_COUNT = 1e-3
+_PSEUDO_COUNT = 1e-3
 #: Fits whose log-likelihoods differ by less cannot be told apart.
 EQUAL_LIKELIHOOD = 2.0
 _PASSES_A_ROUND, _MEMORY, _FINALISTS = 3, 8, 2
-_LONGEST_STRIDE, _LEAST_ROOT = 10, 2 / 3  # As multiples of EM's step, and of the root that it gives.
+_LONGEST_STRIDE, _LEAST_ROOT = (
+    10,
+    2 / 3,
+)  # As multiples of EM's step, and of the root that it gives.
 
 #: From parameters and the numbers of their models to the log-likelihoods and the expected counts.
 Expectation = Callable[[FloatArray, IntArray], tuple[FloatArray, FloatArray]]
@@ -62,9 +65,9 @@ def ascend(
     def at(squares: FloatArray) -> _Point:
         chances = squares / in_group(squares)
         likelihood, counts = expectation(chances, running)
-        objective = likelihood + PSEUDO_COUNT * np.log(chances).sum(axis=0)
-        sizes = in_group(counts + PSEUDO_COUNT)
-        roots, em = np.sqrt(chances), np.sqrt((counts + PSEUDO_COUNT) / sizes)
+        objective = likelihood + _PSEUDO_COUNT * np.log(chances).sum(axis=0)
+        sizes = in_group(counts + _PSEUDO_COUNT)
+        roots, em = np.sqrt(chances), np.sqrt((counts + _PSEUDO_COUNT) / sizes)
         metric = roots / (2 * sizes * (roots + em))
         return _Point(likelihood, counts, objective, roots, (em - roots) / metric, metric, em)
 

@@ -14,8 +14,9 @@ from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 
 _SEARCH_ROWS = 30_000
 _ROUGH, _BRIEF = Effort(10, 0.5, heat=2), Effort(4, 0.5, heat=1)
-#: For the adopted fit and its refits alike, or their differences would partly be unfinished work.
-FINE = Effort(15, 0.002)
+_FINE = Effort(
+    15, 1e-5
+)  # On a flat ridge, gains are tiny until the ascent has learned its curvature.
 #: In log-evidence. To take a habit for a state costs some precision, but the reverse leaves a bias.
 _AGAINST_HABITS = 25
 _WITHIN_REACH = 10  # In log-evidence.
@@ -109,7 +110,7 @@ class Fitter:
 
     def finished(self, candidate: Candidate) -> Candidate:
         """Return a candidate fitted closely."""
-        return self._fitted(candidate.family, candidate.parameters, FINE)
+        return self._fitted(candidate.family, candidate.parameters, _FINE)
 
     def _fitted(
         self, family: Family, start: FloatArray, effort: Effort, episodes: IntArray | None = None

@@ -157,7 +157,7 @@ class Family:
         weights: FloatArray | None = None,
         forfeit: Forfeit | None = None,
     ) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Return each model after EM, its log-likelihood and its counts. `weights` gives each its own data."""
+        """Return each model after EM, its log-likelihood and its counts. `weights` is by model too."""
 
         def expectation(chances: FloatArray, models: IntArray) -> tuple[FloatArray, FloatArray]:
             own = None if weights is None else weights.take(models, axis=1)

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from opegym_core.arrays import FloatArray, ratio, totals
-from opegym_evaluators.nuisance.latent.ascent import EQUAL_LIKELIHOOD
-from opegym_evaluators.nuisance.latent.candidates import FINE, Candidate
+from opegym_evaluators.nuisance.latent.ascent import EQUAL_LIKELIHOOD, Effort
+from opegym_evaluators.nuisance.latent.candidates import Candidate
 from opegym_evaluators.nuisance.latent.counts import design_effect, sums
 from opegym_evaluators.nuisance.latent.family import STARTS
 from opegym_evaluators.nuisance.latent.search import Choice
@@ -14,6 +14,7 @@ from opegym_evaluators.nuisance.latent.tables import Layout, Tables
 
 _BLOCKS = 5 * STARTS
 _PERTURBATION = 0.65  # The design's entries reach √2, and weights must stay positive.
+_REFIT = Effort(15, 0.002)  # Refits that stop early understate the noise.
 _JITTER = 0.01  # Lets a probability that was fitted as 0 grow again.
 
 
@@ -38,7 +39,7 @@ class Models:
         count = as_likely if candidate.structure.states <= self._family.states else 1
         family, starts = candidate.family, candidate.parameters[:, :count]
         if count > 1 and candidate is not self._choice.candidate:  # Rough fits differ by chance.
-            starts = family.fitted(starts, family.sweeps(), FINE)[0]
+            starts = family.fitted(starts, family.sweeps(), _REFIT)[0]
         return layout.tables(starts, self._steps.data.weights[:, None].repeat(count, axis=1))
 
     @cached_property
@@ -59,7 +60,7 @@ class Models:
         family, rng = self._family, np.random.default_rng(self._seed)
         sweeps, best, refits = family.sweeps(), self._choice.candidate.parameters[:, :1], []
         # A model that misfits is doubtful whatever its interval, so its refits stop early.
-        effort = FINE if self._choice.is_adequate else FINE._replace(rounds=1)
+        effort = _REFIT if self._choice.is_adequate else _REFIT._replace(rounds=1)
         for weights in np.split(self.refit_weights, _BLOCKS // STARTS, axis=1):
             noise = family.normalised(rng.exponential(size=(family.size, STARTS)))
             start = (1 - _JITTER) * best + _JITTER * noise
