@@ -230,6 +230,8 @@ class Log:
     @cached_property
     def first_rows(self) -> IntArray:
         """Each episode's first row."""
+        if self.steps == len(self):
+            return _frozen(np.arange(self.steps))
         return _frozen(np.cumsum(self.lengths) - self.lengths)
 
     @cached_property
@@ -316,7 +318,10 @@ class Log:
 
     def __getitem__(self, key: int | slice | Sequence[int] | Array) -> Log:
         """Return the episodes that a slice, index, list of indices or mask selects."""
-        episodes = np.atleast_1d(np.arange(len(self))[key])
+        if isinstance(key, slice):  # A small slice need not count through a large log.
+            episodes = np.arange(*key.indices(len(self)))
+        else:
+            episodes = np.atleast_1d(np.arange(len(self))[key])
         rows = self.rows_of(episodes)
         changes: dict[str, Any] = {
             **{name: array[rows] for name, array in self._arrays(STEP_FIELDS).items()},

@@ -33,7 +33,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NOTHING_COUNTS = "Every episode has the weight 0, so nothing counts."
 _FEW_STATES, ROWS_A_STATE = 50, 20
 _ROWS_A_CELL, _FEW_ACTIONS = 5, 50
-_HEAD_STEPS = 40_000
+_GLIMPSED_STEPS, _IN_CACHE = 40_000, 2**15
 # Counting takes about 200 bytes a cell at each step, which a table that is 95% empty does not repay.
 _CELLS_A_ROW = 20
 
@@ -64,11 +64,14 @@ class Clusters:
         if episodes <= MOST_TERMS:
             return cls(episodes, places.astype(np.uint16))
         # Taken in turn, the rows of a sorted table would make all terms alike, and hide the noise.
-        bits = places.astype(np.uint32)
-        for factor in (0x7FEB352D, 0x846CA68B):
-            bits *= np.uint32(factor)
-            bits ^= bits >> 15
-        return cls(episodes, (bits - bits // MOST_TERMS * MOST_TERMS).astype(np.uint16))
+        term = np.empty(len(places), dtype=np.uint16)
+        for some in (slice(x, x + _IN_CACHE) for x in range(0, len(places), _IN_CACHE)):
+            bits = places[some].astype(np.uint32)
+            for factor in (0x7FEB352D, 0x846CA68B):
+                bits *= np.uint32(factor)
+                bits ^= bits >> 15
+            term[some] = bits - bits // MOST_TERMS * MOST_TERMS
+        return cls(episodes, term)
 
     def without_episodes(self) -> "Clusters":
         declared = None if self.declared is None else self.declared[:0]
@@ -515,35 +518,26 @@ class Batch(Dataset):
         return batch
 
     @property
-    def head(self) -> "Batch":
-        """The first episodes, for a fit that need not see them all."""
-        count = 1 + _HEAD_STEPS * self.episodes // self.steps
-        return self if self.steps <= _HEAD_STEPS else self._sliced(count, 1)
-
-    @property
     def spaced(self) -> "Batch":
         """Episodes from all through the log, for a test that need not see them all."""
-        return self if self.steps < MOST_TESTED else self._sliced(None, self._spacing)
-
-    @property
-    def glimpse(self) -> "Batch":
-        """As many rows as `head`, from all through the log, for a test that every result waits for."""
-        return (
-            self if self.steps <= _HEAD_STEPS else self._sliced(None, 1 + self.steps // _HEAD_STEPS)
-        )
+        return self._every(1 + self.steps // MOST_TESTED)
 
     @property
     def spaced_rows(self) -> IntArray:
         """The rows that `spaced` keeps."""
-        return self.log.rows_of(np.arange(0, self.episodes, self._spacing))
+        return self.log.rows_of(np.arange(0, self.episodes, 1 + self.steps // MOST_TESTED))
 
     @property
-    def _spacing(self) -> int:
-        return 1 + self.steps // MOST_TESTED
+    def glimpse(self) -> "Batch":
+        """Fewer such episodes, for a fit, or for a test that every result waits for."""
+        return self._every(math.ceil(self.steps / _GLIMPSED_STEPS))
+
+    def _every(self, nth: int) -> "Batch":
+        return self if nth == 1 else self._sliced(nth)
 
     @cached
-    def _sliced(self, stop: int | None, step: int) -> "Batch":
-        batch = self.transformed(lambda log: log[:stop:step])
+    def _sliced(self, nth: int) -> "Batch":
+        batch = self.transformed(lambda log: log[::nth])
         batch.discrete = self.discrete
         return batch
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio, totals
+from opegym_core.arrays import BoolArray, FloatArray, IntArray, totals
 from opegym_core.data import spaces
 from opegym_core.models.basis import radial_features
 from opegym_evaluators.data import (
@@ -18,7 +18,7 @@ from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, 
 from opegym_evaluators.nuisance.features import indicators, numeric, standardised
 from opegym_evaluators.nuisance.fitted_logger import avoided_below
 from opegym_evaluators.nuisance.regression.design import products
-from opegym_evaluators.premises.past import shift_by, windows
+from opegym_evaluators.premises.past import obedience, shift_by, windows
 from opegym_evaluators.premises.shift import Shift
 
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
@@ -176,17 +176,10 @@ def errors_on_the_past(data: Batch, errors: FloatArray, of_past: bool) -> Correl
 def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
     """Return `past.late_effect` for features. The `errors` are by default those of a regression."""
     rows, taken = _rows(data), taken[_rows(data).rows]
-    agreement = _residuals(rows.present, taken)
-    so_far = np.cumsum(agreement) - agreement
-    so_far -= so_far[np.arange(len(so_far)) - rows.step]
-    outcome, used = (
-        (data.log.reward if errors is None else errors)[rows.rows],
-        rows.pays & (rows.step > 0),
-    )
+    so_far, gain = obedience(_residuals(rows.present, taken), taken, rows.step, gamma)
+    outcome = (data.log.reward if errors is None else errors)[rows.rows]
+    used = rows.pays & (rows.step > 0)
     columns, compared = _within_actions(rows, used, np.column_stack([so_far, outcome]))
-    gain = (
-        ratio(agreement.var(), taken.mean()) * rows.step * gamma**rows.step / (rows.step == 0).sum()
-    )
     return shift_by(columns[:, 0], columns[:, 1], gain * (compared > 0), rows.unit)
 
 

@@ -18,7 +18,6 @@ from opegym_evaluators.data import (
     combine,
     common,
     indicator,
-    running_sum,
     sum_to_go,
 )
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
@@ -98,13 +97,22 @@ def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray
     cell = combine(data.log.step > 0, _cell(data))
     outcomes = _outcomes(data) if errors is None else errors[:, None]
     agreement = _centred(taken[:, None], combine(data.log.step, data.cells.state))[:, 0]
-    so_far = _centred((running_sum(data.log, agreement) - agreement)[:, None], cell)[:, 0]
-    residuals = _against_others(data, outcomes, cell)[0]
-    gain = (
-        ratio(agreement.var(), taken.mean()) * data.log.step * gamma**data.log.step / data.episodes
+    so_far, gain = obedience(agreement, taken, data.log.step, gamma)
+    so_far, residuals = (
+        _centred(so_far[:, None], cell)[:, 0],
+        _against_others(data, outcomes, cell)[0],
     )
     cluster = data.clusters.of_episodes[data.log.episode]
     return clearest_shift(shift_by(so_far, residual, gain, cluster) for residual in residuals.T)
+
+
+def obedience(
+    agreement: FloatArray, taken: FloatArray, step: IntArray, gamma: float
+) -> tuple[FloatArray, FloatArray]:
+    """Return the sum of the earlier steps' `agreement` with the target, and what the target adds to it."""
+    before = np.cumsum(agreement) - agreement
+    gain = ratio(agreement.var(), taken.mean()) * step * gamma**step / (step == 0).sum()
+    return before - before[np.arange(len(step)) - step], gain
 
 
 def shift_by(

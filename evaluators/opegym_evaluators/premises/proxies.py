@@ -71,11 +71,11 @@ def _agrees_with_a_latent_fit(estimand: Estimand, proxies: ProxyFit) -> Iterator
         return
     knowns = int(design.known.max()) + 1
     if knowns > 1:
-        state = places(data.numbering.index, data.head.numbering.index)[data.head.cells.state]
+        state = places(data.numbering.index, data.glimpse.numbering.index)[data.glimpse.cells.state]
         view = View(combine(design.known[state]), combine(design.emission[state]))
-        fit = Search(data.head, view, False, seed).choose(proxies.states).candidate
+        fit = Search(data.glimpse, view, False, seed).choose(proxies.states).candidate
     else:
-        fit = fit_latent(data.head, None, seed).choice.candidate
+        fit = fit_latent(data.glimpse, None, seed).choice.candidate
     yield tested(
         "logger-follows-reading",
         None,

@@ -142,7 +142,7 @@ def test_a_weak_proxy_is_reported_and_keeps_its_value():
 @pytest.mark.parametrize("method", ["proximal", "proximal-history", "decoupled"])
 def test_intervals_cover(method, monkeypatch):
     # The check of the logger would take most of the time, so it gets fewer rows.
-    monkeypatch.setattr("opegym_evaluators.data.dataset._HEAD_STEPS", 4000)
+    monkeypatch.setattr("opegym_evaluators.data.dataset._GLIMPSED_STEPS", 4000)
     env, logger, policy = strong_proxy_maintenance(), "expert", "fix-if-hot"
     if method == "decoupled":
         env, logger, policy = gym.make("Decoupled-POMDP-v0"), "clinician", "never-treat"

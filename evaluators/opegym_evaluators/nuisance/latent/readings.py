@@ -166,20 +166,20 @@ def state_is_continuous(data: Batch) -> bool:
 
     Emissions of a few states are not, so then no fit need be tried.
     """
-    view = next(views(data.head, 0)) if spaces.is_finite(data.info.action_space) else None
+    view = next(views(data.glimpse, 0)) if spaces.is_finite(data.info.action_space) else None
     if view is None or view.points is None:
         return False
     within = _within(without_outliers(view.points), view.reading)
-    return _autocorrelation(within, data.head) > _LEAST_AUTOCORRELATION
+    return _autocorrelation(within, data.glimpse) > _LEAST_AUTOCORRELATION
 
 
 def moves_smoothly(data: Batch) -> bool:
     """Return the same for any feature within its quartiles. That sees more, but errs on several states."""
-    columns = numeric(data.head).to_numpy()
+    columns = numeric(data.glimpse).to_numpy()
     columns = standardised(columns[:, amounts(columns)]).clip(-3, 3)
-    quartiles = ((4 * mid_ranks(x, 0 * data.head.log.step)).astype(np.int64) for x in columns.T)
+    quartiles = ((4 * mid_ranks(x, 0 * data.glimpse.log.step)).astype(np.int64) for x in columns.T)
     within = (_within(x[:, None], cell) for x, cell in zip(columns.T, quartiles, strict=True))
-    return any(_autocorrelation(x, data.head) > _LEAST_IN_QUARTILES for x in within)
+    return any(_autocorrelation(x, data.glimpse) > _LEAST_IN_QUARTILES for x in within)
 
 
 def _within(points: FloatArray, cell: IntArray) -> FloatArray:

@@ -31,7 +31,7 @@ _TREES: dict[str, Any] = {
 def beyond_a_model(
     whole: Estimand, estimand: Estimand, columns: list[Array], outcomes: list[FloatArray]
 ) -> Optimism:
-    """Return the optimism in the first rows of the `whole`.
+    """Return the optimism in some rows of the `whole`.
 
     A costlier model is fitted only while the lead is still more than chance.
     """

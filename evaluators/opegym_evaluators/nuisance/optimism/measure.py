@@ -23,16 +23,16 @@ def optimism(estimand: Estimand) -> Optimism:
     data = estimand.data
     if data.steps > 500_000 and _hardly_prefers(estimand):  # The test would double the wait.
         return Optimism()
-    head = estimand if data.head is data else estimand.query.on(data.head)
-    columns = _columns(head)
-    read = _labels_read(head, columns)
+    part = estimand if data.glimpse is data else estimand.query.on(data.glimpse)
+    columns = _columns(part)
+    read = _labels_read(part, columns)
     if read is None:
-        return beyond_a_model(estimand, head, columns, _paid(head))
+        return beyond_a_model(estimand, part, columns, _paid(part))
     if not read:
         return Optimism()
-    curses = list(_curses(head, columns, read))
+    curses = list(_curses(part, columns, read))
     # More rows only make a clear lead clearer, whether it is the target's or another action's.
-    if head is not estimand and any(curse.may_be_followed for curse in curses):
+    if part is not estimand and any(curse.may_be_followed for curse in curses):
         curses = list(_curses(estimand, _columns(estimand), read))
     return max((curse.optimism for curse in curses), key=lambda x: (x.is_clear, abs(x.errors)))
 
