@@ -100,7 +100,13 @@ class Clusters:
 
     def blocks(self, count: int) -> IntArray:
         """Return each episode's block, for an estimator that can afford only `count` terms."""
-        return self.term.astype(np.int64) % count
+        return self._blocks_of_terms(count, self.term_count)[self.term]
+
+    def _blocks_of_terms(self, count: int, terms: int) -> IntArray:
+        """Return the block of each term, or of each finer block. A sorted table must not be dealt in turn."""
+        if terms == self.term_count > count:
+            return np.random.default_rng(terms).permutation(terms) % count
+        return np.arange(terms) % count
 
     def folds(self, count: int, seed: int) -> IntArray:
         """Return each episode's fold. They are shuffled, since a log may take actions in rotation."""
@@ -118,7 +124,7 @@ class Clusters:
         count = math.gcd(*(len(x) for x in influences if len(x) != self.term_count))
         if not count:
             return list(influences)
-        return [totals(np.arange(len(x)) % count, x, count) for x in influences]
+        return [totals(self._blocks_of_terms(count, len(x)), x, count) for x in influences]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,3 +47,17 @@ def test_a_large_table_that_is_sorted_by_its_outcome_keeps_its_noise(count):
     table = {"action": rows % 2, "reward": rows // (count // 2), "propensity": np.full(count, 0.5)}
     found = opegym.evaluate(opegym.read_log(table, ordered=False, unit=False), 1, method="wis")
     assert np.ptp(found.interval) == pytest.approx(2 * 1.96 * 0.5 / (count / 2) ** 0.5, rel=0.03)
+
+
+def test_the_blocks_of_a_sorted_table_keep_its_noise():
+    class Refitted(opegym.Estimator):
+        premises = (opegym.Premise.KNOWN_PROPENSITIES, opegym.Premise.OVERLAP)
+
+        def estimate(self, data, nuisances):
+            return opegym.Score(data.mean(lambda x: nuisances.ratio(x) * x.log.reward).value)
+
+    reward = np.sort(np.random.default_rng(0).normal(size=1000))
+    table = {"action": [0] * 1000 + [1] * 1000, "reward": [*reward, *reward], "propensity": 0.5}
+    log = opegym.read_log(pd.DataFrame(table), ordered=False, unit=False)
+    error = opegym.evaluate(log, 1, method=Refitted()).diagnostics["standard_error"]
+    assert error == pytest.approx(1000**-0.5, rel=0.4)  # Twenty blocks measure it to about 16%.

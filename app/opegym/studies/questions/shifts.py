@@ -20,13 +20,13 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
 
     def logger(x: Array, z: Array) -> Array:
         wish = leaning * x + bend * np.sin(2 * z) + rng.normal(size=len(x))
-        if kind == "level":
-            return np.rint(wish + 1.5).clip(0, 3).astype(np.int64)
-        return (
-            np.exp(wish / 3)
-            if kind == "skewed"
-            else np.maximum(wish + 1, 0 if kind == "often none" else -np.inf)
-        )
+        doses: dict[str, Array] = {
+            "dose": wish + 1,
+            "skewed": np.exp(wish / 3),
+            "often none": np.maximum(wish + 1, 0),
+            "level": np.rint(wish + 1.5).clip(0, 3).astype(np.int64),
+        }
+        return doses[kind]
 
     def change(action: Array, seen: dict[str, Array]) -> Array:
         if kind == "level":
