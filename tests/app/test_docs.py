@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import shlex
 
 import pytest
 
@@ -97,7 +98,7 @@ def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):
     lines = re.findall(r"^opegym (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
     assert lines
     for line in lines:
-        assert cli(*line.split()).status == 0, line
+        assert cli(*shlex.split(line)).status == 0, line
 
 
 def test_the_references_are_complete():
