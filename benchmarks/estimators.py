@@ -13,7 +13,7 @@ from timing import peak_bytes, report, report_memory, seconds
 STATES = 10
 
 
-def against(peer, job, episodes, horizon, actions, goal, **settings):
+def against(peer, job, episodes, horizon, actions, **settings):
     rng = np.random.default_rng(0)
     logger = random_table(rng, STATES, actions, concentration=20)
     target = 0.8 * logger + 0.2 * random_table(rng, STATES, actions)
@@ -40,7 +40,7 @@ def against(peer, job, episodes, horizon, actions, goal, **settings):
             np.median([theirs[method][kind] / spent[method] for theirs, spent in pairs])
             for kind in ("seconds", "bootstrap")
         )
-        report(f"{method}, {episodes:,} × {horizon}, with interval / {peer}'s point", point, goal)
+        report(f"{method}, {episodes:,} × {horizon}, with interval / {peer}'s point", point, 10)
         print(f"    against its bootstrap: {bootstrap:.0f} times as fast")
         report_memory(peak_bytes(partial(ours, method)), first["bytes"])
 
@@ -50,5 +50,5 @@ def main():
     print(
         "Theirs is a percentile bootstrap: 1,000 resamples in SCOPE-RL, 100 in Open Bandit Pipeline."
     )
-    against("scope-rl", "episodic", 100_000, 20, 4, 10, gamma=0.99)
-    against("obp", "one_step", 1_000_000, 1, 10, 5)
+    against("scope-rl", "episodic", 100_000, 20, 4, gamma=0.99)
+    against("obp", "one_step", 1_000_000, 1, 10)

@@ -69,7 +69,7 @@ def main(tasks=TASKS, seed=SEED):
             for values in ([ours[name].value for name in targets], [x["value"] for x in theirs])
         )
         report(f"{task}: error over the range, beside FQE's", our_error, their_error, at_most=True)
-        report(f"{task}: processor time over FQE's", share, 0.25, at_most=True)
+        report(f"{task}: processor time over FQE's", share, 1 / 30, at_most=True)
 
 
 if __name__ == "__main__":

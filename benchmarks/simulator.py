@@ -9,7 +9,7 @@ import pandas as pd
 
 import opegym
 import training_runs
-from timing import report
+from timing import import_seconds, report
 
 SEED = 1  # The simulator was developed on seed 0.
 TRUTH_ERRORS = 2  # A result misses if it is this many of the truth's standard errors from it.
@@ -82,6 +82,9 @@ def main(tasks=tuple(training_runs.TASKS), seed=SEED, table_path=None):
     if table_path:
         table.to_csv(table_path, index=False)
     judge(table)
+    whole, unit = table[table.part == "whole"].groupby("task").seconds.max(), import_seconds()
+    for task, seconds in whole.filter(["CartPole", "Pendulum"]).items():
+        report(f"{task}: twelve checkpoints, in imports", seconds / unit, 12, at_most=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     report("the process's peak memory, in GB", peak, 2, at_most=True)
 

@@ -193,7 +193,7 @@ def evaluate(
         For "latent", the number of hidden states. By default BIC chooses it.
     fit : LatentFit or Simulator, optional
         A result of `fit_latent` or `fit_simulator` to reuse. "auto" then takes that fit's method.
-    device : str, default "cpu"
+    device : str, default "auto"
         For "simulator", where PyTorch runs, such as "cuda".
     proxy : int, optional
         For "decoupled", the index of the part of the observation that reads the hidden state. It

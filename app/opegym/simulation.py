@@ -76,7 +76,7 @@ class Simulator(SimulatorFit, gym.Env[Any, Any]):
 
 
 def fit_simulator(
-    log: Log | ShardedLog, *, pool: bool | None = None, seed: int = 0, device: str = "cpu"
+    log: Log | ShardedLog, *, pool: bool | None = None, seed: int = 0, device: str = "auto"
 ) -> Simulator:
     """Return the simulator that the method "simulator" learns, to reuse or to act in.
 
@@ -91,8 +91,8 @@ def fit_simulator(
         Whether the dynamics are the same at every step. By default the log decides.
     seed : int, default 0
         The seed of the networks' weights and batches.
-    device : str, default "cpu"
-        Where PyTorch runs, such as "cuda".
+    device : str, default "auto"
+        Where PyTorch runs, such as "cpu" or "cuda:1". By default that is a CUDA GPU if there is one.
 
     Returns
     -------

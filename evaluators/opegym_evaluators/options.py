@@ -99,7 +99,7 @@ class Options:
     unvisited: str = "backoff"
     hidden_states: int | None = None
     fit: object = None
-    device: str = "cpu"
+    device: str = "auto"
     proxy: int | None = None
     odds_ratio: float | None = None
     confounder: str = "persistent"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 from stable_baselines3.common.utils import obs_as_tensor
+from torch import nn
 
 from opegym_agents.sb3 import CONTRIB
 from opegym_core.arrays import Array, FloatArray
@@ -65,6 +66,9 @@ class BoundedGaussian:
         return np.asarray(np.where(self._on_bound(value), mass, mass / (2 * reach)))
 
 
+_WITHOUT_MODES = (nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU)
+
+
 class Network:
     """One interface to the policy networks of Stable-Baselines3 and sb3-contrib."""
 
@@ -78,12 +82,17 @@ class Network:
         )
         self._squashed_actor = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
         self.has_distribution = self._squashed_actor or hasattr(policy, "get_distribution")
+        # Switching modes visits every layer, which takes longer than a small network's answer.
+        self._has_modes = not all(
+            type(layer) in _WITHOUT_MODES or type(layer).__module__.startswith("stable_baselines3.")
+            for layer in policy.modules()
+        )
 
     @contextmanager
     def _evaluating(self, observation: Any) -> Iterator[Any]:
         if self._normalizer is not None:
             observation = self._normalizer.normalize_obs(observation)
-        was_training = self._policy.training
+        was_training = self._has_modes and self._policy.training
         if was_training:
             self._policy.set_training_mode(False)
         try:

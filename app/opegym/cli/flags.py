@@ -162,7 +162,7 @@ ESTIMATING: Flags = {
     "confounder": (str, "For 'bounds': 'persistent' (the default) or 'memoryless'."),
     "folds": (int, "How many folds of episodes cross-fit models. Default 5."),
     "bandwidth": (float, "For a dose that the target fixes: the kernel's half-width."),
-    "device": (str, "For 'simulator': where PyTorch runs, such as cuda. Default cpu."),
+    "device": (str, "For 'simulator': where PyTorch runs, such as cpu. By default a GPU, if any."),
     "in_memory": (bool, "Load a large folder of shards whole, to fit models on all of it."),
     "scheduler": (str, "For a folder of shards: a Dask scheduler's address."),
     "workers": (int, "For a folder of shards: how many local threads to use."),

@@ -164,7 +164,7 @@ def walks(rng, lengths, **columns):
 
 def test_an_early_truncation_is_an_ending_and_the_target_sees_only_logged_ranges():
     rng = np.random.default_rng(0)
-    log = walks(rng, np.minimum(rng.geometric(0.15, 600), 12), horizon=12)
+    log = walks(rng, np.minimum(rng.geometric(0.15, 2400), 12), horizon=12)
     recorded = dataclasses.replace(log.info, from_table=False)  # In a table it would be drop-out.
     log = dataclasses.replace(log, info=recorded, truncated=np.ones(len(log), dtype=bool))
     by_tenth = [0, 1] * 5

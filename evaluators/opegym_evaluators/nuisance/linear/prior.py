@@ -90,7 +90,7 @@ def _inverted(matrices: FloatArray) -> tuple[FloatArray, float]:
     for root in roots.reshape(-1, *roots.shape[-2:]):
         inverse = dtrtri(root.T, overwrite_c=True)[0]
         root[:] = inverse @ inverse.T
-    return roots, log_determinant
+    return np.asarray(roots), log_determinant
 
 
 def likeliest(sums: FloatArray, straight: int) -> Prior:

@@ -10,8 +10,9 @@ from opegym_evaluators.nuisance.simulator.training import MEMBERS, Examples, Hyp
 from opegym_evaluators.nuisance.simulator.transitions import Transitions
 
 _HIDDEN, _SMALL_HIDDEN = (96, 96, 96), (64, 64)
-_FEWEST_UPDATES, _MOST_UPDATES = 600, 9000
-_ROWS_AN_UPDATE, _UPDATES_A_STEP = 3, 150  # Errors compound, so long episodes need closer fits.
+_FEWEST_UPDATES, _MOST_UPDATES = 160, 3000
+_ROWS_AN_UPDATE, _UPDATES_A_STEP = 20, 25  # Errors compound, so long episodes need closer fits.
+_UPDATES_A_COLUMN, _FEWEST_COLUMNS = 200, 5
 _WALL_EPISODES, _WALL_MARGIN = 5, 1e-3
 _STEPS_BEFORE_AN_ENDING = 3
 _COMPONENTS = 3
@@ -62,7 +63,10 @@ class Dynamics:
         self._sees_following = not blind and bool(transitions.following_known[ends].all())
 
         inputs = self._inputs(transitions.state, transitions.action, transitions.step)
-        most = min(_UPDATES_A_STEP * transitions.longest, _MOST_UPDATES)
+        columns = max(inputs.shape[1], _FEWEST_COLUMNS)
+        most = min(
+            _UPDATES_A_STEP * transitions.longest, _UPDATES_A_COLUMN * columns, _MOST_UPDATES
+        )
         updates = min(len(transitions) // _ROWS_AN_UPDATE, most)
         self._learn_moves(inputs, max(updates, _FEWEST_UPDATES))
         self._has_endings = bool(ends.any())

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from opegym_core.errors import OpegymError
 from opegym_core.progress import progress
 from opegym_evaluators.nuisance.simulator.training import Examples, Hyperparameters
 
-_PEAK_RATE = 6e-3
+_PEAK_RATE, _WARM_UP = 2e-2, 0.05
+_UPDATES_A_PRODUCT, _UPDATES_A_TURN, _WIDEST_TURNED = 3, 40, 256
 _LOG_VARIANCES = (-14.0, 3.0)  # Of standardised outputs.
 # Plain likelihood neglects whatever it finds hard to predict (Seitzer and others, 2022).
 _VARIANCE_POWER = 0.25
 _SHARES_WEIGHT = 0.3  # That power damps the Gaussians' losses by about as much.
-_REVIEWS, _REVIEWED_ROWS = 20, 2048
+_UPDATES_A_REVIEW, _REVIEWED_ROWS = 40, 2048
 _ROWS_AT_ONCE = 16_384
 
 
@@ -39,6 +40,57 @@ class _Batch(NamedTuple):
     numbers: Tensor
     labels: Tensor
     weight: Tensor
+
+
+class _Soap:
+    """Adam along the principal axes of one layer's gradients (Vyas and others, 2024).
+
+    Small networks on smooth dynamics need several times fewer updates so. The layer's `parts` are
+    by (member, input, output), and count as one matrix.
+    """
+
+    def __init__(self, *parts: Tensor) -> None:
+        self._parts, self._updates = parts, 0
+        self._mean = torch.zeros_like(torch.cat(parts, dim=1))
+        self._square = torch.zeros_like(self._mean)
+        #: By dimension, 1 for inputs and 2 for outputs. A wide one keeps its own axes.
+        self._products: dict[int, Tensor] = {}
+        self._axes: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        gradient = torch.cat([cast(Tensor, part.grad) for part in self._parts], dim=1)
+        if self._updates % _UPDATES_A_PRODUCT == 0:
+            for side, each in ((1, gradient), (2, gradient.mT)):
+                if each.shape[1] <= _WIDEST_TURNED:
+                    self._products[side] = 0.9 * self._products.get(side, 0) + each @ each.mT
+        self._updates += 1
+        if self._updates in (4, 12) or self._updates % _UPDATES_A_TURN == 0:
+            self._turn()
+        turned = _along(gradient, self._axes)
+        self._mean.lerp_(turned, max(0.1, 1 / self._updates))
+        self._square.lerp_(turned.square(), max(0.02, 1 / self._updates))
+        change = self._mean * self._square.add(1e-16).rsqrt_()
+        change = _along(change, {side: axes.mT for side, axes in self._axes.items()})
+        by_part = torch.split(change, [part.shape[1] for part in self._parts], dim=1)
+        for part, own in zip(self._parts, by_part, strict=True):
+            part.sub_(own, alpha=rate)
+            part.grad = None
+
+    def _turn(self) -> None:
+        """Find the axes again, and restate Adam's moments along them."""
+        axes = {}
+        for side, products in self._products.items():
+            # Single precision fails to converge where a unit has no gradient.
+            axes[side] = torch.linalg.eigh(products.cpu().double())[1].to(products)
+        turns = {side: self._axes[side].mT @ x for side, x in axes.items()} if self._axes else axes
+        self._mean, self._axes = _along(self._mean, turns), axes
+        self._square = _along(self._square, {side: x.square() for side, x in turns.items()})
+
+
+def _along(matrices: Tensor, axes: dict[int, Tensor]) -> Tensor:
+    matrices = torch.bmm(axes[1].mT, matrices) if 1 in axes else matrices
+    return torch.bmm(matrices, axes[2]) if 2 in axes else matrices
 
 
 class Ensemble:
@@ -146,20 +198,21 @@ class Ensemble:
 
         parameters = [*self._weights, *self._biases, self._shortcut]
         best = [each.clone() for each in parameters]
-        optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], fused=True)
-        updates = settings.updates // _REVIEWS
-        schedule = torch.optim.lr_scheduler.OneCycleLR(
-            optimiser, _PEAK_RATE, updates * _REVIEWS, pct_start=0.15, cycle_momentum=False
-        )
+        *hidden, last = zip(self._weights, self._biases, strict=True)
+        layers = [_Soap(*parts) for parts in (*hidden, (*last, self._shortcut))]
+        for each in parameters:
+            each.requires_grad_()
+        rounds = (math.ceil(settings.updates / _UPDATES_A_REVIEW), _UPDATES_A_REVIEW)
+        times = np.linspace(0, 1, math.prod(rounds) + 2)[1:-1]
+        rates = iter(np.interp(times, [0, _WARM_UP, 1], [0, _PEAK_RATE, 0]).tolist())
         reviewed = batch(draw(held_out, (_REVIEWED_ROWS,)))
         least_errors = torch.full((settings.members,), math.inf, device=self._device)
-        for round_ in progress(draw(~held_out, (_REVIEWS, updates, settings.batch)), settings.task):
-            for rows in round_:
-                optimiser.zero_grad()
+        for round_ in progress(draw(~held_out, (*rounds, settings.batch)), settings.task):
+            for rows, rate in zip(round_, rates, strict=False):
                 self._loss(batch(rows)).backward()  # type: ignore[no-untyped-call]
                 torch.nn.utils.clip_grad_norm_(parameters, 2.0 * settings.members, foreach=True)
-                optimiser.step()
-                schedule.step()
+                for layer in layers:
+                    layer.step(rate)
             with torch.no_grad():
                 errors = self._errors(reviewed)
                 better, least_errors = errors < least_errors, torch.fmin(errors, least_errors)
@@ -201,6 +254,8 @@ class Ensemble:
 
 
 def _usable(device: str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.zeros(1, device=device).cpu().to(device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

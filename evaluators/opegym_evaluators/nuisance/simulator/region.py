@@ -18,7 +18,7 @@ _LABEL_GAP = 100.0  # Rows with different labels are never near.
 _LEAST_VARIANCE = 0.01  # A direction in which the log varies less is stretched no further.
 _LEAST_CHANCE = 0.01  # Of an action's chance under a uniform logger.
 _MOST_DEVIATIONS = 4.0
-_LOGGER = Hyperparameters("Learning the logger", (64, 64), 800, members=1, batch=512)
+_LOGGER = Hyperparameters("Learning the logger", (64, 64), 200, members=1, batch=512)
 
 
 class Visits(NamedTuple):

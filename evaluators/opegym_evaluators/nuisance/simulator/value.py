@@ -14,7 +14,7 @@ from opegym_evaluators.nuisance.simulator.training import MEMBERS, Examples, Hyp
 from opegym_evaluators.results import BiasBound
 
 _FOLLOWED_ROLLOUTS, _CHECKED_VISITS = 400, 6000
-_VALUES = Hyperparameters("Learning the target's values", (64, 64), 300, members=1, batch=512)
+_VALUES = Hyperparameters("Learning the target's values", (64, 64), 80, members=1, batch=512)
 
 
 class SimulatedValue:
