@@ -10,10 +10,9 @@ from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand, mean_and_influence
 from opegym_evaluators.decisions.gain import ValueAndGain, held_together, refused
 from opegym_evaluators.estimators.base import Nuisances
-from opegym_evaluators.inference.folds import rotated_estimand, with_dependence
 from opegym_evaluators.inference.infer import student_interval, with_reach
 from opegym_evaluators.inference.joint import shared_level
-from opegym_evaluators.results import Estimate, Score
+from opegym_evaluators.results import Estimate, Score, towards
 from opegym_evaluators.results.score import effective_count
 
 _FEWEST_UNITS = 10
@@ -22,17 +21,17 @@ _TOO_FEW = f"Under {_FEWEST_UNITS} held-out units show what the policy or the ba
 
 @dataclass(frozen=True)
 class ScoredRule:
-    """One rule of a tree, and what the held-out episodes show of the rows that it is for.
+    """One rule of a tree, and how it does on the rows that it is for.
 
     Attributes
     ----------
     condition, action : str
         Which rows the rule is for, and what it does there, as the policy prints them.
     share : float
-        The weighted share of those episodes that meet the condition.
+        The weighted share of the scored episodes that meet the condition.
     value, gain : Estimate
-        The value there, and the improvement on the baseline. With folds, these are of the folds'
-        policies, which may have other rules.
+        The value there, and the improvement on the baseline. If all rows chose the rule, each
+        interval also allows for how much the folds' policies differ from it there.
     """
 
     condition: str
@@ -48,14 +47,15 @@ def gains_of_rules(
     """Return a tree's rules in order, with the checks of the `whole`. All their intervals hold together."""
     if not isinstance(tree, TreePolicy):
         return []
-    words, options, ours = tree.to_pandas().to_numpy(), held_out.options, Nuisances(held_out)
+    words, data, options = tree.to_pandas().to_numpy(), held_out.data.whole, held_out.options
     if len(words) == 1:
         return [ScoredRule(words[0, 0], words[0, 1], 1.0, *whole)]
-    other = rotated_estimand(held_out)
-    rivals = Nuisances(other or held_out), baseline and Nuisances(baseline)
-    sums = held_out.data.whole.sum(_sums, tree, ours, *rivals)
-    family, folded = 2 * len(words), held_out.target.policy.folded
-    level, rules = shared_level(options.level, family), []
+    own = Estimand(data, tree, options) if held_out.policy.folded else held_out
+    sums = data.sum(
+        _sums, tree, Nuisances(own), Nuisances(held_out), baseline and Nuisances(baseline)
+    )
+    family, rules = 2 * len(words), []
+    level = shared_level(options.level, family)
 
     def estimate(like: Estimate, score: Score) -> Estimate:
         interval = student_interval(score, level)
@@ -64,39 +64,40 @@ def gains_of_rules(
         found = replace(found, method="dr", level=level, diagnostics={})
         return held_together(found, options.level, family)
 
-    for (condition, action), (members, *shown, own, less, moved) in zip(words, sums, strict=True):
+    for (condition, action), (members, *shown, ours, theirs, unseen) in zip(
+        words, sums, strict=True
+    ):
         is_known = whole.gain.verdict != "unidentified"
         value = gain = refused(_TOO_FEW, options.level) if is_known else whole.gain
         if is_known and min(map(effective_count, shown)) >= _FEWEST_UNITS:
-            of_value, of_gain, luck = (
-                mean_and_influence(x, members) for x in (own, own - less, moved)
+            # The rows that chose a rule flatter it, and the folds' policies may have other rules.
+            luck = {"cross-validation": towards(float((unseen - ours).sum() / members.sum()))}
+            of_value, of_gain = (
+                Score(*mean_and_influence(x, members), bias_bounds=luck)
+                for x in (ours, ours - theirs)
             )
-            scores = [Score(*of_value), Score(*of_gain)]
-            if folded is not None:
-                shared = (luck[1], of_gain[1], folded.folds, options.minimize)
-                scores = [with_dependence(score, *shared) for score in scores]
-            value = estimate(whole.value, scores[0])
-            gain = estimate(whole.gain, scores[1] * (-1 if options.minimize else 1))
+            value = estimate(whole.value, of_value)
+            gain = estimate(whole.gain, of_gain * (-1 if options.minimize else 1))
         share = float(members.sum() / sums[:, 0].sum())
         rules.append(ScoredRule(condition, action, share, value, gain))
     return rules
 
 
 def _sums(
-    batch: Batch, tree: TreePolicy, ours: Nuisances, rotated: Nuisances, theirs: Nuisances | None
+    batch: Batch, tree: TreePolicy, own: Nuisances, held_out: Nuisances, baseline: Nuisances | None
 ) -> FloatArray:
-    """Return sums by (rule, column, influence term), of the columns that are listed below."""
-    reward, (q, v), ratio = batch.log.reward, ours.q_and_v(batch), ours.ratio(batch)
-    their_q, their_v = (q, q) if theirs is None else theirs.q_and_v(batch)
-    their_ratio = ours.observed(batch) if theirs is None else theirs.ratio(batch)
-    columns = [
-        np.ones(batch.steps),
-        ratio,
-        their_ratio,
-        v + ratio * (reward - q),
-        their_v + their_ratio * (reward - their_q),
-        (rotated.ratio(batch) - ratio) * (reward - q),
-    ]
+    """Return by (rule, column, influence term) the sums of 1, of two ratios and of three scores."""
+
+    def scores(nuisances: Nuisances) -> FloatArray:
+        q, v = nuisances.q_and_v(batch)
+        return v + nuisances.ratio(batch) * (batch.log.reward - q)
+
+    if baseline is None:
+        q, ratio = own.q_and_v(batch)[0], own.observed(batch)
+        theirs = q + ratio * (batch.log.reward - q)
+    else:
+        ratio, theirs = baseline.ratio(batch), scores(baseline)
+    columns = [np.ones(batch.steps), own.ratio(batch), ratio, scores(own), theirs, scores(held_out)]
     shape = (len(tree.to_pandas()), batch.clusters.term_count)
     cell = tree.apply(batch.log.observation) * shape[1] + batch.clusters.term
     sums = (totals(cell, batch.analysis_weights * x, shape[0] * shape[1]) for x in columns)

@@ -46,7 +46,7 @@ def allowing_for_folds(
         return score
     data, options = estimand.data.whole, estimand.options
     own = other = score.influence
-    if (rotated := rotated_estimand(estimand)) is not None:
+    if (rotated := _rotated_estimand(estimand)) is not None:
         other = np.asarray(score_of(rotated).inflated(score.inflation).influence)
     logger = score.inflation * logged_returns(data, estimand.gamma)[1]
     own, other, logger = data.clusters.aligned(own, other, logger)
@@ -54,7 +54,7 @@ def allowing_for_folds(
 
 
 @cached
-def rotated_estimand(estimand: Estimand) -> Estimand | None:
+def _rotated_estimand(estimand: Estimand) -> Estimand | None:
     """Return the estimand that gives each fold the next one's policy, if that changes anything."""
     if (folded := estimand.target.policy.folded) is None or folded.agree:
         return None
