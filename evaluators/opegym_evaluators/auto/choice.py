@@ -97,12 +97,11 @@ def _clearly_sharper(one: Result, other: Result) -> bool:
 
 
 def _least_bad(tried: list[Result], plan: Plan) -> Result:
-    """Return the result to show. If weights found the target outside the log, no regressor overrules them."""
+    """Return the result to show. If the first found the target outside the log, no value overrules it."""
     first, last = tried[0], tried[-1]
-    outside = plan.state == "features" and first.estimate.verdict == "unidentified"
-    return (
-        last if plan.shows_last and last.estimator is plan.fallbacks[-1] and not outside else first
-    )
+    overrules = math.isnan(first.estimate.value) and not math.isnan(last.estimate.value)
+    is_meant = plan.shows_last and last.estimator is plan.fallbacks[-1]
+    return last if is_meant and not overrules else first
 
 
 def _first_fault(estimate: Estimate) -> str:

@@ -30,7 +30,7 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
     misfit, excess = fit.choice.misfit, fit.choice.candidate.excess
     faint = misfit.p_value < adequacy.LEVEL and not misfit.matters
     steps = estimand.data.steps / estimand.data.episodes
-    bias = faint * float(np.sqrt(max(misfit.share, 0))) * fit.steps.reward_deviation * steps
+    bias = faint * misfit.size * fit.steps.reward_deviation * steps
     models_propensities = fit.steps.has_propensities and fit.structure.logger_sees_state
     logger_is_blind = propensities_follow_the_log(estimand.data)
     verb = "state explains" if fit.hidden_states == 1 else "states explain"
@@ -41,7 +41,7 @@ def few_hidden_states(estimand: Estimand) -> Iterator[Finding]:
         "poor-fit",
         misfit.p_value,
         fails=misfit.matters,
-        message=f"The fitted model misses how outcomes depend on {misfit.pattern} "
+        message=f"The fitted model misses how outcomes depend on {misfit.signal} "
         f"(p = {misfit.p_value:.2g}). Try other hidden_states=, or use 'bounds'.",
         bias_bound=BiasBound(bias, bias),
         assumes=(
@@ -105,19 +105,19 @@ def target_of_the_observation(estimand: Estimand) -> Iterator[Finding]:
     }
     chances = estimand.target.probabilities
     varied = np.argsort(-unexplained.var(axis=0))[:2]
-    misfit = adequacy.clearest(steps.data, [(unexplained[:, varied], groups, 0.0)])
-    share = misfit.share * unexplained.var(axis=0).sum() / (chances.var(axis=0).sum() or 1)
+    misfit = adequacy.pattern_in(steps.data, [(unexplained[:, varied], groups, 0.0)])
+    share = misfit.size**2 * unexplained.var(axis=0).sum() / (chances.var(axis=0).sum() or 1)
     yield tested(
         "target-saw-more",
         misfit.p_value,
         fails=misfit.matters and share > _MOST_UNEXPLAINED,
-        message=f"Given the observation, the target's probabilities still follow {misfit.pattern}. "
+        message=f"Given the observation, the target's probabilities still follow {misfit.signal}. "
         "Add what it acts on to the observation, or give it as a Policy.",
     )
     lean = unexplained[np.arange(len(unexplained)), steps.columns["action"]]
     leaning = {"the target's lean": 1 + np.sign(lean.round(9)).astype(np.int64)}
     residuals = found.fit.choice.predictions.outcome_residuals()
-    misfit = adequacy.clearest(steps.data, [(residuals, leaning, 1.0)])
+    misfit = adequacy.pattern_in(steps.data, [(residuals, leaning, 1.0)])
     yield tested(
         "target-saw-more",
         misfit.p_value,
@@ -152,7 +152,7 @@ def ignorable_losses(data: Batch, cell: IntArray, reward_class: IntArray) -> Ite
         ends = (log.step + 1 == log.lengths[log.episode]) & log.finished[log.episode]
         late = residuals(log.pending, True, combine(log.step, cell))
         patterns.append((late, {"the ending": ends.astype(np.int64)}, 0.0))
-    misfit = adequacy.clearest(data, patterns)
+    misfit = adequacy.pattern_in(data, patterns)
     if misfit.matters:
-        message = f"Which outcomes were lost follows {misfit.pattern}, which this method does not allow for."
+        message = f"Which outcomes were lost follows {misfit.signal}, which this method does not allow for."
         yield tested("drop-out", misfit.p_value, fails=True, message=message)

@@ -1,7 +1,6 @@
 """Does the fitted model explain the log? The residuals of its predictions should follow nothing."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +8,7 @@ from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
 from opegym_evaluators.data import CLASSES, Batch, combine, common
+from opegym_evaluators.data.correlation import Correlation, clearest
 from opegym_evaluators.nuisance.features import cells_of, numeric, observed_columns
 from opegym_evaluators.nuisance.latent.counts import coarse, is_plain_sample, sums
 from opegym_evaluators.nuisance.latent.family import Family
@@ -22,16 +22,12 @@ _LEAST_NOISE = 0.01
 _MOST_ACTIONS, _MOST_FEATURES, _MOST_LABELS = 8, 50, 2000
 
 
-class Misfit(NamedTuple):
-    """The clearest pattern: its p-value, allowing for their number, and the variance it explains."""
-
-    p_value: float
-    share: float
-    pattern: str
+class _Misfit(Correlation):
+    """A pattern in residuals. Its `signal` names it, and its `size` squared is the variance it explains."""
 
     @property
     def matters(self) -> bool:
-        return self.p_value < LEVEL and self.share > _NEGLIGIBLE_SHARE
+        return self.p_value < LEVEL and self.size**2 > _NEGLIGIBLE_SHARE
 
 
 class Predictions:
@@ -99,9 +95,9 @@ class Predictions:
         return np.column_stack([self.outcome_residuals(), following])
 
 
-def misfit(predictions: Predictions) -> Misfit:
+def misfit(predictions: Predictions) -> Correlation:
     """Return the clearest pattern that the model misses."""
-    return clearest(predictions.steps.data, _patterns(predictions))
+    return pattern_in(predictions.steps.data, _patterns(predictions))
 
 
 #: Residuals by (row, column), the ways to group them by name, and the variance of their outcome.
@@ -169,17 +165,14 @@ def groupings(steps: Steps) -> dict[str, IntArray]:
     }
 
 
-def clearest(data: Batch, patterns: Iterable[Pattern]) -> Misfit:
+def pattern_in(data: Batch, patterns: Iterable[Pattern]) -> Correlation:
     """Return the clearest sign that a column of residuals lacks the mean 0 in some group."""
-    found = [test for pattern in patterns for test in _tests(data, *pattern)]
-    adjusted = [test._replace(p_value=min(1.0, test.p_value * len(found))) for test in found]
-    nothing = Misfit(1.0, 0.0, "nothing")
-    return min(adjusted, key=lambda test: (not test.matters, test.p_value), default=nothing)
+    return clearest(test for pattern in patterns for test in _tests(data, *pattern))
 
 
 def _tests(
     data: Batch, residuals: FloatArray, groups: Mapping[str, IntArray], variance: float
-) -> Iterator[Misfit]:
+) -> Iterator[Correlation]:
     """Yield a χ² test for each column and grouping.
 
     The model's residuals are uncorrelated in a plain sample. Repeated people, and weights that follow
@@ -208,4 +201,5 @@ def _tests(
             freedom = max((squares / (squares + unseen)).sum() / scale, 1)
             p_value = chdtrc(freedom, (squared_sums / (squares + unseen)).sum() / scale)
             explained = ratio(squared_sums - squares, totals(group, weights, 0)).sum()
-            yield Misfit(float(p_value), float(ratio(explained, total)), name)
+            share = max(float(ratio(explained, total)), 0)
+            yield _Misfit(float(p_value), share**0.5, strength=share, signal=name)

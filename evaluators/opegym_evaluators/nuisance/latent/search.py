@@ -6,7 +6,8 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_evaluators.data import Batch
-from opegym_evaluators.nuisance.latent.adequacy import Misfit, Predictions, misfit
+from opegym_evaluators.data.correlation import Correlation
+from opegym_evaluators.nuisance.latent.adequacy import Predictions, misfit
 from opegym_evaluators.nuisance.latent.candidates import MOST_EXCESS, Candidate, Fitter
 from opegym_evaluators.nuisance.latent.counts import sums
 from opegym_evaluators.nuisance.latent.family import Factor, Structure
@@ -32,7 +33,7 @@ class Choice(NamedTuple):
 
     candidate: Candidate
     predictions: Predictions
-    misfit: Misfit
+    misfit: Correlation
     tried: list[Candidate]
 
     @property
