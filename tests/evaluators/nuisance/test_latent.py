@@ -11,6 +11,7 @@ from scipy.special import ndtr
 import opegym
 from opegym_core.data.log import concatenate
 from opegym_evaluators.data.dataset import Batch
+from opegym_evaluators.nuisance.latent.ascent import Effort
 from opegym_evaluators.nuisance.latent.family import Factor, Family, Structure
 from opegym_evaluators.nuisance.latent.readings import View
 from opegym_evaluators.nuisance.latent.steps import Steps
@@ -80,6 +81,16 @@ def test_counts_are_the_likelihoods_gradient(random_start):
     direction = np.random.default_rng(1).normal(size=parameters.shape)
     moved = family.expected_counts(parameters * np.exp(1e-6 * direction), sweeps)[0]
     assert (moved - likelihood) / 1e-6 == pytest.approx((counts * direction).sum(0), rel=1e-3)
+
+
+def test_the_ascent_ends_where_plain_em_stays(random_start):
+    family, start = random_start
+    sweeps = family.sweeps()
+    fitted, likelihood, _ = family.fitted(start, sweeps, Effort(200, 1e-8))
+    again, counts = family.expected_counts(fitted, sweeps)
+    assert again == pytest.approx(likelihood, abs=1e-3)
+    assert (likelihood > family.expected_counts(start, sweeps)[0]).all()
+    assert family.normalised(counts + 1e-3) == pytest.approx(fitted, abs=1e-3)
 
 
 @pytest.mark.parametrize("policy", ["fix-if-hot", "never-fix", SecondHot()])
@@ -228,6 +239,14 @@ def test_propensities_are_evidence_of_what_the_logger_saw():
     assert_right(estimate, truth, 0.6)
     assert estimate.diagnostics["hidden_states"] == 4
     assert opegym.evaluate(log, 0, method="latent", hidden_states=2).verdict == "doubtful"
+
+
+@pytest.mark.parametrize("work", [0, 300, 1000])
+def test_a_search_that_runs_out_of_work_is_doubtful(work, monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.nuisance.latent.search._WORK_A_ROW", work)
+    estimate = opegym.evaluate(tip_log()[0], 0, method="latent")
+    assert estimate.diagnostics["hidden_states"] < 4
+    assert estimate.verdict == "doubtful"
 
 
 class FixesAfterAHotStreak(opegym.Policy):

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from opegym_core import limits
 from opegym_core.arrays import FloatArray, IntArray, totals
@@ -102,7 +103,8 @@ class Family:
         limits.check_table("The latent model", self.size * STARTS, "Use 'bounds'.")
         self._by_group = indicator(self._group, len(self._outcomes))
         self._by_move = indicator(self._moves.ravel(), self.size)
-        self._by_emission = [indicator(numbers.ravel(), self.size) for numbers in self._emissions]
+        tables = [indicator(numbers.ravel(), self.size) for numbers in self._emissions]
+        self._by_emission = sum(tables, sparse.csc_array((self.size, k * len(rows))))
 
     @property
     def regresses_endings(self) -> bool:
@@ -147,7 +149,7 @@ class Family:
         """Return the parameters' counts, from those by (state, next state, matrix, model)."""
         arrivals = flows.sum(axis=0).reshape(-1, flows.shape[-1])
         counts = self._by_move @ flows.reshape(-1, flows.shape[-1])
-        return np.asarray(counts + sum(table @ arrivals for table in self._by_emission))
+        return np.asarray(counts + self._by_emission @ arrivals)
 
     def fitted(
         self,
