@@ -138,7 +138,7 @@ def _run(estimand: Estimand, estimator: Estimator, keep_possible: bool) -> Resul
         estimand = with_fitted_logger(estimand)
     method = estimator.specialised(estimand)
     unread = _unread(method, estimand.options)
-    asked = _without_options(estimand, unread) if unread else estimand
+    asked = method.restated(_without_options(estimand, unread) if unread else estimand)
     key = (run, id(estimator))  # A user's estimator need not be hashable. The entry keeps it alive.
     if key not in asked.cache:
         asked.cache[key] = estimator, *_assess(asked, method)

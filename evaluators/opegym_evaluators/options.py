@@ -32,6 +32,7 @@ MethodName = Literal[
     "latent",
     "simulator",
     "pseudo-inverse",
+    "similar-items",
     "bounds",
 ]
 

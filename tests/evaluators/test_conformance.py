@@ -12,6 +12,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import opegym
 from opegym import api
+from opegym.studies.generator.catalogue import Catalogue
 from opegym_core.data.log import concatenate
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.estimators.methods import METHODS
@@ -50,12 +51,18 @@ def episodes_log():
     return opegym.collect(gym.make("Decoupled-POMDP-v0", horizon=4), "uniform", 1500, seed=0)
 
 
+def items_log(rows=2000, own_effects=0.0):
+    return Catalogue(np.random.default_rng(0), 200, "bilinear", own_effects).log(rows)
+
+
 def usable_log(name=None):
+    if name == "similar-items":
+        return items_log()
     return slate_log(np.random.default_rng(0)) if name == "pseudo-inverse" else episodes_log()
 
 
 def usual_target(name):
-    return SLATES if name == "pseudo-inverse" else TARGET
+    return {"pseudo-inverse": SLATES, "similar-items": 7}.get(name, TARGET)
 
 
 def evaluate(log, name, target=None, **options):
@@ -82,7 +89,7 @@ def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
     shuffled = evaluate(log[np.random.default_rng(0).permutation(len(log))], name)
     if name == "bounds":
         assert shuffled.interval == pytest.approx(expected.interval, abs=0.1)
-    elif name in ("dr", "wdr", "latent", "simulator", "pseudo-inverse"):
+    elif name in ("dr", "wdr", "latent", "simulator", "pseudo-inverse", "similar-items"):
         assert abs(shuffled.value - expected.value) < expected.interval.width / 4
     else:
         assert shuffled.value == pytest.approx(expected.value)
@@ -169,6 +176,10 @@ def log_that_breaks(assumption):
         return slate_log(rng, rows=40), {}
     if assumption == "separate_slots":
         return slate_log(rng, together=4.0), {}
+    if assumption == "described_items":
+        return items_log(own_effects=1.0), {}
+    if assumption == "covered_items":
+        return items_log(rows=60), {}
     if assumption == "strong_proxy":
         noise = rng.permutation(usable_log().observation)
         return dataclasses.replace(usable_log(), observation=noise), {}
@@ -196,6 +207,7 @@ ASSUMPTIONS = {
     ],
     "simulator": ["covered_region", "faithful_simulator", "unforeseeable_errors"],
     "pseudo-inverse": ["true_slot_propensities", "covered_slots", "separate_slots"],
+    "similar-items": ["described_items", "covered_items"],
     "bounds": ["limited_confounding"],
 }
 #: The checks, one of which must fail when an assumption is false.
@@ -224,6 +236,8 @@ FAULTS = {
     "identified_value": {"ambiguous-fit"},
     "target_of_the_observation": {"target-saw-more"},
     "separate_slots": {"slots-interact"},
+    "described_items": {"items-differ"},
+    "covered_items": {"low-sample-size"},
 }
 
 

@@ -32,7 +32,9 @@ DOUBTED = {
 NOT_POSSIBLE = {
     ("pseudo-inverse", "drop-out"),
     ("pseudo-inverse", "masks"),
-}  # Slates have one step.
+    ("similar-items", "drop-out"),
+    ("similar-items", "masks"),
+}  # These have one step, and many actions.
 
 
 @functools.cache
@@ -46,6 +48,12 @@ def problem(method):
             episode=rows.index, step=0, reward=first + 2 * second + rng.normal(size=EPISODES)
         )
         return rows, {"action": ["s1", "s2"], "propensity": ["p1", "p2"]}, SLATE, 2.0
+    if method == "similar-items":
+        size, item = np.linspace(0, 1, 300), rng.integers(300, size=EPISODES)
+        rows = pd.DataFrame({"observation": rng.normal(size=EPISODES), "action": item, "step": 0})
+        reward = size[item] * (1 + rows.observation) + rng.normal(size=EPISODES)
+        rows = rows.assign(episode=rows.index, reward=reward, propensity=1 / 300)
+        return rows, {"action_features": pd.DataFrame({"size": size})}, 200, size[200]
     if method == "decoupled":
         env, logger = gym.make("Decoupled-POMDP-v0", horizon=STEPS), "uniform"
     elif method in ("proximal", "proximal-history", "latent"):

@@ -58,6 +58,7 @@ WORDING = {
 _ON_TRUST = {
     "new-observations": "The new policy is meant to use its default on cases that it never met.",
     "slots-interact": "Each item that is shown adds its own effect, whatever is beside it.",
+    "items-differ": "Items that are described alike do about as well as each other.",
     "slots-depend": "The items that were shown together were chosen separately.",
 }
 _UNTESTED = "One of the checks could not be made on this log."

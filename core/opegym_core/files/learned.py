@@ -23,13 +23,16 @@ from opegym_core.models.regime import Regime
 from opegym_core.policies.learned import stored_models
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy, Provenance
 from opegym_core.policies.learned.controller import ControllerPolicy
+from opegym_core.policies.learned.items import ItemPolicy
 from opegym_core.policies.learned.model import ModelPolicy
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_core.policies.learned.table import LearnedTable
 from opegym_core.policies.learned.tree import TreePolicy
 
 FORMAT, VERSION = "opegym-policy", 3
-_KINDS = {x.kind: x for x in (LearnedTable, ControllerPolicy, TreePolicy, ModelPolicy, Regime)}
+_KINDS = {
+    x.kind: x for x in (LearnedTable, ControllerPolicy, TreePolicy, ModelPolicy, Regime, ItemPolicy)
+}
 _DTYPES: dict[Any, Any] = {IntArray: np.int64, FloatArray: float, BoolArray: bool, Array: None}
 #: These fields are stored once for the whole file, by skops, or not at all.
 _APART = ("schema", "obeys_masks", "provenance", "fitted", "stand_ins")

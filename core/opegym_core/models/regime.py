@@ -17,6 +17,7 @@ from opegym_core.policies.learned.tree import TreePolicy
 #: In place of a label's code, these stand for a column's number, for whether that is missing, and for
 #: whether the row allows the action that has the column's index.
 NUMBER, MISSING, ALLOWED = -2, -3, -4
+_MOST_LABELS, _FEW_NUMBERS = 50, 12
 
 
 class Terms(NamedTuple):
@@ -29,6 +30,25 @@ class Terms(NamedTuple):
     #: A number beyond those that the log showed counts as the nearest that it did.
     low: FloatArray
     high: FloatArray
+
+    @classmethod
+    def of(cls, features: Features, masks: BoolArray | None) -> "Terms":
+        """Return those that vary of the masks, and of each column's number, gaps and common labels."""
+        pairs = [(action, ALLOWED) for action in range(0 if masks is None else masks.shape[1])]
+        for index, column in enumerate(features.schema.columns):
+            if column.holds_numbers:
+                pairs += [(index, NUMBER), (index, MISSING)]
+            if column.labels and (
+                not column.holds_numbers or 2 < len(column.labels) <= _FEW_NUMBERS
+            ):
+                commonest = np.argsort(-np.bincount(features.codes(index)), kind="stable")
+                pairs += [(index, code) for code in commonest[:_MOST_LABELS].tolist()]
+        columns, codes = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        values = raw_terms(features, masks, columns, codes)
+        varies = np.fmax.reduce(values) > np.fmin.reduce(values)
+        values = values[:, varies]
+        summaries = (f(values, axis=0) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax))
+        return cls(columns[varies], codes[varies], *summaries)
 
     def __call__(self, features: Features, allowed: BoolArray | None) -> FloatArray:
         values = raw_terms(features, allowed, self.columns, self.codes).clip(self.low, self.high)

@@ -21,6 +21,7 @@ from opegym_evaluators.inference.certified import pointwise_work
 from opegym_evaluators.nuisance.latent.readings import moves_smoothly, state_is_continuous
 from opegym_evaluators.nuisance.latent.value import latent_fit_for
 from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.nuisance.regression.items import has_many_described_items
 from opegym_evaluators.nuisance.simulator.fit import SimulatorFit
 from opegym_evaluators.nuisance.simulator.refusals import require_simulator
 from opegym_evaluators.premises.drift import logger_adapts
@@ -219,6 +220,8 @@ TABLE = (
         "features", "wdr"),
     Row(lambda x: x.slates, "The log has slates with a propensity for each slot",
         "features", "pseudo-inverse"),
+    Row(lambda x: has_many_described_items(x.data), "The log has many items, and their features",
+        "features", "wdr", "similar-items", shows_last=True),
     Row(lambda x: x.stabilises, f"{_FEATURES}, and the logger changed as it went",
         "features", "adaptive wdr wpdis", "latent fqe"),
     Row(lambda x: x.features and x.one_step, _FEATURES,

@@ -28,7 +28,7 @@ def target_choices(estimand: Estimand, draws: int = _LISTED_A_ROW) -> TargetActi
     The draws' noise is independent from row to row, so influence terms include it.
     """
     target, steps, actions = estimand.target, estimand.log.steps, estimand.data.info.action_space
-    if isinstance(target.policy, Policy) and spaces.is_finite(actions):
+    if isinstance(target.policy, Policy) and spaces.is_finite(actions) and not target.kernel:
         count = spaces.size(actions)
         if count <= draws or estimand.data.steps * count <= _LISTED_PAIRS:
             row, index = np.nonzero(target.probabilities)

@@ -17,7 +17,7 @@ from opegym_core.policies.replay import replay, row_blocks, situations_on
 from opegym_core.policies.tables import ConstantPolicy, TablePolicy
 from opegym_core.policies.tabulated import TabulatedPolicy
 from opegym_evaluators.data.dataset import Batch, Dataset
-from opegym_evaluators.data.kernel import Kernel
+from opegym_evaluators.data.kernel import Kernel, Neighbours
 from opegym_evaluators.data.shifted import Shifted
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Interval
@@ -33,7 +33,11 @@ class Estimand:
     """
 
     def __init__(
-        self, data: Dataset, policy: BasePolicy, options: Options, kernel: Kernel | None = None
+        self,
+        data: Dataset,
+        policy: BasePolicy,
+        options: Options,
+        kernel: Kernel | Neighbours | None = None,
     ) -> None:
         self.data, self.policy = data.subsample, policy
         self.options, self.gamma = options, options.gamma
@@ -97,7 +101,9 @@ class Estimand:
 class Query:
     """An estimand without its rows, which is small enough to send to a worker."""
 
-    def __init__(self, policy: BasePolicy, options: Options, kernel: Kernel | None) -> None:
+    def __init__(
+        self, policy: BasePolicy, options: Options, kernel: Kernel | Neighbours | None
+    ) -> None:
         self.policy, self.options, self.kernel = policy, options, kernel
 
     def on(self, batch: Batch) -> Estimand:
@@ -124,8 +130,8 @@ class Lookup(NamedTuple):
 class Target:
     """A target policy, as it would have acted at each step of a batch."""
 
-    def __init__(self, data: Batch, policy: BasePolicy, kernel: Kernel | None) -> None:
-        #: The `kernel` spreads a dose that the target fixes over the doses near it.
+    def __init__(self, data: Batch, policy: BasePolicy, kernel: Kernel | Neighbours | None) -> None:
+        #: The `kernel` spreads its chances, but not its draws, over the doses or items nearby.
         self._data, self.policy, self.kernel = data, policy, kernel
 
     @property
@@ -142,6 +148,11 @@ class Target:
         log, policy = self._data.log, self.policy
         if isinstance(policy, Shifted) and policy.taken_on is not None:
             return policy.taken_on(self._data, policy)
+        if isinstance(self.kernel, Neighbours):
+            item, taken = spaces.to_index(log.info.action_space, log.action), np.empty(log.steps)
+            for rows, chances in self.probability_blocks():
+                taken[rows] = chances[np.arange(len(rows)), item[rows]]
+            return taken
         if self.kernel is not None:
             return self.kernel.densities(log.action, self.draw(np.random.default_rng(0)))
         if isinstance(policy, ContinuousPolicy) and policy.deterministic:
@@ -170,7 +181,10 @@ class Target:
         log, policy = self._data.log, self._with_rows
         if self.lookup is None:
             blocks = replay(policy, log, dense=True)
-            return ((rows, policy.probability_rows(seen)) for rows, seen in blocks)
+            found = ((rows, policy.probability_rows(seen)) for rows, seen in blocks)
+            if isinstance(kernel := self.kernel, Neighbours):
+                return ((rows, kernel.spread(x, log.action_mask, rows)) for rows, x in found)
+            return found
         table, place = self.lookup.by_row(log.step)
         return ((rows, table[place[rows]]) for rows in row_blocks(log))
 
@@ -240,7 +254,7 @@ class Target:
     def lookup(self) -> Lookup | None:
         """The policy as a table, where that saves calling it on every row."""
         data, policy = self._data, self.policy
-        if not isinstance(policy, Policy) or isinstance(policy, ColumnPolicy):
+        if not isinstance(policy, Policy) or isinstance(policy, ColumnPolicy) or self.kernel:
             return None
         observations, actions = data.info.observation_space, spaces.size(data.info.action_space)
         if isinstance(policy, ConstantPolicy) and len(policy.row) == actions:

@@ -1,10 +1,10 @@
-"""A dose that the target fixes is never logged exactly, so it is spread over the doses near it."""
+"""A fixed dose or a rare item is seldom logged exactly, so it is spread over those that are near it."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import Array, FloatArray, ratio
+from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, ratio
 from opegym_core.data.log import Log
 from opegym_core.data.spaces import Box
 from opegym_core.policies.densities import on_bound
@@ -62,6 +62,46 @@ class Kernel(NamedTuple):
         # The logger repeats a dose that is one of its atoms, so that one is not spread.
         is_atom = (wanted[:, None] == atoms).any(axis=1)
         return np.asarray(np.where(is_atom, logged == wanted, density * in_range).prod(axis=1))
+
+
+class Neighbours:
+    """Each item's `nearest` by their features, which together are a `share` of those `among`."""
+
+    def __init__(self, features: FloatArray, among: IntArray, share: float) -> None:
+        self._features, count = features, int(np.clip(round(share * len(among)), 1, len(among)))
+        # Items that are described alike take their turns, and each is its own nearest.
+        points = features + 1e-4 * np.random.default_rng(0).normal(size=features.shape)
+        others, blocks = points[among], 1 + len(points) * len(among) // 2**20
+        squares = np.vecdot(others, others)
+        ranked = (
+            (squares - 2 * block @ others.T).argpartition(count - 1)
+            for block in np.array_split(points, blocks)
+        )
+        self.nearest = np.vstack([among[each[:, :count]] for each in ranked])
+
+    def spread(self, chances: FloatArray, masks: BoolArray | None, rows: IntArray) -> FloatArray:
+        """Return chances by (row, item), with each shared out among that item's allowed nearest."""
+        from scipy.sparse import csr_array
+
+        (items, count), near = self.nearest.shape, self.nearest.ravel()
+        entries = np.full(len(near), 1 / count), near, count * np.arange(items + 1)
+        found: FloatArray = (csr_array(chances) @ csr_array(entries, (items, items))).toarray()
+        if masks is None:
+            return found
+        found = np.where(masks[rows], found, chances)  # What the target may not do stays in sight.
+        return ratio(found, found.sum(axis=1, keepdims=True))
+
+    def distances(self, logged: IntArray, wanted: IntArray) -> FloatArray:
+        """Return how far each logged item is from the wanted one, where its last neighbour is at 1.
+
+        It is NaN for an item that is no neighbour.
+        """
+        features, nearest = self._features, self.nearest
+        radius = np.linalg.norm(features[nearest[:, -1]] - features, axis=1)
+        apart = np.linalg.norm(features[logged] - features[wanted], axis=1)
+        pairs = nearest + len(nearest) * np.arange(len(nearest))[:, None]
+        is_near = np.isin(logged + len(nearest) * wanted, pairs)
+        return np.where(is_near, ratio(apart, radius[wanted]), np.nan)
 
 
 def _mass(offset: FloatArray) -> FloatArray:

@@ -229,6 +229,10 @@ class Estimator(ABC):
         """Return the estimator that applies, where that depends on the kind of log."""
         return self
 
+    def restated(self, estimand: Estimand) -> Estimand:
+        """Return the estimand as its weights, and so its checks, are to see it."""
+        return estimand
+
 
 @dataclass(frozen=True)
 class Result:

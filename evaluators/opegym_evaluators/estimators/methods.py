@@ -5,6 +5,7 @@ from opegym_evaluators.estimators.bounds import Bounds
 from opegym_evaluators.estimators.certified import Certified
 from opegym_evaluators.estimators.drl import DRL
 from opegym_evaluators.estimators.fqe import FittedQEvaluation
+from opegym_evaluators.estimators.items import SimilarItems
 from opegym_evaluators.estimators.latent import Latent
 from opegym_evaluators.estimators.model import Adaptive, Model, WeightedModel
 from opegym_evaluators.estimators.proxies import Proxy
@@ -32,6 +33,7 @@ _ESTIMATORS = (
     Latent(),
     Simulated(),
     PseudoInverse(),
+    SimilarItems(),
     Bounds(),
 )
 METHODS: dict[str, Estimator] = {estimator.name: estimator for estimator in _ESTIMATORS}

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from opegym_evaluators.data import margin
+from opegym_evaluators.data.kernel import Kernel
 from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.premises.overlap import weight_summary
 from opegym_evaluators.results import BiasBound, Score, towards
@@ -24,7 +25,7 @@ def allowing_for_smoothing(
     """
     estimand = nuisances.estimand
     kernel, level = estimand.target.kernel, estimand.options.level
-    if kernel is None or score.bounds:
+    if not isinstance(kernel, Kernel) or score.bounds:
         return score
 
     def at(factor: float) -> Score | None:

@@ -30,7 +30,7 @@ from opegym_evaluators.nuisance.weights import log_importance, plain_weights
 from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.results import ESTIMATOR, Score
 
-_ASSUMES = {
+ASSUMES = {
     "recorded": "The recorded propensities are the probabilities that the logger really used.",
     "counted": "The logger's probabilities are its frequencies by step and observation.",
     "fitted": "The logger's probabilities are estimated by a model on the observation.",
@@ -72,7 +72,7 @@ class Weighted(Estimator):
             diagnostics["outcome_model"] = model
         return replace(
             weighted_score(estimand, scheme, self.normalised),
-            assumes=(_ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
+            assumes=(ASSUMES[source], *["The given Q was not fitted on this log."] * given_q),
             diagnostics=diagnostics,
         )
 

@@ -13,6 +13,7 @@ from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.cross_validation import folds_for, held_out_target
 from opegym_evaluators.improve.curve import CurvePoint, budget_curve
 from opegym_evaluators.improve.folds import Split, side, split_log
+from opegym_evaluators.improve.items import item_policy
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
 from opegym_evaluators.improve.regimes import at_most_enough, needed_history, plan_regime
@@ -30,6 +31,7 @@ from opegym_evaluators.improve.scores import Scorer, Scores, fit_scores
 from opegym_evaluators.improve.scoring import score
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.improve.trees import tree_policy
+from opegym_evaluators.nuisance.regression.items import has_many_described_items
 
 #: What each learner reads. Scoring must not report these as having no effect.
 _READ_IN_LEARNING = {
@@ -100,15 +102,18 @@ class _Learner:
         self.route, self.episodes = choose_route(uniform, settings), uniform.data.episodes
         schema = Schema.of(uniform.data.info)
         self.caps, self._shares = settings.caps(schema), settings.largest_shares(schema)
+        self._rates_items = has_many_described_items(uniform.data) and not settings.given
 
     def without(self, split: Split, fold: int) -> LearnedPolicy:
         """Return the policy that knows nothing of a fold's rewards."""
         if self.route.name == ONE_STEP and split.folds > 1:
+            if self._rates_items:
+                return item_policy(self._whole.data, self._options, fold)
             return self._from_scores(self._by_fold[fold])
         return self._learn(side(self._whole.data.whole, partial(split.teaches, fold)).subsample)
 
     def from_all(self) -> LearnedPolicy:
-        if self.route.name == ONE_STEP:
+        if self.route.name == ONE_STEP and not self._rates_items:
             return self._from_scores(self._scores)
         return self._learn(self._whole.data)
 
@@ -141,6 +146,8 @@ class _Learner:
         self.episodes = data.episodes
         if name == TABLE:
             return plan_in_tables(data, options, self.route.weighted)
+        if name == ONE_STEP and self._rates_items:
+            return item_policy(data, options)
         if name == ONE_STEP:
             return self._from_scores(fit_scores(data, options, self._shares))
         if name == REGIME:

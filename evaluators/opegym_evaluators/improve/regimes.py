@@ -18,13 +18,9 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.basis import Basis
 from opegym_core.models.regime import (
-    ALLOWED,
-    MISSING,
-    NUMBER,
     Ratings,
     Regime,
     Terms,
-    raw_terms,
 )
 from opegym_core.policies.learned.base import Inputs
 from opegym_core.policies.learned.model import Gaps, best_allowed
@@ -57,7 +53,7 @@ _STEPS_LEFT = (1, 4)
 #: The basis is held for every row, and each backup reads it all.
 MOST_STEPS, _MOST_BACKUPS = 200_000, 200
 _FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
-_MOST_LABELS, _FEW_NUMBERS = 50, 12
+_FEW_NUMBERS = 12
 _ROWS_FOR_A_SUMMARY = 1000
 
 
@@ -123,7 +119,7 @@ class _Planner:
             self.fit = fit = LinearFit(state, fit.q.layout._replace(action_columns=None))
         self.uniform, self.moves, self.log, self.sign = uniform, fit.moves, uniform.log, sign
         self.features = Features(Schema.of(self.log.info), self.log.observation)
-        self.terms = _terms(self.features, self.log.action_mask)
+        self.terms = Terms.of(self.features, self.log.action_mask)
         inputs = self.terms(self.features, self.log.action_mask)
         self.gaps = _gaps(uniform, inputs)
         self.open = self.gaps.open_to(inputs, self.log.action_mask)
@@ -274,23 +270,6 @@ def _starts(layout: Layout) -> list[int]:
     if layout.clock:
         starts |= {layout.steps * quarter // 4 for quarter in range(4)}
     return sorted(starts)
-
-
-def _terms(features: Features, masks: BoolArray | None) -> Terms:
-    """Return those that vary of the masks, and of each column's number, gaps and common labels."""
-    pairs = [(action, ALLOWED) for action in range(0 if masks is None else masks.shape[1])]
-    for index, column in enumerate(features.schema.columns):
-        if column.holds_numbers:
-            pairs += [(index, NUMBER), (index, MISSING)]
-        if column.labels and (not column.holds_numbers or 2 < len(column.labels) <= _FEW_NUMBERS):
-            commonest = np.argsort(-np.bincount(features.codes(index)), kind="stable")
-            pairs += [(index, code) for code in commonest[:_MOST_LABELS].tolist()]
-    columns, codes = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    values = raw_terms(features, masks, columns, codes)
-    varies = np.fmax.reduce(values) > np.fmin.reduce(values)
-    values = values[:, varies]
-    summaries = (f(values, axis=0) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax))
-    return Terms(columns[varies], codes[varies], *summaries)
 
 
 def _on_inputs(basis: Basis, logged: FloatArray, inputs: FloatArray) -> Basis:

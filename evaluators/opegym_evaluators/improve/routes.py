@@ -17,6 +17,7 @@ from opegym_evaluators.auto.table import Plan, plan
 from opegym_evaluators.data import Batch, Dataset, Estimand
 from opegym_evaluators.nuisance.latent.readings import state_is_continuous
 from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.nuisance.regression.items import has_many_described_items
 from opegym_evaluators.premises.hidden_state import acts_late, check_hidden_state
 
 TABLE, HIDDEN_STATE, ONE_STEP, REGIME = ROUTES = ("table", "hidden-state", "one-step", "regime")
@@ -139,6 +140,8 @@ def choose_route(uniform: Estimand, settings: Settings) -> Route:
 
 
 def _for_one_step(data: Batch, auto: Plan, settings: Sequence[str]) -> tuple[str, str]:
+    if has_many_described_items(data):
+        return ONE_STEP, "Episodes have one step, and many items have features"
     if not fits_a_table(data) or data.sparse:
         return ONE_STEP, "Episodes have one step, and the log does not fit in a table of counts"
     if settings:

@@ -29,6 +29,7 @@ from opegym_evaluators.nuisance.outcomes import reward_models
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded
 from opegym_evaluators.nuisance.regression.choice import Regression, least_loss
 from opegym_evaluators.nuisance.regression.design import Task, design_with_actions
+from opegym_evaluators.nuisance.regression.items import items_are_rare
 from opegym_evaluators.options import Options
 
 _MOST_ACTIONS = 32
@@ -102,6 +103,8 @@ class Scorer:
         self._importance = observed * np.minimum(
             1 / nuisances.propensity(data), options.clip or np.inf
         )
+        if items_are_rare(data):  # An item's few rows would correct its model only with noise.
+            self._importance *= 0
         weight = data.weights * observed
         task = Task(data, options, design_with_actions(data), log.reward, weight)
         shared = reward_models(data, options.folds, options.seed, False)
@@ -169,6 +172,7 @@ def _shortlist(model: Regression, taken: IntArray, budget: FloatArray, scale: fl
     """Return the actions that were tried enough. Of many, keep those that add most to the rest."""
     counts = np.bincount(taken, minlength=len(budget))
     tried = counts >= min(_FEWEST_ROWS_AN_ACTION, counts.max())
+    tried |= items_are_rare(model.task.data)  # Their features speak for them.
     actions = np.flatnonzero(tried & (budget > 0))
     _require_feasible(model.task.data, budget, actions)
     if len(actions) <= _MOST_ACTIONS:
@@ -256,6 +260,8 @@ def _find_avoided(
 ) -> tuple[BoolArray, Gaps | None]:
     """Return which of the actions are avoided on each row, and what tells the same of new rows."""
     nowhere = np.zeros((data.steps, len(actions)), dtype=bool)
+    if items_are_rare(data):  # No region has rows enough to show that one of them is avoided.
+        return nowhere, None
     # A constant rule ignores features, but may give each label an action of its own.
     if isinstance(propensities, Recorded) and not data.discrete and policy_is_constant(data):
         return nowhere, None

@@ -13,7 +13,9 @@ from opegym_evaluators.data import Batch, cached
 from opegym_evaluators.nuisance.classification import Cases, Classifier, fit_classifier
 from opegym_evaluators.nuisance.cross_fit import OnBatch, folds_of, predictions
 from opegym_evaluators.nuisance.features import Encoding, context, encoding
+from opegym_evaluators.nuisance.item_logger import ItemLogger, fit_item_logger
 from opegym_evaluators.nuisance.own_models import OwnModel
+from opegym_evaluators.nuisance.regression.items import items_are_rare
 from opegym_evaluators.options import Options
 
 LEAST_PROPENSITY = 1e-4
@@ -28,7 +30,7 @@ class _Logger:
     #: Those of the logger's versions that are fitted apart.
     versions: IntArray
     #: None if the user's predictions come ready made.
-    classifier: Classifier | None = None
+    classifier: Classifier | ItemLogger | None = None
 
     def cases(self, batch: Batch) -> Cases:
         log = batch.log
@@ -48,6 +50,10 @@ class _Logger:
 
     def predict(self, batch: Batch) -> FloatArray:
         cases = self.cases(batch)
+        if isinstance(self.classifier, ItemLogger):
+            return np.asarray(
+                np.exp(self.classifier.log_chances(cases.inputs, cases.allowed)), float
+            )
         if self.classifier is None:
             found = self.own.by_action(batch.log, chances=True) * cases.allowed
             found = ratio(found, found.sum(axis=1, keepdims=True))
@@ -111,6 +117,9 @@ def _fit(data: Batch, own: OwnModel, folds: int, seed: int) -> _Logger:
     logger, log = _Logger(own, encoding(data), _versions(data)), data.log
     if own.is_fitted:
         return logger
+    if items_are_rare(data) and not own.learns:
+        _, inputs, _, allowed = logger.cases(data)
+        return replace(logger, classifier=fit_item_logger(data, inputs, allowed))
     action, rows = spaces.to_index(log.info.action_space, log.action), np.arange(log.steps)
     found = fit_classifier(logger.cases(data), action, rows, folds_of(data, folds, seed), own)
     return replace(logger, classifier=found)

@@ -13,6 +13,7 @@ from opegym_evaluators.nuisance.cross_fit import predictions
 from opegym_evaluators.nuisance.regression import choice
 from opegym_evaluators.nuisance.regression.choice import Predictions, Regression, Regressor
 from opegym_evaluators.nuisance.regression.design import Design, Task, design_with_actions
+from opegym_evaluators.nuisance.regression.items import items_are_rare
 from opegym_evaluators.options import Options
 
 
@@ -63,10 +64,13 @@ def linear_model(data: Batch, folds: int, seed: int) -> Predictions:
 @cached
 def reward_models(data: Batch, folds: int, seed: int, only_linear: bool) -> list[Regressor]:
     """Return the candidate models of the reward, which all targets and `improve` share."""
-    options = Options(folds=folds, seed=seed)
+    options, found = Options(folds=folds, seed=seed), []
+    if data.info.action_features is not None and data.longest == 1 and not only_linear:
+        found.append(choice.through_features(data, folds, seed))
+        if items_are_rare(data):
+            return found
     task = Task(
         data, options, design_with_actions(data), data.log.reward, fit_weights(data, options)
     )
-    return [
-        each.model for each in ([choice.linear(task)] if only_linear else choice.candidates(task))
-    ]
+    regressions = [choice.linear(task)] if only_linear else choice.candidates(task)
+    return [each.model for each in regressions] + found

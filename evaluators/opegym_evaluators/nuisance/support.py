@@ -16,6 +16,7 @@ from opegym_evaluators.data import STRICT, Batch, Estimand, cached, entries
 from opegym_evaluators.data.choices import target_choices
 from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, Recorded
+from opegym_evaluators.nuisance.regression.items import items_are_rare
 from opegym_evaluators.nuisance.weights import weight_on_arrival
 
 #: Up to this share of the target's episodes may leave the log, and a wider interval allows for them.
@@ -92,7 +93,8 @@ def avoided_share(estimand: Estimand, propensities: Propensities) -> float:
 def lists_actions(estimand: Estimand) -> bool:
     """Return whether the target's chance of every action can be read on every row."""
     has_rows, actions = isinstance(estimand.target.policy, Policy), estimand.data.info.action_space
-    return has_rows and spaces.is_finite(actions) and spaces.size(actions) <= MOST_ACTIONS
+    are_few = spaces.is_finite(actions) and spaces.size(actions) <= MOST_ACTIONS
+    return has_rows and are_few and not items_are_rare(estimand.data)
 
 
 def _share_of_episodes(estimand: Estimand, propensities: Propensities, mass: FloatArray) -> float:

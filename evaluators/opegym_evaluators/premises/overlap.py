@@ -54,6 +54,8 @@ from opegym_evaluators.results import (
 _HEAVY_TAIL, _SAMPLE_SIZE_FOR_HEAVY_TAIL = 0.7, 120
 _OFTEN = 30  # An action that is taken this many times is not one whose weights could be missing.
 _MOST_FITTED_ACTIONS = 30
+# No model of the logger is exact, and enough rows would show its error as a lack of overlap.
+_MISFIT = 0.02
 
 
 def check_coverage(
@@ -120,11 +122,14 @@ def overlap(estimand: Estimand, score: Score) -> Iterator[Finding]:
     if clip is not None and _clips_rows(estimand, propensities):
         unclipped = weight_summary(estimand, None)
     # What the weights clearly lack is missing too, although no row says where.
-    gap = clear_gap(unclipped.mean, unclipped.mean_influence)
+    # Fitted weights are no surer than the subsample that their model learned from.
+    unsure = 1.0 if isinstance(propensities, Recorded) else score.inflation
+    gap = clear_gap(unclipped.mean, unsure * unclipped.mean_influence)
     yield from excess_weight(gap)
     share, ruled_out = uncovered(estimand, propensities)
     if gap > 0 and isinstance(propensities, Fitted):
         ruled_out = max(ruled_out, min(gap, avoided_share(estimand, propensities)))
+        gap *= gap > _MISFIT
     elif gap > 0 and isinstance(propensities, Recorded) and not ruled_out:
         ruled_out = gap
     share, bound = max(share, ruled_out, gap), None

@@ -16,6 +16,7 @@ PREMISES = {
         "endless-episodes": "The target's episodes end in the fitted model.",
         "impossible-value": "The value is a possible return.",
         "slots-interact": "There is no sign that the target's items earn otherwise together than apart.",
+        "items-differ": "There is no sign that items earn much otherwise than their features say.",
         "methods-disagree": "The valid methods agree.",
     },
     "adjustment": {

@@ -37,7 +37,9 @@ def compared(log, policies, method, **options):
         pytest.skip(str(refusal))
 
 
-@pytest.mark.parametrize("method", ["auto", *sorted(set(METHODS) - {"pseudo-inverse"})])
+@pytest.mark.parametrize(
+    "method", ["auto", *sorted(set(METHODS) - {"pseudo-inverse", "similar-items"})]
+)
 @pytest.mark.parametrize("log", [decoupled_log, learners_log])
 def test_a_policy_less_itself_is_nothing_and_less_its_neighbour_is_little(
     method, log, brief_training

@@ -77,3 +77,18 @@ def test_a_model_for_each_step_survives_a_subsample_without_the_longest_episode(
     log = ShardedLog(tmp_path)
     assert shards.Shards(log).subsample.log.lengths.max() == 2
     assert opegym.evaluate(log, 1, method="fqe", pool=False).value == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_more_rows_do_not_widen_an_interval_with_fitted_propensities(tmp_path, monkeypatch, seed):
+    """Enough rows show that a fitted logger's weights do not average exactly 1."""
+    rng, rows = np.random.default_rng(seed), 100_000
+    x = rng.normal(size=rows)
+    action = 1 * (rng.random(rows) < 0.1 + 0.8 * expit(x))
+    table = {"x": x, "action": action, "reward": x + action + rng.normal(size=rows)}
+    log = opegym.read_log(table, observation="x")
+    log.save(tmp_path / "0.parquet")
+    monkeypatch.setattr(shards, "MOST_STEPS", 450)
+    few, many = (opegym.evaluate(x, 1, method="wdr") for x in (log[:450], ShardedLog(tmp_path)))
+    assert (many.verdict, 1 in many.interval) == ("supported", True)
+    assert many.interval.width < 1.2 * few.interval.width

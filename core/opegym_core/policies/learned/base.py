@@ -66,7 +66,8 @@ class LearnedPolicy(Policy):
     Attributes
     ----------
     kind : str
-        "table", "controller", "tree", "model" or "regime".
+        "table", "controller", "tree", "model", "regime" or "items". The last also has
+        `predictions(rows)`: the reward that it predicts for every item.
 
     Examples
     --------

@@ -16,6 +16,8 @@ from opegym_evaluators.data import Batch, Estimand
 from opegym_evaluators.nuisance.cross_fit import folds_of
 from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.optimism.cells import CLEAR, Optimism, actions
+from opegym_evaluators.nuisance.regression.choice import through_features
+from opegym_evaluators.nuisance.regression.items import has_many_described_items
 
 _BINS = 64
 _TREES: dict[str, Any] = {
@@ -42,6 +44,9 @@ def beyond_a_model(
     outcome *= sign
     if _lead(data, favour, outcome) < CLEAR / 2:
         return Optimism()
+    if has_many_described_items(data):
+        rated = through_features(data, estimand.options.folds, estimand.options.seed).predict(data)
+        columns = [*columns, _by_action(rated, action)]
     if are_many := action.max() >= 10:  # Then they share one model.
         columns, action = [*columns, data.log.action], np.zeros_like(action)
     inputs = np.nan_to_num(np.column_stack(columns).astype(np.float64), posinf=0, neginf=0)

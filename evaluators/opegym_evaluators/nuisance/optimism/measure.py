@@ -10,6 +10,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import TablePolicy
 from opegym_evaluators.data import Estimand, cached, combine, examples, sum_to_go
+from opegym_evaluators.data.kernel import Neighbours
 from opegym_evaluators.nuisance.optimism.cells import Curse, Optimism, actions, winners_curse
 from opegym_evaluators.nuisance.optimism.features import beyond_a_model
 from opegym_evaluators.nuisance.rollout import roll_out
@@ -21,6 +22,10 @@ _MOST_COLUMNS = 100
 def optimism(estimand: Estimand) -> Optimism:
     """Return the greatest optimism that the rewards or the returns show."""
     data = estimand.data
+    if isinstance(
+        estimand.target.kernel, Neighbours
+    ):  # Luck belongs to the very items that it takes.
+        return optimism(Estimand(data, estimand.policy, estimand.options))
     if data.steps > 500_000 and _hardly_prefers(estimand):  # The test would double the wait.
         return Optimism()
     part = estimand if data.glimpse is data else estimand.query.on(data.glimpse)

@@ -10,11 +10,12 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_evaluators.data import Batch, common, effective_count
+from opegym_evaluators.data import Batch, cached, common, effective_count
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds, OnBatch, predictions, shares_of
 from opegym_evaluators.nuisance.features import fit_copy
 from opegym_evaluators.nuisance.own_models import predicted
 from opegym_evaluators.nuisance.regression.design import Design, Inputs, Task
+from opegym_evaluators.nuisance.regression.items import ItemDesign, Rater, fit_items
 from opegym_evaluators.nuisance.regression.ridge import Ridge, fit_ridge
 
 _FEWEST_ROWS_FOR_CURVES, _FEWEST_ROWS_FOR_TREES = 200, 600
@@ -38,11 +39,11 @@ class _Part(NamedTuple):
     """One split's models of one kind, and their `share` of an average."""
 
     share: float
-    design: Design
-    fits: CrossFit[Ridge | _Trees]
+    design: Design | ItemDesign
+    fits: CrossFit[Any]
 
     def taking(self, batch: Batch, rows: IntArray, action: Array) -> FloatArray:
-        def in_fold(model: Ridge | _Trees, some: IntArray) -> Any:
+        def in_fold(model: Ridge | _Trees | Rater, some: IntArray) -> Any:
             return model.predict(self.design.inputs(batch, rows[some], action[some]))
 
         return self.share * self.fits.predict(batch, rows, in_fold)
@@ -107,6 +108,12 @@ class Regression(Predictions):
 
 def linear(task: Task, name: str = "linear") -> Regression:
     return Regression.of(task, name, fit_ridge(task))
+
+
+@cached
+def through_features(data: Batch, folds: int, seed: int) -> Regressor:
+    """Return the regression of the reward on the observation and the item's features."""
+    return Regressor("items' features", [_Part(1.0, *fit_items(data, folds, seed))])
 
 
 def candidates(task: Task) -> list[Regression]:
