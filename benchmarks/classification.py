@@ -97,15 +97,17 @@ def compare_row(row, logs, recorded):
     their_rmse, _ = score("DoubleML", logs, theirs(logs, recorded))
     report(f"{row}: RMSE / DoubleML's", rmse / their_rmse, 1.2, at_most=True)
     report(f"{row}: coverage", covers, 0.92)
+    width = np.mean([each.interval.width for each in found])
+    report(f"{row}: width / what the error calls for", width / (3.92 * rmse), 1.15, at_most=True)
     return rmse, their_rmse
 
 
-def main():
+def main(first_seed=0):
     if peers.python_of("doubleml") is None:
         return
     errors = []
     for name, (load, count) in DATA.items():
-        logs = draw_logs(load, range(count))
+        logs = draw_logs(load, range(first_seed, first_seed + count))
         for source in ("recorded", "fitted"):
             errors.append(compare_row(f"{name}, {source} propensities", logs, source == "recorded"))
     rmse, their_rmse = np.mean(errors, axis=0)

@@ -236,6 +236,31 @@ def average_outcomes(features, reward, agrees, propensity=None):
     return found
 
 
+def effects(features, action, reward):
+    """Return DoubleML's effect, the ends of its interval and its seconds, by its models and by log."""
+    from doubleml import DoubleMLData, DoubleMLIRM
+    from lightgbm import LGBMClassifier, LGBMRegressor
+    from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+    from sklearn.preprocessing import scale
+
+    shallow = {"num_leaves": 8, "learning_rate": 0.05, "n_jobs": 1, "verbose": -1}
+    choices = LogisticRegressionCV(Cs=[0.01, 0.1, 1], cv=3, scoring="neg_log_loss")
+    learners = {
+        "linear": (RidgeCV(np.logspace(-1, 4, 6)), choices),
+        "boosted": (LGBMRegressor(**shallow), LGBMClassifier(**shallow)),
+    }
+
+    def fit(log, models):
+        np.random.seed(log)  # noqa: NPY002
+        start = time.process_time()
+        data = DoubleMLData.from_arrays(scale(features[log]), reward[log] + 1, action[log])
+        found = DoubleMLIRM(data, *models).fit()
+        return [*np.append(found.coef, found.confint()).tolist(), time.process_time() - start]
+
+    logs = [0, *range(len(features))]  # The first only warms up.
+    return {name: [fit(log, models) for log in logs][1:] for name, models in learners.items()}
+
+
 def policy_trees(features, action, reward, new, uniform, logs_by_default):
     """Return the actions of EconML's tree on new rows and its seconds, by its models and by log."""
     from econml.policy import DRPolicyTree

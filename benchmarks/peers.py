@@ -18,7 +18,7 @@ PACKAGES = {
     "vowpalwabbit": [["vowpalwabbit==9.11.9", "numpy"]],
     "hmmlearn": [["hmmlearn==0.3.3"]],
     "econml": [["econml==0.17.1"]],
-    "doubleml": [["doubleml==0.11.4"]],
+    "doubleml": [["doubleml==0.11.4", "lightgbm"]],
 }
 
 

@@ -32,6 +32,7 @@ NAMES = [
     "training_logs",
     "hidden_training_logs",
     "classification",
+    "effect",
     "many_items",
     "groups",
     "episodes_needed",

@@ -115,8 +115,9 @@ def evaluate(
         and "wdr", and the direct ones are "model", "fqe" and "simulator". "drl" is doubly robust
         over many steps with features. "adaptive" and "certified"
         allow for a logger that learned. "latent", "weighted-model", "proximal", "proximal-history",
-        "decoupled" and "bounds" allow for one that saw hidden state. "pseudo-inverse" is for slates.
-        docs/methods.md says what each needs. An instance of your own `Estimator` serves as any does.
+        "decoupled" and "bounds" allow for one that saw hidden state. "pseudo-inverse" is for slates,
+        and "similar-items" for many items with features. docs/methods.md says what each needs. An
+        instance of your own `Estimator` serves as any does.
     gamma : float, default 1.0
         The discount, from 0 to 1.
     level : float, default 0.95
@@ -227,8 +228,10 @@ def evaluate(
     """
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
     if outcome is None and by is None:
-        return evaluation.evaluate(estimands(log, {"": policy}, given)[""], method).estimate
-    return estimate(agenda(log, {"the target": policy}, given, outcome, by=by), method)
+        return evaluation.evaluate(estimands(log, {"": policy}, given, method)[""], method).estimate
+    return estimate(
+        agenda(log, {"the target": policy}, given, outcome, by=by, method=method), method
+    )
 
 
 def compare(
@@ -295,7 +298,7 @@ def compare(
     """
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
     return Comparison(
-        agenda(log, named(policies), given, outcome, guardrails, by, baseline), method
+        agenda(log, named(policies), given, outcome, guardrails, by, baseline, method), method
     )
 
 
@@ -307,6 +310,7 @@ def agenda(
     guardrails: Mapping[str, tuple[str, float]] | None = None,
     by: str | None = None,
     baseline: object = None,
+    method: evaluation.Method = evaluation.AUTO,
 ) -> Agenda:
     """Return what a decision asks: each policy's estimand, the guardrails, groups and baseline."""
     name = baseline if isinstance(baseline, str) and baseline in (*policies, LOGGER) else None
@@ -314,7 +318,7 @@ def agenda(
         if BASELINE in policies:
             raise OpegymError(f"A policy is named {BASELINE!r}, and so is baseline=. Rename it.")
         name, policies = BASELINE, {**policies, BASELINE: baseline}
-    asked = read_agenda(estimands(log, policies, options), outcome, guardrails, by)
+    asked = read_agenda(estimands(log, policies, options, method), outcome, guardrails, by)
     return asked if name is None else asked.against(name)
 
 
@@ -334,7 +338,10 @@ def named(policies: Mapping[str, object]) -> Mapping[str, object]:
 
 
 def estimands(
-    log: Log | ShardedLog, policies: Mapping[str, object], options: Mapping[str, Any]
+    log: Log | ShardedLog,
+    policies: Mapping[str, object],
+    options: Mapping[str, Any],
+    method: evaluation.Method = evaluation.AUTO,
 ) -> dict[str, Estimand]:
     """Return one estimand for each policy. They share the log's episodes, checks and fits."""
     targets: Mapping[str, BasePolicy]
@@ -348,10 +355,12 @@ def estimands(
         done = dict.fromkeys(("encoder", "scheduler", "workers"))
         data, checked = checked_data(log, {**options, **done})
     if not checked.learned and any(x.provenance for x in targets.values()):
+        from opegym_evaluators.improve.cross_validation import scores_folds
         from opegym_evaluators.improve.provenance import without_what_taught
 
+        by_row = scores_folds(data, evaluation.resolved(method, checked))
         # A given fit has seen the whole log.
-        data, targets = without_what_taught(data, targets, may_leave_out=checked.fit is None)
+        data, targets = without_what_taught(data, targets, checked.fit is None, by_row)
     if checked.fit is None and not checked.has_models:  # Those know the log's own observations.
         data, targets = labelled(data, targets)
     if isinstance(log, Log) and data.steps == log.steps:
@@ -423,7 +432,7 @@ def exploration(
     >>> explored.visits.shape, explored.unvisited_mass
     ((10, 2, 2), 0.0)
     """
-    return explore(estimands(log, {"": policy}, {"gamma": gamma, "level": level})[""])
+    return explore(estimands(log, {"": policy}, {"gamma": gamma, "level": level}, "model")[""])
 
 
 def fit_latent(

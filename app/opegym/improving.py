@@ -26,12 +26,12 @@ from opegym_evaluators.decisions.gain import BASELINE, LOGGER
 from opegym_evaluators.estimators.base import Estimator
 from opegym_evaluators.evaluation import resolved
 from opegym_evaluators.improve.cross_validation import folds_for, held_out_target
-from opegym_evaluators.improve.folds import split_log
 from opegym_evaluators.improve.improve import improve as improve_on
 from opegym_evaluators.improve.provenance import without_what_taught
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.routes import checked_settings, uniform_policy
 from opegym_evaluators.improve.scoring import score
+from opegym_evaluators.improve.splitting import split_log
 from opegym_evaluators.options import Keywords, MethodName
 from opegym_evaluators.results import Estimate
 
@@ -175,7 +175,8 @@ def cross_validate(
     train : function
         It takes part of the log, as a `Log`, and returns a policy in any form that `evaluate`
         takes for the whole log. `part.to_table()` gives your own columns. All that is fitted or
-        chosen by the rewards must happen inside it.
+        chosen by the rewards must happen inside it. The part keeps the log's own reward, so with
+        `outcome`, train on that column yourself.
     baseline : policy or "logger", optional
         If given, the result is the gain on it. Positive is then good, with `minimize` too.
     method, gamma, level, seed, minimize, outcome, by, **options
@@ -220,7 +221,7 @@ def cross_validate(
         raise OpegymError("train must return a policy; it returned None.")
     policies = [api.target_policy(log, each) for each in trained]
     target = {"the policy": held_out_target(policies, split, data)}
-    agenda = api.agenda(log, target, given, outcome, by=by, baseline=baseline)
+    agenda = api.agenda(log, target, given, outcome, by=by, baseline=baseline, method=method)
     scored = score(agenda.estimands["the policy"], agenda, split, chosen)
     found = scored.value if baseline is None else scored.gain
     assumptions = tuple(dict.fromkeys((split.description, *found.assumptions)))

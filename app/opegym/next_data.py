@@ -108,5 +108,5 @@ def observation_table(
     """
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
     return observations.observation_table(
-        api.agenda(log, {"": policy}, given, outcome).estimands[""]
+        api.agenda(log, {"": policy}, given, outcome, method="model").estimands[""]
     )

@@ -79,6 +79,7 @@ def _results(work: Callable[[Task], T], tasks: Iterator[Task], total: int | None
     """Yield the results. The first task runs alone: it fills shared caches, and is timed."""
     threads, start = _FREE_THREADS.get(), time.perf_counter()
     yield from map(work, itertools.islice(tasks, 1))
+    # Of two tasks only one is left, which needs no thread.
     if threads == 1 or total == 2 or time.perf_counter() - start < _WORTH_A_THREAD:
         yield from map(work, tasks)
         return

@@ -20,7 +20,7 @@ from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.recalling import Recalling
 from opegym_evaluators.estimators.smoothing import allowing_for_smoothing
 from opegym_evaluators.estimators.weighted import WDR, reaching
-from opegym_evaluators.inference.folds import allowing_for_folds
+from opegym_evaluators.inference.dependence import allowing_for_folds
 from opegym_evaluators.inference.infer import (
     Inference,
     check_tail,

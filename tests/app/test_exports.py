@@ -27,6 +27,7 @@ INTERNAL = {
         "WeightSummary",
     ),
     *("Clusters", "Cells", "Numbering", "Pairs", "Summary"),
+    *("Cap", "Estimand", "Folded"),
     *("Censoring", "Propensities", "QFunction"),
 }
 

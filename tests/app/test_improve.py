@@ -10,8 +10,8 @@ import opegym
 from opegym import OpegymError
 from opegym_core.files.learned import to_plain
 from opegym_evaluators.data import Batch
-from opegym_evaluators.improve.folds import split_log
 from opegym_evaluators.improve.scoring import faults_of
+from opegym_evaluators.improve.splitting import split_log
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.nuisance.counted import homogeneity_p
 from opegym_evaluators.options import Options

@@ -214,7 +214,7 @@ def report(
     budgeted = next((x for x in targets.values() if isinstance(x, Improvement) and x.curve), None)
     targets = {key: x.policy if isinstance(x, Improvement) else x for key, x in targets.items()}
     given = dict(options, gamma=gamma, level=level, seed=seed, minimize=minimize)
-    agenda = api.agenda(log, targets, given, outcome, guardrails, by, baseline)
+    agenda = api.agenda(log, targets, given, outcome, guardrails, by, baseline, method)
     first = next(iter(agenda.estimands.values()))
     agenda = replace(agenda, baseline=scored_alike(agenda.baseline, first))
     return Report(agenda, method, ranked=policies is not None, budgeted=budgeted, baseline=baseline)

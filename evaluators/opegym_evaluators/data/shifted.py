@@ -28,7 +28,6 @@ class Shifted(BasePolicy):
     description = (
         "The target changes the action that the logger would take, by the Shift's function."
     )
-    predates_log = True
 
     def __init__(
         self,
@@ -99,6 +98,7 @@ class Narrowing:
         return kept[0] if len(kept) == 1 else Product(kept, "tuple")
 
     def __call__(self, log: Log) -> Log:
+        """Return the log with the other columns of its action in the observation."""
         others, actions = np.delete(log.action, self.columns, axis=1), self._spaces(True)
         parts, names = (self.info.observation_space, self._spaces(False)), ("seen", "other action")
         seen = Product(parts, "dict", names)

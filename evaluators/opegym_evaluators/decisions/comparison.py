@@ -1,4 +1,4 @@
-"""Many policies and the logger, from one set of fits, with paired intervals."""
+"""Many policies and a baseline, from one set of fits, with paired intervals."""
 
 import html
 import itertools

@@ -81,7 +81,7 @@ def ratio_interval(a: Result, b: Result, level: float) -> Interval:
     from scipy.optimize import brentq
 
     clusters, gap = a.estimand.data.clusters, difference(a, b, level)
-    if not gap.interval.width:
+    if gap.interval == (0, 0):
         return Interval(1.0, 1.0)
     if paired(clusters, gap.score, b.score) is None:
         ours, theirs = (_interval_at(x, (1 + level) / 2) for x in (a, b))

@@ -22,7 +22,7 @@ from opegym_evaluators.data.estimand import Partwise
 from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import Method
-from opegym_evaluators.improve.folds import Split
+from opegym_evaluators.improve.splitting import Split
 from opegym_evaluators.options import Options
 
 _REFUSED = {
@@ -32,16 +32,21 @@ _REFUSED = {
 
 
 def folds_for(data: Dataset, options: Options, method: Method, caller: str) -> int:
-    """Return how many folds the method can score together, or raise for an option that is dishonest.
-
-    A target that differs by fold is known only on the log's rows. That serves weights, and any
-    method for one step that needs no table. A model of whole episodes needs a single policy.
-    """
+    """Return how many folds the method can score together, or raise for an option that is dishonest."""
     for name in sorted(options.given & _REFUSED.keys()):
         raise OpegymError(f"{caller} takes no {name}=. {_REFUSED[name]}")
+    return options.folds if scores_folds(data, method) else 1
+
+
+def scores_folds(data: Dataset, method: Method) -> bool:
+    """Return whether the method can score a target that differs by fold.
+
+    That is known only on the log's rows. It serves weights, and any method for one step that needs
+    no table. A model of whole episodes needs a single policy.
+    """
     needs_one_policy = data.longest > 1 or any(method is each for each in METHODS.values())
     by_row = isinstance(method, Weighted) or not needs_one_policy
-    return options.folds if by_row and not is_slate(data.info.action_space) else 1
+    return by_row and not is_slate(data.info.action_space)
 
 
 def held_out_target(policies: Sequence[BasePolicy], split: Split, data: Dataset) -> BasePolicy:

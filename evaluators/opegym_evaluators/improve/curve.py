@@ -14,7 +14,7 @@ from opegym_core.arrays import FloatArray, IntArray, totals
 from opegym_core.policies.learned.cap import Cap
 from opegym_evaluators.data import Batch, mean_and_influence
 from opegym_evaluators.improve.scores import Scores
-from opegym_evaluators.inference.folds import with_dependence
+from opegym_evaluators.inference.dependence import with_dependence
 from opegym_evaluators.inference.infer import student_interval
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import Score

@@ -12,7 +12,6 @@ from opegym_evaluators.evaluation import AUTO, Method
 from opegym_evaluators.improve.conclusion import budget_used, conclusion
 from opegym_evaluators.improve.cross_validation import folds_for, held_out_target
 from opegym_evaluators.improve.curve import CurvePoint, budget_curve
-from opegym_evaluators.improve.folds import Split, side, split_log
 from opegym_evaluators.improve.items import item_policy
 from opegym_evaluators.improve.models import model_policy
 from opegym_evaluators.improve.provenance import provenance_of
@@ -29,6 +28,7 @@ from opegym_evaluators.improve.routes import (
 )
 from opegym_evaluators.improve.scores import Scorer, Scores, fit_scores
 from opegym_evaluators.improve.scoring import score
+from opegym_evaluators.improve.splitting import Split, side, split_log
 from opegym_evaluators.improve.tables import plan_in_tables
 from opegym_evaluators.improve.trees import tree_policy
 from opegym_evaluators.nuisance.regression.items import has_many_described_items
@@ -113,6 +113,7 @@ class _Learner:
         return self._learn(side(self._whole.data.whole, partial(split.teaches, fold)).subsample)
 
     def from_all(self) -> LearnedPolicy:
+        """Return the policy that is learned from every episode."""
         if self.route.name == ONE_STEP and not self._rates_items:
             return self._from_scores(self._scores)
         return self._learn(self._whole.data)

@@ -20,7 +20,7 @@ from opegym_core.policies.learned.base import Provenance
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch, Dataset
 from opegym_evaluators.data.dataset import scrambled
-from opegym_evaluators.improve.folds import Selection, Split, apart_from, first_rows, side
+from opegym_evaluators.improve.splitting import Selection, Split, apart_from, first_rows, side
 
 _BLOCKS = 16
 _SCORED = "It is scored only on the {:,} of {:,} episodes that played no part in that."
@@ -46,14 +46,16 @@ def provenance_of(data: Dataset, split: Split, target: BasePolicy) -> Provenance
 
 
 def without_what_taught(
-    data: Dataset, policies: Mapping[str, BasePolicy], may_leave_out: bool
+    data: Dataset, policies: Mapping[str, BasePolicy], may_leave_out: bool, by_row: bool = True
 ) -> tuple[Dataset, dict[str, BasePolicy]]:
     """Return the episodes that taught none of the policies, and the policies, which say so.
 
-    On its very log, a cross-validated policy gives way to those of its folds. If no episodes are
-    left, the log stays whole, and the policies that it taught are in doubt.
+    On its very log, a cross-validated policy gives way to those of its folds, if a target that is
+    known only `by_row` can serve. If no episodes are left, the log stays whole, and the policies that
+    it taught are in doubt.
     """
-    policies = {name: _stand_in(data, policy) or policy for name, policy in policies.items()}
+    if by_row:
+        policies = {name: _stand_in(data, policy) or policy for name, policy in policies.items()}
     taught = {
         name: selection
         for name, policy in policies.items()

@@ -10,13 +10,14 @@ from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand, mean_and_influence
 from opegym_evaluators.decisions.gain import ValueAndGain, held_together, refused
 from opegym_evaluators.estimators.base import Nuisances
-from opegym_evaluators.inference.infer import student_interval, with_reach
+from opegym_evaluators.inference.infer import standard_error, student_interval, with_reach
 from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.results import Estimate, Score, towards
 from opegym_evaluators.results.score import effective_count
 
 _FEWEST_UNITS = 10
 _TOO_FEW = f"Under {_FEWEST_UNITS} held-out units show what the policy or the baseline does here."
+_OF_A_SHIFT = "A Shift is not valued rule by rule. Use by= for the gain in a group."
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,19 @@ def gains_of_rules(
     if len(words) == 1:
         return [ScoredRule(words[0, 0], words[0, 1], 1.0, *whole)]
     own = Estimand(data, tree, options) if held_out.policy.folded else held_out
-    sums = data.sum(
-        _sums, tree, Nuisances(own), Nuisances(held_out), baseline and Nuisances(baseline)
-    )
+    is_shift = baseline is not None and baseline.is_shift
+    other = None if baseline is None or is_shift else Nuisances(baseline)
+    sums = data.sum(_sums, tree, Nuisances(own), Nuisances(held_out), other)
     family, rules = 2 * len(words), []
     level = shared_level(options.level, family)
 
-    def estimate(like: Estimate, score: Score) -> Estimate:
+    def estimate(like: Estimate, score: Score, share: float, units: float) -> Estimate:
+        # A rare reward may be missing from a rule's rows, and a bias of the whole may all be there.
+        least = np.ptp(data.summary.rewards) / units
+        unseen = max(least**2 - (standard_error(score) or 0) ** 2, 0)
+        score = replace(score, extra_variance=float(unseen))
+        for cause, bound in like.precision.lasting.items() if like.precision else ():
+            score = score.with_bias(cause, bound.times(1 / share))
         interval = student_interval(score, level)
         precision = like.precision and with_reach(like.precision, score, interval, level)
         found = replace(like, value=score.value, interval=interval, precision=precision)
@@ -69,16 +76,17 @@ def gains_of_rules(
     ):
         is_known = whole.gain.verdict != "unidentified"
         value = gain = refused(_TOO_FEW, options.level) if is_known else whole.gain
-        if is_known and min(map(effective_count, shown)) >= _FEWEST_UNITS:
+        share, units = float(members.sum() / sums[:, 0].sum()), min(map(effective_count, shown))
+        if is_known and units >= _FEWEST_UNITS:
             # The rows that chose a rule flatter it, and the folds' policies may have other rules.
             luck = {"cross-validation": towards(float((unseen - ours).sum() / members.sum()))}
             of_value, of_gain = (
                 Score(*mean_and_influence(x, members), bias_bounds=luck)
                 for x in (ours, ours - theirs)
             )
-            value = estimate(whole.value, of_value)
-            gain = estimate(whole.gain, of_gain * (-1 if options.minimize else 1))
-        share = float(members.sum() / sums[:, 0].sum())
+            value = estimate(whole.value, of_value, share, units)
+            gain = estimate(whole.gain, of_gain * (-1 if options.minimize else 1), share, units)
+        gain = refused(_OF_A_SHIFT, options.level) if is_shift else gain
         rules.append(ScoredRule(condition, action, share, value, gain))
     return rules
 

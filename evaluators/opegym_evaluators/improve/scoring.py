@@ -17,8 +17,8 @@ from opegym_evaluators.estimators.methods import METHODS
 from opegym_evaluators.estimators.weighted import Weighted
 from opegym_evaluators.evaluation import AUTO, Method, run
 from opegym_evaluators.improve.cross_validation import scored_alike
-from opegym_evaluators.improve.folds import Split, side
 from opegym_evaluators.improve.rule_gains import ScoredRule, gains_of_rules
+from opegym_evaluators.improve.splitting import Split, side
 from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.results import (
     Estimate,

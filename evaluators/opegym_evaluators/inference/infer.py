@@ -163,9 +163,8 @@ def _allowing_for_constancy(estimand: Estimand, score: Score) -> tuple[Score, Fi
         return score, finding
     if low == high:
         return replace(score, bounds=(Interval(-math.inf, math.inf),)), finding
-    size: float = (
-        estimand.data.clusters.of_episodes.max() + 1
-    )  # A subsample may be all that it saw.
+    # A subsample may be all that it saw.
+    size: float = estimand.data.clusters.of_episodes.max() + 1
     if (weights := score.weights) is not None:
         by_episode = data.clusters.declared is None
         size = weights.effective_sample_size if by_episode else weights.effective_units
@@ -193,9 +192,8 @@ def _within_limits(estimand: Estimand, found: Inference, keep_possible: bool) ->
         return found._replace(findings=findings)
     if exploded or (moves and nearest not in interval):
         interval, score = Interval(-math.inf, math.inf), replace(score, bounds=(limits,))
-    elif (
-        moves
-    ):  # The interval moves with the value: the sliver that was possible would look precise.
+    elif moves:
+        # The interval moves with the value: the sliver that was possible would look precise.
         (low, high), excess = interval, value - nearest
         interval = Interval(min(low, low - excess), max(high, high - excess))
     cut = Interval(*np.clip(interval, *limits).tolist())

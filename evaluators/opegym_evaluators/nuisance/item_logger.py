@@ -30,6 +30,7 @@ class ItemLogger(NamedTuple):
 
 
 def fit_item_logger(data: Batch, inputs: FloatArray, allowed: BoolArray) -> ItemLogger:
+    """Return the logit of the logged items on the products of the `inputs` and their features."""
     from scipy.optimize import minimize
 
     described, item = item_features(data), spaces.to_index(data.info.action_space, data.log.action)

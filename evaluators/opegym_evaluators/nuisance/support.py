@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from opegym_core.errors import NotApplicableError
 from opegym_core.policies.base import Policy
 from opegym_evaluators.data import STRICT, Batch, Estimand, cached, entries
 from opegym_evaluators.data.choices import target_choices
+from opegym_evaluators.nuisance.densities import location_scale
 from opegym_evaluators.nuisance.fitted_logger import Fitted, rough_probabilities
 from opegym_evaluators.nuisance.propensities import Counted, Propensities, Recorded
 from opegym_evaluators.nuisance.regression.items import items_are_rare
@@ -29,7 +31,9 @@ _SLACK = 0.005  # Of the logged doses' range, whose very ends no log quite reach
 _LEAST_EXPLORATION = (
     0.1  # Of a uniform chance. Counts cannot tell a rarer action from a banned one.
 )
-_NEIGHBOURS, _TAIL = 10, 0.01
+_NEIGHBOURS = 10
+# A shift of one deviation puts 18 times as many normal doses past the end of their tail.
+_TAIL, _PAST_AN_EDGE = (0.98, 0.995), 30
 _MOST_SCANNED = 2_000_000  # Rows × columns × actions.
 
 
@@ -264,12 +268,32 @@ def _beyond_logged_doses(estimand: Estimand) -> Uncovered:
     except NotApplicableError:  # The target is known only by its density at the logged doses.
         return Uncovered()
     least, most = log.action.min(axis=0), log.action.max(axis=0)
-    below = above = _SLACK * (most - least)
-    if estimand.is_shift:  # It takes the largest doses further, and a thin tail is no edge.
-        low, high = np.quantile(log.action, [_TAIL, 1 - _TAIL], axis=0)
-        below, above = np.maximum(below, low - least), np.maximum(above, most - high)
-    beyond = ((dose < least - below) | (dose > most + above)).any(axis=1)
+    if estimand.is_shift:
+        beyond = _shifted_past_an_edge(estimand)[row]
+    else:
+        slack = _SLACK * (most - least)
+        beyond = ((dose < least - slack) | (dose > most + slack)).any(axis=1)
     weight = chance * estimand.data.weights[log.episode[row]]
     share = min(float(weight @ beyond) / len(log), 1.0)
     is_rule = share > MOST_UNCOVERED or _is_no_accident(chance @ beyond, 2 * least.size, 1)
     return Uncovered(share, share) if is_rule else Uncovered()
+
+
+def _shifted_past_an_edge(estimand: Estimand) -> BoolArray:
+    """Return the rows that a shift takes past an edge of all doses, or of those for its observation.
+
+    Any shift takes the largest doses further. That is no fault in a tail which thins out slowly.
+    """
+    data, options = estimand.data, estimand.options
+    before_and_after = np.hstack([data.log.action, estimand.target.draw(options.rng_for_actions())])
+    scales, found = [before_and_after], np.zeros(data.steps, dtype=bool)
+    with suppress(NotApplicableError):
+        logger = location_scale(data, options.folds, options.seed, ())
+        scales.append(logger.offset(data, before_and_after))
+    for before, after in (sign * each.T for each in scales for sign in (1, -1)):
+        inner, outer = np.quantile(before, _TAIL)
+        end = 2 * outer - inner + _SLACK * before.std()
+        if np.sum(after > end) > _PAST_AN_EDGE * (np.sum(before > end) + 1):
+            found |= after > end
+        found |= after > 2 * before.max() - inner + _SLACK * before.std()
+    return found

@@ -16,7 +16,7 @@ from opegym_evaluators.data import Batch, Estimand, sum_to_go
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.propensities import Propensities
 from opegym_evaluators.nuisance.q_functions import fit_q_function
-from opegym_evaluators.premises.shift import Shift
+from opegym_evaluators.premises.change import Change
 
 
 class WeightedRows(NamedTuple):
@@ -66,12 +66,12 @@ class WeightedRows(NamedTuple):
         sums = self.data.clusters.sums(np.add.reduceat(terms, self.data.log.first_rows))
         return float(np.linalg.norm(sums - sums.mean()))
 
-    def shift_to(self, other: "WeightedRows") -> Shift:
+    def shift_to(self, other: "WeightedRows") -> Change:
         """Return the move to the value under other weights."""
         size = (other.mean - self.mean) * self.before.sum()
-        return Shift(size, self.spread(other.terms - self.terms), self.spread(self.terms))
+        return Change(size, self.spread(other.terms - self.terms), self.spread(self.terms))
 
-    def shift_by(self, cells: Sequence[IntArray], numbers: FloatArray | None = None) -> Shift:
+    def shift_by(self, cells: Sequence[IntArray], numbers: FloatArray | None = None) -> Change:
         """Return the move if the weights balanced each of the cells, and each column of numbers."""
         from scipy.sparse import csr_matrix, hstack
         from scipy.sparse.linalg import LinearOperator, cg
@@ -102,7 +102,7 @@ class WeightedRows(NamedTuple):
         )
         # The first varies with the logger's draws, and the second with the rewards.
         error = math.hypot(self.spread(excess * missed), self.spread(self.terms * surplus))
-        return Shift(-float(excess @ missed), error, self.spread(self.terms))
+        return Change(-float(excess @ missed), error, self.spread(self.terms))
 
     def worst_of(self, cells: Sequence[IntArray]) -> int:
         """Return the place of the column whose own cells seem to move the value most."""

@@ -9,6 +9,7 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray, ratio
 from opegym_evaluators.data import HINT, Batch, Estimand, cached, indicator, mid_ranks
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.options import Options
+from opegym_evaluators.premises.change import Change, clearest_change
 from opegym_evaluators.premises.drift import is_sorted_by_arm, logger_adapts, unknown_order
 from opegym_evaluators.premises.influence import (
     first_actions,
@@ -17,7 +18,6 @@ from opegym_evaluators.premises.influence import (
     rough_influence,
     start_times,
 )
-from opegym_evaluators.premises.shift import Shift, clearest_shift
 from opegym_evaluators.results import NO_BIAS, BiasBound, Finding, Score, tested
 from opegym_evaluators.results.formatting import short
 
@@ -43,7 +43,7 @@ def check_environment(estimand: Estimand, score: Score) -> Iterator[Finding]:
         own = _unless_learned(data, partial(rough_influence, estimand), part)
     # In a table that is sorted by arm, the target's own terms change with the arm.
     shifts = [overall] if is_sorted_by_arm(data) else [overall, own]
-    shift = clearest_shift(shifts)
+    shift = clearest_change(shifts)
     if shift.is_clear:  # The target's own drift may be the larger, though it is measured less well.
         shift = max((x for x in shifts if x.is_clear), key=lambda x: abs(x.size))
     # A mere hint in the noisier terms would widen too many intervals, by too much.
@@ -83,26 +83,26 @@ def drift_in_difference(a: Estimand | None, b: Estimand | None, difference: Scor
 
 
 @cached
-def _logged_shift(data: Batch) -> Shift:
+def _logged_shift(data: Batch) -> Change:
     """Return the shift in the logged returns. A large log is read whole only if they seem to move."""
     if data.glimpse is not data and not data.is_weighted and data.log.env_index is None:
         runs = data.log.first_rows[:: 1 + data.episodes // _RUNS]
         sums = np.add.reduceat(data.log.reward, runs)[:-1]
         centred = sums - ratio(sums.sum(), len(sums))
         if _shift_along(centred, np.linspace(0, 1, len(sums)), None).p_value >= HINT:
-            return Shift()
+            return Change()
     return _unless_learned(data, logged_influence, data)
 
 
 def _unless_learned(
     data: Batch, influence: Callable[[Batch, FloatArray], FloatArray], part: Batch
-) -> Shift:
+) -> Change:
     """Return the shift in a `part`'s unweighted rewards, but not one that a learner's choices could make."""
     found = _shift(influence(part, part.log.reward), part)
     if found.p_value >= HINT or not _may_learn(data):
         return found
     if data.longest > 1:
-        return Shift()
+        return Change()
     expected = linear_model(part, Options.folds, Options.seed).held_out
     return _shift(influence(part, part.log.reward - expected), part)
 
@@ -115,7 +115,7 @@ def _may_learn(data: Batch) -> bool:
     return _shift((usual - usual.mean()).round(9), data).p_value < HINT
 
 
-def _shift(terms: FloatArray, data: Batch) -> Shift:
+def _shift(terms: FloatArray, data: Batch) -> Change:
     """Return the shift in a term for each episode."""
     # Only the episodes that count show what is early and late: a learner leaves some actions behind.
     counted = np.flatnonzero(terms * _had_time_to_finish(data))
@@ -123,10 +123,10 @@ def _shift(terms: FloatArray, data: Batch) -> Shift:
     return _shift_along(terms[counted], _times(data)[counted], unit)
 
 
-def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> Shift:
+def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> Change:
     """Return the latest value less the mean, by a steady trend, a late change or an early one."""
     if len(terms) < 2:
-        return Shift()
+        return Change()
     contrasts = np.array(
         [6 * time, (time > 1 - _PERIOD) / _PERIOD, (time > _PERIOD) / (1 - _PERIOD)]
     )
@@ -136,7 +136,7 @@ def _shift_along(terms: FloatArray, time: FloatArray, unit: IntArray | None) -> 
         products = (indicator(unit, int(unit.max()) + 1) @ products.T).T
     if_steady = terms @ terms * (contrasts**2).mean(axis=1)
     errors = np.sqrt(np.maximum((products**2).sum(axis=1), if_steady))
-    return clearest_shift(map(Shift, products.sum(axis=1).tolist(), errors.tolist()))
+    return clearest_change(map(Change, products.sum(axis=1).tolist(), errors.tolist()))
 
 
 @cached

@@ -18,8 +18,8 @@ from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, 
 from opegym_evaluators.nuisance.features import indicators, numeric, standardised
 from opegym_evaluators.nuisance.fitted_logger import avoided_below
 from opegym_evaluators.nuisance.regression.design import products
+from opegym_evaluators.premises.change import Change
 from opegym_evaluators.premises.past import obedience, shift_by, windows
-from opegym_evaluators.premises.shift import Shift
 
 _MOST_DIRECTIONS, _MOST_INPUTS = 8, 100
 _MOST_BUMPS, _ROWS_A_BUMP = 100, 50
@@ -173,7 +173,7 @@ def errors_on_the_past(data: Batch, errors: FloatArray, of_past: bool) -> Correl
     return rows.named(clearest(found), past)
 
 
-def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
+def late_reward(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Change:
     """Return `past.late_effect` for features. The `errors` are by default those of a regression."""
     rows, taken = _rows(data), taken[_rows(data).rows]
     so_far, gain = obedience(_residuals(rows.present, taken), taken, rows.step, gamma)

@@ -23,7 +23,7 @@ from opegym_evaluators.data import (
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
 from opegym_evaluators.nuisance.counted import steps_agree
 from opegym_evaluators.nuisance.features import indicators
-from opegym_evaluators.premises.shift import Shift, clearest_shift
+from opegym_evaluators.premises.change import Change, clearest_change
 
 #: The lags of each window. Later lags are pooled, and the last window is the whole past.
 _LAGS = ((1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (9, 16), (1, None))
@@ -89,7 +89,7 @@ def choices_by_past(data: Batch) -> Correlation:
     return _by_past(data, taken[:, : max(taken.shape[1] - 1, 1)], situation, None, None)
 
 
-def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Shift:
+def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray | None) -> Change:
     """Return how far a model's value is off if outcomes follow how often the target was obeyed before.
 
     `taken` is the target's chance of each logged action. The `errors` are by default the counted model's.
@@ -103,7 +103,7 @@ def late_effect(data: Batch, taken: FloatArray, gamma: float, errors: FloatArray
         _against_others(data, outcomes, cell)[0],
     )
     cluster = data.clusters.of_episodes[data.log.episode]
-    return clearest_shift(shift_by(so_far, residual, gain, cluster) for residual in residuals.T)
+    return clearest_change(shift_by(so_far, residual, gain, cluster) for residual in residuals.T)
 
 
 def obedience(
@@ -117,14 +117,14 @@ def obedience(
 
 def shift_by(
     signal: FloatArray, residual: FloatArray, gain: FloatArray, cluster: IntArray
-) -> Shift:
+) -> Change:
     """Return the residual's slope on a signal, times the signal's `gain` by row under the target."""
     varies = residual != 0
     products, squares = signal * residual, varies @ signal**2
     by_cluster = totals(cluster, products, 0)
     variance = max(by_cluster @ by_cluster, ratio(residual @ residual * squares, varies.sum()))
     scale = float(ratio(varies @ gain, squares))
-    return Shift(scale * float(products.sum()), scale * float(variance) ** 0.5)
+    return Change(scale * float(products.sum()), scale * float(variance) ** 0.5)
 
 
 def cause(found: Correlation) -> str:

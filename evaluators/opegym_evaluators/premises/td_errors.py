@@ -17,6 +17,7 @@ from opegym_evaluators.nuisance.features import indicators, standardised
 from opegym_evaluators.nuisance.linear.fit import LinearFit
 from opegym_evaluators.nuisance.linear.pooling import fit_linear
 from opegym_evaluators.nuisance.propensities import has_true_propensities
+from opegym_evaluators.premises.change import Change
 from opegym_evaluators.premises.hidden_state import WHOLE_STATE, follows_the_past, for_target
 from opegym_evaluators.premises.partial import EXPLAINED
 from opegym_evaluators.premises.past import Window, windows
@@ -25,7 +26,6 @@ from opegym_evaluators.premises.private_information import (
     check_habit,
     check_private_information,
 )
-from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, passed, tested
 
 _LEADING_AXES, _MOST_ACTIONS = 3, 4
@@ -38,8 +38,8 @@ class Foreseen(NamedTuple):
     """How the errors follow the `past`, and how what the `logger` or `target` knows moves the value."""
 
     past: Correlation
-    logger: Shift
-    target: Shift
+    logger: Change
+    target: Change
     #: How the errors follow the propensities on all rows, of which the target may weigh few.
     propensities: Correlation
     #: What the basis leaves of each reward, on the rows that were tested.
@@ -78,7 +78,7 @@ def foreseen(estimand: Estimand) -> Foreseen:
     terms = fit.terms.weight[rows] * errors[:, 0] / data.weights.sum() * log.steps / len(rows)
     noise = float(np.linalg.norm(terms)) * (len(rows) / log.steps) ** 0.5
     by_logger, by_target = (
-        Shift(float(moved.sum()), float(np.linalg.norm(moved)), noise)
+        Change(float(moved.sum()), float(np.linalg.norm(moved)), noise)
         for moved in (terms * left[:, 1], terms * (fit.moves.nearness[rows] - 1))
     )
     anywhere = Residuals(errors, fit.blocks(rows), action).correlations(left[:, 1:2])

@@ -23,8 +23,8 @@ from opegym_evaluators.nuisance.propensities import (
     propensity_source,
 )
 from opegym_evaluators.premises.balance import WeightedRows
+from opegym_evaluators.premises.change import Change
 from opegym_evaluators.premises.influence import first_actions
-from opegym_evaluators.premises.shift import Shift
 from opegym_evaluators.results import Finding, assumed, tested, towards, untested
 
 _CODE = "unused-confounder"
@@ -115,7 +115,7 @@ def _check_columns(estimand: Estimand, found: WeightedRows, columns: dict[str, _
     by_z = sorted(shifts, key=lambda name: -shifts[name].z)
     clear = [name for name in by_z if shifts[name].is_clear]
     failed = [name for name in clear if name in counted]
-    worst = next((shifts[name] for name in by_z if name in counted), Shift())
+    worst = next((shifts[name] for name in by_z if name in counted), Change())
 
     if _SET_ASIDE in failed:
         fault = audit_propensities(estimand.data).fault
@@ -183,7 +183,9 @@ def _as_probabilities(data: Batch, values: Array) -> FloatArray | None:
     return None
 
 
-def _later_outcomes(data: Batch, columns: dict[str, _Column], shifts: dict[str, Shift]) -> set[str]:
+def _later_outcomes(
+    data: Batch, columns: dict[str, _Column], shifts: dict[str, Change]
+) -> set[str]:
     """Return the columns that look like other outcomes, if the rest of the log looks like an experiment.
 
     That is one whose arms are equally large, and balanced in several other columns.

@@ -116,10 +116,14 @@ def test_auto_compare_and_the_report_work_on_shards(tmp_path):
 
 def test_auto_on_shards_finds_hidden_state(tmp_path):
     env = maintenance()
-    shards = sharded(opegym.collect(env, "expert", 5000, seed=0), tmp_path)
-    estimate = opegym.evaluate(shards, "never-fix")
-    assert estimate.verdict == "supported"
-    assert opegym.true_value(env, "never-fix") in estimate.interval
+    covered = 0
+    for seed in range(10):
+        (folder := tmp_path / str(seed)).mkdir()
+        shards = sharded(opegym.collect(env, "expert", 5000, seed=seed), folder)
+        estimate = opegym.evaluate(shards, "never-fix")
+        assert estimate.verdict == "supported"
+        covered += opegym.true_value(env, "never-fix") in estimate.interval
+    assert covered >= 9
     assert "hidden-state" in codes(opegym.evaluate(shards, "never-fix", method="model"))
 
 

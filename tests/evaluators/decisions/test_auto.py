@@ -118,9 +118,10 @@ def test_paired_intervals_are_narrow_cover_and_crown_no_equal():
     truth = opegym.true_value(env, policies["a"]) - opegym.true_value(env, policies["b"])
     runs = [
         opegym.compare(opegym.collect(env, "uniform", 500, seed=s), policies, method="wpdis")
-        for s in range(150)
+        for s in range(1500)
     ]
-    assert np.mean([truth in run.difference("a", "b").interval for run in runs]) >= 0.95
+    # The three differences move as one, so each needs just the 95% of them all.
+    assert 0.935 < np.mean([truth in run.difference("a", "b").interval for run in runs]) < 0.965
     assert runs[0].difference("a", "b").interval.width < runs[0].estimates["a"].interval.width / 2
     equals = [
         opegym.compare(

@@ -23,7 +23,7 @@ def test_improve_gets_most_of_the_best_gain_and_its_policy_is_saved(shape, recor
     found = opegym.improve(shop.log(6000, recorded=recorded))
     ours, random, best = earned(shop, found.policy)
     assert ours - random > 0.8 * (best - random)
-    assert (found.gain.verdict, found.gain.method) == ("supported", "similar-items")
+    assert (found.gain.verdict, found.estimate.method) == ("supported", "similar-items")
     assert ours in found.estimate.interval
     assert any("only through its features" in text for text in found.gain.assumptions)
     found.policy.save(tmp_path / "policy.json")

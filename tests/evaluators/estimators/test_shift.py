@@ -85,6 +85,36 @@ def test_a_shift_past_the_edge_of_what_was_given_is_not_supported(follows_x):
     assert estimate.verdict != "supported" and "no-overlap" in codes(estimate)
 
 
+@pytest.mark.parametrize("size", [0.05, 0.1, 0.15])
+def test_a_small_shift_past_an_edge_that_follows_the_observation_is_noticed(size):
+    rng = np.random.default_rng(0)
+    x, own = rng.normal(size=4000), rng.random(4000)
+    table = pd.DataFrame({"x": x, "action": 2 * x + own, "reward": rng.normal(own, 0.3)})
+    more = opegym.Shift(lambda action, observation: action + size)
+    assert "no-overlap" in codes(opegym.evaluate(opegym.read_log(table, observation="x"), more))
+
+
+@pytest.mark.parametrize("keeps_some", [False, True])
+def test_a_shift_that_was_fitted_on_the_log_is_not_flattered(keeps_some):
+    rng = np.random.default_rng(0)
+    store, action = rng.integers(100, size=4000), rng.integers(2, size=4000)
+    table = pd.DataFrame({"store": store, "action": action, "reward": rng.normal(size=4000)})
+    lucky = table.pivot_table("reward", "store", "action").idxmax(axis=1).to_numpy()
+    shift = opegym.Shift(lambda action, store: np.maximum(lucky[store], action * keeps_some))
+    estimate = opegym.evaluate(opegym.read_log(table, observation="store"), shift)
+    assert estimate.verdict != "supported" or 0 in estimate.interval
+
+
+def test_a_shift_is_a_baseline_for_improve():
+    rng = np.random.default_rng(0)
+    x, action = rng.normal(size=2000), rng.integers(2, size=2000)
+    table = pd.DataFrame({"x": x, "action": action, "reward": rng.normal(action * np.sign(x))})
+    opposite = opegym.Shift(lambda action, observation: 1 - action)
+    found = opegym.improve(opegym.read_log(table, observation="x"), baseline=opposite)
+    assert_right(found.gain, 0.5, 0.3)
+    assert [rule.gain.verdict for rule in found.rules] == ["unidentified"] * 2
+
+
 def test_a_confounder_that_is_left_out_is_found():
     table = doses().rename(columns={"x": "severity"})
     estimate = opegym.evaluate(opegym.read_log(table), LESS)

@@ -1,6 +1,7 @@
 """Counts, sums of costs and the curve of gain against budget, on problems with known answers."""
 
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -139,3 +140,35 @@ def test_on_hillstroms_data_the_learned_mail_beats_no_mail():
     means = table.groupby("treatment").spend.mean()
     assert (found.safe, found.scored_on) == (True, len(table))
     assert means["Mens E-Mail"] - means["No E-Mail"] in found.gain.interval
+
+
+def coupons(rows=4000):
+    """Nobody buys without a coupon, and one in a thousand of the old would with one."""
+    rng = np.random.default_rng(0)
+    young, action = rng.random(rows) < 0.5, rng.integers(2, size=rows)
+    table = {
+        "young": young,
+        "action": action,
+        "reward": 1.0 * (rng.random(rows) < 0.4 * young * action),
+    }
+    return opegym.read_log(pd.DataFrame(table).assign(propensity=0.5), observation="young")
+
+
+def test_a_rule_whose_rows_show_no_reward_leaves_room_for_a_rare_one():
+    rules = opegym.improve(coupons(), budget={1: 0.5}).rules
+    assert 0.001 in min(rules, key=lambda rule: rule.value.value).value.interval
+
+
+def test_costs_that_add_up_to_the_total_are_all_paid():
+    policy = opegym.improve(coupons(), budget=opegym.Budget({1: 0.1}, total=0.3, rows=3)).policy
+    assert policy.act({"young": [True] * 5}).sum() == 3
+
+
+def test_a_method_that_needs_a_table_doubts_a_policy_on_the_log_that_taught_it():
+    log = coupons()
+    policy = opegym.improve(log).policy
+    assert opegym.evaluate(log, policy).verdict == "supported"
+    counted = opegym.evaluate(log, policy, method="model")
+    assert (counted.verdict, counted.value) == ("doubtful", pytest.approx(0.2, abs=0.03))
+    assert len(opegym.observation_table(log, policy)) == 2
+    assert len(pickle.dumps(policy)) < log.steps

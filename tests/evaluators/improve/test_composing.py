@@ -14,9 +14,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import opegym
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import shards
-from opegym_evaluators.improve.folds import side, split_log
 from opegym_evaluators.improve.result import Improvement
 from opegym_evaluators.improve.rule_gains import ScoredRule
+from opegym_evaluators.improve.splitting import side, split_log
 
 ROWS, LEVEL = 3000, 0.999
 OUTCOMES = {"complaints": ("lower", 0.1), "visits": ("higher", 0.3)}

@@ -19,9 +19,9 @@ def failed(estimate):
     return {check.name: check.reason for check in estimate.checks if check.outcome == "failed"}
 
 
-def hospitals(count, rows):
+def hospitals(count, rows, seed=0):
     """The treatment does nothing. The hospital moves both it and the outcome."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     quality, hospital, x = (
         rng.normal(size=count),
         rng.integers(count, size=rows),
@@ -34,12 +34,15 @@ def hospitals(count, rows):
 
 @pytest.mark.parametrize(("count", "rows", "kind"), [(200, 4000, str), (500, 10_000, int)])
 def test_every_label_of_a_confounder_is_adjusted_for(count, rows, kind):
-    table = hospitals(count, rows)
-    table["hospital"] = table.hospital.map("h{}".format) if kind is str else table.hospital
-    log = opegym.read_log(table, observation=["hospital", "x"])
-    effect = opegym.compare(log, {"all": 1, "none": 0}).difference("all", "none")
-    assert right_and_supported(effect, 0)
-    assert effect.interval.width < 0.3
+    effects = []
+    for seed in range(4):
+        table = hospitals(count, rows, seed)
+        table["hospital"] = table.hospital.map("h{}".format) if kind is str else table.hospital
+        log = opegym.read_log(table, observation=["hospital", "x"])
+        effects.append(opegym.compare(log, {"all": 1, "none": 0}).difference("all", "none"))
+    assert all(x.verdict == "supported" and x.interval.width < 0.3 for x in effects)
+    # Their mean has half the error of one, so it must be within half of a half-width.
+    assert abs(np.mean([x.value for x in effects])) < effects[0].interval.width / 4
 
 
 def test_labels_that_the_models_have_no_room_for_are_not_passed_in_silence(monkeypatch):

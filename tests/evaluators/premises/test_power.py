@@ -154,9 +154,9 @@ def test_with_features_a_logger_that_sees_a_lasting_state_is_found_out():
 def test_with_features_a_hidden_state_that_the_logger_ignores_leaves_weights_valid():
     estimates = [
         opegym.evaluate(gauge_log(np.random.default_rng(seed), "gauge"), "uniform", method="wdr")
-        for seed in range(4)
+        for seed in range(16)
     ]
-    assert sum(e.verdict == "supported" and 2 in e.interval for e in estimates) >= 3
+    assert sum(e.verdict == "supported" and 2 in e.interval for e in estimates) >= 12
 
 
 @pytest.mark.parametrize(

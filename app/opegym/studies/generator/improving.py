@@ -21,8 +21,8 @@ from opegym.studies.scoring import Row
 from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_evaluators.data import Batch
-from opegym_evaluators.improve.folds import split_log
 from opegym_evaluators.improve.result import Improvement
+from opegym_evaluators.improve.splitting import split_log
 
 ALL = "all"
 _SEED = 0

@@ -51,6 +51,10 @@ class Provenance:
     #: A bit for each row in Base64, set where an episode starts that played no part in learning.
     held_out: str
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return all but the stand-ins, which hold the log's rows."""
+        return vars(self) | {"stand_ins": {}}
+
 
 @dataclass(eq=False, repr=False)
 class LearnedPolicy(Policy):

@@ -46,14 +46,15 @@ class Cap(NamedTuple):
 
     def affordable(self, cost: FloatArray, worth: FloatArray, must: BoolArray) -> BoolArray:
         """Return the rows that keep their actions: those that `must`, then by worth for the cost."""
-        if (forced := cost[must].sum()) > self.total:
+        most = self.total * (1 + 1e-12)  # Three costs of 0.1 fit in 0.3.
+        if (forced := cost[must].sum()) > most:
             raise OpegymError(
                 f"The rows that allow no free action cost {forced:g}, and the budget is {self.total:g}."
             )
         kept = must | (cost == 0)
         others = np.flatnonzero(~kept)
         others = others[np.argsort(-worth[others] / cost[others], kind="stable")]
-        kept[others] = forced + np.cumsum(cost[others]) <= self.total
+        kept[others] = forced + np.cumsum(cost[others]) <= most
         return np.asarray(kept)
 
 

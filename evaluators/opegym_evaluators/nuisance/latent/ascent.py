@@ -15,10 +15,8 @@ _PSEUDO_COUNT = 1e-3
 #: Fits whose log-likelihoods differ by less cannot be told apart.
 EQUAL_LIKELIHOOD = 2.0
 _PASSES_A_ROUND, _MEMORY, _FINALISTS = 3, 8, 2
-_LONGEST_STRIDE, _LEAST_ROOT = (
-    10,
-    2 / 3,
-)  # As multiples of EM's step, and of the root that it gives.
+#: As multiples of EM's step, and of the root that it gives.
+_LONGEST_STRIDE, _LEAST_ROOT = 10, 2 / 3
 
 #: From parameters and the numbers of their models to the log-likelihoods and the expected counts.
 Expectation = Callable[[FloatArray, IntArray], tuple[FloatArray, FloatArray]]

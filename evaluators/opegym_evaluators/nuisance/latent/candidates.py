@@ -14,9 +14,8 @@ from opegym_evaluators.nuisance.latent.steps import ALWAYS_GIVEN, UNSEEN, Steps
 
 _SEARCH_ROWS = 30_000
 _ROUGH, _BRIEF = Effort(10, 0.5, heat=2), Effort(4, 0.5, heat=1)
-_FINE = Effort(
-    15, 1e-5
-)  # On a flat ridge, gains are tiny until the ascent has learned its curvature.
+#: On a flat ridge, gains are tiny until the ascent has learned its curvature.
+_FINE = Effort(15, 1e-5)
 #: In log-evidence. To take a habit for a state costs some precision, but the reverse leaves a bias.
 _AGAINST_HABITS = 25
 _WITHIN_REACH = 10  # In log-evidence.

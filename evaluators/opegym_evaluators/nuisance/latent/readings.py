@@ -5,7 +5,6 @@ the hidden state. Real-valued ones are cut into fine cells, so that EM learns ea
 as a histogram, whatever their shape.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -150,12 +149,11 @@ def without_outliers(points: FloatArray) -> FloatArray:
 def _cells(points: FloatArray, seed: int) -> IntArray:
     """Return each point's cell. The cells are numbered along the first direction."""
     from sklearn.cluster import KMeans
-    from sklearn.exceptions import ConvergenceWarning
 
     count = min(_CELLS_BY_DIRECTIONS[points.shape[1]], max(len(points) // _ROWS_A_CELL, 2))
     points = without_outliers(points)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
+    count = min(count, len(np.unique(points, axis=0)))
+    cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
     centres = ratio(totals(cell, points[:, 0], count), np.bincount(cell, minlength=count))
     return combine(centres.argsort().argsort()[cell])
 

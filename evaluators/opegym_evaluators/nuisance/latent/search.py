@@ -18,10 +18,8 @@ from opegym_evaluators.nuisance.latent.steps import Steps
 SIGNS_OF_A_STATE = frozenset({"emission", "previous emission", "previous action"})
 _MOST_SEARCHED_STATES = 8
 _MORE_STATES_FOR_A_MISFIT = 2
-_WORK_A_ROW, _FEWEST_ROWS = (
-    15_000,
-    20_000,
-)  # A smaller log may spend as much as one of so many rows.
+#: A smaller log may spend as much as one of so many rows.
+_WORK_A_ROW, _FEWEST_ROWS = 15_000, 20_000
 _NOISELESS = 0.98
 _CLOSE_EVIDENCE = 5.0  # In log-evidence.
 _HOPELESS = 300  # A kind of logger that trails by this much log-evidence is not tried again.

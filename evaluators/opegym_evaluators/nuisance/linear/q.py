@@ -1,4 +1,4 @@
-"""A Q-function and its marginal ratios on a linear basis, both in closed form (Duan and Wang, 2020).
+"""A Q-function and its marginal ratios on a linear basis, both in closed form (arXiv 2002.09516).
 
 Let φ be the basis of a row's state and action, ψ its mean under the target at the next state, and
 G = (Σφφᵀ + Λ)⁻¹. Backwards, θ_t = G (Σφr + γ Σφψᵀ θ_{t+1}) gives Q_t = φᵀθ_t. Forwards from the starts,

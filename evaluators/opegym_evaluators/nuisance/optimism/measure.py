@@ -22,9 +22,8 @@ _MOST_COLUMNS = 100
 def optimism(estimand: Estimand) -> Optimism:
     """Return the greatest optimism that the rewards or the returns show."""
     data = estimand.data
-    if isinstance(
-        estimand.target.kernel, Neighbours
-    ):  # Luck belongs to the very items that it takes.
+    # Luck belongs to the very items that it takes.
+    if isinstance(estimand.target.kernel, Neighbours):
         return optimism(Estimand(data, estimand.policy, estimand.options))
     if data.steps > 500_000 and _hardly_prefers(estimand):  # The test would double the wait.
         return Optimism()

@@ -100,9 +100,8 @@ def _untangling(columns: FloatArray, straight: int) -> tuple[FloatArray, IntArra
     kind = np.searchsorted([1, straight], np.arange(columns.shape[1]), side="right")
     gram, mapping = columns.T @ columns / len(columns), np.eye(len(kind))
     for start, these in ((1, kind == 1), (straight, kind == 2)):
-        mapping[:start, these] = -np.linalg.lstsq(gram[:start, :start], gram[:start, these], 1e-9)[
-            0
-        ]
+        slopes = np.linalg.lstsq(gram[:start, :start], gram[:start, these], 1e-9)[0]
+        mapping[:start, these] = -slopes
     variance = np.vecdot(mapping, gram @ mapping, axis=0)
     return ratio(mapping, np.sqrt(variance * (variance > 1e-9))), kind
 
@@ -141,9 +140,8 @@ class _Problem:
 
     def __init__(self, u: FloatArray, v: FloatArray, item: IntArray, weight: FloatArray) -> None:
         self.u, self.v, self.item, self.by_item = u, v, item, indicator(item, len(v))
-        self.weight = weight * ratio(
-            weight.sum(), weight @ weight
-        )  # They sum to the effective count.
+        # They sum to the effective count.
+        self.weight = weight * ratio(weight.sum(), weight @ weight)
 
     def predict(self, slopes: FloatArray) -> Any:
         count = self.v.shape[1]

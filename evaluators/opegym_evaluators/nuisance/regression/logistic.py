@@ -51,8 +51,8 @@ class Logistic(NamedTuple):
                 top = scores.max(axis=0, initial=0 if free == 1 else -np.inf)
                 odds = np.exp(scores - top)
                 total = odds.sum(axis=0) + (np.exp(-top) if free == 1 else 0)
-                surprise = top + np.log(total) - (scores * taken[..., rows]).sum(axis=0)
-                loss += float(np.sum(weights[:, rows] * surprise, dtype=np.float64))
+                log_loss = top + np.log(total) - (scores * taken[..., rows]).sum(axis=0)
+                loss += float(np.sum(weights[:, rows] * log_loss, dtype=np.float64))
                 errors = (odds / total - taken[..., rows]) * weights[:, rows]
                 gradient += errors.reshape(free * fits, -1) @ x[rows]
             return loss, (gradient @ unround.T).ravel()

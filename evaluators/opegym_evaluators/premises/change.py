@@ -10,7 +10,7 @@ from opegym_evaluators.data import HINT, STRICT
 from opegym_evaluators.results import NO_BIAS, BiasBound, towards
 
 
-class Shift(NamedTuple):
+class Change(NamedTuple):
     """A move of the value and its standard `error`, as the clearest of so many `tests` measures it."""
 
     size: float = 0.0
@@ -45,7 +45,7 @@ class Shift(NamedTuple):
         return towards(clarity * (self.size + math.copysign(self.error, self.size)))
 
 
-def clearest_shift(shifts: Iterable[Shift]) -> Shift:
+def clearest_change(shifts: Iterable[Change]) -> Change:
     """Return the shift that chance explains least, with the count of all their tests."""
     every = list(shifts)
     return max(every, key=lambda x: x.z)._replace(tests=sum(x.tests for x in every))
