@@ -153,3 +153,23 @@ def test_the_catheter_data_need_few_names():
         public_data("rhc.csv.gz"), action="swang1", reward="dth30", observation_except=later
     )
     assert log.info.observation_space.width == 53
+
+
+@pytest.mark.parametrize("gap", ["no gap", "", "NA"])
+@pytest.mark.parametrize("observation", [["x", "vip"], "vip"])
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_function_gets_booleans_as_booleans(gap, observation, saved, tmp_path):
+    row = np.arange(200)
+    vip = pd.Series(row % 4 < 2).astype(object).mask((row >= 180) & (gap != "no gap"))
+    table = pd.DataFrame({"x": row % 3, "vip": vip, "action": row % 2, "propensity": 0.5})
+    table["reward"] = table.action * np.where(vip.eq(True), 1, -3)
+    table.to_csv(tmp_path / "log.csv", index=False, na_rep=gap)
+    log = opegym.read_log(tmp_path / "log.csv" if saved else table, observation=observation)
+
+    def one(seen):
+        return 1 if (seen if observation == "vip" else seen["vip"]) else 0
+
+    for rule in (one, lambda frame: 1 * frame.vip.eq(True)):
+        assert opegym.evaluate(log, rule, method="is").value == pytest.approx(vip.eq(True).mean())
+    shift = opegym.Shift(lambda action, seen: one(seen))
+    assert opegym.evaluate(log, shift).value == pytest.approx(vip.eq(True).mean(), abs=0.03)

@@ -127,7 +127,7 @@ def adjustment(result: Result) -> str:
     if names:
         said += (
             f" It leaves out {', '.join(names)}, which go{'es' * (len(names) == 1)} with both the "
-            "choice and the result."
+            "choice and the result. That matters only if it was known before the choice."
         )
     return said
 

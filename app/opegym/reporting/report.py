@@ -21,6 +21,7 @@ from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError
 from opegym_core.files.atomic import atomic_write
 from opegym_core.files.shards import ShardedLog
+from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_evaluators import evaluation
 from opegym_evaluators.data.history import recalling
 from opegym_evaluators.decisions.agenda import Agenda
@@ -51,7 +52,9 @@ class Report:
         ranked: bool,
         budgeted: Improvement | None = None,
         baseline: object = None,
+        learned: Mapping[str, LearnedPolicy],
     ) -> None:
+        self._learned = learned
         self._agenda, self._method, self._budgeted = agenda, method, budgeted
         is_label = isinstance(baseline, str | int | float)
         self._baseline = f"“{baseline}”" if is_label else "the baseline that was given"
@@ -122,10 +125,12 @@ class Report:
             )
             for name in self.comparison.policies[: figures.MOST_LINES]
         }
+        summary = Summary(self.comparison, self._results)
         return pages.get_template("page.html").render(
+            learned=self._learned.get(summary.policy),
             observations=observations(leader, self._agenda.estimands[leader], width),
             balances={name: table for name, table in balances.items() if table},
-            summary=Summary(self.comparison, self._results),
+            summary=summary,
             comparison=self.comparison,
             baseline=self._baseline,
             ranked=isinstance(self.result, Comparison),
@@ -217,4 +222,12 @@ def report(
     agenda = api.agenda(log, targets, given, outcome, guardrails, by, baseline, method)
     first = next(iter(agenda.estimands.values()))
     agenda = replace(agenda, baseline=scored_alike(agenda.baseline, first))
-    return Report(agenda, method, ranked=policies is not None, budgeted=budgeted, baseline=baseline)
+    learned = {key: x for key, x in targets.items() if isinstance(x, LearnedPolicy)}
+    return Report(
+        agenda,
+        method,
+        ranked=policies is not None,
+        budgeted=budgeted,
+        baseline=baseline,
+        learned=learned,
+    )

@@ -126,7 +126,9 @@ def _gain(comparison: Comparison, name: str, per: str) -> tuple[str, str]:
     if 0 in change.interval:
         return f"The best guess is that “{name}” {verb}s {amount}.", likely
     subject = "It" if name == comparison.deploy else f"“{name}”"
-    return f"{subject} {verb}s {amount}.", likely
+    broken = " and ".join(comparison.guardrails_with(name, "broken"))
+    but = f", and breaks the guardrail on {broken}" if broken else ""
+    return f"{subject} {verb}s {amount}{but}.", likely
 
 
 def _size(change: Estimate) -> str:

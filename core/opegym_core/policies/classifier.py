@@ -1,6 +1,7 @@
 """A fitted scikit-learn classifier as a target, which gets its columns as it was fitted on them."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,27 @@ def as_given(labels: Sequence[str], known: Set[Any] = frozenset([None])) -> dict
         if not pd.isna(value) and (place := matcher.index(value)) != UNSEEN:
             given[labels[place]] = value
     return {label: value for label, value in given.items() if label not in known}
+
+
+def flag_reader(space: Space) -> Callable[[Any], Any]:
+    """Return the function that puts True, False and None back in one observation's flags with gaps.
+
+    The log holds those as text, and the text "false" would count as true.
+    """
+    values = {**_FLAGS, MISSING_LABEL: None}
+    flags = [
+        name
+        for name, labels in text_labels(space, "").items()
+        if MISSING_LABEL in labels and {*labels} <= {*values}
+    ]
+
+    return partial(_with_flags, flags, values)
+
+
+def _with_flags(flags: Sequence[str], values: Mapping[str, Any], seen: Any) -> Any:
+    if flags and isinstance(seen, dict):
+        return seen | {name: values[seen[name]] for name in flags if isinstance(seen[name], str)}
+    return values[seen] if flags and isinstance(seen, str) else seen
 
 
 def restored(frame: Any, given: Mapping[str, Mapping[str, Any]]) -> Any:

@@ -17,7 +17,7 @@ from opegym_core.data.spaces import Box, Product
 from opegym_core.errors import OpegymError
 from opegym_core.policies.base import BasePolicy, Situations, described
 from opegym_core.policies.choices import ChoicePolicy, FixedDosePolicy
-from opegym_core.policies.classifier import as_given, restored, text_labels
+from opegym_core.policies.classifier import as_given, flag_reader, restored, text_labels
 from opegym_core.policies.densities import is_frozen
 from opegym_core.policies.entries import from_array
 from opegym_core.policies.expressions import Expression
@@ -41,6 +41,7 @@ def from_function(function: Function, log: Log) -> BasePolicy:
     if isinstance(function, Expression):
         return _from_expression(function, log)
     observations, actions = log.info.observation_space, log.info.action_space
+    function = partial(_composed, function, flag_reader(observations))
     rows = np.unique(np.linspace(0, log.steps - 1, _ROWS_TRIED).astype(np.int64))
     seen = observations.decode(log.observation[rows])
     # A user's function may fail in any way on input that it was not written for.
@@ -65,6 +66,10 @@ def from_function(function: Function, log: Log) -> BasePolicy:
             "give df.apply(function, axis=1), or let it take float() of a number that it reads",
         ),
     )
+
+
+def _composed(outer: Function, inner: Function, given: Any) -> Any:
+    return outer(inner(given))
 
 
 def _from_expression(rule: Expression, log: Log) -> BasePolicy:

@@ -11,6 +11,7 @@ from opegym_core.data.log import Log, LogInfo
 from opegym_core.data.spaces import Box, Product, Space
 from opegym_core.errors import OpegymError, unknown
 from opegym_core.policies.actions import as_doses
+from opegym_core.policies.classifier import flag_reader
 
 _ROWS_TRIED = 64
 
@@ -90,7 +91,8 @@ class ShiftOnRows:
     def _one_by_one(self, action: Array, observation: Array) -> Array:
         actions, observations = self._actions, self._log.info.observation_space
         given, seen = self._decoded(action, observation)
-        rows = zip(actions.unstack(given), observations.unstack(seen), strict=True)
+        seen = map(flag_reader(observations), observations.unstack(seen))
+        rows = zip(actions.unstack(given), seen, strict=True)
         try:
             with np.errstate(all="ignore"):
                 new = [_merged(old, self._change(old, each)) for old, each in rows]

@@ -167,6 +167,6 @@ def _with_breakdown(estimand: Estimand, estimate: Estimate) -> Estimate:
     said = (
         f"A confounder would have to shift the logger's odds {strength} to leave it open whether the "
         f"target is {'better' if is_better else 'worse'} than the logger ({kind} bound)."
-    )
+    ) + " That bound lets each missing reward be anything in its range." * bool(data.is_censored)
     estimate = _with(estimate, breakdown_odds_ratio=odds, breakdown_bound=kind)
     return replace(estimate, assumptions=(*estimate.assumptions, said))

@@ -193,7 +193,7 @@ def uniform_policy(data: Dataset) -> ConstantPolicy:
     elif not spaces.is_finite(actions):
         raise NotApplicableError(
             f"improve chooses among separate actions, and cannot learn a dose; found {actions}. "
-            "Round the doses to a few levels, and read those as the actions, without the "
+            "Round the doses to a few levels, list those in read_log(actions=), and leave out the "
             f"propensities. Or keep the doses: {_COMPARE.lower()}"
         )
     return ConstantPolicy(np.full(spaces.size(actions), 1 / spaces.size(actions)))

@@ -23,7 +23,7 @@ from opegym_evaluators.estimators.base import Nuisances
 from opegym_evaluators.improve.routes import uniform_policy
 from opegym_evaluators.improve.tree_search import fine_bins
 from opegym_evaluators.nuisance.features import encoder_for
-from opegym_evaluators.nuisance.fitted_logger import avoided_below
+from opegym_evaluators.nuisance.fitted_logger import Fitted, avoided_below
 from opegym_evaluators.nuisance.logger import policy_is_constant
 from opegym_evaluators.nuisance.outcomes import reward_models
 from opegym_evaluators.nuisance.propensities import Propensities, Recorded
@@ -268,7 +268,9 @@ def _find_avoided(
     frame = features.to_frame()
     encoded = encoder_for(frame).fit_transform(frame)
     guard = fit_guard(data.log, encoded, propensities.on_rows(data), actions, seed)
-    return (guard.on_rows(encoded), guard) if guard.avoided.any() else (nowhere, None)
+    # No region has rows enough to show where a rare action is missing, but a fitted logger does.
+    unlikely = propensities.avoided[:, actions] if isinstance(propensities, Fitted) else nowhere
+    return (guard.on_rows(encoded) | unlikely, guard) if guard.avoided.any() else (unlikely, None)
 
 
 def fit_guard(

@@ -83,6 +83,8 @@ def check_coverage(
     amount, habit = (ruled_out, "logger never takes") if unbounded else (share, "log never shows")
     percent = float(f"{100 * min(amount, 1):.2g}")
     message = f"In {percent:g}% of its episodes the target takes an action that the {habit} there. "
+    if percent == 100 and estimand.data.longest > 1 and not (gaps and gaps.largest):
+        message = "No logged episode follows the target throughout, as weights need. "
     if unbounded:
         message += (
             "Nothing bounds what that earns: declare reward_range=, or let the logger try it."

@@ -172,3 +172,8 @@ def test_a_method_that_needs_a_table_doubts_a_policy_on_the_log_that_taught_it()
     assert (counted.verdict, counted.value) == ("doubtful", pytest.approx(0.2, abs=0.03))
     assert len(opegym.observation_table(log, policy)) == 2
     assert len(pickle.dumps(policy)) < log.steps
+
+
+def test_the_page_shows_the_rules_that_it_recommends():
+    found = opegym.improve(log := coupons(), depth=1)
+    assert found.rules[0].condition in opegym.report(log, found).html()

@@ -289,3 +289,14 @@ def test_a_rules_gain_is_that_of_its_group():
             group.gain.interval, abs=0.1 * group.gain.interval.width
         )
         assert 0.5 in rule.gain.interval
+
+
+def test_a_rare_price_is_not_chosen_where_it_was_never_asked():
+    rng = np.random.default_rng(0)
+    rival = rng.uniform(60, 140, 6000)
+    price = (rival * np.exp(rng.normal(0, 0.15, 6000))).round(-1)
+    table = pd.DataFrame({"rival": rival, "action": price})
+    table["reward"] = price * (rng.random(6000) < 1 / (1 + np.exp(1.5 * (price / rival - 1))))
+    found = opegym.improve(opegym.read_log(table, observation="rival"))
+    assert (found.policy.act(table) / rival).max() < 2
+    assert found.gain.verdict != "unidentified"

@@ -288,6 +288,8 @@ def _places(space: Finite, table: Table, name: str, role: Role) -> IntArray:
     column = table.column(name)
     if pa.types.is_nested(column.type):
         raise OpegymError(f"Column {name!r} must hold labels, of {space}; found {column.type}.")
+    if is_text(column) and MISSING_LABEL in space.labels[:1] and "true" in space.labels[1:3]:
+        column = labels.typed(table, name, "feature")  # A flag's gap may be written as NA.
     if is_text(column) and not _is_text(space):
         numbers = numerals.parse(table, name)
         column = numbers if numbers.null_count == column.null_count else column

@@ -52,9 +52,20 @@ def typed(table: Table, name: str, role: Role) -> pa.Array:
     if not is_text(cells):
         return cells
     is_text_by_choice = pa.types.is_dictionary(table.data[name].type)
+    if table.untyped and role != "id" and (flags := _as_flags(cells)) is not None:
+        return flags
     if not (is_text_by_choice or (role == "id" and not table.untyped)):
         cells = _from_text(table, name, role)
     return tidy(cells) if is_text(cells) else cells
+
+
+def _as_flags(cells: pa.Array) -> pa.Array | None:
+    """Return the booleans that a text file wrote as true and false, or None if the cells are others."""
+    words = ("true", "false", *numerals.MISSING)
+    if not (among(sample(cells), words).all() and among(cells, words).all()):
+        return None
+    gaps = among(cells, numerals.MISSING)
+    return None if gaps.all() else pa.array(among(cells, ("true",)), mask=gaps)
 
 
 def tidy(text: pa.Array) -> pa.Array:
@@ -80,9 +91,11 @@ def ids(table: Table, name: str, of: str) -> pa.Array:
 
 
 def unused(table: Table, name: str) -> pa.Array:
-    """Return a column that has no role, as numbers if its source is untyped and they lose nothing."""
+    """Return a column that has no role, as numbers or flags if its source is untyped and nothing is lost."""
     cells = table.column(name)
     if table.untyped:
+        if is_text(cells) and (flags := _as_flags(cells)) is not None:
+            return flags
         try:
             is_numeric = _are_numeric(pc.unique(sample(cells))).all()
             return _from_text(table, name, "feature") if is_numeric else cells

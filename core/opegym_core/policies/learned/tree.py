@@ -181,6 +181,9 @@ class TreePolicy(LearnedPolicy):
             if isinstance(test, Below) and not test.met_missing
         ]
         heading = f"A tree of {len(rules)} rule{'s' * (len(rules) > 1)}."
+        heading += (
+            " An action after 'else' is for rows that forbid those before it." * self.obeys_masks
+        )
         return heading + f" A missing number counts as {'; '.join(unmet)}." * bool(unmet)
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -198,5 +201,5 @@ class TreePolicy(LearnedPolicy):
         ]
         if len(texts) == 1:
             return texts[0]
-        pairs = zip(leaf.choices, texts, strict=True)
+        pairs = zip(leaf.choices, (f"({x})" if ", else" in x else x for x in texts), strict=True)
         return "at random " + "; ".join(f"{100 * c.chance:.3g}% {text}" for c, text in pairs)
