@@ -219,6 +219,7 @@ def cross_validate(
     ]
     if any(each is None for each in trained):
         raise OpegymError("train must return a policy; it returned None.")
+    trained = [each.policy if isinstance(each, Improvement) else each for each in trained]
     policies = [api.target_policy(log, each) for each in trained]
     target = {"the policy": held_out_target(policies, split, data)}
     agenda = api.agenda(log, target, given, outcome, by=by, baseline=baseline, method=method)

@@ -66,7 +66,8 @@ def _of_any_form(given: Any, log: "Log | ShardedLog", rows: "_InMemory | OnShard
     if isinstance(policy, ClassifierPolicy) and examples and _has_own_types(examples()):
         return described(rows.from_function(policy.on_frame), policy.description)
     if isinstance(policy, LearnedPolicy) and examples:
-        return policy._noting(info.observation_space.decode(examples().observation))
+        noted = policy._noting(info.observation_space.decode(examples().observation))
+        return noted._in_batches_like(examples())
     return policy
 
 

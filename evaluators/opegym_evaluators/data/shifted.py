@@ -17,6 +17,7 @@ from opegym_core.policies.columns import ColumnPolicy
 from opegym_core.policies.shift import Shift, ShiftOnRows
 
 ONLY_DOUBLY_ROBUST = "A Shift is known only through the logger. Use 'wdr' or 'dr'."
+_CHANGES = "The target changes the action that the logger would take, by the Shift's function."
 
 
 class Shifted(BasePolicy):
@@ -25,9 +26,7 @@ class Shifted(BasePolicy):
     Its chance of each logged action needs a model of the logger, and comes from `taken_on(batch, self)`.
     """
 
-    description = (
-        "The target changes the action that the logger would take, by the Shift's function."
-    )
+    description = f"{_CHANGES} The outcome changes smoothly between doses that are close together."
 
     def __init__(
         self,
@@ -75,6 +74,8 @@ class Shifted(BasePolicy):
 
 class ShiftedLabels(Shifted, ColumnPolicy):
     """The same, for discrete actions."""
+
+    description = _CHANGES
 
     def probability_rows(self, situations: Situations) -> FloatArray:
         index = spaces.to_index(situations.actions, self.draw_actions(situations, None))

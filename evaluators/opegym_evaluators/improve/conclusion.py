@@ -6,6 +6,7 @@ import numpy as np
 
 from opegym_core.arrays import FloatArray
 from opegym_core.data import spaces
+from opegym_core.errors import NotApplicableError
 from opegym_core.policies.learned.base import LearnedPolicy
 from opegym_core.policies.learned.cap import Cap
 from opegym_core.policies.learned.schema import Features, Schema
@@ -71,18 +72,24 @@ def _no_win(whole: Estimand, scored: Scored, caps: Sequence[Cap], against: str) 
     else:
         finding = f"the learned policy's gain may be anything from {span(gain.interval)}."
         advice, loss = f"Keep {against}, or collect more episodes.", "Any loss"
-    if against == "the logger" and (excess := _over_budget(whole.data, caps)):
-        advice = f"The logger itself breaks the budget: {excess}."
+    if excess := _over_budget(whole.data, scored.baseline, caps):
+        advice = f"{against.capitalize()} itself breaks the budget: {excess}."
         advice += loss and f" {loss} is the cost of keeping to the budget with this policy."
     elif whole.target.taken.mean() >= _ALL_BUT_ALWAYS:
         advice = _EXPLORE
     return [f"Nothing is shown to beat {against}: {finding}", advice]
 
 
-def _over_budget(data: Batch, caps: Sequence[Cap]) -> str:
-    """Return the limits on which the logger clearly spent too much."""
+def _over_budget(data: Batch, baseline: Estimand | None, caps: Sequence[Cap]) -> str:
+    """Return the limits on which the baseline, or else the logger, clearly spends too much."""
+    action = data.log.action
+    if baseline is not None and caps:
+        try:
+            data, action = baseline.data, baseline.target.draw(baseline.rng_for_actions())
+        except NotApplicableError:  # It is known only by its chance of the logged action.
+            return ""
     schema, weights, found = Schema.of(data.info), data.weights / data.weights.sum(), []
-    taken = spaces.to_index(schema.actions, data.log.action)
+    taken = spaces.to_index(schema.actions, action.astype(np.int64))
     for cap in caps:
         cost = cap.costs_on(Features(schema, data.log.observation))[np.arange(data.steps), taken]
         spent = float(weights @ cost)

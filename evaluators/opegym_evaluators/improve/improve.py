@@ -56,7 +56,8 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     learner = _Learner(uniform, settings)
     split = split_log(whole, folds if is_cheap else 1, options.seed)
     policies = [learner.without(split, fold) for fold in range(split.folds)]
-    target = held_out_target(policies, split, whole)
+    rows = uniform.log
+    target = held_out_target([each._in_batches_like(rows) for each in policies], split, whole)
     policy = policies[0] if split.folds == 1 else learner.from_all()
     policy.provenance = provenance_of(logged, split, target)
 
@@ -66,7 +67,7 @@ def improve(logged: Dataset, agenda: Agenda, settings: Settings, method: Method)
     # Half of a log may miss a late effect that the whole shows.
     if route.name == REGIME and method == AUTO and (history := needed_history(learned)):
         learned = learned.with_options(replace(options, history=history))
-    scored = score(learned, agenda, split, method, policy)
+    scored = score(learned, agenda, split, method, policy._in_batches_like(rows))
     against = "the logger" if agenda.baseline is None else "the baseline"
     sentences = [
         f"{route.reason}.",

@@ -40,6 +40,7 @@ _MISSED_CONFOUNDING = (
 
 class Scored(NamedTuple):
     estimand: Estimand
+    baseline: Estimand | None
     value: Estimate
     gain: Estimate
     rules: tuple[ScoredRule, ...]
@@ -69,6 +70,7 @@ def score(
     against += ", which came last in the log." if split.by_time else "."
     return Scored(
         held_out,
+        baseline,
         audit(value),
         audit(gain, *[against] * (baseline is None and split.folds == 1)),
         tuple(replace(x, value=audit(x.value), gain=audit(x.gain)) for x in rules),

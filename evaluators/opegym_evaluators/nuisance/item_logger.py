@@ -65,4 +65,4 @@ def _popularity(counts: FloatArray, due: FloatArray | IntArray) -> FloatArray:
     """Return the logarithm of each item's count over what is due, shrunken as far as luck explains it."""
     due = due * counts.sum() / due.sum() + 1e-9
     spread = float(prior_variance(counts / due - 1, due))
-    return np.log((1 + spread * counts) / (1 + spread * due))
+    return np.asarray(np.log((1 + spread * counts) / (1 + spread * due)))

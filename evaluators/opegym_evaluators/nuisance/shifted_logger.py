@@ -121,6 +121,8 @@ class _DoseCells:
         # One shape seldom fits at an edge, so each cell's chances are scaled to its share of the rows.
         weight, self._scale = data.weights[data.log.episode], np.ones(1)
         counts = totals(self.cell_of(dose), weight, len(self._spikes) + len(self._lowest))
+        self._counts = counts
+        self._usual = ratio(totals(self.cell_of(dose), weight**2, len(counts)), counts)
         for _ in range(_RAKINGS):
             self._scale = self._scale * counts / (weight @ self._chances(data))
 
@@ -154,6 +156,9 @@ class _DoseCells:
     def taken_on(self, batch: Batch, policy: Shifted) -> FloatArray:
         """Return the shifted logger's density of each logged dose."""
         chances, cell = self._chances(batch), self.cell_of(batch.log.action[:, 0])
+        # A row's own sampling weight may follow its reward, and must not set its cell's share.
+        excess = batch.weights[batch.log.episode] - self._usual[cell]
+        chances[np.arange(batch.steps), cell] *= (1 - excess / self._counts[cell]).clip(0.1)
         # A spike is a cell of no width.
         left, right = (
             np.append(self._spikes, x)[cell] for x in (self._edges[:-1], self._edges[1:])

@@ -34,6 +34,7 @@ _LEAST_EXPLORATION = (
 _NEIGHBOURS = 10
 # A shift of one deviation puts 18 times as many normal doses past the end of their tail.
 _TAIL, _PAST_AN_EDGE = (0.98, 0.995), 30
+_ROWS_OF_A_LEVEL = 5
 _MOST_SCANNED = 2_000_000  # Rows × columns × actions.
 
 
@@ -269,7 +270,7 @@ def _beyond_logged_doses(estimand: Estimand) -> Uncovered:
         return Uncovered()
     least, most = log.action.min(axis=0), log.action.max(axis=0)
     if estimand.is_shift:
-        beyond = _shifted_past_an_edge(estimand)[row]
+        beyond = (_shifted_past_an_edge(estimand) | _shifted_between_levels(estimand))[row]
     else:
         slack = _SLACK * (most - least)
         beyond = ((dose < least - slack) | (dose > most + slack)).any(axis=1)
@@ -297,3 +298,16 @@ def _shifted_past_an_edge(estimand: Estimand) -> BoolArray:
             found |= after > end
         found |= after > 2 * before.max() - inner + _SLACK * before.std()
     return found
+
+
+def _shifted_between_levels(estimand: Estimand) -> BoolArray:
+    """Return the rows that a shift leaves between doses that recur, such as listed prices.
+
+    The log shows nothing of what happens within such a gap.
+    """
+    before = estimand.log.action[:, 0]
+    after = estimand.target.draw(estimand.options.rng_for_actions())[:, 0]
+    levels, counts = np.unique(before, return_counts=True)
+    nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, after)
+    is_far = np.abs(after - levels[nearest]) > np.abs(after - before) / 2
+    return np.asarray(is_far & ~np.isclose(after, before) & (counts[nearest] >= _ROWS_OF_A_LEVEL))

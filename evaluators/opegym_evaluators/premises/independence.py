@@ -126,7 +126,7 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
         message = (
             "Many episodes are exact copies of others, as after a bad join or overlapping exports, so "
             "the interval is too narrow. Drop the copies, or say that they are separate draws with "
-            "unit=False."
+            "unit=False. If a column says how many episodes each row stands for, name it as count=."
         )
         yield tested("repeated-units", copies_p(data), fails=True, message=message, assumes=assumes)
         return

@@ -119,7 +119,8 @@ def _check_columns(estimand: Estimand, found: WeightedRows, columns: dict[str, _
 
     if _SET_ASIDE in failed:
         fault = audit_propensities(estimand.data).fault
-        advice = "The recorded ones are not used here. " + (fault.message if fault else "Use them.")
+        remedy = "A Shift needs all that the logger saw." if estimand.is_shift else "Use them."
+        advice = "The recorded ones are not used here. " + (fault.message if fault else remedy)
     elif probabilities := [name for name in failed if columns[name].chance is not None]:
         advice = (
             f"If it is the logger's probability, read the log with propensity={probabilities[0]!r}."

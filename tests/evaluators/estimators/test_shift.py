@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 import opegym
 from support import codes
@@ -103,6 +104,43 @@ def test_a_shift_that_was_fitted_on_the_log_is_not_flattered(keeps_some):
     shift = opegym.Shift(lambda action, store: np.maximum(lucky[store], action * keeps_some))
     estimate = opegym.evaluate(opegym.read_log(table, observation="store"), shift)
     assert estimate.verdict != "supported" or 0 in estimate.interval
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(0.1, "doubtful"), (1, "supported")])
+def test_a_shift_between_listed_prices_is_not_supported(size, verdict):
+    x, luck, noise = np.random.default_rng(0).normal(size=(3, 4000))
+    price = np.round(20 + 3 * x + 3 * luck) - 0.01
+    table = pd.DataFrame({"x": x, "action": price, "reward": 3 * x - np.floor(price) + noise})
+    more = opegym.Shift(lambda action, observation: action + size)
+    assert opegym.evaluate(opegym.read_log(table, observation="x"), more).verdict == verdict
+
+
+def test_a_product_of_features_behind_both_dose_and_reward_is_adjusted_for():
+    x, (luck, noise) = np.split(np.random.default_rng(0).normal(size=(8, 4000)), [6])
+    dose = x[2] * x[3] + 0.4 * luck
+    table = pd.DataFrame(x.T).add_prefix("x")
+    columns = {"action": dose, "reward": 0.3 * dose - 2 * x[2] * x[3] + noise}
+    log = opegym.read_log(table.assign(**columns), observation=list(table))
+    assert_right(opegym.compare(log, {"less": LESS}).gain("less"), -0.15, 0.2)
+
+
+def test_rows_that_were_sampled_by_their_reward_leave_no_bias():
+    gaps = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x, luck = rng.normal(size=(2, 10_000))
+        dose = x / 2 + luck
+        table = pd.DataFrame(
+            {"x": x, "action": dose, "reward": rng.random(10_000) < expit(x + dose - 3)}
+        )
+        table = table[table.reward | (rng.random(10_000) < 0.2)].assign(
+            w=lambda t: 5 - 4 * t.reward
+        )
+        log = opegym.read_log(table, observation="x", weight="w")
+        truth = np.mean(expit(x + dose - 2.7) - expit(x + dose - 3))
+        more = opegym.Shift(lambda action, observation: action + 0.3)
+        gaps.append(opegym.compare(log, {"more": more}).gain("more").value - truth)
+    assert abs(np.mean(gaps)) < 3 * np.std(gaps) / np.sqrt(20)
 
 
 def test_a_shift_is_a_baseline_for_improve():

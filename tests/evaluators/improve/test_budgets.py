@@ -177,3 +177,27 @@ def test_a_method_that_needs_a_table_doubts_a_policy_on_the_log_that_taught_it()
 def test_the_page_shows_the_rules_that_it_recommends():
     found = opegym.improve(log := coupons(), depth=1)
     assert found.rules[0].condition in opegym.report(log, found).html()
+
+
+@pytest.mark.parametrize("model", [None, Ridge()])
+@pytest.mark.parametrize(("costs", "total", "rows"), [(1, 1, 4), (1, 3, 10), ({1: "cost"}, 6, 20)])
+def test_a_small_budget_is_valued_as_act_spends_it(costs, total, rows, model):
+    rng = np.random.default_rng(0)
+    people = pd.DataFrame({"x": rng.normal(size=4000), "cost": rng.uniform(0.5, 1.5, 4000)})
+    action, effect = rng.integers(2, size=4000), 3 + people.x
+    table = people.assign(action=action, reward=rng.normal(action * effect, 0.1), propensity=0.5)
+    log, budget = (
+        opegym.read_log(table, observation=list(people)),
+        opegym.Budget(costs, total=total, rows=rows),
+    )
+    found = opegym.improve(log, budget=budget, baseline=0, model=model)
+    batches = (people[start : start + rows] for start in range(0, 4000, rows))
+    given = pd.concat([found.policy.act(batch, seed=rng) for batch in batches])
+    assert found.gain.value == pytest.approx((given * effect).mean(), rel=0.07)
+    fresh = opegym.read_log(table[::-1], observation=list(people))
+    assert opegym.evaluate(fresh, found.policy).value == pytest.approx(found.gain.value, rel=0.04)
+
+
+def test_a_baseline_that_breaks_the_budget_is_not_recommended():
+    found = opegym.improve(coupons(), budget={1: 0.05}, baseline=1)
+    assert "baseline itself breaks the budget" in " ".join(str(found).split())

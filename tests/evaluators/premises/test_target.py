@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 import opegym
 from opegym import OpegymError
@@ -210,3 +211,15 @@ def test_a_column_may_read_what_a_logger_with_recorded_propensities_read(target,
     result = opegym.evaluate(log, target)
     assert result.verdict == "supported"
     assert truth in result.interval
+
+
+def test_a_later_outcome_among_the_columns_does_not_hide_a_fitted_target():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(3000, 3)), columns=["x", "z", "reward"])
+    table = table.assign(action=rng.integers(2, size=3000), propensity=0.5, loss=-table.reward)
+    trees = [
+        DecisionTreeRegressor().fit(x[["x", "z"]], x.reward) for _, x in table.groupby("action")
+    ]
+    table["best"] = np.argmax([tree.predict(table[["x", "z"]]) for tree in trees], axis=0)
+    estimate = opegym.evaluate(opegym.read_log(table, observation=["x", "z"]), "best")
+    assert estimate.verdict == "doubtful" and "learned-target" in codes(estimate)

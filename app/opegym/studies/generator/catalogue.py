@@ -50,7 +50,7 @@ class Catalogue:
     def log(self, rows: int, *, recorded: bool = True, **declared: Any) -> opegym.Log:
         """Return the log of a logger that is uniform, or half of the time has tastes."""
         table, rng, has_tastes = self.people(rows), self.rng, coin(self.rng, 0.5)
-        names, every = list(table), np.arange(rows)
+        names, every = [str(name) for name in table], np.arange(rows)
         tastes = 0.4 * np.outer(table["x0"], self.features[:, 0]) + 0.3 * self.features[:, 1]
         chances = softmax(has_tastes * tastes, axis=1)
         item = draw_each(chances, rng)

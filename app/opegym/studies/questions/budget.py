@@ -8,11 +8,11 @@ import opegym
 from opegym.studies.generator.chance import coin, log_uniform, pick
 from opegym_core.arrays import FloatArray
 
-_POINTS = 50_000
+_POINTS = 20_000
 
 
 def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]]:
-    """Return the gain on treating nobody, and the true gain of the policy that is returned."""
+    """Return the gain on treating nobody, and the true gain of the policy's `act` on batches."""
     share, leaning = rng.uniform(0.1, 0.5), pick(rng, 0.0, 0.5)
     slopes = rng.normal(0, pick(rng, 0.0, 0.3, 0.6), 3)
     slopes[0] = abs(slopes[0])
@@ -32,10 +32,11 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
     table["w"] = 1 + coin(rng, 0.3) * rng.random(len(table))
     if coin(rng, 0.5):
         table["propensity"] = np.where(treated, chance, 1 - chance)
+    rows = pick(rng, 50, 200, 1000)
     budgets: dict[str, opegym.Budget | dict[str, float]] = {
         "share": {"treat": share},
-        "count": opegym.Budget("treat", total=round(1000 * share), rows=1000),
-        "costs": opegym.Budget({"treat": "cost"}, total=1000 * share, rows=1000),
+        "count": opegym.Budget("treat", total=round(rows * share), rows=rows),
+        "costs": opegym.Budget({"treat": "cost"}, total=rows * share, rows=rows),
     }
     log, kind = (
         opegym.read_log(table, observation=["x", "z", "cost"], weight="w"),
@@ -44,5 +45,6 @@ def answers(rng: np.random.Generator) -> list[tuple[str, opegym.Estimate, float]
     found = opegym.improve(log, budget=budgets[kind], baseline="wait")
 
     everyone = people(_POINTS)
-    gets = found.policy.action_probabilities(everyone)["treat"]
+    batches = (everyone[start : start + rows] for start in range(0, _POINTS, rows))
+    gets = pd.concat([found.policy.act(batch, seed=rng) for batch in batches]) == "treat"
     return [(kind, found.gain, float(np.mean(gets * effect(everyone))))]

@@ -18,9 +18,10 @@ from opegym_core.data import spaces
 from opegym_core.data.columns import column_values
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.data.lazy import pd
+from opegym_core.data.log import Log
 from opegym_core.errors import OpegymError, warn
 from opegym_core.policies.base import BasePolicy, Doubt, Policy
-from opegym_core.policies.learned.cap import Cap
+from opegym_core.policies.learned.cap import Cap, Queue
 from opegym_core.policies.learned.schema import Features, Schema
 
 MOST_ROWS_PRINTED = 40
@@ -100,6 +101,7 @@ class LearnedPolicy(Policy):
 
     def __post_init__(self) -> None:
         self._move_to(self.schema)
+        self._queue: Queue | None = None
 
     @abstractmethod
     def _chances(self, inputs: Inputs) -> FloatArray:
@@ -239,13 +241,45 @@ class LearnedPolicy(Policy):
         self, cap: Cap, drawn: IntArray, inputs: Inputs, rng: np.random.Generator
     ) -> IntArray:
         """Return the actions, with a free one for the rows that the total does not stretch to."""
+        costs, rank, instead = self._claims(cap, inputs)
+        row = rng.permutation(len(drawn))  # So that a tie does not favour the first rows.
+        kept = cap.affordable(costs[row, drawn[row]], rank[row, drawn[row]])
+        return np.where(kept[np.argsort(row)], drawn, instead)
+
+    def _claims(self, cap: Cap, inputs: Inputs) -> tuple[FloatArray, FloatArray, IntArray]:
+        """Return each action's cost and its worth for that cost, and each row's free action.
+
+        The worth is infinite on a row that allows no free action.
+        """
         costs, worth = cap.costs_on(inputs.features), self._worth(inputs)
         free = (costs == 0) & (True if inputs.allowed is None else inputs.allowed)
         instead = self._allowed_chances(inputs._replace(allowed=free)).argmax(axis=1)
-        row = rng.permutation(len(drawn))  # So that a tie does not favour the first rows.
-        lead = worth[row, drawn[row]] - worth[row, instead[row]]
-        kept = cap.affordable(costs[row, drawn[row]], lead, ~free[row].any(axis=1))
-        return np.where(kept[np.argsort(row)], drawn, instead)
+        lead = worth - np.take_along_axis(worth, instead[:, None], axis=1)
+        return costs, np.where(free.any(axis=1, keepdims=True), ratio(lead, costs), np.inf), instead
+
+    def _in_batches_like(self, log: Log) -> Self:
+        """Return a copy whose probabilities are those of `act` on batches of rows like the log's."""
+        if self.cap is None:
+            return self
+        seen = log.info.observation_space.decode(log.observation)
+        inputs = self._inputs(seen, log.step, self.initial_memory(log.steps), log.action_mask)
+        weight = np.ones(log.steps) if log.weight is None else log.weight[log.episode]
+        (costs, rank, _), cut = self._claims(self.cap, inputs), copy.copy(self)
+        spent = self._allowed_chances(inputs) * costs * (weight / weight.sum())[:, None]
+        cut._queue = Queue(self.cap, spent, costs, rank)
+        return cut
+
+    def _after_the_cut(self, inputs: Inputs) -> FloatArray:
+        """Return the probabilities, less the chance that a batch has no room for a row."""
+        chances = self._allowed_chances(inputs)
+        if self._queue is None or self.cap is None:
+            return chances
+        costs, rank, instead = self._claims(self.cap, inputs)
+        paid, lost = chances * costs > 0, np.zeros_like(chances)
+        lost[paid] = chances[paid] * (1 - self._queue.room(costs[paid], rank[paid]))
+        chances = chances - lost
+        chances[np.arange(len(chances)), instead] += lost.sum(axis=1)
+        return chances
 
     def _falling_back(self, features: Features) -> str:
         """Return a warning if the policy knows nothing of many of the rows, and else nothing."""
@@ -300,12 +334,18 @@ class LearnedPolicy(Policy):
     def probabilities(self, observation: Any, step: IntArray, memory: Array) -> FloatArray:
         return self._preferences_within(observation, step, memory, None)
 
+    def _inputs(
+        self, observation: Any, step: IntArray, memory: Array, mask: Array | None
+    ) -> Inputs:
+        exists = self._actions != UNSEEN
+        allowed = None if mask is None else np.asarray(mask, dtype=bool)[:, self._actions] & exists
+        return Inputs(self._features(observation), step, memory, allowed)
+
     def _preferences_within(
         self, observation: Any, step: IntArray, memory: Array, mask: Array | None
     ) -> FloatArray:
         exists = self._actions != UNSEEN
-        allowed = None if mask is None else np.asarray(mask, dtype=bool)[:, self._actions] & exists
-        own = self._allowed_chances(Inputs(self._features(observation), step, memory, allowed))
+        own = self._after_the_cut(self._inputs(observation, step, memory, mask))
         if self._host.actions == self.schema.actions:
             return own
         if (lost := own.any(axis=0) & ~exists).any():

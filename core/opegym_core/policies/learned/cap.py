@@ -1,15 +1,19 @@
 """A total that a batch of rows may cost, and no more."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opegym_core.arrays import BoolArray, FloatArray
+from opegym_core.arrays import BoolArray, FloatArray, ratio
 from opegym_core.data.columns import find_column
 from opegym_core.data.labels import UNSEEN, places
 from opegym_core.errors import OpegymError, number, unknown, whole_number
 from opegym_core.policies.learned.schema import Features, Schema
+
+_ROUNDING = 1 + 1e-9  # Three costs of 0.1 fit in 0.3.
+_PLACES_IN_A_TIE = 32
 
 
 class Cost(NamedTuple):
@@ -44,18 +48,56 @@ class Cap(NamedTuple):
                 )
         return table
 
-    def affordable(self, cost: FloatArray, worth: FloatArray, must: BoolArray) -> BoolArray:
-        """Return the rows that keep their actions: those that `must`, then by worth for the cost."""
-        most = self.total * (1 + 1e-12)  # Three costs of 0.1 fit in 0.3.
+    def affordable(self, cost: FloatArray, rank: FloatArray) -> BoolArray:
+        """Return the rows that keep their actions, by `rank`. Those with an infinite one must."""
+        most, must = self.total * _ROUNDING, np.isposinf(rank)
         if (forced := cost[must].sum()) > most:
             raise OpegymError(
                 f"The rows that allow no free action cost {forced:g}, and the budget is {self.total:g}."
             )
         kept = must | (cost == 0)
         others = np.flatnonzero(~kept)
-        others = others[np.argsort(-worth[others] / cost[others], kind="stable")]
+        others = others[np.argsort(-rank[others], kind="stable")]
         kept[others] = forced + np.cumsum(cost[others]) <= most
         return np.asarray(kept)
+
+
+class Queue:
+    """The chance that a random batch has room for an action, given who comes before it.
+
+    It is made from rows like those of a batch: by (row, action), what is `spent` on average over
+    them, the `costs`, and the `rank`, which is the worth for the cost.
+    """
+
+    def __init__(self, cap: Cap, spent: FloatArray, costs: FloatArray, rank: FloatArray) -> None:
+        paid = spent > 0
+        order = np.argsort(-rank[paid], kind="stable")
+        self._cap, self._ranks = cap, -rank[paid][order]
+        moments = np.array([spent[paid], (spent * costs)[paid]])[:, order]
+        self._ahead = np.pad(moments.cumsum(axis=1), ((0, 0), (1, 0)))
+
+    def room(self, costs: FloatArray, rank: FloatArray) -> FloatArray:
+        """Return that chance for actions with these costs and ranks. Ties are broken at random.
+
+        What the other rows spend first is binomial for a count. Other costs get the binomial that
+        has their mean and variance.
+        """
+        from scipy.special import bdtr
+
+        # Each is slow to compute, and a tree's rows repeat a few.
+        (costs, rank), row = np.unique([costs, rank], axis=1, return_inverse=True)
+        others, left = self._cap.rows - 1, self._cap.total * _ROUNDING - costs
+        first, last = (
+            self._ahead[:, self._ranks.searchsorted(-rank, x)] for x in ("left", "right")
+        )
+        chance = np.zeros(len(costs))
+        # Only the last of those who tie are at risk, so the steps are short there.
+        places = _PLACES_IN_A_TIE if ((last - first)[0] * others > costs / 10).any() else 1
+        for start, end in itertools.pairwise(1 - np.linspace(1, 0, places + 1) ** 3):
+            mean, square = first + (start + end) / 2 * (last - first)
+            fit = np.floor(ratio(left * mean, square)).clip(0, others)
+            chance += (end - start) * bdtr(fit, others, ratio(mean**2, square).clip(0, 1))
+        return np.where(np.isposinf(rank), 1, chance * (left >= 0))[row.ravel()]
 
 
 class Budget:

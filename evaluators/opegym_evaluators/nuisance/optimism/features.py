@@ -39,10 +39,10 @@ def beyond_a_model(
     """
     data, action = estimand.data, actions(estimand.data)
     favour, *centred = (_by_action(x, action) for x in (estimand.target.taken, *outcomes))
-    outcome = max(centred, key=lambda x: abs(_lead(data, favour, x)))
+    outcome = max(centred, key=lambda x: abs(lead(data, favour, x)))
     sign = 1 if favour @ outcome >= 0 else -1  # It may have been fitted to a cost.
     outcome *= sign
-    if _lead(data, favour, outcome) < CLEAR / 2:
+    if lead(data, favour, outcome) < CLEAR / 2:
         return Optimism()
     if has_many_described_items(data):
         rated = through_features(data, estimand.options.folds, estimand.options.seed).predict(data)
@@ -54,19 +54,19 @@ def beyond_a_model(
     # What a linear target could gain from luck is in the linear fit, however sharply it decides.
     fits = [_saturating(_linear(inputs, action, x), action, x) for x in (outcome, favour)]
     outcome = outcome - _linear(np.column_stack(fits), action, outcome)
-    if _lead(data, favour, outcome) < CLEAR / 2 or _follows_from_q(whole, by_row):
+    if lead(data, favour, outcome) < CLEAR / 2 or _follows_from_q(whole, by_row):
         return Optimism()
     residual = outcome - _boosted(estimand, inputs, action, outcome)
-    if (lead := _lead(data, favour, residual)) < CLEAR / 2:
+    if (errors := lead(data, favour, residual)) < CLEAR / 2:
         return Optimism()
     inputs = np.column_stack([inputs, _linear(inputs, action, favour)])
     irregular = favour - _boosted(estimand, inputs, action, favour)
     unconfirmed, memorised = (x @ residual / (favour @ outcome) for x in (favour, irregular))
-    if memorised > 0.5 and _lead(data, irregular, residual) > CLEAR:
-        return Optimism(sign * lead, True)
+    if memorised > 0.5 and lead(data, irregular, residual) > CLEAR:
+        return Optimism(sign * errors, True)
     # A regular target cannot memorise much, but a small tree can take a few standard errors.
-    is_slight = unconfirmed > 0.5 and lead < 2 * CLEAR and not are_many
-    return Optimism(sign * lead * (is_slight or float(np.clip(5 * memorised - 1.5, 0, 1))))
+    is_slight = unconfirmed > 0.5 and errors < 2 * CLEAR and not are_many
+    return Optimism(sign * errors * (is_slight or float(np.clip(5 * memorised - 1.5, 0, 1))))
 
 
 def _by_action(values: FloatArray, action: IntArray) -> FloatArray:
@@ -74,17 +74,17 @@ def _by_action(values: FloatArray, action: IntArray) -> FloatArray:
     return np.asarray(values - (totals(action, values, 0) / np.bincount(action))[action])
 
 
-def _follows_from_q(estimand: Estimand, lead: float) -> bool:
-    """Return whether, over several steps, little of a row's mean `lead` is left in Q's held-out errors."""
+def _follows_from_q(estimand: Estimand, by_row: float) -> bool:
+    """Return whether, over several steps, little of a row's mean lead is left in Q's held-out errors."""
     if estimand.data.longest == 1 or estimand.data.discrete:
         return False
     favour = _by_action(estimand.target.taken, actions(estimand.data))
     with suppress(NotApplicableError):
-        return bool(abs(np.mean(favour * fit_linear(estimand).terms.residual)) < lead / 4)
+        return bool(abs(np.mean(favour * fit_linear(estimand).terms.residual)) < by_row / 4)
     return False
 
 
-def _lead(data: Batch, favour: FloatArray, outcome: FloatArray) -> float:
+def lead(data: Batch, favour: FloatArray, outcome: FloatArray) -> float:
     """Return the covariance of the two, in its standard errors."""
     terms = data.clusters.sums(data.discounted_sums(favour * outcome, 1))
     return float(ratio(terms.sum(), float(np.linalg.norm(terms))))

@@ -9,10 +9,11 @@ from opegym_core.arrays import Array, FloatArray, ratio
 from opegym_core.errors import NotApplicableError
 from opegym_core.policies.columns import by_row
 from opegym_core.policies.tables import TablePolicy
-from opegym_evaluators.data import Estimand, cached, combine, examples, sum_to_go
+from opegym_evaluators.data import Estimand, cached, combine, examples, mid_ranks, sum_to_go
 from opegym_evaluators.data.kernel import Neighbours
-from opegym_evaluators.nuisance.optimism.cells import Curse, Optimism, actions, winners_curse
-from opegym_evaluators.nuisance.optimism.features import beyond_a_model
+from opegym_evaluators.nuisance.optimism.cells import CLEAR, Curse, Optimism, actions, winners_curse
+from opegym_evaluators.nuisance.optimism.features import beyond_a_model, lead
+from opegym_evaluators.nuisance.propensities import fit_propensities
 from opegym_evaluators.nuisance.rollout import roll_out
 
 _MOST_COLUMNS = 100
@@ -28,7 +29,7 @@ def optimism(estimand: Estimand) -> Optimism:
     if data.steps > 500_000 and _hardly_prefers(estimand):  # The test would double the wait.
         return Optimism()
     part = estimand if data.glimpse is data else estimand.query.on(data.glimpse)
-    columns = _columns(part)
+    columns = _columns(part, estimand)
     read = _labels_read(part, columns)
     if read is None:
         return beyond_a_model(estimand, part, columns, _paid(part))
@@ -37,7 +38,7 @@ def optimism(estimand: Estimand) -> Optimism:
     curses = list(_curses(part, columns, read))
     # More rows only make a clear lead clearer, whether it is the target's or another action's.
     if part is not estimand and any(curse.may_be_followed for curse in curses):
-        curses = list(_curses(estimand, _columns(estimand), read))
+        curses = list(_curses(estimand, _columns(estimand, estimand), read))
     return max((curse.optimism for curse in curses), key=lambda x: (x.is_clear, abs(x.errors)))
 
 
@@ -48,7 +49,7 @@ def _hardly_prefers(estimand: Estimand) -> bool:
     return bool(policy.table.max(axis=2).mean() < 1 / policy.table.shape[2] + 0.2)
 
 
-def _columns(estimand: Estimand) -> list[Array]:
+def _columns(estimand: Estimand, whole: Estimand) -> list[Array]:
     """Return what the target may have read, as numbers. Of a wide observation, a sample serves."""
     log, source = estimand.log, by_row(estimand.target.policy)
     columns = [log.step]
@@ -61,8 +62,23 @@ def _columns(estimand: Estimand) -> list[Array]:
     for _, column in log.extras.select(others).to_pandas(ignore_metadata=True).items():
         with suppress(TypeError):  # Such as a column of lists.
             is_number = column.dtype.kind == "f"
-            columns.append(column.to_numpy() if is_number else column.factorize(sort=True)[0])
+            values = column.to_numpy() if is_number else column.factorize(sort=True)[0]
+            # A later outcome would explain the very noise that the target followed.
+            columns += [] if _follows_the_action(estimand, whole, values) else [values]
     return columns
+
+
+def _follows_the_action(estimand: Estimand, whole: Estimand, column: Array) -> bool:
+    """Return whether the target's weights move a column's mean, as they cannot for an earlier one."""
+    try:
+        chance = fit_propensities(whole).on_rows(estimand.data)
+    except NotApplicableError:
+        return False
+    weight, rank = (
+        ratio(estimand.target.taken, chance),
+        mid_ranks(np.nan_to_num(column), np.zeros(len(column), np.int64)),
+    )
+    return abs(lead(estimand.data, weight - weight.mean(), rank - rank.mean())) > CLEAR
 
 
 def _labels_read(estimand: Estimand, columns: list[Array]) -> list[int] | None:

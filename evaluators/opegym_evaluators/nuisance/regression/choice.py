@@ -25,14 +25,17 @@ _MOST_CATEGORIES = 250  # The trees' own limit. Rarer items share a category.
 
 
 class _Trees(NamedTuple):
-    """Gradient-boosted trees, with the item as one more category."""
+    """Gradient-boosted trees, with the item as one more category. They add to any `base`."""
 
     category: IntArray
     trees: Any
+    base: Ridge | None
 
     def predict(self, inputs: Inputs) -> Any:
         columns = np.column_stack([self.category[inputs.item], inputs.numbers])
-        return predicted(self.trees.predict, columns)
+        return predicted(self.trees.predict, columns) + (
+            self.base.predict(inputs) if self.base else 0
+        )
 
 
 class _Part(NamedTuple):
@@ -124,7 +127,8 @@ def candidates(task: Task) -> list[Regression]:
     saturated = data.discrete and all(isinstance(space, spaces.Finite) for space in both)
     if len(rows) < _FEWEST_ROWS_FOR_CURVES or folds.count == 1 or saturated:
         return found
-    found.append(Regression.of(task, "smooth", fit_ridge(task, smooth=True)))
+    smooth = fit_ridge(task, task.response - found[0].held_out)
+    found.append(Regression.of(task, "smooth", smooth))
     first = rows[folds.of_row[rows] == 0]
     if (
         len(rows) < _FEWEST_ROWS_FOR_TREES
@@ -132,10 +136,16 @@ def candidates(task: Task) -> list[Regression]:
     ):
         return found
 
-    grow = functools.cache(functools.partial(_grow, task))
+    @functools.cache
+    def grow(on_curves: bool, split: int, fold: int) -> _Trees:
+        return _grow(
+            task, task.splits[split], fold, smooth[split].models[fold] if on_curves else None
+        )
 
-    def boosted(splits: Sequence[Folds], count: int | None = None) -> Regression:
-        fits = [each.fit(functools.partial(grow, each), count) for each in splits]
+    def boosted(on_curves: bool, splits: int, count: int | None = None) -> Regression:
+        fits = [
+            task.splits[k].fit(functools.partial(grow, on_curves, k), count) for k in range(splits)
+        ]
         return Regression.of(task, "boosted", fits)
 
     def earns_a_share(trees: Regression, some: IntArray) -> bool:
@@ -144,8 +154,12 @@ def candidates(task: Task) -> list[Regression]:
         return bool(_shares(models, errors, task.weight[some], effective_count(task.weight))[-1])
 
     # Trees are slow, so they get the other folds, and then the other splits, only while they do well.
-    if earns_a_share(boosted([folds], 1), first) and earns_a_share(boosted([folds]), rows):
-        found.append(boosted(task.splits))
+    # Those that add to the curves find a step beside a slope, and those on their own find steps alone.
+    for on_curves, splits in ((True, len(smooth)), (False, len(task.splits))):
+        if earns_a_share(boosted(on_curves, 1, 1), first) and earns_a_share(
+            boosted(on_curves, 1), rows
+        ):
+            found.append(boosted(on_curves, splits))
     return found
 
 
@@ -170,7 +184,7 @@ def _shares(
     return shares_of(losses, [each.model.name == "boosted" for each in models], rows)
 
 
-def _grow(task: Task, folds: Folds, fold: int) -> _Trees:
+def _grow(task: Task, folds: Folds, fold: int, base: Ridge | None) -> _Trees:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     rows, items = task.rows[folds.train(fold)[task.rows]], task.design.items
@@ -189,5 +203,5 @@ def _grow(task: Task, folds: Folds, fold: int) -> _Trees:
         n_iter_no_change=4,
     )
     columns = np.column_stack([category[inputs.item], inputs.numbers])
-    fitted = fit_copy(trees, columns, task.response[rows], folds.seed, task.weight[rows])
-    return _Trees(category, fitted)
+    left = task.response[rows] - (base.predict(inputs) if base else 0)
+    return _Trees(category, fit_copy(trees, columns, left, folds.seed, task.weight[rows]), base)

@@ -102,7 +102,7 @@ def _untangling(columns: FloatArray, straight: int) -> tuple[FloatArray, IntArra
     for start, these in ((1, kind == 1), (straight, kind == 2)):
         slopes = np.linalg.lstsq(gram[:start, :start], gram[:start, these], 1e-9)[0]
         mapping[:start, these] = -slopes
-    variance = np.vecdot(mapping, gram @ mapping, axis=0)
+    variance = np.diag(mapping.T @ gram @ mapping)
     return ratio(mapping, np.sqrt(variance * (variance > 1e-9))), kind
 
 

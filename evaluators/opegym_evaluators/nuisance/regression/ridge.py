@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opegym_core import limits
-from opegym_core.arrays import FloatArray, IntArray
+from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_core.models.basis import radial_features, with_bends
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds
 from opegym_evaluators.nuisance.features import amounts
@@ -20,6 +20,7 @@ _BYTES_A_SUM = 32  # Solving holds four copies.
 _MOST_CENTRES, _ROWS_A_CENTRE = 100, 40
 _RADIAL_HEIGHT = 3.0  # Then a radial feature varies about as much as a standardised one.
 _MOST_SMOOTH_SPLITS = 3  # Each costs as much as ten linear ones.
+_MOST_PAIRS, _ROWS_TO_SCREEN, _COLUMNS_TO_SCREEN = 12, 10_000, 200
 _ITEM_SUMS = 500_000  # With many items, only the first columns get slopes for each item.
 # Solving costs the cube of the columns, so past this many only the first folds choose the penalties.
 _WIDE, _ROWS_TO_JUDGE_BY = 150, 1000
@@ -31,31 +32,54 @@ _PENALTIES = {
 }
 
 
-class Ridge(NamedTuple):
-    """Predicts φ·(β + δ_item), where φ has radial features around the `centres`, and `bent` columns."""
+class _Curves(NamedTuple):
+    """Radial features around the `centres`, `bent` columns, and the products of some `pairs`."""
 
     centres: FloatArray
     bent: IntArray
+    pairs: IntArray
+
+    def features(self, inputs: Inputs) -> FloatArray:
+        radial = _RADIAL_HEIGHT * radial_features(inputs.position, self.centres)
+        numbers, products = with_bends(inputs.numbers, self.bent), inputs.numbers[:, self.pairs]
+        return np.column_stack([np.ones(len(radial)), numbers, products.prod(axis=2), radial])
+
+
+class Ridge(NamedTuple):
+    """Predicts φ·(β + δ_item), where φ is a constant, the inputs and their `curves`."""
+
+    curves: _Curves
     shared: FloatArray
     departures: FloatArray
 
     def predict(self, inputs: Inputs) -> FloatArray:
-        return self.times(_features(inputs, self.centres, self.bent), inputs.item)
+        return self.times(self.curves.features(inputs), inputs.item)
 
     def times(self, features: FloatArray, item: IntArray) -> FloatArray:
         own = features[:, : self.departures.shape[1]]
         return np.asarray(features @ self.shared + np.vecdot(own, self.departures[item]))
 
 
-def _features(inputs: Inputs, centres: FloatArray, bent: IntArray) -> FloatArray:
-    radial = _RADIAL_HEIGHT * radial_features(inputs.position, centres)
-    return np.column_stack([np.ones(len(radial)), with_bends(inputs.numbers, bent), radial])
+def _clear_pairs(task: Task, missed: FloatArray) -> IntArray:
+    """Return the few pairs of columns whose products go with these errors, well beyond chance."""
+    rows = task.rows[:: 1 + len(task.rows) // _ROWS_TO_SCREEN]
+    x, errors = task.inputs(rows).numbers[:, :_COLUMNS_TO_SCREEN], (task.weight * missed)[rows]
+    scaled = x * errors[:, None]
+    evidence = np.triu(ratio(np.abs(scaled.T @ x), np.sqrt((scaled**2).T @ x**2)), 1)
+    needed = 1 + np.sqrt(2 * np.log(max(evidence.size, 2)))
+    clearest = np.argsort(-evidence, axis=None)[: min(np.sum(evidence > needed), _MOST_PAIRS)]
+    return np.column_stack(np.unravel_index(clearest, evidence.shape))
 
 
-def fit_ridge(task: Task, smooth: bool = False) -> list[CrossFit[Ridge]]:
-    """Return each split's ridges, with the penalties whose held-out loss is least."""
+def fit_ridge(task: Task, missed: FloatArray | None = None) -> list[CrossFit[Ridge]]:
+    """Return each split's ridges, with the penalties whose held-out loss is least.
+
+    Given what a line `missed` on each row, they are smooth.
+    """
+    smooth = missed is not None
     splits = task.splits[: _MOST_SMOOTH_SPLITS if smooth else None]
-    solvers, losses = zip(*(_problem(task, folds, smooth) for folds in splits), strict=True)
+    pairs = np.zeros((0, 2), np.int64) if missed is None else _clear_pairs(task, missed)
+    solvers, losses = zip(*(_problem(task, x, smooth, pairs) for x in splits), strict=True)
     best = {name: choices[0] for name, choices in _PENALTIES.items()}
     losses = losses[: 1 + _ROWS_TO_JUDGE_BY // len(task.rows)]
     for name in _PENALTIES if task.design.items > 1 else ["shared_slopes"]:
@@ -68,7 +92,7 @@ def fit_ridge(task: Task, smooth: bool = False) -> list[CrossFit[Ridge]]:
 
 
 def _problem(
-    task: Task, folds: Folds, smooth: bool
+    task: Task, folds: Folds, smooth: bool, pairs: IntArray
 ) -> tuple[Callable[..., Ridge], Callable[..., float]]:
     """Return two functions of the penalties: a fold's ridge, and the held-out loss."""
     rows, items = task.rows, task.design.items
@@ -76,7 +100,8 @@ def _problem(
     shuffled = np.random.default_rng(folds.seed).permutation(rows)
     centres = task.inputs(shuffled[: count + 1]).position[:count]
     bent = amounts(task.inputs(shuffled[: count * _ROWS_A_CENTRE]).numbers) if smooth else rows[:0]
-    width = _features(task.inputs(rows[:1]), centres, bent).shape[1]
+    curves = _Curves(centres, bent, pairs)
+    width = curves.features(task.inputs(rows[:1])).shape[1]
     own = 0 if items == 1 else int(np.clip(_ITEM_SUMS // (items * width), 1, width))
     size = _BYTES_A_SUM * folds.count * len(task.splits) * (width + items * own) * (width + 1)
     limits.check_fit("The regression's sums", size, "Use fewer features or folds, or 'wpdis'.")
@@ -91,7 +116,7 @@ def _problem(
             continue
         inputs = task.inputs(some)
         order = np.argsort(inputs.item, kind="stable")
-        scaled = np.column_stack([_features(inputs, centres, bent), task.response[some]])[order]
+        scaled = np.column_stack([curves.features(inputs), task.response[some]])[order]
         scaled *= np.sqrt(weight[some[order], None])
         present, starts = np.unique(inputs.item[order], return_index=True)
         for item, block in zip(present, np.split(scaled, starts[1:]), strict=True):
@@ -117,7 +142,7 @@ def _problem(
         system, follows = eliminated(fold, item_means, item_slopes)
         penalty = np.diag([1e-6, *[shared_slopes] * (width - 1)])
         shared: Any = np.linalg.solve(system[:, :-1] + penalty, system[:, -1])
-        return Ridge(centres, bent, shared, follows @ np.append(-shared, 1))
+        return Ridge(curves, shared, follows @ np.append(-shared, 1))
 
     judges = held_out[: folds.first_holding(rows, _ROWS_TO_JUDGE_BY) if width > _WIDE else None]
 
