@@ -16,9 +16,9 @@ from opegym_evaluators.data import Estimand, cached, logged_returns
 from opegym_evaluators.data.estimand import Partwise
 from opegym_evaluators.results import Score, towards
 
-# Efron and Stein's bound is tight for a policy that is linear in the rewards, and about twice too
-# large for one that takes the best-looking action.
-_SHARE_OF_THE_BOUND = 0.5
+# Efron and Stein's bound is loose for a policy that takes the best-looking action. With this share
+# of it, the trust study's cross-validated intervals cover at their level.
+_SHARE_OF_THE_BOUND = 0.25
 # In standard errors of the gain. A lucky action wins in every fold, so no disagreement shows that
 # luck. Of two equal actions, the winner's one-sided 2.5% point is 2.24, and not 1.96.
 _WINNERS_CURSE = 0.3
