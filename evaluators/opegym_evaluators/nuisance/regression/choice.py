@@ -154,12 +154,12 @@ def candidates(task: Task) -> list[Regression]:
         return bool(_shares(models, errors, task.weight[some], effective_count(task.weight))[-1])
 
     # Trees are slow, so they get the other folds, and then the other splits, only while they do well.
-    # Those that add to the curves find a step beside a slope, and those on their own find steps alone.
+    # Those that add to the curves find a step beside a slope. If they do, trees alone may do better.
     for on_curves, splits in ((True, len(smooth)), (False, len(task.splits))):
-        if earns_a_share(boosted(on_curves, 1, 1), first) and earns_a_share(
-            boosted(on_curves, 1), rows
-        ):
-            found.append(boosted(on_curves, splits))
+        tried = ((boosted(on_curves, 1, count), some) for count, some in ((1, first), (None, rows)))
+        if not all(earns_a_share(*each) for each in tried):
+            break
+        found.append(boosted(on_curves, splits))
     return found
 
 
