@@ -21,6 +21,7 @@ from opegym_evaluators.nuisance.regression.ridge import Ridge, fit_ridge
 _FEWEST_ROWS_FOR_CURVES, _FEWEST_ROWS_FOR_TREES = 200, 600
 # On a long and wide log, trees would take several times as long as all else.
 _MOST_TREE_CELLS, _ROWS_FOR_WIDE_TREES = 2_000_000, 20_000
+_FEW_ACTIONS = 3
 _MOST_CATEGORIES = 250  # The trees' own limit. Rarer items share a category.
 
 
@@ -46,10 +47,28 @@ class _Part(NamedTuple):
     fits: CrossFit[Any]
 
     def taking(self, batch: Batch, rows: IntArray, action: Array) -> FloatArray:
-        def in_fold(model: Ridge | _Trees | Rater, some: IntArray) -> Any:
-            return model.predict(self.design.inputs(batch, rows[some], action[some]))
+        space = batch.info.action_space
+        are_few = isinstance(space, spaces.Finite) and spaces.size(space) <= _FEW_ACTIONS
+        if are_few and len(rows) >= batch.steps:
+            table = _for_every_action(batch, self.design, self.fits)
+            return self.share * table[action.astype(np.int64), rows]
+        return self.share * _predicted(batch, self.design, self.fits, rows, action)
 
-        return self.share * self.fits.predict(batch, rows, in_fold)
+
+def _predicted(
+    batch: Batch, design: Design | ItemDesign, fits: CrossFit[Any], rows: IntArray, action: Array
+) -> FloatArray:
+    def in_fold(model: Ridge | _Trees | Rater, some: IntArray) -> Any:
+        return model.predict(design.inputs(batch, rows[some], action[some]))
+
+    return fits.predict(batch, rows, in_fold)
+
+
+@cached
+def _for_every_action(batch: Batch, design: Design | ItemDesign, fits: CrossFit[Any]) -> FloatArray:
+    """Return the predictions by (action, row), which serve every target and every average."""
+    rows, actions = np.arange(batch.steps), range(spaces.size(batch.info.action_space))
+    return np.array([_predicted(batch, design, fits, rows, np.full(len(rows), x)) for x in actions])
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +161,8 @@ def candidates(task: Task) -> list[Regression]:
             task, task.splits[split], fold, smooth[split].models[fold] if on_curves else None
         )
 
-    def boosted(on_curves: bool, splits: int, count: int | None = None) -> Regression:
+    @functools.cache
+    def boosted(on_curves: bool, splits: int, count: int | None) -> Regression:
         fits = [
             task.splits[k].fit(functools.partial(grow, on_curves, k), count) for k in range(splits)
         ]
@@ -159,7 +179,7 @@ def candidates(task: Task) -> list[Regression]:
         tried = ((boosted(on_curves, 1, count), some) for count, some in ((1, first), (None, rows)))
         if not all(earns_a_share(*each) for each in tried):
             break
-        found.append(boosted(on_curves, splits))
+        found.append(boosted(on_curves, splits, None))
     return found
 
 
