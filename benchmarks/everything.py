@@ -148,6 +148,10 @@ EXPORTS = {
     "evaluate": on_log("evaluate", "target"),
     "compare": on_log("compare", "targets"),
     "improve": on_log("improve"),
+    "cross_validate": lambda x: partial(opegym.cross_validate, x.log, lambda part: x.target),
+    "Shift": lambda x: partial(
+        opegym.evaluate, x.of("random-mdp").log, opegym.Shift(lambda a, o: np.minimum(a, 1))
+    ),
     "return_distribution": on_log("return_distribution", "target"),
     "observation_table": on_log("observation_table", "target", problem="random-mdp"),
     "exploration": on_log("exploration", "target", problem="nonstationary"),
@@ -197,6 +201,7 @@ EXPORTS = {
 }
 #: Results, declarations and base classes. The entries above make them or take them.
 NO_WORK = """
+    ActionFeatures Budget CurvePoint
     BanditRun BasePolicy Batch BenchmarkResult Box Check Comparison Dataset EpisodesNeeded Estimate
     Estimator Exploration Finite Gap Group GuardrailResult History Improvement Interval LatentFit
     LearnedPolicy Learner LogInfo NotApplicableError Notice Nuisances OpegymError Policy Premise

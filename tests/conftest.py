@@ -1,5 +1,4 @@
 import os
-from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
@@ -10,39 +9,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-
-QUICK_TESTS_OF_A_FILE = 2
-QUICK_CASES_OF_A_TEST = 2
-# These lean most on pandas and PyArrow, and are cheap, so each of their tests is quick.
-ALL_QUICK = ("tests/core/data/", "tests/core/files/")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--quick",
-        action="store_true",
-        help="Run a few cases of the first tests in each file, and the tests marked quick.",
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--quick"):
-        chosen = _quick(items)
-        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = [item for item in items if item in chosen]
-
-
-def _quick(items):
-    """A new file joins by itself, so the choice stays broad as the suite grows."""
-    chosen = {item for item in items if item.get_closest_marker("quick")}
-    files = defaultdict(lambda: defaultdict(list))
-    for item in items:
-        files[item.nodeid.partition("::")[0]][item.originalname].append(item)
-    for path, tests in files.items():
-        count = None if path.startswith(ALL_QUICK) else QUICK_TESTS_OF_A_FILE
-        for cases in list(tests.values())[:count]:
-            chosen.update(cases[:QUICK_CASES_OF_A_TEST])
-    return {item for item in chosen if not item.get_closest_marker("slow")}
 
 
 class Run(NamedTuple):

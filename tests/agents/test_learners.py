@@ -50,6 +50,7 @@ def test_sarsa_acts_as_a_slow_transcription_does():
     assert (learner.greedy_policy.argmax(axis=-1) == q[:3].argmax(axis=-1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "env",

@@ -121,6 +121,7 @@ def assert_propensities_match_frequencies(log):
             assert_mean_near((log.action[:, 0] == -1) / log.propensity, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 @pytest.mark.parametrize(
     ("vector", "normalize"), [(DummyVecEnv, False), (SubprocVecEnv, False), (DummyVecEnv, True)]
@@ -142,6 +143,7 @@ def test_training_log_is_what_happened(name, vector, normalize):
         assert_propensities_match_frequencies(log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_recording_leaves_weights_bit_identical(name):
     recorded, bare = (
@@ -195,6 +197,7 @@ def test_dqn_takes_its_greedy_action_as_often_as_recorded():
     assert_mean_near((greedy - chance)[after_warm_up], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_any_saved_model_logs_and_acts_as_predict_does(name, tmp_path):
     model, env = train(name, 250, record=False)[0], AGENTS[name][0]()

@@ -53,6 +53,7 @@ def read(table, **more):
     return opegym.read_log(table, observation="kind", **more)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.sampled_from(PAIRS), st.booleans(), st.booleans())
 def test_a_frame_its_log_and_its_file_get_the_same_actions(tmp_path_factory, pair, by_file, flip):

@@ -34,6 +34,7 @@ def fingerprint(problem):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_problem_is_as_its_version_pinned_it(name):
     found, pinned = fingerprint(PROBLEMS[name]), json.loads(PINNED.read_text())[name]
@@ -156,6 +157,7 @@ def test_a_run_resumes_and_tries_its_failures_again(arms, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_estimates(arms, scheduler):
     here, there = (run({"ours": "wis"}, arms, **x).table for x in ({}, {"scheduler": scheduler}))
     assert here.drop(columns="seconds").equals(there.drop(columns="seconds"))
@@ -238,6 +240,7 @@ def test_a_measure_with_one_replication_of_a_problem_has_no_standard_error(arms)
     assert math.isnan(found.width_se)
 
 
+@pytest.mark.slow
 def test_auto_finds_the_state_behind_a_logger_whose_memory_is_too_faint_to_see():
     problem = PROBLEMS["sensors-expert"]
     found = opegym.evaluate(problem.log(102, 1), problem.targets["never-fix"])

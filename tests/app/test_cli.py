@@ -102,6 +102,7 @@ def test_bad_input_gets_one_message(cli, saved, arguments, message):
     assert message in found.err
 
 
+@pytest.mark.slow
 def test_demo_needs_no_pytorch_and_saves_its_picture(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError")  # It hides the real one.
     arguments = ("demo", "--episodes", 2000, "--plot", tmp_path / "demo.png")

@@ -77,6 +77,7 @@ def test_any_form_of_policy_gets_its_value_gain_and_groups(train):
     assert 1 in found.groups[1].value.interval
 
 
+@pytest.mark.slow
 def test_noise_is_covered_although_the_folds_depend_on_each_other():
     logs = (read(stores(seed, rows=400)) for seed in range(40))
     assert sum(0 in opegym.cross_validate(x, best, method="wis").interval for x in logs) >= 37

@@ -64,6 +64,7 @@ def run_code_on(page, folder, afterwards=""):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python\n" in p.read_text()], ids=lambda p: p.name
 )
@@ -93,6 +94,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_commands_on_their_page_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = re.findall(r"^opegym (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)

@@ -68,14 +68,8 @@ def test_a_result_says_what_it_is(name):
     assert not (vars(exported(name))["__doc__"] or name + "(").startswith(name + "(")
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.slow) if name == "fit_simulator" else name
-        for name in NAMES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_examples_give_what_they_show(name):
     # The finder also visits a class's methods. Empty globals make each example do its own imports.
     tests = doctest.DocTestFinder().find(exported(name), name, globs={"__name__": "__main__"})

@@ -99,6 +99,7 @@ loaded("torch")
 """
 
 
+@pytest.mark.slow
 def test_each_step_loads_only_what_it_needs(tmp_path):
     run = run_python("-c", LOADED, cwd=tmp_path)
     assert run.stdout.split() == ["[]"] * 3, run.stderr

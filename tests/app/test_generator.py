@@ -45,6 +45,7 @@ def uniform_logger(world, **traits):
     return Logger(np.full(shape, 1 / world.actions), exploration=1.0, **traits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_seed_decides_the_problem(family):
     one, same, other = (draw(family, seed) for seed in (0, 0, 1))
@@ -55,6 +56,7 @@ def test_the_seed_decides_the_problem(family):
     assert family not in WORLDS or 5000 <= one.log.steps <= 30_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", WORLDS)
 def test_weights_on_the_log_find_the_truth(family):
     """This ties the truth to the log, its propensities and the target as a user gets them."""
@@ -71,6 +73,7 @@ def test_weights_on_the_log_find_the_truth(family):
     assert problem.truth in found.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", PEOPLE)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_table_about_people_is_answered(family, seed):
@@ -339,6 +342,7 @@ def test_the_oracle_keeps_a_policy_to_the_allowed_actions():
     assert problem.oracle.value(uniform) == pytest.approx(problem.truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["dose", "slate"])
 def test_the_oracle_values_doses_and_slates(family):
     problem = first(family, lambda p: p.traits.get("form", "whole") == "whole")
@@ -357,6 +361,7 @@ def test_the_oracle_values_doses_and_slates(family):
     assert problem.oracle.value(Constant()) in found.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_best_value_matches_a_search_over_all_histories(seed):
     rng = np.random.default_rng(seed)

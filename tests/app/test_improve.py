@@ -60,6 +60,7 @@ def test_minimizing_a_cost_gives_the_same_policy_and_gain(found):
     assert mirrored.gain.interval == pytest.approx(found.gain.interval)
 
 
+@pytest.mark.slow
 def test_noise_shows_no_gain_and_the_interval_covers_zero():
     results = [opegym.improve(read(offers(600, seed, effect=0))) for seed in range(40)]
     assert sum(0 in result.gain.interval for result in results) >= 35

@@ -136,7 +136,6 @@ def test_a_damaged_file_is_refused(table_policy, tmp_path, damage, message):
         opegym.load_policy(path)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["table", "tree", "model"])
 @pytest.mark.parametrize("version", [1, 3])
 def test_stored_policies_keep_opening(kind, version):
@@ -145,7 +144,6 @@ def test_stored_policies_keep_opening(kind, version):
     assert policy.act({"segment": ["big", "new", "old"]}).tolist() == ["call", "mail", "none"]
 
 
-@pytest.mark.quick
 def test_a_stored_policy_keeps_knowing_its_log():
     rewards = np.arange(200) * 37 % 101 / 100
     log = opegym.read_log(pd.DataFrame({"action": ["call", "mail"] * 100, "reward": rewards}))

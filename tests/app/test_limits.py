@@ -40,6 +40,7 @@ def log():
     return opegym.collect(maintenance(), "uniform", 200, seed=0)
 
 
+@pytest.mark.slow
 def test_policy_memory(log):
     with pytest.raises(opegym.OpegymError, match=r"limit is 10,000.*wpdis"):
         opegym.evaluate(log, WholeHistory(), method="model")

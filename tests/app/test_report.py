@@ -46,6 +46,7 @@ def test_labels_stay_text_in_a_terminal_and_a_notebook(cli, table):
     assert "<script>" not in opegym.compare(opegym.read_log(table), {SCRIPT: SCRIPT})._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["evaluate", "compare"])
 @pytest.mark.parametrize("width", [375, 1280])
 def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
@@ -85,6 +86,7 @@ def test_the_page_loads_alone_in_a_browser(cli, table, command, width):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "episodes", "policy", "missing"),
     [
@@ -127,6 +129,7 @@ def first_screen(report):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keywords", "pattern"),
     [
@@ -190,6 +193,7 @@ def test_the_page_names_a_confounder_that_was_left_out():
     assert balance_table(report)["<b>severe (not used)"][-1] < -0.4
 
 
+@pytest.mark.slow
 def test_the_page_shows_balance_before_and_after_weighting():
     table = clinic()
     report = opegym.report(opegym.read_log(table, observation=["<b>severe", "ward"]), "treat")
@@ -234,6 +238,7 @@ def people(kind, rows=600):
     return dataclasses.replace(log, **{kind: declared}), "offer", words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["dose", "items", "slate", "drop-out", "unit", "weight", "pending", "action_mask"]
 )
@@ -263,6 +268,7 @@ def test_the_drift_figure_counts_rows_by_their_weight():
     assert actions.lines[0].get_ydata()[0] == pytest.approx(0.75)
 
 
+@pytest.mark.slow
 def test_a_report_on_shards_or_on_no_finished_episode(tmp_path):
     log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 500, seed=0)
     log.save(tmp_path / "0.parquet")
@@ -287,6 +293,7 @@ class Picky(opegym.Estimator):
         yield opegym.Check("weekend", self.outcome, None, "Sundays are missing.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outcome", "words"),
     [
@@ -317,6 +324,7 @@ def test_supplied_predictions_are_a_premise():
     assert "records correctly" not in screen
 
 
+@pytest.mark.slow
 def test_a_report_on_shards_counts_the_whole_log_and_marks_what_comes_from_a_subsample(
     tmp_path, monkeypatch
 ):

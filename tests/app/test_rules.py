@@ -114,6 +114,7 @@ def test_a_rule_can_collect_a_log(cli, tmp_path):
     assert np.array_equal(log.action, log.observation[:, 2] > 0)
 
 
+@pytest.mark.slow
 def test_a_rule_that_names_the_action_is_a_shift(cli, tmp_path):
     x, luck, noise = np.random.default_rng(0).normal(size=(3, 1500))
     table = pd.DataFrame({"x": x, "dose": x + luck, "reward": x + 2 * luck + noise})

@@ -81,6 +81,7 @@ def rollouts(world, target, rng, delay=0, episodes=50_000):
     return np.array(chosen), returns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 3])
 def test_the_value_of_delayed_actions_matches_rollouts_with_a_queue(chain, rng, steps):
     world, spoiled = chain.oracle.world, late_effects.delay(chain, steps, rng)
@@ -204,6 +205,7 @@ def test_a_spoiler_suits_each_of_its_families(name):
         assert np.isfinite(problem.truth), family
 
 
+@pytest.mark.slow
 def test_replications_take_the_families_in_turn(rng):
     families = SPOILERS["accumulating-effect"].families
     turns = range(2 * len(families))
@@ -230,6 +232,7 @@ def test_a_table_that_the_reader_rejects_is_a_refusal(monkeypatch, bandit):
     assert [(row["chosen"], row["supported"]) for row in rows] == [("refused", False)] * 4
 
 
+@pytest.mark.slow
 def test_the_study_sums_up_a_spoiler_by_strength_and_in_total():
     result = opegym.study(
         "trust",

@@ -28,6 +28,7 @@ def test_each_study_writes_its_tables_and_plot(cli, tmp_path, name):
     assert (tmp_path / f"{name}.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_the_table_follows_the_seed_and_not_the_workers():
     one, two, other = (
         opegym.study("fixed-loggers", replications=3, workers=w, seed=s).table
@@ -37,6 +38,7 @@ def test_the_table_follows_the_seed_and_not_the_workers():
     assert not one.equals(other)
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_table(scheduler):
     here, there = (
         opegym.study("fixed-loggers", replications=3, **where).table
@@ -45,6 +47,7 @@ def test_a_cluster_gives_the_same_table(scheduler):
     assert here.equals(there)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cluster", [False, True])
 def test_a_study_finishes_if_a_worker_is_killed(request, tmp_path, cluster):
     mark, parent = tmp_path / "killed", os.getpid()

@@ -22,6 +22,7 @@ print({"numba", "sklearn", "scipy.stats", "matplotlib", "rich", "torch"} & set(s
 """
 
 
+@pytest.mark.slow
 def test_a_small_confounded_log_loads_nothing_heavy(tmp_path):
     opegym.collect(maintenance(), "expert", 500, seed=0).save(tmp_path / "log.parquet")
     run = run_python("-c", SCRIPT, "evaluate", tmp_path / "log.parquet")

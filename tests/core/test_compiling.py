@@ -13,6 +13,7 @@ print(divide(1.0, 0.0), len(divide._compiled.signatures))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writable", ["install", "home", None])
 def test_loops_compile_and_are_cached_wherever_they_can_be(writable, tmp_path, monkeypatch):
     install, home = tmp_path / "install", tmp_path / "home"

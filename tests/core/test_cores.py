@@ -87,6 +87,7 @@ def test_threads_change_no_result_and_never_call_the_policy(use_threads, length,
     assert callers == {threading.get_ident()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_policy", [False, True])
 def test_policies_share_threads_and_fits_unless_they_are_code(use_threads, monkeypatch, own_policy):
     rng, evaluators, callers = np.random.default_rng(0), set(), set()

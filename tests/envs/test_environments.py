@@ -33,6 +33,7 @@ def test_passes_sb3s_checker(name, keywords):
         checker.check_env(gym.make(name, **keywords))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "keywords"), CASES)
 def test_single_vector_and_batched_returns_agree_with_the_truth(name, keywords):
     keywords = keywords | ({"dropout": 0} if "Dropout" in name else {})

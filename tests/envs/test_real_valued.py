@@ -52,6 +52,7 @@ def test_truth_and_estimate_are_the_value_had_nobody_dropped_out():
     assert log.returns().mean() < estimate.interval.low
 
 
+@pytest.mark.slow
 def test_a_training_log_knows_its_drop_outs():
     sb3, callback = pytest.importorskip("stable_baselines3"), opegym.RecordCallback()
     env = gym.make("Treatment-Dropout-v0", dropout=0.5)

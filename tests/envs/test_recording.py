@@ -177,7 +177,6 @@ def vector_of(name, mode):
     return gym.make_vec(name, 2, "sync", vector_kwargs={"autoreset_mode": mode})
 
 
-@pytest.mark.quick
 def test_a_later_vector_does_not_change_an_earlier_ones_mode():
     training = vector_of("CartPole-v1", "SameStep")
     alone = opegym.collect(training, "uniform", 10, seed=0)

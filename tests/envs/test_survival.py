@@ -50,6 +50,7 @@ def assert_whole_and_in_order(log):
     assert (log.action == (log.episode + 1) % 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 4, 9])
 def test_a_kill_leaves_whole_episodes_and_the_log_reads_while_it_grows(tmp_path, shards):
     folder = tmp_path / "run"
@@ -64,6 +65,7 @@ def test_a_kill_leaves_whole_episodes_and_the_log_reads_while_it_grows(tmp_path,
     assert_same_rows(log[: len(growing)], growing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_a_signal_loses_no_finished_episode(tmp_path, ending):
     with start(tmp_path / "run") as process:
@@ -124,6 +126,7 @@ def test_the_process_is_changed_only_while_it_records_and_then_sigterm_saves(tmp
     assert len(opegym.read_log(tmp_path / "exited")) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_an_exception_in_a_child_process_loses_no_finished_episode(tmp_path, start_method):
     (tmp_path / "script.py").write_text(f"""
@@ -159,6 +162,7 @@ def test_an_interrupted_save_repeats_no_episode(tmp_path, monkeypatch):
     assert len(opegym.read_log(tmp_path)) == len(env.log) == 5
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_and_a_later_run_resumes_it(tmp_path):
     folder = tmp_path / "run"
     assert [process.wait() for process in [start(folder, 300), start(folder, 200)]] == [0, 0]

@@ -144,6 +144,7 @@ SPAWNED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", [FORKED, SPAWNED], ids=["forked", "spawned"])
 def test_each_episode_is_saved_exactly_once(tmp_path, cases):
     (tmp_path / "script.py").write_text(SCRIPT + cases)

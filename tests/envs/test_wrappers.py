@@ -32,6 +32,7 @@ def everywhere(wrap, name, **keywords):
         yield wrap(sync(lambda: gym.make(name, **keywords), mode))
 
 
+@pytest.mark.slow
 def test_a_confounded_cart_pole_misleads_the_naive_estimate_but_not_ours():
     env = HideState(cart_pole(), show=[0, 2])
     log, truth = (

@@ -77,12 +77,13 @@ def usual(name):
     return evaluate(usable_log(name), name)
 
 
-@pytest.mark.quick
+@pytest.mark.slow
 @every_method
 def test_the_same_seed_gives_the_same_result(name):
     assert evaluate(usable_log(name), name).to_dict() == usual(name).to_dict()
 
 
+@pytest.mark.slow
 @every_method
 def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
     log, expected = usable_log(name), usual(name)
@@ -95,6 +96,7 @@ def test_the_order_of_a_fixed_loggers_episodes_is_irrelevant(name):
         assert shuffled.value == pytest.approx(expected.value)
 
 
+@pytest.mark.slow
 @every_method
 def test_shards_agree_with_memory(name, tmp_path):
     for number, episodes in enumerate((slice(700), slice(700, None))):
@@ -241,6 +243,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "assumption"), [(x, y) for x in METHODS for y in ASSUMPTIONS[x]])
 def test_a_log_that_breaks_an_assumption_is_not_supported(name, assumption):
     log, options = log_that_breaks(assumption)
@@ -251,6 +254,7 @@ def test_a_log_that_breaks_an_assumption_is_not_supported(name, assumption):
     }
 
 
+@pytest.mark.slow
 @every_method
 def test_an_option_that_is_not_read_changes_nothing_and_is_named(name):
     estimand = api.estimands(usable_log(name), {"": usual_target(name)}, {})[""]

@@ -189,6 +189,7 @@ DECLARATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "declaration"),
     [(m, d) for m in METHODS for d in DECLARATIONS if (m, d) not in NOT_POSSIBLE],
@@ -226,6 +227,7 @@ def readme_log():
     return opegym.collect(maintenance(), "expert", 4000, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", ["unit", "weight", "informative weight", "shards"])
 def test_the_readmes_example_is_supported_and_right(declared, tmp_path):
     log, rng = readme_log(), np.random.default_rng(0)
@@ -245,6 +247,7 @@ def test_the_readmes_example_is_supported_and_right(declared, tmp_path):
     assert found.interval.width < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "model", "wdr"])
 def test_all_the_declarations_at_once_give_the_same_comparison_on_shards(method, tmp_path):
     rows, rng = problem("wdr")[0], np.random.default_rng(3)
@@ -266,6 +269,7 @@ def test_all_the_declarations_at_once_give_the_same_comparison_on_shards(method,
     assert in_memory.guardrails["cost"]["new"].status == "broken"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("kind", ["clean", "confounded", "learner", "features"])
 def test_auto_reads_shards_at_most_five_times(kind, recorded, tmp_path, monkeypatch):

@@ -86,6 +86,7 @@ def plain_log():
     return opegym.collect(random_mdp(np.random.default_rng(0)), "uniform", 1500, seed=0)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.booleans(), st.booleans(), st.sampled_from([1.0, 0.9, 0.3]))
 def test_a_formula_of_a_few_lines_equals_the_built_in_method(seed, units, weights, gamma):
     rng = np.random.default_rng(seed)
@@ -102,6 +103,7 @@ def test_a_formula_of_a_few_lines_equals_the_built_in_method(seed, units, weight
         assert ours.diagnostics["standard_error"] == pytest.approx(error, rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own", [PerDecision, DoublyRobust, Marginal, Normalised, Direct, ValueAlone]
 )
@@ -113,6 +115,7 @@ def test_a_sound_estimator_conforms(own):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wis", "wdr", "model", "weighted-model", "adaptive"])
 def test_the_built_in_methods_conform(name):
     assert opegym.check_estimator(METHODS[name])[0].outcome == "passed"
@@ -179,6 +182,7 @@ class BlindToDropOut(PerDecision):
         return batch.discounted_sums(np.exp(so_far) * batch.log.reward, nuisances.gamma)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "failure"),
     [
@@ -326,6 +330,7 @@ def test_without_influence_it_is_refitted_and_its_differences_still_cancel():
         assert part(refitted).interval.width == pytest.approx(part(exact).interval.width, rel=0.5)
 
 
+@pytest.mark.slow
 def test_it_runs_on_shards_and_on_a_cluster_with_fitted_models(tmp_path, scheduler):
     log = opegym.collect(gym.make("CartPole-v1", max_episode_steps=3), "uniform", 400, seed=0)
     for number, episodes in enumerate((slice(150), slice(150, 300), slice(300, None))):

@@ -94,7 +94,10 @@ def read_parquet(path: Path) -> pa.Table:
     data = path.read_bytes()
     # The checksum is sought in the bytes, since a damaged footer may parse without it.
     check = _CHECK.search(data, max(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0))
-    with pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True) as file:
+    # Arrow's threads may outlive Python, and abort if they then free bytes that Python owned.
+    copied = pa.BufferOutputStream()
+    copied.write(data)
+    with pq.ParquetFile(copied.getvalue(), page_checksum_verification=True) as file:
         # A tool that rewrites the file may copy the checksum, but then into the schema too.
         ours = _CHECK_KEY not in (file.schema_arrow.metadata or {})
         if ours and check and _checksum(data[: check.start(1)], data[check.end(1) :]) != check[1]:

@@ -17,6 +17,9 @@ from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.proxies import strong_proxy
 from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
+# Further out, other directions move the value more. Without this, twelve steps are covered 91% of the time.
+_OTHER_DIRECTIONS = 2
+
 
 class Proxy(Estimator):
     """Σ_t γ^t E[w_t r_t], where w_t solves M_t w_t = m_t for the target's emissions m_t.
@@ -70,4 +73,5 @@ def _curvature(estimand: Estimand, fit: ProxyFit, score: Score) -> BiasBound:
     change = half_width * ratio(score.influence, float(score.influence @ score.influence))
     means, _ = target_means(estimand, fit, reweighted(fit.counts, np.array([-change, change])))
     moves = _returns(estimand, means) - score.value
-    return BiasBound(max(-moves.min() - half_width, 0), max(moves.max() - half_width, 0))
+    excess = BiasBound(max(-moves.min() - half_width, 0), max(moves.max() - half_width, 0))
+    return excess.times(_OTHER_DIRECTIONS)

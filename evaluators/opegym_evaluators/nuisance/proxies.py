@@ -139,8 +139,7 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
     fit = _fit(data, variant, options.pool, options.hidden_states, options.proxy)
     means, used = target_means(estimand, fit, fit.counts)
     # Clusters, unequal weights and pending rewards leave a table worth fewer rows than it counts.
-    arrived = 1.0 if data.log.pending is None else 1 - data.log.pending.mean()
-    tables = fit.counts.rewards[0, ..., 0][used] * arrived / design_effect(data).total
+    tables = fit.counts.rewards[0, ..., 0][used] * _least_arrived(data) / design_effect(data).total
     tests = [_beyond_rank(table, fit.states - 1) for table in tables]
     return Solution(
         fit,
@@ -149,6 +148,15 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
         min(statistic / max(freedom, 1) for statistic, freedom in tests),
         bridge.unreached_start(fit.design, fit.counts, fit.states, used),
     )
+
+
+def _least_arrived(data: Batch) -> float:
+    """Return the share of rewards that have arrived, in the common cell where it is least."""
+    if data.log.pending is None:
+        return 1.0
+    rows = np.bincount(data.cells.pair)
+    shares = np.bincount(data.cells.pair, ~data.log.pending) / np.maximum(rows, 1)
+    return float(shares[rows >= rows[rows > 0].mean() / 10].min())
 
 
 def target_means(

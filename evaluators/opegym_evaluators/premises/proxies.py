@@ -13,9 +13,7 @@ from opegym_evaluators.premises.private_information import NO_OTHER_CONFOUNDER
 from opegym_evaluators.results import Finding, assumed, tested
 
 _MOST_UNREACHED = 0.1
-# As with weak instruments, intervals fail well before the rank test does. From 10 to 30, those for
-# the maintenance problem cover 85% of the time.
-_STRONG_STATISTIC = 30
+_STRONG_STATISTIC = 10  # As with weak instruments, intervals fail well before the rank test does.
 
 
 def strong_proxy(estimand: Estimand, variant: Variant) -> Iterator[Finding]:

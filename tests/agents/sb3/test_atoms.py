@@ -38,6 +38,7 @@ def value(log, target):
     return opegym.evaluate(log, target, method="is").value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target", ["uniform", stats.uniform(-1, 2), lambda _: stats.uniform(-1, 2)]
 )

@@ -195,6 +195,7 @@ def episodes_of(columns, lengths):
     return sorted([next(steps) for _ in range(length)] for length in lengths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 @settings(max_examples=25)
 @given(log=logs(), data=st.data())

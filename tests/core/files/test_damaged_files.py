@@ -78,6 +78,7 @@ def assert_usable(path):
     opegym.evaluate(log, "uniform", method="model")
 
 
+@pytest.mark.slow
 @many
 @given(edits | overwrites)
 def test_damaged_logs(changes):
@@ -102,6 +103,7 @@ def test_damaged_compressed_text(changes):
         assert (opegym.read_log(path).reward == log.reward).all()
 
 
+@pytest.mark.slow
 @many
 @given(edits, st.sampled_from(["log.csv", "log.jsonl"]))
 def test_damaged_text(changes, name):
@@ -132,6 +134,7 @@ def tables(draw, cells):
     return names, list(zip(*columns, strict=True))
 
 
+@pytest.mark.slow
 @many
 @given(tables(st.sampled_from(CELLS)), st.sampled_from(",;\t"))
 def test_odd_csv(table, separator):
@@ -141,6 +144,7 @@ def test_odd_csv(table, separator):
         assert_usable(path)
 
 
+@pytest.mark.slow
 @many
 @given(tables(json_values))
 def test_odd_json_lines(table):
@@ -150,6 +154,7 @@ def test_odd_json_lines(table):
         assert_usable(path)
 
 
+@pytest.mark.slow
 @many
 @given(st.data(), json_values)
 def test_odd_metadata(data, value):

@@ -380,6 +380,7 @@ def test_episodes_that_run_together_at_a_time_limit(read):
     assert NO_TIME_LIMIT not in opegym.evaluate(split, "uniform", method="pdis").assumptions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keyword", ["actions", "observations"])
 def test_the_most_labels_that_can_be_declared(read, keyword):
     last = limits.LABELS - 1

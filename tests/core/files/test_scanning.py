@@ -122,6 +122,7 @@ def random_table(rng):
     return table, keywords | {"unit": "person", "weight": "share"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_the_parts_together_are_the_log(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)

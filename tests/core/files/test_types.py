@@ -102,7 +102,7 @@ def reopened(log):
         return opegym.read_log(Path(folder, "log.parquet"))
 
 
-@pytest.mark.quick
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.permutations(list(TYPES)), st.sampled_from(list(OTHERS)), st.integers(1, 3))
 def test_values_keep_their_meaning_and_are_read_back(kinds, other, count):

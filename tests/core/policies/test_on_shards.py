@@ -45,6 +45,7 @@ def both(path, **columns):
     return opegym.read_log(path, **columns), ShardedLog(path, rows_in_part=300, **columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [None, "allowed"])
 @pytest.mark.parametrize(
     "target",
@@ -126,6 +127,7 @@ def test_a_distribution_of_doses(tmp_path, target):
     assert scanned.value == pytest.approx(in_memory.value, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [0.3, "pa", TABLE.pa, lambda df: df.pa, lambda x: x / 2])
 def test_a_dose_that_the_target_fixes(tmp_path, target):
     dose = np.random.default_rng(1).normal(size=ROWS)

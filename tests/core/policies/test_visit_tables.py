@@ -101,6 +101,7 @@ def test_a_range_for_the_final_outcome_need_not_hold_zero(opened):
     assert 50 in opegym.evaluate(log, 0).interval
 
 
+@pytest.mark.slow
 def test_a_missing_final_outcome_is_refused_or_pending(opened):
     table = final_only(visits())
     table.loc[(table.id % 10 == 0), "reward"] = np.nan

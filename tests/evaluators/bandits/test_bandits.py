@@ -175,6 +175,7 @@ def test_the_log_helps_and_the_naive_start_misleads():
     assert regret(behavior="behavior") < regret(constraints="naive")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("behavior", [None, "logged", "behavior"])
 def test_replay_agrees_with_the_simulator(behavior):
     gaps = []

@@ -59,6 +59,7 @@ def as_labels(log, values):
     return opegym.read_log(frame, horizon=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_repeated_observations_give_what_their_labels_do(form, tmp_path):
     values = FORMS[form]
@@ -73,6 +74,7 @@ def test_repeated_observations_give_what_their_labels_do(form, tmp_path):
         assert opegym.true_value(world(), np.eye(2)[TABLE]) in auto.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_an_improved_policy_acts_on_the_observation_itself(form, tmp_path):
     values = FORMS[form]
@@ -92,6 +94,7 @@ def test_an_improved_policy_acts_on_the_observation_itself(form, tmp_path):
     assert "A table" in str(found) and found.to_dict()["safe"]
 
 
+@pytest.mark.slow
 def test_inspect_and_report_count_the_images(tmp_path):
     log = logged(PICTURES)
     log.save(tmp_path / "log.parquet")

@@ -56,6 +56,7 @@ def small_subsample(monkeypatch):
     monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1500)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keywords", "options"),
     [
@@ -69,6 +70,7 @@ def test_a_log_that_fits_in_the_subsample_gets_the_result_of_memory(tmp_path, ke
     assert_same(log, sharded(log, tmp_path), "advice", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"propensity": "estimated"}, {"q_model": LinearRegression(), "gamma": 0.5}]
 )
@@ -77,6 +79,7 @@ def test_so_does_one_of_several_steps(tmp_path, options):
     assert_same(log, sharded(log, tmp_path), [0.45, 0.55], method="wdr", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"propensity": "estimated"}])
 def test_a_larger_log_is_supported_and_says_what_was_sampled(tmp_path, small_subsample, options):
     log = read(patients(6000))
@@ -123,6 +126,7 @@ def _exact_forecasts(part, q_function):
     return int((q_function.on_rows(part)[0] == part.log.reward).sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_terms", [20_000, 50])
 def test_tables_with_units_and_weights_agree_with_memory(tmp_path, monkeypatch, most_terms):
     monkeypatch.setattr("opegym_evaluators.data.dataset.MOST_TERMS", most_terms)
@@ -140,6 +144,7 @@ def test_tables_with_units_and_weights_agree_with_memory(tmp_path, monkeypatch, 
         opegym.evaluate(shards, [0.3, 0.7], method="adaptive")
 
 
+@pytest.mark.slow
 def test_columns_rules_and_functions_are_one_target(tmp_path):
     shards = sharded(read(patients(600)), tmp_path)
     forms = {
@@ -156,6 +161,7 @@ def test_columns_rules_and_functions_are_one_target(tmp_path):
         opegym.evaluate(shards, ["advise", "advice"])
 
 
+@pytest.mark.slow
 def test_compare_and_the_report_work_with_features(tmp_path):
     log = read(patients(900), unit="person", weight="stands_for")
     shards, policies = sharded(log, tmp_path), {"advice": "advice", "even": "uniform"}
@@ -164,6 +170,7 @@ def test_compare_and_the_report_work_with_features(tmp_path):
     assert "people or other units (person)" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_result_of_threads(tmp_path, small_subsample, scheduler):
     shards = sharded(read(patients(3000), unit="person"), tmp_path, 2)
     options = {"method": "dr", "propensity": "estimated"}

@@ -29,6 +29,7 @@ def evaluated(scenario, seed=0):
     return opegym.evaluate(log, target), truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", CHOICES)
 def test_picks_a_valid_method_and_says_why(scenario):
     estimate, truth = evaluated(scenario)
@@ -79,6 +80,7 @@ def test_every_warning_code_is_documented():
     assert set(CODES) == documented
 
 
+@pytest.mark.slow
 def test_compare_ranks_from_one_fit(monkeypatch):
     from opegym_evaluators.nuisance.latent import fit
 
@@ -110,6 +112,7 @@ def test_compare_finds_the_policy_to_deploy(method):
     )
 
 
+@pytest.mark.slow
 def test_paired_intervals_are_narrow_cover_and_crown_no_equal():
     env, policies = (
         gym.make("Nonstationary-MDP-v0", horizon=4),
@@ -169,6 +172,7 @@ def faint_state():
     return env, [opegym.collect(env, logger, 700, seed=seed) for seed in range(12)]
 
 
+@pytest.mark.slow
 def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show(faint_state):
     env, logs = faint_state
     estimates = [opegym.evaluate(log, 1) for log in logs]
@@ -177,6 +181,7 @@ def test_a_loggers_memory_reveals_a_hidden_state_that_rewards_barely_show(faint_
     assert sum(opegym.true_value(env, 1) in e.interval for e in estimates) >= 10
 
 
+@pytest.mark.slow
 def test_a_state_that_only_a_fit_reveals_is_found_on_shards_too(faint_state, tmp_path):
     _, logs = faint_state
     log = next(x for x in logs if "acted on a state" in opegym.evaluate(x, 1).explanation)
@@ -187,6 +192,7 @@ def test_a_state_that_only_a_fit_reveals_is_found_on_shards_too(faint_state, tmp
     assert scanned.interval == pytest.approx(opegym.evaluate(log, 1).interval)
 
 
+@pytest.mark.slow
 def test_a_loggers_habit_is_not_taken_for_hidden_state():
     for seed in range(3):
         log, target, truth = SCENARIOS["habitual-logger"](np.random.default_rng(seed))
@@ -207,6 +213,7 @@ def test_weights_that_crowd_under_a_ceiling_are_not_a_heavy_tail(ceiling, heavy)
     assert (found.diagnostics["weight_tail_index"] > 0.7) == heavy
 
 
+@pytest.mark.slow
 def test_a_chance_sign_of_drift_does_not_hide_a_logger_that_sees_the_state():
     log, target, truth = SCENARIOS["random-hidden-state"](
         np.random.default_rng([3, zlib.crc32(b"{'scenario': 'random-hidden-state'}"), 52])

@@ -37,6 +37,7 @@ def compared(log, policies, method, **options):
         pytest.skip(str(refusal))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["auto", *sorted(set(METHODS) - {"pseudo-inverse", "similar-items"})]
 )
@@ -110,6 +111,7 @@ def test_shards_give_the_same_difference(tmp_path):
     assert in_shards == pytest.approx(in_memory)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("logger", "flat"), [("thompson", True), ("greedy", True), ("sarsa", False)]
 )
@@ -127,6 +129,7 @@ def test_differences_on_a_learners_log_cover(logger, flat):
     assert np.median([interval.width for interval in intervals]) < alone / 2
 
 
+@pytest.mark.slow
 def test_differences_in_the_hidden_state_model_cover():
     env, policies = maintenance(horizon=6), {"a": [0.5, 0.5], "b": [0.45, 0.55]}
     truth = opegym.true_value(env, policies["a"]) - opegym.true_value(env, policies["b"])

@@ -69,6 +69,7 @@ def test_many_items_share_one_model():
     assert found.interval.width < 0.8 * plain.interval.width
 
 
+@pytest.mark.slow
 def test_fitted_propensities_of_many_features_leave_a_narrow_interval():
     rng, rows = np.random.default_rng(0), 1200
     features, action = rng.normal(size=(rows, 60)), rng.integers(5, size=rows)
@@ -82,6 +83,7 @@ def test_fitted_propensities_of_many_features_leave_a_narrow_interval():
     assert found.interval.width < 1.25 * known.interval.width
 
 
+@pytest.mark.slow
 def test_intervals_for_a_slate_cover():
     rng = np.random.default_rng(0)
     found = [opegym.evaluate(slate_log(rng, rows=600), (1, 1)) for _ in range(60)]
@@ -148,6 +150,7 @@ def uniform_doses(rng, response):
     return opegym.read_log(pd.DataFrame(table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("response", "dose"), [(lambda d: -2 * abs(d - 2.5), 2.5), (lambda d: 3 * d / (0.3 + d), 0.0)]
 )
@@ -164,6 +167,7 @@ def test_doses_outside_the_log_may_earn_anything():
     assert beyond.interval.width > 0.04 * 2 * 4
 
 
+@pytest.mark.slow
 def test_intervals_cover_a_click_on_any_slot():
     rng, appeal, covered = np.random.default_rng(0), np.linspace(0.02, 0.35, 10), 0
     for _ in range(40):
@@ -175,6 +179,7 @@ def test_intervals_cover_a_click_on_any_slot():
     assert covered >= 36
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "wdr", "fqe"])
 def test_a_peak_that_the_outcome_model_flattens_is_within_the_interval(method):
     covered = 0

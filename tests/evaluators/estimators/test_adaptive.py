@@ -62,6 +62,7 @@ def test_drift_equals_its_definition(episodes):
     ) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_adaptive_covers_where_the_textbook_interval_fails():
     logs = [opegym.collect(problems.flat(10), "thompson", 1000, seed=seed) for seed in range(60)]
     found = {
@@ -73,6 +74,7 @@ def test_adaptive_covers_where_the_textbook_interval_fails():
     assert np.mean([0 in estimate.interval for estimate in found["adaptive"]]) >= 0.93
 
 
+@pytest.mark.slow
 def test_adaptive_covers_under_a_timid_learner():
     logs = [
         opegym.collect(problems.flat(30), opegym.UCBVI(0.5), 1000, seed=seed) for seed in range(40)
@@ -88,6 +90,7 @@ def test_adaptive_covers_under_a_timid_learner():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", ["ucb-vi", "sarsa"])
 @pytest.mark.parametrize("dropped", [(), ("policy_version",), ("policy_version", "propensity")])
 def test_auto_recognises_a_learner(logger, dropped):
@@ -99,6 +102,7 @@ def test_auto_recognises_a_learner(logger, dropped):
     assert opegym.true_value(NONSTATIONARY, "optimal") in estimate.diagnostics["certified_interval"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", ["uniform", ["uniform", "always-1", "optimal"]])
 def test_auto_stays_narrow_where_the_logger_did_not_adapt(logger):
     methods = [

@@ -23,6 +23,7 @@ def padded(log, values, fill):
     return table
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([1.0, 0.7]))
 def test_weighted_methods_equal_their_formulas_on_padded_arrays(seed, gamma):
     rng = np.random.default_rng(seed)
@@ -64,6 +65,7 @@ def test_per_step_model_equals_marginalised_importance_sampling(seed):
     ).value == pytest.approx(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [(method, {}) for method in METHODS]
@@ -81,6 +83,7 @@ def test_intervals_cover(method, options):
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_policies(method):
     env = maintenance(hot_if_working=0, hot_if_broken=1, horizon=5, break_probability=0.3)

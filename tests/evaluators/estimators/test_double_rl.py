@@ -118,6 +118,7 @@ class FromStep(opegym.Policy):
         return np.eye(2)[1 * (step >= 25)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["policy", "rule", "column"])
 def test_a_target_that_reads_the_step(form):
     table = panel(400, 30, 0, effect=lambda step: 3.0)
@@ -169,6 +170,7 @@ def test_a_logger_that_never_treats_some_gives_no_supported_value():
     assert "no-overlap" in codes(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True])
 def test_a_logger_that_saw_a_lasting_trait_is_not_answered_by_a_regression(recorded):
     table = panel(800, 12, 0, lambda x, step, habit: 0.1 + 0.8 * expit(2 * habit))
@@ -190,6 +192,7 @@ def test_doctors_who_repeat_their_last_choice_are_answered_at_once():
     assert "other_methods" not in found.diagnostics
 
 
+@pytest.mark.slow
 def test_a_rare_outcome_is_not_taken_for_a_poor_fit():
     for seed in range(5):
         table = panel(1200, 12, seed)
@@ -215,6 +218,7 @@ def test_a_confounder_shows_on_rows_that_the_target_hardly_weighs():
     assert "logger-saw-more" in codes(opegym.evaluate(log, 0, method="drl"))
 
 
+@pytest.mark.slow
 def test_a_target_that_reads_an_omitted_column_is_right_or_doubted():
     """The treatment helps where z is positive, and harms elsewhere."""
     table = panel(1500, 12, 0)
@@ -243,6 +247,7 @@ def test_shards_give_the_result_of_memory(tmp_path):
         assert (found.value, *found.interval) == pytest.approx((whole.value, *whole.interval))
 
 
+@pytest.mark.slow
 def test_a_panel_needs_neither_pytorch_nor_scikit_learn(tmp_path):
     read(panel(300, 20, 0)).save(tmp_path / "log.parquet")
     code = (
@@ -255,6 +260,7 @@ def test_a_panel_needs_neither_pytorch_nor_scikit_learn(tmp_path):
     assert printed.split() == ["drl", "supported", "set()"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name, x in FAMILIES.items() if x.source == "panels"])
 def test_the_generators_panels_are_answered(family):
     drawn = (FAMILIES[family].draw(np.random.default_rng(seed)) for seed in range(100))

@@ -78,6 +78,7 @@ def test_one_step_intervals_cover_with_fitted_models(method):
     assert np.mean([estimate.interval.width for estimate in estimates]) < 0.7
 
 
+@pytest.mark.slow
 def test_dr_is_unbiased_when_either_model_is_wrong():
     table = opegym.study("features", replications=15, workers=1).table
     for models in ("wrong outcome", "wrong propensity"):
@@ -98,6 +99,7 @@ def test_a_deterministic_logger_on_features_gives_only_bounds(propensity):
     assert opegym.evaluate(rigid, "treat").verdict == "unidentified"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "episodes"), [(3, 1500), (30, 200)])
 def test_many_steps_against_monte_carlo(steps, episodes):
     env = drift(steps)
@@ -109,6 +111,7 @@ def test_many_steps_against_monte_carlo(steps, episodes):
     assert automatic.value == pytest.approx(truth, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_deterministic_continuous_target():
     env, policy = drift(5, continuous=True), lambda x: np.clip(-x, -1, 1)
     log, truth = (
@@ -168,6 +171,7 @@ def fqe(table, model, **keywords):
     return opegym.evaluate(log, 1, method="fqe", q_model=model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", [{"weight": "one"}, {"unit": "person"}])
 @pytest.mark.parametrize(
     "options",
@@ -183,6 +187,7 @@ def test_even_weights_and_a_unit_for_each_episode_change_nothing(declared, optio
     assert (found.value, *found.interval) == pytest.approx((plain.value, *plain.interval))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [None, LinearRegression()])
 @pytest.mark.parametrize("loss", ["weight", "drop-out", "pending"])
 def test_fqe_allows_for_rows_that_are_lost_by_their_outcome_or_features(loss, model):
@@ -234,6 +239,7 @@ def test_fqe_on_shards_is_that_of_memory(tmp_path, model):
     assert (found.value, *found.interval) == pytest.approx((whole.value, *whole.interval))
 
 
+@pytest.mark.slow
 def test_risk_agrees_with_monte_carlo():
     env = gym.make("Nonstationary-MDP-v0", horizon=4)
     returns = np.sort(opegym.collect(env, "optimal", 400_000, seed=1).returns())
@@ -256,6 +262,7 @@ def test_risk_agrees_with_monte_carlo():
     assert "thin-tail" in codes(found.cvar(0.001))
 
 
+@pytest.mark.slow
 def test_nhefs():
     kinds, amounts = (
         ["sex", "race", "education", "exercise", "active"],
@@ -285,6 +292,7 @@ def test_nhefs():
     assert effect(method="dr") == pytest.approx(3.440535, abs=0.53)
 
 
+@pytest.mark.slow
 def test_icu_sepsis():
     tables = np.load(public_data("icu_sepsis/dynamics.npz"))
     moves, clinicians = tables["tx_mat"], tables["expert_policy"]

@@ -73,6 +73,7 @@ def test_an_inventory_with_a_lead_time(rule):
     assert "history={'action': 2}" in found.explanation
 
 
+@pytest.mark.slow
 def test_a_dose_whose_harm_adds_up():
     log = opegym.read_log(visits(3000, 0), observation="marker")
     found = opegym.compare(log, {"always": 1, "never": 0}, level=0.99)
@@ -87,6 +88,7 @@ def test_a_harm_too_faint_to_find_is_allowed_for_with_one_final_outcome():
     assert found.diagnostics["history"] == {"action": "total"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_no_summary_of_the_past_stands_in_for_a_lasting_trait(seed):
     """People differ in how the drug moves their marker."""
@@ -102,6 +104,7 @@ def test_no_summary_of_the_past_stands_in_for_a_lasting_trait(seed):
     assert found.verdict == "doubtful"
 
 
+@pytest.mark.slow
 def test_a_key_that_opens_a_door_nine_steps_later():
     action = np.random.default_rng(0).integers(2, size=(1000, 10))
     reward = np.zeros((1000, 10))
@@ -134,6 +137,7 @@ def test_history_by_hand_is_that_of_lagged_columns():
     assert "'Action' at the 2 steps before" in ours.assumptions[0]
 
 
+@pytest.mark.slow
 def test_no_history_is_added_if_none_is_asked_for():
     log = opegym.read_log(visits(3000, 0), observation="marker")
     found = opegym.evaluate(log, 1, history=0)

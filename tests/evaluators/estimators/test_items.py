@@ -17,6 +17,7 @@ def earned(shop, policy):
     return means[np.arange(1000), policy.act(people)].mean(), means.mean(), means.max(axis=1).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "recorded"), [("curved", True), ("steps", False)])
 def test_improve_gets_most_of_the_best_gain_and_its_policy_is_saved(shape, recorded, tmp_path):
     shop = Catalogue(np.random.default_rng(0), 1000, shape)
@@ -50,6 +51,7 @@ def test_trees_models_and_budgets_learn_through_the_features_too(asked):
     assert ours - random > 0.4 * (best - random)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["means", "slopes"])
 def test_items_with_strong_effects_of_their_own_are_not_supported(own):
     rng = np.random.default_rng(0)

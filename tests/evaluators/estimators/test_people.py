@@ -132,6 +132,7 @@ def trial(rng, patients=3000, after_bad_visits=False):
     return pd.concat(tables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observation", ["age", None])
 @pytest.mark.parametrize("unflagged", [[], ["truncated"]])
 def test_drop_out_does_not_make_a_harmful_drug_look_good(observation, unflagged):
@@ -145,6 +146,7 @@ def test_drop_out_does_not_make_a_harmful_drug_look_good(observation, unflagged)
     assert found.estimates["drug"].diagnostics["lost_share"] == pytest.approx(lost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", WEIGHTED)
 def test_weights_allow_for_leaving_after_a_bad_visit(method):
     log = opegym.read_log(trial(np.random.default_rng(0), after_bad_visits=True), horizon=4)
@@ -171,6 +173,7 @@ def test_late_outcomes_are_noticed_and_can_be_declared_pending():
     assert (0.04 in found.interval, found.verdict) == (True, "supported")
 
 
+@pytest.mark.slow
 def test_masks_limit_the_target_and_the_fitted_logger():
     rng, rows = np.random.default_rng(0), 10_000
     member = rng.random(rows) < 0.5  # They may take action 3, and they spend more.
@@ -200,6 +203,7 @@ def until_leaving(table, leaves):
     return table[table.groupby("episode").truncated.cumsum() == table.truncated]
 
 
+@pytest.mark.slow
 def test_another_outcome_allows_for_leaving_because_of_the_reward():
     rng = np.random.default_rng(0)
     table = four_visits(rng)
@@ -216,6 +220,7 @@ def test_another_outcome_allows_for_leaving_because_of_the_reward():
     assert 0.45 in compared.guardrails["cost"]["on"].difference.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["pdis", "wdr"])
 def test_the_event_that_makes_people_leave_still_counts(method):
     rng = np.random.default_rng(0)
@@ -240,6 +245,7 @@ def test_outcomes_that_are_pending_from_some_step_on():
     assert (found.value, found.verdict) == (pytest.approx(2, abs=0.15), "supported")
 
 
+@pytest.mark.slow
 def test_drop_out_and_masks_count_on_shards_as_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     masked = visits(rng, 1000, 1).assign(action_mask=[[True, True]] * 1000)

@@ -117,6 +117,7 @@ def test_cut_episodes_do_not_pass_for_short_ones(options):
     assert found.interval.width < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [True, False])
 def test_the_model_of_cut_episodes_has_the_right_mean_and_standard_error(pool):
     truth = opegym.true_value(fading(), "uniform")

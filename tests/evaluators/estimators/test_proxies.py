@@ -125,6 +125,7 @@ def test_proximal_equals_the_theorems_sum_over_trajectories():
     assert distribution["probabilities"] @ distribution["up_to"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_weak_proxy_is_reported_and_keeps_its_value():
     log = opegym.collect(maintenance(), "expert", 10_000, seed=0)
     weak, strong = (
@@ -139,6 +140,7 @@ def test_a_weak_proxy_is_reported_and_keeps_its_value():
     assert strong.value == pytest.approx(-13.08, abs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["proximal", "proximal-history", "decoupled"])
 def test_intervals_cover(method, monkeypatch):
     # The check of the logger would take most of the time, so it gets fewer rows.
@@ -153,6 +155,15 @@ def test_intervals_cover(method, monkeypatch):
     truth = opegym.true_value(env, policy)
     assert np.mean([truth in estimate.interval for estimate in found]) >= 0.89
     assert np.mean([estimate.verdict == "supported" for estimate in found]) >= 0.9
+
+
+@pytest.mark.slow
+def test_intervals_cover_where_errors_compound_over_many_steps(monkeypatch):
+    monkeypatch.setattr("opegym_evaluators.data.dataset._GLIMPSED_STEPS", 1000)
+    env = gym.make("Maintenance-POMDP-v0")
+    logs = (opegym.collect(env, "expert", 2500, seed=seed) for seed in range(1000, 1150))
+    found = [opegym.evaluate(log, "never-fix", method="proximal-history") for log in logs]
+    assert np.mean([opegym.true_value(env, "never-fix") in x.interval for x in found]) >= 0.92
 
 
 def test_decoupled_values_and_a_coin_flip_test():
@@ -172,6 +183,7 @@ def test_decoupled_values_and_a_coin_flip_test():
     assert opegym.evaluate(log, "never-treat", method="decoupled").verdict == "unidentified"
 
 
+@pytest.mark.slow
 def test_steps_that_differ_are_not_pooled():
     rng = np.random.default_rng(0)
     model = opegym.TabularModel(

@@ -95,6 +95,7 @@ def test_a_small_shift_past_an_edge_that_follows_the_observation_is_noticed(size
     assert "no-overlap" in codes(opegym.evaluate(opegym.read_log(table, observation="x"), more))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_some", [False, True])
 def test_a_shift_that_was_fitted_on_the_log_is_not_flattered(keeps_some):
     rng = np.random.default_rng(0)
@@ -124,6 +125,7 @@ def test_a_product_of_features_behind_both_dose_and_reward_is_adjusted_for():
     assert_right(opegym.compare(log, {"less": LESS}).gain("less"), -0.15, 0.2)
 
 
+@pytest.mark.slow
 def test_rows_that_were_sampled_by_their_reward_leave_no_bias():
     gaps = []
     for seed in range(20):
@@ -181,6 +183,7 @@ def test_one_of_several_doses_is_changed_by_name():
         opegym.evaluate(log, both)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [False, True])
 @pytest.mark.parametrize("history", [None, 1])
 def test_a_shift_acts_at_each_of_a_few_steps(levels, history):

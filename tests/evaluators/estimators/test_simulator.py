@@ -115,6 +115,7 @@ def test_common_random_numbers_pair_the_differences():
     assert gain in found.difference("firm", "idle").interval
 
 
+@pytest.mark.slow
 def test_auto_chooses_it_where_weights_and_a_regression_fail_and_fits_it_once(monkeypatch):
     """The late target has a memory."""
     fits, learn = [], fitting.Dynamics
@@ -126,12 +127,14 @@ def test_auto_chooses_it_where_weights_and_a_regression_fail_and_fits_it_once(mo
     assert found["late"].value == comparison().estimates["late"].value
 
 
+@pytest.mark.slow
 def test_a_target_outside_a_narrow_log_is_doubtful():
     estimate = opegym.evaluate(drift(Steer(1.0, 0.02), 200), Steer(-0.5), method="simulator")
     assert estimate.verdict == "doubtful"
     assert {"no-overlap", "low-sample-size"} <= codes(estimate)
 
 
+@pytest.mark.slow
 def test_a_cart_without_its_speeds_has_a_hidden_state():
     space = gym.spaces.Box(-5, 5, (2,))
     env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[[0, 2]], space)
@@ -162,6 +165,7 @@ def walks(rng, lengths, **columns):
     return opegym.read_log(table, **columns)
 
 
+@pytest.mark.slow
 def test_an_early_truncation_is_an_ending_and_the_target_sees_only_logged_ranges():
     rng = np.random.default_rng(0)
     log = walks(rng, np.minimum(rng.geometric(0.15, 2400), 12), horizon=12)
@@ -173,6 +177,7 @@ def test_an_early_truncation_is_an_ending_and_the_target_sees_only_logged_ranges
     assert estimate.interval.width < 2
 
 
+@pytest.mark.slow
 def test_episodes_that_never_end_are_not_valued_by_their_logged_part(brief_training):
     rng = np.random.default_rng(0)
     log = walks(rng, rng.integers(10, 38, 100))
@@ -180,6 +185,7 @@ def test_episodes_that_never_end_are_not_valued_by_their_logged_part(brief_train
     assert "endless-episodes" in codes(estimate)
 
 
+@pytest.mark.slow
 def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside(brief_training):
     class StartsOddly(opegym.Policy):
         def probabilities(self, observation, step, memory):
@@ -193,6 +199,7 @@ def test_one_step_outside_the_log_puts_the_rest_of_an_episode_outside(brief_trai
     assert (estimate.verdict, estimate.diagnostics["outside_share"]) == ("doubtful", 1)
 
 
+@pytest.mark.slow
 def test_noise_keeps_its_correlation():
     rng = np.random.default_rng(0)
     points = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 2000)
@@ -216,6 +223,7 @@ def play(move, start, act, episodes, steps, seed=0):
     return opegym.read_log(pd.concat(rows), observation=["x", "y"], horizon=steps)
 
 
+@pytest.mark.slow
 def test_lumpy_noise_keeps_its_two_modes_and_its_exact_zeros():
     def move(rng, action, stock, _):
         sold = (rng.random(len(stock)) < 0.2) * rng.normal(4, 0.3, len(stock))
@@ -247,6 +255,7 @@ def ball(prize):
     return move, start
 
 
+@pytest.mark.slow
 def test_a_faint_hidden_effect_at_collisions_widens_the_interval():
     estimate = opegym.evaluate(play(*ball(0), 0.5, 1200, 40), [0.3, 0.7], method="simulator")
     assert estimate.verdict == "supported"
@@ -254,6 +263,7 @@ def test_a_faint_hidden_effect_at_collisions_widens_the_interval():
     assert play(*ball(0), 0.7, 5000, 40, seed=1).returns().mean() in estimate.interval
 
 
+@pytest.mark.slow
 def test_rollouts_do_not_leave_a_dense_log_by_chance(brief_training):
     def move(rng, action, x, y):
         return (rng.random(len(x)), y), x
@@ -264,6 +274,7 @@ def test_rollouts_do_not_leave_a_dense_log_by_chance(brief_training):
     assert 30 in estimate.interval
 
 
+@pytest.mark.slow
 def test_a_rare_reward_that_follows_the_past_is_a_hidden_state():
     estimate = opegym.evaluate(play(*ball(1), 0.5, 600, 40), [0.3, 0.7], method="simulator")
     assert estimate.verdict == "doubtful"
@@ -288,6 +299,7 @@ def simulated(table, target=(0, 1), **declared):
     return opegym.evaluate(log, target, method="simulator")
 
 
+@pytest.mark.slow
 def test_weights_of_one_and_a_unit_for_each_episode_change_nothing(brief_training):
     table = visits(200).assign(one=1.0, person=lambda table: table.episode)
     plain, declared = simulated(table), simulated(table, weight="one", unit="person")
@@ -295,6 +307,7 @@ def test_weights_of_one_and_a_unit_for_each_episode_change_nothing(brief_trainin
     assert declared.verdict == plain.verdict
 
 
+@pytest.mark.slow
 def test_weights_undo_sampling_by_the_outcome(brief_training):
     table = visits(4000)
     gained = table.groupby("episode").reward.transform("sum") > 1.5
@@ -305,6 +318,7 @@ def test_weights_undo_sampling_by_the_outcome(brief_training):
     assert table.reward.mean() * 3 + 1.5 > estimate.interval.high + 0.5
 
 
+@pytest.mark.slow
 def test_copies_of_a_unit_add_no_precision(brief_training):
     table = visits(100).query("step == 0").rename(columns={"episode": "person"})
     copies = pd.concat([table] * 20).assign(episode=np.arange(2000))
@@ -314,6 +328,7 @@ def test_copies_of_a_unit_add_no_precision(brief_training):
     assert estimate.diagnostics["standard_error"] > table.x.std() / 10
 
 
+@pytest.mark.slow
 def test_those_who_stay_stand_in_for_those_who_left_after_a_poor_reward(brief_training):
     table = visits(3000)
     chance = expit(-1 - (table.reward - table.x - table.action)) * (table.step < 2)
@@ -324,6 +339,7 @@ def test_those_who_stay_stand_in_for_those_who_left_after_a_poor_reward(brief_tr
     assert estimate.value == pytest.approx(3, abs=0.3)  # Without the weights it would be 3.5.
 
 
+@pytest.mark.slow
 def test_pending_rewards_are_learned_from_those_that_arrived(brief_training):
     table = visits(2000)
     late = np.random.default_rng(1).random(len(table)) < 0.1 + 0.6 * (table.x > 0)
@@ -333,6 +349,7 @@ def test_pending_rewards_are_learned_from_those_that_arrived(brief_training):
     assert 3 * table.reward[~late & (table.action == 1)].mean() not in estimate.interval
 
 
+@pytest.mark.slow
 def test_rewards_that_never_arrive_are_not_guessed(brief_training):
     table = visits(300)
     assert "no-overlap" in codes(simulated(table.assign(late=table.action == 1), pending="late"))
@@ -340,6 +357,7 @@ def test_rewards_that_never_arrive_are_not_guessed(brief_training):
         simulated(table.assign(late=table.step == 2), pending="late")
 
 
+@pytest.mark.slow
 def test_the_target_meets_the_masks_that_its_own_actions_bring(brief_training):
     """Action 1 is forbidden right after itself, and where x is above 1."""
     table = visits(2000)
@@ -361,6 +379,7 @@ def test_the_target_meets_the_masks_that_its_own_actions_bring(brief_training):
     assert env.step(1)[4]["action_mask"].tolist() == [1, 0]
 
 
+@pytest.mark.slow
 def test_shards_are_learned_from_their_subsample(brief_training, monkeypatch, tmp_path):
     monkeypatch.setattr("opegym_evaluators.data.shards.MOST_STEPS", 1500)
     table = visits(2000).assign(stands_for=lambda table: 1 + table.episode % 2)
@@ -375,6 +394,7 @@ def test_shards_are_learned_from_their_subsample(brief_training, monkeypatch, tm
     assert 3 in estimate.interval
 
 
+@pytest.mark.slow
 def test_groups_and_guardrails_get_simulators_of_their_own(brief_training):
     table = visits(600).assign(cost=lambda table: 2.0 * table.action + table.x)
     table["site"] = np.where(table.episode % 2, "north", "south")
@@ -399,6 +419,7 @@ def test_auto_keeps_the_regressor_that_the_user_gave():
     assert estimate.method == "fqe"
 
 
+@pytest.mark.slow
 def test_the_report_shows_trajectories_and_the_backtest():
     report = opegym.report(drift_log(), TARGETS["firm"], fit=simulator())
     assert {"trajectories", "backtest"} <= set(report.figures)

@@ -39,6 +39,7 @@ def test_the_value_is_the_formula_with_weights_from_earlier_rows_alone(tmp_path)
         assert found.value == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_auto_answers_from_the_rows_on_which_the_logger_explored():
     logs = [read(fading(seed)) for seed in range(20)]
     found = [opegym.evaluate(log, 1) for log in logs]
@@ -48,11 +49,13 @@ def test_auto_answers_from_the_rows_on_which_the_logger_explored():
     assert plain.verdict == "doubtful" and found[0].interval.width < plain.interval.width / 2
 
 
+@pytest.mark.slow
 def test_the_interval_reaches_from_the_early_rows_to_the_end_of_a_drift():
     found = opegym.evaluate(read(fading(0, 200_000, 0.15, 0.0005)), 1, method="adaptive")
     assert 1.14 in found.interval or found.verdict != "supported"
 
 
+@pytest.mark.slow
 def test_intervals_cover_on_a_thompson_samplers_logs():
     covered = []
     for seed in range(15):

@@ -72,6 +72,7 @@ def test_the_interval_is_two_sided_and_shrinks():
     assert wide.width == pytest.approx(2 * narrow.width, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["wis", "wpdis", "model"])
 def test_the_bootstrap_renormalises(method):
     log = opegym.collect(random_mdp(np.random.default_rng(0), ends=False), "uniform", 800, seed=0)

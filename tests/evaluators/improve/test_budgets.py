@@ -33,6 +33,7 @@ def places(request):
     return opegym.improve(logged(lambda t: 0.5 + t.x), budget=budget, model=request.param)
 
 
+@pytest.mark.slow
 def test_no_batch_passes_a_count_even_from_a_file(places, tmp_path):
     places.policy.save(tmp_path / "policy.json")
     loaded, used = opegym.load_policy(tmp_path / "policy.json"), []
@@ -114,6 +115,7 @@ def test_bad_budgets_are_refused(costs, message):
         opegym.improve(logged(lambda t: 1, 100), budget=opegym.Budget(costs, total=5, rows=10))
 
 
+@pytest.mark.slow
 def test_the_report_draws_the_curve_and_repeats_the_gain_on_the_baseline():
     log = logged(lambda t: 0.5 + t.x, 600)
     found = opegym.improve(log, budget={"train": 0.3}, baseline="none")
@@ -124,6 +126,7 @@ def test_the_report_draws_the_curve_and_repeats_the_gain_on_the_baseline():
     assert "is taken to be “none”" in page.html()
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_count_a_baseline_and_a_report(cli, tmp_path):
     logged(lambda t: 1, 300).to_table().to_csv(path := tmp_path / "log.csv", index=False)
     flags = ("--cost", "train=1", "--budget", "20/100", "--baseline", "none", "--json")
@@ -133,6 +136,7 @@ def test_the_command_takes_a_count_a_baseline_and_a_report(cli, tmp_path):
     assert "What a budget buys" in (tmp_path / "page.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_on_hillstroms_data_the_learned_mail_beats_no_mail():
     table = pd.read_csv(public_data("hillstrom.csv.gz")).assign(propensity=1 / 3)
     roles = {"observation": list(table.columns[:8]), "action": "treatment", "reward": "spend"}
@@ -179,6 +183,7 @@ def test_the_page_shows_the_rules_that_it_recommends():
     assert found.rules[0].condition in opegym.report(log, found).html()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [None, Ridge()])
 @pytest.mark.parametrize(("costs", "total", "rows"), [(1, 1, 4), (1, 3, 10), ({1: "cost"}, 6, 20)])
 def test_a_small_budget_is_valued_as_act_spends_it(costs, total, rows, model):

@@ -53,6 +53,7 @@ def folder(request, tmp_path):
     return tmp_path if request.param == "shards" else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [None, 1])
 @pytest.mark.parametrize("declared", ["unit", "weight", "pending", "action_mask"])
 def test_each_declaration_gives_the_best_policy_and_its_true_value(declared, depth, folder):
@@ -77,6 +78,7 @@ def test_each_declaration_gives_the_best_policy_and_its_true_value(declared, dep
     assert may_call / 2 in found.groups["s"].gain.interval
 
 
+@pytest.mark.slow
 def test_a_policy_is_safe_only_if_its_guardrails_hold(folder):
     log = opened(calls(), folder)
     found = opegym.improve(log, guardrails=OUTCOMES, by="area", level=LEVEL)
@@ -123,6 +125,7 @@ def test_another_outcome_is_learned_and_the_reward_guarded(folder):
     assert -calls_south / 2 in found.guardrails["reward"].difference.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout_model", [None, LogisticRegression()])
 def test_those_who_stay_stand_in_for_those_who_leave(dropout_model, folder):
     table = calls(steps=2).assign(terminated=np.arange(ROWS) % 2 == 1)
@@ -134,6 +137,7 @@ def test_those_who_stay_stand_in_for_those_who_leave(dropout_model, folder):
     assert 1 in found.gain.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [None, 1])
 @pytest.mark.parametrize(
     "own",
@@ -158,6 +162,7 @@ class Weighting(opegym.Estimator):
         return data.mean(lambda batch: nuisances.ratio(batch) * batch.log.reward)
 
 
+@pytest.mark.slow
 def test_a_users_estimator_scores_everything(folder):
     log, asked = opened(calls(), folder), {"depth": 1, "by": "area", "guardrails": OUTCOMES}
     ours, theirs = (opegym.improve(log, method=x, **asked) for x in (Weighting(), "is"))
@@ -234,6 +239,7 @@ def test_shards_with_too_few_units_to_split_are_refused(tmp_path, monkeypatch):
     assert any(map(is_refused, range(6)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", ["unit", "weight", "pending", "shards"])
 def test_a_confounded_log_gets_a_controller_and_its_true_value(declared, tmp_path, monkeypatch):
     env, rng = gym.make("Maintenance-POMDP-v0", horizon=6), np.random.default_rng(0)
@@ -254,6 +260,7 @@ def test_a_confounded_log_gets_a_controller_and_its_true_value(declared, tmp_pat
     assert opegym.true_value(env, found.policy) in found.estimate.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", ["unit", "weight", "pending"])
 def test_a_table_over_several_steps_honours_each_declaration(declared, folder, monkeypatch):
     monkeypatch.setattr(shards, "MOST_STEPS", 1000)

@@ -41,6 +41,7 @@ def test_actions_are_compared_where_both_were_allowed(steps, dropped):
     assert found.safe
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_gain_under_masks():
     gains = [opegym.improve(read(calls(600, seed))).gain for seed in range(20)]
     assert sum(0.25 in gain.interval for gain in gains) >= 17

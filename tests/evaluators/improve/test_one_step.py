@@ -88,11 +88,13 @@ def test_thresholds_are_round(low, high, number):
     assert roundest(low, high) == number
 
 
+@pytest.mark.slow
 def test_noise_seldom_gives_a_split():
     logs = (logged(ROWS[:380], 0, seed=seed) for seed in range(20))
     assert sum(len(opegym.improve(log).policy.to_pandas()) > 1 for log in logs) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("days", [40, 300])
 def test_labels_that_are_many_or_rare_make_no_rule_by_luck(days):
     for seed in range(3):
@@ -206,6 +208,7 @@ def test_a_forbidden_action_gives_way_to_the_next_best(model):
 FOREST = RandomForestRegressor(10, min_samples_leaf=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [None, FOREST, LogisticRegression(max_iter=500)])
 def test_a_budget_goes_to_those_who_gain_most_and_holds_on_new_rows(model):
     log = logged(ROWS, 2 + older(ROWS), noise=0.1)
@@ -223,6 +226,7 @@ def test_a_budget_is_shared_at_random_among_rows_that_gain_alike():
     assert "25.0% get 'call', whose budget is 25.0%" in " ".join(str(found).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -267,6 +271,7 @@ def test_the_best_of_many_actions_are_found_for_numbered_states():
     assert policy.act(np.arange(8)).tolist() == [41, 7] * 4
 
 
+@pytest.mark.slow
 def test_the_rules_intervals_hold_together():
     rows, hits = people(1100, 3), []
     for seed in range(20):
@@ -291,6 +296,7 @@ def test_a_rules_gain_is_that_of_its_group():
         assert 0.5 in rule.gain.interval
 
 
+@pytest.mark.slow
 def test_a_rare_price_is_not_chosen_where_it_was_never_asked():
     rng = np.random.default_rng(0)
     rival = rng.uniform(60, 140, 6000)

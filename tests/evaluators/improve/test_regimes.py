@@ -66,7 +66,6 @@ def test_a_saved_regime_acts_alike(steps, tmp_path):
     assert loaded.act(rows).equals(policy.act(rows)) and str(loaded) == str(policy)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_stored_regime_keeps_opening(version):
     policy = opegym.load_policy(ROOT / f"tests/stored/policy-v{version}-regime.json")
@@ -79,6 +78,7 @@ def test_minimize_turns_the_rule_round_and_gamma_discounts_the_gain():
     assert HALF_NORMAL * (2 - 2 * 0.5**STEPS) in low.gain.interval
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [3, STEPS])
 @pytest.mark.parametrize(("gamma", "invests"), [(1, True), (0.2, False)])
 def test_it_pays_now_to_earn_later_unless_time_is_short(steps, gamma, invests):
@@ -90,6 +90,7 @@ def test_it_pays_now_to_earn_later_unless_time_is_short(steps, gamma, invests):
     assert treats(policy, [0, 1], [0, steps - 1]) == [invests, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [False, True])
 def test_an_effect_that_the_next_observation_hides_is_planned_for(labels):
     table = visits(800, 8)
@@ -139,6 +140,7 @@ def test_masks_are_obeyed(steps):
     assert treats(masked.policy, [1], allowed=True) == [True]
 
 
+@pytest.mark.slow
 def test_weights_decide_whose_good_counts():
     table = visits()
     table["stands_for"] = np.where(table.episode % 3 == 0, 8, 1)
@@ -155,6 +157,7 @@ def test_missing_numbers_and_text_shape_the_rule():
     assert treats(policy, [0.5, 0.5, np.nan], ward=["east", "west", "west"]) == [True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", ["drop-out", "unit", "shards", "history"])
 def test_each_declaration_gives_the_true_gain(declared, tmp_path):
     table, options = visits(), {"history": 1} if declared == "history" else {}
@@ -173,6 +176,7 @@ def test_each_declaration_gives_the_true_gain(declared, tmp_path):
     assert ("history" in result.estimate.diagnostics) == bool(options)
 
 
+@pytest.mark.slow
 def test_the_command_saves_a_regime_that_a_report_scores(cli, tmp_path):
     log, saved, page = (tmp_path / name for name in ("log.csv", "policy.json", "report.html"))
     visits(200).to_csv(log, index=False)

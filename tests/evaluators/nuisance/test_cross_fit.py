@@ -46,6 +46,7 @@ def both_logs(problem, folder):
     return log, ShardedLog(folder, rows_in_part=1), target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [dose, pending, two_steps])
 def test_a_subsample_fits_the_models_of_a_larger_log(tmp_path, monkeypatch, problem):
     log, in_shards, target = both_logs(problem, tmp_path)
@@ -79,6 +80,7 @@ def test_a_model_for_each_step_survives_a_subsample_without_the_longest_episode(
     assert opegym.evaluate(log, 1, method="fqe", pool=False).value == pytest.approx(2, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_more_rows_do_not_widen_an_interval_with_fitted_propensities(tmp_path, monkeypatch, seed):
     """Enough rows show that a fitted logger's weights do not average exactly 1."""

@@ -69,6 +69,7 @@ def assert_right(estimate, truth, widest):
     assert abs(estimate.value - truth) < estimate.interval.width < widest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "decoupled", *PROXIES])
 def test_equal_weights_lone_units_and_shards_change_nothing(method, tmp_path):
     env, logger, policy = problem(method)
@@ -87,6 +88,7 @@ def test_equal_weights_lone_units_and_shards_change_nothing(method, tmp_path):
             assert_right(found, -55.418658283, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["latent", *PROXIES])
 def test_copies_of_a_person_add_nothing(method):
     env, logger, policy = problem(method)
@@ -98,6 +100,7 @@ def test_copies_of_a_person_add_nothing(method):
     assert copied.interval == pytest.approx(once.interval, abs=once.interval.width / 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [repeated, kept_by_return, leaving, pending])
 @pytest.mark.parametrize("method", ["auto", *PROXIES])
 def test_the_value_is_the_populations(method, declare):
@@ -109,6 +112,7 @@ def test_the_value_is_the_populations(method, declare):
     assert_right(opegym.evaluate(log, policy, method=method), truth, 0.25 * abs(truth))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [repeated, kept_by_return, leaving, pending])
 def test_shards_that_outgrow_their_subsample(declare, tmp_path, monkeypatch):
     """The proxy's counts still come from every row."""
@@ -125,6 +129,7 @@ def test_shards_that_outgrow_their_subsample(declare, tmp_path, monkeypatch):
     assert_right(fitted, opegym.true_value(env, policy), 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [repeated, kept_by_return])
 def test_the_interval_covers(declare):
     env, rng = maintenance(horizon=5), np.random.default_rng(0)
@@ -142,6 +147,7 @@ def test_a_weighted_fit_describes_the_population():
     assert value == pytest.approx(log.returns().mean(), abs=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["latent", "proximal-history"])
 def test_leaving_for_the_next_observation_is_doubtful(method):
     env, logger, policy = problem(method)
@@ -169,6 +175,7 @@ def masked_log(people, fixes):
     return opegym.read_log(pd.concat(rows), horizon=6)
 
 
+@pytest.mark.slow
 def test_masks_that_follow_the_hidden_state_are_emissions():
     log = masked_log(3000, lambda broken: 0.2 + 0.6 * broken)
     truth = masked_log(50_000, lambda _: 0.5).returns().mean()

@@ -125,6 +125,7 @@ def test_fits_and_comparisons_can_be_pickled(expert):
     assert pickle.loads(pickle.dumps(found)).difference("a", "b") == found.difference("a", "b")
 
 
+@pytest.mark.slow
 def test_unequal_episodes_gaussian_rewards_and_a_logger_that_reads():
     rng = np.random.default_rng(0)
     emissions = [[0.8, 0.2], [0.2, 0.8], [0.5, 0.5]]
@@ -145,6 +146,7 @@ def test_unequal_episodes_gaussian_rewards_and_a_logger_that_reads():
     assert_mean_near(simulated.returns(), estimate.value)
 
 
+@pytest.mark.slow
 def test_episodes_so_long_that_their_chance_underflows():
     log = opegym.collect(maintenance(horizon=2000), "expert", 20, seed=0)
     estimate = opegym.evaluate(log, "fix-if-hot", method="latent", hidden_states=2, gamma=0.999)
@@ -157,6 +159,7 @@ def test_too_few_states_are_doubtful(expert):
     assert "poor-fit" in codes(estimate)
 
 
+@pytest.mark.slow
 def test_dynamics_that_change_with_time_are_doubtful():
     early, late = (maintenance(break_probability=p).unwrapped.model for p in (0.05, 0.3))
     model = opegym.TabularModel(
@@ -192,6 +195,7 @@ def test_rewards_that_are_paid_on_arrival():
     assert_right(opegym.evaluate(log, target, fit=fit), opegym.true_value(env, target), 1.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["skewed", "two humps"])
 def test_continuous_rewards_that_are_not_gaussian(expert, shape):
     log, rng = expert[0], np.random.default_rng(0)
@@ -258,6 +262,7 @@ class FixesAfterAHotStreak(opegym.Policy):
         return (memory + 1) * observation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("logger", ["learns", "remembers"])
 def test_loggers_that_see_only_the_log_drop_out(logger, recorded):
@@ -296,17 +301,20 @@ def thermometer_log(noise_columns):
     return opegym.read_log(frame, observation=names, horizon=6), truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise_columns", [0, 5])
 def test_real_valued_readings_and_a_target_in_a_column(noise_columns):
     log, truth = thermometer_log(noise_columns)
     assert_right(opegym.evaluate(log, "fix"), truth, 1.5)
 
 
+@pytest.mark.slow
 def test_a_target_column_that_knows_the_state_is_doubtful():
     log, _ = thermometer_log(0)
     assert "target-saw-more" in codes(opegym.evaluate(log, "oracle", method="latent"))
 
 
+@pytest.mark.slow
 def test_a_small_hidden_part_beside_a_large_observed_state():
     """People of a lasting type walk round 30 places. The logger mostly treats them by their type."""
     rng, people, horizon, rows = np.random.default_rng(0), 3000, 6, []
@@ -347,6 +355,7 @@ def clinic_log(paid, one_label):
     return opegym.read_log(pd.concat(rows), observation=list(seen), horizon=horizon), truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("one_label", [False, True])
 @pytest.mark.parametrize("paid", ["on arrival", "at the end"])
 def test_places_with_rewards_that_the_move_decides(paid, one_label):
@@ -370,6 +379,7 @@ class RunningMean(opegym.Policy):
         return 0.71 * memory + 0.3 * observation - 0.13 * action
 
 
+@pytest.mark.slow
 def test_a_target_with_a_real_valued_memory_is_rolled_out(expert):
     log, fit = expert
     estimate = opegym.evaluate(log, RunningMean(), fit=fit)
@@ -381,6 +391,7 @@ def test_a_target_with_a_real_valued_memory_is_rolled_out(expert):
     assert_right(estimate, truth, 1.5)
 
 
+@pytest.mark.slow
 def test_rollouts_agree_with_exact_values(expert, monkeypatch):
     log, fit = expert
     exact = opegym.evaluate(log, SecondHot(), fit=fit, gamma=0.9)
@@ -390,6 +401,7 @@ def test_rollouts_agree_with_exact_values(expert, monkeypatch):
     assert rolled.interval == pytest.approx(exact.interval, abs=exact.interval.width / 3)
 
 
+@pytest.mark.slow
 def test_the_interval_covers():
     env = maintenance(horizon=5)
     truth = opegym.true_value(env, FIX_IF_HOT)
@@ -422,6 +434,7 @@ def frailty_log(steers):
     return log, run(100_000, lambda frail, _: 1 + 0 * frail).returns().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steers", [False, True])
 def test_a_hidden_part_beside_a_small_observed_state(steers):
     log, truth = frailty_log(steers)

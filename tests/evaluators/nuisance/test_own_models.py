@@ -127,6 +127,7 @@ def test_a_function_of_a_dose_is_asked_about_the_targets():
         opegym.evaluate(log, 0.5, method="dr", q_model="x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_shards", [False, True])
 def test_every_form_of_drop_out_model_corrects_for_leaving(tmp_path, in_shards):
     log = courses()

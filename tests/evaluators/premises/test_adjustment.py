@@ -32,6 +32,7 @@ def hospitals(count, rows, seed=0):
     return pd.DataFrame({"hospital": hospital, "x": x, "action": 1 * treated, "reward": reward})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "rows", "kind"), [(200, 4000, str), (500, 10_000, int)])
 def test_every_label_of_a_confounder_is_adjusted_for(count, rows, kind):
     effects = []
@@ -45,6 +46,7 @@ def test_every_label_of_a_confounder_is_adjusted_for(count, rows, kind):
     assert abs(np.mean([x.value for x in effects])) < effects[0].interval.width / 4
 
 
+@pytest.mark.slow
 def test_labels_that_the_models_have_no_room_for_are_not_passed_in_silence(monkeypatch):
     monkeypatch.setattr("opegym_evaluators.nuisance.features._INDICATOR_ENTRIES", 0)
     log = opegym.read_log(hospitals(200, 4000), observation=["hospital", "x"])
@@ -65,6 +67,7 @@ def of_logged_action(table):
     return table.score.where(table.action == 1, 1 - table.score)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", [0.2, 0.5])
 @pytest.mark.parametrize("labels", [(0, 1), ("wait", "treat")])
 def test_a_propensity_column_that_holds_the_chance_of_treatment(slope, labels):
@@ -109,6 +112,7 @@ def test_imbalance_counts_only_where_the_outcome_model_is_wrong_too(declared):
     assert both.interval.low < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_shards", [False, True])
 def test_an_unused_confounder_is_doubtful_until_it_is_used_or_set_aside(tmp_path, in_shards):
     table = (
@@ -163,6 +167,7 @@ def catheters():
     return opegym.read_log(table, observation=before, action="swang1", reward="dth30")
 
 
+@pytest.mark.slow
 def test_a_users_classifier_is_calibrated():
     timid = HistGradientBoostingClassifier(max_iter=50, max_depth=3)
     found = opegym.evaluate(catheters(), "RHC", propensity_model=timid)
@@ -226,6 +231,7 @@ def test_a_column_that_is_called_observation_does_not_vouch_for_the_others(tmp_p
         assert opegym.evaluate(named, 1).verdict == "supported"
 
 
+@pytest.mark.slow
 def test_the_hidden_state_model_may_not_ignore_a_confounder_with_many_labels():
     rng, episodes, steps = np.random.default_rng(0), 2000, 4
     clinic, place = (

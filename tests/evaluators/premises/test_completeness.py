@@ -37,6 +37,7 @@ def weekly_visits(lengths):
 LENGTHS = np.minimum(10, np.random.default_rng(1).integers(1, 20, 2000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [10, None])
 def test_short_episodes_without_flags_are_a_question_with_two_answers(horizon):
     table = weekly_visits(LENGTHS)
@@ -48,6 +49,7 @@ def test_short_episodes_without_flags_are_a_question_with_two_answers(horizon):
         assert_right(opegym.evaluate(log, 1, level=0.999), truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [True, False])
 def test_the_question_and_its_answers_reach_files_and_scans(tmp_path, saved):
     table = weekly_visits(LENGTHS)
@@ -77,6 +79,7 @@ def test_a_few_short_episodes_only_widen_the_interval():
     assert 1.1 < one_short.interval.width / whole.interval.width < 1.5
 
 
+@pytest.mark.slow
 def test_episodes_that_are_truncated_before_the_others_need_a_horizon():
     table = weekly_visits(LENGTHS)
     table["truncated"] = table.episode != table.episode.shift(-1)
@@ -294,6 +297,7 @@ def test_a_code_for_an_unknown_reward_is_asked_about():
     assert (mended.verdict, 0 in mended.interval) == ("supported", True)
 
 
+@pytest.mark.slow
 def test_leaving_may_follow_all_the_rewards_so_far():
     rng, people, steps = np.random.default_rng(0), 20_000, 6
     treat = rng.integers(2, size=(people, steps))

@@ -27,6 +27,7 @@ class Curriculum(gym.Wrapper):
         return self.env.step(int(self.np_random.integers(4)) if slips else action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "drifts"), [(0.0, True), (0.6, False)])
 def test_a_curriculum_is_doubted_and_its_last_stage_alone_is_not(first, drifts):
     env, logger = Curriculum(np.linspace(first, 0.6, 1000)), 0.7 * np.eye(4)[BEST] + 0.075
@@ -73,6 +74,7 @@ def test_a_drift_that_moves_both_policies_cancels_in_their_difference(rows):
     assert ours == pytest.approx(theirs, abs=0.1 * theirs.width)
 
 
+@pytest.mark.slow
 def test_a_steady_environment_is_seldom_doubted_or_widened():
     results = [
         opegym.evaluate(opegym.read_log(offers(1000, np.ones_like, s)), 1) for s in range(200)

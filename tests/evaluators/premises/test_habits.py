@@ -52,6 +52,7 @@ def test_an_offer_that_only_marks_the_best_customers_is_not_called_better():
     assert not found.safe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "actions"), [(2, 2), (2, 60), (3, 8)])
 def test_a_habit_is_seldom_taken_for_more(steps, actions):
     logs = (habits(np.random.default_rng(seed), steps, actions) for seed in range(40))

@@ -77,6 +77,7 @@ def assert_close(changed, before):
     )
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, seeds)
@@ -87,6 +88,7 @@ def test_shuffling_rows_that_have_a_time_column(kind, number, seed):
     assert_same(evaluated(table.assign(date=pd.Timestamp("2024-01-01") + hours)), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, st.permutations(["mild", "fair", "poor"]))
@@ -100,6 +102,7 @@ def test_renaming_labels(kind, number, grades):
     assert_same(evaluated(table.assign(**renamed)), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(
@@ -114,6 +117,7 @@ def test_another_type_for_ids_and_numbers(kind, number, ids, whole, real):
     assert_same(evaluated(table.astype(types | {"episode": ids})), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, st.sampled_from([1, 1.0]))
@@ -121,6 +125,7 @@ def test_weights_that_are_all_one(kind, number, one):
     assert_same(evaluated(visits(kind, number).assign(w=one), weight="w"), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, seeds)
@@ -130,6 +135,7 @@ def test_a_unit_for_each_episode(kind, number, seed):
     assert_same(evaluated(table, unit="person"), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, seeds, st.integers(2, 300))
@@ -139,6 +145,7 @@ def test_unused_columns_of_noise(kind, number, seed, labels):
     assert_same(evaluated(visits(kind, number).assign(**noise)), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(tables, st.integers(1, 2**32 - 1))
@@ -146,6 +153,7 @@ def test_another_seed(kind, number, seed):
     assert_same(evaluated(visits(kind, number), seed), kind, number)
 
 
+@pytest.mark.slow
 @on_each_kind
 @a_few
 @given(number=tables, cuts=st.sets(st.integers(1, ROWS - 1), min_size=1, max_size=4))

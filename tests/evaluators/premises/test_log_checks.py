@@ -33,6 +33,7 @@ def test_moments_are_those_of_all_permutations():
     )
 
 
+@pytest.mark.slow
 def test_sparse_logs_without_hidden_state_raise_few_alarms():
     env = random_mdp(np.random.default_rng(0), states=12, actions=4, horizon=20)
     found = [Batch(opegym.collect(env, "uniform", 150, seed=seed)) for seed in range(200)]

@@ -62,6 +62,7 @@ def clinic(group, *, actions=2, recorded=True, rows=10_000, seed=0, **declared):
     return opegym.read_log(table, observation=list(columns), **declared), 0.99 * 0.5 - 0.01 * 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("group", "actions", "recorded"),
     [
@@ -138,6 +139,7 @@ def test_a_propensity_that_fades_with_a_feature_is_no_rule():
     assert "no-overlap" not in codes(opegym.evaluate(log, [0.05, 0.9, 0.05], method="wpdis"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "wdr", "model"])
 @pytest.mark.parametrize("slip", [0.002, 0.005])
 def test_the_interval_allows_for_a_cliff_that_the_logger_never_steps_off(method, slip):
@@ -188,6 +190,7 @@ def test_wdr_covers_when_a_fold_lacks_the_cells_that_the_target_needs(seed):
     assert 1 in opegym.evaluate(opegym.read_log(table), 1, method="wdr").interval
 
 
+@pytest.mark.slow
 def test_a_proxy_methods_interval_follows_the_curve_of_its_recursion():
     """An error in how long a machine stays broken compounds, so low estimates look precise."""
     env = gym.make("Maintenance-POMDP-v0")

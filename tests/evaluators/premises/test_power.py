@@ -59,6 +59,7 @@ def test_a_lasting_quirk_of_the_logger_that_moves_no_outcome_only_widens_the_int
     assert estimate.interval.width > 4.5 * estimate.diagnostics["standard_error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("states", [3, 300])
 def test_the_test_for_hidden_state_keeps_its_level(states):
     alarms = 0
@@ -151,6 +152,7 @@ def test_with_features_a_logger_that_sees_a_lasting_state_is_found_out():
     assert abs(estimate.value - 2) < estimate.interval.width
 
 
+@pytest.mark.slow
 def test_with_features_a_hidden_state_that_the_logger_ignores_leaves_weights_valid():
     estimates = [
         opegym.evaluate(gauge_log(np.random.default_rng(seed), "gauge"), "uniform", method="wdr")
@@ -179,6 +181,7 @@ def test_with_features_a_logger_that_learns_is_found_out_or_fitted_by_version(
     assert abs(estimate.value - 1) < estimate.interval.width
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", [2, 4])
 def test_weights_that_never_occurred_do_not_pass_for_overlap(actions):
     """The logger all but never treats those with a low score, for whom treatment does the most."""
@@ -206,6 +209,7 @@ def test_actions_that_counted_propensities_never_saw_are_not_forgotten():
     assert estimate.verdict != "supported"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("payments", "spread", "least_supported"), [(20, 2, 0), (400, 1.5, 110)])
 def test_a_few_large_rewards_are_doubted_and_many_are_covered(payments, spread, least_supported):
     supported, wrong, rows = 0, 0, 4000
@@ -227,6 +231,7 @@ def test_a_few_clicks_are_a_count_and_no_heavy_tail():
     assert opegym.evaluate(log, "uniform").verdict == "supported"
 
 
+@pytest.mark.slow
 def test_the_weighted_model_undoes_a_confounder_without_memory():
     """A fresh coin sways the logger and the reward. Over 30 steps, whole weights are useless."""
     rng = np.random.default_rng(0)

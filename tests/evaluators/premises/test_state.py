@@ -68,6 +68,7 @@ def test_a_policy_that_is_planned_without_the_orders_in_transit_is_not_safe():
     assert not opegym.improve(shop_log(2, AT_RANDOM, 1000, seed=0), route="table").safe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", [0.15, 0.5])
 def test_a_short_trial_whose_first_treatment_pays_at_the_end_gets_the_right_value(effect):
     results = []
@@ -81,6 +82,7 @@ def test_a_short_trial_whose_first_treatment_pays_at_the_end_gets_the_right_valu
     assert np.mean([e.value for e in results]) == pytest.approx(effect, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_key_that_opens_a_door_nine_steps_later_is_not_called_worthless():
     action = np.random.default_rng(0).integers(2, size=(1000, 10))
     reward = np.outer(action[:, 0], [-1, *[0] * 8, 10])
@@ -107,6 +109,7 @@ def visits(harm, seed, patients=1000):
     return opegym.read_log(table, observation="marker", horizon=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("harm", "outcome"), [(0, "passed"), (0.25, "failed")])
 def test_with_features_a_harm_that_adds_up_is_found(harm, outcome):
     for seed in range(3):

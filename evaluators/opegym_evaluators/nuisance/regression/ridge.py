@@ -63,7 +63,12 @@ class Ridge(NamedTuple):
 def _clear_pairs(task: Task, missed: FloatArray) -> IntArray:
     """Return the few pairs of columns whose products go with these errors, well beyond chance."""
     rows = task.rows[:: 1 + len(task.rows) // _ROWS_TO_SCREEN]
-    x, errors = task.inputs(rows).numbers[:, :_COLUMNS_TO_SCREEN], (task.weight * missed)[rows]
+    # Later columns are products already, and a dose's cube would fit badly at its ends.
+    numbers, _, position = task.inputs(rows)
+    x, errors = (
+        numbers[:, : min(position.shape[1], _COLUMNS_TO_SCREEN)],
+        (task.weight * missed)[rows],
+    )
     scaled = x * errors[:, None]
     evidence = np.triu(ratio(np.abs(scaled.T @ x), np.sqrt((scaled**2).T @ x**2)), 1)
     needed = 1 + np.sqrt(2 * np.log(max(evidence.size, 2)))
