@@ -129,7 +129,7 @@ def choosing(inputs):
 def running_oful(inputs):
     env = gym.make("Confounded-Bandit-v0")
     log = opegym.collect(env, "behavior", inputs.steps, seed=inputs.seed)
-    return partial(opegym.run_oful, log, env, inputs.steps // 10, behavior="behavior")
+    return partial(opegym.run_oful, log, env, rounds=inputs.steps // 10, behavior="behavior")
 
 
 class PerDecision(opegym.Estimator):

@@ -25,6 +25,7 @@ from opegym_evaluators.premises.repeats import (
     clusterings,
     copies_p,
     leading,
+    replayed_share,
     side_by_side,
 )
 from opegym_evaluators.results import BiasBound, Finding, Score, assumed, tested, untested
@@ -43,6 +44,7 @@ _SUMMARIES = (
     "the noise. Give each outcome a row of its own, such as one for clicks and one for none. If the "
     "rewards truly never vary, say so with unit=False."
 )
+_MOST_REPLAYED = 0.05  # So many copies make an interval 5% too narrow.
 _INDEPENDENT = (
     "The episodes are independent of each other. If several belong to one person, name that column "
     "with read_log(unit=)."
@@ -129,6 +131,13 @@ def _check_repeats(estimand: Estimand, score: Score) -> Iterator[Finding]:
             "unit=False. If a column says how many episodes each row stands for, name it as count=."
         )
         yield tested("repeated-units", copies_p(data), fails=True, message=message, assumes=assumes)
+        return
+    if not data.info.from_table and (share := replayed_share(data)) > _MOST_REPLAYED:
+        message = (
+            f"{share:.0%} of the episodes repeat earlier ones in the same order, so the interval is "
+            "too narrow. Give each run its own seed."
+        )
+        yield tested("repeated-units", share, fails=True, message=message)
         return
     if not groupings:
         yield from (assumed("repeated-units", text) for text in assumes)

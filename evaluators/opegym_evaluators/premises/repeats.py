@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import chdtrc, ndtr
 
 from opegym_core.arrays import FloatArray, IntArray, ratio, totals
@@ -21,6 +22,7 @@ _FEWEST_LABELS = 20  # A shorter list is one of regions or segments, unless its 
 _ID_NAME = re.compile(
     r"(?i:(^|[^a-z])(u?u?id|key)s?$|user|person|patient|customer|client|subject|member|account)|[a-z]I[dD]$"
 )
+_RUN, _MOST_REPLAYED_STEPS = 20, 500_000
 _LARGEST_BEND = 10  # In variances. One special value, such as a pulse of 0, must not decide.
 
 
@@ -156,6 +158,22 @@ def copies_p(data: Batch) -> float:
     # The root of a count has a standard error of a half.
     allowed = np.sqrt(np.sqrt((k + 1) / k) * (roots[k - 1] + 1) * (roots[k + 1] + 1))
     return float(ndtr(-2 * (roots[k] - allowed).max()))
+
+
+@cached
+def replayed_share(data: Batch) -> float:
+    """Return the share of a log that repeats an earlier run of varied episodes, as a reused seed does.
+
+    Single episodes of an environment recur by chance, and such runs do not. A long log gets 0 unread.
+    """
+    if not data.whole.episodes > _RUN or data.whole.steps > _MOST_REPLAYED_STEPS:
+        return 0.0
+    runs = sliding_window_view(np.concatenate(data.whole.sum(_digests, 1)), _RUN)
+    keys = runs @ np.arange(1, 2 * _RUN, 2)
+    repeated = np.delete(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
+    some = np.sort(runs[repeated[:: 1 + len(repeated) // 1000]], axis=1)
+    is_varied = np.count_nonzero(np.diff(some), axis=1) >= _RUN / 2
+    return float(ratio(is_varied.sum(), len(some))) * len(repeated) / len(keys)
 
 
 def _digests(batch: Batch, one_in: int) -> list[IntArray]:

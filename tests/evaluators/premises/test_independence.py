@@ -3,6 +3,7 @@
 import dataclasses
 import uuid
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -132,3 +133,14 @@ def test_environments_that_share_one_exploration_coin_get_an_interval_that_allow
         "Without the environments, it is too narrow."
     )
     assert sum(e.verdict == "supported" and 0.8 not in e.interval for e in results) <= 4
+
+
+@pytest.mark.parametrize("open_log", [opegym.read_log, opegym.scan_log])
+@pytest.mark.parametrize(("seeds", "verdict"), [((0, 1, 0), "doubtful"), ((0, 1, 2), "supported")])
+def test_shards_that_share_a_seed_are_copies(open_log, seeds, verdict, tmp_path):
+    for number, seed in enumerate(seeds):
+        log = opegym.collect(gym.make("Nonstationary-MDP-v0"), "uniform", 300, seed=seed)
+        log.save(tmp_path / f"{number}.parquet")
+    estimate = opegym.evaluate(open_log(tmp_path), "uniform")
+    assert estimate.verdict == verdict
+    assert ("repeated-units" in codes(estimate)) == (verdict == "doubtful")
