@@ -195,7 +195,7 @@ def evaluate(
     fit : LatentFit or Simulator, optional
         A result of `fit_latent` or `fit_simulator` to reuse. "auto" then takes that fit's method.
     device : str, default "auto"
-        For "simulator", where PyTorch runs, such as "cuda".
+        For "simulator", where PyTorch runs, such as "cpu". By default that is a CUDA GPU if there is one.
     proxy : int, optional
         For "decoupled", the index of the part of the observation that reads the hidden state. It
         defaults to the last part.

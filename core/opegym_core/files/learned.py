@@ -19,11 +19,11 @@ from opegym_core.arrays import Array, BoolArray, FloatArray, IntArray, distribut
 from opegym_core.data import spaces
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.files.atomic import atomic_write
+from opegym_core.models.items import ItemPolicy
 from opegym_core.models.regime import Regime
 from opegym_core.policies.learned import stored_models
 from opegym_core.policies.learned.base import Inputs, LearnedPolicy, Provenance
 from opegym_core.policies.learned.controller import ControllerPolicy
-from opegym_core.policies.learned.items import ItemPolicy
 from opegym_core.policies.learned.model import ModelPolicy
 from opegym_core.policies.learned.schema import Features, Schema
 from opegym_core.policies.learned.table import LearnedTable

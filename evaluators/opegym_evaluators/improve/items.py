@@ -3,7 +3,7 @@
 import numpy as np
 
 from opegym_core.arrays import totals
-from opegym_core.policies.learned.items import ItemPolicy
+from opegym_core.models.items import ItemPolicy
 from opegym_core.policies.learned.model import best_allowed
 from opegym_core.policies.learned.schema import Schema
 from opegym_evaluators.data import Batch

@@ -13,8 +13,8 @@ from opegym_core.progress import progress
 from opegym_evaluators.data import Batch, effective_count
 from opegym_evaluators.nuisance.cross_fit import CrossFit, Folds, shares_of, splits_of
 from opegym_evaluators.nuisance.features import amounts, fit_copy
+from opegym_evaluators.nuisance.logistic import FittedLogistic, Logistic
 from opegym_evaluators.nuisance.own_models import OwnModel, predicted, probabilities
-from opegym_evaluators.nuisance.regression.logistic import FittedLogistic, Logistic
 
 _STRENGTHS = (0.001, 0.01, 0.1, 1.0, 100.0)  # Logistic regression's C, from the most regularised.
 _MOST_CLASSES_FOR_TREES = 10  # Boosting grows a tree for each class.

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 import opegym
 from opegym import api
 from opegym_evaluators.nuisance import cross_fit
+from opegym_evaluators.nuisance.logistic import FittedLogistic, Logistic
 from opegym_evaluators.nuisance.outcomes import linear_model
 from opegym_evaluators.nuisance.regression import ridge
-from opegym_evaluators.nuisance.regression.logistic import FittedLogistic, Logistic
 
 
 def log_with(mean, rng, rows=3000, items=2):
