@@ -26,7 +26,6 @@ from opegym_evaluators.inference.infer import (
     check_tail,
     infer,
     precision_of,
-    standard_error,
 )
 from opegym_evaluators.inference.resampling import jackknife
 from opegym_evaluators.nuisance import own_models
@@ -52,6 +51,7 @@ from opegym_evaluators.results import (
     unused_options,
     verdict_of,
 )
+from opegym_evaluators.results.score import standard_error
 
 AUTO = "auto"
 #: A name, an estimator, or the plan that "auto" made for a larger log.

@@ -11,10 +11,11 @@ from opegym_evaluators.auto.table import Plan
 from opegym_evaluators.data import LEVEL, Batch, Estimand, logged_returns
 from opegym_evaluators.data.history import as_option
 from opegym_evaluators.estimators.base import Estimator, Result
-from opegym_evaluators.inference.infer import paired, standard_error, student_interval
+from opegym_evaluators.inference.infer import paired, student_interval
 from opegym_evaluators.inference.sensitivity import LARGEST_ODDS_RATIO, Sensitivity
 from opegym_evaluators.nuisance.propensities import has_true_propensities
 from opegym_evaluators.results import Estimate, intersection, tested, unused_options, with_finding
+from opegym_evaluators.results.score import standard_error
 
 # An interval that is only a little narrower is as likely to be lucky as precise.
 _CLEARLY_NARROWER = 0.7

@@ -14,13 +14,12 @@ from opegym_evaluators.inference.disagreement import alike_on_the_log, disagreem
 from opegym_evaluators.inference.infer import (
     check_tail,
     paired,
-    standard_error,
     student_interval,
     with_reach,
 )
 from opegym_evaluators.premises.environment import DRIFT, drift_in_difference
 from opegym_evaluators.results import NO_BIAS, BiasBound, Interval, Score, intersection
-from opegym_evaluators.results.score import Precision
+from opegym_evaluators.results.score import Precision, standard_error
 
 ANYTHING = Interval(-math.inf, math.inf)
 _ROUNDING = 1e-9

@@ -10,10 +10,10 @@ from opegym_core.policies.learned.tree import TreePolicy
 from opegym_evaluators.data import Batch, Estimand, mean_and_influence
 from opegym_evaluators.decisions.gain import ValueAndGain, held_together, refused
 from opegym_evaluators.estimators.base import Nuisances
-from opegym_evaluators.inference.infer import standard_error, student_interval, with_reach
+from opegym_evaluators.inference.infer import student_interval, with_reach
 from opegym_evaluators.inference.joint import shared_level
 from opegym_evaluators.results import Estimate, Score, towards
-from opegym_evaluators.results.score import effective_count
+from opegym_evaluators.results.score import effective_count, standard_error
 
 _FEWEST_UNITS = 10
 _TOO_FEW = f"Under {_FEWEST_UNITS} held-out units show what the policy or the baseline does here."

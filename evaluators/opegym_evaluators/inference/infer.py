@@ -25,7 +25,7 @@ from opegym_evaluators.results import (
     tested,
     towards,
 )
-from opegym_evaluators.results.score import Precision
+from opegym_evaluators.results.score import Precision, standard_error
 
 #: This cause's bound is for each unit of ln(2 / (1 − level)), so that it serves at any level.
 _UNSEEN = "no-variation"
@@ -107,12 +107,6 @@ def total_bias(score: Score, level: float) -> BiasBound:
     biases = score.biases
     unseen = biases.pop(_UNSEEN, NO_BIAS).times(math.log(2 / (1 - level)))
     return reduce(BiasBound.plus, biases.values(), unseen)
-
-
-def standard_error(score: Score) -> float | None:
-    if score.influence is None or score.bounds:
-        return None
-    return math.sqrt(score.influence @ score.influence + score.extra_variance)
 
 
 def _skew(influence: FloatArray, half_width: float, level: float) -> BiasBound:

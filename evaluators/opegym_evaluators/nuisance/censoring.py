@@ -16,9 +16,8 @@ from opegym_evaluators.data import Batch, cached, running_sum
 from opegym_evaluators.data.outcomes import all_outcomes
 from opegym_evaluators.nuisance.classification import Cases, fit_classifier
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, predictions
-from opegym_evaluators.nuisance.features import context, encoding
+from opegym_evaluators.nuisance.features import ActionColumns, context, encoding, products
 from opegym_evaluators.nuisance.own_models import OwnModel, probabilities
-from opegym_evaluators.nuisance.regression.design import ActionColumns, products
 from opegym_evaluators.options import Options
 
 _FEWEST_LOST = 20  # Fewer show no pattern, and all rows get one chance.

@@ -1,4 +1,4 @@
-"""Observations as the inputs of a model."""
+"""Observations and actions as the inputs of a model."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from opegym_core.data.log import Log
 from opegym_core.data.spaces import in_seconds
 from opegym_core.errors import NotApplicableError, OpegymError
 from opegym_core.models.basis import Scale
-from opegym_evaluators.data import Batch, cached
+from opegym_evaluators.data import Batch, cached, common
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -277,3 +277,26 @@ def weight_keyword(model: Any) -> str | None:
         name, last = model.steps[-1]
         return (keyword := weight_keyword(last)) and f"{name}__{keyword}"
     return "sample_weight" if has_fit_parameter(model, "sample_weight") else None
+
+
+class ActionColumns:
+    """Standardised doses, or an indicator for the item in each slot, where the rarest share one."""
+
+    def __init__(self, log: Log, most: int) -> None:
+        slots, self._classes = log.action.reshape(log.steps, -1), []
+        self._scale = Scale.of(slots.astype(np.float64))
+        for slot, count in enumerate(log.info.action_space.counts or ()):
+            every = np.append(np.arange(count), slots[:, slot]).astype(np.int64)
+            self._classes.append(common(every, most)[:count])
+
+    def __call__(self, action: Array) -> FloatArray:
+        if not self._classes:
+            return self._scale(action)
+        slots = zip(self._classes, action.reshape(len(action), -1).astype(np.int64).T, strict=True)
+        shown = [kind[item][:, None] == np.arange(kind.max() + 1) for kind, item in slots]
+        return np.hstack(shown, dtype=np.float64)
+
+
+def products(left: FloatArray, right: FloatArray) -> FloatArray:
+    """Return the product of each column on the left with each on the right."""
+    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)

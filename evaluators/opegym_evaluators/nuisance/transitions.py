@@ -13,8 +13,7 @@ from opegym_core.data.log import Log
 from opegym_core.policies.columns import by_row
 from opegym_evaluators.data import Estimand
 from opegym_evaluators.nuisance.censoring import fit_weights
-from opegym_evaluators.nuisance.features import Encoding, context, encoding
-from opegym_evaluators.nuisance.regression.design import ActionColumns
+from opegym_evaluators.nuisance.features import ActionColumns, Encoding, context, encoding
 
 #: One step's Q-function, from rows of inputs to a value by (row, action).
 StepQ = Callable[[Any], FloatArray]

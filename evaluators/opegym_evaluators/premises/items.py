@@ -8,11 +8,11 @@ from scipy.special import ndtri
 from opegym_core.arrays import FloatArray, IntArray, ratio
 from opegym_evaluators.data import HINT, STRICT, Batch, Estimand, cached, combine, examples
 from opegym_evaluators.data.count_table import indicator
-from opegym_evaluators.inference.infer import standard_error
 from opegym_evaluators.nuisance.censoring import fit_weights
 from opegym_evaluators.nuisance.regression.items import Rater, fit_items
 from opegym_evaluators.options import Options
 from opegym_evaluators.results import BiasBound, Finding, Score, tested, untested
+from opegym_evaluators.results.score import standard_error
 
 _CODE = "items-differ"
 _THROUGH_FEATURES = (

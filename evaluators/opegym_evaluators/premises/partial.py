@@ -15,9 +15,8 @@ from opegym_evaluators.data import (
     mid_ranks,
 )
 from opegym_evaluators.data.correlation import NOT_RUN, Correlation, Residuals, clearest
-from opegym_evaluators.nuisance.features import indicators, numeric, standardised
+from opegym_evaluators.nuisance.features import indicators, numeric, products, standardised
 from opegym_evaluators.nuisance.fitted_logger import avoided_below
-from opegym_evaluators.nuisance.regression.design import products
 from opegym_evaluators.premises.change import Change
 from opegym_evaluators.premises.past import obedience, shift_by, windows
 

@@ -384,3 +384,10 @@ def margin(influence: FloatArray, level: float, extra_variance: float = 0.0) -> 
     unsteadiness = float(squares @ squares) - float(squares.sum()) ** 2 / count
     freedom = min(count - 1, 2 * variance * variance / max(unsteadiness, 1e-300))
     return float(stdtrit(freedom, (1 + level) / 2)) * math.sqrt(variance) * scale
+
+
+def standard_error(score: Score) -> float | None:
+    """Return the score's standard error, or None if it has bounds in place of influence terms."""
+    if score.influence is None or score.bounds:
+        return None
+    return math.sqrt(score.influence @ score.influence + score.extra_variance)

@@ -8,11 +8,9 @@ import numpy as np
 
 from opegym_core.arrays import Array, FloatArray, IntArray
 from opegym_core.data import spaces
-from opegym_core.data.log import Log
-from opegym_core.models.basis import Scale
-from opegym_evaluators.data import Batch, common
+from opegym_evaluators.data import Batch
 from opegym_evaluators.nuisance.cross_fit import Folds, folds_of, splits_of
-from opegym_evaluators.nuisance.features import context, encoding
+from opegym_evaluators.nuisance.features import ActionColumns, context, encoding, products
 from opegym_evaluators.options import Options
 
 _SLOT_COLUMNS = 400  # For all of a slate's slots.
@@ -25,24 +23,6 @@ class Inputs(NamedTuple):
     numbers: FloatArray
     item: IntArray
     position: FloatArray
-
-
-class ActionColumns:
-    """Standardised doses, or an indicator for the item in each slot, where the rarest share one."""
-
-    def __init__(self, log: Log, most: int) -> None:
-        slots, self._classes = log.action.reshape(log.steps, -1), []
-        self._scale = Scale.of(slots.astype(np.float64))
-        for slot, count in enumerate(log.info.action_space.counts or ()):
-            every = np.append(np.arange(count), slots[:, slot]).astype(np.int64)
-            self._classes.append(common(every, most)[:count])
-
-    def __call__(self, action: Array) -> FloatArray:
-        if not self._classes:
-            return self._scale(action)
-        slots = zip(self._classes, action.reshape(len(action), -1).astype(np.int64).T, strict=True)
-        shown = [kind[item][:, None] == np.arange(kind.max() + 1) for kind, item in slots]
-        return np.hstack(shown, dtype=np.float64)
 
 
 class Design:
@@ -82,11 +62,6 @@ class Design:
 
 def design_with_actions(data: Batch) -> Design:
     return Design(data, with_actions=True)
-
-
-def products(left: FloatArray, right: FloatArray) -> FloatArray:
-    """Return the product of each column on the left with each on the right."""
-    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
 @dataclass(frozen=True, eq=False)
