@@ -17,8 +17,8 @@ from opegym_evaluators.premises.premise import Premise
 from opegym_evaluators.premises.proxies import strong_proxy
 from opegym_evaluators.results import ESTIMATOR, BiasBound, Finding, Score
 
-# Further out, other directions move the value more. Without this, twelve steps are covered 91% of the time.
-_OTHER_DIRECTIONS = 2
+# Over more steps, other directions move the value further. Twelve need twice the reach to cover 95%.
+_FEW_STEPS = 6
 
 
 class Proxy(Estimator):
@@ -74,4 +74,4 @@ def _curvature(estimand: Estimand, fit: ProxyFit, score: Score) -> BiasBound:
     means, _ = target_means(estimand, fit, reweighted(fit.counts, np.array([-change, change])))
     moves = _returns(estimand, means) - score.value
     excess = BiasBound(max(-moves.min() - half_width, 0), max(moves.max() - half_width, 0))
-    return excess.times(_OTHER_DIRECTIONS)
+    return excess.times(float(np.clip(estimand.returns.steps / _FEW_STEPS, 1, 2)))

@@ -139,7 +139,9 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
     fit = _fit(data, variant, options.pool, options.hidden_states, options.proxy)
     means, used = target_means(estimand, fit, fit.counts)
     # Clusters, unequal weights and pending rewards leave a table worth fewer rows than it counts.
-    tables = fit.counts.rewards[0, ..., 0][used] * _least_arrived(data) / design_effect(data).total
+    tables = (
+        fit.counts.rewards[0, ..., 0][used] * _effective_share(data) / design_effect(data).total
+    )
     tests = [_beyond_rank(table, fit.states - 1) for table in tables]
     return Solution(
         fit,
@@ -150,13 +152,13 @@ def solve(estimand: Estimand, variant: Variant) -> Solution:
     )
 
 
-def _least_arrived(data: Batch) -> float:
-    """Return the share of rewards that have arrived, in the common cell where it is least."""
+def _effective_share(data: Batch) -> float:
+    """Return what the rewards that have arrived are worth, once each cell's stand in for all its rows."""
     if data.log.pending is None:
         return 1.0
     rows = np.bincount(data.cells.pair)
-    shares = np.bincount(data.cells.pair, ~data.log.pending) / np.maximum(rows, 1)
-    return float(shares[rows >= rows[rows > 0].mean() / 10].min())
+    arrived = np.maximum(np.bincount(data.cells.pair, ~data.log.pending), 1)
+    return float(rows.sum() / (rows**2 / arrived).sum())
 
 
 def target_means(

@@ -166,9 +166,9 @@ def replayed_share(data: Batch) -> float:
 
     Single episodes of an environment recur by chance, and such runs do not. A long log gets 0 unread.
     """
-    if not data.whole.episodes > _RUN or data.whole.steps > _MOST_REPLAYED_STEPS:
+    if data.episodes <= _RUN or data.is_partial or data.steps > _MOST_REPLAYED_STEPS:
         return 0.0
-    runs = sliding_window_view(np.concatenate(data.whole.sum(_digests, 1)), _RUN)
+    runs = sliding_window_view(_digests(data, 1)[0], _RUN)
     keys = runs @ np.arange(1, 2 * _RUN, 2)
     repeated = np.delete(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
     some = np.sort(runs[repeated[:: 1 + len(repeated) // 1000]], axis=1)
