@@ -137,8 +137,8 @@ def avoided_actions(data: Batch) -> tuple[IntArray, BoolArray]:
     taken = 1.0 * (action[:, None] == np.arange(spaces.size(log.info.action_space)))
     allowed = np.ones(taken.shape, bool) if log.action_mask is None else log.action_mask[rows.rows]
     avoided, never = np.zeros_like(allowed), avoided_below(taken.shape[1])
-    for each, score in enumerate((taken - _residuals(rows.present, taken)).T):
-        order = np.argsort(score)
+    for each, score in enumerate(_fitted(rows.present, taken).T):
+        order = np.argsort(score, kind="stable")
         order = order[allowed[order, each]]
         # Up to 3 could be expected where none are seen.
         rare = np.cumsum(taken[order, each]) + 3 < never * np.arange(1, len(order) + 1)
@@ -206,7 +206,7 @@ def errors_on_propensities(data: Batch, errors: FloatArray) -> Correlation:
 def _with_thresholds(data: Batch) -> FloatArray:
     """Return the inputs with classes of each action's predicted chance, as loggers use thresholds."""
     rows = _rows(data)
-    scores = rows.action - _residuals(rows.present, rows.action)
+    scores = _fitted(rows.present, rows.action)
     ranks = (mid_ranks(score, np.zeros_like(rows.step)) for score in scores.T)
     classes = (indicators((rank * _BANDS).astype(np.int64)) for rank in ranks)
     return np.hstack([rows.present, *classes])
@@ -265,6 +265,11 @@ def _unexplained(present: FloatArray, columns: FloatArray) -> FloatArray:
     """Return the columns' residuals, or 0 for a column that is all but a function of the present."""
     residuals = _residuals(present, columns - columns.mean(axis=0))
     return np.asarray(residuals * (residuals.var(axis=0) > EXPLAINED * columns.var(axis=0) + 1e-12))
+
+
+def _fitted(inputs: FloatArray, outputs: FloatArray) -> FloatArray:
+    """Return the fitted values, rounded. Their last digits follow the outputs, and would break ties."""
+    return np.asarray((outputs - _residuals(inputs, outputs)).round(9))
 
 
 def _residuals(inputs: FloatArray, outputs: FloatArray) -> FloatArray:

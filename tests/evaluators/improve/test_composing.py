@@ -12,6 +12,7 @@ import pytest
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import opegym
+from opegym import api
 from opegym_core.files.shards import ShardedLog
 from opegym_evaluators.data import shards
 from opegym_evaluators.improve.result import Improvement
@@ -104,7 +105,7 @@ def test_a_policy_is_safe_only_if_its_guardrails_hold(folder):
 def test_guardrails_are_what_compare_finds_on_the_held_out_episodes():
     log = opened(calls())
     found = opegym.improve(log, guardrails=OUTCOMES, method="wdr", folds=1)
-    held_out = log[split_log(opegym.api.dataset(log), 1, 0).scored(log)]
+    held_out = log[split_log(api.dataset(log), 1, 0).scored(log)]
     compared = opegym.compare(
         held_out, {"it": found.policy}, guardrails=OUTCOMES, method="wdr", learned=False, folds=1
     )
@@ -181,7 +182,7 @@ def test_shards_are_learned_from_by_a_subsample_and_scored_in_full(tmp_path, mon
     log = opened(table, tmp_path)
     found = opegym.improve(log, method="is", budget={"call": 0.7})
     whole = opegym.read_log(table, observation="area")[:]
-    scored = table[split_log(opegym.api.dataset(log), 1, 0).scored(whole)]
+    scored = table[split_log(api.dataset(log), 1, 0).scored(whole)]
     agrees = found.policy.act(scored) == scored["action"]
     assert found.estimate.value == pytest.approx((2 * agrees * scored["reward"]).mean())
     assert found.learned_on < 700 < found.scored_on == len(scored)
@@ -193,7 +194,7 @@ def test_no_unit_of_the_shards_is_on_both_sides(ordered, tmp_path):
     table = calls().assign(user=np.arange(ROWS) // 7)
     table["action"] = np.where(np.random.default_rng(0).random(ROWS) < table.index / ROWS, "a", "b")
     log = opened(table.drop(columns="propensity"), tmp_path, unit="user", ordered=ordered)
-    data = opegym.api.dataset(log)
+    data = api.dataset(log)
     split = split_log(data, 1, 0)
     sides = (functools.partial(split.teaches, 0), split.scored)
     learning, scoring = (set(side(data, keep).subsample.log.unit) for keep in sides)
