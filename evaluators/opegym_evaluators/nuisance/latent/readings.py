@@ -5,6 +5,7 @@ the hidden state. Real-valued ones are cut into fine cells, so that EM learns ea
 as a histogram, whatever their shape.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from opegym_core.arrays import Array, FloatArray, IntArray, ratio, totals
+from opegym_core.cores import lock_for
 from opegym_core.data import spaces
 from opegym_evaluators.data import CLEARLY, Batch, cached, combine, indicator, mid_ranks
 from opegym_evaluators.nuisance.features import amounts, numeric, standardised
@@ -149,11 +151,13 @@ def without_outliers(points: FloatArray) -> FloatArray:
 def _cells(points: FloatArray, seed: int) -> IntArray:
     """Return each point's cell. The cells are numbered along the first direction."""
     from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
 
     count = min(_CELLS_BY_DIRECTIONS[points.shape[1]], max(len(points) // _ROWS_A_CELL, 2))
     points = without_outliers(points)
-    count = min(count, len(np.unique(points, axis=0)))
-    cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
+    # Python keeps one list of filters for all threads.
+    with lock_for(warnings), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        cell = KMeans(count, n_init=1, max_iter=20, random_state=seed).fit_predict(points)
     centres = ratio(totals(cell, points[:, 0], count), np.bincount(cell, minlength=count))
     return combine(centres.argsort().argsort()[cell])
 
