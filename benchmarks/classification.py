@@ -102,7 +102,7 @@ def compare_row(row, logs, recorded):
     return rmse, their_rmse
 
 
-def main(first_seed=0):
+def main(first_seed=1000):
     if peers.python_of("doubleml") is None:
         return
     errors = []
