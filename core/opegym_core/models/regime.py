@@ -17,7 +17,7 @@ from opegym_core.policies.learned.tree import TreePolicy
 #: In place of a label's code, these stand for a column's number, for whether that is missing, and for
 #: whether the row allows the action that has the column's index.
 NUMBER, MISSING, ALLOWED = -2, -3, -4
-_MOST_LABELS, _FEW_NUMBERS = 50, 12
+_MOST_LABELS, FEW_NUMBERS = 50, 12
 
 
 class Terms(NamedTuple):
@@ -39,7 +39,7 @@ class Terms(NamedTuple):
             if column.holds_numbers:
                 pairs += [(index, NUMBER), (index, MISSING)]
             if column.labels and (
-                not column.holds_numbers or 2 < len(column.labels) <= _FEW_NUMBERS
+                not column.holds_numbers or 2 < len(column.labels) <= FEW_NUMBERS
             ):
                 commonest = np.argsort(-np.bincount(features.codes(index)), kind="stable")
                 pairs += [(index, code) for code in commonest[:_MOST_LABELS].tolist()]

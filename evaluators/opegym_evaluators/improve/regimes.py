@@ -18,6 +18,7 @@ from opegym_core.arrays import BoolArray, FloatArray, IntArray
 from opegym_core.errors import NotApplicableError
 from opegym_core.models.basis import Basis
 from opegym_core.models.regime import (
+    FEW_NUMBERS,
     Ratings,
     Regime,
     Terms,
@@ -53,7 +54,6 @@ _STEPS_LEFT = (1, 4)
 #: The basis is held for every row, and each backup reads it all.
 MOST_STEPS, _MOST_BACKUPS = 200_000, 200
 _FEW_STAGES = 3  # Episodes of at most so many steps get a tree for each.
-_FEW_NUMBERS = 12
 _ROWS_FOR_A_SUMMARY = 1000
 
 
@@ -125,9 +125,7 @@ class _Planner:
         self.open = self.gaps.open_to(inputs, self.log.action_mask)
         # The uniform target may need no curves where a good one does, and lines extrapolate boldly.
         bent = rough_basis(fit.moves).bent
-        self.full = (
-            fit.q.basis._replace(bent=bent) if 0 < len(bent) <= _FEW_NUMBERS else fit.q.basis
-        )
+        self.full = fit.q.basis._replace(bent=bent) if 0 < len(bent) <= FEW_NUMBERS else fit.q.basis
         self.basis = _on_inputs(self.full, fit.moves.logged, inputs)
         self.shown = self.basis(inputs)
         self._inverses: dict[bytes, FloatArray] = {}

@@ -120,9 +120,9 @@ class _DoseCells:
             self._kinds = fit_classifier(self._cases(data), kind, np.arange(data.steps), folds, own)
         # One shape seldom fits at an edge, so each cell's chances are scaled to its share of the rows.
         weight, self._scale = data.weights[data.log.episode], np.ones(1)
-        counts = totals(self.cell_of(dose), weight, len(self._spikes) + len(self._lowest))
-        self._counts = counts
-        self._usual = ratio(totals(self.cell_of(dose), weight**2, len(counts)), counts)
+        cell = self.cell_of(dose)
+        self._counts = counts = totals(cell, weight, len(self._spikes) + len(self._lowest))
+        self._usual = ratio(totals(cell, weight**2, len(counts)), counts)
         for _ in range(_RAKINGS):
             self._scale = self._scale * counts / (weight @ self._chances(data))
 

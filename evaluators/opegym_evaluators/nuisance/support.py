@@ -270,7 +270,8 @@ def _beyond_logged_doses(estimand: Estimand) -> Uncovered:
         return Uncovered()
     least, most = log.action.min(axis=0), log.action.max(axis=0)
     if estimand.is_shift:
-        beyond = (_shifted_past_an_edge(estimand) | _shifted_between_levels(estimand))[row]
+        # A shift is never random, so it has one dose for each row.
+        beyond = _shifted_past_an_edge(estimand, dose) | _shifted_between_levels(log.action, dose)
     else:
         slack = _SLACK * (most - least)
         beyond = ((dose < least - slack) | (dose > most + slack)).any(axis=1)
@@ -280,13 +281,13 @@ def _beyond_logged_doses(estimand: Estimand) -> Uncovered:
     return Uncovered(share, share) if is_rule else Uncovered()
 
 
-def _shifted_past_an_edge(estimand: Estimand) -> BoolArray:
+def _shifted_past_an_edge(estimand: Estimand, shifted: Array) -> BoolArray:
     """Return the rows that a shift takes past an edge of all doses, or of those for its observation.
 
     Any shift takes the largest doses further. That is no fault in a tail which thins out slowly.
     """
     data, options = estimand.data, estimand.options
-    before_and_after = np.hstack([data.log.action, estimand.target.draw(options.rng_for_actions())])
+    before_and_after = np.hstack([data.log.action, shifted])
     scales, found = [before_and_after], np.zeros(data.steps, dtype=bool)
     with suppress(NotApplicableError):
         logger = location_scale(data, options.folds, options.seed, ())
@@ -300,13 +301,12 @@ def _shifted_past_an_edge(estimand: Estimand) -> BoolArray:
     return found
 
 
-def _shifted_between_levels(estimand: Estimand) -> BoolArray:
+def _shifted_between_levels(logged: Array, shifted: Array) -> BoolArray:
     """Return the rows that a shift leaves between doses that recur, such as listed prices.
 
     The log shows nothing of what happens within such a gap.
     """
-    before = estimand.log.action[:, 0]
-    after = estimand.target.draw(estimand.options.rng_for_actions())[:, 0]
+    before, after = logged[:, 0], shifted[:, 0]
     levels, counts = np.unique(before, return_counts=True)
     nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, after)
     is_far = np.abs(after - levels[nearest]) > np.abs(after - before) / 2
